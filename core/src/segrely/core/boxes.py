@@ -1,5 +1,7 @@
 """Bounding boxes: most of a scan is empty, so work is done on crops."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from segrely.core.volume import Array, Mask
@@ -9,12 +11,17 @@ Box = tuple[slice, ...]
 
 def bounding_box(*arrays: Array, margin: int = 0) -> Box:
     """The box around all non-zero voxels, widened and clipped. One voxel if there are none."""
-    in_plane = np.logical_or.reduce([array.any(axis=2) for array in arrays])
+    in_plane = np.logical_or.reduce([_any_in_depth(array) for array in arrays])
     if not in_plane.any():
         return (slice(0, 1),) * 3
     rows, columns = _span(in_plane.any(axis=1), margin), _span(in_plane.any(axis=0), margin)
     in_depth = np.logical_or.reduce([array[rows, columns].any(axis=(0, 1)) for array in arrays])
     return rows, columns, _span(in_depth, margin)
+
+
+def _any_in_depth(array: Array) -> Array:
+    # `any` would first convert each voxel to a boolean, which takes five times longer.
+    return np.asarray(array.max(axis=2) > 0 if array.dtype.kind == "u" else array.any(axis=2))
 
 
 def _span(occupied: Array, margin: int) -> slice:
@@ -29,6 +36,21 @@ def uncrop(crop: Array, box: Box, shape: tuple[int, ...]) -> Array:
     whole = np.zeros(shape, crop.dtype, order="F")
     whole[box] = crop
     return whole
+
+
+def joined(crops: Sequence[tuple[Array, Box]]) -> tuple[Array, Box]:
+    """One crop that holds all, with zeros between them, and its box. One voxel without any."""
+    if not crops:
+        return np.zeros((1, 1, 1), np.uint8), (slice(0, 1),) * 3
+    outer = tuple(
+        slice(min(span.start for span in spans), max(span.stop for span in spans))
+        for spans in zip(*(box for _, box in crops), strict=True)
+    )
+    whole = np.zeros([span.stop - span.start for span in outer], crops[0][0].dtype, order="F")
+    for crop, box in crops:
+        spans = zip(box, outer, strict=True)
+        whole[*(slice(own.start - at.start, own.stop - at.start) for own, at in spans)] = crop
+    return whole, outer
 
 
 def voxels_in(array: Array, mask: Mask) -> Array:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box, uncrop
 from segrely.core.errors import InputError
-from segrely.core.nifti import read_volume
+from segrely.core.nifti import read_occupied
 from segrely.core.schemes import Scheme, choose_scheme, schemes_of_reference
-from segrely.core.volume import Volume
+from segrely.core.volume import Volume, volume_from_crop
 
 ROUNDING_TOLERANCE = 0.01
+_FEW_LABELS = 16
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,7 @@ def read_labels(
 
     `option` is the flag that an error tells the user to give.
     """
-    volume = read_volume(path)
-    values = volume.values() if volume.is_scaled else volume.stored
-    box = bounding_box(values)
-    crop = values[box]
+    crop, box, grid = read_occupied(path)
     if crop.dtype.kind == "f":
         whole = np.rint(crop)
         if not np.isfinite(crop).all() or np.abs(crop - whole).max() > ROUNDING_TOLERANCE:
@@ -38,13 +35,16 @@ def read_labels(
                 "Export the labels again, and resample them by nearest neighbour only.",
             )
         crop = whole
-    present = {int(value) for value in np.unique(crop[crop != 0])}
+    if crop.min() >= 0 and (highest := int(crop.max())) < _FEW_LABELS:
+        crop = crop.astype(np.uint8, copy=False)
+        present = {value for value in range(1, highest + 1) if (crop == value).any()}
+    else:
+        present = {int(value) for value in np.unique(crop[crop != 0])}
     scheme = choose_scheme(path, present, candidates, option=option)
     translated = np.zeros_like(crop, np.uint8)
     for value in present:
-        translated[crop == value] = scheme.meaning[value]
-    labels = Volume(uncrop(translated, box, volume.grid.shape), volume.grid)
-    return labels.reoriented("LPS"), scheme
+        translated += (crop == value).view(np.uint8) * np.uint8(scheme.meaning[value])
+    return volume_from_crop(translated, box, grid, "LPS"), scheme
 
 
 def read_reference(path: Path, declared: Scheme | None) -> tuple[Volume, Scheme]:

@@ -14,11 +14,13 @@ import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 
+from segrely.core.boxes import Box, bounding_box, joined
 from segrely.core.errors import InputError
 from segrely.core.files import write_atomically
-from segrely.core.volume import Grid, Volume
+from segrely.core.volume import Array, Grid, Volume
 
 MAX_VOXELS = 2**28
+_SLAB_BYTES = 2**19
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _DAMAGE: tuple[Any, ...] = (
@@ -55,20 +57,50 @@ def read_volume(path: Path) -> Volume:
     """The volume in the file's own axis order and data type."""
     with _opened(path) as stream:
         header = _read_header(stream, path)
-        grid, dtype = _grid_of(header, path), header.get_data_dtype()
-        if dtype.kind not in "iuf":
-            raise InputError(path, f"its voxels are {dtype}, not plain numbers.", _EXPORT_AGAIN)
-        size = math.prod(grid.shape) * dtype.itemsize
-        stream.seek(max(header.get_data_offset(), header.single_vox_offset))
-        raw = stream.read(size)
-        # Reading past the voxels makes gzip verify its checksum.
-        stream.read(1)
+        grid = _grid_of(header, path)
+        (volume,) = _slabs(stream, header, grid, path, depth=grid.shape[2])
+        return volume
+
+
+def read_occupied(path: Path) -> tuple[Array, Box, Grid]:
+    """The values in the box around all that are not zero, that box, and the whole grid.
+
+    A mask is nearly empty, so it is searched slab by slab, while each is in the CPU's cache.
+    """
+    crops: list[tuple[Array, Box]] = []
+    with _opened(path) as stream:
+        header = _read_header(stream, path)
+        grid = _grid_of(header, path)
+        slice_bytes = grid.shape[0] * grid.shape[1] * header.get_data_dtype().itemsize
+        depth = max(_SLAB_BYTES // max(slice_bytes, 1), 1)
+        for number, slab in enumerate(_slabs(stream, header, grid, path, depth=depth)):
+            if slab.intercept or slab.stored.T.view(np.uint8).max():
+                values = slab.values() if slab.is_scaled else slab.stored
+                rows, columns, deep = box = bounding_box(values != 0)
+                deep = slice(deep.start + number * depth, deep.stop + number * depth)
+                crops.append((values[box].copy(order="F"), (rows, columns, deep)))
+    return *joined(crops), grid
+
+
+def _slabs(
+    stream: io.BufferedIOBase, header: Any, grid: Grid, path: Path, *, depth: int
+) -> Iterator[Volume]:
+    """The voxels, `depth` slices at a time. Each slab carries the whole file's grid."""
+    dtype = header.get_data_dtype()
+    if dtype.kind not in "iuf":
+        raise InputError(path, f"its voxels are {dtype}, not plain numbers.", _EXPORT_AGAIN)
+    slope, intercept = header.get_slope_inter()
+    stream.seek(max(header.get_data_offset(), header.single_vox_offset))
+    for start in range(0, grid.shape[2], depth):
+        shape = (*grid.shape[:2], min(depth, grid.shape[2] - start))
+        raw = stream.read(size := math.prod(shape) * dtype.itemsize)
         if len(raw) < size:
             raise EOFError("it ends before its last voxel")
-        slope, intercept = header.get_slope_inter()
-    stored = np.frombuffer(raw, dtype).reshape(grid.shape, order="F")
-    stored = stored.astype(dtype.newbyteorder("="), copy=False)
-    return Volume(stored, grid) if slope is None else Volume(stored, grid, slope, intercept)
+        stored = np.frombuffer(raw, dtype).reshape(shape, order="F")
+        stored = stored.astype(dtype.newbyteorder("="), copy=False)
+        yield Volume(stored, grid) if slope is None else Volume(stored, grid, slope, intercept)
+    # Reading past the voxels makes gzip verify its checksum.
+    stream.read(1)
 
 
 def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None:

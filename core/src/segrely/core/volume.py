@@ -1,6 +1,7 @@
 """Arrays that keep their geometry. Axes are NIfTI's (i, j, k) throughout."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class Grid:
     affine: Array
     spacing_mm: Spacing
 
-    @property
+    @cached_property
     def axis_codes(self) -> str:
         return "".join(orientations.aff2axcodes(self.affine))
 
@@ -39,6 +40,8 @@ class Grid:
         return bool(np.abs(gap[:, :3] @ corners + gap[:, 3:]).max() <= GRID_TOLERANCE_MM)
 
     def reoriented(self, axis_codes: str) -> "Grid":
+        if self.axis_codes == axis_codes:
+            return self
         change = _axis_change(self, axis_codes)
         source_axes = np.argsort(change[:, 0])
         return Grid(
@@ -83,6 +86,14 @@ class Volume:
         return replace(
             self, stored=np.asfortranarray(turned), grid=self.grid.reoriented(axis_codes)
         )
+
+
+def volume_from_crop(crop: Array, box: tuple[slice, ...], grid: Grid, axis_codes: str) -> Volume:
+    """A crop of `grid` among zeros, reoriented without moving the zeros."""
+    turned = grid.reoriented(axis_codes)
+    whole = np.zeros(turned.shape, crop.dtype, order="F")
+    orientations.apply_orientation(whole, _axis_change(turned, grid.axis_codes))[box] = crop
+    return Volume(whole, turned)
 
 
 def _axis_change(grid: Grid, axis_codes: str) -> Array:
