@@ -4,7 +4,8 @@ import threading
 import pytest
 
 from segrely.core.errors import InputError
-from segrely.core.outputs import OutputFolder
+from segrely.core.fingerprints import fingerprint
+from segrely.core.outputs import OutputFolder, locked
 from segrely.core.progress import Progress
 from segrely.core.workers import run_each
 
@@ -46,3 +47,23 @@ def test_an_error_stops_the_other_workers_mid_case():
     with pytest.raises(ValueError, match="bad"):
         list(run_each(work, ["long", "bad", "waiting"], 2, progress))
     assert not finished
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    folder = tmp_path / "new" / "out"
+    with locked(folder), pytest.raises(InputError, match="another run is writing"), locked(folder):
+        pass
+    with locked(folder):
+        assert not list(folder.iterdir())
+
+
+def test_a_fingerprint_follows_contents_and_settings_only(tmp_path):
+    for name, text in {"a": "xy", "copy": "xy", "b": "x", "c": "y", "empty": ""}.items():
+        (tmp_path / name).write_text(text)
+
+    def of(names, *settings):
+        return fingerprint([tmp_path / name for name in names.split()], *settings)
+
+    assert of("a", {"p": 1, "q": 2}) == of("copy", {"q": 2, "p": 1})
+    different = [of("a"), of("b c"), of("c b"), of("a empty"), of("a missing"), of("a", 1)]
+    assert len(set(different)) == len(different)

@@ -1,14 +1,54 @@
 """Output folders: a run replaces what an earlier run wrote, and never touches anything else."""
 
+import fcntl
 import json
+import logging
 import os
 import shutil
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.errors import InputError
 from segrely.core.files import read_text, write_atomically
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder and keep other runs out of it.
+
+    The kernel holds the lock on the folder itself, so a kill releases it and no file remains.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(
+            folder,
+            f"it is not a writable folder ({error.strerror}).",
+            "Choose another output folder.",
+        ) from error
+    try:
+        _lock(descriptor, folder)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, folder: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise InputError(
+            folder,
+            "another run is writing to it.",
+            "Wait for that run to end, or choose another output folder.",
+        ) from error
+    except OSError as error:
+        log.warning("%s cannot be locked (%s). Start no second run in it.", folder, error.strerror)
 
 
 @dataclass(frozen=True)
