@@ -63,6 +63,8 @@ def test_a_site_file_is_read_in_any_spelling_and_never_overlooked(tmp_path):
         read_site(tmp_path)
 
 
-def test_metastases_without_a_population_get_a_warning(tmp_path, caplog):
-    read_cohort([tmp_path], ["BraTS-MET-00001-000"])
-    assert "scored as gli" in caplog.text
+def test_the_population_comes_from_the_name_unless_a_row_gives_it(tmp_path):
+    (tmp_path / "cohort.csv").write_text("case,population\nBraTS-MET-00002-000,gli")
+    names = [f"BraTS-{kind}-00001-000" for kind in ("MET", "MEN", "PED", "SSA", "GLI")]
+    infos = read_cohort([tmp_path], [*names, "BraTS-MET-00002-000", "brats-mentor"])
+    assert [info.population for info in infos] == ["met", "men", "ped", "ssa", "gli", "gli", "gli"]

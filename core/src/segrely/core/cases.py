@@ -1,39 +1,48 @@
-"""Finding cases by the file names of BraTS 2017 to 2023, at any depth."""
+"""Finding the cases of a folder, and what their names tell."""
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from segrely.core.errors import InputError, raise_together
-from segrely.core.nifti import nifti_stem
+from segrely.core.file_names import DERIVED, UNMARKED, as_text
+from segrely.core.file_names import REFERENCE as REFERENCE
+from segrely.core.file_names import SECOND_RATER as SECOND_RATER
+from segrely.core.layouts import Placed, as_references, lay_out, named_by_folders
+from segrely.core.leftovers import Leftovers, account_for
 from segrely.core.regions import CHANNELS
-from segrely.core.walking import files_under
+from segrely.core.walking import entries_under
 
-REFERENCE = "seg"
-_ENDINGS = {
-    "t1n": ("-t1n", "_t1"),
-    "t1c": ("-t1c", "_t1ce"),
-    "t2w": ("-t2w", "_t2"),
-    "t2f": ("-t2f", "_flair"),
-    REFERENCE: ("-seg", "_seg"),
-}
-_DESCRIPTIONS = {
+ROLE_NAMES = {
     "t1n": "T1 scan",
     "t1c": "contrast T1 scan",
     "t2w": "T2 scan",
     "t2f": "FLAIR scan",
     REFERENCE: "reference",
+    SECOND_RATER: "mask of a second rater",
 }
+_OLDER_ENDINGS = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair", REFERENCE: "seg"}
+_NAME_THEM = (
+    "Name each case's files CASE-t1n, -t1c, -t2w, -t2f and -seg, ending in .nii.gz or .nii, or "
+    "give `patterns` in site.yaml. docs/cohorts.md lists the other layouts."
+)
+
+Patterns = Mapping[str, str]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CaseFiles:
-    """A case's files by role: the four channels and `seg`."""
+    """A case's files by role: the four channels, `seg` and perhaps `seg2`."""
 
     name: str
     paths: Mapping[str, Path]
+    # Where the channels share one 4-D file, the volume that holds each.
+    volumes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def scans(self) -> tuple[Path, ...]:
@@ -48,97 +57,177 @@ class CaseFiles:
         return self.paths[REFERENCE]
 
 
-def find_cases(root: Path, *, with_reference: bool, labels: Path | None = None) -> list[CaseFiles]:
-    """Every case under `root`, sorted by name. An incomplete or doubled case is an error.
+@dataclass(frozen=True)
+class Survey:
+    """Every case that a folder seems to hold, sorted by name, whether or not it is complete."""
 
-    With `labels`, the references are those under that folder, and no others.
-    """
+    cases: list[CaseFiles]
+    # By case: its missing and doubled files.
+    problems: dict[str, list[InputError]]
+    leftovers: Leftovers
+
+    def complete_cases(self, root: Path) -> list[CaseFiles]:
+        found = [problem for problems in self.problems.values() for problem in problems]
+        raise_together(root, [*self.leftovers.problems, *found])
+        return self.cases
+
+
+def find_cases(
+    root: Path,
+    *,
+    with_reference: bool,
+    labels: Path | None = None,
+    patterns: Patterns | None = None,
+) -> list[CaseFiles]:
+    """Every case under `root`, sorted by name. An incomplete or doubled case is an error."""
     roles = (*CHANNELS, REFERENCE) if with_reference else CHANNELS
-    found = _files_by_case(root, unmarked_role=None)
-    if labels or not with_reference:
-        found = {name: files for name, files in found.items() if files.keys() != {REFERENCE}}
-    if not found:
-        raise InputError(
-            root,
-            "no BraTS case was found in it.",
-            "Name each case's files CASE-t1n, -t1c, -t2w, -t2f and -seg (or CASE_t1, _t1ce, _t2, "
-            "_flair and _seg), ending in .nii.gz or .nii.",
-        )
-    if labels:
-        references = _references_by_case(labels)
-        found = {
-            name: {**found.get(name, {}), REFERENCE: references.get(name, {}).get(REFERENCE, [])}
-            for name in {*found, *references}
-        }
-    _require_one_each(root, found, roles)
-    return [
-        CaseFiles(name, {role: found[name][role][0] for role in roles}) for name in sorted(found)
-    ]
+    return survey(root, roles, labels=labels, patterns=patterns or {}).complete_cases(root)
 
 
-def find_references(root: Path) -> list[CaseFiles]:
-    """References named `CASE-seg` or `CASE_seg` or, where no file is, plain `CASE`.
+def find_references(root: Path, patterns: Patterns | None = None) -> list[CaseFiles]:
+    """References named as in a cohort or, where no file is, plain `CASE`.
 
     Scans that lie with them are listed too.
     """
-    found = _references_by_case(root)
-    _require_one_each(root, found, (REFERENCE,))
-    return [
-        CaseFiles(name, {role: paths[0] for role, paths in found[name].items()})
-        for name in sorted(found)
-    ]
+    return survey(root, (REFERENCE,), labels=root, patterns=patterns or {}).complete_cases(root)
 
 
 def holds_scans(root: Path) -> bool:
-    return any(files.keys() - {REFERENCE} for files in _files_by_case(root, None).values())
+    return any(each.name.role in CHANNELS for each in lay_out(root, entries_under(root), {}).placed)
+
+
+def survey(root: Path, roles: Sequence[str], *, labels: Path | None, patterns: Patterns) -> Survey:
+    """Each case needs `roles`. With `labels`, the references are those under it, and no others."""
+    entries = {tree: entries_under(tree) for tree in dict.fromkeys([root, labels or root])}
+    layouts = {tree: lay_out(tree, paths, patterns) for tree, paths in entries.items()}
+    trees = named_by_folders({tree: layout.placed for tree, layout in layouts.items()})
+    placed = [each for each in trees[root] if not (labels and each.name.role == REFERENCE)]
+    if labels:
+        masks = [each for each in trees[labels] if each.name.role not in CHANNELS]
+        if all(each.name.role != REFERENCE for each in masks):
+            masks += as_references(layouts[labels].unplaced)
+        placed += masks
+    if REFERENCE not in roles:
+        placed = [each for each in placed if each.name.role in CHANNELS]
+    groups = _by_case(placed)
+    if REFERENCE in roles:
+        _adopt_misnamed_references(groups)
+        _drop_unlabelled_test_set(groups)
+    cases, problems = [], {}
+    for group in groups.values():
+        files, problems[files.name] = _chosen(group, roles, labels)
+        cases.append(files)
+    leftovers = account_for(entries, placed, {case.name for case in cases if case.has_scans})
+    if labels and not any(REFERENCE in case.paths for case in cases):
+        raise InputError(
+            labels, "it holds no reference.", "Give a folder of CASE-seg.nii.gz files."
+        )
+    if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
+        none = InputError(root, "no BraTS case was found in it.", _NAME_THEM)
+        raise_together(root, leftovers.problems or [none])
+    return Survey(sorted(cases, key=lambda case: case.name), problems, leftovers)
 
 
 def default_patient(case: str) -> str:
-    """The BraTS subject in a name such as `BraTS-GLI-00000-001`, else the case itself."""
-    match = re.fullmatch(r"(BraTS-[A-Za-z]+-\d{5})-\d{3}", case, re.IGNORECASE)
-    return match[1] if match else case
+    """The subject in a name such as `BraTS-GLI-00000-001` or `sub-01_ses-2`, else the case."""
+    subjects = (
+        r"(BraTS-[A-Z]+-\d{5})-\d{3}",
+        r"(sub-[A-Z0-9]+)_ses-.+",
+        r"(UPENN-GBM-\d{5})_\d\d",
+        r"(UCSF-PDGM-\d+)_FU\d+d",
+    )
+    matches = (re.fullmatch(subject, case, re.IGNORECASE) for subject in subjects)
+    return next((match[1] for match in matches if match), case)
 
 
-def _references_by_case(root: Path) -> dict[str, dict[str, list[Path]]]:
-    found = _files_by_case(root, unmarked_role=None) or _files_by_case(root, REFERENCE)
-    if not any(REFERENCE in files for files in found.values()):
-        raise InputError(root, "it holds no reference.", "Give a folder of CASE-seg.nii.gz files.")
-    return found
+def population_of(name: str) -> str:
+    """The population in the name of a BraTS case or file; `gli` where it names none."""
+    match = re.search(r"brats(?:20\d\d)?[-_](met|men|ped|ssa)(?:s|_|\b)", name.lower())
+    return match[1] if match else "gli"
 
 
-def _require_one_each(
-    root: Path, found: Mapping[str, Mapping[str, list[Path]]], roles: tuple[str, ...]
-) -> None:
-    problems = []
-    for name, files in sorted(found.items()):
-        folder = next((paths[0].parent for paths in files.values() if paths), root)
-        for role in roles:
-            paths = files.get(role, [])
-            if not paths:
-                expected = " or ".join(f"{name}{ending}.nii.gz" for ending in _ENDINGS[role])
-                cause = f"case {name} has no {_DESCRIPTIONS[role]} ({role})."
-                problems.append(InputError(folder, cause, f"Add {expected}, or remove the case."))
-            elif len(paths) > 1:
-                cause = f"case {name} has a second {_DESCRIPTIONS[role]}, {paths[1]}."
-                problems.append(InputError(paths[0], cause, "Remove one, or rename one case."))
-    raise_together(root, problems)
+def is_sample_name(name: str) -> bool:
+    """Whether `prepare` gave the name."""
+    return re.fullmatch(r"BraTS-REL-\d{5}-\d{3}", name) is not None
 
 
-def _files_by_case(root: Path, unmarked_role: str | None) -> dict[str, dict[str, list[Path]]]:
-    found: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    for path in files_under(root):
-        stem = nifti_stem(path.name)
-        if stem is None:
+def _by_case(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
+    groups = defaultdict(list)
+    for each in placed:
+        groups[each.name.case.casefold()].append(each)
+    return groups
+
+
+def _has_scan(group: Sequence[Placed]) -> bool:
+    return any(each.name.role in CHANNELS for each in group)
+
+
+def _adopt_misnamed_references(groups: dict[str, list[Placed]]) -> None:
+    """A lone mask in the folder of one case is that case's, unless it is named like another."""
+    owners = defaultdict(set)
+    for key, group in groups.items():
+        for each in group:
+            if each.name.role in CHANNELS:
+                owners[each.path.parent].add(key)
+    for key, (mask, *others) in list(groups.items()):
+        if others or mask.name.role != REFERENCE or len(owners[mask.path.parent]) != 1:
             continue
-        name, role = _split_ending(stem) or (stem, unmarked_role)
-        if role:
-            found[name][role].append(path)
-    return found
+        (owner,) = owners[mask.path.parent]
+        is_another_case = re.sub(r"\d", "", key) == re.sub(r"\d", "", owner)
+        if not is_another_case and all(each.name.role != REFERENCE for each in groups[owner]):
+            log.warning("%s: it is taken for the reference of the case beside it.", mask.path)
+            groups[owner] += groups.pop(key)
 
 
-def _split_ending(stem: str) -> tuple[str, str] | None:
-    for role, endings in _ENDINGS.items():
-        for ending in endings:
-            if stem.lower().endswith(ending) and len(stem) > len(ending):
-                return stem[: -len(ending)], role
-    return None
+def _drop_unlabelled_test_set(groups: dict[str, list[Placed]]) -> None:
+    """The Decathlon and nnU-Net keep cases that have no reference in `imagesTs`."""
+    tests = [k for k, group in groups.items() if group[0].path.parent.name.lower() == "imagests"]
+    is_labelled = any(each.name.role == REFERENCE for key in tests for each in groups[key])
+    if 0 < len(tests) < len(groups) and not is_labelled:
+        folder = groups[tests[0]][0].path.parent
+        log.warning("%s: its %d cases have no references, and are left out.", folder, len(tests))
+        for key in tests:
+            del groups[key]
+
+
+def _chosen(
+    group: Sequence[Placed], roles: Sequence[str], labels: Path | None
+) -> tuple[CaseFiles, list[InputError]]:
+    """The best file of each role, and the problems of the case."""
+    name, folder = _spelling(group), group[0].path.parent
+    chosen, problems = {}, []
+    for role, called in ROLE_NAMES.items():
+        candidates = [each for each in group if each.name.role == role]
+        if candidates:
+            rank = min(each.name.rank for each in candidates)
+            best, *others = (each for each in candidates if each.name.rank == rank)
+            chosen[role] = best
+            if rank == DERIVED and "automated" in best.path.name.lower():
+                log.warning("%s: this reference was made by a model, not by a rater.", best.path)
+            # A link to a file is not a second file.
+            doubles = [e.path for e in others if e.path.resolve() != best.path.resolve()]
+            if doubles and (role in roles or role == SECOND_RATER):
+                cause = f"case {name} has a second {called}, {doubles[0]}."
+                problems.append(InputError(best.path, cause, "Remove one, or rename one case."))
+        elif role in roles:
+            expected = f"{name}-{role}.nii.gz or {name}_{_OLDER_ENDINGS[role]}.nii.gz"
+            fix = f"Add {expected}, or remove the case."
+            if role == REFERENCE and not labels:
+                fix += " If the references lie in another folder, give it with --labels."
+            source = labels if labels and role == REFERENCE else folder
+            problems.append(InputError(source, f"case {name} has no {called} ({role}).", fix))
+    if CHANNELS[0] in roles and not _has_scan(group):
+        is_unmarked = group[0].name.rank == UNMARKED
+        cause = f"case {name} has no scans{' of that name' if is_unmarked else ''}, only this mask."
+        problems = [InputError(group[0].path, cause, "Add its four scans, or remove the mask.")]
+    volumes = {role: each.volume for role, each in chosen.items() if each.volume is not None}
+    return CaseFiles(name, {role: each.path for role, each in chosen.items()}, volumes), problems
+
+
+def _spelling(group: Sequence[Placed]) -> str:
+    """Where the files differ in letter case: that of the case's folder, or else of most files."""
+    names = [each.name.case for each in group]
+    for folder in map(as_text, reversed(group[0].path.parent.parts[-2:])):
+        if folder.casefold() == names[0].casefold():
+            return folder
+    return max(names, key=names.count)

@@ -1,9 +1,10 @@
 """The one exception that bad input raises."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-MOST_PROBLEMS_SHOWN = 20
+MOST_PROBLEMS_SHOWN = 10_000
 
 
 class InputError(Exception):
@@ -17,7 +18,9 @@ class InputError(Exception):
         return f"{self.source}: {self.cause}\n  Fix: {self.fix}"
 
 
-def raise_together(source: Path, problems: Sequence[InputError]) -> None:
+def raise_together(
+    source: Path, problems: Sequence[InputError], fix: str = "Mend them and run again."
+) -> None:
     """Raise all problems as one error, so that a cohort is mended in one round."""
     if len(problems) == 1:
         raise problems[0]
@@ -25,4 +28,14 @@ def raise_together(source: Path, problems: Sequence[InputError]) -> None:
         listed = "".join(f"\n- {problem}" for problem in problems[:MOST_PROBLEMS_SHOWN])
         if len(problems) > MOST_PROBLEMS_SHOWN:
             listed += f"\n- and {len(problems) - MOST_PROBLEMS_SHOWN} more"
-        raise InputError(source, f"{len(problems)} problems.{listed}", "Mend them and run again.")
+        raise InputError(source, f"{len(problems)} problems.{listed}", fix)
+
+
+@contextmanager
+def noting(problems: list[InputError]) -> Iterator[None]:
+    """Add the block's problem to `problems`, and go on."""
+    try:
+        yield
+    except InputError as problem:
+        # A fresh one, since the traceback would keep the block's volumes in memory.
+        problems.append(type(problem)(problem.source, problem.cause, problem.fix))

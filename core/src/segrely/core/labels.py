@@ -7,9 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from segrely.core.datasets import description_of, is_labels_folder, scheme_of
 from segrely.core.errors import InputError
 from segrely.core.nifti import read_occupied
-from segrely.core.schemes import Scheme, choose_scheme, schemes_of_reference
+from segrely.core.schemes import MSD, SCHEMES, Scheme, choose_scheme, schemes_of_reference
 from segrely.core.volume import Volume, volume_from_crop
 
 ROUNDING_TOLERANCE = 0.01
@@ -49,8 +50,19 @@ def read_labels(
 
 def read_reference(path: Path, declared: Scheme | None) -> tuple[Volume, Scheme]:
     """A reference in its declared scheme, or in the one that its name and values leave."""
-    candidates = (declared,) if declared else schemes_of_reference(path)
+    candidates = (declared,) if declared else _possible_schemes(path)
     return read_labels(path, candidates, option="--scheme, or `scheme` in site.yaml")
+
+
+def _possible_schemes(path: Path) -> tuple[Scheme, ...]:
+    by_name = schemes_of_reference(path)
+    if not is_labels_folder(path.absolute().parent):
+        return by_name
+    description = description_of(path.parent)
+    if description and (described := scheme_of(description)):
+        return (described,)
+    # nnU-Net's converters renumber the labels and keep the names, so an edition tells nothing.
+    return by_name if by_name == (MSD,) else tuple(SCHEMES.values())
 
 
 def log_schemes(schemes: Iterable[Scheme]) -> None:

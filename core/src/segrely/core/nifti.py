@@ -15,11 +15,18 @@ from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 
 from segrely.core.boxes import Box, bounding_box, joined
+from segrely.core.dicom import CONVERT, starts_as_dicom
 from segrely.core.errors import InputError
-from segrely.core.files import write_atomically
+from segrely.core.files import require_plain_file, write_atomically
 from segrely.core.volume import Array, Grid, Volume
+from segrely.core.walking import dead_link
 
 MAX_VOXELS = 2**28
+MAX_HEADER_BYTES = 2**26
+# Some writers pad a file to a whole block.
+_MOST_PADDING_BYTES = 2**16
+# A larger claim is tested before memory is spent on it.
+_TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**19
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
@@ -27,6 +34,7 @@ _DAMAGE: tuple[Any, ...] = (
     OSError,
     EOFError,
     KeyError,
+    OverflowError,
     ValueError,
     isal_zlib.error,
     HeaderDataError,
@@ -44,22 +52,26 @@ def nifti_stem(name: str) -> str | None:
     return None
 
 
-def read_grid(path: Path) -> Grid:
+def read_grid(path: Path, *, volumes: int = 1) -> Grid:
     """The geometry alone, without reading the voxels."""
     with _opened(path) as stream:
         header = _read_header(stream, path)
         if not (header["qform_code"] or header["sform_code"]):
             log.warning("%s: the header gives no orientation; it is read as LAS.", path)
-        return _grid_of(header, path)
+        return _grid_of(header, path, volumes)
 
 
 def read_volume(path: Path) -> Volume:
     """The volume in the file's own axis order and data type."""
+    return read_stack(path, 1)[0]
+
+
+def read_stack(path: Path, volumes: int) -> list[Volume]:
+    """The volumes of a 4-D file, which must number `volumes`."""
     with _opened(path) as stream:
         header = _read_header(stream, path)
-        grid = _grid_of(header, path)
-        (volume,) = _slabs(stream, header, grid, path, depth=grid.shape[2])
-        return volume
+        grid = _grid_of(header, path, volumes)
+        return list(_slabs(stream, header, grid, path, depth=grid.shape[2]))
 
 
 def read_occupied(path: Path) -> tuple[Array, Box, Grid]:
@@ -87,20 +99,40 @@ def _slabs(
 ) -> Iterator[Volume]:
     """The voxels, `depth` slices at a time. Each slab carries the whole file's grid."""
     dtype = header.get_data_dtype()
-    if dtype.kind not in "iuf":
+    if dtype.kind not in "iuf" or dtype.itemsize > 8:
         raise InputError(path, f"its voxels are {dtype}, not plain numbers.", _EXPORT_AGAIN)
     slope, intercept = header.get_slope_inter()
-    stream.seek(max(header.get_data_offset(), header.single_vox_offset))
-    for start in range(0, grid.shape[2], depth):
-        shape = (*grid.shape[:2], min(depth, grid.shape[2] - start))
+    offset = max(header.get_data_offset(), header.single_vox_offset)
+    if offset > MAX_HEADER_BYTES:
+        cause = f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes."
+        raise InputError(path, cause, _EXPORT_AGAIN)
+    slices = math.prod(map(int, header.get_data_shape()[2:]))
+    if (claimed := math.prod(grid.shape[:2]) * slices * dtype.itemsize) > _TRUSTED_BYTES:
+        _skip(stream, offset + claimed - stream.tell())
+        _require_end(stream, path)
+    stream.seek(offset)
+    for start in range(0, slices, depth):
+        shape = (*grid.shape[:2], min(depth, slices - start))
         raw = stream.read(size := math.prod(shape) * dtype.itemsize)
         if len(raw) < size:
             raise EOFError("it ends before its last voxel")
         stored = np.frombuffer(raw, dtype).reshape(shape, order="F")
         stored = stored.astype(dtype.newbyteorder("="), copy=False)
         yield Volume(stored, grid) if slope is None else Volume(stored, grid, slope, intercept)
-    # Reading past the voxels makes gzip verify its checksum.
-    stream.read(1)
+    _require_end(stream, path)
+
+
+def _skip(stream: io.BufferedIOBase, count: int) -> None:
+    while count > 0:
+        if not (passed := len(stream.read(min(count, _SLAB_BYTES)))):
+            raise EOFError("it ends before its last voxel")
+        count -= passed
+
+
+def _require_end(stream: io.BufferedIOBase, path: Path) -> None:
+    # Reading to the end also makes gzip verify its checksum.
+    if len(stream.read(_MOST_PADDING_BYTES + 1)) > _MOST_PADDING_BYTES:
+        raise InputError(path, "it holds more data than its header declares.", _EXPORT_AGAIN)
 
 
 def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None:
@@ -131,6 +163,7 @@ def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None
 @contextmanager
 def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
+        require_plain_file(path)
         with path.open("rb") as file:
             if file.peek(2)[:2] != b"\x1f\x8b":
                 yield file
@@ -138,7 +171,13 @@ def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
             with igzip.IGzipFile(fileobj=file, mode="rb") as unpacked:  # type: ignore[no-untyped-call]
                 yield unpacked
     except FileNotFoundError as error:
-        raise InputError(path, "no such file.", "Check the path, or the link.") from error
+        absent = InputError(path, "no such file.", "Check the path.")
+        raise (dead_link(path) if path.is_symlink() else absent) from error
+    except PermissionError as error:
+        raise InputError(path, "you may not read it.", "Make the file readable.") from error
+    except EOFError as error:
+        cause = "it cannot be read: it is truncated, and ends before its last voxel."
+        raise InputError(path, cause, _EXPORT_AGAIN) from error
     except _DAMAGE as error:
         raise InputError(path, f"it cannot be read as NIfTI ({error}).", _EXPORT_AGAIN) from error
 
@@ -151,14 +190,18 @@ def _read_header(stream: io.BufferedIOBase, path: Path) -> Any:
         block += stream.read(nib.Nifti2Header.sizeof_hdr - len(block))
         if len(block) == nib.Nifti2Header.sizeof_hdr:
             return nib.Nifti2Header(block, check=False)
+    if starts_as_dicom(block):
+        raise InputError(path, "it is a DICOM file under a NIfTI name.", CONVERT)
     raise InputError(path, "it does not start with a NIfTI header.", _EXPORT_AGAIN)
 
 
-def _grid_of(header: Any, path: Path) -> Grid:
+@np.errstate(all="ignore")
+def _grid_of(header: Any, path: Path, volumes: int = 1) -> Grid:
     shape = tuple(int(length) for length in header.get_data_shape())
-    if len(shape) < 3 or min(shape) < 1 or math.prod(shape[3:]) != 1:
-        raise InputError(path, f"its shape {shape} is not that of one 3-D volume.", _EXPORT_AGAIN)
-    if math.prod(shape) > MAX_VOXELS:
+    if len(shape) < 3 or min(shape) < 1 or math.prod(shape[3:]) != volumes:
+        expected = "one 3-D volume" if volumes == 1 else f"{volumes} channels of a 3-D volume"
+        raise InputError(path, f"its shape {shape} is not that of {expected}.", _EXPORT_AGAIN)
+    if math.prod(shape[:3]) > MAX_VOXELS:
         raise InputError(
             path, f"its shape {shape} is over the limit of {MAX_VOXELS:,} voxels.", "Crop it."
         )

@@ -7,6 +7,15 @@ from pathlib import Path
 
 from segrely.core.errors import InputError
 from segrely.core.regions import CORE, ENHANCING, OEDEMA
+from segrely.core.spellings import is_generic_folder
+
+
+class UndecidedSchemeError(InputError):
+    """The labels may well be right: what is missing is the site's word on what they mean."""
+
+
+class OtherSchemeError(InputError):
+    """The labels do not fit the expected scheme, but they fit another."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ _EDITIONS = (
     (r"brats[-_]met", (BRATS2023, BRATS2024, BRATS2021)),
     (r"brats(2024)?[-_](gli|ssa|men|goat|rel)", (BRATS2023,)),
     (r"brats(20)?(17|18|19|20|21)_", (BRATS2021,)),
+    (r"upenn-gbm|ucsf-pdgm", (BRATS2021,)),
     (r"^brats_\d{3}\.nii", (MSD,)),
 )
 _ENDINGS = ((r"-seg\.nii", (BRATS2023,)), (r"_seg\.nii", (BRATS2021,)))
@@ -56,8 +66,9 @@ def parse_scheme(text: str, source: Path | str = "--scheme") -> Scheme:
 
 def schemes_of_edition(path: Path) -> tuple[Scheme, ...]:
     """The schemes of the edition that a file or its folder is named after, if any."""
-    folder = path.absolute().parent.name
-    return _first_match(path.name, _EDITIONS) or _first_match(folder, _EDITIONS)
+    folder, above, *_ = (*(parent.name for parent in path.absolute().parents), "")
+    names = (path.name, folder, above if is_generic_folder(folder) else "")
+    return next(filter(None, (_first_match(name, _EDITIONS) for name in names)), ())
 
 
 def schemes_of_reference(path: Path) -> tuple[Scheme, ...]:
@@ -79,7 +90,8 @@ def choose_scheme(
     if not fitting:
         closest = min(candidates, key=lambda scheme: len(values - scheme.meaning.keys()))
         stray = sorted(values - closest.meaning.keys())
-        raise InputError(
+        fits_another = any(scheme.covers(values) for scheme in SCHEMES.values())
+        raise (OtherSchemeError if fits_another else InputError)(
             path,
             f"it holds the stray label {', '.join(map(str, stray[:8]))}; the scheme "
             f"{closest.name} has only 0, {', '.join(map(str, sorted(closest.meaning)))}.",
@@ -87,10 +99,10 @@ def choose_scheme(
             f"({_CHOICES}).",
         )
     if len({tuple(scheme.meaning[value] for value in values) for scheme in fitting}) > 1:
-        raise InputError(
+        raise UndecidedSchemeError(
             path,
-            f"its labels {sorted(values)} mean different regions in the schemes "
-            f"{', '.join(scheme.name for scheme in fitting)}.",
+            f"its labels {sorted(values)} are ambiguous: they mean different regions in the "
+            f"schemes {', '.join(scheme.name for scheme in fitting)}.",
             f"Give {option} ({_CHOICES}).",
         )
     return fitting[0]

@@ -7,28 +7,43 @@ from typing import NoReturn
 
 from segrely.core.errors import InputError
 
+# What file systems, servers and archivers add, and where BIDS keeps files from before conversion.
+_PASSED_OVER = frozenset(
+    ("__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN", "@eaDir", "sourcedata")
+)
+
 
 def files_under(root: Path) -> Iterator[Path]:
     """Those that are not hidden, at any depth and through links, in a fixed order."""
+    for path in entries_under(root):
+        if not path.exists():
+            raise dead_link(path)
+        yield path
+
+
+def entries_under(root: Path) -> list[Path]:
+    """Like `files_under`, with the links that lead nowhere among them."""
     if not root.is_dir():
         raise InputError(root, "it is not a folder.", "Check the path.")
-    visited = set()
+    entries, visited = [], set()
     for folder, subfolders, names in os.walk(root, onerror=_refuse_folder, followlinks=True):
         real = Path(folder).resolve()
         if real in visited:
             subfolders.clear()
             continue
         visited.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            # It may have been a whole case, a member or site.yaml.
-            if not path.exists():
-                raise InputError(
-                    path,
-                    "it is a link that leads nowhere.",
-                    "Replace it with a copy, or remove it. A container sees only mounted folders.",
-                )
-            yield path
+        subfolders[:] = sorted(n for n in subfolders if n[0] != "." and n not in _PASSED_OVER)
+        entries += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
+    return entries
+
+
+def dead_link(path: Path) -> InputError:
+    """It may have been a whole case, a member or site.yaml."""
+    return InputError(
+        path,
+        "it is a link that leads nowhere.",
+        "Replace it with a copy, or remove it. A container sees only mounted folders.",
+    )
 
 
 def _refuse_folder(error: OSError) -> NoReturn:

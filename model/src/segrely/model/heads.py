@@ -1,7 +1,6 @@
 """What a network's outputs mean, and how they become regions and a `brats2023` mask."""
 
 import logging
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,14 +12,8 @@ import torch
 from segrely.core.errors import InputError
 from segrely.core.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS
 from segrely.core.schemes import Scheme
+from segrely.core.spellings import tissue_named
 
-# Matched in order against a label's name in lower-case letters.
-_TISSUE_NAMES = (
-    (r"resection|cavity|^rc$", 0),
-    (r"edema|^ed$|snfh|flair|surrounding", OEDEMA),
-    (r"necro|nonenh|cyst|^(ncr|net|netc|ncrnet|cc|core)$", CORE),
-    (r"enhanc|^et$", ENHANCING),
-)
 _DECLARE = "Give --pred-scheme with the model's values, such as core=1,oedema=2,enhancing=3."
 
 log = logging.getLogger(__name__)
@@ -103,11 +96,9 @@ def _meaning_of_names(labels: Mapping[str, Any], path: Path) -> dict[int, int]:
     for name, value in labels.items():
         if name in ("background", "ignore"):
             continue
-        plain = re.sub(r"[^a-z]", "", name.lower())
-        tissues = [tissue for pattern, tissue in _TISSUE_NAMES if re.search(pattern, plain)]
-        if not tissues:
+        if (tissue := tissue_named(name)) is None:
             raise InputError(path, f"the label name {name!r} does not tell its tissue.", _DECLARE)
-        meaning[int(value[0] if isinstance(value, list) else value)] = tissues[0]
+        meaning[int(value[0] if isinstance(value, list) else value)] = tissue
     return meaning
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.brain import brain_of
-from segrely.core.cases import CaseFiles, find_cases
+from segrely.core.cases import SECOND_RATER, CaseFiles, find_cases
 from segrely.core.errors import InputError, raise_together
 from segrely.core.labels import log_schemes, read_reference
 from segrely.core.progress import Progress
@@ -23,6 +23,7 @@ class Case:
     scans: tuple[Volume, ...]
     reference: Volume
     brain: Mask
+    second_rater: Volume | None = None
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,10 @@ class RawCase:
 
     def load(self) -> Case:
         scans = read_scans(self.files)
-        reference, _ = read_reference(self.files.reference, self.scheme)
-        return Case(scans, reference, brain_of(scans))
+        reference, scheme = read_reference(self.files.reference, self.scheme)
+        second = self.files.paths.get(SECOND_RATER)
+        second_rater = read_reference(second, scheme)[0] if second else None
+        return Case(scans, reference, brain_of(scans), second_rater)
 
 
 def open_cohort(

@@ -38,6 +38,8 @@ def write_case(
     case = raw_case.load()
     grid = case.reference.grid
     write_volume(prepared.brain_path(labels, names[0]), Volume(case.brain.view(np.uint8), grid))
+    if case.second_rater:
+        write_volume(prepared.second_rater_path(labels, names[0]), case.second_rater)
     for channel, picture in display_scans(case.scans, case.brain).items():
         write_volume(prepared.display_path(labels, names[0], channel), Volume(picture, grid))
     for name, condition in zip(names, study.conditions, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from segrely.core.cases import default_patient
+from segrely.core.cases import default_patient, population_of
 from segrely.core.errors import InputError
 from segrely.core.files import read_text
 from segrely.core.schemes import Scheme, parse_scheme
@@ -70,16 +70,11 @@ def read_cohort(roots: Sequence[Path], cases: Sequence[str]) -> list[CaseInfo]:
         for what, names in mismatches.items():
             if names:
                 log.warning("%s: %s: %s", path, what, ", ".join(sorted(names)))
-    for case in cases:
-        is_undeclared = not rows.get(case, {}).get("population")
-        if is_undeclared and re.match(r"brats(2024)?[-_](met|men)", case, re.IGNORECASE):
-            log.warning("%s: cases such as %s need a population, or are scored as gli.", path, case)
-            break
     return [case_info(rows.get(case, {"case": case}), path) for case in cases]
 
 
 def case_info(row: Mapping[str, str], source: Path) -> CaseInfo:
-    population = (row.get("population") or POPULATIONS[0]).lower()
+    population = (row.get("population") or population_of(row["case"])).lower()
     if population not in POPULATIONS:
         raise InputError(
             source,

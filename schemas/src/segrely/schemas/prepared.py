@@ -1,10 +1,10 @@
 """The prepared format: `data/` for the model, `labels/` for the metrics."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from segrely.core.cases import is_sample_name as is_sample_name
 from segrely.core.errors import InputError
 from segrely.schemas.cohort import COHORT_COLUMNS, CaseInfo, case_info
 from segrely.schemas.conditions import Condition, parse_condition
@@ -56,10 +56,6 @@ class Preparation:
             )
 
 
-def is_sample_name(name: str) -> bool:
-    return re.fullmatch(r"BraTS-REL-\d{5}-\d{3}", name) is not None
-
-
 def scan_path(data: Path, sample: str, channel: str) -> Path:
     return data / sample / f"{sample}-{channel}.nii.gz"
 
@@ -68,12 +64,21 @@ def reference_path(labels: Path, sample: str) -> Path:
     return labels / f"{sample}-seg.nii.gz"
 
 
+def case_folder(labels: Path, clean_sample: str) -> Path:
+    return labels / CASES / clean_sample
+
+
 def brain_path(labels: Path, clean_sample: str) -> Path:
-    return labels / CASES / clean_sample / "brain.nii.gz"
+    return case_folder(labels, clean_sample) / "brain.nii.gz"
+
+
+def second_rater_path(labels: Path, clean_sample: str) -> Path:
+    """It exists only for a case that has a second rater."""
+    return case_folder(labels, clean_sample) / "second-rater.nii.gz"
 
 
 def display_path(labels: Path, clean_sample: str, channel: str) -> Path:
-    return labels / CASES / clean_sample / f"{channel}-display.nii.gz"
+    return case_folder(labels, clean_sample) / f"{channel}-display.nii.gz"
 
 
 def is_prepared(labels: Path) -> bool:
