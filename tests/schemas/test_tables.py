@@ -68,3 +68,34 @@ def test_the_population_comes_from_the_name_unless_a_row_gives_it(tmp_path):
     names = [f"BraTS-{kind}-00001-000" for kind in ("MET", "MEN", "PED", "SSA", "GLI")]
     infos = read_cohort([tmp_path], [*names, "BraTS-MET-00002-000", "brats-mentor"])
     assert [info.population for info in infos] == ["met", "men", "ped", "ssa", "gli", "gli", "gli"]
+
+
+def test_cohort_csv_finds_cases_as_a_spreadsheet_respells_them(tmp_path):
+    text = 'sep=;\n"Case ID";"Patient_ID"\n7;a\nZOE\u0308;b\n'
+    (tmp_path / "Cohort.CSV").write_text(text, "utf-16")
+    infos = read_cohort([tmp_path], ["007", "Zo\u00eb"])
+    assert [(info.case, info.patient) for info in infos] == [("007", "a"), ("Zo\u00eb", "b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("case,patinet\nA,1", "Did you mean 'patient' for 'patinet'"),
+        ("cases,patient\nA,1", "Did you mean 'case' for 'cases'"),
+        ('case,patient\nA,"1\nB,1', "a quote is never closed"),
+        ("case;patient\nA;1,23E+11", "a spreadsheet has shortened"),
+        ("case,patient\nA.nii.gz,1", "none of its rows names a case"),
+        ("PK\x03\x04", "workbook"),
+    ],
+)
+def test_a_cohort_csv_that_would_lose_its_patients_is_refused(tmp_path, text, words):
+    (tmp_path / "cohort.csv").write_text(text)
+    with pytest.raises(InputError, match=words):
+        read_cohort([tmp_path], ["A", "B"])
+
+
+def test_site_yaml_as_an_editor_saves_it(tmp_path):
+    text = '\ufeffScheme:\u00a0\u201cMSD\u201d\r\n\r\nMin Cases: "7"\r\nSKIP_BAD: TRUE\r\n'
+    (tmp_path / "site.yaml.txt").write_text(text, "utf-8")
+    site = read_site(tmp_path)
+    assert (site.scheme.name, site.min_cases, site.skip_bad) == ("msd", 7, True)

@@ -191,7 +191,7 @@ def test_a_cpu_prints_its_projection_and_stops_if_that_is_too_long(
     run, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr("segrely.app.predicting.worker_count", lambda asked: 1)
+    monkeypatch.setattr("segrely.app.predicting.worker_count", lambda *_: 1)
     clock = SimpleNamespace(monotonic=iter([0, 900]).__next__)
     monkeypatch.setattr("segrely.app.predicting.time", clock)
     caplog.set_level(logging.INFO, "segrely")

@@ -2,32 +2,33 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from segrely.core.brain import brain_of
 from segrely.core.cases import CaseFiles, find_cases, holds_scans
-from segrely.core.errors import InputError, raise_together
+from segrely.core.errors import InputError, noting, raise_together
 from segrely.core.labels import read_labels
-from segrely.core.nifti import read_grid
+from segrely.core.nifti import nifti_stem
 from segrely.core.progress import Progress
-from segrely.core.regions import REGIONS
-from segrely.core.scans import read_scans
+from segrely.core.regions import CHANNELS, REGIONS
+from segrely.core.scans import grid_of, read_scans
 from segrely.core.schemes import BRATS2023, Scheme
 from segrely.core.storage import as_fractions
 from segrely.core.volume import Volume, require_same_grid
-from segrely.core.workers import run_each
+from segrely.core.workers import run_each, worker_count
 from segrely.metrics.scores.plausibility import (
     coarseness,
     contradictions,
     impossible_spread,
     misplacement,
 )
-from segrely.prep.intake import open_cohort
+from segrely.prep.estimates import estimate_preparation
+from segrely.prep.intake import Findings, examine_cohort
 from segrely.prep.phantoms import BRATS_SHAPE
+from segrely.schemas.cohort import read_patterns
 from segrely.schemas.prediction_files import (
     KINDS,
+    MAPS,
     PredictionFolder,
     map_path,
     mask_name,
@@ -35,6 +36,7 @@ from segrely.schemas.prediction_files import (
     written_predictors,
 )
 from segrely.schemas.predictions import LOGITS
+from segrely.schemas.study import PRESETS, Study
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +48,45 @@ def check_folder(
     scheme: Scheme | None,
     pred_scheme: Scheme | None,
     workers: int | None,
+    labels: Path | None = None,
+    study: Study = PRESETS["standard"],
+    skip_bad: bool = False,
 ) -> str:
     """What was checked, in words. Problems are raised together."""
-    if data is None and holds_scans(folder):
-        _, cases = open_cohort(folder, scheme=scheme, workers=workers, read_voxels=True)
-        return f"No problem in {len(cases)} cases."
+    if data is None and (labels or not _holds_predictions(folder)):
+        findings = examine_cohort(folder, labels=labels, scheme=scheme, workers=workers)
+        return _cohort_summary(findings, study, worker_count(workers), skip_bad=skip_bad)
+    return _check_predictions(folder, data, pred_scheme, workers)
+
+
+def _holds_predictions(folder: Path) -> bool:
+    if not folder.is_dir() or holds_scans(folder) or read_patterns(folder):
+        return False
+    return (folder / MAPS).is_dir() or any(nifti_stem(path.name) for path in folder.iterdir())
+
+
+def _cohort_summary(findings: Findings, study: Study, workers: int, *, skip_bad: bool) -> str:
+    estimate = estimate_preparation(findings, study, workers) if findings.good else None
+    try:
+        site, cases = findings.accept(skip_bad=skip_bad)
+    except InputError:
+        if estimate:
+            log.info("Cases without a problem: %d. %s", len(findings.good), estimate)
+        raise
+    guesses = sum(len(each.guesses) for each in findings.inspections.values())
+    counts = {"Bad cases to be skipped": site.skipped_cases, "Warnings to look into": guesses}
+    besides = "".join(f" {what}: {count}." for what, count in counts.items() if count)
+    return f"No problem in {len(cases)} cases.{besides}\n{estimate}"
+
+
+def _check_predictions(
+    folder: Path, data: Path | None, pred_scheme: Scheme | None, workers: int | None
+) -> str:
     predictions = PredictionFolder(folder, written_predictors(folder), pred_scheme)
     if not predictions.masks:
         raise InputError(folder, "it holds no scan and no mask.", "Give cases, or predictions.")
-    inputs = {case.name: case for case in find_cases(data, with_reference=False)} if data else {}
+    cases = find_cases(data, with_reference=False, patterns=read_patterns(data)) if data else []
+    inputs = {case.name: case for case in cases}
     if data is None:
         log.info("Without --data, the masks are not compared with their scans.")
     problems = [
@@ -72,7 +104,7 @@ def check_folder(
             found.append(InputError(predictions.masks[sample], cause, "Rename or remove it."))
         for predictor in predictions.predictors:
             path = predictions.mask_path(predictor, sample)
-            with _noting(found):
+            with noting(found):
                 mask, _ = read_labels(path, (pred_scheme or BRATS2023,), option="--pred-scheme")
                 _check_maps(folder, predictions, predictor, sample, mask, found)
                 _require_in_place(path, mask, inputs.get(sample))
@@ -99,7 +131,7 @@ def _check_maps(
     for kind in (kind for kind in KINDS if (predictor, kind) in predictions.kinds):
         for region in REGIONS:
             path = map_path(folder, predictor, sample, kind, region)
-            with _noting(found):
+            with noting(found):
                 values = as_fractions(read_map(path, mask.grid, mask_path))
                 fault = coarseness(values)
                 if kind == KINDS[0]:
@@ -115,18 +147,10 @@ def _check_maps(
 
 def _require_in_place(path: Path, mask: Volume, case: CaseFiles | None) -> None:
     if case is not None:
-        require_same_grid(path, mask.grid, case.scans[0], read_grid(case.scans[0]))
+        require_same_grid(path, mask.grid, case.scans[0], grid_of(case, CHANNELS[0]))
         brain = brain_of(read_scans(case))
         if fault := misplacement(mask.stored, brain):
             raise InputError(path, *fault)
     elif mask.grid.shape == BRATS_SHAPE[::-1]:
         cause = f"its grid ({mask.grid}) is that of BraTS with its axes in reverse order."
         raise InputError(path, cause, "Transpose (z, y, x) arrays before nibabel saves them.")
-
-
-@contextmanager
-def _noting(problems: list[InputError]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as problem:
-        problems.append(problem)

@@ -2,23 +2,26 @@
 
 import logging
 import math
-import shutil
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from segrely.app.options import ModelOpener
+from segrely.app.prediction_output import PredictionOutput
 from segrely.core.brain import brain_of
 from segrely.core.cases import CaseFiles, find_cases
-from segrely.core.errors import InputError
-from segrely.core.outputs import OutputFolder
+from segrely.core.errors import InputError, noting, raise_together
+from segrely.core.outputs import locked
 from segrely.core.progress import Progress
 from segrely.core.scans import check_grids, checksum_of, read_scans
 from segrely.core.timing import StageTimes
+from segrely.core.volume import Grid
 from segrely.core.workers import run_each, worker_count
-from segrely.schemas.prediction_files import MAPS, mask_name, write_manifest, write_predictions
+from segrely.schemas.cohort import read_patterns
+from segrely.schemas.prediction_files import MAPS
 from segrely.schemas.timings import record_timings
 
 log = logging.getLogger(__name__)
@@ -33,51 +36,60 @@ def predict_folder(
     max_cpu_hours: float | None = None,
     workers: int | None = None,
 ) -> None:
-    """With `max_cpu_hours`, a CPU first times a few samples, and stops if the rest is too long."""
+    """Samples that an earlier run finished from the same scans and model are kept.
+
+    With `max_cpu_hours`, a CPU first times a few samples, and stops if the rest is too long.
+    """
     times = StageTimes()
-    samples = find_cases(data, with_reference=False)
-    grids = {sample.name: check_grids(sample) for sample in samples}
-    records: dict[str, dict[str, Any]] = {}
-    folder, entries = OutputFolder(out, f"{MAPS}/.written.json"), {MAPS, *map(mask_name, grids)}
-    if others := sorted(name for name in folder.written() - entries if (out / name).exists()):
-        cause = f"it holds predictions of other samples, such as {others[0]}, which would be lost."
-        raise InputError(out, cause, "Choose another output folder, or empty this one.")
-    with open_model(times) as engine:
-        folder.claim(entries)
+    samples = find_cases(data, with_reference=False, patterns=read_patterns(data))
+    grids = _grids(data, samples)
+    workers = worker_count(workers, max(math.prod(grid.shape) for grid in grids.values()))
+    with locked(out), ExitStack() as stack:
+        output = PredictionOutput(out, grids, masks_only=masks_only)
+        engine = stack.enter_context(open_model(times))
+        records: dict[str, dict[str, Any]] = {}
 
         def predict_all(task: str, batch: Sequence[CaseFiles]) -> None:
             progress = Progress(task, len(batch), "samples")
 
             def predict_sample(sample: CaseFiles) -> tuple[str, dict[str, Any]]:
                 with times("reading"):
-                    name, scans = sample.name, read_scans(sample)
+                    receipt, scans = output.receipt(sample, engine), read_scans(sample)
                     checksum = checksum_of(scans)
-                output = engine.predict(scans, name)
+                predicted = engine.predict(scans, sample.name)
+                record = {"checksum": checksum, "member_dice": predicted.member_dice}
                 with times("writing"):
-                    output.round_as_stored(brain_of(scans))
-                    write_predictions(
-                        out, name, output.predictions, grids[name], masks_only=masks_only
-                    )
+                    predicted.round_as_stored(brain_of(scans))
+                    output.write(sample.name, predicted.predictions, receipt, record)
                 progress.advance()
-                return name, {"checksum": checksum, "member_dice": output.member_dice}
+                return sample.name, record
 
-            records.update(run_each(predict_sample, batch, workers, progress))
+            if batch:
+                records.update(run_each(predict_sample, batch, workers, progress))
 
-        if max_cpu_hours is not None and engine.inference.device == "cpu":
-            at_once = min(worker_count(workers), engine.samples_at_once)
+        predict_all("Comparing with the masks in place", output.unclaimed(samples))
+        records |= output.resume(samples, engine)
+        waiting = [sample for sample in samples if sample.name not in records]
+        if waiting and max_cpu_hours is not None and engine.inference.device == "cpu":
+            at_once = min(workers, engine.samples_at_once)
             started = time.monotonic()
-            predict_all("Timing the CPU", samples[:at_once])
-            rounds = math.ceil(len(samples) / at_once)
+            predict_all("Timing the CPU", waiting[:at_once])
+            rounds = math.ceil(len(waiting) / at_once)
             if rounds > 1:
-                _require_within(max_cpu_hours, (time.monotonic() - started) * rounds, len(samples))
-        if len(records) < len(samples):
-            predict_all("Predicting", samples[len(records) :])
-        if masks_only:
-            # It holds only the journal, but the BraTS metrics refuse any entry that is no mask.
-            shutil.rmtree(out / MAPS)
-        else:
-            write_manifest(out, engine.inference, records)
-    record_timings(None if masks_only else out / MAPS, times)
+                _require_within(max_cpu_hours, (time.monotonic() - started) * rounds, len(waiting))
+        predict_all("Predicting", [sample for sample in waiting if sample.name not in records])
+        output.finish(engine.inference, records)
+        record_timings(None if masks_only else out / MAPS, times)
+
+
+def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:
+    grids: dict[str, Grid] = {}
+    problems: list[InputError] = []
+    for sample in samples:
+        with noting(problems):
+            grids[sample.name] = check_grids(sample)
+    raise_together(data, problems)
+    return grids
 
 
 def _require_within(max_cpu_hours: float, seconds: float, sample_count: int) -> None:

@@ -1,20 +1,28 @@
 """The `prepare` step."""
 
-from collections.abc import Callable, Sequence
+import logging
+import shutil
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.outputs import OutputFolder
+from segrely.core.outputs import OutputFolder, in_the_way, locked
 from segrely.core.progress import Progress
+from segrely.core.regions import CHANNELS
+from segrely.core.scans import largest_voxel_count
 from segrely.core.schemes import Scheme
-from segrely.core.workers import run_each
+from segrely.core.workers import run_each, worker_count
 from segrely.prep.corruptions import require_current_version
-from segrely.prep.intake import RawCase, open_cohort
-from segrely.prep.samples import sample_names, write_case
+from segrely.prep.intake import examine_cohort
+from segrely.prep.samples import CaseJob, sample_names
 from segrely.schemas import prepared
 from segrely.schemas.prep_outputs import Stage
 from segrely.schemas.prepared import Preparation, Sample, write_index
 from segrely.schemas.study import Study
+
+StageListener = Callable[[Stage, Sequence[str]], None]
+
+log = logging.getLogger(__name__)
 
 
 def prepare_site(
@@ -25,34 +33,35 @@ def prepare_site(
     *,
     raw_labels: Path | None = None,
     scheme: Scheme | None = None,
+    skip_bad: bool = False,
     workers: int | None = None,
-    on_stage: Callable[[Stage, Sequence[str]], None] = lambda stage, cases: None,
+    on_stage: StageListener = lambda stage, cases: None,
 ) -> None:
-    """`on_stage` is told, from any thread, which cases have reached a stage."""
+    """Cases that an earlier run finished from the same input are kept.
+
+    `on_stage` is told, from any thread, which cases have reached a stage.
+    """
     require_current_version(study)
     for out in (data, labels):
         require_apart(out, raw)
-    site, cases = open_cohort(raw, labels=raw_labels, scheme=scheme, workers=workers)
-    on_stage(Stage.CHECKED, [case.info.case for case in cases])
+        require_apart(out, raw_labels or raw)
+    findings = examine_cohort(raw, labels=raw_labels, scheme=scheme, workers=workers)
+    on_stage(Stage.CHECKED, [case.info.case for case in findings.good])
+    on_stage(Stage.FAILED, list(findings.bad))
+    site, cases = findings.accept(skip_bad=skip_bad)
     names = sample_names(len(cases), study)
-    _claim(data, labels, [name for case_names in names for name in case_names])
-    progress = Progress("Preparing", len(cases) * len(study.conditions), "samples")
-
-    def prepare_case(job: tuple[RawCase, list[str]]) -> list[Sample]:
-        case = job[0].info.case
-        try:
-            written = list(progress.counting(write_case(*job, study, data=data, labels=labels)))
-        except InputError:
-            on_stage(Stage.FAILED, [case])
-            raise
-        on_stage(Stage.PREPARED, [case])
-        return written
-
-    jobs = zip(cases, names, strict=True)
-    samples = [
-        sample for case in run_each(prepare_case, jobs, workers, progress) for sample in case
-    ]
-    write_index(labels, Preparation(study, site.min_cases, site.synthetic), samples)
+    jobs = [CaseJob(*job, study, data, labels) for job in zip(cases, names, strict=True)]
+    workers = worker_count(workers, largest_voxel_count(case.files for case in cases))
+    with locked(labels), locked(data):
+        finished = {job: samples for job in jobs if (samples := job.finished_samples())}
+        _claim(data, labels, jobs, finished)
+        if finished:
+            log.info("Keeping %d of %d cases from an earlier run.", len(finished), len(jobs))
+            on_stage(Stage.PREPARED, [job.case.info.case for job in finished])
+        samples = _prepare_all([job for job in jobs if job not in finished], workers, on_stage)
+        samples += [sample for case in finished.values() for sample in case]
+        preparation = Preparation(study, site.min_cases, site.synthetic, site.skipped_cases)
+        write_index(labels, preparation, samples)
 
 
 def require_apart(out: Path, raw: Path) -> None:
@@ -64,15 +73,42 @@ def require_apart(out: Path, raw: Path) -> None:
         )
 
 
-def _claim(data: Path, labels: Path, samples: Sequence[str]) -> None:
+def _prepare_all(jobs: Sequence[CaseJob], workers: int, on_stage: StageListener) -> list[Sample]:
+    progress = Progress("Preparing", sum(len(job.names) for job in jobs), "samples")
+
+    def prepare_case(job: CaseJob) -> list[Sample]:
+        try:
+            written = list(progress.counting(job.write()))
+        except InputError:
+            on_stage(Stage.FAILED, [job.case.info.case])
+            raise
+        on_stage(Stage.PREPARED, [job.case.info.case])
+        return written
+
+    return [sample for case in run_each(prepare_case, jobs, workers, progress) for sample in case]
+
+
+def _claim(
+    data: Path, labels: Path, jobs: Sequence[CaseJob], finished: Collection[CaseJob]
+) -> None:
     """Both journals lie with the labels, since models take every entry of `data` for a sample."""
-    references = [prepared.reference_path(labels, name).name for name in samples]
+    samples = [name for job in jobs for name in job.names]
+    kept = {name for job in finished for name in job.names}
+    references = {name: prepared.reference_path(labels, name).name for name in samples}
     index = [prepared.PREPARATION_FILE, prepared.SAMPLES_FILE, prepared.CASES]
-    claims = {
-        OutputFolder(labels, ".written.json", exclusive=True): [*index, *references],
-        OutputFolder(data, str(labels.absolute() / ".written-data.json"), exclusive=True): samples,
-    }
-    for folder, entries in claims.items():
-        folder.check(entries)
-    for folder, entries in claims.items():
-        folder.claim(entries)
+    of_labels = OutputFolder(labels, ".written.json", exclusive=True)
+    of_data = OutputFolder(data, str(labels.absolute() / ".written-data.json"), exclusive=True)
+    of_labels.check([*index, *references.values()])
+    of_data.check(samples)
+    for path in data.glob("BraTS-REL-*/[!.]*"):
+        if path not in (prepared.scan_path(data, path.parent.name, c) for c in CHANNELS):
+            raise in_the_way(path)
+    # First, since it says that all else is complete.
+    (labels / prepared.PREPARATION_FILE).unlink(missing_ok=True)
+    for folder in (labels / prepared.CASES).glob("BraTS-REL-*"):
+        if folder.name not in kept:
+            shutil.rmtree(folder)
+    of_labels.claim(
+        [*index, *references.values()], keep={prepared.CASES, *(references[name] for name in kept)}
+    )
+    of_data.claim(samples, keep=kept)

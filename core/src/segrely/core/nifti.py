@@ -61,6 +61,12 @@ def read_grid(path: Path, *, volumes: int = 1) -> Grid:
         return _grid_of(header, path, volumes)
 
 
+def read_shape(path: Path) -> tuple[int, ...]:
+    """As the header claims it, unchecked."""
+    with _opened(path) as stream:
+        return tuple(map(int, _read_header(stream, path).get_data_shape()))
+
+
 def read_volume(path: Path) -> Volume:
     """The volume in the file's own axis order and data type."""
     return read_stack(path, 1)[0]
@@ -136,7 +142,11 @@ def _require_end(stream: io.BufferedIOBase, path: Path) -> None:
 
 
 def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None:
-    """Write `.nii.gz` with a fresh header: no text, no time, so equal volumes give equal bytes.
+    write_atomically(path, packed(volume, repeatable=repeatable))
+
+
+def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
+    """A `.nii.gz` file with a fresh header: no text, no time, so equal volumes give equal bytes.
 
     Without `repeatable`, isal compresses it four times faster, but about one time in fifty it
     gives other bytes for the same voxels.
@@ -157,7 +167,7 @@ def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None
     )
     head = packer.compress(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
     body = packer.compress(volume.stored.ravel(order="F").view(np.uint8).data)
-    write_atomically(path, head + body + packer.flush())
+    return head + body + packer.flush()
 
 
 @contextmanager

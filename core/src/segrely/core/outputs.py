@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.files import read_text, write_atomically
+from segrely.core.files import partial_of, read_text, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,14 @@ def _lock(descriptor: int, folder: Path) -> None:
         log.warning("%s cannot be locked (%s). Start no second run in it.", folder, error.strerror)
 
 
+def in_the_way(path: Path) -> InputError:
+    return InputError(
+        path,
+        "it is in the way, and no earlier run of this command wrote it.",
+        "Choose another output folder, or move it away.",
+    )
+
+
 @dataclass(frozen=True)
 class OutputFolder:
     """A folder with a journal of the entries that segrely wrote there.
@@ -75,13 +83,12 @@ class OutputFolder:
             entries = [*entries, *(path.name for path in sorted(self.root.glob("[!.]*")))]
         for entry in entries:
             path = self.root / entry
-            is_empty_folder = path.is_dir() and not any(path.iterdir())
-            if path.exists() and entry not in ours and not is_empty_folder:
-                raise InputError(
-                    path,
-                    "it is in the way, and no earlier run of this command wrote it.",
-                    "Choose another output folder, or move it away.",
-                )
+            if entry not in ours and os.path.lexists(path) and not self._is_unused_folder(path):
+                raise in_the_way(path)
+
+    def _is_unused_folder(self, path: Path) -> bool:
+        """A kill may have come while the first journal was being written."""
+        return path.is_dir() and set(path.iterdir()) <= {partial_of(self.root / self.journal)}
 
     def claim(self, entries: Iterable[str], *, keep: Collection[str] = ()) -> None:
         """Remove the earlier run's entries, so that two runs never mix, and record the new ones."""
@@ -94,6 +101,7 @@ class OutputFolder:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
+                partial_of(path).unlink(missing_ok=True)
         write_atomically(
             self.root / self.journal, json.dumps({"format_version": 1, "entries": entries})
         )

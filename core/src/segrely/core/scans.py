@@ -1,6 +1,8 @@
 """Reading the four scans of a case."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +10,7 @@ from isal import isal_zlib
 
 from segrely.core.cases import CaseFiles, is_sample_name
 from segrely.core.errors import InputError
-from segrely.core.nifti import read_grid, read_stack, read_volume
+from segrely.core.nifti import read_grid, read_shape, read_stack, read_volume
 from segrely.core.regions import CHANNELS
 from segrely.core.volume import Grid, Volume, require_same_grid
 
@@ -24,6 +26,15 @@ def check_grids(case: CaseFiles) -> Grid:
     for role in others:
         require_same_grid(case.paths[role], grid_of(case, role), case.paths[first], grid)
     return grid
+
+
+def largest_voxel_count(cases: Iterable[CaseFiles]) -> int:
+    """From the header of each case's first file. A damaged one is reported when it is read."""
+    counts = [0]
+    for case in cases:
+        with suppress(InputError):
+            counts.append(math.prod(read_shape(next(iter(case.paths.values())))[:3]))
+    return max(counts)
 
 
 def read_scans(case: CaseFiles) -> tuple[Volume, ...]:

@@ -1,6 +1,5 @@
 """Running work on threads. Processes would need shared memory, which containers lack."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
@@ -8,29 +7,24 @@ from typing import TypeVar
 
 from segrely.core.errors import InputError
 from segrely.core.progress import Progress
+from segrely.core.resources import usable_cpus as usable_cpus
+from segrely.core.resources import usable_memory_bytes
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 # Enough to keep a GPU fed. Each holds a case in memory, and more of them contend for Python.
 MOST_DEFAULT_WORKERS = 16
-_BYTES_PER_WORKER = 2 * 10**9
+# For a case on the BraTS grid, with its maps. A larger grid takes more in proportion.
+_BYTES_PER_WORKER, _BRATS_VOXELS = 2 * 10**9, 240 * 240 * 155
 
 
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def worker_count(asked: int | None) -> int:
+def worker_count(asked: int | None, voxels: int = _BRATS_VOXELS) -> int:
+    """`asked`, or as many as the cores and the memory allow for volumes of `voxels`."""
     if asked is not None and asked < 1:
         raise InputError("--workers", f"{asked} is too few.", "Give 1 or more.")
-    limits = [usable_cpus(), MOST_DEFAULT_WORKERS]
-    if hasattr(os, "sysconf"):
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        limits.append(max(memory // _BYTES_PER_WORKER, 1))
-    return asked or min(limits)
+    fitting = int(usable_memory_bytes() / (_BYTES_PER_WORKER * max(voxels / _BRATS_VOXELS, 1)))
+    return asked or max(min(usable_cpus(), MOST_DEFAULT_WORKERS, fitting), 1)
 
 
 def run_each(

@@ -24,6 +24,8 @@ class AdaptedModel:
     """Stands in for the engine. The functions are called one at a time."""
 
     samples_at_once = 1
+    # Nothing tells whether a function is the one that an earlier run called.
+    fingerprint: str | None = None
 
     def __init__(
         self, members: Sequence[MemberFunction], *, mutual_information: bool, times: StageTimes

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,10 @@ from tempfile import TemporaryDirectory
 from segrely.core.errors import InputError
 from segrely.model.folders import CHECKPOINT_NAME
 
-_NEEDED = ("plans.json", "dataset.json", CHECKPOINT_NAME)
+DESCRIPTIONS = ("plans.json", "dataset.json")
+_NEEDED = (*DESCRIPTIONS, CHECKPOINT_NAME)
+# Weights hardly shrink, so an archive that grows this much holds something else.
+MAX_GROWTH, _FREE_BYTES = 100, 2**26
 _USUAL = "3d_fullres"
 
 log = logging.getLogger(__name__)
@@ -42,8 +46,9 @@ def _unpack(model: Path, folder: Path) -> Path:
         with zipfile.ZipFile(model) as archive:
             names = [name for name in archive.namelist() if PurePosixPath(name).name in _NEEDED]
             names = _one_configuration(names, model)
+            _require_harmless([archive.getinfo(name) for name in names], model, folder)
             archive.extractall(folder, names)
-    except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             model,
             f"it cannot be unpacked as a zip file ({error}).",
@@ -53,6 +58,21 @@ def _unpack(model: Path, folder: Path) -> Path:
         cause = "it holds no nnU-Net v2 model."
         raise InputError(model, cause, "Give the results folder, or its exported zip.")
     return folder
+
+
+def _require_harmless(members: Sequence[zipfile.ZipInfo], model: Path, folder: Path) -> None:
+    """zipfile makes no links, and writes no more than a member declares."""
+    export_again = "Export the model again with nnUNetv2_export_model_to_zip."
+    for name in (PurePosixPath(member.filename) for member in members):
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(model, f"its entry {name} lies outside its folder.", export_again)
+    size = sum(member.file_size for member in members)
+    if size > MAX_GROWTH * model.stat().st_size + _FREE_BYTES:
+        cause = f"it would unpack to {size:,} bytes, over {MAX_GROWTH} times its size."
+        raise InputError(model, cause, export_again)
+    if size > shutil.disk_usage(folder).free:
+        cause = f"it unpacks to {size:,} bytes, for which the temporary folder has no room."
+        raise InputError(model, cause, "Set TMPDIR to a larger disk, or give the unpacked folder.")
 
 
 def _one_configuration(names: Sequence[str], model: Path) -> list[str]:

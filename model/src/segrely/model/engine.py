@@ -16,12 +16,14 @@ import torch
 
 from segrely.core.boxes import uncrop
 from segrely.core.errors import InputError
+from segrely.core.fingerprints import fingerprint
 from segrely.core.regions import REGIONS, pairwise_dice
 from segrely.core.schemes import Scheme
 from segrely.core.timing import StageTimes
+from segrely.core.version import VERSION
 from segrely.core.volume import Array, Volume
 from segrely.core.workers import usable_cpus
-from segrely.model.archives import unpacked
+from segrely.model.archives import DESCRIPTIONS, unpacked
 from segrely.model.devices import (
     choose_devices,
     is_out_of_memory,
@@ -68,7 +70,9 @@ class Engine:
         running: Running,
         estimation: Estimation,
         times: StageTimes,
+        descriptions: str = "",
     ) -> None:
+        """`descriptions` is a fingerprint of what the weights are read with."""
         self._members, self._runners, self._plan = members, runners, plan
         self._running, self._estimation, self._times = running, estimation, times
         self._passes = list(dict.fromkeys(each for passes in plan.values() for each in passes))
@@ -76,6 +80,8 @@ class Engine:
         self._idle: queue.Queue[Runner] = queue.Queue(len(runners))
         for runner in runners:
             self._idle.put(runner)
+        settings = descriptions, self.inference.as_document(), estimation.mutual_information
+        self.fingerprint: str | None = fingerprint([], VERSION, *settings)
 
     @property
     def inference(self) -> Inference:
@@ -213,10 +219,20 @@ def open_engine(
                     Replica(loaded, each, running.variant, may_use_cpu=may_use_cpu)
                     for each in devices
                 ] * at_once
+            beside = [m.checkpoint.parents[1] / name for m in members for name in DESCRIPTIONS]
+            descriptions = fingerprint(beside, scheme and dict(scheme.meaning))
         log.info("Running on %s, with these members in order:", ", ".join(map(str, devices)))
         for member in members:
             log.info("  %s", member.checkpoint.parent)
-        yield Engine(members, runners, plan, running=running, estimation=estimation, times=times)
+        yield Engine(
+            members,
+            runners,
+            plan,
+            running=running,
+            estimation=estimation,
+            times=times,
+            descriptions=descriptions,
+        )
 
 
 def _require_stock_can(estimation: Estimation, running: Running) -> None:

@@ -1,19 +1,26 @@
 """Checking a raw cohort before any long work starts, and loading its cases."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segrely.core.brain import brain_of
-from segrely.core.cases import SECOND_RATER, CaseFiles, find_cases
-from segrely.core.errors import InputError, raise_together
+from segrely.core.cases import REFERENCE, SECOND_RATER, CaseFiles, is_sample_name, survey
+from segrely.core.errors import InputError, noting, raise_together
 from segrely.core.labels import log_schemes, read_reference
 from segrely.core.progress import Progress
-from segrely.core.scans import check_grids, read_scans
-from segrely.core.schemes import Scheme
+from segrely.core.regions import CHANNELS
+from segrely.core.scans import largest_voxel_count, read_scans
+from segrely.core.schemes import OtherSchemeError, Scheme, UndecidedSchemeError
 from segrely.core.volume import Mask, Volume
-from segrely.core.workers import run_each
+from segrely.core.workers import run_each, worker_count
+from segrely.prep.inspection import Inspection, inspect_case, repeated_scans
 from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
-from segrely.schemas.prepared import is_sample_name
+
+_OR_SKIP = "leave the bad cases out with --skip-bad (`skip_bad: true` in site.yaml)."
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +38,8 @@ class RawCase:
     files: CaseFiles
     info: CaseInfo
     scheme: Scheme | None
+    # Of the voxels and grids that `load` gives, so also of the scheme and the channels' order.
+    fingerprint: str = ""
 
     def load(self) -> Case:
         scans = read_scans(self.files)
@@ -40,43 +49,115 @@ class RawCase:
         return Case(scans, reference, brain_of(scans), second_rater)
 
 
+@dataclass(frozen=True)
+class Findings:
+    """All that is known of a raw cohort once its voxels are read."""
+
+    raw: Path
+    site: Site
+    good: list[RawCase]
+    inspections: dict[str, Inspection]
+    # The problems of each bad case, by its name.
+    bad: dict[str, list[InputError]]
+    # Those that leaving out cases would not mend.
+    general: list[InputError]
+
+    def accept(self, *, skip_bad: bool) -> tuple[Site, list[RawCase]]:
+        problems = [problem for problems in self.bad.values() for problem in problems]
+        if self.general or not self.good:
+            raise_together(self.raw, [*self.general, *problems])
+        if problems and not (skip_bad or self.site.skip_bad):
+            if len(problems) == 1:
+                (only,) = problems
+                raise InputError(only.source, only.cause, f"{only.fix} Or {_OR_SKIP}")
+            raise_together(self.raw, problems, f"Mend them and run again, or {_OR_SKIP}")
+        for name, reasons in self.bad.items():
+            log.warning("Case %s is skipped. %s", name, "\n".join(map(str, reasons)))
+        return replace(self.site, skipped_cases=len(self.bad)), self.good
+
+
 def open_cohort(
     raw: Path,
     *,
     labels: Path | None = None,
     scheme: Scheme | None,
     workers: int | None,
-    read_voxels: bool = False,
+    skip_bad: bool = False,
 ) -> tuple[Site, list[RawCase]]:
-    """Find the cases, and refuse the cohort if any grid or reference is wrong.
+    """Find the cases and read them all. A bad one is refused, or skipped and counted in the site.
 
     `labels` is the folder of the references, if it is not `raw`.
     """
-    found = find_cases(raw, with_reference=True, labels=labels)
-    if sample := next((files for files in found if is_sample_name(files.name)), None):
+    findings = examine_cohort(raw, labels=labels, scheme=scheme, workers=workers)
+    return findings.accept(skip_bad=skip_bad)
+
+
+def examine_cohort(
+    raw: Path, *, labels: Path | None, scheme: Scheme | None, workers: int | None
+) -> Findings:
+    """Guesses are logged as warnings."""
+    roots = [raw, labels] if labels else [raw]
+    site = Site()
+    general: list[InputError] = []
+    with noting(general):
+        site = read_site(*roots)
+    try:
+        found = survey(raw, (*CHANNELS, REFERENCE), labels=labels, patterns=site.patterns)
+    except InputError:
+        # The site's patterns may have been all that was missing.
+        raise_together(raw, general)
+        raise
+    _require_unprepared(found.cases)
+    general += found.leftovers.dead_links
+    infos: dict[str, CaseInfo] = {}
+    with noting(general):
+        infos = {i.case: i for i in read_cohort(roots, [files.name for files in found.cases])}
+    inspections = _inspect_all(found.cases, scheme or site.scheme, workers)
+    problems = {name: found.problems[name] + each.problems for name, each in inspections.items()}
+    whole = [files for files in found.cases if not problems[files.name]]
+    for name, repeated in repeated_scans(whole, inspections).items():
+        problems[name].append(repeated)
+    of_schemes = _problems_of_schemes(inspections)
+    bad = {name: found for name, found in problems.items() if found}
+    bad = {name: [p for p in found if p not in of_schemes] for name, found in bad.items()}
+    bad |= {Path(problem.source).as_posix(): [problem] for problem in found.leftovers.unconverted}
+    good = [
+        RawCase(files, infos[name], inspections[name].scheme, inspections[name].fingerprint)
+        for files in found.cases
+        if (name := files.name) in infos and name not in bad
+    ]
+    for guess in (guess for each in inspections.values() for guess in each.guesses):
+        log.warning("%s", guess)
+    log_schemes(each.scheme for each in inspections.values() if each.scheme)
+    return Findings(raw, site, good, inspections, bad, [*general, *of_schemes])
+
+
+def _require_unprepared(cases: Sequence[CaseFiles]) -> None:
+    if sample := next((files for files in cases if is_sample_name(files.name)), None):
         raise InputError(
-            sample.scans[0].parent,
+            next(iter(sample.paths.values())).parent,
             "it is already prepared.",
             "Give the raw cases alone, or use `predict` and `evaluate`.",
         )
-    roots = [raw, labels] if labels else [raw]
-    site = read_site(*roots)
-    scheme = scheme or site.scheme
-    infos = read_cohort(roots, [files.name for files in found])
-    progress = Progress("Checking", len(found), "cases")
 
-    def check(files: CaseFiles) -> Scheme | InputError:
-        try:
-            check_grids(files)
-            if read_voxels:
-                read_scans(files)
-            return read_reference(files.reference, scheme)[1]
-        except InputError as problem:
-            return problem
-        finally:
-            progress.advance()
 
-    outcomes = list(run_each(check, found, workers, progress))
-    raise_together(raw, sorted((o for o in outcomes if isinstance(o, InputError)), key=str))
-    log_schemes(outcome for outcome in outcomes if isinstance(outcome, Scheme))
-    return site, [RawCase(files, info, scheme) for files, info in zip(found, infos, strict=True)]
+def _inspect_all(
+    cases: Sequence[CaseFiles], scheme: Scheme | None, workers: int | None
+) -> dict[str, Inspection]:
+    progress = Progress("Checking", len(cases), "cases")
+
+    def inspect(files: CaseFiles) -> tuple[str, Inspection]:
+        inspection = inspect_case(files, scheme)
+        progress.advance()
+        return files.name, inspection
+
+    workers = worker_count(workers, largest_voxel_count(cases))
+    return dict(sorted(run_each(inspect, cases, workers, progress)))
+
+
+def _problems_of_schemes(inspections: dict[str, Inspection]) -> dict[InputError, None]:
+    """Skipping these would keep just the cases that lack some label, and misread even those."""
+    problems = [problem for each in inspections.values() for problem in each.problems]
+    others = [problem for problem in problems if isinstance(problem, OtherSchemeError)]
+    undecided = [problem for problem in problems if isinstance(problem, UndecidedSchemeError)]
+    return dict.fromkeys([*undecided, *(others if 2 * len(others) > len(inspections) else [])])

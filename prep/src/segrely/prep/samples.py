@@ -1,19 +1,23 @@
 """Naming samples, and writing a case in the prepared format."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 
-from segrely.core.nifti import write_volume
+from segrely.core.files import write_atomically
+from segrely.core.nifti import packed, write_volume
+from segrely.core.receipts import Receipt
 from segrely.core.regions import CHANNELS
 from segrely.core.scans import checksum_of
 from segrely.core.seeds import random_stream
 from segrely.core.volume import Volume
 from segrely.prep.corruptions import corrupt
 from segrely.prep.display import display_scans
-from segrely.prep.intake import RawCase
+from segrely.prep.intake import Case, RawCase
 from segrely.schemas import prepared
+from segrely.schemas.prepared import Sample, Strength
 from segrely.schemas.study import Study
 
 
@@ -31,20 +35,58 @@ def sample_names(case_count: int, study: Study) -> list[list[str]]:
     ]
 
 
-def write_case(
-    raw_case: RawCase, names: Sequence[str], study: Study, *, data: Path, labels: Path
-) -> Iterator[prepared.Sample]:
-    """Write the case under each condition in turn. `names[0]` is the clean sample."""
-    case = raw_case.load()
-    grid = case.reference.grid
-    write_volume(prepared.brain_path(labels, names[0]), Volume(case.brain.view(np.uint8), grid))
-    if case.second_rater:
-        write_volume(prepared.second_rater_path(labels, names[0]), case.second_rater)
-    for channel, picture in display_scans(case.scans, case.brain).items():
-        write_volume(prepared.display_path(labels, names[0], channel), Volume(picture, grid))
-    for name, condition in zip(names, study.conditions, strict=True):
-        scans, strength = corrupt(case.scans, case.brain, condition, seed=study.seed)
-        for channel, scan in zip(CHANNELS, scans, strict=True):
-            write_volume(prepared.scan_path(data, name, channel), scan)
-        write_volume(prepared.reference_path(labels, name), case.reference)
-        yield prepared.Sample(name, condition, raw_case.info, strength, checksum_of(scans))
+@dataclass(frozen=True, eq=False)
+class CaseJob:
+    """One case under each of the study's conditions. `names[0]` is the clean sample."""
+
+    case: RawCase
+    names: Sequence[str]
+    study: Study
+    data: Path
+    labels: Path
+
+    def write(self) -> Iterator[Sample]:
+        """Yields each sample once it is written. The receipt comes last."""
+        case, measures = self.case.load(), []
+        self._write_case_folder(case)
+        reference = packed(case.reference)
+        for name, condition in zip(self.names, self.study.conditions, strict=True):
+            scans, strength = corrupt(case.scans, case.brain, condition, seed=self.study.seed)
+            for channel, scan in zip(CHANNELS, scans, strict=True):
+                write_volume(prepared.scan_path(self.data, name, channel), scan)
+            write_atomically(prepared.reference_path(self.labels, name), reference)
+            checksum = checksum_of(scans)
+            measures.append([asdict(strength), checksum])
+            yield Sample(name, condition, self.case.info, strength, checksum)
+        self._receipt().write(measures)
+
+    def finished_samples(self) -> list[Sample]:
+        """Those of an earlier run, if it wrote them all from the same input and they are whole."""
+        measures = self._receipt().read() or []
+        return [
+            Sample(name, condition, self.case.info, Strength(**strength), checksum)
+            for name, condition, (strength, checksum) in zip(
+                self.names, self.study.conditions, measures, strict=False
+            )
+        ]
+
+    def _write_case_folder(self, case: Case) -> None:
+        labels, clean, grid = self.labels, self.names[0], case.reference.grid
+        write_volume(prepared.brain_path(labels, clean), Volume(case.brain.view(np.uint8), grid))
+        if case.second_rater:
+            write_volume(prepared.second_rater_path(labels, clean), case.second_rater)
+        for channel, picture in display_scans(case.scans, case.brain).items():
+            write_volume(prepared.display_path(labels, clean, channel), Volume(picture, grid))
+
+    def _receipt(self) -> Receipt:
+        """It holds no time, path or version, since MedPerf hashes it with the rest."""
+        labels, clean = self.labels, self.names[0]
+        outputs = [
+            *(prepared.scan_path(self.data, name, c) for name in self.names for c in CHANNELS),
+            *(prepared.reference_path(labels, name) for name in self.names),
+            *(prepared.display_path(labels, clean, c) for c in prepared.DISPLAY_CHANNELS),
+            prepared.brain_path(labels, clean),
+            prepared.second_rater_path(labels, clean),
+        ]
+        inputs = self.case.fingerprint + self.study.preparation_hash
+        return Receipt(prepared.case_folder(labels, clean) / "receipt.json", inputs, outputs)

@@ -1,20 +1,24 @@
 """What a site declares in its raw folder: `site.yaml` and `cohort.csv`."""
 
+import difflib
 import logging
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from segrely.core.cases import default_patient, population_of
 from segrely.core.errors import InputError
-from segrely.core.files import read_text
+from segrely.core.fingerprints import fingerprint
 from segrely.core.schemes import Scheme, parse_scheme
-from segrely.core.walking import files_under
+from segrely.core.walking import dead_link, entries_under
 from segrely.schemas.documents import read_yaml
 from segrely.schemas.tables import read_table
 
 SITE_FILE, COHORT_FILE = "site.yaml", "cohort.csv"
+_SITE_NAME = r"site\.ya?ml"
 POPULATIONS = ("gli", "ssa", "ped", "men", "met")
 _NO_PATIENT = ("na", "n/a", "#n/a", "#nv", "#ref!", "nan", "none", "null", "unknown", "-", "?")
 
@@ -26,6 +30,11 @@ class Site:
     scheme: Scheme | None = None
     min_cases: int = 1
     synthetic: bool = False
+    skip_bad: bool = False
+    # By role, the site's own file names.
+    patterns: Mapping[str, str] = field(default_factory=dict)
+    # Not declared: the bad cases that were left out when the cohort was opened.
+    skipped_cases: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,12 +46,12 @@ class CaseInfo:
     fold: str
 
 
-COHORT_COLUMNS = tuple(field.name for field in fields(CaseInfo))
+COHORT_COLUMNS = tuple(column.name for column in fields(CaseInfo))
 
 
 def read_site(*roots: Path) -> Site:
     """`roots` are the raw folder and, if it is another, that of the references."""
-    path = _own_file(r"site\.ya?ml", roots)
+    path = _own_file(_SITE_NAME, roots)
     if path is None:
         return Site()
     document = read_yaml(path, "site")
@@ -50,27 +59,72 @@ def read_site(*roots: Path) -> Site:
         scheme=parse_scheme(document["scheme"], path) if "scheme" in document else None,
         min_cases=int(document.get("min_cases", 1)),
         synthetic=document.get("synthetic", False),
+        skip_bad=document.get("skip_bad", False),
+        patterns=document.get("patterns", {}),
     )
+
+
+def read_patterns(root: Path) -> Mapping[str, str]:
+    """For a step that needs nothing else of `site.yaml`, and may be given several sites' cases."""
+    has_own = any(_is_named(_SITE_NAME, path) for path in root.glob("*"))
+    return read_site(root).patterns if has_own else {}
 
 
 def read_cohort(roots: Sequence[Path], cases: Sequence[str]) -> list[CaseInfo]:
     """One record for each of `cases`, with defaults for what `cohort.csv` leaves out."""
     path = _own_file(r"cohort\.csv", roots) or roots[0] / COHORT_FILE
+    rows = _rows_by_case(path, cases) if path.exists() else {}
+    return [case_info({**rows.get(case, {}), "case": case}, path) for case in cases]
+
+
+def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]:
+    table = read_table(path, ["case"], _column_of)
+    _review_columns(path, {column for row in table[:1] for column in row if column})
+    exact = {_folded(case): case for case in cases}
+    # A spreadsheet drops the zeros of 007. Where that joins two cases, only the exact name counts.
+    numbers = Counter(name.lstrip("0") for name in exact if name.isdecimal())
+    shortened = {n.lstrip("0"): case for n, case in exact.items() if numbers[n.lstrip("0")] == 1}
     rows: dict[str, dict[str, str]] = {}
-    if path.exists():
-        for row in read_table(path, ["case"]):
-            if rows.setdefault(row["case"], row) != row:
-                raise InputError(path, f"case {row['case']} has two rows.", "Keep one.")
-        mismatches = {
-            "these columns are ignored": {c for row in rows.values() for c in row if c}
-            - set(COHORT_COLUMNS),
-            "these rows match no case": rows.keys() - set(cases),
-            "these cases have no row, and take the defaults": set(cases) - rows.keys(),
-        }
-        for what, names in mismatches.items():
-            if names:
-                log.warning("%s: %s: %s", path, what, ", ".join(sorted(names)))
-    return [case_info(rows.get(case, {"case": case}), path) for case in cases]
+    for row in table:
+        name = _folded(row["case"])
+        case = exact.get(name) or shortened.get(name.lstrip("0")) or row["case"]
+        if rows.setdefault(case, row) != row:
+            raise InputError(path, f"case {case} has two rows.", "Keep one.")
+    if rows and rows.keys().isdisjoint(cases):
+        cause = f"none of its rows names a case, such as {cases[0]}; the first is {min(rows)!r}."
+        raise InputError(path, cause, "Spell the cases as their files do.")
+    mismatches = {
+        "these rows match no case": rows.keys() - set(cases),
+        "these cases have no row, and take the defaults": set(cases) - rows.keys(),
+    }
+    for what, names in mismatches.items():
+        if names:
+            log.warning("%s: %s: %s", path, what, ", ".join(sorted(names)))
+    return rows
+
+
+def _column_of(cell: str) -> str:
+    """`Case ID` is `case`."""
+    match = re.fullmatch(r"(case|patient)[-_ ]?id", cell.lower())
+    return match[1] if match else cell.lower()
+
+
+def _review_columns(path: Path, columns: set[str]) -> None:
+    ignored = sorted(columns - set(COHORT_COLUMNS))
+    absent = [column for column in COHORT_COLUMNS if column not in columns]
+    hints = ""
+    for name in ignored:
+        for meant in difflib.get_close_matches(name[:100], absent, 1, cutoff=0.8):
+            hints += f" Did you mean {meant!r} for {name!r}?"
+            # Without these two, the scores or their intervals would be wrong.
+            if meant in ("patient", "population"):
+                raise InputError(path, f"its column {name!r} is unknown.", hints.strip())
+    if ignored:
+        log.warning("%s: these columns are ignored: %s.%s", path, ", ".join(ignored), hints)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def case_info(row: Mapping[str, str], source: Path) -> CaseInfo:
@@ -81,7 +135,15 @@ def case_info(row: Mapping[str, str], source: Path) -> CaseInfo:
             f"case {row['case']} has the unknown population {row['population']!r}.",
             f"Use one of {', '.join(POPULATIONS)}.",
         )
-    if row.get("patient", "").lower() in _NO_PATIENT:
+    patient = row.get("patient", "").lower()
+    if re.fullmatch(r"\d([.,]\d+)?e\+\d+", patient):
+        raise InputError(
+            source,
+            f"case {row['case']} has the patient {row['patient']!r}, a number that a spreadsheet "
+            "has shortened.",
+            "Format that column as text, and enter the numbers again.",
+        )
+    if patient in _NO_PATIENT:
         raise InputError(
             source,
             f"case {row['case']} has the patient {row['patient']!r}, which would join all such "
@@ -99,13 +161,18 @@ def case_info(row: Mapping[str, str], source: Path) -> CaseInfo:
 
 def _own_file(pattern: str, roots: Sequence[Path]) -> Path | None:
     """The file at the top of a root. Any other of that name would be ignored, so it must agree."""
-    found = [
-        p for root in roots for p in files_under(root) if re.fullmatch(pattern, p.name.lower())
-    ]
+    found = [path for root in roots for path in entries_under(root) if _is_named(pattern, path)]
     chosen = next((path for path in found if path.parent in roots), None)
     for path in found:
+        if not path.exists():
+            raise dead_link(path)
         if chosen is None:
             raise InputError(path, "it is read only at the top.", f"Move it to {roots[0]}.")
-        if read_text(path) != read_text(chosen):
+        if path != chosen and fingerprint([path]) != fingerprint([chosen]):
             raise InputError(path, f"it differs from {chosen}.", "Keep one.")
     return chosen
+
+
+def _is_named(pattern: str, path: Path) -> bool:
+    # Windows hides the ending that an editor adds.
+    return re.fullmatch(rf"{pattern}(\.txt|\.csv|\.ya?ml)?", path.name.lower()) is not None

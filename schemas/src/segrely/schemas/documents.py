@@ -2,8 +2,11 @@
 
 import difflib
 import json
+import re
+from collections.abc import Iterable
 from functools import cache
 from importlib import resources
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,50 +15,53 @@ from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.exceptions import best_match
 
 from segrely.core.errors import InputError
-from segrely.core.files import read_text, write_atomically
+from segrely.core.files import MOST_TEXT_BYTES, parse_json, write_atomically
+from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.predictors import PATTERN
 
 FORMAT_VERSION = 1
-
-
-class _SettingsLoader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for (key, _), name in zip(node.value, keys, strict=True):
-            if keys.count(name) > 1:
-                raise yaml.MarkedYAMLError(None, None, f"{name} is given twice", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-    def construct_yaml_int(self, node: yaml.ScalarNode) -> int:
-        """PyYAML would read 010 as eight."""
-        return int(node.value) if node.value.isdigit() else super().construct_yaml_int(node)
-
-
-_SettingsLoader.add_constructor("tag:yaml.org,2002:int", _SettingsLoader.construct_yaml_int)
+MAX_SETTINGS_BYTES, MAX_RESULTS_BYTES = 2**18, 2**24
+_TYPED_BY_PEOPLE = ("site", "study", "model_parameters", "adapter_parameters")
 
 
 def read_yaml(path: Path, schema: str) -> dict[str, Any]:
-    try:
-        document = yaml.load(read_text(path), _SettingsLoader)
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(
-            path,
-            f"it is not valid YAML: {' '.join(str(error).split())}",
-            "Write `key: value` lines, indented with spaces.",
-        ) from error
+    is_typed = schema in _TYPED_BY_PEOPLE
+    document = parse_yaml(path, MAX_SETTINGS_BYTES if is_typed else MAX_RESULTS_BYTES)
+    if is_typed:
+        document = _respelled(document, _validator(schema).schema, path)
     return validated({} if document is None else document, schema, path)
 
 
-def read_json(path: Path, schema: str) -> dict[str, Any]:
-    try:
-        document = json.loads(read_text(path))
-    except ValueError as error:
-        raise InputError(
-            path, f"it is not valid JSON ({error}).", "Run the step that wrote it again."
-        ) from error
+def read_json(path: Path, schema: str, most_bytes: int = MOST_TEXT_BYTES) -> dict[str, Any]:
+    document = parse_json(path, most_bytes=most_bytes, fix="Run the step that wrote it again.")
     return validated(document, schema, path)
+
+
+def _respelled(value: Any, schema: Any, path: Path) -> Any:
+    """Keys and listed values as the schema spells them, whatever their letter case or hyphens."""
+    if isinstance(value, list):
+        return [_respelled(item, schema.get("items", {}), path) for item in value]
+    if isinstance(value, str):
+        if schema.get("type") == "integer" and re.fullmatch(r"[0-9]{1,18}", value):
+            return int(value)
+        if schema.get("type") == "boolean":
+            return {"true": True, "false": False}.get(value.lower(), value)
+        return value.lower() if "pattern" in schema else _among(value, schema.get("enum", ()))
+    if not isinstance(value, dict):
+        return value
+    known, respelled = schema.get("properties", {}), {}
+    for key, item in value.items():
+        if (name := _among(key, known)) in respelled:
+            raise InputError(path, f"{name} is given twice.", "Keep one.")
+        respelled[name] = _respelled(item, known.get(name, {}), path)
+    return respelled
+
+
+def _among(word: object, known: Iterable[object]) -> object:
+    def plain(text: object) -> str:
+        return re.sub(r"[-_ ]", "", str(text).lower())
+
+    return next((name for name in known if plain(name) == plain(word)), word)
 
 
 def write_json(path: Path, document: dict[str, Any], schema: str) -> None:
@@ -80,10 +86,12 @@ def validated(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
             f"it has format_version {version}; this segrely reads up to {FORMAT_VERSION}.",
             "Upgrade segrely.",
         )
-    error = best_match(_validator(schema).iter_errors(document))
+    error = best_match(islice(_validator(schema).iter_errors(document), 100))
     if error is not None:
         place = ".".join(map(str, error.absolute_path)) or "the top level"
-        raise InputError(source, f"at {place}: {error.message}.", _fix_for(error))
+        # The message starts with the value, which may be the whole file.
+        said = error.message if len(error.message) < 300 else f"…{error.message[-300:]}"
+        raise InputError(source, f"at {place[:300]}: {said}.", _fix_for(error))
     return dict(document)
 
 
@@ -93,8 +101,14 @@ def _fix_for(error: ValidationError) -> str:
             "Use single, ensemble, single_mirrored, ensemble_mirrored, tta or dropout. The last "
             "two may end in a number of passes from 2 to 64, as in tta-8."
         )
+    if error.validator == "enum" and isinstance(error.validator_value, list):
+        listed = map(str, error.validator_value)
+        if close := difflib.get_close_matches(str(error.instance)[:100].lower(), listed, 1):
+            return f"Did you mean {close[0]!r}?"
+    if error.validator == "type" and error.validator_value == "array":
+        return "Write a list in brackets, such as [first, second]."
     if error.validator != "additionalProperties" or not isinstance(error.schema, dict):
-        return "Correct that entry; docs/files.md describes each format."
+        return "Correct that entry; docs/files.md and docs/cohorts.md describe each format."
     known = list(error.schema.get("properties", ()))
     for key in error.instance:  # type: ignore[union-attr]
         if key not in known and (close := difflib.get_close_matches(str(key).lower(), known, 1)):

@@ -1,6 +1,7 @@
 """The predictions folder: `SAMPLE.nii.gz`, and each predictor's maps under `maps/`."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -10,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from segrely.core.errors import InputError
+from segrely.core.file_names import as_text
 from segrely.core.labels import read_labels
-from segrely.core.nifti import nifti_stem, read_volume, write_volume
+from segrely.core.nifti import nifti_stem, read_grid, read_volume, write_volume
 from segrely.core.regions import REGIONS
 from segrely.core.schemes import BRATS2023, Scheme
 from segrely.core.storage import fraction_volume, holds_fraction_counts
@@ -31,7 +33,10 @@ from segrely.schemas.predictors import (
 )
 
 MAPS = "maps"
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
+# It lies under `maps/` while `predict` runs.
+UNFINISHED = ".unfinished"
+MAX_MANIFEST_BYTES, _MANIFEST_BYTES_PER_MASK = 2**27, 2**19
 # In the order of the fields of `Prediction`.
 KINDS = ("probability", "disagreement", "information")
 # A float32 slope or sum can overshoot 0 and 1 by this much.
@@ -47,6 +52,15 @@ def mask_name(sample: str) -> str:
 def written_predictors(folder: Path) -> tuple[str, ...]:
     names = (path.name for path in (folder / MAPS).glob("*") if path.is_dir())
     return in_order(filter(is_predictor, names))
+
+
+def possible_files(folder: Path, sample: str, predictors: Sequence[str]) -> list[Path]:
+    """Every file that these predictors may have for a sample."""
+    paths = [folder / mask_name(sample)]
+    for predictor in predictors:
+        paths.append(folder / MAPS / predictor / mask_name(sample))
+        paths += [map_path(folder, predictor, sample, k, r) for k in KINDS for r in REGIONS]
+    return paths
 
 
 def write_predictions(
@@ -82,7 +96,7 @@ def write_manifest(
         **inference.as_document(),
         "samples": {name: samples[name] for name in sorted(samples)},
     }
-    write_json(folder / MAPS / _MANIFEST, document, "manifest")
+    write_json(folder / MAPS / MANIFEST, document, "manifest")
 
 
 class PredictionFolder:
@@ -91,10 +105,15 @@ class PredictionFolder:
     def __init__(self, folder: Path, wanted: Sequence[str], scheme: Scheme | None) -> None:
         if not folder.is_dir():
             raise InputError(folder, "it is not a folder.", "Give the folder of predictions.")
+        if (folder / MAPS / UNFINISHED).exists():
+            cause = "the run that writes it has not finished."
+            raise InputError(folder, cause, "Run the same `predict` again; it keeps finished work.")
         self._folder = folder
         self.masks: dict[str, Path] = {}
         for path in sorted(folder.iterdir()):
-            if (name := nifti_stem(path.name)) and self.masks.setdefault(name, path) != path:
+            if (name := nifti_stem(as_text(path.name))) and self.masks.setdefault(
+                name, path
+            ) != path:
                 raise InputError(path, f"{self.masks[name]} has the same name.", "Remove one.")
         written = written_predictors(folder)
         if not written:
@@ -119,7 +138,7 @@ class PredictionFolder:
                 raise InputError(folder / MAPS / predictor, cause, "Write those too.")
         self.inference: Inference | None = None
         self._samples: dict[str, Any] = {}
-        if (folder / MAPS / _MANIFEST).exists():
+        if (folder / MAPS / MANIFEST).exists():
             self.inference = self._read_manifest()
             if lost := sorted(self.inference.passes.keys() - set(written)):
                 cause = "it is missing, though the manifest lists it."
@@ -178,8 +197,8 @@ class PredictionFolder:
         predictions = {}
         for predictor in self.predictors:
             path = self.mask_path(predictor, sample)
+            _require_fitting(path, grid, reference)
             mask, _ = read_labels(path, (self._scheme,), option="--pred-scheme")
-            require_same_grid(path, mask.grid, reference, grid)
             maps = (
                 {
                     region: read_map(
@@ -195,7 +214,8 @@ class PredictionFolder:
         return predictions
 
     def _read_manifest(self) -> Inference:
-        manifest = read_json(self._folder / MAPS / _MANIFEST, "manifest")
+        most_bytes = min(_MANIFEST_BYTES_PER_MASK * (len(self.masks) + 8), MAX_MANIFEST_BYTES)
+        manifest = read_json(self._folder / MAPS / MANIFEST, "manifest", most_bytes)
         self._samples = manifest["samples"]
         given = {field.name: manifest[field.name] for field in fields(Inference)}
         given["weight_hashes"] = tuple(given["weight_hashes"])
@@ -206,9 +226,19 @@ def map_path(folder: Path, predictor: str, sample: str, kind: str, region: str) 
     return folder / MAPS / predictor / f"{sample}-{kind}-{region}.nii.gz"
 
 
+def _require_fitting(path: Path, grid: Grid, reference: Path) -> None:
+    """Before any voxel is read, so that a model's file costs no more than the reference's grid."""
+    # Nine bytes a voxel hold float64 that gzip could not shrink.
+    most_bytes = 9 * math.prod(grid.shape) + 2**20
+    if path.is_file() and path.stat().st_size > most_bytes:
+        cause = f"it has over {most_bytes:,} bytes, too many for the grid of {reference} ({grid})."
+        raise InputError(path, cause, "Save one 3-D volume on that grid.")
+    require_same_grid(path, read_grid(path), reference, grid)
+
+
 def read_map(path: Path, grid: Grid, reference: Path) -> Array:
+    _require_fitting(path, grid, reference)
     volume = read_volume(path).reoriented("LPS")
-    require_same_grid(path, volume.grid, reference, grid)
     if holds_fraction_counts(volume):
         return volume.stored
     if volume.stored.itemsize < 2:

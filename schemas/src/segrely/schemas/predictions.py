@@ -63,6 +63,8 @@ class Model(Protocol):
     """The engine, or an adapted function. `predict` may be called from several threads."""
 
     samples_at_once: int
+    # Of all that its predictions depend on. With None, nothing of an earlier run is kept.
+    fingerprint: str | None
 
     @property
     def inference(self) -> Inference: ...

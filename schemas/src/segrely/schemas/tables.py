@@ -1,14 +1,19 @@
 """CSV files that spreadsheets open safely, and CSV files as spreadsheets save them."""
 
 import csv
+import difflib
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from segrely.core.errors import InputError
 from segrely.core.files import read_text, write_atomically
 
+MAX_TABLE_BYTES = 2**28
+_WORKBOOK_STARTS = ("PK\x03\x04", "\xd0\xcf\x11\xe0")
+_END = "\ufdd0"  # Unicode keeps it out of all text.
 # A spreadsheet runs a cell that starts like this. A leading apostrophe keeps it text.
 _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -22,33 +27,63 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
     write_atomically(path, text.getvalue())
 
 
-def read_table(path: Path, required: Sequence[str]) -> list[dict[str, str]]:
-    """Rows under the first line that names the `required` columns, which may follow a title."""
-    text = read_text(path)
-    for delimiter in ",;\t":
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
-        )
+def read_table(
+    path: Path, required: Sequence[str], column_of: Callable[[str], str] = str.lower
+) -> list[dict[str, str]]:
+    """Rows under the first line that names the `required` columns, which may follow a title.
+
+    `column_of` gives the column that a header cell stands for.
+    """
+    text = read_text(path, MAX_TABLE_BYTES)
+    if text.startswith(_WORKBOOK_STARTS):
+        raise InputError(path, "it is a spreadsheet's workbook, not CSV.", "Save it as CSV.")
+    failure = None
+    cells_seen: set[str] = set()
+    for delimiter in sorted(",;\t|", key=text.count, reverse=True):
+        lines = _lines(text, delimiter, path)
         try:
-            lines = [line for line in reader if any(cell.strip() for cell in line)]
-        except csv.Error as error:
-            raise InputError(path, f"it is not CSV ({error}).", "Save it as CSV.") from error
-        for position, line in enumerate(lines):
-            header = [cell.strip().lower() for cell in line]
-            if set(required) <= set(header):
-                if doubled := [name for name in header if name and header.count(name) > 1]:
-                    raise InputError(path, f"it has two columns {doubled[0]!r}.", "Keep one.")
-                return [_row(header, cells, path) for cells in lines[position + 1 :]]
-    raise InputError(
-        path, f"no line names the columns {', '.join(required)}.", "Add a header line with them."
-    )
+            for line in lines:
+                header = [column_of(cell.strip()) for cell in line]
+                if set(required) <= set(header):
+                    break
+                cells_seen.update(header if len(cells_seen) < 100 else ())
+            else:
+                continue
+        except InputError as problem:
+            failure = failure or problem
+            continue
+        if doubled := [name for name, count in Counter(header).items() if name and count > 1]:
+            raise InputError(path, f"it has two columns {doubled[0]!r}.", "Keep one.")
+        return [_row(header, cells, path) for cells in lines]
+    fix = "Add a header line with them."
+    for name in (name for name in required if name not in cells_seen):
+        if close := difflib.get_close_matches(name, sorted(cells_seen), 1, cutoff=0.7):
+            fix = f"Did you mean {name!r} for {close[0]!r}?"
+    raise failure or InputError(path, f"no line names the columns {', '.join(required)}.", fix)
+
+
+def _lines(text: str, delimiter: str, path: Path) -> Iterator[list[str]]:
+    """Those that are not blank."""
+    # A quote that is never closed would swallow the lines after it, and with them this one.
+    stream = io.StringIO(f"{text}\n{_END}", newline="")
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    try:
+        for line in reader:
+            if line == [_END]:
+                return
+            if line and line[-1].endswith(_END):
+                raise csv.Error(f"a quote is never closed: {line[-1][:20]!r}")
+            if any(cell.strip() for cell in line):
+                yield line
+    except csv.Error as error:
+        raise InputError(path, f"it is not CSV ({error}).", "Save it again as CSV.") from error
 
 
 def _row(header: list[str], cells: list[str], path: Path) -> dict[str, str]:
     if any(cell.strip() for cell in cells[len(header) :]):
         raise InputError(
             path,
-            f"the row {cells} has more cells than the header.",
+            f"the row {str(cells)[:200]} has more cells than the header.",
             "Put quotes around text that holds the separator.",
         )
     texts = [cell.strip().removeprefix("'") for cell in cells] + [""] * len(header)
@@ -57,7 +92,7 @@ def _row(header: list[str], cells: list[str], path: Path) -> dict[str, str]:
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return f"'{value}" if value.startswith(_NEEDS_APOSTROPHE) else value
+        return f"'{value}" if value.lstrip(" \n").startswith(_NEEDS_APOSTROPHE) else value
     if isinstance(value, float):
         return None if math.isnan(value) else float(value)
     return value

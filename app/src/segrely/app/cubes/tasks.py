@@ -5,16 +5,20 @@ Like the commands, each imports its step only when it runs.
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from segrely.core.files import read_text, write_in_place
+from segrely.schemas.confinement import require_confined
 from segrely.schemas.documents import yaml_text
 from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
 from segrely.schemas.prep_outputs import Stage, report_document, statistics_document
 from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.study import PRESETS, load_study
+
+_SECONDS_BETWEEN_REPORTS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +35,35 @@ def prepare(
     from segrely.app.preparing import prepare_site
 
     stages: dict[str, Stage] = {}
-    lock = threading.Lock()
+    lock, written_at = threading.Lock(), 0.0
+
+    def write_report() -> None:
+        nonlocal written_at
+        write_in_place(report_file, yaml_text(report_document(stages), "prep_report", report_file))
+        written_at = time.monotonic()
 
     def report(stage: Stage, cases: Sequence[str]) -> None:
         with lock:
             stages.update(dict.fromkeys(cases, stage))
-            text = yaml_text(report_document(stages), "prep_report", report_file)
-            write_in_place(report_file, text)
+            # Writing it for each case would take time in the square of their number.
+            if time.monotonic() - written_at >= _SECONDS_BETWEEN_REPORTS:
+                write_report()
 
     # MedPerf would otherwise send the report of an earlier attempt.
-    report(Stage.CHECKED, [])
+    write_report()
     study = load_study(parameters_file)
-    prepare_site(
-        data_path, output_path, output_labels_path, study, raw_labels=labels_path, on_stage=report
-    )
+    try:
+        prepare_site(
+            data_path,
+            output_path,
+            output_labels_path,
+            study,
+            raw_labels=labels_path,
+            on_stage=report,
+        )
+    finally:
+        with lock:
+            write_report()
 
 
 def sanity_check(*, data_path: Path, labels_path: Path, parameters_file: Path) -> None:
@@ -96,6 +115,7 @@ def evaluate(
     from segrely.app.label_sets import open_labels
     from segrely.app.publishing import ResultsFolder
 
+    require_confined(predictions)
     prepared_for = read_index(labels)[0].study if is_prepared(labels) else PRESETS["clean"]
     label_set = open_labels(labels, read_metrics_parameters(parameters_file, prepared_for), None)
     results = ResultsFolder(local_outputs_path, local=".")
