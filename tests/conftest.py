@@ -7,9 +7,16 @@ from hypothesis import settings
 
 from segrely.app.cli import main
 from segrely.prep.phantoms import write_phantoms
+from tests.helpers import drawing_figures
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _figures_are_built_but_not_saved():
+    with drawing_figures(lambda figure, file, **options: None):
+        yield
 
 
 @pytest.fixture(scope="session")

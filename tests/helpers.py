@@ -4,16 +4,22 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from importlib import resources
 from pathlib import Path
+from unittest import mock
 
 import nibabel as nib
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from scipy import ndimage
 
 from segrely.core.volume import Grid, Volume
-from segrely.metrics.scores.calibration import BINS
-from segrely.metrics.summaries.cohort import BIN_TOTALS
-from segrely.schemas.results import INFORMATION_METRICS, METRICS
+from segrely.metrics.summaries.cohort import BIN_COLUMNS, summarise_cohort
+from segrely.metrics.summaries.outgoing import results_document
+from segrely.schemas.conditions import parse_condition
+from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
+from segrely.schemas.results import Provenance
+from segrely.schemas.study import Study
 
 DEMO_ENSEMBLE = Path(str(resources.files("segrely.model") / "demo_ensemble"))
 MLCUBES = Path(__file__).parents[1] / "mlcubes"
@@ -53,8 +59,9 @@ def blobs(seed, shape=(18, 15, 12), share=0.15):
 
 
 def file_bytes(folder):
-    """All but the timings, which alone differ between runs."""
+    """All but the timings and the stored cases, which alone differ between runs."""
     files = (p for p in folder.rglob("*") if p.is_file() and p.name != "timings.json")
+    files = (path for path in files if path.suffix != ".case")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
@@ -73,8 +80,11 @@ def score_rows(
             level = dict(zip(METRICS, random.uniform(0.4, 0.8, len(METRICS)), strict=True))
             for condition in conditions:
                 for predictor in predictors:
-                    totals = np.zeros((3, BINS))
-                    totals[:, 13] = 100, 90, random.randint(70, 100)
+                    bins = {
+                        "voxels 13": 100,
+                        "confidence 13": 90,
+                        "correct 13": random.randint(70, 100),
+                    }
                     row = {
                         "case": f"case-{number:02d}",
                         "patient": f"patient-{number:02d}",
@@ -85,7 +95,15 @@ def score_rows(
                         "population": "gli",
                         "reference_volume_mm3": 1000.0,
                         "relevant_voxels": 100,
-                        BIN_TOTALS: totals,
+                        **{
+                            "group": "",
+                            "fold": "",
+                            "seen_in_training": False,
+                            "member_dice": np.nan,
+                        },
+                        **{"predicted_volume_mm3": 900.0, "reference_components": 1},
+                        "reference_largest_share": 1.0,
+                        **dict.fromkeys(BIN_COLUMNS, 0) | bins,
                         **{name: mean + random.normal(0, 0.004) for name, mean in level.items()},
                     }
                     if predictor.startswith("single"):
@@ -95,6 +113,28 @@ def score_rows(
                         change(row, number)
                     rows.append(row)
     return rows
+
+
+def study_of(rows, **settings):
+    conditions = sorted(
+        {parse_condition(row["condition"]) for row in rows}, key=lambda c: c.position
+    )
+    return Study(tuple(conditions), **settings)
+
+
+def summarised(rows, **settings):
+    return summarise_cohort(pd.DataFrame(rows), study_of(rows, **settings))
+
+
+def results_of(rows, **settings):
+    """What a site with these rows would send."""
+    provenance = Provenance(study_of(rows, **settings), None, False)
+    return results_document(summarised(rows, **settings), provenance)
+
+
+def drawing_figures(save=Figure.savefig):
+    """Saving figures takes most of a small run's time, so it happens only within this."""
+    return mock.patch.object(Figure, "savefig", save)
 
 
 def pinned_packages(name):

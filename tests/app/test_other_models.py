@@ -137,9 +137,10 @@ def test_maps_that_would_be_lost_or_misread_do_not_pass_in_silence(
     (folder / "maps/single").rename(folder / "maps/mine")
     save(folder / WT, 1 - load(folder / WT), nib.load(folder / WT).affine)
     assert "mine/Phantom-00000.nii.gz: it would not be read" in cli("check", folder)[2]
-    warnings = cli("evaluate", folder, "--labels", cohort / CASE, "--out", tmp_path / "out")[2]
+    code, _, warnings = cli("evaluate", folder, "--labels", cohort / CASE, "--out", tmp_path / "o")
+    assert code == 2
     assert "it is not scored" in warnings
-    assert "the map of WT: it contradicts the mask" in warnings
+    assert "probability-WT.nii.gz: it contradicts the mask" in warnings
     for path in folder.glob("maps/ensemble/*probability*"):
         path.unlink()
     assert "no probabilities to judge them by" in cli("check", folder)[2]

@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 
 from segrely import app
 from segrely.core.errors import InputError
-from tests.helpers import DEMO_ENSEMBLE, file_bytes, load, reorient, rewrite, save
+from tests.helpers import DEMO_ENSEMBLE, drawing_figures, file_bytes, load, reorient, rewrite, save
 
 CHANNELS = ("t1n", "t1c", "t2w", "t2f")
 
@@ -30,7 +30,8 @@ def run(cohort, tmp_path_factory):
     study.write_text("conditions: [noise-0.2, bias-0.8]")
     site = app.prepare(raw, out=root / "site", study=study)
     predictions = app.predict(site / "data", models=DEMO_ENSEMBLE, out=root / "predictions")
-    app.evaluate(predictions, labels=site / "labels", out=root / "results")
+    with drawing_figures():
+        app.evaluate(predictions, labels=site / "labels", out=root / "results")
     samples = pd.read_csv(site / "labels" / "samples.csv").set_index(["case", "condition"])
     return SimpleNamespace(
         raw=raw,
@@ -50,7 +51,8 @@ def cases_of(results):
 def test_study_gives_the_bytes_of_the_three_steps_whatever_the_workers_and_orientation(
     run, cohort, tmp_path
 ):
-    app.study(cohort, models=[DEMO_ENSEMBLE], out=tmp_path, study=run.study, workers=1)
+    with drawing_figures():
+        app.study(cohort, models=[DEMO_ENSEMBLE], out=tmp_path, study=run.study, workers=1)
     assert file_bytes(tmp_path) == file_bytes(run.results)
     cases = cases_of(tmp_path)
     assert len(cases) == 5 * 3 * 2 * 3

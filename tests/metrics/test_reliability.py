@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage, stats
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
 from segrely.metrics.scores.calibration import bin_totals, calibration_error
-from segrely.metrics.scores.detection import auroc_and_aurc
-from segrely.metrics.scores.reliability import reliability, uncertainty
+from segrely.metrics.scores.detection import aurc, auroc, levels_of
+from segrely.metrics.scores.relevant import stored_uncertainty as uncertainty
+from segrely.metrics.scores.reliability import reliability
 from tests.helpers import blobs
 
 VECTORS = json.loads((Path(__file__).parents[1] / "golden/expected.json").read_text())[
@@ -24,7 +25,8 @@ def test_golden_vectors(name):
     vector = VECTORS[name]
     probability = np.array(vector["p"])
     doubt, wrong = uncertainty(probability), (probability >= 0.5) != np.array(vector["reference"])
-    scores = calibration_error(bin_totals(1 - doubt, wrong)), *auroc_and_aurc(doubt, wrong)
+    levels = levels_of(doubt, wrong)
+    scores = calibration_error(bin_totals(levels)), auroc(levels), aurc(levels)
     expected = [float(vector[key]) for key in ("ece", "auroc", "aurc")]
     assert scores == pytest.approx(expected, abs=1e-6, nan_ok=True)
 
@@ -36,16 +38,17 @@ def test_aurc_is_the_mean_over_all_orders_of_ties(voxels):
         errors = [wrong for _, wrong in sorted(order, key=lambda voxel: voxel[0])]
         areas.append(np.mean(np.cumsum(errors) / np.arange(1, len(errors) + 1)))
     signal, wrong = map(np.array, zip(*voxels, strict=True))
-    assert auroc_and_aurc(signal, wrong)[1] == pytest.approx(np.mean(areas))
+    assert aurc(levels_of(signal, wrong)) == pytest.approx(np.mean(areas))
 
 
 @given(st.integers(0, 10_000))
 def test_maps_are_scored_on_the_relevant_mask(seed):
     random = np.random.RandomState(seed)
     reference, predicted = blobs(seed, share=0.03), blobs(seed + 1, share=0.02)
-    doubt = random.uniform(0, 0.49, reference.shape)
+    doubt = random.uniform(0.001, 0.49, reference.shape)
     deviation = random.uniform(0, 0.5, reference.shape).round(1)
-    scores = reliability(reference, np.where(predicted, 1 - doubt, doubt), deviation).scores
+    probability = np.where(predicted, 1 - doubt, doubt)
+    scores = reliability(reference, probability, deviation).scores
 
     relevant = ndimage.binary_dilation(reference | predicted, iterations=2)
     near = ndimage.binary_dilation(predicted, iterations=2)
@@ -55,6 +58,8 @@ def test_maps_are_scored_on_the_relevant_mask(seed):
     expected = {
         "relevant_voxels": relevant.sum(),
         "ece": sum(gaps),
+        "brier": brier_score_loss(reference[relevant], probability[relevant]),
+        "log_loss": log_loss(reference[relevant], probability[relevant]),
         "auroc": roc_auc_score(wrong, doubt[relevant]),
         "auroc_disagreement": roc_auc_score(wrong, deviation[relevant]),
         "uncertainty": doubt[relevant].mean(),
@@ -95,3 +100,18 @@ def test_entropy_and_mutual_information_against_scipy_and_scikit_learn():
     assert scores["mutual_information"] == pytest.approx(np.mean(root**2))
     auroc = roc_auc_score(wrong.ravel(), root.ravel())
     assert scores["auroc_mutual_information"] == pytest.approx(auroc)
+
+
+def test_a_sample_of_voxels_is_seeded_close_to_all_and_leaves_label_free_signals_whole():
+    random = np.random.RandomState(0)
+    probability = random.uniform(size=(40, 40, 30))
+    reference = random.uniform(size=probability.shape) < probability**2
+    whole, sampled, again, other = (
+        reliability(reference, probability, voxels=voxels, seed=seed)
+        for voxels, seed in ((None, 0), (20_000, 0), (20_000, 0), (20_000, 1))
+    )
+    assert sampled.bin_totals[0].sum() == 20_000
+    assert whole.scores["auroc"] != sampled.scores["auroc"] != other.scores["auroc"]
+    assert sampled.scores == again.scores == pytest.approx(whole.scores, abs=0.015)
+    label_free = "uncertainty_near_prediction"
+    assert sampled.scores[label_free] == whole.scores[label_free]

@@ -5,8 +5,12 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from segrely.metrics.statistics.bootstrap import mean_interval, median_interval, ratio_interval
+from segrely.metrics.statistics.bootstrap import mean_intervals, median_interval, ratio_intervals
 from segrely.metrics.statistics.significance import holm, wilcoxon_p
+
+
+def mean_interval(values, patients):
+    return mean_intervals([(values, patients)])[0]
 
 
 def assert_is_scipys(interval, statistic, *samples):
@@ -51,7 +55,7 @@ def test_intervals_equal_scipys_within_sampling_error(size):
     others = values * random.uniform(0.9, 1.5, size)
     assert_is_scipys(mean_interval(values, patients), np.mean, values)
     assert_is_scipys(median_interval(values, patients), np.median, values)
-    ratio = ratio_interval(others, values, patients)
+    (ratio,) = ratio_intervals([(others, values, patients)])
     assert_is_scipys(ratio, lambda a, b, axis: a.mean(axis) / b.mean(axis), others, values)
 
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,11 +6,8 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from segrely.core.errors import InputError
-from segrely.metrics.summaries.cohort import BIN_TOTALS, summarise_cohort
-from segrely.metrics.summaries.outgoing import results_document
-from segrely.schemas.results import Provenance, write_results
-from segrely.schemas.study import PRESETS
-from tests.helpers import score_rows
+from segrely.schemas.results import results_text
+from tests.helpers import results_of, score_rows, summarised
 
 
 def first_case_lacks_et(row, number):
@@ -27,17 +22,12 @@ def rows():
 
 @pytest.fixture(scope="module")
 def tables(rows):
-    return summarise_cohort(rows)
+    return summarised(rows)
 
 
 def pick(table, **keys):
     table = pd.DataFrame(table)
     return table[(table[list(keys)] == pd.Series(keys)).all(axis=1)]
-
-
-def outgoing(tables, min_cases):
-    study = replace(PRESETS["quick"], min_cases=min_cases)
-    return results_document(tables, Provenance(study, None, False))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +45,7 @@ def test_summaries_use_the_right_cases(rows, tables, metric, subset, skip):
 
 def test_pooled_ece_adds_bins_before_taking_the_gap(rows, tables):
     cell = {"predictor": "ensemble", "condition": "clean", "region": "WT"}
-    correct = np.array([totals[2, 13] for totals in pick(rows, **cell)[BIN_TOTALS]]) / 100
+    correct = pick(rows, **cell)["correct 13"] / 100
     pooled = pick(tables.pooled_ece, **cell)["ece"].item()
     assert pooled == pytest.approx(abs(correct.mean() - 0.9))
     assert pooled < np.abs(correct - 0.9).mean()
@@ -84,7 +74,7 @@ def test_repeat_scans_are_tested_as_one_patient():
         row["patient"] = f"patient-{number // 3}"
         row["dice"] += 0.1 * (row["predictor"] == "ensemble")
 
-    paired = summarise_cohort(score_rows(conditions=["clean"], change=always_better)).paired
+    paired = summarised(score_rows(conditions=["clean"], change=always_better)).paired
     test = pick(paired, region="WT", metric="dice").iloc[0]
     assert (test["n"], test["wins"], test["p"]) == (12, 4, 2 / 2**4)
 
@@ -99,13 +89,12 @@ def test_rise_is_a_ratio_of_means_and_change_a_mean_difference(rows, tables):
     assert change == pytest.approx(blurred["dice"].mean() - clean["dice"].mean())
 
 
-def test_the_order_of_work_changes_no_number(rows, tables):
-    assert outgoing(summarise_cohort(rows[::-1]), 1) == outgoing(tables, 1)
+def test_the_order_of_work_changes_no_number(rows):
+    assert results_of(rows[::-1], min_cases=1) == results_of(rows, min_cases=1)
 
 
-def test_results_hold_no_name_no_median_and_no_patients_value(rows, tables, tmp_path):
-    write_results(tmp_path / "results.yaml", outgoing(tables, 5))
-    text = (tmp_path / "results.yaml").read_text()
+def test_results_hold_no_name_no_median_and_no_patients_value(rows):
+    text = results_text(results_of(rows), "results")
     for marker in ("case-", "patient-", "median", "nan", *(repr(float(r["ece"])) for r in rows)):
         assert marker not in text
     scores = yaml.safe_load(text)["scores"]["single"]["clean"]["WT"]
@@ -113,22 +102,19 @@ def test_results_hold_no_name_no_median_and_no_patients_value(rows, tables, tmp_
     assert scores["disagreement"] == {"n": 0, "mean": None, "reason": "no_disagreement_map"}
 
 
-def test_the_schema_of_results_is_closed(tables, tmp_path):
-    document = outgoing(tables, 5)
+def test_the_schema_of_results_is_closed(rows):
+    document = results_of(rows)
     document["scores"]["single"]["clean"]["WT"]["dice"]["worst"] = 0.2
     with pytest.raises(InputError, match="worst"):
-        write_results(tmp_path / "results.yaml", document)
-    assert not (tmp_path / "results.yaml").exists()
+        results_text(document, "results")
 
 
 @pytest.mark.parametrize(
     ("min_cases", "everyone", "with_wt", "with_et"),
     [(1, 12, 12, 11), (5, 12, 12, None), (13, None, None, None)],
 )
-def test_small_groups_are_withheld_even_by_subtraction(
-    tables, min_cases, everyone, with_wt, with_et
-):
-    document = outgoing(tables, min_cases)
+def test_small_groups_are_withheld_even_by_subtraction(rows, min_cases, everyone, with_wt, with_et):
+    document = results_of(rows, min_cases=min_cases)
     present = document["scores_reference_present"]["single"]["clean"]
     assert document["scores"]["single"]["clean"]["ET"]["dice"]["n"] == everyone
     assert (present["WT"]["dice"]["n"], present["ET"]["dice"]["n"]) == (with_wt, with_et)

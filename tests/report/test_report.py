@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.report.exhibits import (
     Exhibit,
     largest_falls,
@@ -21,7 +20,7 @@ from segrely.schemas.predictions import Prediction
 from segrely.schemas.prepared import Strength
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
-from tests.helpers import score_rows, volume
+from tests.helpers import drawing_figures, score_rows, summarised, volume
 
 PROVENANCE = Provenance(Study((CLEAN, Condition("blur", 1.0))), None, synthetic=False)
 
@@ -33,7 +32,7 @@ def planted(fall, uncertainty, disagreement, cases=12):
             row["uncertainty"] *= uncertainty
             row["disagreement"] *= disagreement
 
-    return summarise_cohort(score_rows(cases, change=change))
+    return summarised(score_rows(cases, change=change))
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_a_signal_that_misses_one_harmful_corruption_noticed_only_in_part():
             row["disagreement"] *= 1.5
 
     study = Study((CLEAN, Condition("bias", 0.8), Condition("blur", 1.0)))
-    tables = summarise_cohort(score_rows(12, [c.name for c in study.conditions], change))
+    tables = summarised(score_rows(12, [c.name for c in study.conditions], change))
     view = View(tables, Provenance(study, None, synthetic=False))
     assert [finding.answer for finding in findings(view)] == ["Yes", "In part", "Yes"]
 
@@ -91,14 +90,17 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
     assert picture.index == 7
     tables = planted(0.05, 1.0, 1.3)
     exhibits = [exhibit("<script>x", "clean", 0.5, 0.5, picture)]
-    files = render_report(tables, PROVENANCE, exhibits, {"blur-1.0": [Strength(0.3)]})
+    with drawing_figures():
+        files = render_report(tables, PROVENANCE, exhibits, {"blur-1.0": [Strength(0.3)]}, "")
 
-    assert set(files) == set(REPORT_FILES)
+    # Twelve patients are too few for correlations, and these rows have no voxels to review.
+    assert set(files) == {name for name in REPORT_FILES if not re.search("/[67]-", name)}
+    assert files["figures/4-signal-rise.png"].startswith(b"\x89PNG")
     page = files["report.html"].decode()
     assert "&lt;script&gt;x" in page
     assert "<script" not in page
     assert "are synthetic" not in page
-    assert {link[0] for link in re.findall(r'(?:src|href)="(#|data:|[^"]*)', page)} == {"#", "d"}
+    assert set(re.findall(r'(?:src|href)="(#|data:|[^"]*)', page)) == {"#", "data:", "privacy.html"}
     for name in ("nnU-Net", "MedPerf", "BraTS", "2609.15524", "2610.21616", "1912.11312", "proxy"):
         assert name in page
     traced = json.loads(files["figures/4-signal-rise.json"])
@@ -106,5 +108,5 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
     assert traced["data"][-1]["value"] == pytest.approx(30, abs=1)
 
     synthetic = replace(PROVENANCE, synthetic=True)
-    files = render_report(tables, synthetic, [], {"blur-1.0": [Strength(0.3)]})
+    files = render_report(tables, synthetic, [], {"blur-1.0": [Strength(0.3)]}, "")
     assert b"The data are synthetic" in files["report.html"]

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 
-from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.report import tables
 from segrely.report.view import View
 from segrely.schemas.conditions import CLEAN, Condition
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
-from tests.helpers import score_rows
+from tests.helpers import score_rows, summarised
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +21,7 @@ def view():
         row["uncertainty"] = 0.15 if is_blurred else 0.1
 
     study = Study((CLEAN, Condition("blur", 1.0)))
-    return View(summarise_cohort(score_rows(12, change=plant)), Provenance(study, None, False))
+    return View(summarised(score_rows(12, change=plant)), Provenance(study, None, False))
 
 
 def cell(table, row, column):

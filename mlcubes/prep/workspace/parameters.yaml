@@ -20,4 +20,16 @@ predictors:
 - single
 - ensemble
 mutual_information: false
+voxels: all
+decisions: minimum
+budgets:
+- 0.01
+- 0.02
+- 0.05
+- 0.1
+- 0.2
+- 0.25
+- 0.5
+failed_below: 0.7
+groups: []
 min_cases: 5

@@ -142,19 +142,34 @@ def score(
     scheme: str | None = None,
     pred_scheme: str | None = None,
     convention: str = "brats2023",
-) -> dict[str, dict[str, Any]]:
-    """The segmentation scores of two mask files, by region."""
-    from segrely.app.mask_pairs import score_pair
-    from segrely.app.options import scheme_option
-    from segrely.schemas.study import known_convention
+    population: str | None = None,
+    out: PathLike | None = None,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """For two mask files, their scores by region. For two folders, a summary and each case's rows.
 
-    known_convention(convention)
-    return score_pair(
-        Path(reference),
-        Path(prediction),
-        scheme=scheme_option(scheme),
-        pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
+    `out` is the CSV file for the rows of two folders.
+    """
+    from segrely.app.scoring.mask_pairs import Scoring, score_pair
+    from segrely.core.errors import InputError
+    from segrely.core.schemes import parse_scheme
+
+    scoring = Scoring(
+        convention,
+        population and population.lower(),
+        None if scheme is None else parse_scheme(scheme),
+        None if pred_scheme is None else parse_scheme(pred_scheme, "--pred-scheme"),
     )
+    paths, table = (Path(reference), Path(prediction)), None if out is None else Path(out)
+    if paths[0].is_dir():
+        from segrely.app.scoring.mask_folders import score_folders
+
+        return score_folders(*paths, scoring, out=table, workers=workers)
+    if paths[0].exists() and paths[1].is_dir():
+        raise InputError(paths[1], "it is a folder.", "Give two files, or two folders.")
+    if paths[0].exists() and table:
+        raise InputError("--out", "it is for two folders.", "For two files, use --json.")
+    return score_pair(*paths, scoring)
 
 
 def check(

@@ -141,7 +141,7 @@ def _check_maps(
                 if fault:
                     raise InputError(path, *fault)
     voxel_mm3 = math.prod(mask.grid.spacing_mm)
-    for region, fault in contradictions(mask.stored, probabilities, voxel_mm3):
+    for region, fault, _ in contradictions(mask.stored, probabilities, voxel_mm3):
         found.append(InputError(map_path(folder, predictor, sample, KINDS[0], region), *fault))
 
 

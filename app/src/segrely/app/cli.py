@@ -3,13 +3,14 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from segrely.app import api
 from segrely.app.benchmark.cli import app as benchmark_app
 from segrely.app.cli_options import (
+    CONVENTIONS,
     STUDIES,
     Average,
     Convention,
@@ -28,6 +29,7 @@ from segrely.app.cli_options import (
     Workers,
 )
 from segrely.app.console import console
+from segrely.app.scoring import printing
 from segrely.core.allocator import reuse_freed_memory
 from segrely.core.version import VERSION
 
@@ -193,18 +195,30 @@ def evaluate(
 
 @app.command()
 def score(
-    reference: Annotated[Path, typer.Argument(help="The reference mask.")],
-    prediction: Annotated[Path, typer.Argument(help="The predicted mask.")],
+    reference: Annotated[Path, typer.Argument(help="The reference mask, or a folder of them.")],
+    prediction: Annotated[Path, typer.Argument(help="The predicted mask, or a folder of them.")],
+    out: Annotated[Path | None, typer.Option(help="For folders: a CSV file of all cases.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     scheme: Scheme = None,
     pred_scheme: PredScheme = None,
-    convention: Annotated[str, typer.Option(help="How masks are scored.")] = "brats2023",
+    convention: Annotated[str, typer.Option(help=CONVENTIONS)] = "brats2023",
+    population: Annotated[
+        str | None, typer.Option(help="The lesion rule: gli, ssa, ped, men or met.")
+    ] = None,
+    workers: Workers = None,
 ) -> None:
-    """Score one mask against its reference."""
+    """Score a mask against its reference, or a folder of masks against theirs."""
     scores = api.score(
-        reference, prediction, scheme=scheme, pred_scheme=pred_scheme, convention=convention
+        reference,
+        prediction,
+        scheme=scheme,
+        pred_scheme=pred_scheme,
+        convention=convention,
+        population=population,
+        out=out,
+        workers=workers,
     )
-    print(json.dumps(scores, indent=1) if as_json else _as_table(scores, convention))
+    print(printing.as_json(scores) if as_json else printing.as_table(scores))
 
 
 @app.command()
@@ -234,15 +248,6 @@ def check_gpu(
     print(json.dumps(found, indent=1))
     if not found["passed"]:
         sys.exit("This device's results are not within the tolerances.")
-
-
-def _as_table(scores: dict[str, dict[str, Any]], convention: str) -> str:
-    rows = [[convention, *scores]]
-    rows += [[metric, *(region[metric] for region in scores.values())] for metric in scores["WT"]]
-    return "\n".join(
-        f"{name:22}" + "".join(f"{v:14.4f}" if isinstance(v, float) else f"{v:>14}" for v in values)
-        for name, *values in rows
-    )
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 _SCHEMES = "brats2021, brats2023, brats2024, ped2024, msd, or core=2,oedema=3,enhancing=1"
-STUDIES = "A preset (standard, quick, clean, extended) or a study file."
+STUDIES = "A preset (standard, paper, quick, clean, extended) or a study file."
+CONVENTIONS = "How masks are scored: brats2023, leaderboard or paper."
 
 Raw = Annotated[Path, typer.Argument(help="A folder with BraTS cases at any depth.")]
 Out = Annotated[Path, typer.Option(help="The folder to write.")]
@@ -17,7 +18,7 @@ Models = Annotated[
 Study = Annotated[str, typer.Option(help=STUDIES)]
 Scheme = Annotated[str | None, typer.Option(help=f"The references' labels: {_SCHEMES}.")]
 PredScheme = Annotated[str | None, typer.Option(help=f"The model's labels: {_SCHEMES}.")]
-Convention = Annotated[str | None, typer.Option(help="How masks are scored: brats2023.")]
+Convention = Annotated[str | None, typer.Option(help=CONVENTIONS)]
 MinCases = Annotated[
     int | None, typer.Option(min=1, help="results.yaml withholds groups of fewer patients.")
 ]

@@ -21,7 +21,8 @@ def run_demo(out: Path, study: Study, *, cases: int, device: str, workers: int |
     model = model_options(ensemble, Running(), device=device)
     if cases < 1:
         raise InputError("--cases", f"{cases} is too few.", "Give 1 or more.")
-    ResultsFolder(out).check()
+    with ResultsFolder(out).held():
+        pass  # Refuse a bad folder before the phantoms are made.
     with TemporaryDirectory(prefix="segrely-demo-") as raw:
         write_phantoms(Path(raw), cases, seed=COHORT_SEED, workers=workers)
         return run_study(Path(raw), out, model, study, scheme=None, workers=workers)

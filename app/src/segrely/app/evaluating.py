@@ -2,25 +2,32 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from segrely.app.case_scoring import Outcome, PredictedSample, gather, score_case
+from segrely.app.case_scoring import PredictedSample, score_case
+from segrely.app.case_store import StoredCase, stored_case
 from segrely.app.label_sets import LabelledCase, LabelSet
 from segrely.app.publishing import ResultsFolder
+from segrely.app.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
+from segrely.core.fingerprints import fingerprint
 from segrely.core.labels import log_schemes, read_reference
 from segrely.core.progress import Progress
 from segrely.core.schemes import Scheme
-from segrely.core.storage import as_fractions
 from segrely.core.timing import StageTimes
 from segrely.core.volume import Grid
 from segrely.core.workers import run_each
 from segrely.metrics.scores.plausibility import contradictions
-from segrely.schemas.conditions import CLEAN
-from segrely.schemas.prediction_files import PredictionFolder, mask_name
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
+from segrely.schemas.prediction_files import (
+    KINDS,
+    PredictionFolder,
+    map_path,
+    mask_name,
+    possible_files,
+)
 from segrely.schemas.predictions import Prediction
-from segrely.schemas.predictors import headline
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
 
@@ -36,7 +43,6 @@ def evaluate_folder(
     pred_scheme: Scheme | None,
     workers: int | None,
 ) -> Path:
-    results.check()
     times = StageTimes()
     folder = PredictionFolder(predictions, study.predictors, pred_scheme)
     folder.require_made_for(study.estimation)
@@ -45,39 +51,81 @@ def evaluate_folder(
     for sample in samples:
         if sample.checksum is not None:
             folder.require_made_from(sample.name, sample.checksum)
-    progress = Progress("Scoring", len(samples), "samples")
-    schemes: list[Scheme] = []
+    site, schemes = labels.site, []
 
-    def predicted_samples(case: LabelledCase, grid: Grid) -> Iterator[PredictedSample]:
-        for sample in case.samples:
-            with times("reading"):
-                found = folder.read(sample.name, grid, case.reference)
-            if found and folder.inference is None and sample.condition == CLEAN:
-                _warn_of_contradictions(folder.masks[sample.name], found[headline(found)], grid)
-            yield PredictedSample(
-                sample.condition, sample.strength, found or dict.fromkeys(folder.predictors)
-            )
+    def entry_of(case: LabelledCase) -> StoredCase:
+        names = [sample.name for sample in case.samples]
+        files = [
+            path for name in names for path in possible_files(predictions, name, folder.predictors)
+        ]
+        files += [*case.files, *(folder.masks[name] for name in names if name in folder.masks)]
+        declared = [each and each.name for each in (site.scheme, pred_scheme)]
+        notes = [(s.checksum, folder.member_dice(s.name)) for s in case.samples]
+        settings = (
+            folder.predictors,
+            sorted(folder.kinds),
+            folder.inference is None,
+            declared,
+            notes,
+        )
+        return stored_case(case.info, study, case.reference.name, fingerprint(files, settings))
 
-    def evaluate_case(case: LabelledCase) -> Outcome:
-        reference, scheme = read_reference(case.reference, labels.site.scheme)
+    def evaluate_case(job: tuple[LabelledCase, StoredCase]) -> None:
+        case, entry = job
+        reference, scheme = read_reference(case.reference, site.scheme)
         schemes.append(scheme)
-        predicted = progress.counting(predicted_samples(case, reference.grid))
-        return score_case(case.info, reference, case.read_display(), predicted, study, times)
+        predicted = _predicted_samples(predictions, folder, case, reference.grid, times)
+        truth = case.read_truth(reference, scheme)
+        score_case(entry, truth, progress.counting(predicted), study, results.store, times)
 
-    outcome = gather(run_each(evaluate_case, labels.cases, workers, progress))
-    log_schemes(schemes)
-    site = labels.site
-    provenance = Provenance(
-        study.at_site(site.min_cases), folder.inference, site.synthetic, labels.skipped_cases
-    )
-    return results.publish(outcome, provenance, times)
+    with results.held():
+        stored = [entry_of(case) for case in labels.cases]
+        waiting = results.store.unfinished(stored)
+        if jobs := [j for j in zip(labels.cases, stored, strict=True) if j[1].key in waiting]:
+            progress = Progress("Scoring", len(jobs) * len(study.conditions), "samples")
+            list(run_each(evaluate_case, jobs, workers, progress))
+            log_schemes(schemes)
+        provenance = Provenance(
+            study.at_site(site.min_cases), folder.inference, site.synthetic, labels.skipped_cases
+        )
+        return results.publish(
+            stored, provenance, times, source=predictions, pred_scheme=pred_scheme
+        )
 
 
-def _warn_of_contradictions(path: Path, prediction: Prediction, grid: Grid) -> None:
-    """For files that segrely did not write."""
-    maps = {r: as_fractions(values) for r, values in (prediction.probabilities or {}).items()}
-    for region, (cause, _) in contradictions(prediction.labels, maps, math.prod(grid.spacing_mm)):
-        log.warning("%s, the map of %s: %s Run `segrely check`.", path, region, cause)
+def read_consistent(
+    root: Path, folder: PredictionFolder, sample: str, grid: Grid, reference: Path
+) -> Mapping[str, Prediction] | None:
+    """As `folder.read`, but maps that do not line up with their mask are refused."""
+    found = folder.read(sample, grid, reference)
+    for predictor, prediction in (found or {}).items():
+        maps, voxel_mm3 = prediction.probabilities or {}, math.prod(grid.spacing_mm)
+        for region, fault, is_certain in contradictions(prediction.labels, maps, voxel_mm3):
+            path = map_path(root, predictor, sample, KINDS[0], region)
+            if is_certain:
+                raise InputError(path, *fault)
+            log.warning("%s: %s Run `segrely check`.", path, fault[0])
+    return found
+
+
+def _predicted_samples(
+    root: Path, folder: PredictionFolder, case: LabelledCase, grid: Grid, times: StageTimes
+) -> Iterator[PredictedSample]:
+    def read(name: str) -> Mapping[str, Prediction | str]:
+        try:
+            with times("reading"):
+                found = read_consistent(root, folder, name, grid, case.reference)
+        except InputError as error:
+            masks = [folder.mask_path(predictor, name) for predictor in folder.predictors]
+            if error.source not in masks or not is_unreadable(error):
+                raise
+            log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
+            return dict.fromkeys(folder.predictors, UNREADABLE)
+        return found or dict.fromkeys(folder.predictors, MISSING)
+
+    for sample in case.samples:
+        member_dice = folder.member_dice(sample.name)
+        yield PredictedSample(sample.condition, sample.strength, read(sample.name), member_dice)
 
 
 def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from segrely.app.case_store import CaseStore
 from segrely.app.options import ModelOptions
 from segrely.app.studying import study_cases
 from segrely.core.cases import CaseFiles
@@ -130,14 +131,18 @@ def _timed_study(
 ) -> dict[str, Any]:
     """Two cases a worker, from reading to scores. Loading and the statistics are left out."""
     study, times = PRESETS["quick" if small else "standard"], StageTimes()
-    repeated = [cases[index % len(cases)] for index in range(2 * worker_count(workers))]
+    repeated = [
+        replace(case := cases[index % len(cases)], info=replace(case.info, case=str(index)))
+        for index in range(2 * worker_count(workers))
+    ]
     with (
+        TemporaryDirectory(prefix="segrely-") as work,
         peak_memory(devices) as memory,
         options.opener(study.estimation)(times) as engine,
         busy_share(devices[0]) as busy,
     ):
         started = time.monotonic()
-        study_cases(repeated, engine, study, times, workers=workers)
+        study_cases(repeated, engine, study, CaseStore(Path(work)), times, workers=workers)
         seconds = time.monotonic() - started
     return {
         "samples": len(repeated) * len(study.conditions),

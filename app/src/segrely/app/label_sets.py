@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from segrely.app.case_scoring import Truth
 from segrely.core.brain import brain_of
-from segrely.core.cases import CaseFiles, find_references
+from segrely.core.cases import SECOND_RATER, CaseFiles, find_references
+from segrely.core.labels import read_reference
 from segrely.core.nifti import read_volume
 from segrely.core.scans import check_grids, read_scans
 from segrely.core.schemes import BRATS2023, Scheme
-from segrely.core.volume import Array
+from segrely.core.volume import Volume, require_same_grid
 from segrely.prep.display import display_scans
 from segrely.schemas import prepared
 from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
@@ -27,7 +29,10 @@ class LabelledCase:
     info: CaseInfo
     reference: Path
     samples: Sequence[Sample]
-    read_display: Callable[[], dict[str, Array]]
+    # All that `read_truth` may read, and the reference.
+    files: Sequence[Path]
+    # Takes the reference and its scheme.
+    read_truth: Callable[[Volume, Scheme], Truth]
 
 
 @dataclass(frozen=True)
@@ -53,26 +58,33 @@ def _prepared_labels(labels: Path, study: Study | None) -> LabelSet:
     if study:
         preparation.require_for(study, labels)
 
-    def read_display(clean_sample: str) -> dict[str, Array]:
-        paths = {
-            c: prepared.display_path(labels, clean_sample, c) for c in prepared.DISPLAY_CHANNELS
-        }
-        return {c: read_volume(path).stored for c, path in paths.items() if path.exists()}
-
     return LabelSet(
         study or preparation.study,
         Site(BRATS2023, preparation.site_min_cases, preparation.synthetic),
-        [
-            LabelledCase(
-                samples[0].info,
-                prepared.reference_path(labels, samples[0].name),
-                samples,
-                partial(read_display, samples[0].name),
-            )
-            for samples in cases
-        ],
+        [_prepared_case(labels, samples) for samples in cases],
         preparation.skipped_cases,
     )
+
+
+def _prepared_case(labels: Path, samples: Sequence[Sample]) -> LabelledCase:
+    clean = samples[0].name
+    path = prepared.reference_path(labels, clean)
+    brain, second = prepared.brain_path(labels, clean), prepared.second_rater_path(labels, clean)
+    displays = {c: prepared.display_path(labels, clean, c) for c in prepared.DISPLAY_CHANNELS}
+
+    def read_truth(reference: Volume, _: Scheme) -> Truth:
+        found = {p: read_volume(p) for p in (brain, second, *displays.values()) if p.exists()}
+        for other, volume in found.items():
+            require_same_grid(other, volume.grid, path, reference.grid)
+        return Truth(
+            reference,
+            found[brain].stored != 0 if brain in found else None,
+            {channel: found[each].stored for channel, each in displays.items() if each in found},
+            found.get(second),
+        )
+
+    files = [path, brain, second, *displays.values()]
+    return LabelledCase(samples[0].info, path, samples, files, read_truth)
 
 
 def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> LabelSet:
@@ -84,7 +96,8 @@ def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> Labe
             info,
             files.reference,
             [Sample(files.name, CLEAN, info, Strength(), checksum=None)],
-            partial(_display_from_raw, files),
+            list(files.paths.values()),
+            partial(_truth_from_raw, files),
         )
         for files, info in zip(found, infos, strict=True)
     ]
@@ -93,9 +106,12 @@ def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> Labe
     )
 
 
-def _display_from_raw(files: CaseFiles) -> dict[str, Array]:
+def _truth_from_raw(files: CaseFiles, reference: Volume, scheme: Scheme) -> Truth:
+    rated = files.paths.get(SECOND_RATER)
+    if files.has_scans or rated:
+        check_grids(files)
+    second = read_reference(rated, scheme)[0] if rated else None
     if not files.has_scans:
-        return {}
-    check_grids(files)
-    scans = read_scans(files)
-    return display_scans(scans, brain_of(scans))
+        return Truth(reference, None, {}, second)
+    brain = brain_of(scans := read_scans(files))
+    return Truth(reference, brain, display_scans(scans, brain), second)

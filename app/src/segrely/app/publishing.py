@@ -1,21 +1,36 @@
 """Writing the results folder."""
 
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from segrely.app.case_scoring import Outcome
+import pandas as pd
+
+from segrely.app.case_store import CaseStore, StoredCase
+from segrely.app.gathering import gather
 from segrely.core.files import write_atomically
-from segrely.core.outputs import OutputFolder
+from segrely.core.outputs import OutputFolder, locked
+from segrely.core.schemes import BRATS2023, Scheme
 from segrely.core.timing import StageTimes
-from segrely.metrics.summaries.cohort import summarise_cohort
+from segrely.metrics.summaries.cohort import TABLE_NAMES
 from segrely.metrics.summaries.outgoing import results_document
-from segrely.report.page import REPORT_FILE, REPORT_FILES, render_report
-from segrely.schemas.results import CASE_COLUMNS, LOCAL, RESULTS_FILE, Provenance, write_results
+from segrely.report.page import REPORT_FILES, render_report
+from segrely.report.rendering import REPORT_FILE
+from segrely.schemas.documents import write_json
+from segrely.schemas.results import (
+    CASE_COLUMNS,
+    LOCAL,
+    PROVENANCE_FILE,
+    RESULTS_FILE,
+    Provenance,
+    results_text,
+)
 from segrely.schemas.tables import write_table
 from segrely.schemas.timings import TIMINGS_FILE, record_timings
 
-_TABLES = ("cases", "summary", "pooled_ece", "calibration", "paired", "mirroring", "change", "rise")
+_ROWS_AT_ONCE = 2000
 
 log = logging.getLogger(__name__)
 
@@ -27,42 +42,69 @@ class ResultsFolder:
     root: Path
     local: str = LOCAL
 
-    def check(self) -> None:
-        """Call this before the long work. Earlier results stay until the new ones are ready."""
-        self._folder().check(self._entries())
+    @property
+    def store(self) -> CaseStore:
+        return CaseStore(self.root / self.local / ".work")
 
-    def publish(self, outcome: Outcome, provenance: Provenance, times: StageTimes) -> Path:
-        """Returns the path of the report."""
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Enter this before the long work. Earlier results stay until the new ones are ready."""
+        self._folder().check(self._entries())
+        with locked(self.root):
+            yield
+
+    def publish(
+        self,
+        cases: Sequence[StoredCase],
+        provenance: Provenance,
+        times: StageTimes,
+        *,
+        source: Path,
+        pred_scheme: Scheme | None,
+    ) -> Path:
+        """Returns the path of the report. `source` is the model, or its predictions."""
         log.info("Computing the statistics")
+        local, study = self.root / self.local, provenance.study
+        self.store.keep_only(cases)
         with times("statistics"):
-            tables = summarise_cohort(outcome.rows)
-        self._folder().claim(self._entries())
-        local = self.root / self.local
-        for name in _TABLES:
-            table = getattr(tables, name)
-            if not table.empty:
-                columns = CASE_COLUMNS if name == "cases" else list(table.columns)
-                write_table(local / f"{name}.csv", columns, table.to_dict("records"))
-        write_results(self.root / RESULTS_FILE, results_document(tables, provenance))
-        if tables.patient_count < provenance.study.min_cases:
+            found = gather(self.store, cases, study, source, pred_scheme or BRATS2023)
+            outgoing = results_text(results_document(found.tables, provenance), "results")
+        if found.tables.patient_count < study.min_cases:
             log.warning(
                 "%s withholds every score, as min_cases is %d and the patients number %d. "
                 "The report is complete.",
-                RESULTS_FILE,
-                provenance.study.min_cases,
-                tables.patient_count,
+                *(RESULTS_FILE, study.min_cases, found.tables.patient_count),
             )
         log.info("Drawing the report")
         with times("report"):
-            files = render_report(tables, provenance, outcome.exhibits, outcome.strengths)
+            files = render_report(
+                found.tables, provenance, found.exhibits, found.strengths, outgoing
+            )
+        self._folder().claim(self._entries())
+        for name in TABLE_NAMES:
+            table = getattr(found.tables, name)
+            write_frame(
+                local / f"{name}.csv", table[list(CASE_COLUMNS)] if name == "cases" else table
+            )
         for name, content in files.items():
             write_atomically(local / name, content)
+        write_json(local / PROVENANCE_FILE, provenance.as_document(), "provenance")
         record_timings(local, times)
+        # Last, so that a folder with this file is whole.
+        write_atomically(self.root / RESULTS_FILE, outgoing)
         return local / REPORT_FILE
 
     def _entries(self) -> list[str]:
-        names = [*(f"{table}.csv" for table in _TABLES), *REPORT_FILES, TIMINGS_FILE]
+        names = [*(f"{t}.csv" for t in TABLE_NAMES), *REPORT_FILES, PROVENANCE_FILE, TIMINGS_FILE]
         return [RESULTS_FILE, *(str(PurePosixPath(self.local, name)) for name in names)]
 
     def _folder(self) -> OutputFolder:
         return OutputFolder(self.root, f"{self.local}/.written.json")
+
+
+def write_frame(path: Path, table: pd.DataFrame) -> None:
+    """An empty table gets no file."""
+    if not table.empty:
+        starts = range(0, len(table), _ROWS_AT_ONCE)
+        parts = (table.iloc[start : start + _ROWS_AT_ONCE].to_dict("records") for start in starts)
+        write_table(path, list(table.columns), (row for part in parts for row in part))

@@ -11,17 +11,20 @@ Box = tuple[slice, ...]
 
 def bounding_box(*arrays: Array, margin: int = 0) -> Box:
     """The box around all non-zero voxels, widened and clipped. One voxel if there are none."""
-    in_plane = np.logical_or.reduce([_any_in_depth(array) for array in arrays])
-    if not in_plane.any():
+    planes = [_occupied(array, (0, 1)) for array in arrays]
+    depths = np.logical_or.reduce(planes)
+    if not depths.any():
         return (slice(0, 1),) * 3
+    deep = _span(depths, 0)
+    in_plane = np.logical_or.reduce([_occupied(array[:, :, deep], 2) for array in arrays])
     rows, columns = _span(in_plane.any(axis=1), margin), _span(in_plane.any(axis=0), margin)
-    in_depth = np.logical_or.reduce([array[rows, columns].any(axis=(0, 1)) for array in arrays])
-    return rows, columns, _span(in_depth, margin)
+    return rows, columns, _span(depths, margin)
 
 
-def _any_in_depth(array: Array) -> Array:
+def _occupied(array: Array, along: int | tuple[int, int]) -> Array:
     # `any` would first convert each voxel to a boolean, which takes five times longer.
-    return np.asarray(array.max(axis=2) > 0 if array.dtype.kind == "u" else array.any(axis=2))
+    array = array.view(np.uint8) if array.dtype == bool else array
+    return np.asarray(array.max(axis=along) > 0 if array.dtype.kind == "u" else array.any(along))
 
 
 def _span(occupied: Array, margin: int) -> slice:

@@ -17,6 +17,8 @@ REGION_NAMES = {"WT": "whole tumour", "TC": "tumour core", "ET": "enhancing tumo
 
 
 def region_mask(labels: Array, region: str) -> Mask:
+    if region == "WT":
+        return np.asarray(labels != 0)
     first, *others = REGION_LABELS[region]
     mask: Mask = labels == first
     for label in others:

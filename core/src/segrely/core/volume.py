@@ -1,7 +1,7 @@
 """Arrays that keep their geometry. Axes are NIfTI's (i, j, k) throughout."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +97,12 @@ def volume_from_crop(crop: Array, box: tuple[slice, ...], grid: Grid, axis_codes
 
 
 def _axis_change(grid: Grid, axis_codes: str) -> Array:
-    change: Array = orientations.ornt_transform(
-        orientations.io_orientation(grid.affine), orientations.axcodes2ornt(axis_codes)
-    )
+    return _change_of_codes(grid.axis_codes, axis_codes)
+
+
+@cache
+def _change_of_codes(start: str, end: str) -> Array:
+    change: Array = orientations.ornt_transform(*map(orientations.axcodes2ornt, (start, end)))
     return change
 
 

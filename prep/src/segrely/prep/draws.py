@@ -9,12 +9,39 @@ import numpy as np
 from segrely.core.boxes import Box
 from segrely.core.regions import CHANNELS
 from segrely.core.seeds import random_stream
-from segrely.core.volume import Array
+from segrely.core.volume import Array, Spacing
 
+SPIKE_WAVELENGTHS_MM = (8.0, 24.0)
 _POWERS = [powers for powers in itertools.product(range(4), repeat=3) if sum(powers) <= 3]
 # The field is scaled on a lattice of its own, so that it is the same on every grid.
 _BALL_LATTICE = np.linspace(-1, 1, 129)
 _noise_lock = threading.Lock()
+
+
+def draw_seed(seed: int, draw: int) -> int:
+    """The seed of a condition's second or later draw."""
+    return seed if draw == 1 else int(random_stream(seed, f"draw {draw}").randint(2**31))
+
+
+def directions(seed: int, kind: str, shape: tuple[int, ...]) -> Array:
+    """Unit vectors in LPS axes, uniform on the sphere."""
+    vectors = random_stream(seed, kind).standard_normal((*shape, 3))
+    unit: Array = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return unit
+
+
+def stripes(seed: int, channel: int, shape: tuple[int, ...], box: Box, spacing: Spacing) -> Array:
+    """The `box` of what one spike in k-space gives: a plane wave, with a mean square of 1."""
+    wavelength_mm, phase = random_stream(seed, "spike waves").uniform(
+        (SPIKE_WAVELENGTHS_MM[0], 0), (SPIKE_WAVELENGTHS_MM[1], 2 * np.pi), (len(CHANNELS), 2)
+    )[channel]
+    rates = 2 * np.pi / wavelength_mm * directions(seed, "spike", (len(CHANNELS),))[channel]
+    i, j, k = (
+        (np.arange(length)[part] - (length - 1) / 2) * step * rate
+        for length, part, step, rate in zip(shape, box, spacing, rates, strict=True)
+    )
+    wave: Array = np.sqrt(2) * np.cos(k[:, None, None] + (j[:, None] + i + phase))
+    return wave.T
 
 
 def unit_noise(seed: int, shape: tuple[int, ...]) -> list[Array]:

@@ -45,7 +45,7 @@ def comparison_table(view: View, condition: str) -> Table:
 
 def mirroring_table(view: View, predictor: str, condition: str) -> Table:
     rows: list[list[Cell]] = []
-    for metric in ABLATION_METRICS:
+    for metric in view.metrics(ABLATION_METRICS):
         label, places = METRIC_STYLES[metric]
         changes = (view.mirroring(predictor, condition, region, metric) for region in REGIONS)
         cells = (

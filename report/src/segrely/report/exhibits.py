@@ -9,7 +9,7 @@ import numpy as np
 from segrely.core.boxes import bounding_box
 from segrely.core.storage import as_fractions
 from segrely.core.volume import Array, Volume
-from segrely.metrics.scores.reliability import uncertainty
+from segrely.metrics.scores.relevant import stored_uncertainty
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions import Prediction
 
@@ -58,7 +58,9 @@ def worst_slice(reference: Volume, prediction: Prediction, scans: Mapping[str, A
     shown += [scan[:, :, index : index + 1] for scan in scans.values()]
     rows, columns, _ = bounding_box(*shown, margin=4 if scans else 20)
     at = (rows, columns, index)
-    doubt = [uncertainty(values[at]) for values in (prediction.probabilities or {}).values()]
+    doubt = [
+        as_fractions(stored_uncertainty(p[at])) for p in (prediction.probabilities or {}).values()
+    ]
     spread = [as_fractions(values[at]) for values in (prediction.deviations or {}).values()]
     spacing = reference.grid.spacing_mm
     return Slice(

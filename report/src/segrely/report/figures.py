@@ -1,20 +1,18 @@
 """The paper's four figures. Each is drawn from the data that its provenance file holds."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from segrely.core.regions import REGION_NAMES, REGIONS
+from segrely.core.regions import REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.report.drawing import Plot, legend_above, panels, region_title, style
 from segrely.report.view import View
 from segrely.report.wording import KIND_NAMES, number, predictor_name, signal_name
-from segrely.schemas.conditions import CLEAN, Condition
-from segrely.schemas.predictors import ENSEMBLE, SINGLE, kind_of
+from segrely.schemas.conditions import CLEAN, MISSING_CHANNEL, Condition
 
 FIGURE_NAMES = (
     "1-dice-distributions",
@@ -23,25 +21,20 @@ FIGURE_NAMES = (
     "4-signal-rise",
 )
 
-# Okabe and Ito's colours, with markers that also tell the lines apart in grey.
-_PREDICTOR_STYLES = {SINGLE: ("#0072B2", "o"), ENSEMBLE: ("#D55E00", "s")}
-_DISAGREEMENT_STYLE = ("#009E73", "^")
 _LEVEL_LABELS = {
     "noise": "noise, in SDs of the brain",
     "bias": "peak swing of the gain",
     "blur": "σ in voxels",
     "gamma": "γ",
+    "rician": "noise, in SDs of the brain",
+    "motion": "mm",
+    "ghosting": "share of the signal",
+    "spike": "in SDs of the brain",
+    "thick": "mm",
+    "misalign": "mm",
+    "rangenoise": "share of the range",
+    "missing": "the scan that is lost",
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Plot:
-    name: str
-    caption: str
-    # The table in `local/` that the data come from.
-    source: str
-    data: pd.DataFrame
-    figure: Figure
 
 
 def draw_figures(view: View) -> Iterator[Plot]:
@@ -58,12 +51,12 @@ def draw_figures(view: View) -> Iterator[Plot]:
 def _dice_distributions(view: View) -> Plot:
     cases = view.tables.cases
     data = cases.loc[cases["condition"] == CLEAN.name, ["case", "predictor", "region", "dice"]]
-    figure, panels = _panels([_region_title(region) for region in REGIONS], "Dice")
-    for region, axes in zip(REGIONS, panels, strict=True):
+    figure, all_axes = panels([region_title(region) for region in REGIONS], "Dice")
+    for region, axes in zip(REGIONS, all_axes, strict=True):
         for place, predictor in enumerate(view.predictors):
             chosen = (data["predictor"] == predictor) & (data["region"] == region)
-            dice = np.sort(data.loc[chosen, "dice"].to_numpy())
-            colour, marker = _style(predictor)
+            dice = np.sort(data.loc[chosen, "dice"].dropna().to_numpy())
+            colour, marker = style(predictor)
             median_style = {"color": colour, "linewidth": 2}
             axes.boxplot(
                 dice, positions=[place], widths=0.6, showfliers=False, medianprops=median_style
@@ -83,22 +76,28 @@ def _reliability_diagrams(view: View) -> Plot:
     data = bins[bins["condition"] == CLEAN.name].merge(
         view.tables.pooled_ece[["predictor", "condition", "region", "ece"]]
     )
-    figure, panels = _panels([_region_title(r) for r in REGIONS], "share of voxels that are right")
-    for region, axes in zip(REGIONS, panels, strict=True):
-        axes.plot([0.5, 1], [0.5, 1], "--", color="0.5", linewidth=1, label="perfect calibration")
-        for predictor in view.predictors:
-            points = data[(data["predictor"] == predictor) & (data["region"] == region)]
-            colour, marker = _style(predictor)
-            ece = number(view.pooled_ece(predictor, CLEAN.name, region), 3)
-            label = f"{predictor_name(predictor)}, ECE {ece}"
-            axes.plot(points["confidence"], points["accuracy"], marker + "-", c=colour, label=label)
-        axes.set_xlabel("confidence")
-        axes.legend(frameon=False, fontsize=8.5, loc="upper left")
     caption = (
         "Reliability on clean scans, with the pooled ECE. Below the dashed line, the model is "
         "surer than it is right."
     )
-    return Plot(FIGURE_NAMES[1], caption, "calibration.csv", data, figure)
+    return Plot(
+        FIGURE_NAMES[1], caption, "calibration.csv", data, reliability_figure(data, view.predictors)
+    )
+
+
+def reliability_figure(data: pd.DataFrame, predictors: Sequence[str]) -> Figure:
+    figure, all_axes = panels([region_title(r) for r in REGIONS], "share of voxels that are right")
+    for region, axes in zip(REGIONS, all_axes, strict=True):
+        axes.plot([0.5, 1], [0.5, 1], "--", color="0.5", linewidth=1, label="perfect calibration")
+        for predictor in predictors:
+            points = data[(data["predictor"] == predictor) & (data["region"] == region)]
+            colour, marker = style(predictor)
+            ece = number(points["ece"].max(), 3)
+            label = f"{predictor_name(predictor)}, ECE {ece}"
+            axes.plot(points["confidence"], points["accuracy"], marker + "-", c=colour, label=label)
+        axes.set_xlabel("confidence")
+        axes.legend(frameon=False, fontsize=8.5, loc="upper left")
+    return figure
 
 
 def _dice_by_severity(view: View) -> Plot:
@@ -115,7 +114,7 @@ def _dice_by_severity(view: View) -> Plot:
         "Dice, as the mean of the three regions, by severity. Bars are 95% intervals of the "
         "paired change from clean scans."
     )
-    figure = _severity_figure(view, data, "mean Dice")
+    figure = severity_figure(view.provenance.study.conditions, data, "mean Dice")
     return Plot(FIGURE_NAMES[2], caption, "change.csv", data, figure)
 
 
@@ -128,7 +127,7 @@ def _signal_rise(view: View) -> Plot:
             values = (rise[field] for field in ("percent", "percent_low", "percent_high"))
             rows.append(_point(predictor, metric, condition, *values))
     data = pd.DataFrame(rows)
-    figure = _severity_figure(view, data, "rise over clean scans, %")
+    figure = severity_figure(view.provenance.study.conditions, data, "rise over clean scans, %")
     for axes in figure.axes:
         axes.axhline(0, color="0.5", linewidth=1, zorder=1)
     caption = (
@@ -143,55 +142,35 @@ def _point(predictor: str, metric: str, condition: str, *values: float) -> dict[
     return {**keys, **dict(zip(("value", "low", "high"), values, strict=True))}
 
 
-def _severity_figure(view: View, data: pd.DataFrame, y_label: str) -> Figure:
-    """A panel per corruption, and a line per predictor and metric."""
-    conditions = view.provenance.study.conditions
+def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_label: str) -> Figure:
+    """A panel per corruption, and a line per predictor and metric, for the first draws."""
     kinds = [kind for kind in KIND_NAMES if any(c.kind == kind for c in conditions)]
-    figure, panels = _panels([KIND_NAMES[kind].capitalize() for kind in kinds], y_label)
+    titles = [KIND_NAMES[kind][0].upper() + KIND_NAMES[kind][1:] for kind in kinds]
+    # One devastating kind would flatten all others.
+    figure, all_axes = panels(titles, y_label, share_y=len(kinds) <= 4)
     lines = data.set_index("condition").groupby(["predictor", "metric"], sort=False)
-    for kind, axes in zip(kinds, panels, strict=True):
+    for kind, axes in zip(kinds, all_axes, strict=True):
         steps = _by_severity(kind, conditions)
         for order, ((predictor, metric), line) in enumerate(lines):
             points = line.loc[[step.name for step in steps]]
             places = np.arange(len(steps)) + 0.08 * (order - (lines.ngroups - 1) / 2)
-            is_disagreement = metric == "disagreement"
-            colour, marker = _DISAGREEMENT_STYLE if is_disagreement else _style(predictor)
+            colour, marker = style(predictor, metric)
             label = (
                 predictor_name(predictor, capital=True)
                 if metric == "dice"
                 else signal_name(predictor, metric)
             )
-            axes.plot(places, points["value"], marker + "-", color=colour, label=label)
+            joint = "" if kind == MISSING_CHANNEL else "-"
+            axes.plot(places, points["value"], marker + joint, color=colour, label=label)
             axes.vlines(places, points["low"], points["high"], color=colour, linewidth=1)
-        ticks = [step.name if step == CLEAN else str(step.level) for step in steps]
+        ticks = [step.name if step == CLEAN else step.level_name for step in steps]
         axes.set_xticks(range(len(steps)), ticks)
         axes.set_xlabel(_LEVEL_LABELS[kind])
-    handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
+    legend_above(figure)
     return figure
 
 
 def _by_severity(kind: str, conditions: tuple[Condition, ...]) -> list[Condition]:
     """Clean is level 0, except that it is a gamma of 1."""
-    steps = [condition for condition in conditions if condition.kind == kind or condition == CLEAN]
+    steps = [c for c in conditions if (c.kind == kind and c.draw == 1) or c == CLEAN]
     return sorted(steps, key=lambda c: 1.0 if kind == "gamma" and c == CLEAN else c.level)
-
-
-def _panels(titles: list[str], y_label: str) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    panels = list(figure.subplots(1, len(titles), sharey=True, squeeze=False)[0])
-    for axes, title in zip(panels, titles, strict=True):
-        axes.set_title(title, fontsize=11)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", color="0.92")
-        axes.set_axisbelow(True)
-    panels[0].set_ylabel(y_label)
-    return figure, panels
-
-
-def _style(predictor: str) -> tuple[str, str]:
-    return _PREDICTOR_STYLES.get(kind_of(predictor), ("#CC79A7", "D"))
-
-
-def _region_title(region: str) -> str:
-    return f"{REGION_NAMES[region].capitalize()} ({region})"

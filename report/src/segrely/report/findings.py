@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from segrely.core.regions import REGION_NAMES, REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.report.view import Row, View
+from segrely.metrics.summaries.shift import ALL_KINDS
+from segrely.report.view import Row, View, rows_where
 from segrely.report.wording import condition_in_words, counted, interval, number, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE, kind_of
@@ -58,12 +59,24 @@ def baseline(view: View) -> str:
     return " ".join(sentences)
 
 
+def robustness(view: View) -> str:
+    """The one figure that sums up the loss across kinds and severities."""
+    rows = rows_where(view.tables.robustness, kind=ALL_KINDS).set_index("predictor")
+    losses = " and ".join(
+        f"{_with_interval(dict(rows.loc[name]), 'mean', 3)} for the {predictor_name(name)}"
+        for name in view.predictors
+    )
+    return (
+        f"Over all corruptions, with the milder levels weighing more, the loss of Dice is {losses}."
+    )
+
+
 def findings(view: View) -> list[Finding]:
     if not view.corruptions:
         summary = "This study has clean scans only. The preset 'standard' adds graded corruptions."
         return [Finding(_ACCURACY, NOT_MEASURED, summary)]
     changes = {c: view.change(view.predictors[0], c, ALL_REGIONS, "dice") for c in view.corruptions}
-    verdicts = {condition: _fall_verdict(change) for condition, change in changes.items()}
+    verdicts = {condition: fall_verdict(change) for condition, change in changes.items()}
     harmful = [condition for condition, answer in verdicts.items() if answer == YES]
     worst = min(harmful or view.corruptions, key=lambda condition: changes[condition]["mean"])
     answer = next(a for a in (YES, UNCLEAR, SLIGHTLY, NO) if a in verdicts.values())
@@ -73,12 +86,12 @@ def findings(view: View) -> list[Finding]:
     ]
 
 
-def _fall_verdict(change: Row) -> str:
+def fall_verdict(change: Row) -> str:
     fall, low, high = -change["mean"], -change["mean_high"], -change["mean_low"]
     return verdict(fall, low, high, notable=NOTABLE_FALL_IN_DICE, patients=change["patients"])
 
 
-def _rise_verdict(rise: Row) -> str:
+def rise_verdict(rise: Row) -> str:
     percents = rise["percent"], rise["percent_low"], rise["percent_high"]
     return verdict(*percents, notable=NOTABLE_RISE_PERCENT, patients=rise["patients"])
 
@@ -128,9 +141,9 @@ def _signal_finding(view: View, metric: str, worst: str, harmful: list[str]) -> 
     else:
         parts = "networks" if kind_of(predictor) == ENSEMBLE else "passes"
         summary += f"the disagreement between its {parts} {moved}."
-    answer = _rise_verdict(rise)
+    answer = rise_verdict(rise)
     if len(harmful) > 1:
-        answers = [_rise_verdict(view.rise(predictor, c, ALL_REGIONS, metric)) for c in harmful]
+        answers = [rise_verdict(view.rise(predictor, c, ALL_REGIONS, metric)) for c in harmful]
         summary += f" It noticed {answers.count(YES)} of the {len(harmful)} harmful corruptions."
         if 0 < answers.count(YES) < len(harmful):
             answer = IN_PART

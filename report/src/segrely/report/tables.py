@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from segrely.core.regions import REGIONS
-from segrely.metrics.summaries.describe import ALL_CASES, ALL_REGIONS, REFERENCE_PRESENT
+from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import PAIRED_METRICS
+from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT
 from segrely.report.view import Row, View
 from segrely.report.wording import (
     METRIC_STYLES,
@@ -18,20 +19,24 @@ from segrely.report.wording import (
     signal_name,
 )
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.metrics import QU_METRICS
 from segrely.schemas.prepared import Strength
 
 SIGNIFICANCE = 0.05
 SEGMENTATION = (
-    *("dice", "hd95", "nsd_1", "nsd_0.5"),
-    *("lesion_dice", "lesion_hd95", "f1", "fp", "fp_volume_mm3", "fn"),
+    *("dice", "hd95", "nsd_1", "nsd_0.5", "nsd", "sensitivity", "precision"),
+    *("volume_error_mm3", "absolute_volume_error_mm3"),
+    *("lesion_dice", "lesion_hd95", "lesion_nsd", "f1", "fp", "fp_volume_mm3", "fn"),
 )
 RELIABILITY = (
-    *("ece", "auroc", "auroc_above_chance", "aurc"),
+    *("ece", "brier", "log_loss", "auroc", "auroc_above_chance", "aurc"),
     *("auroc_disagreement", "aurc_disagreement", "uncertainty", "entropy", "disagreement"),
+    *QU_METRICS,
 )
 _SHIFT_COLUMNS = {
     "hd95": "HD95, mm",
     "nsd_1": "NSD 1 mm",
+    "nsd": "NSD",
     "f1": "Lesion F1",
     "ece": "ECE",
     "auroc": "AUROC",
@@ -55,11 +60,11 @@ def score_table(view: View, predictor: str, metrics: Sequence[str], *, in_full: 
     """Clean scans by region, and again without the cases whose reference lacks a region."""
     columns = {region: (region, ALL_CASES) for region in REGIONS}
     for region in REGIONS:
-        present = view.summary(predictor, CLEAN.name, region, "dice", REFERENCE_PRESENT)
+        present = view.summary(predictor, CLEAN.name, region, "tp", REFERENCE_PRESENT)
         if present["n"] < view.tables.case_count:
             columns[f"{region} present, n = {present['n']}"] = (region, REFERENCE_PRESENT)
     rows: list[list[Cell]] = []
-    for metric in metrics:
+    for metric in view.metrics(metrics):
         summaries = [view.summary(predictor, CLEAN.name, r, metric, s) for r, s in columns.values()]
         if not any(summary["n"] for summary in summaries):
             continue
@@ -77,7 +82,7 @@ def score_table(view: View, predictor: str, metrics: Sequence[str], *, in_full: 
 
 def paired_table(view: View, condition: str) -> Table:
     rows: list[list[Cell]] = []
-    for metric in PAIRED_METRICS:
+    for metric in view.metrics(PAIRED_METRICS):
         label, places = METRIC_STYLES[metric]
         cells = [_paired_cell(view.paired(condition, r, metric), places) for r in REGIONS]
         rows.append([[label], *cells])
@@ -85,7 +90,7 @@ def paired_table(view: View, condition: str) -> Table:
 
 
 def shift_table(view: View, predictor: str, region: str) -> Table:
-    metrics = [metric for metric in _SHIFT_COLUMNS if view.tables.has(predictor, metric)]
+    metrics = [m for m in view.metrics([*_SHIFT_COLUMNS]) if view.tables.has(predictor, m)]
     rows: list[list[Cell]] = []
     for condition in view.conditions:
         dice, *others = (
@@ -142,11 +147,16 @@ def _summary_cell(view: View, summary: Row, places: int, in_full: bool) -> Cell:
         lines = [mean]
     elif in_full:
         mean_span, median_span = (interval(summary, f, places) for f in ("mean", "median"))
-        lines = [f"{mean} ± {sd}", mean_span, f"median {median}", median_span]
+        lines = [
+            f"{mean} ± {sd}{'†' * summary['rough']}",
+            mean_span,
+            f"median {median}",
+            median_span,
+        ]
     else:
         lines = [f"{mean} ({median})"]
     column = view.summary(
-        summary["predictor"], CLEAN.name, summary["region"], "dice", summary["subset"]
+        summary["predictor"], CLEAN.name, summary["region"], "tp", summary["subset"]
     )
     if summary["n"] < column["n"]:
         lines.append(f"n = {summary['n']}")

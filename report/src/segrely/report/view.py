@@ -1,5 +1,6 @@
 """Look-ups into a cohort's tables."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,8 +8,10 @@ import pandas as pd
 
 from segrely.core.regions import REGIONS
 from segrely.metrics.summaries.cohort import CohortTables
-from segrely.metrics.summaries.describe import ALL_CASES, ALL_REGIONS
+from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.subsets import ALL_CASES
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.metrics import of_convention
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, headline, in_order
 from segrely.schemas.results import Provenance
 
@@ -23,6 +26,7 @@ class View:
         # Those of the paper's tables and figures. The others have a section of their own.
         papers = [name for name in self.all_predictors if name in DEFAULT_PREDICTORS]
         self.predictors = in_order([*papers, headline(self.all_predictors)])
+        self.headline = headline(self.all_predictors)
         self._mirroring = _indexed(tables.mirroring, _KEYS)
         self.conditions = [condition.name for condition in provenance.study.conditions]
         self.corruptions = [name for name in self.conditions if name != CLEAN.name]
@@ -36,6 +40,10 @@ class View:
         """The (predictor, metric) pairs that the predictions allow."""
         pairs = ((p, m) for m in ("uncertainty", "disagreement") for p in self.predictors)
         return [pair for pair in pairs if self.tables.has(*pair)]
+
+    def metrics(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Those that the study's convention defines."""
+        return of_convention(self.provenance.study.convention, tuple(names))
 
     def summary(
         self, predictor: str, condition: str, region: str, metric: str, subset: str = ALL_CASES
@@ -62,6 +70,12 @@ class View:
 
     def pooled_ece(self, predictor: str, condition: str, region: str) -> float:
         return float(self._pooled_ece[predictor, condition, region]["ece"])
+
+
+def rows_where(table: pd.DataFrame, **values: object) -> pd.DataFrame:
+    for column, value in values.items() if not table.empty else ():
+        table = table[table[column] == value]
+    return table
 
 
 def _indexed(table: pd.DataFrame, keys: tuple[str, ...]) -> dict[tuple[str, ...], Row]:

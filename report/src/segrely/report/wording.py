@@ -7,7 +7,26 @@ from segrely.schemas.conditions import parse_condition
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
 
 UNDEFINED = "–"
-KIND_NAMES = {"bias": "bias field", "blur": "blur", "noise": "noise", "gamma": "gamma"}
+KIND_NAMES = {
+    **{"bias": "bias field", "blur": "blur", "noise": "noise", "gamma": "gamma"},
+    **{"rician": "Rician noise", "motion": "motion", "ghosting": "ghosting", "spike": "spike"},
+    **{"thick": "thick slices", "misalign": "misaligned contrast T1"},
+    **{"rangenoise": "noise by range", "missing": "missing scan"},
+}
+# Each feature of the failure analysis, and how to say "more of it".
+FEATURE_NAMES = {
+    "wt_volume": ("WT volume", "a larger tumour"),
+    "tc_volume": ("TC volume", "a larger core"),
+    "et_volume": ("ET volume", "more enhancing tumour"),
+    "et_wt_ratio": ("ET's share of WT", "a larger enhancing share"),
+    "et_components": ("Number of ET components", "more separate enhancing parts"),
+    "et_largest_share": ("Largest component's share of ET", "one dominant enhancing part"),
+}
+WARNING_NAMES = {
+    "disagreement": "Disagreement",
+    "uncertainty": "Uncertainty",
+    "member_dice": "1 − Dice between members",
+}
 _PREDICTOR_NAMES = {
     SINGLE: "single model",
     ENSEMBLE: "ensemble",
@@ -26,6 +45,19 @@ METRIC_STYLES = {
     "hd95": ("HD95, mm ↓", 2),
     "nsd_1": ("NSD at 1 mm ↑", 3),
     "nsd_0.5": ("NSD at 0.5 mm ↑", 3),
+    "nsd": ("NSD at half a voxel ↑", 3),
+    "sensitivity": ("Sensitivity ↑", 3),
+    "precision": ("Precision ↑", 3),
+    "volume_error_mm3": ("Volume error, mm³", 0),
+    "absolute_volume_error_mm3": ("Absolute volume error, mm³ ↓", 0),
+    "lesion_nsd": ("Lesion-wise NSD ↑", 3),
+    "brier": ("Brier score ↓", 3),
+    "log_loss": ("Log loss ↓", 3),
+    "qu_score": ("QU-BraTS score ↑", 3),
+    "qu_dice": ("– its area under Dice ↑", 3),
+    "qu_ftp": ("– under filtered true positives ↓", 3),
+    "qu_ftn": ("– under filtered true negatives ↓", 3),
+    "qu_baseline": ("– its baseline", 3),
     "lesion_dice": ("Lesion-wise Dice ↑", 3),
     "lesion_hd95": ("Lesion-wise HD95, mm ↓", 1),
     "f1": ("Lesion F1 ↑", 3),
@@ -51,6 +83,14 @@ _IN_WORDS = {
     "bias": "uneven brightness",
     "blur": "blurring",
     "gamma": "altered contrast",
+    "rician": "the noise of a weak signal",
+    "motion": "head motion",
+    "ghosting": "ghost images",
+    "spike": "stripes",
+    "thick": "thick slices",
+    "misalign": "one misaligned scan",
+    "rangenoise": "added noise",
+    "missing": "a missing scan",
 }
 
 
@@ -64,6 +104,14 @@ def predictor_name(predictor: str, *, capital: bool = False) -> str:
 def signal_name(predictor: str, metric: str) -> str:
     fallback = f"{predictor_name(predictor, capital=True)}: {metric}"
     return _SIGNAL_NAMES.get((predictor, metric), fallback)
+
+
+def estimator_name(predictor: str, signal: str) -> str:
+    return f"{predictor_name(predictor, capital=True)}: {signal.replace('_', ' ')}"
+
+
+def percent(share: float) -> str:
+    return number(100 * share, 0, unit="%")
 
 
 def condition_in_words(name: str) -> str:

@@ -1,32 +1,56 @@
-"""A condition is a kind of corruption at one level, or `clean`."""
+"""A condition is a kind of corruption at one level and with one random draw, or `clean`."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segrely.core.errors import InputError
+from segrely.core.regions import CHANNELS
 
 # Raise this whenever a corruption's voxels change, so that old and new data are never pooled.
 CORRUPTIONS_VERSION = 1
 
 # A bias of 1 or more would make the gain negative.
-_LEVEL_LIMITS = {"noise": 10.0, "bias": 1.0, "blur": 10.0, "gamma": 10.0}
-KINDS = tuple(_LEVEL_LIMITS)
+_LEVEL_LIMITS = {
+    **{"noise": 10.0, "bias": 1.0, "blur": 10.0, "gamma": 10.0, "rician": 10.0, "motion": 50.0},
+    **{"ghosting": 1.0, "spike": 10.0, "thick": 50.0, "misalign": 50.0, "rangenoise": 1.0},
+}
+# Its level is the number of the channel, from 1.
+MISSING_CHANNEL = "missing"
+KINDS = (*_LEVEL_LIMITS, MISSING_CHANNEL)
+RANDOM_KINDS = ("noise", "bias", "rician", "motion", "spike", "misalign", "rangenoise")
+MOST_DRAWS = 20
+PATTERN = (
+    f"^(clean|{MISSING_CHANNEL}-({'|'.join(CHANNELS)})|"
+    f"({'|'.join(_LEVEL_LIMITS)})-[0-9][0-9.e-]{{0,24}}(-draw[0-9]{{1,2}})?)$"
+)
 
 
 @dataclass(frozen=True)
 class Condition:
     kind: str
     level: float = 0.0
+    draw: int = 1
+
+    @property
+    def level_name(self) -> str:
+        return CHANNELS[int(self.level) - 1] if self.kind == MISSING_CHANNEL else str(self.level)
 
     @property
     def name(self) -> str:
-        return self.kind if self == CLEAN else f"{self.kind}-{self.level}"
+        if self == CLEAN:
+            return self.kind
+        return f"{self.kind}-{self.level_name}" + (f"-draw{self.draw}" if self.draw > 1 else "")
 
     @property
-    def position(self) -> tuple[int, float]:
-        """Sorts `clean` first, and then by kind and level."""
-        return ("clean", *KINDS).index(self.kind), self.level
+    def first_draw(self) -> "Condition":
+        return replace(self, draw=1)
+
+    @property
+    def position(self) -> tuple[int, float, int]:
+        """Sorts `clean` first, and then by kind, level and draw."""
+        return ("clean", *KINDS).index(self.kind), self.level, self.draw
 
 
 CLEAN = Condition("clean")
@@ -36,6 +60,11 @@ def parse_condition(name: str, source: Path | str = "condition") -> Condition:
     kind, _, digits = name.strip().lower().partition("-")
     if (kind, digits) == (CLEAN.kind, ""):
         return CLEAN
+    if kind == MISSING_CHANNEL and digits in CHANNELS:
+        return Condition(kind, CHANNELS.index(digits) + 1.0)
+    draw = 1
+    if drawn := re.fullmatch(r"(.+)-draw([0-9]{1,9})", digits):
+        digits, draw = drawn[1], int(drawn[2])
     try:
         level = float(digits)
     except ValueError:
@@ -45,6 +74,13 @@ def parse_condition(name: str, source: Path | str = "condition") -> Condition:
         raise InputError(
             source,
             f"{name!r} is not a condition.",
-            f"Write clean, or KIND-LEVEL such as blur-0.75, with a level above 0 ({limits}).",
+            f"Write clean, {MISSING_CHANNEL}-CHANNEL ({', '.join(CHANNELS)}), or KIND-LEVEL such "
+            f"as blur-0.75, with a level above 0 ({limits}).",
         )
-    return Condition(kind, level)
+    if not 1 <= draw <= (MOST_DRAWS if kind in RANDOM_KINDS else 1):
+        raise InputError(
+            source,
+            f"there is no draw {draw} of {kind}-{level}.",
+            f"Ask for up to {MOST_DRAWS} draws of a random kind: {', '.join(RANDOM_KINDS)}.",
+        )
+    return Condition(kind, level, draw)

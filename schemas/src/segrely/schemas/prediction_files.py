@@ -186,6 +186,11 @@ class PredictionFolder:
                 "Give the labels of the same preparation, or run `segrely predict` again.",
             )
 
+    def member_dice(self, sample: str) -> dict[str, list[float]]:
+        """Empty unless the manifest has it, and the predictor that it is of is scored."""
+        is_known = sample in self._samples and self._headline in self.predictors
+        return dict(self._samples[sample]["member_dice"]) if is_known else {}
+
     def mask_path(self, predictor: str, sample: str) -> Path:
         own = self._folder / MAPS / predictor / mask_name(sample)
         return self.masks[sample] if predictor == self._headline else own

@@ -1,43 +1,34 @@
 """The results: the columns of `cases.csv`, and `results.yaml`, which alone leaves a site."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from functools import cache
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from segrely.core.files import write_atomically
+import jsonschema_rs
+import yaml
+
 from segrely.core.version import VERSION
-from segrely.schemas.documents import yaml_text
+from segrely.schemas.documents import FORMAT_VERSION, validated
+from segrely.schemas.metrics import METRICS
 from segrely.schemas.predictions import Inference
+from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.study import Study
 
-RESULTS_FILE, LOCAL = "results.yaml", "local"
+RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", "pooled.yaml"
+LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
 
 CASE_KEYS = ("case", "condition", "predictor", "region")
-MASK_METRICS = (
-    *("dice", "hd95", "nsd_1", "nsd_0.5"),
-    *("lesion_dice", "lesion_hd95", "tp", "fp", "fn", "f1", "fp_volume_mm3"),
-)
-PROBABILITY_METRICS = (
-    *("ece", "auroc", "aurc"),
-    *("uncertainty", "uncertainty_near_prediction", "entropy"),
-)
-DISAGREEMENT_METRICS = (
-    *("auroc_disagreement", "aurc_disagreement"),
-    *("disagreement", "disagreement_near_prediction"),
-)
-# Summarised only for predictors that have its map.
-INFORMATION_METRICS = (
-    *("auroc_mutual_information", "aurc_mutual_information"),
-    *("mutual_information", "mutual_information_near_prediction"),
-)
-METRICS = (*MASK_METRICS, *PROBABILITY_METRICS, *DISAGREEMENT_METRICS, *INFORMATION_METRICS)
-CASE_COLUMNS = (
-    *CASE_KEYS,
-    "status",
+CASE_NUMBERS = (
     *METRICS,
-    *("reference_volume_mm3", "predicted_volume_mm3", "relevant_voxels"),
-    *("patient", "group", "population", "convention", "format_version"),
+    *("member_dice", "reference_volume_mm3", "predicted_volume_mm3", "relevant_voxels"),
+    *("reference_components", "reference_largest_share"),
 )
+CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_version")
+CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
 
 
 @dataclass(frozen=True)
@@ -50,16 +41,56 @@ class Provenance:
     skipped_cases: int = 0
 
     def as_document(self) -> dict[str, Any]:
-        return {
-            "segrely_version": VERSION,
-            "study": self.study.as_document(),
-            "preparation_hash": self.study.preparation_hash,
-            "analysis_hash": self.study.analysis_hash,
-            "synthetic": self.synthetic,
-            "inference": self.inference.as_document() if self.inference else None,
-        }
+        inference = self.inference.as_document() if self.inference else None
+        return head_of(self.study, self.synthetic) | {"inference": inference}
 
 
-def write_results(path: Path, document: dict[str, Any]) -> None:
+def head_of(study: Study, synthetic: bool) -> dict[str, Any]:
+    """How each file of results begins."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "segrely_version": VERSION,
+        "study": study.as_document(),
+        "preparation_hash": study.preparation_hash,
+        "analysis_hash": study.analysis_hash,
+        "synthetic": synthetic,
+    }
+
+
+def checked(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
+    """`validated` for large documents: it would take minutes to pass a federation's results."""
+    if _fast_validator(schema).is_valid(document):
+        return dict(document)
+    return validated(document, schema, source)
+
+
+def results_text(document: dict[str, Any], schema: str) -> str:
     """The closed schema is checked first, so that nothing unforeseen can leave."""
-    write_atomically(path, yaml_text(document, "results", path))
+    return yaml.dump(
+        checked(document, schema, f"{schema}.yaml"),
+        Dumper=_Dumper,
+        sort_keys=False,
+        default_flow_style=None,
+        width=2**16,
+    )
+
+
+def digest_of(results: dict[str, Any]) -> str:
+    """Of the scores alone, and the same after a trip through MedPerf's database."""
+    cells = sorted(
+        (place, cell["n"], cell["mean"] + 0.0)
+        for place, cell in RESULT_SECTIONS["scores"].cells(results["scores"])
+        if cell["mean"] is not None
+    )
+    return hashlib.sha256(json.dumps(cells).encode()).hexdigest()
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+
+@cache
+def _fast_validator(schema: str) -> Any:
+    text = (resources.files("segrely.schemas") / "json" / f"{schema}.json").read_text("utf-8")
+    return jsonschema_rs.Draft202012Validator(json.loads(text))

@@ -12,7 +12,12 @@ from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, Condition, pa
 from segrely.schemas.documents import FORMAT_VERSION, read_yaml
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, MIRRORED, TTA, Estimation, in_order
 
-CONVENTIONS = ("brats2023",)
+CONVENTIONS = ("brats2023", "leaderboard", "paper")
+# How much of deferral, failure analysis and the case-level warning a study runs.
+NONE, MINIMUM, FULL = "none", "minimum", "full"
+BUDGETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5)
+# Every study has this one.
+HEADLINE_BUDGET = 0.2
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,14 @@ class Study:
     min_cases: int = 5
     corruptions_version: int = CORRUPTIONS_VERSION
     mutual_information: bool = False
+    # At most this many voxels of a relevant mask are scored. None is all.
+    voxels: int | None = None
+    decisions: str = MINIMUM
+    budgets: tuple[float, ...] = BUDGETS
+    # A case whose mean Dice is below this has failed.
+    failed_below: float = 0.7
+    # The groups of `cohort.csv` whose names and results may leave a site.
+    groups: tuple[str, ...] = ()
 
     @property
     def estimation(self) -> Estimation:
@@ -35,7 +48,16 @@ class Study:
 
     @property
     def analysis_hash(self) -> str:
-        return self._hash_of("convention", "predictors", "mutual_information")
+        return self._hash_of(
+            "convention",
+            "predictors",
+            "mutual_information",
+            "voxels",
+            "decisions",
+            "budgets",
+            "failed_below",
+            "groups",
+        )
 
     def as_document(self) -> dict[str, Any]:
         """The resolved values, which are themselves a valid study file."""
@@ -47,6 +69,11 @@ class Study:
             "convention": self.convention,
             "predictors": list(self.predictors),
             "mutual_information": self.mutual_information,
+            "voxels": self.voxels or "all",
+            "decisions": self.decisions,
+            "budgets": list(self.budgets),
+            "failed_below": self.failed_below,
+            "groups": list(self.groups),
             "min_cases": self.min_cases,
         }
 
@@ -73,6 +100,7 @@ class Study:
 def _conditions(names: Iterable[str], source: Path | str = "preset") -> tuple[Condition, ...]:
     """Every study has `clean`, since each corruption is measured against it."""
     conditions = {CLEAN, *(parse_condition(name, source) for name in names)}
+    conditions |= {condition.first_draw for condition in conditions}
     return tuple(sorted(conditions, key=lambda condition: condition.position))
 
 
@@ -82,12 +110,24 @@ _STANDARD = (
     *("blur-0.5", "blur-0.75", "blur-1.0"),
     *("gamma-0.8", "gamma-1.25"),
 )
+_FURTHER = (
+    *("rician-0.25", "rician-0.5", "rician-1.0"),
+    *("motion-1.0", "motion-2.0", "motion-4.0"),
+    *("ghosting-0.1", "ghosting-0.2", "ghosting-0.4"),
+    *("spike-0.25", "spike-0.5", "spike-1.0"),
+    *("thick-3.0", "thick-5.0", "thick-7.0"),
+    *("misalign-1.0", "misalign-2.0", "misalign-4.0"),
+    *("rangenoise-0.02", "missing-t1c", "missing-t2f"),
+    *("bias-0.8-draw2", "bias-0.8-draw3"),
+)
 PRESETS = {
     "standard": Study(_conditions(_STANDARD)),
+    "paper": Study(_conditions(_STANDARD), convention="paper", voxels=20_000),
     "quick": Study(_conditions(["bias-0.8", "blur-1.0"])),
     "clean": Study(_conditions([])),
     "extended": Study(
-        _conditions(_STANDARD),
+        _conditions([*_STANDARD, *_FURTHER]),
+        decisions=FULL,
         predictors=(*DEFAULT_PREDICTORS, *(name + MIRRORED for name in DEFAULT_PREDICTORS), TTA),
         mutual_information=True,
     ),
@@ -116,12 +156,23 @@ def load_study(preset_or_file: Path | str) -> Study:
 def study_from_document(document: Mapping[str, Any], source: Path) -> Study:
     """`document` has passed the schema. Keys that it lacks take the preset's values."""
     merged = {**PRESETS[document.get("preset", "standard")].as_document(), **document}
+    draws = [
+        f"{name}-draw{number}"
+        for name, count in document.get("draws", {}).items()
+        for number in range(1, int(count) + 1)
+    ]
+    groups = sorted({str(name).strip().lower() for name in merged["groups"]})
     return Study(
-        conditions=_conditions(merged["conditions"], source),
+        conditions=_conditions([*merged["conditions"], *draws], source),
         seed=int(merged["seed"]),
         convention=merged["convention"],
         predictors=in_order(merged["predictors"]),
         mutual_information=merged["mutual_information"],
+        voxels=None if merged["voxels"] == "all" else int(merged["voxels"]),
+        decisions=merged["decisions"],
+        budgets=tuple(sorted({*map(float, merged["budgets"]), HEADLINE_BUDGET})),
+        failed_below=float(merged["failed_below"]),
+        groups=tuple(groups),
         min_cases=int(merged["min_cases"]),
         corruptions_version=int(merged["corruptions_version"]),
     )

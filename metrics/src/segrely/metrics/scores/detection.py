@@ -1,21 +1,48 @@
 """How well a signal ranks wrong voxels above right ones."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from segrely.core.volume import Array, Mask
 
 
-def auroc_and_aurc(signal: Array, wrong: Mask) -> tuple[float, float]:
-    """Both are averaged over all orders of tied voxels. NaN where undefined."""
-    if not signal.size:
-        return math.nan, math.nan
-    levels, voxels = np.unique(signal, return_counts=True)
-    errors = np.bincount(np.searchsorted(levels, signal[wrong]), minlength=len(levels))
-    correct = voxels - errors
-    pairs = int(errors.sum()) * int(correct.sum())
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """The voxels that tie at each value of a signal, from the lowest value up."""
+
+    values: Array
+    voxels: Array
+    errors: Array
+
+
+def levels_of(signal: Array, wrong: Mask) -> Levels:
+    if signal.dtype == np.uint16:
+        voxels = np.bincount(signal)
+        values = np.flatnonzero(voxels > 0)
+        errors = np.bincount(signal[wrong], minlength=voxels.size)[values]
+        return Levels(values.astype(np.uint16), voxels[values], errors)
+    values, voxels = np.unique(signal, return_counts=True)
+    found = np.searchsorted(values, np.sort(signal[wrong]))
+    return Levels(values, voxels, np.bincount(found, minlength=values.size))
+
+
+def auroc(levels: Levels) -> float:
+    """Ties count one half. NaN with no errors, or only errors."""
+    correct = levels.voxels - levels.errors
+    pairs = float(levels.errors.sum()) * float(correct.sum())
     outranked = np.cumsum(correct) - correct / 2
-    auroc = float((errors * outranked).sum() / pairs) if pairs else math.nan
-    accepted_errors = np.cumsum(np.repeat(errors / voxels, voxels))
-    return auroc, float(np.mean(accepted_errors / np.arange(1, signal.size + 1)))
+    return float((levels.errors * outranked).sum() / pairs) if pairs else math.nan
+
+
+def aurc(levels: Levels) -> float:
+    """The mean error rate of the k surest voxels, over all k and all orders of ties."""
+    if not levels.voxels.size:
+        return math.nan
+    ends, rates = np.cumsum(levels.voxels), levels.errors / levels.voxels
+    # Within a level, the errors among the first k are `offsets + rates * k`.
+    offsets = np.cumsum(levels.errors) - rates * ends
+    harmonic_sums = np.diff(special.digamma(np.append(0, ends) + 1.0))
+    return float(((offsets * harmonic_sums).sum() + levels.errors.sum()) / ends[-1])

@@ -1,20 +1,26 @@
-"""Lesion-wise scores by the rule of BraTS 2023."""
+"""Lesion-wise scores by the rule of BraTS 2023, and the counts that all conventions give."""
 
 import math
 from dataclasses import dataclass
 
-import cc3d
 import numpy as np
-from scipy import ndimage
 
-from segrely.core.boxes import Box, bounding_box
 from segrely.core.morphology import dilate
-from segrely.core.regions import dice_score
-from segrely.core.volume import Mask, Spacing
-from segrely.metrics.scores.surface import surface_distances
+from segrely.core.volume import Array
+from segrely.metrics.scores.distances import SurfaceDistances
+from segrely.metrics.scores.mask_pair import (
+    MaskPair,
+    at,
+    component_sizes,
+    components,
+    distinct_pairs,
+)
+from segrely.metrics.scores.surfaces import SurfaceParts
 
 # The diagonal of a BraTS volume, rounded up. It stands for HD95 where one mask is empty.
 PENALTY_MM = 374.0
+# Where each class of lesion size starts.
+SIZES_FROM_MM3 = {"small": 0.0, "medium": 100.0, "large": 1000.0}
 
 
 @dataclass(frozen=True)
@@ -33,46 +39,62 @@ LESION_RULES = {
 }
 
 
-def lesion_scores(
-    reference: Mask, prediction: Mask, spacing_mm: Spacing, rule: LesionRule
-) -> dict[str, float]:
-    box = bounding_box(reference, prediction, margin=rule.dilation)
-    reference, prediction = reference[box], prediction[box]
-    grown = dilate(reference, neighbours=18, passes=rule.dilation)
-    zones, parts = (cc3d.connected_components(m, connectivity=26) for m in (grown, prediction))
-    part_boxes = ndimage.find_objects(parts)
-    is_false = np.arange(len(part_boxes) + 1) > 0
-    voxel_mm3 = math.prod(spacing_mm)
-    dice, hd95, missed = [], [], 0
-    for number, zone_box in enumerate(ndimage.find_objects(zones), start=1):
-        zone = zones[zone_box] == number
-        touching = np.unique(parts[zone_box][zone & prediction[zone_box]])
-        is_false[touching] = False
-        if np.count_nonzero(zone & reference[zone_box]) * voxel_mm3 <= rule.ignored_up_to_mm3:
-            continue
-        if not touching.size:
-            missed += 1
-            continue
-        around = _enclosing([zone_box, *(part_boxes[part - 1] for part in touching)])
-        lesion = reference[around] & (zones[around] == number)
-        match = np.isin(parts[around], touching)
-        dice.append(dice_score(lesion, match))
-        hd95.append(surface_distances(lesion, match, spacing_mm).hd95())
-    found, false = len(dice), int(is_false.sum())
-    total = found + false + missed
+def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[str, float]:
+    """The masks need a margin of `rule.dilation`, as far as the image has one."""
+    zones, zone_count = components(dilate(pair.reference, neighbours=18, passes=rule.dilation))
+    parts, part_count = components(pair.prediction)
+    in_reference, in_prediction, in_both = pair.places
+    lesion_sizes = component_sizes(at(zones, in_reference), zone_count)
+    part_of = at(parts, in_prediction)
+    part_sizes = component_sizes(part_of, part_count)
+    zone, part, _ = distinct_pairs(at(zones, in_prediction), part_of)
+    zone, part = zone[zone > 0], part[zone > 0]
+    overlaps = component_sizes(at(zones, in_both), zone_count)
+
+    is_scored = lesion_sizes * pair.voxel_mm3 > rule.ignored_up_to_mm3
+    is_touched = np.bincount(zone, minlength=zone_count + 1) > 0
+    false_sizes = np.delete(part_sizes, np.append(part, 0))
+    found = np.flatnonzero(is_scored & is_touched)
+    matches = [part[slice(*np.searchsorted(zone, [number, number + 1]))] for number in found]
+    dice = [
+        2 * overlaps[number] / (lesion_sizes[number] + part_sizes[touching].sum())
+        for number, touching in zip(found, matches, strict=True)
+    ]
+    hd95 = []
+    if found.size and zone_count == 1 and not false_sizes.size:
+        hd95 = [whole_hd95]
+    elif found.size:
+        lesions, predicted = map(SurfaceParts, pair.elements, (zones, parts))
+        for number, touching, overlap in zip(found, matches, dice, strict=True):
+            surfaces = lesions.of([int(number)]), predicted.of(touching.tolist())
+            hd95.append(
+                overlap < 1 and SurfaceDistances(*surfaces, pair.spacing_mm).directed_hd95()
+            )
+    counts = lesion_counts(
+        lesion_sizes[found], lesion_sizes[is_scored & ~is_touched], false_sizes, pair.voxel_mm3
+    )
+    failures = counts["fp"] + counts["fn"]
+    total = found.size + failures
     return {
         "lesion_dice": math.fsum(dice) / total if total else 1.0,
-        "lesion_hd95": (math.fsum(hd95) + PENALTY_MM * (false + missed)) / total if total else 0.0,
-        "tp": found,
-        "fp": false,
-        "fn": missed,
-        "f1": 2 * found / (found + total) if total else 1.0,
-        "fp_volume_mm3": int(is_false[parts[prediction]].sum()) * voxel_mm3,
+        "lesion_hd95": (math.fsum(hd95) + PENALTY_MM * failures) / total if total else 0.0,
+        **counts,
+        "f1": counts["f1"] if total else 1.0,
     }
 
 
-def _enclosing(boxes: list[Box]) -> Box:
-    return tuple(
-        slice(min(span.start for span in spans), max(span.stop for span in spans))
-        for spans in zip(*boxes, strict=True)
-    )
+def lesion_counts(found: Array, missed: Array, false: Array, voxel_mm3: float) -> dict[str, float]:
+    """From the voxels of each lesion that was found, missed or invented."""
+    total = 2 * found.size + missed.size + false.size
+    counts = {
+        "tp": found.size,
+        "fp": false.size,
+        "fn": missed.size,
+        "f1": 2 * found.size / total if total else math.nan,
+        "fp_volume_mm3": int(false.sum()) * voxel_mm3,
+    }
+    for outcome, sizes in (("tp", found), ("fn", missed)):
+        classes = np.searchsorted([*SIZES_FROM_MM3.values()], sizes * voxel_mm3, side="right") - 1
+        for index, name in enumerate(SIZES_FROM_MM3):
+            counts[f"{outcome}_{name}"] = int(np.count_nonzero(classes == index))
+    return counts

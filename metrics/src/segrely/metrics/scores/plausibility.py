@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from segrely.core.regions import REGIONS, region_mask
+from segrely.core.boxes import bounding_box
+from segrely.core.regions import REGIONS, dice_score, region_mask
+from segrely.core.storage import FRACTION_STEPS
 from segrely.core.volume import Array, Mask
 
 Fault = tuple[str, str]  # The cause, and the fix.
@@ -29,23 +31,30 @@ _KEEP_AXES = "Write each array in the axis order of the input file, with that fi
 
 def contradictions(
     labels: Array, probabilities: Mapping[str, Array], voxel_mm3: float
-) -> Iterator[tuple[str, Fault]]:
-    """By region, each map that disagrees with the mask by more than any decision rule would."""
+) -> Iterator[tuple[str, Fault, bool]]:
+    """By region, each map that disagrees with the mask by more than any decision rule would.
+
+    The last value says that no post-processing could explain it either.
+    """
     masks = {region: region_mask(labels, region) for region in REGIONS}
     for region, probability in probabilities.items():
         count, share = _at_odds(masks[region], probability)
-        if share <= _TOLERATED_SHARE or (region != "WT" and count * voxel_mm3 <= _TOLERATED_MM3):
+        if share <= _TOLERATED_SHARE:
             continue
         cause = f"it contradicts the mask in {share:.0%} of the region's voxels"
+        is_large = count * voxel_mm3 > _TOLERATED_MM3
         others = [r for r in REGIONS if masks[r].any() and _fits(masks[r], probability)]
         turns = [name for name, turned in _turned(probability) if _fits(masks[region], turned)]
         if turns:
-            yield region, (f"{cause}, but fits it {turns[0]}.", _KEEP_AXES)
+            yield region, (f"{cause}, but fits it {turns[0]}.", _KEEP_AXES), True
+        elif region != "WT" and not is_large:
+            continue
         elif others:
-            yield region, (f"{cause}, but fits its {others[0]}.", "Check the order of the heads.")
+            fault = f"{cause}, but fits its {others[0]}.", "Check the order of the heads."
+            yield region, fault, region == "WT" and is_large
         else:
             fix = "Write the probability of the whole region, and the mask in brats2023 labels."
-            yield region, (f"{cause}.", fix)
+            yield region, (f"{cause}.", fix), region == "WT" and is_large
 
 
 def impossible_spread(probability: Array, deviation: Array) -> Fault | None:
@@ -86,13 +95,19 @@ def misplacement(labels: Array, brain: Mask) -> Fault | None:
 
 
 def _at_odds(mask: Mask, probability: Array) -> tuple[int, float]:
-    surely_in = probability > _SURELY_IN
-    count = int(np.count_nonzero(np.where(mask, probability < _SURELY_OUT, surely_in)))
-    return count, count / max(int(np.count_nonzero(mask | surely_in)), 1)
+    is_counts = probability.dtype == np.uint16
+    low, high = (round(p * FRACTION_STEPS) if is_counts else p for p in (_SURELY_OUT, _SURELY_IN))
+    outside = int(np.count_nonzero((probability > high) > mask))
+    box = bounding_box(mask)
+    count = outside + int(np.count_nonzero(mask[box] & (probability[box] < low)))
+    return count, count / max(int(np.count_nonzero(mask[box])) + outside, 1)
 
 
 def _fits(mask: Mask, probability: Array) -> bool:
-    return _at_odds(mask, probability)[1] <= _TOLERATED_SHARE / 10
+    """A map of one half everywhere would be at odds with no mask, and fits none."""
+    half = FRACTION_STEPS // 2 if probability.dtype == np.uint16 else 0.5
+    is_clear = dice_score(mask, probability > half) > 0.5
+    return is_clear and _at_odds(mask, probability)[1] <= _TOLERATED_SHARE / 10
 
 
 def _turned(array: Array) -> Iterator[tuple[str, Array]]:

@@ -6,14 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from segrely.core.boxes import bounding_box, voxels_in
-from segrely.core.morphology import dilate
-from segrely.core.storage import FRACTION_STEPS, as_fractions
+from segrely.core.seeds import random_stream
+from segrely.core.storage import as_fractions
 from segrely.core.volume import Array, Mask
-from segrely.metrics.scores.calibration import bin_totals, calibration_error
-from segrely.metrics.scores.detection import auroc_and_aurc
-
-RELEVANT_DILATION = 2
+from segrely.metrics.scores.calibration import (
+    bin_totals,
+    calibration_error,
+    proper_scores,
+    weighted_mean,
+)
+from segrely.metrics.scores.detection import aurc, auroc, levels_of
+from segrely.metrics.scores.relevant import (
+    DISAGREEMENT,
+    INFORMATION,
+    UNCERTAINTY,
+    Relevant,
+    signal_values,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +38,17 @@ def reliability(
     probability: Array,
     deviation: Array | None = None,
     information_root: Array | None = None,
+    *,
+    voxels: int | None = None,
+    seed: int = 0,
 ) -> Reliability:
     """Score 3-D maps on the relevant mask: reference or P ≥ 0.5, dilated twice.
 
     Maps are floats from 0 to 1, or uint16 counts of 1/65535. `deviation` is the members' SD, and
-    `information_root` the square root of their mutual information in bits.
+    `information_root` the square root of their mutual information in bits. With `voxels`, a seeded
+    sample of at most that many is scored.
     """
-    roots = {"disagreement": deviation, "mutual_information": information_root}
+    roots = {DISAGREEMENT: deviation, INFORMATION: information_root}
     given = {name: root for name, root in roots.items() if root is not None}
     for values in (probability, *given.values()):
         if reference.ndim != 3 or values.shape != reference.shape:
@@ -44,38 +57,26 @@ def reliability(
             raise ValueError("a map holds NaN or values outside 0 to 1")
     if reference.dtype != bool:
         raise ValueError("the reference must be one region's boolean mask")
-    predicted = probability >= (FRACTION_STEPS // 2 + 1 if probability.dtype == np.uint16 else 0.5)
-    box = bounding_box(reference, predicted, margin=RELEVANT_DILATION)
-    reference, predicted, probability = reference[box], predicted[box], probability[box]
-    near_prediction = dilate(predicted, neighbours=6, passes=RELEVANT_DILATION)
-    relevant = near_prediction | dilate(reference, neighbours=6, passes=RELEVANT_DILATION)
+    return reliability_of(Relevant(reference, probability, given), voxels=voxels, seed=seed)
 
-    wrong, is_near = (
-        voxels_in(reference != predicted, relevant),
-        voxels_in(near_prediction, relevant),
-    )
-    doubt = uncertainty(voxels_in(probability, relevant))
-    totals = bin_totals(1 - doubt, wrong)
+
+def reliability_of(relevant: Relevant, *, voxels: int | None, seed: int) -> Reliability:
+    wrong = relevant.wrong
+    if voxels is None or wrong.size <= voxels:
+        by_signal = relevant.levels
+    else:
+        drawn = random_stream(seed, "voxels").choice(wrong.size, voxels, replace=False)
+        by_signal = {n: levels_of(s[drawn], wrong[drawn]) for n, s in relevant.signals.items()}
+    doubt = by_signal[UNCERTAINTY]
+    totals, uncertainty = bin_totals(doubt), as_fractions(doubt.values)
     scores = {"relevant_voxels": wrong.size, "ece": calibration_error(totals)}
-    signals = [("uncertainty", "", doubt)]
+    scores |= proper_scores(doubt)
     # Entropy ranks voxels exactly as uncertainty does, so only its mean is new.
-    scores["entropy"] = _mean(special.entr(doubt) + special.entr(1 - doubt)) / math.log(2)
-    for name, root in given.items():
-        signals.append((name, f"_{name}", as_fractions(voxels_in(root[box], relevant)) ** 2))
-    for name, suffix, signal in signals:
-        scores[f"auroc{suffix}"], scores[f"aurc{suffix}"] = auroc_and_aurc(signal, wrong)
-        scores[name], scores[f"{name}_near_prediction"] = _mean(signal), _mean(signal[is_near])
+    nats = special.entr(uncertainty) + special.entr(1 - uncertainty)
+    scores["entropy"] = weighted_mean(nats, doubt.voxels) / math.log(2)
+    for name, levels in by_signal.items():
+        suffix = "" if name == UNCERTAINTY else f"_{name}"
+        scores[f"auroc{suffix}"], scores[f"aurc{suffix}"] = auroc(levels), aurc(levels)
+        for key, part in ((name, levels), (f"{name}_near_prediction", relevant.near_levels[name])):
+            scores[key] = weighted_mean(signal_values(name, part.values), part.voxels)
     return Reliability(scores, totals)
-
-
-def uncertainty(probability: Array) -> Array:
-    """min(P, 1 - P). Counts are subtracted as integers, so that P and 1 - P tie exactly."""
-    if probability.dtype == np.uint16:
-        return as_fractions(np.minimum(probability, FRACTION_STEPS - probability))
-    values = as_fractions(probability)
-    doubt: Array = np.minimum(values, 1 - values)
-    return doubt
-
-
-def _mean(values: Array) -> float:
-    return float(values.mean()) if values.size else math.nan

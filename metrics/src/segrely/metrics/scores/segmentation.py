@@ -1,4 +1,4 @@
-"""The scores of a mask in the `brats2023` convention."""
+"""The scores of a mask, by region."""
 
 import math
 from typing import Any
@@ -6,71 +6,108 @@ from typing import Any
 import numpy as np
 
 from segrely.core.boxes import bounding_box
-from segrely.core.regions import REGIONS, dice_score, region_mask
-from segrely.core.volume import Array, Mask, Spacing
-from segrely.metrics.scores.lesions import LESION_RULES, PENALTY_MM, LesionRule, lesion_scores
-from segrely.metrics.scores.surface import surface_distances
+from segrely.core.regions import ENHANCING, REGIONS, region_mask
+from segrely.core.volume import Array, Spacing
+from segrely.metrics.scores.conventions import CONVENTIONS
+from segrely.metrics.scores.lesions import LESION_RULES
+from segrely.metrics.scores.mask_pair import MaskPair
 
-NSD_TOLERANCES_MM = {"nsd_1": 1.0, "nsd_0.5": 0.5}
-_PERFECT = {"dice": 1.0, "hd95": 0.0} | dict.fromkeys(NSD_TOLERANCES_MM, 1.0)
-_FAILED = {"dice": 0.0, "hd95": PENALTY_MM} | dict.fromkeys(NSD_TOLERANCES_MM, 0.0)
 _STATUS = {
     (True, True): "ok",
     (True, False): "pred_empty",
     (False, True): "ref_empty",
     (False, False): "both_empty",
 }
-MISSING = "missing"
+MISSING, UNREADABLE = "missing", "unreadable"
+_DISTANCES = ("hd95", "lesion_hd95")
+_AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
+
+ByRegion = dict[str, dict[str, Any]]
 
 
 def segmentation_scores(
-    reference: Array, prediction: Array, *, spacing_mm: Spacing, population: str = "gli"
-) -> dict[str, dict[str, Any]]:
-    """Per region, the scores of two 3-D arrays of `brats2023` labels."""
+    reference: Array,
+    prediction: Array,
+    *,
+    spacing_mm: Spacing,
+    convention: str = "brats2023",
+    population: str = "gli",
+    lesions: bool = True,
+) -> ByRegion:
+    """Per region, the scores of two 3-D arrays of `brats2023` labels. Undefined is NaN.
+
+    `population` picks the lesion rule of `brats2023`. Without `lesions`, those scores are skipped.
+    """
     if reference.ndim != 3 or reference.shape != prediction.shape:
         raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
     if len(spacing_mm) != 3 or not all(0 < step < math.inf for step in spacing_mm):
         raise ValueError(f"spacing_mm must be three positive lengths, not {spacing_mm}")
-    rule, spacing_mm = LESION_RULES[population], tuple(map(float, spacing_mm))
-    box = bounding_box(reference, prediction, margin=rule.dilation)
-    reference, prediction = reference[box], prediction[box]
-    if any(
-        ((labels != 0) != region_mask(labels, "WT")).any() for labels in (reference, prediction)
-    ):
-        raise ValueError("labels must be 0, 1 (core), 2 (oedema) or 3 (enhancing)")
-    return {
-        region: _region_scores(
-            region_mask(reference, region), region_mask(prediction, region), spacing_mm, rule
-        )
-        for region in REGIONS
-    }
+    for name, known in ((convention, CONVENTIONS), (population, LESION_RULES)):
+        if name not in known:
+            raise ValueError(f"{name!r} is not one of {', '.join(known)}")
+    rules, spacing_mm = CONVENTIONS[convention], tuple(map(float, spacing_mm))
+    penalty_mm = rules.penalty_mm(reference.shape, spacing_mm)
+    rule = LESION_RULES[population] if lesions else None
+    margin = rule.dilation if rule and convention == "brats2023" else 0
+    box = bounding_box(reference, prediction, margin=margin)
+    crops = [_as_labels(labels[box]) for labels in (reference, prediction)]
+    scores = {}
+    for region in REGIONS:
+        masks = [region_mask(labels, region) for labels in crops]
+        box = bounding_box(*masks, margin=margin)
+        first, second = (np.asfortranarray(mask[box]) for mask in masks)
+        pair = MaskPair(first, second, spacing_mm)
+        scores[region] = {
+            **rules.score(pair, penalty_mm, rule),
+            **_volume_scores(pair),
+            "status": _STATUS[pair.sizes[0] > 0, pair.sizes[1] > 0],
+            "convention": convention,
+        }
+    return scores
 
 
-def missing_prediction_scores(
-    reference: Array, *, spacing_mm: Spacing, population: str
-) -> dict[str, dict[str, Any]]:
-    """The worst scores, even where the region is absent: writing nothing must never pay."""
-    empty = segmentation_scores(
-        reference, np.zeros_like(reference), spacing_mm=spacing_mm, population=population
+def scores_for_tables(
+    reference: Array,
+    prediction: Array | str,
+    *,
+    spacing_mm: Spacing,
+    convention: str,
+    population: str,
+) -> ByRegion:
+    """Scores that can be averaged: an infinite distance becomes the convention's penalty.
+
+    In place of a prediction, `MISSING` or `UNREADABLE` earns the worst scores, even where the
+    region is absent: writing nothing must never pay.
+    """
+    labels = np.zeros_like(reference) if isinstance(prediction, str) else prediction
+    by_region = segmentation_scores(
+        reference, labels, spacing_mm=spacing_mm, convention=convention, population=population
     )
-    worst = _FAILED | {"lesion_dice": 0.0, "lesion_hd95": PENALTY_MM, "f1": 0.0}
-    return {region: {**scores, **worst, "status": MISSING} for region, scores in empty.items()}
+    penalty_mm = CONVENTIONS[convention].penalty_mm(reference.shape, spacing_mm)
+    for scores in by_region.values():
+        if isinstance(prediction, str):
+            scores |= {name: 0.0 for name in _AGREEMENTS if name in scores}
+            scores |= dict.fromkeys(_DISTANCES, penalty_mm) | {"status": prediction}
+        scores |= {name: penalty_mm for name in _DISTANCES if math.isinf(scores[name])}
+    return by_region
 
 
-def _region_scores(
-    reference: Mask, prediction: Mask, spacing_mm: Spacing, rule: LesionRule
-) -> dict[str, Any]:
-    sizes = int(np.count_nonzero(reference)), int(np.count_nonzero(prediction))
-    if all(sizes):
-        distances = surface_distances(reference, prediction, spacing_mm)
-        scores = {"dice": dice_score(reference, prediction), "hd95": distances.hd95()}
-        scores |= {name: distances.nsd(limit) for name, limit in NSD_TOLERANCES_MM.items()}
-    else:
-        scores = _FAILED if any(sizes) else _PERFECT
+def _as_labels(values: Array) -> Array:
+    values = np.asfortranarray(values)
+    if values.min() >= 0 and values.max() <= ENHANCING:
+        labels = values.astype(np.uint8, copy=False)
+        if values.dtype.kind != "f" or (labels == values).all():
+            return labels
+    raise ValueError("labels must be 0, 1 (core), 2 (oedema) or 3 (enhancing)")
+
+
+def _volume_scores(pair: MaskPair) -> dict[str, float]:
+    true, predicted = pair.sizes
     return {
-        **scores,
-        **lesion_scores(reference, prediction, spacing_mm, rule),
-        "reference_volume_mm3": sizes[0] * math.prod(spacing_mm),
-        "predicted_volume_mm3": sizes[1] * math.prod(spacing_mm),
-        "status": _STATUS[sizes[0] > 0, sizes[1] > 0],
+        "sensitivity": pair.overlap / true if true else math.nan,
+        "precision": pair.overlap / predicted if predicted else math.nan,
+        "reference_volume_mm3": true * pair.voxel_mm3,
+        "predicted_volume_mm3": predicted * pair.voxel_mm3,
+        "volume_error_mm3": (predicted - true) * pair.voxel_mm3,
+        "absolute_volume_error_mm3": abs(predicted - true) * pair.voxel_mm3,
     }

@@ -4,27 +4,21 @@ The areas are those of marching cubes, derived here from the cube's geometry.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
 import numpy as np
 
-from segrely.core.volume import Array, Mask, Spacing
+from segrely.core.volume import Array, Spacing
 
 Vertex = tuple[int, ...]
+Vector = tuple[float, ...]
 # An edge of the cube that the surface cuts: its enclosed end, then its other end.
 Cut = tuple[Vertex, Vertex]
 
-# Bit 7 of a code is the first of these, bit 0 the last.
+# A corner's code has a bit for each voxel that meets there: bit 7 for the first of these (i, j, k).
 _VERTICES: list[Vertex] = list(itertools.product((0, 1), repeat=3))
-
-
-def corner_codes(mask: Mask) -> Array:
-    """For each voxel corner, one bit for each of the eight voxels that meet there."""
-    codes = np.pad(mask, 1).astype(np.uint8, order="C")
-    codes = codes[:-1] * 16 + codes[1:]
-    codes = codes[:, :-1] * 4 + codes[:, 1:]
-    return codes[:, :, :-1] * 2 + codes[:, :, 1:]
 
 
 @lru_cache
@@ -45,11 +39,11 @@ def _area_vectors(code: int) -> Array:
     vectors = []
     for polygon in _polygons(enclosed):
         # Where a polygon is not flat, the classic table has its largest triangulation.
-        vectors += max(_triangulations(polygon), key=lambda v: np.linalg.norm(v, axis=1).sum())
+        vectors += max(_triangulations(polygon), key=lambda ts: sum(math.hypot(*t) for t in ts))
     return np.reshape(vectors, (-1, 3))
 
 
-def _polygons(enclosed: list[Vertex]) -> Iterator[list[Array]]:
+def _polygons(enclosed: list[Vertex]) -> Iterator[list[Vector]]:
     """Rings through the midpoints of the cut edges. Diagonal vertices are cut off separately."""
     cuts = [(a, b) for a in enclosed for b in _VERTICES if b not in enclosed and _adjacent(a, b)]
     while cuts:
@@ -57,26 +51,34 @@ def _polygons(enclosed: list[Vertex]) -> Iterator[list[Array]]:
         while following := [cut for cut in cuts if _joined(ring[-1], cut, enclosed)]:
             ring.append(following[0])
             cuts.remove(following[0])
-        yield [np.add(*cut) / 2 for cut in ring]
+        yield [tuple((a + b) / 2 for a, b in zip(*cut, strict=True)) for cut in ring]
 
 
 def _joined(first: Cut, second: Cut, enclosed: list[Vertex]) -> bool:
     """Whether the surface runs from one cut to the other across a face of the cube."""
-    on_one_face = any(len(set(axis)) == 1 for axis in zip(*first, *second, strict=True))
+    if all(len(set(axis)) > 1 for axis in zip(*first, *second, strict=True)):
+        return False
     (a, a_end), (b, b_end) = first, second
     bridged = any(_adjacent(a, vertex) and _adjacent(b, vertex) for vertex in enclosed)
-    return on_one_face and (a == b or _adjacent(a, b) or (a_end == b_end and bridged))
+    return a == b or _adjacent(a, b) or (a_end == b_end and bridged)
 
 
+@cache
 def _adjacent(a: Vertex, b: Vertex) -> bool:
     return sum(x != y for x, y in zip(a, b, strict=True)) == 1
 
 
-def _triangulations(polygon: list[Array]) -> Iterator[list[Array]]:
+def _triangulations(polygon: list[Vector]) -> Iterator[list[Vector]]:
     if len(polygon) < 3:
         yield []
     for apex in range(1, len(polygon) - 1):
-        triangle = np.cross(polygon[apex] - polygon[0], polygon[-1] - polygon[0]) / 2
+        triangle = _area_vector(polygon[0], polygon[apex], polygon[-1])
         sides = _triangulations(polygon[: apex + 1]), _triangulations(polygon[apex:])
         for before, after in itertools.product(*sides):
             yield [*before, triangle, *after]
+
+
+def _area_vector(a: Vector, b: Vector, c: Vector) -> Vector:
+    # `np.cross` would add a fifth of a second to every start.
+    u, v = ([end - start for start, end in zip(a, other, strict=True)] for other in (b, c))
+    return tuple((u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2]) / 2 for n in range(3))

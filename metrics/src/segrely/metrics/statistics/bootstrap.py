@@ -1,7 +1,11 @@
-"""Percentile bootstrap intervals. Patients are resampled, each with all of their values."""
+"""Percentile bootstrap intervals. Patients are resampled, each with all of their values.
+
+Patients are numbered by their values, so that no draw depends on their names.
+"""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,69 +15,136 @@ from segrely.core.volume import Array
 
 DRAWS = 10_000
 Interval = tuple[float, float]
+# Values, and the patient of each.
+Sample = tuple[Array, Array]
 _UNDEFINED = (math.nan, math.nan)
+_SAMPLES_AT_ONCE, _COUNTS_AT_ONCE = 64, 250_000
 
 
-def mean_interval(values: Array, patients: Array) -> Interval:
-    """95% interval; NaN with fewer than two patients."""
-    (means,) = _resampled_means([values], patients)
-    return _central(means)
+def mean_intervals(samples: Sequence[Sample]) -> list[Interval]:
+    """95% intervals; NaN with fewer than two patients. Many at once are much faster."""
+    intervals = [_UNDEFINED] * len(samples)
+    totals = [_patient_totals([values], patients)[1] for values, patients in samples]
+    for number, (sums, counts) in _resampled_totals(totals):
+        intervals[number] = _central(sums / counts)
+    return intervals
 
 
-def ratio_interval(numerator: Array, denominator: Array, patients: Array) -> Interval:
-    """For mean(numerator) / mean(denominator), each mean over its values that are not NaN."""
-    above, below = _resampled_means([numerator, denominator], patients)
-    usable = np.isfinite(above) & (below > 0)
-    return _central(above[usable] / below[usable])
+def ratio_intervals(samples: Sequence[tuple[Array, Array, Array]]) -> list[Interval]:
+    """For mean(first) / mean(second), each mean over its values that are not NaN."""
+    intervals = [_UNDEFINED] * len(samples)
+    totals = [_patient_totals(columns, patients)[1] for *columns, patients in samples]
+    for number, (above, below, count_above, count_below) in _resampled_totals(totals):
+        usable = (count_above > 0) & (below > 0)
+        ratios = (above * count_below)[usable] / (below * count_above)[usable]
+        intervals[number] = _central(ratios)
+    return intervals
+
+
+def resampled_means(columns: Sequence[Array], patients: Array) -> Array:
+    """(column, draw), each over its values that are not NaN. No draws with under two patients."""
+    for _, totals in _resampled_totals([_patient_totals(columns, patients)[1]]):
+        sums, counts = np.split(totals, 2)
+        means: Array = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+        return means
+    return np.empty((len(columns), 0))
 
 
 def median_interval(values: Array, patients: Array) -> Interval:
-    index, totals = _patient_totals([values], patients)
-    if len(totals) < 2:
+    count = np.unique(patients).size
+    if count < 2:
         return _UNDEFINED
-    order = np.argsort(values)
-    times_drawn = _times_drawn(len(totals))
+    ranked = np.sort(values)
+    if ranked[0] == ranked[-1]:
+        return float(ranked[0]), float(ranked[0])
+    if count == values.size:
+        places, ends = _middle_places(count)
+        medians = ranked[places].mean(axis=0)
+        order = np.argsort(medians)
+        low, high = medians[order][np.searchsorted(np.cumsum(ends[order]), (0.025, 0.975))]
+        return float(low), float(high)
+    index, _ = _patient_totals([values], patients)
+    times_drawn = _times_drawn(count)
     size = np.einsum("p,pd->d", np.bincount(index).astype(np.int32), times_drawn)
     # Walk up the sorted values, counting for each draw those that lie before its middle.
     middle = np.stack([(size + 1) // 2, size // 2 + 1])
     seen, position = np.zeros_like(size), np.zeros_like(middle)
-    for patient in index[order]:
+    for patient in index[np.argsort(values)]:
         seen += times_drawn[patient]
         position += seen < middle
-    return _central(values[order][position].mean(axis=0))
+    return _central(ranked[position].mean(axis=0))
 
 
-def _resampled_means(columns: Sequence[Array], patients: Array) -> Array:
-    _, totals = _patient_totals(columns, patients)
-    if len(totals) < 2:
-        return np.empty((len(columns), 0))
-    # einsum, as BLAS would round differently with another thread count.
-    sums, counts = np.split(np.einsum("pc,pd->cd", totals, _times_drawn(len(totals))), 2)
-    means: Array = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
-    return means
+def central_interval(estimates: Array) -> Interval:
+    return _central(estimates[~np.isnan(estimates)])
+
+
+@lru_cache(maxsize=256)
+def _middle_places(count: int) -> tuple[Array, Array]:
+    """The ranks that a resample's middle two values have, and the share of draws with each pair.
+
+    They are order statistics of uniform numbers, so no resample has to be made.
+    """
+    random, rank = random_stream(0, "bootstrap medians"), (count + 1) // 2
+    lower = random.beta(rank, count - rank + 1, DRAWS)
+    upper = lower if count % 2 else lower + (1 - lower) * random.beta(1, count - rank, DRAWS)
+    drawn = np.minimum(np.stack([lower, upper]) * count, count - 1).astype(np.intp)
+    places, times = np.unique(drawn, axis=1, return_counts=True)
+    return places, times / DRAWS
+
+
+def _resampled_totals(tables: Sequence[Array]) -> Iterator[tuple[int, Array]]:
+    """For each (patient, column) table of two patients or more, its number and (column, draw)."""
+    by_size = defaultdict(list)
+    for number, table in enumerate(tables):
+        if len(table) > 1:
+            by_size[len(table)].append(number)
+    for size, numbers in by_size.items():
+        for first in range(0, len(numbers), _SAMPLES_AT_ONCE):
+            batch = numbers[first : first + _SAMPLES_AT_ONCE]
+            totals = _exact_products(np.hstack([tables[n] for n in batch]).T, _times_drawn(size))
+            yield from zip(batch, np.split(totals, len(batch)), strict=True)
+
+
+def _exact_products(rows: Array, times_drawn: Array) -> Array:
+    """Rounded first to some 40 bits, so that BLAS adds exactly, with any number of threads."""
+    size = len(times_drawn)
+    exponents = np.frexp(np.abs(rows).max(axis=1, keepdims=True))[1] + size.bit_length() - 53
+    whole = np.rint(np.ldexp(rows, -exponents))
+    products, at_once = np.empty((len(rows), DRAWS)), max(_COUNTS_AT_ONCE // size, 1)
+    for first in range(0, DRAWS, at_once):
+        draws = slice(first, first + at_once)
+        products[:, draws] = whole @ times_drawn[:, draws].astype(np.float64)
+    products *= np.ldexp(1.0, exponents)
+    return products
 
 
 def _patient_totals(columns: Sequence[Array], patients: Array) -> tuple[Array, Array]:
-    """Each value's patient, and per patient each column's sum and then each column's count.
-
-    Patients are numbered by those totals, so that no draw depends on their names.
-    """
+    """Each value's patient, and per patient each column's sum and then each column's count."""
     _, index = np.unique(patients, return_inverse=True)
-    parts = [np.nan_to_num(column) for column in columns] + [~np.isnan(c) for c in columns]
+    parts = [np.where(np.isnan(c), 0, c) for c in columns] + [~np.isnan(c) for c in columns]
     totals = np.column_stack([np.bincount(index, part) for part in parts])
     order = np.lexsort(totals.T[::-1])
     return np.argsort(order)[index], totals[order]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=1)
 def _times_drawn(patients: int) -> Array:
     """(patient, draw): how often each patient is in each resample."""
-    counts = random_stream(0, "bootstrap").multinomial(patients, [1 / patients] * patients, DRAWS)
-    return np.ascontiguousarray(counts.T, np.int32)
+    random, counts = random_stream(0, "bootstrap"), np.empty((patients, DRAWS), np.uint8)
+    at_once = max(_COUNTS_AT_ONCE // patients, 1)
+    for first in range(0, DRAWS, at_once):
+        draws = min(at_once, DRAWS - first)
+        drawn = random.randint(patients, size=(draws, patients), dtype=np.int32)
+        places = drawn + patients * np.arange(draws)[:, None]
+        found = np.bincount(places.ravel(), minlength=draws * patients)
+        counts[:, first : first + draws] = found.reshape(draws, patients).T
+    return counts
 
 
 def _central(estimates: Array) -> Interval:
     if not estimates.size:
         return _UNDEFINED
-    low, high = np.percentile(estimates, (2.5, 97.5))
+    places = np.array([0.025, 0.975]) * (estimates.size - 1)
+    low, high = np.interp(places, np.arange(estimates.size), np.sort(estimates))
     return float(low), float(high)

@@ -1,4 +1,4 @@
-"""The Wilcoxon signed-rank test, and Holm's correction."""
+"""Paired tests, and corrections for making many."""
 
 import math
 
@@ -35,3 +35,16 @@ def holm(p_values: Array) -> Array:
     adjusted = np.full(p_values.shape, np.nan)
     adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(tests, 0, -1))
     return adjusted.clip(max=1)
+
+
+def benjamini_hochberg(p_values: Array) -> Array:
+    """Adjusted for the false discovery rate. A NaN is no test, and stays NaN."""
+    tested, adjusted = ~np.isnan(p_values), np.full(p_values.shape, np.nan)
+    adjusted[tested] = stats.false_discovery_control(p_values[tested])
+    return adjusted
+
+
+def sign_test_p(wins: Array, losses: Array) -> Array:
+    """Exact and two-sided; 1 where all are ties."""
+    tail: Array = stats.binom.cdf(np.minimum(wins, losses), wins + losses, 0.5)
+    return (2 * tail).clip(max=1)

@@ -1,28 +1,39 @@
 """All tables of one cohort."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import pandas as pd
 
+from segrely.metrics.decisions.deferral import CaseEvidence, deferral_tables, patient_folds
+from segrely.metrics.decisions.failures import failure_tables
+from segrely.metrics.decisions.sensitivity import SENSITIVITY, sensitivity_table
+from segrely.metrics.decisions.warning import warning_table
 from segrely.metrics.scores.calibration import BINS, calibration_error
-from segrely.metrics.scores.segmentation import MISSING
-from segrely.metrics.summaries.describe import summary_table
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
+from segrely.metrics.summaries.folds import fold_table
 from segrely.metrics.summaries.paired import mirroring_table, paired_table
-from segrely.metrics.summaries.shift import change_table, rise_table
+from segrely.metrics.summaries.shift import change_table, rise_table, robustness_table
+from segrely.metrics.summaries.subsets import summary_table
+from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import CASE_KEYS
+from segrely.schemas.study import FULL, NONE, Study
 
-# The key of a row that holds its calibration bins, beside the columns of `cases.csv`.
-BIN_TOTALS = "bin_totals"
 CELL_KEYS = ("predictor", "condition", "region")
+# Confidence is at least one half, so the lower bins stay empty.
+FIRST_BIN = BINS // 2
+BIN_ROWS = ("voxels", "confidence", "correct")
+# A row's calibration bins, beside the columns of `cases.csv`.
+BIN_COLUMNS = tuple(f"{row} {index}" for row in BIN_ROWS for index in range(FIRST_BIN, BINS))
+
+EvidenceReader = Callable[[str], Iterable[CaseEvidence]]
 
 
 @dataclass(frozen=True, eq=False)
 class CohortTables:
-    """A table is empty without the predictors or the corruptions that it compares."""
+    """Each is a CSV file. A table is empty without the predictors or conditions that it needs."""
 
     cases: pd.DataFrame
     summary: pd.DataFrame
@@ -32,6 +43,17 @@ class CohortTables:
     mirroring: pd.DataFrame
     change: pd.DataFrame
     rise: pd.DataFrame
+    robustness: pd.DataFrame
+    leaderboard: pd.DataFrame = field(default_factory=pd.DataFrame)
+    folds: pd.DataFrame = field(default_factory=pd.DataFrame)
+    deferral: pd.DataFrame = field(default_factory=pd.DataFrame)
+    strata: pd.DataFrame = field(default_factory=pd.DataFrame)
+    error_shares: pd.DataFrame = field(default_factory=pd.DataFrame)
+    chow: pd.DataFrame = field(default_factory=pd.DataFrame)
+    sensitivity: pd.DataFrame = field(default_factory=pd.DataFrame)
+    failure_correlations: pd.DataFrame = field(default_factory=pd.DataFrame)
+    failure_contrasts: pd.DataFrame = field(default_factory=pd.DataFrame)
+    warning: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def case_count(self) -> int:
@@ -43,39 +65,72 @@ class CohortTables:
 
     @property
     def missing_predictions(self) -> int:
-        missing = self.cases[self.cases["status"] == MISSING]
+        """Unreadable ones too."""
+        missing = self.cases[self.cases["status"].isin([MISSING, UNREADABLE])]
         return len(missing.drop_duplicates(["case", "condition"]))
+
+    @property
+    def seen_in_training(self) -> int:
+        return int(self.cases.loc[self.cases["seen_in_training"], "case"].nunique())
 
     def has(self, predictor: str, metric: str) -> bool:
         """Whether the predictor has that score for any sample."""
         return bool(self.cases.loc[self.cases["predictor"] == predictor, metric].notna().any())
 
 
-def summarise_cohort(rows: Sequence[dict[str, Any]]) -> CohortTables:
-    """The order of `rows` changes nothing."""
-    cases = pd.DataFrame(sorted(rows, key=lambda row: [row[key] for key in CASE_KEYS]))
-    cases["relevant_voxels"] = cases["relevant_voxels"].astype("Int64")
+TABLE_NAMES = tuple(table.name for table in fields(CohortTables))
+
+
+def summarise_cohort(
+    cases: pd.DataFrame, study: Study, evidence: EvidenceReader = lambda condition: ()
+) -> CohortTables:
+    """`cases` has the columns of `cases.csv` and `BIN_COLUMNS`. Its order changes nothing."""
+    cases = cases.sort_values(list(CASE_KEYS), ignore_index=True)
+    pooled_ece, calibration = _calibration(cases)
+    cases = cases.drop(columns=list(BIN_COLUMNS))
+    summary, decisions = summary_table(cases, study), {}
+    if study.decisions != NONE:
+        folds = _folds(cases) if study.decisions == FULL else None
+        names = [condition.name for condition in study.conditions]
+        decisions = deferral_tables(evidence, names, study.budgets, folds)
+        if not decisions["deferral"].empty:
+            varied = decisions[SENSITIVITY]
+            decisions[SENSITIVITY] = sensitivity_table(varied, decisions["deferral"], summary)
+        decisions["failure_correlations"], decisions["failure_contrasts"] = failure_tables(cases)
+        decisions["warning"] = warning_table(cases, study.failed_below)
+    return CohortTables(
+        cases=cases,
+        summary=summary,
+        pooled_ece=pooled_ece,
+        calibration=calibration,
+        paired=paired_table(cases, study.convention),
+        mirroring=mirroring_table(cases, study.convention),
+        change=change_table(cases),
+        rise=rise_table(cases),
+        robustness=robustness_table(cases, study.conditions),
+        folds=fold_table(cases, study.convention),
+        **decisions,
+    )
+
+
+def _calibration(cases: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     pooled, bins = [], []
-    for cell, group in cases.groupby(list(CELL_KEYS)):
+    for cell, group in cases[[*CELL_KEYS, "patient", "ece", *BIN_COLUMNS]].groupby(list(CELL_KEYS)):
         keys = dict(zip(CELL_KEYS, cell, strict=True))
-        totals = np.apply_along_axis(math.fsum, 0, np.stack(group[BIN_TOTALS].to_list()))
+        totals = np.reshape([math.fsum(group[name]) for name in BIN_COLUMNS], (len(BIN_ROWS), -1))
         scored = group[group["ece"].notna()]
         counts = {"n": len(scored), "patients": scored["patient"].nunique()}
         pooled.append({**keys, **counts, "ece": calibration_error(totals)})
         bins += [
             {**keys, "bin_low": index / BINS, "bin_high": (index + 1) / BINS, "voxels": int(voxels)}
             | {"confidence": confidence / voxels, "accuracy": correct / voxels}
-            for index, (voxels, confidence, correct) in enumerate(totals.T)
+            for index, (voxels, confidence, correct) in enumerate(totals.T, start=FIRST_BIN)
             if voxels
         ]
-    cases = cases.drop(columns=BIN_TOTALS)
-    return CohortTables(
-        cases=cases,
-        summary=summary_table(cases),
-        pooled_ece=pd.DataFrame(pooled),
-        calibration=pd.DataFrame(bins),
-        paired=paired_table(cases),
-        mirroring=mirroring_table(cases),
-        change=change_table(cases),
-        rise=rise_table(cases),
-    )
+    return pd.DataFrame(pooled), pd.DataFrame(bins)
+
+
+def _folds(cases: pd.DataFrame) -> dict[str, int] | None:
+    clean = cases[cases["condition"] == CLEAN.name]
+    label_free = clean.groupby("patient")[["uncertainty_near_prediction", "predicted_volume_mm3"]]
+    return patient_folds({row[0]: row[1:] for row in label_free.sum().itertuples()})

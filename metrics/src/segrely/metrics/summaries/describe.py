@@ -1,7 +1,8 @@
-"""Mean, median, SD and intervals of every metric."""
+"""Mean, median, SD and intervals of many cells of a table."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,68 +10,97 @@ import pandas as pd
 
 from segrely.core.regions import REGIONS
 from segrely.core.volume import Array
-from segrely.metrics.statistics.bootstrap import mean_interval, median_interval
-from segrely.schemas.results import INFORMATION_METRICS, METRICS
+from segrely.metrics.statistics.bootstrap import Sample, mean_intervals, median_interval
 
 # The "region" that takes the values of all three together.
 ALL_REGIONS = "all"
-ALL_CASES, REFERENCE_PRESENT = "all", "reference_present"
-ABOVE_CHANCE = {f"{name}_above_chance": name for name in ("auroc", "auroc_disagreement")}
+# With fewer patients, or more skew than Cochran's rule allows, an interval is too narrow.
+SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW = 100, 25
+_CELLS_AT_ONCE = 64
 
 
-def by_region(rows: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    for region in REGIONS:
-        yield region, rows[rows["region"] == region]
-    yield ALL_REGIONS, rows
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """Some rows of one column. Cells share their arrays, so that they take no memory."""
+
+    keys: Mapping[str, Any]
+    column: Array
+    patients: Array
+    rows: Array
+
+    def sample(self) -> Sample:
+        """The values that are not NaN, and their patients."""
+        defined = self.rows[~np.isnan(self.column[self.rows])]
+        return self.column[defined], self.patients[defined]
+
+    def patient_means(self) -> Array:
+        """A patient's repeat scans are one observation."""
+        values, patients = self.sample()
+        index = np.unique(patients, return_inverse=True)[1]
+        return np.bincount(index, values) / np.bincount(index)
 
 
-def offered(cases: pd.DataFrame, predictor: str, metrics: Sequence[str]) -> list[str]:
-    """Without those of mutual information, unless the predictor has its map."""
-    values = cases["mutual_information"].to_numpy(float)
-    has_map = not np.isnan(values[(cases["predictor"] == predictor).to_numpy()]).all()
-    return [metric for metric in metrics if has_map or metric not in INFORMATION_METRICS]
+def described(cells: Iterable[Cell]) -> pd.DataFrame:
+    """A row for each cell, in their order."""
+    listed = list(cells)
+    rows = [{**cell.keys, **_moments(*cell.sample())} for cell in listed]
+    # Cells with equally many patients share their resamples.
+    order = sorted(range(len(rows)), key=lambda number: rows[number]["patients"])
+    for first in range(0, len(order), _CELLS_AT_ONCE):
+        batch = order[first : first + _CELLS_AT_ONCE]
+        samples = [listed[number].sample() for number in batch]
+        for number, sample, ends in zip(batch, samples, mean_intervals(samples), strict=True):
+            row = rows[number]
+            row["mean_low"], row["mean_high"] = ends
+            if row.get("region") != ALL_REGIONS:
+                row["median_low"], row["median_high"] = median_interval(*sample)
+    return pd.DataFrame(rows)
 
 
-def describe(values: Array, patients: Array) -> dict[str, Any]:
-    """Summarise the values that are not NaN."""
+def by_cell(
+    table: pd.DataFrame, keys: Sequence[str], *, all_regions: bool = True
+) -> Iterator[tuple[dict[str, str], Array]]:
+    """The row numbers of each combination of the keys, for each region and then for all."""
+    region_of = pd.Categorical(table["region"], REGIONS).codes
+    for names, rows in sorted(table.groupby([*keys, *keys[:1]], observed=True).indices.items()):
+        found = dict(zip(keys, names, strict=False))
+        for number, region in enumerate(REGIONS):
+            yield found | {"region": region}, rows[region_of[rows] == number]
+        if all_regions:
+            yield found | {"region": ALL_REGIONS}, rows
+
+
+def patient_numbers(table: pd.DataFrame) -> Array:
+    return np.asarray(pd.factorize(table["patient"])[0])
+
+
+def influences(values: Array, patients: Array, count: int) -> Array:
+    """Each patient's part in the error of the mean. Their squares add up to its variance."""
     defined = ~np.isnan(values)
-    values, patients = values[defined], patients[defined]
-    mean_low, mean_high = mean_interval(values, patients)
-    median_low, median_high = median_interval(values, patients)
-    return {
-        "n": values.size,
-        "patients": np.unique(patients).size,
-        "mean": math.fsum(values) / values.size if values.size else math.nan,
-        "mean_low": mean_low,
-        "mean_high": mean_high,
-        "sd": float(np.sort(values).std(ddof=1)) if values.size > 1 else math.nan,
-        "median": float(np.median(values)) if values.size else math.nan,
-        "median_low": median_low,
-        "median_high": median_high,
+    centred = np.where(defined, values - math.fsum(values[defined]) / defined.sum(), 0)
+    present = np.unique(patients[defined]).size
+    scale = math.sqrt(present / (present - 1)) if present > 1 else math.nan
+    parts: Array = np.bincount(patients, centred, count) / defined.sum() * scale
+    return parts
+
+
+def _moments(values: Array, patients: Array) -> dict[str, Any]:
+    found, index = np.unique(patients, return_inverse=True)
+    row: dict[str, Any] = {"n": values.size, "patients": found.size}
+    row |= dict.fromkeys(("mean", "mean_low", "mean_high", "sd", "se"), math.nan)
+    row |= dict.fromkeys(("median", "median_low", "median_high"), math.nan) | {"rough": True}
+    if not values.size:
+        return row
+    ranked, mean = np.sort(values), math.fsum(values.tolist()) / values.size
+    row |= {
+        "mean": mean,
+        "median": float(ranked[(values.size - 1) // 2 :][: 2 - values.size % 2].mean()),
     }
-
-
-def summary_table(cases: pd.DataFrame) -> pd.DataFrame:
-    """One row per predictor, condition, region, subset and metric."""
-    cases = cases.assign(
-        **{
-            share: (cases[name] > 0.5).astype(float).where(cases[name].notna())
-            for share, name in ABOVE_CHANCE.items()
-        }
-    )
-    table = []
-    for (predictor, condition), sample_rows in cases.groupby(["predictor", "condition"]):
-        for region, rows in by_region(sample_rows):
-            patients = pd.factorize(rows["patient"])[0]
-            present = (rows["reference_volume_mm3"] > 0).to_numpy()
-            keys = {"predictor": predictor, "condition": condition, "region": region}
-            for metric in offered(cases, predictor, (*METRICS, *ABOVE_CHANCE)):
-                values = rows[metric].to_numpy(float)
-                summary = describe(values, patients)
-                table.append({**keys, "subset": ALL_CASES, "metric": metric, **summary})
-                if region == ALL_REGIONS:
-                    continue
-                if not present.all():
-                    summary = describe(values[present], patients[present])
-                table.append({**keys, "subset": REFERENCE_PRESENT, "metric": metric, **summary})
-    return pd.DataFrame(table)
+    if values.size > 1:
+        squares, cubes = (float(((ranked - mean) ** power).sum()) for power in (2, 3))
+        row["sd"] = math.sqrt(squares / (values.size - 1))
+        parts = influences(values, index, found.size)
+        row["se"] = math.sqrt(np.sort(parts * parts).sum())
+        skew_squared = values.size * (cubes / squares) ** 2 / squares if squares > 1e-100 else 0
+        row["rough"] = found.size < max(SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW * skew_squared)
+    return row

@@ -1,60 +1,71 @@
-"""Predictors against each other, case by case."""
+"""Predictors or models against each other, case by case."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import pandas as pd
 
-from segrely.core.regions import REGIONS
 from segrely.metrics.statistics.significance import holm, wilcoxon_p
-from segrely.metrics.summaries.describe import by_region, describe
+from segrely.metrics.summaries.describe import Cell, by_cell, described, patient_numbers
+from segrely.schemas.metrics import direction, of_convention
 from segrely.schemas.predictors import ENSEMBLE, MIRRORED, SINGLE
 
-# +1 where higher is better.
-PAIRED_METRICS = {"dice": 1, "nsd_1": 1, "hd95": -1, "ece": -1, "auroc": 1, "aurc": -1}
-ABLATION_METRICS = ("dice", "nsd_1", "hd95", "f1", "ece", "auroc")
+PAIRED_METRICS = ("dice", "nsd_1", "nsd", "hd95", "ece", "auroc", "aurc")
+ABLATION_METRICS = ("dice", "nsd_1", "nsd", "hd95", "f1", "ece", "auroc")
 
 
-def paired_table(cases: pd.DataFrame) -> pd.DataFrame:
-    """Ensemble minus single, per condition, region and metric. Empty without both predictors."""
-    if not {SINGLE, ENSEMBLE} <= set(cases["predictor"]):
+def differences(
+    first: pd.DataFrame, second: pd.DataFrame, on: Sequence[str], metrics: Sequence[str]
+) -> pd.DataFrame:
+    """First minus second, for the rows that agree in `on`, with the first's keys."""
+    keys = ["predictor", "condition", "region", "case", "patient"]
+    pairs = first[[*keys, *metrics]].merge(second[[*on, *metrics]], on=on, suffixes=("", " second"))
+    return pairs[keys].assign(**{m: pairs[m] - pairs[f"{m} second"] for m in metrics})
+
+
+def cells_of(
+    table: pd.DataFrame, keys: Sequence[str], metrics: Sequence[str], *, all_regions: bool
+) -> list[Cell]:
+    columns = {metric: table[metric].to_numpy(float) for metric in metrics}
+    patients = patient_numbers(table)
+    return [
+        Cell(found | {"metric": metric}, column, patients, rows)
+        for found, rows in by_cell(table, keys, all_regions=all_regions)
+        for metric, column in columns.items()
+    ]
+
+
+def tested_differences(first: pd.DataFrame, second: pd.DataFrame, convention: str) -> pd.DataFrame:
+    """First minus second, per condition, region and metric, without Holm's correction."""
+    metrics = of_convention(convention, PAIRED_METRICS)
+    table = differences(first, second, ["condition", "region", "case"], metrics)
+    cells = cells_of(table, ["condition"], metrics, all_regions=False)
+    gains = [cell.patient_means() * direction(cell.keys["metric"]) for cell in cells]
+    return described(cells).assign(
+        dropped=[int(np.isnan(cell.column[cell.rows]).sum()) for cell in cells],
+        wins=[int((gain > 0).sum()) for gain in gains],
+        losses=[int((gain < 0).sum()) for gain in gains],
+        p=[wilcoxon_p(gain) for gain in gains],
+    )
+
+
+def with_holm(tests: pd.DataFrame) -> pd.DataFrame:
+    adjusted = tests.groupby("condition")["p"].transform(lambda p: holm(p.to_numpy()))
+    return tests.assign(p_holm=adjusted)
+
+
+def paired_table(cases: pd.DataFrame, convention: str) -> pd.DataFrame:
+    """Ensemble minus single. Empty without both predictors."""
+    ensemble, single = (cases[cases["predictor"] == name] for name in (ENSEMBLE, SINGLE))
+    if ensemble.empty or single.empty:
         return pd.DataFrame()
-    values = cases.set_index(["predictor", "condition", "region", "patient", "case"]).sort_index()
-    values = values[list(PAIRED_METRICS)]
-    differences = values.loc[ENSEMBLE] - values.loc[SINGLE]
-    table = []
-    for condition in differences.index.unique("condition"):
-        for region in REGIONS:
-            for metric, direction in PAIRED_METRICS.items():
-                pairs = differences.loc[(condition, region), metric]
-                # A patient's repeat scans are one observation.
-                per_patient = pairs.groupby("patient").mean().dropna().to_numpy()
-                table.append(
-                    {
-                        "condition": condition,
-                        "region": region,
-                        "metric": metric,
-                        **describe(pairs.to_numpy(float), pairs.index.codes[0]),
-                        "dropped": int(pairs.isna().sum()),
-                        "wins": int((per_patient * direction > 0).sum()),
-                        "losses": int((per_patient * direction < 0).sum()),
-                        "p": wilcoxon_p(per_patient),
-                    }
-                )
-    paired = pd.DataFrame(table)
-    paired["p_holm"] = paired.groupby("condition")["p"].transform(lambda p: holm(p.to_numpy()))
-    return paired
+    return with_holm(tested_differences(ensemble, single, convention))
 
 
-def mirroring_table(cases: pd.DataFrame) -> pd.DataFrame:
+def mirroring_table(cases: pd.DataFrame, convention: str) -> pd.DataFrame:
     """Mirroring on minus off, for each predictor that ran both ways. The protocol has no test."""
-    keys = ["predictor", "condition", "region", "case"]
+    metrics = of_convention(convention, ABLATION_METRICS)
     mirrored = cases[cases["predictor"].str.endswith(MIRRORED)]
     mirrored = mirrored.assign(predictor=mirrored["predictor"].str.removesuffix(MIRRORED))
-    pairs = cases.merge(mirrored[[*keys, *ABLATION_METRICS]], on=keys, suffixes=("", "_on"))
-    return pd.DataFrame(
-        {"predictor": predictor, "condition": condition, "region": region, "metric": metric}
-        | describe(
-            (rows[f"{metric}_on"] - rows[metric]).to_numpy(float), pd.factorize(rows["patient"])[0]
-        )
-        for (predictor, condition), sample_rows in pairs.groupby(["predictor", "condition"])
-        for region, rows in by_region(sample_rows)
-        for metric in ABLATION_METRICS
-    )
+    table = differences(mirrored, cases, ["predictor", "condition", "region", "case"], metrics)
+    return described(cells_of(table, ["predictor", "condition"], metrics, all_regions=True))

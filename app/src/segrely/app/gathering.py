@@ -1,0 +1,84 @@
+"""From the stored cases to the tables of the cohort."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from sys import intern
+
+import numpy as np
+import pandas as pd
+
+from segrely.app.case_scoring import LEADERBOARD_NUMBERS, ROW_NAMES, ROW_NUMBERS, SCORES
+from segrely.app.case_store import CaseStore, StoredCase
+from segrely.app.scoring.mask_pairs import warn_of_labels, warn_of_spacing
+from segrely.core.schemes import Scheme
+from segrely.metrics.decisions.deferral import CaseEvidence
+from segrely.metrics.summaries.cohort import CohortTables, summarise_cohort
+from segrely.report.exhibits import Exhibit, Slice, worth_keeping
+from segrely.schemas.documents import FORMAT_VERSION
+from segrely.schemas.metrics import LESION_COUNTS
+from segrely.schemas.prepared import Strength
+from segrely.schemas.study import Study
+
+_COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_components")
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    tables: CohortTables
+    exhibits: list[Exhibit]
+    strengths: dict[str, list[Strength]]
+
+
+def gather(
+    store: CaseStore, cases: Sequence[StoredCase], study: Study, source: Path, scheme: Scheme
+) -> Gathered:
+    """`source` and `scheme` are those of the predictions, for a warning about their labels."""
+    cases = sorted(cases, key=lambda case: case.info.case)
+    names, numbers, leaderboard = [], [], []
+    exhibits: list[Exhibit] = []
+    strengths = defaultdict(list)
+    overlaps, has_warned = np.zeros((3, 3), int), False
+    for case in cases:
+        found = store.read(case.key, SCORES)
+        names += [tuple(map(intern, row)) for row in found["names"]]
+        numbers.append(found["numbers"])
+        leaderboard += [[case.info.case, *row] for row in found["leaderboard"]]
+        own = [
+            Exhibit(**{**each, "picture": Slice(**each["picture"])}) for each in found["exhibits"]
+        ]
+        exhibits = worth_keeping(exhibits + own)
+        for condition, strength in found["strengths"].items():
+            strengths[condition].append(Strength(**strength))
+        overlaps += found["label_overlaps"]
+        has_warned = has_warned or warn_of_spacing(
+            case.info.case, found["spacing_mm"], study.convention
+        )
+    warn_of_labels(source, overlaps, scheme)
+    facts = pd.DataFrame({**asdict(c.info), "seen_in_training": c.seen_in_training} for c in cases)
+    parts = [
+        facts.loc[facts.index.repeat([len(each) for each in numbers])].reset_index(drop=True),
+        pd.DataFrame(names, columns=ROW_NAMES),
+        pd.DataFrame(np.vstack(numbers), columns=ROW_NUMBERS, copy=False),
+    ]
+    del names, numbers
+    table = pd.concat(parts, axis=1).astype(dict.fromkeys(_COUNTS, "Int64"))
+    del parts
+    table = table.assign(convention=study.convention, format_version=FORMAT_VERSION)
+    tables = summarise_cohort(table, study, partial(_evidence, store, cases))
+    columns = ["case", "predictor", "region", *LEADERBOARD_NUMBERS]
+    tables = replace(tables, leaderboard=pd.DataFrame(leaderboard, columns=columns))
+    return Gathered(tables, exhibits, dict(strengths))
+
+
+def _evidence(
+    store: CaseStore, cases: Sequence[StoredCase], condition: str
+) -> Iterator[CaseEvidence]:
+    for case in sorted(cases, key=lambda case: case.info.patient):
+        by_cell = {}
+        for place, found in store.read(case.key, condition).items():
+            predictor, region = place.split()
+            by_cell[predictor, region] = {tuple(key.split()): each for key, each in found.items()}
+        yield case.info.patient, by_cell

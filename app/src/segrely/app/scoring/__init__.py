@@ -1,0 +1,1 @@
+"""The `score` command: masks against references, as two files or two folders."""

@@ -1,0 +1,195 @@
+"""A folder of masks against a folder of references."""
+
+import logging
+import math
+import multiprocessing
+import re
+import statistics
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segrely.app.scoring.mask_pairs import Scoring, is_unreadable, warn_of_labels, warn_of_spacing
+from segrely.app.scoring.pairing import pair_files
+from segrely.app.scoring.qu_files import ENDINGS, qu_brats_scores
+from segrely.core.cases import find_references
+from segrely.core.errors import InputError, raise_together
+from segrely.core.nifti import nifti_stem
+from segrely.core.progress import Progress
+from segrely.core.regions import REGIONS
+from segrely.core.schemes import Scheme
+from segrely.core.volume import Array, Spacing
+from segrely.core.walking import files_under
+from segrely.core.workers import usable_cpus, worker_count
+from segrely.metrics.scores.relabelling import label_overlaps
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE, scores_for_tables
+from segrely.schemas.cohort import read_cohort, read_site
+from segrely.schemas.tables import write_table
+
+_NO_MASK = rf"(?i).*({'|'.join(ENDINGS.values())}|[-_](t1[nc]?|t1ce|t2[wf]?|flair|brain_?mask))"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    case: str
+    reference: Path
+    prediction: Path | None
+    population: str
+    scoring: Scoring
+
+
+@dataclass(frozen=True)
+class _Scored:
+    rows: list[dict[str, Any]]
+    spacing_mm: Spacing
+    schemes: list[Scheme]
+    overlaps: Array = field(default_factory=lambda: np.zeros((3, 3), int))
+
+
+def score_folders(
+    references: Path, predictions: Path, scoring: Scoring, *, out: Path | None, workers: int | None
+) -> dict[str, Any]:
+    """The summary, with the rows of the table under `cases`."""
+    if out and (out.is_dir() or out.suffix.lower() != ".csv"):
+        raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
+    jobs, unpaired = _jobs(references, predictions, scoring)
+    outcomes = list(_run(jobs, workers))
+    raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
+    scored = [each for each in outcomes if isinstance(each, _Scored)]
+    for side, name in enumerate(("references", "predictions")):
+        used = Counter(each.schemes[side].name for each in scored if len(each.schemes) > side)
+        log.info(
+            "Label schemes of the %s: %s", name, ", ".join(f"{s} ({n})" for s, n in used.items())
+        )
+    if read := [each for each in scored if len(each.schemes) > 1]:
+        warn_of_labels(predictions, np.sum([e.overlaps for e in read], axis=0), read[0].schemes[1])
+    for job, each in zip(jobs, scored, strict=True):
+        if warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
+            break
+    rows = [row for each in scored for row in each.rows]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    rows = [{column: row.get(column, math.nan) for column in columns} for row in rows]
+    if out:
+        write_table(out, columns, rows)
+    statuses = Counter(each.rows[0]["status"] for each in scored)
+    return {
+        "convention": scoring.convention,
+        "n": len(jobs),
+        MISSING: statuses[MISSING],
+        UNREADABLE: statuses[UNREADABLE],
+        "unpaired": len(unpaired),
+        "summary": {r: _summary([row for row in rows if row["region"] == r]) for r in REGIONS},
+        "cases": rows,
+    }
+
+
+def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
+    paths = {case.name: case.reference for case in find_references(references)}
+    masks = [
+        path
+        for path in files_under(predictions)
+        if (stem := nifti_stem(path.name))
+        and not re.fullmatch(_NO_MASK, stem)
+        and path.relative_to(predictions).parts[0] != "maps"
+    ]
+    paired, unpaired = pair_files(paths, masks)
+    if not paired:
+        raise InputError(
+            predictions,
+            f"no mask in it is named after a reference of {references}.",
+            f"Name each after its case, such as {min(paths)}.nii.gz.",
+        )
+    if unpaired:
+        log.warning("Not scored, as no reference fits: %s", _listed([p.name for p in unpaired]))
+    if missing := sorted(paths.keys() - paired.keys()):
+        log.warning("Scored as complete failures, as they have no prediction: %s", _listed(missing))
+    scoring = replace(scoring, scheme=scoring.scheme or read_site(references).scheme)
+    jobs = [
+        _Job(i.case, paths[i.case], paired.get(i.case), scoring.population or i.population, scoring)
+        for i in read_cohort([references], list(paths))
+    ]
+    return jobs, unpaired
+
+
+def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
+    """In order. Scoring is many short NumPy calls, so threads would queue for Python."""
+    count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
+    pool: Executor
+    if count > 1 and sys.platform == "linux" and threading.active_count() == 1:
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
+    else:
+        pool = ThreadPoolExecutor(count)
+    try:
+        with Progress("Scoring", len(jobs), "cases") as progress:
+            yield from progress.counting(pool.map(_scored_or_refused, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _scored_or_refused(job: _Job) -> _Scored | InputError:
+    try:
+        return _scored(job)
+    except InputError as problem:
+        return problem
+
+
+def _scored(job: _Job) -> _Scored:
+    reference, scheme = job.scoring.read_reference(job.reference)
+    scored = _Scored([], reference.grid.spacing_mm, [scheme])
+    labels: Array | str = MISSING
+    filtered: dict[str, dict[str, float]] = {}
+    if job.prediction:
+        try:
+            mask, scheme = job.scoring.read_prediction(
+                job.prediction, job.reference, reference.grid
+            )
+        except InputError as error:
+            if not is_unreadable(error):
+                raise
+            log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
+            labels = UNREADABLE
+        else:
+            labels, overlaps = mask.stored, label_overlaps(reference.stored, mask.stored)
+            scored = replace(scored, schemes=[*scored.schemes, scheme], overlaps=overlaps)
+            filtered = qu_brats_scores(job.reference, reference, job.prediction, mask)
+    by_region = scores_for_tables(
+        reference.stored,
+        labels,
+        spacing_mm=reference.grid.spacing_mm,
+        convention=job.scoring.convention,
+        population=job.population,
+    )
+    files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
+    rows = [
+        {"case": job.case, "region": region, "status": scores["status"], **scores}
+        | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
+        for region, scores in by_region.items()
+    ]
+    return replace(scored, rows=rows)
+
+
+def _summary(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    summary = {}
+    for name, first in rows[0].items():
+        if isinstance(first, int | float) and name != "format_version":
+            values = [row[name] for row in rows if not math.isnan(row[name])]
+            summary[name] = {
+                "n": len(values),
+                "mean": statistics.fmean(values) if values else math.nan,
+                "sd": statistics.stdev(values) if len(values) > 1 else math.nan,
+                "median": statistics.median(values) if values else math.nan,
+            }
+    return summary
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

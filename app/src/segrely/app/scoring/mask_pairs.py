@@ -1,0 +1,107 @@
+"""One mask file against another."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from segrely.app.scoring.qu_files import qu_brats_scores
+from segrely.core.cases import population_of
+from segrely.core.errors import InputError
+from segrely.core.labels import read_labels
+from segrely.core.nifti import read_occupied
+from segrely.core.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
+from segrely.core.volume import Array, Grid, Volume, require_same_grid
+from segrely.metrics.scores.conventions import CONVENTIONS
+from segrely.metrics.scores.lesions import LESION_RULES
+from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
+from segrely.metrics.scores.segmentation import ByRegion, segmentation_scores
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The options of `score`. None is inferred."""
+
+    convention: str
+    population: str | None
+    scheme: Scheme | None
+    pred_scheme: Scheme | None
+
+    def __post_init__(self) -> None:
+        for name, known in (("convention", CONVENTIONS), ("population", LESION_RULES)):
+            if getattr(self, name) not in (None, *known):
+                cause = f"{getattr(self, name)!r} is unknown."
+                raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
+
+    def read_reference(self, path: Path) -> tuple[Volume, Scheme]:
+        return read_labels(path, _candidates(path, self.scheme), option="--scheme")
+
+    def read_prediction(self, path: Path, reference: Path, grid: Grid) -> tuple[Volume, Scheme]:
+        candidates = _candidates(path, self.pred_scheme)
+        if self.pred_scheme is None and candidates == (BRATS2021,):
+            candidates += (BRATS2023,)  # What `segrely predict` writes, under the case's own name.
+        prediction, scheme = read_labels(path, candidates, option="--pred-scheme")
+        require_same_grid(path, prediction.grid, reference, grid)
+        return prediction, scheme
+
+
+def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
+    reference, scheme = scoring.read_reference(reference_path)
+    prediction, pred_scheme = scoring.read_prediction(
+        prediction_path, reference_path, reference.grid
+    )
+    population = scoring.population or population_of(reference_path.name)
+    log.info("Label schemes: reference %s, prediction %s", scheme.name, pred_scheme.name)
+    warn_of_labels(
+        prediction_path, label_overlaps(reference.stored, prediction.stored), pred_scheme
+    )
+    warn_of_spacing(reference_path, reference.grid.spacing_mm, scoring.convention)
+    scores = segmentation_scores(
+        reference.stored,
+        prediction.stored,
+        spacing_mm=reference.grid.spacing_mm,
+        convention=scoring.convention,
+        population=population,
+    )
+    filtered = qu_brats_scores(reference_path, reference, prediction_path, prediction)
+    return {
+        region: {**values, **filtered.get(region, {}), "population": population}
+        for region, values in scores.items()
+    }
+
+
+def is_unreadable(error: InputError) -> bool:
+    """Whether the error is about a damaged file, and not one with the wrong grid or values."""
+    try:
+        read_occupied(Path(error.source))
+    except InputError:
+        return True
+    return False
+
+
+def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
+    if hint := relabelling_hint(overlaps, scheme):
+        log.warning("%s: %s", source, hint)
+
+
+def warn_of_spacing(source: Path | str, spacing_mm: tuple[float, ...], convention: str) -> bool:
+    """Returns whether it warned."""
+    voxel = "×".join(f"{step:g}" for step in spacing_mm)
+    if convention == "leaderboard" and any(abs(step - 1) > 1e-3 for step in spacing_mm):
+        quirk = "measures whole regions in voxels, and lesions with the spacing reversed"
+    elif convention == "paper" and abs(spacing_mm[0] - spacing_mm[2]) > 1e-3:
+        quirk = "measures lesions with the spacing reversed"
+    else:
+        return False
+    log.warning(
+        "%s: its voxels are %s mm, not 1 mm. Like the official package, the convention %s %s. "
+        "For millimetres, use brats2023.",
+        *(source, voxel, convention, quirk),
+    )
+    return True
+
+
+def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
+    """Where the name tells no edition, a 4 without a 3 is all that speaks against brats2023."""
+    return (declared,) if declared else schemes_of_edition(path) or (BRATS2023, BRATS2021)

@@ -1,0 +1,41 @@
+"""HD95 and NSD between two surfaces, in each of their definitions."""
+
+import math
+
+from segrely.core.volume import Spacing
+from segrely.metrics.scores.nearest import Direction, covering_distances
+from segrely.metrics.scores.surfaces import Surface
+
+PERCENTILE = 0.95
+# So that a share of exactly 95% counts as reached, in whichever order the areas were added.
+_ROUNDING = 1 - 1e-11
+
+
+class SurfaceDistances:
+    """Neither surface may be empty. Ask for NSD first: HD95 goes on from its search."""
+
+    def __init__(self, first: Surface, second: Surface, spacing_mm: Spacing) -> None:
+        self._both = Direction(first, second, spacing_mm), Direction(second, first, spacing_mm)
+        self._totals = [float(direction.weights.sum()) for direction in self._both]
+
+    def directed_hd95(self) -> float:
+        """The larger of the two distances that cover 95% of a surface's weight."""
+        return max(
+            covering_distances([direction], [PERCENTILE * _ROUNDING * total])[0]
+            for direction, total in zip(self._both, self._totals, strict=True)
+        )
+
+    def pooled_hd95(self) -> float:
+        """The interpolated percentile of both directions' distances, each of weight 1."""
+        between, below = math.modf(PERCENTILE * (sum(self._totals) - 1))
+        low, high = covering_distances(self._both, [below + 1, below + 2])
+        return low + (high - low) * between
+
+    def pooled_nsd(self, tolerance_mm: float) -> float:
+        """The share of both surfaces' weight that lies within the tolerance of the other."""
+        return sum(each.weight_within(tolerance_mm) for each in self._both) / sum(self._totals)
+
+    def balanced_nsd(self, tolerance_mm: float) -> float:
+        """The mean of each surface's share."""
+        pairs = zip(self._both, self._totals, strict=True)
+        return sum(each.weight_within(tolerance_mm) / total for each, total in pairs) / 2

@@ -1,0 +1,46 @@
+"""Noticing that a prediction numbers its tissues in another order than declared."""
+
+import itertools
+from statistics import fmean
+
+import numpy as np
+
+from segrely.core.boxes import bounding_box
+from segrely.core.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS
+from segrely.core.schemes import Scheme
+from segrely.core.volume import Array
+
+_TISSUES = {CORE: "core", OEDEMA: "oedema", ENHANCING: "enhancing"}
+# In mean Dice over the regions, within the voxels that both masks call tumour.
+_LEAST_GAIN, _LEAST_FIT = 0.1, 0.8
+
+
+def label_overlaps(reference: Array, prediction: Array) -> Array:
+    """The voxels of each (reference, predicted) pair of the labels 1 to 3. Cases add up."""
+    box = bounding_box(reference)
+    pairs = reference[box].astype(np.uint8) * np.uint8(4) + prediction[box]
+    return np.array([[np.count_nonzero(pairs == 4 * a + b) for b in _TISSUES] for a in _TISSUES])
+
+
+def relabelling_hint(overlaps: Array, scheme: Scheme) -> str | None:
+    """A warning, if another assignment of the prediction's labels fits far better."""
+    cells = list(zip(itertools.product(_TISSUES, repeat=2), overlaps.ravel().tolist(), strict=True))
+
+    def fit(meanings: tuple[int, ...]) -> float:
+        dice = []
+        for labels in REGION_LABELS.values():
+            sides = [((a in labels) + (meanings[b - 1] in labels), n) for (a, b), n in cells]
+            total = sum(count * n for count, n in sides)
+            dice.append(2 * sum(n for count, n in sides if count == 2) / total if total else 1.0)
+        return fmean(dice)
+
+    declared, best = fit(tuple(_TISSUES)), max(itertools.permutations(_TISSUES), key=fit)
+    if fit(best) < max(declared + _LEAST_GAIN, _LEAST_FIT):
+        return None
+    meanings = sorted((best[label - 1], value) for value, label in scheme.meaning.items() if label)
+    spelled = ",".join(f"{_TISSUES[label]}={value}" for label, value in meanings)
+    return (
+        f"another assignment of the predicted labels fits far better than {scheme.name}: where "
+        f"both masks have tumour, mean Dice would be {fit(best):.2f} and not {declared:.2f}. "
+        f"If the model numbers its labels so, give --pred-scheme {spelled}."
+    )

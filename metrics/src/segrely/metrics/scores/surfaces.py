@@ -1,0 +1,90 @@
+"""The two kinds of surface, as points with weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from segrely.core.volume import Array, Mask, Spacing
+from segrely.metrics.scores.surface_elements import element_areas
+
+# For each corner code, the step from the corner to one of the mask's voxels there, as (k, j, i).
+_TO_A_VOXEL = np.array(
+    [[-(max(code.bit_length() - 1, 0) >> axis & 1) for code in range(256)] for axis in range(3)],
+    np.int32,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    """`points` is (3, n), as (k, j, i): the order of a NIfTI file's memory."""
+
+    points: Array
+    weights: Array
+    # Of surface elements only.
+    codes: Array | None = None
+
+    def read(self, volume: Array) -> Array:
+        """The volume's value in a voxel of the mask at each point.
+
+        All voxels at a point are 26-connected, so with component numbers any of them will do.
+        """
+        voxels = self.points if self.codes is None else self.points + _TO_A_VOXEL[:, self.codes]
+        values: Array = volume.T[*voxels]
+        return values
+
+    def part(self, indices: Array) -> "Surface":
+        return Surface(self.points.take(indices, axis=1), self.weights[indices])
+
+
+class SurfaceParts:
+    """A surface split by its mask's component numbers."""
+
+    def __init__(self, surface: Surface, components: Array) -> None:
+        numbers = surface.read(components)
+        self._surface, self._order = surface, np.argsort(numbers, kind="stable")
+        self._ends = np.cumsum(np.bincount(numbers))
+
+    def of(self, numbers: Sequence[int]) -> Surface:
+        runs = [self._order[self._ends[number - 1] : self._ends[number]] for number in numbers]
+        return self._surface.part(np.concatenate(runs))
+
+
+def voxel_surface(mask: Mask) -> Surface:
+    """The voxels with a face neighbour outside the mask or the image."""
+    flat, shape = _padded(mask)
+    row, plane = shape[2], shape[1] * shape[2]
+    centre = flat[plane:-plane]
+    inner = centre.copy()
+    for step in (1, -1, row, -row, plane, -plane):
+        inner &= flat[plane + step : flat.size - plane + step]
+    points = _unravelled(np.flatnonzero(centre ^ inner), shape)
+    points[1:] -= 1
+    return Surface(points, np.ones(points.shape[1]))
+
+
+def element_surface(mask: Mask, spacing_mm: Spacing) -> Surface:
+    """The voxel corners where inside and outside meet, weighted by their area in mm²."""
+    flat, shape = _padded(mask)
+    codes = flat.view(np.uint8)
+    for step, weight in ((1, 16), (shape[2], 4), (shape[1] * shape[2], 2)):
+        shifted = codes[:-step] * np.uint8(weight)
+        codes = np.add(shifted, codes[step:], out=shifted)
+    # Adding one turns the codes of no voxel and of all eight into 1 and 0.
+    places = np.flatnonzero(codes + np.uint8(1) > 1)
+    codes = codes[places]
+    return Surface(_unravelled(places, shape), element_areas(spacing_mm)[codes], codes)
+
+
+def _padded(mask: Mask) -> tuple[Mask, tuple[int, ...]]:
+    """Flat, so that a neighbour is one contiguous shift away."""
+    padded = np.zeros([length + 2 for length in mask.T.shape], bool)
+    padded[1:-1, 1:-1, 1:-1] = mask.T
+    return padded.ravel(), padded.shape
+
+
+def _unravelled(places: Array, shape: tuple[int, ...]) -> Array:
+    places = places.astype(np.int32)
+    rows = places // shape[2]
+    planes = rows // shape[1]
+    return np.stack([planes, rows - planes * shape[1], places - rows * shape[2]])

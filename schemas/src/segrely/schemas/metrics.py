@@ -1,0 +1,65 @@
+"""The names of the scores, in the groups that tables and results are made of."""
+
+LESION_COUNTS = tuple(f"{o}_{size}" for o in ("tp", "fn") for size in ("small", "medium", "large"))
+MASK_METRICS = (
+    *("dice", "hd95", "nsd_1", "nsd_0.5", "nsd", "lesion_dice", "lesion_hd95", "lesion_nsd"),
+    *("tp", "fp", "fn", "f1", "fp_volume_mm3", *LESION_COUNTS),
+    *("sensitivity", "precision", "volume_error_mm3", "absolute_volume_error_mm3"),
+)
+PROBABILITY_METRICS = (
+    *("ece", "brier", "log_loss", "auroc", "aurc"),
+    *("uncertainty", "uncertainty_near_prediction", "entropy"),
+)
+QU_METRICS = ("qu_score", "qu_dice", "qu_ftp", "qu_ftn", "qu_baseline")
+DISAGREEMENT_METRICS = (
+    *("auroc_disagreement", "aurc_disagreement"),
+    *("disagreement", "disagreement_near_prediction"),
+)
+# Summarised only for predictors that have its map.
+INFORMATION_METRICS = (
+    *("auroc_mutual_information", "aurc_mutual_information"),
+    *("mutual_information", "mutual_information_near_prediction"),
+)
+# The share of errors that review of the headline budget captures, by each signal.
+CAPTURE_METRICS = {"capture": "uncertainty", "capture_disagreement": "disagreement"}
+METRICS = (
+    *(*MASK_METRICS, *PROBABILITY_METRICS, *QU_METRICS),
+    *(*DISAGREEMENT_METRICS, *INFORMATION_METRICS, *CAPTURE_METRICS),
+)
+# Computed from those for the summaries.
+DERIVED_METRICS = (
+    *("dice_unless_both_empty", "hd95_over_50", "multifocal_miss"),
+    *("auroc_above_chance", "auroc_disagreement_above_chance"),
+)
+# Those that are also given for subgroups, and over all regions.
+HEADLINE_METRICS = (
+    *("dice", "dice_unless_both_empty", "hd95", "nsd_1", "nsd"),
+    *("ece", "auroc", "uncertainty", "disagreement"),
+)
+TAIL_MM = 50.0
+
+_OVERLAP_EDGES = (0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1)
+# A bin holds its upper edge. The last also holds all that is larger.
+HISTOGRAM_EDGES = {
+    **dict.fromkeys(("dice", "nsd_1", "nsd"), _OVERLAP_EDGES),
+    "hd95": (0, 1, 2, 3, 5, 10, 20, TAIL_MM, 100, 200, 374),
+    "ece": (0, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3, 0.5, 1),
+    "auroc": (0, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 1),
+}
+HISTOGRAM_BINS = 10
+LOWER_IS_BETTER = ("hd95", "lesion_hd95", "ece", "aurc")
+
+
+def of_convention(convention: str, metrics: tuple[str, ...]) -> tuple[str, ...]:
+    """Without those that the convention does not define."""
+    lacking = {
+        "brats2023": ("nsd", "lesion_nsd"),
+        "leaderboard": ("nsd_1", "nsd_0.5"),
+        "paper": ("nsd",),
+    }
+    return tuple(metric for metric in metrics if metric not in lacking[convention])
+
+
+def direction(metric: str) -> int:
+    """+1 where higher is better."""
+    return -1 if metric in LOWER_IS_BETTER else 1

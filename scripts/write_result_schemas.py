@@ -1,0 +1,166 @@
+#!/usr/bin/env python
+"""Write the JSON Schemas of results.yaml, comparison.yaml and pooled.yaml from their sections."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from segrely.core.regions import REGIONS
+from segrely.metrics.decisions import failures, review, sensitivity, strata, warning
+from segrely.metrics.summaries.outgoing import CHOICES
+from segrely.schemas import conditions, predictors
+from segrely.schemas.cohort import POPULATIONS
+from segrely.schemas.metrics import DERIVED_METRICS, METRICS
+from segrely.schemas.parameters import VARIANTS
+from segrely.schemas.sections import COMPARISON_SECTIONS, REASONS, RESULT_SECTIONS, Section
+from segrely.schemas.study import CONVENTIONS
+
+FOLDER = Path(__file__).parents[1] / "schemas/src/segrely/schemas/json"
+NUMBER = {"type": ["number", "null"]}
+COUNT = {"type": "integer", "minimum": 0}
+COUNT_OR_NULL = {"type": ["integer", "null"], "minimum": 0}
+HASH = {"type": "string", "pattern": "^[0-9a-f]{64}$"}
+
+
+def one_of(*names: object) -> dict[str, Any]:
+    return {"enum": list(dict.fromkeys(names))}
+
+
+def text(pattern: str) -> dict[str, Any]:
+    return {"type": "string", "pattern": pattern}
+
+
+def closed(**properties: Any) -> dict[str, Any]:
+    shape = {"type": "object", "additionalProperties": False, "required": list(properties)}
+    return shape | {"properties": properties}
+
+
+def ref(name: str) -> dict[str, str]:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def listed(items: dict[str, Any], most: int) -> dict[str, Any]:
+    return {"type": "array", "items": items, "maxItems": most}
+
+
+NAMES = {
+    "predictor": text(predictors.PATTERN),
+    "condition": {"anyOf": [text(conditions.PATTERN), {"const": warning.ALL_CONDITIONS}]},
+    "region": one_of(*REGIONS, "all"),
+    "metric": one_of(*METRICS, *DERIVED_METRICS),
+    "population": one_of(*POPULATIONS),
+    "group": {"type": "string", "maxLength": 60, "description": "One of the study's groups."},
+    "kind": one_of(*conditions.KINDS, "all"),
+    "domain": one_of(review.RELEVANT, review.NEAR_PREDICTION),
+    "scope": one_of(review.EACH_CASE, review.SITE),
+    "unit": one_of(*sensitivity.SETTINGS["unit"]),
+    "policy": one_of(review.RAW, review.AWARE, review.LEARNED, review.RANDOM, review.ORACLE),
+    "signal": one_of(*warning.SIGNAL_COLUMNS, "mutual_information", "none"),
+    "stratum": one_of("thin", "boundary", "rest", "raters_differ"),
+    "miss_cost": one_of(*map(str, strata.MISS_COSTS)),
+    "factor": one_of(*sensitivity.SETTINGS),
+    "setting": one_of(*(name for names in sensitivity.SETTINGS.values() for name in names)),
+    "feature": one_of(*failures.FEATURES),
+    "percentile": one_of(*map(str, failures.PERCENTILES)),
+    "task": one_of(warning.CORRUPTED, warning.FAILED),
+    **dict.fromkeys(("first", "second"), text("^[1-9][0-9]?$")),
+}
+STUDY = closed(
+    format_version={"const": 1},
+    conditions=listed(text(conditions.PATTERN), 1000),
+    seed=COUNT,
+    corruptions_version=COUNT,
+    convention=one_of(*CONVENTIONS),
+    predictors=listed(NAMES["predictor"], 12),
+    mutual_information={"type": "boolean"},
+    voxels={"anyOf": [{"const": "all"}, COUNT]},
+    decisions=one_of("none", "minimum", "full"),
+    budgets=listed({"type": "number"}, 21),
+    failed_below={"type": "number"},
+    groups=listed(NAMES["group"], 50),
+    min_cases=COUNT,
+)
+HEAD = {
+    "format_version": {"const": 1},
+    "segrely_version": text("^[0-9][0-9a-z.+]{0,30}$"),
+    "study": STUDY,
+    "preparation_hash": HASH,
+    "analysis_hash": HASH,
+    "synthetic": {"type": "boolean"},
+}
+PASSES = {"type": "integer", "minimum": 1, "maximum": 800}
+INFERENCE = closed(
+    members={"type": "integer", "minimum": 1, "maximum": 100},
+    passes={"type": "object", "propertyNames": NAMES["predictor"], "additionalProperties": PASSES},
+    mirroring={"type": ["boolean", "null"]},
+    average=one_of("probabilities", "logits"),
+    variant=one_of(*VARIANTS, "stock", None),
+    device=one_of("cpu", "cuda", None),
+) | {"type": ["object", "null"]}
+
+
+def tree(levels: tuple[str, ...], leaf: dict[str, Any]) -> dict[str, Any]:
+    for level in reversed(levels):
+        leaf = {"type": "object", "propertyNames": ref(level), "additionalProperties": leaf}
+    return leaf
+
+
+def sent(section: Section) -> dict[str, Any]:
+    fields = dict.fromkeys(section.numbers, NUMBER)
+    fields |= dict.fromkeys(section.lists, listed(NUMBER, 21) | {"type": ["array", "null"]})
+    cell = closed(n=COUNT_OR_NULL, **fields, reason=one_of(*REASONS))
+    return tree(section.levels, cell | {"required": ["n", section.fields[0]]})
+
+
+def schemas() -> dict[str, str]:
+    """Each file's text, by its name."""
+    counts = dict.fromkeys(("cases", "patients", "missing_predictions"), COUNT_OR_NULL)
+    results = closed(
+        **HEAD,
+        inference=INFERENCE,
+        choices=closed(**{name: {"const": value} for name, value in CHOICES.items()}),
+        cohort=closed(**counts, skipped_cases=COUNT, seen_in_training=COUNT),
+        **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
+    )
+    comparison = closed(
+        **HEAD,
+        compared=listed(HASH, 99) | {"description": "The digest of each model's results.yaml."},
+        **{name: sent(section) for name, section in COMPARISON_SECTIONS.items()},
+    )
+    pooled_cell = {"type": "object", "required": ["n", "sites"]}
+    trees = {name: tree(section.levels, pooled_cell) for name, section in RESULT_SECTIONS.items()}
+    model = closed(sites={"type": "array"}, inference={"type": "array"}, cohort={}, **trees)
+    pooled = closed(
+        **HEAD,
+        sites=listed({"type": "string"}, 100_000),
+        models={"type": "object", "additionalProperties": model},
+        silent_failures={"type": "array"},
+        ranking={"type": "object"},
+        comparisons={"type": "object"},
+    )
+    pooled["properties"]["scores"] = trees["scores"]
+    documents = {
+        "results": ("results.yaml: all that leaves a site", results),
+        "comparison": ("comparison.yaml: paired differences between models", comparison),
+        "pooled": ("pooled.yaml: the results of many sites", pooled),
+    }
+    texts = {}
+    for name, (title, schema) in documents.items():
+        whole = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": title}
+        whole |= {"$comment": f"Written by scripts/{Path(__file__).name}.", **schema}
+        texts[f"{name}.json"] = in_lines(whole | {"$defs": NAMES}, 2) + "\n"
+    return texts
+
+
+def in_lines(value: Any, depth: int, indent: str = "") -> str:
+    """JSON with a line for each key, down to `depth`."""
+    if not depth or not isinstance(value, dict):
+        return json.dumps(value)
+    inner = indent + "  "
+    lines = (f'{inner}"{key}": {in_lines(each, depth - 1, inner)}' for key, each in value.items())
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+if __name__ == "__main__":
+    for file_name, content in schemas().items():
+        (FOLDER / file_name).write_text(content)
