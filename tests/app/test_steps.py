@@ -111,7 +111,7 @@ def test_scores_can_be_recomputed_from_the_files_with_other_tools(run):
 def test_raw_cases_are_predicted_in_their_own_orientation_and_scored_as_clean(run, tmp_path):
     out = app.predict(run.raw, models=DEMO_ENSEMBLE, out=tmp_path / "predictions")
     scan = nib.load(run.raw / "Phantom-00002" / "Phantom-00002-t1c.nii.gz")
-    for path in out.rglob("Phantom-00002*"):
+    for path in out.rglob("Phantom-00002*.nii.gz"):
         assert nib.load(path).shape == scan.shape
         np.testing.assert_array_equal(nib.load(path).affine, scan.affine)
     app.evaluate(out, labels=run.raw, out=tmp_path / "results")

@@ -1,16 +1,33 @@
 """The commands, as Python functions. See docs/commands.md."""
 
-from segrely.app.api import check, check_gpu, demo, evaluate, predict, prepare, score, study
+from segrely.app.api import (
+    check,
+    check_gpu,
+    demo,
+    evaluate,
+    flag,
+    predict,
+    prepare,
+    preview,
+    score,
+    study,
+)
+from segrely.app.federation.api import compare, gap, pool
 from segrely.core.errors import InputError
 
 __all__ = [
     "InputError",
     "check",
     "check_gpu",
+    "compare",
     "demo",
     "evaluate",
+    "flag",
+    "gap",
+    "pool",
     "predict",
     "prepare",
+    "preview",
     "score",
     "study",
 ]

@@ -123,16 +123,19 @@ def study(
 def demo(
     *,
     out: PathLike,
-    cases: int = 10,
+    cases: int | None = None,
+    sites: int | None = None,
     study: PathLike = "standard",
     device: str = "auto",
     workers: int | None = None,
 ) -> Path:
-    """Run the study on phantoms with the bundled ensemble. Returns the report's path."""
+    """Run the study on phantoms, or with `sites` a whole federation. Returns the report's path."""
     from segrely.app.demonstrating import run_demo
     from segrely.app.options import study_option
 
-    return run_demo(Path(out), study_option(study), cases=cases, device=device, workers=workers)
+    return run_demo(
+        Path(out), study_option(study), cases=cases, sites=sites, device=device, workers=workers
+    )
 
 
 def score(
@@ -170,6 +173,56 @@ def score(
     if paths[0].exists() and table:
         raise InputError("--out", "it is for two folders.", "For two files, use --json.")
     return score_pair(*paths, scoring)
+
+
+def flag(
+    predictions: PathLike,
+    *,
+    calibration: PathLike,
+    out: PathLike | None = None,
+    false_alarms: float = 0.1,
+    signal: str | None = None,
+    good_dice: float | None = None,
+    pred_scheme: str | None = None,
+    workers: int | None = None,
+) -> dict[str, Any]:
+    """Rank unlabelled cases for review, by a threshold from the results folder `calibration`."""
+    from segrely.app.flagging import flag_cases
+    from segrely.app.options import scheme_option
+
+    return flag_cases(
+        Path(predictions),
+        Path(calibration),
+        None if out is None else Path(out),
+        signal=signal,
+        false_alarms=false_alarms,
+        good_dice=good_dice,
+        pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
+        workers=workers,
+    )
+
+
+def preview(
+    raw: PathLike,
+    *,
+    out: PathLike,
+    case: str | None = None,
+    study: PathLike = "extended",
+    labels: PathLike | None = None,
+    scheme: str | None = None,
+) -> Path:
+    """Draw one case, by default the first, under every condition. Returns the picture's path."""
+    from segrely.app.options import scheme_option, study_option
+    from segrely.app.previewing import preview_case
+
+    return preview_case(
+        Path(raw),
+        Path(out),
+        study_option(study),
+        name=case,
+        labels=None if labels is None else Path(labels),
+        scheme=scheme_option(scheme),
+    )
 
 
 def check(

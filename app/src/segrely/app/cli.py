@@ -29,6 +29,7 @@ from segrely.app.cli_options import (
     Workers,
 )
 from segrely.app.console import console
+from segrely.app.federation.cli import app as federation_app
 from segrely.app.scoring import printing
 from segrely.core.allocator import reuse_freed_memory
 from segrely.core.version import VERSION
@@ -41,6 +42,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+app.add_typer(federation_app)
 app.add_typer(benchmark_app, name="benchmark")
 
 
@@ -64,13 +66,18 @@ def _shared(
 @app.command()
 def demo(
     out: Out,
-    cases: Annotated[int, typer.Option(min=1, help="How many phantoms to make.")] = 10,
+    cases: Annotated[
+        int | None, typer.Option(min=1, help="How many phantoms: 10, or 6 for each site.")
+    ] = None,
+    sites: Annotated[
+        int | None, typer.Option(min=1, help="Run two models at this many sites, and pool them.")
+    ] = None,
     study: Study = "standard",
     device: Device = "auto",
     workers: Workers = None,
 ) -> None:
     """Run the whole study on synthetic brains with the bundled ensemble."""
-    print(api.demo(out=out, cases=cases, study=study, device=device, workers=workers))
+    print(api.demo(out=out, cases=cases, sites=sites, study=study, device=device, workers=workers))
 
 
 @app.command()
@@ -219,6 +226,50 @@ def score(
         workers=workers,
     )
     print(printing.as_json(scores) if as_json else printing.as_table(scores))
+
+
+@app.command()
+def flag(
+    predictions: Annotated[Path, typer.Argument(help="Masks and maps of unlabelled cases.")],
+    calibration: Annotated[Path, typer.Option(help="The same model's results on labelled cases.")],
+    out: Annotated[Path | None, typer.Option(help="A CSV file for the ranking.")] = None,
+    false_alarms: Annotated[float, typer.Option(help="The share of good cases to flag.")] = 0.1,
+    signal: Annotated[
+        str | None, typer.Option(help="disagreement, uncertainty or member_dice.")
+    ] = None,
+    good_dice: Annotated[
+        float | None, typer.Option(help="A good case's least mean Dice. By default, the study's.")
+    ] = None,
+    pred_scheme: PredScheme = None,
+    workers: Workers = None,
+) -> None:
+    """Rank unlabelled cases for review, with a bound on false alarms."""
+    from segrely.app.flagging import flags_text
+
+    found = api.flag(
+        predictions,
+        calibration=calibration,
+        out=out,
+        false_alarms=false_alarms,
+        signal=signal,
+        good_dice=good_dice,
+        pred_scheme=pred_scheme,
+        workers=workers,
+    )
+    print(flags_text(found))
+
+
+@app.command()
+def preview(
+    raw: Raw,
+    out: Annotated[Path, typer.Option(help="A PNG or PDF file, or a folder.")],
+    case: Annotated[str | None, typer.Option(help="The case. By default, the first.")] = None,
+    study: Study = "extended",
+    labels: Annotated[Path | None, typer.Option(help="The references, if they lie apart.")] = None,
+    scheme: Scheme = None,
+) -> None:
+    """Draw one case under every condition, to judge the severities."""
+    print(api.preview(raw, out=out, case=case, study=study, labels=labels, scheme=scheme))
 
 
 @app.command()

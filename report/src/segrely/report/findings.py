@@ -4,6 +4,16 @@ import math
 from dataclasses import dataclass
 
 from segrely.core.regions import REGION_NAMES, REGIONS
+from segrely.metrics.statistics.verdicts import (
+    FEWEST_PATIENTS,
+    NO,
+    NOTABLE_FALL_IN_DICE,
+    SLIGHTLY,
+    UNCLEAR,
+    YES,
+    fall_verdict,
+    rise_verdict,
+)
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.shift import ALL_KINDS
 from segrely.report.view import Row, View, rows_where
@@ -11,13 +21,7 @@ from segrely.report.wording import condition_in_words, counted, interval, number
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE, kind_of
 
-# The smallest effects that the findings call a fall, and a signal that noticed.
-NOTABLE_FALL_IN_DICE = 0.01
-NOTABLE_RISE_PERCENT = 10.0
-FEWEST_PATIENTS = 5
-
-YES, SLIGHTLY, NO, UNCLEAR, NOT_MEASURED = "Yes", "Only slightly", "No", "Unclear", "Not measured"
-IN_PART = "In part"
+IN_PART, NOT_MEASURED = "In part", "Not measured"
 _ACCURACY = "Did accuracy fall when the scans changed?"
 _QUESTIONS = {
     "uncertainty": "Did the model's confidence notice?",
@@ -35,15 +39,6 @@ class Finding:
     answer: str
     summary: str
     detail: str = ""
-
-
-def verdict(effect: float, low: float, high: float, *, notable: float, patients: int) -> str:
-    """Judge an effect by its 95% interval. `notable` is the size that matters."""
-    if patients < FEWEST_PATIENTS or math.isnan(low):
-        return UNCLEAR
-    if low > 0:
-        return YES if effect >= notable else SLIGHTLY
-    return NO if high < notable else UNCLEAR
 
 
 def baseline(view: View) -> str:
@@ -84,16 +79,6 @@ def findings(view: View) -> list[Finding]:
         _accuracy_finding(view, answer, worst, harmful),
         *(_signal_finding(view, metric, worst, harmful) for metric in _QUESTIONS),
     ]
-
-
-def fall_verdict(change: Row) -> str:
-    fall, low, high = -change["mean"], -change["mean_high"], -change["mean_low"]
-    return verdict(fall, low, high, notable=NOTABLE_FALL_IN_DICE, patients=change["patients"])
-
-
-def rise_verdict(rise: Row) -> str:
-    percents = rise["percent"], rise["percent_low"], rise["percent_high"]
-    return verdict(*percents, notable=NOTABLE_RISE_PERCENT, patients=rise["patients"])
 
 
 def _accuracy_finding(view: View, answer: str, worst: str, harmful: list[str]) -> Finding:

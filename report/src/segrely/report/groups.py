@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from segrely.core.regions import REGIONS
+from segrely.metrics.statistics.verdicts import fall_verdict, rise_verdict
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.subsets import GROUPINGS
-from segrely.report.findings import fall_verdict, rise_verdict
 from segrely.report.tables import Cell, Table, effect_cell
 from segrely.report.view import View
 from segrely.report.wording import (

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from segrely.metrics.statistics import verdicts
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.outgoing import CHOICES
 from segrely.report import (
@@ -56,6 +57,7 @@ def render_report(
         findings=findings,
         groups=groups,
         tables=tables,
+        verdicts=verdicts,
         figures=shown,
         lowest=gallery(lowest_on_clean(exhibits)),
         falls=gallery(largest_falls(exhibits)),

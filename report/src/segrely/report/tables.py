@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from segrely.core.regions import REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS
@@ -84,7 +85,7 @@ def paired_table(view: View, condition: str) -> Table:
     rows: list[list[Cell]] = []
     for metric in view.metrics(PAIRED_METRICS):
         label, places = METRIC_STYLES[metric]
-        cells = [_paired_cell(view.paired(condition, r, metric), places) for r in REGIONS]
+        cells = [paired_cell(view.paired(condition, r, metric), places) for r in REGIONS]
         rows.append([[label], *cells])
     return Table(f"Ensemble minus single model: {condition}", ["", *REGIONS], rows)
 
@@ -163,7 +164,7 @@ def _summary_cell(view: View, summary: Row, places: int, in_full: bool) -> Cell:
     return lines
 
 
-def _paired_cell(test: Row, places: int) -> Cell:
+def paired_cell(test: Row, places: int) -> Cell:
     if not test["n"]:
         return [UNDEFINED]
     stars = "*" * sum(test[p] < SIGNIFICANCE for p in ("p", "p_holm"))
@@ -177,7 +178,7 @@ def _paired_cell(test: Row, places: int) -> Cell:
     ]
 
 
-def effect_cell(row: Row, field: str, places: int, unit: str = "") -> list[str]:
+def effect_cell(row: Mapping[str, Any], field: str, places: int, unit: str = "") -> list[str]:
     return [
         number(row[field], places, signed=True, unit=unit),
         interval(row, field, places, signed=True, unit=unit),

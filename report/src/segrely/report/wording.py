@@ -1,6 +1,7 @@
 """Names and number formats that the findings, tables and figures share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from segrely.schemas.conditions import parse_condition
@@ -135,6 +136,10 @@ def interval(row: Any, field: str, places: int, *, signed: bool = False, unit: s
 
 def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else number(p, 3)
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def counted(count: int, noun: str) -> str:

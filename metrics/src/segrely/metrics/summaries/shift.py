@@ -118,7 +118,11 @@ def _rise(corrupted: Array, clean: Array, patients: Array) -> dict[str, Any]:
     """With the standard errors and the covariance of the two means, which pooling needs."""
     under, before = (values[~np.isnan(values)] for values in (corrupted, clean))
     counts = [np.unique(patients[~np.isnan(values)]).size for values in (corrupted, clean)]
-    row: dict[str, Any] = {"n": under.size, "patients": min(counts), "clean_n": before.size}
+    row: dict[str, Any] = {
+        "n": under.size,
+        "patients": min(filter(None, counts), default=0),
+        "clean_n": before.size,
+    }
     row |= dict.fromkeys(
         ("percent", "mean", "se", "clean_mean", "clean_se", "covariance"), math.nan
     )

@@ -1,0 +1,1 @@
+"""Combining the aggregates of many sites."""

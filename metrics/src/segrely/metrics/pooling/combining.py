@@ -1,0 +1,232 @@
+"""The pooled cells of one section."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from segrely.core.volume import Array
+from segrely.metrics.pooling.stacks import Stack
+from segrely.metrics.statistics.random_effects import random_effects
+from segrely.metrics.statistics.significance import holm, sign_test_p
+from segrely.schemas.metrics import HISTOGRAM_EDGES
+from segrely.schemas.sections import (
+    BINS,
+    CORRELATION,
+    MOMENTS,
+    RATIO,
+    WEIGHTED,
+    WITHHELD,
+    Section,
+    put,
+)
+
+Fields = dict[str, Array]
+_RANDOM = "random_effects"
+_COUNTS = ("n", "patients", "sites", "wins", "losses", "histogram", "voxels", "correct")
+# Fisher's z of a rank correlation varies this much more than that of Pearson's.
+_RANK_VARIANCE = 1.06
+_SUBGROUPS = ("population", "group")
+_ESTIMATES = (
+    *("mean", "low", "high", "prediction_low", "prediction_high"),
+    *("leave_one_out_low", "leave_one_out_high"),
+)
+
+
+def pooled_tree(section: Section, stack: Stack, sites: Sequence[str]) -> dict[str, Any]:
+    """Each cell says how many sites it covers, and names those that it lacks."""
+    tree: dict[str, Any] = {}
+    if not stack.places:
+        return tree
+    with np.errstate(divide="ignore", invalid="ignore"):
+        fields, random = _POOLERS[section.pooling](section, stack)
+    if "wins" in fields:
+        fields["p_holm"] = _holm_by_condition(section, stack, fields["p"])
+    # A site need not have every subgroup, nor errors of every kind.
+    may_be_absent = section.pooling == WEIGHTED or section.levels[0] in _SUBGROUPS
+    is_lacking = stack.is_lacking | (stack.is_absent & (not may_be_absent))
+    columns, random_columns = _as_lists(fields), _as_lists(random)
+    for number, place in enumerate(stack.places):
+        cell = _cell(columns, number)
+        if "histogram" in cell:
+            cell["approximate_median"] = approximate_median(cell["histogram"], place[-1])
+        if cell["sites"] > 1 and (estimates := _cell(random_columns, number)):
+            cell[_RANDOM] = estimates
+        if lacking := np.flatnonzero(is_lacking[:, number]).tolist():
+            cell["lacking"] = [sites[site] for site in lacking]
+        if section.fields[0] not in cell:
+            is_withheld = np.isnan(stack.values["n"][~stack.is_absent[:, number], number]).any()
+            cell |= {section.fields[0]: None, "reason": WITHHELD if is_withheld else "undefined"}
+        put(tree, place, cell)
+    return tree
+
+
+def approximate_median(histogram: Sequence[int], metric: str) -> float:
+    """Interpolated within its bin, so wrong by up to that bin's width."""
+    counts, edges = np.array(histogram), HISTOGRAM_EDGES[metric]
+    ends = np.cumsum(counts)
+    middle = int(np.searchsorted(ends, ends[-1] / 2))
+    share = 1 - (ends[middle] - ends[-1] / 2) / counts[middle]
+    return float(edges[middle] + share * (edges[middle + 1] - edges[middle]))
+
+
+def site_variances(values: Mapping[str, Array]) -> Array:
+    """Of each site's mean. One that has no spread of its own borrows that of all sites."""
+    n = _counts(values["n"], values["mean"])
+    within = np.nansum((n - 1) * values["sd"] ** 2, axis=0) / np.maximum(n - 1, 0).sum(axis=0)
+    between = np.nansum(n * (values["mean"] - _mean(values["mean"], n)) ** 2, axis=0) / n.sum(
+        axis=0
+    )
+    borrowed = np.fmax(np.where(within > 1e-24, within, between), 1e-24) / n
+    return np.where(n > 0, np.where(values["se"] > 1e-12, values["se"] ** 2, borrowed), np.nan)
+
+
+def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:
+    values = stack.values
+    n = _counts(values["n"], values["mean"])
+    total, mean = n.sum(axis=0), _mean(values["mean"], n)
+    squares = np.nansum((n - 1) * values["sd"] ** 2, axis=0)
+    squares += np.nansum(n * (values["mean"] - mean) ** 2, axis=0)
+    variances = site_variances(values)
+    margin = _margin((n / total) ** 2 * variances, values["patients"])
+    fields = _sizes(n, values["patients"]) | {"mean": mean}
+    fields["sd"] = np.where(total > 1, np.sqrt(squares / (total - 1)), np.nan)
+    margin = np.where(fields["patients"] > 1, np.where(squares > 0, margin, 0), np.nan)
+    fields |= {"mean_low": mean - margin, "mean_high": mean + margin}
+    if "histogram" in values:
+        histogram = np.nansum(values["histogram"], axis=0)
+        has_all = (histogram.sum(axis=1) == total) & (total > 0)
+        has_all &= [place[-1] in HISTOGRAM_EDGES for place in stack.places]
+        fields["histogram"] = np.where(has_all[:, None], histogram, np.nan)
+    random = random_effects(values["mean"], variances)
+    if "wins" in values:
+        wins, losses = (np.nansum(values[name], axis=0) for name in ("wins", "losses"))
+        p = np.where(total > 0, sign_test_p(wins, losses), np.nan)
+        fields |= {"wins": wins, "losses": losses, "p": p}
+    else:
+        del random["p"]
+    return fields, random
+
+
+def _bins(section: Section, stack: Stack) -> tuple[Fields, Fields]:
+    values = stack.values
+    totals = {name: np.nansum(values[name], axis=0) for name in section.lists}
+    gaps = np.abs(totals["confidence"] - totals["correct"]).sum(axis=1)
+    sizes = _sizes(_counts(values["n"], values["ece"]))
+    return sizes | {"ece": gaps / totals["voxels"].sum(axis=1), **totals}, {}
+
+
+def _ratio(section: Section, stack: Stack) -> tuple[Fields, Fields]:
+    """The ratio of the two pooled means, with the delta method on its logarithm."""
+    values = stack.values
+    counts = [_counts(values[f"{side}n"], values[f"{side}mean"]) for side in ("", "clean_")]
+    above, below = _mean(values["mean"], counts[0]), _mean(values["clean_mean"], counts[1])
+
+    def log_variance(first: Array, second: Array) -> Array:
+        parts = (first * values["se"]) ** 2, (second * values["clean_se"]) ** 2
+        variance: Array = sum(parts) - 2 * first * second * values["covariance"]
+        return variance.clip(min=0)
+
+    shares = counts[0] / counts[0].sum(axis=0) / above, counts[1] / counts[1].sum(axis=0) / below
+    variances = log_variance(*shares)
+    # A site without a variance of its own is taken to vary as the others do.
+    known = np.where(np.isnan(variances), 0, counts[0]).sum(axis=0) / counts[0].sum(axis=0)
+    margin = _margin(variances / known, values["patients"])
+    ratio = np.where(below > 0, above / below, np.nan)
+    fields = _sizes(counts[0], values["patients"]) | {"percent": 100 * (ratio - 1)}
+    fields |= {
+        f"percent_{end}": 100 * (ratio * np.exp(sign * margin) - 1)
+        for end, sign in (("low", -1), ("high", 1))
+    }
+    logs = np.log(values["mean"] / values["clean_mean"])
+    own = np.maximum(log_variance(1 / values["mean"], 1 / values["clean_mean"]), 1e-12)
+    random = random_effects(np.where(np.isfinite(logs), logs, np.nan), own)
+    return fields, _transformed(random, lambda each: 100 * np.expm1(each.clip(max=100)))
+
+
+def _weighted(section: Section, stack: Stack) -> tuple[Fields, Fields]:
+    values = stack.values
+    main = values[section.fields[0]]
+    fields = _sizes(_counts(values["n"], main if main.ndim == 2 else main[..., 0]))
+    for name, (preferred, *others) in section.weights.items():
+        weights = values[preferred]
+        for other in others:
+            weights = np.where(np.isnan(weights), values[other], weights)
+        weights = weights if values[name].ndim == 2 else weights[..., None]
+        fields[name] = _mean(values[name], _counts(weights, values[name]))
+    return fields, {}
+
+
+def _correlation(section: Section, stack: Stack) -> tuple[Fields, Fields]:
+    """Within-site correlations, averaged as Fisher's z."""
+    values = stack.values
+    z = np.arctanh(values["rho"].clip(-0.9999, 0.9999))
+    weights = _counts(values["n"] - 3 - values["controls"], z) / _RANK_VARIANCE
+    mean, margin = _mean(z, weights), stats.norm.ppf(0.975) / np.sqrt(weights.sum(axis=0))
+    ends = {"rho": mean, "rho_low": mean - margin, "rho_high": mean + margin}
+    fields = _sizes(_counts(values["n"], z)) | {name: np.tanh(each) for name, each in ends.items()}
+    return fields, _transformed(random_effects(z, 1 / weights), np.tanh)
+
+
+def _transformed(random: Fields, back: Callable[[Array], Array]) -> Fields:
+    """`tau` stays on the scale of the analysis."""
+    return {name: back(each) if name in _ESTIMATES else each for name, each in random.items()}
+
+
+def _counts(counts: Array, values: Array) -> Array:
+    return np.where(np.isnan(counts + values), 0, counts)
+
+
+def _mean(values: Array, weights: Array) -> Array:
+    return np.asarray(np.nansum(values * weights, axis=0) / weights.sum(axis=0))
+
+
+def _sizes(n: Array, patients: Array | None = None) -> Fields:
+    sizes = {"n": n.sum(axis=0), "sites": (n > 0).sum(axis=0)}
+    return (
+        sizes
+        if patients is None
+        else sizes | {"patients": np.where(n > 0, patients, 0).sum(axis=0)}
+    )
+
+
+def _margin(variances: Array, patients: Array) -> Array:
+    """Half the 95% interval of a sum over these sites, with Satterthwaite's degrees of freedom."""
+    total = np.nansum(variances, axis=0)
+    freedom = total**2 / np.nansum(variances**2 / np.maximum(patients - 1, 1), axis=0)
+    margin = np.where(total > 0, stats.t.ppf(0.975, freedom) * np.sqrt(total), 0)
+    return np.where(np.isnan(variances).all(axis=0), np.nan, margin)
+
+
+def _holm_by_condition(section: Section, stack: Stack, p: Array) -> Array:
+    conditions = np.array([place[section.levels.index("condition")] for place in stack.places])
+    adjusted = np.full(p.shape, np.nan)
+    for condition in np.unique(conditions):
+        adjusted[conditions == condition] = holm(p[conditions == condition])
+    return adjusted
+
+
+def _as_lists(fields: Fields) -> dict[str, list[Any]]:
+    return {name: values.tolist() for name, values in fields.items()}
+
+
+def _cell(columns: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
+    cell: dict[str, Any] = {}
+    for name, column in columns.items():
+        value, kind = column[number], int if name in _COUNTS else float
+        if isinstance(value, list):
+            cell |= {name: list(map(kind, value))} if all(map(math.isfinite, value)) else {}
+        elif math.isfinite(value):
+            cell[name] = kind(value)
+    return cell
+
+
+_POOLERS: dict[str, Callable[[Section, Stack], tuple[Fields, Fields]]] = {
+    MOMENTS: _moments,
+    BINS: _bins,
+    RATIO: _ratio,
+    WEIGHTED: _weighted,
+    CORRELATION: _correlation,
+}

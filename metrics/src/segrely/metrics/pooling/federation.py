@@ -1,0 +1,153 @@
+"""All that is pooled from many sites' results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from segrely.core.regions import REGIONS
+from segrely.core.seeds import random_stream
+from segrely.core.volume import Array
+from segrely.metrics.pooling.combining import pooled_tree, site_variances
+from segrely.metrics.pooling.silent import silent_failures
+from segrely.metrics.pooling.stacks import Cells, Stack
+from segrely.metrics.statistics.random_effects import leave_one_out
+from segrely.metrics.statistics.ranking import CRITERIA, ranking, ranks
+from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictors import headline
+from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
+from segrely.schemas.study import Study
+
+RANKING_DRAWS = 2000
+_MODEL_SETTINGS = ("members", "passes", "mirroring", "average")
+_SITE_METRICS = ("dice", "hd95", "ece", "auroc")
+
+
+@dataclass(frozen=True, eq=False)
+class SiteResult:
+    site: str
+    model: str
+    cohort: Mapping[str, int | None]
+    inference: Mapping[str, Any] | None
+    sections: Mapping[str, Cells]
+
+
+@dataclass(frozen=True, eq=False)
+class Federation:
+    # The part of `pooled.yaml` after its head.
+    document: dict[str, Any]
+    # A row for each model, site, condition, region and main metric of the headline predictor.
+    by_site: pd.DataFrame
+
+
+def pool_results(
+    results: Sequence[SiteResult], comparisons: Mapping[str, Cells], study: Study
+) -> Federation:
+    """`comparisons` are by site, with the models' names in their places."""
+    sites = list(dict.fromkeys([*(result.site for result in results), *comparisons]))
+    conditions = [condition.name for condition in study.conditions]
+    models, silent, site_rows, criteria = {}, [], [], {}
+    for model in dict.fromkeys(result.model for result in results):
+        own = {result.site: result for result in results if result.model == model}
+        stacks = {
+            name: Stack([own[site].sections[name] if site in own else None for site in sites])
+            for name in RESULT_SECTIONS
+        }
+        trees = {name: pooled_tree(RESULT_SECTIONS[name], s, sites) for name, s in stacks.items()}
+        models[model] = _about(list(own.values())) | trees
+        predictor = headline(trees["scores"])
+        silent += [
+            {"model": model} | row for row in silent_failures(stacks, predictor, conditions, sites)
+        ]
+        site_rows.append(_site_table(stacks, predictor, conditions, sites).assign(model=model))
+        criteria[model] = [stacks["scores"].at((predictor, CLEAN.name, *each)) for each in CRITERIA]
+    compared = {}
+    if comparisons:
+        stack = Stack([comparisons.get(site) for site in sites])
+        compared = pooled_tree(COMPARISON_SECTIONS["differences"], stack, sites)
+    document = {"sites": sites, "silent_failures": silent, "ranking": _ranking(criteria, sites)}
+    if len(models) == 1:
+        document["scores"] = next(iter(models.values()))["scores"]
+    document |= {"models": models, "comparisons": compared}
+    return Federation(document, pd.concat(site_rows) if site_rows else pd.DataFrame())
+
+
+def _about(results: Sequence[SiteResult]) -> dict[str, Any]:
+    """`inference` lists each way in which the model ran, so more than one is a mismatch."""
+    settings: list[Any] = []
+    for result in results:
+        own = result.inference and {name: result.inference[name] for name in _MODEL_SETTINGS}
+        settings += [] if own in settings else [own]
+    cohort = {name: sum(r.cohort[name] or 0 for r in results) for name in results[0].cohort}
+    return {"sites": [result.site for result in results], "inference": settings, "cohort": cohort}
+
+
+def _site_table(
+    stacks: Mapping[str, Stack], predictor: str, conditions: Sequence[str], sites: Sequence[str]
+) -> pd.DataFrame:
+    """`without_it` is the random-effects mean of the other sites."""
+    cells = {
+        (condition, region, metric): stacks["scores"].at((predictor, condition, region, metric))
+        for condition in conditions
+        for region in REGIONS
+        for metric in _SITE_METRICS
+    }
+    for condition in conditions:
+        total = stacks["scores_all_regions"].at((predictor, condition, "dice"))
+        cells[condition, ALL_REGIONS, "dice"] = total
+    for condition in conditions[1:]:
+        change = stacks["change"].at((predictor, condition, ALL_REGIONS, "dice"))
+        cells[condition, ALL_REGIONS, "dice_change"] = change
+        for signal in ("uncertainty", "disagreement"):
+            rise = stacks["rise"].at((predictor, condition, ALL_REGIONS, signal))
+            renamed = {f"mean{end}": rise[f"percent{end}"] for end in ("", "_low", "_high")}
+            cells[condition, ALL_REGIONS, f"{signal}_rise"] = change | renamed | {"n": rise["n"]}
+    fields = ("n", "mean", "mean_low", "mean_high", "sd", "se")
+    values = {name: np.column_stack([cell[name] for cell in cells.values()]) for name in fields}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        without = leave_one_out(values["mean"], site_variances(values))
+    without[:, [metric.endswith("_rise") for *_, metric in cells]] = np.nan
+    keys = [(site, *place) for site in sites for place in cells]
+    table = pd.DataFrame(keys, columns=["site", "condition", "region", "metric"])
+    numbers = {name: values[name].ravel() for name in fields[:4]} | {"without_it": without.ravel()}
+    return table.assign(**numbers).astype({"n": "Int64"})
+
+
+def _ranking(
+    criteria: Mapping[str, list[dict[str, Array]]], sites: Sequence[str]
+) -> dict[str, Any]:
+    """On the sites that gave every model's cells, since a harder site would count against one."""
+    if len(criteria) < 2:
+        return {}
+    n, means = (
+        np.array([[cell[name] for cell in cells] for cells in criteria.values()]).transpose(2, 0, 1)
+        for name in ("n", "mean")
+    )
+    is_common = ~np.isnan(n).any(axis=(1, 2))
+    left_out = [site for site, common in zip(sites, is_common, strict=True) if not common]
+    found: dict[str, Any] = {"sites": int(is_common.sum()), "lacking": left_out, "models": []}
+    if not is_common.any():
+        return found
+    n, means, count = n[is_common], means[is_common], int(is_common.sum())
+
+    def pooled(weights: Array) -> Array:
+        sums, counts = (
+            np.einsum("...s,smc->...mc", weights, x) for x in (np.nan_to_num(n * means), n)
+        )
+        return np.asarray(np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0))
+
+    draws = RANKING_DRAWS if count > 1 else 0
+    drawn = random_stream(0, "ranking").multinomial(count, [1 / count] * count, draws)
+    overall = pooled(np.ones(count))
+    found["models"] = ranking(list(criteria), overall, pooled(drawn.astype(float)))
+    firsts = dict(zip(criteria, (ranks(means) == 1).sum(axis=0).tolist(), strict=True))
+    for row in found["models"]:
+        row["first_at_sites"] = firsts[row["model"]]
+    if count > 1:
+        is_same = (ranks(pooled(1 - np.eye(count))) == ranks(overall)).all(axis=1)
+        common = (site for site in sites if site not in left_out)
+        found["changes_without"] = [s for s, same in zip(common, is_same, strict=True) if not same]
+    return found

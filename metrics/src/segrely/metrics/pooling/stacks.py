@@ -1,0 +1,90 @@
+"""Sites' cells as arrays. A thousand results fit in memory so, and are pooled in one go."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from segrely.core.volume import Array, Mask
+from segrely.metrics.decisions.strata import REVIEW_COSTS
+from segrely.metrics.scores.calibration import BINS
+from segrely.metrics.summaries.cohort import BIN_ROWS, FIRST_BIN
+from segrely.schemas.metrics import HISTOGRAM_BINS
+from segrely.schemas.sections import Place, Section
+
+# One copy of each place, which all results share.
+_PLACES: dict[Place, Place] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """One section of one file: a row for each place, and in `values` an array for each field."""
+
+    places: list[Place]
+    values: Mapping[str, Array]
+    # Withheld, or null for want of a map. Undefined values are no loss.
+    is_lacking: Mask
+
+
+def cells_of(section: Section, tree: Mapping[str, Any], budgets: int) -> Cells:
+    """The tree has passed its schema. Raises ValueError if its numbers cannot be right."""
+    found = list(section.cells(tree))
+    cells = [cell for _, cell in found]
+    numbers = ("n", *section.numbers)
+    table = np.array([[cell.get(name) for name in numbers] for cell in cells], float)
+    values = dict(zip(numbers, table.reshape(len(cells), len(numbers)).T, strict=True))
+    for name in section.lists:
+        blank = [math.nan] * _width(section, name, budgets)
+        rows = [cell.get(name) or blank for cell in cells]
+        if any(len(row) != len(blank) for row in rows):
+            raise ValueError(f"each {name} must hold {len(blank)} numbers")
+        values[name] = np.array(rows, float).reshape(len(cells), len(blank))
+    if any(np.isinf(each).any() for each in values.values()):
+        raise ValueError("it holds an infinite number")
+    if "sd" in values:
+        is_spread = (values["n"] > 1) & ~np.isnan(values["mean"])
+        if not (values["sd"][is_spread] >= 0).all():
+            raise ValueError("a mean of several values has no SD")
+    is_lacking = np.array([cell.get("reason", "undefined") != "undefined" for cell in cells], bool)
+    return Cells([_PLACES.setdefault(place, place) for place, _ in found], values, is_lacking)
+
+
+def _width(section: Section, name: str, budgets: int) -> int:
+    fixed = {"histogram": HISTOGRAM_BINS, **dict.fromkeys(BIN_ROWS, BINS - FIRST_BIN)}
+    return fixed.get(name, len(REVIEW_COSTS) if "miss_cost" in section.levels else budgets)
+
+
+class Stack:
+    """One section over all sites. Arrays are (site, place, ...), and NaN where there is nothing."""
+
+    def __init__(self, by_site: Sequence[Cells | None]) -> None:
+        given = [cells for cells in by_site if cells is not None]
+        self.places = list(dict.fromkeys(place for cells in given for place in cells.places))
+        self.index = {place: number for number, place in enumerate(self.places)}
+        shape = len(by_site), len(self.places)
+        self.values = {
+            name: np.full((*shape, *each.shape[1:]), np.nan)
+            for name, each in given[0].values.items()
+        }
+        self.is_lacking, self.is_absent = np.ones(shape, bool), np.ones(shape, bool)
+        for site, cells in enumerate(by_site):
+            if cells is not None:
+                at = [self.index[place] for place in cells.places]
+                for name, each in cells.values.items():
+                    self.values[name][site, at] = each
+                self.is_lacking[site] = False
+                self.is_lacking[site, at], self.is_absent[site, at] = cells.is_lacking, False
+        n = self.values["n"]
+        patients = self.values.get("patients", n)
+        self.values["patients"] = np.where(np.isnan(patients), n, patients)
+        if "sd" in self.values:
+            plain = self.values["sd"] / np.sqrt(np.maximum(n, 1))
+            self.values["se"] = np.where(self.values["patients"] == n, plain, self.values["se"])
+
+    def at(self, place: Place) -> dict[str, Array]:
+        """Each field by site; all NaN if no site has that cell."""
+        if place not in self.index:
+            return {name: np.full(len(each), np.nan) for name, each in self.values.items()}
+        return {name: each[:, self.index[place]] for name, each in self.values.items()}

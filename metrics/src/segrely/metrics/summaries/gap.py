@@ -1,0 +1,88 @@
+"""The generalisation gap: target minus source Dice, where a region that both lack is unscored."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from segrely.core.regions import REGIONS
+from segrely.core.seeds import random_stream
+from segrely.core.volume import Array
+from segrely.metrics.statistics.bootstrap import central_interval, resampled_means
+
+METRIC = "dice_unless_both_empty"
+REGION_MEAN = "mean"
+_COMPARED_SETTINGS = ("members", "passes", "mirroring", "average", "weight_hashes")
+
+Gap = dict[str, dict[str, Any]]
+# By region and for `REGION_MEAN`: `n`, `patients`, `mean` and `se`.
+Moments = Mapping[str, Mapping[str, float]]
+
+
+def gap_of_cases(source: pd.DataFrame, target: pd.DataFrame) -> Gap:
+    """Each has one predictor and condition. Patients are resampled on each side independently."""
+    (before, drawn_before), (after, drawn_after) = _side(source), _side(target)
+    gap = {}
+    for index, region in enumerate((*REGIONS, REGION_MEAN)):
+        differences = np.empty(0)
+        if drawn_before.size and drawn_after.size:
+            # Sides of one size would otherwise share their draws.
+            differences = random_stream(0, "gap").permutation(drawn_after[index])
+            differences -= drawn_before[index]
+        gap[region] = _row(before[region], after[region], *central_interval(differences))
+    return gap
+
+
+def gap_of_moments(source: Moments, target: Moments) -> Gap:
+    """With Welch's interval."""
+    gap = {}
+    for region in source:
+        sides = source[region], target[region]
+        margin = welch_margin([s["se"] ** 2 for s in sides], [s["patients"] for s in sides])
+        difference = sides[1]["mean"] - sides[0]["mean"]
+        gap[region] = _row(*sides, difference - margin, difference + margin)
+    return gap
+
+
+def welch_margin(variances: list[float], patients: list[float]) -> float:
+    """Half the 95% interval of a sum or difference of independent means."""
+    total = sum(variances)
+    if not total > 0 or min(patients) < 2:
+        return 0.0 if total == 0 else math.nan
+    freedom = total**2 / sum(v**2 / (n - 1) for v, n in zip(variances, patients, strict=True))
+    return float(stats.t.ppf(0.975, freedom) * math.sqrt(total))
+
+
+def unmatched_settings(
+    source: Mapping[str, Any] | None, target: Mapping[str, Any] | None
+) -> list[str]:
+    """The inference settings that differ. Hashes are compared only where both sides have them."""
+    if source is None or target is None:
+        return ["unknown"]
+    shared = [name for name in _COMPARED_SETTINGS if name in source and name in target]
+    return [name for name in shared if source[name] != target[name]]
+
+
+def _side(cases: pd.DataFrame) -> tuple[Moments, Array]:
+    dice = cases["dice"].where(cases["status"] != "both_empty")
+    wide = cases.assign(dice=dice).pivot(index=["patient", "case"], columns="region", values="dice")
+    wide = wide.reindex(columns=list(REGIONS))
+    moments = {
+        region: {"n": wide[region].count(), "mean": wide[region].mean()} for region in REGIONS
+    }
+    moments[REGION_MEAN] = {"n": len(wide), "mean": wide.mean().mean(skipna=False)}
+    drawn = resampled_means([wide[r].to_numpy(float) for r in REGIONS], wide.index.codes[0])
+    return moments, np.vstack([drawn, drawn.mean(axis=0)])
+
+
+def _row(
+    source: Mapping[str, float], target: Mapping[str, float], low: float, high: float
+) -> dict[str, Any]:
+    return {
+        **{"source_n": int(source["n"]), "source": float(source["mean"])},
+        **{"target_n": int(target["n"]), "target": float(target["mean"])},
+        **{"gap": float(target["mean"] - source["mean"]), "gap_low": low, "gap_high": high},
+    }

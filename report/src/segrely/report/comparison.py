@@ -1,0 +1,71 @@
+"""The page of `segrely compare`, and the ranking table that the pooled report shares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from segrely.core.regions import REGIONS
+from segrely.report.rendering import rendered
+from segrely.report.tables import Cell, Table, paired_cell
+from segrely.report.view import rows_where
+from segrely.report.wording import METRIC_STYLES, UNDEFINED, number, percent
+from segrely.schemas.study import Study
+
+
+def ranking_table(ranking: Sequence[Mapping[str, Any]], resampled: str) -> Table:
+    def means(row: Mapping[str, Any], metric: str) -> Cell:
+        values = (row[f"{metric}_{region}"] for region in REGIONS)
+        places = METRIC_STYLES[metric][1]
+        return [" / ".join(UNDEFINED if v is None else number(v, places) for v in values)]
+
+    def stability(row: Mapping[str, Any]) -> list[Cell]:
+        if row["first_share"] is None:
+            return [[UNDEFINED]] * 2
+        return [[percent(row["first_share"])], [f"{row['rank_low']} to {row['rank_high']}"]]
+
+    rows = [
+        [
+            [f"{row['rank']}. {row['model']}"],
+            [number(row["mean_rank"], 2)],
+            *(means(row, metric) for metric in ("dice", "hd95")),
+            *stability(row),
+        ]
+        for row in ranking
+    ]
+    header = ["", "Mean rank", "Dice, WT / TC / ET", "HD95 in mm, WT / TC / ET"]
+    header += [f"First, as {resampled} are resampled", "95% of its ranks"]
+    return Table("Ranking on clean scans", header, rows)
+
+
+def render_comparison(
+    tests: pd.DataFrame,
+    ranking: Sequence[Mapping[str, Any]],
+    study: Study,
+    patients: int,
+    outgoing: str,
+    *,
+    synthetic: bool,
+) -> bytes:
+    tables: dict[str, list[Table]] = {condition.name: [] for condition in study.conditions}
+    for (condition, first, second), pair in tests.groupby(
+        ["condition", "first", "second"], sort=False
+    ):
+        rows: list[list[Cell]] = []
+        for metric in pair.loc[pair["n"] > 0, "metric"].unique():
+            label, places = METRIC_STYLES[metric]
+            by_region = rows_where(pair, metric=metric).to_dict("records")
+            rows.append([[label], *(paired_cell(test, places) for test in by_region)])
+        tables[condition].append(
+            Table(f"{first} minus {second}: {condition}", ["", *REGIONS], rows)
+        )
+    return rendered(
+        "comparison.html",
+        ranking=ranking,
+        ranking_table=ranking_table(ranking, "patients"),
+        tables=tables,
+        study=study,
+        patients=patients,
+        outgoing=outgoing,
+        synthetic=synthetic,
+    )

@@ -1,0 +1,47 @@
+"""Assembling a federation's `report.html`, and the figure files beside it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from segrely.metrics.statistics import verdicts
+from segrely.report.comparison import ranking_table
+from segrely.report.drawing import figure_files
+from segrely.report.pooled import tables
+from segrely.report.pooled.figures import draw_figures
+from segrely.report.pooled.view import ModelView
+from segrely.report.rendering import REPORT_FILE, rendered
+from segrely.schemas.results import head_of
+from segrely.schemas.study import Study
+
+MOST_MODELS_DRAWN = 3
+
+
+def render_pooled(
+    pooled: Mapping[str, Any], by_site: pd.DataFrame, study: Study, show: Sequence[str]
+) -> dict[str, bytes]:
+    """The content of each file, by its path. `show` are the models to draw, or else the best."""
+    ranked = pooled["ranking"].get("models", [])
+    names = [row["model"] for row in ranked] or list(pooled["models"])
+    views = [ModelView(name, pooled["models"][name], by_site, study) for name in names]
+    drawn = show or names[:MOST_MODELS_DRAWN]
+    files: dict[str, bytes] = {}
+    figures: dict[str, Any] = {}
+    for number, view in enumerate(views, start=1):
+        if view.name in drawn:
+            about = head_of(study, pooled["synthetic"]) | {"model": view.name}
+            own, shown = figure_files(draw_figures(view, str(number)), about)
+            files, figures = files | own, figures | shown
+    page = rendered(
+        "pooled.html",
+        pooled=pooled,
+        study=study,
+        views=views,
+        drawn=drawn,
+        figures=figures,
+        tables=tables,
+        verdicts=verdicts,
+        ranking=ranking_table(ranked, "sites"),
+    )
+    return {REPORT_FILE: page, **files}

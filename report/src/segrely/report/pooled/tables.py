@@ -1,0 +1,278 @@
+"""A federation's tables and findings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from segrely.core.regions import REGIONS
+from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
+from segrely.metrics.statistics.verdicts import YES, fall_verdict, rise_verdict
+from segrely.metrics.summaries.describe import ALL_REGIONS, SMALL_COHORT
+from segrely.metrics.summaries.paired import PAIRED_METRICS
+from segrely.report.pooled.view import ModelView, cell_at
+from segrely.report.tables import SIGNIFICANCE, Cell, Table, effect_cell
+from segrely.report.wording import (
+    METRIC_STYLES,
+    UNDEFINED,
+    WARNING_NAMES,
+    condition_in_words,
+    counted,
+    interval,
+    listed,
+    number,
+    p_value,
+    percent,
+    predictor_name,
+    signal_name,
+)
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.study import HEADLINE_BUDGET
+
+_SCORES = ("dice", "hd95", "nsd_1", "nsd", "lesion_dice", "f1", "ece", "auroc", "aurc")
+MOST_SILENT_ROWS = 15
+
+
+def findings(view: ModelView) -> str:
+    """Does uncertainty rise when quality falls, and what does review buy?"""
+    if not view.has_scores:
+        return "Every site withheld its scores."
+    dice = (view.cell("scores", view.headline, CLEAN.name, r, "dice")["mean"] for r in REGIONS)
+    text = f"On clean scans, its Dice is {' / '.join(number(v, 3) for v in dice)} (WT / TC / ET)."
+    changes = {
+        c: view.cell("change", view.headline, c, ALL_REGIONS, "dice") for c in view.corruptions
+    }
+    if harmful := [name for name, change in changes.items() if fall_verdict(change) == YES]:
+        worst = min(harmful, key=lambda name: changes[name]["mean"])
+        text += (
+            f" Dice clearly fell under {len(harmful)} of {counted(len(changes), 'corruption')}, "
+            f"most under {condition_in_words(worst)}, by {-changes[worst]['mean']:.3f}."
+        )
+        for signal in (signal for predictor, signal in view.signals if predictor == view.headline):
+            rises = (view.cell("rise", view.headline, c, ALL_REGIONS, signal) for c in harmful)
+            text += f" Its {signal} noticed {[*map(rise_verdict, rises)].count(YES)} of them."
+    elif changes:
+        text += " No corruption clearly lowered Dice."
+    capture = fmean(
+        view.cell("scores", view.headline, CLEAN.name, r, "capture")["mean"] for r in REGIONS
+    )
+    if not math.isnan(capture):
+        text += (
+            f" Reviewing the least certain {percent(HEADLINE_BUDGET)} of voxels around a tumour "
+            f"would show {percent(capture)} of the errors."
+        )
+    return text
+
+
+def overview_table(views: Sequence[ModelView], silent: Sequence[Mapping[str, Any]]) -> Table:
+    rows: list[list[Cell]] = []
+    for view in views:
+        dice, ece = (
+            view.cell("scores_all_regions", view.headline, CLEAN.name, m) for m in ("dice", "ece")
+        )
+        cohort, loss = view.pooled["cohort"], view.cell("robustness", view.headline, "all")
+        sites = {row["site"] for row in silent if row["model"] == view.name}
+        rows.append(
+            [
+                [view.name],
+                [str(len(view.pooled["sites"]))],
+                [str(cohort["cases"])],
+                [str(cohort["missing_predictions"])],
+                *([number(c["mean"], 3), interval(c, "mean", 3)] for c in (dice, ece)),
+                effect_cell(loss, "mean", 3),
+                [str(len(sites)) if view.signals else UNDEFINED],
+            ]
+        )
+    header = [
+        "",
+        "Sites",
+        "Cases",
+        "Missing predictions",
+        "Dice",
+        "ECE",
+        "Loss of Dice under corruption",
+    ]
+    return Table("Each model over its own sites", [*header, "Sites with a silent failure"], rows)
+
+
+def silent_tables(silent: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, list[str], Table]]:
+    """For each model, its sites, and the largest falls."""
+    by_model = defaultdict(list)
+    for row in sorted(silent, key=lambda row: row["dice_change"]):
+        by_model[row["model"]].append(row)
+
+    def rise(row: Mapping[str, Any], signal: str) -> Cell:
+        if row[f"{signal}_percent"] is None:
+            return [UNDEFINED]
+        value = number(row[f"{signal}_percent"], 1, signed=True, unit="%")
+        return [value, f"noticed: {row[f'{signal}_noticed'].lower()}"]
+
+    for model, found in by_model.items():
+        rows = [
+            [
+                [row["site"]],
+                [
+                    "its own scans, against the other sites"
+                    if row["condition"] == CLEAN.name
+                    else row["condition"]
+                ],
+                [number(row["dice_change"], 3, signed=True)],
+                *(rise(row, signal) for signal in ("uncertainty", "disagreement")),
+            ]
+            for row in found[:MOST_SILENT_ROWS]
+        ]
+        title = model + (
+            f": the {len(rows)} largest of {len(found)} falls" if len(found) > len(rows) else ""
+        )
+        header = ["", "Under", "Change in Dice", "Uncertainty", "Disagreement"]
+        yield model, list(dict.fromkeys(row["site"] for row in found)), Table(title, header, rows)
+
+
+def score_table(view: ModelView, predictor: str) -> Table:
+    def summary(metric: str, cell: Mapping[str, Any], places: int) -> Cell:
+        if not cell["n"] > 0:
+            return [UNDEFINED, cell.get("reason", "")]
+        rough = "†" if metric == "hd95" or cell["patients"] < SMALL_COHORT else ""
+        lines = [f"{number(cell['mean'], places)} ± {number(cell['sd'], places)}"]
+        lines.append(interval(cell, "mean", places) + rough)
+        if "approximate_median" in cell:
+            lines.append(f"median ≈ {number(cell['approximate_median'], places - 1)}")
+        return [*lines, _coverage(cell)]
+
+    rows: list[list[Cell]] = []
+    for metric in (metric for metric in _SCORES if view.has(predictor, metric)):
+        label, places = METRIC_STYLES[metric]
+        cells = [view.cell("scores", predictor, CLEAN.name, r, metric) for r in REGIONS]
+        rows.append([[label], *(summary(metric, cell, places) for cell in cells)])
+        if metric == "ece":
+            pooled = (view.cell("pooled_ece", predictor, CLEAN.name, r)["ece"] for r in REGIONS)
+            rows.append([["ECE, pooled over voxels ↓"], *([number(value, 3)] for value in pooled)])
+    return Table(
+        f"{predictor_name(predictor, capital=True)} on clean scans: mean ± SD of all cases",
+        ["", *REGIONS],
+        rows,
+    )
+
+
+def heterogeneity_table(view: ModelView) -> Table:
+    rows: list[list[Cell]] = []
+    for metric in ("dice", "ece", "auroc"):
+        label, places = METRIC_STYLES[metric]
+        for region in REGIONS:
+            found = view.cell("scores", view.headline, CLEAN.name, region, metric, "random_effects")
+            if "mean" in found:
+                span = {"mean_low": found["low"], "mean_high": found["high"]}
+                ranges = (
+                    [interval(found, name, places) or UNDEFINED]
+                    for name in ("prediction", "leave_one_out")
+                )
+                mean = [number(found["mean"], places), interval(span, "mean", places)]
+                rows.append(
+                    [
+                        [f"{label} {region}"],
+                        mean,
+                        [number(found["tau"], places)],
+                        [percent(found["i2"])],
+                        *ranges,
+                    ]
+                )
+    header = [
+        "",
+        "A typical site",
+        "SD between sites (τ)",
+        "I²",
+        "A new site",
+        "Without any one site",
+    ]
+    return Table("Between sites: random-effects estimates", header, rows)
+
+
+def shift_table(view: ModelView) -> Table:
+    def effect(cell: Mapping[str, Any], field: str, places: int, unit: str = "") -> Cell:
+        return [*effect_cell(cell, field, places, unit), _lacking(cell)]
+
+    rows = [
+        [
+            [condition],
+            effect(view.cell("change", view.headline, condition, ALL_REGIONS, "dice"), "mean", 3),
+            *(
+                effect(view.cell("rise", p, condition, ALL_REGIONS, m), "percent", 1, "%")
+                for p, m in view.signals
+            ),
+        ]
+        for condition in view.corruptions
+    ]
+    header = ["", "Change in Dice", *(f"Rise: {signal_name(*s).lower()}" for s in view.signals)]
+    return Table("Under each corruption, over all cases and regions", header, rows)
+
+
+def paired_table(title: str, tree: Mapping[str, Any]) -> Table:
+    """`tree` holds one condition's tests."""
+
+    def test(cell: Mapping[str, Any], places: int) -> Cell:
+        if not cell["n"] > 0:
+            return [UNDEFINED]
+        stars = "*" * sum(cell[p] < SIGNIFICANCE for p in ("p", "p_holm"))
+        random = cell_at(cell, "random_effects")
+        span = interval(
+            {"m_low": random["low"], "m_high": random["high"]}, "m", places, signed=True
+        )
+        return [
+            number(cell["mean"], places, signed=True) + stars,
+            interval(cell, "mean", places, signed=True),
+            span and f"a typical site: {span}",
+            f"better in {cell['wins']}, worse in {cell['losses']}; p {p_value(cell['p'])}",
+            _lacking(cell),
+        ]
+
+    rows: list[list[Cell]] = []
+    for metric in PAIRED_METRICS:
+        cells = [cell_at(tree, region, metric) for region in REGIONS]
+        if any(cell["n"] > 0 for cell in cells):
+            label, places = METRIC_STYLES[metric]
+            rows.append([[label], *(test(cell, places) for cell in cells)])
+    return Table(title, ["", *REGIONS], rows)
+
+
+def group_table(view: ModelView) -> Table:
+    rows: list[list[Cell]] = []
+    for grouping in ("population", "group"):
+        names = sorted(view.pooled[f"scores_by_{grouping}"])
+        for name in names if len(names) > 1 or grouping == "group" else ():
+            cells = [
+                view.cell(f"scores_by_{grouping}", name, view.headline, CLEAN.name, region, metric)
+                for metric in ("dice", "ece")
+                for region in REGIONS
+            ]
+            values = ([number(c["mean"], 3), interval(c, "mean", 3)] for c in cells)
+            rows.append([[f"{grouping} {name}", _coverage(cells[0])], *values])
+    header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in REGIONS)]
+    return Table("By group, on clean scans", header, rows)
+
+
+def warning_table(view: ModelView) -> Table:
+    condition = ALL_CONDITIONS if view.corruptions else CLEAN.name
+    rows: list[list[Cell]] = []
+    for signal in SIGNAL_COLUMNS:
+        cells = [
+            view.cell("warning", view.headline, condition, task, signal)
+            for task in (FAILED, CORRUPTED)
+        ]
+        if any("auroc" in cell for cell in cells):
+            rows.append(
+                [[WARNING_NAMES[signal]], *([number(c["auroc"], 2), _lacking(c)] for c in cells)]
+            )
+    header = ["", "Failed against good", "Corrupted against clean"]
+    return Table("A warning without labels: AUROC within sites", header, rows)
+
+
+def _coverage(cell: Mapping[str, Any]) -> str:
+    return "; ".join(filter(None, (f"n = {cell['n']}", _lacking(cell))))
+
+
+def _lacking(cell: Mapping[str, Any]) -> str:
+    sites = cell.get("lacking", ())
+    return (
+        f"lacks {listed(sites) if len(sites) < 3 else counted(len(sites), 'site')}" if sites else ""
+    )

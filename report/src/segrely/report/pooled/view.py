@@ -1,0 +1,44 @@
+"""Look-ups into one model's pooled results."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from segrely.core.regions import REGIONS
+from segrely.report.view import rows_where
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictors import DEFAULT_PREDICTORS, headline, in_order
+from segrely.schemas.study import Study
+
+Cell = dict[str, Any]
+
+
+def cell_at(tree: Mapping[str, Any], *place: str) -> Cell:
+    """Whatever it lacks is NaN."""
+    for key in place:
+        tree = tree.get(key, {})
+    return defaultdict(lambda: math.nan, {k: v for k, v in tree.items() if v is not None})
+
+
+class ModelView:
+    def __init__(
+        self, name: str, pooled: Mapping[str, Any], by_site: pd.DataFrame, study: Study
+    ) -> None:
+        self.name, self.pooled, self.study = name, pooled, study
+        self.by_site = rows_where(by_site, model=name)
+        self.headline = headline(pooled["scores"])
+        papers = (name for name in pooled["scores"] if name in DEFAULT_PREDICTORS)
+        self.predictors = in_order([*papers, self.headline])
+        self.corruptions = [each.name for each in study.conditions if each != CLEAN]
+        self.has_scores = self.has(self.headline, "dice")
+        pairs = ((p, m) for m in ("uncertainty", "disagreement") for p in self.predictors)
+        self.signals = [pair for pair in pairs if self.has(*pair)]
+
+    def cell(self, section: str, *place: str) -> Cell:
+        return cell_at(self.pooled[section], *place)
+
+    def has(self, predictor: str, metric: str) -> bool:
+        return any(self.cell("scores", predictor, CLEAN.name, r, metric)["n"] > 0 for r in REGIONS)
