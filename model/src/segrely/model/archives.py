@@ -12,9 +12,10 @@ from tempfile import TemporaryDirectory
 
 from segrely.core.errors import InputError
 from segrely.model.folders import CHECKPOINT_NAME
+from segrely.schemas.model_card import CARD_FILE
 
 DESCRIPTIONS = ("plans.json", "dataset.json")
-_NEEDED = (*DESCRIPTIONS, CHECKPOINT_NAME)
+_NEEDED = (*DESCRIPTIONS, CHECKPOINT_NAME, CARD_FILE)
 # Weights hardly shrink, so an archive that grows this much holds something else.
 MAX_GROWTH, _FREE_BYTES = 100, 2**26
 _USUAL = "3d_fullres"
