@@ -1,0 +1,1 @@
+"""The `segrely train` command. See docs/training.md."""

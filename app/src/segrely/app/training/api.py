@@ -1,0 +1,69 @@
+"""The public function. As in `segrely.app.api`, the work is imported only when it runs."""
+
+from pathlib import Path
+
+from segrely.app.api import PathLike
+
+
+def train(
+    raw: PathLike,
+    *,
+    out: PathLike,
+    recipe: str = "paper",
+    folds: int | None = None,
+    seeds: int = 1,
+    seed: int = 1,
+    heads: str = "softmax",
+    dropout: float = 0.0,
+    epochs: int | None = None,
+    steps_per_epoch: int | None = None,
+    plan_only: bool = False,
+    scheme: str | None = None,
+    device: str = "auto",
+    workers: int | None = None,
+    cluster: str | None = None,
+    cluster_file: PathLike | None = None,
+    account: str | None = None,
+    partition: str | None = None,
+    time: str | None = None,
+    gpus: int | None = None,
+) -> Path:
+    """Train nnU-Nets on the cohort `raw`, or go on with those in `out`.
+
+    Returns `out`, or with `plan_only` the path of the plans.
+    """
+    from segrely.app.cluster.settings import cluster_option
+    from segrely.app.options import require_model_extra, scheme_option
+    from segrely.app.training.running import job_defaults, train_cohort
+    from segrely.model.training.recipes import training_settings
+
+    require_model_extra()
+    settings = training_settings(
+        recipe,
+        heads=heads,
+        dropout=dropout,
+        epochs=epochs,
+        steps_per_epoch=steps_per_epoch,
+        folds=folds,
+        seeds=seeds,
+        seed=seed,
+    )
+    on_cluster = cluster_option(
+        cluster,
+        cluster_file,
+        defaults=job_defaults(recipe, device),
+        account=account,
+        partition=partition,
+        time=time,
+        gpus=gpus,
+    )
+    return train_cohort(
+        Path(raw),
+        Path(out),
+        settings,
+        scheme=scheme_option(scheme),
+        device=device,
+        workers=workers,
+        cluster=on_cluster,
+        plan_only=plan_only,
+    )

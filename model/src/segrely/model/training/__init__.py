@@ -1,0 +1,1 @@
+"""Training with nnU-Net. `recipes` and `workspace` import neither it nor torch."""

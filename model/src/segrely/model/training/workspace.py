@@ -1,0 +1,124 @@
+"""nnU-Net's three folders, and the cohort in its layout."""
+
+import io
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from segrely.core.files import write_atomically
+from segrely.core.nifti import write_volume
+from segrely.core.regions import CHANNELS, CORE, ENHANCING, OEDEMA
+from segrely.core.volume import Volume
+from segrely.model.training.recipes import RECIPES, Run
+from segrely.schemas.model_card import REGIONS, SOFTMAX, TrainingSettings
+
+DATASET, CONFIGURATION = "Dataset001_BrainTumour", "3d_fullres"
+_LABELS: dict[str, dict[str, Any]] = {
+    SOFTMAX: {
+        "labels": {"background": 0, "necrosis": CORE, "oedema": OEDEMA, "enhancing": ENHANCING}
+    },
+    REGIONS: {
+        "labels": {
+            "background": 0,
+            "whole_tumour": [CORE, OEDEMA, ENHANCING],
+            "tumour_core": [CORE, ENHANCING],
+            "enhancing_tumour": [ENHANCING],
+        },
+        "regions_class_order": [OEDEMA, CORE, ENHANCING],
+    },
+}
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """nnU-Net knows a case only by its number: its place in `folds`.
+
+    `folds` gives the fold that holds each case out, if any does.
+    """
+
+    root: Path
+    settings: TrainingSettings
+    folds: tuple[int | None, ...]
+
+    @property
+    def raw(self) -> Path:
+        return self.root / "nnUNet_raw" / DATASET
+
+    @property
+    def preprocessed(self) -> Path:
+        return self.root / "nnUNet_preprocessed" / DATASET
+
+    @property
+    def dataset_file(self) -> Path:
+        return self.raw / "dataset.json"
+
+    @property
+    def plans_file(self) -> Path:
+        return self.root / "plans.json"
+
+    @property
+    def splits_file(self) -> Path:
+        """Written last, so that it says that all cases are preprocessed."""
+        return self.preprocessed / "splits_final.json"
+
+    def identifier(self, number: int) -> str:
+        return f"case_{number:05d}"
+
+    def scan_files(self, number: int) -> list[Path]:
+        names = (f"{self.identifier(number)}_{place:04d}.nii.gz" for place in range(len(CHANNELS)))
+        return [self.raw / "imagesTr" / name for name in names]
+
+    def reference_file(self, number: int) -> Path:
+        return self.raw / "labelsTr" / f"{self.identifier(number)}.nii.gz"
+
+    def run_folder(self, run: Run) -> Path:
+        return self.root / "runs" / f"fold{run.fold}_seed{run.seed}"
+
+    def weights_file(self, run: Run) -> Path:
+        return self.run_folder(run) / "weights.pth"
+
+    def finished_file(self, run: Run) -> Path:
+        return self.run_folder(run) / "finished.json"
+
+    @property
+    def results_name(self) -> str:
+        return f"nnUNetTrainer__{RECIPES[self.settings.recipe].plans_name}__{CONFIGURATION}"
+
+    def write_case(self, number: int, scans: Sequence[Volume], reference: Volume) -> None:
+        """The reference goes last, so that a case which has one is whole."""
+        paths = (*self.scan_files(number), self.reference_file(number))
+        for path, volume in zip(paths, (*scans, reference), strict=True):
+            # nnU-Net is stricter about equal grids than the cohort's check was.
+            write_volume(path, replace(volume, grid=scans[0].grid), repeatable=False)
+
+    def write_dataset_file(self) -> None:
+        document = {
+            "channel_names": dict(enumerate(CHANNELS)),
+            **_LABELS[self.settings.heads],
+            "numTraining": len(self.folds),
+            "file_ending": ".nii.gz",
+            # SimpleITK, the default, refuses a sheared grid.
+            "overwrite_image_reader_writer": "NibabelIO",
+        }
+        write_atomically(self.dataset_file, json.dumps(document, indent=1) + "\n")
+
+    @contextmanager
+    def entered(self, **variables: str) -> Iterator[None]:
+        """nnU-Net takes its folders from the environment, and prints to standard output."""
+        variables |= {
+            "nnUNet_raw": str(self.raw.parent),
+            "nnUNet_preprocessed": str(self.preprocessed.parent),
+        }
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            with redirect_stdout(io.StringIO()):
+                yield
+        finally:
+            for name in variables:
+                del os.environ[name]
+            os.environ.update(before)
