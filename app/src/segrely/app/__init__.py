@@ -13,6 +13,7 @@ from segrely.app.api import (
     study,
 )
 from segrely.app.federation.api import compare, gap, pool
+from segrely.app.training.api import train
 from segrely.core.errors import InputError
 
 __all__ = [
@@ -30,4 +31,5 @@ __all__ = [
     "preview",
     "score",
     "study",
+    "train",
 ]

@@ -31,6 +31,7 @@ from segrely.app.cli_options import (
 from segrely.app.console import console
 from segrely.app.federation.cli import app as federation_app
 from segrely.app.scoring import printing
+from segrely.app.training.cli import train
 from segrely.core.allocator import reuse_freed_memory
 from segrely.core.version import VERSION
 
@@ -44,6 +45,7 @@ app = typer.Typer(
 
 app.add_typer(federation_app)
 app.add_typer(benchmark_app, name="benchmark")
+app.command()(train)
 
 
 def _print_version(wanted: bool) -> None:
