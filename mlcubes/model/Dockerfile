@@ -20,5 +20,6 @@ RUN chmod -R a+rX /opt/segrely/src && /opt/segrely/bin/python -m compileall -q /
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
+# Without a task, it runs as a BraTS challenge container, on the weights in /model.
 # -I keeps out the host's Python settings and packages, which Singularity lets in.
 ENTRYPOINT ["/opt/segrely/bin/python", "-I", "-X", "utf8", "-m", "segrely.app.cubes", "model"]

@@ -24,6 +24,7 @@ def build(
     max_cpu_hours: float = 2.0,
     demo_cases: int = 2,
     sif: bool = False,
+    challenge: bool = False,
     engine: str | None = None,
     base_image: str | None = None,
     wheels: PathLike | None = None,
@@ -52,6 +53,7 @@ def build(
             Recipe(base_image, None if wheels is None else Path(wheels), torch),
             demo_cases=demo_cases,
             sif=sif,
+            challenge=challenge,
             engine=engine,
         )
     return Path(out)

@@ -7,7 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from segrely.app.benchmark.images import Recipe, build_archive, convert_to_sif
+from segrely.app.benchmark.images import (
+    Recipe,
+    build_archive,
+    build_challenge_archive,
+    convert_to_sif,
+)
 from segrely.app.benchmark.kit import (
     DEMO,
     KIT_FILE,
@@ -19,7 +24,7 @@ from segrely.app.benchmark.kit import (
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
 from segrely.app.benchmark.tarballs import weight_files, write_demo, write_tarball
 from segrely.app.cubes import configs
-from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
+from segrely.app.cubes.description import CHALLENGE_PARAMETERS, METRICS, MODEL, PREP, Cube
 from segrely.app.options import scheme_option
 from segrely.core.errors import InputError
 from segrely.core.files import read_text, sha256_of, write_atomically
@@ -30,6 +35,7 @@ from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.study import Study
 
 MAX_DEMO_CASES = 100
+CHALLENGE_IMAGE = "challenge.tar"
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +49,7 @@ def build_kit(
     *,
     demo_cases: int,
     sif: bool,
+    challenge: bool,
     engine: str | None,
 ) -> None:
     """All is checked before the long work. Images of the same source and recipe are kept."""
@@ -63,6 +70,7 @@ def build_kit(
     sifs = {cube: upload / configs.image_file(cube, tag, sif=True) for cube in parameters}
     images = [f"{UPLOAD}/{path.name}" for path in (*archives.values(), *sifs.values())]
     entries = [KIT_FILE, *texts, *images, f"{UPLOAD}/{WEIGHTS}", f"{UPLOAD}/{DEMO}"]
+    entries += [CHALLENGE_IMAGE] if challenge else []
     folder = OutputFolder(root, ".written.json")
     folder.check(entries)
     made = _Ledger(root)
@@ -76,7 +84,7 @@ def build_kit(
         for cube, path in sifs.items()
         if sif and (cube in unbuilt or not made.is_unchanged(path))
     ]
-    builder = find_engine(engine, DOCKER_ENGINES) if unbuilt else ""
+    builder = find_engine(engine, DOCKER_ENGINES) if unbuilt or challenge else ""
     converter = find_engine(None, SIF_ENGINES) if unconverted else ""
 
     folder.claim(entries, keep=images)
@@ -94,6 +102,9 @@ def build_kit(
     for cube in unconverted:
         convert_to_sif(archives[cube], sifs[cube], engine=converter)
         made.record(sifs[cube])
+    if challenge:
+        files = weights | {CHALLENGE_PARAMETERS: root / MODEL.name / configs.PARAMETERS}
+        build_challenge_archive(archives[MODEL], tag, files, root / CHALLENGE_IMAGE, engine=builder)
     uploads = [upload / WEIGHTS, upload / DEMO, *archives.values(), *(sifs.values() if sif else ())]
     for path in uploads:
         log.info("%s  %7.1f MB  %s", made.hash_of(path), path.stat().st_size / 1e6, path.name)

@@ -31,6 +31,9 @@ def build(
     ] = 2.0,
     demo_cases: Annotated[int, typer.Option(help="Phantoms in the demo data.")] = 2,
     sif: Annotated[bool, typer.Option("--sif", help="Also make SIF files, for clusters.")] = False,
+    challenge: Annotated[
+        bool, typer.Option("--challenge", help="Also make a BraTS challenge image, with weights.")
+    ] = False,
     engine: Annotated[str | None, typer.Option(help="podman or docker.")] = None,
     base_image: Annotated[str | None, typer.Option(help="Any image with Python 3.11.")] = None,
     wheels: Annotated[Path | None, typer.Option(help="Install from this folder alone.")] = None,
@@ -53,6 +56,7 @@ def build(
         max_cpu_hours=max_cpu_hours,
         demo_cases=demo_cases,
         sif=sif,
+        challenge=challenge,
         engine=engine,
         base_image=base_image,
         wheels=wheels,

@@ -5,6 +5,7 @@ import logging
 import os
 import platform
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -23,6 +24,7 @@ _RECIPE_FILES = (
     *("install-packages", "requirements.txt", "model/requirements.txt", "model/torch.txt"),
     *(f"{name}/Dockerfile" for name in CUBES),
 )
+_CHALLENGE_RECIPE = "model/challenge.Dockerfile"
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +76,42 @@ def build_archive(cube: Cube, recipe: Recipe, tag: str, archive: Path, *, engine
                 source=name,
                 fix="Mend what it reports. Without a network, give --base-image and --wheels.",
             )
-        log.info("Saving %s", archive.name)
-        run_shown([engine, "save", f"--output={partial}", name], source=archive, fix="Make room.")
-        partial.chmod(0o644)  # Docker saves it for its owner alone, and a web server must read it.
+        _save(name, partial, archive, engine)
+
+
+def build_challenge_archive(
+    model_archive: Path, tag: str, files: Mapping[str, Path], archive: Path, *, engine: str
+) -> None:
+    """The model image with `files` in /model, since a challenge mounts only the cases."""
+    log.info("Building the challenge image with %s", engine)
+    name = f"localhost/segrely-challenge:{tag}"
+    # The kit may have kept the archive of an image that the engine no longer has.
+    run_shown([engine, "load", f"--input={model_archive}"], source=model_archive, fix="Make room.")
+    with appearing_whole(archive) as partial:
+        with TemporaryDirectory(prefix=".context-", dir=archive.parent) as context:
+            for inner, path in files.items():
+                Path(context, "model", inner).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, Path(context, "model", inner))
+            # Whatever the umask, since the container may run as any user.
+            for path in Path(context).rglob("*"):
+                path.chmod(0o755 if path.is_dir() else 0o644)
+            dockerfile = shutil.copyfile(
+                _recipes() / _CHALLENGE_RECIPE, Path(context, "Dockerfile")
+            )
+            options = [f"--file={dockerfile}", f"--tag={name}"]
+            options.append(f"--build-arg=MODEL_IMAGE={image_name(MODEL, tag)}")
+            run_shown(
+                [engine, "build", *options, Path(context).absolute()],
+                source=name,
+                fix="Mend what it reports.",
+            )
+        _save(name, partial, archive, engine)
+
+
+def _save(name: str, partial: Path, archive: Path, engine: str) -> None:
+    log.info("Saving %s", archive.name)
+    run_shown([engine, "save", f"--output={partial}", name], source=archive, fix="Make room.")
+    partial.chmod(0o644)  # Docker saves it for its owner alone, and a web server must read it.
 
 
 def convert_to_sif(archive: Path, sif: Path, *, engine: str) -> None:
@@ -89,11 +124,14 @@ def convert_to_sif(archive: Path, sif: Path, *, engine: str) -> None:
         )
 
 
+def _recipes() -> Path:
+    app = Path(str(resources.files("segrely.app")))
+    return app / _RECIPES if (app / _RECIPES).is_dir() else app.parents[3] / _RECIPES
+
+
 def _context_files() -> dict[str, Path]:
     """By their place in a checkout, which is the context that the Dockerfiles expect."""
-    app = Path(str(resources.files("segrely.app")))
-    recipes = app / _RECIPES if (app / _RECIPES).is_dir() else app.parents[3] / _RECIPES
-    files = {f"{_RECIPES}/{name}": recipes / name for name in _RECIPE_FILES}
+    files = {f"{_RECIPES}/{name}": _recipes() / name for name in _RECIPE_FILES}
     for package in _PACKAGES:
         folder = Path(str(resources.files(f"segrely.{package}")))
         for path in sorted(folder.rglob("*")):

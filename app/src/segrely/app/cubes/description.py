@@ -97,3 +97,5 @@ METRICS = Cube(
     ),
 )
 CUBES = {cube.name: cube for cube in (PREP, MODEL, METRICS)}
+# In /model, beside the weights of a challenge image.
+CHALLENGE_PARAMETERS = "parameters.yaml"

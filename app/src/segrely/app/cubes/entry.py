@@ -4,12 +4,13 @@ import argparse
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from segrely.app.console import console
-from segrely.app.cubes.description import Cube
+from segrely.app.cubes.description import MODEL, Cube
 from segrely.app.cubes.heartbeat import heartbeat
 from segrely.core.allocator import reuse_freed_memory
 from segrely.core.errors import InputError
@@ -20,6 +21,8 @@ _CACHE_VARIABLES = (
     *("MPLCONFIGDIR", "XDG_CACHE_HOME"),
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
 )
+CHALLENGE = "challenge"
+_CHALLENGE_PATHS = {"input_path": "/input", "output_path": "/output", "model_path": "/model"}
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +45,35 @@ def run_task(
     """`find_task` is called once the caches are set, so that it can import what needs them."""
     paths = vars(parser_of(cube).parse_args(arguments))
     task = paths.pop("task")
+    with _in_container(cube, task, debug_option="`medperf --container-loglevel debug`"):
+        find_task(task)(**paths)
+
+
+def run_challenge(arguments: Sequence[str]) -> None:
+    """A challenge gives no arguments. These move its three folders, to try it outside an image."""
+    parser = argparse.ArgumentParser(prog=f"{MODEL.name} cube {CHALLENGE}", allow_abbrev=False)
+    for name, default in _CHALLENGE_PATHS.items():
+        parser.add_argument(f"--{name}", type=Path, default=default, help=f"By default, {default}.")
+    paths = vars(parser.parse_args(arguments))
+    with _in_container(MODEL, CHALLENGE, debug_option="MEDPERF_LOGLEVEL=DEBUG"):
+        from segrely.app.cubes.challenge import segment
+
+        segment(**paths)
+
+
+@contextmanager
+def _in_container(cube: Cube, task: str, *, debug_option: str) -> Iterator[None]:
     reuse_freed_memory()
     debug = os.environ.get("MEDPERF_LOGLEVEL") == "DEBUG"
     with (
-        console(debug=debug, debug_option="`medperf --container-loglevel debug`"),
+        console(debug=debug, debug_option=debug_option),
         heartbeat(),
         TemporaryDirectory(prefix="segrely-") as caches,
     ):
         log.info("segrely %s, %s cube: %s", VERSION, cube.name, task)
         os.environ.update(dict.fromkeys(_CACHE_VARIABLES, caches))
         try:
-            find_task(task)(**paths)
+            yield
         except InputError as error:
             if re.search(r"--(pred-scheme|device|model|study|stock)", error.fix):
                 error.fix += " A container takes no such option: tell the model's owner."

@@ -1,0 +1,29 @@
+"""The model image as a BraTS challenge container: no arguments, `/input` to `/output`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from segrely.app.cubes.description import CHALLENGE_PARAMETERS
+from segrely.app.options import model_options
+from segrely.app.predicting import predict_folder
+from segrely.core.errors import InputError
+from segrely.schemas.parameters import ModelParameters, Running, read_model_parameters
+from segrely.schemas.predictors import Estimation
+
+
+def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
+    """Write `CASE.nii.gz` for each case, and nothing else: the mask of all members together."""
+    if not model_path.is_dir():
+        raise InputError(
+            model_path,
+            "this image holds no weights.",
+            "Mount nnU-Net results there, or make an image that holds them with `segrely "
+            "benchmark build --challenge`.",
+        )
+    given = ModelParameters(Estimation(), Running())
+    if (model_path / CHALLENGE_PARAMETERS).is_file():
+        given = read_model_parameters(model_path / CHALLENGE_PARAMETERS)
+    # Mirroring takes eight times as long, and a challenge limits the time.
+    running = replace(given.running, mirroring=False)
+    model = model_options(model_path, running, pred_scheme=given.pred_scheme)
+    predict_folder(input_path, output_path, model.opener(Estimation()), masks_only=True)
