@@ -15,6 +15,7 @@ from segrely import app
 from segrely.app.benchmark.tarballs import weight_files
 from segrely.core.cases import find_cases
 from segrely.core.errors import InputError
+from segrely.core.outputs import locked
 from segrely.core.scans import checksum_of, read_scans
 from segrely.model.archives import unpacked
 from segrely.model.folders import find_checkpoints, find_splits
@@ -198,6 +199,8 @@ def test_a_changed_cohort_is_refused_and_nothing_is_lost(trained, raw, change, c
 def test_changed_settings_and_other_folders_are_refused(trained, raw, tmp_path):
     with pytest.raises(InputError, match="a training with --seed 1"):
         app.train(raw, out=trained, **OPTIONS, seed=5)
+    with locked(trained), pytest.raises(InputError, match="another run"):
+        app.train(raw, out=trained, **OPTIONS)
     with pytest.raises(InputError, match="lies in the cohort"):
         app.train(raw, out=raw / "model", **OPTIONS)
     shutil.copytree(trained / "seeds", tmp_path / "seeds")
@@ -229,12 +232,11 @@ def test_bad_options_are_refused_before_anything_is_written(
     assert not (tmp_path / "out").exists()
 
 
-def test_the_paper_recipe_plans_the_papers_network_for_brats_sized_cases(tmp_path):
+def test_the_paper_recipe_plans_the_papers_network_for_brats_sized_cases(tmp_path, monkeypatch):
     space = Workspace(tmp_path, training_settings("paper"), (0,) * 1351)
-    space.write_dataset_file()
-    space.scan_files(0)[0].parent.mkdir()
-    for path in space.scan_files(0):
-        path.touch()
+    space.write_dataset_files()
+    # A pool of processes hangs in a submitit job.
+    monkeypatch.setattr("nnunetv2.utilities.utils.Pool", None)
     space.preprocessed.mkdir(parents=True)
     fingerprint = {
         "spacings": [[1.0, 1.0, 1.0]],

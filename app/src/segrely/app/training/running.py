@@ -12,6 +12,7 @@ from segrely.app.training.exporting import export, planned_network
 from segrely.app.training.folder import LOCAL, earlier_training, require_same_cases
 from segrely.app.training.splitting import with_folds
 from segrely.core.errors import InputError
+from segrely.core.outputs import locked
 from segrely.core.schemes import Scheme
 from segrely.model.training.recipes import PAPER, Run, runs_of
 from segrely.model.training.workspace import Workspace
@@ -53,25 +54,27 @@ def train_cohort(
     cases = sorted(cases, key=lambda case: case.info.case)
     declared = {case.info.case: case.info.fold for case in cases}
     splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))
-    if earlier is None:
-        write_splits(out, splits)
-    else:
-        require_same_cases(out, earlier.cases, splits.cases)
-
     space = Workspace(local, settings, tuple(case.fold for case in splits.cases))
-    space.write_dataset_file()
-    runs = [run for run in runs_of(settings) if not space.finished_file(run).is_file()]
-    if runs and not space.splits_file.is_file():
-        convert(cases, splits.cases, space, workers)
-        _run({"preparation": partial(_prepare, space, workers, plan_only)}, cluster, local)
-    log.info("Network: %s", ", ".join(f"{k} {v}" for k, v in planned_network(space).items()))
-    if plan_only:
-        return space.plans_file
-    _run({str(run): partial(_train, space, run, device) for run in runs}, cluster, local)
-    card = export(out, space, splits)
+    with locked(out):
+        # Again, since another command may have begun here meanwhile.
+        if earlier := earlier_training(raw, out, settings):
+            require_same_cases(out, earlier.cases, splits.cases)
+        else:
+            write_splits(out, splits)
+        space.write_dataset_files()
+        runs = [run for run in runs_of(settings) if not space.finished_file(run).is_file()]
+        if runs and not space.splits_file.is_file():
+            convert(cases, splits.cases, space, workers)
+            _run({"preparation": partial(_prepare, space, workers, plan_only)}, cluster, local)
+        log.info("Network: %s", ", ".join(f"{k} {v}" for k, v in planned_network(space).items()))
+        if plan_only:
+            return space.plans_file
+        _run({str(run): partial(_train, space, run, device) for run in runs}, cluster, local)
+        card = export(out, space, splits)
     for name, members in card.ensembles.items():
         model = out if name == card.default else out / name
-        log.info("The %s (%d) are --model %s", name, len(members), model)
+        runs_named = "; ".join(str(Run(member.fold, member.seed)) for member in members)
+        log.info("--model %s runs %s", model, runs_named)
     return out
 
 
@@ -104,14 +107,17 @@ def _require_device(device: str, settings: TrainingSettings) -> None:
 def _prepare(space: Workspace, workers: int | None, plan_only: bool) -> None:
     from segrely.model.training.planning import plan, preprocess
 
-    plan(space, workers)
-    if not plan_only:
-        preprocess(space, workers)
+    # A job may outlive the command that held the output folder.
+    with locked(space.preprocessed):
+        plan(space, workers)
+        if not plan_only:
+            preprocess(space, workers)
 
 
 def _train(space: Workspace, run: Run, device: str) -> None:
     from segrely.model.training.trainer import train_member
 
-    # A job may be requeued just after it has finished.
-    if not space.finished_file(run).is_file():
-        train_member(space, run, device)
+    with locked(space.run_folder(run)):
+        # A job may be requeued just after it has finished.
+        if not space.finished_file(run).is_file():
+            train_member(space, run, device)

@@ -54,7 +54,7 @@ class Workspace:
 
     @property
     def dataset_file(self) -> Path:
-        return self.raw / "dataset.json"
+        return self.root / "dataset.json"
 
     @property
     def plans_file(self) -> Path:
@@ -95,7 +95,8 @@ class Workspace:
             # nnU-Net is stricter about equal grids than the cohort's check was.
             write_volume(path, replace(volume, grid=scans[0].grid), repeatable=False)
 
-    def write_dataset_file(self) -> None:
+    def write_dataset_files(self) -> None:
+        """One to export, and one for the planner that also lists the files."""
         document = {
             "channel_names": dict(enumerate(CHANNELS)),
             **_LABELS[self.settings.heads],
@@ -105,6 +106,16 @@ class Workspace:
             "overwrite_image_reader_writer": "NibabelIO",
         }
         write_atomically(self.dataset_file, json.dumps(document, indent=1) + "\n")
+        # Without the list the planner searches with a pool of processes. In a job they inherit
+        # submitit's deafness to SIGTERM, and closing the pool then hangs.
+        files = {
+            self.identifier(number): {
+                "images": [str(path.relative_to(self.raw)) for path in self.scan_files(number)],
+                "label": str(self.reference_file(number).relative_to(self.raw)),
+            }
+            for number in range(len(self.folds))
+        }
+        write_atomically(self.raw / "dataset.json", json.dumps(document | {"dataset": files}))
 
     @contextmanager
     def entered(self, **variables: str) -> Iterator[None]:
