@@ -22,9 +22,9 @@ def trained_once(cohort):
     return app.train(cohort, out=cohort.with_name(f"{cohort.name}-trained"), **OPTIONS)
 
 
-def unfinished_copy(trained, out, *runs):
-    """As a command leaves it that was stopped before it began those runs."""
-    shutil.copytree(trained / "local", out / "local", ignore=shutil.ignore_patterns(*runs))
+def unfinished_copy(trained, out, *undone):
+    """As a command leaves it that was stopped before it began the entries named `undone`."""
+    shutil.copytree(trained / "local", out / "local", ignore=shutil.ignore_patterns(*undone))
     return out
 
 

@@ -29,11 +29,24 @@ def meets_bad_input(path):
 
 def is_cancelled_once(path):
     if (attempt := count_attempt(path)) == 1:
-        if os.environ["SUBMITIT_EXECUTOR"] == "slurm":
-            subprocess.run(["scancel", _own_job()], check=True)
-            time.sleep(600)
-        os.kill(os.getpid(), signal.SIGKILL)
+        _cancel_own_job()
     return attempt
+
+
+def trains_but_is_cancelled_once(space, run, device):
+    """Fold 1 is cancelled after its first epoch. The next attempt begins later than that."""
+    from segrely.app.training.running import _train
+    from segrely.model.training.trainer import SeededTrainer
+
+    end_epoch = SeededTrainer.on_epoch_end
+
+    def end_epoch_and_cancel(trainer):
+        end_epoch(trainer)
+        if (run.fold, trainer.current_epoch) == (1, 1):
+            _cancel_own_job()
+
+    SeededTrainer.on_epoch_end = end_epoch_and_cancel
+    _train(space, run, device)
 
 
 def meets_its_limit_once(path):
@@ -53,6 +66,13 @@ def is_pre_empted_once(path):
         subprocess.run(["scontrol", "requeue", _own_job()], check=True)
         time.sleep(600)
     return attempt
+
+
+def _cancel_own_job():
+    if os.environ["SUBMITIT_EXECUTOR"] == "slurm":
+        subprocess.run(["scancel", _own_job()], check=True)
+        time.sleep(600)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _own_job():

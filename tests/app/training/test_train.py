@@ -165,8 +165,11 @@ def test_region_heads_train_on_a_turned_cohort_in_the_older_scheme(raw, cohort, 
         reorient(path, "RAS")
         if "seg" in path.name:
             rewrite(path, lambda labels: np.where(labels == 3, 4, labels))
+            (tmp_path / "labels").mkdir(exist_ok=True)
+            path.rename(tmp_path / "labels" / path.name)
     options = "--recipe tiny --heads regions --scheme brats2021 --epochs 1 --steps-per-epoch 1"
-    code, output, errors = cli("train", raw, "--out", tmp_path / "out", *options.split())
+    folders = "--labels", tmp_path / "labels", "--out", tmp_path / "out"
+    code, output, errors = cli("train", raw, *folders, *options.split())
     assert (code, output) == (0, f"{tmp_path / 'out'}\n")
     assert "Training fold 0, seed 1: 1/1 epochs" in errors
     (member,) = load_members([tmp_path / "out"])

@@ -1,5 +1,6 @@
 """`segrely train`. It only passes its arguments to the function of the same name."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -25,6 +26,7 @@ def train(
     plan_only: Annotated[
         bool, typer.Option("--plan-only", help="Stop once the network is planned.")
     ] = False,
+    labels: Annotated[Path | None, typer.Option(help="The references, if not in RAW.")] = None,
     scheme: shared.Scheme = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:1.")] = "auto",
     workers: shared.Workers = None,
@@ -48,6 +50,7 @@ def train(
         epochs=epochs,
         steps_per_epoch=steps_per_epoch,
         plan_only=plan_only,
+        labels=labels,
         scheme=scheme,
         device=device,
         workers=workers,

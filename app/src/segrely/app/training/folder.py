@@ -11,11 +11,15 @@ from segrely.schemas.splits import SPLITS_FILE, SplitCase, Splits, read_splits
 LOCAL = Path(SPLITS_FILE).parent.name
 
 
-def earlier_training(raw: Path, out: Path, settings: TrainingSettings) -> Splits | None:
+def require_outside(out: Path, cohort: Sequence[Path]) -> None:
+    for root in cohort:
+        if out.resolve().is_relative_to(root.resolve()):
+            cause = f"it lies in the cohort {root}, where its files would pass for cases."
+            raise InputError(out, cause, "Choose another output folder.")
+
+
+def earlier_training(out: Path, settings: TrainingSettings) -> Splits | None:
     """The training that `out` holds, if it has these settings. Anything else there is refused."""
-    if out.resolve().is_relative_to(raw.resolve()):
-        cause = f"it lies in the cohort {raw}, where its files would pass for cases."
-        raise InputError(out, cause, "Choose another output folder.")
     if not (out / SPLITS_FILE).is_file():
         for path in (out / name for name in (CARD_FILE, FOLDS, SEEDS, LOCAL)):
             if path.is_file() or any(path.glob("[!.]*")):

@@ -9,7 +9,7 @@ from typing import Any
 from segrely.app.cluster.settings import SLURM, Cluster
 from segrely.app.training.cohort import convert, identify
 from segrely.app.training.exporting import export, planned_network
-from segrely.app.training.folder import LOCAL, earlier_training, require_same_cases
+from segrely.app.training.folder import LOCAL, earlier_training, require_outside, require_same_cases
 from segrely.app.training.splitting import with_folds
 from segrely.core.errors import InputError
 from segrely.core.outputs import locked
@@ -37,6 +37,7 @@ def train_cohort(
     out: Path,
     settings: TrainingSettings,
     *,
+    labels: Path | None,
     scheme: Scheme | None,
     device: str,
     workers: int | None,
@@ -44,20 +45,21 @@ def train_cohort(
     plan_only: bool,
 ) -> Path:
     """Each stage skips what an earlier command finished."""
-    earlier = earlier_training(raw, out, settings)
+    require_outside(out, [raw, labels] if labels else [raw])
+    earlier = earlier_training(out, settings)
     local = out.absolute() / LOCAL
     if cluster is not None:
         _require_ready(cluster, local / _JOBS)
     elif not plan_only and not (earlier and earlier.members):
         _require_device(device, settings)
-    _, cases = open_cohort(raw, scheme=scheme, workers=workers)
+    _, cases = open_cohort(raw, labels=labels, scheme=scheme, workers=workers)
     cases = sorted(cases, key=lambda case: case.info.case)
     declared = {case.info.case: case.info.fold for case in cases}
     splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))
     space = Workspace(local, settings, tuple(case.fold for case in splits.cases))
     with locked(out):
         # Again, since another command may have begun here meanwhile.
-        if earlier := earlier_training(raw, out, settings):
+        if earlier := earlier_training(out, settings):
             require_same_cases(out, earlier.cases, splits.cases)
         else:
             write_splits(out, splits)
