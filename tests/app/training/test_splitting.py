@@ -38,13 +38,6 @@ def test_a_patient_has_one_fold_and_no_fold_is_empty(further, count):
     assert set(folds) == set(range(count))
 
 
-def test_the_same_scans_under_two_names_join_their_patients(caplog):
-    cases = [*cases_of("abc"), SplitCase("x", "d", 0, 0), SplitCase("y", "d", 1, 0)]
-    first, second, other, *twins = folds_of(cases, 2)
-    assert [first, second] == twins == [1 - other] * 2
-    assert "c0000 and x have the same scans" in caplog.text
-
-
 def test_the_cohorts_own_folds_are_kept():
     declared = ["10", "9", "2", "9"]
     assert folds_of(cases_of("abcb"), 3, declared) == [2, 1, 0, 1]

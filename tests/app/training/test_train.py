@@ -159,8 +159,9 @@ def test_stock_nnunet_loads_the_folds(trained):
 
 
 def test_region_heads_train_on_a_turned_cohort_in_the_older_scheme(raw, cohort, tmp_path, cli):
-    for folder in sorted(raw.glob("Phantom-*"))[2:]:
+    for folder in sorted(raw.glob("Phantom-*"))[3:]:
         shutil.rmtree(folder)
+    next(raw.glob("*00002/*t1c*")).unlink()
     for path in raw.rglob("*.nii.gz"):
         reorient(path, "RAS")
         if "seg" in path.name:
@@ -169,9 +170,11 @@ def test_region_heads_train_on_a_turned_cohort_in_the_older_scheme(raw, cohort, 
             path.rename(tmp_path / "labels" / path.name)
     options = "--recipe tiny --heads regions --scheme brats2021 --epochs 1 --steps-per-epoch 1"
     folders = "--labels", tmp_path / "labels", "--out", tmp_path / "out"
-    code, output, errors = cli("train", raw, *folders, *options.split())
+    code, output, errors = cli("train", raw, *folders, "--skip-bad", *options.split())
     assert (code, output) == (0, f"{tmp_path / 'out'}\n")
     assert "Training fold 0, seed 1: 1/1 epochs" in errors
+    ((_, split),) = find_splits([tmp_path / "out"])
+    assert (len(split.training), len(split.held_out)) == (1, 1)
     (member,) = load_members([tmp_path / "out"])
     assert (member.heads.are_regions, member.has_dropout) == (True, False)
     (labels,) = tmp_path.glob("out/local/nnUNet_raw/*/labelsTr/case_00000.nii.gz")

@@ -21,7 +21,7 @@ from segrely.schemas.predictors import PATTERN
 
 FORMAT_VERSION = 1
 MAX_SETTINGS_BYTES, MAX_RESULTS_BYTES = 2**18, 2**24
-_TYPED_BY_PEOPLE = ("site", "study", "model_parameters", "adapter_parameters")
+_TYPED_BY_PEOPLE = ("site", "study", "model_parameters", "adapter_parameters", "cluster")
 
 
 def read_yaml(path: Path, schema: str) -> dict[str, Any]:

@@ -39,6 +39,7 @@ def train_cohort(
     *,
     labels: Path | None,
     scheme: Scheme | None,
+    skip_bad: bool,
     device: str,
     workers: int | None,
     cluster: Cluster | None,
@@ -52,7 +53,7 @@ def train_cohort(
         _require_ready(cluster, local / _JOBS)
     elif not plan_only and not (earlier and earlier.members):
         _require_device(device, settings)
-    _, cases = open_cohort(raw, labels=labels, scheme=scheme, workers=workers)
+    _, cases = open_cohort(raw, labels=labels, scheme=scheme, workers=workers, skip_bad=skip_bad)
     cases = sorted(cases, key=lambda case: case.info.case)
     declared = {case.info.case: case.info.fold for case in cases}
     splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))

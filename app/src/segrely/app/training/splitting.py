@@ -35,18 +35,10 @@ def with_folds(
 
 
 def _patients(cases: Sequence[SplitCase]) -> list[list[str]]:
-    """Each patient's cases. Subjects recur across BraTS editions, so equal scans join two."""
-    joined = {case.patient: case.patient for case in cases}
-    first_with: dict[int, SplitCase] = {}
-    for case in cases:
-        twin = first_with.setdefault(case.checksum, case)
-        kept, merged = joined[twin.patient], joined[case.patient]
-        if kept != merged:
-            log.warning("%s and %s have the same scans, and share a fold.", twin.case, case.case)
-            joined = {patient: kept if to == merged else to for patient, to in joined.items()}
+    """Each patient's cases, in the order of the cases' names."""
     groups: dict[str, list[str]] = {}
     for case in sorted(cases, key=lambda case: case.case):
-        groups.setdefault(joined[case.patient], []).append(case.case)
+        groups.setdefault(case.patient, []).append(case.case)
     return list(groups.values())
 
 

@@ -101,7 +101,7 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
 
     def bare_checkpoint(self) -> dict[str, Any]:
         """What nnU-Net's predictor reads. The network is the stock trainer's, and needs no code."""
-        network: torch.nn.Module = getattr(self.network, "_orig_mod", self.network)
+        network: Any = getattr(self.network, "_orig_mod", self.network)
         return {
             # Moved as a whole, since tensors that are moved one by one lose their sharing.
             "network_weights": network.cpu().state_dict(),
