@@ -6,7 +6,7 @@ from scipy import ndimage
 
 from segrely.core.boxes import bounding_box
 from segrely.core.brain import brain_mask
-from segrely.core.morphology import dilate
+from segrely.core.morphology import dilate, erode
 from segrely.core.storage import clear_faint_background, round_intensities
 from tests.helpers import blobs
 
@@ -20,6 +20,9 @@ def test_dilation_equals_scipys(seed, element, passes):
     np.testing.assert_array_equal(
         dilate(mask, neighbours=element[0], passes=passes),
         ndimage.binary_dilation(mask, structure, passes),
+    )
+    np.testing.assert_array_equal(
+        erode(~mask, passes=passes), ndimage.binary_erosion(~mask, iterations=passes)
     )
 
 

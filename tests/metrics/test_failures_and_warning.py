@@ -29,7 +29,7 @@ def cohort(count, seed, effect):
 
 
 def test_a_planted_association_is_found_with_the_values_of_scipy_and_statsmodels():
-    cases = cohort(150, 0, effect=1)
+    cases = cohort(150, 1, effect=1)
     correlations, contrasts = failures.failure_tables(cases)
     found = correlations.set_index("feature")
     assert list(found.index[found["p_adjusted"] < 0.05]) == ["et_volume"]

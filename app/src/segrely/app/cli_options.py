@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 _SCHEMES = "brats2021, brats2023, brats2024, ped2024, msd, or core=2,oedema=3,enhancing=1"
-STUDIES = "A preset (standard, paper, quick, clean, extended) or a study file."
+STUDIES = "standard, paper, quick, clean, extended, mirroring, or a study file."
 CONVENTIONS = "How masks are scored: brats2023, leaderboard or paper."
 
 Raw = Annotated[Path, typer.Argument(help="A folder with BraTS cases at any depth.")]

@@ -1,6 +1,5 @@
 """Reducing passes to a predictor's mask and maps, one at a time and where they were computed."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +7,8 @@ import torch
 
 from segrely.core.storage import FRACTION_STEPS
 from segrely.model.heads import Heads
+
+_TINY = 1e-300
 
 
 class PassOutput:
@@ -53,21 +54,21 @@ class Reduction:
         if self._seen == 1:
             self._head_sum, self._mean = averaged.clone(), output.regions.clone()
             self._squares = torch.zeros_like(self._mean)
-            self._entropy_sum = self._mean.new_zeros((), dtype=torch.float64)
+            self._entropy_sum = _entropy(self._mean) if self._information else self._mean
         else:
             self._head_sum += averaged
             # Welford's update: a sum of squares would lose small variances in float32.
             step = output.regions - self._mean
             self._mean.add_(step, alpha=1 / self._seen)
             self._squares.addcmul_(step, step, value=1 - 1 / self._seen)
-        if self._information:
-            self._entropy_sum = self._entropy_sum + _entropy(output.regions)
+            if self._information:
+                self._entropy_sum += _entropy(output.regions)
         return self._result() if self._seen == self._passes else None
 
     def _result(self) -> Reduced:
         roots = None
         if self._information:
-            information = _entropy(self._mean) - self._entropy_sum / self._passes
+            information = _entropy(self._mean).sub_(self._entropy_sum.div_(self._passes))
             roots = _counts(information.clamp_(0, 1).sqrt_())
         deviations = _counts(self._squares.div_(self._passes).sqrt_())
         head_mean, regions = self._head_sum.div_(self._passes), self._mean
@@ -89,5 +90,7 @@ def _counts(maps: torch.Tensor) -> torch.Tensor:
 def _entropy(probabilities: torch.Tensor) -> torch.Tensor:
     """In bits, and in float64, since mutual information is a small difference of two."""
     inside = probabilities.double().clamp_(0, 1)
-    nats: torch.Tensor = torch.special.entr(inside) + torch.special.entr(1 - inside)
-    return nats.div_(math.log(2))
+    # `torch.special.entr` is not vectorised, and took longer than a small network.
+    bits = inside.clamp(min=_TINY).log2_().mul_(inside)
+    outside = inside.neg_().add_(1)
+    return bits.addcmul_(outside.clamp(min=_TINY).log2_(), outside).neg_()

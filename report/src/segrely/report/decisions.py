@@ -83,10 +83,10 @@ def review_in_words(view: View) -> str:
 def policy_table(view: View, domain: str, condition: str = CLEAN.name) -> Table:
     rows = at_headline(view, domain=domain, condition=condition)
     keys = ["predictor", "signal", "policy", "unit", "scope"]
-    means = rows.groupby(keys)[["capture", "err"]].mean()
+    means = rows.groupby(keys)[["capture", "err"]].mean().to_dict("index")
     table: list[list[Cell]] = []
     for predictor in view.all_predictors:
-        found = {key[1:3] for key in means.index if key[0] == predictor}
+        found = {key[1:3] for key in means if key[0] == predictor}
         bounds = [("uncertainty", policy) for policy in (RANDOM, ORACLE)]
         chosen = sorted(
             (key for key in found if key[1] not in (RANDOM, ORACLE)),
@@ -98,8 +98,10 @@ def policy_table(view: View, domain: str, condition: str = CLEAN.name) -> Table:
             name = (
                 f"{policy.capitalize()}, for the {predictor_name(predictor)}" if is_bound else name
             )
-            values = [means.loc[predictor, signal, policy, *unit] for unit in UNITS]
-            cells = [[percent(v["capture"]), f"ERR {percent(v['err'])}"] for v in values]
+            values = [means.get((predictor, signal, policy, *unit)) for unit in UNITS]
+            cells = [
+                [percent(v["capture"]), f"ERR {percent(v['err'])}"] if v else [] for v in values
+            ]
             table.append([[name.replace("confidence_", "confidence-")], *cells])
     where = "the reference and the prediction" if domain == RELEVANT else "the prediction alone"
     title = f"Errors captured by reviewing {percent(HEADLINE_BUDGET)} in and around {where}"

@@ -128,8 +128,13 @@ PRESETS = {
     "extended": Study(
         _conditions([*_STANDARD, *_FURTHER]),
         decisions=FULL,
-        predictors=(*DEFAULT_PREDICTORS, *(name + MIRRORED for name in DEFAULT_PREDICTORS), TTA),
+        predictors=(*DEFAULT_PREDICTORS, TTA),
         mutual_information=True,
+    ),
+    # A preset of its own, since under all of `extended` it would cost six times the passes.
+    "mirroring": Study(
+        _conditions([]),
+        predictors=(*DEFAULT_PREDICTORS, *(name + MIRRORED for name in DEFAULT_PREDICTORS)),
     ),
 }
 
