@@ -70,6 +70,7 @@ class Volume:
     def is_scaled(self) -> bool:
         return (self.slope, self.intercept) != (1.0, 0.0)
 
+    @np.errstate(over="ignore", invalid="ignore")  # Readers refuse what is not finite.
     def values(self) -> Array:
         """The voxels as float32, which may be `stored` itself."""
         if not self.is_scaled:

@@ -58,10 +58,8 @@ def _respelled(value: Any, schema: Any, path: Path) -> Any:
 
 
 def _among(word: object, known: Iterable[object]) -> object:
-    def plain(text: object) -> str:
-        return re.sub(r"[-_ ]", "", str(text).lower())
-
-    return next((name for name in known if plain(name) == plain(word)), word)
+    plain = re.sub(r"[-_ ]", "", str(word).lower())
+    return next((name for name in known if re.sub("[-_]", "", str(name)) == plain), word)
 
 
 def write_json(path: Path, document: dict[str, Any], schema: str) -> None:
@@ -110,7 +108,7 @@ def _fix_for(error: ValidationError) -> str:
     if error.validator != "additionalProperties" or not isinstance(error.schema, dict):
         return "Correct that entry; docs/files.md and docs/cohorts.md describe each format."
     known = list(error.schema.get("properties", ()))
-    for key in error.instance:  # type: ignore[union-attr]
+    for key in islice(error.instance, 100):  # type: ignore[arg-type]
         if key not in known and (close := difflib.get_close_matches(str(key).lower(), known, 1)):
             return f"Did you mean {close[0]!r} for {key!r}?"
     return f"Use only the keys {', '.join(known)}."
