@@ -85,6 +85,7 @@ def test_cohort_csv_finds_cases_as_a_spreadsheet_respells_them(tmp_path):
         ('case,patient\nA,"1\nB,1', "a quote is never closed"),
         ("case;patient\nA;1,23E+11", "a spreadsheet has shortened"),
         ("case,patient\nA.nii.gz,1", "none of its rows names a case"),
+        ("case,patient\nA,1\n,2", "the row '2' names no case"),
         ("PK\x03\x04", "workbook"),
     ],
 )
@@ -95,7 +96,7 @@ def test_a_cohort_csv_that_would_lose_its_patients_is_refused(tmp_path, text, wo
 
 
 def test_site_yaml_as_an_editor_saves_it(tmp_path):
-    text = '\ufeffScheme:\u00a0\u201cMSD\u201d\r\n\r\nMin Cases: "7"\r\nSKIP_BAD: TRUE\r\n'
+    text = '\ufeffScheme:\u00a0\u201cMSD\u201d\r\n\r\nMin Cases: "7"\r\nSKIP_BAD: TRUE\r\npatterns:\n\tseg: a'
     (tmp_path / "site.yaml.txt").write_text(text, "utf-8")
     site = read_site(tmp_path)
     assert (site.scheme.name, site.min_cases, site.skip_bad) == ("msd", 7, True)

@@ -1,5 +1,6 @@
 """Parsing YAML within limits, so that no file can exhaust time or memory."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 def parse_yaml(path: Path, most_bytes: int) -> Any:
     # Word processors and web pages put these in place of plain spaces and quotes.
     text = read_text(path, most_bytes).translate(_TYPOGRAPHY)
+    # YAML forbids the tabs that editors indent with.
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(), text)
     try:
         _require_bounded(text, path, most_bytes)
         return yaml.load(text, _Loader)

@@ -86,7 +86,9 @@ def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]
     shortened = {n.lstrip("0"): case for n, case in exact.items() if numbers[n.lstrip("0")] == 1}
     rows: dict[str, dict[str, str]] = {}
     for row in table:
-        name = _folded(row["case"])
+        if not (name := _folded(row["case"])):
+            cause = f"the row {', '.join(filter(None, row.values()))[:200]!r} names no case."
+            raise InputError(path, cause, "Fill in its case, or remove the row.")
         case = exact.get(name) or shortened.get(name.lstrip("0")) or row["case"]
         if rows.setdefault(case, row) != row:
             raise InputError(path, f"case {case} has two rows.", "Keep one.")

@@ -94,6 +94,8 @@ def validated(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
 
 
 def _fix_for(error: ValidationError) -> str:
+    if error.instance is None:
+        return "That key has no value. Give it one, or remove the line."
     if error.validator == "pattern" and error.validator_value == PATTERN:
         return (
             "Use single, ensemble, single_mirrored, ensemble_mirrored, tta or dropout. The last "

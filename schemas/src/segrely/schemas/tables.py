@@ -34,7 +34,7 @@ def read_table(
 
     `column_of` gives the column that a header cell stands for.
     """
-    text = read_text(path, MAX_TABLE_BYTES)
+    text = read_text(path, MAX_TABLE_BYTES).replace("\0", "")
     if text.startswith(_WORKBOOK_STARTS):
         raise InputError(path, "it is a spreadsheet's workbook, not CSV.", "Save it as CSV.")
     failure = None
