@@ -96,7 +96,8 @@ def test_a_cohort_csv_that_would_lose_its_patients_is_refused(tmp_path, text, wo
 
 
 def test_site_yaml_as_an_editor_saves_it(tmp_path):
-    text = '\ufeffScheme:\u00a0\u201cMSD\u201d\r\n\r\nMin Cases: "7"\r\nSKIP_BAD: TRUE\r\npatterns:\n\tseg: a'
+    text = '\ufeffScheme:\u00a0\u201cMSD\u201d\r\n\r\nMin Cases: "7"\r\nSKIP_BAD: TRUE\r\n'
+    text += "patterns:\r\n\tseg: drawn"
     (tmp_path / "site.yaml.txt").write_text(text, "utf-8")
     site = read_site(tmp_path)
     assert (site.scheme.name, site.min_cases, site.skip_bad) == ("msd", 7, True)

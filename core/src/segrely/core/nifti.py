@@ -1,9 +1,8 @@
-"""Reading and writing NIfTI: nibabel for headers, isal for speed."""
+"""Reading and writing NIfTI: nibabel for headers, isal and zlib-ng for speed."""
 
 import io
 import logging
 import math
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import nibabel as nib
 import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
+from zlib_ng import zlib_ng
 
 from segrely.core.boxes import Box, bounding_box, joined
 from segrely.core.dicom import CONVERT, starts_as_dicom
@@ -28,7 +28,7 @@ _MOST_PADDING_BYTES = 2**16
 # A larger claim is tested before memory is spent on it.
 _TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**19
-_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+_GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _DAMAGE: tuple[Any, ...] = (
     OSError,
@@ -148,7 +148,7 @@ def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None
 def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
     """A `.nii.gz` file with a fresh header: no text, no time, so equal volumes give equal bytes.
 
-    Without `repeatable`, isal compresses it four times faster, but about one time in fifty it
+    Without `repeatable`, isal compresses it twice as fast, but about one time in fifty it
     gives other bytes for the same voxels.
     """
     header = nib.Nifti1Header()
@@ -161,7 +161,7 @@ def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
     header.set_slope_inter(volume.slope, volume.intercept)
     header.set_data_offset(header.single_vox_offset)
     packer = (
-        zlib.compressobj(1, wbits=_GZIP_WINDOW, strategy=zlib.Z_RLE)
+        zlib_ng.compressobj(1, wbits=_GZIP_WINDOW, strategy=zlib_ng.Z_RLE)
         if repeatable
         else isal_zlib.compressobj(1, wbits=_GZIP_WINDOW)
     )
