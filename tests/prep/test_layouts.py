@@ -258,3 +258,26 @@ def test_a_second_rater_is_read_in_the_references_scheme(tmp_path, ending):
     write_case(tmp_path, "P_{}.nii", endings=(*OLD, ending), seg=relabelled(AS_2021), seg2=second)
     found = assert_same(tmp_path, "P").load().second_rater.stored
     np.testing.assert_array_equal(found, np.roll(arrays()["seg"], 1, axis=0))
+
+
+def test_a_container_may_see_one_folder_as_the_scans_and_as_the_labels(tmp_path, caplog):
+    write_case(tmp_path / "raw", "{}.nii", endings=(*OLD, "seg2"), seg2=arrays()["seg"])
+    labels = shutil.copytree(tmp_path / "raw", tmp_path / "raw_labels")
+    assert assert_same(tmp_path / "raw", "raw", labels=labels, scheme=BRATS2023).load().second_rater
+    assert "WARNING" not in caplog.text
+
+
+def test_references_apart_from_their_dataset_json_are_not_read_by_their_name(tmp_path):
+    name = "BraTS-GLI-00000-000"
+    endings = [*(f"raw/imagesTr/{name}_000{n}" for n in range(4)), f"raw_labels/{name}"]
+    write_case(tmp_path, "{}.nii.gz", endings=endings, seg=relabelled(AS_MSD))
+    dataset = {"channel_names": dict(enumerate(OLD[:4])), "labels": {"ED": 1, "NCR": 2, "ET": 3}}
+    (tmp_path / "raw/dataset.json").write_text(json.dumps(dataset))
+    with pytest.raises(InputError, match="ambiguous"):
+        assert_same(tmp_path / "raw", name, labels=tmp_path / "raw_labels")
+
+
+def test_a_large_file_is_read_alike_after_its_length_is_tested(tmp_path, monkeypatch):
+    monkeypatch.setattr("segrely.core.nifti._TRUSTED_BYTES", 0)
+    write_case(tmp_path, CLEAN)
+    assert_same(tmp_path, "P")

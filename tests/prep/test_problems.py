@@ -148,6 +148,14 @@ def test_a_case_under_unknown_names_is_not_lost_in_silence(raw, caplog):
     assert "belongs to no case, and is not read (5 such files)" in caplog.text
 
 
+def test_dicom_counts_as_one_bad_case_beside_its_mask_and_as_none_beside_its_scans(raw):
+    as_dicom(raw)
+    shutil.copytree(raw / "P1", raw / "dicom" / "P0")
+    shutil.copy(file_of(raw, "seg", "P0"), file_of(raw, "seg"))
+    bad = examine_cohort(raw, labels=None, scheme=None, workers=1).bad
+    assert (list(bad), "dcm2niix" in bad["P1"][-1].fix) == (["P1"], True)
+
+
 def test_a_folder_of_dicom_alone_names_a_converter(tmp_path):
     (tmp_path / "1.2.840.1").write_bytes(bytes(128) + b"DICM")
     with pytest.raises(InputError, match="dcm2niix"):

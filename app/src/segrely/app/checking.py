@@ -60,7 +60,7 @@ def check_folder(
 
 
 def _holds_predictions(folder: Path) -> bool:
-    if not folder.is_dir() or holds_scans(folder) or read_patterns(folder):
+    if not folder.is_dir() or read_patterns(folder) or holds_scans(folder):
         return False
     return (folder / MAPS).is_dir() or any(nifti_stem(path.name) for path in folder.iterdir())
 

@@ -106,7 +106,9 @@ def survey(root: Path, roles: Sequence[str], *, labels: Path | None, patterns: P
         masks = [each for each in trees[labels] if each.name.role not in CHANNELS]
         if all(each.name.role != REFERENCE for each in masks):
             masks += as_references(layouts[labels].unplaced)
-        placed += masks
+        # A container may see one folder twice, as the scans and as the labels.
+        taken = {(each.name.case.casefold(), each.name.role) for each in masks}
+        placed = [e for e in placed if (e.name.case.casefold(), e.name.role) not in taken] + masks
     if REFERENCE not in roles:
         placed = [each for each in placed if each.name.role in CHANNELS]
     groups = _by_case(placed)
@@ -117,7 +119,8 @@ def survey(root: Path, roles: Sequence[str], *, labels: Path | None, patterns: P
     for group in groups.values():
         files, problems[files.name] = _chosen(group, roles, labels)
         cases.append(files)
-    leftovers = account_for(entries, placed, {case.name for case in cases if case.has_scans})
+    known = {each.path for tree in (placed, *trees.values()) for each in tree}
+    leftovers = account_for(entries, known, {case.name: case.has_scans for case in cases})
     if labels and not any(REFERENCE in case.paths for case in cases):
         raise InputError(
             labels, "it holds no reference.", "Give a folder of CASE-seg.nii.gz files."

@@ -7,10 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from segrely.core.datasets import description_of, is_labels_folder, scheme_of
+from segrely.core.datasets import description_of, is_images_folder, is_labels_folder, scheme_of
 from segrely.core.errors import InputError
 from segrely.core.nifti import read_occupied
-from segrely.core.schemes import MSD, SCHEMES, Scheme, choose_scheme, schemes_of_reference
+from segrely.core.schemes import (
+    MSD,
+    SCHEMES,
+    Scheme,
+    choose_scheme,
+    schemes_of_edition,
+    schemes_of_reference,
+)
 from segrely.core.volume import Volume, volume_from_crop
 
 ROUNDING_TOLERANCE = 0.01
@@ -48,21 +55,29 @@ def read_labels(
     return volume_from_crop(translated, box, grid, "LPS"), scheme
 
 
-def read_reference(path: Path, declared: Scheme | None) -> tuple[Volume, Scheme]:
-    """A reference in its declared scheme, or in the one that its name and values leave."""
-    candidates = (declared,) if declared else _possible_schemes(path)
+def read_reference(
+    path: Path, declared: Scheme | None, *, scans_folder: Path | None = None
+) -> tuple[Volume, Scheme]:
+    """A reference in its declared scheme, or in the one that its name, place and values leave."""
+    candidates = (declared,) if declared else _possible_schemes(path, scans_folder)
     return read_labels(path, candidates, option="--scheme, or `scheme` in site.yaml")
 
 
-def _possible_schemes(path: Path) -> tuple[Scheme, ...]:
-    by_name = schemes_of_reference(path)
-    if not is_labels_folder(path.absolute().parent):
-        return by_name
-    description = description_of(path.parent)
+def _possible_schemes(path: Path, scans_folder: Path | None) -> tuple[Scheme, ...]:
+    if is_labels_folder(path.absolute().parent):
+        return _schemes_of_dataset(path, path.parent)
+    if scans_folder and is_images_folder(scans_folder.absolute()):
+        # A reference from elsewhere may follow the dataset, or still the edition of its name.
+        return (*_schemes_of_dataset(path, scans_folder), *schemes_of_edition(path))
+    return schemes_of_reference(path)
+
+
+def _schemes_of_dataset(path: Path, folder: Path) -> tuple[Scheme, ...]:
+    description = description_of(folder)
     if description and (described := scheme_of(description)):
         return (described,)
     # nnU-Net's converters renumber the labels and keep the names, so an edition tells nothing.
-    return by_name if by_name == (MSD,) else tuple(SCHEMES.values())
+    return (MSD,) if schemes_of_edition(path) == (MSD,) else tuple(SCHEMES.values())
 
 
 def log_schemes(schemes: Iterable[Scheme]) -> None:

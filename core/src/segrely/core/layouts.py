@@ -74,7 +74,7 @@ def named_by_folders(trees: Mapping[Path, Sequence[Placed]]) -> dict[Path, list[
     The first tree that has plain scans sets the rule for all, so that references pair up.
     """
     trails = {
-        (root, each.path): _trail(root, each.path)
+        (root, each.path): _trail(root, each.path) or (as_text(next(iter(trees)).resolve().name),)
         for root, tree in trees.items()
         for each in tree
         if not each.name.case
@@ -98,8 +98,7 @@ def named_by_folders(trees: Mapping[Path, Sequence[Placed]]) -> dict[Path, list[
 
 def _trail(root: Path, path: Path) -> Trail:
     parts = [part for part in path.parent.relative_to(root).parts if not nifti_stem(part)]
-    telling = [part for part in parts if not is_generic_folder(part)]
-    return tuple(map(as_text, telling or [root.resolve().name]))
+    return tuple(as_text(part) for part in parts if not is_generic_folder(part))
 
 
 def _shared_tail(trails: Collection[Trail]) -> Trail:

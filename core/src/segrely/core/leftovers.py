@@ -1,16 +1,14 @@
 """The files that belong to no case. Most are harmless, but one may be a case that would be lost."""
 
 import logging
-import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.dicom import CONVERT, dicom_folders
 from segrely.core.errors import InputError
 from segrely.core.file_names import as_text
-from segrely.core.layouts import Placed
 from segrely.core.nifti import nifti_stem
 from segrely.core.walking import dead_link
 
@@ -24,30 +22,29 @@ log = logging.getLogger(__name__)
 class Leftovers:
     # Each may have been any number of cases, or the site's settings.
     dead_links: list[InputError]
-    # One for each case that lies there as DICOM alone.
-    unconverted: list[InputError]
+    # By the name or else the folder of each case that lies there as DICOM alone.
+    unconverted: dict[str, InputError]
 
     @property
     def problems(self) -> list[InputError]:
-        return [*self.dead_links, *self.unconverted]
+        return [*self.dead_links, *self.unconverted.values()]
 
 
 def account_for(
-    entries: Mapping[Path, Sequence[Path]], placed: Sequence[Placed], complete: Collection[str]
+    entries: Mapping[Path, Sequence[Path]], known: Collection[Path], has_scans: Mapping[str, bool]
 ) -> Leftovers:
-    """`entries` are the files of each tree, and `complete` the cases that have their four scans.
+    """`entries` are the files of each tree, the scans' first. `has_scans` is by case.
 
     Warns of images that lie apart from every case.
     """
-    used = {each.path for each in placed}
-    others = {path: root for root, paths in entries.items() for path in paths if path not in used}
+    others = {path: root for root, paths in entries.items() for path in paths if path not in known}
     dead = [p for p in others if not p.exists() and p.suffix.lower() not in _NO_CASE_ENDINGS]
-    names = {each.name.case.casefold() for each in placed}
+    cases = {name.casefold(): name for name in has_scans}
     unread = [
         path
         for path, root in others.items()
         if (nifti_stem(path.name) or path.suffix.lower() in _OTHER_FORMATS)
-        and not _names_one_of(path.relative_to(root), names)
+        and not _case_named_in(path.relative_to(root), cases)
     ]
     if unread:
         log.warning(
@@ -55,30 +52,24 @@ def account_for(
             "save it as NIfTI under a name of docs/cohorts.md, or give `patterns` in site.yaml.",
             *(unread[0], len(unread)),
         )
-    converted = {name.casefold() for name in complete}
-    occupied = {folder for path in used for folder in path.parents}
     root, *_ = entries
-    series = [
-        folder
-        for folder in dicom_folders(path for path, tree in others.items() if tree == root)
-        if folder not in occupied and not _names_one_of(folder.relative_to(root), converted)
-    ]
-    cause = "it holds DICOM files, and segrely reads NIfTI."
-    unconverted = [InputError(f, cause, CONVERT) for f in _case_folders(series, {root, *occupied})]
+    occupied = {folder for path in known for folder in path.parents}
+    unconverted: dict[str, InputError] = {}
+    for series in dicom_folders(path for path, tree in others.items() if tree == root):
+        case = _case_named_in(series.relative_to(root), cases)
+        if not has_scans[case] if case else series not in occupied:
+            # A case is the folder around its series, unless other cases share that folder.
+            is_shared = root in (series, series.parent) or series.parent in occupied
+            folder = series if is_shared else series.parent
+            cause = "it holds DICOM files, and segrely reads NIfTI."
+            unconverted.setdefault(case or folder.as_posix(), InputError(folder, cause, CONVERT))
     return Leftovers([dead_link(path) for path in dead], unconverted)
 
 
-def _names_one_of(relative: Path, names: Collection[str]) -> bool:
-    """Whether a part of the path is one of the names, or starts with one and a separator."""
+def _case_named_in(relative: Path, cases: Mapping[str, str]) -> str | None:
+    """The case whose name is a part of the path, or starts one and is followed by a separator."""
     for part in (as_text(part).casefold() for part in relative.parts):
-        ends = (match.start() for match in re.finditer(r"[-_. ]|$", part))
-        if any(part[:end] in names for end in ends):
-            return True
-    return False
-
-
-def _case_folders(series: Iterable[Path], shared: Collection[Path]) -> list[Path]:
-    """A case is the folder around its series, unless that folder is one that others share."""
-    return sorted(
-        {f if f in shared or f.parent in shared else f.parent for f in series}, key=os.fspath
-    )
+        for end in reversed([match.start() for match in re.finditer(r"[-_. ]|$", part)]):
+            if part[:end] in cases:
+                return cases[part[:end]]
+    return None

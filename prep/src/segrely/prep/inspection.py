@@ -48,7 +48,10 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
     found.problems += [empty_channel(files, c) for c, scan in volumes.items() if is_empty(scan)]
     if REFERENCE in readable:
         with noting(found.problems):
-            volumes[REFERENCE], found.scheme = read_reference(files.reference, scheme)
+            folder = next(iter(files.paths.values())).parent
+            volumes[REFERENCE], found.scheme = read_reference(
+                files.reference, scheme, scans_folder=folder
+            )
             if SECOND_RATER in readable:
                 volumes[SECOND_RATER], _ = read_reference(files.paths[SECOND_RATER], found.scheme)
     if not found.problems and volumes.keys() >= {*CHANNELS, REFERENCE}:

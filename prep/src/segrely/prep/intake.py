@@ -118,9 +118,9 @@ def examine_cohort(
     for name, repeated in repeated_scans(whole, inspections).items():
         problems[name].append(repeated)
     of_schemes = _problems_of_schemes(inspections)
-    bad = {name: found for name, found in problems.items() if found}
-    bad = {name: [p for p in found if p not in of_schemes] for name, found in bad.items()}
-    bad |= {Path(problem.source).as_posix(): [problem] for problem in found.leftovers.unconverted}
+    bad = {name: [p for p in own if p not in of_schemes] for name, own in problems.items() if own}
+    for name, problem in found.leftovers.unconverted.items():
+        bad.setdefault(name, []).append(problem)
     good = [
         RawCase(files, infos[name], inspections[name].scheme, inspections[name].fingerprint)
         for files in found.cases
