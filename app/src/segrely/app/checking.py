@@ -25,7 +25,7 @@ from segrely.metrics.scores.plausibility import (
 from segrely.prep.estimates import estimate_preparation
 from segrely.prep.intake import Findings, examine_cohort
 from segrely.prep.phantoms import BRATS_SHAPE
-from segrely.schemas.cohort import read_patterns
+from segrely.schemas.cohort import has_site_file, read_patterns
 from segrely.schemas.prediction_files import (
     KINDS,
     MAPS,
@@ -60,7 +60,7 @@ def check_folder(
 
 
 def _holds_predictions(folder: Path) -> bool:
-    if not folder.is_dir() or read_patterns(folder) or holds_scans(folder):
+    if not folder.is_dir() or has_site_file(folder) or holds_scans(folder):
         return False
     return (folder / MAPS).is_dir() or any(nifti_stem(path.name) for path in folder.iterdir())
 

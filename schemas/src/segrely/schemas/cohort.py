@@ -66,8 +66,11 @@ def read_site(*roots: Path) -> Site:
 
 def read_patterns(root: Path) -> Mapping[str, str]:
     """For a step that needs nothing else of `site.yaml`, and may be given several sites' cases."""
-    has_own = any(_is_named(_SITE_NAME, path) for path in root.glob("*"))
-    return read_site(root).patterns if has_own else {}
+    return read_site(root).patterns if has_site_file(root) else {}
+
+
+def has_site_file(root: Path) -> bool:
+    return any(_is_named(_SITE_NAME, path) for path in root.glob("*"))
 
 
 def read_cohort(roots: Sequence[Path], cases: Sequence[str]) -> list[CaseInfo]:
