@@ -3,7 +3,7 @@
 In each round all four are stopped once, at a seeded change to their output folder: by SIGKILL, or
 in the last round by a disk that takes no more than a few bytes of any file. Every run is a forked
 process, so that torch is imported only once. Drawing the report would take most of the time, so
-after the first round a run ends once it has written `cases.csv`, unless --whole is given.
+only the runs that finish the first round draw it, unless --whole is given.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from importlib import import_module, resources
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 from segrely.app.cli import main as segrely
 from segrely.prep.phantoms import write_phantoms
@@ -52,22 +53,18 @@ def run(
     changes, out = FORK.RawValue("i"), str(command[-1])
     reader, writer = os.pipe()
 
-    is_table_written = False
-
     def watch(event: str, arguments: tuple[object, ...]) -> None:
-        nonlocal is_table_written
-        if not whole and is_table_written:
-            os._exit(0)
         is_write = event == "open" and bool(int(str(arguments[2])) & (os.O_WRONLY | os.O_RDWR))
         if (is_write or event == "os.rename") and str(arguments[0]).startswith(out):
             changes.value += 1
             if changes.value == moment:
                 fault()
-            is_table_written = event == "os.rename" and str(arguments[1]).endswith("/cases.csv")
 
     def child() -> None:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(writer, stream.fileno())
+        if not whole:
+            patch("segrely.app.publishing.render_report", return_value={"report.html": ""}).start()
         sys.addaudithook(watch)
         segrely([*map(str, command), "--workers", "1"])
 
@@ -97,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="of four kills each")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--whole", action="store_true", help="also stop runs amid the report")
+    parser.add_argument("--whole", action="store_true", help="draw the report in every run")
     options = parser.parse_args()
     draw = random.Random(options.seed)
     for module in SLOW_IMPORTS:

@@ -19,6 +19,8 @@ def prepare(
     scheme: str | None = None,
     convention: str | None = None,
     min_cases: int | None = None,
+    labels: PathLike | None = None,
+    skip_bad: bool = False,
     workers: int | None = None,
 ) -> Path:
     """Check the cohort `raw`, and write `out/data` and `out/labels`. Returns `out`."""
@@ -27,8 +29,16 @@ def prepare(
     from segrely.schemas.prepared import DATA, LABELS
 
     resolved = study_option(study, convention, min_cases)
-    data, labels = Path(out, DATA), Path(out, LABELS)
-    prepare_site(Path(raw), data, labels, resolved, scheme=scheme_option(scheme), workers=workers)
+    prepare_site(
+        Path(raw),
+        Path(out, DATA),
+        Path(out, LABELS),
+        resolved,
+        scheme=scheme_option(scheme),
+        raw_labels=None if labels is None else Path(labels),
+        skip_bad=skip_bad,
+        workers=workers,
+    )
     return Path(out)
 
 
@@ -105,6 +115,8 @@ def study(
     variant: str = "eager",
     stock: bool = False,
     device: str = "auto",
+    labels: PathLike | None = None,
+    skip_bad: bool = False,
     workers: int | None = None,
 ) -> Path:
     """Prepare, predict and evaluate in one pass, in memory. Returns the report's path."""
@@ -116,7 +128,14 @@ def study(
     model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
     resolved = study_option(study, convention, min_cases)
     return run_study(
-        Path(raw), Path(out), model, resolved, scheme=scheme_option(scheme), workers=workers
+        Path(raw),
+        Path(out),
+        model,
+        resolved,
+        scheme=scheme_option(scheme),
+        labels=None if labels is None else Path(labels),
+        skip_bad=skip_bad,
+        workers=workers,
     )
 
 
@@ -178,17 +197,23 @@ def check(
     data: PathLike | None = None,
     scheme: str | None = None,
     pred_scheme: str | None = None,
+    study: PathLike = "standard",
+    labels: PathLike | None = None,
+    skip_bad: bool = False,
     workers: int | None = None,
 ) -> str:
     """Raise all problems of a raw cohort, or of predictions made from `data`. Returns a summary."""
     from segrely.app.checking import check_folder
-    from segrely.app.options import scheme_option
+    from segrely.app.options import scheme_option, study_option
 
     return check_folder(
         Path(folder),
         data=None if data is None else Path(data),
         scheme=scheme_option(scheme),
         pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
+        study=study_option(study),
+        labels=None if labels is None else Path(labels),
+        skip_bad=skip_bad,
         workers=workers,
     )
 

@@ -15,6 +15,7 @@ from segrely.app.cli_options import (
     Average,
     Convention,
     Device,
+    Labels,
     MasksOnly,
     MinCases,
     Mirroring,
@@ -23,6 +24,7 @@ from segrely.app.cli_options import (
     PredScheme,
     Raw,
     Scheme,
+    SkipBad,
     Stock,
     Study,
     Variant,
@@ -88,6 +90,8 @@ def study(
     variant: Variant = "eager",
     stock: Stock = False,
     device: Device = "auto",
+    labels: Labels = None,
+    skip_bad: SkipBad = False,
     workers: Workers = None,
 ) -> None:
     """Prepare, predict and evaluate in one pass, in memory."""
@@ -105,6 +109,8 @@ def study(
         variant=variant,
         stock=stock,
         device=device,
+        labels=labels,
+        skip_bad=skip_bad,
         workers=workers,
     )
     print(report)
@@ -118,6 +124,8 @@ def prepare(
     scheme: Scheme = None,
     convention: Convention = None,
     min_cases: MinCases = None,
+    labels: Labels = None,
+    skip_bad: SkipBad = False,
     workers: Workers = None,
 ) -> None:
     """Check a cohort, add the corruptions, and write OUT/data and OUT/labels."""
@@ -128,6 +136,8 @@ def prepare(
         scheme=scheme,
         convention=convention,
         min_cases=min_cases,
+        labels=labels,
+        skip_bad=skip_bad,
         workers=workers,
     )
     print(site)
@@ -227,10 +237,23 @@ def check(
     data: Annotated[Path | None, typer.Option(help="The scans behind the predictions.")] = None,
     scheme: Scheme = None,
     pred_scheme: PredScheme = None,
+    study: Study = "standard",
+    labels: Labels = None,
+    skip_bad: SkipBad = False,
     workers: Workers = None,
 ) -> None:
     """List the problems of a cohort or of a model's predictions, each with its fix."""
-    print(api.check(folder, data=data, scheme=scheme, pred_scheme=pred_scheme, workers=workers))
+    summary = api.check(
+        folder,
+        data=data,
+        scheme=scheme,
+        pred_scheme=pred_scheme,
+        study=study,
+        labels=labels,
+        skip_bad=skip_bad,
+        workers=workers,
+    )
+    print(summary)
 
 
 @app.command()

@@ -10,6 +10,12 @@ STUDIES = "A preset (standard, paper, quick, clean, extended) or a study file."
 CONVENTIONS = "How masks are scored: brats2023, leaderboard or paper."
 
 Raw = Annotated[Path, typer.Argument(help="A folder with BraTS cases at any depth.")]
+Labels = Annotated[
+    Path | None, typer.Option(help="The folder of the references, if it is not RAW.")
+]
+SkipBad = Annotated[
+    bool, typer.Option("--skip-bad", help="Leave out bad cases. The results count them.")
+]
 Out = Annotated[Path, typer.Option(help="The folder to write.")]
 Models = Annotated[
     list[Path],

@@ -13,6 +13,7 @@ from segrely.app.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
 from segrely.core.fingerprints import fingerprint
 from segrely.core.labels import log_schemes, read_reference
+from segrely.core.nifti import read_grid
 from segrely.core.progress import Progress
 from segrely.core.schemes import Scheme
 from segrely.core.timing import StageTimes
@@ -25,6 +26,7 @@ from segrely.schemas.prediction_files import (
     PredictionFolder,
     map_path,
     mask_name,
+    most_bytes_on,
     possible_files,
 )
 from segrely.schemas.predictions import Prediction
@@ -58,7 +60,11 @@ def evaluate_folder(
         files = [
             path for name in names for path in possible_files(predictions, name, folder.predictors)
         ]
-        files += [*case.files, *(folder.masks[name] for name in names if name in folder.masks)]
+        files += [folder.masks[name] for name in names if name in folder.masks]
+        # A larger file is refused unread, and must not be read here either.
+        most_bytes = most_bytes_on(read_grid(case.reference))
+        sizes = [path.stat().st_size if path.is_file() else None for path in files]
+        files = [path for path, size in zip(files, sizes, strict=True) if (size or 0) <= most_bytes]
         declared = [each and each.name for each in (site.scheme, pred_scheme)]
         notes = [(s.checksum, folder.member_dice(s.name)) for s in case.samples]
         settings = (
@@ -68,7 +74,12 @@ def evaluate_folder(
             declared,
             notes,
         )
-        return stored_case(case.info, study, case.reference.name, fingerprint(files, settings))
+        return stored_case(
+            case.info,
+            study,
+            case.reference.name,
+            fingerprint([*files, *case.files], sizes, settings),
+        )
 
     def evaluate_case(job: tuple[LabelledCase, StoredCase]) -> None:
         case, entry = job

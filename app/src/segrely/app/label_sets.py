@@ -9,6 +9,7 @@ from pathlib import Path
 from segrely.app.case_scoring import Truth
 from segrely.core.brain import brain_of
 from segrely.core.cases import SECOND_RATER, CaseFiles, find_references
+from segrely.core.datasets import description_of
 from segrely.core.labels import read_reference
 from segrely.core.nifti import read_volume
 from segrely.core.scans import check_grids, read_scans
@@ -88,15 +89,15 @@ def _prepared_case(labels: Path, samples: Sequence[Sample]) -> LabelledCase:
 
 
 def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> LabelSet:
-    found = find_references(folder)
     site = read_site(folder)
+    found = find_references(folder, site.patterns)
     infos = read_cohort([folder], [files.name for files in found])
     cases = [
         LabelledCase(
             info,
             files.reference,
             [Sample(files.name, CLEAN, info, Strength(), checksum=None)],
-            list(files.paths.values()),
+            [*files.paths.values(), *filter(None, [description_of(files.reference.parent)])],
             partial(_truth_from_raw, files),
         )
         for files, info in zip(found, infos, strict=True)

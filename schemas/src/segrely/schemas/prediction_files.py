@@ -231,10 +231,14 @@ def map_path(folder: Path, predictor: str, sample: str, kind: str, region: str) 
     return folder / MAPS / predictor / f"{sample}-{kind}-{region}.nii.gz"
 
 
+def most_bytes_on(grid: Grid) -> int:
+    """For a mask or a map. Nine bytes a voxel hold float64 that gzip could not shrink."""
+    return 9 * math.prod(grid.shape) + 2**20
+
+
 def _require_fitting(path: Path, grid: Grid, reference: Path) -> None:
     """Before any voxel is read, so that a model's file costs no more than the reference's grid."""
-    # Nine bytes a voxel hold float64 that gzip could not shrink.
-    most_bytes = 9 * math.prod(grid.shape) + 2**20
+    most_bytes = most_bytes_on(grid)
     if path.is_file() and path.stat().st_size > most_bytes:
         cause = f"it has over {most_bytes:,} bytes, too many for the grid of {reference} ({grid})."
         raise InputError(path, cause, "Save one 3-D volume on that grid.")
