@@ -42,9 +42,10 @@ def nifti(shape, extra=0, **fields):
         (nifti((1024, 1024, 257)), "limit of 268,435,456 voxels"),
         (nifti((1024, 1024, 256)), "truncated"),
         (nifti((2, 2, 2), extra=10**6), "more data than its header declares"),
+        (nifti((2, 2, 2)) + bytes(10**6), "more data than its header declares"),
         (nifti((2, 2, 2), vox_offset=1e12), "header is over the limit"),
     ],
-    ids=["voxels", "claim", "inflates", "offset"],
+    ids=["voxels", "claim", "inflates", "padded", "offset"],
 )
 def test_a_volume_beyond_the_limits_is_refused(tmp_path, read, content, cause):
     (tmp_path / "a.nii.gz").write_bytes(content)

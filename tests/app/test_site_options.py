@@ -38,9 +38,9 @@ def test_skipped_cases_are_counted_and_names_stay_text(tmp_path, cli):
 
 def test_evaluate_does_not_read_through_a_mask_of_a_terabyte(tmp_path, cli, monkeypatch):
     monkeypatch.setattr("segrely.app.publishing.render_report", lambda *_: {})
-    write_case(tmp_path / "raw", "P-{}.nii")
+    paths = write_case(tmp_path / "raw", "P-{}.nii.gz")
     (tmp_path / "masks").mkdir()
-    (tmp_path / "masks/P.nii.gz").touch()
+    shutil.copy(paths["seg"], tmp_path / "masks/P.nii.gz")
     os.truncate(tmp_path / "masks/P.nii.gz", 2**40)
     options = ("--labels", tmp_path / "raw", "--out", tmp_path / "out")
     assert "too many for the grid" in cli("evaluate", tmp_path / "masks", *options)[2]

@@ -22,7 +22,7 @@ from segrely.core.volume import Array, Grid, Volume
 from segrely.core.walking import dead_link
 
 MAX_VOXELS = 2**28
-MAX_HEADER_BYTES = 2**26
+MAX_HEADER_BYTES, MAX_FILE_BYTES = 2**26, 2**33
 # Some writers pad a file to a whole block.
 _MOST_PADDING_BYTES = 2**16
 # A larger claim is tested before memory is spent on it.
@@ -113,7 +113,11 @@ def _slabs(
         cause = f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes."
         raise InputError(path, cause, _EXPORT_AGAIN)
     slices = math.prod(map(int, header.get_data_shape()[2:]))
-    if (claimed := math.prod(grid.shape[:2]) * slices * dtype.itemsize) > _TRUSTED_BYTES:
+    claimed = math.prod(grid.shape[:2]) * slices * dtype.itemsize
+    # gzip passes over any length of zeros after its end. No compressor doubles a file.
+    if path.stat().st_size > 2 * (offset + claimed + _MOST_PADDING_BYTES):
+        raise _overfull(path)
+    if claimed > _TRUSTED_BYTES:
         _skip(stream, offset + claimed - stream.tell())
         _require_end(stream, path)
     stream.seek(offset)
@@ -138,7 +142,11 @@ def _skip(stream: io.BufferedIOBase, count: int) -> None:
 def _require_end(stream: io.BufferedIOBase, path: Path) -> None:
     # Reading to the end also makes gzip verify its checksum.
     if len(stream.read(_MOST_PADDING_BYTES + 1)) > _MOST_PADDING_BYTES:
-        raise InputError(path, "it holds more data than its header declares.", _EXPORT_AGAIN)
+        raise _overfull(path)
+
+
+def _overfull(path: Path) -> InputError:
+    return InputError(path, "it holds more data than its header declares.", _EXPORT_AGAIN)
 
 
 def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None:
@@ -174,6 +182,10 @@ def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
 def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
         require_plain_file(path)
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(
+                path, f"it is over the limit of {MAX_FILE_BYTES:,} bytes.", _EXPORT_AGAIN
+            )
         with path.open("rb") as file:
             if file.peek(2)[:2] != b"\x1f\x8b":
                 yield file
