@@ -37,7 +37,7 @@ def fill_disk() -> None:
 
 def commands(inputs: Path, root: Path) -> list[list[object]]:
     raw, study = inputs / "raw", ["--study", inputs / "study.yaml"]
-    model = ["--model", MODEL, "--device", "cpu"]
+    model = ["--model", f"{MODEL}/seed1", "--model", f"{MODEL}/seed2", "--device", "cpu"]
     return [
         ["prepare", raw, *study, "--out", root / "site"],
         ["predict", root / "site/data", *model, "--out", root / "predictions"],
@@ -101,15 +101,16 @@ def main() -> None:
         import_module(module)
     with TemporaryDirectory() as folder:
         inputs = Path(folder)
-        write_phantoms(inputs / "raw", 4, seed=0, spacing_mm=8.0, workers=1)
+        write_phantoms(inputs / "raw", 3, seed=0, spacing_mm=8.0, workers=1)
         (inputs / "study.yaml").write_text("conditions: [noise-0.2]\n")
         totals = [finish(c, whole=options.whole) for c in commands(inputs, inputs / "unbroken")]
         expected = outcome(inputs / "unbroken")
         for number, fault in enumerate([*[kill] * options.rounds, fill_disk]):
             root = inputs / f"round{number}"
             for command, total in zip(commands(inputs, root), totals, strict=True):
-                # The last change is a rename, which a full disk does not stop.
-                moment = draw.randint(1, total - (fault is fill_disk))
+                # Scoring makes its few changes first, and the many tables follow.
+                share = draw.random() ** (4 if command[0] in ("evaluate", "study") else 1)
+                moment = 1 + int(share * (total - 1))
                 code, _, said = run(command, moment, fault, whole=options.whole)
                 is_clear = code == 2 and "Make room on that disk" in said
                 if not (code == -signal.SIGKILL if fault is kill else is_clear):
