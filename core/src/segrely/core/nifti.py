@@ -1,9 +1,8 @@
-"""Reading and writing NIfTI: nibabel for headers, isal for speed."""
+"""Reading and writing NIfTI: nibabel for headers, isal and zlib-ng for speed."""
 
 import io
 import logging
 import math
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ import nibabel as nib
 import numpy as np
 from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
+from zlib_ng import zlib_ng
 
 from segrely.core.boxes import Box, bounding_box, joined
 from segrely.core.dicom import CONVERT, starts_as_dicom
@@ -22,13 +22,13 @@ from segrely.core.volume import Array, Grid, Volume
 from segrely.core.walking import dead_link
 
 MAX_VOXELS = 2**28
-MAX_HEADER_BYTES = 2**26
+MAX_HEADER_BYTES, MAX_FILE_BYTES = 2**26, 2**33
 # Some writers pad a file to a whole block.
 _MOST_PADDING_BYTES = 2**16
 # A larger claim is tested before memory is spent on it.
 _TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**19
-_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+_GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _DAMAGE: tuple[Any, ...] = (
     OSError,
@@ -113,7 +113,11 @@ def _slabs(
         cause = f"its header is over the limit of {MAX_HEADER_BYTES:,} bytes."
         raise InputError(path, cause, _EXPORT_AGAIN)
     slices = math.prod(map(int, header.get_data_shape()[2:]))
-    if (claimed := math.prod(grid.shape[:2]) * slices * dtype.itemsize) > _TRUSTED_BYTES:
+    claimed = math.prod(grid.shape[:2]) * slices * dtype.itemsize
+    # gzip passes over any length of zeros after its end. No compressor doubles a file.
+    if path.stat().st_size > 2 * (offset + claimed + _MOST_PADDING_BYTES):
+        raise _overfull(path)
+    if claimed > _TRUSTED_BYTES:
         _skip(stream, offset + claimed - stream.tell())
         _require_end(stream, path)
     stream.seek(offset)
@@ -138,7 +142,11 @@ def _skip(stream: io.BufferedIOBase, count: int) -> None:
 def _require_end(stream: io.BufferedIOBase, path: Path) -> None:
     # Reading to the end also makes gzip verify its checksum.
     if len(stream.read(_MOST_PADDING_BYTES + 1)) > _MOST_PADDING_BYTES:
-        raise InputError(path, "it holds more data than its header declares.", _EXPORT_AGAIN)
+        raise _overfull(path)
+
+
+def _overfull(path: Path) -> InputError:
+    return InputError(path, "it holds more data than its header declares.", _EXPORT_AGAIN)
 
 
 def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None:
@@ -148,7 +156,7 @@ def write_volume(path: Path, volume: Volume, *, repeatable: bool = True) -> None
 def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
     """A `.nii.gz` file with a fresh header: no text, no time, so equal volumes give equal bytes.
 
-    Without `repeatable`, isal compresses it four times faster, but about one time in fifty it
+    Without `repeatable`, isal compresses it twice as fast, but about one time in fifty it
     gives other bytes for the same voxels.
     """
     header = nib.Nifti1Header()
@@ -161,7 +169,7 @@ def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
     header.set_slope_inter(volume.slope, volume.intercept)
     header.set_data_offset(header.single_vox_offset)
     packer = (
-        zlib.compressobj(1, wbits=_GZIP_WINDOW, strategy=zlib.Z_RLE)
+        zlib_ng.compressobj(1, wbits=_GZIP_WINDOW, strategy=zlib_ng.Z_RLE)
         if repeatable
         else isal_zlib.compressobj(1, wbits=_GZIP_WINDOW)
     )
@@ -174,6 +182,10 @@ def packed(volume: Volume, *, repeatable: bool = True) -> bytes:
 def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
         require_plain_file(path)
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(
+                path, f"it is over the limit of {MAX_FILE_BYTES:,} bytes.", _EXPORT_AGAIN
+            )
         with path.open("rb") as file:
             if file.peek(2)[:2] != b"\x1f\x8b":
                 yield file

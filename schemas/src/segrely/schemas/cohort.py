@@ -66,8 +66,11 @@ def read_site(*roots: Path) -> Site:
 
 def read_patterns(root: Path) -> Mapping[str, str]:
     """For a step that needs nothing else of `site.yaml`, and may be given several sites' cases."""
-    has_own = any(_is_named(_SITE_NAME, path) for path in root.glob("*"))
-    return read_site(root).patterns if has_own else {}
+    return read_site(root).patterns if has_site_file(root) else {}
+
+
+def has_site_file(root: Path) -> bool:
+    return any(_is_named(_SITE_NAME, path) for path in root.glob("*"))
 
 
 def read_cohort(roots: Sequence[Path], cases: Sequence[str]) -> list[CaseInfo]:
@@ -86,7 +89,9 @@ def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]
     shortened = {n.lstrip("0"): case for n, case in exact.items() if numbers[n.lstrip("0")] == 1}
     rows: dict[str, dict[str, str]] = {}
     for row in table:
-        name = _folded(row["case"])
+        if not (name := _folded(row["case"])):
+            cause = f"the row {', '.join(filter(None, row.values()))[:200]!r} names no case."
+            raise InputError(path, cause, "Fill in its case, or remove the row.")
         case = exact.get(name) or shortened.get(name.lstrip("0")) or row["case"]
         if rows.setdefault(case, row) != row:
             raise InputError(path, f"case {case} has two rows.", "Keep one.")

@@ -58,10 +58,8 @@ def _respelled(value: Any, schema: Any, path: Path) -> Any:
 
 
 def _among(word: object, known: Iterable[object]) -> object:
-    def plain(text: object) -> str:
-        return re.sub(r"[-_ ]", "", str(text).lower())
-
-    return next((name for name in known if plain(name) == plain(word)), word)
+    plain = re.sub(r"[-_ ]", "", str(word).lower())
+    return next((name for name in known if re.sub("[-_]", "", str(name)) == plain), word)
 
 
 def write_json(path: Path, document: dict[str, Any], schema: str) -> None:
@@ -96,6 +94,8 @@ def validated(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
 
 
 def _fix_for(error: ValidationError) -> str:
+    if error.instance is None:
+        return "That key has no value. Give it one, or remove the line."
     if error.validator == "pattern" and error.validator_value == PATTERN:
         return (
             "Use single, ensemble, single_mirrored, ensemble_mirrored, tta or dropout. The last "
@@ -110,7 +110,7 @@ def _fix_for(error: ValidationError) -> str:
     if error.validator != "additionalProperties" or not isinstance(error.schema, dict):
         return "Correct that entry; docs/files.md and docs/cohorts.md describe each format."
     known = list(error.schema.get("properties", ()))
-    for key in error.instance:  # type: ignore[union-attr]
+    for key in islice(error.instance, 100):  # type: ignore[arg-type]
         if key not in known and (close := difflib.get_close_matches(str(key).lower(), known, 1)):
             return f"Did you mean {close[0]!r} for {key!r}?"
     return f"Use only the keys {', '.join(known)}."
