@@ -19,10 +19,12 @@ from segrely.metrics.summaries.outgoing import results_document
 from segrely.schemas.conditions import parse_condition
 from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
 from segrely.schemas.results import Provenance
+from segrely.schemas.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS
 from segrely.schemas.study import Study
 
 DEMO_ENSEMBLE = Path(str(resources.files("segrely.model") / "demo_ensemble"))
 MLCUBES = Path(__file__).parents[1] / "mlcubes"
+EXACT_POOLING = (MOMENTS, BINS, RATIO)
 LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 
@@ -169,3 +171,23 @@ def assert_results_agree(found, expected, place=()):
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-3), place
     else:
         assert found == expected, place
+
+
+def assert_pooled_exactly(pooled, whole):
+    """In each cell that lacks no site. Returns how many numbers were compared."""
+    exact = ("n", "mean", "sd", "ece", "percent", "histogram", "wins", "losses")
+    compared = 0
+    for name, section in RESULT_SECTIONS.items():
+        cells = dict(section.cells(pooled[name]))
+        for place, cell in section.cells(whole[name]) if section.pooling in EXACT_POOLING else ():
+            if cell["n"] is None or "lacking" in cells[place]:
+                continue
+            fields = ("percent", "n") if name == "rise" else exact
+            for field in (field for field in fields if cell.get(field) is not None):
+                assert cells[place][field] == pytest.approx(cell[field], rel=1e-9, abs=1e-9), (
+                    name,
+                    place,
+                    field,
+                )
+                compared += 1
+    return compared

@@ -49,6 +49,21 @@ def trains_but_is_cancelled_once(space, run, device):
     _train(space, run, device)
 
 
+def studies_but_is_cancelled_once(batch, **options):
+    """The shard of the first case is cancelled after that case."""
+    from segrely.app import studying
+
+    score_case = studying.score_case
+
+    def score_and_cancel(case, *others):
+        score_case(case, *others)
+        if case.info.case == "Phantom-00000":
+            _cancel_own_job()
+
+    studying.score_case = score_and_cancel
+    return studying.study_batch(batch, **options)
+
+
 def meets_its_limit_once(path):
     """The signal is the one that SLURM sends ahead of a time limit."""
     if (attempt := count_attempt(path)) == 1:

@@ -117,16 +117,44 @@ def study(
     device: str = "auto",
     labels: PathLike | None = None,
     skip_bad: bool = False,
+    out_of_fold: bool = False,
+    held_out: bool = False,
+    allow_training_cases: bool = False,
+    cluster: str | None = None,
+    cluster_file: PathLike | None = None,
+    account: str | None = None,
+    partition: str | None = None,
+    time: str | None = None,
+    gpus: int | None = None,
+    shards: int | None = None,
     workers: int | None = None,
 ) -> Path:
     """Prepare, predict and evaluate in one pass, in memory. Returns the report's path."""
+    from segrely.app.batches import ALLOWED, HELD_OUT, OUT_OF_FOLD
+    from segrely.app.cluster.settings import cluster_option
     from segrely.app.options import model_options, scheme_option, study_option
     from segrely.app.studying import run_study
+    from segrely.core.errors import InputError
     from segrely.schemas.parameters import Running
 
     running = Running(mirroring, average, variant)
     model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
     resolved = study_option(study, convention, min_cases)
+    choices = {OUT_OF_FOLD: out_of_fold, HELD_OUT: held_out, ALLOWED: allow_training_cases}
+    chosen = [option for option, is_given in choices.items() if is_given]
+    if len(chosen) > 1:
+        raise InputError(chosen[0], f"it cannot go with {chosen[1]}.", "Give one of them.")
+    if shards is not None and (cluster is None or shards < 1):
+        raise InputError("--shards", "it needs a cluster.", "Give 1 or more, with --cluster slurm.")
+    on_cluster = cluster_option(
+        cluster,
+        cluster_file,
+        defaults={"time": "4h", "gpus": int(device.startswith("cuda"))},
+        account=account,
+        partition=partition,
+        time=time,
+        gpus=gpus,
+    )
     return run_study(
         Path(raw),
         Path(out),
@@ -135,6 +163,9 @@ def study(
         scheme=scheme_option(scheme),
         labels=None if labels is None else Path(labels),
         skip_bad=skip_bad,
+        training_cases=chosen[0] if chosen else None,
+        cluster=on_cluster,
+        shards=shards,
         workers=workers,
     )
 

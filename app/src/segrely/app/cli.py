@@ -30,6 +30,7 @@ from segrely.app.cli_options import (
     Variant,
     Workers,
 )
+from segrely.app.cluster import options as on_cluster
 from segrely.app.console import console
 from segrely.app.federation.cli import app as federation_app
 from segrely.app.scoring import printing
@@ -101,6 +102,22 @@ def study(
     device: Device = "auto",
     labels: Labels = None,
     skip_bad: SkipBad = False,
+    out_of_fold: Annotated[
+        bool, typer.Option("--out-of-fold", help="Predict each case by the fold that held it out.")
+    ] = False,
+    held_out: Annotated[
+        bool, typer.Option("--held-out", help="Only the cases that no member was trained on.")
+    ] = False,
+    allow_training_cases: Annotated[
+        bool, typer.Option("--allow-training-cases", help="Score those too, and mark them.")
+    ] = False,
+    cluster: on_cluster.Kind = None,
+    cluster_file: on_cluster.File = None,
+    account: on_cluster.Account = None,
+    partition: on_cluster.Partition = None,
+    time: on_cluster.Time = None,
+    gpus: on_cluster.Gpus = None,
+    shards: on_cluster.Shards = None,
     workers: Workers = None,
 ) -> None:
     """Prepare, predict and evaluate in one pass, in memory."""
@@ -120,6 +137,16 @@ def study(
         device=device,
         labels=labels,
         skip_bad=skip_bad,
+        out_of_fold=out_of_fold,
+        held_out=held_out,
+        allow_training_cases=allow_training_cases,
+        cluster=cluster,
+        cluster_file=cluster_file,
+        account=account,
+        partition=partition,
+        time=time,
+        gpus=gpus,
+        shards=shards,
         workers=workers,
     )
     print(report)
@@ -277,7 +304,7 @@ def preview(
     out: Annotated[Path, typer.Option(help="A PNG or PDF file, or a folder.")],
     case: Annotated[str | None, typer.Option(help="The case. By default, the first.")] = None,
     study: Study = "extended",
-    labels: Annotated[Path | None, typer.Option(help="The references, if they lie apart.")] = None,
+    labels: Labels = None,
     scheme: Scheme = None,
 ) -> None:
     """Draw one case under every condition, to judge the severities."""

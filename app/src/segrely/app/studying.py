@@ -1,11 +1,16 @@
 """The `study` command: the three steps in one pass, with no volume written."""
 
 import logging
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from segrely.app.batches import Batch, in_shards, members_of, plan_batches
 from segrely.app.case_scoring import PredictedSample, Truth, score_case
 from segrely.app.case_store import CaseStore, StoredCase, stored_case
+from segrely.app.cluster.settings import Cluster
 from segrely.app.options import ModelOptions
 from segrely.app.publishing import ResultsFolder
 from segrely.core.progress import Progress
@@ -17,9 +22,11 @@ from segrely.prep.corruptions import corrupt, require_current_version
 from segrely.prep.display import display_scans
 from segrely.prep.intake import Case, RawCase, open_cohort
 from segrely.schemas.conditions import Condition
-from segrely.schemas.predictions import Model
+from segrely.schemas.predictions import Inference, Model
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
+
+CASES_PER_SHARD = 25
 
 log = logging.getLogger(__name__)
 
@@ -34,22 +41,66 @@ def run_study(
     workers: int | None,
     labels: Path | None = None,
     skip_bad: bool = False,
+    training_cases: str | None = None,
+    cluster: Cluster | None = None,
+    shards: int | None = None,
 ) -> Path:
+    """`training_cases` is one of the options in `batches`."""
     require_current_version(study)
     results, times = ResultsFolder(out), StageTimes()
     with results.held():
+        members = members_of(model, training_cases)
         with times("checking"):
             site, cases = open_cohort(
                 raw, labels=labels, scheme=scheme, workers=workers, skip_bad=skip_bad
             )
-        with model.opener(study.estimation)(times) as engine:
-            stored = study_cases(cases, engine, study, results.store, times, workers=workers)
+            batches = plan_batches(cases, model, members, training_cases, workers)
+        work = partial(study_batch, study=study, store=results.store, workers=workers)
+        if cluster is None:
+            outcomes = [work(batch, times=times) for batch in batches]
+        else:
+            from segrely.app.cluster.jobs import run_jobs
+
+            if not cluster.gpus and model.device != "cpu":
+                log.warning("The jobs ask for no GPU. For one each, give --gpus 1.")
+            count = shards or math.ceil(sum(len(b.cases) for b in batches) / CASES_PER_SHARD)
+            jobs = {
+                f"shard {n}": partial(work, b) for n, b in enumerate(in_shards(batches, count), 1)
+            }
+            with times("waiting for the cluster"):
+                outcomes = list(run_jobs(jobs, cluster, out / results.local / "jobs").values())
+        inference = _merged([inference for _, inference in outcomes])
         provenance = Provenance(
-            study.at_site(site.min_cases), engine.inference, site.synthetic, site.skipped_cases
+            study.at_site(site.min_cases), inference, site.synthetic, site.skipped_cases
         )
+        stored = [case for cases, _ in outcomes for case in cases]
         return results.publish(
             stored, provenance, times, source=model.folders[0], pred_scheme=model.scheme
         )
+
+
+def study_batch(
+    batch: Batch,
+    *,
+    study: Study,
+    store: CaseStore,
+    workers: int | None,
+    times: StageTimes | None = None,
+) -> tuple[list[StoredCase], Inference]:
+    """A shard's whole job. Called again, it goes on from the last finished case."""
+    times = times or StageTimes()
+    with batch.model.opener(study.estimation)(times) as engine:
+        stored = study_cases(batch.cases, engine, study, store, times, workers=workers)
+    marked = [replace(c, seen_in_training=c.info.case in batch.seen_in_training) for c in stored]
+    return marked, engine.inference
+
+
+def _merged(inferences: Sequence[Inference]) -> Inference:
+    """Folds differ in their weights, and shards perhaps in their device."""
+    if len({(each.device, each.variant) for each in inferences}) > 1:
+        log.warning("The cases ran on different devices or variants. The results name the first.")
+    distinct = dict.fromkeys(each.weight_hashes for each in inferences)
+    return replace(inferences[0], weight_hashes=tuple(h for hashes in distinct for h in hashes))
 
 
 def study_cases(

@@ -22,3 +22,7 @@ Time = Annotated[
     typer.Option(help="A job's limit, such as 36h. It then resumes.", rich_help_panel=_PANEL),
 ]
 Gpus = Annotated[int | None, typer.Option(min=0, help="GPUs per job.", rich_help_panel=_PANEL)]
+Shards = Annotated[
+    int | None,
+    typer.Option(min=1, help="Jobs. By default, one for 25 cases.", rich_help_panel=_PANEL),
+]

@@ -1,0 +1,217 @@
+import copy
+import itertools
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from statsmodels.stats.meta_analysis import combine_effects
+
+from segrely.app.federation.submissions import submission_of
+from segrely.metrics.pooling.federation import SiteResult, pool_results
+from segrely.metrics.statistics.random_effects import leave_one_out, random_effects
+from segrely.metrics.summaries.disclosure import releasable
+from segrely.schemas.sections import RESULT_SECTIONS
+from tests.helpers import assert_pooled_exactly, results_of, score_rows, study_of
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+
+def pooled(documents, study):
+    """`documents` are by (site, model)."""
+    sent = (submission_of(copy.deepcopy(d), "test", *names) for names, d in documents.items())
+    results = [SiteResult(s.site, s.model, s.about["cohort"], None, s.sections) for s in sent]
+    return pool_results(results, {}, study).document
+
+
+def vary(row, number):
+    row["patient"] = f"patient-{number // 2 if number < 4 else number}"
+    row["population"] = "ssa" if number % 3 else "gli"
+    if number % 4 == 1 and row["region"] == "ET":
+        row |= {"reference_volume_mm3": 0.0, "auroc": np.nan, "disagreement": np.nan}
+
+
+ROWS = score_rows(9, change=vary)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return results_of(ROWS, min_cases=1, decisions="none")
+
+
+@settings(max_examples=4)
+@given(st.lists(st.integers(0, 2), min_size=9, max_size=9))
+def test_any_split_pools_to_the_results_of_one_site(whole, site_of):
+    parts = {
+        site: [row for row in ROWS if site_of[int(row["patient"][8:])] == site]
+        for site in set(site_of)
+    }
+    sent = {
+        (str(site), "m"): results_of(rows, min_cases=1, decisions="none")
+        for site, rows in parts.items()
+    }
+    assert assert_pooled_exactly(pooled(sent, study_of(ROWS))["models"]["m"], whole) > 1000
+
+
+def test_random_effects_equal_statsmodels():
+    random = np.random.RandomState(0)
+    variances = random.uniform(0.01, 0.2, 7)
+    estimates = random.normal(1, np.sqrt(variances + 0.3))
+    peer = combine_effects(estimates, variances, method_re="dl", use_t=True)
+    with_gap = [np.append(each, np.nan)[:, None] for each in (estimates, variances)]
+    found = {name: value.item() for name, value in random_effects(*with_gap).items()}
+    assert [found["mean"], found["tau"] ** 2, found["i2"]] == pytest.approx(
+        [peer.mean_effect_re, peer.tau2, peer.i2]
+    )
+    assert [found["low"], found["high"]] == pytest.approx(peer.conf_int()[3])
+    se = max(peer.sd_eff_w_re, peer.sd_eff_w_re_hksj)
+    assert found["prediction_high"] - found["mean"] == pytest.approx(
+        stats.t.ppf(0.975, 5) * np.sqrt(peer.tau2 + se**2)
+    )
+    others = [
+        combine_effects(
+            np.delete(estimates, n), np.delete(variances, n), method_re="dl"
+        ).mean_effect_re
+        for n in range(7)
+    ]
+    np.testing.assert_allclose(leave_one_out(*with_gap)[:, 0], [*others, np.nan])
+    assert np.isnan(random_effects(estimates[:2], variances[:2])["prediction_low"])
+
+
+def test_intervals_cover_and_tests_keep_their_error_rate():
+    simulation = runpy.run_path(str(SCRIPTS / "simulate_coverage.py"))
+    for size in (100, 271):
+        assert 0.93 <= simulation["coverage"]("Dice, as the paper's WT", size, 2000) <= 0.97
+    assert all(0.015 < rate < 0.065 for rate in simulation["false_positives"](30, 2, 1000).values())
+
+
+def site(seed, cases=12, quality=0.0, fall=0.0, rise=1.0):
+    def plant(row, number):
+        row["dice"] = 0.7 + quality + (row["dice"] - 0.6) / 10
+        row["hd95"] = 5 - 10 * quality + row["hd95"]
+        row["uncertainty"] = 0.1 + row["uncertainty"] / 100
+        if row["condition"] != "clean":
+            row["dice"] -= fall
+            row["uncertainty"] *= rise
+
+    return results_of(
+        score_rows(cases, change=plant, seed=seed, predictors=["single"]), decisions="none"
+    )
+
+
+def test_silent_sites_lacking_sites_and_the_ranking_are_named():
+    sent = {
+        ("quiet", "a"): site(0, fall=0.1),
+        ("loud", "a"): site(1, fall=0.1, rise=1.5),
+        ("odd scanner", "a"): site(2, quality=-0.2),
+        ("tiny", "a"): site(3, cases=3),
+        ("quiet", "b"): site(4, quality=0.1),
+        ("loud", "b"): site(5, quality=0.1),
+    }
+    found = pooled(sent, study_of(ROWS))
+    silent = {(row["model"], row["site"], row["condition"]) for row in found["silent_failures"]}
+    assert silent == {("a", "quiet", "blur-1.0"), ("a", "odd scanner", "clean")}
+    cells = {
+        name: model["scores"]["single"]["clean"]["WT"]["dice"]
+        for name, model in found["models"].items()
+    }
+    assert (cells["a"]["n"], cells["a"]["lacking"]) == (36, ["tiny"])
+    assert cells["b"]["lacking"] == ["odd scanner", "tiny"]
+    assert cells["b"]["approximate_median"] == pytest.approx(0.8, abs=0.05)
+    assert (found["ranking"]["sites"], found["ranking"]["changes_without"]) == (2, [])
+    best = found["ranking"]["models"][0]
+    assert (best["model"], best["first_share"], best["first_at_sites"]) == ("b", 1, 2)
+
+
+def test_one_sites_pooled_intervals_are_students_and_near_its_bootstrap():
+    rows = score_rows(
+        40, change=lambda row, _: row.update(entropy=row["entropy"] ** len(row["condition"]))
+    )
+    sent = results_of(rows, decisions="none")
+    found = pooled({("a", "m"): sent}, study_of(rows))["models"]["m"]
+    dice = [
+        r["dice"]
+        for r in rows
+        if (r["predictor"], r["condition"], r["region"]) == ("single", "clean", "WT")
+    ]
+    cell = found["scores"]["single"]["clean"]["WT"]["dice"]
+    assert [cell["mean_low"], cell["mean_high"]] == pytest.approx(
+        stats.ttest_1samp(dice, 0).confidence_interval()
+    )
+    ours, theirs = (each["rise"]["single"]["blur-1.0"]["all"]["entropy"] for each in (found, sent))
+    width = theirs["percent_high"] - theirs["percent_low"]
+    for end in ("percent_low", "percent_high"):
+        assert ours[end] == pytest.approx(theirs[end], abs=0.15 * width)
+    test = found["paired"]["clean"]["WT"]["dice"]
+    assert test["p"] == pytest.approx(stats.binomtest(test["wins"], 40).pvalue)
+
+
+@pytest.mark.parametrize(
+    ("groups", "released"),
+    [
+        ([range(6), range(6, 12)], [True, True]),
+        ([range(6), range(6, 11), [11]], [True, False, False]),
+        ([range(6), range(5)], [True, False]),
+        ([range(6), range(3, 9)], [True, True]),
+        ([range(11)], [False]),
+        ([[]], [True]),
+    ],
+)
+def test_which_subgroups_of_twelve_may_leave(groups, released):
+    assert releasable([np.isin(np.arange(12), g) for g in groups], np.arange(12), 5) == released
+
+
+def test_a_subgroup_is_counted_in_patients():
+    assert releasable([np.arange(12) < 6], np.array([0, 0, 1, 2, 3, 3, *range(4, 10)]), 5) == [
+        False
+    ]
+
+
+@settings(max_examples=6)
+@given(st.integers(0, 10_000))
+def test_no_combination_of_what_leaves_gives_the_scores_of_a_few(seed):
+    random = np.random.RandomState(seed)
+    population, group = (
+        random.choice(["gli", "ssa"], 14, p=[0.6, 0.4]),
+        random.choice([*"abc"], 14, p=[0.5, 0.4, 0.1]),
+    )
+    has_et, is_far = random.uniform(size=14) < 0.7, random.uniform(size=14) < 0.2
+
+    def plant(row, number):
+        row |= {"population": population[number], "group": group[number].upper()}
+        row |= {
+            "reference_volume_mm3": 1000.0 * has_et[number],
+            "hd95": row["hd95"] + 90 * is_far[number],
+        }
+
+    rows = score_rows(14, ["clean"], plant, predictors=["single"])
+    sent = results_of(rows, groups=("a", "b"), decisions="none")
+    assert set(sent["scores_by_group"]) <= {"a", "b"}
+    members = {
+        ("scores",): np.ones(14),
+        ("scores_reference_present",): has_et,
+        ("scores_without_tail",): ~is_far,
+    }
+    members |= {("scores_by_population", name): population == name for name in set(population)}
+    members |= {("scores_by_group", name): group == name for name in sent["scores_by_group"]}
+    known = []
+    for (section, *name), mask in members.items():
+        cell = dict(RESULT_SECTIONS[section].cells(sent[section]))[
+            *name, "single", "clean", "ET", "hd95"
+        ]
+        assert cell["n"] in (None, mask.sum())
+        known += [mask] * (cell["n"] is not None)
+    # A combination that is zero on all but four cases would survive their removal as zero.
+    known, rank = np.array(known, float).T, np.linalg.matrix_rank(np.array(known, float))
+    rests = [np.delete(known, few, axis=0) for few in itertools.combinations(range(14), 4)]
+    assert known[:, 0].all()
+    assert (np.linalg.matrix_rank(np.array(rests)) == rank).all()
+
+
+def test_the_committed_schemas_follow_the_sections():
+    script = runpy.run_path(str(SCRIPTS / "write_result_schemas.py"))
+    for name, text in script["schemas"]().items():
+        assert (script["FOLDER"] / name).read_text() == text, "run scripts/write_result_schemas.py"
