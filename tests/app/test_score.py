@@ -28,6 +28,7 @@ def folders(root, names):
         for side, path in zip(("ref", "pred"), golden(name), strict=True):
             (root / side).mkdir(exist_ok=True)
             shutil.copy(path, root / side / f"case-{number:03d}.nii.gz")
+    (root / "ref/site.yaml").write_text("scheme: brats2023")
     return root / "ref", root / "pred"
 
 

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import runpy
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -37,14 +38,14 @@ def vary(row, number):
 ROWS = score_rows(9, change=vary)
 
 
-@pytest.fixture(scope="module")
+@cache
 def whole():
     return results_of(ROWS, min_cases=1, decisions="none")
 
 
 @settings(max_examples=4)
 @given(st.lists(st.integers(0, 2), min_size=9, max_size=9))
-def test_any_split_pools_to_the_results_of_one_site(whole, site_of):
+def test_any_split_pools_to_the_results_of_one_site(site_of):
     parts = {
         site: [row for row in ROWS if site_of[int(row["patient"][8:])] == site]
         for site in set(site_of)
@@ -52,8 +53,9 @@ def test_any_split_pools_to_the_results_of_one_site(whole, site_of):
     sent = {
         (str(site), "m"): results_of(rows, min_cases=1, decisions="none")
         for site, rows in parts.items()
+        if rows
     }
-    assert assert_pooled_exactly(pooled(sent, study_of(ROWS))["models"]["m"], whole) > 1000
+    assert assert_pooled_exactly(pooled(sent, study_of(ROWS))["models"]["m"], whole()) > 1000
 
 
 def test_random_effects_equal_statsmodels():

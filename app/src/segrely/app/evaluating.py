@@ -18,7 +18,7 @@ from segrely.core.progress import Progress
 from segrely.core.schemes import Scheme
 from segrely.core.timing import StageTimes
 from segrely.core.volume import Grid
-from segrely.core.workers import run_each
+from segrely.core.workers import run_each, worker_count
 from segrely.metrics.scores.plausibility import contradictions
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.schemas.prediction_files import (
@@ -94,6 +94,8 @@ def evaluate_folder(
         waiting = results.store.unfinished(stored)
         if jobs := [j for j in zip(labels.cases, stored, strict=True) if j[1].key in waiting]:
             progress = Progress("Scoring", len(jobs) * len(study.conditions), "samples")
+            voxels = max(math.prod(read_grid(case.reference).shape) for case, _ in jobs)
+            workers = worker_count(workers, voxels)
             list(run_each(evaluate_case, jobs, workers, progress))
             log_schemes(schemes)
         provenance = Provenance(

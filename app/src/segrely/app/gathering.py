@@ -37,15 +37,19 @@ def gather(
 ) -> Gathered:
     """`source` and `scheme` are those of the predictions, for a warning about their labels."""
     cases = sorted(cases, key=lambda case: case.info.case)
-    names, numbers, leaderboard = [], [], []
+    rows_each = len(store.read(cases[0].key, SCORES)["names"])
+    # Filled in place and in order, so that the table is never held twice.
+    numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
+    names, leaderboard = [], []
     exhibits: list[Exhibit] = []
     strengths = defaultdict(list)
     overlaps, has_warned = np.zeros((3, 3), int), False
-    for case in cases:
+    for number, case in enumerate(cases):
         found = store.read(case.key, SCORES)
-        names += [tuple(map(intern, row)) for row in found["names"]]
-        numbers.append(found["numbers"])
-        leaderboard += [[case.info.case, *row] for row in found["leaderboard"]]
+        order = sorted(range(rows_each), key=found["names"].__getitem__)
+        names += [tuple(map(intern, found["names"][row])) for row in order]
+        numbers[number * rows_each : (number + 1) * rows_each] = found["numbers"][order]
+        leaderboard += [(case.info.case, *map(intern, r[:2]), *r[2:]) for r in found["leaderboard"]]
         own = [
             Exhibit(**{**each, "picture": Slice(**each["picture"])}) for each in found["exhibits"]
         ]
@@ -59,18 +63,19 @@ def gather(
     warn_of_labels(source, overlaps, scheme)
     facts = pd.DataFrame({**asdict(c.info), "seen_in_training": c.seen_in_training} for c in cases)
     parts = [
-        facts.loc[facts.index.repeat([len(each) for each in numbers])].reset_index(drop=True),
+        facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
         pd.DataFrame(names, columns=ROW_NAMES),
-        pd.DataFrame(np.vstack(numbers), columns=ROW_NUMBERS, copy=False),
+        pd.DataFrame(numbers, columns=ROW_NUMBERS, copy=False),
     ]
     del names, numbers
     table = pd.concat(parts, axis=1).astype(dict.fromkeys(_COUNTS, "Int64"))
-    del parts
     table = table.assign(convention=study.convention, format_version=FORMAT_VERSION)
+    official = pd.DataFrame(
+        leaderboard, columns=["case", "predictor", "region", *LEADERBOARD_NUMBERS]
+    )
+    del parts, leaderboard
     tables = summarise_cohort(table, study, partial(_evidence, store, cases))
-    columns = ["case", "predictor", "region", *LEADERBOARD_NUMBERS]
-    tables = replace(tables, leaderboard=pd.DataFrame(leaderboard, columns=columns))
-    return Gathered(tables, exhibits, dict(strengths))
+    return Gathered(replace(tables, leaderboard=official), exhibits, dict(strengths))
 
 
 def _evidence(

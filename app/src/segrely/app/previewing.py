@@ -8,7 +8,7 @@ from segrely.core.files import write_atomically
 from segrely.core.progress import Progress
 from segrely.core.scans import check_grids
 from segrely.core.schemes import Scheme
-from segrely.prep.corruptions import corrupt, require_current_version
+from segrely.prep.corruptions import Corrupter, require_current_version
 from segrely.prep.intake import RawCase
 from segrely.report.drawing import saved
 from segrely.report.preview import Viewpoint, preview_figure
@@ -39,9 +39,10 @@ def preview_case(
     check_grids(cases[name])
     case = RawCase(cases[name], case_info({"case": name}, raw), scheme or site.scheme).load()
     viewpoint, pictures = Viewpoint(case.scans, case.brain, case.reference), {}
+    corrupter = Corrupter(case.scans, case.brain, seed=study.seed)
     with Progress("Drawing", len(study.conditions), "conditions") as progress:
         for condition in progress.counting(study.conditions):
-            scans, strength = corrupt(case.scans, case.brain, condition, seed=study.seed)
+            scans, strength = corrupter.under(condition)
             pictures[condition.name] = viewpoint.picture(scans), strength.change
     write_atomically(path, saved(preview_figure(name, pictures), path.suffix[1:].lower(), dpi=130))
     return path

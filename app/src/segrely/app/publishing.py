@@ -30,7 +30,7 @@ from segrely.schemas.results import (
 from segrely.schemas.tables import write_table
 from segrely.schemas.timings import TIMINGS_FILE, record_timings
 
-_ROWS_AT_ONCE = 2000
+_ROWS_AT_ONCE = 500
 
 log = logging.getLogger(__name__)
 

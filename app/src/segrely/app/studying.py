@@ -18,7 +18,7 @@ from segrely.core.scans import largest_voxel_count
 from segrely.core.schemes import Scheme
 from segrely.core.timing import StageTimes
 from segrely.core.workers import run_each, worker_count
-from segrely.prep.corruptions import corrupt, require_current_version
+from segrely.prep.corruptions import Corrupter, require_current_version
 from segrely.prep.display import display_scans
 from segrely.prep.intake import Case, RawCase, open_cohort
 from segrely.schemas.conditions import Condition
@@ -118,9 +118,11 @@ def study_cases(
     jobs = [job for job in zip(cases, stored, strict=True) if job[1].key in waiting]
     progress = Progress("Studying", len(jobs) * len(study.conditions), "samples")
 
-    def predicted_sample(case: Case, name: str, condition: Condition) -> PredictedSample:
+    def predicted_sample(
+        case: Case, corrupter: Corrupter, name: str, condition: Condition
+    ) -> PredictedSample:
         with times("corrupting"):
-            scans, strength = corrupt(case.scans, case.brain, condition, seed=study.seed)
+            scans, strength = corrupter.under(condition)
         output = model.predict(scans, f"{name} under {condition.name}")
         with times("postprocessing"):
             output.round_as_stored(case.brain)
@@ -131,8 +133,9 @@ def study_cases(
         with times("reading"):
             case = raw_case.load()
             display = display_scans(case.scans, case.brain)
+        corrupter = Corrupter(case.scans, case.brain, seed=study.seed)
         conditions = progress.counting(study.conditions)
-        samples = (predicted_sample(case, entry.info.case, each) for each in conditions)
+        samples = (predicted_sample(case, corrupter, entry.info.case, each) for each in conditions)
         truth = Truth(case.reference, case.brain, display, case.second_rater)
         score_case(entry, truth, samples, study, store, times)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +74,10 @@ def checksum_of(scans: Sequence[Volume]) -> int:
     """A CRC-32 of the voxel values, which ties a prediction to the scans that it was made from."""
     checksum = 0
     for scan in scans:
-        checksum = isal_zlib.crc32(scan.values().ravel(order="F").data, checksum)
+        # A slice at a time, which stays in the CPU's cache.
+        for k in range(scan.stored.shape[2]):
+            values = replace(scan, stored=scan.stored[:, :, k]).values()
+            checksum = isal_zlib.crc32(values.ravel(order="F").data, checksum)
     return checksum
 
 

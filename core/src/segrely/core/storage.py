@@ -18,10 +18,13 @@ _KEPT_MARGIN_VOXELS = 4
 
 def round_intensities(values: Array) -> tuple[Array, float]:
     """Intensities as int16 and a slope. Only zero becomes zero, so the brain mask survives."""
-    peak = float(np.abs(values).max())
+    peak = float(max(values.max(), -values.min()))
     slope = float(np.float32(peak / np.iinfo(np.int16).max)) or 1.0
-    steps = np.rint(values / slope)
-    return np.where(steps == 0, np.sign(values), steps).astype(np.int16), slope
+    scaled = values / slope
+    steps = np.rint(scaled, out=scaled).astype(np.int16)
+    vanished = np.flatnonzero(steps == 0)
+    steps.flat[vanished] = np.sign(values.flat[vanished])
+    return steps, slope
 
 
 def clear_faint_background(maps: Sequence[Array], brain: Mask) -> None:

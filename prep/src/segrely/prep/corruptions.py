@@ -1,15 +1,16 @@
 """Graded corruptions. Each alters the scans inside the brain, and nothing outside it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box, uncrop, voxels_in
+from segrely.core.boxes import Box, bounding_box, voxels_in
 from segrely.core.errors import InputError
 from segrely.core.regions import CHANNELS
 from segrely.core.storage import round_intensities
-from segrely.core.volume import Array, Mask, Spacing, Volume
+from segrely.core.volume import Array, Mask, Volume
 from segrely.prep import artefacts
 from segrely.prep.draws import bias_field, directions, draw_seed, stripes, unit_noise
 from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, MISSING_CHANNEL, Condition
@@ -33,91 +34,114 @@ def corrupt(
     scans: Sequence[Volume], brain: Mask, condition: Condition, *, seed: int
 ) -> tuple[tuple[Volume, ...], Strength]:
     """The scans (in LPS order) under `condition`, rounded as their files store them."""
-    if condition == CLEAN:
-        return tuple(scans), Strength()
-    change = _Change(brain, scans[0].grid.spacing_mm, condition, draw_seed(seed, condition.draw))
-    corrupted, changes = [], []
-    for channel, scan in enumerate(scans):
-        if not change.alters(channel):
-            corrupted.append(scan)
-            changes.append(0.0)
-            continue
-        values = scan.values()
-        clean = change.in_brain(values[change.box]).astype(np.float64)
-        spread = float(clean.std())
-        altered = change.applied(channel, values, clean, spread)
-        changes.append(np.sqrt(np.mean((altered - clean) ** 2)) / spread if spread else 0.0)
-        steps, slope = round_intensities(altered)
-        stored = np.zeros_like(change.inside, np.int16)
-        stored.T[change.inside.T] = steps
-        corrupted.append(Volume(uncrop(stored, change.box, brain.shape), scan.grid, slope))
-    # Rounded, so that the last bits of a sum cannot change the prepared bytes.
-    swing = round(float(np.abs(change.gain - 1).max()), 6) if condition.kind == "bias" else None
-    return tuple(corrupted), Strength(round(float(np.mean(changes)), 6), swing)
+    return Corrupter(scans, brain, seed=seed).under(condition)
 
 
-class _Change:
-    """One condition on one brain."""
+class Corrupter:
+    """One case under any number of conditions, which share the work on its clean voxels."""
 
-    def __init__(self, brain: Mask, spacing_mm: Spacing, condition: Condition, seed: int) -> None:
-        self.box = bounding_box(brain)
-        self.inside = brain[self.box].copy(order="F")
-        self._shape, self._spacing, self._seed = brain.shape, spacing_mm, seed
-        self._kind, self._level = condition.kind, condition.level
+    def __init__(self, scans: Sequence[Volume], brain: Mask, *, seed: int) -> None:
+        self._scans, self._shape, self._seed = tuple(scans), brain.shape, seed
+        self._box = bounding_box(brain)
+        self._inside = brain[self._box].copy(order="F")
+        # A kind's levels scale one draw, and come one after the other.
+        self._drawn: dict[tuple[int, ...], Array] = {}
+        self._last_draw = CLEAN.kind, 1
 
-    def in_brain(self, crop: Array) -> Array:
-        return voxels_in(crop, self.inside)
-
-    def alters(self, channel: int) -> bool:
-        only = {"misalign": CHANNELS.index(MISALIGNED_CHANNEL), MISSING_CHANNEL: self._level - 1}
-        return only.get(self._kind, channel) == channel
+    def under(self, condition: Condition) -> tuple[tuple[Volume, ...], Strength]:
+        if condition == CLEAN:
+            return self._scans, Strength()
+        seed = draw_seed(self._seed, condition.draw)
+        if (condition.kind, condition.draw) != self._last_draw:
+            self._drawn, self._last_draw = {}, (condition.kind, condition.draw)
+        only = {
+            "misalign": CHANNELS.index(MISALIGNED_CHANNEL),
+            MISSING_CHANNEL: condition.level - 1,
+        }
+        corrupted, changes = list(self._scans), [0.0] * len(self._scans)
+        for channel, (clean, spread) in enumerate(self._clean):
+            if only.get(condition.kind, channel) != channel:
+                continue
+            altered = self._altered(condition, seed, channel)
+            difference = altered - clean
+            squares = np.square(difference, out=difference)
+            changes[channel] = np.sqrt(squares.mean()) / spread if spread else 0.0
+            steps, slope = round_intensities(altered)
+            stored = np.zeros(self._shape, np.int16, order="F")
+            stored[self._box].T[self._inside.T] = steps
+            corrupted[channel] = Volume(stored, self._scans[channel].grid, slope)
+        swing = None
+        if condition.kind == "bias":
+            swing = round(condition.level * float(np.abs(self._field(seed)).max()), 6)
+        # Rounded, so that the last bits of a sum cannot change the prepared bytes.
+        return tuple(corrupted), Strength(round(float(np.mean(changes)), 6), swing)
 
     @cached_property
-    def gain(self) -> Array:
-        return 1 + self._level * self.in_brain(bias_field(self._seed, self._shape, self.box))
+    def _clean(self) -> list[tuple[Array, np.float64]]:
+        """Each channel's values in the brain, and their SD."""
+        crops = (self._values(channel, self._box) for channel in range(len(self._scans)))
+        return [(clean := self._in_brain(crop), clean.std()) for crop in crops]
 
-    def applied(self, channel: int, values: Array, clean: Array, spread: float) -> Array:
-        """The brain's new values. `clean` are its old ones, with the SD `spread`."""
-        level, box, spacing = self._level, self.box, self._spacing
-        match self._kind:
+    def _altered(self, condition: Condition, seed: int, channel: int) -> Array:
+        """The brain's new values."""
+        (clean, spread), level, box = self._clean[channel], condition.level, self._box
+        spacing, whole = self._scans[0].grid.spacing_mm, slice(None)
+        match condition.kind:
             case "noise":
-                return clean + np.float64(level * spread) * self._noise(channel)
+                return clean + level * spread * self._noise(seed, channel)
             case "rangenoise":
-                return clean + level * float(np.ptp(clean)) * self._noise(channel)
+                return clean + level * np.float64(np.ptp(clean)) * self._noise(seed, channel)
             case "rician":
-                real, imaginary = (level * spread * self._noise(channel, t) for t in (False, True))
-                return np.where(clean < 0, -1, 1) * np.hypot(np.abs(clean) + real, imaginary)
+                real = np.abs(clean) + level * spread * self._noise(seed, channel)
+                imaginary = level * spread * self._noise(seed, channel, imaginary=True)
+                return np.where(clean < 0, -1, 1) * np.hypot(real, imaginary)
             case "bias":
-                return clean * self.gain
+                return clean * (1 + level * self._field(seed))
             case "gamma":
                 return _gamma(clean, level)
             case "spike":
-                wave = stripes(self._seed, channel, self._shape, box, spacing)
-                return clean + level * spread * self.in_brain(wave)
+                wave = stripes(seed, channel, self._shape, box, spacing)
+                return clean + level * spread * self._in_brain(wave)
             case "missing":
                 return np.zeros_like(clean)
             case "blur":
-                crop = artefacts.blurred(values[box], level)
+                crop = artefacts.blurred(self._values(channel, box), level)
             case "motion":
                 shape = (len(CHANNELS), len(artefacts.MOTION_BANDS))
-                shifts = level * directions(self._seed, "motion", shape)[channel]
-                crop = artefacts.moved(values, shifts, spacing)[box]
+                shifts = level * directions(seed, "motion", shape)[channel]
+                crop = artefacts.moved(self._scans[channel].values(), shifts, spacing)[box]
             case "ghosting":
-                crop = artefacts.ghosted(values[box[0], :, box[2]], level)[:, box[1]]
+                columns = self._values(channel, (box[0], whole, box[2]))
+                crop = artefacts.ghosted(columns, level)[:, box[1]]
             case "thick":
-                crop = artefacts.thickened(values[box[:2]], level, spacing[2])[:, :, box[2]]
+                columns = self._values(channel, (box[0], box[1], whole))
+                crop = artefacts.thickened(columns, level, spacing[2])[:, :, box[2]]
             case "misalign":
-                shift = level * directions(self._seed, "misalign", ())
-                crop = artefacts.translated(values[box], shift, spacing)
+                shift = level * directions(seed, "misalign", ())
+                crop = artefacts.translated(self._values(channel, box), shift, spacing)
             case _:
-                raise ValueError(f"unknown corruption {self._kind}")
-        return self.in_brain(crop).astype(np.float64, copy=False)
+                raise ValueError(f"unknown corruption {condition.kind}")
+        return self._in_brain(crop)
 
-    def _noise(self, channel: int, imaginary: bool = False) -> Array:
+    def _values(self, channel: int, box: Box) -> Array:
+        scan = self._scans[channel]
+        return replace(scan, stored=scan.stored[box]).values()
+
+    def _in_brain(self, crop: Array) -> Array:
+        return voxels_in(crop, self._inside).astype(np.float64, copy=False)
+
+    def _field(self, seed: int) -> Array:
+        if not self._drawn:
+            self._drawn[()] = self._in_brain(bias_field(seed, self._shape, self._box))
+        return self._drawn[()]
+
+    def _noise(self, seed: int, channel: int, *, imaginary: bool = False) -> Array:
         """The imaginary part is the next channel's draw, reversed, which saves holding a second."""
-        draws = unit_noise(self._seed, self._shape)
-        draw = np.flip(draws[(channel + 1) % len(draws)]) if imaginary else draws[channel]
-        return self.in_brain(draw[self.box])
+        if (channel, imaginary) not in self._drawn:
+            draws = unit_noise(seed, self._shape)
+            draw = np.flip(draws[(channel + 1) % len(draws)]) if imaginary else draws[channel]
+            self._drawn[channel, imaginary] = voxels_in(draw[self._box], self._inside)
+        return self._drawn[channel, imaginary]
 
 
 def _gamma(values: Array, gamma: float) -> Array:

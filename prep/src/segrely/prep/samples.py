@@ -13,7 +13,7 @@ from segrely.core.regions import CHANNELS
 from segrely.core.scans import checksum_of
 from segrely.core.seeds import random_stream
 from segrely.core.volume import Volume
-from segrely.prep.corruptions import corrupt
+from segrely.prep.corruptions import Corrupter
 from segrely.prep.display import display_scans
 from segrely.prep.intake import Case, RawCase
 from segrely.schemas import prepared
@@ -50,8 +50,9 @@ class CaseJob:
         case, measures = self.case.load(), []
         self._write_case_folder(case)
         reference = packed(case.reference)
+        corrupter = Corrupter(case.scans, case.brain, seed=self.study.seed)
         for name, condition in zip(self.names, self.study.conditions, strict=True):
-            scans, strength = corrupt(case.scans, case.brain, condition, seed=self.study.seed)
+            scans, strength = corrupter.under(condition)
             for channel, scan in zip(CHANNELS, scans, strict=True):
                 write_volume(prepared.scan_path(self.data, name, channel), scan)
             write_atomically(prepared.reference_path(self.labels, name), reference)

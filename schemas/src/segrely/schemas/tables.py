@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.files import read_text, write_atomically
+from segrely.core.files import appearing_whole, read_text
 
 MAX_TABLE_BYTES = 2**28
 _WORKBOOK_STARTS = ("PK\x03\x04", "\xd0\xcf\x11\xe0")
@@ -20,11 +20,10 @@ _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
     """Floats keep every digit. None and NaN become empty cells."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([_cell(row[column]) for column in columns] for row in rows)
-    write_atomically(path, text.getvalue())
+    with appearing_whole(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([_cell(row[column]) for column in columns] for row in rows)
 
 
 def read_table(

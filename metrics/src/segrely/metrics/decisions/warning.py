@@ -36,7 +36,8 @@ def case_signal(name: str, by_region: Array) -> Array:
 def sample_signals(cases: pd.DataFrame) -> pd.DataFrame:
     """A row for each sample with maps and each predictor: its mean Dice and its signals."""
     keys = ["predictor", "condition", "patient", "case"]
-    cases = cases[cases["relevant_voxels"].notna()].sort_values([*keys, "region"])
+    columns = [*keys, "region", "dice", *SIGNAL_COLUMNS.values()]
+    cases = cases.loc[cases["relevant_voxels"].notna(), columns].sort_values([*keys, "region"])
     samples = cases.groupby(keys, as_index=False)["dice"].mean()
     # Only `leaderboard` leaves Dice undefined, and then both masks are rightly empty.
     samples["dice"] = samples["dice"].fillna(1.0)

@@ -19,6 +19,7 @@ Interval = tuple[float, float]
 Sample = tuple[Array, Array]
 _UNDEFINED = (math.nan, math.nan)
 _SAMPLES_AT_ONCE, _COUNTS_AT_ONCE = 64, 250_000
+_MOST_PATIENTS_KEPT = 300
 
 
 def mean_intervals(samples: Sequence[Sample]) -> list[Interval]:
@@ -99,22 +100,22 @@ def _resampled_totals(tables: Sequence[Array]) -> Iterator[tuple[int, Array]]:
     for number, table in enumerate(tables):
         if len(table) > 1:
             by_size[len(table)].append(number)
-    for size, numbers in by_size.items():
+    for numbers in by_size.values():
         for first in range(0, len(numbers), _SAMPLES_AT_ONCE):
             batch = numbers[first : first + _SAMPLES_AT_ONCE]
-            totals = _exact_products(np.hstack([tables[n] for n in batch]).T, _times_drawn(size))
+            totals = _exact_products(np.hstack([tables[n] for n in batch]).T)
             yield from zip(batch, np.split(totals, len(batch)), strict=True)
 
 
-def _exact_products(rows: Array, times_drawn: Array) -> Array:
+def _exact_products(rows: Array) -> Array:
     """Rounded first to some 40 bits, so that BLAS adds exactly, with any number of threads."""
-    size = len(times_drawn)
+    size = rows.shape[1]
     exponents = np.frexp(np.abs(rows).max(axis=1, keepdims=True))[1] + size.bit_length() - 53
     whole = np.rint(np.ldexp(rows, -exponents))
-    products, at_once = np.empty((len(rows), DRAWS)), max(_COUNTS_AT_ONCE // size, 1)
-    for first in range(0, DRAWS, at_once):
-        draws = slice(first, first + at_once)
-        products[:, draws] = whole @ times_drawn[:, draws].astype(np.float64)
+    products = np.empty((len(rows), DRAWS))
+    # A large cohort's counts would outweigh its table of scores, so they are not kept.
+    for draws, counts in _kept_draws(size) if size <= _MOST_PATIENTS_KEPT else _draws(size):
+        products[:, draws] = whole @ counts.astype(np.float64)
     products *= np.ldexp(1.0, exponents)
     return products
 
@@ -131,15 +132,23 @@ def _patient_totals(columns: Sequence[Array], patients: Array) -> tuple[Array, A
 @lru_cache(maxsize=1)
 def _times_drawn(patients: int) -> Array:
     """(patient, draw): how often each patient is in each resample."""
-    random, counts = random_stream(0, "bootstrap"), np.empty((patients, DRAWS), np.uint8)
-    at_once = max(_COUNTS_AT_ONCE // patients, 1)
+    return np.hstack([counts for _, counts in _draws(patients)])
+
+
+@lru_cache(maxsize=4)
+def _kept_draws(patients: int) -> list[tuple[slice, Array]]:
+    return list(_draws(patients))
+
+
+def _draws(patients: int) -> Iterator[tuple[slice, Array]]:
+    random, at_once = random_stream(0, "bootstrap"), max(_COUNTS_AT_ONCE // patients, 1)
     for first in range(0, DRAWS, at_once):
         draws = min(at_once, DRAWS - first)
         drawn = random.randint(patients, size=(draws, patients), dtype=np.int32)
         places = drawn + patients * np.arange(draws)[:, None]
         found = np.bincount(places.ravel(), minlength=draws * patients)
-        counts[:, first : first + draws] = found.reshape(draws, patients).T
-    return counts
+        counts = found.reshape(draws, patients).T.astype(np.uint8, order="C")
+        yield slice(first, first + draws), counts
 
 
 def _central(estimates: Array) -> Interval:

@@ -85,7 +85,8 @@ def summarise_cohort(
     cases: pd.DataFrame, study: Study, evidence: EvidenceReader = lambda condition: ()
 ) -> CohortTables:
     """`cases` has the columns of `cases.csv` and `BIN_COLUMNS`. Its order changes nothing."""
-    cases = cases.sort_values(list(CASE_KEYS), ignore_index=True)
+    if not pd.MultiIndex.from_frame(cases[list(CASE_KEYS)]).is_monotonic_increasing:
+        cases = cases.sort_values(list(CASE_KEYS), ignore_index=True)
     pooled_ece, calibration = _calibration(cases)
     cases = cases.drop(columns=list(BIN_COLUMNS))
     summary, decisions = summary_table(cases, study), {}
