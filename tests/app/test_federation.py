@@ -113,6 +113,17 @@ def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
         assert text in page.replace("&#39;", "'")
 
 
+def test_the_cube_scores_a_model_that_stopped_halfway(run, tmp_path):
+    predictions = shutil.copytree(run.root / "a" / f"{MARKER}-high", tmp_path / "predictions")
+    (predictions / "maps/.unfinished").touch()
+    min(predictions.glob("*.nii.gz")).unlink()
+    outputs = {"output_path": tmp_path / "results.yaml", "local_outputs_path": tmp_path / "local"}
+    tasks.evaluate(
+        predictions=predictions, labels=run.root / "a/labels", parameters_file=run.study, **outputs
+    )
+    assert read(tmp_path / "results.yaml")["cohort"]["missing_predictions"] == 1
+
+
 def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
     run, tmp_path, monkeypatch
 ):

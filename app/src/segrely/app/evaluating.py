@@ -44,9 +44,12 @@ def evaluate_folder(
     *,
     pred_scheme: Scheme | None,
     workers: int | None,
+    may_be_unfinished: bool = False,
 ) -> Path:
     times = StageTimes()
-    folder = PredictionFolder(predictions, study.predictors, pred_scheme)
+    folder = PredictionFolder(
+        predictions, study.predictors, pred_scheme, may_be_unfinished=may_be_unfinished
+    )
     folder.require_made_for(study.estimation)
     samples = [sample for case in labels.cases for sample in case.samples]
     _report_unpaired(predictions, set(folder.masks), {sample.name for sample in samples})

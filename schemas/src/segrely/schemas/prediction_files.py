@@ -102,10 +102,17 @@ def write_manifest(
 class PredictionFolder:
     """Reads whatever tier a model wrote: masks, probabilities, disagreement."""
 
-    def __init__(self, folder: Path, wanted: Sequence[str], scheme: Scheme | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        wanted: Sequence[str],
+        scheme: Scheme | None,
+        *,
+        may_be_unfinished: bool = False,
+    ) -> None:
         if not folder.is_dir():
             raise InputError(folder, "it is not a folder.", "Give the folder of predictions.")
-        if (folder / MAPS / UNFINISHED).exists():
+        if (folder / MAPS / UNFINISHED).exists() and not may_be_unfinished:
             cause = "the run that writes it has not finished."
             raise InputError(folder, cause, "Run the same `predict` again; it keeps finished work.")
         self._folder = folder

@@ -85,5 +85,5 @@ def require_storable(parameters: Mapping[str, Any], source: Path | str) -> None:
             source,
             f"the parameters take {size:,} bytes, and a MedPerf server is sure to store only "
             f"{MAX_PARAMETER_BYTES:,}.",
-            "Use fewer conditions; about 55 fit.",
+            "Use fewer conditions; about 45 fit.",
         )

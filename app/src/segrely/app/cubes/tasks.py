@@ -119,8 +119,15 @@ def evaluate(
     prepared_for = read_index(labels)[0].study if is_prepared(labels) else PRESETS["clean"]
     label_set = open_labels(labels, read_metrics_parameters(parameters_file, prepared_for), None)
     results = ResultsFolder(local_outputs_path, local=".")
+    # With --ignore-model-errors, MedPerf asks for the scores of a model that stopped halfway.
     evaluate_folder(
-        predictions, label_set, results, label_set.study, pred_scheme=None, workers=None
+        predictions,
+        label_set,
+        results,
+        label_set.study,
+        pred_scheme=None,
+        workers=None,
+        may_be_unfinished=True,
     )
     write_in_place(output_path, read_text(local_outputs_path / RESULTS_FILE))
     log.info("The report, the per-case tables and a copy of the results are in the local outputs.")
