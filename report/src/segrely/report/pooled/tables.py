@@ -134,6 +134,7 @@ def score_table(view: ModelView, predictor: str) -> Table:
         if not cell["n"] > 0:
             return [UNDEFINED, cell.get("reason", "")]
         rough = "†" if metric == "hd95" or cell["patients"] < SMALL_COHORT else ""
+        cell = _within(cell, math.inf if metric == "hd95" else 1)
         lines = [f"{number(cell['mean'], places)} ± {number(cell['sd'], places)}"]
         lines.append(interval(cell, "mean", places) + rough)
         if "approximate_median" in cell:
@@ -162,6 +163,7 @@ def heterogeneity_table(view: ModelView) -> Table:
         for region in REGIONS:
             found = view.cell("scores", view.headline, CLEAN.name, region, metric, "random_effects")
             if "mean" in found:
+                found = _within(found, 1)
                 span = {"mean_low": found["low"], "mean_high": found["high"]}
                 ranges = (
                     [interval(found, name, places) or UNDEFINED]
@@ -265,6 +267,12 @@ def warning_table(view: ModelView) -> Table:
             )
     header = ["", "Failed against good", "Corrupted against clean"]
     return Table("A warning without labels: AUROC within sites", header, rows)
+
+
+def _within(cell: Mapping[str, Any], most: float) -> dict[str, Any]:
+    """With its intervals cut to the values that a score can have."""
+    ends = {k: min(max(v, 0), most) for k, v in cell.items() if k.endswith(("low", "high"))}
+    return cell_at({**cell, **ends})
 
 
 def _coverage(cell: Mapping[str, Any]) -> str:
