@@ -135,6 +135,7 @@ def schemas() -> dict[str, str]:
         sites=listed({"type": "string"}, 100_000),
         models={"type": "object", "additionalProperties": model},
         silent_failures={"type": "array"},
+        unjudged_falls={"type": "array"},
         ranking={"type": "object"},
         comparisons={"type": "object"},
     )

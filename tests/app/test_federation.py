@@ -1,6 +1,7 @@
 """`pool`, `compare`, `gap` and `flag` as users run them, and what leaves a site."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -161,6 +162,7 @@ def test_mixed_studies_the_same_content_and_other_files_are_refused(run, tmp_pat
     first, other = run.root / "a/high/results.yaml", tmp_path / "other.yaml"
     texts = {
         "same content": first.read_text() + "# a copy\n",
+        "count twice": re.sub(r" brier: .*", " brier: {n: null, mean: null}", first.read_text()),
         "its seed is 3": (run.root / "b/high/results.yaml")
         .read_text()
         .replace("seed: 0", "seed: 3"),

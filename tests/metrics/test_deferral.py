@@ -17,6 +17,8 @@ from segrely.metrics.decisions.sensitivity import sensitivity_evidence, with_win
 from segrely.metrics.decisions.strata import chow_evidence, strata_evidence
 from segrely.metrics.scores.relevant import Relevant
 from segrely.metrics.scores.reliability import reliability
+from segrely.metrics.summaries.outgoing import tree_of
+from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.study import BUDGETS
 from tests.helpers import blobs
 
@@ -134,6 +136,14 @@ def test_the_oracle_bounds_all_random_gets_its_share_and_capture_never_falls(see
         )
         reach = inside.sum() / errors.sum() if scope == "site" else np.mean(inside / errors)
         assert curves["random"].tolist() == pytest.approx(np.multiply(BUDGETS, reach))
+
+
+def test_one_patients_curves_do_not_leave_among_cases_without_the_region():
+    nothing = np.zeros(SHAPE, np.uint16)
+    table = tables_of([make_case(0), *[(nothing > 0, nothing, nothing)] * 5])["deferral"]
+    assert table["patients"].max() == 6
+    section = RESULT_SECTIONS["deferral_headline"]
+    assert {cell["n"] for _, cell in section.cells(tree_of(table, section, 5))} == {None}
 
 
 def captured(signal, domain, sought, budget=0.2):

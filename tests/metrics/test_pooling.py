@@ -128,6 +128,36 @@ def test_silent_sites_lacking_sites_and_the_ranking_are_named():
     assert (best["model"], best["first_share"], best["first_at_sites"]) == ("b", 1, 2)
 
 
+def test_a_silent_failure_is_found_where_few_have_et_and_unjudged_without_maps():
+    def falling(defined):
+        def plant(row, number):
+            row["dice"] -= 0.3 * (row["condition"] != "clean")
+            row["uncertainty"] = row["uncertainty"] if defined(row, number) else np.nan
+
+        return results_of(score_rows(change=plant, predictors=["single"]), decisions="none")
+
+    sent = {
+        ("few", "m"): falling(lambda row, number: row["region"] != "ET" or number < 3),
+        ("masks", "m"): falling(lambda *_: False),
+    }
+    found = pooled(sent, study_of(ROWS))
+    assert [[row["site"] for row in found[k]] for k in ("silent_failures", "unjudged_falls")] == [
+        ["few"],
+        ["masks"],
+    ]
+
+
+def test_cases_with_two_empty_masks_hide_no_others_scores():
+    def plant(row, number):
+        row["population"] = "ped" if number < 6 else "gli"
+        if number < 4 and row["region"] == "ET":
+            row |= {"status": "both_empty", "dice": 1.0}
+
+    sent = results_of(score_rows(12, ["clean"], plant, predictors=["single"]), decisions="none")
+    cells = sent["scores_by_population"]["ped"]["single"]["clean"]
+    assert (cells["WT"]["dice"]["n"], cells["ET"]["dice"]["n"]) == (6, None)
+
+
 def test_one_sites_pooled_intervals_are_students_and_near_its_bootstrap():
     rows = score_rows(
         40, change=lambda row, _: row.update(entropy=row["entropy"] ** len(row["condition"]))

@@ -1,7 +1,7 @@
 """Writing the results folder."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -80,8 +80,9 @@ class ResultsFolder:
             files = render_report(
                 found.tables, provenance, found.exhibits, found.strengths, outgoing
             )
-        self._folder().claim(self._entries())
-        for name in TABLE_NAMES:
+        tables = [name for name in TABLE_NAMES if not getattr(found.tables, name).empty]
+        self._folder().claim(self._entries(tables, files))
+        for name in tables:
             table = getattr(found.tables, name)
             write_frame(
                 local / f"{name}.csv", table[list(CASE_COLUMNS)] if name == "cases" else table
@@ -94,8 +95,10 @@ class ResultsFolder:
         write_atomically(self.root / RESULTS_FILE, outgoing)
         return local / REPORT_FILE
 
-    def _entries(self) -> list[str]:
-        names = [*(f"{t}.csv" for t in TABLE_NAMES), *REPORT_FILES, PROVENANCE_FILE, TIMINGS_FILE]
+    def _entries(
+        self, tables: Iterable[str] = TABLE_NAMES, pages: Iterable[str] = REPORT_FILES
+    ) -> list[str]:
+        names = [*(f"{t}.csv" for t in tables), *pages, PROVENANCE_FILE, TIMINGS_FILE]
         return [RESULTS_FILE, *(str(PurePosixPath(self.local, name)) for name in names)]
 
     def _folder(self) -> OutputFolder:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -75,12 +76,12 @@ def results_text(document: dict[str, Any], schema: str) -> str:
     )
 
 
-def digest_of(results: dict[str, Any]) -> str:
+def digest_of(results: dict[str, Any], metrics: Container[str] | None = None) -> str:
     """Of the scores alone, and the same after a trip through MedPerf's database."""
     cells = sorted(
         (place, cell["n"], cell["mean"] + 0.0)
         for place, cell in RESULT_SECTIONS["scores"].cells(results["scores"])
-        if cell["mean"] is not None
+        if cell["mean"] is not None and (metrics is None or place[-1] in metrics)
     )
     return hashlib.sha256(json.dumps(cells).encode()).hexdigest()
 

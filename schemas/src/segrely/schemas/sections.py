@@ -13,6 +13,7 @@ REASONS = (WITHHELD, "no_probabilities", "no_disagreement_map", "no_brain_mask",
 MOMENTS, BINS, RATIO, WEIGHTED, CORRELATION = "moments", "bins", "ratio", "weighted", "correlation"
 # `patients` and `se` are left out where each patient has one value.
 _MOMENTS = ("mean", "sd", "mean_low", "mean_high", "patients", "se")
+_BARE_MOMENTS = ("mean", "sd", "patients", "se")
 _TESTED = (*_MOMENTS, "wins", "losses", "p", "p_holm")
 _CELL = ("predictor", "condition", "region")
 _POLICY = (*_CELL, "domain", "scope", "unit", "policy", "signal")
@@ -54,8 +55,8 @@ RESULT_SECTIONS = {
     "scores_reference_present": Section(_SCORES, MOMENTS, _MOMENTS),
     "scores_without_tail": Section(_SCORES, MOMENTS, _MOMENTS),
     "scores_all_regions": Section(("predictor", "condition", "metric"), MOMENTS, _MOMENTS),
-    "scores_by_population": Section(("population", *_SCORES), MOMENTS, _MOMENTS),
-    "scores_by_group": Section(("group", *_SCORES), MOMENTS, _MOMENTS),
+    "scores_by_population": Section(("population", *_SCORES), MOMENTS, _BARE_MOMENTS),
+    "scores_by_group": Section(("group", *_SCORES), MOMENTS, _BARE_MOMENTS),
     "pooled_ece": Section(_CELL, BINS, ("ece",), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, _TESTED),
     "mirroring": Section(_SCORES, MOMENTS, _MOMENTS),

@@ -13,6 +13,7 @@ from segrely.app.federation.submissions import Submission, read_results, submiss
 from segrely.core.errors import InputError
 from segrely.core.regions import REGIONS
 from segrely.metrics.pooling.stacks import Stack
+from segrely.metrics.summaries.describe import SMALL_COHORT
 from segrely.metrics.summaries.gap import (
     METRIC,
     REGION_MEAN,
@@ -77,16 +78,23 @@ def gap_between(
 
 
 def gap_text(gap: dict[str, Any]) -> str:
-    lines = [f"Dice, {gap['condition']}    {'source':>14}{'target':>16}   target − source (95%)"]
+    title = f"Dice, {gap['condition']}"
+    lines = [f"{title}{'source':>18}{'target':>18}   target − source (95% interval)"]
     for region, row in gap["regions"].items():
-        sides = (f"{number(row[side], 3)} (n={row[f'{side}_n']})" for side in ("source", "target"))
-        effect = f"{number(row['gap'], 3, signed=True)} ({interval(row, 'gap', 3, signed=True)})"
-        width = len(f"Dice, {gap['condition']}  ")
-        lines.append(region.ljust(width) + "".join(f"{s:>16}" for s in sides) + f"   {effect}")
-    if gap["unmatched"] == ["unknown"]:
+        sides = (
+            "none or withheld" if math.isnan(row[s]) else f"{row[s]:.3f} (n={row[f'{s}_n']})"
+            for s in ("source", "target")
+        )
+        effect = number(row["gap"], 3, signed=True)
+        if span := interval(row, "gap", 3, signed=True):
+            effect += f" ({span}){'†' * row['rough']}"
+        lines.append(region.ljust(len(title)) + "".join(f"{s:>18}" for s in sides) + f"   {effect}")
+    if any(row["rough"] for row in gap["regions"].values()):
+        lines.append(f"† With under {SMALL_COHORT} patients on a side, the interval is too narrow.")
+    if "unknown" in gap["unmatched"]:
         lines.append("Unmatched: the predictions do not say how they were made.")
-    elif gap["unmatched"]:
-        lines.append(f"Unmatched: the two sides differ in {', '.join(gap['unmatched'])}.")
+    if differing := [name for name in gap["unmatched"] if name != "unknown"]:
+        lines.append(f"Unmatched: the two sides differ in {', '.join(differing)}.")
     return "\n".join(lines)
 
 

@@ -1,7 +1,9 @@
 """The `pool` command."""
 
+import gc
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from segrely.app.federation.submissions import Submission, read_submissions, with_model_names
@@ -21,6 +23,18 @@ _ENTRIES = (POOLED_FILE, REPORT_FILE, SITES_FILE, "figures")
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _without_cycle_search() -> Iterator[None]:
+    """Results are millions of small objects without cycles, and searching them doubles the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_without_cycle_search()
 def pool_files(
     files: Sequence[Path], out: Path, *, manifest: Path | None, show: Sequence[str] = ()
 ) -> Path:
@@ -91,9 +105,14 @@ def require_one_study(submissions: Sequence[Submission]) -> Study:
 def _require_distinct(submissions: Sequence[Submission]) -> None:
     seen: dict[Hashable, Submission] = {}
     for each in submissions:
-        if each.digest and (earlier := seen.setdefault(each.digest, each)) is not each:
-            cause = f"it has the same content as {earlier.source}, so cases would count twice."
-            raise InputError(each.source, cause, "Give each result once.")
+        # At one site, two models may differ in their maps alone. MedPerf knows them to be two.
+        for digest in filter(None, (each.digest, each.mask_digest)):
+            earlier = seen.setdefault(digest, each)
+            is_other_model = earlier.site == each.site and earlier.model != each.model
+            is_excused = is_other_model and (each.is_medperf_record or digest != each.digest)
+            if earlier is not each and not is_excused:
+                cause = f"it has the same content as {earlier.source}, so cases would count twice."
+                raise InputError(each.source, cause, "Give each result once.")
         if (earlier := seen.setdefault((each.site, each.model), each)) is not each:
             cause = f"it and {earlier.source} are both of the site {each.site} and {each.model}."
             raise InputError(each.source, cause, "Keep one, or name them apart with --manifest.")

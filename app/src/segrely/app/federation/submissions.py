@@ -33,6 +33,9 @@ class Submission:
     sections: Mapping[str, Cells]
     # Of its content. None if all is withheld, when any two sites look alike.
     digest: str | None
+    # Of scores that every case has, and so the same whatever else a site withholds.
+    mask_digest: str | None = None
+    is_medperf_record: bool = False
 
     @property
     def is_comparison(self) -> bool:
@@ -82,6 +85,7 @@ def submission_of(document: Any, source: str, site: str, model: str) -> Submissi
     is_comparison = "compared" in document
     about = checked(document, "comparison" if is_comparison else "results", source)
     digest = "".join(about["compared"]) if is_comparison else digest_of(about)
+    masks = digest if is_comparison else digest_of(about, ("dice", "hd95", "volume_error_mm3"))
     sections = {}
     for name, section in (COMPARISON_SECTIONS if is_comparison else RESULT_SECTIONS).items():
         try:
@@ -91,9 +95,8 @@ def submission_of(document: Any, source: str, site: str, model: str) -> Submissi
     main = next(iter(sections.values()))
     if not main.places:
         raise InputError(source, "it holds no scores.", _ASK_AGAIN)
-    return Submission(
-        source, site, model, about, sections, None if main.is_lacking.all() else digest
-    )
+    digests = (None, None) if main.is_lacking.all() else (digest, masks)
+    return Submission(source, site, model, about, sections, *digests)
 
 
 def read_results(path: Path) -> Any:
@@ -125,10 +128,8 @@ def _keep_newest(
     )
     if names not in records or records[names][0] < age:
         try:
-            records[names] = (
-                age,
-                submission_of(record["results"], f"{path}, result {number}", *names),
-            )
+            found = submission_of(record["results"], f"{path}, result {number}", *names)
+            records[names] = age, replace(found, is_medperf_record=True)
         except InputError as problem:
             records[names] = age, InputError(problem.source, problem.cause, problem.fix)
 
@@ -150,6 +151,8 @@ def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
         if path in named:
             raise InputError(manifest, f"it lists {row['file']} twice.", "Keep one row.")
         named[path] = row["site"], row.get("model") or DEFAULT_MODEL
+        if "model" in row and not row["model"] and path.name != COMPARISON_FILE:
+            log.warning("%s: %s has no model, and is pooled as %r.", manifest, path, DEFAULT_MODEL)
     for side, what in enumerate(("sites", "models")):
         spellings = {names[side] for names in named.values()}
         for name, count in Counter(each.casefold() for each in spellings).items():

@@ -73,6 +73,8 @@ class _Cell:
 
     means: dict[Key, _Sum] = field(default_factory=lambda: defaultdict(_Sum))
     totals: _Sum = field(default_factory=_Sum)
+    # By domain, of the cases that have errors in it. No other case adds to a capture.
+    with_errors: dict[str, _Sum] = field(default_factory=lambda: defaultdict(_Sum))
     # By (domain, signal): the voxels and errors at each 16-bit level.
     levels: dict[Key, Array] = field(default_factory=dict)
     # By (domain, unit), and then also by (signal, policy): a piece for each case.
@@ -93,6 +95,8 @@ class _Cell:
                 for row, found in zip(self.levels[*key,], values[1:], strict=True):
                     row[counts] += found
             elif kind == UNITS and key[1] != PATCH:
+                if key[1] == CASE and values[1].any():
+                    self.with_errors[key[0]].add(values, patient)
                 owners = np.full(values.shape[1], self.totals.patients)
                 self.units[*key,].append(np.vstack([values, owners]))
             elif kind == SCORES and key[1] != PATCH:
@@ -146,6 +150,8 @@ def deferral_tables(
             keys = {"condition": condition, "predictor": predictor, "region": region}
             signals = sorted({signal for _, signal in cell.levels})
             for table, row in (*_mean_rows(cell, budgets), *_site_rows(cell, budgets)):
+                if "domain" in row:
+                    row["patients_with_errors"] = cell.with_errors[row["domain"]].patients
                 for signal in signals if row.get("signal") == NO_SIGNAL else [row.get("signal")]:
                     rows[table].append(keys | row | ({"signal": signal} if signal else {}))
         for table, found in rows.items():
@@ -236,6 +242,7 @@ def _sorted(name: str, frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     keys = ["condition", "predictor", "region", *names, *(["scope"] if name == DEFERRAL else [])]
     keys += [position] if position else []
     counts = ["n", "patients", *(["errors", "patients_deferred"] if name == DEFERRAL else [])]
+    counts += ["patients_with_errors"] if "domain" in names else []
     table = (pd.concat(frames) if frames else pd.DataFrame()).reindex(
         columns=[*keys, *fields, *counts]
     )

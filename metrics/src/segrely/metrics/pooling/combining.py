@@ -44,9 +44,7 @@ def pooled_tree(section: Section, stack: Stack, sites: Sequence[str]) -> dict[st
         fields, random = _POOLERS[section.pooling](section, stack)
     if "wins" in fields:
         fields["p_holm"] = _holm_by_condition(section, stack, fields["p"])
-    # A site need not have every subgroup, nor errors of every kind.
-    may_be_absent = section.pooling == WEIGHTED or section.levels[0] in _SUBGROUPS
-    is_lacking = stack.is_lacking | (stack.is_absent & (not may_be_absent))
+    is_lacking = stack.is_lacking | _absent_without_cause(section, stack)
     columns, random_columns = _as_lists(fields), _as_lists(random)
     for number, place in enumerate(stack.places):
         cell = _cell(columns, number)
@@ -81,6 +79,18 @@ def site_variances(values: Mapping[str, Array]) -> Array:
     )
     borrowed = np.fmax(np.where(within > 1e-24, within, between), 1e-24) / n
     return np.where(n > 0, np.where(values["se"] > 1e-12, values["se"] ** 2, borrowed), np.nan)
+
+
+def _absent_without_cause(section: Section, stack: Stack) -> Array:
+    """A site need not have every subgroup, nor errors of every kind, but it must have the maps."""
+    if section.levels[0] in _SUBGROUPS:
+        return np.zeros_like(stack.is_absent)
+    if section.pooling != WEIGHTED:
+        return stack.is_absent
+    predictors, absent = np.array([place[0] for place in stack.places]), stack.is_absent.copy()
+    for own in (predictors == name for name in np.unique(predictors)):
+        absent[:, own] = absent[:, own].all(axis=1, keepdims=True)
+    return absent
 
 
 def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:

@@ -11,7 +11,7 @@ from segrely.core.regions import REGIONS
 from segrely.core.seeds import random_stream
 from segrely.core.volume import Array
 from segrely.metrics.pooling.combining import pooled_tree, site_variances
-from segrely.metrics.pooling.silent import silent_failures
+from segrely.metrics.pooling.silent import quiet_falls
 from segrely.metrics.pooling.stacks import Cells, Stack
 from segrely.metrics.statistics.random_effects import leave_one_out
 from segrely.metrics.statistics.ranking import CRITERIA, ranking, ranks
@@ -60,7 +60,7 @@ def pool_results(
         models[model] = _about(list(own.values())) | trees
         predictor = headline(trees["scores"])
         silent += [
-            {"model": model} | row for row in silent_failures(stacks, predictor, conditions, sites)
+            {"model": model} | row for row in quiet_falls(stacks, predictor, conditions, sites)
         ]
         site_rows.append(_site_table(stacks, predictor, conditions, sites).assign(model=model))
         criteria[model] = [stacks["scores"].at((predictor, CLEAN.name, *each)) for each in CRITERIA]
@@ -68,7 +68,12 @@ def pool_results(
     if comparisons:
         stack = Stack([comparisons.get(site) for site in sites])
         compared = pooled_tree(COMPARISON_SECTIONS["differences"], stack, sites)
-    document = {"sites": sites, "silent_failures": silent, "ranking": _ranking(criteria, sites)}
+    document = {
+        "sites": sites,
+        "silent_failures": [row for row in silent if row["uncertainty_percent"] is not None],
+        "unjudged_falls": [row for row in silent if row["uncertainty_percent"] is None],
+        "ranking": _ranking(criteria, sites),
+    }
     if len(models) == 1:
         document["scores"] = next(iter(models.values()))["scores"]
     document |= {"models": models, "comparisons": compared}

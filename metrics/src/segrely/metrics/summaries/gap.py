@@ -12,6 +12,7 @@ from segrely.core.regions import REGIONS
 from segrely.core.seeds import random_stream
 from segrely.core.volume import Array
 from segrely.metrics.statistics.bootstrap import central_interval, resampled_means
+from segrely.metrics.summaries.describe import SMALL_COHORT
 
 METRIC = "dice_unless_both_empty"
 REGION_MEAN = "mean"
@@ -28,7 +29,7 @@ def gap_of_cases(source: pd.DataFrame, target: pd.DataFrame) -> Gap:
     gap = {}
     for index, region in enumerate((*REGIONS, REGION_MEAN)):
         differences = np.empty(0)
-        if drawn_before.size and drawn_after.size:
+        if min(before[region]["patients"], after[region]["patients"]) > 1:
             # Sides of one size would otherwise share their draws.
             differences = random_stream(0, "gap").permutation(drawn_after[index])
             differences -= drawn_before[index]
@@ -74,6 +75,9 @@ def _side(cases: pd.DataFrame) -> tuple[Moments, Array]:
         region: {"n": wide[region].count(), "mean": wide[region].mean()} for region in REGIONS
     }
     moments[REGION_MEAN] = {"n": len(wide), "mean": wide.mean().mean(skipna=False)}
+    for region, found in moments.items():
+        scored = wide if region == REGION_MEAN else wide[region].dropna()
+        found["patients"] = scored.index.get_level_values("patient").nunique()
     drawn = resampled_means([wide[r].to_numpy(float) for r in REGIONS], wide.index.codes[0])
     return moments, np.vstack([drawn, drawn.mean(axis=0)])
 
@@ -85,4 +89,5 @@ def _row(
         **{"source_n": int(source["n"]), "source": float(source["mean"])},
         **{"target_n": int(target["n"]), "target": float(target["mean"])},
         **{"gap": float(target["mean"] - source["mean"]), "gap_low": low, "gap_high": high},
+        "rough": not min(source["patients"], target["patients"]) >= SMALL_COHORT,
     }

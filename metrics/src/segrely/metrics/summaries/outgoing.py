@@ -16,6 +16,7 @@ from segrely.metrics.summaries.cohort import BIN_ROWS, CELL_KEYS, FIRST_BIN, Coh
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
+from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import SINGLE
 from segrely.schemas.results import Provenance
 from segrely.schemas.sections import RESULT_SECTIONS, WITHHELD, Section, put
@@ -34,6 +35,7 @@ CHOICES = {
 # Pooled means, SDs and ECE are exact only with every digit of these.
 _EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
 _DIGITS = 7
+_SHIFTED_BY_GROUP = ("dice", "dice_unless_both_empty", "ece", "uncertainty", "disagreement")
 
 Row = Mapping[str, Any]
 
@@ -73,7 +75,8 @@ def tree_of(
     tree: dict[str, Any] = {}
     main = section.fields[0]
     for row in table.to_dict("records"):
-        if not row.get("may_leave", True) or 0 < row["patients"] < min_cases:
+        sizes = row["patients"], row.get("patients_with_errors", 0)
+        if not row.get("may_leave", True) or any(0 < size < min_cases for size in sizes):
             cell: dict[str, Any] = {"n": None, main: None, "reason": WITHHELD}
         else:
             cell = {"n": int(row["n"])} | {
@@ -108,7 +111,11 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     yield "scores_all_regions", summary[is_total & headline]
     yield "scores_reference_present", summary[(subset == REFERENCE_PRESENT) & headline]
     yield "scores_without_tail", summary[subset == WITHOUT_TAIL]
-    named = subset.str.partition(":")
+    # All of them for each group would pass 2 MB.
+    summary = summary[
+        (summary["condition"] == CLEAN.name) | summary["metric"].isin(_SHIFTED_BY_GROUP)
+    ]
+    named = summary["subset"].str.partition(":")
     yield "scores_by_population", summary.assign(population=named[2])[named[0] == "population"]
     is_listed = (named[0] == "group") & named[2].isin(study.groups)
     yield "scores_by_group", summary.assign(group=named[2])[is_listed]

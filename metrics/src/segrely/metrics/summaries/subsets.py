@@ -60,7 +60,7 @@ def _cells(cases: pd.DataFrame, study: Study) -> Iterator[Cell]:
     columns, patients = metric_columns(cases, study), patient_numbers(cases)
     informed, disclosure = with_information(cases), _Disclosure(study.min_cases)
     is_present = (cases["reference_volume_mm3"] > 0).to_numpy()
-    groups = _groups(cases)
+    is_both_empty, groups = (cases["status"] == "both_empty").to_numpy(), _groups(cases)
     leaving = [
         n for n in groups if not n.startswith("group:") or n[len("group:") :] in study.groups
     ]
@@ -73,17 +73,14 @@ def _cells(cases: pd.DataFrame, study: Study) -> Iterator[Cell]:
                 continue
             allowed = {ALL_CASES: True}
             if keys["region"] != ALL_REGIONS:
-                is_headline, tail = (
-                    metric in metrics.HEADLINE_METRICS,
-                    [WITHOUT_TAIL] * (metric == "hd95"),
-                )
-                allowed |= dict.fromkeys(
-                    [REFERENCE_PRESENT, *tail, *groups] if is_headline else [REFERENCE_PRESENT],
-                    False,
-                )
-                if is_headline:
-                    sent = {name: subsets[name] for name in (REFERENCE_PRESENT, *leaving, *tail)}
-                    allowed |= disclosure.allowed(sent, patients[rows], ~np.isnan(column[rows]))
+                allowed[REFERENCE_PRESENT] = False
+            if keys["region"] != ALL_REGIONS and metric in metrics.HEADLINE_METRICS:
+                tail = [WITHOUT_TAIL] if metric == "hd95" else []
+                sent = {name: subsets[name] for name in (REFERENCE_PRESENT, *leaving, *tail)}
+                # Anyone knows the scores of two empty masks, so those cases hide no other's.
+                hiding = ~np.isnan(column[rows]) & ~is_both_empty[rows]
+                allowed |= dict.fromkeys([*tail, *groups], False)
+                allowed |= disclosure.allowed(sent, patients[rows], hiding)
             for name, may_leave in allowed.items():
                 named = {**keys, "subset": name, "metric": metric, "may_leave": may_leave}
                 yield Cell(named, column, patients, rows_of.get(name, rows))

@@ -79,7 +79,7 @@ def overview_table(views: Sequence[ModelView], silent: Sequence[Mapping[str, Any
                 [str(len(view.pooled["sites"]))],
                 [str(cohort["cases"])],
                 [str(cohort["missing_predictions"])],
-                *([number(c["mean"], 3), interval(c, "mean", 3)] for c in (dice, ece)),
+                *([number(c["mean"], 3), interval(c, "mean", 3), _lacking(c)] for c in (dice, ece)),
                 effect_cell(loss, "mean", 3),
                 [str(len(sites)) if view.signals else UNDEFINED],
             ]
@@ -247,8 +247,11 @@ def group_table(view: ModelView) -> Table:
                 for metric in ("dice", "ece")
                 for region in REGIONS
             ]
-            values = ([number(c["mean"], 3), interval(c, "mean", 3)] for c in cells)
-            rows.append([[f"{grouping} {name}", _coverage(cells[0])], *values])
+            values = (
+                [number(c["mean"], 3), interval(_within(c, 1), "mean", 3), _coverage(c)]
+                for c in cells
+            )
+            rows.append([[f"{grouping} {name}"], *values])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in REGIONS)]
     return Table("By group, on clean scans", header, rows)
 
