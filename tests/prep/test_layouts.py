@@ -281,3 +281,33 @@ def test_a_large_file_is_read_alike_after_its_length_is_tested(tmp_path, monkeyp
     monkeypatch.setattr("segrely.core.nifti._TRUSTED_BYTES", 0)
     write_case(tmp_path, CLEAN)
     assert_same(tmp_path, "P")
+
+
+@pytest.mark.parametrize(
+    ("truth", "other"),
+    [
+        ("labelsTr/sub-1", "predictions/sub-1-seg"),
+        ("ground_truth/sub-1", "model/sub-1_automated_approx_segm"),
+        ("manual/sub-1_dseg", "nnunet/sub-1_desc-tumor_dseg"),
+    ],
+)
+def test_a_prediction_elsewhere_never_replaces_the_reference(tmp_path, truth, other):
+    write_case(tmp_path, "images/sub-1-{}.nii", seg=None)
+    reference = save(tmp_path / f"{truth}.nii", arrays()["seg"], AFFINE)
+    save(tmp_path / f"{other}.nii", arrays(1)["seg"], AFFINE)
+    with pytest.raises(InputError, match=r"(?s)second reference.*--labels"):
+        open_cohort(tmp_path, scheme=BRATS2023, workers=1)
+    assert_same(tmp_path, "sub-1", scheme=BRATS2023, labels=reference.parent)
+
+
+def test_a_deeper_mask_does_not_hide_a_plain_reference(tmp_path):
+    for name in ("P.nii", "predictions/P-seg.nii"):
+        save(tmp_path / name, arrays()["seg"], AFFINE)
+    with pytest.raises(InputError, match="second reference"):
+        find_references(tmp_path)
+
+
+def test_upenns_automated_mask_gives_way_from_its_own_folder(tmp_path):
+    manual = save(tmp_path / "images_segm/U_segm.nii", arrays()["seg"], AFFINE)
+    save(tmp_path / "automated_segm/U_automated_approx_segm.nii", arrays()["seg"], AFFINE)
+    assert [case.reference for case in find_references(tmp_path)] == [manual]

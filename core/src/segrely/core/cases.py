@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from segrely.core.errors import InputError, raise_together
-from segrely.core.file_names import DERIVED, UNMARKED, as_text
+from segrely.core.file_names import DERIVED, UNMARKED, USUAL, as_text
 from segrely.core.file_names import REFERENCE as REFERENCE
 from segrely.core.file_names import SECOND_RATER as SECOND_RATER
 from segrely.core.layouts import Placed, as_references, lay_out, named_by_folders
@@ -104,8 +104,7 @@ def survey(root: Path, roles: Sequence[str], *, labels: Path | None, patterns: P
     placed = [each for each in trees[root] if not (labels and each.name.role == REFERENCE)]
     if labels:
         masks = [each for each in trees[labels] if each.name.role not in CHANNELS]
-        if all(each.name.role != REFERENCE for each in masks):
-            masks += as_references(layouts[labels].unplaced)
+        masks += _plain_references(labels, layouts[labels].unplaced, masks)
         # A container may see one folder twice, as the scans and as the labels.
         taken = {(each.name.case.casefold(), each.name.role) for each in masks}
         placed = [e for e in placed if (e.name.case.casefold(), e.name.role) not in taken] + masks
@@ -152,6 +151,15 @@ def population_of(name: str) -> str:
 def is_sample_name(name: str) -> bool:
     """Whether `prepare` gave the name."""
     return re.fullmatch(r"BraTS-REL-\d{5}-\d{3}", name) is not None
+
+
+def _plain_references(labels: Path, paths: Sequence[Path], masks: Sequence[Placed]) -> list[Placed]:
+    """Those named `CASE`: all if no mask is marked, or else those that a deeper mask would hide."""
+    plain, marked = as_references(paths), [each for each in masks if each.name.role == REFERENCE]
+    if not marked:
+        return plain
+    deeper = {each.name.case.casefold() for each in marked if each.path.parent != labels}
+    return [e for e in plain if e.path.parent == labels and e.name.case.casefold() in deeper]
 
 
 def _by_case(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
@@ -203,7 +211,8 @@ def _chosen(
         candidates = [each for each in group if each.name.role == role]
         if candidates:
             rank = min(each.name.rank for each in candidates)
-            best, *others = (each for each in candidates if each.name.rank == rank)
+            best = next(each for each in candidates if each.name.rank == rank)
+            others = [e for e in candidates if e is not best and not _gives_way(e, best)]
             chosen[role] = best
             if rank == DERIVED and "automated" in best.path.name.lower():
                 log.warning("%s: this reference was made by a model, not by a rater.", best.path)
@@ -211,7 +220,10 @@ def _chosen(
             doubles = [e.path for e in others if e.path.resolve() != best.path.resolve()]
             if doubles and (role in roles or role == SECOND_RATER):
                 cause = f"case {name} has a second {called}, {doubles[0]}."
-                problems.append(InputError(best.path, cause, "Remove one, or rename one case."))
+                fix = "Remove one, or rename one case."
+                if role == REFERENCE:
+                    fix += " Or give the folder of the true references alone, as with --labels."
+                problems.append(InputError(best.path, cause, fix))
         elif role in roles:
             expected = f"{name}-{role}.nii.gz or {name}_{_OLDER_ENDINGS[role]}.nii.gz"
             fix = f"Add {expected}, or remove the case."
@@ -225,6 +237,14 @@ def _chosen(
         problems = [InputError(group[0].path, cause, "Add its four scans, or remove the mask.")]
     volumes = {role: each.volume for role, each in chosen.items() if each.volume is not None}
     return CaseFiles(name, {role: each.path for role, each in chosen.items()}, volumes), problems
+
+
+def _gives_way(other: Placed, best: Placed) -> bool:
+    """Whether a data set ships the two together. Any other mask may be a model's prediction."""
+    if (best.name.rank, other.name.rank) != (USUAL, DERIVED):
+        return False
+    is_upenn = "automated" in other.path.name.lower() and "_segm." in best.path.name.lower()
+    return other.name.role != REFERENCE or other.path.parent == best.path.parent or is_upenn
 
 
 def _spelling(group: Sequence[Placed]) -> str:

@@ -10,7 +10,7 @@ from segrely.core.files import decoded
 from segrely.core.nifti import nifti_stem
 
 REFERENCE, SECOND_RATER = "seg", "seg2"
-# A file of a lower rank is used in preference. Two of the lowest rank are a doubled file.
+# A derived file gives way to the usual one that it ships with. Any other two are a doubled file.
 USUAL, DERIVED, UNMARKED = 0, 1, 2
 
 # A hyphen stands for any separator. Of the endings that fit, the longest counts.
@@ -94,7 +94,7 @@ def _by_bids(head: str, suffix: str) -> FileName | None:
             return FileName(case, REFERENCE)
         # Such as `desc-brain_mask`, or an atlas.
         is_other = (described and not plain) or suffix.lower() in ("mask", "roi")
-        return None if is_other else FileName(case, REFERENCE, DERIVED)
+        return None if is_other else FileName(case, REFERENCE)
     if plain is None:
         return None
     has_agent = entities.get("ce", "none") not in ("none", "no", "false", "pre", "native")
