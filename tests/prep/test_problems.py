@@ -213,3 +213,11 @@ def test_real_cases_raise_no_guess_until_one_is_mirrored(test_data, caplog):
     case = cases[0].load()
     mirrored = suspicions.tumour_voxels(case.reference.stored[::-1])
     assert "left to right" in suspicions.mirroring(mirrored, case.scans[3].stored, case.brain)[0]
+
+
+def test_one_case_of_another_scheme_is_skipped_only_once_the_scheme_is_declared(raw):
+    rewrite(file_of(raw, "seg"), lambda labels: labels + (labels == 3))
+    with pytest.raises(InputError, match=r"(?s)stray label 4.*--scheme"):
+        open_cohort(raw, scheme=None, workers=1, skip_bad=True)
+    (raw / "site.yaml").write_text("scheme: brats2023")
+    assert open_cohort(raw, scheme=None, workers=1, skip_bad=True)[0].skipped_cases == 1

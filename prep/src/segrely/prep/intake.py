@@ -117,7 +117,7 @@ def examine_cohort(
     whole = [files for files in found.cases if not problems[files.name]]
     for name, repeated in repeated_scans(whole, inspections).items():
         problems[name].append(repeated)
-    of_schemes = _problems_of_schemes(inspections)
+    of_schemes = _problems_of_schemes(inspections, is_declared=bool(scheme or site.scheme))
     bad = {name: [p for p in own if p not in of_schemes] for name, own in problems.items() if own}
     for name, problem in found.leftovers.unconverted.items():
         bad.setdefault(name, []).append(problem)
@@ -155,9 +155,13 @@ def _inspect_all(
     return dict(sorted(run_each(inspect, cases, workers, progress)))
 
 
-def _problems_of_schemes(inspections: dict[str, Inspection]) -> dict[InputError, None]:
+def _problems_of_schemes(
+    inspections: dict[str, Inspection], *, is_declared: bool
+) -> dict[InputError, None]:
     """Skipping these would keep just the cases that lack some label, and misread even those."""
     problems = [problem for each in inspections.values() for problem in each.problems]
     others = [problem for problem in problems if isinstance(problem, OtherSchemeError)]
     undecided = [problem for problem in problems if isinstance(problem, UndecidedSchemeError)]
-    return dict.fromkeys([*undecided, *(others if 2 * len(others) > len(inspections) else [])])
+    # One misfit refutes a guess from names. The site's own word holds until most cases misfit.
+    is_in_doubt = not is_declared or 2 * len(others) > len(inspections)
+    return dict.fromkeys([*undecided, *(others if is_in_doubt else [])])
