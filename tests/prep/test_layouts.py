@@ -311,3 +311,25 @@ def test_upenns_automated_mask_gives_way_from_its_own_folder(tmp_path):
     manual = save(tmp_path / "images_segm/U_segm.nii", arrays()["seg"], AFFINE)
     save(tmp_path / "automated_segm/U_automated_approx_segm.nii", arrays()["seg"], AFFINE)
     assert [case.reference for case in find_references(tmp_path)] == [manual]
+
+
+@pytest.mark.parametrize(
+    ("folders", "patients"),
+    [
+        (["sub-1/ses-A", "sub-1/ses-B", "sub-2/ses-C"], ["sub-1", "sub-1", "sub-2"]),
+        (["HGG/case1", "LGG/case2"], ["case1", "case2"]),
+    ],
+)
+def test_sessions_keep_their_patient_and_other_cases_their_short_names(tmp_path, folders, patients):
+    for number, folder in enumerate(folders):
+        write_case(tmp_path, f"{folder}/{{}}.nii", number, OLD)
+    _, cases = open_cohort(tmp_path, scheme=BRATS2023, workers=1)
+    assert [case.info.patient for case in cases] == patients
+
+
+def test_a_reference_never_pairs_across_patients_folders(tmp_path):
+    for number, (scans, mask) in enumerate([("A/2020", "C/2020"), ("B/2021", "B/2021")]):
+        write_case(tmp_path / "raw", f"{scans}/{{}}.nii", number, OLD[:4])
+        save(tmp_path / "truth" / mask / "seg.nii", arrays(number)["seg"], AFFINE)
+    with pytest.raises(InputError, match=r"(?s)2 problems.*2020 has no reference.*C_2020"):
+        open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023, workers=1)

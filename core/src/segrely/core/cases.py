@@ -134,7 +134,7 @@ def default_patient(case: str) -> str:
     """The subject in a name such as `BraTS-GLI-00000-001` or `sub-01_ses-2`, else the case."""
     subjects = (
         r"(BraTS-[A-Z]+-\d{5})-\d{3}",
-        r"(sub-[A-Z0-9]+)_ses-.+",
+        r"(.+?)_ses-.+",
         r"(UPENN-GBM-\d{5})_\d\d",
         r"(UCSF-PDGM-\d+)_FU\d+d",
     )

@@ -86,14 +86,35 @@ def named_by_folders(trees: Mapping[Path, Sequence[Placed]]) -> dict[Path, list[
     leading = next((by_kind[key] for key in by_kind if key[1]), next(iter(by_kind.values()), set()))
     tail = _shared_tail(leading)
     depth = _telling_depth({_without(trail, tail) for trail in leading})
+    scans = {
+        _name_of(own, depth).casefold(): own
+        for (_, is_scan), kind in by_kind.items()
+        if is_scan
+        for own in (_without(trail, tail) for trail in kind)
+    }
 
     def named(root: Path, each: Placed) -> Placed:
         if each.name.case:
             return each
-        case = "_".join(_without(trails[root, each.path], tail)[-depth:])
+        own = _without(trails[root, each.path], tail)
+        case = _name_of(own, depth)
+        if each.name.role not in CHANNELS and _diverge(own, scans.get(case.casefold(), own)):
+            # C/2020 is not the reference of A/2020, though both would be named 2020.
+            case = "_".join(own)
         return replace(each, name=replace(each.name, case=case))
 
     return {root: [named(root, each) for each in tree] for root, tree in trees.items()}
+
+
+def _name_of(trail: Trail, depth: int) -> str:
+    """A session keeps the folder above it, which is its patient's."""
+    sessions = [len(trail) - n for n, part in enumerate(trail) if part.lower().startswith("ses-")]
+    return "_".join(trail[-max([depth, *(levels + 1 for levels in sessions)]) :])
+
+
+def _diverge(one: Trail, other: Trail) -> bool:
+    """Whether they differ at a level that both have, counted from the files upwards."""
+    return any(a.casefold() != b.casefold() for a, b in zip(one[::-1], other[::-1], strict=False))
 
 
 def _trail(root: Path, path: Path) -> Trail:
