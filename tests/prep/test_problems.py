@@ -221,3 +221,29 @@ def test_one_case_of_another_scheme_is_skipped_only_once_the_scheme_is_declared(
         open_cohort(raw, scheme=None, workers=1, skip_bad=True)
     (raw / "site.yaml").write_text("scheme: brats2023")
     assert open_cohort(raw, scheme=None, workers=1, skip_bad=True)[0].skipped_cases == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("P0_2/mprage.nii", True),
+        ("P0_2_mprage.nii", True),
+        ("P7.tar.gz", True),
+        ("P0_followup.zip", True),
+        ("P0.tgz", False),
+        ("P0_nifti/adc.nii", False),
+        ("P0_ADC.nii", False),
+    ],
+)
+def test_a_name_that_only_starts_like_a_case_is_not_lost_in_silence(raw, caplog, name, warns):
+    (raw / name).parent.mkdir(exist_ok=True)
+    (raw / name).touch()
+    assert len(find_cases(raw, with_reference=True)) == 3
+    assert ("belongs to no case" in caplog.text) == warns
+
+
+def test_a_follow_up_in_dicom_is_a_bad_case(raw):
+    (raw / "P1_followup/s1").mkdir(parents=True)
+    (raw / "P1_followup/s1/1.dcm").write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(InputError, match="P1_followup: it holds DICOM"):
+        find_cases(raw, with_reference=True)

@@ -10,9 +10,11 @@ from segrely.core.dicom import CONVERT, dicom_folders
 from segrely.core.errors import InputError
 from segrely.core.file_names import as_text
 from segrely.core.nifti import nifti_stem
+from segrely.core.spellings import is_generic_folder
 from segrely.core.walking import dead_link
 
-_OTHER_FORMATS = (".nrrd", ".mha", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc", ".zip", ".tar")
+_OTHER_FORMATS = (".nrrd", ".mha", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc")
+_ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tbz2?|txz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 _NO_CASE_ENDINGS = (".txt", ".md", ".pdf", ".png", ".jpg", ".log", ".html", ".xlsx", ".docx")
 
 log = logging.getLogger(__name__)
@@ -43,8 +45,12 @@ def account_for(
     unread = [
         path
         for path, root in others.items()
-        if (nifti_stem(path.name) or path.suffix.lower() in _OTHER_FORMATS)
-        and not _case_named_in(path.relative_to(root), cases)
+        if (
+            nifti_stem(path.name)
+            or path.suffix.lower() in _OTHER_FORMATS
+            or _ARCHIVE.search(path.name)
+        )
+        and not _is_of_a_case(path.relative_to(root), cases)
     ]
     if unread:
         log.warning(
@@ -66,10 +72,26 @@ def account_for(
     return Leftovers([dead_link(path) for path in dead], unconverted)
 
 
-def _case_named_in(relative: Path, cases: Mapping[str, str]) -> str | None:
-    """The case whose name is a part of the path, or starts one and is followed by a separator."""
-    for part in (as_text(part).casefold() for part in relative.parts):
-        for end in reversed([match.start() for match in re.finditer(r"[-_. ]|$", part)]):
-            if part[:end] in cases:
-                return cases[part[:end]]
+def _is_of_a_case(file: Path, cases: Mapping[str, str]) -> bool:
+    """Whether it lies in a case's folder, is that folder packed, or is named like `CASE_ADC`."""
+    if _ARCHIVE.search(file.name):
+        return _case_named_in(file.parent / _ARCHIVE.sub("", file.name), cases) is not None
+    # A number after the name, as in P0_2_mprage, makes it another case.
+    is_named = any(not rest[:1].isdecimal() for _, rest in _readings(file.name, cases))
+    return is_named or _case_named_in(file.parent, cases) is not None
+
+
+def _case_named_in(folder: Path, cases: Mapping[str, str]) -> str | None:
+    """The case that a level is named after. `P1_nifti` is P1's, but `P1_followup` is not."""
+    for part in folder.parts:
+        for case, rest in _readings(part, cases):
+            if rest in ("", "dicom", "dcm") or is_generic_folder(rest):
+                return case
     return None
+
+
+def _readings(name: str, cases: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Each case that starts the name, the longest first, with what follows the separator."""
+    name = as_text(name).casefold()
+    ends = reversed([match.start() for match in re.finditer(r"[-_. ]|$", name)])
+    return [(cases[name[:end]], name[end + 1 :]) for end in ends if name[:end] in cases]
