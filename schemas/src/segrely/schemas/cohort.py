@@ -4,7 +4,7 @@ import difflib
 import logging
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -77,11 +77,34 @@ def read_cohort(roots: Sequence[Path], cases: Sequence[str]) -> list[CaseInfo]:
     """One record for each of `cases`, with defaults for what `cohort.csv` leaves out."""
     path = _own_file(r"cohort\.csv", roots) or roots[0] / COHORT_FILE
     rows = _rows_by_case(path, cases) if path.exists() else {}
-    return [case_info({**rows.get(case, {}), "case": case}, path) for case in cases]
+    infos = [case_info({**rows.get(case, {}), "case": case}, path) for case in cases]
+    if declared := {case for case in cases if rows.get(case, {}).get("patient")}:
+        _require_one_spelling(infos, declared, path)
+        if blank := [case for case in cases if case in rows and case not in declared]:
+            log.warning(
+                "%s: these cases have no patient, so their names stand for it: %s",
+                *(path, ", ".join(blank)),
+            )
+    return infos
+
+
+def _require_one_spelling(infos: Sequence[CaseInfo], declared: set[str], path: Path) -> None:
+    """Only the site knows whether 007 and 7 are one patient, and either guess may be wrong."""
+    alike = defaultdict(list)
+    for info in infos:
+        alike[re.sub(r"(?<!\d)0+(?=\d)", "", _folded(info.patient))].append(info)
+    for group in alike.values():
+        first, *others = sorted({info.patient for info in group})
+        if others and any(info.case in declared for info in group):
+            raise InputError(
+                path,
+                f"the patients {first!r} and {others[0]!r} differ only in letter case or zeros.",
+                "Spell one patient in one way, and give two patients clearly different IDs.",
+            )
 
 
 def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]:
-    table = read_table(path, ["case"], _column_of)
+    table = [_tidied(row) for row in read_table(path, ["case"], _column_of)]
     _review_columns(path, {column for row in table[:1] for column in row if column})
     exact = {_folded(case): case for case in cases}
     # A spreadsheet drops the zeros of 007. Where that joins two cases, only the exact name counts.
@@ -108,9 +131,21 @@ def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]
     return rows
 
 
+def _tidied(row: Mapping[str, str]) -> dict[str, str]:
+    cells = {column: _plainly_spaced(cell) for column, cell in row.items()}
+    if "subject" in cells and "patient" not in cells:
+        cells["patient"] = cells.pop("subject")
+    return cells
+
+
+def _plainly_spaced(text: str) -> str:
+    """Text that is pasted into a spreadsheet brings no-break spaces, which look like any other."""
+    return re.sub(r"\s", " ", text)
+
+
 def _column_of(cell: str) -> str:
     """`Case ID` is `case`."""
-    match = re.fullmatch(r"(case|patient)[-_ ]?id", cell.lower())
+    match = re.fullmatch(r"(case|patient|subject)[-_\s]?id", cell.lower())
     return match[1] if match else cell.lower()
 
 
@@ -129,7 +164,7 @@ def _review_columns(path: Path, columns: set[str]) -> None:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFC", _plainly_spaced(name)).casefold()
 
 
 def case_info(row: Mapping[str, str], source: Path) -> CaseInfo:
