@@ -1,7 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
 from segrely.core.cases import default_patient, find_cases
+from segrely.core.datasets import scheme_of
 from segrely.core.errors import InputError
 from segrely.core.labels import read_reference
 from segrely.core.schemes import parse_scheme
@@ -87,3 +90,20 @@ def test_doubtful_labels_are_refused(tmp_path, name, values, cause):
 def test_an_unusable_scheme_is_refused(text):
     with pytest.raises(InputError, match="not a label scheme"):
         parse_scheme(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "tissue"),
+    [
+        ("non-contrast-enhancing tumor", 1),
+        ("not enhancing", 1),
+        ("unenhanced", 1),
+        ("surrounding non-enhancing FLAIR hyperintensity", 2),
+        ("without enhancement", None),
+    ],
+)
+def test_a_negated_name_is_never_enhancing_tumour(tmp_path, name, tissue):
+    path = tmp_path / "dataset.json"
+    path.write_text(json.dumps({"labels": {"necrosis": 1, "edema": 2, "enhancing": 3, name: 4}}))
+    scheme = scheme_of(path)
+    assert (scheme and scheme.meaning[4]) == tissue

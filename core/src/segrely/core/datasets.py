@@ -75,7 +75,8 @@ def _meaning(labels: Mapping[str, Any]) -> dict[int, int]:
         if (tissue := tissue_named(name)) is None:
             return {}
         meaning[value] = tissue
-    return meaning
+    # One of two such names is likely a negation that is not known here.
+    return meaning if [*meaning.values()].count(ENHANCING) == 1 else {}
 
 
 def _meaning_of_regions(regions: list[set[int]]) -> dict[int, int]:

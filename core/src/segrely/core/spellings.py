@@ -14,7 +14,7 @@ _CHANNEL_NAMES = {
 _TISSUE_NAMES = (
     (r"resection|cavity|^rc$", 0),
     (r"edema|^ed$|snfh|flair|surrounding", OEDEMA),
-    (r"necro|nonenh|cyst|^(ncr|net|netc|ncrnet|cc|core)$", CORE),
+    (r"necro|(non|not|un)\w*enh|cyst|^(ncr|net|netc|ncrnet|cc|core)$", CORE),
     (r"enhanc|^et$", ENHANCING),
 )
 _GENERIC_FOLDER = (

@@ -99,6 +99,8 @@ def _meaning_of_names(labels: Mapping[str, Any], path: Path) -> dict[int, int]:
         if (tissue := tissue_named(name)) is None:
             raise InputError(path, f"the label name {name!r} does not tell its tissue.", _DECLARE)
         meaning[int(value[0] if isinstance(value, list) else value)] = tissue
+    if [*meaning.values()].count(ENHANCING) > 1:
+        raise InputError(path, "two of its label names read as enhancing tumour.", _DECLARE)
     return meaning
 
 
