@@ -13,7 +13,7 @@ from segrely.core.workers import run_each
 from segrely.model.archives import unpacked
 from segrely.model.folders import find_splits
 from segrely.prep.intake import RawCase
-from segrely.schemas.model_card import FOLDS
+from segrely.schemas.model_card import CARD_FILE, FOLDS, SEEDS
 from segrely.schemas.splits import SPLITS_FILE, MemberSplit
 
 # The options that say what to do about training cases. Without one, they are refused.
@@ -35,15 +35,24 @@ def members_of(model: ModelOptions, choice: str | None) -> Members:
     """Call this before the long work."""
     folders = list(model.folders)
     if choice == OUT_OF_FOLD:
+        # Each fold is opened by its own folder, which a zip has only while it is unpacked.
+        for archive in (folder for folder in folders if folder.is_file()):
+            raise InputError(archive, f"{choice} cannot read a zip.", "Unpack it, and give that.")
         folders = [folder / FOLDS if (folder / FOLDS).is_dir() else folder for folder in folders]
     with unpacked(folders) as opened:
         members = find_splits(opened)
+        if any(split is None and _has_card(checkpoint) for checkpoint, split in members):
+            log.warning(
+                "%s: `segrely train` made it, but its %s is absent, so training cases cannot be "
+                "recognised. Scores on any of them would be too good.",
+                *(", ".join(map(str, model.folders)), SPLITS_FILE),
+            )
     if choice in (OUT_OF_FOLD, HELD_OUT):
         for checkpoint in (checkpoint for checkpoint, split in members if split is None):
             raise InputError(
                 checkpoint,
                 f"{choice} needs its training cases, and no {SPLITS_FILE} above it lists them.",
-                "Give the folder that `segrely train` wrote, whole and not zipped.",
+                "Give the folder that `segrely train` wrote, whole.",
             )
     folds = [split.fold for _, split in members if split]
     if choice == OUT_OF_FOLD and not 1 < len(set(folds)) == len(folds):
@@ -92,6 +101,11 @@ def in_shards(batches: Sequence[Batch], count: int) -> list[Batch]:
         own = min(max(round(count * len(batch.cases) / total), 1), len(batch.cases))
         shards += [replace(batch, cases=batch.cases[first::own]) for first in range(own)]
     return shards
+
+
+def _has_card(checkpoint: Path) -> bool:
+    ensembles = (folder for folder in checkpoint.resolve().parents if folder.name in (FOLDS, SEEDS))
+    return any((folder.parent / CARD_FILE).is_file() for folder in ensembles)
 
 
 def _recogniser(

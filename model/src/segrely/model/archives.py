@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from segrely.core.errors import InputError
 from segrely.model.folders import CHECKPOINT_NAME
 from segrely.schemas.model_card import CARD_FILE
+from segrely.schemas.splits import SPLITS_FILE
 
 DESCRIPTIONS = ("plans.json", "dataset.json")
 _NEEDED = (*DESCRIPTIONS, CHECKPOINT_NAME, CARD_FILE)
@@ -45,7 +46,7 @@ def _unpack(model: Path, folder: Path) -> Path:
     folder.mkdir(parents=True)
     try:
         with zipfile.ZipFile(model) as archive:
-            names = [name for name in archive.namelist() if PurePosixPath(name).name in _NEEDED]
+            names = [name for name in archive.namelist() if _is_needed(PurePosixPath(name))]
             names = _one_configuration(names, model)
             _require_harmless([archive.getinfo(name) for name in names], model, folder)
             archive.extractall(folder, names)
@@ -59,6 +60,10 @@ def _unpack(model: Path, folder: Path) -> Path:
         cause = "it holds no nnU-Net v2 model."
         raise InputError(model, cause, "Give the results folder, or its exported zip.")
     return folder
+
+
+def _is_needed(entry: PurePosixPath) -> bool:
+    return entry.name in _NEEDED or entry.match(SPLITS_FILE)
 
 
 def _require_harmless(members: Sequence[zipfile.ZipInfo], model: Path, folder: Path) -> None:
