@@ -14,7 +14,7 @@ from segrely.prep.intake import open_cohort
 from segrely.schemas.model_card import TrainingSettings
 from segrely.schemas.parameters import Running
 from segrely.schemas.splits import SplitCase, Splits, TrainedWeights, write_splits
-from tests.tiny import write_cohort
+from tests.tiny import write_case, write_cohort
 
 
 @pytest.fixture
@@ -62,3 +62,13 @@ def test_a_card_without_splits_gets_a_warning(cases, trained, caplog):
     shutil.rmtree(trained / "local")
     assert len(planned(cases, trained)) == 1
     assert "training cases cannot be recognised" in caplog.text
+
+
+def test_other_voxels_and_absent_cases_get_a_warning(cases, trained, tmp_path, caplog):
+    planned(cases, trained, OUT_OF_FOLD)
+    assert "WARNING" not in caplog.text
+    write_case(tmp_path / "other", "P0-{}.nii", 3)
+    write_case(tmp_path / "other", "Renamed-{}.nii", 1)
+    planned(open_cohort(tmp_path / "other", scheme=None, workers=1)[1], trained, OUT_OF_FOLD)
+    assert "another patient: P0\n" in caplog.text
+    assert "are absent: P2\n" in caplog.text

@@ -1,7 +1,7 @@
 """Which members predict which cases, so that none is scored on its own training cases unasked."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from segrely.model.archives import unpacked
 from segrely.model.folders import find_splits
 from segrely.prep.intake import RawCase
 from segrely.schemas.model_card import CARD_FILE, FOLDS, SEEDS
-from segrely.schemas.splits import SPLITS_FILE, MemberSplit
+from segrely.schemas.splits import SPLITS_FILE, MemberSplit, SplitCase
 
 # The options that say what to do about training cases. Without one, they are refused.
 OUT_OF_FOLD, HELD_OUT, ALLOWED = "--out-of-fold", "--held-out", "--allow-training-cases"
@@ -71,8 +71,16 @@ def plan_batches(
     splits = [split for _, split in members if split]
     if not splits:
         return [Batch(model, cases)]
-    has_seen = _recogniser(cases, workers)
+    checksums = _checksums(cases, workers)
+    known = {each for split in splits for each in (*split.training, *split.held_out)}
+    _warn_of_other_voxels(known, checksums)
+
+    def has_seen(split: MemberSplit, case: RawCase) -> bool:
+        name = case.info.case
+        return split.trained_on(case=name, patient=case.info.patient, checksum=checksums[name])
+
     if choice == OUT_OF_FOLD:
+        _warn_of_absent_cases(known, checksums)
         return _out_of_fold(cases, model, members, has_seen)
     seen = frozenset(c.info.case for c in cases if any(has_seen(split, c) for split in splits))
     if choice == HELD_OUT:
@@ -108,9 +116,7 @@ def _has_card(checkpoint: Path) -> bool:
     return any((folder.parent / CARD_FILE).is_file() for folder in ensembles)
 
 
-def _recogniser(
-    cases: Sequence[RawCase], workers: int | None
-) -> Callable[[MemberSplit, RawCase], bool]:
+def _checksums(cases: Sequence[RawCase], workers: int | None) -> dict[str, int]:
     progress = Progress("Looking for training cases", len(cases), "cases")
 
     def checksum(case: RawCase) -> tuple[str, int]:
@@ -118,10 +124,28 @@ def _recogniser(
         progress.advance()
         return found
 
-    checksums = dict(run_each(checksum, cases, workers, progress))
-    return lambda split, case: split.trained_on(
-        case=case.info.case, patient=case.info.patient, checksum=checksums[case.info.case]
-    )
+    return dict(run_each(checksum, cases, workers, progress))
+
+
+def _warn_of_other_voxels(known: Collection[SplitCase], checksums: Mapping[str, int]) -> None:
+    """It may be the same patient processed anew, or a stranger: only the site can tell."""
+    same = {each.case for each in known if checksums.get(each.case) == each.checksum}
+    if names := sorted(({each.case for each in known} & checksums.keys()) - same):
+        log.warning(
+            "These cases have the names of cases in %s but other voxels, and are taken for those "
+            "cases. Rename any that is another patient: %s",
+            *(SPLITS_FILE, ", ".join(names)),
+        )
+
+
+def _warn_of_absent_cases(known: Collection[SplitCase], checksums: Mapping[str, int]) -> None:
+    present = set(checksums.values())
+    absent = {e.case for e in known if e.case not in checksums and e.checksum not in present}
+    if absent:
+        log.warning(
+            "The cross-validation is partial, as these cases of the training are absent: %s",
+            ", ".join(sorted(absent)),
+        )
 
 
 def _out_of_fold(
