@@ -247,3 +247,12 @@ def test_a_follow_up_in_dicom_is_a_bad_case(raw):
     (raw / "P1_followup/s1/1.dcm").write_bytes(bytes(128) + b"DICM")
     with pytest.raises(InputError, match="P1_followup: it holds DICOM"):
         find_cases(raw, with_reference=True)
+
+
+def test_a_new_prepare_does_not_delete_a_note_in_a_cases_folder(raw, tmp_path):
+    site = app.prepare(raw, out=tmp_path / "site", study="clean", workers=1)
+    (next((site / "labels/cases").iterdir()) / "notes.txt").write_text("mine")
+    before = file_bytes(site)
+    with pytest.raises(InputError, match=r"notes\.txt: it is in the way"):
+        app.prepare(write_cohort(raw, 4), out=site, study="clean", workers=1)
+    assert file_bytes(site) == before

@@ -14,7 +14,7 @@ from segrely.core.schemes import Scheme
 from segrely.core.workers import run_each, worker_count
 from segrely.prep.corruptions import require_current_version
 from segrely.prep.intake import examine_cohort
-from segrely.prep.samples import CaseJob, sample_names
+from segrely.prep.samples import CaseJob, case_folder_files, sample_names
 from segrely.schemas import prepared
 from segrely.schemas.prep_outputs import Stage
 from segrely.schemas.prepared import Preparation, Sample, write_index
@@ -102,6 +102,9 @@ def _claim(
     of_data.check(samples)
     for path in data.glob("BraTS-REL-*/[!.]*"):
         if path not in (prepared.scan_path(data, path.parent.name, c) for c in CHANNELS):
+            raise in_the_way(path)
+    for path in (labels / prepared.CASES).glob("BraTS-REL-*/[!.]*"):
+        if path not in case_folder_files(labels, path.parent.name):
             raise in_the_way(path)
     # First, since it says that all else is complete.
     (labels / prepared.PREPARATION_FILE).unlink(missing_ok=True)

@@ -35,6 +35,23 @@ def sample_names(case_count: int, study: Study) -> list[list[str]]:
     ]
 
 
+def case_folder_files(labels: Path, clean: str) -> list[Path]:
+    """All that `prepare` may write in a case's folder."""
+    return [*_case_volumes(labels, clean), _receipt_path(labels, clean)]
+
+
+def _case_volumes(labels: Path, clean: str) -> list[Path]:
+    return [
+        *(prepared.display_path(labels, clean, c) for c in prepared.DISPLAY_CHANNELS),
+        prepared.brain_path(labels, clean),
+        prepared.second_rater_path(labels, clean),
+    ]
+
+
+def _receipt_path(labels: Path, clean: str) -> Path:
+    return prepared.case_folder(labels, clean) / "receipt.json"
+
+
 @dataclass(frozen=True, eq=False)
 class CaseJob:
     """One case under each of the study's conditions. `names[0]` is the clean sample."""
@@ -85,9 +102,7 @@ class CaseJob:
         outputs = [
             *(prepared.scan_path(self.data, name, c) for name in self.names for c in CHANNELS),
             *(prepared.reference_path(labels, name) for name in self.names),
-            *(prepared.display_path(labels, clean, c) for c in prepared.DISPLAY_CHANNELS),
-            prepared.brain_path(labels, clean),
-            prepared.second_rater_path(labels, clean),
+            *_case_volumes(labels, clean),
         ]
         inputs = self.case.fingerprint + self.study.preparation_hash
-        return Receipt(prepared.case_folder(labels, clean) / "receipt.json", inputs, outputs)
+        return Receipt(_receipt_path(labels, clean), inputs, outputs)
