@@ -333,3 +333,13 @@ def test_a_reference_never_pairs_across_patients_folders(tmp_path):
         save(tmp_path / "truth" / mask / "seg.nii", arrays(number)["seg"], AFFINE)
     with pytest.raises(InputError, match=r"(?s)2 problems.*2020 has no reference.*C_2020"):
         open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023, workers=1)
+
+
+def test_an_extra_mask_is_no_case_and_t1_pre_is_the_t1(tmp_path, caplog):
+    write_case(tmp_path, "P_{}.nii", endings=("T1_pre", "T1_post", "T2", "FLAIR", "seg"))
+    extra = save(tmp_path / "P_pred_seg.nii", arrays(1)["seg"], AFFINE)
+    assert_same(tmp_path, "P", scheme=BRATS2023)
+    assert "P_pred_seg.nii: it is not read" in caplog.text
+    extra.rename(tmp_path / "P_2_seg.nii")
+    with pytest.raises(InputError, match="P_2 has no scans"):
+        assert_same(tmp_path, "P", scheme=BRATS2023)

@@ -65,3 +65,13 @@ def test_each_hash_follows_its_own_values(change, same_preparation, same_analysi
 def test_a_faulty_study_file_is_explained(tmp_path, text, words):
     with pytest.raises(InputError, match=f"(?s)study.yaml: .*{words}"):
         from_text(tmp_path, text)
+
+
+def test_a_quoted_number_is_read_and_an_empty_file_gets_a_warning(tmp_path, caplog):
+    path = tmp_path / "study.yaml"
+    path.write_text('failed_below: "0.65"')
+    assert load_study(path).failed_below == 0.65
+    assert "it is empty" not in caplog.text
+    path.write_text("# nothing yet")
+    assert load_study(path) == load_study("standard")
+    assert "it is empty" in caplog.text

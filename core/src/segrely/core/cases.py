@@ -113,6 +113,8 @@ def survey(root: Path, roles: Sequence[str], *, labels: Path | None, patterns: P
     groups = _by_case(placed)
     if REFERENCE in roles:
         _adopt_misnamed_references(groups)
+        if CHANNELS[0] in roles:
+            _drop_extra_masks(groups)
         _drop_unlabelled_test_set(groups)
     cases, problems = [], {}
     for group in groups.values():
@@ -188,6 +190,20 @@ def _adopt_misnamed_references(groups: dict[str, list[Placed]]) -> None:
         if not is_another_case and all(each.name.role != REFERENCE for each in groups[owner]):
             log.warning("%s: it is taken for the reference of the case beside it.", mask.path)
             groups[owner] += groups.pop(key)
+
+
+def _drop_extra_masks(groups: dict[str, list[Placed]]) -> None:
+    """`P0_pred_seg` beside a complete P0 is no case. `P0_2_seg` may be one that lacks its scans."""
+    for key, (mask, *others) in list(groups.items()):
+        if others or mask.name.role != REFERENCE:
+            continue
+        for word in re.finditer(r"[-_. ](?=\D)", key):
+            owner = groups.get(key[: word.start()], [])
+            is_complete = {each.name.role for each in owner} >= {*CHANNELS, REFERENCE}
+            if is_complete and any(each.path.parent == mask.path.parent for each in owner):
+                log.warning("%s: it is not read, as the case beside it has a reference.", mask.path)
+                del groups[key]
+                break
 
 
 def _drop_unlabelled_test_set(groups: dict[str, list[Placed]]) -> None:

@@ -17,7 +17,7 @@ USUAL, DERIVED, UNMARKED = 0, 1, 2
 _MASK = r"(seg|segm|gt|(tumou?r-)?segmentation|tumou?r-(seg|mask))"
 _CONTRAST_T1 = r"t1w?-?(c|ce|gd|gad|post)"
 _ENDINGS = (
-    ("t1n", USUAL, r"(brain-)?t1[nw]?"),
+    ("t1n", USUAL, r"(brain-)?t1[nw]?(-?pre)?"),
     ("t1c", USUAL, rf"(brain-)?{_CONTRAST_T1}"),
     ("t2w", USUAL, r"(brain-)?t2w?"),
     ("t2f", USUAL, r"(brain-)?(t2f|(t2w?-?)?flair)"),

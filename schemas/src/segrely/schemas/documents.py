@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -23,10 +24,14 @@ FORMAT_VERSION = 1
 MAX_SETTINGS_BYTES, MAX_RESULTS_BYTES = 2**18, 2**24
 _TYPED_BY_PEOPLE = ("site", "study", "model_parameters", "adapter_parameters", "cluster")
 
+log = logging.getLogger(__name__)
+
 
 def read_yaml(path: Path, schema: str) -> dict[str, Any]:
     is_typed = schema in _TYPED_BY_PEOPLE
     document = parse_yaml(path, MAX_SETTINGS_BYTES if is_typed else MAX_RESULTS_BYTES)
+    if schema == "study" and document in (None, {}):
+        log.warning("%s: it is empty, so the standard study runs.", path)
     if is_typed:
         document = _respelled(document, _validator(schema).schema, path)
     return validated({} if document is None else document, schema, path)
@@ -44,6 +49,8 @@ def _respelled(value: Any, schema: Any, path: Path) -> Any:
     if isinstance(value, str):
         if schema.get("type") == "integer" and re.fullmatch(r"[0-9]{1,18}", value):
             return int(value)
+        if schema.get("type") == "number" and re.fullmatch(r"[0-9]{0,18}\.?[0-9]{1,18}", value):
+            return float(value)
         if schema.get("type") == "boolean":
             return {"true": True, "false": False}.get(value.lower(), value)
         return value.lower() if "pattern" in schema else _among(value, schema.get("enum", ()))
