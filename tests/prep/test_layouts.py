@@ -281,3 +281,65 @@ def test_a_large_file_is_read_alike_after_its_length_is_tested(tmp_path, monkeyp
     monkeypatch.setattr("segrely.core.nifti._TRUSTED_BYTES", 0)
     write_case(tmp_path, CLEAN)
     assert_same(tmp_path, "P")
+
+
+@pytest.mark.parametrize(
+    ("truth", "other"),
+    [
+        ("labelsTr/sub-1", "predictions/sub-1-seg"),
+        ("ground_truth/sub-1", "model/sub-1_automated_approx_segm"),
+        ("manual/sub-1_dseg", "nnunet/sub-1_desc-tumor_dseg"),
+    ],
+)
+def test_a_prediction_elsewhere_never_replaces_the_reference(tmp_path, truth, other):
+    write_case(tmp_path, "images/sub-1-{}.nii", seg=None)
+    reference = save(tmp_path / f"{truth}.nii", arrays()["seg"], AFFINE)
+    save(tmp_path / f"{other}.nii", arrays(1)["seg"], AFFINE)
+    with pytest.raises(InputError, match=r"(?s)second reference.*--labels"):
+        open_cohort(tmp_path, scheme=BRATS2023, workers=1)
+    assert_same(tmp_path, "sub-1", scheme=BRATS2023, labels=reference.parent)
+
+
+def test_a_deeper_mask_does_not_hide_a_plain_reference(tmp_path):
+    for name in ("P.nii", "predictions/P-seg.nii"):
+        save(tmp_path / name, arrays()["seg"], AFFINE)
+    with pytest.raises(InputError, match="second reference"):
+        find_references(tmp_path)
+
+
+def test_upenns_automated_mask_gives_way_from_its_own_folder(tmp_path):
+    manual = save(tmp_path / "images_segm/U_segm.nii", arrays()["seg"], AFFINE)
+    save(tmp_path / "automated_segm/U_automated_approx_segm.nii", arrays()["seg"], AFFINE)
+    assert [case.reference for case in find_references(tmp_path)] == [manual]
+
+
+@pytest.mark.parametrize(
+    ("folders", "patients"),
+    [
+        (["sub-1/ses-A", "sub-1/ses-B", "sub-2/ses-C"], ["sub-1", "sub-1", "sub-2"]),
+        (["HGG/case1", "LGG/case2"], ["case1", "case2"]),
+    ],
+)
+def test_sessions_keep_their_patient_and_other_cases_their_short_names(tmp_path, folders, patients):
+    for number, folder in enumerate(folders):
+        write_case(tmp_path, f"{folder}/{{}}.nii", number, OLD)
+    _, cases = open_cohort(tmp_path, scheme=BRATS2023, workers=1)
+    assert [case.info.patient for case in cases] == patients
+
+
+def test_a_reference_never_pairs_across_patients_folders(tmp_path):
+    for number, (scans, mask) in enumerate([("A/2020", "C/2020"), ("B/2021", "B/2021")]):
+        write_case(tmp_path / "raw", f"{scans}/{{}}.nii", number, OLD[:4])
+        save(tmp_path / "truth" / mask / "seg.nii", arrays(number)["seg"], AFFINE)
+    with pytest.raises(InputError, match=r"(?s)2 problems.*2020 has no reference.*C_2020"):
+        open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023, workers=1)
+
+
+def test_an_extra_mask_is_no_case_and_t1_pre_is_the_t1(tmp_path, caplog):
+    write_case(tmp_path, "P_{}.nii", endings=("T1_pre", "T1_post", "T2", "FLAIR", "seg"))
+    extra = save(tmp_path / "P_pred_seg.nii", arrays(1)["seg"], AFFINE)
+    assert_same(tmp_path, "P", scheme=BRATS2023)
+    assert "P_pred_seg.nii: it is not read" in caplog.text
+    extra.rename(tmp_path / "P_2_seg.nii")
+    with pytest.raises(InputError, match="P_2 has no scans"):
+        assert_same(tmp_path, "P", scheme=BRATS2023)

@@ -213,3 +213,46 @@ def test_real_cases_raise_no_guess_until_one_is_mirrored(test_data, caplog):
     case = cases[0].load()
     mirrored = suspicions.tumour_voxels(case.reference.stored[::-1])
     assert "left to right" in suspicions.mirroring(mirrored, case.scans[3].stored, case.brain)[0]
+
+
+def test_one_case_of_another_scheme_is_skipped_only_once_the_scheme_is_declared(raw):
+    rewrite(file_of(raw, "seg"), lambda labels: labels + (labels == 3))
+    with pytest.raises(InputError, match=r"(?s)stray label 4.*--scheme"):
+        open_cohort(raw, scheme=None, workers=1, skip_bad=True)
+    (raw / "site.yaml").write_text("scheme: brats2023")
+    assert open_cohort(raw, scheme=None, workers=1, skip_bad=True)[0].skipped_cases == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"),
+    [
+        ("P0_2/mprage.nii", True),
+        ("P0_2_mprage.nii", True),
+        ("P7.tar.gz", True),
+        ("P0_followup.zip", True),
+        ("P0.tgz", False),
+        ("P0_nifti/adc.nii", False),
+        ("P0_ADC.nii", False),
+    ],
+)
+def test_a_name_that_only_starts_like_a_case_is_not_lost_in_silence(raw, caplog, name, warns):
+    (raw / name).parent.mkdir(exist_ok=True)
+    (raw / name).touch()
+    assert len(find_cases(raw, with_reference=True)) == 3
+    assert ("belongs to no case" in caplog.text) == warns
+
+
+def test_a_follow_up_in_dicom_is_a_bad_case(raw):
+    (raw / "P1_followup/s1").mkdir(parents=True)
+    (raw / "P1_followup/s1/1.dcm").write_bytes(bytes(128) + b"DICM")
+    with pytest.raises(InputError, match="P1_followup: it holds DICOM"):
+        find_cases(raw, with_reference=True)
+
+
+def test_a_new_prepare_does_not_delete_a_note_in_a_cases_folder(raw, tmp_path):
+    site = app.prepare(raw, out=tmp_path / "site", study="clean", workers=1)
+    (next((site / "labels/cases").iterdir()) / "notes.txt").write_text("mine")
+    before = file_bytes(site)
+    with pytest.raises(InputError, match=r"notes\.txt: it is in the way"):
+        app.prepare(write_cohort(raw, 4), out=site, study="clean", workers=1)
+    assert file_bytes(site) == before
