@@ -9,6 +9,7 @@ from segrely.app.cli import main
 from segrely.core.errors import InputError
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
 
+LAUNCH = "from segrely.app.launcher import main; main()"
 WITHOUT_TORCH = """
 from importlib.machinery import PathFinder
 find = PathFinder.find_spec
@@ -103,6 +104,20 @@ def test_score_prints_a_table_or_json(cli, cohort):
     assert cli("score", reference, reference)[1].split()[:6] == (
         ["brats2023", "WT", "TC", "ET", "dice", "1.0000"]
     )
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--json", "--convention=paper"], ["--population", "x"], ["--jsno"]]
+)
+def test_the_program_scores_two_files_as_typer_would_and_without_it(cli, cohort, options):
+    masks = [cohort / f"Phantom-0000{n}" / f"Phantom-0000{n}-seg.nii.gz" for n in (1, 2)]
+    arguments = ["score", masks[0], *options, masks[1]]
+    program = [sys.executable, "-Ximporttime", "-c", LAUNCH]
+    done = subprocess.run([*program, *arguments], capture_output=True, text=True)
+    code, out, err = cli(*arguments)
+    assert (done.returncode, done.stdout) == (code, out)
+    assert err.splitlines()[-1] in done.stderr
+    assert ("typer" in done.stderr) == (options == ["--jsno"])
 
 
 def test_without_torch_only_the_model_commands_stop_and_they_name_the_extra(cohort, tmp_path):

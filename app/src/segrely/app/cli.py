@@ -35,7 +35,6 @@ from segrely.app.console import console
 from segrely.app.federation.cli import app as federation_app
 from segrely.app.scoring import printing
 from segrely.app.training.cli import train
-from segrely.core.allocator import reuse_freed_memory
 from segrely.core.version import VERSION
 
 app = typer.Typer(
@@ -356,6 +355,5 @@ def check_gpu(
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
         arguments = sys.argv[1:]
-        reuse_freed_memory()
     with console(debug="--debug" in arguments):
         app([argument for argument in arguments if argument != "--debug"], prog_name="segrely")

@@ -85,7 +85,7 @@ def policy_table(view: View, domain: str, condition: str = CLEAN.name) -> Table:
     keys = ["predictor", "signal", "policy", "unit", "scope"]
     means = rows.groupby(keys)[["capture", "err"]].mean().to_dict("index")
     table: list[list[Cell]] = []
-    for predictor in view.all_predictors:
+    for predictor in sorted(view.all_predictors, key=lambda name: name == view.headline):
         found = {key[1:3] for key in means if key[0] == predictor}
         bounds = [("uncertainty", policy) for policy in (RANDOM, ORACLE)]
         chosen = sorted(

@@ -146,8 +146,7 @@ def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_lab
     """A panel per corruption, and a line per predictor and metric, for the first draws."""
     kinds = [kind for kind in KIND_NAMES if any(c.kind == kind for c in conditions)]
     titles = [KIND_NAMES[kind][0].upper() + KIND_NAMES[kind][1:] for kind in kinds]
-    # One devastating kind would flatten all others.
-    figure, all_axes = panels(titles, y_label, share_y=len(kinds) <= 4)
+    figure, all_axes = panels(titles, y_label, share_y=MISSING_CHANNEL not in kinds)
     lines = data.set_index("condition").groupby(["predictor", "metric"], sort=False)
     for kind, axes in zip(kinds, all_axes, strict=True):
         steps = _by_severity(kind, conditions)
@@ -166,6 +165,11 @@ def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_lab
         ticks = [step.name if step == CLEAN else step.level_name for step in steps]
         axes.set_xticks(range(len(steps)), ticks)
         axes.set_xlabel(_LEVEL_LABELS[kind])
+    # A missing scan would flatten all other kinds, so it alone has its own scale.
+    graded = [axes for kind, axes in zip(kinds, all_axes, strict=True) if kind != MISSING_CHANNEL]
+    ends = [end for axes in graded for end in axes.get_ylim()]
+    for axes in graded:
+        axes.set_ylim(min(ends), max(ends))
     legend_above(figure)
     return figure
 

@@ -121,7 +121,7 @@ def draw_tables(view: View) -> list[tuple[Table, str]]:
         differing = sum(len({row[n][-1] for row in rows}) > 1 for n in range(1, len(header)))
         ends = [number(end(c["mean"] for c in changes), 3, signed=True) for end in (min, max)]
         verdict = (
-            f"{differing} of the {len(header) - 1} answers depend on the draw."
+            f"The draw changes {differing} of the {len(header) - 1} answers."
             if differing
             else "Every draw gives the same answers."
         )

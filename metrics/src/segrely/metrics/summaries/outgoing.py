@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from segrely.metrics.decisions.evidence import NO_SIGNAL
-from segrely.metrics.decisions.review import CASE, COMPONENT, ORACLE, RANDOM
+from segrely.metrics.decisions.review import CASE, COMPONENT, ORACLE, RANDOM, RAW
 from segrely.metrics.decisions.warning import FAILED
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
@@ -130,7 +130,9 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
 def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, pd.DataFrame]]:
     if not (table := tables.deferral).empty:
         is_bound = table["policy"].isin([RANDOM, ORACLE])
-        table = table[~is_bound | (table["signal"] == UNCERTAINTY)]
+        # The further policies under every condition would double the file.
+        is_sent = is_bound | (table["policy"] == RAW) | (table["condition"] == CLEAN.name)
+        table = table[is_sent & (~is_bound | (table["signal"] == UNCERTAINTY))]
         table = table.assign(signal=table["signal"].mask(is_bound, NO_SIGNAL))
         # A step from one budget to the next could be a single patient's component or case.
         is_coarse = table["unit"].isin([COMPONENT, CASE])
