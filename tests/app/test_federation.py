@@ -19,7 +19,7 @@ from segrely.core.errors import InputError
 from segrely.schemas import medperf_records
 from segrely.schemas.sections import RESULT_SECTIONS
 from tests import tiny
-from tests.helpers import assert_pooled_exactly
+from tests.helpers import assert_pooled_exactly, rewrite
 
 MARKER = "Zebedee"
 
@@ -251,9 +251,30 @@ def test_flag_refuses_too_few_patients_and_another_model_and_states_its_limit(ru
     code, _, err = cli(*command)
     assert (code, "too few patients: 4 have" in err, "needs 9" in err) == (2, True, True)
     assert "holds only for cases like" in cli(*command, "--false-alarms", 0.2)[1]
+    table = shutil.copytree(run.root / "b/high", tmp_path / "empty") / "local/cases.csv"
+    pd.read_csv(table).assign(
+        uncertainty_near_prediction=lambda rows: np.where(rows.case == rows.case[0], 0.1, np.nan)
+    ).to_csv(table, index=False)
+    options = "--false-alarms", 0.2, "--signal", "uncertainty", "--calibration", tmp_path / "empty"
+    assert "nothing could be flagged" in cli(*command, *options)[2]
     manifest = predictions / "maps/manifest.json"
     manifest.write_text(manifest.read_text().replace('"members": 2', '"members": 3'))
     assert "not made as the calibration was" in cli(*command, "--false-alarms", 0.2)[2]
+
+
+@pytest.mark.parametrize("signal", ["uncertainty", "member_dice"])
+def test_flag_puts_lost_and_empty_masks_first(run, tmp_path, signal):
+    predictions = shutil.copytree(run.root / "a" / f"{MARKER}-high", tmp_path / "new")
+    lost, damaged, empty = sorted(predictions.glob("*.nii.gz"))[-3:]
+    lost.unlink()
+    damaged.write_bytes(damaged.read_bytes()[:-40])
+    for path in predictions.rglob(empty.name.replace(".nii", "*.nii")):
+        rewrite(path, np.zeros_like)
+    options = {"calibration": run.root / "b/high", "signal": signal, "good_dice": 0}
+    first = app.flag(predictions, false_alarms=0.2, **options)["cases"][:3]
+    assert [(row["status"], row["value"], row["flagged"]) for row in first] == [
+        (status, np.inf, True) for status in ("missing", "unreadable", "ok")
+    ]
 
 
 def test_preview_draws_each_condition(run, tmp_path, monkeypatch):

@@ -163,6 +163,9 @@ def paired(cases, names):
             "BraTS-GLI-00006-000": "unet2_00006-000_fold0",
         },
         {"alpha": "alpha/seg", "beta": "Beta_mask"},
+        {"case_99": "case_99_fold0", "case_100": "case_100_fold0", "case_9": "case_9_fold0"},
+        {"alice": "alice_unet", "BraTS19_CBICA_AAB_1": "BraTS19_CBICA_AAB_1_unet"},
+        {"BraTS20_Training_001": "unet_001", "BraTS20_Training_002": "unet_002"},
     ],
 )
 def test_files_pair_as_people_name_them(right):
@@ -177,10 +180,67 @@ def test_files_pair_as_people_name_them(right):
         ("Brats18_CBICA_AME_1", "Brats18_CBICA_AVG_1"),
         ("BraTS2021_00006", "BraTS20_Training_006"),
         ("BraTS-MET-00630-001", "001"),
+        ("BraTS20_Training_001", "BraTS20_Validation_001"),
+        ("sub-01_ses-pre", "sub-01_ses-post"),
+        ("UCSF-PDGM-0004", "EGD-0004"),
+        ("BraTS2021_00002", "BraTS-MET-00002-000"),
+        ("BraTS-GoAT-00002", "BraTS2021_00002"),
+        ("BraTS-MEN-RT-0002-1", "BraTS-MEN-00002-001"),
+        ("P-007", "P-007-001"),
     ],
 )
 def test_another_cases_prediction_is_not_taken(case, name):
     assert paired([case, "X_9"], [name, "X_9"]) == {"X_9": "X_9"}
+    assert paired([case], [name]) == {}
+
+
+def test_a_pairing_by_numbers_is_shown(caplog):
+    paired(["P-007"], ["p_007_seg"])
+    assert not caplog.text
+    paired(["P-007"], ["7"])
+    assert "7.nii.gz with P-007" in caplog.text
+
+
+def test_folders_follow_the_sites_patterns_and_agree_with_files_on_the_population(tmp_path):
+    name = "BraTS-MET-00001-000"
+    reference, prediction = (load(path) for path in golden("shift_one"))
+    own = save(tmp_path / f"ref/{name}/final.nii.gz", reference)
+    save(tmp_path / f"ref/{name}/seg.nii.gz", prediction)
+    predicted = save(tmp_path / f"pred/{name}.nii.gz", prediction)
+    (tmp_path / "ref/site.yaml").write_text("patterns: {seg: final.nii.gz}")
+    row = app.score(tmp_path / "ref", tmp_path / "pred")["cases"][0]
+    assert (row["dice"] < 1, row["population"]) == (True, "met")
+    assert row.items() >= app.score(own, predicted)["WT"].items()
+
+
+def test_a_cavity_is_never_guessed_to_be_enhancing(tmp_path):
+    cavity = np.arange(64, dtype=np.uint8).reshape(4, 4, 4) % 3 * 2
+    reference = save(tmp_path / "BraTS-GLI-02063-100-seg.nii.gz", cavity)
+    prediction = save(tmp_path / "02063-100.nii.gz", cavity)
+    assert app.score(reference, prediction)["ET"]["status"] == "both_empty"
+    for number, labels in enumerate([cavity, np.minimum(cavity, 3)]):
+        save(tmp_path / f"ref/p{number}.nii.gz", labels)
+    with pytest.raises(InputError, match="4 is ambiguous"):
+        app.score(tmp_path / "ref", tmp_path / "ref")
+    (tmp_path / "ref/site.yaml").write_text("scheme: brats2024")
+    assert app.score(tmp_path / "ref", tmp_path / "ref")["summary"]["ET"]["dice"]["mean"] == 1
+
+
+def test_what_predict_wrote_is_brats2023_under_any_name(tmp_path):
+    labels = load(golden("identical")[0]).astype(np.uint8)
+    reference = save(tmp_path / "BRATS_001.nii.gz", np.array([0, 2, 1, 3], np.uint8)[labels])
+    prediction = save(tmp_path / "pred/BRATS_001.nii.gz", labels)
+    assert app.score(reference, prediction)["TC"]["dice"] < 1
+    (tmp_path / "pred/maps").mkdir()
+    (tmp_path / "pred/maps/manifest.json").write_text("{}")
+    assert app.score(reference, prediction)["TC"]["dice"] == 1
+
+
+def test_a_spacing_with_a_rounding_error_scores_as_the_round_one(tmp_path):
+    affine = LPS @ np.diag([1.0000001] * 3 + [1])
+    paths = [save(tmp_path / path.name, load(path), affine) for path in golden("shift_one")]
+    assert nib.load(paths[0]).header.get_zooms()[0] > 1
+    assert app.score(*paths) == app.score(*golden("shift_one"))
 
 
 @pytest.mark.parametrize(
@@ -221,3 +281,6 @@ def test_qu_brats_files_are_scored_beside_the_mask(tmp_path):
     assert app.score(reference, prediction)["TC"].items() >= expected.items()
     summary = app.score(reference.parent, prediction.parent)["summary"]
     assert summary["TC"]["qu_score"]["mean"] == expected["qu_score"]
+    save(tmp_path / "ref/BraTS19_X_2_seg.nii.gz", true)
+    summary = app.score(reference.parent, prediction.parent)["summary"]
+    assert summary["TC"]["qu_score"]["mean"] == expected["qu_score"] / 2

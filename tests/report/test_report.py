@@ -63,6 +63,28 @@ def test_a_signal_that_misses_one_harmful_corruption_noticed_only_in_part():
     assert [finding.answer for finding in findings(view)] == ["Yes", "In part", "Yes"]
 
 
+def test_the_leaderboards_undefined_dice_hides_no_invented_region():
+    def change(row, number):
+        row["dice"] = 0.8
+        if row["region"] == "ET" and number < 9:
+            row["dice"] = 0.0 if row["condition"] != "clean" and number < 6 else np.nan
+
+    view = View(summarised(score_rows(change=change)), PROVENANCE)
+    found = view.change("single", "blur-1.0", "ET", "dice")
+    assert (found["n"], found["mean"]) == (9, pytest.approx(-6 / 9))
+    assert findings(view)[0].answer == "Yes"
+
+
+def test_further_draws_are_not_counted_as_corruptions():
+    def change(row, number):
+        row["dice"] -= 0.1 * (row["condition"] != "clean")
+
+    study = Study((CLEAN, Condition("bias", 0.8), Condition("bias", 0.8, 2)))
+    tables = summarised(score_rows(12, [c.name for c in study.conditions], change))
+    summary = findings(View(tables, Provenance(study, None, synthetic=False)))[0].summary
+    assert "under 1 of 1 corruption." in summary
+
+
 def exhibit(case, condition, dice, clean_dice, picture=None):
     scores = [dict.fromkeys(("WT", "TC", "ET"), value) for value in (dice, clean_dice)]
     return Exhibit(case, condition, "ensemble", *scores, picture)

@@ -110,6 +110,7 @@ class _CaseScorer:
                 values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
                 if predictor == pictured:
                     dice[region] = 1.0 if math.isnan(values["dice"]) else values["dice"]
+                if predictor == pictured and values["predicted_volume_mm3"]:
                     values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
                 if scored.relevant and self._study.decisions != NONE:
                     with self._times("decisions"):

@@ -10,16 +10,18 @@ import numpy as np
 
 from segrely.app.evaluating import read_consistent
 from segrely.app.federation.local_results import LocalResults, read_local
+from segrely.app.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
 from segrely.core.nifti import read_grid
 from segrely.core.progress import Progress
-from segrely.core.regions import REGIONS
+from segrely.core.regions import REGIONS, region_mask
 from segrely.core.schemes import Scheme
 from segrely.core.workers import run_each
 from segrely.metrics.decisions import warning
 from segrely.metrics.scores.relevant import Relevant
 from segrely.metrics.scores.reliability import reliability_of
 from segrely.metrics.scores.sample import signal_roots
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.metrics.summaries.gap import unmatched_settings
 from segrely.schemas.documents import FORMAT_VERSION
 from segrely.schemas.prediction_files import KINDS, PredictionFolder
@@ -29,6 +31,8 @@ CAVEAT = (
     "The bound holds only for cases like the calibration's: the same scanners, kinds of tumour and "
     "model. It is an average over calibrations, and says nothing of how many failures are missed."
 )
+
+_READ = "ok"
 
 log = logging.getLogger(__name__)
 
@@ -52,21 +56,33 @@ def flag_cases(
     good_dice = labelled.sent.about["study"]["failed_below"] if good_dice is None else good_dice
     signal, values = _calibration(labelled, signal, false_alarms, good_dice)
     threshold = warning.conformal_threshold(values, false_alarms)
+    if math.isinf(threshold):
+        cause = "so many of its good cases have no predicted tumour that nothing could be flagged."
+        raise InputError(
+            calibration, cause, "Calibrate on cases with a tumour, or raise --good-dice."
+        )
     folder = PredictionFolder(predictions, [labelled.predictor], pred_scheme)
     _require_same_model(predictions, folder, labelled, signal)
-    progress = Progress("Reading", len(folder.masks), "cases")
+    names = folder.expected_samples()
+    progress = Progress("Reading", len(names), "cases")
 
-    def measure(name: str) -> tuple[float, str]:
-        value = _signal_of(predictions, folder, name, signal)
+    def measure(name: str) -> tuple[float, str, str]:
+        value, status = _signal_and_status(predictions, folder, name, signal)
         progress.advance()
-        return value, name
+        return value, status, name
 
-    ranked = sorted(run_each(measure, folder.masks, workers, progress), key=lambda v: (-v[0], v[1]))
+    ranked = sorted(run_each(measure, names, workers, progress), key=lambda v: (-v[0], v[2]))
     about = {"signal": signal, "threshold": threshold, "false_alarms": false_alarms}
     rows = [
-        {"rank": rank, "case": name, "flagged": value > threshold, "value": value}
-        | {"p": warning.conformal_p(values, value), **about, "format_version": FORMAT_VERSION}
-        for rank, (value, name) in enumerate(ranked, start=1)
+        {"rank": rank, "case": name, "flagged": value > threshold}
+        | {
+            "status": status,
+            "value": value,
+            "p": warning.conformal_p(values, value),
+            **about,
+            "format_version": FORMAT_VERSION,
+        }
+        for rank, (value, status, name) in enumerate(ranked, start=1)
     ]
     if out:
         write_table(out, list(rows[0]), rows)
@@ -85,6 +101,7 @@ def flags_text(found: dict[str, Any]) -> str:
         f"signal is over {found['threshold']:.4g}.",
         *(
             f"{row['rank']:4}  {row['case']}  {row['value']:.4g}  p = {row['p']:.3f}"
+            + ("" if row["status"] == _READ else f"  {row['status']}")
             for row in flagged
         ),
         f"The threshold comes from {found['patients']} patients with a mean Dice of at least "
@@ -143,16 +160,35 @@ def _require_same_model(
         raise InputError(root, cause, "Predict with the model and options of the calibration.")
 
 
+def _signal_and_status(
+    root: Path, folder: PredictionFolder, name: str, signal: str
+) -> tuple[float, str]:
+    """A case whose mask is lost is the most suspect."""
+    if name not in folder.masks:
+        return math.inf, MISSING
+    try:
+        return _signal_of(root, folder, name, signal), _READ
+    except InputError as error:
+        if error.source != folder.masks[name] or not is_unreadable(error):
+            raise
+        return math.inf, UNREADABLE
+
+
 def _signal_of(root: Path, folder: PredictionFolder, name: str, signal: str) -> float:
     """Exactly as in `cases.csv`, since no signal looks at the reference."""
+    path = folder.masks[name]
+    found = read_consistent(root, folder, name, read_grid(path).reoriented("LPS"), path) or {}
+    (prediction,) = found.values()
     if signal == "member_dice":
         if not all(folder.member_dice(name).get(region) for region in REGIONS):
-            raise InputError(folder.masks[name], "the manifest lacks it.", "Predict it again.")
-        by_region = [fmean(folder.member_dice(name)[region]) for region in REGIONS]
+            raise InputError(path, "the manifest lacks it.", "Predict it again.")
+        by_region = [
+            fmean(folder.member_dice(name)[r])
+            if region_mask(prediction.labels, r).any()
+            else np.nan
+            for r in REGIONS
+        ]
     else:
-        path = folder.masks[name]
-        found = read_consistent(root, folder, name, read_grid(path).reoriented("LPS"), path) or {}
-        (prediction,) = found.values()
         nothing = np.zeros_like(prediction.labels, bool)
         by_region = [
             reliability_of(

@@ -1,8 +1,8 @@
 """The `segrely` program. Two masks are scored without typer, whose start outlasts the scoring."""
 
 import argparse
-import os
 import sys
+from pathlib import Path
 from typing import Any
 
 from segrely.app import api
@@ -39,6 +39,6 @@ def plain_score_options(arguments: list[str]) -> dict[str, Any] | None:
         options, files = parser.parse_known_args(arguments[1:])
     except argparse.ArgumentError:
         return None
-    if len(files) != 2 or any(name.startswith("-") or not os.path.isfile(name) for name in files):
+    if len(files) != 2 or any(name.startswith("-") or not Path(name).is_file() for name in files):
         return None
     return vars(options) | {"files": files}

@@ -29,6 +29,7 @@ _MOST_PADDING_BYTES = 2**16
 _TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**19
 _GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
+_SPACING_ROUNDING = 1e-6
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _DAMAGE: tuple[Any, ...] = (
     OSError,
@@ -233,6 +234,9 @@ def _grid_of(header: Any, path: Path, volumes: int = 1) -> Grid:
     affine = np.array(header.get_best_affine(), np.float64)
     affine[:3] *= unit_mm
     spacing = np.abs(np.array(header.get_zooms()[:3], np.float64) * unit_mm).astype(np.float32)
+    # A tool's 1.0000001 would put every neighbour beyond a tolerance of 1 mm.
+    tidy = np.round(spacing.astype(np.float64), 3).astype(np.float32)
+    spacing = np.where(np.abs(spacing - tidy) <= _SPACING_ROUNDING * tidy, tidy, spacing)
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
         raise InputError(path, "its header has no usable voxel-to-world matrix.", _EXPORT_AGAIN)
     steps = np.linalg.norm(affine[:3, :3], axis=0)

@@ -273,7 +273,8 @@ def warning_in_words(view: View) -> str:
         return "These predictions give no signal for a whole case."
     first = failed.iloc[0]
     text = (
-        f"Of {counted(first['n'], 'sample')}, {first['positives']} had a mean Dice under {limit}. "
+        f"Of {counted(first['n'], 'sample')} with maps, {first['positives']} had a mean Dice "
+        f"under {limit}. "
     )
     if first["fewest_patients"] < FEWEST_FAILURES:
         text += (

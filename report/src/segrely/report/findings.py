@@ -46,9 +46,9 @@ def baseline(view: View) -> str:
     sentences = []
     for predictor in view.predictors:
         scores = ", ".join(
-            f"{view.summary(predictor, CLEAN.name, region, 'dice')['mean']:.2f} for "
-            f"{REGION_NAMES[region]}"
+            f"{'no Dice' if math.isnan(mean) else number(mean, 2)} for {REGION_NAMES[region]}"
             for region in REGIONS
+            for mean in [view.summary(predictor, CLEAN.name, region, "dice")["mean"]]
         )
         sentences.append(f"The {predictor_name(predictor)} scored {scores}.")
     return " ".join(sentences)
@@ -70,10 +70,10 @@ def findings(view: View) -> list[Finding]:
     if not view.corruptions:
         summary = "This study has clean scans only. The preset 'standard' adds graded corruptions."
         return [Finding(_ACCURACY, NOT_MEASURED, summary)]
-    changes = {c: view.change(view.predictors[0], c, ALL_REGIONS, "dice") for c in view.corruptions}
+    changes = {c: view.change(view.predictors[0], c, ALL_REGIONS, "dice") for c in view.first_draws}
     verdicts = {condition: fall_verdict(change) for condition, change in changes.items()}
     harmful = [condition for condition, answer in verdicts.items() if answer == YES]
-    worst = min(harmful or view.corruptions, key=lambda condition: changes[condition]["mean"])
+    worst = min(harmful or view.first_draws, key=lambda condition: changes[condition]["mean"])
     answer = next(a for a in (YES, UNCLEAR, SLIGHTLY, NO) if a in verdicts.values())
     return [
         _accuracy_finding(view, answer, worst, harmful),
@@ -82,7 +82,7 @@ def findings(view: View) -> list[Finding]:
 
 
 def _accuracy_finding(view: View, answer: str, worst: str, harmful: list[str]) -> Finding:
-    total = counted(len(view.corruptions), "corruption")
+    total = counted(len(view.first_draws), "corruption")
     if harmful:
         opening = f"It clearly fell under {len(harmful)} of {total}."
     elif view.tables.patient_count < FEWEST_PATIENTS:

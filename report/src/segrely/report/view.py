@@ -10,7 +10,7 @@ from segrely.core.regions import REGIONS
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.subsets import ALL_CASES
-from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.metrics import of_convention
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, headline, in_order
 from segrely.schemas.results import Provenance
@@ -30,6 +30,8 @@ class View:
         self._mirroring = _indexed(tables.mirroring, _KEYS)
         self.conditions = [condition.name for condition in provenance.study.conditions]
         self.corruptions = [name for name in self.conditions if name != CLEAN.name]
+        # Further draws would count one corruption several times.
+        self.first_draws = [c for c in self.corruptions if parse_condition(c).draw == 1]
         self._summary = _indexed(tables.summary, (*_KEYS, "subset"))
         self._change, self._rise = _indexed(tables.change, _KEYS), _indexed(tables.rise, _KEYS)
         self._paired = _indexed(tables.paired, _KEYS[1:])

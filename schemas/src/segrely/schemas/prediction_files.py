@@ -198,6 +198,10 @@ class PredictionFolder:
         is_known = sample in self._samples and self._headline in self.predictors
         return dict(self._samples[sample]["member_dice"]) if is_known else {}
 
+    def expected_samples(self) -> list[str]:
+        """Those with a mask, and those that the manifest lists."""
+        return sorted({*self.masks, *self._samples})
+
     def mask_path(self, predictor: str, sample: str) -> Path:
         own = self._folder / MAPS / predictor / mask_name(sample)
         return self.masks[sample] if predictor == self._headline else own

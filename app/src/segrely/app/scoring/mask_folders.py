@@ -24,10 +24,11 @@ from segrely.core.errors import InputError, raise_together
 from segrely.core.nifti import nifti_stem
 from segrely.core.progress import Progress
 from segrely.core.regions import REGIONS
-from segrely.core.schemes import Scheme
+from segrely.core.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
 from segrely.core.volume import Array, Spacing
 from segrely.core.walking import files_under
 from segrely.core.workers import usable_cpus, worker_count
+from segrely.metrics.scores.qu_brats import WORST_SCORES
 from segrely.metrics.scores.relabelling import label_overlaps
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE, scores_for_tables
 from segrely.schemas.cohort import read_cohort, read_site
@@ -66,6 +67,8 @@ def score_folders(
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
     scored = [each for each in outcomes if isinstance(each, _Scored)]
     for side, name in enumerate(("references", "predictions")):
+        if (jobs[0].scoring.scheme, scoring.pred_scheme)[side] is None:
+            _require_one_guess(jobs, scored, side)
         used = Counter(each.schemes[side].name for each in scored if len(each.schemes) > side)
         log.info(
             "Label schemes of the %s: %s", name, ", ".join(f"{s} ({n})" for s, n in used.items())
@@ -77,6 +80,8 @@ def score_folders(
             break
     rows = [row for each in scored for row in each.rows]
     columns = list(dict.fromkeys(column for row in rows for column in row))
+    if "qu_score" in columns:
+        _penalise_without_maps(rows)
     rows = [{column: row.get(column, math.nan) for column in columns} for row in rows]
     if out:
         write_table(out, columns, rows)
@@ -93,7 +98,8 @@ def score_folders(
 
 
 def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
-    paths = {case.name: case.reference for case in find_references(references)}
+    site = read_site(references)
+    paths = {case.name: case.reference for case in find_references(references, site.patterns)}
     masks = [
         path
         for path in files_under(predictions)
@@ -112,7 +118,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         log.warning("Not scored, as no reference fits: %s", _listed([p.name for p in unpaired]))
     if missing := sorted(paths.keys() - paired.keys()):
         log.warning("Scored as complete failures, as they have no prediction: %s", _listed(missing))
-    scoring = replace(scoring, scheme=scoring.scheme or read_site(references).scheme)
+    scoring = replace(scoring, scheme=scoring.scheme or site.scheme)
     jobs = [
         _Job(i.case, paths[i.case], paired.get(i.case), scoring.population or i.population, scoring)
         for i in read_cohort([references], list(paths))
@@ -150,7 +156,7 @@ def _scored(job: _Job) -> _Scored:
     if job.prediction:
         try:
             mask, scheme = job.scoring.read_prediction(
-                job.prediction, job.reference, reference.grid
+                job.prediction, job.reference, reference.grid, scheme
             )
         except InputError as error:
             if not is_unreadable(error):
@@ -175,6 +181,30 @@ def _scored(job: _Job) -> _Scored:
         for region, scores in by_region.items()
     ]
     return replace(scored, rows=rows)
+
+
+def _require_one_guess(jobs: Sequence[_Job], scored: Sequence[_Scored], side: int) -> None:
+    """Where other files have ET as 3, a 4 is more likely a cavity than the older ET."""
+    volume = ("reference_volume_mm3", "predicted_volume_mm3")[side]
+    guessed = {
+        each.schemes[side].name: path
+        for job, each in zip(jobs, scored, strict=True)
+        if (path := (job.reference, job.prediction)[side]) and not schemes_of_edition(path)
+        if each.rows[REGIONS.index("ET")][volume]
+    }
+    if BRATS2021.name in guessed and BRATS2023.name in guessed:
+        cause = f"it has the label 4 where {guessed[BRATS2023.name]} has 3, so 4 is ambiguous."
+        fix = f"Give {('--scheme', '--pred-scheme')[side]}, and number all masks alike."
+        raise InputError(guessed[BRATS2021.name], cause, fix)
+
+
+def _penalise_without_maps(rows: Sequence[dict[str, Any]]) -> None:
+    """Or leaving out a bad case's files would raise the mean."""
+    lacking = [row for row in rows if "qu_score" not in row]
+    for row in lacking:
+        row |= WORST_SCORES
+    if cases := sorted({row["case"] for row in lacking}):
+        log.warning("Given the worst QU-BraTS values, as they have no maps: %s", _listed(cases))
 
 
 def _summary(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:

@@ -16,6 +16,8 @@ from segrely.metrics.scores.lesions import LESION_RULES
 from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
 from segrely.metrics.scores.segmentation import ByRegion, segmentation_scores
 
+_USUAL = (BRATS2023, BRATS2021)
+
 log = logging.getLogger(__name__)
 
 
@@ -37,10 +39,14 @@ class Scoring:
     def read_reference(self, path: Path) -> tuple[Volume, Scheme]:
         return read_labels(path, _candidates(path, self.scheme), option="--scheme")
 
-    def read_prediction(self, path: Path, reference: Path, grid: Grid) -> tuple[Volume, Scheme]:
-        candidates = _candidates(path, self.pred_scheme)
-        if self.pred_scheme is None and candidates == (BRATS2021,):
-            candidates += (BRATS2023,)  # What `segrely predict` writes, under the case's own name.
+    def read_prediction(
+        self, path: Path, reference: Path, grid: Grid, reference_scheme: Scheme
+    ) -> tuple[Volume, Scheme]:
+        candidates = (
+            (self.pred_scheme,)
+            if self.pred_scheme
+            else _prediction_candidates(path, (reference_scheme, *schemes_of_edition(reference)))
+        )
         prediction, scheme = read_labels(path, candidates, option="--pred-scheme")
         require_same_grid(path, prediction.grid, reference, grid)
         return prediction, scheme
@@ -49,9 +55,12 @@ class Scoring:
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
     reference, scheme = scoring.read_reference(reference_path)
     prediction, pred_scheme = scoring.read_prediction(
-        prediction_path, reference_path, reference.grid
+        prediction_path, reference_path, reference.grid, scheme
     )
-    population = scoring.population or population_of(reference_path.name)
+    # A name without a number, such as `seg`, leaves the case's name to its folder.
+    is_named = any(map(str.isdecimal, reference_path.name))
+    case = reference_path.name if is_named else reference_path.absolute().parent.name
+    population = scoring.population or population_of(case)
     log.info("Label schemes: reference %s, prediction %s", scheme.name, pred_scheme.name)
     warn_of_labels(
         prediction_path, label_overlaps(reference.stored, prediction.stored), pred_scheme
@@ -104,4 +113,16 @@ def warn_of_spacing(source: Path | str, spacing_mm: tuple[float, ...], conventio
 
 def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
     """Where the name tells no edition, a 4 without a 3 is all that speaks against brats2023."""
-    return (declared,) if declared else schemes_of_edition(path) or (BRATS2023, BRATS2021)
+    return (declared,) if declared else schemes_of_edition(path) or _USUAL
+
+
+def _prediction_candidates(path: Path, of_reference: tuple[Scheme, ...]) -> tuple[Scheme, ...]:
+    if (path.parent / "maps/manifest.json").is_file():
+        return (BRATS2023,)  # `segrely predict` wrote it, whatever the case's edition.
+    own = schemes_of_edition(path)
+    if own and own != (BRATS2021,):
+        return own
+    if own or all(scheme in _USUAL for scheme in of_reference):
+        return (*own, *(scheme for scheme in _USUAL if scheme not in own))
+    # Beside such a reference, a 4 may be a cavity or oedema.
+    return tuple({scheme.name: scheme for scheme in (BRATS2023, *of_reference)}.values())

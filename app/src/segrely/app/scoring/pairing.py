@@ -1,9 +1,11 @@
 """Which prediction belongs to which reference, by their names as people write them."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 from segrely.core.errors import InputError, raise_together
@@ -12,7 +14,11 @@ from segrely.core.nifti import nifti_stem
 # Words that say what kind of file it is, and not whose.
 _ROLES = "seg|segm|segmentation|pred|prediction|predicted|mask|label|labels|gt|ref|output|result"
 _FILLERS = {*_ROLES.split("|"), "brats", "case", "sub", "subject", "patient"}
-_POPULATIONS = {"gli", "ssa", "ped", "men", "met", "goat"}
+# Words that tell cohorts with equal numbers apart, though a prediction may leave them out.
+_POPULATIONS = {"gli", "ssa", "ped", "men", "menrt", "met", "goat"}
+_SPLITS = {"training", "validation", "testing"}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,8 +35,8 @@ def pair_files(
 ) -> tuple[dict[str, Path], list[Path]]:
     """Each case's prediction, if it has one, and the predictions that belong to no case.
 
-    Equal names pair, whatever their separators and words such as `seg`. Other names pair by their
-    numbers, unless their words name another case.
+    Equal names pair, whatever their separators, words such as `seg`, and what all predictions add
+    at either end. Other names pair by their numbers, unless their words name another case.
     """
     cases = {case: _parsed(case) for case in references}
     names = {path: _parsed(nifti_stem(path.name) or "") for path in predictions}
@@ -43,11 +49,15 @@ def pair_files(
         by_numbers[tuple(map(int, name.numbers))].append(case)
     in_all = frozenset.intersection(*(name.words for name in names.values())) if names else set()
     # Such as the model's name.
-    shared = in_all - _POPULATIONS - {word for name in cases.values() for word in name.words}
+    shared = in_all - _POPULATIONS - _SPLITS - {w for name in cases.values() for w in name.words}
+    ends = [_common_length([name.tokens[::way] for name in names.values()]) for way in (1, -1)]
 
     def candidates(name: _Name) -> list[str]:
         if name.tokens in by_tokens:
             return by_tokens[name.tokens]
+        for tokens in _trimmed(name.tokens, *ends):
+            if fits := [c for c in by_tokens.get(tokens, ()) if _one_cohort(cases[c], name)]:
+                return fits
         count = len(name.numbers)
         for length in range(count, 0, -1):
             runs = {name.numbers[start : start + length] for start in range(count - length + 1)}
@@ -77,11 +87,31 @@ def pair_files(
             problems.append(InputError(path, cause, "Keep one prediction for each case."))
     if problems:
         raise_together(predictions[0].parent, problems)
+    if loose := [case for case, path in paired.items() if names[path].tokens != cases[case].tokens]:
+        log.warning(
+            "Paired by a part of the name, so check the table: %s with %s%s",
+            *(paired[loose[0]].name, loose[0], f", and {len(loose) - 1} more" * (len(loose) > 1)),
+        )
     return paired, unpaired
 
 
+def _common_length(names: Sequence[tuple[str, ...]]) -> int:
+    return sum(
+        1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*names, strict=False))
+    )
+
+
+def _trimmed(tokens: tuple[str, ...], front: int, back: int) -> list[tuple[str, ...]]:
+    """Without up to so many tokens at each end. Bare numbers stay: they may be a time point."""
+    count = len(tokens)
+    starts = [0, *(n for n in range(1, front + 1) if not tokens[0].isdecimal())]
+    stops = [count, *(n for n in range(count - back, count) if not tokens[n].isdecimal())]
+    spans = [tokens[start:stop] for start in starts for stop in stops if start < stop]
+    return sorted(spans, key=len, reverse=True)
+
+
 def _parsed(stem: str) -> _Name:
-    text = stem.lower()
+    text = re.sub(r"men[-_]rt", "menrt", stem.lower())
     edition = re.search(r"brats(?:20)?(1[2-9]|2\d)(?!\d)", text)
     rest = text.replace(edition[0], "brats", 1) if edition else text
     parts = re.findall(r"\d+|[^\W\d_]+", rest)
@@ -94,10 +124,18 @@ def _parsed(stem: str) -> _Name:
 
 
 def _agree(case: _Name, name: _Name, shared: Set[str], *, is_whole: bool) -> bool:
-    if case.edition and name.edition and case.edition != name.edition:
-        return False
-    words = name.words - shared
-    if is_whole:
-        return words <= case.words or case.words <= words
+    # A word of all predictions may be added to a case's words, but not replace one.
+    has_own = case.words - _POPULATIONS - _SPLITS <= name.words
+    words = name.words - shared if has_own else name.words
+    fits = _one_cohort(case, name) and (words <= case.words or case.words <= words)
     # Further numbers need further words, as in `_fold2`, or they may be another time point.
-    return bool(name.words - case.words) and (words <= case.words or case.words <= words)
+    return fits and (is_whole or bool(name.words - case.words))
+
+
+def _one_cohort(case: _Name, name: _Name) -> bool:
+    """If both name an edition, population or split, they must share one and differ in none."""
+    marks = [
+        (each.edition, each.words & _POPULATIONS, each.words & _SPLITS) for each in (case, name)
+    ]
+    equal = [ours == theirs for ours, theirs in zip(*marks, strict=True) if ours and theirs]
+    return all(equal) if equal else not all(map(any, marks))

@@ -7,6 +7,7 @@ from segrely.core.storage import FRACTION_STEPS, as_fractions
 from segrely.core.volume import Array, Mask
 
 THRESHOLDS = np.linspace(0, 100, 41)
+WORST_SCORES = {"qu_score": 0.0, "qu_dice": 0.0, "qu_ftp": 1.0, "qu_ftn": 1.0, "qu_baseline": 0.0}
 # The largest count of uncertainty that rounds to 0 of 100.
 _NEGLIGIBLE_COUNT = FRACTION_STEPS // 400
 

@@ -20,6 +20,10 @@ def differences(
     """First minus second, for the rows that agree in `on`, with the first's keys."""
     keys = ["predictor", "condition", "region", "case", "patient"]
     pairs = first[[*keys, *metrics]].merge(second[[*on, *metrics]], on=on, suffixes=("", " second"))
+    if "dice" in metrics:
+        # `leaderboard` has no Dice for a rightly empty region, which would hide an invented one.
+        sides = ["dice", "dice second"]
+        pairs[sides] = pairs[sides].fillna(1.0).where(pairs[sides].notna().any(axis=1))
     return pairs[keys].assign(**{m: pairs[m] - pairs[f"{m} second"] for m in metrics})
 
 

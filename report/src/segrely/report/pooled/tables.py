@@ -27,7 +27,7 @@ from segrely.report.wording import (
     predictor_name,
     signal_name,
 )
-from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.study import HEADLINE_BUDGET
 
 _SCORES = ("dice", "hd95", "nsd_1", "nsd", "lesion_dice", "f1", "ece", "auroc", "aurc")
@@ -41,7 +41,9 @@ def findings(view: ModelView) -> str:
     dice = (view.cell("scores", view.headline, CLEAN.name, r, "dice")["mean"] for r in REGIONS)
     text = f"On clean scans, its Dice is {' / '.join(number(v, 3) for v in dice)} (WT / TC / ET)."
     changes = {
-        c: view.cell("change", view.headline, c, ALL_REGIONS, "dice") for c in view.corruptions
+        c: view.cell("change", view.headline, c, ALL_REGIONS, "dice")
+        for c in view.corruptions
+        if parse_condition(c).draw == 1
     }
     if harmful := [name for name, change in changes.items() if fall_verdict(change) == YES]:
         worst = min(harmful, key=lambda name: changes[name]["mean"])
