@@ -51,6 +51,13 @@ def test_reported_faults_have_their_right_values(name, right):
     assert {key: scores[key] for key in right} == pytest.approx(right, abs=0.005)
 
 
+def test_the_papers_penalty_is_the_diagonal_of_the_whole_image(tmp_path):
+    diagonal = np.linalg.norm(load(golden("pred_empty")[0]).shape)
+    files = app.score(*golden("pred_empty"), convention="paper")["ET"]
+    row = app.score(*folders(tmp_path, ["pred_empty"]), convention="paper")["cases"][2]
+    assert [files["hd95"], row["hd95"], row["lesion_hd95"]] == pytest.approx([diagonal] * 3)
+
+
 def test_a_confidence_of_one_is_in_the_last_bin():
     ece = reliability(np.array([[[True, False]]]), np.array([[[0.95, 1.0]]])).scores["ece"]
     assert ece == pytest.approx(0.475)

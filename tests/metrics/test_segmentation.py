@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import surface_distance
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import ndimage, optimize, spatial
 from surface_distance import lookup_tables
@@ -131,9 +131,14 @@ def scattered(seed, shape=(70, 46, 40)):
 
 
 @settings(max_examples=25)
-@given(seeds, st.sampled_from([(1, 1, 1), (0.86, 0.86, 0.86), (0.5, 0.86, 3), (2, 1, 0.05)]))
-def test_distances_of_any_length_are_exact(seed, spacing):
-    masks = scattered(seed)
+@given(
+    seeds,
+    st.sampled_from([(1, 1, 1), (0.86, 0.86, 0.86), (0.5, 0.86, 3), (2, 1, 0.05)]),
+    st.sampled_from([(70, 46, 40), (400, 20, 20), (20, 20, 400)]),
+)
+@example(3, (1, 1, 1), (20, 700, 20))
+def test_distances_of_any_length_are_exact(seed, spacing, shape):
+    masks = scattered(seed, shape)
     options = {"spacing_mm": spacing, "lesions": False}
     found = segmentation_scores(masks[0] * 2, masks[1] * 2, **options)
     assert_holds(found, {"WT": peer_scores(*masks, spacing)})

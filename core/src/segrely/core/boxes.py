@@ -1,6 +1,6 @@
 """Bounding boxes: most of a scan is empty, so work is done on crops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,24 @@ def bounding_box(*arrays: Array, margin: int = 0) -> Box:
     return rows, columns, _span(depths, margin)
 
 
+def box_in_plane(slab: Array) -> Box | None:
+    """The box of a few slices along i and j alone. None if they are empty."""
+    plane = np.logical_or.reduce(slab.T != 0)
+    (columns,) = plane.any(axis=1).nonzero()
+    if not columns.size:
+        return None
+    along_j = slice(int(columns[0]), int(columns[-1]) + 1)
+    return _span(plane[along_j].any(axis=0), 0), along_j
+
+
+def box_around(boxes: Iterable[Box], margin: int = 0) -> Box:
+    """It may reach past the image's far ends, where slicing stops anyway."""
+    return tuple(
+        slice(max(min(s.start for s in spans) - margin, 0), max(s.stop for s in spans) + margin)
+        for spans in zip(*boxes, strict=True)
+    )
+
+
 def _occupied(array: Array, along: int | tuple[int, int]) -> Array:
     # `any` would first convert each voxel to a boolean, which takes five times longer.
     array = array.view(np.uint8) if array.dtype == bool else array
@@ -28,7 +46,7 @@ def _occupied(array: Array, along: int | tuple[int, int]) -> Array:
 
 
 def _span(occupied: Array, margin: int) -> slice:
-    indices = np.flatnonzero(occupied)
+    (indices,) = occupied.nonzero()
     return slice(
         max(int(indices[0]) - margin, 0), min(int(indices[-1]) + 1 + margin, len(occupied))
     )
@@ -45,10 +63,7 @@ def joined(crops: Sequence[tuple[Array, Box]]) -> tuple[Array, Box]:
     """One crop that holds all, with zeros between them, and its box. One voxel without any."""
     if not crops:
         return np.zeros((1, 1, 1), np.uint8), (slice(0, 1),) * 3
-    outer = tuple(
-        slice(min(span.start for span in spans), max(span.stop for span in spans))
-        for spans in zip(*(box for _, box in crops), strict=True)
-    )
+    outer = box_around(box for _, box in crops)
     whole = np.zeros([span.stop - span.start for span in outer], crops[0][0].dtype, order="F")
     for crop, box in crops:
         spans = zip(box, outer, strict=True)

@@ -4,9 +4,11 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from segrely.core.boxes import Box
 from segrely.core.datasets import description_of, is_images_folder, is_labels_folder, scheme_of
 from segrely.core.errors import InputError
 from segrely.core.nifti import read_occupied
@@ -26,13 +28,23 @@ _FEW_LABELS = 16
 log = logging.getLogger(__name__)
 
 
+class LabelMap(NamedTuple):
+    # uint8, in LPS order and `brats2023` labels.
+    volume: Volume
+    # The one that the file used.
+    scheme: Scheme
+    # Outside it, all is zero.
+    box: Box
+
+
 def read_labels(
     path: Path, candidates: tuple[Scheme, ...], *, option: str
 ) -> tuple[Volume, Scheme]:
-    """A uint8 label map in LPS order and `brats2023` labels, and the scheme that the file used.
+    return read_label_map(path, candidates, option=option)[:2]
 
-    `option` is the flag that an error tells the user to give.
-    """
+
+def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -> LabelMap:
+    """`option` is the flag that an error tells the user to give."""
     crop, box, grid = read_occupied(path)
     if crop.dtype.kind == "f":
         whole = np.rint(crop)
@@ -52,7 +64,8 @@ def read_labels(
     translated = np.zeros_like(crop, np.uint8)
     for value in present:
         translated += (crop == value).view(np.uint8) * np.uint8(scheme.meaning[value])
-    return volume_from_crop(translated, box, grid, "LPS"), scheme
+    volume, box = volume_from_crop(translated, box, grid, "LPS")
+    return LabelMap(volume, scheme, box)
 
 
 def read_reference(

@@ -14,7 +14,7 @@ from isal import igzip, isal_zlib
 from nibabel.spatialimages import HeaderDataError
 from zlib_ng import zlib_ng
 
-from segrely.core.boxes import Box, bounding_box, joined
+from segrely.core.boxes import Box, box_in_plane, joined
 from segrely.core.dicom import CONVERT, starts_as_dicom
 from segrely.core.errors import InputError
 from segrely.core.files import require_plain_file, write_atomically
@@ -82,7 +82,7 @@ def read_stack(path: Path, volumes: int) -> list[Volume]:
 
 
 def read_occupied(path: Path) -> tuple[Array, Box, Grid]:
-    """The values in the box around all that are not zero, that box, and the whole grid.
+    """The values in a box around all that are not zero, that box, and the whole grid.
 
     A mask is nearly empty, so it is searched slab by slab, while each is in the CPU's cache.
     """
@@ -95,9 +95,9 @@ def read_occupied(path: Path) -> tuple[Array, Box, Grid]:
         for number, slab in enumerate(_slabs(stream, header, grid, path, depth=depth)):
             if slab.intercept or slab.stored.T.view(np.uint8).max():
                 values = slab.values() if slab.is_scaled else slab.stored
-                rows, columns, deep = box = bounding_box(values != 0)
-                deep = slice(deep.start + number * depth, deep.stop + number * depth)
-                crops.append((values[box].copy(order="F"), (rows, columns, deep)))
+                if in_plane := box_in_plane(values):
+                    deep = slice(number * depth, number * depth + values.shape[2])
+                    crops.append((values[in_plane].copy(order="F"), (*in_plane, deep)))
     return *joined(crops), grid
 
 

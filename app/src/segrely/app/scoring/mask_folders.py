@@ -16,7 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from segrely.app.scoring.mask_pairs import Scoring, is_unreadable, warn_of_labels, warn_of_spacing
+from segrely.app.scoring.mask_pairs import (
+    Scoring,
+    cropped,
+    is_unreadable,
+    warn_of_labels,
+    warn_of_spacing,
+)
 from segrely.app.scoring.pairing import pair_files
 from segrely.app.scoring.qu_files import ENDINGS, qu_brats_scores
 from segrely.core.cases import find_references
@@ -149,28 +155,29 @@ def _scored_or_refused(job: _Job) -> _Scored | InputError:
 
 
 def _scored(job: _Job) -> _Scored:
-    reference, scheme = job.scoring.read_reference(job.reference)
-    scored = _Scored([], reference.grid.spacing_mm, [scheme])
+    reference = job.scoring.read_reference(job.reference)
+    grid, (true,) = reference.volume.grid, cropped(reference)
+    scored = _Scored([], grid.spacing_mm, [reference.scheme])
     labels: Array | str = MISSING
     filtered: dict[str, dict[str, float]] = {}
     if job.prediction:
         try:
-            mask, scheme = job.scoring.read_prediction(
-                job.prediction, job.reference, reference.grid, scheme
-            )
+            mask = job.scoring.read_prediction(job.prediction, job.reference, reference)
         except InputError as error:
             if not is_unreadable(error):
                 raise
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             labels = UNREADABLE
         else:
-            labels, overlaps = mask.stored, label_overlaps(reference.stored, mask.stored)
-            scored = replace(scored, schemes=[*scored.schemes, scheme], overlaps=overlaps)
-            filtered = qu_brats_scores(job.reference, reference, job.prediction, mask)
+            true, labels = crops = cropped(reference, mask)
+            schemes = [reference.scheme, mask.scheme]
+            scored = replace(scored, schemes=schemes, overlaps=label_overlaps(*crops))
+            filtered = qu_brats_scores(job.reference, reference.volume, job.prediction, mask.volume)
     by_region = scores_for_tables(
-        reference.stored,
+        true,
         labels,
-        spacing_mm=reference.grid.spacing_mm,
+        spacing_mm=grid.spacing_mm,
+        image_shape=grid.shape,
         convention=job.scoring.convention,
         population=job.population,
     )

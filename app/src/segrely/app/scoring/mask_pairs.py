@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.app.scoring.qu_files import qu_brats_scores
+from segrely.core.boxes import box_around
 from segrely.core.cases import population_of
 from segrely.core.errors import InputError
-from segrely.core.labels import read_labels
+from segrely.core.labels import LabelMap, read_label_map
 from segrely.core.nifti import read_occupied
 from segrely.core.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
-from segrely.core.volume import Array, Grid, Volume, require_same_grid
+from segrely.core.volume import Array, require_same_grid
 from segrely.metrics.scores.conventions import CONVENTIONS
 from segrely.metrics.scores.lesions import LESION_RULES
 from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
-from segrely.metrics.scores.segmentation import ByRegion, segmentation_scores
+from segrely.metrics.scores.segmentation import CROP_MARGIN, ByRegion, segmentation_scores
 
 _USUAL = (BRATS2023, BRATS2021)
 
@@ -36,44 +37,45 @@ class Scoring:
                 cause = f"{getattr(self, name)!r} is unknown."
                 raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
 
-    def read_reference(self, path: Path) -> tuple[Volume, Scheme]:
-        return read_labels(path, _candidates(path, self.scheme), option="--scheme")
+    def read_reference(self, path: Path) -> LabelMap:
+        return read_label_map(path, _candidates(path, self.scheme), option="--scheme")
 
-    def read_prediction(
-        self, path: Path, reference: Path, grid: Grid, reference_scheme: Scheme
-    ) -> tuple[Volume, Scheme]:
-        candidates = (
-            (self.pred_scheme,)
-            if self.pred_scheme
-            else _prediction_candidates(path, (reference_scheme, *schemes_of_edition(reference)))
-        )
-        prediction, scheme = read_labels(path, candidates, option="--pred-scheme")
-        require_same_grid(path, prediction.grid, reference, grid)
-        return prediction, scheme
+    def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
+        likely = reference.scheme, *schemes_of_edition(reference_path)
+        declared = self.pred_scheme
+        candidates = (declared,) if declared else _prediction_candidates(path, likely)
+        prediction = read_label_map(path, candidates, option="--pred-scheme")
+        require_same_grid(path, prediction.volume.grid, reference_path, reference.volume.grid)
+        return prediction
+
+
+def cropped(*maps: LabelMap) -> list[Array]:
+    """All that scoring needs of them."""
+    box = box_around((each.box for each in maps), CROP_MARGIN)
+    return [each.volume.stored[box] for each in maps]
 
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
-    reference, scheme = scoring.read_reference(reference_path)
-    prediction, pred_scheme = scoring.read_prediction(
-        prediction_path, reference_path, reference.grid, scheme
-    )
+    reference = scoring.read_reference(reference_path)
+    prediction = scoring.read_prediction(prediction_path, reference_path, reference)
+    grid, crops = reference.volume.grid, cropped(reference, prediction)
     # A name without a number, such as `seg`, leaves the case's name to its folder.
     is_named = any(map(str.isdecimal, reference_path.name))
     case = reference_path.name if is_named else reference_path.absolute().parent.name
     population = scoring.population or population_of(case)
-    log.info("Label schemes: reference %s, prediction %s", scheme.name, pred_scheme.name)
-    warn_of_labels(
-        prediction_path, label_overlaps(reference.stored, prediction.stored), pred_scheme
+    log.info(
+        "Label schemes: reference %s, prediction %s", reference.scheme.name, prediction.scheme.name
     )
-    warn_of_spacing(reference_path, reference.grid.spacing_mm, scoring.convention)
+    warn_of_labels(prediction_path, label_overlaps(*crops), prediction.scheme)
+    warn_of_spacing(reference_path, grid.spacing_mm, scoring.convention)
     scores = segmentation_scores(
-        reference.stored,
-        prediction.stored,
-        spacing_mm=reference.grid.spacing_mm,
+        *crops,
+        spacing_mm=grid.spacing_mm,
+        image_shape=grid.shape,
         convention=scoring.convention,
         population=population,
     )
-    filtered = qu_brats_scores(reference_path, reference, prediction_path, prediction)
+    filtered = qu_brats_scores(reference_path, reference.volume, prediction_path, prediction.volume)
     return {
         region: {**values, **filtered.get(region, {}), "population": population}
         for region, values in scores.items()

@@ -8,67 +8,75 @@ from segrely.core.volume import Array, Spacing
 
 # Keeps each temporary array in the CPU's cache.
 _ELEMENTS_AT_ONCE = 2**17
+# Three squares of at most this add up within 16 bits.
+_LARGEST_SHORT = 2**16 // 3
 
 
 class FarField:
     """Points and spacing are (k, j, i). No coordinate of a query may pass `extent`."""
 
     def __init__(self, target: Array, spacing_mm: Spacing, extent: int) -> None:
-        # With cubic voxels all squares are whole numbers of steps, which float32 holds exactly.
-        is_whole = len(set(spacing_mm)) == 1 and max(extent, int(target.max())) < 2**11
-        self._kind = np.float32 if is_whole else np.float64
-        self._unit = spacing_mm[0] ** 2 if is_whole else 1.0
-        self._spacing = [self._kind(1 if is_whole else step) for step in spacing_mm]
+        self._spacing = spacing_mm
         k, j, i = target
-        self._rows, self._columns = (np.flatnonzero(np.bincount(axis)) for axis in (j, i))
+        is_occupied = [np.bincount(axis) > 0 for axis in (j, i)]
+        self._rows, self._columns = map(np.flatnonzero, is_occupied)
         self._first, self._last = int(k.min()), int(k.max())
         shape = (self._last - self._first + 1, self._rows.size, self._columns.size)
-        self._unreached = 2 * max(extent, self._last) + 1
-        kind = np.int16 if self._unreached < 2**14 else np.int32
-        heights = np.full(shape, self._unreached, kind)
-        row_of, column_of = (np.cumsum(np.bincount(axis) > 0) - 1 for axis in (j, i))
-        heights[k - self._first, row_of[j], column_of[i]] = 0
+        self._longest = max(extent, int(target.max()))
+        unreached = 2 * self._longest + 1
+        heights = np.full(shape, unreached, np.int16 if unreached < 2**13 else np.int32)
+        row_of, column_of = (np.cumsum(occupied) - 1 for occupied in is_occupied)
+        rows = (k - self._first) * shape[1] + row_of.take(j)
+        heights.ravel()[rows * shape[2] + column_of.take(i)] = 0
         for planes in (heights, heights[::-1]):
             for before, plane in pairwise(planes):
                 np.minimum(plane, before + 1, out=plane)
-        self._heights = heights
-        self._empty = np.where(heights[0] < self._unreached, 0, np.inf).astype(self._kind)
+        self._heights, self._unreached = heights, unreached
 
     def squares(self, points: Array) -> Array:
         """The squared distance in mm² from each of the (3, n) points to the target."""
+        steps = np.arange(self._unreached + self._longest + 1, dtype=np.float64)
+        is_reached = steps < self._unreached
+        found, left = np.empty(points.shape[1]), np.arange(points.shape[1])
+        if len(set(self._spacing)) == 1:
+            # With cubic voxels squares are whole steps, and short ones are searched much faster.
+            capped = np.where(is_reached, np.minimum(steps**2, _LARGEST_SHORT), _LARGEST_SHORT)
+            short = self._search(points, [capped.astype(np.uint16)] * 3)
+            found, left = short * self._spacing[0] ** 2, np.flatnonzero(short >= _LARGEST_SHORT)
+        if left.size:
+            tables = [np.where(is_reached, (steps * each) ** 2, np.inf) for each in self._spacing]
+            found[left] = self._search(points.take(left, axis=1), tables)
+        return found
+
+    def _search(self, points: Array, square_of: list[Array]) -> Array:
+        """`square_of` holds, for each axis, the square of each number of steps."""
         k, j, i = points
-        width = int(j.max()) + 1
+        width, kind = int(j.max()) + 1, square_of[0].dtype
         # Points in one row share the search along k and j.
         keys, row_of = np.unique(k.astype(np.intp) * width + j, return_inverse=True)
         planes, rows = np.divmod(keys, width)
-        along_j = self._along(1, width, self._rows)
-        best_in_column = np.empty((keys.size, self._columns.size), self._kind)
-        at_once = max(_ELEMENTS_AT_ONCE // self._empty.size, 1)
+        along_j = _along(square_of[1], width, self._rows).take(rows, axis=0).T[:, :, None]
+        best_in_column = np.empty((keys.size, self._columns.size), kind)
+        at_once = max(_ELEMENTS_AT_ONCE // self._heights[0].size, 1)
         starts = np.flatnonzero(np.diff(planes, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], keys.size], strict=True):
-            along_k = self._along_k(int(planes[start]))
+            plane = int(planes[start])
+            inside = min(max(plane, self._first), self._last)
+            heights = self._heights[inside - self._first]
+            along_k = square_of[0][abs(plane - inside) :].take(heights)[:, None]
             for first in range(start, stop, at_once):
                 batch = slice(first, min(first + at_once, stop))
-                sums = along_k[:, None] + along_j[rows[batch]].T[:, :, None]
-                sums.min(axis=0, out=best_in_column[batch])
-        along_i = self._along(2, int(i.max()) + 1, self._columns)
-        squares = np.empty(i.size, self._kind)
+                np.minimum.reduce(along_k + along_j[:, batch], out=best_in_column[batch])
+        along_i = _along(square_of[2], int(i.max()) + 1, self._columns)
+        squares = np.empty(i.size, kind)
         at_once = max(_ELEMENTS_AT_ONCE // self._columns.size, 1)
         for first in range(0, i.size, at_once):
             batch = slice(first, first + at_once)
-            sums = best_in_column[row_of[batch]]
-            sums += along_i[i[batch]]
+            sums = best_in_column.take(row_of[batch], axis=0)
+            sums += along_i.take(i[batch], axis=0)
             sums.min(axis=1, out=squares[batch])
-        return squares.astype(np.float64) * self._unit
-
-    def _along(self, axis: int, count: int, occupied: Array) -> Array:
-        steps = np.arange(count)[:, None] - occupied
-        return np.asarray(np.multiply(steps, self._spacing[axis], dtype=self._kind) ** 2)
-
-    def _along_k(self, plane: int) -> Array:
-        inside = min(max(plane, self._first), self._last)
-        steps = self._heights[inside - self._first] + abs(plane - inside)
-        squares: Array = np.multiply(steps, self._spacing[0], dtype=self._kind)
-        squares *= squares
-        squares += self._empty
         return squares
+
+
+def _along(square_of: Array, count: int, occupied: Array) -> Array:
+    return square_of.take(np.abs(np.arange(count)[:, None] - occupied))

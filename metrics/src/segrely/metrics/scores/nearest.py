@@ -39,6 +39,7 @@ class Direction:
         self._pending, self.floor = np.arange(self.weights.size), 0.0
         # The pending points that lie close enough to the target's box for a ring to reach it.
         self._searched = self._pending
+        self._total, self._beyond_reach = float(self.weights.sum()), 0.0
         self._rings: Iterator[tuple[list[Steps], float]] = iter(_rings(self._spacing[1:]))
         if self.weights.size * target.weights.size <= _MOST_PAIRS:
             axes = zip(self._source, self._target, self._spacing, strict=True)
@@ -59,7 +60,7 @@ class Direction:
         if not ring or (lookups > _MOST_LOOKUPS and not at_any_cost):
             self._rings = iter(())
             return False
-        places, best = places[self._searched], self.squares[self._searched]
+        places, best = places.take(self._searched), self.squares.take(self._searched)
         origin = _RING_RADII[-1] * (row + 1)
         for square, steps in ring:
             height = heights[origin + steps[0][0] * row + steps[0][1] :].take(places)
@@ -68,13 +69,12 @@ class Direction:
             np.minimum(best, (_squared_heights(self._spacing[0]) + square).take(height), out=best)
         self.squares[self._searched] = best
         self.floor = min(beyond, ((_COLUMN_REACH + 1) * self._spacing[0]) ** 2)
-        self._searched = self._searched[np.flatnonzero(best > self.floor)]
-        self._keep_pending(self.squares[self._pending] > self.floor)
+        self._searched = self._searched.compress(best > self.floor)
+        self._keep_pending(self.squares.take(self._pending) > self.floor)
         return True
 
     def weight_in_reach(self) -> float:
-        beyond = self.weights[self._pending].sum() - self.weights[self._searched].sum()
-        return float(self.weights.sum() - max(beyond, 0))
+        return self._total - self._beyond_reach
 
     def bounds(self) -> tuple[Array, Array]:
         """Squares below and above each point's own, by the triangle inequality."""
@@ -105,7 +105,7 @@ class Direction:
         self._keep_pending(~now)
 
     def _keep_pending(self, kept: Array) -> None:
-        self._pending = self._pending[np.flatnonzero(kept)]
+        self._pending = self._pending.compress(kept)
         if not self._pending.size:
             self.floor = math.inf
 
@@ -122,6 +122,7 @@ class Direction:
         high = np.minimum(high, self._target.max(axis=1) + _COLUMN_REACH)
         is_near = ((self._source >= low[:, None]) & (self._source <= high[:, None])).all(axis=0)
         self._searched = np.flatnonzero(is_near)
+        self._beyond_reach = float((self.weights * ~is_near).sum())
         # A gap as wide as the last ring keeps a step from wrapping into the next row or plane.
         gap = _RING_RADII[-1]
         depth, rows, row = map(int, high - low + (1, 1 + gap, 1 + gap))

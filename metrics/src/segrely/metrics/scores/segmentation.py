@@ -18,6 +18,7 @@ _STATUS = {
     (False, True): "ref_empty",
     (False, False): "both_empty",
 }
+CROP_MARGIN = max(rule.dilation for rule in LESION_RULES.values())
 MISSING, UNREADABLE = "missing", "unreadable"
 _DISTANCES = ("hd95", "lesion_hd95")
 _AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
@@ -33,10 +34,12 @@ def segmentation_scores(
     convention: str = "brats2023",
     population: str = "gli",
     lesions: bool = True,
+    image_shape: tuple[int, ...] | None = None,
 ) -> ByRegion:
     """Per region, the scores of two 3-D arrays of `brats2023` labels. Undefined is NaN.
 
     `population` picks the lesion rule of `brats2023`. Without `lesions`, those scores are skipped.
+    Crops with a margin of `CROP_MARGIN` score as their image does, given its `image_shape`.
     """
     if reference.ndim != 3 or reference.shape != prediction.shape:
         raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
@@ -46,7 +49,7 @@ def segmentation_scores(
         if name not in known:
             raise ValueError(f"{name!r} is not one of {', '.join(known)}")
     rules, spacing_mm = CONVENTIONS[convention], tuple(map(float, spacing_mm))
-    penalty_mm = rules.penalty_mm(reference.shape, spacing_mm)
+    penalty_mm = rules.penalty_mm(image_shape or reference.shape, spacing_mm)
     rule = LESION_RULES[population] if lesions else None
     margin = rule.dilation if rule and convention == "brats2023" else 0
     box = bounding_box(reference, prediction, margin=margin)
@@ -73,6 +76,7 @@ def scores_for_tables(
     spacing_mm: Spacing,
     convention: str,
     population: str,
+    image_shape: tuple[int, ...] | None = None,
 ) -> ByRegion:
     """Scores that can be averaged: an infinite distance becomes the convention's penalty.
 
@@ -81,9 +85,14 @@ def scores_for_tables(
     """
     labels = np.zeros_like(reference) if isinstance(prediction, str) else prediction
     by_region = segmentation_scores(
-        reference, labels, spacing_mm=spacing_mm, convention=convention, population=population
+        reference,
+        labels,
+        spacing_mm=spacing_mm,
+        convention=convention,
+        population=population,
+        image_shape=image_shape,
     )
-    penalty_mm = CONVENTIONS[convention].penalty_mm(reference.shape, spacing_mm)
+    penalty_mm = CONVENTIONS[convention].penalty_mm(image_shape or reference.shape, spacing_mm)
     for scores in by_region.values():
         if isinstance(prediction, str):
             scores |= {name: 0.0 for name in _AGREEMENTS if name in scores}

@@ -30,11 +30,12 @@ class Surface:
         All voxels at a point are 26-connected, so with component numbers any of them will do.
         """
         voxels = self.points if self.codes is None else self.points + _TO_A_VOXEL[:, self.codes]
-        values: Array = volume.T[*voxels]
+        (k, j, i), (row, rows, _) = voxels, volume.shape
+        values: Array = volume.ravel(order="F").take((k * rows + j) * row + i)
         return values
 
     def part(self, indices: Array) -> "Surface":
-        return Surface(self.points.take(indices, axis=1), self.weights[indices])
+        return Surface(self.points.take(indices, axis=1), self.weights.take(indices))
 
 
 class SurfaceParts:
