@@ -31,11 +31,17 @@ def box_in_plane(slab: Array) -> Box | None:
     return _span(plane[along_j].any(axis=0), 0), along_j
 
 
-def box_around(boxes: Iterable[Box], margin: int = 0) -> Box:
-    """It may reach past the image's far ends, where slicing stops anyway."""
+def box_around(boxes: Iterable[Box]) -> Box:
     return tuple(
-        slice(max(min(s.start for s in spans) - margin, 0), max(s.stop for s in spans) + margin)
+        slice(min(span.start for span in spans), max(span.stop for span in spans))
         for spans in zip(*boxes, strict=True)
+    )
+
+
+def widened(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
+    return tuple(
+        slice(max(span.start - margin, 0), min(span.stop + margin, length))
+        for span, length in zip(box, shape, strict=True)
     )
 
 
@@ -64,11 +70,16 @@ def joined(crops: Sequence[tuple[Array, Box]]) -> tuple[Array, Box]:
     if not crops:
         return np.zeros((1, 1, 1), np.uint8), (slice(0, 1),) * 3
     outer = box_around(box for _, box in crops)
+    return placed(crops, outer), outer
+
+
+def placed(crops: Sequence[tuple[Array, Box]], outer: Box) -> Array:
+    """The voxels of `outer`, with zeros around the crops."""
     whole = np.zeros([span.stop - span.start for span in outer], crops[0][0].dtype, order="F")
     for crop, box in crops:
         spans = zip(box, outer, strict=True)
         whole[*(slice(own.start - at.start, own.stop - at.start) for own, at in spans)] = crop
-    return whole, outer
+    return whole
 
 
 def voxels_in(array: Array, mask: Mask) -> Array:

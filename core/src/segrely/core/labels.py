@@ -3,12 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from segrely.core.boxes import Box
+from segrely.core.boxes import Box, placed, uncrop
 from segrely.core.datasets import description_of, is_images_folder, is_labels_folder, scheme_of
 from segrely.core.errors import InputError
 from segrely.core.nifti import read_occupied
@@ -20,7 +20,7 @@ from segrely.core.schemes import (
     schemes_of_edition,
     schemes_of_reference,
 )
-from segrely.core.volume import Volume, volume_from_crop
+from segrely.core.volume import Array, Grid, Volume, reoriented_crop
 
 ROUNDING_TOLERANCE = 0.01
 _FEW_LABELS = 16
@@ -28,19 +28,27 @@ _FEW_LABELS = 16
 log = logging.getLogger(__name__)
 
 
-class LabelMap(NamedTuple):
-    # uint8, in LPS order and `brats2023` labels.
-    volume: Volume
-    # The one that the file used.
-    scheme: Scheme
-    # Outside it, all is zero.
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """uint8 `brats2023` labels in LPS order, all within `box`. `scheme` is the file's."""
+
+    crop: Array
     box: Box
+    grid: Grid
+    scheme: Scheme
+
+    def within(self, outer: Box) -> Array:
+        return placed([(self.crop, self.box)], outer)
+
+    def volume(self) -> Volume:
+        return Volume(uncrop(self.crop, self.box, self.grid.shape), self.grid)
 
 
 def read_labels(
     path: Path, candidates: tuple[Scheme, ...], *, option: str
 ) -> tuple[Volume, Scheme]:
-    return read_label_map(path, candidates, option=option)[:2]
+    labels = read_label_map(path, candidates, option=option)
+    return labels.volume(), labels.scheme
 
 
 def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -> LabelMap:
@@ -61,11 +69,11 @@ def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -
     else:
         present = {int(value) for value in np.unique(crop[crop != 0])}
     scheme = choose_scheme(path, present, candidates, option=option)
-    translated = np.zeros_like(crop, np.uint8)
-    for value in present:
-        translated += (crop == value).view(np.uint8) * np.uint8(scheme.meaning[value])
-    volume, box = volume_from_crop(translated, box, grid, "LPS")
-    return LabelMap(volume, scheme, box)
+    if any(scheme.meaning[value] != value for value in present) or crop.dtype != np.uint8:
+        values, crop = crop, np.zeros_like(crop, np.uint8)
+        for value in present:
+            crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
+    return LabelMap(*reoriented_crop(crop, box, grid, "LPS"), grid.reoriented("LPS"), scheme)
 
 
 def read_reference(

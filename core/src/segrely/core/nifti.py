@@ -27,7 +27,7 @@ MAX_HEADER_BYTES, MAX_FILE_BYTES = 2**26, 2**33
 _MOST_PADDING_BYTES = 2**16
 # A larger claim is tested before memory is spent on it.
 _TRUSTED_BYTES = 2**28
-_SLAB_BYTES = 2**19
+_SLAB_BYTES = 2**20
 _GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
 _SPACING_ROUNDING = 1e-6
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}

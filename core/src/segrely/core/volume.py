@@ -89,19 +89,17 @@ class Volume:
         )
 
 
-def volume_from_crop(
+def reoriented_crop(
     crop: Array, box: tuple[slice, ...], grid: Grid, axis_codes: str
-) -> tuple[Volume, tuple[slice, ...]]:
-    """A crop of `grid` among zeros, reoriented without moving the zeros, and its new box."""
-    turned, change = grid.reoriented(axis_codes), _axis_change(grid, axis_codes)
+) -> tuple[Array, tuple[slice, ...]]:
+    """A crop of `grid` and its box, as they lie once the grid is reoriented."""
+    change = _axis_change(grid, axis_codes)
     spans = [
         span if way > 0 else slice(length - span.stop, length - span.start)
         for span, way, length in zip(box, change[:, 1], grid.shape, strict=True)
     ]
     box = tuple(spans[axis] for axis in np.argsort(change[:, 0]))
-    whole = np.zeros(turned.shape, crop.dtype, order="F")
-    whole[box] = orientations.apply_orientation(crop, change)
-    return Volume(whole, turned), box
+    return orientations.apply_orientation(crop, change), box
 
 
 def _axis_change(grid: Grid, axis_codes: str) -> Array:

@@ -156,7 +156,7 @@ def _scored_or_refused(job: _Job) -> _Scored | InputError:
 
 def _scored(job: _Job) -> _Scored:
     reference = job.scoring.read_reference(job.reference)
-    grid, (true,) = reference.volume.grid, cropped(reference)
+    grid, (true,) = reference.grid, cropped(reference)
     scored = _Scored([], grid.spacing_mm, [reference.scheme])
     labels: Array | str = MISSING
     filtered: dict[str, dict[str, float]] = {}
@@ -172,7 +172,7 @@ def _scored(job: _Job) -> _Scored:
             true, labels = crops = cropped(reference, mask)
             schemes = [reference.scheme, mask.scheme]
             scored = replace(scored, schemes=schemes, overlaps=label_overlaps(*crops))
-            filtered = qu_brats_scores(job.reference, reference.volume, job.prediction, mask.volume)
+            filtered = qu_brats_scores(job.reference, reference, job.prediction, mask)
     by_region = scores_for_tables(
         true,
         labels,

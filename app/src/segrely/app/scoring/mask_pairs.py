@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.app.scoring.qu_files import qu_brats_scores
-from segrely.core.boxes import box_around
+from segrely.core.boxes import box_around, widened
 from segrely.core.cases import population_of
 from segrely.core.errors import InputError
 from segrely.core.labels import LabelMap, read_label_map
@@ -45,20 +45,20 @@ class Scoring:
         declared = self.pred_scheme
         candidates = (declared,) if declared else _prediction_candidates(path, likely)
         prediction = read_label_map(path, candidates, option="--pred-scheme")
-        require_same_grid(path, prediction.volume.grid, reference_path, reference.volume.grid)
+        require_same_grid(path, prediction.grid, reference_path, reference.grid)
         return prediction
 
 
 def cropped(*maps: LabelMap) -> list[Array]:
     """All that scoring needs of them."""
-    box = box_around((each.box for each in maps), CROP_MARGIN)
-    return [each.volume.stored[box] for each in maps]
+    box = widened(box_around(each.box for each in maps), CROP_MARGIN, maps[0].grid.shape)
+    return [each.within(box) for each in maps]
 
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
     reference = scoring.read_reference(reference_path)
     prediction = scoring.read_prediction(prediction_path, reference_path, reference)
-    grid, crops = reference.volume.grid, cropped(reference, prediction)
+    grid, crops = reference.grid, cropped(reference, prediction)
     # A name without a number, such as `seg`, leaves the case's name to its folder.
     is_named = any(map(str.isdecimal, reference_path.name))
     case = reference_path.name if is_named else reference_path.absolute().parent.name
@@ -75,7 +75,7 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         convention=scoring.convention,
         population=population,
     )
-    filtered = qu_brats_scores(reference_path, reference.volume, prediction_path, prediction.volume)
+    filtered = qu_brats_scores(reference_path, reference, prediction_path, prediction)
     return {
         region: {**values, **filtered.get(region, {}), "population": population}
         for region, values in scores.items()

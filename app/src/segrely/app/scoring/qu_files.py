@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 from segrely.core.errors import InputError
+from segrely.core.labels import LabelMap
 from segrely.core.nifti import nifti_stem, read_volume
 from segrely.core.regions import region_mask
-from segrely.core.volume import Array, Volume, require_same_grid
+from segrely.core.volume import Array, require_same_grid
 from segrely.metrics.scores.qu_brats import qu_brats
 
 ENDINGS = {"WT": "_unc_whole", "TC": "_unc_core", "ET": "_unc_enhance"}
@@ -14,7 +15,7 @@ _BRAIN_ENDINGS = ("_brainmask", "_brain_mask", "-brainmask", "_t1", "-t1n")
 
 
 def qu_brats_scores(
-    reference_path: Path, reference: Volume, prediction_path: Path, prediction: Volume
+    reference_path: Path, reference: LabelMap, prediction_path: Path, prediction: LabelMap
 ) -> dict[str, dict[str, float]]:
     """By region. Empty if no uncertainty map lies beside the prediction."""
     stem = nifti_stem(prediction_path.name) or prediction_path.name
@@ -42,7 +43,7 @@ def qu_brats_scores(
         if path is None:
             lacking = prediction_path.with_name(f"{stem}{ENDINGS[region]}.nii.gz")
             raise InputError(lacking, "it is missing.", "Give all three uncertainty maps, or none.")
-        masks = [region_mask(labels.stored, region) for labels in (reference, prediction)]
+        masks = [region_mask(labels.volume().stored, region) for labels in (reference, prediction)]
         try:
             scores[region] = qu_brats(masks[0], masks[1], read(path), brain)
         except ValueError as error:

@@ -24,8 +24,8 @@ from segrely.metrics.decisions.review import (
     measures,
     review,
 )
+from segrely.metrics.scores.components import components
 from segrely.metrics.scores.detection import Levels, levels_of
-from segrely.metrics.scores.mask_pair import components
 from segrely.metrics.scores.relevant import UNCERTAINTY, Relevant, signal_values
 
 PATCH_VOXELS = 8

@@ -12,7 +12,7 @@ from segrely.core.boxes import bounding_box, voxels_in
 from segrely.core.regions import REGIONS, region_mask
 from segrely.core.seeds import random_stream
 from segrely.core.volume import Array
-from segrely.metrics.scores.mask_pair import component_sizes, components
+from segrely.metrics.scores.components import component_sizes, components
 from segrely.metrics.statistics.significance import benjamini_hochberg
 from segrely.schemas.conditions import CLEAN
 

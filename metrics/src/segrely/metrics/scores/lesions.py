@@ -7,14 +7,9 @@ import numpy as np
 
 from segrely.core.morphology import dilate
 from segrely.core.volume import Array
+from segrely.metrics.scores.components import Components, distinct_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
-from segrely.metrics.scores.mask_pair import (
-    MaskPair,
-    at,
-    component_sizes,
-    components,
-    distinct_pairs,
-)
+from segrely.metrics.scores.mask_pair import MaskPair
 from segrely.metrics.scores.surfaces import SurfaceParts
 
 # The diagonal of a BraTS volume, rounded up. It stands for HD95 where one mask is empty.
@@ -41,18 +36,14 @@ LESION_RULES = {
 
 def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[str, float]:
     """The masks need a margin of `rule.dilation`, as far as the image has one."""
-    zones, zone_count = components(dilate(pair.reference, neighbours=18, passes=rule.dilation))
-    parts, part_count = components(pair.prediction)
-    in_reference, in_prediction, in_both = pair.places
-    lesion_sizes = component_sizes(at(zones, in_reference), zone_count)
-    part_of = at(parts, in_prediction)
-    part_sizes = component_sizes(part_of, part_count)
-    zone, part, _ = distinct_pairs(at(zones, in_prediction), part_of)
-    zone, part = zone[zone > 0], part[zone > 0]
-    overlaps = component_sizes(at(zones, in_both), zone_count)
+    dilated = dilate(pair.reference, neighbours=18, passes=rule.dilation)
+    zones, parts, near = Components(dilated), Components(pair.prediction), dilated & pair.prediction
+    lesion_sizes, part_sizes = zones.sizes_of(pair.reference), parts.sizes_of(pair.prediction)
+    zone, part, _ = distinct_pairs(zones.under(near), parts.under(near))
+    overlaps = zones.sizes_of(pair.both)
 
     is_scored = lesion_sizes * pair.voxel_mm3 > rule.ignored_up_to_mm3
-    is_touched = np.bincount(zone, minlength=zone_count + 1) > 0
+    is_touched = np.bincount(zone, minlength=zones.count + 1) > 0
     false_sizes = np.delete(part_sizes, np.append(part, 0))
     found = np.flatnonzero(is_scored & is_touched)
     matches = [part[slice(*np.searchsorted(zone, [number, number + 1]))] for number in found]
@@ -61,7 +52,7 @@ def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[s
         for number, touching in zip(found, matches, strict=True)
     ]
     hd95 = []
-    if found.size and zone_count == 1 and not false_sizes.size:
+    if found.size and zones.count == 1 and not false_sizes.size:
         hd95 = [whole_hd95]
     elif found.size:
         lesions, predicted = map(SurfaceParts, pair.elements, (zones, parts))

@@ -7,15 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from segrely.core.volume import Array
+from segrely.metrics.scores.components import Components, distinct_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import lesion_counts
-from segrely.metrics.scores.mask_pair import (
-    MaskPair,
-    at,
-    component_sizes,
-    components,
-    distinct_pairs,
-)
+from segrely.metrics.scores.mask_pair import MaskPair
 from segrely.metrics.scores.surfaces import SurfaceParts
 
 LEAST_DICE = 1e-6
@@ -23,12 +18,9 @@ LEAST_DICE = 1e-6
 
 def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dict[str, float]:
     """Means are over matched pairs only. `in_mm` are the whole masks' distances, if at hand."""
-    lesions, lesion_count = components(pair.reference)
-    parts, part_count = components(pair.prediction)
-    in_reference, in_prediction, in_both = pair.places
-    lesion_sizes = component_sizes(at(lesions, in_reference), lesion_count)
-    part_sizes = component_sizes(at(parts, in_prediction), part_count)
-    lesion, part, overlap = distinct_pairs(at(lesions, in_both), at(parts, in_both))
+    lesions, parts = Components(pair.reference), Components(pair.prediction)
+    lesion_sizes, part_sizes = lesions.sizes_of(pair.reference), parts.sizes_of(pair.prediction)
+    lesion, part, overlap = distinct_pairs(lesions.under(pair.both), parts.under(pair.both))
     dice = 2 * overlap / (lesion_sizes[lesion] + part_sizes[part])
     lesion, part, dice = (values[dice >= LEAST_DICE] for values in (lesion, part, dice))
     chosen = best_matching(lesion, part, dice)
@@ -37,7 +29,7 @@ def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dic
     spacing = pair.spacing_mm[::-1]
 
     def distances() -> Iterator[SurfaceDistances | None]:
-        if in_mm and lesion_count == part_count == 1 and spacing == pair.spacing_mm:
+        if in_mm and lesions.count == parts.count == 1 and spacing == pair.spacing_mm:
             yield in_mm
             return
         ours, theirs = map(SurfaceParts, pair.borders, (lesions, parts))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segrely.core.volume import Array, Mask, Spacing
+from segrely.metrics.scores.components import Components
 from segrely.metrics.scores.surface_elements import element_areas
 
 # For each corner code, the step from the corner to one of the mask's voxels there, as (k, j, i).
@@ -24,15 +25,12 @@ class Surface:
     # Of surface elements only.
     codes: Array | None = None
 
-    def read(self, volume: Array) -> Array:
-        """The volume's value in a voxel of the mask at each point.
-
-        All voxels at a point are 26-connected, so with component numbers any of them will do.
-        """
-        voxels = self.points if self.codes is None else self.points + _TO_A_VOXEL[:, self.codes]
-        (k, j, i), (row, rows, _) = voxels, volume.shape
-        values: Array = volume.ravel(order="F").take((k * rows + j) * row + i)
-        return values
+    def voxels(self) -> Array:
+        """A voxel of the mask at each point. All voxels at a point are of one component."""
+        if self.codes is None:
+            return self.points
+        voxels: Array = self.points + _TO_A_VOXEL.take(self.codes, axis=1)
+        return voxels
 
     def part(self, indices: Array) -> "Surface":
         return Surface(self.points.take(indices, axis=1), self.weights.take(indices))
@@ -41,8 +39,8 @@ class Surface:
 class SurfaceParts:
     """A surface split by its mask's component numbers."""
 
-    def __init__(self, surface: Surface, components: Array) -> None:
-        numbers = surface.read(components)
+    def __init__(self, surface: Surface, components: Components) -> None:
+        numbers = components.at(surface.voxels())
         self._surface, self._order = surface, np.argsort(numbers, kind="stable")
         self._ends = np.cumsum(np.bincount(numbers))
 
