@@ -7,7 +7,7 @@ import numpy as np
 from segrely.core.volume import Array, Spacing
 
 # Keeps each temporary array in the CPU's cache.
-_ELEMENTS_AT_ONCE = 2**18
+_ELEMENTS_AT_ONCE = 2**17
 # Three squares of at most this add up within 16 bits.
 _LARGEST_SHORT = 2**16 // 3
 
