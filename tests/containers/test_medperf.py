@@ -92,5 +92,10 @@ def test_two_sites_send_the_owner_the_results_of_study(kit, test_data, tmp_path)
         assert record["finalized"]
         assert record["results"]["scores"]["ensemble"]["clean"]["WT"]["dice"]["n"] >= 5
         assert_results_agree(record["results"], expected[record["dataset"]])
+    app.pool([owner.home / "view.json"], out=tmp_path / "pooled")
+    pooled = yaml.safe_load((tmp_path / "pooled/pooled.yaml").read_text())
+    sent = [each["scores"]["ensemble"]["clean"]["WT"]["dice"] for each in expected.values()]
+    mean = sum(cell["n"] * cell["mean"] for cell in sent) / len(cases)
+    assert pooled["scores"]["ensemble"]["clean"]["WT"]["dice"]["mean"] == pytest.approx(mean)
     on_server = json.dumps([results, owner.view("dataset view")])
     assert not any(case.name in on_server for case in cases)

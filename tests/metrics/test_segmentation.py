@@ -11,6 +11,7 @@ from surface_distance import lookup_tables
 
 from segrely.app import score
 from segrely.core.nifti import read_volume
+from segrely.metrics.scores.components import components
 from segrely.metrics.scores.matching import best_matching
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
 from segrely.metrics.scores.segmentation import segmentation_scores
@@ -148,6 +149,18 @@ def test_distances_of_any_length_are_exact(seed, spacing, shape):
     expected = {"hd95": np.percentile(pooled, 95), "nsd_0.5": np.mean(pooled <= 0.5)}
     found = segmentation_scores(masks[0] * 2, masks[1] * 2, convention="paper", **options)
     assert_holds(found, {"WT": expected})
+
+
+@settings(max_examples=300)
+@given(seeds, st.tuples(*[st.sampled_from([1, 2, 3, 5, 41])] * 3), st.sampled_from([0.02, 0.2, 1]))
+@example(0, (3, 3, 3), 1)
+@example(0, (3, 1, 1), 1)
+def test_components_of_thin_and_crowded_masks_are_scipys(seed, shape, share):
+    mask = np.random.RandomState(seed).uniform(size=shape) < share
+    if share == 1:
+        mask = (np.indices(shape) % 2 == 0).all(axis=0)
+    (numbers, count), (theirs, expected) = components(mask), ndimage.label(mask, np.ones((3, 3, 3)))
+    assert count == expected == len(set(zip(numbers[mask], theirs[mask], strict=True)))
 
 
 def wt(first, second, spacing, convention):

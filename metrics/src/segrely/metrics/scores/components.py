@@ -12,7 +12,7 @@ class Components:
 
     def __init__(self, mask: Mask) -> None:
         self._box = bounding_box(mask)
-        self._numbers, self.count = components(np.asfortranarray(mask[self._box]))
+        self._numbers, self.count = components(mask[self._box])
 
     def under(self, part: Mask) -> Array:
         """The number at each voxel of a part of the mask, in the order of memory."""
@@ -31,7 +31,12 @@ class Components:
 
 def components(mask: Mask) -> tuple[Array, int]:
     """The 26-connected components, numbered from 1, and their count."""
-    numbers, count = cc3d.connected_components(mask, connectivity=26, return_N=True)
+    mask = np.asfortranarray(mask)
+    flat = mask.ravel(order="F")
+    most_runs = np.count_nonzero(flat[1:] > flat[:-1]) + mask[0].size
+    # cc3d's faster way for booleans has room for one label in eight voxels, and fails beyond it.
+    values = mask if 8 * (most_runs + 1) < mask.size else mask.view(np.uint8)
+    numbers, count = cc3d.connected_components(values, connectivity=26, return_N=True)
     return numbers, int(count)
 
 
