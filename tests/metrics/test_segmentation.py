@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from surface_distance import lookup_tables
 
 from segrely.app import score
 from segrely.core.nifti import read_volume
-from segrely.metrics.scores.components import components
+from segrely.metrics.scores.components import Components, components, meeting_pairs
 from segrely.metrics.scores.matching import best_matching
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
 from segrely.metrics.scores.segmentation import segmentation_scores
 from segrely.metrics.scores.surface_elements import element_areas
+from segrely.metrics.scores.surfaces import voxel_surface
 from tests.helpers import blobs
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
@@ -161,6 +163,21 @@ def test_components_of_thin_and_crowded_masks_are_scipys(seed, shape, share):
         mask = (np.indices(shape) % 2 == 0).all(axis=0)
     (numbers, count), (theirs, expected) = components(mask), ndimage.label(mask, np.ones((3, 3, 3)))
     assert count == expected == len(set(zip(numbers[mask], theirs[mask], strict=True)))
+
+
+@settings(max_examples=200)
+@given(seeds, st.tuples(*[st.sampled_from([1, 2, 6, 7, 8, 17])] * 3), st.sampled_from([0.1, 0.95]))
+def test_sizes_overlaps_and_borders_equal_a_count_by_voxel(seed, shape, share):
+    masks = np.random.RandomState(seed).uniform(size=(2, *shape)) < share
+    first, second = masks
+    found, both = Components(first), first & second
+    numbers = [components(mask)[0] for mask in masks]
+    assert found.sizes_of(first).tolist() == np.bincount(numbers[0][first], minlength=1).tolist()
+    *pairs, counts = meeting_pairs(found, Components(second), both)
+    expected = Counter(zip(numbers[0][both], numbers[1][both], strict=True))
+    assert dict(zip(zip(*pairs, strict=True), counts, strict=True)) == expected
+    border = first & ~ndimage.binary_erosion(first)
+    assert np.array_equal(voxel_surface(first).points, np.nonzero(border.T))
 
 
 def wt(first, second, spacing, convention):

@@ -23,12 +23,11 @@ def bounding_box(*arrays: Array, margin: int = 0) -> Box:
 
 def box_in_plane(slab: Array) -> Box | None:
     """The box of a few slices along i and j alone. None if they are empty."""
-    plane = np.logical_or.reduce(slab.T != 0)
-    (columns,) = plane.any(axis=1).nonzero()
-    if not columns.size:
+    plane = _occupied(slab if slab.dtype.kind == "u" else slab != 0, 2)
+    if not (columns := _occupied(plane, 0)).any():
         return None
-    along_j = slice(int(columns[0]), int(columns[-1]) + 1)
-    return _span(plane[along_j].any(axis=0), 0), along_j
+    along_j = _span(columns, 0)
+    return _span(_occupied(plane[:, along_j], 1), 0), along_j
 
 
 def box_around(boxes: Iterable[Box]) -> Box:
@@ -85,3 +84,11 @@ def placed(crops: Sequence[tuple[Array, Box]], outer: Box) -> Array:
 def voxels_in(array: Array, mask: Mask) -> Array:
     """`array[mask]` in the order of a NIfTI file, which is the order in memory and so faster."""
     return array.T[mask.T]
+
+
+def unravelled(places: Array, shape: tuple[int, ...]) -> Array:
+    """`np.unravel_index` in three dimensions, as one (3, n) array and several times faster."""
+    places = places.astype(np.int32)
+    rows = places // shape[2]
+    planes = rows // shape[1]
+    return np.stack([planes, rows - planes * shape[1], places - rows * shape[2]])

@@ -55,14 +55,7 @@ def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -
     """`option` is the flag that an error tells the user to give."""
     crop, box, grid = read_occupied(path)
     if crop.dtype.kind == "f":
-        whole = np.rint(crop)
-        if not np.isfinite(crop).all() or np.abs(crop - whole).max() > ROUNDING_TOLERANCE:
-            raise InputError(
-                path,
-                "it holds values that are not whole numbers, so it is not a label map.",
-                "Export the labels again, and resample them by nearest neighbour only.",
-            )
-        crop = whole
+        crop = _whole_numbers(crop, path)
     if crop.min() >= 0 and (highest := int(crop.max())) < _FEW_LABELS:
         crop = crop.astype(np.uint8, copy=False)
         present = {value for value in range(1, highest + 1) if (crop == value).any()}
@@ -74,6 +67,20 @@ def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -
         for value in present:
             crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
     return LabelMap(*reoriented_crop(crop, box, grid, "LPS"), grid.reoriented("LPS"), scheme)
+
+
+@np.errstate(invalid="ignore")
+def _whole_numbers(values: Array, path: Path) -> Array:
+    if ((labels := values.astype(np.uint8)) == values).all():
+        return labels
+    whole: Array = np.rint(values)
+    if not np.isfinite(values).all() or np.abs(values - whole).max() > ROUNDING_TOLERANCE:
+        raise InputError(
+            path,
+            "it holds values that are not whole numbers, so it is not a label map.",
+            "Export the labels again, and resample them by nearest neighbour only.",
+        )
+    return whole
 
 
 def read_reference(

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from segrely.core.boxes import bounding_box, voxels_in
+from segrely.core.boxes import bounding_box
 from segrely.core.regions import REGIONS, region_mask
 from segrely.core.seeds import random_stream
 from segrely.core.volume import Array
-from segrely.metrics.scores.components import component_sizes, components
+from segrely.metrics.scores.components import Components
 from segrely.metrics.statistics.significance import benjamini_hochberg
 from segrely.schemas.conditions import CLEAN
 
@@ -36,8 +36,8 @@ def reference_shapes(labels: Array) -> dict[str, dict[str, float]]:
     crop, shapes = labels[bounding_box(labels)], {}
     for region in REGIONS:
         mask = region_mask(crop, region)
-        numbers, count = components(mask)
-        sizes = component_sizes(voxels_in(numbers, mask), count)
+        found = Components(mask)
+        sizes, count = found.sizes_of(mask), found.count
         shapes[region] = {
             "reference_components": int((sizes >= SMALLEST_COMPONENT_VOXELS).sum()),
             "reference_largest_share": sizes.max() / sizes.sum() if count else math.nan,

@@ -3,7 +3,7 @@
 import cc3d
 import numpy as np
 
-from segrely.core.boxes import bounding_box, voxels_in
+from segrely.core.boxes import bounding_box, unravelled
 from segrely.core.volume import Array, Mask
 
 
@@ -14,16 +14,17 @@ class Components:
         self._box = bounding_box(mask)
         self._numbers, self.count = components(mask[self._box])
 
-    def under(self, part: Mask) -> Array:
-        """The number at each voxel of a part of the mask, in the order of memory."""
-        return voxels_in(self._numbers, part[self._box])
-
     def sizes_of(self, part: Mask) -> Array:
-        return component_sizes(self.under(part), self.count)
+        """For each number, its voxels in a part of the mask."""
+        starts, lengths = _runs(part[self._box])
+        return np.bincount(self._in_box(*starts), lengths, self.count + 1).astype(np.int64)
 
     def at(self, voxels: Array) -> Array:
         """The number at each of the mask's voxels in a (3, n) array of (k, j, i)."""
-        i, j, k = (axis - span.start for axis, span in zip(voxels[::-1], self._box, strict=True))
+        spans = zip(voxels, self._box[::-1], strict=True)
+        return self._in_box(*(axis - span.start for axis, span in spans))
+
+    def _in_box(self, k: Array, j: Array, i: Array) -> Array:
         row, rows, _ = self._numbers.shape
         numbers: Array = self._numbers.ravel(order="F").take((k * rows + j) * row + i)
         return numbers
@@ -40,20 +41,24 @@ def components(mask: Mask) -> tuple[Array, int]:
     return numbers, int(count)
 
 
-def distinct_pairs(first: Array, second: Array) -> tuple[Array, Array, Array]:
-    """Each pair of component numbers that occurs, sorted, and how often it does."""
-    width = int(second.max(initial=0)) + 1
-    keys = first.astype(np.int64) * width + second
-    # Neighbouring voxels nearly always share their pair, so count the runs and not the voxels.
-    starts = np.flatnonzero(np.diff(keys, prepend=-1))
-    pairs, run_of = np.unique(keys[starts], return_inverse=True)
-    counts = np.bincount(run_of, np.diff(starts, append=keys.size)).astype(np.int64)
-    return pairs // width, pairs % width, counts
+def meeting_pairs(
+    first: Components, second: Components, shared: Mask
+) -> tuple[Array, Array, Array]:
+    """Each pair of numbers that meets in a part of both masks, sorted, and in how many voxels."""
+    starts, lengths = _runs(shared)
+    width = second.count + 1
+    keys = first.at(starts).astype(np.int64) * width + second.at(starts)
+    pairs, pair_of_run = np.unique(keys, return_inverse=True)
+    return pairs // width, pairs % width, np.bincount(pair_of_run, lengths).astype(np.int64)
 
 
-def component_sizes(numbers: Array, count: int) -> Array:
-    """From the component number of each voxel, the voxels of each number."""
-    starts = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
-    starts = np.append(0, starts)[: numbers.size]
-    lengths = np.diff(starts, append=numbers.size)
-    return np.bincount(numbers[starts], lengths, count + 1).astype(np.int64)
+def _runs(mask: Mask) -> tuple[Array, Array]:
+    """The first voxel and the length of each unbroken line along i, which is of one component."""
+    flat, row = mask.ravel(order="F"), mask.shape[0]
+    is_break = np.zeros(flat.size + 1, bool)
+    np.not_equal(flat[1:], flat[:-1], out=is_break[1:-1])
+    is_break[:-1:row] |= flat[::row]
+    is_break[-1] = True
+    breaks = np.flatnonzero(is_break)
+    inside = flat.take(breaks[:-1])
+    return unravelled(breaks[:-1][inside], mask.shape[::-1]), np.diff(breaks)[inside]

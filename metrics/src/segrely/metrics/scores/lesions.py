@@ -7,7 +7,7 @@ import numpy as np
 
 from segrely.core.morphology import dilate
 from segrely.core.volume import Array
-from segrely.metrics.scores.components import Components, distinct_pairs
+from segrely.metrics.scores.components import Components, meeting_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.mask_pair import MaskPair
 from segrely.metrics.scores.surfaces import SurfaceParts
@@ -39,7 +39,7 @@ def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[s
     dilated = dilate(pair.reference, neighbours=18, passes=rule.dilation)
     zones, parts, near = Components(dilated), Components(pair.prediction), dilated & pair.prediction
     lesion_sizes, part_sizes = zones.sizes_of(pair.reference), parts.sizes_of(pair.prediction)
-    zone, part, _ = distinct_pairs(zones.under(near), parts.under(near))
+    zone, part, _ = meeting_pairs(zones, parts, near)
     overlaps = zones.sizes_of(pair.both)
 
     is_scored = lesion_sizes * pair.voxel_mm3 > rule.ignored_up_to_mm3

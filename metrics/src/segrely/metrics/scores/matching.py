@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from segrely.core.volume import Array
-from segrely.metrics.scores.components import Components, distinct_pairs
+from segrely.metrics.scores.components import Components, meeting_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import lesion_counts
 from segrely.metrics.scores.mask_pair import MaskPair
@@ -20,7 +20,7 @@ def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dic
     """Means are over matched pairs only. `in_mm` are the whole masks' distances, if at hand."""
     lesions, parts = Components(pair.reference), Components(pair.prediction)
     lesion_sizes, part_sizes = lesions.sizes_of(pair.reference), parts.sizes_of(pair.prediction)
-    lesion, part, overlap = distinct_pairs(lesions.under(pair.both), parts.under(pair.both))
+    lesion, part, overlap = meeting_pairs(lesions, parts, pair.both)
     dice = 2 * overlap / (lesion_sizes[lesion] + part_sizes[part])
     lesion, part, dice = (values[dice >= LEAST_DICE] for values in (lesion, part, dice))
     chosen = best_matching(lesion, part, dice)

@@ -32,7 +32,7 @@ class Direction:
     """From each point of `source` to the nearest of `target`. `spacing_mm` is (i, j, k)."""
 
     def __init__(self, source: Surface, target: Surface, spacing_mm: Spacing) -> None:
-        self.weights = source.weights
+        self.weights, self.counts_points = source.weights, bool((source.weights == 1).all())
         self._source, self._target, self._spacing = source.points, target.points, spacing_mm[::-1]
         # Exact but for the pending points, which are at least `floor` away.
         self.squares = np.full(self.weights.size, np.inf)
@@ -50,7 +50,12 @@ class Direction:
         while math.sqrt(self.floor) <= tolerance_mm:
             if not self.widen(at_any_cost=True):
                 self.measure(np.ones(self.weights.size, bool))
-        return float((self.weights * (np.sqrt(self.squares) <= tolerance_mm)).sum())
+        return self.weight_of(np.sqrt(self.squares) <= tolerance_mm)
+
+    def weight_of(self, chosen: Array) -> float:
+        return float(
+            np.count_nonzero(chosen) if self.counts_points else (self.weights * chosen).sum()
+        )
 
     def widen(self, *, at_any_cost: bool = False) -> bool:
         """Search the next ring of columns. False if there is none worth searching."""
@@ -116,13 +121,12 @@ class Direction:
     @cached_property
     def _columns(self) -> tuple[Array, Array, int]:
         """Each place's steps along k to the target, the source's places, and the row length."""
-        low = np.minimum(self._source.min(axis=1), self._target.min(axis=1))
-        high = np.maximum(self._source.max(axis=1), self._target.max(axis=1))
-        low = np.maximum(low, self._target.min(axis=1) - _COLUMN_REACH)
-        high = np.minimum(high, self._target.max(axis=1) + _COLUMN_REACH)
+        first, last = self._target.min(axis=1), self._target.max(axis=1)
+        low = np.clip(self._source.min(axis=1), first - _COLUMN_REACH, first)
+        high = np.clip(self._source.max(axis=1), last, last + _COLUMN_REACH)
         is_near = ((self._source >= low[:, None]) & (self._source <= high[:, None])).all(axis=0)
         self._searched = np.flatnonzero(is_near)
-        self._beyond_reach = float((self.weights * ~is_near).sum())
+        self._beyond_reach = self.weight_of(~is_near)
         # A gap as wide as the last ring keeps a step from wrapping into the next row or plane.
         gap = _RING_RADII[-1]
         depth, rows, row = map(int, high - low + (1, 1 + gap, 1 + gap))
@@ -130,7 +134,7 @@ class Direction:
 
         def places(points: Array) -> Array:
             k, j, i = points - low[:, None]
-            flat: Array = k.astype(np.intp) * plane + (j * row + i)
+            flat: Array = k * np.intp(plane) + (j * row + i)
             return flat
 
         heights = np.full(origin + depth * plane, _UNREACHED, np.uint8)
@@ -149,7 +153,7 @@ def covering_distances(directions: Sequence[Direction], needed: Sequence[float])
     """For each weight, the shortest distance within which the points of all directions reach it."""
     while True:
         least = min(directions, key=lambda direction: direction.floor)
-        settled = sum((d.weights * (d.squares <= least.floor)).sum() for d in directions)
+        settled = sum(d.weight_of(d.squares <= least.floor) for d in directions)
         if settled >= max(needed) or least.floor == math.inf:
             squares = [direction.squares for direction in directions]
             return _order_statistics(directions, squares, needed)
@@ -171,6 +175,9 @@ def _order_statistics(
     directions: Sequence[Direction], by_direction: Sequence[Array], needed: Sequence[float]
 ) -> list[float]:
     squares = np.concatenate(by_direction)
+    if all(direction.counts_points for direction in directions):
+        squares.sort()
+        return [math.sqrt(squares[math.ceil(count) - 1]) for count in needed]
     weights = np.concatenate([direction.weights for direction in directions])
     # The answer lies near the top, so try to sort only those above a sample's upper quintile.
     sample = np.sort(squares[::61])

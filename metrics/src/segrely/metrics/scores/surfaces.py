@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from segrely.core.boxes import unravelled
 from segrely.core.volume import Array, Mask, Spacing
 from segrely.metrics.scores.components import Components
 from segrely.metrics.scores.surface_elements import element_areas
@@ -52,12 +53,21 @@ class SurfaceParts:
 def voxel_surface(mask: Mask) -> Surface:
     """The voxels with a face neighbour outside the mask or the image."""
     flat, shape = _padded(mask)
-    row, plane = shape[2], shape[1] * shape[2]
-    centre = flat[plane:-plane]
-    inner = centre.copy()
-    for step in (1, -1, row, -row, plane, -plane):
-        inner &= flat[plane + step : flat.size - plane + step]
-    points = _unravelled(np.flatnonzero(centre ^ inner), shape)
+    # Eight voxels to a byte, so that all the work stays in the CPU's cache.
+    packed = np.packbits(flat, bitorder="little")
+    row, plane = shape[2] // 8, shape[1] * shape[2] // 8
+
+    def moved(step: int) -> Array:
+        return packed[plane + step : packed.size - plane + step]
+
+    centre = moved(0)
+    inner = (centre << 1 | moved(-1) >> 7) & (centre >> 1 | moved(1) << 7)
+    for step in (row, -row, plane, -plane):
+        inner &= moved(step)
+    border = centre & ~inner
+    occupied = np.flatnonzero(border != 0)
+    bits = np.flatnonzero(np.unpackbits(border.take(occupied), bitorder="little").view(bool))
+    points = unravelled(occupied.take(bits >> 3) * 8 + (bits & 7), shape)
     points[1:] -= 1
     return Surface(points, np.ones(points.shape[1]))
 
@@ -72,18 +82,12 @@ def element_surface(mask: Mask, spacing_mm: Spacing) -> Surface:
     # Adding one turns the codes of no voxel and of all eight into 1 and 0.
     places = np.flatnonzero(codes + np.uint8(1) > 1)
     codes = codes[places]
-    return Surface(_unravelled(places, shape), element_areas(spacing_mm)[codes], codes)
+    return Surface(unravelled(places, shape), element_areas(spacing_mm)[codes], codes)
 
 
 def _padded(mask: Mask) -> tuple[Mask, tuple[int, ...]]:
-    """Flat, so that a neighbour is one contiguous shift away."""
-    padded = np.zeros([length + 2 for length in mask.T.shape], bool)
-    padded[1:-1, 1:-1, 1:-1] = mask.T
+    """Flat, so that a neighbour is one contiguous shift away. A row packs into whole bytes."""
+    depth, rows, row = mask.T.shape
+    padded = np.zeros((depth + 2, rows + 2, row + 2 + -(row + 2) % 8), bool)
+    padded[1:-1, 1:-1, 1 : row + 1] = mask.T
     return padded.ravel(), padded.shape
-
-
-def _unravelled(places: Array, shape: tuple[int, ...]) -> Array:
-    places = places.astype(np.int32)
-    rows = places // shape[2]
-    planes = rows // shape[1]
-    return np.stack([planes, rows - planes * shape[1], places - rows * shape[2]])
