@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 import yaml
 from packaging.utils import canonicalize_name
@@ -10,8 +11,10 @@ from segrely import app
 from segrely.app import benchmark
 from segrely.app.benchmark.containers import run_command
 from segrely.app.benchmark.tarballs import unpack
+from segrely.app.cubes.challenge import segment
 from segrely.app.cubes.configs import image_name
 from segrely.app.cubes.description import CUBES, METRICS, MODEL, PREP
+from segrely.core.nifti import read_volume
 from tests.helpers import MLCUBES, assert_results_agree, pinned_packages
 
 
@@ -90,3 +93,25 @@ def test_the_example_model_builds_on_the_prep_image_and_runs(kit, cohort, tmp_pa
     options = {"scratch": tmp_path, "user": (os.getuid(), os.getgid()), "gpus": False}
     subprocess.run(run_command("podman", image, *MODEL.tasks, places, **options), check=True)
     assert app.check(tmp_path / "out", data=cohort).startswith("No problem in 5 masks")
+
+
+def test_the_challenge_image_writes_the_masks_that_its_entry_point_does_outside(
+    kit, cohort, weights, tmp_path
+):
+    if not (kit.root / "challenge.tar").exists():
+        pytest.skip("the kit was built without --challenge")
+    inside, outside = tmp_path / "inside", tmp_path / "outside"
+    inside.mkdir()
+    subprocess.run(["podman", "load", f"--input={kit.root}/challenge.tar"], check=True)
+    command = ["podman", "run", "--rm", "--network=none"]
+    command += [f"--volume={cohort}:/input:ro", f"--volume={inside}:/output"]
+    subprocess.run([*command, f"localhost/segrely-challenge:{kit.image_tag}"], check=True)
+    segment(input_path=cohort, output_path=outside, model_path=weights)
+    names = sorted(path.name for path in inside.iterdir())
+    assert names == sorted(f"{case.name}.nii.gz" for case in cohort.iterdir() if case.is_dir())
+    for name in names:
+        found, wanted = (read_volume(folder / name) for folder in (inside, outside))
+        assert found.grid.matches(wanted.grid)
+        assert (
+            np.count_nonzero(found.stored != wanted.stored) < np.count_nonzero(wanted.stored) / 1000
+        )
