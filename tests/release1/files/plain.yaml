@@ -1,0 +1,4 @@
+preset: clean
+decisions: none
+groups: [old, new]
+min_cases: 2

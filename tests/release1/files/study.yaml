@@ -1,0 +1,12 @@
+preset: quick
+conditions: [bias-0.8]
+seed: 3
+convention: brats2023
+predictors: [single, ensemble]
+mutual_information: true
+voxels: all
+decisions: minimum
+budgets: [0.05, 0.2]
+failed_below: 0.6
+groups: [old, new]
+min_cases: 2

@@ -1,0 +1,97 @@
+"""Today's interface includes that of release 1, and the client uses all of it."""
+
+import ast
+import json
+import shlex
+from itertools import takewhile
+from pathlib import Path
+
+import pytest
+
+from tests.release1 import client, interface
+
+RECORDED = json.loads(Path(__file__).with_name("interface.json").read_text())
+CALLS = [
+    node
+    for node in ast.walk(ast.parse(Path(client.__file__).read_text()))
+    if type(node) is ast.Call
+]
+POSITIONAL = "POSITIONAL_OR_KEYWORD"
+
+
+@pytest.fixture(scope="module")
+def today():
+    return interface.describe()
+
+
+@pytest.mark.usefixtures("in_copy")
+@pytest.mark.parametrize("step", client.STEPS, ids=lambda step: step.__name__)
+def test_the_client_runs(step):
+    step()
+
+
+def test_no_public_name_is_gone(today):
+    assert set(RECORDED["names"]) <= set(today["names"])
+
+
+@pytest.mark.parametrize("name", RECORDED["functions"])
+def test_a_function_takes_what_it_took(today, name):
+    before, now = RECORDED["functions"][name], today["functions"][name]
+    assert [each for each in before if each not in now] == []
+    assert [each for each in now if each["required"] and each not in before] == []
+    in_order = [each for each in before if each["kind"] == POSITIONAL]
+    assert now[: len(in_order)] == in_order
+
+
+@pytest.mark.parametrize("name", RECORDED["commands"])
+def test_a_command_takes_what_it_took(today, name):
+    before, now = RECORDED["commands"][name], today["commands"][name]
+    count = len(before["arguments"])
+    assert now["arguments"][:count] == before["arguments"]
+    assert not any(each["required"] for each in now["arguments"][count:])
+    old, new = _by_spelling(before), _by_spelling(now)
+    assert {spelling: new.get(spelling) for spelling in old} == old
+    for option in (each for each in now["options"] if each["required"]):
+        assert old.keys() & set(option["spellings"]), f"{option} is new, and required"
+
+
+@pytest.mark.parametrize("name", RECORDED["functions"])
+def test_the_client_gives_a_function_every_argument(name):
+    parameters = [each["name"] for each in RECORDED["functions"][name]]
+    written = ".".join(name.split(".")[-2:])
+    given = set()
+    for call in (call for call in CALLS if ast.unparse(call.func) == written):
+        given |= {*parameters[: len(call.args)], *(keyword.arg for keyword in call.keywords)}
+    assert given == set(parameters)
+
+
+@pytest.mark.parametrize("name", RECORDED["commands"])
+def test_the_client_gives_a_command_every_flag(name):
+    lines = [
+        ["segrely", *shlex.split(call.args[0].value)]
+        for call in CALLS
+        if ast.unparse(call.func) == "segrely"
+    ]
+    own = [line[len(name.split()) :] for line in lines if _command_of(line) == name]
+    given = {word.partition("=")[0] for words in own for word in words}
+    # One step of the client asks every command for its help.
+    given |= {"-h", "--help"} if name in client.COMMANDS else set()
+    recorded = RECORDED["commands"][name]
+    assert _by_spelling(recorded).keys() - given == set()
+    counts = [len([*takewhile(lambda word: word[0] != "-", words)]) for words in own]
+    assert max(counts, default=0) >= len(recorded["arguments"])
+
+
+def _by_spelling(command):
+    """An option may gain spellings."""
+    facts = ("required", "multiple", "default", "is_flag")
+    return {
+        spelling: {"among": among} | {fact: option[fact] for fact in facts}
+        for option in command["options"]
+        for among in ("spellings", "negations")
+        for spelling in option[among]
+    }
+
+
+def _command_of(line):
+    return max((n for n in RECORDED["commands"] if line[: len(n.split())] == n.split()), key=len)

@@ -1,0 +1,221 @@
+"""What release 1 stored opens whole. A later version may add keys and columns, but lose none."""
+
+import shutil
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+
+from segrely import app
+from segrely.app import benchmark
+from tests.release1.client import cube, names_in, read
+
+pytestmark = pytest.mark.usefixtures("in_copy")
+
+# For numbers from the stored voxels, and for those from a network, which may run on another CPU.
+EXACT, RUN_AGAIN = 1e-6, 1e-2
+
+
+def assert_includes(found, expected, place=()):
+    if isinstance(expected, dict):
+        assert expected.keys() <= found.keys(), place
+        for key in expected.keys() - {"segrely_version", "format_version"}:
+            assert_includes(found[key], expected[key], (*place, key))
+    elif isinstance(expected, list):
+        for number, pair in enumerate(zip(found, expected, strict=True)):
+            assert_includes(*pair, (*place, number))
+    elif not isinstance(expected, float):
+        assert found == expected, place
+    elif found != expected:
+        assert found == pytest.approx(expected, rel=1e-5, abs=EXACT, nan_ok=True), place
+
+
+def assert_same_rows(found, expected, tolerance=EXACT):
+    found, expected = (t if type(t) is pd.DataFrame else pd.read_csv(t) for t in (found, expected))
+    assert len(expected)
+    columns = expected.columns.drop("format_version", errors="ignore")
+    pd.testing.assert_frame_equal(
+        found[columns], expected[columns], check_dtype=False, rtol=tolerance, atol=tolerance
+    )
+
+
+def assert_same_images(found, expected, tolerance):
+    """Each image of the folder `found` is that of `expected`. Returns their number."""
+    paths = list(Path(found).rglob("*.nii.gz"))
+    for path in paths:
+        new, old = nib.load(path), nib.load(expected / path.relative_to(found))
+        assert np.array_equal(new.affine, old.affine), path
+        apart = np.abs(new.get_fdata() - old.get_fdata()) > tolerance(old)
+        # A label may fall the other way at a tie.
+        assert apart.sum() <= (old.get_data_dtype() == np.uint8), path
+    return len(paths)
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def one_step(image):
+    """A corrupted voxel may round the other way on another CPU. Only those have a slope."""
+    return 0 if image.dataobj.slope == 1 else 1.5 * image.dataobj.slope
+
+
+@pytest.mark.parametrize(
+    ("raw", "study", "site"),
+    [("raw", "study.yaml", "site"), ("raw/Phantom-00001", "every-kind.yaml", "site-every-kind")],
+)
+def test_a_study_file_and_a_raw_cohort_give_the_same_hashes_and_voxels(stored, raw, study, site):
+    app.prepare(raw, out="new", study=study)
+    old = stored / site
+    assert_includes(read("new/labels/preparation.json"), read(old / "labels/preparation.json"))
+    assert assert_same_images("new", old, one_step) == len(list(old.rglob("*.nii.gz")))
+    samples = pd.read_csv(old / "labels/samples.csv").drop(columns="checksum")
+    assert_same_rows("new/labels/samples.csv", samples, 1e-4)
+
+
+def test_preparing_again_loses_nothing_and_mends_what_was_lost(stored):
+    min(Path("site/data").glob("*/*-t1c.nii.gz")).unlink()
+    cube(
+        "prep prepare --data_path=raw --labels_path=raw --output_path=site/data "
+        "--output_labels_path=site/labels --report_file=report.yaml "
+        "--parameters_file=kit/prep/workspace/parameters.yaml"
+    )
+    assert files_in("site") >= files_in(stored / "site")
+    assert assert_same_images("site", stored / "site", one_step)
+    samples = pd.read_csv(stored / "site/labels/samples.csv").drop(columns="checksum")
+    assert_same_rows("site/labels/samples.csv", samples, 1e-4)
+
+
+def test_the_prep_cube_checks_and_counts_the_site():
+    site = "--data_path=site/data --labels_path=site/labels"
+    site += " --parameters_file=kit/prep/workspace/parameters.yaml"
+    cube(f"prep sanity_check {site}")
+    cube(f"prep statistics {site} --output_path=new.yaml")
+    assert_includes(read("new.yaml"), read("statistics.yaml"))
+    first, second, *_ = sorted(Path("site/data").glob("*/*-t1c.nii.gz"))
+    shutil.copy(first, second)
+    assert second.parent.name in cube(f"prep sanity_check {site}", status=2)
+
+
+def test_predicting_again_loses_nothing_and_mends_what_was_lost(stored):
+    min(Path("predictions").glob("*.nii.gz")).unlink()
+    max(Path("predictions/maps/ensemble").glob("*.nii.gz")).unlink()
+    cube(
+        "model infer --data_path=site/data --additional_files=pair --output_path=predictions "
+        "--parameters_file=kit/model/workspace/parameters.yaml"
+    )
+    old = stored / "predictions"
+    assert files_in("predictions") >= files_in(old)
+    assert assert_same_images("predictions", old, lambda image: RUN_AGAIN)
+    new, old = read("predictions/maps/manifest.json"), read(old / "maps/manifest.json")
+    assert new["weight_hashes"] == old["weight_hashes"]
+    for name, sample in old["samples"].items():
+        assert new["samples"][name]["checksum"] == sample["checksum"]
+        for region, dice in sample["member_dice"].items():
+            assert new["samples"][name]["member_dice"][region] == pytest.approx(dice, abs=0.1)
+
+
+def test_predictions_give_the_same_results():
+    cube(
+        "metrics evaluate --predictions=predictions --labels=site/labels --output_path=lyon.yaml "
+        "--local_outputs_path=new --parameters_file=kit/metrics/workspace/parameters.yaml"
+    )
+    tables = sorted(Path("results/local").glob("*.csv"))
+    assert Path("results/local/cases.csv") in tables
+    for table in tables:
+        assert_same_rows(f"new/{table.name}", table)
+    assert_includes(read("lyon.yaml"), read("results/results.yaml"))
+    assert_includes(read("new/provenance.json"), read("results/local/provenance.json"))
+
+
+def test_new_results_pool_with_stored_ones():
+    app.evaluate("plain/masks-pair", labels="raw", out="pair", study="plain.yaml")
+    assert_same_rows("pair/local/cases.csv", "plain/pair/local/cases.csv")
+    app.pool(["pair/results.yaml", "plain/lagos/results.yaml"], out="mixed")
+    pooled = read("mixed/pooled.yaml")["scores"]
+    assert pooled["single"]["clean"]["WT"]["dice"]["sites"] == 2
+    assert_includes(pooled, read("plain/pooled/pooled.yaml")["scores"])
+
+
+def test_evaluating_into_the_store_keeps_good_cases_and_sees_a_changed_one(stored):
+    lost = read("site/labels/samples.csv")[0]
+    Path("predictions", f"{lost['sample']}.nii.gz").unlink()
+    Path("results/local/cases.csv").unlink()
+    app.evaluate("predictions", labels="site/labels", out="results")
+    new, old = (pd.read_csv(Path(root, "results/local/cases.csv")) for root in (".", stored))
+    changed = (old["case"] == lost["case"]) & (old["condition"] == lost["condition"])
+    assert set(new[changed]["status"]) == {"missing"}
+    assert_same_rows(new[~changed], old[~changed])
+
+
+def test_studying_into_the_store_gives_the_same_cases(stored):
+    min(Path("studied/local/.work").glob("*.case")).unlink()
+    Path("studied/local/cases.csv").unlink()
+    app.study("raw", models="third", out="studied", study="study.yaml", device="cpu")
+    assert_same_rows("studied/local/cases.csv", stored / "studied/local/cases.csv", RUN_AGAIN)
+
+
+def test_results_and_a_comparison_pool_as_they_did(stored):
+    app.pool(manifest="sites.csv", out="pooled", show=["third"])
+    assert_includes(read("pooled/pooled.yaml"), read(stored / "pooled/pooled.yaml"))
+    assert_same_rows("pooled/sites.csv", stored / "pooled/sites.csv")
+
+
+def test_results_compare_as_they_did(stored):
+    app.compare(["results", "studied"], out="compared")
+    assert_includes(read("compared/comparison.yaml"), read(stored / "compared/comparison.yaml"))
+    for name in ("compared/local/comparison.csv", "compared/local/ranking.csv"):
+        assert_same_rows(name, stored / name)
+
+
+def test_results_give_the_same_gaps():
+    gaps = {
+        "groups": app.gap("studied", source_group="old", target_group="new"),
+        "sites": app.gap("studied/results.yaml", "lagos.yaml"),
+    }
+    assert_includes(gaps, read("gaps.json"))
+
+
+def test_results_flag_the_same_cases():
+    app.flag("predictions", calibration="results", out="new.csv", false_alarms=0.4, good_dice=0.3)
+    assert_same_rows("new.csv", "flags.csv")
+
+
+def test_the_model_card_names_the_weights_that_run():
+    app.predict("raw/Phantom-00000", models="trained", out="new", device="cpu")
+    (member,) = read("trained/model_card.json")["ensembles"]["seeds"]
+    assert read("new/maps/manifest.json")["weight_hashes"] == [member["sha256"]]
+    with Path("trained", member["checkpoint"]).open("ab") as weights:
+        weights.write(b"changed")
+    with pytest.raises(app.InputError, match=r"not the file that model_card\.json lists"):
+        app.predict("raw/Phantom-00000", models="trained", out="other", device="cpu")
+
+
+def test_the_splits_know_a_training_case_by_its_voxels():
+    case = next(c["case"] for c in read("trained/local/splits.json")["cases"] if c["fold"] != 0)
+    Path("renamed").mkdir()
+    for name in names_in(f"raw/{case}"):
+        shutil.copy(f"raw/{case}/{name}", f"renamed/{name.replace(case, 'Stranger')}")
+    with pytest.raises(app.InputError, match="trained on 1 of the 1 cases"):
+        app.study("renamed", models="trained", out="new", device="cpu")
+
+
+def test_training_again_keeps_the_card_and_the_splits(stored):
+    Path("trained/model_card.json").unlink()
+    settings = read(stored / "trained/model_card.json")["settings"]
+    app.train("raw", out="trained", device="cpu", **settings)
+    for name in ("trained/model_card.json", "trained/local/splits.json"):
+        assert_includes(read(name), read(stored / name))
+
+
+def test_the_kit_is_registered_with_its_hashes(capsys):
+    options = {"name": "Trial", "url": "https://kit.invalid", "medperf": "./no-medperf"}
+    for sif in (False, True):
+        benchmark.register("kit", sif=sif, dry_run=True, **options)
+    plans, files = capsys.readouterr().out, read("kit/kit.json")["files"]
+    assert len(files) == 8
+    for name, sha256 in files.items():
+        assert f"https://kit.invalid/{name}" in plans
+        assert f"-hash={sha256}" in plans
