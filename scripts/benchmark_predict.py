@@ -15,11 +15,11 @@ from tempfile import TemporaryDirectory
 import nibabel as nib
 import numpy as np
 
-from segrely.core.cases import find_cases
-from segrely.core.nifti import read_grid
-from segrely.core.regions import REGION_LABELS
-from segrely.model.folders import find_checkpoints
-from segrely.model.stock_commands import stock_ensemble, stock_predict
+from segrely.core.image.nifti import read_grid
+from segrely.core.task.regions import REGION_LABELS
+from segrely.model.nnunet.folders import find_checkpoints
+from segrely.model.nnunet.stock_commands import stock_ensemble, stock_predict
+from segrely.prep.intake.search import find_cases
 from segrely.schemas.prediction_files import map_path, mask_name
 
 

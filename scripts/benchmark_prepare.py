@@ -18,7 +18,8 @@ import nibabel as nib
 import numpy as np
 from scipy import ndimage
 
-from segrely.core.cases import CaseFiles, find_cases
+from segrely.core.cases.case_files import CaseFiles
+from segrely.prep.intake.search import find_cases
 from segrely.schemas.study import PRESETS
 
 

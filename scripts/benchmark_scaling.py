@@ -19,8 +19,8 @@ from scipy import special
 
 from segrely import app
 from segrely.app import adapter
-from segrely.core.nifti import write_volume
-from segrely.core.regions import CHANNELS
+from segrely.core.image.nifti import write_volume
+from segrely.core.task.regions import CHANNELS
 from segrely.prep.phantoms import make_phantom
 
 STEPS = ("prepare", "predict", "evaluate")
@@ -46,7 +46,9 @@ def threshold(level: float) -> adapter.MemberFunction:
 
 def measure(step: str, root: Path) -> tuple[float, float]:
     """CPU seconds without the imports, and peak megabytes."""
-    import_module("segrely.app.evaluating" if step == "evaluate" else "segrely.app.preparing")
+    import_module(
+        "segrely.app.pipeline.evaluate" if step == "evaluate" else "segrely.app.pipeline.prepare"
+    )
     started = time.process_time()
     if step == "prepare":
         app.prepare(root / "raw", out=root / "site", study="clean", workers=1)

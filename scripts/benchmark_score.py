@@ -28,11 +28,11 @@ from isal import isal_zlib
 from scipy import ndimage
 
 from segrely import app
-from segrely.core.allocator import reuse_freed_memory
-from segrely.core.labels import read_labels
-from segrely.core.regions import REGIONS, region_mask
-from segrely.core.schemes import BRATS2023
-from segrely.metrics.scores.sample import score_sample
+from segrely.core.runtime.allocator import reuse_freed_memory
+from segrely.core.task.labels import read_labels
+from segrely.core.task.regions import REGIONS, region_mask
+from segrely.core.task.schemes import BRATS2023
+from segrely.metrics.case.sample import score_sample
 from segrely.metrics.scores.segmentation import segmentation_scores
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.study import PRESETS

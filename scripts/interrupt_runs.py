@@ -24,7 +24,11 @@ from segrely.prep.phantoms import write_phantoms
 
 FORK = get_context("fork")
 MODEL = str(resources.files("segrely.model") / "demo_ensemble")
-SLOW_IMPORTS = ("segrely.model.engine", "segrely.app.studying", "segrely.app.evaluating")
+SLOW_IMPORTS = (
+    "segrely.model.engine",
+    "segrely.app.pipeline.study",
+    "segrely.app.pipeline.evaluate",
+)
 
 
 def kill() -> None:
@@ -64,7 +68,9 @@ def run(
         for stream in (sys.stdout, sys.stderr):
             os.dup2(writer, stream.fileno())
         if not whole:
-            patch("segrely.app.publishing.render_report", return_value={"report.html": ""}).start()
+            patch(
+                "segrely.app.pipeline.publish.render_report", return_value={"report.html": ""}
+            ).start()
         sys.addaudithook(watch)
         segrely([*map(str, command), "--workers", "1"])
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from segrely.app.cubes.configs import checkout_files
-from segrely.core.files import write_atomically
+from segrely.core.runtime.files import write_atomically
 
 for name, text in checkout_files().items():
     write_atomically(Path(__file__).parents[1] / "mlcubes" / name, text)

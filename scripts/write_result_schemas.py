@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions import failures, review, sensitivity, strata, warning
-from segrely.metrics.summaries.outgoing import CHOICES
+from segrely.metrics.release.outgoing import CHOICES
 from segrely.schemas import conditions, predictors
 from segrely.schemas.cohort import POPULATIONS
 from segrely.schemas.metrics import DERIVED_METRICS, METRICS

@@ -13,9 +13,9 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from segrely.core.volume import Grid, Volume
+from segrely.core.image.volume import Grid, Volume
+from segrely.metrics.release.outgoing import release
 from segrely.metrics.summaries.cohort import BIN_COLUMNS, summarise_cohort
-from segrely.metrics.summaries.outgoing import results_document
 from segrely.schemas.conditions import parse_condition
 from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
 from segrely.schemas.results import Provenance
@@ -131,7 +131,7 @@ def summarised(rows, **settings):
 def results_of(rows, **settings):
     """What a site with these rows would send."""
     provenance = Provenance(study_of(rows, **settings), None, False)
-    return results_document(summarised(rows, **settings), provenance)
+    return release(summarised(rows, **settings), provenance)[1]
 
 
 def drawing_figures(save=Figure.savefig):

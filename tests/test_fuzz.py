@@ -15,15 +15,16 @@ import numpy as np
 import pytest
 
 from segrely import app
-from segrely.app.predicting import predict_folder
-from segrely.core import datasets
-from segrely.core.cases import CaseFiles, find_cases
+from segrely.app.pipeline.predict import predict_folder
+from segrely.core.cases.case_files import CaseFiles
 from segrely.core.errors import InputError
-from segrely.core.labels import read_reference
-from segrely.core.nifti import read_grid
-from segrely.core.outputs import OutputFolder
-from segrely.core.schemes import BRATS2023
-from segrely.prep.inspection import inspect_case
+from segrely.core.image.nifti import read_grid
+from segrely.core.runtime.outputs import OutputFolder
+from segrely.core.task import datasets
+from segrely.core.task.labels import read_reference
+from segrely.core.task.schemes import BRATS2023
+from segrely.prep.intake.inspection import inspect_case
+from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort import read_cohort, read_site
 from segrely.schemas.prediction_files import PredictionFolder, read_map
 from segrely.schemas.prepared import read_index

@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from segrely.app.cubes import tasks
-from segrely.app.predicting import predict_folder
-from segrely.core import resources
+from segrely.app.pipeline.predict import predict_folder
 from segrely.core.errors import InputError
-from segrely.core.nifti import read_grid, read_occupied, read_volume
-from segrely.core.workers import worker_count
-from segrely.model.archives import unpacked
+from segrely.core.image.nifti import read_grid, read_occupied, read_volume
+from segrely.core.runtime import resources
+from segrely.core.runtime.workers import worker_count
+from segrely.model.nnunet.archives import unpacked
 from segrely.schemas.documents import read_yaml
 from segrely.schemas.prediction_files import PredictionFolder
 from tests.helpers import save
@@ -79,7 +79,7 @@ def test_yaml_beyond_the_limits_is_refused(tmp_path, text, cause):
     ],
 )
 def test_a_zip_stays_in_its_folder_and_its_size(tmp_path, monkeypatch, name, size, cause):
-    monkeypatch.setattr("segrely.model.archives._FREE_BYTES", 0)
+    monkeypatch.setattr("segrely.model.nnunet.archives._FREE_BYTES", 0)
     with zipfile.ZipFile(tmp_path / "model.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name.format(tmp_path), bytes(size))
     with pytest.raises(InputError, match=cause), unpacked([tmp_path / "model.zip"]):

@@ -3,10 +3,10 @@ from functools import partial
 
 import pytest
 
+from segrely.app.cluster.job import ClusterJob
 from segrely.app.cluster.jobs import JobsFailed, run_jobs
 from segrely.app.cluster.schedulers import scheduler_of
 from segrely.app.cluster.settings import Cluster
-from segrely.app.cluster.task import Task
 from segrely.core.errors import InputError
 from tests.cluster import work
 
@@ -47,7 +47,9 @@ def test_what_sbatch_refuses_is_bad_input(tmp_path):
 @pytest.mark.usefixtures("slurm")
 def test_jobs_that_outlived_their_command_are_not_doubled(tmp_path):
     held = Cluster("slurm", sbatch={"begin": "now+1hour"})
-    (job,) = scheduler_of(held, tmp_path / "my jobs").submit([Task("", int, {})], tmp_path / "old")
+    (job,) = scheduler_of(held, tmp_path / "my jobs").submit(
+        [ClusterJob("", int, {})], tmp_path / "old"
+    )
     with pytest.raises(InputError, match=f"scancel {job.job_id}"):
         run("slurm", tmp_path, "succeeds")
     subprocess.run(["scancel", job.job_id], check=True)

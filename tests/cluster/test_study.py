@@ -1,7 +1,7 @@
 import pytest
 
 from segrely import app
-from segrely.app import studying
+from segrely.app.pipeline import study as studying
 from tests.cluster import work
 from tests.helpers import DEMO_ENSEMBLE
 

@@ -1,7 +1,7 @@
 import pytest
 
 from segrely import app
-from segrely.app.training import running
+from segrely.app.commands.training import train as running
 from tests.cluster import work
 from tests.training import OPTIONS, trained_once, unfinished_copy, weights_in
 

@@ -35,7 +35,7 @@ def is_cancelled_once(path):
 
 def trains_but_is_cancelled_once(space, run, device):
     """Fold 1 is cancelled after its first epoch. The next attempt begins later than that."""
-    from segrely.app.training.running import _train
+    from segrely.app.commands.training.train import _train
     from segrely.model.training.trainer import SeededTrainer
 
     end_epoch = SeededTrainer.on_epoch_end
@@ -51,7 +51,7 @@ def trains_but_is_cancelled_once(space, run, device):
 
 def studies_but_is_cancelled_once(batch, **options):
     """The shard of the first case is cancelled after that case."""
-    from segrely.app import studying
+    from segrely.app.pipeline import study as studying
 
     score_case = studying.score_case
 

@@ -3,11 +3,12 @@ import json
 import numpy as np
 import pytest
 
-from segrely.core.cases import default_patient, find_cases
-from segrely.core.datasets import scheme_of
+from segrely.core.cases.case_files import default_patient
 from segrely.core.errors import InputError
-from segrely.core.labels import read_reference
-from segrely.core.schemes import parse_scheme
+from segrely.core.task.datasets import scheme_of
+from segrely.core.task.labels import read_reference
+from segrely.core.task.schemes import parse_scheme
+from segrely.prep.intake.search import find_cases
 from tests.helpers import save
 
 OLD = ("_t1", "_t1ce", "_t2", "_flair", "_seg")

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.meta_analysis import combine_effects
 
-from segrely.app.federation.submissions import submission_of
+from segrely.app.commands.federation.submissions import submission_of
 from segrely.metrics.pooling.federation import SiteResult, pool_results
+from segrely.metrics.release.disclosure import releasable
 from segrely.metrics.statistics.random_effects import leave_one_out, random_effects
-from segrely.metrics.summaries.disclosure import releasable
 from segrely.schemas.sections import RESULT_SECTIONS
 from tests.helpers import assert_pooled_exactly, results_of, score_rows, study_of
 

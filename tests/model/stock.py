@@ -11,11 +11,11 @@ import torch
 from nnunetv2.inference import predict_from_raw_data as stock
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
-from segrely.core.cases import find_cases
-from segrely.core.scans import read_scans
+from segrely.core.cases.scans import read_scans
 from segrely.model.engine import open_engine
-from segrely.schemas.parameters import Running
-from segrely.schemas.predictors import Estimation
+from segrely.prep.intake.search import find_cases
+from segrely.schemas.parameters import RunOptions
+from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import DEMO_ENSEMBLE
 
 SOFTMAX = {"labels": {"background": 0, "NCR": 1, "ED": 2, "ET": 3}}
@@ -103,9 +103,9 @@ def our_prediction(
     models, case_folder, estimation=None, *, mirroring=False, average="probabilities", **options
 ):
     (case,) = find_cases(case_folder, with_reference=False)
-    running = Running(mirroring, average)
+    running = RunOptions(mirroring, average)
     with open_engine(
-        models, estimation or Estimation(), running, device="cpu", **options
+        models, estimation or PredictorSettings(), running, device="cpu", **options
     ) as engine:
         return engine.predict(read_scans(case), case.name)
 

@@ -9,12 +9,12 @@ import torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from scipy import ndimage, stats
 
-from segrely.core.cases import find_cases
 from segrely.core.errors import InputError
 from segrely.model.engine import open_engine
-from segrely.model.members import load_members
-from segrely.model.passes import plan_passes
-from segrely.schemas.predictors import Estimation
+from segrely.model.nnunet.members import load_members
+from segrely.model.nnunet.passes import plan_passes
+from segrely.prep.intake.search import find_cases
+from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import load
 from tests.model.stock import (
     REGIONS,
@@ -87,7 +87,9 @@ def assert_reduces(prediction, passes, in_brain):
 
 def test_the_ensemble_and_tta_at_one_budget(case, tmp_path):
     models = [random_model(tmp_path / str(n), seed=n, patch_size=PATCH) for n in range(3)]
-    estimation = Estimation(("single", "ensemble", "tta", "tta-9"), 5, mutual_information=True)
+    estimation = PredictorSettings(
+        ("single", "ensemble", "tta", "tta-9"), 5, mutual_information=True
+    )
     found = our_prediction(models, case, estimation).predictions
     runs = [PlainRun(model, case) for model in models]
     assert_reduces(found["ensemble"], [run.regions() for run in runs], runs[0].in_brain)
@@ -103,7 +105,7 @@ def test_the_ensemble_and_tta_at_one_budget(case, tmp_path):
 
 def test_mc_dropout_with_frozen_batch_norm(case, tmp_path):
     model = random_model(tmp_path, patch_size=PATCH, network=DROPOUT)
-    estimation = Estimation(("single", "dropout-4"), mutual_information=True)
+    estimation = PredictorSettings(("single", "dropout-4"), mutual_information=True)
     found, run = our_prediction([model], case, estimation).predictions, PlainRun(model, case)
     np.testing.assert_allclose(
         run.in_brain(found["single"].probabilities), run.regions(), atol=1e-4
@@ -132,7 +134,9 @@ def test_a_seed_repeats_whatever_else_runs_and_another_differs(case, tmp_path, n
     model = random_model(tmp_path, network=DROPOUT | {"dropout_op": f"torch.nn.{layer}"})
     runs = (((name,), 1), (("single", "tta-2", name), 1), ((name,), 2))
     first, again, other = (
-        region_maps(our_prediction([model], case, Estimation(*run)).predictions[name].deviations)
+        region_maps(
+            our_prediction([model], case, PredictorSettings(*run)).predictions[name].deviations
+        )
         for run in runs
     )
     assert (first == again).all()
@@ -151,13 +155,16 @@ def test_a_seed_repeats_whatever_else_runs_and_another_differs(case, tmp_path, n
 def test_what_would_measure_nothing_is_refused(case, tmp_path, predictors, mirroring, cause):
     with pytest.raises(InputError, match=cause):
         our_prediction(
-            [random_model(tmp_path, mirror=())], case, Estimation(predictors), mirroring=mirroring
+            [random_model(tmp_path, mirror=())],
+            case,
+            PredictorSettings(predictors),
+            mirroring=mirroring,
         )
 
 
 def test_mirroring_on_and_off_in_one_run_with_their_pass_counts(case, tmp_path):
     models = [random_model(tmp_path / str(n), seed=n, patch_size=PATCH) for n in range(2)]
-    both = Estimation(("ensemble", "single_mirrored", "ensemble_mirrored", "tta"))
+    both = PredictorSettings(("ensemble", "single_mirrored", "ensemble_mirrored", "tta"))
     with open_engine(models, both, device="cpu") as engine:
         assert list(engine.inference.passes.values()) == [2, 8, 16, 2]
         assert engine.inference.mirroring is False

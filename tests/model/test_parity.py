@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
 
-from segrely.core.cases import find_cases
-from segrely.model.resampling import Resampling
-from segrely.model.tiles import tile_starts
+from segrely.model.nnunet.resampling import Resampling
+from segrely.model.nnunet.tiles import tile_starts
+from segrely.prep.intake.search import find_cases
 from tests.helpers import DEMO_ENSEMBLE, load, save
 from tests.model.stock import (
     REGIONS,

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from segrely.report.exhibits import (
-    Exhibit,
+from segrely.metrics.case.snapshots import (
+    CaseSnapshot,
     largest_falls,
     lowest_on_clean,
+    select_worst_cases,
     worst_slice,
-    worth_keeping,
 )
-from segrely.report.findings import findings
-from segrely.report.page import REPORT_FILES, render_report
+from segrely.report.site.findings import findings
+from segrely.report.site.page import REPORT_FILES, render_report
 from segrely.report.view import View
 from segrely.schemas.conditions import CLEAN, Condition
 from segrely.schemas.predictions import Prediction
@@ -85,9 +85,9 @@ def test_further_draws_are_not_counted_as_corruptions():
     assert "under 1 of 1 corruption." in summary
 
 
-def exhibit(case, condition, dice, clean_dice, picture=None):
+def snapshot(case, condition, dice, clean_dice, picture=None):
     scores = [dict.fromkeys(("WT", "TC", "ET"), value) for value in (dice, clean_dice)]
-    return Exhibit(case, condition, "ensemble", *scores, picture)
+    return CaseSnapshot(case, condition, "ensemble", *scores, picture)
 
 
 def test_keeping_few_exhibits_on_the_way_loses_none_of_the_worst():
@@ -95,8 +95,8 @@ def test_keeping_few_exhibits_on_the_way_loses_none_of_the_worst():
     everything, kept = [], []
     for number, clean in enumerate(random.uniform(size=30)):
         scores = {"clean": clean, "blur-1.0": random.uniform(), "bias-0.8": random.uniform()}
-        new = [exhibit(str(number), name, dice, clean) for name, dice in scores.items()]
-        everything, kept = everything + new, worth_keeping(kept + new)
+        new = [snapshot(str(number), name, dice, clean) for name, dice in scores.items()]
+        everything, kept = everything + new, select_worst_cases(kept + new)
     assert len(kept) == 6
     assert lowest_on_clean(kept) == lowest_on_clean(everything)
     assert largest_falls(kept)[0] is min(everything, key=lambda e: e.mean_dice - e.clean_mean_dice)
@@ -111,9 +111,9 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
     picture = worst_slice(volume(reference), Prediction(predicted), {})
     assert picture.index == 7
     tables = planted(0.05, 1.0, 1.3)
-    exhibits = [exhibit("<script>x", "clean", 0.5, 0.5, picture)]
+    snapshots = [snapshot("<script>x", "clean", 0.5, 0.5, picture)]
     with drawing_figures():
-        files = render_report(tables, PROVENANCE, exhibits, {"blur-1.0": [Strength(0.3)]}, "")
+        files = render_report(tables, PROVENANCE, snapshots, {"blur-1.0": [Strength(0.3)]}, "")
 
     # Twelve patients are too few for correlations, and these rows have no voxels to review.
     assert set(files) == {name for name in REPORT_FILES if not re.search("/[67]-", name)}

@@ -11,7 +11,7 @@ import yaml
 from segrely.app import benchmark
 from segrely.app.benchmark.tarballs import unpack
 from segrely.core.errors import InputError
-from segrely.model.folders import find_checkpoints
+from segrely.model.nnunet.folders import find_checkpoints
 from tests.helpers import DEMO_ENSEMBLE, MLCUBES, file_bytes
 
 

@@ -22,7 +22,7 @@ from segrely.app.cubes.heartbeat import heartbeat
 from segrely.core.errors import InputError
 from segrely.prep.samples import sample_names
 from segrely.schemas.conditions import CLEAN, Condition
-from segrely.schemas.prep_outputs import _band
+from segrely.schemas.prep_report import _band
 from segrely.schemas.study import Study
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
 
@@ -191,9 +191,9 @@ def test_a_cpu_prints_its_projection_and_stops_if_that_is_too_long(
     run, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    monkeypatch.setattr("segrely.app.predicting.worker_count", lambda *_: 1)
+    monkeypatch.setattr("segrely.app.pipeline.predict.worker_count", lambda *_: 1)
     clock = SimpleNamespace(monotonic=iter([0, 900]).__next__)
-    monkeypatch.setattr("segrely.app.predicting.time", clock)
+    monkeypatch.setattr("segrely.app.pipeline.predict.time", clock)
     caplog.set_level(logging.INFO, "segrely")
     with pytest.raises(InputError, match=r"(?s)passes the limit of 2 hours.*--gpus all"):
         infer(run.site, tmp_path / "out")

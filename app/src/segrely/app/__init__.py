@@ -1,6 +1,6 @@
 """The commands, as Python functions. See docs/commands.md."""
 
-from segrely.app.api import (
+from segrely.app.commands.api import (
     check,
     check_gpu,
     demo,
@@ -12,8 +12,8 @@ from segrely.app.api import (
     score,
     study,
 )
-from segrely.app.federation.api import compare, gap, pool
-from segrely.app.training.api import train
+from segrely.app.commands.federation.api import compare, gap, pool
+from segrely.app.commands.training.api import train
 from segrely.core.errors import InputError
 
 __all__ = [

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from segrely.app.api import PathLike
 from segrely.app.cubes.description import MODEL
 from segrely.app.cubes.entry import run_task
-from segrely.app.predicting import predict_folder
+from segrely.app.pipeline.predict import predict_folder
+from segrely.core.runtime.files import PathLike
 from segrely.model.adapter import AdaptedModel, MemberFunction
 from segrely.schemas.documents import read_yaml
 

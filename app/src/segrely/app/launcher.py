@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from segrely.app import api
-from segrely.app.console import console
-from segrely.app.scoring import printing
-from segrely.core.allocator import reuse_freed_memory
+from segrely.app.commands import api
+from segrely.app.pipeline.scoring import printing
+from segrely.core.runtime.allocator import reuse_freed_memory
+from segrely.core.runtime.console import console
 
 _TEXT_OPTIONS = ("--scheme", "--pred-scheme", "--convention", "--population")
 

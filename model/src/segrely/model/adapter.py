@@ -8,10 +8,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from segrely.core.errors import InputError
-from segrely.core.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS, REGIONS, pairwise_dice
-from segrely.core.storage import FRACTION_STEPS
-from segrely.core.timing import StageTimes
-from segrely.core.volume import Array, Spacing, Volume
+from segrely.core.image.storage import FRACTION_STEPS
+from segrely.core.image.volume import Array, Spacing, Volume
+from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS, REGIONS, pairwise_dice
 from segrely.schemas.predictions import MAX_MEMBERS, Inference, Prediction, SampleOutput
 from segrely.schemas.predictors import ENSEMBLE, SINGLE
 

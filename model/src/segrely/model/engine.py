@@ -14,33 +14,33 @@ from typing import Any, Protocol
 
 import torch
 
-from segrely.core.boxes import uncrop
 from segrely.core.errors import InputError
-from segrely.core.fingerprints import fingerprint
-from segrely.core.regions import REGIONS, pairwise_dice
-from segrely.core.schemes import Scheme
-from segrely.core.timing import StageTimes
+from segrely.core.image.boxes import uncrop
+from segrely.core.image.volume import Array, Volume
+from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.runtime.resources import usable_cpus
+from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.regions import REGIONS, pairwise_dice
+from segrely.core.task.schemes import Scheme
 from segrely.core.version import VERSION
-from segrely.core.volume import Array, Volume
-from segrely.core.workers import usable_cpus
-from segrely.model.archives import DESCRIPTIONS, unpacked
-from segrely.model.devices import (
+from segrely.model.device.devices import (
     choose_devices,
     is_out_of_memory,
     queued_work,
     repeatable_torch,
     samples_at_once,
 )
-from segrely.model.folders import find_checkpoints
-from segrely.model.members import Identity, load_members
-from segrely.model.passes import Pass, plan_passes
-from segrely.model.preprocessing import Crop, cropped
-from segrely.model.reduction import PassOutput, Reduced, Reduction, to_host
-from segrely.model.replica import Replica
-from segrely.model.stock import StockRunner, load_stock_members
-from segrely.schemas.parameters import EAGER, Running
+from segrely.model.device.reduction import PassOutput, Reduced, Reduction, to_host
+from segrely.model.device.replica import Replica
+from segrely.model.nnunet.archives import DESCRIPTIONS, unpacked
+from segrely.model.nnunet.folders import find_checkpoints
+from segrely.model.nnunet.members import Identity, load_members
+from segrely.model.nnunet.passes import Pass, plan_passes
+from segrely.model.nnunet.preprocessing import Crop, cropped
+from segrely.model.nnunet.stock import StockRunner, load_stock_members
+from segrely.schemas.parameters import EAGER, RunOptions
 from segrely.schemas.predictions import LOGITS, Inference, Prediction, SampleOutput
-from segrely.schemas.predictors import DROPOUT, ENSEMBLE, TTA, Estimation, headline, kind_of
+from segrely.schemas.predictors import DROPOUT, ENSEMBLE, TTA, PredictorSettings, headline, kind_of
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,8 @@ class Engine:
         runners: Sequence[Runner],
         plan: Mapping[str, Sequence[Pass]],
         *,
-        running: Running,
-        estimation: Estimation,
+        running: RunOptions,
+        estimation: PredictorSettings,
         times: StageTimes,
         descriptions: str = "",
     ) -> None:
@@ -182,8 +182,8 @@ def _on_grid(reduced: Reduced, crop: Crop) -> Prediction:
 @contextmanager
 def open_engine(
     models: Sequence[Path],
-    estimation: Estimation = Estimation(),  # noqa: B008
-    running: Running = Running(),  # noqa: B008
+    estimation: PredictorSettings = PredictorSettings(),  # noqa: B008
+    running: RunOptions = RunOptions(),  # noqa: B008
     *,
     device: str = "auto",
     stock: bool = False,
@@ -235,7 +235,7 @@ def open_engine(
         )
 
 
-def _require_stock_can(estimation: Estimation, running: Running) -> None:
+def _require_stock_can(estimation: PredictorSettings, running: RunOptions) -> None:
     beyond = [name for name in estimation.predictors if kind_of(name) in (TTA, DROPOUT)]
     beyond += ["--average logits"] if running.average == LOGITS else []
     beyond += [f"--variant {running.variant}"] if running.variant != EAGER else []

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segrely.core.boxes import voxels_in
-from segrely.core.regions import CHANNELS
-from segrely.core.volume import Array, Mask, Volume
+from segrely.core.image.boxes import voxels_in
+from segrely.core.image.volume import Array, Mask, Volume
+from segrely.core.task.regions import CHANNELS
 from segrely.schemas.prepared import DISPLAY_CHANNELS
 
 WINDOW_PERCENTILES = (0.5, 99.7)

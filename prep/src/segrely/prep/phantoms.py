@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage, special
 
-from segrely.core.cases import REFERENCE
-from segrely.core.files import write_atomically
-from segrely.core.nifti import write_volume
-from segrely.core.progress import Progress
-from segrely.core.regions import CHANNELS, CORE, ENHANCING, OEDEMA
-from segrely.core.seeds import random_stream
-from segrely.core.volume import Array, Grid, Mask, Volume
-from segrely.core.workers import run_each
+from segrely.core.cases.file_names import REFERENCE
+from segrely.core.image.nifti import write_volume
+from segrely.core.image.volume import Array, Grid, Mask, Volume
+from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.runtime.workers import run_each
+from segrely.core.task.regions import CHANNELS, CORE, ENHANCING, OEDEMA
 from segrely.schemas.cohort import SITE_FILE
 
 FIELD_OF_VIEW_MM = (160.0, 192.0, 152.0)

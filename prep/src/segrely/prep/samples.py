@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from segrely.core.files import write_atomically
-from segrely.core.nifti import packed, write_volume
-from segrely.core.receipts import Receipt
-from segrely.core.regions import CHANNELS
-from segrely.core.scans import checksum_of
-from segrely.core.seeds import random_stream
-from segrely.core.volume import Volume
-from segrely.prep.corruptions import Corrupter
+from segrely.core.cases.scans import checksum_of
+from segrely.core.image.nifti import packed, write_volume
+from segrely.core.image.volume import Volume
+from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.receipts import Receipt
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.regions import CHANNELS
+from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.display import display_scans
-from segrely.prep.intake import Case, RawCase
+from segrely.prep.intake.cohort import Case, RawCase
 from segrely.schemas import prepared
 from segrely.schemas.prepared import Sample, Strength
 from segrely.schemas.study import Study

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from segrely.core.cases import REFERENCE, CaseFiles
+from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.file_names import REFERENCE
+from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, raise_together
-from segrely.core.labels import read_reference
-from segrely.core.nifti import read_volume
-from segrely.core.progress import Progress
-from segrely.core.regions import CHANNELS
-from segrely.core.scans import check_grids, checksum_of, read_scans
-from segrely.core.schemes import BRATS2023
-from segrely.core.volume import require_same_grid
-from segrely.core.workers import run_each
+from segrely.core.image.nifti import read_volume
+from segrely.core.image.volume import require_same_grid
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.workers import run_each
+from segrely.core.task.labels import read_reference
+from segrely.core.task.regions import CHANNELS
+from segrely.core.task.schemes import BRATS2023
 from segrely.schemas import prepared
 from segrely.schemas.prepared import PREPARE_AGAIN, Sample
 

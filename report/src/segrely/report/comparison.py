@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.report.rendering import rendered
 from segrely.report.tables import Cell, Table, paired_cell
 from segrely.report.view import rows_where

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from segrely.core.regions import REGION_NAMES
+from segrely.core.task.regions import REGION_NAMES
 from segrely.schemas.documents import FORMAT_VERSION, json_text
 from segrely.schemas.predictors import ENSEMBLE, SINGLE, kind_of
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.drawing import Plot, legend_above, panels, region_title, style
 from segrely.report.view import View

@@ -4,7 +4,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS, SMALL_COHORT
 from segrely.report import wording
 

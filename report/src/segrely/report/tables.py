@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import PAIRED_METRICS
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT

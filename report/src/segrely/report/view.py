@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.subsets import ALL_CASES

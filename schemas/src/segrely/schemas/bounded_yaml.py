@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from segrely.core.errors import InputError
-from segrely.core.files import read_text
+from segrely.core.runtime.files import read_text
 
 MAX_DEPTH, MAX_VALUE_LENGTH = 32, 4096
 _BYTES_PER_VALUE = 8

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from segrely.core.cases import default_patient, population_of
+from segrely.core.cases.case_files import default_patient, population_of
 from segrely.core.errors import InputError
-from segrely.core.fingerprints import fingerprint
-from segrely.core.schemes import Scheme, parse_scheme
-from segrely.core.walking import dead_link, entries_under
+from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.runtime.walking import dead_link, entries_under
+from segrely.core.task.schemes import Scheme, parse_scheme
 from segrely.schemas.documents import read_yaml
 from segrely.schemas.tables import read_table
 

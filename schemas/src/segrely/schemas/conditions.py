@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.regions import CHANNELS
+from segrely.core.task.regions import CHANNELS
 
 # Raise this whenever a corruption's voxels change, so that old and new data are never pooled.
 CORRUPTIONS_VERSION = 1

@@ -16,7 +16,7 @@ from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.exceptions import best_match
 
 from segrely.core.errors import InputError
-from segrely.core.files import MOST_TEXT_BYTES, parse_json, write_atomically
+from segrely.core.runtime.files import MOST_TEXT_BYTES, parse_json, write_atomically
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.predictors import PATTERN
 
@@ -34,12 +34,12 @@ def read_yaml(path: Path, schema: str) -> dict[str, Any]:
         log.warning("%s: it is empty, so the standard study runs.", path)
     if is_typed:
         document = _respelled(document, _validator(schema).schema, path)
-    return validated({} if document is None else document, schema, path)
+    return validate({} if document is None else document, schema, path)
 
 
 def read_json(path: Path, schema: str, most_bytes: int = MOST_TEXT_BYTES) -> dict[str, Any]:
     document = parse_json(path, most_bytes=most_bytes, fix="Run the step that wrote it again.")
-    return validated(document, schema, path)
+    return validate(document, schema, path)
 
 
 def _respelled(value: Any, schema: Any, path: Path) -> Any:
@@ -75,15 +75,16 @@ def write_json(path: Path, document: dict[str, Any], schema: str) -> None:
 
 def yaml_text(document: dict[str, Any], schema: str, source: Path | str) -> str:
     """Unlike JSON's, these floats are all read back as floats by MedPerf's YAML parser."""
-    checked = validated(document, schema, source)
-    return yaml.safe_dump(checked, sort_keys=False, default_flow_style=None)
+    return yaml.safe_dump(
+        validate(document, schema, source), sort_keys=False, default_flow_style=None
+    )
 
 
 def json_text(document: dict[str, Any], schema: str, source: Path | str) -> str:
-    return json.dumps(validated(document, schema, source), indent=1, allow_nan=False) + "\n"
+    return json.dumps(validate(document, schema, source), indent=1, allow_nan=False) + "\n"
 
 
-def validated(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
+def validate(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
     version = document.get("format_version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(

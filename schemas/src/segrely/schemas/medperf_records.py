@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from segrely.core.errors import InputError
-from segrely.core.files import require_plain_file
+from segrely.core.runtime.files import require_plain_file
 
 _CHUNK, MOST_RECORD_CHARACTERS = 2**22, 2**26
 _BETWEEN = re.compile(r"[\s,]*")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError
-from segrely.core.files import sha256_of
+from segrely.core.runtime.files import sha256_of
 from segrely.schemas.documents import FORMAT_VERSION, read_json, write_json
 
 CARD_FILE = "model_card.json"

@@ -7,7 +7,7 @@ from typing import Any
 from segrely.core.errors import InputError
 from segrely.schemas.documents import FORMAT_VERSION, read_yaml
 from segrely.schemas.predictions import LOGITS, PROBABILITIES
-from segrely.schemas.predictors import Estimation, in_order
+from segrely.schemas.predictors import PredictorSettings, in_order
 from segrely.schemas.study import Study, study_from_document
 
 DEFAULT_MAX_CPU_HOURS = 2.0
@@ -16,7 +16,7 @@ VARIANTS = (EAGER, "graphs", "compiled", "compiled-channels-last")
 
 
 @dataclass(frozen=True)
-class Running:
+class RunOptions:
     """How a model's owner wants it run. The study has no say in these."""
 
     mirroring: bool = False
@@ -32,8 +32,8 @@ class Running:
 
 @dataclass(frozen=True)
 class ModelParameters:
-    estimation: Estimation
-    running: Running
+    estimation: PredictorSettings
+    running: RunOptions
     masks_only: bool = False
     pred_scheme: str | None = None
     max_cpu_hours: float = DEFAULT_MAX_CPU_HOURS
@@ -46,11 +46,13 @@ class ModelParameters:
 
 
 def read_model_parameters(path: Path) -> ModelParameters:
-    given = ModelParameters(Estimation(), Running()).as_document()
+    given = ModelParameters(PredictorSettings(), RunOptions()).as_document()
     given |= read_yaml(path, "model_parameters")
     return ModelParameters(
-        Estimation(in_order(given["predictors"]), int(given["seed"]), given["mutual_information"]),
-        Running(given["mirroring"], given["average"], given["variant"]),
+        PredictorSettings(
+            in_order(given["predictors"]), int(given["seed"]), given["mutual_information"]
+        ),
+        RunOptions(given["mirroring"], given["average"], given["variant"]),
         given["masks_only"],
         given["pred_scheme"],
         float(given["max_cpu_hours"]),

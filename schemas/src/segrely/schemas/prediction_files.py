@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from segrely.core.cases.file_names import as_text
 from segrely.core.errors import InputError
-from segrely.core.file_names import as_text
-from segrely.core.labels import read_labels
-from segrely.core.nifti import nifti_stem, read_grid, read_volume, write_volume
-from segrely.core.regions import REGIONS
-from segrely.core.schemes import BRATS2023, Scheme
-from segrely.core.storage import fraction_volume, holds_fraction_counts
-from segrely.core.volume import Array, Grid, Volume, require_same_grid
+from segrely.core.image.nifti import nifti_stem, read_grid, read_volume, write_volume
+from segrely.core.image.storage import fraction_volume, holds_fraction_counts
+from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
+from segrely.core.task.labels import read_labels
+from segrely.core.task.regions import REGIONS
+from segrely.core.task.schemes import BRATS2023, Scheme
 from segrely.schemas.documents import FORMAT_VERSION, read_json, write_json
 from segrely.schemas.predictions import Inference, Prediction
 from segrely.schemas.predictors import (
@@ -25,7 +25,7 @@ from segrely.schemas.predictors import (
     DROPOUT,
     SINGLE,
     TTA,
-    Estimation,
+    PredictorSettings,
     headline,
     in_order,
     is_predictor,
@@ -155,7 +155,7 @@ class PredictionFolder:
                 scheme = None
         self._scheme = scheme or BRATS2023
 
-    def require_made_for(self, estimation: Estimation) -> None:
+    def require_made_for(self, estimation: PredictorSettings) -> None:
         """The results name the study, so say where the predictions do not follow it."""
         seed = self.inference.seed if self.inference else None
         is_drawn = any(kind_of(name) in (TTA, DROPOUT) for name in self.predictors)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from segrely.core.storage import clear_faint_background
-from segrely.core.volume import Array, Mask, Volume
+from segrely.core.image.storage import clear_faint_background
+from segrely.core.image.volume import Array, Mask, Volume
 
 MAX_MEMBERS = 100
 # What an ensemble averages.

@@ -16,7 +16,7 @@ _ORDER = (SINGLE, ENSEMBLE, SINGLE + MIRRORED, ENSEMBLE + MIRRORED, TTA, DROPOUT
 
 
 @dataclass(frozen=True)
-class Estimation:
+class PredictorSettings:
     """What a study asks of a model."""
 
     predictors: tuple[str, ...] = DEFAULT_PREDICTORS

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from segrely.core.cases import is_sample_name as is_sample_name
+from segrely.core.cases.case_files import is_sample_name
 from segrely.core.errors import InputError
 from segrely.schemas.cohort import COHORT_COLUMNS, CaseInfo, case_info
 from segrely.schemas.conditions import Condition, parse_condition
-from segrely.schemas.documents import FORMAT_VERSION, read_json, validated, write_json
+from segrely.schemas.documents import FORMAT_VERSION, read_json, validate, write_json
 from segrely.schemas.study import Study, study_from_document
 from segrely.schemas.tables import read_table, write_table
 
@@ -118,7 +118,7 @@ def read_index(labels: Path) -> tuple[Preparation, list[list[Sample]]]:
     if not path.exists():
         raise InputError(path, "it is missing, so the preparation is incomplete.", PREPARE_AGAIN)
     document = read_json(path, "preparation")
-    study = study_from_document(validated(document["study"], "study", path), path)
+    study = study_from_document(validate(document["study"], "study", path), path)
     if study.preparation_hash != document["preparation_hash"]:
         raise InputError(path, "its study does not match its hash.", PREPARE_AGAIN)
     table = labels / SAMPLES_FILE

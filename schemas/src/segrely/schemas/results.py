@@ -13,7 +13,7 @@ import jsonschema_rs
 import yaml
 
 from segrely.core.version import VERSION
-from segrely.schemas.documents import FORMAT_VERSION, validated
+from segrely.schemas.documents import FORMAT_VERSION, validate
 from segrely.schemas.metrics import METRICS
 from segrely.schemas.predictions import Inference
 from segrely.schemas.sections import RESULT_SECTIONS
@@ -58,17 +58,17 @@ def head_of(study: Study, synthetic: bool) -> dict[str, Any]:
     }
 
 
-def checked(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
-    """`validated` for large documents: it would take minutes to pass a federation's results."""
+def validate_large(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
+    """`validate` for large documents: it would take minutes to pass a federation's results."""
     if _fast_validator(schema).is_valid(document):
         return dict(document)
-    return validated(document, schema, source)
+    return validate(document, schema, source)
 
 
 def results_text(document: dict[str, Any], schema: str) -> str:
     """The closed schema is checked first, so that nothing unforeseen can leave."""
     return yaml.dump(
-        checked(document, schema, f"{schema}.yaml"),
+        validate_large(document, schema, f"{schema}.yaml"),
         Dumper=_Dumper,
         sort_keys=False,
         default_flow_style=None,

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.files import sha256_of
+from segrely.core.runtime.files import sha256_of
 from segrely.schemas.documents import FORMAT_VERSION, read_json, write_json
 from segrely.schemas.model_card import FOLDS, SEEDS, TrainingSettings
 

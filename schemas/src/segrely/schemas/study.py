@@ -10,7 +10,13 @@ from typing import Any
 from segrely.core.errors import InputError
 from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, Condition, parse_condition
 from segrely.schemas.documents import FORMAT_VERSION, read_yaml
-from segrely.schemas.predictors import DEFAULT_PREDICTORS, MIRRORED, TTA, Estimation, in_order
+from segrely.schemas.predictors import (
+    DEFAULT_PREDICTORS,
+    MIRRORED,
+    TTA,
+    PredictorSettings,
+    in_order,
+)
 
 CONVENTIONS = ("brats2023", "leaderboard", "paper")
 # How much of deferral, failure analysis and the case-level warning a study runs.
@@ -39,8 +45,8 @@ class Study:
     groups: tuple[str, ...] = ()
 
     @property
-    def estimation(self) -> Estimation:
-        return Estimation(self.predictors, self.seed, self.mutual_information)
+    def estimation(self) -> PredictorSettings:
+        return PredictorSettings(self.predictors, self.seed, self.mutual_information)
 
     @property
     def preparation_hash(self) -> str:

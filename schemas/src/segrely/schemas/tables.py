@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.files import appearing_whole, read_text
+from segrely.core.runtime.files import atomic_path, read_text
 
 MAX_TABLE_BYTES = 2**28
 _WORKBOOK_STARTS = ("PK\x03\x04", "\xd0\xcf\x11\xe0")
@@ -20,7 +20,7 @@ _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
     """Floats keep every digit. None and NaN become empty cells."""
-    with appearing_whole(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
         writer.writerows([_cell(row[column]) for column in columns] for row in rows)

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from segrely.core.timing import StageTimes
+from segrely.core.runtime.timing import StageTimes
 from segrely.schemas.documents import FORMAT_VERSION, write_json
 
 TIMINGS_FILE = "timings.json"

@@ -1,10 +1,10 @@
-"""The public functions. As in `segrely.app.api`, the work is imported only when it runs."""
+"""The public functions. The work is imported only when it runs."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from segrely.app.api import PathLike
+from segrely.core.runtime.files import PathLike
 
 DEFAULT_DESCRIPTION = "Does a brain-tumour segmentation model know when it is wrong?"
 
@@ -30,12 +30,15 @@ def build(
     wheels: PathLike | None = None,
     torch: str | None = None,
 ) -> Path:
-    """Make a kit: images, weights, demo data, parameters and hashes. Returns `out`."""
+    """Make the images, weights, demo data, parameters and hashes of a benchmark.
+
+    Returns `out`, which is the kit.
+    """
     from segrely.app.benchmark.building import build_kit
     from segrely.app.benchmark.images import Recipe
-    from segrely.app.options import model_paths, study_option
-    from segrely.model.archives import unpacked
-    from segrely.schemas.parameters import ModelParameters, Running
+    from segrely.app.pipeline.options import model_paths, study_option
+    from segrely.model.nnunet.archives import unpacked
+    from segrely.schemas.parameters import ModelParameters, RunOptions
 
     resolved = study_option(study, convention, min_cases)
     with unpacked(model_paths(models)) as folders:
@@ -45,7 +48,7 @@ def build(
             folders,
             ModelParameters(
                 resolved.estimation,
-                Running(mirroring, average, variant),
+                RunOptions(mirroring, average, variant),
                 masks_only,
                 pred_scheme,
                 max_cpu_hours,
@@ -67,7 +70,10 @@ def rehearse(
     engine: str | None = None,
     gpus: bool = False,
 ) -> Path:
-    """Run the five tasks as MedPerf would, on the demo data or `data`. Returns the report."""
+    """Run the five tasks in their containers as MedPerf would, with no server.
+
+    Returns the report's path.
+    """
     from segrely.app.benchmark.rehearsing import rehearse_kit
 
     return rehearse_kit(
@@ -93,7 +99,7 @@ def register(
     dry_run: bool = False,
     yes: bool = False,
 ) -> dict[str, int]:
-    """Submit a kit whose `upload` folder is hosted at `url`, after asking unless `yes`.
+    """Submit the containers, the model and the benchmark to the server of medperf's profile.
 
     Returns the server's ids of `prep`, `metrics`, `model` and `benchmark`; none for a dry run.
     """

@@ -25,12 +25,12 @@ from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_eng
 from segrely.app.benchmark.tarballs import weight_files, write_demo, write_tarball
 from segrely.app.cubes import configs
 from segrely.app.cubes.description import CHALLENGE_PARAMETERS, METRICS, MODEL, PREP, Cube
-from segrely.app.options import scheme_option
+from segrely.app.pipeline.options import scheme_option
 from segrely.core.errors import InputError
-from segrely.core.files import read_text, sha256_of, write_atomically
-from segrely.core.outputs import OutputFolder
-from segrely.model.folders import find_checkpoints
-from segrely.prep.corruptions import require_current_version
+from segrely.core.runtime.files import read_text, sha256_of, write_atomically
+from segrely.core.runtime.outputs import OutputFolder
+from segrely.model.nnunet.folders import find_checkpoints
+from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.study import Study
 
@@ -138,8 +138,8 @@ def _checked_members(models: Sequence[Path], model: ModelParameters) -> list[Pat
     scheme = scheme_option(model.pred_scheme, "--pred-scheme")
     checkpoints = find_checkpoints(models)
     if find_spec("torch") and find_spec("nnunetv2"):
-        from segrely.model.members import load_members
-        from segrely.model.passes import plan_passes
+        from segrely.model.nnunet.members import load_members
+        from segrely.model.nnunet.passes import plan_passes
 
         members = load_members(models, scheme=scheme)
         plan_passes(members, model.estimation, mirroring=model.running.mirroring)

@@ -7,14 +7,14 @@ from pathlib import Path
 
 from segrely.app.benchmark.programs import DOCKER_ENGINES
 from segrely.app.cubes.configs import SINGULARITY_LIMITS
-from segrely.app.cubes.description import Task
+from segrely.app.cubes.description import CubeTask
 from segrely.core.errors import InputError
 
 
 def run_command(
     engine: str,
     image: str,
-    task: Task,
+    task: CubeTask,
     places: Mapping[str, Path],
     *,
     scratch: Path,

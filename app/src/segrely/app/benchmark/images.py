@@ -15,7 +15,7 @@ from segrely.app.benchmark.programs import run_shown
 from segrely.app.cubes.configs import image_name
 from segrely.app.cubes.description import CUBES, MODEL, Cube
 from segrely.core.errors import InputError
-from segrely.core.files import appearing_whole
+from segrely.core.runtime.files import atomic_path
 from segrely.core.version import VERSION
 
 _PACKAGES = ("core", "schemas", "prep", "model", "metrics", "report", "app")
@@ -66,7 +66,7 @@ def build_archive(cube: Cube, recipe: Recipe, tag: str, archive: Path, *, engine
     if platform.machine().lower() not in ("x86_64", "amd64"):
         log.warning("The image is for %s, which few hospitals have.", platform.machine())
     name = image_name(cube, tag)
-    with appearing_whole(archive) as partial:
+    with atomic_path(archive) as partial:
         with TemporaryDirectory(prefix=".context-", dir=archive.parent) as context:
             _fill_context(Path(context), recipe)
             dockerfile = Path(context, _RECIPES, cube.name, "Dockerfile")
@@ -87,7 +87,7 @@ def build_challenge_archive(
     name = f"localhost/segrely-challenge:{tag}"
     # The kit may have kept the archive of an image that the engine no longer has.
     run_shown([engine, "load", f"--input={model_archive}"], source=model_archive, fix="Make room.")
-    with appearing_whole(archive) as partial:
+    with atomic_path(archive) as partial:
         with TemporaryDirectory(prefix=".context-", dir=archive.parent) as context:
             for inner, path in files.items():
                 Path(context, "model", inner).parent.mkdir(parents=True, exist_ok=True)
@@ -116,7 +116,7 @@ def _save(name: str, partial: Path, archive: Path, engine: str) -> None:
 
 def convert_to_sif(archive: Path, sif: Path, *, engine: str) -> None:
     log.info("Converting %s to SIF", archive.name)
-    with appearing_whole(sif) as partial:
+    with atomic_path(sif) as partial:
         run_shown(
             [engine, "build", "--disable-cache", partial.absolute(), f"docker-archive:{archive}"],
             source=archive,

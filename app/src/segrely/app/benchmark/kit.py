@@ -10,7 +10,7 @@ from typing import Any
 from segrely.app.cubes.configs import PARAMETERS, image_file
 from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
-from segrely.core.files import sha256_of
+from segrely.core.runtime.files import sha256_of
 from segrely.core.version import VERSION
 from segrely.schemas.documents import FORMAT_VERSION, read_json, read_yaml, write_json
 from segrely.schemas.parameters import read_metrics_parameters

@@ -24,10 +24,10 @@ from segrely.app.benchmark.programs import (
 )
 from segrely.app.benchmark.tarballs import DEMO_COHORT, unpack
 from segrely.app.cubes.configs import image_name
-from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, Mount, Task
-from segrely.app.preparing import require_apart
+from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, CubeTask, Mount
+from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
-from segrely.core.outputs import OutputFolder
+from segrely.core.runtime.outputs import OutputFolder
 from segrely.schemas.documents import read_yaml
 
 # An id that no image knows. Only root can run as another user and still read the outputs.
@@ -100,7 +100,7 @@ class _Stage:
         convert_to_sif(self.kit.verified(archive), self.scratch / sif, engine=self.engine)
         return str(self.scratch.absolute() / sif)
 
-    def _run_task(self, cube: Cube, task: Task, image: str) -> str:
+    def _run_task(self, cube: Cube, task: CubeTask, image: str) -> str:
         log.info("Running %s", task.name)
         places = {mount.name: self.places[_name(mount)] for mount in task.mounts}
         for mount in task.outputs:

@@ -10,7 +10,7 @@ from segrely.app.benchmark.links import resolve_links
 from segrely.app.cubes.configs import CONTAINER_CONFIG, config_text, container_config
 from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
-from segrely.core.files import write_atomically
+from segrely.core.runtime.files import write_atomically
 
 # The server's limit is 128, and the containers' names add an ending.
 MAX_NAME_LENGTH, MAX_DESCRIPTION_LENGTH = 120, 256

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from segrely.core.errors import InputError
-from segrely.core.files import appearing_whole, read_text
+from segrely.core.runtime.files import atomic_path, read_text
 from segrely.prep.phantoms import write_phantoms
 
 DEMO_COHORT = "cases"
@@ -46,7 +46,7 @@ def write_demo(tarball: Path, cases: int) -> None:
 
 def write_tarball(tarball: Path, files: Mapping[str, Path]) -> None:
     with (
-        appearing_whole(tarball) as partial,
+        atomic_path(tarball) as partial,
         partial.open("wb") as file,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w") as tar,

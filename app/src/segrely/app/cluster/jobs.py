@@ -10,9 +10,9 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, TypeVar
 
+from segrely.app.cluster.job import ClusterJob, Failure
 from segrely.app.cluster.schedulers import Job, Scheduler, Unanswered, scheduler_of
 from segrely.app.cluster.settings import Cluster
-from segrely.app.cluster.task import Failure, Task
 from segrely.core.errors import InputError, raise_together
 
 Outcome = TypeVar("Outcome")
@@ -52,7 +52,7 @@ def run_jobs(
     folder = folder.absolute()
     require_idle(cluster, folder)
     scheduler = scheduler_of(cluster, folder)
-    tasks = {name: Task(name, work, scheduler.environment) for name, work in jobs.items()}
+    tasks = {name: ClusterJob(name, work, scheduler.environment) for name, work in jobs.items()}
     ended = _Watch(tasks, scheduler, folder, cluster.retries).until_all_end()
     failures = {name: ended[name] for name in jobs if isinstance(ended[name], Failure)}
     problems = {str(each.problem): each.problem for each in failures.values() if each.problem}
@@ -89,7 +89,7 @@ class _Attempt:
 
 class _Watch:
     def __init__(
-        self, tasks: Mapping[str, Task], scheduler: Scheduler, folder: Path, retries: int
+        self, tasks: Mapping[str, ClusterJob], scheduler: Scheduler, folder: Path, retries: int
     ) -> None:
         self._tasks, self._scheduler = tasks, scheduler
         self._folder, self._retries = folder, retries

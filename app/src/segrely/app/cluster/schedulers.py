@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
+from segrely.app.cluster.job import ClusterJob
 from segrely.app.cluster.settings import SLURM, Cluster
-from segrely.app.cluster.task import Task
 from segrely.core.errors import InputError
 
 Job = submitit.Job[Any]
@@ -31,7 +31,7 @@ class Scheduler(Protocol):
     # The variables that a task sets for itself.
     environment: dict[str, str | None]
 
-    def submit(self, tasks: Sequence[Task], folder: Path) -> list[Job]: ...
+    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[Job]: ...
 
     def states(self, jobs: Collection[Job]) -> dict[str, str]:
         """By id, those that are waiting or running, and any that an earlier command left."""
@@ -58,7 +58,7 @@ class _Slurm:
         # The name finds this folder's jobs again, even after the command that sent them has died.
         self._name = f"segrely-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
 
-    def submit(self, tasks: Sequence[Task], folder: Path) -> list[Job]:
+    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[Job]:
         cluster = self._cluster
         executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(
@@ -122,7 +122,7 @@ class _Local:
         self.environment = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
         self._cluster = cluster
 
-    def submit(self, tasks: Sequence[Task], folder: Path) -> list[Job]:
+    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[Job]:
         executor = submitit.LocalExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(
             timeout_min=self._cluster.minutes, signal_delay_s=_warning_seconds(self._cluster)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError
-from segrely.schemas.documents import read_yaml, validated
+from segrely.schemas.documents import read_yaml, validate
 
 SLURM, LOCAL = "slurm", "local"
 _MINUTES_PER_UNIT = {"m": 1, "h": 60, "d": 24 * 60}
@@ -52,7 +52,7 @@ def cluster_option(
         return None
     _require_usable(kind)
     in_file = {} if file is None else _read_file(Path(file))
-    values = {**(defaults or {}), **in_file, **validated(given, "cluster", "the cluster's options")}
+    values = {**(defaults or {}), **in_file, **validate(given, "cluster", "the cluster's options")}
     values.pop("format_version", None)
     if "time" in values:
         source = "--time" if "time" in given or file is None else Path(file)

@@ -27,7 +27,7 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class Task:
+class CubeTask:
     name: str
     inputs: tuple[Mount, ...]
     outputs: tuple[Mount, ...] = ()
@@ -45,7 +45,7 @@ class Task:
 class Cube:
     name: str
     description: str
-    tasks: tuple[Task, ...]
+    tasks: tuple[CubeTask, ...]
 
 
 _PARAMETERS = Mount("parameters_file", PARAMETERS_FILE)
@@ -57,7 +57,7 @@ PREP = Cube(
     "prep",
     "Checks a BraTS cohort and adds graded corruptions.",
     (
-        Task(
+        CubeTask(
             "prepare",
             (Mount("data_path", "raw/"), Mount("labels_path", "raw_labels/"), _PARAMETERS),
             (
@@ -66,15 +66,15 @@ PREP = Cube(
                 Mount("report_file", "report/report.yaml"),
             ),
         ),
-        Task("sanity_check", _PREPARED),
-        Task("statistics", _PREPARED, (Mount("output_path", "statistics/statistics.yaml"),)),
+        CubeTask("sanity_check", _PREPARED),
+        CubeTask("statistics", _PREPARED, (Mount("output_path", "statistics/statistics.yaml"),)),
     ),
 )
 MODEL = Cube(
     "model",
     "Runs an nnU-Net ensemble, and writes masks and uncertainty maps.",
     (
-        Task(
+        CubeTask(
             "infer",
             (
                 Mount("data_path", "data/"),
@@ -89,7 +89,7 @@ METRICS = Cube(
     "metrics",
     "Scores segmentation, calibration and error detection. Only aggregates leave the site.",
     (
-        Task(
+        CubeTask(
             "evaluate",
             (Mount("predictions", "predictions/"), Mount("labels", "labels/"), _PARAMETERS),
             (Mount("output_path", "results/results.yaml"), Mount("local_outputs_path", "local/")),

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from segrely.app.console import console
 from segrely.app.cubes.description import MODEL, Cube
 from segrely.app.cubes.heartbeat import heartbeat
-from segrely.core.allocator import reuse_freed_memory
 from segrely.core.errors import InputError
+from segrely.core.runtime.allocator import reuse_freed_memory
+from segrely.core.runtime.console import console
 from segrely.core.version import VERSION
 
 # Left alone, these libraries want a home, or the user's name, and a container may have neither.

@@ -9,11 +9,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from segrely.core.files import read_text, write_in_place
+from segrely.core.runtime.files import read_text, write_in_place
+from segrely.metrics.release.statistics import statistics_document
 from segrely.schemas.confinement import require_confined
 from segrely.schemas.documents import yaml_text
 from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
-from segrely.schemas.prep_outputs import Stage, report_document, statistics_document
+from segrely.schemas.prep_report import Stage, report_document
 from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.study import PRESETS, load_study
@@ -32,7 +33,7 @@ def prepare(
     output_labels_path: Path,
     report_file: Path,
 ) -> None:
-    from segrely.app.preparing import prepare_site
+    from segrely.app.pipeline.prepare import prepare_site
 
     stages: dict[str, Stage] = {}
     lock, written_at = threading.Lock(), 0.0
@@ -88,8 +89,8 @@ def statistics(
 def infer(
     *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
 ) -> None:
-    from segrely.app.options import model_options
-    from segrely.app.predicting import predict_folder
+    from segrely.app.pipeline.options import model_options
+    from segrely.app.pipeline.predict import predict_folder
 
     given = read_model_parameters(parameters_file)
     model = model_options(additional_files, given.running, pred_scheme=given.pred_scheme)
@@ -111,9 +112,9 @@ def evaluate(
     output_path: Path,
     local_outputs_path: Path,
 ) -> None:
-    from segrely.app.evaluating import evaluate_folder
-    from segrely.app.label_sets import open_labels
-    from segrely.app.publishing import ResultsFolder
+    from segrely.app.pipeline.evaluate import evaluate_folder
+    from segrely.app.pipeline.label_sets import open_labels
+    from segrely.app.pipeline.publish import ResultsFolder
 
     require_confined(predictions)
     prepared_for = read_index(labels)[0].study if is_prepared(labels) else PRESETS["clean"]

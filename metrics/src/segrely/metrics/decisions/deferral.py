@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segrely.core.storage import FRACTION_STEPS
-from segrely.core.volume import Array
+from segrely.core.image.storage import FRACTION_STEPS
+from segrely.core.image.volume import Array
 from segrely.metrics.decisions import learned
 from segrely.metrics.decisions.evidence import (
     DEFERRAL,

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from segrely.core.storage import FRACTION_STEPS
-from segrely.core.volume import Array, Mask
+from segrely.core.image.storage import FRACTION_STEPS
+from segrely.core.image.volume import Array, Mask
 from segrely.metrics.decisions import learned
 from segrely.metrics.decisions.review import (
     AWARE,
@@ -26,7 +26,7 @@ from segrely.metrics.decisions.review import (
 )
 from segrely.metrics.scores.components import components
 from segrely.metrics.scores.detection import Levels, levels_of
-from segrely.metrics.scores.relevant import UNCERTAINTY, Relevant, signal_values
+from segrely.metrics.scores.relevant import UNCERTAINTY, RelevantVoxels, signal_values
 
 PATCH_VOXELS = 8
 MEAN, TOTALS, LEVELS, JOINT, UNITS, SCORES = "mean", "totals", "levels", "joint", "units", "scores"
@@ -38,7 +38,9 @@ Key = tuple[str, ...]
 Evidence = dict[Key, Array]
 
 
-def deferral_evidence(relevant: Relevant, budgets: Sequence[float], *, full: bool) -> Evidence:
+def deferral_evidence(
+    relevant: RelevantVoxels, budgets: Sequence[float], *, full: bool
+) -> Evidence:
     """`full` adds the confidence-aware and the learned policy."""
     totals = int(np.count_nonzero(relevant.wrong)), relevant.wrong.size
     evidence: Evidence = {(TOTALS,): np.array(totals)}
@@ -94,13 +96,15 @@ def errors_and_the_rest(errors: float, voxels: float) -> Units:
     return Units(sizes, sizes, np.array([errors, 0]))
 
 
-def _domains(relevant: Relevant) -> Iterator[tuple[str, Mask, Array | slice, dict[str, Levels]]]:
+def _domains(
+    relevant: RelevantVoxels,
+) -> Iterator[tuple[str, Mask, Array | slice, dict[str, Levels]]]:
     yield RELEVANT, relevant.mask, slice(None), relevant.levels
     near = np.flatnonzero(relevant.is_near)
     yield NEAR_PREDICTION, relevant.near_prediction, near, relevant.near_levels
 
 
-def _patch_numbers(relevant: Relevant) -> Array:
+def _patch_numbers(relevant: RelevantVoxels) -> Array:
     """Patches tile the whole image from its first voxel in LPS order."""
     i, j, k = (np.arange(span.start, span.stop, dtype=np.int32) for span in relevant.box)
     i, j, k = (axis // PATCH_VOXELS - axis[0] // PATCH_VOXELS for axis in (i, j, k))
@@ -128,7 +132,7 @@ def _in_counts(levels: Levels) -> Array:
     return np.stack([np.diff(counts, prepend=0), voxels, errors]).astype(np.uint32)
 
 
-def _joint_levels(relevant: Relevant, name: str, chosen: Array | slice) -> Array:
+def _joint_levels(relevant: RelevantVoxels, name: str, chosen: Array | slice) -> Array:
     signal, doubt = (
         learned.ranking_bins(each, relevant.signals[each][chosen]) for each in (name, UNCERTAINTY)
     )

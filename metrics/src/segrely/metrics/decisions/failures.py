@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from segrely.core.boxes import bounding_box
-from segrely.core.regions import REGIONS, region_mask
-from segrely.core.seeds import random_stream
-from segrely.core.volume import Array
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.volume import Array
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.regions import REGIONS, region_mask
 from segrely.metrics.scores.components import Components
 from segrely.metrics.statistics.significance import benjamini_hochberg
 from segrely.schemas.conditions import CLEAN

@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 from scipy import special
 
-from segrely.core.storage import FRACTION_STEPS
-from segrely.core.volume import Array
+from segrely.core.image.storage import FRACTION_STEPS
+from segrely.core.image.volume import Array
 from segrely.metrics.scores.relevant import UNCERTAINTY, signal_values
 
 FOLDS = 5

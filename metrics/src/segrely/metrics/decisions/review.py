@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 
 VOXEL, PATCH, COMPONENT, CASE = "voxel", "patch", "component", "case"
 RAW, AWARE, LEARNED, RANDOM, ORACLE = "raw", "confidence_aware", "learned", "random", "oracle"

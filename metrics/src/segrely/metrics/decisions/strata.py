@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segrely.core.morphology import dilate, erode
-from segrely.core.storage import as_fractions
-from segrely.core.volume import Array, Mask
+from segrely.core.image.morphology import dilate, erode
+from segrely.core.image.storage import as_fractions
+from segrely.core.image.volume import Array, Mask
 from segrely.metrics.decisions.evidence import MEAN, Evidence
 from segrely.metrics.decisions.review import NEAR_PREDICTION, RELEVANT, measures
-from segrely.metrics.scores.relevant import UNCERTAINTY, Relevant
+from segrely.metrics.scores.relevant import UNCERTAINTY, RelevantVoxels
 
 BOUNDARY_VOXELS = 2
 STRATA, ERROR_SHARES, CHOW = "strata", "error_shares", "chow"
@@ -21,7 +21,7 @@ REVIEW_COSTS, MISS_COSTS = (0.05, 0.1, 0.2, 0.4), (1, 3)
 class VoxelReview:
     """Review of single voxels in the relevant mask, ranked by one signal."""
 
-    def __init__(self, relevant: Relevant, signal: str, budgets: Sequence[float]) -> None:
+    def __init__(self, relevant: RelevantVoxels, signal: str, budgets: Sequence[float]) -> None:
         levels = relevant.levels[signal]
         self._of_errors = relevant.signals[signal][relevant.wrong]
         voxels, values = levels.voxels[::-1], levels.values[::-1]
@@ -45,7 +45,7 @@ def boundary(reference: Mask, width: int) -> Mask:
 
 
 def strata_evidence(
-    relevant: Relevant, budgets: Sequence[float], second_rater: Mask | None
+    relevant: RelevantVoxels, budgets: Sequence[float], second_rater: Mask | None
 ) -> Evidence:
     """`thin`, `boundary` and `rest` divide the errors. `raters_differ` overlaps them."""
     if not relevant.wrong.any():
@@ -66,7 +66,7 @@ def strata_evidence(
     return evidence
 
 
-def chow_evidence(relevant: Relevant) -> Evidence:
+def chow_evidence(relevant: RelevantVoxels) -> Evidence:
     """Defer where an error's expected cost exceeds that of review. Rows: deferred, capture, ERR."""
     wrong = relevant.wrong
     if not wrong.any():

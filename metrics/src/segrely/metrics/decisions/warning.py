@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segrely.core.volume import Array, Mask
+from segrely.core.image.volume import Array, Mask
 from segrely.metrics.scores.detection import Levels, aurc, auroc, levels_of
 from segrely.schemas.conditions import CLEAN
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 from segrely.metrics.pooling.stacks import Stack
 from segrely.metrics.statistics.random_effects import random_effects
 from segrely.metrics.statistics.significance import holm, sign_test_p

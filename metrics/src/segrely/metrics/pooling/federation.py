@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segrely.core.regions import REGIONS
-from segrely.core.seeds import random_stream
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.pooling.combining import pooled_tree, site_variances
 from segrely.metrics.pooling.silent import quiet_falls
 from segrely.metrics.pooling.stacks import Cells, Stack

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 from segrely.metrics.pooling.stacks import Stack
 from segrely.metrics.statistics.verdicts import (
     NOTABLE_RISE_PERCENT,

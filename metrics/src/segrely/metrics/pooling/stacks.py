@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from segrely.core.volume import Array, Mask
+from segrely.core.image.volume import Array, Mask
 from segrely.metrics.decisions.strata import REVIEW_COSTS
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.summaries.cohort import BIN_ROWS, FIRST_BIN

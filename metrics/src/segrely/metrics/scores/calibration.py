@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from segrely.core.storage import FRACTION_STEPS, as_fractions
-from segrely.core.volume import Array
+from segrely.core.image.storage import FRACTION_STEPS, as_fractions
+from segrely.core.image.volume import Array
 from segrely.metrics.scores.detection import Levels
 
 BINS = 15

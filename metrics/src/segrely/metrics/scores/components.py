@@ -3,8 +3,8 @@
 import cc3d
 import numpy as np
 
-from segrely.core.boxes import bounding_box, unravelled
-from segrely.core.volume import Array, Mask
+from segrely.core.image.boxes import bounding_box, unravelled
+from segrely.core.image.volume import Array, Mask
 
 
 class Components:

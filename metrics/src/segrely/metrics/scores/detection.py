@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from segrely.core.volume import Array, Mask
+from segrely.core.image.volume import Array, Mask
 
 
 @dataclass(frozen=True, eq=False)

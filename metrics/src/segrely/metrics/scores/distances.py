@@ -2,7 +2,7 @@
 
 import math
 
-from segrely.core.volume import Spacing
+from segrely.core.image.volume import Spacing
 from segrely.metrics.scores.nearest import Direction, covering_distances
 from segrely.metrics.scores.surfaces import Surface
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from segrely.core.volume import Array, Spacing
+from segrely.core.image.volume import Array, Spacing
 
 # Keeps each temporary array in the CPU's cache.
 _ELEMENTS_AT_ONCE = 2**17

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segrely.core.morphology import dilate
-from segrely.core.volume import Array
+from segrely.core.image.morphology import dilate
+from segrely.core.image.volume import Array
 from segrely.metrics.scores.components import Components, meeting_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.mask_pair import MaskPair

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.volume import Mask, Spacing
+from segrely.core.image.volume import Mask, Spacing
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.surfaces import Surface, element_surface, voxel_surface
 

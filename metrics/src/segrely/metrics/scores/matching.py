@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 from segrely.metrics.scores.components import Components, meeting_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import lesion_counts

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from segrely.core.volume import Array, Spacing
+from segrely.core.image.volume import Array, Spacing
 from segrely.metrics.scores.far_field import FarField
 from segrely.metrics.scores.surfaces import Surface
 

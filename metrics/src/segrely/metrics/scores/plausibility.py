@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box
-from segrely.core.regions import REGIONS, dice_score, region_mask
-from segrely.core.storage import FRACTION_STEPS
-from segrely.core.volume import Array, Mask
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.storage import FRACTION_STEPS
+from segrely.core.image.volume import Array, Mask
+from segrely.core.task.regions import REGIONS, dice_score, region_mask
 
 Fault = tuple[str, str]  # The cause, and the fix.
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box, voxels_in
-from segrely.core.storage import FRACTION_STEPS, as_fractions
-from segrely.core.volume import Array, Mask
+from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.storage import FRACTION_STEPS, as_fractions
+from segrely.core.image.volume import Array, Mask
 
 THRESHOLDS = np.linspace(0, 100, 41)
 WORST_SCORES = {"qu_score": 0.0, "qu_dice": 0.0, "qu_ftp": 1.0, "qu_ftn": 1.0, "qu_baseline": 0.0}

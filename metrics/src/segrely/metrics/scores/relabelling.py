@@ -5,10 +5,10 @@ from statistics import fmean
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box
-from segrely.core.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS
-from segrely.core.schemes import Scheme
-from segrely.core.volume import Array
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.volume import Array
+from segrely.core.task.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS
+from segrely.core.task.schemes import Scheme
 
 _TISSUES = {CORE: "core", OEDEMA: "oedema", ENHANCING: "enhancing"}
 # In mean Dice over the regions, within the voxels that both masks call tumour.

@@ -5,17 +5,17 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box, voxels_in
-from segrely.core.morphology import dilate
-from segrely.core.storage import FRACTION_STEPS, as_fractions
-from segrely.core.volume import Array, Mask
+from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.morphology import dilate
+from segrely.core.image.storage import FRACTION_STEPS, as_fractions
+from segrely.core.image.volume import Array, Mask
 from segrely.metrics.scores.detection import Levels, levels_of
 
 RELEVANT_DILATION = 2
 UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_information"
 
 
-class Relevant:
+class RelevantVoxels:
     """The relevant mask is the reference or P ≥ `threshold`, dilated twice.
 
     Maps are floats from 0 to 1, or uint16 counts of 1/65535. `roots` are the square roots of

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from segrely.core.seeds import random_stream
-from segrely.core.storage import as_fractions
-from segrely.core.volume import Array, Mask
+from segrely.core.image.storage import as_fractions
+from segrely.core.image.volume import Array, Mask
+from segrely.core.runtime.seeds import random_stream
 from segrely.metrics.scores.calibration import (
     bin_totals,
     calibration_error,
@@ -20,7 +20,7 @@ from segrely.metrics.scores.relevant import (
     DISAGREEMENT,
     INFORMATION,
     UNCERTAINTY,
-    Relevant,
+    RelevantVoxels,
     signal_values,
 )
 
@@ -57,10 +57,10 @@ def reliability(
             raise ValueError("a map holds NaN or values outside 0 to 1")
     if reference.dtype != bool:
         raise ValueError("the reference must be one region's boolean mask")
-    return reliability_of(Relevant(reference, probability, given), voxels=voxels, seed=seed)
+    return reliability_of(RelevantVoxels(reference, probability, given), voxels=voxels, seed=seed)
 
 
-def reliability_of(relevant: Relevant, *, voxels: int | None, seed: int) -> Reliability:
+def reliability_of(relevant: RelevantVoxels, *, voxels: int | None, seed: int) -> Reliability:
     wrong = relevant.wrong
     if voxels is None or wrong.size <= voxels:
         by_signal = relevant.levels

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from segrely.core.boxes import bounding_box
-from segrely.core.regions import ENHANCING, REGIONS, region_mask
-from segrely.core.volume import Array, Spacing
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.volume import Array, Spacing
+from segrely.core.task.regions import ENHANCING, REGIONS, region_mask
 from segrely.metrics.scores.conventions import CONVENTIONS
 from segrely.metrics.scores.lesions import LESION_RULES
 from segrely.metrics.scores.mask_pair import MaskPair

@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from segrely.core.volume import Array, Spacing
+from segrely.core.image.volume import Array, Spacing
 
 Vertex = tuple[int, ...]
 Vector = tuple[float, ...]

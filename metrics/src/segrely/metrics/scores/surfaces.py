@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segrely.core.boxes import unravelled
-from segrely.core.volume import Array, Mask, Spacing
+from segrely.core.image.boxes import unravelled
+from segrely.core.image.volume import Array, Mask, Spacing
 from segrely.metrics.scores.components import Components
 from segrely.metrics.scores.surface_elements import element_areas
 

@@ -10,8 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from segrely.core.seeds import random_stream
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
+from segrely.core.runtime.seeds import random_stream
 
 DRAWS = 10_000
 Interval = tuple[float, float]

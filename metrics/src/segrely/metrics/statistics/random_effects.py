@@ -6,7 +6,7 @@ Arrays are (site, ...), so that many cells are estimated at once. NaN is a site 
 import numpy as np
 from scipy import stats
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 
 
 def random_effects(estimates: Array, variances: Array) -> dict[str, Array]:

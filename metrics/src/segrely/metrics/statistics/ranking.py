@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from segrely.core.regions import REGIONS
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
+from segrely.core.task.regions import REGIONS
 from segrely.schemas.metrics import direction
 
 CRITERIA = tuple((region, metric) for metric in ("dice", "hd95") for region in REGIONS)

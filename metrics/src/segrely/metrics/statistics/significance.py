@@ -5,7 +5,7 @@ import math
 import numpy as np
 from scipy import stats
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 
 # scipy's own limits, fixed here so that a new default of theirs cannot change a published p.
 MOST_FOR_EXACT, MOST_FOR_EXACT_WITH_TIES = 50, 13

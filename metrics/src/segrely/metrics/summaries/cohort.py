@@ -9,7 +9,7 @@ import pandas as pd
 
 from segrely.metrics.decisions.deferral import CaseEvidence, deferral_tables, patient_folds
 from segrely.metrics.decisions.failures import failure_tables
-from segrely.metrics.decisions.sensitivity import SENSITIVITY, sensitivity_table
+from segrely.metrics.decisions.sensitivity import SENSITIVITY
 from segrely.metrics.decisions.warning import warning_table
 from segrely.metrics.scores.calibration import BINS, calibration_error
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
@@ -17,6 +17,7 @@ from segrely.metrics.summaries.folds import fold_table
 from segrely.metrics.summaries.paired import mirroring_table, paired_table
 from segrely.metrics.summaries.shift import change_table, rise_table, robustness_table
 from segrely.metrics.summaries.subsets import summary_table
+from segrely.metrics.summaries.winners import sensitivity_table
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import CASE_KEYS
 from segrely.schemas.study import FULL, NONE, Study

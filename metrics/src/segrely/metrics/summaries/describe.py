@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segrely.core.regions import REGIONS
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.statistics.bootstrap import Sample, mean_intervals, median_interval
 
 # The "region" that takes the values of all three together.

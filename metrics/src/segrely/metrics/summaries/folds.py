@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.schemas.metrics import of_convention
 
 FOLD_METRICS = ("dice", "hd95", "nsd_1", "nsd", "ece", "auroc", "aurc")

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from segrely.core.regions import REGIONS
-from segrely.core.seeds import random_stream
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.statistics.bootstrap import central_interval, resampled_means
 from segrely.metrics.summaries.describe import SMALL_COHORT
 

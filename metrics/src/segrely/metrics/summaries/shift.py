@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segrely.core.volume import Array
+from segrely.core.image.volume import Array
 from segrely.metrics.statistics.bootstrap import ratio_intervals
 from segrely.metrics.summaries.describe import (
     Cell,

@@ -1,12 +1,11 @@
 """The summary of every metric, for all cases and for subgroups."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
-from segrely.core.volume import Array, Mask
+from segrely.core.image.volume import Array, Mask
 from segrely.metrics.summaries.describe import (
     ALL_REGIONS,
     Cell,
@@ -14,7 +13,6 @@ from segrely.metrics.summaries.describe import (
     described,
     patient_numbers,
 )
-from segrely.metrics.summaries.disclosure import releasable
 from segrely.schemas import metrics
 from segrely.schemas.study import NONE, Study
 
@@ -52,38 +50,38 @@ def with_information(cases: pd.DataFrame) -> set[str]:
 
 
 def summary_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
-    """One row per predictor, condition, region, subset and metric. `may_leave` the site, or not."""
+    """One row per predictor, condition, region, subset and metric."""
     return described(_cells(cases, study))
+
+
+def subset_masks(cases: pd.DataFrame) -> dict[str, Mask]:
+    """The rows of each subset but that of all cases."""
+    return {
+        REFERENCE_PRESENT: (cases["reference_volume_mm3"] > 0).to_numpy(),
+        WITHOUT_TAIL: cases["hd95"].to_numpy(float) <= metrics.TAIL_MM,
+        **_groups(cases),
+    }
 
 
 def _cells(cases: pd.DataFrame, study: Study) -> Iterator[Cell]:
     columns, patients = metric_columns(cases, study), patient_numbers(cases)
-    informed, disclosure = with_information(cases), _Disclosure(study.min_cases)
-    is_present = (cases["reference_volume_mm3"] > 0).to_numpy()
-    is_both_empty, groups = (cases["status"] == "both_empty").to_numpy(), _groups(cases)
-    leaving = [
-        n for n in groups if not n.startswith("group:") or n[len("group:") :] in study.groups
-    ]
+    informed, subsets = with_information(cases), subset_masks(cases)
     for keys, rows in by_cell(cases, ["predictor", "condition"]):
-        subsets = {REFERENCE_PRESENT: is_present[rows]} | {n: g[rows] for n, g in groups.items()}
-        subsets[WITHOUT_TAIL] = columns["hd95"][rows] <= metrics.TAIL_MM
-        rows_of = {name: rows[chosen] for name, chosen in subsets.items()}
+        rows_of = {ALL_CASES: rows}
+        if keys["region"] != ALL_REGIONS:
+            rows_of |= {name: rows[chosen[rows]] for name, chosen in subsets.items()}
         for metric, column in columns.items():
             if metric in metrics.INFORMATION_METRICS and keys["predictor"] not in informed:
                 continue
-            allowed = {ALL_CASES: True}
-            if keys["region"] != ALL_REGIONS:
-                allowed[REFERENCE_PRESENT] = False
-            if keys["region"] != ALL_REGIONS and metric in metrics.HEADLINE_METRICS:
-                tail = [WITHOUT_TAIL] if metric == "hd95" else []
-                sent = {name: subsets[name] for name in (REFERENCE_PRESENT, *leaving, *tail)}
-                # Anyone knows the scores of two empty masks, so those cases hide no other's.
-                hiding = ~np.isnan(column[rows]) & ~is_both_empty[rows]
-                allowed |= dict.fromkeys([*tail, *groups], False)
-                allowed |= disclosure.allowed(sent, patients[rows], hiding)
-            for name, may_leave in allowed.items():
-                named = {**keys, "subset": name, "metric": metric, "may_leave": may_leave}
-                yield Cell(named, column, patients, rows_of.get(name, rows))
+            for subset, own in rows_of.items():
+                if _is_given(subset, metric):
+                    yield Cell({**keys, "subset": subset, "metric": metric}, column, patients, own)
+
+
+def _is_given(subset: str, metric: str) -> bool:
+    if subset == WITHOUT_TAIL:
+        return metric == "hd95"
+    return subset in (ALL_CASES, REFERENCE_PRESENT) or metric in metrics.HEADLINE_METRICS
 
 
 def _groups(cases: pd.DataFrame) -> dict[str, Mask]:
@@ -94,24 +92,3 @@ def _groups(cases: pd.DataFrame) -> dict[str, Mask]:
         sizes = sorted(names[names != ""].value_counts().items(), key=lambda s: (-s[1], s[0]))
         groups |= {f"{grouping}:{name}": (names == name).to_numpy() for name, _ in sizes}
     return groups
-
-
-@dataclass
-class _Disclosure:
-    min_cases: int
-    _known: dict[tuple[bytes, ...], list[bool]] = field(default_factory=dict)
-
-    def allowed(self, subsets: dict[str, Mask], patients: Array, defined: Mask) -> dict[str, bool]:
-        """A subgroup must be safe among all cases, and among those where the metric is defined."""
-        answers = self._releasable(list(subsets.values()), patients, np.ones_like(defined))
-        safe = [name for name, answer in zip(subsets, answers, strict=True) if answer]
-        answers = self._releasable([subsets[name] for name in safe], patients, defined)
-        return dict(zip(safe, answers, strict=True))
-
-    def _releasable(self, subsets: list[Mask], patients: Array, among: Mask) -> list[bool]:
-        # Every cell has the same cases in the same order.
-        key = tuple(np.packbits(mask).tobytes() for mask in (among, *subsets))
-        if key not in self._known:
-            chosen = [subset[among] for subset in subsets]
-            self._known[key] = releasable(chosen, patients[among], self.min_cases)
-        return self._known[key]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from segrely.core.seeds import random_stream
+from segrely.core.runtime.seeds import random_stream
 
 Batch = dict[str, Any]
 

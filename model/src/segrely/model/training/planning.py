@@ -22,10 +22,10 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from segrely.core.errors import InputError
-from segrely.core.files import read_text, write_atomically
-from segrely.core.progress import Progress
-from segrely.core.regions import CHANNELS
-from segrely.core.workers import run_each
+from segrely.core.runtime.files import read_text, write_atomically
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.workers import run_each
+from segrely.core.task.regions import CHANNELS
 from segrely.model.training.recipes import PAPER, RECIPES, TINY
 from segrely.model.training.workspace import CONFIGURATION, DATASET, Workspace
 

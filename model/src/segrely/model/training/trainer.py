@@ -13,11 +13,11 @@ from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from segrely.core.errors import InputError
-from segrely.core.files import appearing_whole, read_text, sha256_of
-from segrely.core.progress import Progress
+from segrely.core.runtime.files import atomic_path, read_text, sha256_of
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.resources import usable_cpus
 from segrely.core.version import VERSION
-from segrely.core.workers import usable_cpus
-from segrely.model.devices import choose_devices, repeatable_torch
+from segrely.model.device.devices import choose_devices, repeatable_torch
 from segrely.model.training.batches import seeded, seeded_batches
 from segrely.model.training.recipes import PAPER, RECIPES, TINY, Run
 from segrely.model.training.workspace import CONFIGURATION, Workspace
@@ -96,7 +96,7 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
     def save_checkpoint(self, filename: str) -> None:
         """Not the `best` one, which is chosen on the held-out cases and so is never used."""
         if Path(filename).name == _LATEST:
-            with appearing_whole(Path(filename)) as partial:
+            with atomic_path(Path(filename)) as partial:
                 super().save_checkpoint(str(partial))
 
     def bare_checkpoint(self) -> dict[str, Any]:
@@ -162,7 +162,7 @@ def train_member(space: Workspace, run: Run, device_name: str) -> None:
             _resume(trainer, latest)
         with trainer.closing:
             trainer.run_training()
-        with appearing_whole(space.weights_file(run)) as partial:
+        with atomic_path(space.weights_file(run)) as partial:
             torch.save(trainer.bare_checkpoint(), partial)
     record = {
         "format_version": FORMAT_VERSION,

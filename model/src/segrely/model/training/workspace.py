@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from segrely.core.files import write_atomically
-from segrely.core.nifti import write_volume
-from segrely.core.regions import CHANNELS, CORE, ENHANCING, OEDEMA
-from segrely.core.volume import Volume
+from segrely.core.image.nifti import write_volume
+from segrely.core.image.volume import Volume
+from segrely.core.runtime.files import write_atomically
+from segrely.core.task.regions import CHANNELS, CORE, ENHANCING, OEDEMA
 from segrely.model.training.recipes import RECIPES, Run
 from segrely.schemas.model_card import REGIONS, SOFTMAX, TrainingSettings
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions.evidence import NO_SIGNAL
 from segrely.metrics.decisions.review import EACH_CASE, ORACLE, RANDOM, RAW, RELEVANT, VOXEL
 from segrely.metrics.summaries.describe import ALL_REGIONS

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
 from segrely.metrics.statistics.verdicts import YES, fall_verdict, rise_verdict
 from segrely.metrics.summaries.describe import ALL_REGIONS, SMALL_COHORT

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from segrely.core.regions import REGIONS
+from segrely.core.task.regions import REGIONS
 from segrely.report.view import rows_where
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, headline, in_order

@@ -1,0 +1,5 @@
+"""The terminal."""
+
+from segrely.app.cli.commands import app, main
+
+__all__ = ["app", "main"]

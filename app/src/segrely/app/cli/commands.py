@@ -1,0 +1,174 @@
+"""The commands. Each is the public function of its name, with the options that are its own."""
+
+import json
+import sys
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, Typer
+
+from segrely.app.cli import benchmark
+from segrely.app.cli.options import STUDIES
+from segrely.app.cli.signatures import add_command
+from segrely.app.commands import api
+from segrely.app.commands.federation.api import compare, gap, pool
+from segrely.app.commands.training.api import train
+from segrely.app.pipeline.scoring import printing
+from segrely.core.runtime.console import console
+from segrely.core.version import VERSION
+
+app = Typer(
+    help="Measure whether a brain-tumour segmentation model knows when it is wrong.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        arguments = sys.argv[1:]
+    with console(debug="--debug" in arguments):
+        app([argument for argument in arguments if argument != "--debug"], prog_name="segrely")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"segrely {VERSION}")
+        raise Exit
+
+
+@app.callback()
+def _shared(
+    # `main` takes this flag from any position. It is declared here for the help.
+    debug: Annotated[bool, Option("--debug", help="Show a traceback on errors.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _show_scores(scores: dict[str, Any], as_json: bool = False) -> None:
+    print(printing.as_json(scores) if as_json else printing.as_table(scores))
+
+
+def _show_flags(found: dict[str, Any]) -> None:
+    from segrely.app.commands.flag import flags_text
+
+    print(flags_text(found))
+
+
+def _show_gap(found: dict[str, Any], as_json: bool = False) -> None:
+    from segrely.app.commands.federation.gap import gap_text
+
+    print(printing.as_json(found) if as_json else gap_text(found))
+
+
+def _show_device(found: dict[str, Any]) -> None:
+    print(json.dumps(found, indent=1))
+    if not found["passed"]:
+        sys.exit("This device's results are not within the tolerances.")
+
+
+add_command(
+    app,
+    api.demo,
+    cases=Option(min=1, help="How many phantoms: 10, or 6 for each site."),
+    sites=Option(min=1, help="Run two models at this many sites, and pool them."),
+)
+add_command(
+    app,
+    api.study,
+    out_of_fold=Option("--out-of-fold", help="Predict each case by the fold that held it out."),
+    held_out=Option("--held-out", help="Only the cases that no member was trained on."),
+    allow_training_cases=Option("--allow-training-cases", help="Score those too, and mark them."),
+)
+add_command(app, api.prepare)
+add_command(app, api.predict, data=Argument(help="SITE/data, or any folder of BraTS cases."))
+add_command(
+    app,
+    api.evaluate,
+    predictions=Argument(help="The folder of masks and maps."),
+    labels=Option(help="SITE/labels, or a plain folder of references."),
+    study=Option(help=f"{STUDIES} By default, the labels'."),
+)
+add_command(
+    app,
+    api.score,
+    _show_scores,
+    reference=Argument(help="The reference mask, or a folder of them."),
+    prediction=Argument(help="The predicted mask, or a folder of them."),
+    out=Option(help="For folders: a CSV file of all cases."),
+    population=Option(help="The lesion rule: gli, ssa, ped, men or met."),
+)
+add_command(
+    app,
+    api.flag,
+    _show_flags,
+    predictions=Argument(help="Masks and maps of unlabelled cases."),
+    calibration=Option(help="The same model's results on labelled cases."),
+    out=Option(help="A CSV file for the ranking."),
+    false_alarms=Option(help="The share of good cases to flag."),
+    signal=Option(help="disagreement, uncertainty or member_dice."),
+    good_dice=Option(help="A good case's least mean Dice. By default, the study's."),
+)
+add_command(
+    app,
+    api.preview,
+    out=Option(help="A PNG or PDF file, or a folder."),
+    case=Option(help="The case. By default, the first."),
+)
+add_command(
+    app,
+    api.check,
+    folder=Argument(help="A raw cohort, or a folder of predictions."),
+    data=Option(help="The scans behind the predictions."),
+)
+add_command(
+    app,
+    api.check_gpu,
+    _show_device,
+    small=Option("--small", help="A size that a CPU can run."),
+    variants=Option("--variant", help="Time only these. Repeats."),
+    time_stock=Option(help="Also time nnU-Net's commands."),
+)
+add_command(
+    app,
+    pool,
+    files=Argument(help="Sites' results.yaml or comparison.yaml, or MedPerf's JSON."),
+    manifest=Option(help="A CSV file with the columns file, site and model."),
+    show=Option(help="A model to draw. Repeats. By default, the best three."),
+)
+add_command(
+    app,
+    compare,
+    results=Argument(help="A results folder for each model."),
+    names=Option("--name", help="A model's name. Repeats."),
+)
+add_command(
+    app,
+    gap,
+    _show_gap,
+    source=Argument(help="A results folder, or its results.yaml."),
+    target=Argument(help="Another. By default, the same."),
+    source_group=Option(help="A group or population."),
+    target_group=Option(help="A group or population."),
+    condition=Option(help="The condition to compare."),
+)
+add_command(
+    app,
+    train,
+    recipe=Option(help="paper (needs a GPU) or tiny."),
+    folds=Option(help="Cross-validation folds. Without it, a fifth is held out."),
+    seeds=Option(help="How many seeds to train on fold 0's split."),
+    seed=Option(help="The first seed, and that of every fold."),
+    heads=Option(help="softmax or regions."),
+    dropout=Option(help="Share of channels to drop, for MC dropout."),
+    epochs=Option(help="In place of the recipe's."),
+    steps_per_epoch=Option(help="In place of the recipe's."),
+    plan_only=Option("--plan-only", help="Stop once the network is planned."),
+    skip_bad=Option("--skip-bad", help="Leave out bad cases."),
+    device=Option(help="auto, cpu, cuda or cuda:1."),
+)
+app.add_typer(benchmark.app, name="benchmark")

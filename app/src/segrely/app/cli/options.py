@@ -1,0 +1,44 @@
+"""The help of the options that several commands share, by the name of their parameter."""
+
+from typing import Any
+
+from typer import Argument, Option
+
+_SCHEMES = "brats2021, brats2023, brats2024, ped2024, msd, or core=2,oedema=3,enhancing=1"
+STUDIES = "standard, paper, quick, clean, extended, mirroring, or a study file."
+
+
+def _of_cluster(text: str, least: int | None = None) -> Any:
+    return Option(help=text, min=least, rich_help_panel="Cluster")
+
+
+OPTIONS: dict[str, Any] = {
+    "raw": Argument(help="A folder with BraTS cases at any depth."),
+    "kit": Argument(help="The folder that `benchmark build` wrote."),
+    "labels": Option(help="The folder of the references, if it is not RAW."),
+    "skip_bad": Option("--skip-bad", help="Leave out bad cases. The results count them."),
+    "out": Option(help="The folder to write."),
+    "models": Option(
+        "--model", help="An nnU-Net results folder, a folder above one, or a zip. Repeats."
+    ),
+    "study": Option(help=STUDIES),
+    "scheme": Option(help=f"The references' labels: {_SCHEMES}."),
+    "pred_scheme": Option(help=f"The model's labels: {_SCHEMES}."),
+    "convention": Option(help="How masks are scored: brats2023, leaderboard or paper."),
+    "min_cases": Option(min=1, help="results.yaml withholds groups of fewer patients."),
+    "mirroring": Option(help="Average over flips, at eight times the cost."),
+    "device": Option(help="auto, cpu, cuda (all GPUs) or cuda:0,1."),
+    "workers": Option(min=1, help="Cases in memory at once. It never changes a result."),
+    "masks_only": Option(help="Write nothing but masks, as the BraTS metrics container demands."),
+    "average": Option(help="What an ensemble averages: probabilities or logits."),
+    "variant": Option(help="eager, graphs, compiled or compiled-channels-last."),
+    "stock": Option("--stock", help="Use nnU-Net's own predictor. It unpickles checkpoints."),
+    "as_json": Option("--json", help="Print JSON, not a table."),
+    "cluster": _of_cluster("slurm, or local for processes on this machine."),
+    "cluster_file": _of_cluster("A YAML file with the settings below, and more."),
+    "account": _of_cluster("The account to charge."),
+    "partition": _of_cluster("The partition."),
+    "time": _of_cluster("A job's limit, such as 36h. It then resumes."),
+    "gpus": _of_cluster("GPUs per job.", 0),
+    "shards": _of_cluster("Jobs. By default, one for 25 cases.", 1),
+}

@@ -1,0 +1,1 @@
+"""The public functions, and the commands that are no step of the study."""

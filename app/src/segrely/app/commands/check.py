@@ -1,0 +1,157 @@
+"""The `check` command: all problems of a raw cohort or of a predictions folder, at once."""
+
+import logging
+import math
+from pathlib import Path
+
+from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.scans import grid_of, read_scans
+from segrely.core.errors import InputError, noting, raise_together
+from segrely.core.image.brain import brain_of
+from segrely.core.image.nifti import nifti_stem
+from segrely.core.image.storage import as_fractions
+from segrely.core.image.volume import Volume, require_same_grid
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.task.labels import read_labels
+from segrely.core.task.regions import CHANNELS, REGIONS
+from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.metrics.scores.plausibility import (
+    coarseness,
+    contradictions,
+    impossible_spread,
+    misplacement,
+)
+from segrely.prep.intake.cohort import Findings, examine_cohort
+from segrely.prep.intake.estimates import estimate_preparation
+from segrely.prep.intake.search import find_cases, holds_scans
+from segrely.prep.phantoms import BRATS_SHAPE
+from segrely.schemas.cohort import has_site_file, read_patterns
+from segrely.schemas.prediction_files import (
+    KINDS,
+    MAPS,
+    PredictionFolder,
+    map_path,
+    mask_name,
+    read_map,
+    written_predictors,
+)
+from segrely.schemas.predictions import LOGITS
+from segrely.schemas.study import PRESETS, Study
+
+log = logging.getLogger(__name__)
+
+
+def check_folder(
+    folder: Path,
+    *,
+    data: Path | None,
+    scheme: Scheme | None,
+    pred_scheme: Scheme | None,
+    workers: int | None,
+    labels: Path | None = None,
+    study: Study = PRESETS["standard"],
+    skip_bad: bool = False,
+) -> str:
+    """What was checked, in words. Problems are raised together."""
+    if data is None and (labels or not _holds_predictions(folder)):
+        findings = examine_cohort(folder, labels=labels, scheme=scheme, workers=workers)
+        return _cohort_summary(findings, study, worker_count(workers), skip_bad=skip_bad)
+    return _check_predictions(folder, data, pred_scheme, workers)
+
+
+def _holds_predictions(folder: Path) -> bool:
+    if not folder.is_dir() or has_site_file(folder) or holds_scans(folder):
+        return False
+    return (folder / MAPS).is_dir() or any(nifti_stem(path.name) for path in folder.iterdir())
+
+
+def _cohort_summary(findings: Findings, study: Study, workers: int, *, skip_bad: bool) -> str:
+    estimate = estimate_preparation(findings, study, workers) if findings.good else None
+    try:
+        site, cases = findings.accept(skip_bad=skip_bad)
+    except InputError:
+        if estimate:
+            log.info("Cases without a problem: %d. %s", len(findings.good), estimate)
+        raise
+    guesses = sum(len(each.guesses) for each in findings.inspections.values())
+    counts = {"Bad cases to be skipped": site.skipped_cases, "Warnings to look into": guesses}
+    besides = "".join(f" {what}: {count}." for what, count in counts.items() if count)
+    return f"No problem in {len(cases)} cases.{besides}\n{estimate}"
+
+
+def _check_predictions(
+    folder: Path, data: Path | None, pred_scheme: Scheme | None, workers: int | None
+) -> str:
+    predictions = PredictionFolder(folder, written_predictors(folder), pred_scheme)
+    if not predictions.masks:
+        raise InputError(folder, "it holds no scan and no mask.", "Give cases, or predictions.")
+    cases = find_cases(data, with_reference=False, patterns=read_patterns(data)) if data else []
+    inputs = {case.name: case for case in cases}
+    if data is None:
+        log.info("Without --data, the masks are not compared with their scans.")
+    problems = [
+        InputError(folder / mask_name(name), "it is missing.", "Write a mask for every sample.")
+        for name in inputs.keys() - predictions.masks.keys()
+    ]
+    fix = "Name it maps/PREDICTOR/SAMPLE-probability-WT.nii.gz, as in docs/other-models.md."
+    problems += [InputError(path, "it would not be read.", fix) for path in predictions.unread()]
+    progress = Progress("Checking", len(predictions.masks), "samples")
+
+    def problems_of(sample: str) -> list[InputError]:
+        found: list[InputError] = []
+        if inputs and sample not in inputs:
+            cause = f"{data} has no sample of this name."
+            found.append(InputError(predictions.masks[sample], cause, "Rename or remove it."))
+        for predictor in predictions.predictors:
+            path = predictions.mask_path(predictor, sample)
+            with noting(found):
+                mask, _ = read_labels(path, (pred_scheme or BRATS2023,), option="--pred-scheme")
+                _check_maps(folder, predictions, predictor, sample, mask, found)
+                _require_in_place(path, mask, inputs.get(sample))
+        progress.advance()
+        return found
+
+    outcomes = run_each(problems_of, predictions.masks, workers, progress)
+    raise_together(folder, sorted([*problems, *(p for found in outcomes for p in found)], key=str))
+    kinds = sorted({kind for _, kind in predictions.kinds})
+    maps = f"maps of {', '.join(kinds)}" if kinds else "no maps"
+    return f"No problem in {len(predictions.masks)} masks, with {maps}."
+
+
+def _check_maps(
+    folder: Path,
+    predictions: PredictionFolder,
+    predictor: str,
+    sample: str,
+    mask: Volume,
+    found: list[InputError],
+) -> None:
+    mask_path, probabilities = predictions.mask_path(predictor, sample), {}
+    is_their_mean = not predictions.inference or predictions.inference.average != LOGITS
+    for kind in (kind for kind in KINDS if (predictor, kind) in predictions.kinds):
+        for region in REGIONS:
+            path = map_path(folder, predictor, sample, kind, region)
+            with noting(found):
+                values = as_fractions(read_map(path, mask.grid, mask_path))
+                fault = coarseness(values)
+                if kind == KINDS[0]:
+                    probabilities[region] = values
+                elif kind == KINDS[1] and region in probabilities and is_their_mean:
+                    fault = fault or impossible_spread(probabilities[region], values)
+                if fault:
+                    raise InputError(path, *fault)
+    voxel_mm3 = math.prod(mask.grid.spacing_mm)
+    for region, fault, _ in contradictions(mask.stored, probabilities, voxel_mm3):
+        found.append(InputError(map_path(folder, predictor, sample, KINDS[0], region), *fault))
+
+
+def _require_in_place(path: Path, mask: Volume, case: CaseFiles | None) -> None:
+    if case is not None:
+        require_same_grid(path, mask.grid, case.scans[0], grid_of(case, CHANNELS[0]))
+        brain = brain_of(read_scans(case))
+        if fault := misplacement(mask.stored, brain):
+            raise InputError(path, *fault)
+    elif mask.grid.shape == BRATS_SHAPE[::-1]:
+        cause = f"its grid ({mask.grid}) is that of BraTS with its axes in reverse order."
+        raise InputError(path, cause, "Transpose (z, y, x) arrays before nibabel saves them.")

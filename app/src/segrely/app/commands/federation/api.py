@@ -1,0 +1,60 @@
+"""The public functions that work on results. Each imports its step only when it runs."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from segrely.core.runtime.files import PathLike
+
+
+def pool(
+    files: PathLike | Sequence[PathLike] = (),
+    *,
+    out: PathLike,
+    manifest: PathLike | None = None,
+    show: Sequence[str] = (),
+) -> Path:
+    """Pool many sites' results into pooled.yaml and a report.
+
+    Returns the report's path.
+    """
+    from segrely.app.commands.federation.pool import pool_files
+
+    paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    listed = None if manifest is None else Path(manifest)
+    return pool_files(paths, Path(out), manifest=listed, show=show)
+
+
+def compare(
+    results: Sequence[PathLike],
+    *,
+    out: PathLike,
+    names: Sequence[str] = (),
+    min_cases: int | None = None,
+) -> Path:
+    """Test and rank separately run models on the same cases, at the site.
+
+    Returns the report's path.
+    """
+    from segrely.app.commands.federation.compare import compare_folders
+
+    return compare_folders([*map(Path, results)], Path(out), names=names, min_cases=min_cases)
+
+
+def gap(
+    source: PathLike,
+    target: PathLike | None = None,
+    *,
+    source_group: str | None = None,
+    target_group: str | None = None,
+    condition: str = "clean",
+) -> dict[str, Any]:
+    """The generalisation gap: target minus source Dice, for two results or two groups.
+
+    Returns it under `regions`, and whether the two were `matched`.
+    """
+    from segrely.app.commands.federation.gap import gap_between
+
+    paths = Path(source), Path(source if target is None else target)
+    return gap_between(paths, (source_group, target_group), condition)

@@ -1,0 +1,140 @@
+"""The `gap` command."""
+
+import logging
+import math
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from segrely.app.commands.federation.local_results import read_local
+from segrely.app.commands.federation.submissions import Submission, read_results, submission_of
+from segrely.core.errors import InputError
+from segrely.core.task.regions import REGIONS
+from segrely.metrics.pooling.stacks import Stack
+from segrely.metrics.summaries.describe import SMALL_COHORT
+from segrely.metrics.summaries.gap import (
+    METRIC,
+    REGION_MEAN,
+    Moments,
+    gap_of_cases,
+    gap_of_moments,
+    unmatched_settings,
+)
+from segrely.metrics.summaries.subsets import GROUPINGS
+from segrely.report.wording import interval, number
+from segrely.schemas.conditions import parse_condition
+from segrely.schemas.predictors import headline
+from segrely.schemas.results import RESULTS_FILE
+
+log = logging.getLogger(__name__)
+
+
+def gap_between(
+    paths: tuple[Path, Path], groups: tuple[str | None, str | None], condition: str
+) -> dict[str, Any]:
+    """With two results folders, patients are resampled. Otherwise the aggregates have to do."""
+    condition = parse_condition(condition, "--condition").name
+    if paths[0].resolve() == paths[1].resolve() and (None in groups or groups[0] == groups[1]):
+        fix = "Give two results, or two groups with --source-group and --target-group."
+        raise InputError(paths[0], "it is both the source and the target.", fix)
+    files = [path / RESULTS_FILE if path.is_dir() else path for path in paths]
+    sent = [submission_of(read_results(file), str(file), "", "") for file in files]
+    for each in sent:
+        if each.is_comparison or condition not in each.about["study"]["conditions"]:
+            raise InputError(
+                each.source, f"it has no scores for {condition}.", "Check --condition."
+            )
+    conventions = [each.about["study"]["convention"] for each in sent]
+    predictors = [headline(place[0] for place in s.sections["scores"].places) for s in sent]
+    if all(path.is_dir() and any(path.glob("**/cases.csv")) for path in paths):
+        local = [read_local(path) for path in paths]
+        sides = [
+            _of_group(each.cases[each.cases["condition"] == condition], group, each.folder)
+            for each, group in zip(local, groups, strict=True)
+        ]
+        if paths[0] == paths[1] and set(sides[0]["patient"]) & set(sides[1]["patient"]):
+            log.warning("The groups share patients, so the intervals are not exact.")
+        regions, method = gap_of_cases(*sides), "bootstrap"
+        inferences = [each.inference for each in local]
+    else:
+        moments = [
+            _moments(*side, condition) for side in zip(sent, predictors, groups, strict=True)
+        ]
+        regions, method = gap_of_moments(*moments), "welch"
+        inferences = [each.about["inference"] for each in sent]
+    is_one_run = paths[0].resolve() == paths[1].resolve()
+    unmatched = [] if is_one_run else unmatched_settings(*map(_of_headline, inferences, predictors))
+    unmatched += ["predictor"] * (predictors[0] != predictors[1])
+    unmatched += ["convention"] * (conventions[0] != conventions[1])
+    return {
+        "condition": condition,
+        "matched": not unmatched,
+        "unmatched": unmatched,
+        "interval": method,
+        "regions": regions,
+    }
+
+
+def gap_text(gap: dict[str, Any]) -> str:
+    title = f"Dice, {gap['condition']}"
+    lines = [f"{title}{'source':>18}{'target':>18}   target − source (95% interval)"]
+    for region, row in gap["regions"].items():
+        sides = (
+            "none or withheld" if math.isnan(row[s]) else f"{row[s]:.3f} (n={row[f'{s}_n']})"
+            for s in ("source", "target")
+        )
+        effect = number(row["gap"], 3, signed=True)
+        if span := interval(row, "gap", 3, signed=True):
+            effect += f" ({span}){'†' * row['rough']}"
+        lines.append(region.ljust(len(title)) + "".join(f"{s:>18}" for s in sides) + f"   {effect}")
+    if any(row["rough"] for row in gap["regions"].values()):
+        lines.append(f"† With under {SMALL_COHORT} patients on a side, the interval is too narrow.")
+    if "unknown" in gap["unmatched"]:
+        lines.append("Unmatched: the predictions do not say how they were made.")
+    if differing := [name for name in gap["unmatched"] if name != "unknown"]:
+        lines.append(f"Unmatched: the two sides differ in {', '.join(differing)}.")
+    return "\n".join(lines)
+
+
+def _of_headline(inference: dict[str, Any] | None, predictor: str) -> dict[str, Any] | None:
+    """Further predictors of one study do not change this one."""
+    return inference and inference | {"passes": inference["passes"].get(predictor)}
+
+
+def _of_group(cases: pd.DataFrame, group: str | None, source: Path) -> pd.DataFrame:
+    if group is None:
+        return cases
+    for grouping in reversed(GROUPINGS):
+        if (chosen := cases[grouping].str.lower() == group.lower()).any():
+            return cases[chosen]
+    known = sorted({name for grouping in GROUPINGS for name in cases[grouping] if name})
+    raise InputError(source, f"it has no group {group!r}.", f"Give one of {', '.join(known)}.")
+
+
+def _moments(sent: Submission, predictor: str, group: str | None, condition: str) -> Moments:
+    def cell(section: str, *place: str) -> dict[str, float]:
+        found = Stack([sent.sections[section]]).at((*place, METRIC))
+        return {name: float(found[name][0]) for name in ("n", "patients", "mean", "se")}
+
+    names = (
+        [("scores",)]
+        if group is None
+        else [(f"scores_by_{g}", group.lower()) for g in reversed(GROUPINGS)]
+    )
+    for prefix in names:
+        moments = {region: cell(*prefix, predictor, condition, region) for region in REGIONS}
+        if any(each["n"] > 0 for each in moments.values()):
+            break
+    else:
+        cause = f"it withholds or lacks the Dice of {group or 'its cases'}."
+        raise InputError(sent.source, cause, "Run this at the site, on the results folder.")
+    # The regions of a case go together, which only the cell of all regions tells.
+    total = cell("scores_all_regions", predictor, condition)
+    size = {
+        name: max(m[name] for m in moments.values() if m["n"] > 0) for name in ("n", "patients")
+    }
+    se = total["se"] if group is None else fmean(each["se"] for each in moments.values())
+    moments[REGION_MEAN] = size | {"mean": fmean(m["mean"] for m in moments.values()), "se": se}
+    return {r: m | {"n": 0 if math.isnan(m["n"]) else m["n"]} for r, m in moments.items()}

@@ -1,0 +1,122 @@
+"""The `pool` command."""
+
+import gc
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from segrely.app.commands.federation.submissions import (
+    Submission,
+    read_submissions,
+    with_model_names,
+)
+from segrely.app.pipeline.publish import write_frame
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.outputs import OutputFolder, locked
+from segrely.metrics.pooling.federation import SiteResult, pool_results
+from segrely.report.pooled.page import render_pooled
+from segrely.report.rendering import REPORT_FILE
+from segrely.schemas.results import POOLED_FILE, head_of, results_text
+from segrely.schemas.study import Study, study_from_document
+
+SITES_FILE = "sites.csv"
+_ENTRIES = (POOLED_FILE, REPORT_FILE, SITES_FILE, "figures")
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _without_cycle_search() -> Iterator[None]:
+    """Results are millions of small objects without cycles, and searching them doubles the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_without_cycle_search()
+def pool_files(
+    files: Sequence[Path], out: Path, *, manifest: Path | None, show: Sequence[str] = ()
+) -> Path:
+    """Returns the path of the report. `show` are the models that get figures."""
+    folder = OutputFolder(out, ".written.json")
+    folder.check(_ENTRIES)
+    submissions = read_submissions(files, manifest)
+    study = require_one_study(submissions)
+    results = [each for each in submissions if not each.is_comparison]
+    _require_distinct(results)
+    comparisons = [with_model_names(each, results) for each in submissions if each.is_comparison]
+    _require_distinct(comparisons)
+    if comparisons and not results:
+        log.warning(
+            "Without results, models are matched by the order in which sites compared them."
+        )
+    # One whose cells are all withheld cannot be matched, and adds nothing.
+    compared = {c.site: c.sections["differences"] for c in comparisons if c.digest or not results}
+    log.info("Pooling %d results and %d comparisons", len(results), len(comparisons))
+    federation = pool_results(
+        [
+            SiteResult(r.site, r.model, r.about["cohort"], r.about["inference"], r.sections)
+            for r in results
+        ],
+        compared,
+        study,
+    )
+    document = head_of(study, submissions[0].about["synthetic"]) | federation.document
+    if unknown := [name for name in show if name not in document["models"]]:
+        cause = f"there is no model {unknown[0]!r}."
+        raise InputError("--show", cause, f"Give one of {', '.join(document['models'])}.")
+    for name, model in document["models"].items():
+        if len(model["inference"]) > 1:
+            log.warning(
+                "%s did not run with the same settings at all sites. Is it one model?", name
+            )
+    log.info("Drawing the report")
+    pages = render_pooled(document, federation.by_site, study, show)
+    text = results_text(document, "pooled")
+    with locked(out):
+        folder.claim(_ENTRIES)
+        for name, content in pages.items():
+            write_atomically(out / name, content)
+        if not (table := federation.by_site).empty:
+            write_frame(out / SITES_FILE, table[["model", *table.columns.drop("model")]])
+        write_atomically(out / POOLED_FILE, text)
+    return out / REPORT_FILE
+
+
+def require_one_study(submissions: Sequence[Submission]) -> Study:
+    """With the lowest `min_cases` of any site."""
+    first = submissions[0]
+    for other in submissions[1:]:
+        ours, theirs = ({**s.about["study"], **s.about, "min_cases": 0} for s in (first, other))
+        keys = [*first.about["study"], "preparation_hash", "analysis_hash", "synthetic"]
+        if differing := [key for key in keys if ours[key] != theirs[key]]:
+            key = differing[0]
+            raise InputError(
+                other.source,
+                f"it is of another study than {first.source}: its {key} is {theirs[key]}, and "
+                f"not {ours[key]}.",
+                "Give the results of one study only.",
+            )
+    least = min(each.about["study"]["min_cases"] for each in submissions)
+    return study_from_document({**first.about["study"], "min_cases": least}, Path(first.source))
+
+
+def _require_distinct(submissions: Sequence[Submission]) -> None:
+    seen: dict[Hashable, Submission] = {}
+    for each in submissions:
+        # At one site, two models may differ in their maps alone. MedPerf knows them to be two.
+        for digest in filter(None, (each.digest, each.mask_digest)):
+            earlier = seen.setdefault(digest, each)
+            is_other_model = earlier.site == each.site and earlier.model != each.model
+            is_excused = is_other_model and (each.is_medperf_record or digest != each.digest)
+            if earlier is not each and not is_excused:
+                cause = f"it has the same content as {earlier.source}, so cases would count twice."
+                raise InputError(each.source, cause, "Give each result once.")
+        if (earlier := seen.setdefault((each.site, each.model), each)) is not each:
+            cause = f"it and {earlier.source} are both of the site {each.site} and {each.model}."
+            raise InputError(each.source, cause, "Keep one, or name them apart with --manifest.")

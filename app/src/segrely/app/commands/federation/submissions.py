@@ -1,0 +1,219 @@
+"""Reading what sites have sent, and telling whose each file is."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from segrely.core.errors import InputError, noting, raise_together
+from segrely.metrics.pooling.stacks import Cells, cells_of
+from segrely.schemas.bounded_yaml import parse_yaml
+from segrely.schemas.documents import MAX_RESULTS_BYTES
+from segrely.schemas.medperf_records import json_objects
+from segrely.schemas.results import COMPARISON_FILE, RESULTS_FILE, digest_of, validate_large
+from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
+from segrely.schemas.tables import read_table
+
+DEFAULT_MODEL = "model"
+_ASK_AGAIN = "Ask the site for the file as segrely wrote it."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Submission:
+    """A `results.yaml` or a `comparison.yaml`. `about` is all but its sections."""
+
+    source: str
+    site: str
+    model: str
+    about: Mapping[str, Any]
+    sections: Mapping[str, Cells]
+    # Of its content. None if all is withheld, when any two sites look alike.
+    digest: str | None
+    # Of scores that every case has, and so the same whatever else a site withholds.
+    mask_digest: str | None = None
+    is_medperf_record: bool = False
+
+    @property
+    def is_comparison(self) -> bool:
+        return "compared" in self.about
+
+
+def read_submissions(files: Sequence[Path], manifest: Path | None) -> list[Submission]:
+    named = _manifest_rows(manifest) if manifest else {}
+    paths = [_file_in(path) for path in files] or list(named)
+    if not paths:
+        raise InputError("pool", "it was given no results.", "Give files, or --manifest FILE.csv.")
+    if unused := named.keys() - {path.resolve() for path in paths}:
+        log.warning(
+            "%s: it lists %s, which was not given, and is not pooled.", manifest, min(unused)
+        )
+    submissions: list[Submission] = []
+    problems: list[InputError] = []
+    records: dict[tuple[str, str], tuple[tuple[str, int], Submission | InputError]] = {}
+    for path, site in zip(paths, _site_names(paths), strict=True):
+        with noting(problems):
+            for document in _documents(path):
+                if "dataset" in document and "results" in document:
+                    _keep_newest(records, document, path)
+                elif manifest and path.resolve() not in named:
+                    raise InputError(path, f"{manifest} does not list it.", "Add a row for it.")
+                else:
+                    names = named.get(path.resolve(), (site, DEFAULT_MODEL))
+                    submissions.append(submission_of(document, str(path), *names))
+    for _, found in (
+        records[key] for key in sorted(records, key=lambda k: [(len(n), n) for n in k])
+    ):
+        (problems if isinstance(found, InputError) else submissions).append(found)  # type: ignore[arg-type]
+    raise_together(paths[0].parent, problems)
+    if not submissions:
+        cause = "it holds no finalized result."
+        raise InputError(paths[0], cause, "Ask the sites to run `medperf result submit`.")
+    return submissions
+
+
+def submission_of(document: Any, source: str, site: str, model: str) -> Submission:
+    if (
+        not isinstance(document, dict)
+        or not {"study", "analysis_hash"} <= document.keys()
+        or "sites" in document
+    ):
+        raise InputError(source, "it is no site's result.", f"Give each site's {RESULTS_FILE}.")
+    is_comparison = "compared" in document
+    about = validate_large(document, "comparison" if is_comparison else "results", source)
+    digest = "".join(about["compared"]) if is_comparison else digest_of(about)
+    masks = digest if is_comparison else digest_of(about, ("dice", "hd95", "volume_error_mm3"))
+    sections = {}
+    for name, section in (COMPARISON_SECTIONS if is_comparison else RESULT_SECTIONS).items():
+        try:
+            sections[name] = cells_of(section, about.pop(name), len(about["study"]["budgets"]))
+        except ValueError as error:
+            raise InputError(source, f"in {name}, {error}.", _ASK_AGAIN) from error
+    main = next(iter(sections.values()))
+    if not main.places:
+        raise InputError(source, "it holds no scores.", _ASK_AGAIN)
+    digests = (None, None) if main.is_lacking.all() else (digest, masks)
+    return Submission(source, site, model, about, sections, *digests)
+
+
+def read_results(path: Path) -> Any:
+    return parse_yaml(path, MAX_RESULTS_BYTES)
+
+
+def _documents(path: Path) -> Iterator[dict[str, Any]]:
+    if path.suffix.lower() == ".json":
+        yield from json_objects(path)
+        return
+    document = read_results(path)
+    for each in document if isinstance(document, list) else [document]:
+        yield each if isinstance(each, dict) else {}
+
+
+def _keep_newest(
+    records: dict[tuple[str, str], tuple[tuple[str, int], Submission | InputError]],
+    record: Mapping[str, Any],
+    path: Path,
+) -> None:
+    """A damaged record matters only if no newer one replaces it."""
+    if not (record.get("finalized") and record["results"] and record.get("is_valid", True)):
+        return
+    names = f"dataset-{record['dataset']}", f"model-{record.get('model')}"
+    number = record["id"] if isinstance(record.get("id"), int) else 0
+    age = (
+        str(record.get("finalized_at") or record.get("created_at") or "").replace(" ", "T"),
+        number,
+    )
+    if names not in records or records[names][0] < age:
+        try:
+            found = submission_of(record["results"], f"{path}, result {number}", *names)
+            records[names] = age, replace(found, is_medperf_record=True)
+        except InputError as problem:
+            records[names] = age, InputError(problem.source, problem.cause, problem.fix)
+
+
+def _file_in(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    return path / (COMPARISON_FILE if (path / COMPARISON_FILE).exists() else RESULTS_FILE)
+
+
+def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
+    named: dict[Path, tuple[str, str]] = {}
+    for row in read_table(manifest, ["file", "site"]):
+        if not (row["file"] and row["site"]):
+            raise InputError(manifest, f"a row lacks its file or site: {row}.", "Fill it in.")
+        written = Path(row["file"].replace("\\", "/"))
+        beside = manifest.parent / written
+        path = _file_in(beside if beside.exists() or not written.exists() else written).resolve()
+        if path in named:
+            raise InputError(manifest, f"it lists {row['file']} twice.", "Keep one row.")
+        named[path] = row["site"], row.get("model") or DEFAULT_MODEL
+        if "model" in row and not row["model"] and path.name != COMPARISON_FILE:
+            log.warning("%s: %s has no model, and is pooled as %r.", manifest, path, DEFAULT_MODEL)
+    for side, what in enumerate(("sites", "models")):
+        spellings = {names[side] for names in named.values()}
+        for name, count in Counter(each.casefold() for each in spellings).items():
+            if count > 1:
+                cause = f"two of its {what} are {name!r} in different letter case."
+                raise InputError(manifest, cause, "Spell them alike, or name them apart.")
+    return named
+
+
+def _site_names(paths: Sequence[Path]) -> list[str]:
+    return distinct_names(
+        [
+            p.parent if p.name in (RESULTS_FILE, COMPARISON_FILE) else p.with_suffix("")
+            for p in paths
+        ]
+    )
+
+
+def distinct_names(paths: Sequence[Path]) -> list[str]:
+    """The shortest endings of the paths that tell them apart, without an ending that all share."""
+    parts = [path.absolute().parts for path in paths]
+    while len(set(parts)) > 1 and len({each[-1] for each in parts}) == 1:
+        parts = [each[:-1] for each in parts]
+    depth = 1
+    while len({each[-depth:] for each in parts}) < len(set(parts)):
+        depth += 1
+    return ["/".join(each[-depth:]) for each in parts]
+
+
+def with_model_names(comparison: Submission, results: Sequence[Submission]) -> Submission:
+    """Its models are found among the results by their digests, which also tells its site."""
+    by_digest = {result.digest: result for result in results}
+    matches = [by_digest.get(digest) for digest in comparison.about["compared"]]
+    found = [match for match in matches if match]
+    if len(found) == len(matches):
+        site, names = found[0].site, [match.model for match in found]
+    elif results and comparison.digest:
+        raise InputError(
+            comparison.source,
+            "it compares results that are not among those given, so its models are unknown.",
+            "Give the results.yaml of each model at that site too, or pool comparisons alone.",
+        )
+    else:
+        site, names = comparison.site, [f"model {n}" for n in range(1, len(matches) + 1)]
+    cells = comparison.sections["differences"]
+    if len(set(names)) < len(names) or max(int(n) for p in cells.places for n in p[:2]) > len(
+        names
+    ):
+        cause = "its models cannot be told apart."
+        raise InputError(
+            comparison.source, cause, "Name each result's site and model with --manifest."
+        )
+    pairs = [(names[int(place[0]) - 1], names[int(place[1]) - 1]) for place in cells.places]
+    # Sites may have compared the models in another order.
+    turned = [first > second for first, second in pairs]
+    values = {name: each.copy() for name, each in cells.values.items()}
+    values["mean"][turned] *= -1
+    values["wins"][turned], values["losses"][turned] = (
+        cells.values[n][turned] for n in ("losses", "wins")
+    )
+    places = [(*sorted(pair), *place[2:]) for pair, place in zip(pairs, cells.places, strict=True)]
+    return replace(
+        comparison, site=site, sections={"differences": Cells(places, values, cells.is_lacking)}
+    )

@@ -1,0 +1,50 @@
+"""Reading the cohort: first for what identifies its cases, and then into nnU-Net's layout."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from segrely.core.cases.scans import checksum_of
+from segrely.core.errors import InputError
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.workers import run_each
+from segrely.model.training.workspace import Workspace
+from segrely.prep.intake.cohort import Case, RawCase
+from segrely.schemas.splits import SplitCase
+
+
+def identify(cases: Sequence[RawCase], workers: int | None) -> list[SplitCase]:
+    progress = Progress("Reading", len(cases), "cases")
+
+    def read(case: RawCase) -> SplitCase:
+        identity = _identity(case, case.load())
+        progress.advance()
+        return identity
+
+    found = {each.case: each for each in run_each(read, cases, workers, progress)}
+    return [found[case.info.case] for case in cases]
+
+
+def convert(
+    cases: Sequence[RawCase], known: Sequence[SplitCase], space: Workspace, workers: int | None
+) -> None:
+    missing = [number for number in range(len(cases)) if not space.reference_file(number).is_file()]
+    if not missing:
+        return
+    progress = Progress("Converting", len(missing), "cases")
+
+    def write(number: int) -> None:
+        case = cases[number].load()
+        if _identity(cases[number], case) != replace(known[number], fold=None):
+            cause = "its files changed while they were being read."
+            raise InputError(known[number].case, cause, "Train into another folder.")
+        space.write_case(number, case.scans, case.reference)
+        progress.advance()
+
+    list(run_each(write, missing, workers, progress))
+
+
+def _identity(raw: RawCase, case: Case) -> SplitCase:
+    spacing = repr(case.scans[0].grid.spacing_mm).encode()
+    reference = zlib.crc32(spacing, checksum_of([case.reference]))
+    return SplitCase(raw.info.case, raw.info.patient, checksum_of(case.scans), reference)

@@ -1,0 +1,1 @@
+"""Joining the steps: prepare, predict, evaluate, and all three as one study."""

@@ -1,0 +1,165 @@
+"""The `evaluate` step."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from segrely.app.pipeline.case_scoring import PredictedSample, score_case
+from segrely.app.pipeline.case_store import StoredCase, stored_case
+from segrely.app.pipeline.label_sets import LabelledCase, LabelSet
+from segrely.app.pipeline.publish import ResultsFolder
+from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
+from segrely.core.errors import InputError
+from segrely.core.image.nifti import read_grid
+from segrely.core.image.volume import Grid
+from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.timing import StageTimes
+from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.task.labels import log_schemes, read_reference
+from segrely.core.task.schemes import Scheme
+from segrely.metrics.scores.plausibility import contradictions
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
+from segrely.schemas.prediction_files import (
+    KINDS,
+    PredictionFolder,
+    map_path,
+    mask_name,
+    most_bytes_on,
+    possible_files,
+)
+from segrely.schemas.predictions import Prediction
+from segrely.schemas.results import Provenance
+from segrely.schemas.study import Study
+
+log = logging.getLogger(__name__)
+
+
+def evaluate_folder(
+    predictions: Path,
+    labels: LabelSet,
+    results: ResultsFolder,
+    study: Study,
+    *,
+    pred_scheme: Scheme | None,
+    workers: int | None,
+    may_be_unfinished: bool = False,
+) -> Path:
+    times = StageTimes()
+    folder = PredictionFolder(
+        predictions, study.predictors, pred_scheme, may_be_unfinished=may_be_unfinished
+    )
+    folder.require_made_for(study.estimation)
+    samples = [sample for case in labels.cases for sample in case.samples]
+    _report_unpaired(predictions, set(folder.masks), {sample.name for sample in samples})
+    for sample in samples:
+        if sample.checksum is not None:
+            folder.require_made_from(sample.name, sample.checksum)
+    site, schemes = labels.site, []
+
+    def entry_of(case: LabelledCase) -> StoredCase:
+        names = [sample.name for sample in case.samples]
+        files = [
+            path for name in names for path in possible_files(predictions, name, folder.predictors)
+        ]
+        files += [folder.masks[name] for name in names if name in folder.masks]
+        # A larger file is refused unread, and must not be read here either.
+        most_bytes = most_bytes_on(read_grid(case.reference))
+        sizes = [path.stat().st_size if path.is_file() else None for path in files]
+        files = [path for path, size in zip(files, sizes, strict=True) if (size or 0) <= most_bytes]
+        declared = [each and each.name for each in (site.scheme, pred_scheme)]
+        notes = [(s.checksum, folder.member_dice(s.name)) for s in case.samples]
+        settings = (
+            folder.predictors,
+            sorted(folder.kinds),
+            folder.inference is None,
+            declared,
+            notes,
+        )
+        return stored_case(
+            case.info,
+            study,
+            case.reference.name,
+            fingerprint([*files, *case.files], sizes, settings),
+        )
+
+    def evaluate_case(job: tuple[LabelledCase, StoredCase]) -> None:
+        case, entry = job
+        reference, scheme = read_reference(case.reference, site.scheme)
+        schemes.append(scheme)
+        predicted = _predicted_samples(predictions, folder, case, reference.grid, times)
+        truth = case.read_truth(reference, scheme)
+        score_case(entry, truth, progress.counting(predicted), study, results.store, times)
+
+    with results.held():
+        stored = [entry_of(case) for case in labels.cases]
+        waiting = results.store.unfinished(stored)
+        if jobs := [j for j in zip(labels.cases, stored, strict=True) if j[1].key in waiting]:
+            progress = Progress("Scoring", len(jobs) * len(study.conditions), "samples")
+            voxels = max(math.prod(read_grid(case.reference).shape) for case, _ in jobs)
+            workers = worker_count(workers, voxels)
+            list(run_each(evaluate_case, jobs, workers, progress))
+            log_schemes(schemes)
+        provenance = Provenance(
+            study.at_site(site.min_cases), folder.inference, site.synthetic, labels.skipped_cases
+        )
+        return results.publish(
+            stored, provenance, times, source=predictions, pred_scheme=pred_scheme
+        )
+
+
+def read_consistent(
+    root: Path, folder: PredictionFolder, sample: str, grid: Grid, reference: Path
+) -> Mapping[str, Prediction] | None:
+    """As `folder.read`, but maps that do not line up with their mask are refused."""
+    found = folder.read(sample, grid, reference)
+    for predictor, prediction in (found or {}).items():
+        maps, voxel_mm3 = prediction.probabilities or {}, math.prod(grid.spacing_mm)
+        for region, fault, is_certain in contradictions(prediction.labels, maps, voxel_mm3):
+            path = map_path(root, predictor, sample, KINDS[0], region)
+            if is_certain:
+                raise InputError(path, *fault)
+            log.warning("%s: %s Run `segrely check`.", path, fault[0])
+    return found
+
+
+def _predicted_samples(
+    root: Path, folder: PredictionFolder, case: LabelledCase, grid: Grid, times: StageTimes
+) -> Iterator[PredictedSample]:
+    def read(name: str) -> Mapping[str, Prediction | str]:
+        try:
+            with times("reading"):
+                found = read_consistent(root, folder, name, grid, case.reference)
+        except InputError as error:
+            masks = [folder.mask_path(predictor, name) for predictor in folder.predictors]
+            if error.source not in masks or not is_unreadable(error):
+                raise
+            log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
+            return dict.fromkeys(folder.predictors, UNREADABLE)
+        return found or dict.fromkeys(folder.predictors, MISSING)
+
+    for sample in case.samples:
+        member_dice = folder.member_dice(sample.name)
+        yield PredictedSample(sample.condition, sample.strength, read(sample.name), member_dice)
+
+
+def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> None:
+    if not written & expected:
+        raise InputError(
+            folder,
+            "no mask in it is named after a sample of the labels.",
+            "Give the labels of the same preparation, and name each mask after its sample, such "
+            f"as {mask_name(min(expected))}.",
+        )
+    if missing := expected - written:
+        log.warning(
+            "%s: %d of %d masks are missing, such as %s. Each is a complete failure in the mask "
+            "scores, and is left out of the reliability scores.",
+            *(folder, len(missing), len(expected), mask_name(min(missing))),
+        )
+    if extra := written - expected:
+        log.warning(
+            "%s: files without a reference are not scored: %d, such as %s.",
+            *(folder, len(extra), min(extra)),
+        )

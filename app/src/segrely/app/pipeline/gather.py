@@ -1,0 +1,90 @@
+"""From the stored cases to the tables of the cohort."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from sys import intern
+
+import numpy as np
+import pandas as pd
+
+from segrely.app.pipeline.case_scoring import LEADERBOARD_NUMBERS, ROW_NAMES, ROW_NUMBERS, SCORES
+from segrely.app.pipeline.case_store import CaseStore, StoredCase
+from segrely.app.pipeline.scoring.mask_pairs import warn_of_labels, warn_of_spacing
+from segrely.core.task.schemes import Scheme
+from segrely.metrics.case.snapshots import CaseSnapshot, Slice, select_worst_cases
+from segrely.metrics.decisions.deferral import CaseEvidence
+from segrely.metrics.summaries.cohort import CohortTables, summarise_cohort
+from segrely.schemas.documents import FORMAT_VERSION
+from segrely.schemas.metrics import LESION_COUNTS
+from segrely.schemas.prepared import Strength
+from segrely.schemas.study import Study
+
+_COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_components")
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    tables: CohortTables
+    snapshots: list[CaseSnapshot]
+    strengths: dict[str, list[Strength]]
+
+
+def gather(
+    store: CaseStore, cases: Sequence[StoredCase], study: Study, source: Path, scheme: Scheme
+) -> Gathered:
+    """`source` and `scheme` are those of the predictions, for a warning about their labels."""
+    cases = sorted(cases, key=lambda case: case.info.case)
+    rows_each = len(store.read(cases[0].key, SCORES)["names"])
+    # Filled in place and in order, so that the table is never held twice.
+    numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
+    names, leaderboard = [], []
+    snapshots: list[CaseSnapshot] = []
+    strengths = defaultdict(list)
+    overlaps, has_warned = np.zeros((3, 3), int), False
+    for number, case in enumerate(cases):
+        found = store.read(case.key, SCORES)
+        order = sorted(range(rows_each), key=found["names"].__getitem__)
+        names += [tuple(map(intern, found["names"][row])) for row in order]
+        numbers[number * rows_each : (number + 1) * rows_each] = found["numbers"][order]
+        leaderboard += [(case.info.case, *map(intern, r[:2]), *r[2:]) for r in found["leaderboard"]]
+        own = [
+            CaseSnapshot(**{**each, "picture": Slice(**each["picture"])})
+            for each in found["snapshots"]
+        ]
+        snapshots = select_worst_cases(snapshots + own)
+        for condition, strength in found["strengths"].items():
+            strengths[condition].append(Strength(**strength))
+        overlaps += found["label_overlaps"]
+        has_warned = has_warned or warn_of_spacing(
+            case.info.case, found["spacing_mm"], study.convention
+        )
+    warn_of_labels(source, overlaps, scheme)
+    facts = pd.DataFrame({**asdict(c.info), "seen_in_training": c.seen_in_training} for c in cases)
+    parts = [
+        facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
+        pd.DataFrame(names, columns=ROW_NAMES),
+        pd.DataFrame(numbers, columns=ROW_NUMBERS, copy=False),
+    ]
+    del names, numbers
+    table = pd.concat(parts, axis=1).astype(dict.fromkeys(_COUNTS, "Int64"))
+    table = table.assign(convention=study.convention, format_version=FORMAT_VERSION)
+    official = pd.DataFrame(
+        leaderboard, columns=["case", "predictor", "region", *LEADERBOARD_NUMBERS]
+    )
+    del parts, leaderboard
+    tables = summarise_cohort(table, study, partial(_evidence, store, cases))
+    return Gathered(replace(tables, leaderboard=official), snapshots, dict(strengths))
+
+
+def _evidence(
+    store: CaseStore, cases: Sequence[StoredCase], condition: str
+) -> Iterator[CaseEvidence]:
+    for case in sorted(cases, key=lambda case: case.info.patient):
+        by_cell = {}
+        for place, found in store.read(case.key, condition).items():
+            predictor, region = place.split()
+            by_cell[predictor, region] = {tuple(key.split()): each for key, each in found.items()}
+        yield case.info.patient, by_cell

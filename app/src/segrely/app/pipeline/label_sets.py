@@ -1,0 +1,120 @@
+"""What `evaluate` scores against: prepared labels, or a plain folder of references."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from segrely.app.pipeline.case_scoring import GroundTruth
+from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.file_names import SECOND_RATER
+from segrely.core.cases.scans import check_grids, read_scans
+from segrely.core.image.brain import brain_of
+from segrely.core.image.nifti import read_volume
+from segrely.core.image.volume import Volume, require_same_grid
+from segrely.core.task.datasets import description_of
+from segrely.core.task.labels import read_reference
+from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.prep.display import display_scans
+from segrely.prep.intake.search import find_references
+from segrely.schemas import prepared
+from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.prepared import Sample, Strength
+from segrely.schemas.study import PRESETS, Study
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelledCase:
+    info: CaseInfo
+    reference: Path
+    samples: Sequence[Sample]
+    # All that `read_truth` may read, and the reference.
+    files: Sequence[Path]
+    # Takes the reference and its scheme.
+    read_truth: Callable[[Volume, Scheme], GroundTruth]
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    study: Study
+    site: Site
+    cases: Sequence[LabelledCase]
+    skipped_cases: int = 0
+
+
+def open_labels(folder: Path, study: Study | None, scheme: Scheme | None) -> LabelSet:
+    """`folder` may also be the one above prepared labels."""
+    for labels in (folder, folder / prepared.LABELS):
+        if prepared.is_prepared(labels):
+            if scheme not in (None, BRATS2023):
+                log.warning("--scheme is ignored: prepared labels are in brats2023.")
+            return _prepared_labels(labels, study)
+    return _plain_references(folder, study or PRESETS["clean"], scheme)
+
+
+def _prepared_labels(labels: Path, study: Study | None) -> LabelSet:
+    preparation, cases = prepared.read_index(labels)
+    if study:
+        preparation.require_for(study, labels)
+
+    return LabelSet(
+        study or preparation.study,
+        Site(BRATS2023, preparation.site_min_cases, preparation.synthetic),
+        [_prepared_case(labels, samples) for samples in cases],
+        preparation.skipped_cases,
+    )
+
+
+def _prepared_case(labels: Path, samples: Sequence[Sample]) -> LabelledCase:
+    clean = samples[0].name
+    path = prepared.reference_path(labels, clean)
+    brain, second = prepared.brain_path(labels, clean), prepared.second_rater_path(labels, clean)
+    displays = {c: prepared.display_path(labels, clean, c) for c in prepared.DISPLAY_CHANNELS}
+
+    def read_truth(reference: Volume, _: Scheme) -> GroundTruth:
+        found = {p: read_volume(p) for p in (brain, second, *displays.values()) if p.exists()}
+        for other, volume in found.items():
+            require_same_grid(other, volume.grid, path, reference.grid)
+        return GroundTruth(
+            reference,
+            found[brain].stored != 0 if brain in found else None,
+            {channel: found[each].stored for channel, each in displays.items() if each in found},
+            found.get(second),
+        )
+
+    files = [path, brain, second, *displays.values()]
+    return LabelledCase(samples[0].info, path, samples, files, read_truth)
+
+
+def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> LabelSet:
+    site = read_site(folder)
+    found = find_references(folder, site.patterns)
+    infos = read_cohort([folder], [files.name for files in found])
+    cases = [
+        LabelledCase(
+            info,
+            files.reference,
+            [Sample(files.name, CLEAN, info, Strength(), checksum=None)],
+            [*files.paths.values(), *filter(None, [description_of(files.reference.parent)])],
+            partial(_truth_from_raw, files),
+        )
+        for files, info in zip(found, infos, strict=True)
+    ]
+    return LabelSet(
+        replace(study, conditions=(CLEAN,)), replace(site, scheme=scheme or site.scheme), cases
+    )
+
+
+def _truth_from_raw(files: CaseFiles, reference: Volume, scheme: Scheme) -> GroundTruth:
+    rated = files.paths.get(SECOND_RATER)
+    if files.has_scans or rated:
+        check_grids(files)
+    second = read_reference(rated, scheme)[0] if rated else None
+    if not files.has_scans:
+        return GroundTruth(reference, None, {}, second)
+    brain = brain_of(scans := read_scans(files))
+    return GroundTruth(reference, brain, display_scans(scans, brain), second)

@@ -1,0 +1,124 @@
+"""The folder that `predict` writes: what is kept of an earlier run, and what is cleared."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segrely.core.cases.case_files import CaseFiles
+from segrely.core.errors import InputError
+from segrely.core.image.nifti import read_volume
+from segrely.core.image.volume import Grid
+from segrely.core.runtime.files import partial_of, write_atomically
+from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.runtime.outputs import OutputFolder, in_the_way
+from segrely.core.runtime.receipts import Receipt
+from segrely.schemas import prediction_files as files
+from segrely.schemas.prediction_files import MAPS, mask_name
+from segrely.schemas.predictions import Inference, Model, Prediction
+from segrely.schemas.predictors import headline
+from segrely.schemas.timings import TIMINGS_FILE
+
+_JOURNAL, _RECEIPTS = f"{MAPS}/.written.json", f"{MAPS}/.receipts"
+
+log = logging.getLogger(__name__)
+
+
+class PredictionOutput:
+    """`grids` are those of all samples, by name."""
+
+    def __init__(self, root: Path, grids: Mapping[str, Grid], *, masks_only: bool) -> None:
+        self._root, self._grids, self._masks_only = root, grids, masks_only
+        self._folder = OutputFolder(root, _JOURNAL)
+        written, masks = self._folder.written(), {mask_name(name): name for name in grids}
+        if others := sorted(e for e in written - {MAPS, *masks} if (root / e).exists()):
+            cause = (
+                f"it holds predictions of other samples, such as {others[0]}, which would be lost."
+            )
+            raise InputError(root, cause, "Choose another output folder, or empty this one.")
+        # A finished run of masks alone leaves no journal. Its masks are compared, never replaced.
+        self._unclaimed = {
+            name
+            for mask, name in masks.items()
+            if masks_only and mask not in written and (root / mask).is_file()
+        }
+        self._entries = {
+            MAPS,
+            *(mask for mask, name in masks.items() if name not in self._unclaimed),
+        }
+        self._folder.check(self._entries)
+
+    def unclaimed(self, samples: Sequence[CaseFiles]) -> list[CaseFiles]:
+        """Predict these before `resume`, so that nothing is written among another model's masks."""
+        return [sample for sample in samples if sample.name in self._unclaimed]
+
+    def resume(self, samples: Sequence[CaseFiles], model: Model) -> dict[str, dict[str, Any]]:
+        """The records of the samples that are finished. All else of an earlier run is removed."""
+        records: dict[str, dict[str, Any]] = {}
+        for sample in samples:
+            if model.fingerprint and self._receipt_path(sample.name).exists():
+                record = self.receipt(sample, model).read()
+                records |= {sample.name: record} if record else {}
+        if records:
+            log.info("Keeping %d of %d samples from an earlier run.", len(records), len(samples))
+        self._folder.claim(self._entries, keep=self._entries)
+        write_atomically(self._root / MAPS / files.UNFINISHED, "")
+        self._clear(self._grids.keys() - records.keys() - self._unclaimed)
+        return records
+
+    def receipt(self, sample: CaseFiles, model: Model) -> Receipt:
+        settings = model.fingerprint, dict(sample.volumes), self._masks_only
+        outputs = self._files_of(sample.name, () if self._masks_only else model.inference.passes)
+        return Receipt(
+            self._receipt_path(sample.name), fingerprint(sample.scans, *settings), outputs
+        )
+
+    def write(
+        self, name: str, predictions: Mapping[str, Prediction], receipt: Receipt, record: Any
+    ) -> None:
+        grid = self._grids[name]
+        if name in self._unclaimed:
+            in_place = read_volume(self._root / mask_name(name)).reoriented("LPS")
+            is_same = np.array_equal(in_place.values(), predictions[headline(predictions)].labels)
+            if not (is_same and in_place.grid.matches(grid.reoriented("LPS"))):
+                raise in_the_way(self._root / mask_name(name))
+            return
+        files.write_predictions(self._root, name, predictions, grid, masks_only=self._masks_only)
+        receipt.write(record)
+
+    def finish(self, inference: Inference, records: Mapping[str, Mapping[str, Any]]) -> None:
+        if not self._masks_only:
+            files.write_manifest(self._root, inference, records)
+        (self._root / MAPS / files.UNFINISHED).unlink()
+        if self._masks_only:
+            # The BraTS metrics refuse any entry that is no mask. The journal goes last.
+            for name in self._grids:
+                self._receipt_path(name).unlink(missing_ok=True)
+            _remove_if_empty(self._root / _RECEIPTS)
+            (self._root / _JOURNAL).unlink()
+            _remove_if_empty(self._root / MAPS)
+
+    def _clear(self, names: Collection[str]) -> None:
+        predictors = files.written_predictors(self._root)
+        stale = [self._root / MAPS / name for name in (files.MANIFEST, TIMINGS_FILE)]
+        for name in names:
+            stale += [self._receipt_path(name), *self._files_of(name, predictors)]
+        for path in stale:
+            path.unlink(missing_ok=True)
+            partial_of(path).unlink(missing_ok=True)
+        for predictor in predictors:
+            _remove_if_empty(self._root / MAPS / predictor)
+
+    def _files_of(self, name: str, predictors: Collection[str]) -> list[Path]:
+        return files.possible_files(self._root, name, sorted(predictors))
+
+    def _receipt_path(self, name: str) -> Path:
+        return self._root / _RECEIPTS / f"{name}.json"
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

@@ -1,0 +1,117 @@
+"""The `prepare` step."""
+
+import logging
+import shutil
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+from segrely.core.cases.scans import largest_voxel_count
+from segrely.core.errors import InputError
+from segrely.core.runtime.outputs import OutputFolder, in_the_way, locked
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.task.regions import CHANNELS
+from segrely.core.task.schemes import Scheme
+from segrely.prep.corruptions.corrupter import require_current_version
+from segrely.prep.intake.cohort import examine_cohort
+from segrely.prep.samples import CaseJob, case_folder_files, sample_names
+from segrely.schemas import prepared
+from segrely.schemas.prep_report import Stage
+from segrely.schemas.prepared import Preparation, Sample, write_index
+from segrely.schemas.study import Study
+
+StageListener = Callable[[Stage, Sequence[str]], None]
+
+log = logging.getLogger(__name__)
+
+
+def prepare_site(
+    raw: Path,
+    data: Path,
+    labels: Path,
+    study: Study,
+    *,
+    raw_labels: Path | None = None,
+    scheme: Scheme | None = None,
+    skip_bad: bool = False,
+    workers: int | None = None,
+    on_stage: StageListener = lambda stage, cases: None,
+) -> None:
+    """Cases that an earlier run finished from the same input are kept.
+
+    `on_stage` is told, from any thread, which cases have reached a stage.
+    """
+    require_current_version(study)
+    for out in (data, labels):
+        require_apart(out, raw)
+        require_apart(out, raw_labels or raw)
+    findings = examine_cohort(raw, labels=raw_labels, scheme=scheme, workers=workers)
+    on_stage(Stage.CHECKED, [case.info.case for case in findings.good])
+    on_stage(Stage.FAILED, list(findings.bad))
+    site, cases = findings.accept(skip_bad=skip_bad)
+    names = sample_names(len(cases), study)
+    jobs = [CaseJob(*job, study, data, labels) for job in zip(cases, names, strict=True)]
+    workers = worker_count(workers, largest_voxel_count(case.files for case in cases))
+    with locked(labels), locked(data):
+        finished = {job: samples for job in jobs if (samples := job.finished_samples())}
+        _claim(data, labels, jobs, finished)
+        if finished:
+            log.info("Keeping %d of %d cases from an earlier run.", len(finished), len(jobs))
+            on_stage(Stage.PREPARED, [job.case.info.case for job in finished])
+        samples = _prepare_all([job for job in jobs if job not in finished], workers, on_stage)
+        samples += [sample for case in finished.values() for sample in case]
+        preparation = Preparation(study, site.min_cases, site.synthetic, site.skipped_cases)
+        write_index(labels, preparation, samples)
+
+
+def require_apart(out: Path, raw: Path) -> None:
+    if out.resolve().is_relative_to(raw.resolve()) or raw.resolve().is_relative_to(out.resolve()):
+        raise InputError(
+            out,
+            f"it overlaps {raw}, so cases could be replaced, or samples be taken for cases.",
+            "Choose an output folder outside the raw one.",
+        )
+
+
+def _prepare_all(jobs: Sequence[CaseJob], workers: int, on_stage: StageListener) -> list[Sample]:
+    progress = Progress("Preparing", sum(len(job.names) for job in jobs), "samples")
+
+    def prepare_case(job: CaseJob) -> list[Sample]:
+        try:
+            written = list(progress.counting(job.write()))
+        except InputError:
+            on_stage(Stage.FAILED, [job.case.info.case])
+            raise
+        on_stage(Stage.PREPARED, [job.case.info.case])
+        return written
+
+    return [sample for case in run_each(prepare_case, jobs, workers, progress) for sample in case]
+
+
+def _claim(
+    data: Path, labels: Path, jobs: Sequence[CaseJob], finished: Collection[CaseJob]
+) -> None:
+    """Both journals lie with the labels, since models take every entry of `data` for a sample."""
+    samples = [name for job in jobs for name in job.names]
+    kept = {name for job in finished for name in job.names}
+    references = {name: prepared.reference_path(labels, name).name for name in samples}
+    index = [prepared.PREPARATION_FILE, prepared.SAMPLES_FILE, prepared.CASES]
+    of_labels = OutputFolder(labels, ".written.json", exclusive=True)
+    of_data = OutputFolder(data, str(labels.absolute() / ".written-data.json"), exclusive=True)
+    of_labels.check([*index, *references.values()])
+    of_data.check(samples)
+    for path in data.glob("BraTS-REL-*/[!.]*"):
+        if path not in (prepared.scan_path(data, path.parent.name, c) for c in CHANNELS):
+            raise in_the_way(path)
+    for path in (labels / prepared.CASES).glob("BraTS-REL-*/[!.]*"):
+        if path not in case_folder_files(labels, path.parent.name):
+            raise in_the_way(path)
+    # First, since it says that all else is complete.
+    (labels / prepared.PREPARATION_FILE).unlink(missing_ok=True)
+    for folder in (labels / prepared.CASES).glob("BraTS-REL-*"):
+        if folder.name not in kept:
+            shutil.rmtree(folder)
+    of_labels.claim(
+        [*index, *references.values()], keep={prepared.CASES, *(references[name] for name in kept)}
+    )
+    of_data.claim(samples, keep=kept)

@@ -1,0 +1,114 @@
+"""Writing the results folder."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+import pandas as pd
+
+from segrely.app.pipeline.case_store import CaseStore, StoredCase
+from segrely.app.pipeline.gather import gather
+from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.outputs import OutputFolder, locked
+from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.metrics.release.outgoing import release
+from segrely.metrics.summaries.cohort import TABLE_NAMES
+from segrely.report.rendering import REPORT_FILE
+from segrely.report.site.page import REPORT_FILES, render_report
+from segrely.schemas.documents import write_json
+from segrely.schemas.results import (
+    CASE_COLUMNS,
+    LOCAL,
+    PROVENANCE_FILE,
+    RESULTS_FILE,
+    Provenance,
+    results_text,
+)
+from segrely.schemas.tables import write_table
+from segrely.schemas.timings import TIMINGS_FILE, record_timings
+
+_ROWS_AT_ONCE = 500
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ResultsFolder:
+    """`local` is the subfolder for what stays at the site. In a cube, the whole folder stays."""
+
+    root: Path
+    local: str = LOCAL
+
+    @property
+    def store(self) -> CaseStore:
+        return CaseStore(self.root / self.local / ".work")
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Enter this before the long work. Earlier results stay until the new ones are ready."""
+        self._folder().check(self._entries())
+        with locked(self.root):
+            yield
+
+    def publish(
+        self,
+        cases: Sequence[StoredCase],
+        provenance: Provenance,
+        times: StageTimes,
+        *,
+        source: Path,
+        pred_scheme: Scheme | None,
+    ) -> Path:
+        """Returns the path of the report. `source` is the model, or its predictions."""
+        log.info("Computing the statistics")
+        local, study = self.root / self.local, provenance.study
+        self.store.keep_only(cases)
+        with times("statistics"):
+            found = gather(self.store, cases, study, source, pred_scheme or BRATS2023)
+            marked, document = release(found.tables, provenance)
+            found, outgoing = replace(found, tables=marked), results_text(document, "results")
+        if found.tables.patient_count < study.min_cases:
+            log.warning(
+                "%s withholds every score, as min_cases is %d and the patients number %d. "
+                "The report is complete.",
+                *(RESULTS_FILE, study.min_cases, found.tables.patient_count),
+            )
+        log.info("Drawing the report")
+        with times("report"):
+            files = render_report(
+                found.tables, provenance, found.snapshots, found.strengths, outgoing
+            )
+        tables = [name for name in TABLE_NAMES if not getattr(found.tables, name).empty]
+        self._folder().claim(self._entries(tables, files))
+        for name in tables:
+            table = getattr(found.tables, name)
+            write_frame(
+                local / f"{name}.csv", table[list(CASE_COLUMNS)] if name == "cases" else table
+            )
+        for name, content in files.items():
+            write_atomically(local / name, content)
+        write_json(local / PROVENANCE_FILE, provenance.as_document(), "provenance")
+        record_timings(local, times)
+        # Last, so that a folder with this file is whole.
+        write_atomically(self.root / RESULTS_FILE, outgoing)
+        return local / REPORT_FILE
+
+    def _entries(
+        self, tables: Iterable[str] = TABLE_NAMES, pages: Iterable[str] = REPORT_FILES
+    ) -> list[str]:
+        names = [*(f"{t}.csv" for t in tables), *pages, PROVENANCE_FILE, TIMINGS_FILE]
+        return [RESULTS_FILE, *(str(PurePosixPath(self.local, name)) for name in names)]
+
+    def _folder(self) -> OutputFolder:
+        return OutputFolder(self.root, f"{self.local}/.written.json")
+
+
+def write_frame(path: Path, table: pd.DataFrame) -> None:
+    """An empty table gets no file."""
+    if not table.empty:
+        starts = range(0, len(table), _ROWS_AT_ONCE)
+        parts = (table.iloc[start : start + _ROWS_AT_ONCE].to_dict("records") for start in starts)
+        write_table(path, list(table.columns), (row for part in parts for row in part))

@@ -1,0 +1,233 @@
+"""A folder of masks against a folder of references."""
+
+import logging
+import math
+import multiprocessing
+import re
+import statistics
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segrely.app.pipeline.scoring.mask_pairs import (
+    Scoring,
+    cropped,
+    is_unreadable,
+    warn_of_labels,
+    warn_of_spacing,
+)
+from segrely.app.pipeline.scoring.pairing import pair_files
+from segrely.app.pipeline.scoring.qu_files import ENDINGS, qu_brats_scores
+from segrely.core.errors import InputError, raise_together
+from segrely.core.image.nifti import nifti_stem
+from segrely.core.image.volume import Array, Spacing
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.resources import usable_cpus
+from segrely.core.runtime.walking import files_under
+from segrely.core.runtime.workers import worker_count
+from segrely.core.task.regions import REGIONS
+from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
+from segrely.metrics.scores.qu_brats import WORST_SCORES
+from segrely.metrics.scores.relabelling import label_overlaps
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE, scores_for_tables
+from segrely.prep.intake.search import find_references
+from segrely.schemas.cohort import read_cohort, read_site
+from segrely.schemas.tables import write_table
+
+_NO_MASK = rf"(?i).*({'|'.join(ENDINGS.values())}|[-_](t1[nc]?|t1ce|t2[wf]?|flair|brain_?mask))"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    case: str
+    reference: Path
+    prediction: Path | None
+    population: str
+    scoring: Scoring
+
+
+@dataclass(frozen=True)
+class _Scored:
+    rows: list[dict[str, Any]]
+    spacing_mm: Spacing
+    schemes: list[Scheme]
+    overlaps: Array = field(default_factory=lambda: np.zeros((3, 3), int))
+
+
+def score_folders(
+    references: Path, predictions: Path, scoring: Scoring, *, out: Path | None, workers: int | None
+) -> dict[str, Any]:
+    """The summary, with the rows of the table under `cases`."""
+    if out and (out.is_dir() or out.suffix.lower() != ".csv"):
+        raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
+    jobs, unpaired = _jobs(references, predictions, scoring)
+    outcomes = list(_run(jobs, workers))
+    raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
+    scored = [each for each in outcomes if isinstance(each, _Scored)]
+    for side, name in enumerate(("references", "predictions")):
+        if (jobs[0].scoring.scheme, scoring.pred_scheme)[side] is None:
+            _require_one_guess(jobs, scored, side)
+        used = Counter(each.schemes[side].name for each in scored if len(each.schemes) > side)
+        log.info(
+            "Label schemes of the %s: %s", name, ", ".join(f"{s} ({n})" for s, n in used.items())
+        )
+    if read := [each for each in scored if len(each.schemes) > 1]:
+        warn_of_labels(predictions, np.sum([e.overlaps for e in read], axis=0), read[0].schemes[1])
+    for job, each in zip(jobs, scored, strict=True):
+        if warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
+            break
+    rows = [row for each in scored for row in each.rows]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    if "qu_score" in columns:
+        _penalise_without_maps(rows)
+    rows = [{column: row.get(column, math.nan) for column in columns} for row in rows]
+    if out:
+        write_table(out, columns, rows)
+    statuses = Counter(each.rows[0]["status"] for each in scored)
+    return {
+        "convention": scoring.convention,
+        "n": len(jobs),
+        MISSING: statuses[MISSING],
+        UNREADABLE: statuses[UNREADABLE],
+        "unpaired": len(unpaired),
+        "summary": {r: _summary([row for row in rows if row["region"] == r]) for r in REGIONS},
+        "cases": rows,
+    }
+
+
+def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
+    site = read_site(references)
+    paths = {case.name: case.reference for case in find_references(references, site.patterns)}
+    masks = [
+        path
+        for path in files_under(predictions)
+        if (stem := nifti_stem(path.name))
+        and not re.fullmatch(_NO_MASK, stem)
+        and path.relative_to(predictions).parts[0] != "maps"
+    ]
+    paired, unpaired = pair_files(paths, masks)
+    if not paired:
+        raise InputError(
+            predictions,
+            f"no mask in it is named after a reference of {references}.",
+            f"Name each after its case, such as {min(paths)}.nii.gz.",
+        )
+    if unpaired:
+        log.warning("Not scored, as no reference fits: %s", _listed([p.name for p in unpaired]))
+    if missing := sorted(paths.keys() - paired.keys()):
+        log.warning("Scored as complete failures, as they have no prediction: %s", _listed(missing))
+    scoring = replace(scoring, scheme=scoring.scheme or site.scheme)
+    jobs = [
+        _Job(i.case, paths[i.case], paired.get(i.case), scoring.population or i.population, scoring)
+        for i in read_cohort([references], list(paths))
+    ]
+    return jobs, unpaired
+
+
+def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
+    """In order. Scoring is many short NumPy calls, so threads would queue for Python."""
+    count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
+    pool: Executor
+    if count > 1 and sys.platform == "linux" and threading.active_count() == 1:
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
+    else:
+        pool = ThreadPoolExecutor(count)
+    try:
+        with Progress("Scoring", len(jobs), "cases") as progress:
+            yield from progress.counting(pool.map(_scored_or_refused, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _scored_or_refused(job: _Job) -> _Scored | InputError:
+    try:
+        return _scored(job)
+    except InputError as problem:
+        return problem
+
+
+def _scored(job: _Job) -> _Scored:
+    reference = job.scoring.read_reference(job.reference)
+    grid, (true,) = reference.grid, cropped(reference)
+    scored = _Scored([], grid.spacing_mm, [reference.scheme])
+    labels: Array | str = MISSING
+    filtered: dict[str, dict[str, float]] = {}
+    if job.prediction:
+        try:
+            mask = job.scoring.read_prediction(job.prediction, job.reference, reference)
+        except InputError as error:
+            if not is_unreadable(error):
+                raise
+            log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
+            labels = UNREADABLE
+        else:
+            true, labels = crops = cropped(reference, mask)
+            schemes = [reference.scheme, mask.scheme]
+            scored = replace(scored, schemes=schemes, overlaps=label_overlaps(*crops))
+            filtered = qu_brats_scores(job.reference, reference, job.prediction, mask)
+    by_region = scores_for_tables(
+        true,
+        labels,
+        spacing_mm=grid.spacing_mm,
+        image_shape=grid.shape,
+        convention=job.scoring.convention,
+        population=job.population,
+    )
+    files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
+    rows = [
+        {"case": job.case, "region": region, "status": scores["status"], **scores}
+        | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
+        for region, scores in by_region.items()
+    ]
+    return replace(scored, rows=rows)
+
+
+def _require_one_guess(jobs: Sequence[_Job], scored: Sequence[_Scored], side: int) -> None:
+    """Where other files have ET as 3, a 4 is more likely a cavity than the older ET."""
+    volume = ("reference_volume_mm3", "predicted_volume_mm3")[side]
+    guessed = {
+        each.schemes[side].name: path
+        for job, each in zip(jobs, scored, strict=True)
+        if (path := (job.reference, job.prediction)[side]) and not schemes_of_edition(path)
+        if each.rows[REGIONS.index("ET")][volume]
+    }
+    if BRATS2021.name in guessed and BRATS2023.name in guessed:
+        cause = f"it has the label 4 where {guessed[BRATS2023.name]} has 3, so 4 is ambiguous."
+        fix = f"Give {('--scheme', '--pred-scheme')[side]}, and number all masks alike."
+        raise InputError(guessed[BRATS2021.name], cause, fix)
+
+
+def _penalise_without_maps(rows: Sequence[dict[str, Any]]) -> None:
+    """Or leaving out a bad case's files would raise the mean."""
+    lacking = [row for row in rows if "qu_score" not in row]
+    for row in lacking:
+        row |= WORST_SCORES
+    if cases := sorted({row["case"] for row in lacking}):
+        log.warning("Given the worst QU-BraTS values, as they have no maps: %s", _listed(cases))
+
+
+def _summary(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    summary = {}
+    for name, first in rows[0].items():
+        if isinstance(first, int | float) and name != "format_version":
+            values = [row[name] for row in rows if not math.isnan(row[name])]
+            summary[name] = {
+                "n": len(values),
+                "mean": statistics.fmean(values) if values else math.nan,
+                "sd": statistics.stdev(values) if len(values) > 1 else math.nan,
+                "median": statistics.median(values) if values else math.nan,
+            }
+    return summary
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

@@ -1,0 +1,130 @@
+"""One mask file against another."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from segrely.app.pipeline.scoring.qu_files import qu_brats_scores
+from segrely.core.cases.case_files import population_of
+from segrely.core.errors import InputError
+from segrely.core.image.boxes import box_around, widened
+from segrely.core.image.nifti import read_occupied
+from segrely.core.image.volume import Array, require_same_grid
+from segrely.core.task.labels import LabelMap, read_label_map
+from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
+from segrely.metrics.scores.conventions import CONVENTIONS
+from segrely.metrics.scores.lesions import LESION_RULES
+from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
+from segrely.metrics.scores.segmentation import CROP_MARGIN, ByRegion, segmentation_scores
+
+_USUAL = (BRATS2023, BRATS2021)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The options of `score`. None is inferred."""
+
+    convention: str
+    population: str | None
+    scheme: Scheme | None
+    pred_scheme: Scheme | None
+
+    def __post_init__(self) -> None:
+        for name, known in (("convention", CONVENTIONS), ("population", LESION_RULES)):
+            if getattr(self, name) not in (None, *known):
+                cause = f"{getattr(self, name)!r} is unknown."
+                raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
+
+    def read_reference(self, path: Path) -> LabelMap:
+        return read_label_map(path, _candidates(path, self.scheme), option="--scheme")
+
+    def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
+        likely = reference.scheme, *schemes_of_edition(reference_path)
+        declared = self.pred_scheme
+        candidates = (declared,) if declared else _prediction_candidates(path, likely)
+        prediction = read_label_map(path, candidates, option="--pred-scheme")
+        require_same_grid(path, prediction.grid, reference_path, reference.grid)
+        return prediction
+
+
+def cropped(*maps: LabelMap) -> list[Array]:
+    """All that scoring needs of them."""
+    box = widened(box_around(each.box for each in maps), CROP_MARGIN, maps[0].grid.shape)
+    return [each.within(box) for each in maps]
+
+
+def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
+    reference = scoring.read_reference(reference_path)
+    prediction = scoring.read_prediction(prediction_path, reference_path, reference)
+    grid, crops = reference.grid, cropped(reference, prediction)
+    # A name without a number, such as `seg`, leaves the case's name to its folder.
+    is_named = any(map(str.isdecimal, reference_path.name))
+    case = reference_path.name if is_named else reference_path.absolute().parent.name
+    population = scoring.population or population_of(case)
+    log.info(
+        "Label schemes: reference %s, prediction %s", reference.scheme.name, prediction.scheme.name
+    )
+    warn_of_labels(prediction_path, label_overlaps(*crops), prediction.scheme)
+    warn_of_spacing(reference_path, grid.spacing_mm, scoring.convention)
+    scores = segmentation_scores(
+        *crops,
+        spacing_mm=grid.spacing_mm,
+        image_shape=grid.shape,
+        convention=scoring.convention,
+        population=population,
+    )
+    filtered = qu_brats_scores(reference_path, reference, prediction_path, prediction)
+    return {
+        region: {**values, **filtered.get(region, {}), "population": population}
+        for region, values in scores.items()
+    }
+
+
+def is_unreadable(error: InputError) -> bool:
+    """Whether the error is about a damaged file, and not one with the wrong grid or values."""
+    try:
+        read_occupied(Path(error.source))
+    except InputError:
+        return True
+    return False
+
+
+def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
+    if hint := relabelling_hint(overlaps, scheme):
+        log.warning("%s: %s", source, hint)
+
+
+def warn_of_spacing(source: Path | str, spacing_mm: tuple[float, ...], convention: str) -> bool:
+    """Returns whether it warned."""
+    voxel = "×".join(f"{step:g}" for step in spacing_mm)
+    if convention == "leaderboard" and any(abs(step - 1) > 1e-3 for step in spacing_mm):
+        quirk = "measures whole regions in voxels, and lesions with the spacing reversed"
+    elif convention == "paper" and abs(spacing_mm[0] - spacing_mm[2]) > 1e-3:
+        quirk = "measures lesions with the spacing reversed"
+    else:
+        return False
+    log.warning(
+        "%s: its voxels are %s mm, not 1 mm. Like the official package, the convention %s %s. "
+        "For millimetres, use brats2023.",
+        *(source, voxel, convention, quirk),
+    )
+    return True
+
+
+def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
+    """Where the name tells no edition, a 4 without a 3 is all that speaks against brats2023."""
+    return (declared,) if declared else schemes_of_edition(path) or _USUAL
+
+
+def _prediction_candidates(path: Path, of_reference: tuple[Scheme, ...]) -> tuple[Scheme, ...]:
+    if (path.parent / "maps/manifest.json").is_file():
+        return (BRATS2023,)  # `segrely predict` wrote it, whatever the case's edition.
+    own = schemes_of_edition(path)
+    if own and own != (BRATS2021,):
+        return own
+    if own or all(scheme in _USUAL for scheme in of_reference):
+        return (*own, *(scheme for scheme in _USUAL if scheme not in own))
+    # Beside such a reference, a 4 may be a cavity or oedema.
+    return tuple({scheme.name: scheme for scheme in (BRATS2023, *of_reference)}.values())

@@ -1,0 +1,145 @@
+"""The `study` command: the three steps in one pass, with no volume written."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from segrely.app.cluster.settings import Cluster
+from segrely.app.pipeline.batches import Batch, in_shards, members_of, plan_batches
+from segrely.app.pipeline.case_scoring import GroundTruth, PredictedSample, score_case
+from segrely.app.pipeline.case_store import CaseStore, StoredCase, stored_case
+from segrely.app.pipeline.options import ModelOptions
+from segrely.app.pipeline.publish import ResultsFolder
+from segrely.core.cases.scans import largest_voxel_count
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.timing import StageTimes
+from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.task.schemes import Scheme
+from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
+from segrely.prep.display import display_scans
+from segrely.prep.intake.cohort import Case, RawCase, open_cohort
+from segrely.schemas.conditions import Condition
+from segrely.schemas.predictions import Inference, Model
+from segrely.schemas.results import Provenance
+from segrely.schemas.study import Study
+
+CASES_PER_SHARD = 25
+
+log = logging.getLogger(__name__)
+
+
+def run_study(
+    raw: Path,
+    out: Path,
+    model: ModelOptions,
+    study: Study,
+    *,
+    scheme: Scheme | None,
+    workers: int | None,
+    labels: Path | None = None,
+    skip_bad: bool = False,
+    training_cases: str | None = None,
+    cluster: Cluster | None = None,
+    shards: int | None = None,
+) -> Path:
+    """`training_cases` is one of the options in `batches`."""
+    require_current_version(study)
+    results, times = ResultsFolder(out), StageTimes()
+    with results.held():
+        members = members_of(model, training_cases)
+        with times("checking"):
+            site, cases = open_cohort(
+                raw, labels=labels, scheme=scheme, workers=workers, skip_bad=skip_bad
+            )
+            batches = plan_batches(cases, model, members, training_cases, workers)
+        work = partial(study_batch, study=study, store=results.store, workers=workers)
+        if cluster is None:
+            outcomes = [work(batch, times=times) for batch in batches]
+        else:
+            from segrely.app.cluster.jobs import run_jobs
+
+            if not cluster.gpus and model.device != "cpu":
+                log.warning("The jobs ask for no GPU. For one each, give --gpus 1.")
+            count = shards or math.ceil(sum(len(b.cases) for b in batches) / CASES_PER_SHARD)
+            jobs = {
+                f"shard {n}": partial(work, b) for n, b in enumerate(in_shards(batches, count), 1)
+            }
+            with times("waiting for the cluster"):
+                outcomes = list(run_jobs(jobs, cluster, out / results.local / "jobs").values())
+        inference = _merged([inference for _, inference in outcomes])
+        provenance = Provenance(
+            study.at_site(site.min_cases), inference, site.synthetic, site.skipped_cases
+        )
+        stored = [case for cases, _ in outcomes for case in cases]
+        return results.publish(
+            stored, provenance, times, source=model.folders[0], pred_scheme=model.scheme
+        )
+
+
+def study_batch(
+    batch: Batch,
+    *,
+    study: Study,
+    store: CaseStore,
+    workers: int | None,
+    times: StageTimes | None = None,
+) -> tuple[list[StoredCase], Inference]:
+    """A shard's whole job. Called again, it goes on from the last finished case."""
+    times = times or StageTimes()
+    with batch.model.opener(study.estimation)(times) as engine:
+        stored = study_cases(batch.cases, engine, study, store, times, workers=workers)
+    marked = [replace(c, seen_in_training=c.info.case in batch.seen_in_training) for c in stored]
+    return marked, engine.inference
+
+
+def _merged(inferences: Sequence[Inference]) -> Inference:
+    """Folds differ in their weights, and shards perhaps in their device."""
+    if len({(each.device, each.variant) for each in inferences}) > 1:
+        log.warning("The cases ran on different devices or variants. The results name the first.")
+    distinct = dict.fromkeys(each.weight_hashes for each in inferences)
+    return replace(inferences[0], weight_hashes=tuple(h for hashes in distinct for h in hashes))
+
+
+def study_cases(
+    cases: Sequence[RawCase],
+    model: Model,
+    study: Study,
+    store: CaseStore,
+    times: StageTimes,
+    *,
+    workers: int | None,
+) -> list[StoredCase]:
+    """Each case is read once, and each of its samples is scored before the next is made."""
+    stored = [stored_case(case.info, study, case.fingerprint, model.fingerprint) for case in cases]
+    waiting = store.unfinished(stored)
+    jobs = [job for job in zip(cases, stored, strict=True) if job[1].key in waiting]
+    progress = Progress("Studying", len(jobs) * len(study.conditions), "samples")
+
+    def predicted_sample(
+        case: Case, corrupter: Corrupter, name: str, condition: Condition
+    ) -> PredictedSample:
+        with times("corrupting"):
+            scans, strength = corrupter.under(condition)
+        output = model.predict(scans, f"{name} under {condition.name}")
+        with times("postprocessing"):
+            output.round_as_stored(case.brain)
+        return PredictedSample(condition, strength, output.predictions, output.member_dice)
+
+    def study_case(job: tuple[RawCase, StoredCase]) -> None:
+        raw_case, entry = job
+        with times("reading"):
+            case = raw_case.load()
+            display = display_scans(case.scans, case.brain)
+        corrupter = Corrupter(case.scans, case.brain, seed=study.seed)
+        conditions = progress.counting(study.conditions)
+        samples = (predicted_sample(case, corrupter, entry.info.case, each) for each in conditions)
+        truth = GroundTruth(case.reference, case.brain, display, case.second_rater)
+        score_case(entry, truth, samples, study, store, times)
+
+    if jobs:
+        workers = worker_count(workers, largest_voxel_count([case.files for case, _ in jobs]))
+        list(run_each(study_case, jobs, workers, progress))
+    return stored

@@ -1,0 +1,1 @@
+"""One case's files: what their names tell, and reading their scans."""

@@ -1,0 +1,106 @@
+"""What a file's name tells: its case, and whether it is a scan or a reference."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from segrely.core.image.nifti import nifti_stem
+from segrely.core.runtime.files import decoded
+
+REFERENCE, SECOND_RATER = "seg", "seg2"
+# A derived file gives way to the usual one that it ships with. Any other two are a doubled file.
+USUAL, DERIVED, UNMARKED = 0, 1, 2
+
+# A hyphen stands for any separator. Of the endings that fit, the longest counts.
+_MASK = r"(seg|segm|gt|(tumou?r-)?segmentation|tumou?r-(seg|mask))"
+_CONTRAST_T1 = r"t1w?-?(c|ce|gd|gad|post)"
+_ENDINGS = (
+    ("t1n", USUAL, r"(brain-)?t1[nw]?(-?pre)?"),
+    ("t1c", USUAL, rf"(brain-)?{_CONTRAST_T1}"),
+    ("t2w", USUAL, r"(brain-)?t2w?"),
+    ("t2f", USUAL, r"(brain-)?(t2f|(t2w?-?)?flair)"),
+    (REFERENCE, USUAL, rf"(final-)?{_MASK}(-rater-?1)?|seg-?1|rater-?1|labels?"),
+    (SECOND_RATER, USUAL, rf"{_MASK}-?2|({_MASK}-)?(rater-?2|second-rater)|rater-?2-{_MASK}"),
+    # UCSF-PDGM and UPenn-GBM ship these beside the usual ones.
+    ("t1n", DERIVED, r"t1-bias"),
+    ("t1c", DERIVED, rf"{_CONTRAST_T1}-bias"),
+    ("t2w", DERIVED, r"t2-bias"),
+    ("t2f", DERIVED, r"flair-bias"),
+    (REFERENCE, DERIVED, r"automated-approx-segm|brain-seg"),
+    ("", USUAL, r"brain-(parenchyma-)?segmentation"),
+)
+_SEPARATOR = "[-_. ]"
+_COMPILED_ENDINGS = [
+    (role, rank, re.compile(rf"(^|{_SEPARATOR}+)({ending.replace('-', _SEPARATOR)})$", re.I))
+    for role, rank, ending in _ENDINGS
+]
+_BIDS = re.compile(r"(sub-[a-z0-9]+(?:_[a-z]+-[a-z0-9+]+)*)_([a-z0-9]+)", re.IGNORECASE)
+# These tell files apart. Any other entity, such as `ses`, is part of the case's name.
+_BIDS_FILE_ENTITIES = ("acq", "ce", "rec", "run", "part", "space", "res", "desc", "label", "seg")
+
+
+@dataclass(frozen=True)
+class FileName:
+    # Empty for a plain name such as `t1`, whose case is named by its folder.
+    case: str
+    role: str
+    rank: int = USUAL
+
+
+def as_text(name: str) -> str:
+    """One spelling for a name from any system: macOS splits accents, and old shares lack UTF-8."""
+    return name if name.isascii() else unicodedata.normalize("NFC", decoded(os.fsencode(name)))
+
+
+def parse_name(stem: str, patterns: Mapping[str, str]) -> FileName | None:
+    """A role that has one of the site's `patterns` is found by that pattern alone."""
+    by_length = sorted(patterns.items(), key=lambda item: -len(item[1]))
+    for role, pattern in by_length:
+        if match := _compiled(pattern).fullmatch(stem):
+            return FileName(match.groupdict().get("case", ""), role)
+    found = _by_bids(*bids.groups()) if (bids := _BIDS.fullmatch(stem)) else _by_ending(stem)
+    return found if found and found.role not in patterns else None
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    """The first `*` is the case's name. Any further one stands for any text."""
+    pieces = as_text(nifti_stem(pattern) or pattern).replace("{case}", "*").split("*")
+    regex = "\0".join(map(re.escape, pieces)).replace("\0", "(?P<case>.+?)", 1)
+    return re.compile(regex.replace("\0", ".*"), re.IGNORECASE)
+
+
+def _by_ending(stem: str) -> FileName | None:
+    fitting = [
+        FileName(stem[: match.start()], role, rank)
+        for role, rank, ending in _COMPILED_ENDINGS
+        if (match := ending.search(stem))
+    ]
+    longest = min(fitting, key=lambda name: len(name.case), default=None)
+    return longest if longest and longest.role else None
+
+
+def _by_bids(head: str, suffix: str) -> FileName | None:
+    pairs = [part.split("-") for part in head.split("_")]
+    case = "_".join("-".join(pair) for pair in pairs if pair[0].lower() not in _BIDS_FILE_ENTITIES)
+    entities = {key.lower(): value.lower() for key, value in pairs}
+    described = " ".join(entities.get(key, "") for key in ("desc", "label", "seg")).strip()
+    plain = _by_ending(suffix)
+    if suffix.lower() in ("dseg", "mask", "roi") or (plain and plain.role == REFERENCE):
+        if "rater2" in described:
+            return FileName(case, SECOND_RATER)
+        if re.search("tumou?r|lesion|brats|manual|rater1", described):
+            return FileName(case, REFERENCE)
+        # Such as `desc-brain_mask`, or an atlas.
+        is_other = (described and not plain) or suffix.lower() in ("mask", "roi")
+        return None if is_other else FileName(case, REFERENCE)
+    if plain is None:
+        return None
+    has_agent = entities.get("ce", "none") not in ("none", "no", "false", "pre", "native")
+    if has_agent or re.fullmatch(
+        r"(t1)?(c|ce|gd|gad\w*|post\w*|contrast)", entities.get("acq", "")
+    ):
+        is_t1 = plain.role in ("t1n", "t1c")
+        return FileName(case, "t1c") if is_t1 else FileName(case, plain.role, DERIVED)
+    return FileName(case, plain.role)

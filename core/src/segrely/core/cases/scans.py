@@ -1,0 +1,102 @@
+"""Reading the four scans of a case."""
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from isal import isal_zlib
+
+from segrely.core.cases.case_files import CaseFiles, is_sample_name
+from segrely.core.errors import InputError
+from segrely.core.image.nifti import read_grid, read_shape, read_stack, read_volume
+from segrely.core.image.volume import Grid, Volume, require_same_grid
+from segrely.core.task.regions import CHANNELS
+
+
+def grid_of(case: CaseFiles, role: str) -> Grid:
+    return read_grid(case.paths[role], volumes=len(CHANNELS) if role in case.volumes else 1)
+
+
+def check_grids(case: CaseFiles) -> Grid:
+    """The grid of the case's first file, after checking from the headers that all share it."""
+    first, *others = case.paths
+    grid = grid_of(case, first)
+    for role in others:
+        require_same_grid(case.paths[role], grid_of(case, role), case.paths[first], grid)
+    return grid
+
+
+def largest_voxel_count(cases: Iterable[CaseFiles]) -> int:
+    """From the header of each case's first file. A damaged one is reported when it is read."""
+    counts = [0]
+    for case in cases:
+        with suppress(InputError):
+            counts.append(math.prod(read_shape(next(iter(case.paths.values())))[:3]))
+    return max(counts)
+
+
+def read_scans(case: CaseFiles) -> tuple[Volume, ...]:
+    """The channels in the order of `CHANNELS`, with their axes in LPS order."""
+    scans: dict[str, Volume] = {}
+    for path in dict.fromkeys(case.scans):
+        scans |= read_channels(case, path)
+    empty = [channel for channel in CHANNELS if is_empty(scans[channel])]
+    # The corruption that withholds a scan leaves one channel of a prepared sample empty.
+    if len(empty) > is_sample_name(case.name):
+        raise empty_channel(case, empty[0])
+    return tuple(scans[channel] for channel in CHANNELS)
+
+
+def read_channels(case: CaseFiles, path: Path) -> dict[str, Volume]:
+    """The channels that one of the case's files holds, in LPS order."""
+    channels = [channel for channel in CHANNELS if case.paths.get(channel) == path]
+    if channels[0] in case.volumes:
+        stack = read_stack(path, len(CHANNELS))
+        return {c: _usable(stack[case.volumes[c]], path) for c in channels}
+    return dict.fromkeys(channels, _usable(read_volume(path), path))
+
+
+def is_empty(scan: Volume) -> bool:
+    values = scan.values() if scan.intercept else scan.stored
+    # A brain crosses the middle slice, so the rest is seldom read.
+    return not (values[:, :, values.shape[2] // 2].any() or values.any())
+
+
+def empty_channel(case: CaseFiles, channel: str) -> InputError:
+    where = f" in its channel {channel}" if channel in case.volumes else ""
+    return InputError(case.paths[channel], f"every voxel is 0{where}.", "Export the scan again.")
+
+
+def checksum_of(scans: Sequence[Volume]) -> int:
+    """A CRC-32 of the voxel values, which ties a prediction to the scans that it was made from."""
+    checksum = 0
+    for scan in scans:
+        # A slice at a time, which stays in the CPU's cache.
+        for k in range(scan.stored.shape[2]):
+            values = replace(scan, stored=scan.stored[:, :, k]).values()
+            checksum = isal_zlib.crc32(values.ravel(order="F").data, checksum)
+    return checksum
+
+
+def _usable(scan: Volume, path: Path) -> Volume:
+    with np.errstate(over="ignore", invalid="ignore"):
+        extremes = np.array([scan.stored.min(), scan.stored.max()], np.float64)
+        is_finite = np.isfinite((extremes * scan.slope + scan.intercept).astype(np.float32)).all()
+    if not is_finite:
+        raise InputError(
+            path, "it holds NaN or infinite voxels.", "Set voxels outside the brain to 0."
+        )
+    return _with_exact_background(scan).reoriented("LPS")
+
+
+def _with_exact_background(scan: Volume) -> Volume:
+    """Integers with an intercept may have no step at 0, and then the air would count as brain."""
+    if not scan.intercept or scan.stored.dtype.kind == "f":
+        return scan
+    air = scan.stored[0, 0, 0]
+    if not 0 < abs(float(air) * scan.slope + scan.intercept) <= abs(scan.slope) * 0.51:
+        return scan
+    return Volume(np.where(scan.stored == air, np.float32(0), scan.values()), scan.grid)

@@ -1,0 +1,1 @@
+"""Arrays with their geometry, and the NIfTI files that hold them."""

@@ -1,0 +1,1 @@
+"""Running safely: whole files, output folders, receipts, workers, progress and timing."""

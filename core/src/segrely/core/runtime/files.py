@@ -1,0 +1,108 @@
+"""Small file helpers: whole writes, hashes, and text as people save it."""
+
+import codecs
+import errno
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from segrely.core.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+MOST_TEXT_BYTES = 2**28
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """A reader sees the whole file or none of it."""
+    with atomic_path(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Gives a path to write, which becomes `path` if the block succeeds."""
+    partial = partial_of(path)
+    with _writing(path):
+        try:
+            partial.unlink(missing_ok=True)
+            yield partial
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def partial_of(path: Path) -> Path:
+    """Where `path` is written first. A kill leaves it behind, and no reader looks at it."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_in_place(path: Path, content: str) -> None:
+    """For a file that is mounted on its own, which can be neither replaced nor given a sibling."""
+    # Cut after writing, so that a reader never finds it empty.
+    with _writing(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(content.encode())
+        file.truncate()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        fix = (
+            "Make room on that disk, and run the same command again: finished work is kept."
+            if error.errno in _OUT_OF_ROOM
+            else "Choose an output folder that is writable and has room."
+        )
+        raise InputError(path, f"it cannot be written ({error.strerror}).", fix) from error
+
+
+def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
+    try:
+        require_plain_file(path)
+        if path.stat().st_size > most_bytes:
+            cause = f"it is over the limit of {most_bytes:,} bytes."
+            raise InputError(path, cause, "Check that it is the file that you meant.")
+        return decoded(path.read_bytes())
+    except OSError as error:
+        raise InputError(
+            path, f"it cannot be read ({error.strerror}).", "Check the path."
+        ) from error
+
+
+def decoded(raw: bytes) -> str:
+    """UTF-8, UTF-16 with a byte-order mark, or else the Western encoding of Windows."""
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def parse_json(path: Path, *, fix: str, most_bytes: int = MOST_TEXT_BYTES) -> Any:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not a number")
+
+    try:
+        return json.loads(read_text(path, most_bytes), parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise InputError(path, f"it is not valid JSON ({error}).", fix) from error
+
+
+def require_plain_file(path: Path) -> None:
+    """Reading a pipe or a device might never end."""
+    if path.exists() and not path.is_file():
+        raise InputError(path, "it is a folder, a pipe or a device.", "Put a plain file there.")
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

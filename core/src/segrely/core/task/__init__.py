@@ -1,0 +1,1 @@
+"""What is segmented: channels, regions, and the schemes that number their labels."""

@@ -1,0 +1,113 @@
+"""Reading label maps into the `brats2023` scheme."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from segrely.core.errors import InputError
+from segrely.core.image.boxes import Box, placed, uncrop
+from segrely.core.image.nifti import read_occupied
+from segrely.core.image.volume import Array, Grid, Volume, reoriented_crop
+from segrely.core.task.datasets import description_of, is_images_folder, is_labels_folder, scheme_of
+from segrely.core.task.schemes import (
+    MSD,
+    SCHEMES,
+    Scheme,
+    choose_scheme,
+    schemes_of_edition,
+    schemes_of_reference,
+)
+
+ROUNDING_TOLERANCE = 0.01
+_FEW_LABELS = 16
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """uint8 `brats2023` labels in LPS order, all within `box`. `scheme` is the file's."""
+
+    crop: Array
+    box: Box
+    grid: Grid
+    scheme: Scheme
+
+    def within(self, outer: Box) -> Array:
+        return placed([(self.crop, self.box)], outer)
+
+    def volume(self) -> Volume:
+        return Volume(uncrop(self.crop, self.box, self.grid.shape), self.grid)
+
+
+def read_labels(
+    path: Path, candidates: tuple[Scheme, ...], *, option: str
+) -> tuple[Volume, Scheme]:
+    labels = read_label_map(path, candidates, option=option)
+    return labels.volume(), labels.scheme
+
+
+def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -> LabelMap:
+    """`option` is the flag that an error tells the user to give."""
+    crop, box, grid = read_occupied(path)
+    if crop.dtype.kind == "f":
+        crop = _whole_numbers(crop, path)
+    if crop.min() >= 0 and (highest := int(crop.max())) < _FEW_LABELS:
+        crop = crop.astype(np.uint8, copy=False)
+        present = {value for value in range(1, highest + 1) if (crop == value).any()}
+    else:
+        present = {int(value) for value in np.unique(crop[crop != 0])}
+    scheme = choose_scheme(path, present, candidates, option=option)
+    if any(scheme.meaning[value] != value for value in present) or crop.dtype != np.uint8:
+        values, crop = crop, np.zeros_like(crop, np.uint8)
+        for value in present:
+            crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
+    return LabelMap(*reoriented_crop(crop, box, grid, "LPS"), grid.reoriented("LPS"), scheme)
+
+
+@np.errstate(invalid="ignore")
+def _whole_numbers(values: Array, path: Path) -> Array:
+    if ((labels := values.astype(np.uint8)) == values).all():
+        return labels
+    whole: Array = np.rint(values)
+    if not np.isfinite(values).all() or np.abs(values - whole).max() > ROUNDING_TOLERANCE:
+        raise InputError(
+            path,
+            "it holds values that are not whole numbers, so it is not a label map.",
+            "Export the labels again, and resample them by nearest neighbour only.",
+        )
+    return whole
+
+
+def read_reference(
+    path: Path, declared: Scheme | None, *, scans_folder: Path | None = None
+) -> tuple[Volume, Scheme]:
+    """A reference in its declared scheme, or in the one that its name, place and values leave."""
+    candidates = (declared,) if declared else _possible_schemes(path, scans_folder)
+    return read_labels(path, candidates, option="--scheme, or `scheme` in site.yaml")
+
+
+def _possible_schemes(path: Path, scans_folder: Path | None) -> tuple[Scheme, ...]:
+    if is_labels_folder(path.absolute().parent):
+        return _schemes_of_dataset(path, path.parent)
+    if scans_folder and is_images_folder(scans_folder.absolute()):
+        # A reference from elsewhere may follow the dataset, or still the edition of its name.
+        return (*_schemes_of_dataset(path, scans_folder), *schemes_of_edition(path))
+    return schemes_of_reference(path)
+
+
+def _schemes_of_dataset(path: Path, folder: Path) -> tuple[Scheme, ...]:
+    description = description_of(folder)
+    if description and (described := scheme_of(description)):
+        return (described,)
+    # nnU-Net's converters renumber the labels and keep the names, so an edition tells nothing.
+    return (MSD,) if schemes_of_edition(path) == (MSD,) else tuple(SCHEMES.values())
+
+
+def log_schemes(schemes: Iterable[Scheme]) -> None:
+    counts = sorted(Counter(scheme.name for scheme in schemes).items())
+    log.info("Label schemes: %s", ", ".join(f"{name} ({count})" for name, count in counts))

@@ -1,0 +1,108 @@
+"""Label schemes: which value means which tissue, and how to tell from a file's name."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segrely.core.errors import InputError
+from segrely.core.task.regions import CORE, ENHANCING, OEDEMA
+from segrely.core.task.spellings import is_generic_folder
+
+
+class UndecidedSchemeError(InputError):
+    """The labels may well be right: what is missing is the site's word on what they mean."""
+
+
+class OtherSchemeError(InputError):
+    """The labels do not fit the expected scheme, but they fit another."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """`meaning` maps each non-zero value to its `brats2023` label; 0 is outside all regions."""
+
+    name: str
+    meaning: Mapping[int, int]
+
+    def covers(self, values: set[int]) -> bool:
+        return values <= self.meaning.keys()
+
+
+BRATS2021 = Scheme("brats2021", {1: CORE, 2: OEDEMA, 4: ENHANCING})
+BRATS2023 = Scheme("brats2023", {1: CORE, 2: OEDEMA, 3: ENHANCING})
+BRATS2024 = Scheme("brats2024", {1: CORE, 2: OEDEMA, 3: ENHANCING, 4: 0})
+PED2024 = Scheme("ped2024", {1: ENHANCING, 2: CORE, 3: CORE, 4: OEDEMA})
+MSD = Scheme("msd", {1: OEDEMA, 2: CORE, 3: ENHANCING})
+SCHEMES = {scheme.name: scheme for scheme in (BRATS2023, BRATS2021, BRATS2024, PED2024, MSD)}
+
+_TISSUES = {"core": CORE, "oedema": OEDEMA, "edema": OEDEMA, "enhancing": ENHANCING}
+_CHOICES = f"one of {', '.join(SCHEMES)}, or values such as core=2,oedema=3,enhancing=1"
+
+# The first pattern found in a file's name, or else in its folder's, gives the possible schemes.
+_EDITIONS = (
+    (r"brats(2024)?[-_]ped", (BRATS2023, PED2024)),
+    (r"brats[-_]gli-\d{5}-1\d\d", (BRATS2024,)),
+    (r"brats[-_]met", (BRATS2023, BRATS2024, BRATS2021)),
+    (r"brats(2024)?[-_](gli|ssa|men|goat|rel)", (BRATS2023,)),
+    (r"brats(20)?(17|18|19|20|21)_", (BRATS2021,)),
+    (r"upenn-gbm|ucsf-pdgm", (BRATS2021,)),
+    (r"^brats_\d{3}\.nii", (MSD,)),
+)
+_ENDINGS = ((r"-seg\.nii", (BRATS2023,)), (r"_seg\.nii", (BRATS2021,)))
+
+
+def parse_scheme(text: str, source: Path | str = "--scheme") -> Scheme:
+    """A scheme from its name, or spelled out as `core=2,oedema=3,enhancing=1`."""
+    plain = text.lower().replace(" ", "")
+    if plain in SCHEMES:
+        return SCHEMES[plain]
+    parts = [re.fullmatch(r"([a-z]+)=([1-9]\d?)", part) for part in plain.split(",")]
+    meaning = {int(part[2]): _TISSUES[part[1]] for part in parts if part and part[1] in _TISSUES}
+    if len(meaning) != len(parts) or set(meaning.values()) != set(_TISSUES.values()):
+        raise InputError(source, f"{text!r} is not a label scheme.", f"Give {_CHOICES}.")
+    return Scheme(plain, meaning)
+
+
+def schemes_of_edition(path: Path) -> tuple[Scheme, ...]:
+    """The schemes of the edition that a file or its folder is named after, if any."""
+    folder, above, *_ = (*(parent.name for parent in path.absolute().parents), "")
+    names = (path.name, folder, above if is_generic_folder(folder) else "")
+    return next(filter(None, (_first_match(name, _EDITIONS) for name in names)), ())
+
+
+def schemes_of_reference(path: Path) -> tuple[Scheme, ...]:
+    """The schemes that a reference's name leaves possible."""
+    return schemes_of_edition(path) or _first_match(path.name, _ENDINGS) or (*SCHEMES.values(),)
+
+
+def _first_match(
+    name: str, patterns: Sequence[tuple[str, tuple[Scheme, ...]]]
+) -> tuple[Scheme, ...]:
+    return next((found for pattern, found in patterns if re.search(pattern, name.lower())), ())
+
+
+def choose_scheme(
+    path: Path, values: set[int], candidates: tuple[Scheme, ...], *, option: str
+) -> Scheme:
+    """The candidate that fits the non-zero `values`, unless those that fit disagree."""
+    fitting = [scheme for scheme in candidates if scheme.covers(values)]
+    if not fitting:
+        closest = min(candidates, key=lambda scheme: len(values - scheme.meaning.keys()))
+        stray = sorted(values - closest.meaning.keys())
+        fits_another = any(scheme.covers(values) for scheme in SCHEMES.values())
+        raise (OtherSchemeError if fits_another else InputError)(
+            path,
+            f"it holds the stray label {', '.join(map(str, stray[:8]))}; the scheme "
+            f"{closest.name} has only 0, {', '.join(map(str, sorted(closest.meaning)))}.",
+            f"Correct those voxels or, if the file follows another scheme, give {option} "
+            f"({_CHOICES}).",
+        )
+    if len({tuple(scheme.meaning[value] for value in values) for scheme in fitting}) > 1:
+        raise UndecidedSchemeError(
+            path,
+            f"its labels {sorted(values)} are ambiguous: they mean different regions in the "
+            f"schemes {', '.join(scheme.name for scheme in fitting)}.",
+            f"Give {option} ({_CHOICES}).",
+        )
+    return fitting[0]

@@ -1,0 +1,40 @@
+"""The many names that people give to the four scans, the tumour's tissues and their folders."""
+
+import re
+
+from segrely.core.task.regions import CORE, ENHANCING, OEDEMA
+
+_CHANNEL_NAMES = {
+    "t1n": r"t1(w|n|native|pre|weighted)?",
+    "t1c": r"t1w?(c|ce|gd|gad|post|contrast)|(c|ce)t1w?",
+    "t2w": r"t2(w|weighted)?",
+    "t2f": r"t2f|(t2w?)?flair",
+}
+# Matched in order against a label's name in lower-case letters.
+_TISSUE_NAMES = (
+    (r"resection|cavity|^rc$", 0),
+    (r"edema|^ed$|snfh|flair|surrounding", OEDEMA),
+    (r"necro|(non|not|un)\w*enh|cyst|^(ncr|net|netc|ncrnet|cc|core)$", CORE),
+    (r"enhanc|^et$", ENHANCING),
+)
+_GENERIC_FOLDER = (
+    r"anat|nii|nifti|mri?|data|raw|images?|scans?|labels?|masks?|gt|seg(s|mentations?)?|references?"
+)
+
+
+def channel_named(name: str) -> str | None:
+    plain = re.sub(r"[^a-z0-9]", "", name.lower())
+    return next(
+        (c for c, spelling in _CHANNEL_NAMES.items() if re.fullmatch(spelling, plain)), None
+    )
+
+
+def tissue_named(name: str) -> int | None:
+    """The `brats2023` label, or 0 for a tissue that is in no region."""
+    plain = re.sub(r"[^a-z]", "", name.lower())
+    return next((tissue for pattern, tissue in _TISSUE_NAMES if re.search(pattern, plain)), None)
+
+
+def is_generic_folder(name: str) -> bool:
+    """Whether a folder only sorts a case's files, and so does not name the case."""
+    return bool(re.fullmatch(_GENERIC_FOLDER, name.lower()) or channel_named(name))

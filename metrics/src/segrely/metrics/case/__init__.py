@@ -1,0 +1,1 @@
+"""Scoring one case under all its conditions."""

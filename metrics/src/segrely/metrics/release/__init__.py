@@ -1,0 +1,1 @@
+"""What may leave a site. No other package withholds a number."""

@@ -1,0 +1,248 @@
+"""The content of `results.yaml` and `comparison.yaml`: aggregates, without small groups."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from segrely.metrics.decisions.evidence import NO_SIGNAL
+from segrely.metrics.decisions.review import CASE, COMPONENT, ORACLE, RANDOM, RAW
+from segrely.metrics.decisions.warning import FAILED
+from segrely.metrics.release.subgroups import marked
+from segrely.metrics.scores.calibration import BINS
+from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
+from segrely.metrics.statistics.bootstrap import DRAWS
+from segrely.metrics.summaries.cohort import BIN_ROWS, CELL_KEYS, FIRST_BIN, CohortTables
+from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
+from segrely.schemas import metrics
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictors import SINGLE
+from segrely.schemas.results import Provenance, head_of
+from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS, WITHHELD, Section, put
+from segrely.schemas.study import HEADLINE_BUDGET, Study
+
+# What the paper leaves open, as this code settles it.
+CHOICES = {
+    "ece_bins": BINS,
+    "relevant_mask_dilation": RELEVANT_DILATION,
+    "bootstrap_draws": DRAWS,
+    "resampling_unit": "patient",
+    "test": "wilcoxon_two_sided_zeros_dropped",
+    "correction": "holm_within_condition",
+    "rise": "ratio_of_means",
+}
+# Pooled means, SDs and ECE are exact only with every digit of these.
+_EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
+_DIGITS = 7
+_SHIFTED_BY_GROUP = ("dice", "dice_unless_both_empty", "ece", "uncertainty", "disagreement")
+
+Row = Mapping[str, Any]
+
+
+def release(tables: CohortTables, provenance: Provenance) -> tuple[CohortTables, dict[str, Any]]:
+    """The tables with what may leave marked, and the document that leaves."""
+    tables = replace(tables, summary=marked(tables.summary, tables.cases, provenance.study))
+    return tables, _results_document(tables, provenance)
+
+
+def comparison_document(
+    tests: pd.DataFrame, digests: Mapping[str, str], patients: int, study: Study, synthetic: bool
+) -> dict[str, Any]:
+    """`digests` are those of the models' results, by name. The names stay at the site."""
+    numbers = {name: str(number) for number, name in enumerate(digests, start=1)}
+    numbered = tests.assign(
+        first=tests["first"].map(numbers),
+        second=tests["second"].map(numbers),
+        may_leave=patients >= study.min_cases,
+    )
+    return head_of(study, synthetic) | {
+        "compared": list(digests.values()),
+        "differences": tree_of(numbered, COMPARISON_SECTIONS["differences"], study.min_cases),
+    }
+
+
+def _results_document(tables: CohortTables, provenance: Provenance) -> dict[str, Any]:
+    """Medians stay behind, since a median is one patient's value."""
+    study, about = provenance.study, provenance.as_document()
+    if about["inference"]:
+        # A model writes these, and could hide voxels in them. MedPerf pins the weights anyway.
+        del about["inference"]["weight_hashes"], about["inference"]["seed"]
+    too_small = tables.patient_count < study.min_cases
+    counts = {
+        "cases": tables.case_count,
+        "patients": tables.patient_count,
+        "missing_predictions": tables.missing_predictions,
+    }
+    document = about | {
+        "choices": dict(CHOICES),
+        "cohort": (dict.fromkeys(counts) if too_small else counts)
+        | {"skipped_cases": provenance.skipped_cases, "seen_in_training": tables.seen_in_training},
+    }
+    rows, why_empty = dict(_section_rows(tables, study)), _reasons(tables)
+    for name, section in RESULT_SECTIONS.items():
+        table = rows.get(name, pd.DataFrame())
+        table = table.assign(may_leave=False) if too_small else table
+        document[name] = tree_of(table, section, study.min_cases, why_empty)
+    return document
+
+
+def tree_of(
+    table: pd.DataFrame,
+    section: Section,
+    min_cases: int,
+    why_empty: Callable[[Row], str] = lambda row: "undefined",
+) -> dict[str, Any]:
+    """A row is withheld if it has too few `patients`, or a false `may_leave`."""
+    tree: dict[str, Any] = {}
+    main = section.fields[0]
+    for row in table.to_dict("records"):
+        sizes = row["patients"], row.get("patients_with_errors", 0)
+        if not row.get("may_leave", True) or any(0 < size < min_cases for size in sizes):
+            cell: dict[str, Any] = {"n": None, main: None, "reason": WITHHELD}
+        else:
+            cell = {"n": int(row["n"])} | {
+                field: value
+                for field in section.fields
+                if (value := _plain(row.get(field), exact=field in _EXACT)) is not None
+            }
+            if "sd" in section.fields and row["patients"] == row["n"]:
+                cell = {key: value for key, value in cell.items() if key not in ("patients", "se")}
+            if main not in cell:
+                kept = cell if "clean_n" in cell else {"n": cell["n"]}
+                cell = kept | {main: None, "reason": why_empty(row)}
+        put(tree, tuple(str(row[level]) for level in section.levels), cell)
+    return tree
+
+
+def _plain(value: Any, *, exact: bool) -> Any:
+    if isinstance(value, list):
+        return [_plain(each, exact=exact) for each in value]
+    if pd.isna(value):
+        return None
+    if isinstance(value, int | np.integer):
+        return int(value)
+    return float(value if exact else f"{value:.{_DIGITS}g}") + 0.0
+
+
+def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
+    summary = _hiding_totals(tables.summary, study.min_cases)
+    is_total, subset = summary["region"] == ALL_REGIONS, summary["subset"]
+    headline = summary["metric"].isin(metrics.HEADLINE_METRICS)
+    yield "scores", _with_histograms(summary[(subset == ALL_CASES) & ~is_total], tables.cases)
+    yield "scores_all_regions", summary[is_total & headline]
+    yield "scores_reference_present", summary[(subset == REFERENCE_PRESENT) & headline]
+    yield "scores_without_tail", summary[subset == WITHOUT_TAIL]
+    # All of them for each group would pass 2 MB.
+    summary = summary[
+        (summary["condition"] == CLEAN.name) | summary["metric"].isin(_SHIFTED_BY_GROUP)
+    ]
+    named = summary["subset"].str.partition(":")
+    yield "scores_by_population", summary.assign(population=named[2])[named[0] == "population"]
+    is_listed = (named[0] == "group") & named[2].isin(study.groups)
+    yield "scores_by_group", summary.assign(group=named[2])[is_listed]
+    yield "pooled_ece", _with_bins(tables.pooled_ece, tables.calibration)
+    for name in ("mirroring", "change", "rise"):
+        yield name, _hiding_totals(getattr(tables, name), study.min_cases)
+    for name in ("paired", "robustness", "error_shares", "failure_correlations"):
+        yield name, getattr(tables, name)
+    yield from _decision_rows(tables, study.min_cases)
+
+
+def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, pd.DataFrame]]:
+    if not (table := tables.deferral).empty:
+        is_bound = table["policy"].isin([RANDOM, ORACLE])
+        # The further policies under every condition would double the file.
+        is_sent = is_bound | (table["policy"] == RAW) | (table["condition"] == CLEAN.name)
+        table = table[is_sent & (~is_bound | (table["signal"] == UNCERTAINTY))]
+        table = table.assign(signal=table["signal"].mask(is_bound, NO_SIGNAL))
+        # A step from one budget to the next could be a single patient's component or case.
+        is_coarse = table["unit"].isin([COMPONENT, CASE])
+        yield "deferral", _as_curves(table[~is_coarse], RESULT_SECTIONS["deferral"])
+        table = table[is_coarse & (table["budget"] == HEADLINE_BUDGET)]
+        yield "deferral_headline", table.assign(may_leave=table["patients_deferred"] >= min_cases)
+    for name in ("strata", "chow"):
+        yield name, _as_curves(getattr(tables, name), RESULT_SECTIONS[name])
+    if not (table := tables.sensitivity).empty:
+        # Those two follow from other sections, where they may be withheld.
+        yield "sensitivity", table[~table["factor"].isin(["unit", "measure"])]
+    if not (table := tables.failure_contrasts).empty:
+        few = table["effect"].notna() & (table["failures"] < min_cases)
+        yield "failure_contrasts", table.assign(patients=table["n"], may_leave=~few)
+    if not (table := tables.warning).empty:
+        yield "warning", table.assign(patients=table["fewest_patients"])
+        yield "warning_risk", table[table["task"] == FAILED]
+
+
+def _as_curves(table: pd.DataFrame, section: Section) -> pd.DataFrame:
+    """One row for each cell, with a list in the order of the budgets."""
+    if table.empty:
+        return table
+    cells = table.groupby(list(section.levels), sort=False)
+    length = len(table) // cells.ngroups
+    curves = {name: table[name].to_numpy().reshape(-1, length).tolist() for name in section.lists}
+    return table.iloc[::length].assign(**curves)
+
+
+def _hiding_totals(table: pd.DataFrame, min_cases: int) -> pd.DataFrame:
+    """The cell of all regions, less two of them, would give the third."""
+    if table.empty:
+        return table
+    is_few = table["patients"].between(1, min_cases - 1) & (
+        table.get("subset", ALL_CASES) == ALL_CASES
+    )
+    has_few = is_few.groupby([table[k] for k in ("predictor", "condition", "metric")]).transform(
+        "any"
+    )
+    hidden = has_few & (table["region"] == ALL_REGIONS)
+    return table.assign(may_leave=table.get("may_leave", True) & ~hidden)
+
+
+def _with_histograms(scores: pd.DataFrame, cases: pd.DataFrame) -> pd.DataFrame:
+    rows_of = cases.groupby(list(CELL_KEYS)).indices
+
+    def histogram(*keys: str) -> list[int] | None:
+        *cell, metric = keys
+        if metric not in metrics.HISTOGRAM_EDGES:
+            return None
+        values = cases[metric].to_numpy(float)[rows_of[tuple(cell)]]
+        bins = np.searchsorted(metrics.HISTOGRAM_EDGES[metric][1:-1], values[~np.isnan(values)])
+        return list(map(int, np.bincount(bins, minlength=metrics.HISTOGRAM_BINS)))
+
+    keys = scores[[*CELL_KEYS, "metric"]].itertuples(index=False)
+    return scores.assign(histogram=[histogram(*each) for each in keys])
+
+
+def _with_bins(pooled: pd.DataFrame, calibration: pd.DataFrame) -> pd.DataFrame:
+    cells = list(pooled[list(CELL_KEYS)].itertuples(index=False, name=None))
+    totals = {cell: [[0] * (BINS - FIRST_BIN) for _ in BIN_ROWS] for cell in cells}
+    for row in calibration.to_dict("records"):
+        voxels, index = row["voxels"], round(row["bin_low"] * BINS) - FIRST_BIN
+        values = voxels, row["confidence"] * voxels, round(row["accuracy"] * voxels)
+        for total, value in zip(totals[tuple(row[k] for k in CELL_KEYS)], values, strict=True):
+            total[index] = value
+    return pooled.assign(**{n: [totals[c][i] for c in cells] for i, n in enumerate(BIN_ROWS)})
+
+
+def _reasons(tables: CohortTables) -> Callable[[Row], str]:
+    has = {
+        (predictor, metric): tables.has(predictor, metric)
+        for predictor in tables.cases["predictor"].unique()
+        for metric in ("relevant_voxels", "disagreement", "qu_score")
+    }
+
+    def why_empty(row: Row) -> str:
+        predictor = row.get("predictor", SINGLE)
+        metric = row.get("metric", "ece" if "ece" in row else "dice").removesuffix("_above_chance")
+        if metric in metrics.MASK_METRICS or metric in metrics.DERIVED_METRICS:
+            return "undefined"
+        if not has[predictor, "relevant_voxels"]:
+            return "no_probabilities"
+        if metric in metrics.QU_METRICS and not has[predictor, "qu_score"]:
+            return "no_brain_mask"
+        lacks_map = "disagreement" in metric and not has[predictor, "disagreement"]
+        return "no_disagreement_map" if lacks_map else "undefined"
+
+    return why_empty

@@ -1,0 +1,1 @@
+"""Reading nnU-Net's results folders, and computing as nnU-Net does."""

@@ -1,0 +1,93 @@
+"""Models that nnU-Net exported as zip files."""
+
+import logging
+import re
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from segrely.core.errors import InputError
+from segrely.model.nnunet.folders import CHECKPOINT_NAME
+from segrely.schemas.model_card import CARD_FILE
+from segrely.schemas.splits import SPLITS_FILE
+
+DESCRIPTIONS = ("plans.json", "dataset.json")
+_NEEDED = (*DESCRIPTIONS, CHECKPOINT_NAME, CARD_FILE)
+# Weights hardly shrink, so an archive that grows this much holds something else.
+MAX_GROWTH, _FREE_BYTES = 100, 2**26
+_USUAL = "3d_fullres"
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def unpacked(models: Sequence[Path]) -> Iterator[list[Path]]:
+    """`models`, with each zip replaced by a temporary folder of the same name."""
+    if not any(model.is_file() for model in models):
+        yield list(models)
+        return
+    with TemporaryDirectory(prefix="segrely-") as scratch:
+        zips = {Path(scratch, str(n), m.name): m for n, m in enumerate(models)}
+        try:
+            yield [_unpack(m, folder) if m.is_file() else m for folder, m in zips.items()]
+        except InputError as error:
+            # Name the zip, and not a folder that is about to vanish.
+            for folder, model in zips.items():
+                if Path(error.source).is_relative_to(folder):
+                    error.source = model / Path(error.source).relative_to(folder)
+            raise
+
+
+def _unpack(model: Path, folder: Path) -> Path:
+    folder.mkdir(parents=True)
+    try:
+        with zipfile.ZipFile(model) as archive:
+            names = [name for name in archive.namelist() if _is_needed(PurePosixPath(name))]
+            names = _one_configuration(names, model)
+            _require_harmless([archive.getinfo(name) for name in names], model, folder)
+            archive.extractall(folder, names)
+    except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(
+            model,
+            f"it cannot be unpacked as a zip file ({error}).",
+            "Give an nnU-Net results folder, or the zip of nnUNetv2_export_model_to_zip.",
+        ) from error
+    if not names:  # A checkpoint is itself a zip file.
+        cause = "it holds no nnU-Net v2 model."
+        raise InputError(model, cause, "Give the results folder, or its exported zip.")
+    return folder
+
+
+def _is_needed(entry: PurePosixPath) -> bool:
+    return entry.name in _NEEDED or entry.match(SPLITS_FILE)
+
+
+def _require_harmless(members: Sequence[zipfile.ZipInfo], model: Path, folder: Path) -> None:
+    """zipfile makes no links, and writes no more than a member declares."""
+    export_again = "Export the model again with nnUNetv2_export_model_to_zip."
+    for name in (PurePosixPath(member.filename) for member in members):
+        if name.is_absolute() or ".." in name.parts:
+            raise InputError(model, f"its entry {name} lies outside its folder.", export_again)
+    size = sum(member.file_size for member in members)
+    if size > MAX_GROWTH * model.stat().st_size + _FREE_BYTES:
+        cause = f"it would unpack to {size:,} bytes, over {MAX_GROWTH} times its size."
+        raise InputError(model, cause, export_again)
+    if size > shutil.disk_usage(folder).free:
+        cause = f"it unpacks to {size:,} bytes, for which the temporary folder has no room."
+        raise InputError(model, cause, "Set TMPDIR to a larger disk, or give the unpacked folder.")
+
+
+def _one_configuration(names: Sequence[str], model: Path) -> list[str]:
+    """nnU-Net exports all that were trained, which are not one ensemble."""
+    found = {name: match[1] for name in names if (match := re.search(r"__[^/]+__([^/]+)/", name))}
+    if len(set(found.values())) < 2:
+        return list(names)
+    if _USUAL not in found.values():
+        cause = f"it holds the configurations {', '.join(sorted(set(found.values())))}."
+        raise InputError(model, cause, "Unpack it, and give the folder of one.")
+    log.warning("%s: of its configurations, %s runs. For another, unpack it.", model, _USUAL)
+    return [name for name in found if found[name] == _USUAL]

@@ -1,0 +1,136 @@
+"""What a network's outputs mean, and how they become regions and a `brats2023` mask."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from segrely.core.errors import InputError
+from segrely.core.task.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS
+from segrely.core.task.schemes import Scheme
+from segrely.core.task.spellings import tissue_named
+
+_DECLARE = "Give --pred-scheme with the model's values, such as core=1,oedema=2,enhancing=3."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Outputs in a standard order, so that members which number their labels apart still mix.
+
+    `labels` is the `brats2023` label that each head stands for (softmax) or paints (sigmoid).
+    """
+
+    are_regions: bool
+    labels: tuple[int, ...]
+
+    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        return torch.sigmoid(logits) if self.are_regions else torch.softmax(logits, dim=0)
+
+    def region_probabilities(self, probabilities: torch.Tensor) -> torch.Tensor:
+        """P(WT), P(TC) and P(ET)."""
+        if self.are_regions:
+            # Indexing by a list would make a GPU's queue wait for the list.
+            heads = (self.labels.index(label) for label in (OEDEMA, CORE, ENHANCING))
+            return torch.stack([probabilities[head] for head in heads])
+        regions = probabilities.new_zeros((len(REGION_LABELS), *probabilities.shape[1:]))
+        for total, inside in zip(regions, REGION_LABELS.values(), strict=True):
+            for head, label in zip(probabilities, self.labels, strict=True):
+                if label in inside:
+                    total.add_(head)
+        return regions.clamp_(max=1)
+
+    def mask(self, probabilities: torch.Tensor) -> torch.Tensor:
+        """Argmax with the lowest label on ties, or regions painted later over earlier."""
+        mask = torch.zeros_like(probabilities[0], dtype=torch.uint8)
+        best = torch.zeros_like(probabilities[0])
+        for head, label in zip(probabilities, self.labels, strict=True):
+            if self.are_regions:
+                mask.masked_fill_(head > 0.5, label)
+            else:
+                mask.masked_fill_(head > best, label)
+                torch.maximum(best, head, out=best)
+        return mask
+
+
+def read_heads(
+    dataset: Mapping[str, Any], declared: Scheme | None, path: Path
+) -> tuple[Heads, tuple[int, ...]]:
+    """The heads, and for each the index of the network's output that gives it."""
+    # nnU-Net's LabelManager has these rules, but takes seconds to import.
+    if int(dataset["labels"]["background"]) != 0:
+        raise ValueError("the background must be 0")
+    listed = [
+        {*map(int, values if isinstance(values, list) else [values])}
+        for name, values in dataset["labels"].items()
+        if name != "ignore"
+    ]
+    if any(len(values) > 1 for values in listed):
+        regions = [values for values in listed if values != {0}]
+        painted = _painted_labels(regions, dataset["regions_class_order"], declared, path)
+        return Heads(True, painted), tuple(range(len(painted)))
+    meaning = declared.meaning if declared else _meaning_of_names(dataset["labels"], path)
+    if declared:
+        with suppress(InputError):
+            if _meaning_of_names(dataset["labels"], path).items() - meaning.items():
+                log.warning("%s: --pred-scheme overrides its labels %s.", path, dataset["labels"])
+    values = sorted(set().union(*listed))
+    labels = [0, *(meaning.get(value, -1) for value in values[1:])]
+    if values != list(range(len(values))) or set(labels) != {0, CORE, OEDEMA, ENHANCING}:
+        raise InputError(
+            path,
+            f"its labels {dataset['labels']} do not make core, oedema and enhancing tumour.",
+            _DECLARE,
+        )
+    order = sorted(range(len(labels)), key=labels.__getitem__)
+    return Heads(False, tuple(sorted(labels))), tuple(order)
+
+
+def _meaning_of_names(labels: Mapping[str, Any], path: Path) -> dict[int, int]:
+    meaning = {}
+    for name, value in labels.items():
+        if name in ("background", "ignore"):
+            continue
+        if (tissue := tissue_named(name)) is None:
+            raise InputError(path, f"the label name {name!r} does not tell its tissue.", _DECLARE)
+        meaning[int(value[0] if isinstance(value, list) else value)] = tissue
+    if [*meaning.values()].count(ENHANCING) > 1:
+        raise InputError(path, "two of its label names read as enhancing tumour.", _DECLARE)
+    return meaning
+
+
+def _painted_labels(
+    regions: list[set[int]], class_order: list[int], declared: Scheme | None, path: Path
+) -> tuple[int, ...]:
+    """The first three regions must nest as WT, TC and ET; further ones must lie outside them."""
+    nested = len(regions) >= 3 and regions[0] > regions[1] > regions[2]
+    if not nested or any(region & regions[0] for region in regions[3:]):
+        raise InputError(
+            path,
+            f"its regions {regions} are not whole tumour, tumour core and enhancing tumour, "
+            "in that order.",
+            "Use a model that was trained on those three regions.",
+        )
+    whole, core, enhancing, *others = regions
+    rings = [whole - core, core - enhancing, enhancing, *others]
+    painted = (OEDEMA, CORE, ENHANCING, *(0 for _ in others))
+    meaning = {value: label for ring, label in zip(rings, painted, strict=True) for value in ring}
+    if tuple(meaning.get(value) for value in class_order) != painted:
+        raise InputError(
+            path,
+            f"regions_class_order {class_order} contradicts its regions {regions}, so nnU-Net "
+            "would write labels that mean something else than in training.",
+            f"If the regions are right, set regions_class_order to {[min(r) for r in rings]}.",
+        )
+    if declared and any(declared.meaning.get(value) != meaning[value] for value in whole):
+        raise InputError(
+            path,
+            f"its regions {regions} contradict --pred-scheme {declared.name}.",
+            "Leave the option out: the regions tell what each label means.",
+        )
+    return painted

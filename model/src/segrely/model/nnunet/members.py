@@ -1,0 +1,129 @@
+"""Loading the members of an ensemble from stock nnU-Net v2 results folders."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import read_text, sha256_of
+from segrely.core.task.schemes import Scheme
+from segrely.model.nnunet.channels import channel_order
+from segrely.model.nnunet.checkpoint import read_checkpoint
+from segrely.model.nnunet.dropout import make_seeded
+from segrely.model.nnunet.folders import find_checkpoints
+from segrely.model.nnunet.heads import Heads, read_heads
+from segrely.model.nnunet.network import build_network
+from segrely.model.nnunet.plans import planned_preprocessing, resolve_configuration
+from segrely.model.nnunet.preprocessing import Preprocessing
+
+# Stock trainers that change the schedule or the augmentation, and never the network.
+_STOCK_TRAINER = r"nnUNetTrainer(_?(\d+epochs?|NoMirroring|onlyMirror01|NoDA|DA5))*"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """What is known of a member, whichever way it runs."""
+
+    checkpoint: Path
+    sha256: str
+    heads: Heads
+    # For each of `heads`, the network's output that gives it.
+    head_order: tuple[int, ...]
+    mirror_axes: tuple[int, ...]
+    has_dropout: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Member(Identity):
+    network: nn.Module
+    preprocessing: Preprocessing
+    patch_size: tuple[int, ...]
+
+
+def load_members(models: Sequence[Path], *, scheme: Scheme | None = None) -> list[Member]:
+    """`scheme` says what the models' label values mean, where their names do not."""
+    members = [_load_member(checkpoint, scheme) for checkpoint in find_checkpoints(models)]
+    require_one_kind(members)
+    return members
+
+
+def require_one_kind(members: Sequence[Identity]) -> None:
+    for member in members[1:]:
+        if member.heads != members[0].heads:
+            raise InputError(
+                member.checkpoint,
+                f"its outputs cannot be averaged with those of {members[0].checkpoint}: "
+                "one has softmax heads and the other region heads, or their classes differ.",
+                "Run them as separate studies.",
+            )
+    if len({member.sha256 for member in members}) < len(members):
+        log.warning("Two members have the same checkpoint, which understates disagreement.")
+
+
+def read_dataset(
+    folder: Path, scheme: Scheme | None
+) -> tuple[tuple[int, ...], Heads, tuple[int, ...]]:
+    """From `dataset.json`: the order of the channels, the heads, and the order of the heads."""
+    path = folder / "dataset.json"
+    with _description(path) as dataset:
+        return channel_order(dataset["channel_names"], path), *read_heads(dataset, scheme, path)
+
+
+def _load_member(path: Path, scheme: Scheme | None) -> Member:
+    folder = path.parent.parent
+    channels, heads, head_order = read_dataset(folder, scheme)
+    checkpoint = read_checkpoint(path)
+    plans_path = folder / "plans.json"
+    with _description(plans_path) as plans:
+        configuration = resolve_configuration(plans, checkpoint.configuration, plans_path)
+        preprocessing = planned_preprocessing(plans, configuration, channels)
+        network = build_network(configuration["architecture"], len(head_order), plans_path)
+    try:
+        network.load_state_dict(checkpoint.weights)
+    except RuntimeError as error:
+        raise InputError(
+            path,
+            f"its weights do not fit the network that {plans_path} describes.",
+            "Use the plans.json and dataset.json of the same training. A trainer that builds its "
+            "own network needs --stock.",
+        ) from error
+    if not re.fullmatch(_STOCK_TRAINER, checkpoint.trainer):
+        log.warning(
+            "%s: the network is built from plans.json; a change that the trainer %r makes to it, "
+            "such as another activation, would be missed.",
+            path,
+            checkpoint.trainer,
+        )
+    return Member(
+        checkpoint=path,
+        sha256=sha256_of(path),
+        network=network.eval().requires_grad_(False),
+        preprocessing=preprocessing,
+        patch_size=tuple(configuration["patch_size"]),
+        mirror_axes=checkpoint.mirror_axes,
+        has_dropout=make_seeded(network),
+        heads=heads,
+        head_order=head_order,
+    )
+
+
+@contextmanager
+def _description(path: Path) -> Iterator[dict[str, Any]]:
+    """A JSON file's content. Whatever nnU-Net's code finds wrong in it is blamed on that file."""
+    try:
+        yield json.loads(read_text(path))
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        raise InputError(
+            path,
+            f"it is not a usable nnU-Net v2 {path.name} ({type(e).__name__}: {e}).",
+            "Use the file that training put in the results folder.",
+        ) from e

@@ -1,0 +1,118 @@
+"""Running members through nnU-Net's own predictor, for what the engine does not cover."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from segrely.core.errors import InputError
+from segrely.core.image.boxes import uncrop
+from segrely.core.image.volume import Array
+from segrely.core.runtime.files import sha256_of
+from segrely.core.task.schemes import Scheme
+from segrely.model.nnunet.members import Identity, read_dataset, require_one_kind
+from segrely.model.nnunet.passes import Pass
+from segrely.model.nnunet.preprocessing import Crop
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class StockMember(Identity):
+    channel_order: tuple[int, ...]
+    # nnU-Net's predictors: those of a cascade's earlier stages, and then the member's own.
+    stages: tuple[Any, ...]
+
+
+def load_stock_members(
+    checkpoints: Sequence[Path], device: torch.device, scheme: Scheme | None
+) -> list[StockMember]:
+    log.warning(
+        "Stock nnU-Net unpickles each checkpoint, which runs any code in it. "
+        "Use --stock only for models that you trust."
+    )
+    members, earlier_stages = [], set()
+    for path in checkpoints:
+        channels, heads, head_order = read_dataset(path.parent.parent, scheme)
+        stages = _stages(path, device)
+        earlier_stages |= {stage.resolve() for stage in list(stages)[:-1]}
+        axes = tuple(stages[path].allowed_mirroring_axes or ())
+        identity = path, sha256_of(path), heads, head_order, axes, False
+        members.append(StockMember(*identity, channels, tuple(stages.values())))
+    members = [member for member in members if member.checkpoint.resolve() not in earlier_stages]
+    require_one_kind(members)
+    return members
+
+
+def _stages(checkpoint: Path, device: torch.device) -> dict[Path, Any]:
+    """By checkpoint, earliest first. nnU-Net keeps a cascade's stages in sibling folders."""
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+    folder, fold = checkpoint.parent.parent, checkpoint.parent.name
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            predictor = nnUNetPredictor(device=device, allow_tqdm=False)
+            # Its constructor turns autotuning on, and masks would then differ between runs.
+            torch.backends.cudnn.benchmark = False
+            predictor.initialize_from_trained_model_folder(str(folder), [fold.partition("_")[2]])
+    except Exception as error:
+        raise InputError(
+            checkpoint,
+            f"stock nnU-Net cannot load it ({type(error).__name__}: {error}).",
+            "Install its custom trainer or network, or name their folder in nnUNet_extTrainer.",
+        ) from error
+    previous = predictor.configuration_manager.previous_stage_name
+    if previous is None:
+        return {checkpoint: predictor}
+    earlier = folder.with_name(f"{folder.name.rpartition('__')[0]}__{previous}")
+    earlier = earlier / fold / checkpoint.name
+    if not earlier.is_file():
+        cause = f"it is missing, and is the first stage of the cascade {folder.name}."
+        raise InputError(earlier, cause, "Keep both stages' folders side by side.")
+    return _stages(earlier, device) | {checkpoint: predictor}
+
+
+class StockRunner:
+    """Stands in for a `Replica`. nnU-Net has its own way around a lack of memory."""
+
+    variant = "stock"
+
+    def __init__(self, members: Sequence[StockMember], device: torch.device) -> None:
+        self._members, self.device = members, device
+
+    def prepare(self, crop: Crop) -> Crop:
+        return crop
+
+    def logits(self, crop: Crop, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
+        for each in passes:
+            member = self._members[each.member]
+            heads = torch.from_numpy(_probabilities(member, crop, mirroring=len(each.flips) > 1))
+            heads = heads[list(member.head_order)].clamp_(min=torch.finfo(heads.dtype).tiny)
+            # Logits that give these probabilities back.
+            yield heads.logit(eps=1e-7) if member.heads.are_regions else heads.log()
+
+    def back_off(self) -> bool:
+        return False
+
+
+def _probabilities(member: StockMember, crop: Crop, *, mirroring: bool) -> Array:
+    """(head, k, j, i) on the crop. nnU-Net gets the whole grid, as it may crop in its own way."""
+    scans = [uncrop(crop.channels[i], crop.box, crop.grid_shape).T for i in member.channel_order]
+    is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
+    turn = (2, 3) if is_ras else ()
+    image, mask = np.flip(np.stack(scans), turn), None
+    for stage in member.stages:
+        stage.use_mirroring = mirroring
+        previous = None if mask is None else mask[None].astype(np.int8)
+        properties = {"spacing": list(crop.spacing_mm[::-1])}
+        # It announces its resampling on standard output, which holds only the result's path.
+        with contextlib.redirect_stdout(io.StringIO()):
+            mask, heads = stage.predict_single_npy_array(image, properties, previous, None, True)
+    return np.ascontiguousarray(np.flip(heads, turn)[:, *crop.box[::-1]], np.float32)

@@ -1,0 +1,1 @@
+"""Graded corruptions. Each alters the scans inside the brain, and nothing outside it."""

@@ -1,0 +1,85 @@
+"""The random draws behind the corruptions: one per kind, the same for every case and site."""
+
+import itertools
+import threading
+from functools import lru_cache
+
+import numpy as np
+
+from segrely.core.image.boxes import Box
+from segrely.core.image.volume import Array, Spacing
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.regions import CHANNELS
+
+SPIKE_WAVELENGTHS_MM = (8.0, 24.0)
+_POWERS = [powers for powers in itertools.product(range(4), repeat=3) if sum(powers) <= 3]
+# The field is scaled on a lattice of its own, so that it is the same on every grid.
+_BALL_LATTICE = np.linspace(-1, 1, 129)
+_noise_lock = threading.Lock()
+
+
+def draw_seed(seed: int, draw: int) -> int:
+    """The seed of a condition's second or later draw."""
+    return seed if draw == 1 else int(random_stream(seed, f"draw {draw}").randint(2**31))
+
+
+def directions(seed: int, kind: str, shape: tuple[int, ...]) -> Array:
+    """Unit vectors in LPS axes, uniform on the sphere."""
+    vectors = random_stream(seed, kind).standard_normal((*shape, 3))
+    unit: Array = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return unit
+
+
+def stripes(seed: int, channel: int, shape: tuple[int, ...], box: Box, spacing: Spacing) -> Array:
+    """The `box` of what one spike in k-space gives: a plane wave, with a mean square of 1."""
+    wavelength_mm, phase = random_stream(seed, "spike waves").uniform(
+        (SPIKE_WAVELENGTHS_MM[0], 0), (SPIKE_WAVELENGTHS_MM[1], 2 * np.pi), (len(CHANNELS), 2)
+    )[channel]
+    rates = 2 * np.pi / wavelength_mm * directions(seed, "spike", (len(CHANNELS),))[channel]
+    i, j, k = (
+        (np.arange(length)[part] - (length - 1) / 2) * step * rate
+        for length, part, step, rate in zip(shape, box, spacing, rates, strict=True)
+    )
+    wave: Array = np.sqrt(2) * np.cos(k[:, None, None] + (j[:, None] + i + phase))
+    return wave.T
+
+
+def unit_noise(seed: int, shape: tuple[int, ...]) -> list[Array]:
+    """Per channel, N(0, 1) on the whole grid, in LPS order."""
+    with _noise_lock:
+        return _unit_noise(seed, shape)
+
+
+@lru_cache(maxsize=2)
+def _unit_noise(seed: int, shape: tuple[int, ...]) -> list[Array]:
+    random = random_stream(seed, "noise")
+    in_ras_order = (random.standard_normal(shape) for _ in CHANNELS)
+    return [draw[::-1, ::-1].astype(np.float32, order="F") for draw in in_ras_order]
+
+
+def bias_field(seed: int, shape: tuple[int, ...], box: Box) -> Array:
+    """The `box` of a smooth field from -1 to 1, in LPS order."""
+    left, posterior, superior = (
+        np.linspace(-1, 1, length)[part] for length, part in zip(shape, box, strict=True)
+    )
+    return np.clip(_cubic(_bias_coefficients(seed), -left, -posterior, superior), -1, 1)
+
+
+@lru_cache
+def _bias_coefficients(seed: int) -> Array:
+    """N(0, 1), then shifted and scaled to mean 0 and peak 1 within the unit ball."""
+    coefficients = random_stream(seed, "bias").standard_normal(len(_POWERS))
+    lattice = (_BALL_LATTICE,) * 3
+    ball = sum(axis**2 for axis in np.ix_(*lattice)) <= 1
+    in_ball = _cubic(coefficients, *lattice)[ball]
+    coefficients[_POWERS.index((0, 0, 0))] -= in_ball.mean()
+    coefficients /= np.abs(in_ball - in_ball.mean()).max()
+    return coefficients
+
+
+def _cubic(coefficients: Array, x: Array, y: Array, z: Array) -> Array:
+    """Horner's rule uses only sums and products, which every machine rounds alike."""
+    table = np.zeros((4, 4, 4))
+    table[*zip(*_POWERS, strict=True)] = coefficients
+    field: Array = np.polynomial.polynomial.polygrid3d(z, y, x, table.T)
+    return field.T

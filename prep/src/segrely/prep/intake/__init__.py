@@ -1,0 +1,1 @@
+"""Finding the cases of a cohort, checking them and loading them."""

@@ -1,0 +1,169 @@
+"""Checking a raw cohort before any long work starts, and loading its cases."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from segrely.core.cases.case_files import CaseFiles, is_sample_name
+from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
+from segrely.core.cases.scans import largest_voxel_count, read_scans
+from segrely.core.errors import InputError, noting, raise_together
+from segrely.core.image.brain import brain_of
+from segrely.core.image.volume import Mask, Volume
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.task.labels import log_schemes, read_reference
+from segrely.core.task.regions import CHANNELS
+from segrely.core.task.schemes import OtherSchemeError, Scheme, UndecidedSchemeError
+from segrely.prep.intake.inspection import Inspection, inspect_case, repeated_scans
+from segrely.prep.intake.search import survey
+from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
+
+_OR_SKIP = "leave the bad cases out with --skip-bad (`skip_bad: true` in site.yaml)."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A case in memory, in LPS order and `brats2023` labels."""
+
+    scans: tuple[Volume, ...]
+    reference: Volume
+    brain: Mask
+    second_rater: Volume | None = None
+
+
+@dataclass(frozen=True)
+class RawCase:
+    files: CaseFiles
+    info: CaseInfo
+    scheme: Scheme | None
+    # Of the voxels and grids that `load` gives, so also of the scheme and the channels' order.
+    fingerprint: str = ""
+
+    def load(self) -> Case:
+        scans = read_scans(self.files)
+        reference, scheme = read_reference(self.files.reference, self.scheme)
+        second = self.files.paths.get(SECOND_RATER)
+        second_rater = read_reference(second, scheme)[0] if second else None
+        return Case(scans, reference, brain_of(scans), second_rater)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that is known of a raw cohort once its voxels are read."""
+
+    raw: Path
+    site: Site
+    good: list[RawCase]
+    inspections: dict[str, Inspection]
+    # The problems of each bad case, by its name.
+    bad: dict[str, list[InputError]]
+    # Those that leaving out cases would not mend.
+    general: list[InputError]
+
+    def accept(self, *, skip_bad: bool) -> tuple[Site, list[RawCase]]:
+        problems = [problem for problems in self.bad.values() for problem in problems]
+        if self.general or not self.good:
+            raise_together(self.raw, [*self.general, *problems])
+        if problems and not (skip_bad or self.site.skip_bad):
+            if len(problems) == 1:
+                (only,) = problems
+                raise InputError(only.source, only.cause, f"{only.fix} Or {_OR_SKIP}")
+            raise_together(self.raw, problems, f"Mend them and run again, or {_OR_SKIP}")
+        for name, reasons in self.bad.items():
+            log.warning("Case %s is skipped. %s", name, "\n".join(map(str, reasons)))
+        return replace(self.site, skipped_cases=len(self.bad)), self.good
+
+
+def open_cohort(
+    raw: Path,
+    *,
+    labels: Path | None = None,
+    scheme: Scheme | None,
+    workers: int | None,
+    skip_bad: bool = False,
+) -> tuple[Site, list[RawCase]]:
+    """Find the cases and read them all. A bad one is refused, or skipped and counted in the site.
+
+    `labels` is the folder of the references, if it is not `raw`.
+    """
+    findings = examine_cohort(raw, labels=labels, scheme=scheme, workers=workers)
+    return findings.accept(skip_bad=skip_bad)
+
+
+def examine_cohort(
+    raw: Path, *, labels: Path | None, scheme: Scheme | None, workers: int | None
+) -> Findings:
+    """Guesses are logged as warnings."""
+    roots = [raw, labels] if labels else [raw]
+    site = Site()
+    general: list[InputError] = []
+    with noting(general):
+        site = read_site(*roots)
+    try:
+        found = survey(raw, (*CHANNELS, REFERENCE), labels=labels, patterns=site.patterns)
+    except InputError:
+        # The site's patterns may have been all that was missing.
+        raise_together(raw, general)
+        raise
+    _require_unprepared(found.cases)
+    general += found.leftovers.dead_links
+    infos: dict[str, CaseInfo] = {}
+    with noting(general):
+        infos = {i.case: i for i in read_cohort(roots, [files.name for files in found.cases])}
+    inspections = _inspect_all(found.cases, scheme or site.scheme, workers)
+    problems = {name: found.problems[name] + each.problems for name, each in inspections.items()}
+    whole = [files for files in found.cases if not problems[files.name]]
+    for name, repeated in repeated_scans(whole, inspections).items():
+        problems[name].append(repeated)
+    of_schemes = _problems_of_schemes(inspections, is_declared=bool(scheme or site.scheme))
+    bad = {name: [p for p in own if p not in of_schemes] for name, own in problems.items() if own}
+    for name, problem in found.leftovers.unconverted.items():
+        bad.setdefault(name, []).append(problem)
+    good = [
+        RawCase(files, infos[name], inspections[name].scheme, inspections[name].fingerprint)
+        for files in found.cases
+        if (name := files.name) in infos and name not in bad
+    ]
+    for guess in (guess for each in inspections.values() for guess in each.guesses):
+        log.warning("%s", guess)
+    log_schemes(each.scheme for each in inspections.values() if each.scheme)
+    return Findings(raw, site, good, inspections, bad, [*general, *of_schemes])
+
+
+def _require_unprepared(cases: Sequence[CaseFiles]) -> None:
+    if sample := next((files for files in cases if is_sample_name(files.name)), None):
+        raise InputError(
+            next(iter(sample.paths.values())).parent,
+            "it is already prepared.",
+            "Give the raw cases alone, or use `predict` and `evaluate`.",
+        )
+
+
+def _inspect_all(
+    cases: Sequence[CaseFiles], scheme: Scheme | None, workers: int | None
+) -> dict[str, Inspection]:
+    progress = Progress("Checking", len(cases), "cases")
+
+    def inspect(files: CaseFiles) -> tuple[str, Inspection]:
+        inspection = inspect_case(files, scheme)
+        progress.advance()
+        return files.name, inspection
+
+    workers = worker_count(workers, largest_voxel_count(cases))
+    return dict(sorted(run_each(inspect, cases, workers, progress)))
+
+
+def _problems_of_schemes(
+    inspections: dict[str, Inspection], *, is_declared: bool
+) -> dict[InputError, None]:
+    """Skipping these would keep just the cases that lack some label, and misread even those."""
+    problems = [problem for each in inspections.values() for problem in each.problems]
+    others = [problem for problem in problems if isinstance(problem, OtherSchemeError)]
+    undecided = [problem for problem in problems if isinstance(problem, UndecidedSchemeError)]
+    # One misfit refutes a guess from names. The site's own word holds until most cases misfit.
+    is_in_doubt = not is_declared or 2 * len(others) > len(inspections)
+    return dict.fromkeys([*undecided, *(others if is_in_doubt else [])])

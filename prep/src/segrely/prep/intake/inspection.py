@@ -1,0 +1,154 @@
+"""Reading every voxel of a raw case, to find all its problems in one pass."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from isal import isal_zlib
+
+from segrely.core.cases.case_files import ROLE_NAMES, CaseFiles
+from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
+from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_channels
+from segrely.core.errors import InputError, noting
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.brain import brain_of
+from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
+from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.task.labels import read_reference
+from segrely.core.task.regions import CHANNELS
+from segrely.core.task.schemes import Scheme
+from segrely.prep.intake import suspicions
+
+Digest = tuple[int, ...]
+
+
+@dataclass
+class Inspection:
+    # These make the case certainly bad.
+    problems: list[InputError] = field(default_factory=list)
+    guesses: list[InputError] = field(default_factory=list)
+    scheme: Scheme | None = None
+    # By role, of the voxel values alone.
+    digests: dict[str, Digest] = field(default_factory=dict)
+    # Of all that a result depends on, however the files spell it.
+    fingerprint: str = ""
+    brain_voxels: int = 0
+    seconds: float = 0.0
+
+
+def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
+    """`files` may be incomplete. Nothing is raised."""
+    found, started = Inspection(), time.monotonic()
+    readable = _roles_with_headers(files, found.problems)
+    volumes: dict[str, Volume] = {}
+    for path in dict.fromkeys(files.paths[role] for role in readable if role in CHANNELS):
+        with noting(found.problems):
+            volumes |= read_channels(files, path)
+    found.problems += [empty_channel(files, c) for c, scan in volumes.items() if is_empty(scan)]
+    if REFERENCE in readable:
+        with noting(found.problems):
+            folder = next(iter(files.paths.values())).parent
+            volumes[REFERENCE], found.scheme = read_reference(
+                files.reference, scheme, scans_folder=folder
+            )
+            if SECOND_RATER in readable:
+                volumes[SECOND_RATER], _ = read_reference(files.paths[SECOND_RATER], found.scheme)
+    if not found.problems and volumes.keys() >= {*CHANNELS, REFERENCE}:
+        _judge_content(files, volumes, found)
+    found.seconds = time.monotonic() - started
+    return found
+
+
+def repeated_scans(
+    cases: Sequence[CaseFiles], inspections: Mapping[str, Inspection]
+) -> dict[str, InputError]:
+    """By case. Of two copies the first is kept; where two share only some scans, neither is."""
+    first_with: dict[Digest, tuple[CaseFiles, str]] = {}
+    whole: dict[frozenset[Digest], CaseFiles] = {}
+    repeated: dict[str, InputError] = {}
+    for case in cases:
+        digests = {channel: inspections[case.name].digests[channel] for channel in CHANNELS}
+        if (original := whole.setdefault(frozenset(digests.values()), case)) is not case:
+            cause = f"case {case.name} is a duplicate of {original.name}: they hold the same scans."
+            fix = "Remove one, or the patient counts twice."
+            repeated[case.name] = InputError(case.scans[0], cause, fix)
+            continue
+        for channel, digest in digests.items():
+            here = case, channel
+            if (there := first_with.setdefault(digest, here)) is not here:
+                for one, other in ((here, there), (there, here)):
+                    repeated.setdefault(one[0].name, _same_scan(*one, *other))
+    return repeated
+
+
+def _same_scan(case: CaseFiles, channel: str, other: CaseFiles, other_channel: str) -> InputError:
+    return InputError(
+        case.paths[channel],
+        f"it is the same scan as the {ROLE_NAMES[other_channel]} of {other.name}, "
+        f"{other.paths[other_channel]}.",
+        "Replace the duplicate with the scan that belongs there.",
+    )
+
+
+def _roles_with_headers(files: CaseFiles, problems: list[InputError]) -> list[str]:
+    """Those whose header can be read. A grid that differs from most is the one to blame."""
+    grids: dict[str, Grid] = {}
+    by_path: dict[Path, list[str]] = {}
+    for role, path in files.paths.items():
+        by_path.setdefault(path, []).append(role)
+    for roles in by_path.values():
+        with noting(problems):
+            grids |= dict.fromkeys(roles, grid_of(files, roles[0]))
+    lps = {role: grid.reoriented("LPS") for role, grid in grids.items()}
+    usual = max(lps, key=lambda role: sum(map(lps[role].matches, lps.values())), default="")
+    for path, (role, *_) in by_path.items():
+        if role in grids:
+            with noting(problems):
+                require_same_grid(path, grids[role], files.paths[usual], grids[usual])
+    return list(grids)
+
+
+def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspection) -> None:
+    scans = [volumes[channel] for channel in CHANNELS]
+    brain = brain_of(scans)
+    found.brain_voxels = int(np.count_nonzero(brain))
+    channels = [
+        scan.values() if scan.intercept or scan.slope < 0 else scan.stored for scan in scans
+    ]
+    in_brain, boxes = bounding_box(brain), []
+    for role, volume in volumes.items():
+        outer = in_brain if role in CHANNELS else bounding_box(volume.stored)
+        values = replace(volume, stored=volume.stored[outer]).values()
+        # Its own box, so that a scan is recognised in the company of any others.
+        boxes += [outer, inner := bounding_box(values != 0)]
+        found.digests[role] = _digest(values[inner])
+    found.fingerprint = fingerprint([], found.digests, str(boxes), *map(_storage, volumes.values()))
+    if guess := suspicions.skull(channels, brain, scans[0].grid.spacing_mm):
+        found.guesses.append(InputError(files.scans[0], *guess))
+    for role in (role for role in (REFERENCE, SECOND_RATER) if role in volumes):
+        path, voxels = files.paths[role], suspicions.tumour_voxels(volumes[role].stored)
+        share = suspicions.share_outside(voxels, brain)
+        if share > suspicions.SUSPICIOUSLY_OUTSIDE:
+            kind = found.problems if share > suspicions.CERTAINLY_OUTSIDE else found.guesses
+            kind.append(InputError(path, *suspicions.outside_brain(share)))
+        if guess := suspicions.mirroring(voxels, channels[CHANNELS.index("t2f")], brain):
+            found.guesses.append(InputError(path, *guess))
+        if len(voxels[0]) > 0.8 * found.brain_voxels:
+            cause = "it covers nearly the whole brain, and may be a brain mask."
+            found.guesses.append(InputError(path, cause, "Give the tumour's labels."))
+
+
+def _digest(values: Array) -> Digest:
+    """Four checksums, as among a few thousand scans two would share a single one by chance."""
+    parts = np.array_split(values.ravel(order="F"), 4)
+    checksums = (isal_zlib.crc32(part.data) for part in parts)
+    return (*values.shape, *checksums)
+
+
+def _storage(volume: Volume) -> list[object]:
+    # Adding 0 turns the -0 that a flip leaves into 0.
+    affine = (volume.grid.affine.astype(np.float32) + 0).tolist()
+    scaling = float(volume.slope), float(volume.intercept)
+    return [volume.stored.dtype.name, *scaling, volume.grid.shape, affine]

@@ -1,0 +1,218 @@
+"""Finding the cases of a folder."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from segrely.core.cases.case_files import ROLE_NAMES, CaseFiles
+from segrely.core.cases.file_names import DERIVED, REFERENCE, SECOND_RATER, UNMARKED, USUAL, as_text
+from segrely.core.errors import InputError, raise_together
+from segrely.core.runtime.walking import entries_under
+from segrely.core.task.regions import CHANNELS
+from segrely.prep.intake.layouts import Placed, as_references, lay_out, named_by_folders
+from segrely.prep.intake.leftovers import Leftovers, account_for
+
+_OLDER_ENDINGS = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair", REFERENCE: "seg"}
+_NAME_THEM = (
+    "Name each case's files CASE-t1n, -t1c, -t2w, -t2f and -seg, ending in .nii.gz or .nii, or "
+    "give `patterns` in site.yaml. docs/cohorts.md lists the other layouts."
+)
+
+Patterns = Mapping[str, str]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Every case that a folder seems to hold, sorted by name, whether or not it is complete."""
+
+    cases: list[CaseFiles]
+    # By case: its missing and doubled files.
+    problems: dict[str, list[InputError]]
+    leftovers: Leftovers
+
+    def complete_cases(self, root: Path) -> list[CaseFiles]:
+        found = [problem for problems in self.problems.values() for problem in problems]
+        raise_together(root, [*self.leftovers.problems, *found])
+        return self.cases
+
+
+def find_cases(
+    root: Path,
+    *,
+    with_reference: bool,
+    labels: Path | None = None,
+    patterns: Patterns | None = None,
+) -> list[CaseFiles]:
+    """Every case under `root`, sorted by name. An incomplete or doubled case is an error."""
+    roles = (*CHANNELS, REFERENCE) if with_reference else CHANNELS
+    return survey(root, roles, labels=labels, patterns=patterns or {}).complete_cases(root)
+
+
+def find_references(root: Path, patterns: Patterns | None = None) -> list[CaseFiles]:
+    """References named as in a cohort or, where no file is, plain `CASE`.
+
+    Scans that lie with them are listed too.
+    """
+    return survey(root, (REFERENCE,), labels=root, patterns=patterns or {}).complete_cases(root)
+
+
+def holds_scans(root: Path) -> bool:
+    return any(each.name.role in CHANNELS for each in lay_out(root, entries_under(root), {}).placed)
+
+
+def survey(root: Path, roles: Sequence[str], *, labels: Path | None, patterns: Patterns) -> Survey:
+    """Each case needs `roles`. With `labels`, the references are those under it, and no others."""
+    entries = {tree: entries_under(tree) for tree in dict.fromkeys([root, labels or root])}
+    layouts = {tree: lay_out(tree, paths, patterns) for tree, paths in entries.items()}
+    trees = named_by_folders({tree: layout.placed for tree, layout in layouts.items()})
+    placed = [each for each in trees[root] if not (labels and each.name.role == REFERENCE)]
+    if labels:
+        masks = [each for each in trees[labels] if each.name.role not in CHANNELS]
+        masks += _plain_references(labels, layouts[labels].unplaced, masks)
+        # A container may see one folder twice, as the scans and as the labels.
+        taken = {(each.name.case.casefold(), each.name.role) for each in masks}
+        placed = [e for e in placed if (e.name.case.casefold(), e.name.role) not in taken] + masks
+    if REFERENCE not in roles:
+        placed = [each for each in placed if each.name.role in CHANNELS]
+    groups = _by_case(placed)
+    if REFERENCE in roles:
+        _adopt_misnamed_references(groups)
+        if CHANNELS[0] in roles:
+            _drop_extra_masks(groups)
+        _drop_unlabelled_test_set(groups)
+    cases, problems = [], {}
+    for group in groups.values():
+        files, problems[files.name] = _chosen(group, roles, labels)
+        cases.append(files)
+    known = {each.path for tree in (placed, *trees.values()) for each in tree}
+    leftovers = account_for(entries, known, {case.name: case.has_scans for case in cases})
+    if labels and not any(REFERENCE in case.paths for case in cases):
+        raise InputError(
+            labels, "it holds no reference.", "Give a folder of CASE-seg.nii.gz files."
+        )
+    if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
+        none = InputError(root, "no BraTS case was found in it.", _NAME_THEM)
+        raise_together(root, leftovers.problems or [none])
+    return Survey(sorted(cases, key=lambda case: case.name), problems, leftovers)
+
+
+def _plain_references(labels: Path, paths: Sequence[Path], masks: Sequence[Placed]) -> list[Placed]:
+    """Those named `CASE`: all if no mask is marked, or else those that a deeper mask would hide."""
+    plain, marked = as_references(paths), [each for each in masks if each.name.role == REFERENCE]
+    if not marked:
+        return plain
+    deeper = {each.name.case.casefold() for each in marked if each.path.parent != labels}
+    return [e for e in plain if e.path.parent == labels and e.name.case.casefold() in deeper]
+
+
+def _by_case(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
+    groups = defaultdict(list)
+    for each in placed:
+        groups[each.name.case.casefold()].append(each)
+    return groups
+
+
+def _has_scan(group: Sequence[Placed]) -> bool:
+    return any(each.name.role in CHANNELS for each in group)
+
+
+def _adopt_misnamed_references(groups: dict[str, list[Placed]]) -> None:
+    """A lone mask in the folder of one case is that case's, unless it is named like another."""
+    owners = defaultdict(set)
+    for key, group in groups.items():
+        for each in group:
+            if each.name.role in CHANNELS:
+                owners[each.path.parent].add(key)
+    for key, (mask, *others) in list(groups.items()):
+        if others or mask.name.role != REFERENCE or len(owners[mask.path.parent]) != 1:
+            continue
+        (owner,) = owners[mask.path.parent]
+        is_another_case = re.sub(r"\d", "", key) == re.sub(r"\d", "", owner)
+        if not is_another_case and all(each.name.role != REFERENCE for each in groups[owner]):
+            log.warning("%s: it is taken for the reference of the case beside it.", mask.path)
+            groups[owner] += groups.pop(key)
+
+
+def _drop_extra_masks(groups: dict[str, list[Placed]]) -> None:
+    """`P0_pred_seg` beside a complete P0 is no case. `P0_2_seg` may be one that lacks its scans."""
+    for key, (mask, *others) in list(groups.items()):
+        if others or mask.name.role != REFERENCE:
+            continue
+        for word in re.finditer(r"[-_. ](?=\D)", key):
+            owner = groups.get(key[: word.start()], [])
+            is_complete = {each.name.role for each in owner} >= {*CHANNELS, REFERENCE}
+            if is_complete and any(each.path.parent == mask.path.parent for each in owner):
+                log.warning("%s: it is not read, as the case beside it has a reference.", mask.path)
+                del groups[key]
+                break
+
+
+def _drop_unlabelled_test_set(groups: dict[str, list[Placed]]) -> None:
+    """The Decathlon and nnU-Net keep cases that have no reference in `imagesTs`."""
+    tests = [k for k, group in groups.items() if group[0].path.parent.name.lower() == "imagests"]
+    is_labelled = any(each.name.role == REFERENCE for key in tests for each in groups[key])
+    if 0 < len(tests) < len(groups) and not is_labelled:
+        folder = groups[tests[0]][0].path.parent
+        log.warning("%s: its %d cases have no references, and are left out.", folder, len(tests))
+        for key in tests:
+            del groups[key]
+
+
+def _chosen(
+    group: Sequence[Placed], roles: Sequence[str], labels: Path | None
+) -> tuple[CaseFiles, list[InputError]]:
+    """The best file of each role, and the problems of the case."""
+    name, folder = _spelling(group), group[0].path.parent
+    chosen, problems = {}, []
+    for role, called in ROLE_NAMES.items():
+        candidates = [each for each in group if each.name.role == role]
+        if candidates:
+            rank = min(each.name.rank for each in candidates)
+            best = next(each for each in candidates if each.name.rank == rank)
+            others = [e for e in candidates if e is not best and not _gives_way(e, best)]
+            chosen[role] = best
+            if rank == DERIVED and "automated" in best.path.name.lower():
+                log.warning("%s: this reference was made by a model, not by a rater.", best.path)
+            # A link to a file is not a second file.
+            doubles = [e.path for e in others if e.path.resolve() != best.path.resolve()]
+            if doubles and (role in roles or role == SECOND_RATER):
+                cause = f"case {name} has a second {called}, {doubles[0]}."
+                fix = "Remove one, or rename one case."
+                if role == REFERENCE:
+                    fix += " Or give the folder of the true references alone, as with --labels."
+                problems.append(InputError(best.path, cause, fix))
+        elif role in roles:
+            expected = f"{name}-{role}.nii.gz or {name}_{_OLDER_ENDINGS[role]}.nii.gz"
+            fix = f"Add {expected}, or remove the case."
+            if role == REFERENCE and not labels:
+                fix += " If the references lie in another folder, give it with --labels."
+            source = labels if labels and role == REFERENCE else folder
+            problems.append(InputError(source, f"case {name} has no {called} ({role}).", fix))
+    if CHANNELS[0] in roles and not _has_scan(group):
+        is_unmarked = group[0].name.rank == UNMARKED
+        cause = f"case {name} has no scans{' of that name' if is_unmarked else ''}, only this mask."
+        problems = [InputError(group[0].path, cause, "Add its four scans, or remove the mask.")]
+    volumes = {role: each.volume for role, each in chosen.items() if each.volume is not None}
+    return CaseFiles(name, {role: each.path for role, each in chosen.items()}, volumes), problems
+
+
+def _gives_way(other: Placed, best: Placed) -> bool:
+    """Whether a data set ships the two together. Any other mask may be a model's prediction."""
+    if (best.name.rank, other.name.rank) != (USUAL, DERIVED):
+        return False
+    is_upenn = "automated" in other.path.name.lower() and "_segm." in best.path.name.lower()
+    return other.name.role != REFERENCE or other.path.parent == best.path.parent or is_upenn
+
+
+def _spelling(group: Sequence[Placed]) -> str:
+    """Where the files differ in letter case: that of the case's folder, or else of most files."""
+    names = [each.name.case for each in group]
+    for folder in map(as_text, reversed(group[0].path.parent.parts[-2:])):
+        if folder.casefold() == names[0].casefold():
+            return folder
+    return max(names, key=names.count)

@@ -1,0 +1,130 @@
+"""Tables of parts of a cohort, and of the same cases under other rules or draws."""
+
+from collections import defaultdict
+
+from segrely.core.task.regions import REGIONS
+from segrely.metrics.statistics.verdicts import fall_verdict, rise_verdict
+from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.subsets import GROUPINGS
+from segrely.report.tables import Cell, Table, effect_cell
+from segrely.report.view import View
+from segrely.report.wording import (
+    KIND_NAMES,
+    METRIC_STYLES,
+    interval,
+    number,
+    predictor_name,
+    signal_name,
+)
+from segrely.schemas.conditions import CLEAN
+
+_LEADERBOARD_ROWS = {
+    **{"dice": "dice", "hd95": "hd95", "nsd": "nsd_0.5"},
+    **{name: name for name in ("lesion_dice", "lesion_hd95", "f1", "fp", "fn")},
+}
+
+
+def leaderboard_table(view: View, predictor: str) -> Table:
+    official = view.tables.leaderboard
+    official = official[official["predictor"] == predictor].groupby("region")
+    rows: list[list[Cell]] = []
+    for theirs, ours in _LEADERBOARD_ROWS.items():
+        label, places = METRIC_STYLES[ours]
+        means = official[theirs].mean()
+        pairs = [(view.summary(predictor, CLEAN.name, r, ours)["mean"], means[r]) for r in REGIONS]
+        rows.append([[label], *([number(value, places)] for pair in pairs for value in pair)])
+    own = view.provenance.study.convention
+    header = ["", *(f"{region}, {name}" for region in REGIONS for name in (own, "leaderboard"))]
+    return Table(f"{predictor_name(predictor, capital=True)}: means on clean scans", header, rows)
+
+
+def group_names(view: View) -> list[str]:
+    """Those of a grouping that divides the cohort."""
+    subsets = view.tables.summary["subset"].unique()
+    return [
+        name
+        for grouping in GROUPINGS
+        if view.tables.cases[grouping].str.lower().nunique() > 1
+        for name in sorted(subsets)
+        if name.startswith(f"{grouping}:")
+    ]
+
+
+def group_table(view: View, predictor: str, metric: str, condition: str = CLEAN.name) -> Table:
+    label, places = METRIC_STYLES[metric]
+    rows: list[list[Cell]] = []
+    for name in group_names(view) if view.tables.has(predictor, metric) else ():
+        found = [view.summary(predictor, condition, r, metric, name) for r in REGIONS]
+        cells = [[number(row["mean"], places), interval(row, "mean", places)] for row in found]
+        size = max(row["n"] for row in found)
+        rows.append([[name.replace(":", " ", 1)], [str(size)], *cells])
+    title = f"{label}, {predictor_name(predictor)}: {condition}"
+    return Table(title, ["", "Cases", *REGIONS], rows)
+
+
+def fold_tables(view: View) -> list[Table]:
+    folds, tables = view.tables.folds, []
+    for predictor in view.predictors if not folds.empty else ():
+        own = folds[(folds["predictor"] == predictor) & (folds["condition"] == CLEAN.name)]
+        by_fold = own[~own["fold"].isin(["mean", "sd"])]
+        names = list(by_fold["fold"].unique())
+        rows: list[list[Cell]] = []
+        for metric in (metric for metric in METRIC_STYLES if metric in set(own["metric"])):
+            label, places = METRIC_STYLES[metric]
+            values = own[own["metric"] == metric].set_index("fold")
+            mean, sd = values.loc["mean"], values.loc["sd"]
+            for region in REGIONS:
+                spread = f"{number(mean[region], places)} ± {number(sd[region], places)}"
+                each = [[number(v, places)] for v in values[region].reindex(names)]
+                kept = [f"{mean['keeps_order']} of {mean['n']}" if region == REGIONS[0] else ""]
+                rows.append(
+                    [[label if region == REGIONS[0] else ""], [region], *each, [spread], kept]
+                )
+        sizes = by_fold.groupby("fold")["n"].max()
+        header = ["", "", *(f"Fold {name}, n = {sizes[name]}" for name in names), "Mean ± SD"]
+        title = f"{predictor_name(predictor, capital=True)} by fold, on clean scans"
+        tables.append(Table(title, [*header, "Folds that keep the regions' order"], rows))
+    return tables
+
+
+def robustness_table(view: View) -> Table:
+    found = {(r["predictor"], r["kind"]): r for r in view.tables.robustness.to_dict("records")}
+    rows = [
+        [
+            [KIND_NAMES.get(kind, "all kinds").capitalize()],
+            *(effect_cell(found[predictor, kind], "mean", 3) for predictor in view.all_predictors),
+        ]
+        for kind in view.tables.robustness["kind"].unique()
+    ]
+    header = ["", *(predictor_name(p, capital=True) for p in view.all_predictors)]
+    return Table("Loss of Dice, weighted over the severities", header, rows)
+
+
+def draw_tables(view: View) -> list[tuple[Table, str]]:
+    """For each condition with several draws, their results and whether the answers agree."""
+    draws = defaultdict(list)
+    for condition in view.provenance.study.conditions:
+        draws[condition.first_draw.name].append(condition.name)
+    header = ["", "Change in Dice", *(f"Rise: {signal_name(*s).lower()}" for s in view.signals)]
+    tables = []
+    for first, names in ((first, names) for first, names in draws.items() if len(names) > 1):
+        changes = [view.change(view.predictors[0], n, ALL_REGIONS, "dice") for n in names]
+        rows: list[list[Cell]] = []
+        for name, change in zip(names, changes, strict=True):
+            rises = [view.rise(p, name, ALL_REGIONS, metric) for p, metric in view.signals]
+            cells = [
+                [*effect_cell(r, "percent", 1, "%"), f"noticed: {rise_verdict(r)}"] for r in rises
+            ]
+            rows.append(
+                [[name], [*effect_cell(change, "mean", 3), f"fell: {fall_verdict(change)}"], *cells]
+            )
+        differing = sum(len({row[n][-1] for row in rows}) > 1 for n in range(1, len(header)))
+        ends = [number(end(c["mean"] for c in changes), 3, signed=True) for end in (min, max)]
+        verdict = (
+            f"The draw changes {differing} of the {len(header) - 1} answers."
+            if differing
+            else "Every draw gives the same answers."
+        )
+        sentence = f"The change in Dice runs from {ends[0]} to {ends[1]}. {verdict}"
+        tables.append((Table(f"{len(names)} draws of {first}", header, rows), sentence))
+    return tables

@@ -1,0 +1,60 @@
+"""Assembling a site's `report.html` and `privacy.html`, and the figure files beside them."""
+
+from collections.abc import Mapping, Sequence
+
+from segrely.metrics.case.snapshots import CaseSnapshot, largest_falls, lowest_on_clean
+from segrely.metrics.release.outgoing import CHOICES
+from segrely.metrics.statistics import verdicts
+from segrely.metrics.summaries.cohort import CohortTables
+from segrely.report import decision_figures, figures, tables
+from segrely.report.drawing import data_uri, figure_files, file_names, saved
+from segrely.report.rendering import REPORT_FILE, rendered
+from segrely.report.site import decisions, estimators, findings, groups
+from segrely.report.site.privacy import PRIVACY_FILE, privacy_page
+from segrely.report.view import View
+from segrely.report.viewer.overlays import TISSUE_COLOURS, draw_slice
+from segrely.schemas.prepared import Strength
+from segrely.schemas.results import Provenance
+
+# Every file that `render_report` can return.
+REPORT_FILES = (
+    *(REPORT_FILE, PRIVACY_FILE),
+    *file_names([*figures.FIGURE_NAMES, *decision_figures.FIGURE_NAMES]),
+)
+
+
+def render_report(
+    cohort: CohortTables,
+    provenance: Provenance,
+    snapshots: Sequence[CaseSnapshot],
+    strengths: Mapping[str, Sequence[Strength]],
+    outgoing: str,
+) -> dict[str, bytes]:
+    """The content of each file, by its path within `local/`. `outgoing` is `results.yaml`."""
+    view, about = View(cohort, provenance), provenance.as_document()
+    plots = (plot for part in (figures, decision_figures) for plot in part.draw_figures(view))
+    files, shown = figure_files(plots, {**about, "choices": CHOICES})
+
+    def gallery(chosen: list[CaseSnapshot]) -> list[tuple[CaseSnapshot, str]]:
+        return [
+            (e, data_uri(saved(draw_slice(e.picture), "jpeg", dpi=130), "jpeg")) for e in chosen
+        ]
+
+    page = rendered(
+        REPORT_FILE,
+        view=view,
+        about=about,
+        choices=CHOICES,
+        decisions=decisions,
+        estimators=estimators,
+        findings=findings,
+        groups=groups,
+        tables=tables,
+        verdicts=verdicts,
+        figures=shown,
+        lowest=gallery(lowest_on_clean(snapshots)),
+        falls=gallery(largest_falls(snapshots)),
+        tissue_colours=TISSUE_COLOURS,
+        strengths=strengths,
+    )
+    return {REPORT_FILE: page, PRIVACY_FILE: privacy_page(view, outgoing), **files}

@@ -1,0 +1,61 @@
+"""The page for the privacy officer: all that would be sent, and what it can and cannot reveal."""
+
+from segrely.metrics.release.statistics import cohort_statistics
+from segrely.report.rendering import rendered
+from segrely.report.tables import Table
+from segrely.report.view import View
+from segrely.schemas.documents import yaml_text
+from segrely.schemas.sections import RESULT_SECTIONS, WITHHELD
+
+PRIVACY_FILE = "privacy.html"
+_CONTENTS = {
+    "scores": "Each score's count, mean, SD and interval, and histograms of ten fixed bins",
+    "scores_reference_present": "The main scores, for the cases whose reference has the region",
+    "scores_without_tail": "HD95, for the cases where it is at most 50 mm",
+    "scores_all_regions": "The main scores over the three regions",
+    "scores_by_population": "The main scores by population, such as glioma or metastases",
+    "scores_by_group": "The main scores of the groups that the study lists",
+    "pooled_ece": "Voxel totals in bins of confidence",
+    "paired": "Ensemble minus single model: moments, counts of wins and losses, p-values",
+    "mirroring": "Mirroring on minus off",
+    "change": "Corrupted minus clean",
+    "rise": "The rise of each signal, with the two means behind it",
+    "robustness": "The mean loss of Dice under each kind of corruption",
+    "deferral": "The share of errors that review of voxels and patches would capture",
+    "deferral_headline": "The same for components and whole cases, at one budget",
+    "strata": "The same by where the errors lie",
+    "error_shares": "Where the errors lie",
+    "chow": "What a rule based on costs would send for review",
+    "sensitivity": "Mean captures under other choices of the protocol",
+    "failure_correlations": "Rank correlations of Dice with the tumour's size and shape",
+    "failure_contrasts": "How those features rank in failures against the rest",
+    "warning": "How well a signal ranks failed or corrupted cases",
+    "warning_risk": "The mean loss of Dice as cases are accepted in that order",
+}
+
+
+def privacy_page(view: View, outgoing: str) -> bytes:
+    provenance, cohort = view.provenance, view.tables
+    statistics = cohort_statistics(
+        provenance.study, provenance.synthetic, cohort.case_count, cohort.patient_count
+    )
+    rows = []
+    for name in RESULT_SECTIONS:
+        text = _section_text(outgoing, name)
+        withheld = text.count(f"reason: {WITHHELD}")
+        if cells := text.count(" n: ") + text.count("{n: "):
+            rows.append([[name], [_CONTENTS[name]], [str(cells - withheld)], [str(withheld)]])
+    return rendered(
+        PRIVACY_FILE,
+        study=provenance.study,
+        outgoing=outgoing,
+        statistics=yaml_text(statistics, "statistics", PRIVACY_FILE),
+        sections=Table("The parts of results.yaml", ["", "Holds", "Cells sent", "Withheld"], rows),
+    )
+
+
+def _section_text(outgoing: str, name: str) -> str:
+    """Counted in the very text that is sent. A section's lines are indented under its name."""
+    lines = outgoing.partition(f"\n{name}:\n")[2].splitlines()
+    end = next((n for n, line in enumerate(lines) if not line.startswith(" ")), len(lines))
+    return "\n".join(lines[:end])

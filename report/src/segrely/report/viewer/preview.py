@@ -1,0 +1,56 @@
+"""A contact sheet of one case under each condition."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.figure import Figure
+from scipy import ndimage
+
+from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.volume import Array, Mask, Volume
+
+_COLUMNS, _TILE_PIXELS = 6, 160
+# For each channel, the axis that is cut. Thick slices show only from the front or the side.
+_CUT_AXES = (1, 2, 0, 2)
+_LEGEND = "T1 from the front, contrast T1 from below; T2 from the side, FLAIR from below"
+
+
+class Viewpoint:
+    """Slices through the most tumour, in the clean scans' grey levels."""
+
+    def __init__(self, scans: Sequence[Volume], brain: Mask, reference: Volume) -> None:
+        self._box, self._spacing = bounding_box(brain), reference.grid.spacing_mm
+        shown = reference.stored[self._box] if reference.stored.any() else brain[self._box]
+        others = ((1, 2), (0, 2), (0, 1))
+        self._cuts = [int(np.count_nonzero(shown, axis=axes).argmax()) for axes in others]
+        self._whites = [np.percentile(voxels_in(s.values(), brain), 99.7) for s in scans]
+        self._pixel_mm = max(np.multiply(shown.shape, self._spacing)) / (_TILE_PIXELS - 2)
+
+    def picture(self, scans: Sequence[Volume]) -> Array:
+        tiles = []
+        for scan, white, axis in zip(scans, self._whites, _CUT_AXES, strict=True):
+            cut = scan.values()[self._box].take(self._cuts[axis], axis) / white
+            zoom = np.delete(self._spacing, axis) / self._pixel_mm
+            tile = ndimage.zoom(cut, zoom, order=0).T[:: 1 if axis == 2 else -1]
+            margins = np.subtract(_TILE_PIXELS, tile.shape)
+            tiles.append(np.pad(tile, [(margin // 2, margin - margin // 2) for margin in margins]))
+        return np.block([tiles[:2], tiles[2:]])
+
+
+def preview_figure(case: str, pictures: Mapping[str, tuple[Array, float]]) -> Figure:
+    """`pictures` has each condition's picture, and its change in SDs of the brain."""
+    columns = min(len(pictures), _COLUMNS)
+    rows = math.ceil(len(pictures) / columns)
+    size = max(2.5 * columns, 7.5), 2.75 * rows + 0.7
+    figure = Figure(figsize=size, layout="constrained", facecolor="black")
+    all_axes = figure.subplots(rows, columns, squeeze=False).ravel()
+    for axes in all_axes:
+        axes.set_axis_off()
+    for axes, (name, (picture, change)) in zip(all_axes, pictures.items(), strict=False):
+        axes.imshow(picture, cmap="gray", vmin=0, vmax=1.1, interpolation="nearest")
+        axes.set_title(
+            name + (f"  ({change:.2f} SD)" if change else ""), color="white", fontsize=11
+        )
+    figure.suptitle(f"{case}\n{_LEGEND}", color="white", fontsize=11, parse_math=False)
+    return figure

@@ -1,0 +1,307 @@
+"""`pool`, `compare`, `gap` and `flag` as users run them, and what leaves a site."""
+
+import json
+import re
+import shutil
+from types import SimpleNamespace
+
+import nibabel as nib
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from scipy import stats
+
+from segrely import app
+from segrely.app.cubes import tasks
+from segrely.app.pipeline.predict import predict_folder
+from segrely.core.errors import InputError
+from segrely.schemas import medperf_records
+from segrely.schemas.sections import RESULT_SECTIONS
+from tests import tiny
+from tests.helpers import assert_pooled_exactly, rewrite
+
+MARKER = "Zebedee"
+
+
+def read(path):
+    return yaml.load(path.read_text(), yaml.CSafeLoader)
+
+
+def write_marked_cohort(raw, numbers):
+    rows = ["case,patient,group,fold"]
+    for number in numbers:
+        name = f"{MARKER}{number}"
+        for path in tiny.write_case(
+            raw, f"{MARKER}-folder{number}/{name}-{{}}.nii.gz", number
+        ).values():
+            image = nib.load(path, mmap=False)
+            image.header["descrip"] = image.header["db_name"] = MARKER
+            nib.save(nib.Nifti1Image(np.asarray(image.dataobj), image.affine, image.header), path)
+        rows.append(
+            f"{name},{MARKER}-patient{number},{'Siemens' if number % 2 else MARKER},{MARKER}"
+        )
+    (raw / "cohort.csv").write_text("\n".join(rows))
+    return raw
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Two models at the sites a and b, and the first at a site that has the cases of both."""
+    root = tmp_path_factory.mktemp(MARKER)
+    study = root / "study.yaml"
+    study.write_text("conditions: [blur-1.0]\ngroups: [Siemens]\nmin_cases: 1\nfailed_below: 0.01")
+    for site, numbers in {"a": range(3), "b": range(3, 7), "both": range(7)}.items():
+        prepared = app.prepare(
+            write_marked_cohort(root / "raw" / site, numbers), out=root / site, study=study
+        )
+        for model, level in {"high": 0.75, "low": 0.6}.items():
+            if (site, model) != ("both", "low"):
+                predictions = root / site / f"{MARKER}-{model}"
+                predict_folder(prepared / "data", predictions, tiny.CountingModel(level))
+                (predictions / "maps" / MARKER).mkdir()
+                (predictions / f"{MARKER}.txt").write_text(MARKER)
+                app.evaluate(predictions, labels=prepared / "labels", out=root / site / model)
+    return SimpleNamespace(root=root, study=study)
+
+
+def cases_of(results):
+    return pd.read_csv(results / "local/cases.csv").query(
+        "predictor == 'ensemble' and condition == 'clean'"
+    )
+
+
+def test_two_sites_pool_to_the_results_of_one(run, tmp_path):
+    report = app.pool([run.root / site / "high/results.yaml" for site in "ab"], out=tmp_path)
+    pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/results.yaml")
+    assert (pooled["sites"], pooled["scores"]) == (["a", "b"], pooled["models"]["model"]["scores"])
+    assert assert_pooled_exactly(pooled["models"]["model"], whole) > 2000
+    curves = dict(RESULT_SECTIONS["deferral"].cells(pooled["models"]["model"]["deferral"]))
+    for place, cell in RESULT_SECTIONS["deferral"].cells(whole["deferral"]):
+        if "case" in place:
+            assert curves[place]["capture"] == pytest.approx(cell["capture"], abs=1e-6)
+    assert "random-effects" in report.read_text()
+
+
+def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
+    site, statistics = run.root / "both", tmp_path / "statistics.yaml"
+    tasks.statistics(
+        data_path=site / "data",
+        labels_path=site / "labels",
+        parameters_file=run.study,
+        output_path=statistics,
+    )
+    app.compare([run.root / "a/high", run.root / "a/low"], out=tmp_path, names=[MARKER, "other"])
+    for path in (
+        statistics,
+        site / "high/results.yaml",
+        tmp_path / "comparison.yaml",
+        site / "high/local/privacy.html",
+    ):
+        assert MARKER.lower() not in path.read_text().lower()
+    assert MARKER in (site / "high/local/report.html").read_text()
+    sent, page = (
+        (site / "high/results.yaml").read_text(),
+        (site / "high/local/privacy.html").read_text(),
+    )
+    assert list(read(site / "high/results.yaml")["scores_by_group"]) == ["siemens"]
+    for text in (
+        sent,
+        statistics.read_text(),
+        "not differential privacy",
+        "bin may count one patient",
+    ):
+        assert text in page.replace("&#39;", "'")
+
+
+def test_the_cube_scores_a_model_that_stopped_halfway(run, tmp_path):
+    predictions = shutil.copytree(run.root / "a" / f"{MARKER}-high", tmp_path / "predictions")
+    (predictions / "maps/.unfinished").touch()
+    min(predictions.glob("*.nii.gz")).unlink()
+    outputs = {"output_path": tmp_path / "results.yaml", "local_outputs_path": tmp_path / "local"}
+    tasks.evaluate(
+        predictions=predictions, labels=run.root / "a/labels", parameters_file=run.study, **outputs
+    )
+    assert read(tmp_path / "results.yaml")["cohort"]["missing_predictions"] == 1
+
+
+def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
+    run, tmp_path, monkeypatch
+):
+    def record(number, dataset, results, finalized=True):
+        when = f"2026-03-{number:02d} 10:00:00" if finalized else None
+        return {
+            "id": number,
+            "dataset": dataset,
+            "model": 7,
+            "results": results,
+            "finalized": finalized,
+            "finalized_at": when,
+        }
+
+    a, b, stale = (read(run.root / name / "results.yaml") for name in ("a/high", "b/high", "a/low"))
+    records = [
+        record(3, 1, a),
+        record(1, 1, stale),
+        record(4, 1, {}, False),
+        record(2, 2, {"old": 1}),
+        record(5, 2, b),
+    ]
+    (path := tmp_path / "view.json").write_text(json.dumps(records, sort_keys=True, indent=1))
+    monkeypatch.setattr(medperf_records, "_CHUNK", 50_000)
+    app.pool(path, out=tmp_path / "out")
+    pooled = read(tmp_path / "out/pooled.yaml")
+    assert pooled["sites"] == ["dataset-1", "dataset-2"]
+    assert_pooled_exactly(pooled["models"]["model-7"], read(run.root / "both/high/results.yaml"))
+    path.write_text(json.dumps(records)[:-1])
+    with pytest.raises(InputError, match="cut short"):
+        app.pool(path, out=tmp_path / "out")
+
+
+def test_mixed_studies_the_same_content_and_other_files_are_refused(run, tmp_path, cli):
+    first, other = run.root / "a/high/results.yaml", tmp_path / "other.yaml"
+    texts = {
+        "same content": first.read_text() + "# a copy\n",
+        "count twice": re.sub(r" brier: .*", " brier: {n: null, mean: null}", first.read_text()),
+        "its seed is 3": (run.root / "b/high/results.yaml")
+        .read_text()
+        .replace("seed: 0", "seed: 3"),
+        "no site's result": run.study.read_text(),
+        "'case' was unexpected": first.read_text() + "case: x\n",
+    }
+    for cause, text in texts.items():
+        other.write_text(text)
+        code, _, err = cli("pool", first, other, "--out", tmp_path / "out")
+        assert (code, cause in err, str(other) in err) == (2, True, True), err
+
+
+def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, tmp_path):
+    rows = ["file;site;model"]
+    for site, models in {"a": ("high", "low"), "b": ("low", "high")}.items():
+        app.compare([run.root / site / model for model in models], out=tmp_path / site)
+        rows += [f"{run.root / site / model / 'results.yaml'};<{site}>;{model}" for model in models]
+        rows.append(f"{site}/comparison.yaml;<{site}>;")
+    high, low = (
+        pd.concat(cases_of(run.root / s / m) for s in "ab").query("region == 'WT'")
+        for m in ("high", "low")
+    )
+    differences = high["dice"].to_numpy() - low["dice"].to_numpy()
+    test = read(tmp_path / "b/comparison.yaml")["differences"]["1"]["2"]["clean"]["WT"]["dice"]
+    assert [test["mean"], test["p"]] == pytest.approx(
+        [-differences[3:].mean(), stats.wilcoxon(differences[3:]).pvalue]
+    )
+    (tmp_path / "sites.csv").write_text("\n".join(rows))
+    page = app.pool(manifest=tmp_path / "sites.csv", out=tmp_path / "out").read_text()
+    assert "<a>" not in page
+    test = read(tmp_path / "out/pooled.yaml")["comparisons"]["high"]["low"]["clean"]["WT"]["dice"]
+    assert [test[f] for f in ("mean", "sd", "wins")] == pytest.approx(
+        [differences.mean(), differences.std(ddof=1), (differences > 0).sum()]
+    )
+    app.compare([run.root / "a/high", run.root / "a/low"], out=tmp_path / "strict", min_cases=4)
+    assert "mean: null" in (text := (tmp_path / "strict/comparison.yaml").read_text())
+    assert "wins" not in text
+    with pytest.raises(InputError, match="its cases are not those"):
+        app.compare([run.root / "a/high", run.root / "b/low"], out=tmp_path / "mixed")
+
+
+def test_the_gap_between_results_and_between_groups(run, tmp_path, cli):
+    source, target = (
+        cases_of(run.root / site / "high").query("region == 'WT'")["dice"] for site in "ab"
+    )
+    local = app.gap(run.root / "a/high", run.root / "b/high")
+    sent = app.gap(run.root / "a/high/results.yaml", run.root / "b/high/results.yaml")
+    for found in (local, sent):
+        row = found["regions"]["WT"]
+        assert (found["matched"], row["gap"]) == (
+            True,
+            pytest.approx(target.mean() - source.mean()),
+        )
+        assert row["gap_low"] < row["gap"] < row["gap_high"]
+    assert [row["gap_low"], row["gap_high"]] == pytest.approx(
+        stats.ttest_ind(target, source, equal_var=False).confidence_interval()
+    )
+    assert sent["regions"]["mean"]["gap"] == pytest.approx(local["regions"]["mean"]["gap"])
+    means = cases_of(run.root / "both/high").query("region == 'WT'").groupby("group")["dice"].mean()
+    found = app.gap(run.root / "both/high", source_group="siemens", target_group=MARKER)
+    assert found["regions"]["WT"]["gap"] == pytest.approx(means[MARKER] - means["Siemens"])
+    (other := tmp_path / "b.yaml").write_text(
+        (run.root / "b/high/results.yaml").read_text().replace("members: 2", "members: 5")
+    )
+    assert "Unmatched: the two sides differ in members" in cli("gap", run.root / "a/high", other)[1]
+
+
+@pytest.mark.parametrize("signal", ["disagreement", "uncertainty", "member_dice"])
+def test_flag_ranks_new_cases_by_the_signal_of_the_calibration(run, tmp_path, signal):
+    predictions = run.root / "both" / f"{MARKER}-high"
+    options = {"calibration": run.root / "b/high", "signal": signal, "good_dice": 0}
+    found = app.flag(predictions, false_alarms=0.2, out=tmp_path / "flags.csv", **options)
+    column = signal if signal == "member_dice" else f"{signal}_near_prediction"
+    values = pd.read_csv(run.root / "both/high/local/cases.csv").query("predictor == 'ensemble'")
+    values = values.groupby(["condition", "case"])[column].mean()
+    values = 1 - values if signal == "member_dice" else values
+    assert found["threshold"] == pytest.approx(values["clean"].iloc[3:].max())
+    table = pd.read_csv(tmp_path / "flags.csv")
+    assert table["value"].tolist() == pytest.approx(sorted(values, reverse=True))
+    assert table["flagged"].tolist() == (table["value"] > found["threshold"] * (1 + 1e-12)).tolist()
+
+
+def test_flag_refuses_too_few_patients_and_another_model_and_states_its_limit(run, tmp_path, cli):
+    predictions = shutil.copytree(run.root / "a" / f"{MARKER}-high", tmp_path / "new")
+    command = "flag", predictions, "--calibration", run.root / "b/high", "--good-dice", 0
+    code, _, err = cli(*command)
+    assert (code, "too few patients: 4 have" in err, "needs 9" in err) == (2, True, True)
+    assert "holds only for cases like" in cli(*command, "--false-alarms", 0.2)[1]
+    table = shutil.copytree(run.root / "b/high", tmp_path / "empty") / "local/cases.csv"
+    pd.read_csv(table).assign(
+        uncertainty_near_prediction=lambda rows: np.where(rows.case == rows.case[0], 0.1, np.nan)
+    ).to_csv(table, index=False)
+    options = "--false-alarms", 0.2, "--signal", "uncertainty", "--calibration", tmp_path / "empty"
+    assert "nothing could be flagged" in cli(*command, *options)[2]
+    manifest = predictions / "maps/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"members": 2', '"members": 3'))
+    assert "not made as the calibration was" in cli(*command, "--false-alarms", 0.2)[2]
+
+
+@pytest.mark.parametrize("signal", ["uncertainty", "member_dice"])
+def test_flag_puts_lost_and_empty_masks_first(run, tmp_path, signal):
+    predictions = shutil.copytree(run.root / "a" / f"{MARKER}-high", tmp_path / "new")
+    lost, damaged, empty = sorted(predictions.glob("*.nii.gz"))[-3:]
+    lost.unlink()
+    damaged.write_bytes(damaged.read_bytes()[:-40])
+    for path in predictions.rglob(empty.name.replace(".nii", "*.nii")):
+        rewrite(path, np.zeros_like)
+    options = {"calibration": run.root / "b/high", "signal": signal, "good_dice": 0}
+    first = app.flag(predictions, false_alarms=0.2, **options)["cases"][:3]
+    assert [(row["status"], row["value"], row["flagged"]) for row in first] == [
+        (status, np.inf, True) for status in ("missing", "unreadable", "ok")
+    ]
+
+
+def test_preview_draws_each_condition(run, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(
+        "segrely.app.commands.preview.saved", lambda figure, *_, **__: drawn.append(figure) or b""
+    )
+    assert app.preview(run.root / "raw/a", out=tmp_path, study="quick") == tmp_path / "preview.png"
+    assert [axes.get_title().split()[0] for axes in drawn[0].axes] == [
+        "clean",
+        "bias-0.8",
+        "blur-1.0",
+    ]
+    clean, _, blurred = (axes.images[0].get_array() for axes in drawn[0].axes)
+    assert not np.array_equal(clean, blurred)
+
+
+def test_four_real_models_are_ranked_from_their_masks(test_data, tmp_path):
+    pairs = test_data / "data/pairs"
+    listed = pd.read_csv(pairs / "PAIRS.tsv", sep="\t").query("set == 'gli2020_four_models'")
+    means, root = listed.groupby("model")["dice_wt"].mean(), pairs / "gli2020_four_models"
+    for model in means.index:
+        app.evaluate(
+            root / model, labels=root / "ref", out=tmp_path / model, pred_scheme="brats2021"
+        )
+    app.compare([tmp_path / model for model in means.index], out=tmp_path / "out")
+    ranking = pd.read_csv(tmp_path / "out/local/ranking.csv", index_col="model")
+    assert ranking["dice_WT"].to_dict() == pytest.approx(means.to_dict(), abs=1e-6)
+    ranks = pd.concat([-ranking.filter(like="dice"), ranking.filter(like="hd95")], axis=1).rank()
+    assert ranking["mean_rank"].tolist() == pytest.approx(sorted(ranks.mean(axis=1)))

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.brain import brain_mask
+from segrely.core.image.morphology import dilate, erode
+from segrely.core.image.storage import clear_faint_background, round_intensities
+from tests.helpers import blobs
+
+seeds = st.integers(0, 10_000)
+
+
+@given(seeds, st.sampled_from([(6, 1), (18, 2), (26, 3)]), st.integers(1, 3))
+def test_dilation_equals_scipys(seed, element, passes):
+    mask = blobs(seed, share=0.01)
+    structure = ndimage.generate_binary_structure(3, element[1])
+    np.testing.assert_array_equal(
+        dilate(mask, neighbours=element[0], passes=passes),
+        ndimage.binary_dilation(mask, structure, passes),
+    )
+    np.testing.assert_array_equal(
+        erode(~mask, passes=passes), ndimage.binary_erosion(~mask, iterations=passes)
+    )
+
+
+@given(seeds)
+def test_brain_is_any_non_zero_channel_with_holes_filled(seed):
+    first, second = -1.0 * blobs(seed, share=0.7), 1.0 * blobs(seed + 1, share=0.5)
+    expected = ndimage.binary_fill_holes((first != 0) | (second != 0))
+    np.testing.assert_array_equal(brain_mask([first, second]), expected)
+
+
+@given(seeds)
+def test_bounding_box_equals_scipys(seed):
+    first, second = blobs(seed, share=0.002), blobs(seed + 1, share=0.002)
+    assert [bounding_box(first, second)] == ndimage.find_objects((first | second).astype(int))
+
+
+@pytest.mark.parametrize("peak", [1e-3, 900.0, 58_000.0])
+def test_rounded_intensities_keep_zero_and_only_zero(peak):
+    values = np.array([0, 1e-9, -1e-9, 0.3, -0.71, 1]) * peak
+    steps, slope = round_intensities(values)
+    assert steps.dtype == np.int16
+    np.testing.assert_array_equal(np.sign(steps), np.sign(values))
+    np.testing.assert_allclose(steps * slope, values, atol=peak / 32000)
+
+
+def test_only_faint_values_far_from_the_brain_and_the_prediction_are_cleared():
+    brain = np.zeros((24, 24, 5), bool)
+    brain[0, 0] = brain[-1, -1] = True
+    probability, deviation = np.full((2, *brain.shape), 130, np.uint16)
+    probability[18, 4, 2], deviation[4, 18, 2] = 40_000, 131
+    near = ndimage.binary_dilation(brain | (probability > 32_767), iterations=4)
+    expected = [np.where(near | (m > 130), m, 0) for m in (probability, deviation)]
+    clear_faint_background([probability, deviation], brain)
+    np.testing.assert_array_equal([probability, deviation], expected)
+    assert deviation[4, 18, 2] == 131
+    assert deviation[12, 12, 2] == 0

@@ -1,0 +1,121 @@
+import itertools
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+from segrely.core.image.brain import brain_mask
+from segrely.core.runtime.seeds import random_stream
+from segrely.prep.corruptions.corrupter import corrupt
+from segrely.prep.phantoms import make_phantom
+from segrely.schemas.conditions import parse_condition
+from segrely.schemas.study import PRESETS
+from tests.helpers import volume
+
+
+@pytest.fixture(scope="module")
+def scans():
+    return make_phantom(3, 0, spacing_mm=3.0).scans
+
+
+def apply(scans, name, seed=0):
+    """Clean and corrupted voxels as float64, the brain, and the recorded strength."""
+    brain = brain_mask([scan.values() for scan in scans])
+    corrupted, strength = corrupt(scans, brain, parse_condition(name), seed=seed)
+    before, after = (np.array([s.values() for s in group], float) for group in (scans, corrupted))
+    return before, after, brain, strength
+
+
+def flat(shape):
+    return [volume(np.full(shape, 1000, np.int16))] * 4
+
+
+@pytest.mark.parametrize("condition", PRESETS["standard"].conditions[1:], ids=lambda c: c.name)
+def test_the_brain_changes_by_the_recorded_amount_and_nothing_else_does(scans, condition):
+    before, after, brain, strength = apply(scans, condition.name)
+    assert not after[:, ~brain].any()
+    assert after[:, brain].all()
+    change = np.sqrt(((after - before)[:, brain] ** 2).mean(axis=1)) / before[:, brain].std(axis=1)
+    assert change.min() > 0.04
+    assert strength.change == pytest.approx(change.mean(), abs=1e-4)
+
+
+def test_clean_keeps_every_value(scans):
+    before, after, _, _ = apply(scans, "clean")
+    np.testing.assert_array_equal(before, after)
+
+
+@pytest.mark.parametrize("level", [0.05, 0.1, 0.2])
+def test_noise_has_its_strength_and_is_independent_per_channel(scans, level):
+    before, after, brain, _ = apply(scans, f"noise-{level}")
+    z = (after - before)[:, brain] / before[:, brain].std(axis=1, keepdims=True) / level
+    np.testing.assert_allclose(z.mean(axis=1), 0, atol=0.02)
+    np.testing.assert_allclose(np.cov(z), np.eye(4), atol=0.03)
+
+
+def test_noise_is_one_draw_in_ras_order_for_all_levels_and_cases(scans):
+    draw = random_stream(0, "noise").standard_normal((4, *scans[0].grid.shape))[:, ::-1, ::-1]
+    for case, level in ((scans, 0.05), (make_phantom(4, 1, spacing_mm=3.0).scans, 0.2)):
+        before, after, brain, _ = apply(case, f"noise-{level}")
+        z = (after - before)[:, brain] / before[:, brain].std(axis=1, keepdims=True) / level
+        np.testing.assert_allclose(z, draw[:, brain], atol=0.005)
+
+
+@pytest.mark.parametrize("level", [0.3, 0.5, 0.8])
+def test_bias_is_a_cubic_with_mean_0_and_peak_1_in_the_ball(level):
+    shape = (61, 71, 51)
+    before, after, _, strength = apply(flat(shape), f"bias-{level}")
+    field = (after / before - 1) / level
+    assert (field == field[0]).all()
+    x, y, z = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), indexing="ij")
+    ball = x**2 + y**2 + z**2 <= 1
+    assert field[0][ball].mean() == pytest.approx(0, abs=0.003)
+    assert np.abs(field[0][ball]).max() == pytest.approx(1, abs=0.02)
+    assert np.abs(field).max() <= 1.001
+    assert strength.bias_swing == pytest.approx(level * np.abs(field).max(), abs=1e-3)
+
+    powers = [p for p in itertools.product(range(4), repeat=3) if sum(p) <= 3]
+    terms = np.column_stack([((-x) ** i * (-y) ** j * z**k)[ball] for i, j, k in powers])
+    fitted = np.linalg.lstsq(terms, field[0][ball])[0]
+    drawn = random_stream(0, "bias").standard_normal(20)
+    np.testing.assert_allclose(fitted[1:] / fitted[1], drawn[1:] / drawn[1], atol=0.01)
+
+
+def test_every_case_sees_the_same_bias_field(scans):
+    before, after, brain, strength = apply(scans, "bias-0.8")
+    gain = apply(flat(brain.shape), "bias-0.8")[1][0] / 1000
+    np.testing.assert_allclose(after, before * gain, atol=0.15)
+    assert strength.bias_swing == pytest.approx(np.abs(gain[brain] - 1).max(), abs=1e-3)
+
+
+@pytest.mark.parametrize("sigma", [0.5, 0.75, 1.0])
+def test_blur_spreads_an_impulse_by_its_sigma(sigma):
+    image = np.full((21, 21, 21), 1e-3, np.float32)
+    image[10, 10, 10] = 1e6
+    spread = apply([volume(image)] * 4, f"blur-{sigma}")[1][0]
+    for axis in range(3):
+        line = np.moveaxis(spread, axis, 0)[:, 10, 10]
+        assert np.sqrt(0.5 / np.log(line[10] / line[11])) == pytest.approx(sigma, rel=1e-3)
+
+
+def test_blur_equals_blurring_the_whole_grid_and_masking_again(scans):
+    before, after, brain, _ = apply(scans, "blur-1.0")
+    expected = ndimage.gaussian_filter(before, (0, 1, 1, 1), mode="constant") * brain
+    np.testing.assert_allclose(after, expected, atol=0.05)
+
+
+@pytest.mark.parametrize("gamma", [0.8, 1.25])
+def test_gamma_has_its_exponent_between_the_brains_extremes(scans, gamma):
+    shifted = [volume(np.where(s.stored, s.stored - 0.5 - s.stored.max() // 2, 0)) for s in scans]
+    before, after, brain, _ = apply(shifted, f"gamma-{gamma}")
+    for clean, altered in zip(before[:, brain], after[:, brain], strict=True):
+        assert clean.min() < 0
+        x, y = ((values - clean.min()) / np.ptp(clean) for values in (clean, altered))
+        assert (y.min(), y.max()) == pytest.approx((0, 1), abs=1e-4)
+        middle = (x > 0.1) & (x < 0.9)
+        np.testing.assert_allclose(np.log(y[middle]) / np.log(x[middle]), gamma, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["noise-0.1", "bias-0.5"])
+def test_the_seed_changes_the_draw(scans, name):
+    assert np.abs(apply(scans, name, seed=0)[1] - apply(scans, name, seed=1)[1]).max() > 10
