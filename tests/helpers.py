@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from scipy import ndimage
 
 from segrely.core.image.volume import Grid, Volume
+from segrely.metrics.case.records import BIN_COLUMNS
 from segrely.metrics.release.outgoing import release
-from segrely.metrics.summaries.cohort import BIN_COLUMNS, summarise_cohort
+from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.schemas.conditions import parse_condition
 from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
 from segrely.schemas.results import Provenance

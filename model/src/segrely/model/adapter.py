@@ -8,10 +8,20 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from segrely.core.errors import InputError
+from segrely.core.image.boxes import Crop
+from segrely.core.image.brain import CroppedScans
 from segrely.core.image.storage import FRACTION_STEPS
-from segrely.core.image.volume import Array, Spacing, Volume
+from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.timing import StageTimes
-from segrely.core.task.regions import CORE, ENHANCING, OEDEMA, REGION_LABELS, REGIONS, pairwise_dice
+from segrely.core.task.regions import (
+    CHANNELS,
+    CORE,
+    ENHANCING,
+    OEDEMA,
+    REGION_LABELS,
+    REGIONS,
+    pairwise_dice,
+)
 from segrely.schemas.predictions import MAX_MEMBERS, Inference, Prediction, SampleOutput
 from segrely.schemas.predictors import ENSEMBLE, SINGLE
 
@@ -37,8 +47,8 @@ class AdaptedModel:
         passes = {SINGLE: 1} | ({ENSEMBLE: len(members)} if len(members) > 1 else {})
         self.inference = Inference(len(members), passes, mirroring=None, device=None)
 
-    def predict(self, scans: Sequence[Volume], name: str) -> SampleOutput:
-        channels, grid = np.stack([scan.values() for scan in scans]), scans[0].grid
+    def predict(self, scans: CroppedScans, name: str) -> SampleOutput:
+        channels, grid = np.stack([*map(scans.on_grid, range(len(CHANNELS)))]), scans.grid
         outputs: list[Array] = []
         with self._turn, self._times("network"):
             for number, member in enumerate(self._members, start=1):
@@ -49,10 +59,10 @@ class AdaptedModel:
         with self._times("postprocessing"):
             masks = [_mask(output) for output in outputs]
             regions = np.stack([_regions(output) for output in outputs])
-            predictions = {SINGLE: Prediction(masks[0], _counts(regions[0]))}
+            predictions = {SINGLE: Prediction(Crop(masks[0]), _counts(regions[0]))}
             if len(outputs) > 1:
                 predictions[ENSEMBLE] = Prediction(
-                    _mask(np.mean(outputs, axis=0)),
+                    Crop(_mask(np.mean(outputs, axis=0))),
                     _counts(regions.mean(axis=0)),
                     _counts(regions.std(axis=0)),
                     _counts(np.sqrt(_mutual_information(regions))) if self._information else None,
@@ -106,6 +116,6 @@ def _mutual_information(members: Array) -> Array:
     return information.clip(0, 1)
 
 
-def _counts(maps: Array) -> dict[str, Array]:
+def _counts(maps: Array) -> dict[str, Crop]:
     counts = np.rint(maps * FRACTION_STEPS).astype(np.uint16)
-    return dict(zip(REGIONS, map(np.asfortranarray, counts), strict=True))
+    return {region: Crop(np.asfortranarray(c)) for region, c in zip(REGIONS, counts, strict=True)}

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 import torch
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import uncrop
-from segrely.core.image.volume import Array, Volume
+from segrely.core.image.boxes import Crop
+from segrely.core.image.brain import CroppedScans
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.timing import StageTimes
@@ -36,7 +36,6 @@ from segrely.model.nnunet.archives import DESCRIPTIONS, unpacked
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import Identity, load_members
 from segrely.model.nnunet.passes import Pass, plan_passes
-from segrely.model.nnunet.preprocessing import Crop, cropped
 from segrely.model.nnunet.stock import StockRunner, load_stock_members
 from segrely.schemas.parameters import EAGER, RunOptions
 from segrely.schemas.predictions import LOGITS, Inference, Prediction, SampleOutput
@@ -51,7 +50,7 @@ class Runner(Protocol):
     @property
     def variant(self) -> str: ...
 
-    def prepare(self, crop: Crop) -> Any: ...
+    def prepare(self, crop: CroppedScans) -> Any: ...
 
     def logits(self, inputs: Any, passes: Sequence[Pass], /) -> Iterator[torch.Tensor]: ...
 
@@ -98,11 +97,10 @@ class Engine:
             weight_hashes=tuple(member.sha256 for member in self._members),
         )
 
-    def predict(self, scans: Sequence[Volume], name: str) -> SampleOutput:
-        """`scans` are the four channels in LPS order. `name` is for error messages."""
+    def predict(self, scans: CroppedScans, name: str) -> SampleOutput:
+        """On the crop. `name` is for error messages."""
         with self._times("preprocessing"):
-            crop = cropped(scans)
-            inputs = self._runners[0].prepare(crop)
+            inputs = self._runners[0].prepare(scans)
         with self._times("waiting for the device"):
             runner = self._idle.get()
         with self._times("network"):
@@ -121,7 +119,9 @@ class Engine:
                     "Check the weights and that case's intensities; on a GPU, try --device cpu.",
                 )
         with self._times("postprocessing"):
-            predictions = {name: _on_grid(reduced[name], crop) for name in self._plan}
+            predictions = {
+                name: _prediction(reduced[name], scans.brain.origin) for name in self._plan
+            }
             return SampleOutput(predictions, pairwise_dice([mask.numpy().T for mask in masks]))
 
     def _with_enough_memory(
@@ -166,15 +166,15 @@ class Engine:
         return reduced, masks, finite
 
 
-def _on_grid(reduced: Reduced, crop: Crop) -> Prediction:
-    def by_region(counts: torch.Tensor | None) -> dict[str, Array] | None:
+def _prediction(reduced: Reduced, origin: tuple[int, ...]) -> Prediction:
+    def by_region(counts: torch.Tensor | None) -> dict[str, Crop] | None:
         if counts is None:
             return None
-        maps = (uncrop(c.T, crop.box, crop.grid_shape) for c in counts.numpy().view("uint16"))
+        maps = (Crop(each.T, origin) for each in counts.numpy().view("uint16"))
         return dict(zip(REGIONS, maps, strict=True))
 
     return Prediction(
-        uncrop(reduced.mask.numpy().T, crop.box, crop.grid_shape),
+        Crop(reduced.mask.numpy().T, origin),
         *map(by_region, (reduced.probabilities, reduced.deviations, reduced.information_roots)),
     )
 

@@ -10,9 +10,8 @@ from segrely.core.cases.file_names import REFERENCE
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Array, Grid, Mask, Volume
 from segrely.core.runtime.files import write_atomically
-from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.seeds import random_stream
-from segrely.core.runtime.workers import run_each
+from segrely.core.runtime.workers import map_cases
 from segrely.core.task.regions import CHANNELS, CORE, ENHANCING, OEDEMA
 from segrely.schemas.cohort import SITE_FILE
 
@@ -64,7 +63,6 @@ def write_phantoms(
     workers: int | None = None,
 ) -> None:
     """Write a raw cohort in the BraTS 2023 layout, declared as synthetic."""
-    progress = Progress("Making phantoms", count, "cases")
 
     def write(index: int) -> None:
         name = f"Phantom-{index:05d}"
@@ -73,10 +71,9 @@ def write_phantoms(
         for ending, volume in zip((*CHANNELS, REFERENCE), volumes, strict=True):
             path = folder / name / f"{name}-{ending}.nii.gz"
             write_volume(path, _on_brats_grid(volume) if brats_grid else volume)
-        progress.advance()
 
     write_atomically(folder / SITE_FILE, "synthetic: true\n")
-    list(run_each(write, range(count), workers, progress))
+    map_cases("Making phantoms", write, range(count), workers)
 
 
 def _on_brats_grid(volume: Volume) -> Volume:

@@ -1,8 +1,9 @@
 """Naming samples, and writing a case in the prepared format."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from segrely.core.cases.scans import checksum_of
 from segrely.core.image.nifti import packed, write_volume
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.receipts import Receipt
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.regions import CHANNELS
@@ -62,25 +64,30 @@ class CaseJob:
     data: Path
     labels: Path
 
-    def write(self) -> Iterator[Sample]:
-        """Yields each sample once it is written. The receipt comes last."""
+    @property
+    def sample_count(self) -> int:
+        return len(self.names)
+
+    def run(self, progress: Progress) -> list[Sample]:
+        """The receipt comes last."""
         case, measures = self.case.load(), []
         self._write_case_folder(case)
         reference = packed(case.reference)
-        corrupter = Corrupter(case.scans, case.brain, seed=self.study.seed)
+        corrupter = Corrupter(case.scans, case.crop, seed=self.study.seed)
         for name, condition in zip(self.names, self.study.conditions, strict=True):
-            scans, strength = corrupter.under(condition)
+            scans, strength = corrupter.on_grid(condition)
             for channel, scan in zip(CHANNELS, scans, strict=True):
                 write_volume(prepared.scan_path(self.data, name, channel), scan)
             write_atomically(prepared.reference_path(self.labels, name), reference)
-            checksum = checksum_of(scans)
-            measures.append([asdict(strength), checksum])
-            yield Sample(name, condition, self.case.info, strength, checksum)
+            measures.append((asdict(strength), checksum_of(scans)))
+            progress.advance()
         self._receipt().write(measures)
+        return self._samples(measures)
 
-    def finished_samples(self) -> list[Sample]:
-        """Those of an earlier run, if it wrote them all from the same input and they are whole."""
-        measures = self._receipt().read() or []
+    def finished(self) -> list[Sample] | None:
+        return self._samples(self._receipt().read() or []) or None
+
+    def _samples(self, measures: Sequence[tuple[dict[str, Any], int]]) -> list[Sample]:
         return [
             Sample(name, condition, self.case.info, Strength(**strength), checksum)
             for name, condition, (strength, checksum) in zip(
@@ -90,11 +97,13 @@ class CaseJob:
 
     def _write_case_folder(self, case: Case) -> None:
         labels, clean, grid = self.labels, self.names[0], case.reference.grid
-        write_volume(prepared.brain_path(labels, clean), Volume(case.brain.view(np.uint8), grid))
+        brain = case.crop.brain.on_grid(grid.shape).view(np.uint8)
+        write_volume(prepared.brain_path(labels, clean), Volume(brain, grid))
         if case.second_rater:
             write_volume(prepared.second_rater_path(labels, clean), case.second_rater)
-        for channel, picture in display_scans(case.scans, case.brain).items():
-            write_volume(prepared.display_path(labels, clean, channel), Volume(picture, grid))
+        for channel, picture in display_scans(case.crop).items():
+            whole = Volume(picture.on_grid(grid.shape), grid)
+            write_volume(prepared.display_path(labels, clean, channel), whole)
 
     def _receipt(self) -> Receipt:
         """It holds no time, path or version, since MedPerf hashes it with the rest."""

@@ -11,8 +11,8 @@ from segrely.core.task.regions import REGIONS
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.drawing import Plot, legend_above, panels, region_title, style
 from segrely.report.view import View
-from segrely.report.wording import KIND_NAMES, number, predictor_name, signal_name
-from segrely.schemas.conditions import CLEAN, MISSING_CHANNEL, Condition
+from segrely.report.wording import number, predictor_name, signal_name
+from segrely.schemas.conditions import CLEAN, KINDS, MISSING_CHANNEL, Condition
 
 FIGURE_NAMES = (
     "1-dice-distributions",
@@ -20,21 +20,6 @@ FIGURE_NAMES = (
     "3-dice-by-severity",
     "4-signal-rise",
 )
-
-_LEVEL_LABELS = {
-    "noise": "noise, in SDs of the brain",
-    "bias": "peak swing of the gain",
-    "blur": "σ in voxels",
-    "gamma": "γ",
-    "rician": "noise, in SDs of the brain",
-    "motion": "mm",
-    "ghosting": "share of the signal",
-    "spike": "in SDs of the brain",
-    "thick": "mm",
-    "misalign": "mm",
-    "rangenoise": "share of the range",
-    "missing": "the scan that is lost",
-}
 
 
 def draw_figures(view: View) -> Iterator[Plot]:
@@ -144,8 +129,9 @@ def _point(predictor: str, metric: str, condition: str, *values: float) -> dict[
 
 def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_label: str) -> Figure:
     """A panel per corruption, and a line per predictor and metric, for the first draws."""
-    kinds = [kind for kind in KIND_NAMES if any(c.kind == kind for c in conditions)]
-    titles = [KIND_NAMES[kind][0].upper() + KIND_NAMES[kind][1:] for kind in kinds]
+    kinds = [kind for kind in KINDS if any(c.kind == kind for c in conditions)]
+    kinds.sort(key=lambda kind: kind not in ("bias", "blur"))  # As in the paper.
+    titles = [KINDS[kind].title[0].upper() + KINDS[kind].title[1:] for kind in kinds]
     figure, all_axes = panels(titles, y_label, share_y=MISSING_CHANNEL not in kinds)
     lines = data.set_index("condition").groupby(["predictor", "metric"], sort=False)
     for kind, axes in zip(kinds, all_axes, strict=True):
@@ -164,7 +150,7 @@ def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_lab
             axes.vlines(places, points["low"], points["high"], color=colour, linewidth=1)
         ticks = [step.name if step == CLEAN else step.level_name for step in steps]
         axes.set_xticks(range(len(steps)), ticks)
-        axes.set_xlabel(_LEVEL_LABELS[kind])
+        axes.set_xlabel(KINDS[kind].level_label)
     # A missing scan would flatten all other kinds, so it alone has its own scale.
     graded = [axes for kind, axes in zip(kinds, all_axes, strict=True) if kind != MISSING_CHANNEL]
     ends = [end for axes in graded for end in axes.get_ylim()]

@@ -4,16 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from segrely.schemas.conditions import parse_condition
+from segrely.schemas.conditions import CLEAN, KINDS, parse_condition
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
 
 UNDEFINED = "–"
-KIND_NAMES = {
-    **{"bias": "bias field", "blur": "blur", "noise": "noise", "gamma": "gamma"},
-    **{"rician": "Rician noise", "motion": "motion", "ghosting": "ghosting", "spike": "spike"},
-    **{"thick": "thick slices", "misalign": "misaligned contrast T1"},
-    **{"rangenoise": "noise by range", "missing": "missing scan"},
-}
 # Each feature of the failure analysis, and how to say "more of it".
 FEATURE_NAMES = {
     "wt_volume": ("WT volume", "a larger tumour"),
@@ -78,21 +72,6 @@ METRIC_STYLES = {
     "aurc_mutual_information": ("AURC of mutual information ↓", 3),
     "mutual_information": ("Mean mutual information, bits", 4),
 }
-_IN_WORDS = {
-    "clean": "clean scans",
-    "noise": "added noise",
-    "bias": "uneven brightness",
-    "blur": "blurring",
-    "gamma": "altered contrast",
-    "rician": "the noise of a weak signal",
-    "motion": "head motion",
-    "ghosting": "ghost images",
-    "spike": "stripes",
-    "thick": "thick slices",
-    "misalign": "one misaligned scan",
-    "rangenoise": "added noise",
-    "missing": "a missing scan",
-}
 
 
 def predictor_name(predictor: str, *, capital: bool = False) -> str:
@@ -116,8 +95,9 @@ def percent(share: float) -> str:
 
 
 def condition_in_words(name: str) -> str:
-    kind = parse_condition(name).kind
-    return _IN_WORDS[kind] if name == kind else f"{_IN_WORDS[kind]} ({name})"
+    if name == CLEAN.name:
+        return "clean scans"
+    return f"{KINDS[parse_condition(name).kind].in_words} ({name})"
 
 
 def number(value: float, places: int, *, signed: bool = False, unit: str = "") -> str:

@@ -11,15 +11,51 @@ from segrely.core.task.regions import CHANNELS
 # Raise this whenever a corruption's voxels change, so that old and new data are never pooled.
 CORRUPTIONS_VERSION = 1
 
-# A bias of 1 or more would make the gain negative.
-_LEVEL_LIMITS = {
-    **{"noise": 10.0, "bias": 1.0, "blur": 10.0, "gamma": 10.0, "rician": 10.0, "motion": 50.0},
-    **{"ghosting": 1.0, "spike": 10.0, "thick": 50.0, "misalign": 50.0, "rangenoise": 1.0},
-}
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of corruption. `prep/corruptions/kinds.py` has the function of the same name."""
+
+    title: str
+    # As in "Dice fell under …".
+    in_words: str
+    # What its level is, for a figure's axis.
+    level_label: str
+    # Levels lie between 0 and this.
+    limit: float
+    is_random: bool = False
+    # Whether a higher level is more severe.
+    is_graded: bool = True
+
+
 # Its level is the number of the channel, from 1.
 MISSING_CHANNEL = "missing"
-KINDS = (*_LEVEL_LIMITS, MISSING_CHANNEL)
-RANDOM_KINDS = ("noise", "bias", "rician", "motion", "spike", "misalign", "rangenoise")
+# A study lists its conditions in this order, which is hashed. So a new kind goes last.
+KINDS = {
+    "noise": Kind("noise", "added noise", "noise, in SDs of the brain", 10, is_random=True),
+    # A bias of 1 or more would make the gain negative.
+    "bias": Kind("bias field", "uneven brightness", "peak swing of the gain", 1, is_random=True),
+    "blur": Kind("blur", "blurring", "σ in voxels", 10),
+    "gamma": Kind("gamma", "altered contrast", "γ", 10, is_graded=False),
+    "rician": Kind(
+        "Rician noise",
+        "the noise of a weak signal",
+        "noise, in SDs of the brain",
+        10,
+        is_random=True,
+    ),
+    "motion": Kind("motion", "head motion", "mm", 50, is_random=True),
+    "ghosting": Kind("ghosting", "ghost images", "share of the signal", 1),
+    "spike": Kind("spike", "stripes", "in SDs of the brain", 10, is_random=True),
+    "thick": Kind("thick slices", "thick slices", "mm", 50),
+    "misalign": Kind("misaligned contrast T1", "one misaligned scan", "mm", 50, is_random=True),
+    "rangenoise": Kind("noise by range", "added noise", "share of the range", 1, is_random=True),
+    MISSING_CHANNEL: Kind(
+        "missing scan", "a missing scan", "the scan that is lost", 0, is_graded=False
+    ),
+}
+RANDOM_KINDS = tuple(name for name, kind in KINDS.items() if kind.is_random)
+_LEVEL_LIMITS = {name: kind.limit for name, kind in KINDS.items() if name != MISSING_CHANNEL}
 MOST_DRAWS = 20
 PATTERN = (
     f"^(clean|{MISSING_CHANNEL}-({'|'.join(CHANNELS)})|"

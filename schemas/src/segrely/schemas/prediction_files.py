@@ -1,5 +1,6 @@
 """The predictions folder: `SAMPLE.nii.gz`, and each predictor's maps under `maps/`."""
 
+import itertools
 import logging
 import math
 import re
@@ -12,6 +13,7 @@ import numpy as np
 
 from segrely.core.cases.file_names import as_text
 from segrely.core.errors import InputError
+from segrely.core.image.boxes import Crop
 from segrely.core.image.nifti import nifti_stem, read_grid, read_volume, write_volume
 from segrely.core.image.storage import fraction_volume, holds_fraction_counts
 from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
@@ -71,21 +73,20 @@ def write_predictions(
     *,
     masks_only: bool,
 ) -> None:
-    """Write arrays that are in LPS order onto `grid`, in that grid's own orientation."""
+    """Write crops that are in LPS order onto `grid`, in that grid's own orientation."""
     lps = grid.reoriented("LPS")
 
-    def write(path: Path, volume: Volume, *, repeatable: bool = True) -> None:
-        write_volume(path, volume.reoriented(grid.axis_codes), repeatable=repeatable)
+    def write(path: Path, crop: Crop, *, is_map: bool = False) -> None:
+        volume = (fraction_volume if is_map else Volume)(crop.on_grid(lps.shape), lps)
+        write_volume(path, volume.reoriented(grid.axis_codes), repeatable=not is_map)
 
     for predictor, prediction in () if masks_only else predictions.items():
-        write(folder / MAPS / predictor / mask_name(sample), Volume(prediction.labels, lps))
-        kinds = prediction.probabilities, prediction.deviations, prediction.information_roots
-        for kind, maps in zip(KINDS, kinds, strict=True):
-            for region, counts in (maps or {}).items():
-                path = map_path(folder, predictor, sample, kind, region)
-                write(path, fraction_volume(counts, lps), repeatable=False)
+        write(folder / MAPS / predictor / mask_name(sample), prediction.labels)
+        for kind, maps in zip(KINDS, prediction.maps, strict=True):
+            for region, counts in maps.items():
+                write(map_path(folder, predictor, sample, kind, region), counts, is_map=True)
     # Last, so that a sample with this mask has all its maps.
-    write(folder / mask_name(sample), Volume(predictions[headline(predictions)].labels, lps))
+    write(folder / mask_name(sample), predictions[headline(predictions)].labels)
 
 
 def write_manifest(
@@ -215,18 +216,12 @@ class PredictionFolder:
             path = self.mask_path(predictor, sample)
             _require_fitting(path, grid, reference)
             mask, _ = read_labels(path, (self._scheme,), option="--pred-scheme")
-            maps = (
-                {
-                    region: read_map(
-                        map_path(self._folder, predictor, sample, kind, region), grid, reference
-                    )
-                    for region in REGIONS
-                }
-                if (predictor, kind) in self.kinds
-                else None
-                for kind in KINDS
-            )
-            predictions[predictor] = Prediction(mask.stored, *maps)
+            maps: dict[str, dict[str, Crop]] = {}
+            for kind, region in itertools.product(KINDS, REGIONS):
+                if (predictor, kind) in self.kinds:
+                    path = map_path(self._folder, predictor, sample, kind, region)
+                    maps.setdefault(kind, {})[region] = Crop(read_map(path, grid, reference))
+            predictions[predictor] = Prediction(Crop(mask.stored), *map(maps.get, KINDS))
         return predictions
 
     def _read_manifest(self) -> Inference:

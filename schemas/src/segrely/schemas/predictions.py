@@ -1,11 +1,12 @@
 """What a model hands to the metrics, in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
+from segrely.core.image.boxes import Crop
+from segrely.core.image.brain import CroppedScans
 from segrely.core.image.storage import clear_faint_background
-from segrely.core.image.volume import Array, Mask, Volume
 
 MAX_MEMBERS = 100
 # What an ensemble averages.
@@ -14,17 +15,22 @@ PROBABILITIES, LOGITS = "probabilities", "logits"
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """One predictor's output for one sample, on the whole grid in LPS order.
+    """One predictor's output for one sample, as crops of one box in LPS order.
 
     Maps are per region, as floats from 0 to 1 or as uint16 counts of 1/65535.
     """
 
-    labels: Array
-    probabilities: Mapping[str, Array] | None = None
+    labels: Crop
+    probabilities: Mapping[str, Crop] | None = None
     # The members' standard deviation, since 16 bits would lose a small variance.
-    deviations: Mapping[str, Array] | None = None
+    deviations: Mapping[str, Crop] | None = None
     # For the same reason, the square root of the mutual information in bits.
-    information_roots: Mapping[str, Array] | None = None
+    information_roots: Mapping[str, Crop] | None = None
+
+    @property
+    def maps(self) -> tuple[Mapping[str, Crop], ...]:
+        """The three kinds, each empty if it is lacking."""
+        return self.probabilities or {}, self.deviations or {}, self.information_roots or {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +38,9 @@ class SampleOutput:
     predictions: Mapping[str, Prediction]
     member_dice: Mapping[str, list[float]]
 
-    def round_as_stored(self, brain: Mask) -> None:
+    def round_as_stored(self, brain: Crop) -> None:
         for each in self.predictions.values():
-            kinds = each.probabilities, each.deviations, each.information_roots
-            clear_faint_background([m for maps in kinds for m in (maps or {}).values()], brain)
+            clear_faint_background([crop for maps in each.maps for crop in maps.values()], brain)
 
 
 @dataclass(frozen=True)
@@ -69,4 +74,4 @@ class Model(Protocol):
     @property
     def inference(self) -> Inference: ...
 
-    def predict(self, scans: Sequence[Volume], name: str) -> SampleOutput: ...
+    def predict(self, scans: CroppedScans, name: str) -> SampleOutput: ...

@@ -11,8 +11,7 @@ from segrely.core.image.brain import brain_of
 from segrely.core.image.nifti import nifti_stem
 from segrely.core.image.storage import as_fractions
 from segrely.core.image.volume import Volume, require_same_grid
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.labels import read_labels
 from segrely.core.task.regions import CHANNELS, REGIONS
 from segrely.core.task.schemes import BRATS2023, Scheme
@@ -96,7 +95,6 @@ def _check_predictions(
     ]
     fix = "Name it maps/PREDICTOR/SAMPLE-probability-WT.nii.gz, as in docs/other-models.md."
     problems += [InputError(path, "it would not be read.", fix) for path in predictions.unread()]
-    progress = Progress("Checking", len(predictions.masks), "samples")
 
     def problems_of(sample: str) -> list[InputError]:
         found: list[InputError] = []
@@ -109,10 +107,9 @@ def _check_predictions(
                 mask, _ = read_labels(path, (pred_scheme or BRATS2023,), option="--pred-scheme")
                 _check_maps(folder, predictions, predictor, sample, mask, found)
                 _require_in_place(path, mask, inputs.get(sample))
-        progress.advance()
         return found
 
-    outcomes = run_each(problems_of, predictions.masks, workers, progress)
+    outcomes = map_cases("Checking", problems_of, predictions.masks, workers, "samples")
     raise_together(folder, sorted([*problems, *(p for found in outcomes for p in found)], key=str))
     kinds = sorted({kind for _, kind in predictions.kinds})
     maps = f"maps of {', '.join(kinds)}" if kinds else "no maps"

@@ -57,10 +57,10 @@ def check_device(
         models = tuple(scratch / f"seed{seed}" for seed in range(MEMBERS))
         for seed, model in enumerate(models):
             size = SMALL if small else RESENC_L
-            write_trial_model(model, size, seed, case.scans, case.reference, first)
+            write_trial_model(model, size, seed, case.crop, case.reference, first)
         log.info("Timing the variants")
         chosen = list(dict.fromkeys([EAGER, *variants]))
-        measured = measure_variants(load_members(models[:1])[0], case.scans, first, chosen)
+        measured = measure_variants(load_members(models[:1])[0], case.crop, first, chosen)
         speeds = {
             name: found["ms_per_pass"] or math.inf
             for name, found in measured.items()
@@ -108,9 +108,10 @@ def _parity_with_stock(runs: Mapping[str, ModelOptions], case: Case) -> dict[str
     def in_brain(options: ModelOptions) -> tuple[Array, Array]:
         opener = replace(options, folders=options.folders[:1]).opener(PredictorSettings((SINGLE,)))
         with opener(StageTimes()) as engine:
-            prediction = engine.predict(case.scans, "a phantom").predictions[SINGLE]
-        maps = [counts[case.brain] for counts in (prediction.probabilities or {}).values()]
-        return as_fractions(np.stack(maps)), prediction.labels[case.brain]
+            prediction = engine.predict(case.crop, "a phantom").predictions[SINGLE]
+        brain = case.crop.brain.values
+        maps = [counts.values[brain] for counts in prediction.maps[0].values()]
+        return as_fractions(np.stack(maps)), prediction.labels.values[brain]
 
     stock_maps, stock_labels = in_brain(replace(runs[EAGER], stock=True))
     tumour, parity = max(int(np.count_nonzero(stock_labels)), 1), {}

@@ -13,9 +13,9 @@ from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.study import run_study
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
-from segrely.core.image.brain import brain_of
+from segrely.core.image.brain import cropped
 from segrely.core.image.nifti import write_volume
-from segrely.prep.corruptions.corrupter import corrupt
+from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.search import find_cases
 from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.conditions import CLEAN, parse_condition
@@ -80,7 +80,7 @@ def _phantoms(count: int, seed: int, scanner: str, workers: int | None) -> Itera
         write_phantoms(Path(folder), count, seed=seed, workers=workers)
         for case in find_cases(Path(folder), with_reference=False) if condition != CLEAN else ():
             scans = read_scans(case)
-            altered, _ = corrupt(scans, brain_of(scans), condition, seed=seed)
+            altered, _ = Corrupter(scans, cropped(scans), seed=seed).on_grid(condition)
             for path, scan in zip(case.scans, altered, strict=True):
                 write_volume(path, scan)
         yield Path(folder)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,13 +13,14 @@ from segrely.app.commands.federation.local_results import LocalResults, read_loc
 from segrely.app.pipeline.evaluate import read_consistent
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
+from segrely.core.image.boxes import Crop
 from segrely.core.image.nifti import read_grid
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each
+from segrely.core.runtime.workers import map_cases
 from segrely.core.task.regions import REGIONS, region_mask
 from segrely.core.task.schemes import Scheme
 from segrely.metrics.case.sample import signal_roots
 from segrely.metrics.decisions import warning
+from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.relevant import RelevantVoxels
 from segrely.metrics.scores.reliability import reliability_of
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
@@ -64,14 +66,10 @@ def flag_cases(
     folder = PredictionFolder(predictions, [labelled.predictor], pred_scheme)
     _require_same_model(predictions, folder, labelled, signal)
     names = folder.expected_samples()
-    progress = Progress("Reading", len(names), "cases")
-
-    def measure(name: str) -> tuple[float, str, str]:
-        value, status = _signal_and_status(predictions, folder, name, signal)
-        progress.advance()
-        return value, status, name
-
-    ranked = sorted(run_each(measure, names, workers, progress), key=lambda v: (-v[0], v[2]))
+    measured = map_cases(
+        "Reading", partial(_signal_and_status, predictions, folder, signal), names, workers
+    )
+    ranked = sorted(zip(measured, names, strict=True), key=lambda each: (-each[0][0], each[1]))
     about = {"signal": signal, "threshold": threshold, "false_alarms": false_alarms}
     rows = [
         {"rank": rank, "case": name, "flagged": value > threshold}
@@ -82,7 +80,7 @@ def flag_cases(
             **about,
             "format_version": FORMAT_VERSION,
         }
-        for rank, (value, status, name) in enumerate(ranked, start=1)
+        for rank, ((value, status), name) in enumerate(ranked, start=1)
     ]
     if out:
         write_table(out, list(rows[0]), rows)
@@ -161,7 +159,7 @@ def _require_same_model(
 
 
 def _signal_and_status(
-    root: Path, folder: PredictionFolder, name: str, signal: str
+    root: Path, folder: PredictionFolder, signal: str, name: str
 ) -> tuple[float, str]:
     """A case whose mask is lost is the most suspect."""
     if name not in folder.masks:
@@ -176,20 +174,20 @@ def _signal_and_status(
 
 def _signal_of(root: Path, folder: PredictionFolder, name: str, signal: str) -> float:
     """Exactly as in `cases.csv`, since no signal looks at the reference."""
-    path = folder.masks[name]
-    found = read_consistent(root, folder, name, read_grid(path).reoriented("LPS"), path) or {}
+    grid = read_grid(path := folder.masks[name]).reoriented("LPS")
+    found = read_consistent(root, folder, name, grid, path) or {}
     (prediction,) = found.values()
     if signal == "member_dice":
         if not all(folder.member_dice(name).get(region) for region in REGIONS):
             raise InputError(path, "the manifest lacks it.", "Predict it again.")
         by_region = [
             fmean(folder.member_dice(name)[r])
-            if region_mask(prediction.labels, r).any()
+            if region_mask(prediction.labels.values, r).any()
             else np.nan
             for r in REGIONS
         ]
     else:
-        nothing = np.zeros_like(prediction.labels, bool)
+        nothing = RegionMask(Crop(np.zeros((1, 1, 1), bool)), grid.shape)
         by_region = [
             reliability_of(
                 RelevantVoxels(nothing, probability, signal_roots(prediction, region)),

@@ -38,11 +38,11 @@ def preview_case(
         raise InputError(raw, f"it has no case {name!r}.", f"Give one such as {min(cases)}.")
     check_grids(cases[name])
     case = RawCase(cases[name], case_info({"case": name}, raw), scheme or site.scheme).load()
-    viewpoint, pictures = Viewpoint(case.scans, case.brain, case.reference), {}
-    corrupter = Corrupter(case.scans, case.brain, seed=study.seed)
+    viewpoint, pictures = Viewpoint(case.crop, case.reference), {}
+    corrupter = Corrupter(case.scans, case.crop, seed=study.seed)
     with Progress("Drawing", len(study.conditions), "conditions") as progress:
         for condition in progress.counting(study.conditions):
-            scans, strength = corrupter.under(condition)
+            scans, strength = corrupter.on_grid(condition)
             pictures[condition.name] = viewpoint.picture(scans), strength.change
     write_atomically(path, saved(preview_figure(name, pictures), path.suffix[1:].lower(), dpi=130))
     return path

@@ -8,8 +8,7 @@ from pathlib import Path
 from segrely.app.pipeline.options import ModelOptions
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each
+from segrely.core.runtime.workers import map_cases
 from segrely.model.nnunet.archives import unpacked
 from segrely.model.nnunet.folders import find_splits
 from segrely.prep.intake.cohort import RawCase
@@ -117,14 +116,10 @@ def _has_card(checkpoint: Path) -> bool:
 
 
 def _checksums(cases: Sequence[RawCase], workers: int | None) -> dict[str, int]:
-    progress = Progress("Looking for training cases", len(cases), "cases")
-
     def checksum(case: RawCase) -> tuple[str, int]:
-        found = case.info.case, checksum_of(read_scans(case.files))
-        progress.advance()
-        return found
+        return case.info.case, checksum_of(read_scans(case.files))
 
-    return dict(run_each(checksum, cases, workers, progress))
+    return dict(map_cases("Looking for training cases", checksum, cases, workers))
 
 
 def _warn_of_other_voxels(known: Collection[SplitCase], checksums: Mapping[str, int]) -> None:

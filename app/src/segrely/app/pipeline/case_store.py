@@ -3,25 +3,31 @@
 A case's file is named after all that went into it, so changed inputs never meet earlier work.
 """
 
-import logging
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ConfigDict, TypeAdapter
+
 from segrely.core.runtime.files import atomic_path
 from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.timing import StageTimes
 from segrely.core.version import VERSION
+from segrely.metrics.case.records import CaseResult, GroundTruth, PredictedSample
+from segrely.metrics.case.scorer import CaseScorer
+from segrely.metrics.decisions.evidence import SampleEvidence
 from segrely.schemas.cohort import CaseInfo
 from segrely.schemas.packing import packed, unpacked
 from segrely.schemas.study import Study
 
 # Raise this whenever the content changes. Older files are then made again.
-_STORE_VERSION = 1
-
-log = logging.getLogger(__name__)
+_STORE_VERSION = 2
+_RESULT = "result"
+# A list, since pydantic takes no settings for a dataclass itself.
+_AS_RESULT = TypeAdapter(list[CaseResult], config=ConfigDict(arbitrary_types_allowed=True))
 
 
 @dataclass(frozen=True)
@@ -39,36 +45,68 @@ def stored_case(info: CaseInfo, study: Study, *inputs: object) -> StoredCase:
 
 @dataclass(frozen=True)
 class CaseStore:
+    """A case's file holds its `CaseResult`, and under each condition's name that evidence."""
+
     folder: Path
 
-    def unfinished(self, cases: Collection[StoredCase]) -> set[str]:
-        """The keys of those that have no whole file."""
-        waiting = {case.key for case in cases if not self._is_whole(case.key)}
-        if kept := len(cases) - len(waiting):
-            log.info("Keeping %d of %d cases from an earlier run.", kept, len(cases))
-        return waiting
-
-    @contextmanager
-    def writing(self, key: str) -> Iterator[Callable[[str, Mapping[str, Any]], None]]:
-        """Gives a function that adds a named entry. The case counts once the block has ended."""
+    def write(
+        self, key: str, scorer: CaseScorer, samples: Iterable[PredictedSample], times: StageTimes
+    ) -> None:
         with atomic_path(self._path(key)) as partial, zipfile.ZipFile(partial, "w") as archive:
-            yield lambda name, tree: archive.writestr(zipfile.ZipInfo(name), packed(tree))
+            for sample in samples:
+                by_cell = scorer.add(sample)
+                with times("decisions"):
+                    pairs = [(cell, list(evidence.items())) for cell, evidence in by_cell.items()]
+                    archive.writestr(zipfile.ZipInfo(sample.condition.name), packed(pairs))
+                del sample  # Or its maps would stay in memory while the next is predicted.
+            archive.writestr(zipfile.ZipInfo(_RESULT), packed(asdict(scorer.result())))
 
-    def read(self, key: str, name: str) -> Any:
-        with zipfile.ZipFile(self._path(key)) as archive:
-            return unpacked(archive.read(name))
+    def result(self, key: str) -> CaseResult:
+        return _AS_RESULT.validate_python([self._read(key, _RESULT)])[0]
+
+    def evidence(self, key: str, condition: str) -> SampleEvidence:
+        pairs = self._read(key, condition)
+        return {tuple(cell): {tuple(k): array for k, array in found} for cell, found in pairs}
 
     def keep_only(self, cases: Collection[StoredCase]) -> None:
         wanted = {self._path(case.key) for case in cases}
         for path in {*self.folder.glob("*.case"), *self.folder.glob(".*.case.partial")} - wanted:
             path.unlink()
 
-    def _is_whole(self, key: str) -> bool:
+    def is_whole(self, key: str) -> bool:
         try:
             with zipfile.ZipFile(self._path(key)) as archive:
                 return archive.testzip() is None
         except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile):
             return False
 
+    def _read(self, key: str, name: str) -> Any:
+        with zipfile.ZipFile(self._path(key)) as archive:
+            return unpacked(archive.read(name))
+
     def _path(self, key: str) -> Path:
         return self.folder / f"{key[:32]}.case"
+
+
+@dataclass(frozen=True, eq=False)
+class ScoringJob:
+    """`open_case` reads a case, and gives its truth and its samples, the clean one first."""
+
+    case: StoredCase
+    open_case: Callable[[], tuple[GroundTruth, Iterable[PredictedSample]]]
+    study: Study
+    store: CaseStore
+    times: StageTimes
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.study.conditions)
+
+    def finished(self) -> StoredCase | None:
+        return self.case if self.store.is_whole(self.case.key) else None
+
+    def run(self, progress: Progress) -> StoredCase:
+        truth, samples = self.open_case()
+        scorer = CaseScorer(self.case.info, truth, self.study, self.times)
+        self.store.write(self.case.key, scorer, progress.counting(samples), self.times)
+        return self.case

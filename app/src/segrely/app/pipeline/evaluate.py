@@ -3,22 +3,23 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
-from segrely.app.pipeline.case_scoring import PredictedSample, score_case
-from segrely.app.pipeline.case_store import StoredCase, stored_case
+from segrely.app.pipeline.case_store import ScoringJob, StoredCase, stored_case
 from segrely.app.pipeline.label_sets import LabelledCase, LabelSet
 from segrely.app.pipeline.publish import ResultsFolder
+from segrely.app.pipeline.resumable import Resumable
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
-from segrely.core.image.nifti import read_grid
+from segrely.core.image.nifti import read_grid, read_shape
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.fingerprints import fingerprint
-from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.timing import StageTimes
-from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.runtime.workers import worker_count
 from segrely.core.task.labels import log_schemes, read_reference
 from segrely.core.task.schemes import Scheme
+from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.metrics.scores.plausibility import contradictions
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.schemas.prediction_files import (
@@ -84,22 +85,20 @@ def evaluate_folder(
             fingerprint([*files, *case.files], sizes, settings),
         )
 
-    def evaluate_case(job: tuple[LabelledCase, StoredCase]) -> None:
-        case, entry = job
+    def open_case(case: LabelledCase) -> tuple[GroundTruth, Iterator[PredictedSample]]:
         reference, scheme = read_reference(case.reference, site.scheme)
         schemes.append(scheme)
-        predicted = _predicted_samples(predictions, folder, case, reference.grid, times)
-        truth = case.read_truth(reference, scheme)
-        score_case(entry, truth, progress.counting(predicted), study, results.store, times)
+        samples = _predicted_samples(predictions, folder, case, reference.grid, times)
+        return case.read_truth(reference, scheme), samples
 
     with results.held():
-        stored = [entry_of(case) for case in labels.cases]
-        waiting = results.store.unfinished(stored)
-        if jobs := [j for j in zip(labels.cases, stored, strict=True) if j[1].key in waiting]:
-            progress = Progress("Scoring", len(jobs) * len(study.conditions), "samples")
-            voxels = max(math.prod(read_grid(case.reference).shape) for case, _ in jobs)
-            workers = worker_count(workers, voxels)
-            list(run_each(evaluate_case, jobs, workers, progress))
+        jobs = [
+            ScoringJob(entry_of(case), partial(open_case, case), study, results.store, times)
+            for case in labels.cases
+        ]
+        voxels = max(math.prod(read_shape(case.reference)) for case in labels.cases)
+        stored = Resumable(jobs, "cases").run("Scoring", worker_count(workers, voxels))
+        if schemes:
             log_schemes(schemes)
         provenance = Provenance(
             study.at_site(site.min_cases), folder.inference, site.synthetic, labels.skipped_cases
@@ -115,8 +114,9 @@ def read_consistent(
     """As `folder.read`, but maps that do not line up with their mask are refused."""
     found = folder.read(sample, grid, reference)
     for predictor, prediction in (found or {}).items():
-        maps, voxel_mm3 = prediction.probabilities or {}, math.prod(grid.spacing_mm)
-        for region, fault, is_certain in contradictions(prediction.labels, maps, voxel_mm3):
+        maps = {region: each.on_grid(grid.shape) for region, each in prediction.maps[0].items()}
+        labels, voxel_mm3 = prediction.labels.on_grid(grid.shape), math.prod(grid.spacing_mm)
+        for region, fault, is_certain in contradictions(labels, maps, voxel_mm3):
             path = map_path(root, predictor, sample, KINDS[0], region)
             if is_certain:
                 raise InputError(path, *fault)

@@ -10,11 +10,11 @@ from sys import intern
 import numpy as np
 import pandas as pd
 
-from segrely.app.pipeline.case_scoring import LEADERBOARD_NUMBERS, ROW_NAMES, ROW_NUMBERS, SCORES
 from segrely.app.pipeline.case_store import CaseStore, StoredCase
 from segrely.app.pipeline.scoring.mask_pairs import warn_of_labels, warn_of_spacing
 from segrely.core.task.schemes import Scheme
-from segrely.metrics.case.snapshots import CaseSnapshot, Slice, select_worst_cases
+from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
+from segrely.metrics.case.snapshots import CaseSnapshot, select_worst_cases
 from segrely.metrics.decisions.deferral import CaseEvidence
 from segrely.metrics.summaries.cohort import CohortTables, summarise_cohort
 from segrely.schemas.documents import FORMAT_VERSION
@@ -37,7 +37,7 @@ def gather(
 ) -> Gathered:
     """`source` and `scheme` are those of the predictions, for a warning about their labels."""
     cases = sorted(cases, key=lambda case: case.info.case)
-    rows_each = len(store.read(cases[0].key, SCORES)["names"])
+    rows_each = len(store.result(cases[0].key).rows)
     # Filled in place and in order, so that the table is never held twice.
     numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
     names, leaderboard = [], []
@@ -45,27 +45,25 @@ def gather(
     strengths = defaultdict(list)
     overlaps, has_warned = np.zeros((3, 3), int), False
     for number, case in enumerate(cases):
-        found = store.read(case.key, SCORES)
-        order = sorted(range(rows_each), key=found["names"].__getitem__)
-        names += [tuple(map(intern, found["names"][row])) for row in order]
-        numbers[number * rows_each : (number + 1) * rows_each] = found["numbers"][order]
-        leaderboard += [(case.info.case, *map(intern, r[:2]), *r[2:]) for r in found["leaderboard"]]
-        own = [
-            CaseSnapshot(**{**each, "picture": Slice(**each["picture"])})
-            for each in found["snapshots"]
+        found = store.result(case.key)
+        order = sorted(range(rows_each), key=found.rows.__getitem__)
+        names += [tuple(map(intern, found.rows[row])) for row in order]
+        numbers[number * rows_each : (number + 1) * rows_each] = found.numbers[order]
+        leaderboard += [
+            (case.info.case, *map(intern, r[:2]), *r.numbers) for r in found.leaderboard
         ]
-        snapshots = select_worst_cases(snapshots + own)
-        for condition, strength in found["strengths"].items():
-            strengths[condition].append(Strength(**strength))
-        overlaps += found["label_overlaps"]
+        snapshots = select_worst_cases(snapshots + found.snapshots)
+        for condition, strength in found.strengths.items():
+            strengths[condition].append(strength)
+        overlaps += found.label_overlaps
         has_warned = has_warned or warn_of_spacing(
-            case.info.case, found["spacing_mm"], study.convention
+            case.info.case, found.spacing_mm, study.convention
         )
     warn_of_labels(source, overlaps, scheme)
     facts = pd.DataFrame({**asdict(c.info), "seen_in_training": c.seen_in_training} for c in cases)
     parts = [
         facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
-        pd.DataFrame(names, columns=ROW_NAMES),
+        pd.DataFrame(names, columns=Row._fields),
         pd.DataFrame(numbers, columns=ROW_NUMBERS, copy=False),
     ]
     del names, numbers
@@ -83,8 +81,4 @@ def _evidence(
     store: CaseStore, cases: Sequence[StoredCase], condition: str
 ) -> Iterator[CaseEvidence]:
     for case in sorted(cases, key=lambda case: case.info.patient):
-        by_cell = {}
-        for place, found in store.read(case.key, condition).items():
-            predictor, region = place.split()
-            by_cell[predictor, region] = {tuple(key.split()): each for key, each in found.items()}
-        yield case.info.patient, by_cell
+        yield case.info.patient, store.evidence(case.key, condition)

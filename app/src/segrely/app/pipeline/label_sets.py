@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from segrely.app.pipeline.case_scoring import GroundTruth
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.file_names import SECOND_RATER
 from segrely.core.cases.scans import check_grids, read_scans
-from segrely.core.image.brain import brain_of
+from segrely.core.image.boxes import Crop
+from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.nifti import read_volume
 from segrely.core.image.volume import Volume, require_same_grid
 from segrely.core.task.datasets import description_of
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.metrics.case.records import GroundTruth
 from segrely.prep.display import display_scans
 from segrely.prep.intake.search import find_references
 from segrely.schemas import prepared
@@ -79,11 +80,11 @@ def _prepared_case(labels: Path, samples: Sequence[Sample]) -> LabelledCase:
         found = {p: read_volume(p) for p in (brain, second, *displays.values()) if p.exists()}
         for other, volume in found.items():
             require_same_grid(other, volume.grid, path, reference.grid)
-        return GroundTruth(
-            reference,
-            found[brain].stored != 0 if brain in found else None,
-            {channel: found[each].stored for channel, each in displays.items() if each in found},
-            found.get(second),
+        crops = {other: Crop(volume.stored).trimmed() for other, volume in found.items()}
+        return replace(
+            ground_truth(reference, found.get(second)),
+            brain=Crop(crops[brain].values != 0, crops[brain].origin) if brain in crops else None,
+            display={channel: crops[each] for channel, each in displays.items() if each in crops},
         )
 
     files = [path, brain, second, *displays.values()]
@@ -114,7 +115,16 @@ def _truth_from_raw(files: CaseFiles, reference: Volume, scheme: Scheme) -> Grou
     if files.has_scans or rated:
         check_grids(files)
     second = read_reference(rated, scheme)[0] if rated else None
-    if not files.has_scans:
-        return GroundTruth(reference, None, {}, second)
-    brain = brain_of(scans := read_scans(files))
-    return GroundTruth(reference, brain, display_scans(scans, brain), second)
+    return ground_truth(reference, second, cropped(read_scans(files)) if files.has_scans else None)
+
+
+def ground_truth(
+    reference: Volume, second_rater: Volume | None, scans: CroppedScans | None = None
+) -> GroundTruth:
+    return GroundTruth(
+        Crop(reference.stored).trimmed(),
+        reference.grid,
+        scans.brain if scans else None,
+        display_scans(scans) if scans else {},
+        Crop(second_rater.stored).trimmed() if second_rater else None,
+    )

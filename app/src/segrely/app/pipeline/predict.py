@@ -4,25 +4,26 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from segrely.app.pipeline.options import ModelOpener
-from segrely.app.pipeline.prediction_output import PredictionOutput
+from segrely.app.pipeline.prediction_output import PredictionOutput, Record
+from segrely.app.pipeline.resumable import Resumable
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, noting, raise_together
-from segrely.core.image.brain import brain_of
+from segrely.core.image.brain import cropped
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.outputs import locked
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.timing import StageTimes
-from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.runtime.workers import worker_count
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort import read_patterns
 from segrely.schemas.prediction_files import MAPS
+from segrely.schemas.predictions import Model
 from segrely.schemas.timings import record_timings
 
 log = logging.getLogger(__name__)
@@ -45,42 +46,44 @@ def predict_folder(
     samples = find_cases(data, with_reference=False, patterns=read_patterns(data))
     grids = _grids(data, samples)
     workers = worker_count(workers, max(math.prod(grid.shape) for grid in grids.values()))
-    with locked(out), ExitStack() as stack:
+    with locked(out):
         output = PredictionOutput(out, grids, masks_only=masks_only)
-        engine = stack.enter_context(open_model(times))
-        records: dict[str, dict[str, Any]] = {}
-
-        def predict_all(task: str, batch: Sequence[CaseFiles]) -> None:
-            progress = Progress(task, len(batch), "samples")
-
-            def predict_sample(sample: CaseFiles) -> tuple[str, dict[str, Any]]:
-                with times("reading"):
-                    receipt, scans = output.receipt(sample, engine), read_scans(sample)
-                    checksum = checksum_of(scans)
-                predicted = engine.predict(scans, sample.name)
-                record = {"checksum": checksum, "member_dice": predicted.member_dice}
-                with times("writing"):
-                    predicted.round_as_stored(brain_of(scans))
-                    output.write(sample.name, predicted.predictions, receipt, record)
-                progress.advance()
-                return sample.name, record
-
-            if batch:
-                records.update(run_each(predict_sample, batch, workers, progress))
-
-        predict_all("Comparing with the masks in place", output.unclaimed(samples))
-        records |= output.resume(samples, engine)
-        waiting = [sample for sample in samples if sample.name not in records]
-        if waiting and max_cpu_hours is not None and engine.inference.device == "cpu":
-            at_once = min(workers, engine.samples_at_once)
-            started = time.monotonic()
-            predict_all("Timing the CPU", waiting[:at_once])
-            rounds = math.ceil(len(waiting) / at_once)
-            if rounds > 1:
-                _require_within(max_cpu_hours, (time.monotonic() - started) * rounds, len(waiting))
-        predict_all("Predicting", [sample for sample in waiting if sample.name not in records])
-        output.finish(engine.inference, records)
+        with open_model(times) as model:
+            jobs = {s.name: _SampleJob(s, model, output, times) for s in samples}
+            # First, so that nothing is written among another model's masks.
+            in_place = [jobs.pop(name) for name in sorted(output.unclaimed)]
+            Resumable(in_place, "samples").run("Comparing with the masks in place", workers)
+            work = Resumable(list(jobs.values()), "samples")
+            output.claim(redone=[name for name, job in jobs.items() if job not in work.outcomes])
+            if max_cpu_hours is not None and model.inference.device == "cpu":
+                _time_the_cpu(work, min(workers, model.samples_at_once), max_cpu_hours)
+            records = work.run("Predicting", workers)
+            output.finish(model.inference, dict(zip(jobs, records, strict=True)))
         record_timings(None if masks_only else out / MAPS, times)
+
+
+@dataclass(frozen=True, eq=False)
+class _SampleJob:
+    sample: CaseFiles
+    model: Model
+    output: PredictionOutput
+    times: StageTimes
+    sample_count: int = 1
+
+    def finished(self) -> Record | None:
+        return self.output.earlier_record(self.sample, self.model)
+
+    def run(self, progress: Progress) -> Record:
+        with self.times("reading"):
+            receipt, whole = self.output.receipt(self.sample, self.model), read_scans(self.sample)
+            checksum, scans = checksum_of(whole), cropped(whole)
+        predicted = self.model.predict(scans, self.sample.name)
+        record = {"checksum": checksum, "member_dice": predicted.member_dice}
+        with self.times("writing"):
+            predicted.round_as_stored(scans.brain)
+            self.output.write(self.sample.name, predicted.predictions, receipt, record)
+        progress.advance()
+        return record
 
 
 def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:
@@ -93,7 +96,12 @@ def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:
     return grids
 
 
-def _require_within(max_cpu_hours: float, seconds: float, sample_count: int) -> None:
+def _time_the_cpu(work: Resumable[Record], at_once: int, max_cpu_hours: float) -> None:
+    if (sample_count := len(work.waiting)) <= at_once:
+        return
+    started = time.monotonic()
+    work.run("Timing the CPU", at_once, at_most=at_once)
+    seconds = (time.monotonic() - started) * math.ceil(sample_count / at_once)
     projected = f"{timedelta(seconds=round(seconds))} for {sample_count} samples"
     log.info("No GPU is in use. Projected time on this CPU: %s.", projected)
     if seconds > max_cpu_hours * 3600:

@@ -1,7 +1,6 @@
 """The folder that `predict` writes: what is kept of an earlier run, and what is cleared."""
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from segrely.schemas.timings import TIMINGS_FILE
 
 _JOURNAL, _RECEIPTS = f"{MAPS}/.written.json", f"{MAPS}/.receipts"
 
-log = logging.getLogger(__name__)
+Record = dict[str, Any]
 
 
 class PredictionOutput:
@@ -40,34 +39,27 @@ class PredictionOutput:
             )
             raise InputError(root, cause, "Choose another output folder, or empty this one.")
         # A finished run of masks alone leaves no journal. Its masks are compared, never replaced.
-        self._unclaimed = {
+        self.unclaimed = {
             name
             for mask, name in masks.items()
             if masks_only and mask not in written and (root / mask).is_file()
         }
         self._entries = {
             MAPS,
-            *(mask for mask, name in masks.items() if name not in self._unclaimed),
+            *(mask for mask, name in masks.items() if name not in self.unclaimed),
         }
         self._folder.check(self._entries)
 
-    def unclaimed(self, samples: Sequence[CaseFiles]) -> list[CaseFiles]:
-        """Predict these before `resume`, so that nothing is written among another model's masks."""
-        return [sample for sample in samples if sample.name in self._unclaimed]
+    def earlier_record(self, sample: CaseFiles, model: Model) -> Record | None:
+        may_be_kept = model.fingerprint and sample.name not in self.unclaimed
+        has_receipt = may_be_kept and self._receipt_path(sample.name).exists()
+        return self.receipt(sample, model).read() if has_receipt else None
 
-    def resume(self, samples: Sequence[CaseFiles], model: Model) -> dict[str, dict[str, Any]]:
-        """The records of the samples that are finished. All else of an earlier run is removed."""
-        records: dict[str, dict[str, Any]] = {}
-        for sample in samples:
-            if model.fingerprint and self._receipt_path(sample.name).exists():
-                record = self.receipt(sample, model).read()
-                records |= {sample.name: record} if record else {}
-        if records:
-            log.info("Keeping %d of %d samples from an earlier run.", len(records), len(samples))
+    def claim(self, redone: Collection[str]) -> None:
+        """Mark the folder as unfinished, and remove what an earlier run left of those samples."""
         self._folder.claim(self._entries, keep=self._entries)
         write_atomically(self._root / MAPS / files.UNFINISHED, "")
-        self._clear(self._grids.keys() - records.keys() - self._unclaimed)
-        return records
+        self._clear(redone)
 
     def receipt(self, sample: CaseFiles, model: Model) -> Receipt:
         settings = model.fingerprint, dict(sample.volumes), self._masks_only
@@ -80,9 +72,10 @@ class PredictionOutput:
         self, name: str, predictions: Mapping[str, Prediction], receipt: Receipt, record: Any
     ) -> None:
         grid = self._grids[name]
-        if name in self._unclaimed:
+        if name in self.unclaimed:
             in_place = read_volume(self._root / mask_name(name)).reoriented("LPS")
-            is_same = np.array_equal(in_place.values(), predictions[headline(predictions)].labels)
+            labels = predictions[headline(predictions)].labels.on_grid(in_place.grid.shape)
+            is_same = np.array_equal(in_place.values(), labels)
             if not (is_same and in_place.grid.matches(grid.reoriented("LPS"))):
                 raise in_the_way(self._root / mask_name(name))
             return

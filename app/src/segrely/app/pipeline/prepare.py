@@ -1,15 +1,16 @@
 """The `prepare` step."""
 
-import logging
 import shutil
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from segrely.app.pipeline.resumable import Resumable
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import OutputFolder, in_the_way, locked
 from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.runtime.workers import worker_count
 from segrely.core.task.regions import CHANNELS
 from segrely.core.task.schemes import Scheme
 from segrely.prep.corruptions.corrupter import require_current_version
@@ -21,8 +22,6 @@ from segrely.schemas.prepared import Preparation, Sample, write_index
 from segrely.schemas.study import Study
 
 StageListener = Callable[[Stage, Sequence[str]], None]
-
-log = logging.getLogger(__name__)
 
 
 def prepare_site(
@@ -50,16 +49,16 @@ def prepare_site(
     on_stage(Stage.FAILED, list(findings.bad))
     site, cases = findings.accept(skip_bad=skip_bad)
     names = sample_names(len(cases), study)
-    jobs = [CaseJob(*job, study, data, labels) for job in zip(cases, names, strict=True)]
+    jobs = [
+        _ReportedJob(*job, study, data, labels, on_stage) for job in zip(cases, names, strict=True)
+    ]
     workers = worker_count(workers, largest_voxel_count(case.files for case in cases))
     with locked(labels), locked(data):
-        finished = {job: samples for job in jobs if (samples := job.finished_samples())}
-        _claim(data, labels, jobs, finished)
-        if finished:
-            log.info("Keeping %d of %d cases from an earlier run.", len(finished), len(jobs))
-            on_stage(Stage.PREPARED, [job.case.info.case for job in finished])
-        samples = _prepare_all([job for job in jobs if job not in finished], workers, on_stage)
-        samples += [sample for case in finished.values() for sample in case]
+        work = Resumable(jobs, "cases")
+        kept = [job for job in jobs if job in work.outcomes]
+        _claim(data, labels, jobs, kept)
+        on_stage(Stage.PREPARED, [job.case.info.case for job in kept])
+        samples = [sample for case in work.run("Preparing", workers) for sample in case]
         preparation = Preparation(study, site.min_cases, site.synthetic, site.skipped_cases)
         write_index(labels, preparation, samples)
 
@@ -73,19 +72,18 @@ def require_apart(out: Path, raw: Path) -> None:
         )
 
 
-def _prepare_all(jobs: Sequence[CaseJob], workers: int, on_stage: StageListener) -> list[Sample]:
-    progress = Progress("Preparing", sum(len(job.names) for job in jobs), "samples")
+@dataclass(frozen=True, eq=False)
+class _ReportedJob(CaseJob):
+    on_stage: StageListener
 
-    def prepare_case(job: CaseJob) -> list[Sample]:
+    def run(self, progress: Progress) -> list[Sample]:
         try:
-            written = list(progress.counting(job.write()))
+            samples = super().run(progress)
         except InputError:
-            on_stage(Stage.FAILED, [job.case.info.case])
+            self.on_stage(Stage.FAILED, [self.case.info.case])
             raise
-        on_stage(Stage.PREPARED, [job.case.info.case])
-        return written
-
-    return [sample for case in run_each(prepare_case, jobs, workers, progress) for sample in case]
+        self.on_stage(Stage.PREPARED, [self.case.info.case])
+        return samples
 
 
 def _claim(

@@ -2,29 +2,29 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from segrely.app.cluster.settings import Cluster
 from segrely.app.pipeline.batches import Batch, in_shards, members_of, plan_batches
-from segrely.app.pipeline.case_scoring import GroundTruth, PredictedSample, score_case
-from segrely.app.pipeline.case_store import CaseStore, StoredCase, stored_case
+from segrely.app.pipeline.case_store import CaseStore, ScoringJob, StoredCase, stored_case
+from segrely.app.pipeline.label_sets import ground_truth
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.publish import ResultsFolder
+from segrely.app.pipeline.resumable import Resumable
 from segrely.core.cases.scans import largest_voxel_count
-from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.timing import StageTimes
-from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.runtime.workers import worker_count
 from segrely.core.task.schemes import Scheme
+from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
-from segrely.prep.display import display_scans
-from segrely.prep.intake.cohort import Case, RawCase, open_cohort
+from segrely.prep.intake.cohort import RawCase, open_cohort
 from segrely.schemas.conditions import Condition
 from segrely.schemas.predictions import Inference, Model
 from segrely.schemas.results import Provenance
-from segrely.schemas.study import Study
+from segrely.schemas.study import FULL, Study
 
 CASES_PER_SHARD = 25
 
@@ -113,33 +113,33 @@ def study_cases(
     workers: int | None,
 ) -> list[StoredCase]:
     """Each case is read once, and each of its samples is scored before the next is made."""
-    stored = [stored_case(case.info, study, case.fingerprint, model.fingerprint) for case in cases]
-    waiting = store.unfinished(stored)
-    jobs = [job for job in zip(cases, stored, strict=True) if job[1].key in waiting]
-    progress = Progress("Studying", len(jobs) * len(study.conditions), "samples")
 
-    def predicted_sample(
-        case: Case, corrupter: Corrupter, name: str, condition: Condition
-    ) -> PredictedSample:
-        with times("corrupting"):
-            scans, strength = corrupter.under(condition)
-        output = model.predict(scans, f"{name} under {condition.name}")
-        with times("postprocessing"):
-            output.round_as_stored(case.brain)
-        return PredictedSample(condition, strength, output.predictions, output.member_dice)
-
-    def study_case(job: tuple[RawCase, StoredCase]) -> None:
-        raw_case, entry = job
+    def open_case(raw_case: RawCase) -> tuple[GroundTruth, Iterator[PredictedSample]]:
         with times("reading"):
             case = raw_case.load()
-            display = display_scans(case.scans, case.brain)
-        corrupter = Corrupter(case.scans, case.brain, seed=study.seed)
-        conditions = progress.counting(study.conditions)
-        samples = (predicted_sample(case, corrupter, entry.info.case, each) for each in conditions)
-        truth = GroundTruth(case.reference, case.brain, display, case.second_rater)
-        score_case(entry, truth, samples, study, store, times)
+            truth = ground_truth(case.reference, case.second_rater, case.crop)
+        corrupter = Corrupter(case.scans, case.crop, seed=study.seed)
 
-    if jobs:
-        workers = worker_count(workers, largest_voxel_count([case.files for case, _ in jobs]))
-        list(run_each(study_case, jobs, workers, progress))
-    return stored
+        def predicted(condition: Condition) -> PredictedSample:
+            with times("corrupting"):
+                scans, strength = corrupter.under(condition)
+            output = model.predict(scans, f"{raw_case.info.case} under {condition.name}")
+            with times("postprocessing"):
+                # Otherwise no score reads the values that this would change.
+                if (
+                    study.decisions == FULL
+                    or scans.brain is not truth.brain
+                    or truth.leaves_the_brain
+                ):
+                    output.round_as_stored(scans.brain)
+            return PredictedSample(condition, strength, output.predictions, output.member_dice)
+
+        return truth, map(predicted, study.conditions)
+
+    stored = [stored_case(case.info, study, case.fingerprint, model.fingerprint) for case in cases]
+    jobs = [
+        ScoringJob(entry, partial(open_case, case), study, store, times)
+        for case, entry in zip(cases, stored, strict=True)
+    ]
+    workers = worker_count(workers, largest_voxel_count(case.files for case in cases))
+    return Resumable(jobs, "cases").run("Studying", workers)

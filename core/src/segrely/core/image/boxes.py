@@ -1,12 +1,53 @@
 """Bounding boxes: most of a scan is empty, so work is done on crops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from segrely.core.image.volume import Array, Mask
 
 Box = tuple[slice, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Crop:
+    """The voxels of a grid from the voxel `origin` on. All others are 0."""
+
+    values: Array
+    origin: tuple[int, ...] = (0, 0, 0)
+
+    @classmethod
+    def at(cls, box: Box, values: Array) -> "Crop":
+        return cls(values, tuple(span.start for span in box))
+
+    @cached_property
+    def box(self) -> Box:
+        return tuple(
+            slice(at, at + n) for at, n in zip(self.origin, self.values.shape, strict=True)
+        )
+
+    def within(self, box: Box) -> Array:
+        """The voxels of any box: a view if it lies in the crop, or else a copy among zeros."""
+        shared = overlap(box, self.box)
+        own = self.values[relative(shared, self.origin)]
+        if shared == box:
+            return own
+        padded = np.zeros([span.stop - span.start for span in box], own.dtype, order="F")
+        padded[relative(shared, [span.start for span in box])] = own
+        return padded
+
+    def part(self, box: Box) -> "Crop":
+        """In one piece of memory, in the order of a NIfTI file."""
+        return Crop.at(box, np.asfortranarray(self.within(box)))
+
+    def trimmed(self) -> "Crop":
+        """Cut to the voxels that are not 0, or to one voxel without any."""
+        return self.part(relative(bounding_box(self.values), [-at for at in self.origin]))
+
+    def on_grid(self, shape: tuple[int, ...]) -> Array:
+        return self.within(tuple(slice(0, length) for length in shape))
 
 
 def bounding_box(*arrays: Array, margin: int = 0) -> Box:
@@ -37,11 +78,33 @@ def box_around(boxes: Iterable[Box]) -> Box:
     )
 
 
-def widened(box: Box, margin: int, shape: tuple[int, ...]) -> Box:
+def overlap(first: Box, second: Box) -> Box:
+    """Where they do not meet, it is empty along some axis."""
     return tuple(
-        slice(max(span.start - margin, 0), min(span.stop + margin, length))
-        for span, length in zip(box, shape, strict=True)
+        slice(start := max(a.start, b.start), max(min(a.stop, b.stop), start))
+        for a, b in zip(first, second, strict=True)
     )
+
+
+def relative(box: Box, origin: Sequence[int]) -> Box:
+    return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, origin, strict=True))
+
+
+def widened(box: Box, margin: int, shape: tuple[int, ...] | None = None) -> Box:
+    """Clipped to the grid of `shape`, if that is given."""
+    wide = tuple(slice(span.start - margin, span.stop + margin) for span in box)
+    return wide if shape is None else overlap(wide, tuple(slice(0, length) for length in shape))
+
+
+def joined(crops: Sequence[Crop]) -> Crop:
+    """One crop that holds all, with zeros between them. One voxel without any."""
+    if not crops:
+        return Crop(np.zeros((1, 1, 1), np.uint8))
+    outer = box_around(crop.box for crop in crops)
+    whole = Crop.at(outer, np.array(crops[0].within(outer), order="F"))
+    for crop in crops[1:]:
+        whole.within(crop.box)[...] = crop.values
+    return whole
 
 
 def _occupied(array: Array, along: int | tuple[int, int]) -> Array:
@@ -57,38 +120,21 @@ def _span(occupied: Array, margin: int) -> slice:
     )
 
 
-def uncrop(crop: Array, box: Box, shape: tuple[int, ...]) -> Array:
-    """Put a crop back among zeros, in the memory order of a NIfTI file."""
-    whole = np.zeros(shape, crop.dtype, order="F")
-    whole[box] = crop
-    return whole
-
-
-def joined(crops: Sequence[tuple[Array, Box]]) -> tuple[Array, Box]:
-    """One crop that holds all, with zeros between them, and its box. One voxel without any."""
-    if not crops:
-        return np.zeros((1, 1, 1), np.uint8), (slice(0, 1),) * 3
-    outer = box_around(box for _, box in crops)
-    return placed(crops, outer), outer
-
-
-def placed(crops: Sequence[tuple[Array, Box]], outer: Box) -> Array:
-    """The voxels of `outer`, with zeros around the crops."""
-    whole = np.zeros([span.stop - span.start for span in outer], crops[0][0].dtype, order="F")
-    for crop, box in crops:
-        spans = zip(box, outer, strict=True)
-        whole[*(slice(own.start - at.start, own.stop - at.start) for own, at in spans)] = crop
-    return whole
-
-
 def voxels_in(array: Array, mask: Mask) -> Array:
     """`array[mask]` in the order of a NIfTI file, which is the order in memory and so faster."""
     return array.T[mask.T]
 
 
-def unravelled(places: Array, shape: tuple[int, ...]) -> Array:
-    """`np.unravel_index` in three dimensions, as one (3, n) array and several times faster."""
+def unravelled(places: Array, shape: tuple[int, ...], origin: Sequence[int]) -> Array:
+    """`np.unravel_index` plus `origin`, as one (3, n) array and several times faster."""
     places = places.astype(np.int32)
     rows = places // shape[2]
     planes = rows // shape[1]
-    return np.stack([planes, rows - planes * shape[1], places - rows * shape[2]])
+    points = np.stack([planes, rows - planes * shape[1], places - rows * shape[2]])
+    points += np.array(origin, np.int32)[:, None]
+    return points
+
+
+def blocks(size: int) -> Iterator[slice]:
+    """Parts of a long vector that stay in the CPU's cache through several operations."""
+    return (slice(start, start + 2**15) for start in range(0, size, 2**15))

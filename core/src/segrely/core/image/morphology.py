@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from segrely.core.image.boxes import Crop, widened
 from segrely.core.image.volume import Mask
 
 
@@ -21,6 +22,12 @@ def dilate(mask: Mask, *, neighbours: int, passes: int) -> Mask:
         else:
             flat = _along(_along(_along(flat, i), j), k)
     return np.asfortranarray(flat.reshape(padded.shape)[:, :rows, :row].T)
+
+
+def grown(mask: Crop, *, neighbours: int, passes: int) -> Crop:
+    """`dilate`, on a box that is wider by `passes`. It may reach beyond the grid."""
+    box = widened(mask.box, passes)
+    return Crop.at(box, dilate(mask.within(box), neighbours=neighbours, passes=passes))
 
 
 def erode(mask: Mask, *, passes: int) -> Mask:

@@ -15,9 +15,9 @@ from nibabel.spatialimages import HeaderDataError
 from zlib_ng import zlib_ng
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import Box, box_in_plane, joined
+from segrely.core.image.boxes import Crop, box_in_plane, joined
 from segrely.core.image.dicom import CONVERT, starts_as_dicom
-from segrely.core.image.volume import Array, Grid, Volume
+from segrely.core.image.volume import Grid, Volume
 from segrely.core.runtime.files import require_plain_file, write_atomically
 from segrely.core.runtime.walking import dead_link
 
@@ -81,12 +81,12 @@ def read_stack(path: Path, volumes: int) -> list[Volume]:
         return list(_slabs(stream, header, grid, path, depth=grid.shape[2]))
 
 
-def read_occupied(path: Path) -> tuple[Array, Box, Grid]:
-    """The values in a box around all that are not zero, that box, and the whole grid.
+def read_occupied(path: Path) -> tuple[Crop, Grid]:
+    """A crop around the values that are not zero, and the whole grid.
 
     A mask is nearly empty, so it is searched slab by slab, while each is in the CPU's cache.
     """
-    crops: list[tuple[Array, Box]] = []
+    crops: list[Crop] = []
     with _opened(path) as stream:
         header = _read_header(stream, path)
         grid = _grid_of(header, path)
@@ -97,8 +97,8 @@ def read_occupied(path: Path) -> tuple[Array, Box, Grid]:
                 values = slab.values() if slab.is_scaled else slab.stored
                 if in_plane := box_in_plane(values):
                     deep = slice(number * depth, number * depth + values.shape[2])
-                    crops.append((values[in_plane].copy(order="F"), (*in_plane, deep)))
-    return *joined(crops), grid
+                    crops.append(Crop.at((*in_plane, deep), values[in_plane].copy(order="F")))
+    return joined(crops), grid
 
 
 def _slabs(

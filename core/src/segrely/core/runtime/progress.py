@@ -39,6 +39,7 @@ class Progress:
         """Advance each time the caller has dealt with an item."""
         for item in items:
             yield item
+            del item  # Or it would stay in memory while the next is made.
             self.advance()
 
     def advance(self) -> None:

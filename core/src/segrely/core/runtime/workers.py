@@ -1,6 +1,6 @@
 """Running work on threads. Processes would need shared memory, which containers lack."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TypeVar
@@ -28,16 +28,36 @@ def worker_count(asked: int | None, voxels: int = _BRATS_VOXELS) -> int:
 
 def run_each(
     work: Callable[[Item], Outcome], items: Iterable[Item], workers: int | None, progress: Progress
-) -> Iterator[Outcome]:
-    """Yield outcomes as they finish. An error or Ctrl-C stops all workers at their next step."""
-    workers = worker_count(workers)
-    waiting = iter(items)
+) -> list[Outcome]:
+    """In the order of `items`. An error or Ctrl-C stops all workers at their next step."""
+    workers, waiting = worker_count(workers), iter(items)
+    started: list[Future[Outcome]] = []
     running: set[Future[Outcome]] = set()
     with ThreadPoolExecutor(workers) as pool, progress:
         while True:
-            running |= {pool.submit(work, item) for item in islice(waiting, workers - len(running))}
+            for item in islice(waiting, workers - len(running)):
+                started.append(pool.submit(work, item))
+                running.add(started[-1])
             if not running:
-                return
+                return [future.result() for future in started]
             finished, running = wait(running, return_when=FIRST_COMPLETED)
             for future in finished:
-                yield future.result()
+                future.result()
+
+
+def map_cases(
+    task: str,
+    work: Callable[[Item], Outcome],
+    items: Collection[Item],
+    workers: int | None,
+    unit: str = "cases",
+) -> list[Outcome]:
+    """`run_each`, for work that is one step an item."""
+    progress = Progress(task, len(items), unit)
+
+    def counted(item: Item) -> Outcome:
+        outcome = work(item)
+        progress.advance()
+        return outcome
+
+    return run_each(counted, items, workers, progress)

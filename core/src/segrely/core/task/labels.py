@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import Box, placed, uncrop
+from segrely.core.image.boxes import Crop
 from segrely.core.image.nifti import read_occupied
 from segrely.core.image.volume import Array, Grid, Volume, reoriented_crop
 from segrely.core.task.datasets import description_of, is_images_folder, is_labels_folder, scheme_of
@@ -30,18 +30,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
-    """uint8 `brats2023` labels in LPS order, all within `box`. `scheme` is the file's."""
+    """uint8 `brats2023` labels in LPS order. `scheme` is the file's."""
 
-    crop: Array
-    box: Box
+    crop: Crop
     grid: Grid
     scheme: Scheme
 
-    def within(self, outer: Box) -> Array:
-        return placed([(self.crop, self.box)], outer)
-
     def volume(self) -> Volume:
-        return Volume(uncrop(self.crop, self.box, self.grid.shape), self.grid)
+        return Volume(np.asfortranarray(self.crop.on_grid(self.grid.shape)), self.grid)
 
 
 def read_labels(
@@ -53,7 +49,8 @@ def read_labels(
 
 def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -> LabelMap:
     """`option` is the flag that an error tells the user to give."""
-    crop, box, grid = read_occupied(path)
+    found, grid = read_occupied(path)
+    crop = found.values
     if crop.dtype.kind == "f":
         crop = _whole_numbers(crop, path)
     if crop.min() >= 0 and (highest := int(crop.max())) < _FEW_LABELS:
@@ -66,7 +63,8 @@ def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -
         values, crop = crop, np.zeros_like(crop, np.uint8)
         for value in present:
             crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
-    return LabelMap(*reoriented_crop(crop, box, grid, "LPS"), grid.reoriented("LPS"), scheme)
+    crop, box = reoriented_crop(crop, found.box, grid, "LPS")
+    return LabelMap(Crop.at(box, crop), grid.reoriented("LPS"), scheme)
 
 
 @np.errstate(invalid="ignore")

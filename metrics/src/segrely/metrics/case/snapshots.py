@@ -6,9 +6,9 @@ from statistics import fmean
 
 import numpy as np
 
-from segrely.core.image.boxes import bounding_box
-from segrely.core.image.storage import as_fractions
-from segrely.core.image.volume import Array, Volume
+from segrely.core.image.boxes import Crop, bounding_box, box_around
+from segrely.core.image.storage import FAINT, as_fractions
+from segrely.core.image.volume import Array, Grid
 from segrely.metrics.scores.relevant import stored_uncertainty
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions import Prediction
@@ -47,31 +47,41 @@ class CaseSnapshot:
         return fmean(self.clean_dice.values())
 
 
-def worst_slice(reference: Volume, prediction: Prediction, scans: Mapping[str, Array]) -> Slice:
+def worst_slice(
+    reference: Crop, grid: Grid, prediction: Prediction, scans: Mapping[str, Crop]
+) -> Slice:
     """The slice with the most wrong labels; on a tie, the one with the most tumour."""
-    labels = reference.stored
-    box = bounding_box(labels, prediction.labels)
-    wrong = np.count_nonzero(labels[box] != prediction.labels[box], axis=(0, 1))
-    tumour = np.count_nonzero(labels[box], axis=(0, 1))
-    index = box[2].start + int(np.lexsort((tumour, wrong))[-1])
-    shown = [volume[:, :, index : index + 1] for volume in (labels, prediction.labels)]
-    shown += [scan[:, :, index : index + 1] for scan in scans.values()]
+    masks = reference.trimmed(), prediction.labels.trimmed()
+    box = box_around([m.box for m in masks if m.values.any()] or [(slice(0, 1),) * 3])
+    true, predicted = (mask.within(box) for mask in masks)
+    counts = [[np.count_nonzero(plane) for plane in each.T] for each in (true, true != predicted)]
+    index = box[2].start + int(np.lexsort(counts)[-1])
+    plane = slice(0, grid.shape[0]), slice(0, grid.shape[1]), slice(index, index + 1)
+    shown = [each.within(plane) for each in (*masks, *scans.values())]
     rows, columns, _ = bounding_box(*shown, margin=4 if scans else 20)
-    at = (rows, columns, index)
-    doubt = [
-        as_fractions(stored_uncertainty(p[at])) for p in (prediction.probabilities or {}).values()
-    ]
-    spread = [as_fractions(values[at]) for values in (prediction.deviations or {}).values()]
-    spacing = reference.grid.spacing_mm
+
+    def cut(crop: Crop) -> Array:
+        return crop.within((rows, columns, plane[2]))[:, :, 0].copy()
+
+    doubt = [as_fractions(stored_uncertainty(cut(each))) for each in prediction.maps[0].values()]
+    spread = [as_fractions(cut(each)) for each in prediction.maps[1].values()]
     return Slice(
         index=index,
-        aspect=spacing[1] / spacing[0],
-        scans={channel: scan[at].copy() for channel, scan in scans.items()},
-        reference=labels[at].copy(),
-        prediction=prediction.labels[at].copy(),
-        uncertainty=np.max(doubt, axis=0) if doubt else None,
-        deviation=np.max(spread, axis=0) if spread else None,
+        aspect=grid.spacing_mm[1] / grid.spacing_mm[0],
+        scans={channel: cut(scan) for channel, scan in scans.items()},
+        reference=cut(reference),
+        prediction=cut(prediction.labels),
+        uncertainty=_largest(doubt),
+        deviation=_largest(spread),
     )
+
+
+def _largest(maps: Sequence[Array]) -> Array | None:
+    """Without faint values, so that a picture is the same whether or not files cleared them."""
+    if not maps:
+        return None
+    largest = np.max(maps, axis=0)
+    return np.where(largest < FAINT, 0, largest)
 
 
 def lowest_on_clean(snapshots: Sequence[CaseSnapshot]) -> list[CaseSnapshot]:

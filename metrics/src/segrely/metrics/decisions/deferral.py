@@ -22,6 +22,7 @@ from segrely.metrics.decisions.evidence import (
     UNITS,
     Evidence,
     Key,
+    SampleEvidence,
     errors_and_the_rest,
 )
 from segrely.metrics.decisions.review import (
@@ -41,8 +42,8 @@ from segrely.metrics.decisions.sensitivity import SENSITIVITY
 from segrely.metrics.decisions.strata import CHOW, ERROR_SHARES, REVIEW_COSTS, STRATA
 from segrely.metrics.scores.relevant import UNCERTAINTY
 
-# A case's patient, and its evidence by (predictor, region). A patient's cases come together.
-CaseEvidence = tuple[str, Mapping[tuple[str, str], Evidence]]
+# A case's patient, and its evidence. A patient's cases come together.
+CaseEvidence = tuple[str, SampleEvidence]
 Row = dict[str, Any]
 # Per table: the columns of an evidence key, those of its rows, and that of its positions.
 _LAYOUTS: dict[str, tuple[Sequence[str], Sequence[str], str | None]] = {

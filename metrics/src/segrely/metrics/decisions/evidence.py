@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from segrely.core.image.boxes import voxels_in
 from segrely.core.image.storage import FRACTION_STEPS
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.decisions import learned
@@ -23,6 +24,7 @@ from segrely.metrics.decisions.review import (
     Units,
     measures,
     review,
+    review_levels,
 )
 from segrely.metrics.scores.components import components
 from segrely.metrics.scores.detection import Levels, levels_of
@@ -36,13 +38,15 @@ NO_SIGNAL = "none"
 
 Key = tuple[str, ...]
 Evidence = dict[Key, Array]
+# By predictor and region.
+SampleEvidence = dict[tuple[str, str], Evidence]
 
 
 def deferral_evidence(
     relevant: RelevantVoxels, budgets: Sequence[float], *, full: bool
 ) -> Evidence:
     """`full` adds the confidence-aware and the learned policy."""
-    totals = int(np.count_nonzero(relevant.wrong)), relevant.wrong.size
+    totals = relevant.errors.size, relevant.wrong.size
     evidence: Evidence = {(TOTALS,): np.array(totals)}
     values = {name: signal_values(name, stored) for name, stored in relevant.signals.items()}
     scores = {(name, RAW): each for name, each in values.items()}
@@ -50,44 +54,38 @@ def deferral_evidence(
         scores |= {(name, AWARE): each * 2 * values[UNCERTAINTY] for name, each in values.items()}
     patches = _patch_numbers(relevant)
 
-    def add_means(unit: str, domain: str, key: Key, ranking: Array, units: Units) -> None:
+    def add_means(unit: str, domain: str, key: Key, reviewed: tuple[Array, Array]) -> None:
         if totals[0]:
-            outcome = measures(*review(ranking, units, budgets), *totals)
-            evidence[MEAN, DEFERRAL, *key, unit, domain] = outcome
+            evidence[MEAN, DEFERRAL, *key, unit, domain] = measures(*reviewed, *totals)
 
-    for domain, mask, chosen, by_signal in _domains(relevant):
-        wrong = relevant.wrong[chosen]
+    for domain, mask, chosen, errors, by_signal in _domains(relevant):
         in_domain = {key: each[chosen] for key, each in scores.items()}
+        patch_of = patches[chosen]
         for name, levels in by_signal.items():
-            add_means(VOXEL, domain, (name, RAW), levels.values, units_of(levels))
+            add_means(VOXEL, domain, (name, RAW), review_levels(levels, budgets))
             evidence[LEVELS, domain, name] = _in_counts(levels)
             if full:
-                aware = levels_of(in_domain[name, AWARE], wrong)
-                add_means(VOXEL, domain, (name, AWARE), aware.values, units_of(aware))
-                evidence[JOINT, domain, name] = _joint_levels(relevant, name, chosen)
-        by_outcome = errors_and_the_rest(int(np.count_nonzero(wrong)), wrong.size)
+                aware = levels_of(in_domain[name, AWARE], errors)
+                add_means(VOXEL, domain, (name, AWARE), review_levels(aware, budgets))
+                evidence[JOINT, domain, name] = _joint_levels(relevant, name, chosen, errors)
+        by_outcome = errors_and_the_rest(errors.size, patch_of.size)
         for policy, ranking in by_outcome.bounds().items():
-            add_means(VOXEL, domain, (NO_SIGNAL, policy), ranking, by_outcome)
+            add_means(VOXEL, domain, (NO_SIGNAL, policy), review(ranking, by_outcome, budgets))
 
-        numbers = {PATCH: patches[chosen], COMPONENT: relevant.vector(components(mask)[0])[chosen]}
+        numbers = {PATCH: patch_of, COMPONENT: voxels_in(components(mask)[0], mask)}
         for unit, unit_of in numbers.items():
-            units, sums = _grouped(unit_of.astype(np.intp), wrong, in_domain)
-            means = {key: total / units.voxels for key, total in sums.items()}
+            units, means = _grouped(unit_of, errors, in_domain, has_long_runs=unit == COMPONENT)
             if unit == PATCH:
                 bounds = {(NO_SIGNAL, policy): each for policy, each in units.bounds().items()}
                 for key, ranking in (means | bounds).items():
-                    add_means(PATCH, domain, key, ranking, units)
+                    add_means(PATCH, domain, key, review(ranking, units, budgets))
             if unit != PATCH or full:
                 evidence[UNITS, domain, unit] = np.stack([units.voxels, units.errors])
                 evidence |= {(SCORES, domain, unit, *key): each for key, each in means.items()}
-        evidence[UNITS, domain, CASE] = np.array([[wrong.size], [np.count_nonzero(wrong)]])
+        evidence[UNITS, domain, CASE] = np.array([[patch_of.size], [errors.size]])
         for key, each in in_domain.items():
             evidence[SCORES, domain, CASE, *key] = np.array([each.sum() / max(each.size, 1)])
     return evidence
-
-
-def units_of(levels: Levels) -> Units:
-    return Units(levels.voxels, levels.voxels, levels.errors)
 
 
 def errors_and_the_rest(errors: float, voxels: float) -> Units:
@@ -98,28 +96,39 @@ def errors_and_the_rest(errors: float, voxels: float) -> Units:
 
 def _domains(
     relevant: RelevantVoxels,
-) -> Iterator[tuple[str, Mask, Array | slice, dict[str, Levels]]]:
-    yield RELEVANT, relevant.mask, slice(None), relevant.levels
-    near = np.flatnonzero(relevant.is_near)
-    yield NEAR_PREDICTION, relevant.near_prediction, near, relevant.near_levels
+) -> Iterator[tuple[str, Mask, Array | slice, Array, dict[str, Levels]]]:
+    """Each with its mask, its voxels among the relevant ones, its errors and its levels."""
+    yield RELEVANT, relevant.mask, slice(None), relevant.errors, relevant.levels
+    near = relevant.near_prediction, relevant.is_near, relevant.near_errors
+    yield NEAR_PREDICTION, *near, relevant.near_levels
 
 
 def _patch_numbers(relevant: RelevantVoxels) -> Array:
     """Patches tile the whole image from its first voxel in LPS order."""
-    i, j, k = (np.arange(span.start, span.stop, dtype=np.int32) for span in relevant.box)
+    i, j, k = (np.arange(span.start, span.stop) for span in relevant.box)
     i, j, k = (axis // PATCH_VOXELS - axis[0] // PATCH_VOXELS for axis in (i, j, k))
-    numbers = (k[:, None, None] * (j[-1] + 1) + j[:, None]) * (i[-1] + 1) + i
-    return relevant.vector(numbers.T)
+    of_rows = ((k[:, None] * (j[-1] + 1) + j) * (i[-1] + 1)).ravel()
+    places = np.flatnonzero(relevant.mask.T)
+    rows = places // i.size
+    numbers: Array = of_rows.take(rows) + i.take(places - rows * i.size)
+    return numbers
 
 
 def _grouped(
-    unit_of: Array, wrong: Mask, scores: dict[tuple[str, str], Array]
+    unit_of: Array, errors: Array, scores: dict[tuple[str, str], Array], *, has_long_runs: bool
 ) -> tuple[Units, dict[tuple[str, str], Array]]:
-    voxels = np.bincount(unit_of)
+    """The units that have a voxel, and their mean scores."""
+    errors, sizes = unit_of.take(errors), None
+    if has_long_runs and unit_of.size:
+        starts = np.append(0, np.flatnonzero(unit_of[1:] != unit_of[:-1]) + 1)
+        scores = {key: np.add.reduceat(values, starts) for key, values in scores.items()}
+        unit_of, sizes = unit_of[starts], np.diff(starts, append=unit_of.size)
+    voxels = np.bincount(unit_of, sizes).astype(np.intp)
     used = np.flatnonzero(voxels)
-    errors = np.bincount(unit_of[wrong], minlength=voxels.size)
-    sums = {key: np.bincount(unit_of, values)[used] for key, values in scores.items()}
-    return Units(voxels[used], voxels[used], errors[used]), sums
+    means = {key: np.bincount(unit_of, each)[used] / voxels[used] for key, each in scores.items()}
+    return Units(
+        voxels[used], voxels[used], np.bincount(errors, minlength=voxels.size)[used]
+    ), means
 
 
 def _in_counts(levels: Levels) -> Array:
@@ -132,8 +141,10 @@ def _in_counts(levels: Levels) -> Array:
     return np.stack([np.diff(counts, prepend=0), voxels, errors]).astype(np.uint32)
 
 
-def _joint_levels(relevant: RelevantVoxels, name: str, chosen: Array | slice) -> Array:
+def _joint_levels(
+    relevant: RelevantVoxels, name: str, chosen: Array | slice, errors: Array
+) -> Array:
     signal, doubt = (
         learned.ranking_bins(each, relevant.signals[each][chosen]) for each in (name, UNCERTAINTY)
     )
-    return _in_counts(levels_of(signal * learned.RANKING_BINS + doubt, relevant.wrong[chosen]))
+    return _in_counts(levels_of(signal * learned.RANKING_BINS + doubt, errors))

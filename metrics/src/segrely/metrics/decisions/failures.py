@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from segrely.core.image.boxes import bounding_box
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
-from segrely.core.task.regions import REGIONS, region_mask
-from segrely.metrics.scores.components import Components
+from segrely.core.task.regions import REGIONS
+from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.statistics.significance import benjamini_hochberg
 from segrely.schemas.conditions import CLEAN
 
@@ -31,18 +30,13 @@ FEATURES = ("wt_volume", "tc_volume", *CONTROLS)
 _VALUES_AT_ONCE = 200_000
 
 
-def reference_shapes(labels: Array) -> dict[str, dict[str, float]]:
-    """Per region, its components of ten voxels or more, and the largest one's share."""
-    crop, shapes = labels[bounding_box(labels)], {}
-    for region in REGIONS:
-        mask = region_mask(crop, region)
-        found = Components(mask)
-        sizes, count = found.sizes_of(mask), found.count
-        shapes[region] = {
-            "reference_components": int((sizes >= SMALLEST_COMPONENT_VOXELS).sum()),
-            "reference_largest_share": sizes.max() / sizes.sum() if count else math.nan,
-        }
-    return shapes
+def reference_shape(reference: RegionMask) -> dict[str, float]:
+    """Its components of ten voxels or more, and the largest one's share."""
+    sizes = reference.components.sizes
+    return {
+        "reference_components": int((sizes >= SMALLEST_COMPONENT_VOXELS).sum()),
+        "reference_largest_share": sizes.max() / sizes.sum() if reference.size else math.nan,
+    }
 
 
 def patient_features(cases: pd.DataFrame, predictor: str) -> pd.DataFrame:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from segrely.core.image.volume import Array
+from segrely.metrics.scores.detection import Levels
 
 VOXEL, PATCH, COMPONENT, CASE = "voxel", "patch", "component", "case"
 RAW, AWARE, LEARNED, RANDOM, ORACLE = "raw", "confidence_aware", "learned", "random", "oracle"
@@ -42,6 +43,15 @@ def review(scores: Array, units: Units, budgets: Sequence[float]) -> tuple[Array
     )
     spent = np.multiply(budgets, costs[-1])
     return np.interp(spent, costs, errors), np.interp(spent, costs, voxels)
+
+
+def review_levels(levels: Levels, budgets: Sequence[float]) -> tuple[Array, Array]:
+    """`review` of single voxels, whose levels are in order already."""
+    voxels, errors = (
+        np.append(0, np.cumsum(each[::-1])) for each in (levels.voxels, levels.errors)
+    )
+    spent = np.multiply(budgets, voxels[-1])
+    return np.interp(spent, voxels, errors), spent
 
 
 def measures(captured: Array, deferred: Array, errors: float, voxels: float) -> Array:

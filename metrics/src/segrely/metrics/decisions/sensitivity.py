@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from segrely.core.image.boxes import bounding_box, uncrop
-from segrely.core.image.morphology import dilate, erode
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.boxes import Crop, widened
+from segrely.core.image.morphology import erode, grown
 from segrely.metrics.decisions.evidence import MEAN, Evidence
 from segrely.metrics.decisions.strata import VoxelReview, boundary
+from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.relevant import RelevantVoxels
 from segrely.schemas.study import HEADLINE_BUDGET
 
@@ -29,13 +29,14 @@ FIX_RATE = "fix_rate"
 
 
 def sensitivity_evidence(
-    relevant: RelevantVoxels, reference: Mask, probability: Array, roots: Mapping[str, Array]
+    relevant: RelevantVoxels, reference: RegionMask, probability: Crop, roots: Mapping[str, Crop]
 ) -> Evidence:
     """At the headline budget, for single voxels of the relevant mask."""
-    box = bounding_box(reference, margin=1)
+    true, shape = reference.mask, reference.image_shape
+    dilated = grown(true, neighbours=6, passes=1)
     redrawn = {
-        "eroded": erode(reference[box], passes=1),
-        "dilated": dilate(reference[box], neighbours=6, passes=1),
+        "eroded": Crop(erode(true.values, passes=1), true.origin),
+        "dilated": dilated.part(widened(dilated.box, 0, shape)),
     }
     variations = {
         **{(f, SETTINGS[f][0]): relevant for f in ("threshold", "reference")},
@@ -46,9 +47,7 @@ def sensitivity_evidence(
             for level in SETTINGS["threshold"][1:]
         },
         **{
-            ("reference", name): RelevantVoxels(
-                uncrop(mask, box, reference.shape), probability, roots
-            )
+            ("reference", name): RelevantVoxels(RegionMask(mask, shape), probability, roots)
             for name, mask in redrawn.items()
         },
     }
@@ -59,7 +58,7 @@ def sensitivity_evidence(
         for name in varied.signals
     }
     for name in relevant.signals:
-        values |= {(name, *key): value for key, value in _by_kind_of_error(relevant, name)}
+        values |= {(name, *key): value for key, value in _by_kind_of_error(relevant, true, name)}
     return {(MEAN, SENSITIVITY, *key): np.array([[value]]) for key, value in values.items()}
 
 
@@ -68,16 +67,16 @@ def _review(relevant: RelevantVoxels, signal: str) -> VoxelReview:
 
 
 def _by_kind_of_error(
-    relevant: RelevantVoxels, signal: str
+    relevant: RelevantVoxels, reference: Crop, signal: str
 ) -> Iterator[tuple[tuple[str, str], float]]:
     if not relevant.wrong.any():
         yield from (((FIX_RATE, rate), 0.0) for rate in SETTINGS[FIX_RATE])
         return
-    review, missed = _review(relevant, signal), relevant.at_errors(relevant.reference)
+    review, missed = _review(relevant, signal), relevant.is_true[relevant.wrong]
     kinds = {("target", "all"): missed | ~missed, ("target", "missed"): missed}
     kinds["target", "false"] = ~missed
     for width in SETTINGS["boundary_width"]:
-        edge = boundary(relevant.reference, int(width))
+        edge = boundary(reference, int(width))
         kinds["boundary_width", width] = relevant.at_errors(edge)
     for key, sought in kinds.items():
         if sought.any():

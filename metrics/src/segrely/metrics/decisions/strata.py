@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from segrely.core.image.morphology import dilate, erode
+from segrely.core.image.boxes import Crop, box_around
+from segrely.core.image.morphology import dilate, erode, grown
 from segrely.core.image.storage import as_fractions
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.decisions.evidence import MEAN, Evidence
@@ -23,7 +24,7 @@ class VoxelReview:
 
     def __init__(self, relevant: RelevantVoxels, signal: str, budgets: Sequence[float]) -> None:
         levels = relevant.levels[signal]
-        self._of_errors = relevant.signals[signal][relevant.wrong]
+        self._of_errors = relevant.signals[signal].take(relevant.errors)
         voxels, values = levels.voxels[::-1], levels.values[::-1]
         ends = np.cumsum(voxels)
         spent = np.multiply(budgets, ends[-1])
@@ -39,31 +40,40 @@ class VoxelReview:
         return found
 
 
-def boundary(reference: Mask, width: int) -> Mask:
+def boundary(reference: Crop, width: int) -> Crop:
     """Within `width` steps of a voxel on the other side of the reference's surface."""
-    return dilate(reference, neighbours=6, passes=width) & ~erode(reference, passes=width)
+    wide = grown(reference, neighbours=6, passes=width)
+    return Crop(wide.values > erode(reference.within(wide.box), passes=width), wide.origin)
 
 
-def strata_evidence(
-    relevant: RelevantVoxels, budgets: Sequence[float], second_rater: Mask | None
-) -> Evidence:
-    """`thin`, `boundary` and `rest` divide the errors. `raters_differ` overlaps them."""
-    if not relevant.wrong.any():
-        return {}
-    reference = relevant.reference
-    thin = reference & ~dilate(erode(reference, passes=1), neighbours=6, passes=1)
-    edge = boundary(reference, BOUNDARY_VOXELS)
-    masks = {"thin": thin, "boundary": edge & ~thin, "rest": ~(edge | thin)}
-    if second_rater is not None:
-        masks["raters_differ"] = second_rater[relevant.box] != reference
-    reviews = {name: VoxelReview(relevant, name, budgets) for name in relevant.signals}
-    evidence: Evidence = {}
-    for stratum, mask in masks.items():
-        sought = relevant.at_errors(mask)
-        evidence[MEAN, ERROR_SHARES, stratum] = np.array([[sought.mean()]])
-        for name, each in reviews.items() if sought.any() else ():
-            evidence[MEAN, STRATA, name, stratum] = each.captured(sought)[None] / sought.sum()
-    return evidence
+class Strata:
+    """Of one region's reference. `thin`, `boundary` and `rest` divide the errors."""
+
+    def __init__(self, reference: Crop, second_rater: Crop | None) -> None:
+        edge = boundary(reference, BOUNDARY_VOXELS)
+        true = reference.within(edge.box)
+        thin = true > dilate(erode(true, passes=1), neighbours=6, passes=1)
+        self._codes = Crop(np.maximum(thin * np.uint8(2), edge.values), edge.origin)
+        self._differ = None
+        if second_rater is not None:
+            box = box_around([reference.box, second_rater.box])
+            self._differ = Crop.at(box, reference.within(box) != second_rater.within(box))
+
+    def evidence(self, relevant: RelevantVoxels, budgets: Sequence[float]) -> Evidence:
+        if not relevant.wrong.any():
+            return {}
+        codes = relevant.at_errors(self._codes)
+        strata = {"thin": codes == 2, "boundary": codes == 1, "rest": codes == 0}
+        if self._differ is not None:
+            strata["raters_differ"] = relevant.at_errors(self._differ)
+        reviews = {name: VoxelReview(relevant, name, budgets) for name in relevant.signals}
+        evidence: Evidence = {}
+        for stratum, sought in strata.items():
+            count = np.count_nonzero(sought)
+            evidence[MEAN, ERROR_SHARES, stratum] = np.array([[count / sought.size]])
+            for name, each in reviews.items() if count else ():
+                evidence[MEAN, STRATA, name, stratum] = each.captured(sought)[None] / count
+        return evidence
 
 
 def chow_evidence(relevant: RelevantVoxels) -> Evidence:
@@ -72,7 +82,7 @@ def chow_evidence(relevant: RelevantVoxels) -> Evidence:
     if not wrong.any():
         return {}
     doubt = as_fractions(relevant.signals[UNCERTAINTY])
-    could_be_missed = ~relevant.vector(relevant.predicted)
+    could_be_missed = ~relevant.is_predicted
     domains = {RELEVANT: np.ones_like(wrong), NEAR_PREDICTION: relevant.is_near}
     evidence: Evidence = {}
     for (domain, inside), miss_cost in itertools.product(domains.items(), MISS_COSTS):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from segrely.core.image.volume import Array, Mask
+from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.strata import REVIEW_COSTS
 from segrely.metrics.scores.calibration import BINS
-from segrely.metrics.summaries.cohort import BIN_ROWS, FIRST_BIN
 from segrely.schemas.metrics import HISTOGRAM_BINS
 from segrely.schemas.sections import Place, Section
 

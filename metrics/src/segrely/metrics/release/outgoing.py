@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.evidence import NO_SIGNAL
 from segrely.metrics.decisions.review import CASE, COMPONENT, ORACLE, RANDOM, RAW
 from segrely.metrics.decisions.warning import FAILED
@@ -14,7 +15,7 @@ from segrely.metrics.release.subgroups import marked
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.bootstrap import DRAWS
-from segrely.metrics.summaries.cohort import BIN_ROWS, CELL_KEYS, FIRST_BIN, CohortTables
+from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics

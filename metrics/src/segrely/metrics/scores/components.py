@@ -1,30 +1,35 @@
 """The connected components of a mask."""
 
+from functools import cached_property
+
 import cc3d
 import numpy as np
 
-from segrely.core.image.boxes import bounding_box, unravelled
+from segrely.core.image.boxes import Crop, unravelled
 from segrely.core.image.volume import Array, Mask
 
 
 class Components:
-    """Numbered within the mask's own box, since a stray voxel of the other mask widens theirs."""
+    """Voxels are given as (3, n) arrays of (k, j, i) on the grid."""
 
-    def __init__(self, mask: Mask) -> None:
-        self._box = bounding_box(mask)
-        self._numbers, self.count = components(mask[self._box])
+    def __init__(self, mask: Crop) -> None:
+        self._mask = mask
+        self._numbers, self.count = components(mask.values)
 
-    def sizes_of(self, part: Mask) -> Array:
+    @cached_property
+    def sizes(self) -> Array:
+        return self.sizes_of(self._mask)
+
+    def sizes_of(self, part: Crop) -> Array:
         """For each number, its voxels in a part of the mask."""
-        starts, lengths = _runs(part[self._box])
-        return np.bincount(self._in_box(*starts), lengths, self.count + 1).astype(np.int64)
+        if self.count == 1:
+            return np.array([0, np.count_nonzero(part.values)])
+        starts, lengths = _runs(part)
+        return np.bincount(self.at(starts), lengths, self.count + 1).astype(np.int64)
 
     def at(self, voxels: Array) -> Array:
-        """The number at each of the mask's voxels in a (3, n) array of (k, j, i)."""
-        spans = zip(voxels, self._box[::-1], strict=True)
-        return self._in_box(*(axis - span.start for axis, span in spans))
-
-    def _in_box(self, k: Array, j: Array, i: Array) -> Array:
+        """The number at each of some voxels of the mask."""
+        k, j, i = (axis - at for axis, at in zip(voxels, self._mask.origin[::-1], strict=True))
         row, rows, _ = self._numbers.shape
         numbers: Array = self._numbers.ravel(order="F").take((k * rows + j) * row + i)
         return numbers
@@ -42,7 +47,7 @@ def components(mask: Mask) -> tuple[Array, int]:
 
 
 def meeting_pairs(
-    first: Components, second: Components, shared: Mask
+    first: Components, second: Components, shared: Crop
 ) -> tuple[Array, Array, Array]:
     """Each pair of numbers that meets in a part of both masks, sorted, and in how many voxels."""
     starts, lengths = _runs(shared)
@@ -52,13 +57,14 @@ def meeting_pairs(
     return pairs // width, pairs % width, np.bincount(pair_of_run, lengths).astype(np.int64)
 
 
-def _runs(mask: Mask) -> tuple[Array, Array]:
+def _runs(mask: Crop) -> tuple[Array, Array]:
     """The first voxel and the length of each unbroken line along i, which is of one component."""
-    flat, row = mask.ravel(order="F"), mask.shape[0]
+    flat, row = mask.values.ravel(order="F"), max(mask.values.shape[0], 1)
     is_break = np.zeros(flat.size + 1, bool)
     np.not_equal(flat[1:], flat[:-1], out=is_break[1:-1])
     is_break[:-1:row] |= flat[::row]
     is_break[-1] = True
     breaks = np.flatnonzero(is_break)
     inside = flat.take(breaks[:-1])
-    return unravelled(breaks[:-1][inside], mask.shape[::-1]), np.diff(breaks)[inside]
+    starts = unravelled(breaks[:-1][inside], mask.values.shape[::-1], mask.origin[::-1])
+    return starts, np.diff(breaks)[inside]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import PENALTY_MM, LesionRule, lesion_scores
-from segrely.metrics.scores.mask_pair import MaskPair
+from segrely.metrics.scores.masks import MaskPair
 from segrely.metrics.scores.matching import matched_lesion_scores
 
 NSD_TOLERANCES_MM = {"nsd_1": 1.0, "nsd_0.5": 0.5}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,8 @@ class Levels:
     errors: Array
 
 
-def levels_of(signal: Array, wrong: Mask) -> Levels:
+def levels_of(signal: Array, wrong: Array) -> Levels:
+    """`wrong` is a mask or, which is faster, the places of the errors."""
     if signal.dtype == np.uint16:
         voxels = np.bincount(signal)
         values = np.flatnonzero(voxels > 0)

@@ -1,15 +1,16 @@
-"""The exact Euclidean distance transform, evaluated at chosen points only."""
+"""The exact Euclidean distance transform, at chosen points or within a box."""
 
 from itertools import pairwise
 
 import numpy as np
 
+from segrely.core.image.boxes import Box, Crop
 from segrely.core.image.volume import Array, Spacing
 
 # Keeps each temporary array in the CPU's cache.
 _ELEMENTS_AT_ONCE = 2**17
 # Three squares of at most this add up within 16 bits.
-_LARGEST_SHORT = 2**16 // 3
+LARGEST_SHORT = 2**16 // 3
 
 
 class FarField:
@@ -22,8 +23,8 @@ class FarField:
         self._rows, self._columns = map(np.flatnonzero, is_occupied)
         self._first, self._last = int(k.min()), int(k.max())
         shape = (self._last - self._first + 1, self._rows.size, self._columns.size)
-        self._longest = max(extent, int(target.max()))
-        unreached = 2 * self._longest + 1
+        longest = max(extent, int(target.max()))
+        unreached = 2 * longest + 1
         heights = np.full(shape, unreached, np.int16 if unreached < 2**13 else np.int32)
         row_of, column_of = (np.cumsum(occupied) - 1 for occupied in is_occupied)
         rows = (k - self._first) * shape[1] + row_of.take(j)
@@ -31,22 +32,36 @@ class FarField:
         for planes in (heights, heights[::-1]):
             for before, plane in pairwise(planes):
                 np.minimum(plane, before + 1, out=plane)
-        self._heights, self._unreached = heights, unreached
+        self._heights, self._steps = heights, np.arange(unreached + longest + 1.0)
+        self._steps[unreached:] = np.inf
+        self._short = np.minimum(self._steps**2, LARGEST_SHORT).astype(np.uint16)
 
     def squares(self, points: Array) -> Array:
         """The squared distance in mm² from each of the (3, n) points to the target."""
-        steps = np.arange(self._unreached + self._longest + 1, dtype=np.float64)
-        is_reached = steps < self._unreached
         found, left = np.empty(points.shape[1]), np.arange(points.shape[1])
         if len(set(self._spacing)) == 1:
             # With cubic voxels squares are whole steps, and short ones are searched much faster.
-            capped = np.where(is_reached, np.minimum(steps**2, _LARGEST_SHORT), _LARGEST_SHORT)
-            short = self._search(points, [capped.astype(np.uint16)] * 3)
-            found, left = short * self._spacing[0] ** 2, np.flatnonzero(short >= _LARGEST_SHORT)
+            short = self._search(points, [self._short] * 3)
+            found, left = short * self._spacing[0] ** 2, np.flatnonzero(short >= LARGEST_SHORT)
         if left.size:
-            tables = [np.where(is_reached, (steps * each) ** 2, np.inf) for each in self._spacing]
+            tables = [(self._steps * each) ** 2 for each in self._spacing]
             found[left] = self._search(points.take(left, axis=1), tables)
         return found
+
+    def field(self, box: Box) -> Crop:
+        """The squared steps from each point of a box. From `LARGEST_SHORT` on they are wrong."""
+        i, j, k = box
+        along_j = _along(self._short, j.stop, self._rows)[j].T[:, None].copy()
+        along_i = _along(self._short, i.stop, self._columns)[i].T[:, None].copy()
+        squares = np.empty([span.stop - span.start for span in (k, j, i)], np.uint16)
+        for plane, found in enumerate(squares, start=k.start):
+            in_columns = (self._along_k(self._short, plane)[:, :, None] + along_j).min(axis=0)
+            (in_columns[:, :, None] + along_i).min(axis=0, out=found)
+        return Crop.at(box, squares.T)
+
+    def _along_k(self, square_of: Array, plane: int) -> Array:
+        inside = min(max(plane, self._first), self._last)
+        return square_of[abs(plane - inside) :].take(self._heights[inside - self._first])
 
     def _search(self, points: Array, square_of: list[Array]) -> Array:
         """`square_of` holds, for each axis, the square of each number of steps."""
@@ -60,10 +75,7 @@ class FarField:
         at_once = max(_ELEMENTS_AT_ONCE // self._heights[0].size, 1)
         starts = np.flatnonzero(np.diff(planes, prepend=-1)).tolist()
         for start, stop in zip(starts, [*starts[1:], keys.size], strict=True):
-            plane = int(planes[start])
-            inside = min(max(plane, self._first), self._last)
-            heights = self._heights[inside - self._first]
-            along_k = square_of[0][abs(plane - inside) :].take(heights)[:, None]
+            along_k = self._along_k(square_of[0], int(planes[start]))[:, None]
             for first in range(start, stop, at_once):
                 batch = slice(first, min(first + at_once, stop))
                 np.minimum.reduce(along_k + along_j[:, batch], out=best_in_column[batch])

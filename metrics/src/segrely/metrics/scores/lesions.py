@@ -5,11 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segrely.core.image.morphology import dilate
 from segrely.core.image.volume import Array
-from segrely.metrics.scores.components import Components, meeting_pairs
+from segrely.metrics.scores.components import meeting_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
-from segrely.metrics.scores.mask_pair import MaskPair
+from segrely.metrics.scores.masks import MaskPair
 from segrely.metrics.scores.surfaces import SurfaceParts
 
 # The diagonal of a BraTS volume, rounded up. It stands for HD95 where one mask is empty.
@@ -35,11 +34,10 @@ LESION_RULES = {
 
 
 def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[str, float]:
-    """The masks need a margin of `rule.dilation`, as far as the image has one."""
-    dilated = dilate(pair.reference, neighbours=18, passes=rule.dilation)
-    zones, parts, near = Components(dilated), Components(pair.prediction), dilated & pair.prediction
-    lesion_sizes, part_sizes = zones.sizes_of(pair.reference), parts.sizes_of(pair.prediction)
-    zone, part, _ = meeting_pairs(zones, parts, near)
+    lesions = pair.reference.lesions(rule.dilation)
+    zones, parts = lesions.zones.components, pair.prediction.components
+    lesion_sizes, part_sizes = lesions.sizes, parts.sizes
+    zone, part, _ = meeting_pairs(zones, parts, lesions.zones.shared_with(pair.prediction))
     overlaps = zones.sizes_of(pair.both)
 
     is_scored = lesion_sizes * pair.voxel_mm3 > rule.ignored_up_to_mm3
@@ -55,9 +53,9 @@ def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[s
     if found.size and zones.count == 1 and not false_sizes.size:
         hd95 = [whole_hd95]
     elif found.size:
-        lesions, predicted = map(SurfaceParts, pair.elements, (zones, parts))
+        predicted = SurfaceParts(pair.prediction.elements, parts)
         for number, touching, overlap in zip(found, matches, dice, strict=True):
-            surfaces = lesions.of([int(number)]), predicted.of(touching.tolist())
+            surfaces = lesions.surfaces.of([int(number)]), predicted.of(touching.tolist())
             hd95.append(
                 overlap < 1 and SurfaceDistances(*surfaces, pair.spacing_mm).directed_hd95()
             )

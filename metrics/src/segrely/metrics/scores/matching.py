@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from segrely.core.image.volume import Array
-from segrely.metrics.scores.components import Components, meeting_pairs
+from segrely.metrics.scores.components import meeting_pairs
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import lesion_counts
-from segrely.metrics.scores.mask_pair import MaskPair
+from segrely.metrics.scores.masks import MaskPair
 from segrely.metrics.scores.surfaces import SurfaceParts
 
 LEAST_DICE = 1e-6
@@ -18,8 +18,8 @@ LEAST_DICE = 1e-6
 
 def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dict[str, float]:
     """Means are over matched pairs only. `in_mm` are the whole masks' distances, if at hand."""
-    lesions, parts = Components(pair.reference), Components(pair.prediction)
-    lesion_sizes, part_sizes = lesions.sizes_of(pair.reference), parts.sizes_of(pair.prediction)
+    lesions, parts = pair.reference.components, pair.prediction.components
+    lesion_sizes, part_sizes = lesions.sizes, parts.sizes
     lesion, part, overlap = meeting_pairs(lesions, parts, pair.both)
     dice = 2 * overlap / (lesion_sizes[lesion] + part_sizes[part])
     lesion, part, dice = (values[dice >= LEAST_DICE] for values in (lesion, part, dice))

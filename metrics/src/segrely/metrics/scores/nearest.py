@@ -11,8 +11,9 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array, Spacing
-from segrely.metrics.scores.far_field import FarField
+from segrely.metrics.scores.far_field import LARGEST_SHORT, FarField
 from segrely.metrics.scores.surfaces import Surface
 
 _RING_RADII = (0, 1, 2, 3, 5, 7, 10, 14)
@@ -45,6 +46,18 @@ class Direction:
             axes = zip(self._source, self._target, self._spacing, strict=True)
             squares = np.sum([((a[:, None] - b) * step) ** 2 for a, b, step in axes], axis=0)
             self.squares, self._pending, self.floor = squares.min(axis=1), self._pending[:0], np.inf
+        elif target.field:
+            self._look_up(target.field)
+
+    def _look_up(self, field: Crop) -> None:
+        first, shape = np.array(field.origin[::-1], np.int32), field.values.T.shape
+        (k, j, i), (_, rows, row) = self._source - first[:, None], shape
+        steps = field.values.T.take((k * rows + j) * row + i, mode="clip")
+        self.squares = steps * self._spacing[0] ** 2
+        self._keep_pending(
+            ~_between(self._source, first, first + shape - 1) | (steps >= LARGEST_SHORT)
+        )
+        self.measure(np.ones(steps.size, bool))
 
     def weight_within(self, tolerance_mm: float) -> float:
         while math.sqrt(self.floor) <= tolerance_mm:
@@ -124,8 +137,12 @@ class Direction:
         first, last = self._target.min(axis=1), self._target.max(axis=1)
         low = np.clip(self._source.min(axis=1), first - _COLUMN_REACH, first)
         high = np.clip(self._source.max(axis=1), last, last + _COLUMN_REACH)
-        is_near = ((self._source >= low[:, None]) & (self._source <= high[:, None])).all(axis=0)
+        is_near = _between(self._source, low, high)
         self._searched = np.flatnonzero(is_near)
+        # No ring finds a point of the target that is out of every source's reach.
+        low = np.maximum(low, np.minimum(self._source.min(axis=1) - _COLUMN_REACH, high))
+        high = np.minimum(high, np.maximum(self._source.max(axis=1) + _COLUMN_REACH, low))
+        target = self._target.compress(_between(self._target, low, high), axis=1)
         self._beyond_reach = self.weight_of(~is_near)
         # A gap as wide as the last ring keeps a step from wrapping into the next row or plane.
         gap = _RING_RADII[-1]
@@ -139,7 +156,7 @@ class Direction:
 
         heights = np.full(origin + depth * plane, _UNREACHED, np.uint8)
         volume = heights[origin:]
-        volume[places(self._target)] = 0
+        volume[places(target)] = 0
         further = np.empty_like(volume)
         for step in (step for step in (1, 2, 4, 8) if step < depth):
             np.add(volume, step, out=further)
@@ -147,6 +164,10 @@ class Direction:
             np.minimum(volume[shift:], further[:-shift], out=volume[shift:])
             np.minimum(volume[:-shift], further[shift:], out=volume[:-shift])
         return heights, places(self._source), row
+
+
+def _between(points: Array, low: Array, high: Array) -> Array:
+    return np.asarray(((points >= low[:, None]) & (points <= high[:, None])).all(axis=0))
 
 
 def covering_distances(directions: Sequence[Direction], needed: Sequence[float]) -> list[float]:

@@ -1,8 +1,11 @@
 """The score of the QU-BraTS challenge: what is left as uncertain voxels are filtered out."""
 
+from collections.abc import Callable
+from functools import cache
+
 import numpy as np
 
-from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.boxes import Crop, box_around, voxels_in
 from segrely.core.image.storage import FRACTION_STEPS, as_fractions
 from segrely.core.image.volume import Array, Mask
 
@@ -23,42 +26,60 @@ def qu_brats(
         raise ValueError("the masks and the map differ in shape")
     if not 0 <= uncertainty.min() <= uncertainty.max() <= 100:
         raise ValueError("the uncertainty holds NaN or values outside 0 to 100")
-    reference, prediction, brain = (mask != 0 for mask in (reference, prediction, brain))
-    doubted = uncertainty > 0
-    return _scores(reference, prediction, brain, doubted, voxels_in(uncertainty, doubted))
+    true, predicted, inside = (Crop(mask != 0) for mask in (reference, prediction, brain))
+    return _scores(true, predicted, inside, Crop(uncertainty), 0, _steps_of_uncertainty)
 
 
 def qu_brats_of_probability(
-    reference: Mask, prediction: Mask, probability: Array, brain: Mask
+    reference: Mask | Crop, prediction: Mask | Crop, probability: Array | Crop, brain: Mask | Crop
 ) -> dict[str, float]:
     """With the uncertainty round(200 × min(P, 1 − P))."""
-    box = bounding_box(brain, reference, prediction)
-    probability = probability[box]
-    if probability.dtype == np.uint16:
-        doubted = probability > _NEGLIGIBLE_COUNT
-        doubted &= probability < FRACTION_STEPS - _NEGLIGIBLE_COUNT
-    else:
-        doubted = (probability > 0.002) & (probability < 0.998)
-    values = as_fractions(voxels_in(probability, doubted))
-    uncertainty = np.rint(200 * np.minimum(values, 1 - values)).astype(np.uint8)
-    return _scores(reference[box], prediction[box], brain[box], doubted, uncertainty)
+    true, predicted, values, inside = (
+        each if isinstance(each, Crop) else Crop(each)
+        for each in (reference, prediction, probability, brain)
+    )
+    if values.values.dtype == np.uint16:
+        return _scores(true, predicted, inside, values, _NEGLIGIBLE_COUNT, _steps_of_counts().take)
+    return _scores(true, predicted, inside, values, 0.002, _steps_of_probabilities)
+
+
+def _steps_of_uncertainty(uncertainty: Array) -> Array:
+    """The first threshold that keeps each."""
+    return np.asarray(np.searchsorted(THRESHOLDS, uncertainty))
+
+
+def _steps_of_probabilities(stored: Array) -> Array:
+    values = as_fractions(stored)
+    return _steps_of_uncertainty(np.rint(200 * np.minimum(values, 1 - values)))
+
+
+@cache
+def _steps_of_counts() -> Array:
+    return _steps_of_probabilities(np.arange(FRACTION_STEPS + 1, dtype=np.uint16))
 
 
 def _scores(
-    reference: Mask, prediction: Mask, brain: Mask, doubted: Mask, uncertainty: Array
+    reference: Crop,
+    prediction: Crop,
+    brain: Crop,
+    values: Crop,
+    negligible: float,
+    steps_of: Callable[[Array], Array],
 ) -> dict[str, float]:
-    """`uncertainty` holds the values of the `doubted` voxels. All others are always kept."""
-    kinds = reference.view(np.uint8) + prediction.view(np.uint8) * 2 + brain.view(np.uint8) * 4
-    kept_from = np.searchsorted(THRESHOLDS, np.arange(101)).astype(np.uint16)
-    if uncertainty.dtype == np.uint8:
-        steps = kept_from.take(uncertainty)
-    else:
-        steps = np.searchsorted(THRESHOLDS, uncertainty).astype(np.uint16)
-    found = np.bincount(steps * 8 + voxels_in(kinds, doubted), minlength=8 * THRESHOLDS.size)
-    found = found.reshape(-1, 8)
-    totals = np.array([0, *(np.count_nonzero(kinds == kind) for kind in range(1, 8))])
+    """Most of the brain has `negligible` values, which every threshold keeps."""
+    box = box_around([reference.box, prediction.box])
+    kinds = prediction.within(box) * np.uint8(2) + reference.within(box)
+    tumour = kinds != 0
+    cells = steps_of(voxels_in(values.within(box), tumour)) * 8
+    cells += voxels_in(kinds, tumour) + voxels_in(brain.within(box), tumour) * np.uint8(4)
+    found = np.bincount(cells, minlength=8 * THRESHOLDS.size).reshape(-1, 8)
+    in_brain = values.within(brain.box)
+    doubted = voxels_in(in_brain, (in_brain > negligible) & brain.values)
+    steps = np.bincount(steps_of(doubted), minlength=THRESHOLDS.size)
+    steps[0] += np.count_nonzero(brain.values) - doubted.size
+    found[:, 4] = steps - found[:, 5:].sum(axis=1)
     # (threshold, in the brain, predicted, in the reference)
-    kept = (totals - found.sum(axis=0) + found.cumsum(axis=0)).reshape(-1, 2, 2, 2)
+    kept = found.cumsum(axis=0).reshape(-1, 2, 2, 2)
     sizes = kept[:, :, 1].sum(axis=(1, 2)) + kept[..., 1].sum(axis=(1, 2))
     dice = np.where(sizes > 0, 2 * kept[:, :, 1, 1].sum(axis=1) / np.maximum(sizes, 1), 1.0)
     filtered = ((c[-1] - c) / max(c[-1], 1) for c in (kept[:, 1, 1, 1], kept[:, 1, 0, 0]))

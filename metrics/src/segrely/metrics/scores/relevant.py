@@ -5,11 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.image.boxes import bounding_box, voxels_in
-from segrely.core.image.morphology import dilate
+from segrely.core.image.boxes import Crop, box_around, voxels_in, widened
+from segrely.core.image.morphology import grown
 from segrely.core.image.storage import FRACTION_STEPS, as_fractions
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Array
 from segrely.metrics.scores.detection import Levels, levels_of
+from segrely.metrics.scores.masks import RegionMask
 
 RELEVANT_DILATION = 2
 UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_information"
@@ -19,46 +20,51 @@ class RelevantVoxels:
     """The relevant mask is the reference or P ≥ `threshold`, dilated twice.
 
     Maps are floats from 0 to 1, or uint16 counts of 1/65535. `roots` are the square roots of
-    further signals. Masks are cropped to `box`, and the vectors hold the relevant voxels.
+    further signals. Masks are those of `box`, and the vectors hold the relevant voxels.
     """
 
     def __init__(
         self,
-        reference: Mask,
-        probability: Array,
-        roots: Mapping[str, Array],
+        reference: RegionMask,
+        probability: Crop,
+        roots: Mapping[str, Crop],
         *,
         threshold: float = 0.5,
     ) -> None:
-        is_counts = probability.dtype == np.uint16
-        predicted = probability >= (
-            int(np.ceil(threshold * FRACTION_STEPS)) if is_counts else threshold
-        )
-        self.box = box = bounding_box(reference, predicted, margin=RELEVANT_DILATION)
-        self.reference, self.predicted = (np.asfortranarray(m[box]) for m in (reference, predicted))
-        self.near_prediction = dilate(self.predicted, neighbours=6, passes=RELEVANT_DILATION)
-        self.mask = dilate(self.reference, neighbours=6, passes=RELEVANT_DILATION)
-        self.mask |= self.near_prediction
-        self.wrong = self.vector(self.reference != self.predicted)
-        self.is_near = self.vector(self.near_prediction)
+        is_counts = probability.values.dtype == np.uint16
+        least = int(np.ceil(threshold * FRACTION_STEPS)) if is_counts else threshold
+        predicted = Crop(probability.values >= least, probability.origin).trimmed()
+        near = grown(predicted, neighbours=6, passes=RELEVANT_DILATION)
+        around = reference.grown(neighbours=6, passes=RELEVANT_DILATION).mask
+        boxes = [each.box for each in (near, around) if each.values.any()]
+        self.box = box = widened(box_around(boxes or [predicted.box]), 0, reference.image_shape)
+        self.near_prediction = near.part(box).values
+        self.mask = self.near_prediction | around.within(box)
+        probabilities = self.vector(probability)
+        self.is_predicted, self.is_true = probabilities >= least, self.vector(reference.mask)
+        self.wrong = self.is_predicted != self.is_true
+        self.is_near = voxels_in(self.near_prediction, self.mask)
+        # The places of the errors, among all voxels and among those near the prediction.
+        self.errors, self.near_errors = map(np.flatnonzero, (self.wrong, self.wrong[self.is_near]))
         # As stored. Each ranks voxels as its signal does.
-        self.signals = {UNCERTAINTY: stored_uncertainty(self.vector(probability[box]))}
-        self.signals |= {name: self.vector(root[box]) for name, root in roots.items()}
+        self.signals = {UNCERTAINTY: stored_uncertainty(probabilities)}
+        self.signals |= {name: self.vector(root) for name, root in roots.items()}
 
-    def vector(self, crop: Array) -> Array:
-        return voxels_in(crop, self.mask)
+    def vector(self, crop: Crop) -> Array:
+        return voxels_in(crop.within(self.box), self.mask)
 
-    def at_errors(self, crop: Array) -> Array:
-        return voxels_in(crop, self.reference != self.predicted)
+    def at_errors(self, crop: Crop) -> Array:
+        return self.vector(crop).take(self.errors)
 
     @cached_property
     def levels(self) -> dict[str, Levels]:
-        return {name: levels_of(stored, self.wrong) for name, stored in self.signals.items()}
+        return {name: levels_of(stored, self.errors) for name, stored in self.signals.items()}
 
     @cached_property
     def near_levels(self) -> dict[str, Levels]:
-        wrong = self.wrong[self.is_near]
-        return {name: levels_of(s[self.is_near], wrong) for name, s in self.signals.items()}
+        return {
+            name: levels_of(s[self.is_near], self.near_errors) for name, s in self.signals.items()
+        }
 
 
 def signal_values(name: str, stored: Array) -> Array:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from segrely.core.image.boxes import Crop
 from segrely.core.image.storage import as_fractions
 from segrely.core.image.volume import Array, Mask
 from segrely.core.runtime.seeds import random_stream
@@ -16,6 +17,7 @@ from segrely.metrics.scores.calibration import (
     weighted_mean,
 )
 from segrely.metrics.scores.detection import aurc, auroc, levels_of
+from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.relevant import (
     DISAGREEMENT,
     INFORMATION,
@@ -57,7 +59,11 @@ def reliability(
             raise ValueError("a map holds NaN or values outside 0 to 1")
     if reference.dtype != bool:
         raise ValueError("the reference must be one region's boolean mask")
-    return reliability_of(RelevantVoxels(reference, probability, given), voxels=voxels, seed=seed)
+    crops = {name: Crop(root) for name, root in given.items()}
+    relevant = RelevantVoxels(
+        RegionMask(Crop(reference), reference.shape), Crop(probability), crops
+    )
+    return reliability_of(relevant, voxels=voxels, seed=seed)
 
 
 def reliability_of(relevant: RelevantVoxels, *, voxels: int | None, seed: int) -> Reliability:

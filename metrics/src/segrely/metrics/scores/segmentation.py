@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from segrely.core.image.boxes import bounding_box
+from segrely.core.image.boxes import Crop, bounding_box
 from segrely.core.image.volume import Array, Spacing
-from segrely.core.task.regions import ENHANCING, REGIONS, region_mask
+from segrely.core.task.regions import ENHANCING, REGIONS
 from segrely.metrics.scores.conventions import CONVENTIONS
-from segrely.metrics.scores.lesions import LESION_RULES
-from segrely.metrics.scores.mask_pair import MaskPair
+from segrely.metrics.scores.lesions import LESION_RULES, LesionRule
+from segrely.metrics.scores.masks import MaskPair, RegionMask, region_masks
 
 _STATUS = {
     (True, True): "ok",
@@ -18,7 +18,6 @@ _STATUS = {
     (False, True): "ref_empty",
     (False, False): "both_empty",
 }
-CROP_MARGIN = max(rule.dilation for rule in LESION_RULES.values())
 MISSING, UNREADABLE = "missing", "unreadable"
 _DISTANCES = ("hd95", "lesion_hd95")
 _AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
@@ -39,7 +38,7 @@ def segmentation_scores(
     """Per region, the scores of two 3-D arrays of `brats2023` labels. Undefined is NaN.
 
     `population` picks the lesion rule of `brats2023`. Without `lesions`, those scores are skipped.
-    Crops with a margin of `CROP_MARGIN` score as their image does, given its `image_shape`.
+    Crops that hold both masks score as their image does, given its `image_shape`.
     """
     if reference.ndim != 3 or reference.shape != prediction.shape:
         raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
@@ -48,25 +47,13 @@ def segmentation_scores(
     for name, known in ((convention, CONVENTIONS), (population, LESION_RULES)):
         if name not in known:
             raise ValueError(f"{name!r} is not one of {', '.join(known)}")
-    rules, spacing_mm = CONVENTIONS[convention], tuple(map(float, spacing_mm))
-    penalty_mm = rules.penalty_mm(image_shape or reference.shape, spacing_mm)
+    box, shape = bounding_box(reference, prediction), image_shape or reference.shape
+    true, predicted = (
+        region_masks(Crop(_as_labels(labels[box])), shape, tuple(map(float, spacing_mm)))
+        for labels in (reference, prediction)
+    )
     rule = LESION_RULES[population] if lesions else None
-    margin = rule.dilation if rule and convention == "brats2023" else 0
-    box = bounding_box(reference, prediction, margin=margin)
-    crops = [_as_labels(labels[box]) for labels in (reference, prediction)]
-    scores = {}
-    for region in REGIONS:
-        masks = [region_mask(labels, region) for labels in crops]
-        box = bounding_box(*masks, margin=margin)
-        first, second = (np.asfortranarray(mask[box]) for mask in masks)
-        pair = MaskPair(first, second, spacing_mm)
-        scores[region] = {
-            **rules.score(pair, penalty_mm, rule),
-            **_volume_scores(pair),
-            "status": _STATUS[pair.sizes[0] > 0, pair.sizes[1] > 0],
-            "convention": convention,
-        }
-    return scores
+    return {r: _scores(MaskPair(true[r], predicted[r]), convention, rule) for r in REGIONS}
 
 
 def scores_for_tables(
@@ -78,27 +65,43 @@ def scores_for_tables(
     population: str,
     image_shape: tuple[int, ...] | None = None,
 ) -> ByRegion:
-    """Scores that can be averaged: an infinite distance becomes the convention's penalty.
+    """`averageable_scores` of each region of two label maps."""
+    shape, spacing_mm = image_shape or reference.shape, tuple(map(float, spacing_mm))
+    true = region_masks(Crop(_as_labels(reference)), shape, spacing_mm)
+    if isinstance(prediction, str):
+        return {r: averageable_scores(true[r], prediction, convention, population) for r in REGIONS}
+    predicted = region_masks(Crop(_as_labels(prediction)), shape, spacing_mm)
+    return {r: averageable_scores(true[r], predicted[r], convention, population) for r in REGIONS}
+
+
+def averageable_scores(
+    reference: RegionMask, prediction: RegionMask | str, convention: str, population: str
+) -> dict[str, Any]:
+    """An infinite distance becomes the convention's penalty.
 
     In place of a prediction, `MISSING` or `UNREADABLE` earns the worst scores, even where the
     region is absent: writing nothing must never pay.
     """
-    labels = np.zeros_like(reference) if isinstance(prediction, str) else prediction
-    by_region = segmentation_scores(
-        reference,
-        labels,
-        spacing_mm=spacing_mm,
-        convention=convention,
-        population=population,
-        image_shape=image_shape,
-    )
-    penalty_mm = CONVENTIONS[convention].penalty_mm(image_shape or reference.shape, spacing_mm)
-    for scores in by_region.values():
-        if isinstance(prediction, str):
-            scores |= {name: 0.0 for name in _AGREEMENTS if name in scores}
-            scores |= dict.fromkeys(_DISTANCES, penalty_mm) | {"status": prediction}
-        scores |= {name: penalty_mm for name in _DISTANCES if math.isinf(scores[name])}
-    return by_region
+    frame, rule = (reference.image_shape, reference.spacing_mm), LESION_RULES[population]
+    penalty_mm = CONVENTIONS[convention].penalty_mm(*frame)
+    if isinstance(prediction, str):
+        nothing = RegionMask(Crop(np.zeros((1, 1, 1), bool)), *frame)
+        scores = _scores(MaskPair(reference, nothing), convention, rule)
+        scores |= {name: 0.0 for name in _AGREEMENTS if name in scores}
+        return scores | dict.fromkeys(_DISTANCES, penalty_mm) | {"status": prediction}
+    scores = _scores(MaskPair(reference, prediction), convention, rule)
+    return scores | {name: penalty_mm for name in _DISTANCES if math.isinf(scores[name])}
+
+
+def _scores(pair: MaskPair, convention: str, rule: LesionRule | None) -> dict[str, Any]:
+    rules = CONVENTIONS[convention]
+    penalty_mm = rules.penalty_mm(pair.reference.image_shape, pair.spacing_mm)
+    return {
+        **rules.score(pair, penalty_mm, rule),
+        **_volume_scores(pair),
+        "status": _STATUS[pair.sizes[0] > 0, pair.sizes[1] > 0],
+        "convention": convention,
+    }
 
 
 def _as_labels(values: Array) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 import pandas as pd
 
+from segrely.metrics.case.records import BIN_COLUMNS, BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.deferral import CaseEvidence, deferral_tables, patient_folds
 from segrely.metrics.decisions.failures import failure_tables
 from segrely.metrics.decisions.sensitivity import SENSITIVITY
@@ -23,11 +24,6 @@ from segrely.schemas.results import CASE_KEYS
 from segrely.schemas.study import FULL, NONE, Study
 
 CELL_KEYS = ("predictor", "condition", "region")
-# Confidence is at least one half, so the lower bins stay empty.
-FIRST_BIN = BINS // 2
-BIN_ROWS = ("voxels", "confidence", "correct")
-# A row's calibration bins, beside the columns of `cases.csv`.
-BIN_COLUMNS = tuple(f"{row} {index}" for row in BIN_ROWS for index in range(FIRST_BIN, BINS))
 
 EvidenceReader = Callable[[str], Iterable[CaseEvidence]]
 

@@ -19,7 +19,7 @@ from segrely.metrics.summaries.describe import (
 )
 from segrely.metrics.summaries.paired import cells_of, differences
 from segrely.metrics.summaries.subsets import with_information
-from segrely.schemas.conditions import CLEAN, MISSING_CHANNEL, Condition
+from segrely.schemas.conditions import CLEAN, KINDS, Condition
 from segrely.schemas.metrics import INFORMATION_METRICS
 
 CHANGE_METRICS = ("dice", "ece")
@@ -31,7 +31,6 @@ SIGNALS = (
 # As in ROOD-MRI, each more severe level weighs this much of the one before: it is rarer.
 SEVERITY_DECAY = 2 / 3
 ALL_KINDS = "all"
-_UNORDERED_KINDS = ("gamma", MISSING_CHANNEL)
 _SAME_SCAN = ["predictor", "case", "region"]
 
 
@@ -98,7 +97,7 @@ def severity_weights(conditions: Sequence[Condition]) -> dict[str, dict[str, flo
             levels[condition.kind][condition.level].append(condition.name)
     weights = {}
     for kind, draws in levels.items():
-        decay = 1.0 if kind in _UNORDERED_KINDS else SEVERITY_DECAY
+        decay = SEVERITY_DECAY if KINDS[kind].is_graded else 1.0
         shares = {level: decay**rank for rank, level in enumerate(sorted(draws))}
         weights[kind] = {
             name: shares[level] / sum(shares.values()) / len(names)

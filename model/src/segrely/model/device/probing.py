@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
-from segrely.core.image.volume import Volume
+from segrely.core.image.brain import CroppedScans
 from segrely.model.device.devices import repeatable_torch
 from segrely.model.device.variants import in_variant, precision_of
 from segrely.model.nnunet.members import Member
-from segrely.model.nnunet.preprocessing import cropped
 from segrely.model.nnunet.tiles import Network, pad_to_patch
 from segrely.schemas.parameters import EAGER
 
@@ -27,11 +26,11 @@ def describe_devices(devices: Sequence[torch.device]) -> dict[str, Any]:
 
 
 def measure_variants(
-    member: Member, scans: Sequence[Volume], device: torch.device, variants: Sequence[str]
+    member: Member, scans: CroppedScans, device: torch.device, variants: Sequence[str]
 ) -> dict[str, dict[str, float | None] | None]:
     """On one whole tile, against float32. None for a variant that is not usable here."""
-    steps, crop = member.preprocessing, cropped(scans)
-    data = steps.resampled(steps.normalised(crop), crop.spacing_mm)
+    steps = member.preprocessing
+    data = steps.resampled(steps.normalised(scans), scans.grid.spacing_mm)
     with torch.inference_mode():
         tile = pad_to_patch(data, member.patch_size)[0][None].to(device, copy=True)
     network = member.network.to(device)

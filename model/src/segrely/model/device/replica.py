@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import torch
 
 from segrely.core.errors import InputError
+from segrely.core.image.brain import CroppedScans
 from segrely.core.runtime.resources import usable_cpus
 from segrely.model.device.devices import is_out_of_memory
 from segrely.model.device.variants import in_variant, precision_of
 from segrely.model.nnunet.dropout import dropping
 from segrely.model.nnunet.members import Member
 from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.preprocessing import Crop, Preprocessing
+from segrely.model.nnunet.preprocessing import Preprocessing
 from segrely.model.nnunet.tiles import Network, tiled_logits
 from segrely.schemas.parameters import EAGER
 
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class NetworkInputs:
-    crop: Crop
+    crop: CroppedScans
     # Normalised, on the host. Members with equal preprocessing share one.
     normalised: Mapping[Preprocessing, torch.Tensor]
 
@@ -57,7 +58,7 @@ class Replica:
         pairs = zip(self._fast, self._networks, strict=False)
         return self._variant if any(fast is not network for fast, network in pairs) else EAGER
 
-    def prepare(self, crop: Crop) -> NetworkInputs:
+    def prepare(self, crop: CroppedScans) -> NetworkInputs:
         """The host's share of the work, which need not wait for the device."""
         distinct = {member.preprocessing for member in self._members}
         tensors = {steps: steps.normalised(crop) for steps in distinct}
@@ -71,7 +72,7 @@ class Replica:
         if self._left_gpu:
             torch.set_num_threads(usable_cpus())
         resampled = {
-            steps: steps.resampled(tensor.to(home, non_blocking=True), crop.spacing_mm)
+            steps: steps.resampled(tensor.to(home, non_blocking=True), crop.grid.spacing_mm)
             for steps, tensor in inputs.normalised.items()
         }
         brains: dict[Preprocessing, torch.Tensor] = {}
@@ -86,7 +87,7 @@ class Replica:
             with precision_of(self.device), dropping(each.dropout_seed):
                 logits = self._tiled(each, data)
             in_order = torch.stack([logits[head] for head in member.head_order])
-            yield steps.restore(in_order, crop.brain.shape, crop.spacing_mm)
+            yield steps.restore(in_order, crop.brain.values.shape, crop.grid.spacing_mm)
 
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""

@@ -1,7 +1,6 @@
 """Untrained networks of the paper's size, in stock format, to try a GPU with."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -11,12 +10,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from segrely.core.image.brain import CroppedScans
 from segrely.core.image.volume import Volume
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.nnunet.members import read_dataset
 from segrely.model.nnunet.network import build_network
 from segrely.model.nnunet.plans import planned_preprocessing
-from segrely.model.nnunet.preprocessing import cropped
 from segrely.model.nnunet.tiles import pad_to_patch
 
 _FITTED_VOXELS = 100_000
@@ -38,7 +37,7 @@ def write_trial_model(
     folder: Path,
     size: Size,
     seed: int,
-    scans: Sequence[Volume],
+    scans: CroppedScans,
     labels: Volume,
     device: torch.device,
 ) -> None:
@@ -59,9 +58,9 @@ def write_trial_model(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = build_network(configuration["architecture"], len(heads.labels), folder)
-    steps, crop = planned_preprocessing(plans, configuration, channels), cropped(scans)
-    data = steps.resampled(steps.normalised(crop), crop.spacing_mm)
-    target = torch.from_numpy(steps.to_network_axes(labels.stored[crop.box]))
+    steps = planned_preprocessing(plans, configuration, channels)
+    data = steps.resampled(steps.normalised(scans), scans.grid.spacing_mm)
+    target = torch.from_numpy(steps.to_network_axes(labels.stored[scans.brain.box]))
     target = functional.interpolate(target[None, None], data.shape[1:], mode="nearest-exact")[0]
     tile, target = (pad_to_patch(tensor, size.patch)[0] for tensor in (data, target))
     _fit_last_layer(network.to(device).eval(), tile.to(device), target.to(device))

@@ -6,28 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from segrely.core.image.boxes import Box, bounding_box
-from segrely.core.image.brain import brain_of
-from segrely.core.image.volume import Array, Mask, Spacing, Volume
+from segrely.core.image.brain import CroppedScans
+from segrely.core.image.volume import Array, Spacing
 from segrely.model.nnunet.resampling import Resampling
-
-
-@dataclass(frozen=True, eq=False)
-class Crop:
-    """A sample's brain, in LPS order, and where it lies on the grid."""
-
-    channels: Sequence[Array]
-    brain: Mask
-    spacing_mm: Spacing
-    box: Box
-    grid_shape: tuple[int, ...]
-
-
-def cropped(scans: Sequence[Volume]) -> Crop:
-    brain = brain_of(scans)
-    box, grid = bounding_box(brain), scans[0].grid
-    channels = [replace(scan, stored=scan.stored[box]).values() for scan in scans]
-    return Crop(channels, brain[box], grid.spacing_mm, box, grid.shape)
 
 
 @dataclass(frozen=True)
@@ -43,14 +24,17 @@ class Preprocessing:
     input_resampling: Resampling
     output_resampling: Resampling
 
-    def normalised(self, crop: Crop) -> torch.Tensor:
+    def normalised(self, scans: CroppedScans) -> torch.Tensor:
         """Z-scores on the host, in the network's order of channels and axes."""
-        brain = self.to_network_axes(crop.brain)
-        channels = [
-            _z_scores(self.to_network_axes(crop.channels[index]), brain if in_mask else None)
-            for index, in_mask in zip(self.channel_order, self.normalise_in_mask, strict=True)
-        ]
-        return torch.from_numpy(np.stack(channels))
+        brain = self.to_network_axes(scans.brain.values)
+        channels = np.zeros((len(self.channel_order), *brain.shape), np.float32)
+        for out, index, in_mask in zip(
+            channels, self.channel_order, self.normalise_in_mask, strict=True
+        ):
+            scan, chosen = scans.channels[index], brain if in_mask else ...
+            values = replace(scan, stored=self.to_network_axes(scan.stored)[chosen]).values()
+            out[chosen] = _z_scores(values)
+        return torch.from_numpy(channels)
 
     def resampled(self, normalised: torch.Tensor, spacing_mm: Spacing) -> torch.Tensor:
         spacing = self._in_network_order(spacing_mm)
@@ -58,9 +42,9 @@ class Preprocessing:
         shape = tuple(max(round(old / new * length), 1) for old, new, length in sizes)
         return self.input_resampling.apply(normalised, shape, spacing, self.spacing_mm)
 
-    def resampled_brain(self, crop: Crop, device: torch.device) -> torch.Tensor:
-        brain = torch.from_numpy(self.to_network_axes(crop.brain)).to(device)
-        return self.resampled(brain[None].float(), crop.spacing_mm)[0] > 0.5
+    def resampled_brain(self, scans: CroppedScans, device: torch.device) -> torch.Tensor:
+        brain = torch.from_numpy(self.to_network_axes(scans.brain.values)).to(device)
+        return self.resampled(brain[None].float(), scans.grid.spacing_mm)[0] > 0.5
 
     def with_intensities(
         self,
@@ -98,9 +82,8 @@ class Preprocessing:
         return tuple(spacing_mm[axis] for axis in self.axis_order)
 
 
-def _z_scores(channel: Array, brain: Mask | None) -> Array:
-    values = channel if brain is None else channel[brain]
-    scores: Array = (channel - values.mean()) / max(values.std(), np.float32(1e-8))
-    if brain is not None:
-        scores *= brain
-    return scores
+def _z_scores(values: Array) -> Array:
+    """To the last bit of `(values - values.mean()) / values.std()`, which centres them twice."""
+    centred: Array = values - values.mean()
+    centred /= max(np.sqrt(np.square(centred).mean()), np.float32(1e-8))
+    return centred

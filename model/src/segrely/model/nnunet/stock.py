@@ -13,13 +13,12 @@ import numpy as np
 import torch
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import uncrop
+from segrely.core.image.brain import CroppedScans
 from segrely.core.image.volume import Array
 from segrely.core.runtime.files import sha256_of
 from segrely.core.task.schemes import Scheme
 from segrely.model.nnunet.members import Identity, read_dataset, require_one_kind
 from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.preprocessing import Crop
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +86,10 @@ class StockRunner:
     def __init__(self, members: Sequence[StockMember], device: torch.device) -> None:
         self._members, self.device = members, device
 
-    def prepare(self, crop: Crop) -> Crop:
+    def prepare(self, crop: CroppedScans) -> CroppedScans:
         return crop
 
-    def logits(self, crop: Crop, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
+    def logits(self, crop: CroppedScans, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
         for each in passes:
             member = self._members[each.member]
             heads = torch.from_numpy(_probabilities(member, crop, mirroring=len(each.flips) > 1))
@@ -102,17 +101,17 @@ class StockRunner:
         return False
 
 
-def _probabilities(member: StockMember, crop: Crop, *, mirroring: bool) -> Array:
+def _probabilities(member: StockMember, crop: CroppedScans, *, mirroring: bool) -> Array:
     """(head, k, j, i) on the crop. nnU-Net gets the whole grid, as it may crop in its own way."""
-    scans = [uncrop(crop.channels[i], crop.box, crop.grid_shape).T for i in member.channel_order]
+    scans = [crop.on_grid(channel).T for channel in member.channel_order]
     is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
     turn = (2, 3) if is_ras else ()
     image, mask = np.flip(np.stack(scans), turn), None
     for stage in member.stages:
         stage.use_mirroring = mirroring
         previous = None if mask is None else mask[None].astype(np.int8)
-        properties = {"spacing": list(crop.spacing_mm[::-1])}
+        properties = {"spacing": list(crop.grid.spacing_mm[::-1])}
         # It announces its resampling on standard output, which holds only the result's path.
         with contextlib.redirect_stdout(io.StringIO()):
             mask, heads = stage.predict_single_npy_array(image, properties, previous, None, True)
-    return np.ascontiguousarray(np.flip(heads, turn)[:, *crop.box[::-1]], np.float32)
+    return np.ascontiguousarray(np.flip(heads, turn)[:, *crop.brain.box[::-1]], np.float32)

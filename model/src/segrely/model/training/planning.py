@@ -23,8 +23,7 @@ from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, write_atomically
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each
+from segrely.core.runtime.workers import map_cases
 from segrely.core.task.regions import CHANNELS
 from segrely.model.training.recipes import PAPER, RECIPES, TINY
 from segrely.model.training.workspace import CONFIGURATION, DATASET, Workspace
@@ -95,7 +94,6 @@ def preprocess(space: Workspace, workers: int | None) -> None:
         path.mkdir(parents=True, exist_ok=True)
     numbers = range(len(space.folds))
     missing = [n for n in numbers if not (folder / f"{space.identifier(n)}.pkl").is_file()]
-    progress = Progress("Preprocessing", len(missing), "cases")
 
     def preprocess_case(number: int) -> None:
         name = space.identifier(number)
@@ -107,10 +105,9 @@ def preprocess(space: Workspace, workers: int | None) -> None:
         )
         for file in files:
             (scratch / file).replace(folder / file)
-        progress.advance()
 
     with space.entered():
-        list(run_each(preprocess_case, missing, workers, progress))
+        map_cases("Preprocessing", preprocess_case, missing, workers)
     splits = [
         {
             "train": [space.identifier(n) for n in numbers if space.folds[n] != fold],
@@ -122,15 +119,11 @@ def preprocess(space: Workspace, workers: int | None) -> None:
 
 
 def _fingerprint(space: Workspace, workers: int | None) -> dict[str, Any]:
-    progress = Progress("Measuring", len(space.folds), "cases")
+    def analyse(number: int) -> Any:
+        return DatasetFingerprintExtractor.analyze_case(*_files_of(space, number), NibabelIO)
 
-    def analyse(number: int) -> tuple[int, Any]:
-        found = DatasetFingerprintExtractor.analyze_case(*_files_of(space, number), NibabelIO)
-        progress.advance()
-        return number, found
-
-    found = dict(run_each(analyse, range(len(space.folds)), workers, progress))
-    shapes, spacings, samples, _, shares = zip(*(found[n] for n in sorted(found)), strict=True)
+    found = map_cases("Measuring", analyse, range(len(space.folds)), workers)
+    shapes, spacings, samples, _, shares = zip(*found, strict=True)
     intensities = np.concatenate([np.reshape(each, (len(CHANNELS), -1)) for each in samples], 1)
     if not intensities.size:
         raise InputError("the cohort", "no reference holds any tumour.", "Check the references.")

@@ -1,9 +1,12 @@
 """Corruptions that move signal between voxels. Each takes one whole channel in LPS order."""
 
+import math
+
 import numpy as np
 from scipy import fft, ndimage
 
-from segrely.core.image.volume import Array, Spacing
+from segrely.core.image.boxes import bounding_box
+from segrely.core.image.volume import Array, Mask, Spacing
 
 BLUR_TRUNCATION_SIGMAS = 4.0
 # In cycles per mm from front to back: where each band of k-space starts that sees a moved head.
@@ -11,12 +14,16 @@ MOTION_BANDS = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4)
 GHOSTS = 3
 
 
-def blurred(crop: Array, sigma_voxels: float) -> Array:
-    # All beyond the crop is zero, so padding it with zeros equals blurring the whole grid.
-    smooth: Array = ndimage.gaussian_filter(
-        crop.T, sigma_voxels, output=np.float64, mode="constant", truncate=BLUR_TRUNCATION_SIGMAS
-    )
-    return smooth.T
+def blurred(crop: Array, sigma_voxels: float, brain: Mask) -> Array:
+    """It is right within the brain. All beyond that is zero, as on the whole grid."""
+    options = {"sigma": sigma_voxels, "mode": "constant", "truncate": BLUR_TRUNCATION_SIGMAS}
+    smooth: Array = ndimage.gaussian_filter(crop.T, output=np.float64, axes=0, **options).T
+    reach = math.ceil(BLUR_TRUNCATION_SIGMAS * sigma_voxels)
+    # A third of the box lies beyond the reach of the brain's own part of each slab.
+    for slab in (slice(start, start + 4) for start in range(0, crop.shape[2], 4)):
+        part = smooth[:, :, slab][bounding_box(brain[:, :, slab], margin=reach)].T
+        ndimage.gaussian_filter(part, output=part, axes=(1, 2), **options)
+    return smooth
 
 
 def moved(values: Array, shifts_mm: Array, spacing_mm: Spacing) -> Array:

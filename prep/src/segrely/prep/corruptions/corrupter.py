@@ -1,5 +1,6 @@
-"""Graded corruptions. Each alters the scans inside the brain, and nothing outside it."""
+"""One case under any number of conditions, which share the work on its clean voxels."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -7,17 +8,16 @@ from functools import cached_property
 import numpy as np
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import Box, bounding_box, voxels_in
+from segrely.core.image.boxes import Crop, blocks
+from segrely.core.image.brain import CroppedScans, cropped, signal_of
 from segrely.core.image.storage import round_intensities
 from segrely.core.image.volume import Array, Mask, Volume
-from segrely.core.task.regions import CHANNELS
-from segrely.prep.corruptions import artefacts
-from segrely.prep.corruptions.draws import bias_field, directions, draw_seed, stripes, unit_noise
-from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, MISSING_CHANNEL, Condition
+from segrely.prep.corruptions.channel import Channel
+from segrely.prep.corruptions.draws import draw_seed
+from segrely.prep.corruptions.kinds import CORRUPTIONS, field_of
+from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, Condition
 from segrely.schemas.prepared import Strength
 from segrely.schemas.study import Study
-
-MISALIGNED_CHANNEL = "t1c"
 
 
 def require_current_version(study: Study) -> None:
@@ -30,120 +30,71 @@ def require_current_version(study: Study) -> None:
         )
 
 
-def corrupt(
-    scans: Sequence[Volume], brain: Mask, condition: Condition, *, seed: int
-) -> tuple[tuple[Volume, ...], Strength]:
-    """The scans (in LPS order) under `condition`, rounded as their files store them."""
-    return Corrupter(scans, brain, seed=seed).under(condition)
-
-
 class Corrupter:
-    """One case under any number of conditions, which share the work on its clean voxels."""
+    """`scans` are in LPS order, and `crop` is theirs. Voxels are rounded as files store them."""
 
-    def __init__(self, scans: Sequence[Volume], brain: Mask, *, seed: int) -> None:
-        self._scans, self._shape, self._seed = tuple(scans), brain.shape, seed
-        self._box = bounding_box(brain)
-        self._inside = brain[self._box].copy(order="F")
-        # A kind's levels scale one draw, and come one after the other.
-        self._drawn: dict[tuple[int, ...], Array] = {}
+    def __init__(self, scans: Sequence[Volume], crop: CroppedScans, *, seed: int) -> None:
+        self._scans, self._crop, self._seed = tuple(scans), crop, seed
+        self._draws: dict[object, Array] = {}
         self._last_draw = CLEAN.kind, 1
+        self._channels = [Channel(s, n, crop.brain, self._draws) for n, s in enumerate(scans)]
 
-    def under(self, condition: Condition) -> tuple[tuple[Volume, ...], Strength]:
+    def under(self, condition: Condition) -> tuple[CroppedScans, Strength]:
+        altered, strength = self._altered(condition)
+        crop = replace(self._crop, channels=self._with(altered, self._crop.channels))
+        # A lost signal may shrink the brain, which a model finds in the scans that it is given.
+        if altered and self._loses_signal(crop):
+            return cropped(self._on_grid(altered)), strength
+        return crop, strength
+
+    def on_grid(self, condition: Condition) -> tuple[tuple[Volume, ...], Strength]:
+        altered, strength = self._altered(condition)
+        return self._on_grid(altered), strength
+
+    def _altered(self, condition: Condition) -> tuple[dict[int, Volume], Strength]:
+        """The channels that change, by number, on the crop."""
         if condition == CLEAN:
-            return self._scans, Strength()
-        seed = draw_seed(self._seed, condition.draw)
+            return {}, Strength()
+        seed, inside = draw_seed(self._seed, condition.draw), self._crop.brain.values
         if (condition.kind, condition.draw) != self._last_draw:
-            self._drawn, self._last_draw = {}, (condition.kind, condition.draw)
-        only = {
-            "misalign": CHANNELS.index(MISALIGNED_CHANNEL),
-            MISSING_CHANNEL: condition.level - 1,
-        }
-        corrupted, changes = list(self._scans), [0.0] * len(self._scans)
-        for channel, (clean, spread) in enumerate(self._clean):
-            if only.get(condition.kind, channel) != channel:
+            self._draws.clear()
+            self._last_draw = condition.kind, condition.draw
+        altered, changes = {}, [0.0] * len(self._channels)
+        for number, channel in enumerate(self._channels):
+            if (values := CORRUPTIONS[condition.kind](channel, condition.level, seed)) is None:
                 continue
-            altered = self._altered(condition, seed, channel)
-            difference = altered - clean
-            squares = np.square(difference, out=difference)
-            changes[channel] = np.sqrt(squares.mean()) / spread if spread else 0.0
-            steps, slope = round_intensities(altered)
-            stored = np.zeros(self._shape, np.int16, order="F")
-            stored[self._box].T[self._inside.T] = steps
-            corrupted[channel] = Volume(stored, self._scans[channel].grid, slope)
+            if channel.spread:
+                changes[number] = _root_mean_square(values, channel.clean) / float(channel.spread)
+            stored, (steps, slope) = np.zeros_like(inside, np.int16), round_intensities(values)
+            stored.T[inside.T] = steps
+            altered[number] = Volume(stored, self._crop.channels[number].grid, slope)
         swing = None
         if condition.kind == "bias":
-            swing = round(condition.level * float(np.abs(self._field(seed)).max()), 6)
+            swing = round(condition.level * float(np.abs(field_of(channel, seed)).max()), 6)
         # Rounded, so that the last bits of a sum cannot change the prepared bytes.
-        return tuple(corrupted), Strength(round(float(np.mean(changes)), 6), swing)
+        return altered, Strength(round(float(np.mean(changes)), 6), swing)
+
+    def _on_grid(self, altered: dict[int, Volume]) -> tuple[Volume, ...]:
+        whole = {}
+        for number, each in altered.items():
+            grid = self._scans[number].grid
+            stored = Crop(each.stored, self._crop.brain.origin).on_grid(grid.shape)
+            whole[number] = Volume(stored, grid, each.slope)
+        return self._with(whole, self._scans)
+
+    @staticmethod
+    def _with(altered: dict[int, Volume], clean: Sequence[Volume]) -> tuple[Volume, ...]:
+        return tuple(altered.get(number, each) for number, each in enumerate(clean))
+
+    def _loses_signal(self, crop: CroppedScans) -> bool:
+        return bool((self._clean_signal > signal_of(crop.channels)).any())
 
     @cached_property
-    def _clean(self) -> list[tuple[Array, np.float64]]:
-        """Each channel's values in the brain, and their SD."""
-        crops = (self._values(channel, self._box) for channel in range(len(self._scans)))
-        return [(clean := self._in_brain(crop), clean.std()) for crop in crops]
-
-    def _altered(self, condition: Condition, seed: int, channel: int) -> Array:
-        """The brain's new values."""
-        (clean, spread), level, box = self._clean[channel], condition.level, self._box
-        spacing, whole = self._scans[0].grid.spacing_mm, slice(None)
-        match condition.kind:
-            case "noise":
-                return clean + level * spread * self._noise(seed, channel)
-            case "rangenoise":
-                return clean + level * np.float64(np.ptp(clean)) * self._noise(seed, channel)
-            case "rician":
-                real = np.abs(clean) + level * spread * self._noise(seed, channel)
-                imaginary = level * spread * self._noise(seed, channel, imaginary=True)
-                return np.where(clean < 0, -1, 1) * np.hypot(real, imaginary)
-            case "bias":
-                return clean * (1 + level * self._field(seed))
-            case "gamma":
-                return _gamma(clean, level)
-            case "spike":
-                wave = stripes(seed, channel, self._shape, box, spacing)
-                return clean + level * spread * self._in_brain(wave)
-            case "missing":
-                return np.zeros_like(clean)
-            case "blur":
-                crop = artefacts.blurred(self._values(channel, box), level)
-            case "motion":
-                shape = (len(CHANNELS), len(artefacts.MOTION_BANDS))
-                shifts = level * directions(seed, "motion", shape)[channel]
-                crop = artefacts.moved(self._scans[channel].values(), shifts, spacing)[box]
-            case "ghosting":
-                columns = self._values(channel, (box[0], whole, box[2]))
-                crop = artefacts.ghosted(columns, level)[:, box[1]]
-            case "thick":
-                columns = self._values(channel, (box[0], box[1], whole))
-                crop = artefacts.thickened(columns, level, spacing[2])[:, :, box[2]]
-            case "misalign":
-                shift = level * directions(seed, "misalign", ())
-                crop = artefacts.translated(self._values(channel, box), shift, spacing)
-            case _:
-                raise ValueError(f"unknown corruption {condition.kind}")
-        return self._in_brain(crop)
-
-    def _values(self, channel: int, box: Box) -> Array:
-        scan = self._scans[channel]
-        return replace(scan, stored=scan.stored[box]).values()
-
-    def _in_brain(self, crop: Array) -> Array:
-        return voxels_in(crop, self._inside).astype(np.float64, copy=False)
-
-    def _field(self, seed: int) -> Array:
-        if not self._drawn:
-            self._drawn[()] = self._in_brain(bias_field(seed, self._shape, self._box))
-        return self._drawn[()]
-
-    def _noise(self, seed: int, channel: int, *, imaginary: bool = False) -> Array:
-        """The imaginary part is the next channel's draw, reversed, which saves holding a second."""
-        if (channel, imaginary) not in self._drawn:
-            draws = unit_noise(seed, self._shape)
-            draw = np.flip(draws[(channel + 1) % len(draws)]) if imaginary else draws[channel]
-            self._drawn[channel, imaginary] = voxels_in(draw[self._box], self._inside)
-        return self._drawn[channel, imaginary]
+    def _clean_signal(self) -> Mask:
+        return signal_of(self._crop.channels)
 
 
-def _gamma(values: Array, gamma: float) -> Array:
-    low, span = values.min(), np.ptp(values)
-    return low + span * ((values - low) / span) ** gamma if span else values
+def _root_mean_square(first: Array, second: Array) -> float:
+    """Of their difference."""
+    differences = (first[block] - second[block] for block in blocks(first.size))
+    return math.sqrt(sum(np.square(each, out=each).sum() for each in differences) / first.size)

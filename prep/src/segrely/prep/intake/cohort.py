@@ -9,10 +9,9 @@ from segrely.core.cases.case_files import CaseFiles, is_sample_name
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
 from segrely.core.cases.scans import largest_voxel_count, read_scans
 from segrely.core.errors import InputError, noting, raise_together
-from segrely.core.image.brain import brain_of
-from segrely.core.image.volume import Mask, Volume
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each, worker_count
+from segrely.core.image.brain import CroppedScans, cropped
+from segrely.core.image.volume import Volume
+from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.labels import log_schemes, read_reference
 from segrely.core.task.regions import CHANNELS
 from segrely.core.task.schemes import OtherSchemeError, Scheme, UndecidedSchemeError
@@ -30,8 +29,8 @@ class Case:
     """A case in memory, in LPS order and `brats2023` labels."""
 
     scans: tuple[Volume, ...]
+    crop: CroppedScans
     reference: Volume
-    brain: Mask
     second_rater: Volume | None = None
 
 
@@ -48,7 +47,7 @@ class RawCase:
         reference, scheme = read_reference(self.files.reference, self.scheme)
         second = self.files.paths.get(SECOND_RATER)
         second_rater = read_reference(second, scheme)[0] if second else None
-        return Case(scans, reference, brain_of(scans), second_rater)
+        return Case(scans, cropped(scans), reference, second_rater)
 
 
 @dataclass(frozen=True)
@@ -146,15 +145,9 @@ def _require_unprepared(cases: Sequence[CaseFiles]) -> None:
 def _inspect_all(
     cases: Sequence[CaseFiles], scheme: Scheme | None, workers: int | None
 ) -> dict[str, Inspection]:
-    progress = Progress("Checking", len(cases), "cases")
-
-    def inspect(files: CaseFiles) -> tuple[str, Inspection]:
-        inspection = inspect_case(files, scheme)
-        progress.advance()
-        return files.name, inspection
-
     workers = worker_count(workers, largest_voxel_count(cases))
-    return dict(sorted(run_each(inspect, cases, workers, progress)))
+    found = map_cases("Checking", lambda files: inspect_case(files, scheme), cases, workers)
+    return {files.name: each for files, each in zip(cases, found, strict=True)}
 
 
 def _problems_of_schemes(

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from segrely.core.image.nifti import packed
 from segrely.core.runtime.resources import usable_cpus
-from segrely.prep.corruptions.corrupter import corrupt
+from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import Findings
 from segrely.schemas.study import Study
 
@@ -36,7 +36,7 @@ def estimate_preparation(findings: Findings, study: Study, workers: int) -> Esti
     by_size = sorted(zip(inspections, findings.good, strict=True), key=lambda p: p[0].brain_voxels)
     typical, raw_case = by_size[len(by_size) // 2]
     case, started = raw_case.load(), time.monotonic()
-    scans, _ = corrupt(case.scans, case.brain, study.conditions[-1], seed=study.seed)
+    scans, _ = Corrupter(case.scans, case.crop, seed=study.seed).on_grid(study.conditions[-1])
     corrupted_bytes = sum(len(packed(scan)) for scan in scans)
     sample_seconds = time.monotonic() - started
     clean_bytes = sum(len(packed(scan)) for scan in case.scans)

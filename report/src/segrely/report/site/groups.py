@@ -9,14 +9,13 @@ from segrely.metrics.summaries.subsets import GROUPINGS
 from segrely.report.tables import Cell, Table, effect_cell
 from segrely.report.view import View
 from segrely.report.wording import (
-    KIND_NAMES,
     METRIC_STYLES,
     interval,
     number,
     predictor_name,
     signal_name,
 )
-from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conditions import CLEAN, KINDS
 
 _LEADERBOARD_ROWS = {
     **{"dice": "dice", "hd95": "hd95", "nsd": "nsd_0.5"},
@@ -91,7 +90,7 @@ def robustness_table(view: View) -> Table:
     found = {(r["predictor"], r["kind"]): r for r in view.tables.robustness.to_dict("records")}
     rows = [
         [
-            [KIND_NAMES.get(kind, "all kinds").capitalize()],
+            [KINDS[kind].title.capitalize() if kind in KINDS else "All kinds"],
             *(effect_cell(found[predictor, kind], "mean", 3) for predictor in view.all_predictors),
         ]
         for kind in view.tables.robustness["kind"].unique()

@@ -7,8 +7,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from segrely.core.image.boxes import bounding_box, voxels_in
-from segrely.core.image.volume import Array, Mask, Volume
+from segrely.core.image.boxes import voxels_in
+from segrely.core.image.brain import CroppedScans
+from segrely.core.image.volume import Array, Volume
 
 _COLUMNS, _TILE_PIXELS = 6, 160
 # For each channel, the axis that is cut. Thick slices show only from the front or the side.
@@ -19,12 +20,12 @@ _LEGEND = "T1 from the front, contrast T1 from below; T2 from the side, FLAIR fr
 class Viewpoint:
     """Slices through the most tumour, in the clean scans' grey levels."""
 
-    def __init__(self, scans: Sequence[Volume], brain: Mask, reference: Volume) -> None:
-        self._box, self._spacing = bounding_box(brain), reference.grid.spacing_mm
-        shown = reference.stored[self._box] if reference.stored.any() else brain[self._box]
+    def __init__(self, scans: CroppedScans, reference: Volume) -> None:
+        self._box, self._spacing, brain = scans.brain.box, scans.grid.spacing_mm, scans.brain.values
+        shown = reference.stored[self._box] if reference.stored.any() else brain
         others = ((1, 2), (0, 2), (0, 1))
         self._cuts = [int(np.count_nonzero(shown, axis=axes).argmax()) for axes in others]
-        self._whites = [np.percentile(voxels_in(s.values(), brain), 99.7) for s in scans]
+        self._whites = [np.percentile(voxels_in(s.values(), brain), 99.7) for s in scans.channels]
         self._pixel_mm = max(np.multiply(shown.shape, self._spacing)) / (_TILE_PIXELS - 2)
 
     def picture(self, scans: Sequence[Volume]) -> Array:

@@ -6,23 +6,14 @@ from dataclasses import replace
 
 from segrely.core.cases.scans import checksum_of
 from segrely.core.errors import InputError
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.workers import run_each
+from segrely.core.runtime.workers import map_cases
 from segrely.model.training.workspace import Workspace
 from segrely.prep.intake.cohort import Case, RawCase
 from segrely.schemas.splits import SplitCase
 
 
 def identify(cases: Sequence[RawCase], workers: int | None) -> list[SplitCase]:
-    progress = Progress("Reading", len(cases), "cases")
-
-    def read(case: RawCase) -> SplitCase:
-        identity = _identity(case, case.load())
-        progress.advance()
-        return identity
-
-    found = {each.case: each for each in run_each(read, cases, workers, progress)}
-    return [found[case.info.case] for case in cases]
+    return map_cases("Reading", lambda case: _identity(case, case.load()), cases, workers)
 
 
 def convert(
@@ -31,7 +22,6 @@ def convert(
     missing = [number for number in range(len(cases)) if not space.reference_file(number).is_file()]
     if not missing:
         return
-    progress = Progress("Converting", len(missing), "cases")
 
     def write(number: int) -> None:
         case = cases[number].load()
@@ -39,9 +29,8 @@ def convert(
             cause = "its files changed while they were being read."
             raise InputError(known[number].case, cause, "Train into another folder.")
         space.write_case(number, case.scans, case.reference)
-        progress.advance()
 
-    list(run_each(write, missing, workers, progress))
+    map_cases("Converting", write, missing, workers)
 
 
 def _identity(raw: RawCase, case: Case) -> SplitCase:

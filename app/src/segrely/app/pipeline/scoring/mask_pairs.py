@@ -7,7 +7,7 @@ from pathlib import Path
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores
 from segrely.core.cases.case_files import population_of
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import box_around, widened
+from segrely.core.image.boxes import box_around
 from segrely.core.image.nifti import read_occupied
 from segrely.core.image.volume import Array, require_same_grid
 from segrely.core.task.labels import LabelMap, read_label_map
@@ -15,7 +15,7 @@ from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_e
 from segrely.metrics.scores.conventions import CONVENTIONS
 from segrely.metrics.scores.lesions import LESION_RULES
 from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
-from segrely.metrics.scores.segmentation import CROP_MARGIN, ByRegion, segmentation_scores
+from segrely.metrics.scores.segmentation import ByRegion, segmentation_scores
 
 _USUAL = (BRATS2023, BRATS2021)
 
@@ -51,8 +51,8 @@ class Scoring:
 
 def cropped(*maps: LabelMap) -> list[Array]:
     """All that scoring needs of them."""
-    box = widened(box_around(each.box for each in maps), CROP_MARGIN, maps[0].grid.shape)
-    return [each.within(box) for each in maps]
+    box = box_around(each.crop.box for each in maps)
+    return [each.crop.within(box) for each in maps]
 
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:

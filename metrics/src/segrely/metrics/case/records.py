@@ -1,0 +1,81 @@
+"""What goes into the scoring of a case, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from segrely.core.image.boxes import Crop
+from segrely.core.image.morphology import grown
+from segrely.core.image.volume import Array, Grid
+from segrely.metrics.case.snapshots import CaseSnapshot
+from segrely.metrics.scores.calibration import BINS
+from segrely.metrics.scores.relevant import RELEVANT_DILATION
+from segrely.schemas.conditions import Condition
+from segrely.schemas.metrics import MASK_METRICS, of_convention
+from segrely.schemas.predictions import Prediction
+from segrely.schemas.prepared import Strength
+from segrely.schemas.results import CASE_NUMBERS
+
+# Confidence is at least one half, so the lower bins stay empty.
+FIRST_BIN = BINS // 2
+BIN_ROWS = ("voxels", "confidence", "correct")
+# A row's calibration bins, beside the columns of `cases.csv`.
+BIN_COLUMNS = tuple(f"{row} {index}" for row in BIN_ROWS for index in range(FIRST_BIN, BINS))
+ROW_NUMBERS = (*CASE_NUMBERS, *BIN_COLUMNS)
+LEADERBOARD = "leaderboard"
+LEADERBOARD_NUMBERS = of_convention(LEADERBOARD, MASK_METRICS[: MASK_METRICS.index("f1") + 1])
+
+
+@dataclass(frozen=True, eq=False)
+class GroundTruth:
+    """What a case's predictions are judged by, and shown over. Crops are in LPS order."""
+
+    reference: Crop
+    grid: Grid
+    brain: Crop | None = None
+    display: Mapping[str, Crop] = field(default_factory=dict)
+    second_rater: Crop | None = None
+
+    @cached_property
+    def leaves_the_brain(self) -> bool:
+        """Whether its relevant voxels reach the air in which files clear faint values."""
+        near = grown(self.brain, neighbours=6, passes=RELEVANT_DILATION) if self.brain else None
+        return near is None or bool(self.reference.values[~near.within(self.reference.box)].any())
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedSample:
+    condition: Condition
+    strength: Strength
+    # For each predictor its prediction, or the status that says why there is none.
+    predictions: Mapping[str, Prediction | str]
+    # Per region, between the passes behind the headline predictor.
+    member_dice: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+
+class Row(NamedTuple):
+    condition: str
+    predictor: str
+    region: str
+    status: str
+
+
+class LeaderboardRow(NamedTuple):
+    predictor: str
+    region: str
+    # One for each of `LEADERBOARD_NUMBERS`.
+    numbers: list[int | float]
+
+
+@dataclass(frozen=True, eq=False)
+class CaseResult:
+    rows: list[Row]
+    # For each of `rows`, a value for each of `ROW_NUMBERS`.
+    numbers: Array
+    leaderboard: list[LeaderboardRow]
+    # By condition.
+    strengths: dict[str, Strength]
+    snapshots: list[CaseSnapshot]
+    label_overlaps: Array
+    spacing_mm: tuple[float, ...]

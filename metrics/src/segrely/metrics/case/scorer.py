@@ -1,0 +1,163 @@
+"""Scoring a case under all its conditions. `study` and `evaluate` both come through here."""
+
+import math
+from statistics import fmean
+
+import numpy as np
+
+from segrely.core.image.boxes import Crop
+from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.regions import region_mask
+from segrely.metrics.case.records import (
+    FIRST_BIN,
+    LEADERBOARD,
+    LEADERBOARD_NUMBERS,
+    CaseResult,
+    GroundTruth,
+    LeaderboardRow,
+    PredictedSample,
+    Row,
+)
+from segrely.metrics.case.sample import RegionScores, score_sample, signal_roots
+from segrely.metrics.case.snapshots import CaseSnapshot, select_worst_cases, worst_slice
+from segrely.metrics.decisions.evidence import (
+    DEFERRAL,
+    MEAN,
+    Evidence,
+    SampleEvidence,
+    deferral_evidence,
+)
+from segrely.metrics.decisions.failures import reference_shape
+from segrely.metrics.decisions.review import RAW, RELEVANT, VOXEL
+from segrely.metrics.decisions.sensitivity import sensitivity_evidence
+from segrely.metrics.decisions.strata import Strata, chow_evidence
+from segrely.metrics.scores.masks import region_masks
+from segrely.metrics.scores.relabelling import label_overlaps
+from segrely.metrics.scores.relevant import RelevantVoxels
+from segrely.metrics.scores.segmentation import averageable_scores
+from segrely.schemas.cohort import CaseInfo
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.metrics import CAPTURE_METRICS
+from segrely.schemas.predictions import Prediction
+from segrely.schemas.predictors import headline
+from segrely.schemas.prepared import Strength
+from segrely.schemas.results import CASE_NUMBERS
+from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, Study
+
+_MANY_PREDICTIONS = 12
+
+
+class CaseScorer:
+    """Give it the samples one at a time, the clean one first, and then take its `result`."""
+
+    def __init__(self, info: CaseInfo, truth: GroundTruth, study: Study, times: StageTimes) -> None:
+        self._info, self._truth, self._study, self._times = info, truth, study, times
+        with times("scoring"):
+            self._true = region_masks(truth.reference, truth.grid.shape, truth.grid.spacing_mm)
+            self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
+        if truth.brain and len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS:
+            for true in self._true.values():
+                true.expect_many_within(truth.brain.box)
+        self._strata: dict[str, Strata] = {}
+        self._rows: list[Row] = []
+        self._numbers: list[list[float]] = []
+        self._leaderboard: list[LeaderboardRow] = []
+        self._strengths: dict[str, Strength] = {}
+        self._snapshots: list[CaseSnapshot] = []
+        self._clean_dice: dict[str, float] = {}
+        self._overlaps = np.zeros((3, 3), int)
+
+    def add(self, sample: PredictedSample) -> SampleEvidence:
+        """The evidence is not kept, as that of many conditions would fill the memory."""
+        condition, pictured = sample.condition.name, headline(sample.predictions)
+        self._strengths[condition], evidence = sample.strength, {}
+        for predictor, prediction in sample.predictions.items():
+            with self._times("scoring"):
+                by_region = score_sample(
+                    self._true,
+                    prediction,
+                    self._study,
+                    population=self._info.population,
+                    brain=self._truth.brain,
+                )
+                if sample.condition == CLEAN and self._study.convention != LEADERBOARD:
+                    self._add_leaderboard(predictor, by_region)
+                if predictor == pictured:
+                    self._add_snapshot(sample, predictor, by_region)
+            for region, scored in by_region.items():
+                values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
+                if predictor == pictured and values["predicted_volume_mm3"]:
+                    values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
+                if scored.relevant and self._study.decisions != NONE:
+                    with self._times("decisions"):
+                        varied = prediction if sample.condition == CLEAN else None
+                        evidence[predictor, region] = self._evidence(
+                            scored.relevant, region, varied
+                        )
+                    values |= self._captures(evidence[predictor, region])
+                self._rows.append(Row(condition, predictor, region, values["status"]))
+                bins = scored.bin_totals[:, FIRST_BIN:].ravel()
+                self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
+        return evidence
+
+    def result(self) -> CaseResult:
+        return CaseResult(
+            self._rows,
+            np.array(self._numbers, np.float64),
+            self._leaderboard,
+            self._strengths,
+            self._snapshots,
+            self._overlaps,
+            self._truth.grid.spacing_mm,
+        )
+
+    def _evidence(
+        self, relevant: RelevantVoxels, region: str, varied: Prediction | str | None
+    ) -> Evidence:
+        """A full study also scores `varied` under other choices of the protocol."""
+        budgets, is_full, true = (
+            self._study.budgets,
+            self._study.decisions == FULL,
+            self._true[region],
+        )
+        if region not in self._strata:
+            second = self._truth.second_rater
+            rated = second and Crop(region_mask(second.values, region), second.origin)
+            self._strata[region] = Strata(true.mask, rated)
+        evidence = deferral_evidence(relevant, budgets, full=is_full)
+        evidence |= self._strata[region].evidence(relevant, budgets)
+        if is_full:
+            evidence |= chow_evidence(relevant)
+        if is_full and isinstance(varied, Prediction):
+            probability, roots = varied.maps[0][region], signal_roots(varied, region)
+            evidence |= sensitivity_evidence(relevant, true, probability, roots)
+        return evidence
+
+    def _captures(self, evidence: Evidence) -> dict[str, float]:
+        place = self._study.budgets.index(HEADLINE_BUDGET)
+        keys = {m: (MEAN, DEFERRAL, s, RAW, VOXEL, RELEVANT) for m, s in CAPTURE_METRICS.items()}
+        return {metric: evidence[key][0, place] for metric, key in keys.items() if key in evidence}
+
+    def _add_leaderboard(self, predictor: str, by_region: dict[str, RegionScores]) -> None:
+        for region, true in self._true.items():
+            predicted = by_region[region].predicted
+            scores = averageable_scores(true, predicted, LEADERBOARD, self._info.population)
+            numbers = [scores[name] for name in LEADERBOARD_NUMBERS]
+            self._leaderboard.append(LeaderboardRow(predictor, region, numbers))
+
+    def _add_snapshot(
+        self, sample: PredictedSample, predictor: str, by_region: dict[str, RegionScores]
+    ) -> None:
+        prediction, truth = sample.predictions[predictor], self._truth
+        dice = {r: float(np.nan_to_num(s.values["dice"], nan=1.0)) for r, s in by_region.items()}
+        if sample.condition == CLEAN:
+            self._clean_dice = dice
+        if isinstance(prediction, str):
+            return
+        if sample.condition == CLEAN:
+            predicted = prediction.labels.within(truth.reference.box)
+            self._overlaps = label_overlaps(truth.reference.values, predicted)
+        picture = worst_slice(truth.reference, truth.grid, prediction, truth.display)
+        names = self._info.case, sample.condition.name, predictor
+        snapshot = CaseSnapshot(*names, dice, self._clean_dice, picture)
+        self._snapshots = select_worst_cases([*self._snapshots, snapshot])

@@ -1,0 +1,119 @@
+"""One function for each of `schemas.conditions.KINDS`.
+
+It takes a channel, the level and the seed of the draw, and returns the brain's new values. With
+None, that channel stays as it is.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from segrely.core.image.storage import per_value
+from segrely.core.image.volume import Array
+from segrely.core.task.regions import CHANNELS
+from segrely.prep.corruptions import artefacts
+from segrely.prep.corruptions.channel import Channel
+from segrely.prep.corruptions.draws import bias_field, directions, stripes, unit_noise
+
+Corruption = Callable[[Channel, float, int], Array | None]
+
+CORRUPTIONS: dict[str, Corruption] = {}
+
+
+def corruption(function: Corruption) -> Corruption:
+    CORRUPTIONS[function.__name__] = function
+    return function
+
+
+@corruption
+def noise(channel: Channel, level: float, seed: int) -> Array:
+    return channel.clean + level * channel.spread * _noise_of(channel, seed)
+
+
+@corruption
+def bias(channel: Channel, level: float, seed: int) -> Array:
+    return channel.clean * (1 + level * field_of(channel, seed))
+
+
+@corruption
+def blur(channel: Channel, level: float, seed: int) -> Array:
+    return channel.in_brain(
+        artefacts.blurred(channel.values(channel.brain.box), level, channel.brain.values)
+    )
+
+
+@corruption
+def gamma(channel: Channel, level: float, seed: int) -> Array:
+    values = channel.clean
+    low, span = values.min(), np.ptp(values)
+    return per_value(lambda x: low + span * ((x - low) / span) ** level, values) if span else values
+
+
+@corruption
+def rician(channel: Channel, level: float, seed: int) -> Array:
+    real = np.abs(channel.clean) + level * channel.spread * _noise_of(channel, seed)
+    imaginary = level * channel.spread * _noise_of(channel, seed, imaginary=True)
+    return np.where(channel.clean < 0, -1, 1) * np.hypot(real, imaginary)
+
+
+@corruption
+def motion(channel: Channel, level: float, seed: int) -> Array:
+    shifts = level * directions(seed, "motion", (len(CHANNELS), len(artefacts.MOTION_BANDS)))
+    scan = channel.scan
+    moved = artefacts.moved(scan.values(), shifts[channel.number], scan.grid.spacing_mm)
+    return channel.in_brain(moved[channel.brain.box])
+
+
+@corruption
+def ghosting(channel: Channel, level: float, seed: int) -> Array:
+    i, j, k = channel.brain.box
+    return channel.in_brain(artefacts.ghosted(channel.values((i, slice(None), k)), level)[:, j])
+
+
+@corruption
+def spike(channel: Channel, level: float, seed: int) -> Array:
+    grid = channel.scan.grid
+    wave = stripes(seed, channel.number, grid.shape, channel.brain.box, grid.spacing_mm)
+    return channel.clean + level * channel.spread * channel.in_brain(wave)
+
+
+@corruption
+def thick(channel: Channel, level: float, seed: int) -> Array:
+    (i, j, k), step_mm = channel.brain.box, channel.scan.grid.spacing_mm[2]
+    columns = artefacts.thickened(channel.values((i, j, slice(None))), level, step_mm)
+    return channel.in_brain(columns[:, :, k])
+
+
+@corruption
+def misalign(channel: Channel, level: float, seed: int) -> Array | None:
+    if CHANNELS[channel.number] != "t1c":
+        return None
+    crop, shift = channel.values(channel.brain.box), level * directions(seed, "misalign", ())
+    return channel.in_brain(artefacts.translated(crop, shift, channel.scan.grid.spacing_mm))
+
+
+@corruption
+def rangenoise(channel: Channel, level: float, seed: int) -> Array:
+    return channel.clean + level * np.float64(np.ptp(channel.clean)) * _noise_of(channel, seed)
+
+
+@corruption
+def missing(channel: Channel, level: float, seed: int) -> Array | None:
+    return np.zeros_like(channel.clean) if channel.number == level - 1 else None
+
+
+def field_of(channel: Channel, seed: int) -> Array:
+    return channel.drawn(
+        "bias", lambda: bias_field(seed, channel.scan.grid.shape, channel.brain.box)
+    )
+
+
+def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
+    """The imaginary part is the next channel's draw, reversed, which saves holding a second."""
+
+    def draw() -> Array:
+        draws, number = unit_noise(seed, channel.scan.grid.shape), channel.number
+        whole = np.flip(draws[(number + 1) % len(draws)]) if imaginary else draws[number]
+        return whole[channel.brain.box]
+
+    return channel.drawn((channel.number, imaginary), draw)
