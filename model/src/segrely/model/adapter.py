@@ -14,7 +14,6 @@ from segrely.core.image.storage import FRACTION_STEPS
 from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.regions import (
-    CHANNELS,
     CORE,
     ENHANCING,
     OEDEMA,
@@ -48,7 +47,8 @@ class AdaptedModel:
         self.inference = Inference(len(members), passes, mirroring=None, device=None)
 
     def predict(self, scans: CroppedScans, name: str) -> SampleOutput:
-        channels, grid = np.stack([*map(scans.on_grid, range(len(CHANNELS)))]), scans.grid
+        grid = scans.grid
+        channels = np.stack([scans.on_grid(n).values() for n in range(len(scans.channels))])
         outputs: list[Array] = []
         with self._turn, self._times("network"):
             for number, member in enumerate(self._members, start=1):

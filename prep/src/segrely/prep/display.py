@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from segrely.core.image.boxes import Crop, voxels_in
+from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import CroppedScans
 from segrely.core.image.storage import per_value
 from segrely.core.task.regions import CHANNELS
@@ -15,11 +15,9 @@ WINDOW_PERCENTILES = (0.5, 99.7)
 
 def display_scans(scans: CroppedScans) -> dict[str, Crop]:
     """Grey levels from 1 to 255 in the brain, and 0 outside."""
-    pictures, brain = {}, scans.brain.values
+    pictures = {}
     for channel in DISPLAY_CHANNELS:
-        values = voxels_in(scans.channels[CHANNELS.index(channel)].values(), brain)
-        window = np.percentile(values, WINDOW_PERCENTILES)
-        picture = np.zeros_like(brain, np.uint8)
-        picture.T[brain.T] = per_value(partial(np.interp, xp=window, fp=(1, 255)), values)
-        pictures[channel] = Crop(picture, scans.brain.origin)
+        values = scans.channels[CHANNELS.index(channel)].values()
+        grey = partial(np.interp, xp=np.percentile(values, WINDOW_PERCENTILES), fp=(1, 255))
+        pictures[channel] = scans.crop(per_value(grey, values).astype(np.uint8))
     return pictures

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from segrely.core.task.regions import REGION_NAMES
 from segrely.schemas.documents import FORMAT_VERSION, json_text
@@ -86,9 +87,11 @@ def figure_files(
     for plot in plots:
         if provenance["synthetic"]:
             plot.figure.supxlabel("synthetic data", x=0.99, ha="right", size="small", color="0.45")
-        png = saved(plot.figure, "png", dpi=160)
-        # Laying it out takes longer than drawing it.
+        # Once for both files, since laying it out takes longer than drawing it.
+        plot.figure.set_dpi(160)
+        ConstrainedLayoutEngine().execute(plot.figure)
         plot.figure.set_layout_engine(None)
+        png = saved(plot.figure, "png", dpi=160)
         files[f"figures/{plot.name}.png"] = png
         files[f"figures/{plot.name}.pdf"] = saved(plot.figure, "pdf", dpi=160)
         data = plot.data.replace([math.inf, -math.inf], math.nan)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from segrely.core.task.regions import REGIONS
 from segrely.metrics.summaries.cohort import CohortTables
-from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.metrics.summaries.subsets import ALL_CASES
 from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.metrics import of_convention
@@ -81,4 +81,4 @@ def rows_where(table: pd.DataFrame, **values: object) -> pd.DataFrame:
 
 
 def _indexed(table: pd.DataFrame, keys: tuple[str, ...]) -> dict[tuple[str, ...], Row]:
-    return {tuple(row[key] for key in keys): row for row in table.to_dict("records")}
+    return {tuple(row[key] for key in keys): row for row in records(table)}

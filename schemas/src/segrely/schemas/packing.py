@@ -17,9 +17,7 @@ def packed(tree: Any) -> bytes:
     def stand_in(value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        # Each byte of the values in turn, since the high ones are nearly all zero.
-        planes = np.ascontiguousarray(value).reshape(-1).view(np.uint8).reshape(-1, value.itemsize)
-        buffers.append(planes.T.tobytes())
+        buffers.append(value.tobytes())
         return {_ARRAY: [value.dtype.str, value.shape]}
 
     text = json.dumps(tree, default=stand_in).encode()
@@ -35,9 +33,8 @@ def unpacked(content: bytes) -> Any:
         if _ARRAY not in mapping:
             return mapping
         kind, shape = np.dtype(mapping[_ARRAY][0]), mapping[_ARRAY][1]
-        count = math.prod(shape)
-        planes = np.frombuffer(raw, np.uint8, count * kind.itemsize, start)
-        start += planes.size
-        return planes.reshape(kind.itemsize, count).T.copy().view(kind).reshape(shape)
+        array = np.frombuffer(raw, kind, math.prod(shape), start)
+        start += array.nbytes
+        return array.reshape(shape)
 
     return json.loads(raw[_LENGTH_BYTES:start], object_hook=restored)

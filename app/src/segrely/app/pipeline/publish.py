@@ -10,12 +10,14 @@ import pandas as pd
 
 from segrely.app.pipeline.case_store import CaseStore, StoredCase
 from segrely.app.pipeline.gather import gather
+from segrely.core.runtime.allocator import without_cycle_search
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.schemes import BRATS2023, Scheme
 from segrely.metrics.release.outgoing import release
 from segrely.metrics.summaries.cohort import TABLE_NAMES
+from segrely.metrics.summaries.describe import records
 from segrely.report.rendering import REPORT_FILE
 from segrely.report.site.page import REPORT_FILES, render_report
 from segrely.schemas.documents import write_json
@@ -53,6 +55,7 @@ class ResultsFolder:
         with locked(self.root):
             yield
 
+    @without_cycle_search()
     def publish(
         self,
         cases: Sequence[StoredCase],
@@ -110,5 +113,5 @@ def write_frame(path: Path, table: pd.DataFrame) -> None:
     """An empty table gets no file."""
     if not table.empty:
         starts = range(0, len(table), _ROWS_AT_ONCE)
-        parts = (table.iloc[start : start + _ROWS_AT_ONCE].to_dict("records") for start in starts)
+        parts = (records(table.iloc[start : start + _ROWS_AT_ONCE]) for start in starts)
         write_table(path, list(table.columns), (row for part in parts for row in part))

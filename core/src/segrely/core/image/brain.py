@@ -1,12 +1,12 @@
 """The brain mask of a skull-stripped case, and its scans cropped to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cc3d
 import numpy as np
 
-from segrely.core.image.boxes import Crop
+from segrely.core.image.boxes import Crop, voxels_in
 from segrely.core.image.volume import Array, Grid, Mask, Volume
 
 
@@ -35,17 +35,28 @@ def brain_of(scans: Sequence[Volume]) -> Mask:
 
 @dataclass(frozen=True, eq=False)
 class CroppedScans:
-    """The channels in LPS order, within the box of their brain. Beyond it they are 0."""
+    """The channels within their brain, in LPS order. Beyond it they are 0.
+
+    Each channel stores the brain's voxels alone, as a vector in the order of a NIfTI file.
+    """
 
     channels: tuple[Volume, ...]
     brain: Crop
-    # The whole grid. That of the channels is the box's.
     grid: Grid
 
-    def on_grid(self, channel: int) -> Array:
-        return Crop(self.channels[channel].values(), self.brain.origin).on_grid(self.grid.shape)
+    def crop(self, vector: Array) -> Crop:
+        """Values for the brain's voxels, in its box."""
+        values = np.zeros_like(self.brain.values, vector.dtype)
+        values.T[self.brain.values.T] = vector
+        return Crop(values, self.brain.origin)
+
+    def on_grid(self, channel: int) -> Volume:
+        scan = self.channels[channel]
+        stored, slope = (scan.values(), 1.0) if scan.intercept else (scan.stored, scan.slope)
+        return Volume(self.crop(stored).on_grid(self.grid.shape), scan.grid, slope)
 
 
 def cropped(scans: Sequence[Volume]) -> CroppedScans:
     brain = brain_mask(scans)
-    return CroppedScans(tuple(scan.cropped(brain.box) for scan in scans), brain, scans[0].grid)
+    channels = (replace(s, stored=voxels_in(s.stored[brain.box], brain.values)) for s in scans)
+    return CroppedScans(tuple(channels), brain, scans[0].grid)

@@ -6,13 +6,11 @@ from segrely.core.image.boxes import Crop, widened
 from segrely.core.image.volume import Mask
 
 
-def dilate(mask: Mask, *, neighbours: int, passes: int) -> Mask:
-    """Grow by the 6-, 18- or 26-neighbour element, clipped to the array."""
-    depth, rows, row = mask.T.shape
-    # A gap after each row and plane takes what would otherwise wrap into the next.
-    padded = np.zeros((depth, rows + passes + 1, row + passes), bool)
-    padded[:, :rows, :row] = mask.T
-    flat, (i, j, k) = padded.ravel(), padded.strides[::-1]
+def grown(mask: Crop, *, neighbours: int, passes: int) -> Crop:
+    """Dilated by the 6-, 18- or 26-neighbour element. It may reach beyond the grid."""
+    # The margin takes what would otherwise wrap into the next row or plane.
+    padded = mask.part(widened(mask.box, passes))
+    flat, (i, j, k) = padded.values.ravel(order="F"), padded.values.strides
     for _ in range(passes):
         if neighbours == 6:
             flat = _along(flat, i, j, k)
@@ -21,13 +19,12 @@ def dilate(mask: Mask, *, neighbours: int, passes: int) -> Mask:
             flat = _along(first, j) | _along(first | _along(flat, j), k)
         else:
             flat = _along(_along(_along(flat, i), j), k)
-    return np.asfortranarray(flat.reshape(padded.shape)[:, :rows, :row].T)
+    return Crop(flat.reshape(padded.values.shape, order="F"), padded.origin)
 
 
-def grown(mask: Crop, *, neighbours: int, passes: int) -> Crop:
-    """`dilate`, on a box that is wider by `passes`. It may reach beyond the grid."""
-    box = widened(mask.box, passes)
-    return Crop.at(box, dilate(mask.within(box), neighbours=neighbours, passes=passes))
+def dilate(mask: Mask, *, neighbours: int, passes: int) -> Mask:
+    """`grown`, clipped to the array."""
+    return grown(Crop(mask), neighbours=neighbours, passes=passes).part(Crop(mask).box).values
 
 
 def erode(mask: Mask, *, passes: int) -> Mask:

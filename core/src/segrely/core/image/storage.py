@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from segrely.core.image.boxes import Crop, blocks, box_around, overlap, widened
-from segrely.core.image.morphology import dilate
+from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Array, Grid, Volume
 
 # A probability or a standard deviation is stored as a uint16 count of 1/65535ths.
@@ -41,9 +41,9 @@ def clear_faint_background(maps: Sequence[Crop], brain: Crop) -> None:
     parts = [each.within(shared) for each in maps]
     for counts in parts:
         kept.within(shared)[...] |= counts > FRACTION_STEPS // 2
-    near = Crop.at(box, dilate(kept.values, neighbours=6, passes=_KEPT_MARGIN_VOXELS))
+    near = grown(kept, neighbours=6, passes=_KEPT_MARGIN_VOXELS).part(shared).values
     for counts in parts:
-        counts *= near.within(shared) | (counts >= _FAINT_COUNT)
+        counts *= near | (counts >= _FAINT_COUNT)
 
 
 def fraction_volume(counts: Array, grid: Grid) -> Volume:

@@ -79,11 +79,6 @@ class Volume:
             return self.stored * np.float32(self.slope)
         return (self.stored * np.float64(self.slope) + self.intercept).astype(np.float32)
 
-    def cropped(self, box: tuple[slice, ...]) -> "Volume":
-        stored, affine = np.asfortranarray(self.stored[box]), self.grid.affine.copy()
-        affine[:, 3] = affine @ [*(span.start for span in box), 1]
-        return replace(self, stored=stored, grid=Grid(stored.shape, affine, self.grid.spacing_mm))
-
     def reoriented(self, axis_codes: str) -> "Volume":
         """Flip and swap axes by their codes. Nothing is resampled."""
         if self.grid.axis_codes == axis_codes:

@@ -1,7 +1,10 @@
-"""Making the C allocator reuse volumes' memory."""
+"""Settings of the C allocator and of the garbage collector."""
 
 import ctypes
+import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -16,3 +19,14 @@ def reuse_freed_memory() -> None:
         set_option(_M_ARENA_MAX, 1)
         set_option(_M_MMAP_MAX, 0)
         set_option(_M_TRIM_THRESHOLD, 2**30)
+
+
+@contextmanager
+def without_cycle_search() -> Iterator[None]:
+    """Results are millions of small objects without cycles, and searching them doubles the time."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from segrely.core.image.boxes import Crop
+from segrely.core.image.boxes import Crop, widened
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Array, Grid
 from segrely.metrics.case.snapshots import CaseSnapshot
@@ -38,10 +38,17 @@ class GroundTruth:
     second_rater: Crop | None = None
 
     @cached_property
+    def near_brain(self) -> Crop | None:
+        if self.brain is None:
+            return None
+        near = grown(self.brain, neighbours=6, passes=RELEVANT_DILATION)
+        return near.part(widened(near.box, 0, self.grid.shape))
+
+    @cached_property
     def leaves_the_brain(self) -> bool:
         """Whether its relevant voxels reach the air in which files clear faint values."""
-        near = grown(self.brain, neighbours=6, passes=RELEVANT_DILATION) if self.brain else None
-        return near is None or bool(self.reference.values[~near.within(self.reference.box)].any())
+        near, true = self.near_brain, self.reference
+        return near is None or bool(true.values[~near.within(true.box)].any())
 
 
 @dataclass(frozen=True, eq=False)

@@ -55,9 +55,9 @@ class CaseScorer:
         with times("scoring"):
             self._true = region_masks(truth.reference, truth.grid.shape, truth.grid.spacing_mm)
             self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
-        if truth.brain and len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS:
+        if truth.near_brain and len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS:
             for true in self._true.values():
-                true.expect_many_within(truth.brain.box)
+                true.expect_many_within(truth.near_brain)
         self._strata: dict[str, Strata] = {}
         self._rows: list[Row] = []
         self._numbers: list[list[float]] = []

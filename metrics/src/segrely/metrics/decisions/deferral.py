@@ -172,7 +172,7 @@ def _learnable(evidence: Evidence) -> Iterator[tuple[Key, Array, Units]]:
     for (kind, *key), values in evidence.items():
         if kind == JOINT:
             features = learned.features_of_bins(np.cumsum(values[0], dtype=np.intp))
-            yield (key[0], VOXEL, key[1]), features, Units(values[1], values[1], values[2])
+            yield (key[0], VOXEL, key[1]), features, _units(VOXEL, *values[1:].astype(np.intp))
         elif kind == SCORES and key[3] == RAW:
             domain, unit, signal, _ = key
             doubt = evidence[SCORES, domain, unit, UNCERTAINTY, RAW]

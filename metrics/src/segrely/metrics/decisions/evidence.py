@@ -108,9 +108,8 @@ def _patch_numbers(relevant: RelevantVoxels) -> Array:
     i, j, k = (np.arange(span.start, span.stop) for span in relevant.box)
     i, j, k = (axis // PATCH_VOXELS - axis[0] // PATCH_VOXELS for axis in (i, j, k))
     of_rows = ((k[:, None] * (j[-1] + 1) + j) * (i[-1] + 1)).ravel()
-    places = np.flatnonzero(relevant.mask.T)
-    rows = places // i.size
-    numbers: Array = of_rows.take(rows) + i.take(places - rows * i.size)
+    rows = relevant.places // i.size
+    numbers: Array = of_rows.take(rows) + i.take(relevant.places - rows * i.size)
     return numbers
 
 
@@ -138,7 +137,9 @@ def _in_counts(levels: Levels) -> Array:
     else:
         counts, level_of = np.unique(np.rint(levels.values * FRACTION_STEPS), return_inverse=True)
         voxels, errors = (np.bincount(level_of, each) for each in (levels.voxels, levels.errors))
-    return np.stack([np.diff(counts, prepend=0), voxels, errors]).astype(np.uint32)
+    rows = np.diff(counts, prepend=0), voxels, errors
+    kind = np.min_scalar_type(int(max(row.max(initial=0) for row in rows)))
+    return np.array(rows, kind)
 
 
 def _joint_levels(

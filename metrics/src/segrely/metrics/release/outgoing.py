@@ -16,7 +16,7 @@ from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.bootstrap import DRAWS
 from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
-from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
 from segrely.schemas.conditions import CLEAN
@@ -99,7 +99,7 @@ def tree_of(
     """A row is withheld if it has too few `patients`, or a false `may_leave`."""
     tree: dict[str, Any] = {}
     main = section.fields[0]
-    for row in table.to_dict("records"):
+    for row in records(table):
         sizes = row["patients"], row.get("patients_with_errors", 0)
         if not row.get("may_leave", True) or any(0 < size < min_cases for size in sizes):
             cell: dict[str, Any] = {"n": None, main: None, "reason": WITHHELD}

@@ -30,12 +30,16 @@ class Convention:
 
 
 def _brats2023(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores:
-    if all(pair.sizes):
-        nsd = _nsd(pair.element_distances)
-        scores = {"dice": pair.dice, "hd95": pair.element_distances.directed_hd95(), **nsd}
-    else:
-        scores = _with_an_empty_mask(pair, penalty_mm)
-    return scores | lesion_scores(pair, rule, scores["hd95"]) if rule else scores
+    nsd = _nsd(pair.element_distances) if all(pair.sizes) else {}
+    lesions, bound = lesion_scores(pair, rule) if rule else ({}, math.inf)
+    if not nsd:
+        return _with_an_empty_mask(pair, penalty_mm) | lesions
+    return {
+        "dice": pair.dice,
+        "hd95": pair.element_distances.directed_hd95(bound),
+        **nsd,
+        **lesions,
+    }
 
 
 def _paper(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores:

@@ -17,13 +17,22 @@ class SurfaceDistances:
     def __init__(self, first: Surface, second: Surface, spacing_mm: Spacing) -> None:
         self._both = Direction(first, second, spacing_mm), Direction(second, first, spacing_mm)
         self._totals = [float(direction.weights.sum()) for direction in self._both]
+        self._covering: dict[int, float] = {}
 
-    def directed_hd95(self) -> float:
-        """The larger of the two distances that cover 95% of a surface's weight."""
-        return max(
-            covering_distances([direction], [PERCENTILE * _ROUNDING * total])[0]
-            for direction, total in zip(self._both, self._totals, strict=True)
-        )
+    def directed_hd95(self, first_at_most: float = math.inf) -> float:
+        """The larger of the two distances that cover 95% of a surface's weight.
+
+        A known bound on that of the first surface may spare its search.
+        """
+
+        def covering(side: int) -> float:
+            if side not in self._covering:
+                needed = PERCENTILE * _ROUNDING * self._totals[side]
+                (self._covering[side],) = covering_distances([self._both[side]], [needed])
+            return self._covering[side]
+
+        second = covering(1)
+        return second if first_at_most <= second else max(covering(0), second)
 
     def pooled_hd95(self) -> float:
         """The interpolated percentile of both directions' distances, each of weight 1."""

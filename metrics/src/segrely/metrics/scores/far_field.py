@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from segrely.core.image.boxes import Box, Crop
+from segrely.core.image.boxes import Crop, bounding_box
 from segrely.core.image.volume import Array, Spacing
 
 # Keeps each temporary array in the CPU's cache.
@@ -48,16 +48,18 @@ class FarField:
             found[left] = self._search(points.take(left, axis=1), tables)
         return found
 
-    def field(self, box: Box) -> Crop:
-        """The squared steps from each point of a box. From `LARGEST_SHORT` on they are wrong."""
-        i, j, k = box
+    def field(self, area: Crop) -> Crop:
+        """The squared steps from at least the points of a mask, or else `LARGEST_SHORT` or more."""
+        i, j, k = area.box
         along_j = _along(self._short, j.stop, self._rows)[j].T[:, None].copy()
         along_i = _along(self._short, i.stop, self._columns)[i].T[:, None].copy()
-        squares = np.empty([span.stop - span.start for span in (k, j, i)], np.uint16)
-        for plane, found in enumerate(squares, start=k.start):
-            in_columns = (self._along_k(self._short, plane)[:, :, None] + along_j).min(axis=0)
-            (in_columns[:, :, None] + along_i).min(axis=0, out=found)
-        return Crop.at(box, squares.T)
+        squares = np.full_like(area.values, LARGEST_SHORT, np.uint16)
+        for depth in range(k.stop - k.start):
+            i, j, _ = bounding_box(area.values[:, :, depth : depth + 1])
+            along_k = self._along_k(self._short, k.start + depth)[:, :, None]
+            in_columns = (along_k + along_j[:, :, j]).min(axis=0)
+            squares[i, j, depth].T[...] = (in_columns[:, :, None] + along_i[:, :, i]).min(axis=0)
+        return Crop(squares, area.origin)
 
     def _along_k(self, square_of: Array, plane: int) -> Array:
         inside = min(max(plane, self._first), self._last)

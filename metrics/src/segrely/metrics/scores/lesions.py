@@ -33,7 +33,8 @@ LESION_RULES = {
 }
 
 
-def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[str, float]:
+def lesion_scores(pair: MaskPair, rule: LesionRule) -> tuple[dict[str, float], float]:
+    """The scores, and a bound on the 95th percentile from the whole reference to the prediction."""
     lesions = pair.reference.lesions(rule.dilation)
     zones, parts = lesions.zones.components, pair.prediction.components
     lesion_sizes, part_sizes = lesions.sizes, parts.sizes
@@ -51,7 +52,7 @@ def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[s
     ]
     hd95 = []
     if found.size and zones.count == 1 and not false_sizes.size:
-        hd95 = [whole_hd95]
+        hd95 = [pair.element_distances.directed_hd95()]
     elif found.size:
         predicted = SurfaceParts(pair.prediction.elements, parts)
         for number, touching, overlap in zip(found, matches, dice, strict=True):
@@ -64,12 +65,13 @@ def lesion_scores(pair: MaskPair, rule: LesionRule, whole_hd95: float) -> dict[s
     )
     failures = counts["fp"] + counts["fn"]
     total = found.size + failures
-    return {
+    scores = {
         "lesion_dice": math.fsum(dice) / total if total else 1.0,
         "lesion_hd95": (math.fsum(hd95) + PENALTY_MM * failures) / total if total else 0.0,
         **counts,
         "f1": counts["f1"] if total else 1.0,
     }
+    return scores, hd95[0] if hd95 and zones.count == 1 else math.inf
 
 
 def lesion_counts(found: Array, missed: Array, false: Array, voxel_mm3: float) -> dict[str, float]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.image.boxes import Box, Crop, overlap
+from segrely.core.image.boxes import Crop, overlap
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Spacing
 from segrely.core.task.regions import REGIONS, region_mask
@@ -25,12 +25,12 @@ class RegionMask:
         self.size = int(np.count_nonzero(self.mask.values))
         self._grown: dict[tuple[int, int], RegionMask] = {}
         self._lesions: dict[int, Lesions] = {}
-        self._asked_within: Box | None = None
+        self._asked_within: Crop | None = None
 
-    def expect_many_within(self, box: Box) -> None:
+    def expect_many_within(self, area: Crop) -> None:
         """Predictions, that is. It changes no score, but how distances are found."""
         if len(set(self.spacing_mm)) == 1:
-            self._asked_within = tuple(slice(span.start, span.stop + 1) for span in box)
+            self._asked_within = area
 
     @cached_property
     def elements(self) -> Surface:

@@ -75,7 +75,11 @@ def _scores(
     found = np.bincount(cells, minlength=8 * THRESHOLDS.size).reshape(-1, 8)
     in_brain = values.within(brain.box)
     doubted = voxels_in(in_brain, (in_brain > negligible) & brain.values)
-    steps = np.bincount(steps_of(doubted), minlength=THRESHOLDS.size)
+    levels, voxels = doubted, None
+    if doubted.dtype == np.uint16:
+        levels = np.flatnonzero((counts := np.bincount(doubted)) > 0)
+        voxels = counts.take(levels)
+    steps = np.bincount(steps_of(levels), voxels, THRESHOLDS.size)
     steps[0] += np.count_nonzero(brain.values) - doubted.size
     found[:, 4] = steps - found[:, 5:].sum(axis=1)
     # (threshold, in the brain, predicted, in the reference)

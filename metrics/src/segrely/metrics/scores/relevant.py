@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.image.boxes import Crop, box_around, voxels_in, widened
+from segrely.core.image.boxes import Crop, box_around, overlap, voxels_in, widened
 from segrely.core.image.morphology import grown
 from segrely.core.image.storage import FRACTION_STEPS, as_fractions
 from segrely.core.image.volume import Array
@@ -40,10 +40,11 @@ class RelevantVoxels:
         self.box = box = widened(box_around(boxes or [predicted.box]), 0, reference.image_shape)
         self.near_prediction = near.part(box).values
         self.mask = self.near_prediction | around.within(box)
+        self.places = np.flatnonzero(self.mask.T)
         probabilities = self.vector(probability)
         self.is_predicted, self.is_true = probabilities >= least, self.vector(reference.mask)
         self.wrong = self.is_predicted != self.is_true
-        self.is_near = voxels_in(self.near_prediction, self.mask)
+        self.is_near = self.near_prediction.T.take(self.places)
         # The places of the errors, among all voxels and among those near the prediction.
         self.errors, self.near_errors = map(np.flatnonzero, (self.wrong, self.wrong[self.is_near]))
         # As stored. Each ranks voxels as its signal does.
@@ -51,10 +52,12 @@ class RelevantVoxels:
         self.signals |= {name: self.vector(root) for name, root in roots.items()}
 
     def vector(self, crop: Crop) -> Array:
-        return voxels_in(crop.within(self.box), self.mask)
+        if overlap(self.box, crop.box) == self.box:
+            return voxels_in(crop.within(self.box), self.mask)
+        return crop.within(self.box).T.take(self.places)
 
     def at_errors(self, crop: Crop) -> Array:
-        return self.vector(crop).take(self.errors)
+        return np.asarray(self.vector(crop).take(self.errors))
 
     @cached_property
     def levels(self) -> dict[str, Levels]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.image.boxes import Box, Crop, unravelled
+from segrely.core.image.boxes import Crop, unravelled
 from segrely.core.image.volume import Array, Mask, Spacing
 from segrely.metrics.scores.components import Components
 from segrely.metrics.scores.far_field import FarField
@@ -27,15 +27,15 @@ class Surface:
     weights: Array
     # Of surface elements only.
     codes: Array | None = None
-    # Set where the voxels are cubes, and many other surfaces within this box will be measured.
-    asked_within: Box | None = None
+    # Set where the voxels are cubes, and many other surfaces within this mask will be measured.
+    asked_within: Crop | None = None
 
     @cached_property
     def field(self) -> Crop | None:
         """The squared steps to this surface. It costs as much as searching for about eight."""
-        if (box := self.asked_within) is None:
+        if (area := self.asked_within) is None:
             return None
-        return FarField(self.points, (1.0,) * 3, max(span.stop for span in box)).field(box)
+        return FarField(self.points, (1.0,) * 3, max(span.stop for span in area.box)).field(area)
 
     def voxels(self) -> Array:
         """A voxel of the mask at each point. All voxels at a point are of one component."""
@@ -48,8 +48,8 @@ class Surface:
         if indices.size == self.weights.size:
             return self
         # A field for each of many small lesions would not pay.
-        box = self.asked_within if 4 * indices.size > self.weights.size else None
-        return Surface(self.points.take(indices, axis=1), self.weights.take(indices), None, box)
+        area = self.asked_within if 4 * indices.size > self.weights.size else None
+        return Surface(self.points.take(indices, axis=1), self.weights.take(indices), None, area)
 
 
 class SurfaceParts:

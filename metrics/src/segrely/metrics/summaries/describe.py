@@ -1,5 +1,6 @@
 """Mean, median, SD and intervals of many cells of a table."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,19 +43,25 @@ class Cell:
 
 def described(cells: Iterable[Cell]) -> pd.DataFrame:
     """A row for each cell, in their order."""
-    listed = list(cells)
-    rows = [{**cell.keys, **_moments(*cell.sample())} for cell in listed]
+    listed, digests = list(cells), []
+    # By the digest of the sample, and whether its median gets an interval.
+    distinct: dict[tuple[bytes, bool], Cell] = {}
+    for cell in listed:
+        # Many subsets hold all cases, and many scores are constant.
+        digest = hashlib.sha1(np.concatenate(cell.sample()).data, usedforsecurity=False).digest()
+        digests.append((digest, cell.keys.get("region") != ALL_REGIONS))
+        distinct.setdefault(digests[-1], cell)
+    rows = {key: _moments(*cell.sample()) for key, cell in distinct.items()}
     # Cells with equally many patients share their resamples.
-    order = sorted(range(len(rows)), key=lambda number: rows[number]["patients"])
+    order = sorted(rows, key=lambda key: rows[key]["patients"])
     for first in range(0, len(order), _CELLS_AT_ONCE):
         batch = order[first : first + _CELLS_AT_ONCE]
-        samples = [listed[number].sample() for number in batch]
-        for number, sample, ends in zip(batch, samples, mean_intervals(samples), strict=True):
-            row = rows[number]
-            row["mean_low"], row["mean_high"] = ends
-            if row.get("region") != ALL_REGIONS:
-                row["median_low"], row["median_high"] = median_interval(*sample)
-    return pd.DataFrame(rows)
+        samples = [distinct[key].sample() for key in batch]
+        for key, sample, ends in zip(batch, samples, mean_intervals(samples), strict=True):
+            rows[key]["mean_low"], rows[key]["mean_high"] = ends
+            if key[1]:
+                rows[key]["median_low"], rows[key]["median_high"] = median_interval(*sample)
+    return pd.DataFrame([{**c.keys, **rows[key]} for c, key in zip(listed, digests, strict=True)])
 
 
 def by_cell(
@@ -68,6 +75,12 @@ def by_cell(
             yield found | {"region": region}, rows[region_of[rows] == number]
         if all_regions:
             yield found | {"region": ALL_REGIONS}, rows
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """`table.to_dict("records")`, which takes five times as long."""
+    names, rows = list(table.columns), table.to_numpy(object, na_value=math.nan).tolist()
+    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def patient_numbers(table: pd.DataFrame) -> Array:

@@ -50,10 +50,10 @@ class Heads:
         mask = torch.zeros_like(probabilities[0], dtype=torch.uint8)
         best = torch.zeros_like(probabilities[0])
         for head, label in zip(probabilities, self.labels, strict=True):
-            if self.are_regions:
-                mask.masked_fill_(head > 0.5, label)
-            else:
-                mask.masked_fill_(head > best, label)
+            chosen = head > (0.5 if self.are_regions else best)
+            # `masked_fill_` takes ten times as long on a CPU.
+            mask += chosen.view(torch.uint8) * (label - mask)
+            if not self.are_regions:
                 torch.maximum(best, head, out=best)
         return mask
 

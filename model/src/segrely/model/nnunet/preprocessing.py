@@ -1,7 +1,7 @@
 """From scans to a network's input, and from its output back to the scans' voxels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -31,8 +31,10 @@ class Preprocessing:
         for out, index, in_mask in zip(
             channels, self.channel_order, self.normalise_in_mask, strict=True
         ):
-            scan, chosen = scans.channels[index], brain if in_mask else ...
-            values = replace(scan, stored=self.to_network_axes(scan.stored)[chosen]).values()
+            values, chosen = scans.channels[index].values(), brain if in_mask else ...
+            # The order of the voxels changes the last bits of their mean.
+            if not in_mask or self.expects_ras or self.axis_order != (2, 1, 0):
+                values = self.to_network_axes(scans.crop(values).values)[chosen]
             out[chosen] = _z_scores(values)
         return torch.from_numpy(channels)
 

@@ -103,7 +103,7 @@ class StockRunner:
 
 def _probabilities(member: StockMember, crop: CroppedScans, *, mirroring: bool) -> Array:
     """(head, k, j, i) on the crop. nnU-Net gets the whole grid, as it may crop in its own way."""
-    scans = [crop.on_grid(channel).T for channel in member.channel_order]
+    scans = [crop.on_grid(channel).values().T for channel in member.channel_order]
     is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
     turn = (2, 3) if is_ras else ()
     image, mask = np.flip(np.stack(scans), turn), None

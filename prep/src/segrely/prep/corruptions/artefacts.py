@@ -19,8 +19,8 @@ def blurred(crop: Array, sigma_voxels: float, brain: Mask) -> Array:
     options = {"sigma": sigma_voxels, "mode": "constant", "truncate": BLUR_TRUNCATION_SIGMAS}
     smooth: Array = ndimage.gaussian_filter(crop.T, output=np.float64, axes=0, **options).T
     reach = math.ceil(BLUR_TRUNCATION_SIGMAS * sigma_voxels)
-    # A third of the box lies beyond the reach of the brain's own part of each slab.
-    for slab in (slice(start, start + 4) for start in range(0, crop.shape[2], 4)):
+    # A third of the box lies beyond the reach of each slab's own part of the brain.
+    for slab in (slice(start, start + 8) for start in range(0, crop.shape[2], 8)):
         part = smooth[:, :, slab][bounding_box(brain[:, :, slab], margin=reach)].T
         ndimage.gaussian_filter(part, output=part, axes=(1, 2), **options)
     return smooth

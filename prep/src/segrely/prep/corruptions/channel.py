@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.image.boxes import Box, Crop, voxels_in
+from segrely.core.image.boxes import Box, voxels_in
+from segrely.core.image.brain import CroppedScans
 from segrely.core.image.volume import Array, Volume
 
 
@@ -16,26 +17,29 @@ class Channel:
 
     scan: Volume
     number: int
-    brain: Crop
+    case: CroppedScans
     # The channels of a case share it.
     draws: dict[object, Array] = field(repr=False)
 
     @cached_property
     def clean(self) -> Array:
         """The brain's values."""
-        stored = voxels_in(self.scan.stored[self.brain.box], self.brain.values)
-        return replace(self.scan, stored=stored).values().astype(np.float64)
+        return self.case.channels[self.number].values().astype(np.float64)
 
     @cached_property
     def spread(self) -> np.float64:
         return np.float64(self.clean.std())
+
+    @property
+    def box(self) -> Box:
+        return self.case.brain.box
 
     def values(self, box: Box) -> Array:
         return replace(self.scan, stored=self.scan.stored[box]).values()
 
     def in_brain(self, crop: Array) -> Array:
         """From the voxels of the brain's box."""
-        return voxels_in(crop, self.brain.values).astype(np.float64, copy=False)
+        return voxels_in(crop, self.case.brain.values).astype(np.float64, copy=False)
 
     def drawn(self, key: object, draw: Callable[[], Array]) -> Array:
         """`in_brain(draw())`, which is kept while the levels of one kind scale it."""

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import numpy as np
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import Crop, blocks
+from segrely.core.image.boxes import blocks
 from segrely.core.image.brain import CroppedScans, cropped, signal_of
 from segrely.core.image.storage import round_intensities
-from segrely.core.image.volume import Array, Mask, Volume
+from segrely.core.image.volume import Array, Volume
 from segrely.prep.corruptions.channel import Channel
 from segrely.prep.corruptions.draws import draw_seed
 from segrely.prep.corruptions.kinds import CORRUPTIONS, field_of
@@ -37,64 +36,50 @@ class Corrupter:
         self._scans, self._crop, self._seed = tuple(scans), crop, seed
         self._draws: dict[object, Array] = {}
         self._last_draw = CLEAN.kind, 1
-        self._channels = [Channel(s, n, crop.brain, self._draws) for n, s in enumerate(scans)]
+        self._channels = [Channel(scan, n, crop, self._draws) for n, scan in enumerate(scans)]
 
     def under(self, condition: Condition) -> tuple[CroppedScans, Strength]:
-        altered, strength = self._altered(condition)
-        crop = replace(self._crop, channels=self._with(altered, self._crop.channels))
+        crop, strength = self._altered(condition)
         # A lost signal may shrink the brain, which a model finds in the scans that it is given.
-        if altered and self._loses_signal(crop):
-            return cropped(self._on_grid(altered)), strength
+        has_signal = signal_of(crop.channels)
+        if not has_signal.all() and (signal_of(self._crop.channels) > has_signal).any():
+            return cropped(self._on_grid(crop)), strength
         return crop, strength
 
     def on_grid(self, condition: Condition) -> tuple[tuple[Volume, ...], Strength]:
-        altered, strength = self._altered(condition)
-        return self._on_grid(altered), strength
+        crop, strength = self._altered(condition)
+        return self._on_grid(crop), strength
 
-    def _altered(self, condition: Condition) -> tuple[dict[int, Volume], Strength]:
-        """The channels that change, by number, on the crop."""
+    def _altered(self, condition: Condition) -> tuple[CroppedScans, Strength]:
         if condition == CLEAN:
-            return {}, Strength()
-        seed, inside = draw_seed(self._seed, condition.draw), self._crop.brain.values
+            return self._crop, Strength()
         if (condition.kind, condition.draw) != self._last_draw:
             self._draws.clear()
             self._last_draw = condition.kind, condition.draw
-        altered, changes = {}, [0.0] * len(self._channels)
+        seed, swing = draw_seed(self._seed, condition.draw), None
+        altered, changes = list(self._crop.channels), [0.0] * len(self._channels)
         for number, channel in enumerate(self._channels):
             if (values := CORRUPTIONS[condition.kind](channel, condition.level, seed)) is None:
                 continue
             if channel.spread:
                 changes[number] = _root_mean_square(values, channel.clean) / float(channel.spread)
-            stored, (steps, slope) = np.zeros_like(inside, np.int16), round_intensities(values)
-            stored.T[inside.T] = steps
-            altered[number] = Volume(stored, self._crop.channels[number].grid, slope)
-        swing = None
+            steps, slope = round_intensities(values)
+            altered[number] = Volume(steps, channel.scan.grid, slope)
         if condition.kind == "bias":
             swing = round(condition.level * float(np.abs(field_of(channel, seed)).max()), 6)
         # Rounded, so that the last bits of a sum cannot change the prepared bytes.
-        return altered, Strength(round(float(np.mean(changes)), 6), swing)
+        strength = Strength(round(float(np.mean(changes)), 6), swing)
+        return replace(self._crop, channels=tuple(altered)), strength
 
-    def _on_grid(self, altered: dict[int, Volume]) -> tuple[Volume, ...]:
-        whole = {}
-        for number, each in altered.items():
-            grid = self._scans[number].grid
-            stored = Crop(each.stored, self._crop.brain.origin).on_grid(grid.shape)
-            whole[number] = Volume(stored, grid, each.slope)
-        return self._with(whole, self._scans)
-
-    @staticmethod
-    def _with(altered: dict[int, Volume], clean: Sequence[Volume]) -> tuple[Volume, ...]:
-        return tuple(altered.get(number, each) for number, each in enumerate(clean))
-
-    def _loses_signal(self, crop: CroppedScans) -> bool:
-        return bool((self._clean_signal > signal_of(crop.channels)).any())
-
-    @cached_property
-    def _clean_signal(self) -> Mask:
-        return signal_of(self._crop.channels)
+    def _on_grid(self, crop: CroppedScans) -> tuple[Volume, ...]:
+        """A channel that is not altered keeps the very voxels of its file."""
+        return tuple(
+            scan if crop.channels[number] is self._crop.channels[number] else crop.on_grid(number)
+            for number, scan in enumerate(self._scans)
+        )
 
 
 def _root_mean_square(first: Array, second: Array) -> float:
     """Of their difference."""
     differences = (first[block] - second[block] for block in blocks(first.size))
-    return math.sqrt(sum(np.square(each, out=each).sum() for each in differences) / first.size)
+    return math.sqrt(sum(np.einsum("i,i", each, each) for each in differences) / first.size)

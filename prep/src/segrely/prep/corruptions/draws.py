@@ -54,7 +54,7 @@ def unit_noise(seed: int, shape: tuple[int, ...]) -> list[Array]:
 def _unit_noise(seed: int, shape: tuple[int, ...]) -> list[Array]:
     random = random_stream(seed, "noise")
     in_ras_order = (random.standard_normal(shape) for _ in CHANNELS)
-    return [draw[::-1, ::-1].astype(np.float32, order="F") for draw in in_ras_order]
+    return [np.asfortranarray(draw.astype(np.float32)[::-1, ::-1]) for draw in in_ras_order]
 
 
 def bias_field(seed: int, shape: tuple[int, ...], box: Box) -> Array:

@@ -38,7 +38,7 @@ def bias(channel: Channel, level: float, seed: int) -> Array:
 @corruption
 def blur(channel: Channel, level: float, seed: int) -> Array:
     return channel.in_brain(
-        artefacts.blurred(channel.values(channel.brain.box), level, channel.brain.values)
+        artefacts.blurred(channel.values(channel.box), level, channel.case.brain.values)
     )
 
 
@@ -61,25 +61,25 @@ def motion(channel: Channel, level: float, seed: int) -> Array:
     shifts = level * directions(seed, "motion", (len(CHANNELS), len(artefacts.MOTION_BANDS)))
     scan = channel.scan
     moved = artefacts.moved(scan.values(), shifts[channel.number], scan.grid.spacing_mm)
-    return channel.in_brain(moved[channel.brain.box])
+    return channel.in_brain(moved[channel.box])
 
 
 @corruption
 def ghosting(channel: Channel, level: float, seed: int) -> Array:
-    i, j, k = channel.brain.box
+    i, j, k = channel.box
     return channel.in_brain(artefacts.ghosted(channel.values((i, slice(None), k)), level)[:, j])
 
 
 @corruption
 def spike(channel: Channel, level: float, seed: int) -> Array:
     grid = channel.scan.grid
-    wave = stripes(seed, channel.number, grid.shape, channel.brain.box, grid.spacing_mm)
+    wave = stripes(seed, channel.number, grid.shape, channel.box, grid.spacing_mm)
     return channel.clean + level * channel.spread * channel.in_brain(wave)
 
 
 @corruption
 def thick(channel: Channel, level: float, seed: int) -> Array:
-    (i, j, k), step_mm = channel.brain.box, channel.scan.grid.spacing_mm[2]
+    (i, j, k), step_mm = channel.box, channel.scan.grid.spacing_mm[2]
     columns = artefacts.thickened(channel.values((i, j, slice(None))), level, step_mm)
     return channel.in_brain(columns[:, :, k])
 
@@ -88,7 +88,7 @@ def thick(channel: Channel, level: float, seed: int) -> Array:
 def misalign(channel: Channel, level: float, seed: int) -> Array | None:
     if CHANNELS[channel.number] != "t1c":
         return None
-    crop, shift = channel.values(channel.brain.box), level * directions(seed, "misalign", ())
+    crop, shift = channel.values(channel.box), level * directions(seed, "misalign", ())
     return channel.in_brain(artefacts.translated(crop, shift, channel.scan.grid.spacing_mm))
 
 
@@ -103,9 +103,7 @@ def missing(channel: Channel, level: float, seed: int) -> Array | None:
 
 
 def field_of(channel: Channel, seed: int) -> Array:
-    return channel.drawn(
-        "bias", lambda: bias_field(seed, channel.scan.grid.shape, channel.brain.box)
-    )
+    return channel.drawn("bias", lambda: bias_field(seed, channel.scan.grid.shape, channel.box))
 
 
 def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
@@ -114,6 +112,6 @@ def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
     def draw() -> Array:
         draws, number = unit_noise(seed, channel.scan.grid.shape), channel.number
         whole = np.flip(draws[(number + 1) % len(draws)]) if imaginary else draws[number]
-        return whole[channel.brain.box]
+        return whole[channel.box]
 
     return channel.drawn((channel.number, imaginary), draw)

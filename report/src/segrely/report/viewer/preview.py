@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from segrely.core.image.boxes import voxels_in
 from segrely.core.image.brain import CroppedScans
 from segrely.core.image.volume import Array, Volume
 
@@ -25,7 +24,7 @@ class Viewpoint:
         shown = reference.stored[self._box] if reference.stored.any() else brain
         others = ((1, 2), (0, 2), (0, 1))
         self._cuts = [int(np.count_nonzero(shown, axis=axes).argmax()) for axes in others]
-        self._whites = [np.percentile(voxels_in(s.values(), brain), 99.7) for s in scans.channels]
+        self._whites = [np.percentile(scan.values(), 99.7) for scan in scans.channels]
         self._pixel_mm = max(np.multiply(shown.shape, self._spacing)) / (_TILE_PIXELS - 2)
 
     def picture(self, scans: Sequence[Volume]) -> Array:

@@ -1,9 +1,7 @@
 """The `pool` command."""
 
-import gc
 import logging
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from segrely.app.commands.federation.submissions import (
@@ -13,6 +11,7 @@ from segrely.app.commands.federation.submissions import (
 )
 from segrely.app.pipeline.publish import write_frame
 from segrely.core.errors import InputError
+from segrely.core.runtime.allocator import without_cycle_search
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.metrics.pooling.federation import SiteResult, pool_results
@@ -27,18 +26,7 @@ _ENTRIES = (POOLED_FILE, REPORT_FILE, SITES_FILE, "figures")
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def _without_cycle_search() -> Iterator[None]:
-    """Results are millions of small objects without cycles, and searching them doubles the time."""
-    before = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
-
-
-@_without_cycle_search()
+@without_cycle_search()
 def pool_files(
     files: Sequence[Path], out: Path, *, manifest: Path | None, show: Sequence[str] = ()
 ) -> Path:
