@@ -28,11 +28,13 @@ from isal import isal_zlib
 from scipy import ndimage
 
 from segrely import app
+from segrely.core.image.boxes import Crop
 from segrely.core.runtime.allocator import reuse_freed_memory
 from segrely.core.task.labels import read_labels
 from segrely.core.task.regions import REGIONS, region_mask
 from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.case.sample import score_sample
+from segrely.metrics.scores.masks import region_masks
 from segrely.metrics.scores.segmentation import segmentation_scores
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.study import PRESETS
@@ -91,17 +93,18 @@ def with_made_up_maps(path):
     probabilities, deviations = {}, {}
     for region in REGIONS:
         soft = ndimage.gaussian_filter(region_mask(mask.stored, region).T.astype(np.float32), 1).T
-        probabilities[region] = np.rint(soft * 65535).astype(np.uint16)
-        deviations[region] = np.rint(soft * (1 - soft) * 65535).astype(np.uint16)
+        probabilities[region] = Crop(np.rint(soft * 65535).astype(np.uint16))
+        deviations[region] = Crop(np.rint(soft * (1 - soft) * 65535).astype(np.uint16))
     centre, spacing = ndimage.center_of_mass(mask.stored > 0), mask.grid.spacing_mm
     axes = zip(np.ix_(*map(np.arange, mask.grid.shape)), centre, spacing, strict=True)
     brain = np.asfortranarray(sum(((axis - at) * step) ** 2 for axis, at, step in axes) < 70**2)
-    return Prediction(mask.stored, probabilities, deviations), brain
+    return Prediction(Crop(mask.stored), probabilities, deviations), Crop(brain).trimmed()
 
 
 def all_scores(paths, prediction, brain):
     reference, _ = map(read, paths)
-    return score_sample(reference, prediction, PRESETS["standard"], population="gli", brain=brain)
+    true = region_masks(Crop(reference.stored), reference.grid.shape, reference.grid.spacing_mm)
+    return score_sample(true, prediction, PRESETS["standard"], population="gli", brain=brain)
 
 
 def difference(ours, theirs):

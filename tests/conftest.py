@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -6,9 +7,13 @@ import pytest
 from hypothesis import settings
 
 from segrely.app.cli import main
+from segrely.core.runtime.allocator import reuse_freed_memory
 from segrely.prep.phantoms import write_phantoms
 from tests.helpers import drawing_figures
 
+reuse_freed_memory()
+# With torch loaded, each full collection takes a third of a second.
+gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 

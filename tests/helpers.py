@@ -13,10 +13,15 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import ndimage
 
+from segrely.core.image.boxes import Crop
+from segrely.core.image.brain import cropped
 from segrely.core.image.volume import Grid, Volume
 from segrely.metrics.case.records import BIN_COLUMNS
 from segrely.metrics.release.outgoing import release
+from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.summaries.cohort import summarise_cohort
+from segrely.prep.corruptions.corrupter import Corrupter
+from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.conditions import parse_condition
 from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
 from segrely.schemas.results import Provenance
@@ -31,6 +36,18 @@ LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
 def volume(array, spacing=(1.0, 1.0, 1.0)):
     return Volume(array, Grid(array.shape, LPS @ np.diag([*spacing, 1]), spacing))
+
+
+def open_cohort(raw, *, workers=1, **options):
+    return examine_cohort(RawCohort(raw, **options), workers).accept()
+
+
+def corrupt(scans, condition, seed=0):
+    return Corrupter(scans, cropped(scans), seed=seed).on_grid(condition)
+
+
+def region_of(mask, spacing=(1.0, 1.0, 1.0)):
+    return RegionMask(Crop(mask), mask.shape, spacing)
 
 
 def save(path, array, affine=LPS):

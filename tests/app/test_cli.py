@@ -9,6 +9,7 @@ from segrely.app.cli import main
 from segrely.core.errors import InputError
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
 
+SCORE = "import sys; from segrely import app; app.score(*sys.argv[1:])"
 LAUNCH = "from segrely.app.launcher import main; main()"
 WITHOUT_TORCH = """
 from importlib.machinery import PathFinder
@@ -118,6 +119,13 @@ def test_the_program_scores_two_files_as_typer_would_and_without_it(cli, cohort,
     assert (done.returncode, done.stdout) == (code, out)
     assert err.splitlines()[-1] in done.stderr
     assert ("typer" in done.stderr) == (options == ["--jsno"])
+    assert "pydantic" not in done.stderr or options == ["--jsno"]
+
+
+def test_folders_are_scored_without_pydantic_though_they_have_a_site_file(cohort):
+    program = [sys.executable, "-Ximporttime", "-c", SCORE]
+    done = subprocess.run([*program, cohort, cohort], capture_output=True, text=True)
+    assert (done.returncode, "pydantic" in done.stderr) == (0, False)
 
 
 def test_without_torch_only_the_model_commands_stop_and_they_name_the_extra(cohort, tmp_path):

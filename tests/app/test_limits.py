@@ -19,8 +19,8 @@ from segrely.core.image.nifti import read_grid, read_occupied, read_volume
 from segrely.core.runtime import resources
 from segrely.core.runtime.workers import worker_count
 from segrely.model.nnunet.archives import unpacked
-from segrely.schemas.documents import read_yaml
 from segrely.schemas.prediction_files import PredictionFolder
+from segrely.schemas.study import load_study
 from tests.helpers import save
 from tests.tiny import AFFINE, CountingModel, write_cohort
 
@@ -67,7 +67,7 @@ def test_a_volume_beyond_the_limits_is_refused(tmp_path, read, content, cause):
 def test_yaml_beyond_the_limits_is_refused(tmp_path, text, cause):
     (tmp_path / "study.yaml").write_text(text)
     with pytest.raises(InputError, match=cause):
-        read_yaml(tmp_path / "study.yaml", "study")
+        load_study(tmp_path / "study.yaml")
 
 
 @pytest.mark.parametrize(

@@ -51,17 +51,19 @@ def trains_but_is_cancelled_once(space, run, device):
 
 def studies_but_is_cancelled_once(batch, **options):
     """The shard of the first case is cancelled after that case."""
-    from segrely.app.pipeline import study as studying
+    from segrely.app.pipeline.case_store import ScoringJob
+    from segrely.app.pipeline.study import study_batch
 
-    score_case = studying.score_case
+    run = ScoringJob.run
 
-    def score_and_cancel(case, *others):
-        score_case(case, *others)
+    def run_and_cancel(job, progress):
+        case = run(job, progress)
         if case.info.case == "Phantom-00000":
             _cancel_own_job()
+        return case
 
-    studying.score_case = score_and_cancel
-    return studying.study_batch(batch, **options)
+    ScoringJob.run = run_and_cancel
+    return study_batch(batch, **options)
 
 
 def meets_its_limit_once(path):

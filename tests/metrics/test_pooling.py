@@ -244,6 +244,6 @@ def test_no_combination_of_what_leaves_gives_the_scores_of_a_few(seed):
 
 
 def test_the_committed_schemas_follow_the_sections():
-    script = runpy.run_path(str(SCRIPTS / "write_result_schemas.py"))
+    script = runpy.run_path(str(SCRIPTS / "write_schemas.py"))
     for name, text in script["schemas"]().items():
-        assert (script["FOLDER"] / name).read_text() == text, "run scripts/write_result_schemas.py"
+        assert (script["FOLDER"] / name).read_text() == text, "run scripts/write_schemas.py"

@@ -12,9 +12,11 @@ from nnunetv2.inference import predict_from_raw_data as stock
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
 from segrely.core.cases.scans import read_scans
+from segrely.core.image.brain import cropped
 from segrely.model.engine import open_engine
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
+from segrely.schemas.predictions import Prediction, SampleOutput
 from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import DEMO_ENSEMBLE
 
@@ -102,12 +104,22 @@ def stock_in_float32():
 def our_prediction(
     models, case_folder, estimation=None, *, mirroring=False, average="probabilities", **options
 ):
+    """With arrays on the whole grid in place of crops."""
     (case,) = find_cases(case_folder, with_reference=False)
     running = RunOptions(mirroring, average)
     with open_engine(
         models, estimation or PredictorSettings(), running, device="cpu", **options
     ) as engine:
-        return engine.predict(read_scans(case), case.name)
+        output = engine.predict(scans := cropped(read_scans(case)), case.name)
+
+    def on_grid(maps):
+        return {name: crop.on_grid(scans.grid.shape) for name, crop in maps.items()} or None
+
+    whole = {
+        name: Prediction(each.labels.on_grid(scans.grid.shape), *map(on_grid, each.maps))
+        for name, each in output.predictions.items()
+    }
+    return SampleOutput(whole, output.member_dice)
 
 
 def region_maps(counts):

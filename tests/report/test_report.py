@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from segrely.core.image.boxes import Crop
 from segrely.metrics.case.snapshots import (
     CaseSnapshot,
     largest_falls,
@@ -108,7 +109,7 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
     reference[2:7, 2:7, 3:6] = 2
     predicted = reference.copy()
     predicted[3:5, 3:5, 7] = 3
-    picture = worst_slice(volume(reference), Prediction(predicted), {})
+    picture = worst_slice(Crop(reference), volume(reference).grid, Prediction(Crop(predicted)), {})
     assert picture.index == 7
     tables = planted(0.05, 1.0, 1.3)
     snapshots = [snapshot("<script>x", "clean", 0.5, 0.5, picture)]

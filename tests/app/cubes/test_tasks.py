@@ -20,9 +20,9 @@ from segrely import app
 from segrely.app.cubes import tasks
 from segrely.app.cubes.heartbeat import heartbeat
 from segrely.core.errors import InputError
+from segrely.metrics.release.statistics import _band
 from segrely.prep.samples import sample_names
 from segrely.schemas.conditions import CLEAN, Condition
-from segrely.schemas.prep_report import _band
 from segrely.schemas.study import Study
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
 

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from segrely.core.image.boxes import bounding_box
-from segrely.core.image.brain import brain_mask
+from segrely.core.image.boxes import Crop, bounding_box, relative
+from segrely.core.image.brain import brain_of
 from segrely.core.image.morphology import dilate, erode
-from segrely.core.image.storage import clear_faint_background, round_intensities
-from tests.helpers import blobs
+from segrely.core.image.storage import clear_faint_background, per_value, round_intensities
+from tests.helpers import blobs, volume
 
 seeds = st.integers(0, 10_000)
 
@@ -30,7 +30,7 @@ def test_dilation_equals_scipys(seed, element, passes):
 def test_brain_is_any_non_zero_channel_with_holes_filled(seed):
     first, second = -1.0 * blobs(seed, share=0.7), 1.0 * blobs(seed + 1, share=0.5)
     expected = ndimage.binary_fill_holes((first != 0) | (second != 0))
-    np.testing.assert_array_equal(brain_mask([first, second]), expected)
+    np.testing.assert_array_equal(brain_of([volume(first), volume(second)]), expected)
 
 
 @given(seeds)
@@ -55,7 +55,26 @@ def test_only_faint_values_far_from_the_brain_and_the_prediction_are_cleared():
     probability[18, 4, 2], deviation[4, 18, 2] = 40_000, 131
     near = ndimage.binary_dilation(brain | (probability > 32_767), iterations=4)
     expected = [np.where(near | (m > 130), m, 0) for m in (probability, deviation)]
-    clear_faint_background([probability, deviation], brain)
+    clear_faint_background([Crop(probability), Crop(deviation)], Crop(brain))
     np.testing.assert_array_equal([probability, deviation], expected)
     assert deviation[4, 18, 2] == 131
     assert deviation[12, 12, 2] == 0
+
+
+corners = st.tuples(*[st.integers(-6, 9)] * 3)
+
+
+@given(seeds, corners, corners, st.tuples(*[st.integers(1, 9)] * 3))
+def test_a_crop_gives_any_box_as_its_whole_grid_would(seed, origin, start, shape):
+    crop = Crop(blobs(seed, (5, 4, 6), 0.1) * 7, origin)
+    whole = np.zeros((40, 40, 40), int)
+    whole[relative(crop.box, (-10,) * 3)] = crop.values
+    box = tuple(slice(at, at + length) for at, length in zip(start, shape, strict=True))
+    for each in (crop, crop.trimmed()):
+        np.testing.assert_array_equal(each.within(box), whole[relative(box, (-10,) * 3)])
+
+
+@pytest.mark.parametrize("values", [[3, 5, 4], [-2, 0, 7], [0.5, 1.5, 2.5], [1, 2.25, 3]])
+def test_a_table_of_values_gives_what_the_function_does(values):
+    values = np.tile(np.array(values, float), 20)
+    np.testing.assert_array_equal(per_value(np.cbrt, values), np.cbrt(values))

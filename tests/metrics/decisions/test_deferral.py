@@ -10,18 +10,19 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from sklearn.linear_model import LogisticRegression
 
+from segrely.core.image.boxes import Crop
 from segrely.metrics.decisions import learned
 from segrely.metrics.decisions.deferral import deferral_tables, patient_folds
 from segrely.metrics.decisions.evidence import deferral_evidence
 from segrely.metrics.decisions.sensitivity import sensitivity_evidence
-from segrely.metrics.decisions.strata import chow_evidence, strata_evidence
+from segrely.metrics.decisions.strata import Strata, chow_evidence
 from segrely.metrics.release.outgoing import tree_of
 from segrely.metrics.scores.relevant import RelevantVoxels
 from segrely.metrics.scores.reliability import reliability
 from segrely.metrics.summaries.winners import with_winners
 from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.study import BUDGETS
-from tests.helpers import blobs
+from tests.helpers import blobs, region_of
 
 SHAPE = (26, 19, 11)
 FULL = np.ones((3, 3, 3))
@@ -39,14 +40,17 @@ def make_case(seed):
 
 
 def relevant_of(reference, probability, deviation):
-    return RelevantVoxels(reference, probability, {"disagreement": deviation})
+    return RelevantVoxels(
+        region_of(reference), Crop(probability), {"disagreement": Crop(deviation)}
+    )
 
 
 def tables_of(cases, folds=None, second=None):
     def evidence(case):
         relevant = relevant_of(*case)
         found = deferral_evidence(relevant, BUDGETS, full=True) | chow_evidence(relevant)
-        return found | strata_evidence(relevant, BUDGETS, second)
+        strata = Strata(Crop(case[0]), None if second is None else Crop(second))
+        return found | strata.evidence(relevant, BUDGETS)
 
     found = [(str(n), {("ensemble", "WT"): evidence(case)}) for n, case in enumerate(cases)]
     return deferral_tables(lambda _: found, ["clean"], BUDGETS, folds)
@@ -186,7 +190,10 @@ def test_strata_a_second_rater_and_chows_rule_equal_brute_force():
 def test_each_variation_of_the_protocol_equals_brute_force():
     reference, probability, deviation = case = make_case(2)
     evidence = sensitivity_evidence(
-        relevant_of(*case), reference, probability, {"disagreement": deviation}
+        relevant_of(*case),
+        region_of(reference),
+        Crop(probability),
+        {"disagreement": Crop(deviation)},
     )
     found = {key[3:]: value.item() for key, value in evidence.items() if key[2] == "disagreement"}
 

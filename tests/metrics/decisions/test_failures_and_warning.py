@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.multitest import multipletests
 
 from segrely.metrics.decisions import failures, warning
-from tests.helpers import score_rows
+from tests.helpers import region_of, score_rows
 
 
 def cohort(count, seed, effect):
@@ -77,7 +77,7 @@ def test_too_few_patients_give_no_number():
 def test_components_of_the_reference_by_hand():
     labels = np.zeros((20, 9, 9), np.uint8)
     labels[:3, :3, :3] = labels[5:7, :5, 0] = labels[10:13, 0, 0] = 3
-    assert failures.reference_shapes(labels)["ET"] == {
+    assert failures.reference_shape(region_of(labels == 3)) == {
         "reference_components": 2,
         "reference_largest_share": 27 / 40,
     }

@@ -11,14 +11,15 @@ from scipy import ndimage, optimize, spatial
 from surface_distance import lookup_tables
 
 from segrely.app import score
+from segrely.core.image.boxes import Crop
 from segrely.core.image.nifti import read_volume
 from segrely.metrics.scores.components import Components, components, meeting_pairs
 from segrely.metrics.scores.matching import best_matching
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
-from segrely.metrics.scores.segmentation import segmentation_scores
+from segrely.metrics.scores.segmentation import averageable_scores, segmentation_scores
 from segrely.metrics.scores.surface_elements import element_areas
 from segrely.metrics.scores.surfaces import voxel_surface
-from tests.helpers import blobs
+from tests.helpers import blobs, region_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
 
@@ -170,14 +171,14 @@ def test_components_of_thin_and_crowded_masks_are_scipys(seed, shape, share):
 def test_sizes_overlaps_and_borders_equal_a_count_by_voxel(seed, shape, share):
     masks = np.random.RandomState(seed).uniform(size=(2, *shape)) < share
     first, second = masks
-    found, both = Components(first), first & second
+    found, both = Components(Crop(first)), first & second
     numbers = [components(mask)[0] for mask in masks]
-    assert found.sizes_of(first).tolist() == np.bincount(numbers[0][first], minlength=1).tolist()
-    *pairs, counts = meeting_pairs(found, Components(second), both)
+    assert found.sizes.tolist() == np.bincount(numbers[0][first], minlength=1).tolist()
+    *pairs, counts = meeting_pairs(found, Components(Crop(second)), Crop(both))
     expected = Counter(zip(numbers[0][both], numbers[1][both], strict=True))
     assert dict(zip(zip(*pairs, strict=True), counts, strict=True)) == expected
     border = first & ~ndimage.binary_erosion(first)
-    assert np.array_equal(voxel_surface(first).points, np.nonzero(border.T))
+    assert np.array_equal(voxel_surface(Crop(first)).points, np.nonzero(border.T))
 
 
 def wt(first, second, spacing, convention):
@@ -293,3 +294,28 @@ def test_qu_brats_equals_filtering_at_each_threshold(seed):
         assert qu_brats_of_probability(reference, prediction, probability, brain) == pytest.approx(
             expected
         )
+
+
+@given(st.integers(0, 10_000), st.sampled_from([1.0, 0.5, 2.0]), st.sampled_from(["gli", "met"]))
+def test_a_reference_that_expects_many_predictions_scores_them_as_any_other(seed, step, population):
+    shape, spacing = (34, 29, 25), (step,) * 3
+    reference, area = blobs(seed, shape, 0.1), np.zeros(shape, bool)
+    reference[:, 12:21] = False
+    area[3:30, :25, 2:] = True
+    kept = region_of(reference, spacing)
+    kept.expect_many_within(Crop(area).trimmed())
+    for prediction in (np.roll(reference, 2, 0), reference | blobs(seed + 1, shape, 0.05)):
+        found, expected = (
+            averageable_scores(true, region_of(prediction, spacing), "brats2023", population)
+            for true in (kept, region_of(reference, spacing))
+        )
+        assert found == pytest.approx(expected, abs=1e-12, nan_ok=True)
+    assert "field" in vars(kept.elements)
+
+
+def test_a_field_leaves_distances_beyond_its_range_to_the_search():
+    reference, prediction = np.zeros((2, 230, 14, 14), bool)
+    reference[:8], prediction[215:] = True, True
+    kept = region_of(reference)
+    kept.expect_many_within(Crop(np.ones_like(reference)))
+    assert averageable_scores(kept, region_of(prediction), "brats2023", "gli")["hd95"] == 222

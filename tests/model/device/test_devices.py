@@ -5,11 +5,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
+from segrely.core.image.brain import cropped
 from segrely.core.runtime.timing import StageTimes
 from segrely.model.device import replica
 from segrely.model.device.devices import choose_devices, repeatable_torch
@@ -19,7 +21,6 @@ from segrely.model.device.variants import in_variant, trial_tile
 from segrely.model.engine import Engine
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.preprocessing import cropped
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictors import PredictorSettings
@@ -62,11 +63,12 @@ def test_each_device_takes_one_sample_at_a_time_while_others_are_preprocessed(co
         runner.turn = threading.Lock()
     options = {"running": RunOptions(), "estimation": PredictorSettings(), "times": StageTimes()}
     engine = Engine(members, runners, {"single": [Pass(0)]}, **options)
-    scans = read_scans(find_cases(cohort, with_reference=False)[0])
+    scans = cropped(read_scans(find_cases(cohort, with_reference=False)[0]))
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(engine.predict, [scans] * 4, "abcd")
     for output in others:
-        assert (output.predictions["single"].labels == first.predictions["single"].labels).all()
+        masks = (each.predictions["single"].labels.values for each in (output, first))
+        np.testing.assert_array_equal(*masks)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,10 @@ from scipy import ndimage, stats
 
 from segrely.core.errors import InputError
 from segrely.prep.corruptions import artefacts
-from segrely.prep.corruptions.corrupter import corrupt
 from segrely.prep.phantoms import make_phantom
 from segrely.schemas.conditions import RANDOM_KINDS, parse_condition
 from segrely.schemas.study import PRESETS, load_study
-from tests.helpers import volume
+from tests.helpers import corrupt, volume
 
 IMAGE = np.asfortranarray(np.random.RandomState(0).uniform(1, 2, (9, 16, 12)))
 
@@ -22,16 +21,14 @@ def phantom():
 
 
 def altered(scans, brain, name):
-    return np.array(
-        [scan.values() for scan in corrupt(scans, brain, parse_condition(name), seed=0)[0]]
-    )
+    return np.array([scan.values() for scan in corrupt(scans, parse_condition(name), seed=0)[0]])
 
 
 def test_each_level_is_stronger_than_the_last_and_nothing_leaves_the_brain(phantom):
     scans, brain = phantom
     last = {}
     for condition in (c for c in PRESETS["extended"].conditions[12:] if c.draw == 1):
-        found, strength = corrupt(scans, brain, condition, seed=0)
+        found, strength = corrupt(scans, condition, seed=0)
         assert not any(scan.stored[~brain].any() for scan in found)
         assert strength.change > last.get(condition.kind, 0) or condition.kind == "missing"
         last[condition.kind] = strength.change

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from segrely.core.image.brain import brain_mask
+from segrely.core.image.brain import brain_of, cropped
+from segrely.core.image.volume import Volume
 from segrely.core.runtime.seeds import random_stream
-from segrely.prep.corruptions.corrupter import corrupt
+from segrely.prep.corruptions.corrupter import Corrupter
+from segrely.prep.corruptions.kinds import CORRUPTIONS
 from segrely.prep.phantoms import make_phantom
-from segrely.schemas.conditions import parse_condition
+from segrely.schemas.conditions import KINDS, parse_condition
 from segrely.schemas.study import PRESETS
-from tests.helpers import volume
+from tests.helpers import corrupt, volume
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +22,8 @@ def scans():
 
 def apply(scans, name, seed=0):
     """Clean and corrupted voxels as float64, the brain, and the recorded strength."""
-    brain = brain_mask([scan.values() for scan in scans])
-    corrupted, strength = corrupt(scans, brain, parse_condition(name), seed=seed)
+    brain = brain_of(scans)
+    corrupted, strength = corrupt(scans, parse_condition(name), seed=seed)
     before, after = (np.array([s.values() for s in group], float) for group in (scans, corrupted))
     return before, after, brain, strength
 
@@ -119,3 +121,22 @@ def test_gamma_has_its_exponent_between_the_brains_extremes(scans, gamma):
 @pytest.mark.parametrize("name", ["noise-0.1", "bias-0.5"])
 def test_the_seed_changes_the_draw(scans, name):
     assert np.abs(apply(scans, name, seed=0)[1] - apply(scans, name, seed=1)[1]).max() > 10
+
+
+def test_each_kind_has_a_function_and_each_function_a_kind():
+    assert CORRUPTIONS.keys() == KINDS.keys()
+
+
+@pytest.mark.parametrize("name", ["clean", "gamma-0.8", "misalign-4.0", "missing-t2f"])
+def test_the_crop_is_what_a_model_finds_in_the_files_even_if_the_brain_shrinks(scans, name):
+    flair = scans[3].stored.copy()
+    flair[:, 30, 25] = 500
+    scans = (*scans[:3], Volume(flair, scans[3].grid))
+    corrupter = Corrupter(scans, clean := cropped(scans), seed=0)
+    found, _ = corrupter.under(parse_condition(name))
+    expected = cropped(corrupter.on_grid(parse_condition(name))[0])
+    assert found.brain.box == expected.brain.box
+    assert (found.brain.box == clean.brain.box) == (name != "missing-t2f")
+    np.testing.assert_array_equal(found.brain.values, expected.brain.values)
+    for ours, theirs in zip(found.channels, expected.channels, strict=True):
+        np.testing.assert_array_equal(ours.values(), theirs.values())

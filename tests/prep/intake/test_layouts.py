@@ -12,9 +12,8 @@ import pytest
 from segrely.core.errors import InputError
 from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.scores.segmentation import segmentation_scores
-from segrely.prep.intake.cohort import open_cohort
 from segrely.prep.intake.search import find_references
-from tests.helpers import reorient, save
+from tests.helpers import open_cohort, reorient, save
 from tests.tiny import AFFINE, ROLES, arrays, write_case
 
 OLD = ("t1", "t1ce", "t2", "flair", "seg")
@@ -32,13 +31,15 @@ def scores(flair, reference):
 
 
 def assert_same(root, name, *, step=0, **options):
-    _, (raw_case,) = open_cohort(root, workers=1, **{"scheme": None} | options)
+    (raw_case,) = open_cohort(root, **options)
     case, expected = raw_case.load(), arrays()
     assert raw_case.info.case == name
     for role, volume in zip(ROLES, (*case.scans, case.reference), strict=True):
         np.testing.assert_allclose(volume.values(), expected[role], rtol=0, atol=step)
         np.testing.assert_allclose(volume.grid.affine, AFFINE, atol=1e-4)
-    np.testing.assert_array_equal(case.brain, expected["t2f"] != 0)
+    np.testing.assert_array_equal(
+        case.crop.brain.on_grid(case.crop.grid.shape), expected["t2f"] != 0
+    )
     found = scores(np.rint(case.scans[3].values()), case.reference.stored)
     assert found == scores(expected["t2f"].astype(np.float32), expected["seg"])
     return raw_case
@@ -83,7 +84,7 @@ def test_plain_and_bids_names_are_read(tmp_path, name, template, endings):
     write_case(tmp_path, template, endings=endings)
     save(tmp_path / "derivatives/sub-01_ses-2_desc-brain_mask.nii", arrays()["t1n"], AFFINE)
     with pytest.raises(InputError, match="ambiguous"):
-        open_cohort(tmp_path, scheme=None, workers=1, skip_bad=True)
+        open_cohort(tmp_path, skip_bad=True)
     assert assert_same(tmp_path, name, scheme=BRATS2023).info.patient == name.partition("_")[0]
 
 
@@ -95,7 +96,7 @@ def test_folders_name_plain_cases_and_pair_them_with_their_references(tmp_path, 
     for number, folder in enumerate(folders):
         write_case(tmp_path / "raw", f"{folder}/{{}}.nii", number, (*OLD[:4], None))
         save(tmp_path / "truth" / folder / "gt.nii", arrays(number)["seg"], AFFINE)
-    _, cases = open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023, workers=1)
+    cases = open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023)
     assert [case.info.case for case in cases] == names
     assert [files.name for files in find_references(tmp_path / "truth")] == names
     for number, case in enumerate(cases):
@@ -247,7 +248,7 @@ def test_a_cavity_is_in_no_region_and_a_native_grid_keeps_its_spacing(tmp_path):
     case["seg"][10, 12, 3] = 4
     for role, array in case.items():
         reorient(save(tmp_path / f"BraTS-GLI-00005-100-{role}.nii", array, affine), "SLP")
-    reference = open_cohort(tmp_path, scheme=None, workers=1)[1][0].load().reference
+    reference = open_cohort(tmp_path)[0].load().reference
     np.testing.assert_array_equal(reference.stored, case["seg"] % 4)
     assert reference.grid.spacing_mm == pytest.approx((0.5, 0.86, 3))
 
@@ -296,7 +297,7 @@ def test_a_prediction_elsewhere_never_replaces_the_reference(tmp_path, truth, ot
     reference = save(tmp_path / f"{truth}.nii", arrays()["seg"], AFFINE)
     save(tmp_path / f"{other}.nii", arrays(1)["seg"], AFFINE)
     with pytest.raises(InputError, match=r"(?s)second reference.*--labels"):
-        open_cohort(tmp_path, scheme=BRATS2023, workers=1)
+        open_cohort(tmp_path, scheme=BRATS2023)
     assert_same(tmp_path, "sub-1", scheme=BRATS2023, labels=reference.parent)
 
 
@@ -323,7 +324,7 @@ def test_upenns_automated_mask_gives_way_from_its_own_folder(tmp_path):
 def test_sessions_keep_their_patient_and_other_cases_their_short_names(tmp_path, folders, patients):
     for number, folder in enumerate(folders):
         write_case(tmp_path, f"{folder}/{{}}.nii", number, OLD)
-    _, cases = open_cohort(tmp_path, scheme=BRATS2023, workers=1)
+    cases = open_cohort(tmp_path, scheme=BRATS2023)
     assert [case.info.patient for case in cases] == patients
 
 
@@ -332,7 +333,7 @@ def test_a_reference_never_pairs_across_patients_folders(tmp_path):
         write_case(tmp_path / "raw", f"{scans}/{{}}.nii", number, OLD[:4])
         save(tmp_path / "truth" / mask / "seg.nii", arrays(number)["seg"], AFFINE)
     with pytest.raises(InputError, match=r"(?s)2 problems.*2020 has no reference.*C_2020"):
-        open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023, workers=1)
+        open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023)
 
 
 def test_an_extra_mask_is_no_case_and_t1_pre_is_the_t1(tmp_path, caplog):

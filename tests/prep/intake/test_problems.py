@@ -11,10 +11,11 @@ from scipy import ndimage
 from segrely import app
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
+from segrely.core.image.brain import brain_of
 from segrely.prep.intake import suspicions
-from segrely.prep.intake.cohort import examine_cohort, open_cohort
+from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases
-from tests.helpers import file_bytes, rewrite
+from tests.helpers import file_bytes, open_cohort, rewrite
 from tests.tiny import ROLES, write_case, write_cohort
 
 
@@ -104,8 +105,8 @@ def test_a_bad_case_is_named_stops_a_run_and_can_be_skipped(raw, tmp_path, cli, 
     with pytest.raises(InputError):
         app.prepare(raw, out=tmp_path / "site")
     assert not (tmp_path / "site").exists()
-    site, cases = open_cohort(raw, scheme=None, workers=1, skip_bad=True)
-    assert ([case.info.case for case in cases], site.skipped_cases) == (["P0", "P2"], 1)
+    findings = examine_cohort(RawCohort(raw, skip_bad=True), 1)
+    assert ([case.info.case for case in findings.accept()], len(findings.bad)) == (["P0", "P2"], 1)
     assert file_bytes(raw) == before
 
 
@@ -132,19 +133,19 @@ def test_site_yaml_skips_bad_cases_and_the_labels_count_them(raw, tmp_path):
 
 def test_two_cases_that_share_one_scan_are_both_bad(raw):
     shutil.copy(file_of(raw, "t2w", "P0"), file_of(raw, "t2w"))
-    assert examine_cohort(raw, labels=None, scheme=None, workers=1).bad.keys() == {"P0", "P1"}
+    assert examine_cohort(RawCohort(raw), 1).bad.keys() == {"P0", "P1"}
 
 
 def test_a_wrong_scheme_is_not_skipped_as_bad_cases(raw):
     for case in ("P0", "P1"):
         rewrite(file_of(raw, "seg", case), lambda labels: labels + (labels == 3))
     with pytest.raises(InputError, match=r"(?s)stray label 4.*--scheme"):
-        open_cohort(raw, scheme=None, workers=1, skip_bad=True)
+        open_cohort(raw, skip_bad=True)
 
 
 def test_a_case_under_unknown_names_is_not_lost_in_silence(raw, caplog):
     write_case(raw, "R/{}.nii", 3, ("mprage", "mprage_km", "tse", "tirm", "drawn"))
-    assert len(open_cohort(raw, scheme=None, workers=1)[1]) == 3
+    assert len(open_cohort(raw)) == 3
     assert "belongs to no case, and is not read (5 such files)" in caplog.text
 
 
@@ -152,7 +153,7 @@ def test_dicom_counts_as_one_bad_case_beside_its_mask_and_as_none_beside_its_sca
     as_dicom(raw)
     shutil.copytree(raw / "P1", raw / "dicom" / "P0")
     shutil.copy(file_of(raw, "seg", "P0"), file_of(raw, "seg"))
-    bad = examine_cohort(raw, labels=None, scheme=None, workers=1).bad
+    bad = examine_cohort(RawCohort(raw), 1).bad
     assert (list(bad), "dcm2niix" in bad["P1"][-1].fix) == (["P1"], True)
 
 
@@ -208,19 +209,23 @@ def test_only_a_prepared_sample_may_have_an_empty_channel_and_only_one(tmp_path)
 
 
 def test_real_cases_raise_no_guess_until_one_is_mirrored(test_data, caplog):
-    _, cases = open_cohort(test_data / "data/cases", scheme=None, workers=None)
+    cases = open_cohort(test_data / "data/cases", workers=None)
     assert "WARNING" not in caplog.text
     case = cases[0].load()
     mirrored = suspicions.tumour_voxels(case.reference.stored[::-1])
-    assert "left to right" in suspicions.mirroring(mirrored, case.scans[3].stored, case.brain)[0]
+    assert (
+        "left to right"
+        in suspicions.mirroring(mirrored, case.scans[3].stored, brain_of(case.scans))[0]
+    )
 
 
 def test_one_case_of_another_scheme_is_skipped_only_once_the_scheme_is_declared(raw):
     rewrite(file_of(raw, "seg"), lambda labels: labels + (labels == 3))
     with pytest.raises(InputError, match=r"(?s)stray label 4.*--scheme"):
-        open_cohort(raw, scheme=None, workers=1, skip_bad=True)
+        open_cohort(raw, skip_bad=True)
     (raw / "site.yaml").write_text("scheme: brats2023")
-    assert open_cohort(raw, scheme=None, workers=1, skip_bad=True)[0].skipped_cases == 1
+    findings = examine_cohort(RawCohort(raw, skip_bad=True), 1)
+    assert (len(findings.accept()), len(findings.bad)) == (len(findings.inspections) - 1, 1)
 
 
 @pytest.mark.parametrize(

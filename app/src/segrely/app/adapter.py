@@ -10,7 +10,8 @@ from segrely.app.cubes.entry import run_task
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.runtime.files import PathLike
 from segrely.model.adapter import AdaptedModel, MemberFunction
-from segrely.schemas.documents import read_yaml
+from segrely.schemas.documents import read_settings
+from segrely.schemas.parameters import AdapterParameters
 
 __all__ = ["MemberFunction", "main", "predict"]
 
@@ -43,7 +44,7 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
     def infer(
         *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
     ) -> None:
-        parameters = read_yaml(parameters_file, "adapter_parameters")
+        parameters = read_settings(parameters_file, AdapterParameters)
         predict(
             data_path,
             members=load_members(additional_files, parameters),

@@ -37,8 +37,8 @@ from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import Identity, load_members
 from segrely.model.nnunet.passes import Pass, plan_passes
 from segrely.model.nnunet.stock import StockRunner, load_stock_members
-from segrely.schemas.parameters import EAGER, RunOptions
-from segrely.schemas.predictions import LOGITS, Inference, Prediction, SampleOutput
+from segrely.schemas.parameters import RunOptions
+from segrely.schemas.predictions import EAGER, LOGITS, Inference, Prediction, SampleOutput
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, TTA, PredictorSettings, headline, kind_of
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class Engine:
         self._idle: queue.Queue[Runner] = queue.Queue(len(runners))
         for runner in runners:
             self._idle.put(runner)
-        settings = descriptions, self.inference.as_document(), estimation.mutual_information
+        settings = descriptions, self.inference.as_fields(), estimation.mutual_information
         self.fingerprint: str | None = fingerprint([], VERSION, *settings)
 
     @property

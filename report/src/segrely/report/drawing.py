@@ -13,8 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from segrely.core.task.regions import REGION_NAMES
-from segrely.schemas.documents import FORMAT_VERSION, json_text
+from segrely.schemas.documents import json_text
 from segrely.schemas.predictors import ENSEMBLE, SINGLE, kind_of
+from segrely.schemas.reports import FigureData
 
 # Okabe and Ito's colours, with markers that also tell the lines apart in grey.
 BLUE, RED, GREEN, PINK, ORANGE, SKY = (
@@ -95,15 +96,9 @@ def figure_files(
         files[f"figures/{plot.name}.png"] = png
         files[f"figures/{plot.name}.pdf"] = saved(plot.figure, "pdf", dpi=160)
         data = plot.data.replace([math.inf, -math.inf], math.nan)
-        document = {
-            "format_version": FORMAT_VERSION,
-            "figure": plot.name,
-            "caption": plot.caption,
-            "source": plot.source,
-            "provenance": dict(provenance),
-            "data": data.astype(object).where(data.notna(), None).to_dict("records"),
-        }
-        files[f"figures/{plot.name}.json"] = json_text(document, "figure", plot.name).encode()
+        rows = data.astype(object).where(data.notna(), None).to_dict("records")
+        record = FigureData(plot.name, plot.caption, plot.source, provenance, rows)
+        files[f"figures/{plot.name}.json"] = json_text(record).encode()
         number = plot.name.partition("-")[0]
         shown[number] = {"uri": data_uri(png, "png"), "caption": plot.caption}
     return files, shown

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from segrely.core.errors import InputError
+from segrely.core.runtime.allocator import without_cycle_search
 from segrely.core.runtime.files import read_text
 
 MAX_DEPTH, MAX_VALUE_LENGTH = 32, 4096
@@ -41,6 +42,7 @@ class _Loader(_Base):  # type: ignore[misc]
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 
 
+@without_cycle_search()
 def parse_yaml(path: Path, most_bytes: int) -> Any:
     # Word processors and web pages put these in place of plain spaces and quotes.
     text = read_text(path, most_bytes).translate(_TYPOGRAPHY)

@@ -8,33 +8,40 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Annotated
 
-from segrely.core.cases.case_files import default_patient, population_of
+from segrely.core.cases.case_files import ROLE_NAMES, default_patient, population_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.walking import dead_link, entries_under
 from segrely.core.task.schemes import Scheme, parse_scheme
-from segrely.schemas.documents import read_yaml
+from segrely.schemas.documents import read_settings
+from segrely.schemas.records import Keywords, Positive, Record
 from segrely.schemas.tables import read_table
 
 SITE_FILE, COHORT_FILE = "site.yaml", "cohort.csv"
 _SITE_NAME = r"site\.ya?ml"
 POPULATIONS = ("gli", "ssa", "ped", "men", "met")
 _NO_PATIENT = ("na", "n/a", "#n/a", "#nv", "#ref!", "nan", "none", "null", "unknown", "-", "?")
+_PATTERNS = Keywords(
+    properties={role: {"type": "string", "minLength": 1, "maxLength": 200} for role in ROLE_NAMES},
+    additionalProperties=False,
+)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Site:
-    scheme: Scheme | None = None
-    min_cases: int = 1
+class Site(Record):
+    """site.yaml in a raw cohort."""
+
+    FORMAT, IS_TYPED = "site", True
+    scheme: Annotated[Scheme | None, Keywords(alone=True, type="string")] = None
+    min_cases: Positive = 1
     synthetic: bool = False
     skip_bad: bool = False
     # By role, the site's own file names.
-    patterns: Mapping[str, str] = field(default_factory=dict)
-    # Not declared: the bad cases that were left out when the cohort was opened.
-    skipped_cases: int = 0
+    patterns: Annotated[Mapping[str, str], _PATTERNS] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -54,14 +61,12 @@ def read_site(*roots: Path) -> Site:
     path = _own_file(_SITE_NAME, roots)
     if path is None:
         return Site()
-    document = read_yaml(path, "site")
-    return Site(
-        scheme=parse_scheme(document["scheme"], path) if "scheme" in document else None,
-        min_cases=int(document.get("min_cases", 1)),
-        synthetic=document.get("synthetic", False),
-        skip_bad=document.get("skip_bad", False),
-        patterns=document.get("patterns", {}),
-    )
+    # Not through pydantic, which `score` would then import.
+    given = read_settings(path, Site)
+    given.pop("format_version", None)
+    given["scheme"] = parse_scheme(given["scheme"], path) if "scheme" in given else None
+    given["min_cases"] = int(given.get("min_cases", 1))
+    return Site(**given)
 
 
 def read_patterns(root: Path) -> Mapping[str, str]:

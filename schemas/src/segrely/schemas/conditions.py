@@ -57,10 +57,15 @@ KINDS = {
 RANDOM_KINDS = tuple(name for name, kind in KINDS.items() if kind.is_random)
 _LEVEL_LIMITS = {name: kind.limit for name, kind in KINDS.items() if name != MISSING_CHANNEL}
 MOST_DRAWS = 20
-PATTERN = (
+_PATTERN = (
     f"^(clean|{MISSING_CHANNEL}-({'|'.join(CHANNELS)})|"
     f"({'|'.join(_LEVEL_LIMITS)})-[0-9][0-9.e-]{{0,24}}(-draw[0-9]{{1,2}})?)$"
 )
+# For the schemas of results.
+NAME_SCHEMAS = {
+    "study_condition": {"type": "string", "pattern": _PATTERN},
+    "kind": {"enum": [*KINDS, "all"]},
+}
 
 
 @dataclass(frozen=True)

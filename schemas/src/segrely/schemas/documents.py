@@ -1,15 +1,14 @@
-"""Reading YAML and JSON, and checking them against the JSON Schemas in `json/`."""
+"""Reading and writing records, which are checked against the JSON Schemas in `json/`."""
 
 import difflib
 import json
-import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import resources
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from jsonschema import Draft202012Validator, ValidationError
@@ -18,28 +17,32 @@ from jsonschema.exceptions import best_match
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import MOST_TEXT_BYTES, parse_json, write_atomically
 from segrely.schemas.bounded_yaml import parse_yaml
+from segrely.schemas.conditions import NAME_SCHEMAS
 from segrely.schemas.predictors import PATTERN
+from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 
-FORMAT_VERSION = 1
 MAX_SETTINGS_BYTES, MAX_RESULTS_BYTES = 2**18, 2**24
-_TYPED_BY_PEOPLE = ("site", "study", "model_parameters", "adapter_parameters", "cluster")
 
-log = logging.getLogger(__name__)
-
-
-def read_yaml(path: Path, schema: str) -> dict[str, Any]:
-    is_typed = schema in _TYPED_BY_PEOPLE
-    document = parse_yaml(path, MAX_SETTINGS_BYTES if is_typed else MAX_RESULTS_BYTES)
-    if schema == "study" and document in (None, {}):
-        log.warning("%s: it is empty, so the standard study runs.", path)
-    if is_typed:
-        document = _respelled(document, _validator(schema).schema, path)
-    return validate({} if document is None else document, schema, path)
+AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
-def read_json(path: Path, schema: str, most_bytes: int = MOST_TEXT_BYTES) -> dict[str, Any]:
+def read_settings(path: Path, kind: type[Record]) -> dict[str, Any]:
+    """The keys that a person typed, checked."""
+    document = _respelled(parse_yaml(path, MAX_SETTINGS_BYTES), schema_of(kind.FORMAT), path)
+    return validate({} if document is None else document, kind.FORMAT, path)
+
+
+def read_record(path: Path, kind: type[AnyRecord], most_bytes: int = MOST_TEXT_BYTES) -> AnyRecord:
+    if kind.IS_TYPED:
+        return record_of(read_settings(path, kind), kind)
     document = parse_json(path, most_bytes=most_bytes, fix="Run the step that wrote it again.")
-    return validate(document, schema, path)
+    return record_of(validate(document, kind.FORMAT, path), kind)
+
+
+def record_of(document: Mapping[str, Any], kind: type[AnyRecord]) -> AnyRecord:
+    """`document` has passed its schema."""
+    record: AnyRecord = adapter_of(kind).validate_python(document)
+    return record
 
 
 def _respelled(value: Any, schema: Any, path: Path) -> Any:
@@ -69,19 +72,19 @@ def _among(word: object, known: Iterable[object]) -> object:
     return next((name for name in known if re.sub("[-_]", "", str(name)) == plain), word)
 
 
-def write_json(path: Path, document: dict[str, Any], schema: str) -> None:
-    write_atomically(path, json_text(document, schema, path))
+def write_record(path: Path, record: Record) -> None:
+    write_atomically(path, json_text(record))
 
 
-def yaml_text(document: dict[str, Any], schema: str, source: Path | str) -> str:
+def json_text(record: Record) -> str:
+    document = validate(record.as_document(), record.FORMAT, record.FORMAT)
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def yaml_text(record: Record) -> str:
     """Unlike JSON's, these floats are all read back as floats by MedPerf's YAML parser."""
-    return yaml.safe_dump(
-        validate(document, schema, source), sort_keys=False, default_flow_style=None
-    )
-
-
-def json_text(document: dict[str, Any], schema: str, source: Path | str) -> str:
-    return json.dumps(validate(document, schema, source), indent=1, allow_nan=False) + "\n"
+    document = validate(record.as_document(), record.FORMAT, record.FORMAT)
+    return yaml.safe_dump(document, sort_keys=False, default_flow_style=None)
 
 
 def validate(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
@@ -92,7 +95,7 @@ def validate(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
             f"it has format_version {version}; this segrely reads up to {FORMAT_VERSION}.",
             "Upgrade segrely.",
         )
-    error = best_match(islice(_validator(schema).iter_errors(document), 100))
+    error = best_match(islice(Draft202012Validator(schema_of(schema)).iter_errors(document), 100))
     if error is not None:
         place = ".".join(map(str, error.absolute_path)) or "the top level"
         # The message starts with the value, which may be the whole file.
@@ -125,6 +128,8 @@ def _fix_for(error: ValidationError) -> str:
 
 
 @cache
-def _validator(schema: str) -> Draft202012Validator:
-    text = (resources.files("segrely.schemas") / "json" / f"{schema}.json").read_text("utf-8")
-    return Draft202012Validator(json.loads(text))
+def schema_of(name: str) -> Any:
+    schema = json.loads((resources.files("segrely.schemas") / f"json/{name}.json").read_bytes())
+    if "$defs" in schema:
+        schema["$defs"] |= NAME_SCHEMAS  # So that a new corruption needs no new file.
+    return schema

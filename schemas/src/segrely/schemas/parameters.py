@@ -1,18 +1,19 @@
 """The cubes' parameter files. Those of prep and metrics are study files."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from annotated_types import Ge
 
 from segrely.core.errors import InputError
-from segrely.schemas.documents import FORMAT_VERSION, read_yaml
-from segrely.schemas.predictions import LOGITS, PROBABILITIES
+from segrely.schemas.documents import read_record
+from segrely.schemas.predictions import AVERAGES, EAGER, PROBABILITIES, VARIANTS
 from segrely.schemas.predictors import PredictorSettings, in_order
-from segrely.schemas.study import Study, study_from_document
+from segrely.schemas.records import Keywords, Record, one_of
+from segrely.schemas.study import Study, read_study_file, study_from_document
 
-DEFAULT_MAX_CPU_HOURS = 2.0
-EAGER = "eager"
-VARIANTS = (EAGER, "graphs", "compiled", "compiled-channels-last")
+_NUMBER = r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"
 
 
 @dataclass(frozen=True)
@@ -20,47 +21,45 @@ class RunOptions:
     """How a model's owner wants it run. The study has no say in these."""
 
     mirroring: bool = False
-    average: str = PROBABILITIES
-    variant: str = EAGER
+    average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
+    variant: Annotated[str, one_of(*VARIANTS)] = EAGER
 
     def __post_init__(self) -> None:
-        for name, choices in (("average", (PROBABILITIES, LOGITS)), ("variant", VARIANTS)):
+        for name, choices in (("average", AVERAGES), ("variant", VARIANTS)):
             if getattr(self, name) not in choices:
                 cause = f"{getattr(self, name)!r} is unknown."
                 raise InputError(f"--{name}", cause, f"Give one of {', '.join(choices)}.")
 
 
 @dataclass(frozen=True)
-class ModelParameters:
-    estimation: PredictorSettings
-    running: RunOptions
-    masks_only: bool = False
-    pred_scheme: str | None = None
-    max_cpu_hours: float = DEFAULT_MAX_CPU_HOURS
+class ModelParameters(RunOptions, PredictorSettings, Record):
+    """The model cube's parameters."""
 
-    def as_document(self) -> dict[str, Any]:
-        own = asdict(self)
-        parts = own.pop("estimation") | own.pop("running")
-        predictors = list(self.estimation.predictors)
-        return {"format_version": FORMAT_VERSION, **parts, **own, "predictors": predictors}
+    FORMAT, IS_TYPED = "model_parameters", True
+    masks_only: bool = False
+    pred_scheme: Annotated[str | None, Keywords(type=["string", "null"])] = None
+    # PyYAML, and so MedPerf, reads 1e-3 as a string.
+    max_cpu_hours: Annotated[float, Ge(0), Keywords(type=["number", "string"], pattern=_NUMBER)] = (
+        2.0
+    )
+
+
+@dataclass(frozen=True)
+class AdapterParameters(Record):
+    """The parameters of an adapted model. All other keys are its author's."""
+
+    FORMAT, IS_TYPED = "adapter_parameters", True
+    masks_only: bool = False
+    mutual_information: bool = False
 
 
 def read_model_parameters(path: Path) -> ModelParameters:
-    given = ModelParameters(PredictorSettings(), RunOptions()).as_document()
-    given |= read_yaml(path, "model_parameters")
-    return ModelParameters(
-        PredictorSettings(
-            in_order(given["predictors"]), int(given["seed"]), given["mutual_information"]
-        ),
-        RunOptions(given["mirroring"], given["average"], given["variant"]),
-        given["masks_only"],
-        given["pred_scheme"],
-        float(given["max_cpu_hours"]),
-    )
+    given = read_record(path, ModelParameters)
+    return replace(given, predictors=in_order(given.predictors))
 
 
 def read_metrics_parameters(path: Path, prepared_for: Study) -> Study:
     """Without a preset, the keys that the file lacks take the values that the labels carry."""
-    given = read_yaml(path, "study")
+    given = read_study_file(path)
     defaults = {} if "preset" in given else prepared_for.as_document()
     return study_from_document(defaults | given, path).at_site(prepared_for.min_cases)

@@ -5,7 +5,6 @@ import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,8 @@ from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
 from segrely.core.task.labels import read_labels
 from segrely.core.task.regions import REGIONS
 from segrely.core.task.schemes import BRATS2023, Scheme
-from segrely.schemas.documents import FORMAT_VERSION, read_json, write_json
-from segrely.schemas.predictions import Inference, Prediction
+from segrely.schemas.documents import read_record, write_record
+from segrely.schemas.predictions import Inference, Manifest, Prediction, SampleRecord
 from segrely.schemas.predictors import (
     DEFAULT_PREDICTORS,
     DROPOUT,
@@ -89,15 +88,9 @@ def write_predictions(
     write(folder / mask_name(sample), predictions[headline(predictions)].labels)
 
 
-def write_manifest(
-    folder: Path, inference: Inference, samples: Mapping[str, Mapping[str, Any]]
-) -> None:
-    document = {
-        "format_version": FORMAT_VERSION,
-        **inference.as_document(),
-        "samples": {name: samples[name] for name in sorted(samples)},
-    }
-    write_json(folder / MAPS / MANIFEST, document, "manifest")
+def write_manifest(folder: Path, inference: Inference, samples: Mapping[str, SampleRecord]) -> None:
+    manifest = Manifest(**vars(inference), samples=dict(sorted(samples.items())))
+    write_record(folder / MAPS / MANIFEST, manifest)
 
 
 class PredictionFolder:
@@ -226,11 +219,9 @@ class PredictionFolder:
 
     def _read_manifest(self) -> Inference:
         most_bytes = min(_MANIFEST_BYTES_PER_MASK * (len(self.masks) + 8), MAX_MANIFEST_BYTES)
-        manifest = read_json(self._folder / MAPS / MANIFEST, "manifest", most_bytes)
-        self._samples = manifest["samples"]
-        given = {field.name: manifest[field.name] for field in fields(Inference)}
-        given["weight_hashes"] = tuple(given["weight_hashes"])
-        return Inference(**given)
+        manifest = vars(read_record(self._folder / MAPS / MANIFEST, Manifest, most_bytes))
+        self._samples = manifest.pop("samples")
+        return Inference(**manifest)
 
 
 def map_path(folder: Path, predictor: str, sample: str, kind: str, region: str) -> Path:

@@ -1,16 +1,24 @@
 """What a model hands to the metrics, in memory."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Annotated, Protocol
+
+from annotated_types import Ge, Le, MaxLen
+from typing_extensions import TypedDict
 
 from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import CroppedScans
 from segrely.core.image.storage import clear_faint_background
+from segrely.core.task.regions import REGIONS
+from segrely.schemas.predictors import Predictor, Seed
+from segrely.schemas.records import Count, Record, Sha256, one_of
 
 MAX_MEMBERS = 100
 # What an ensemble averages.
-PROBABILITIES, LOGITS = "probabilities", "logits"
+AVERAGES = PROBABILITIES, LOGITS = "probabilities", "logits"
+EAGER = "eager"
+VARIANTS = (EAGER, "graphs", "compiled", "compiled-channels-last")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,24 +52,34 @@ class SampleOutput:
 
 
 @dataclass(frozen=True)
-class Inference:
+class Inference(Record):
     """How the predictions were made. Numbers and listed values only."""
 
-    members: int
+    members: Annotated[int, Ge(1), Le(MAX_MEMBERS)]
     # Per predictor, the forward passes that each tile costs.
-    passes: Mapping[str, int]
+    passes: Mapping[Predictor, Annotated[int, Ge(1), Le(8 * MAX_MEMBERS)]]
     # None where the model is a function whose insides are not known.
     mirroring: bool | None
-    device: str | None
-    average: str = PROBABILITIES
-    # The one that really ran, or `stock`.
-    variant: str | None = None
+    device: Annotated[str | None, one_of("cpu", "cuda", None)]
+    average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
+    # The one that really ran.
+    variant: Annotated[str | None, one_of(*VARIANTS, "stock", None)] = None
     # Of the draws of `tta` and `dropout`; None without them.
-    seed: int | None = None
-    weight_hashes: tuple[str, ...] = ()
+    seed: Seed | None = None
+    weight_hashes: Annotated[tuple[Sha256, ...], MaxLen(MAX_MEMBERS)] = ()
 
-    def as_document(self) -> dict[str, Any]:
-        return asdict(self) | {"weight_hashes": list(self.weight_hashes)}
+
+class SampleRecord(TypedDict):
+    checksum: Count
+    member_dice: Mapping[Annotated[str, one_of(*REGIONS)], list[Annotated[float, Ge(0), Le(1)]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Inference):
+    """maps/manifest.json."""
+
+    FORMAT = "manifest"
+    samples: Mapping[str, SampleRecord]
 
 
 class Model(Protocol):

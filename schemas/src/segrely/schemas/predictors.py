@@ -6,21 +6,30 @@ Their names are a closed set, so that no text of a model's can reach the results
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Annotated
+
+from annotated_types import Ge, Le, Len
+
+from segrely.schemas.records import Keywords
 
 SINGLE, ENSEMBLE, TTA, DROPOUT = "single", "ensemble", "tta", "dropout"
 MIRRORED = "_mirrored"
 DEFAULT_PREDICTORS = (SINGLE, ENSEMBLE)
-# The schemas repeat it. `tta-8` makes eight passes, and plain `tta` as many as the ensemble.
+# `tta-8` makes eight passes, and plain `tta` as many as the ensemble.
 PATTERN = r"^((single|ensemble)(_mirrored)?|(tta|dropout)(-([2-9]|[1-5][0-9]|6[0-4]))?)$"
 _ORDER = (SINGLE, ENSEMBLE, SINGLE + MIRRORED, ENSEMBLE + MIRRORED, TTA, DROPOUT)
+
+Predictor = Annotated[str, Keywords(pattern=PATTERN)]
+Predictors = Annotated[tuple[Predictor, ...], Len(1, 12)]
+Seed = Annotated[int, Ge(0), Le(2**32 - 1)]
 
 
 @dataclass(frozen=True)
 class PredictorSettings:
     """What a study asks of a model."""
 
-    predictors: tuple[str, ...] = DEFAULT_PREDICTORS
-    seed: int = 0
+    predictors: Predictors = DEFAULT_PREDICTORS
+    seed: Seed = 0
     mutual_information: bool = False
 
 

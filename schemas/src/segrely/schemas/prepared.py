@@ -3,12 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+
+from typing_extensions import TypedDict
 
 from segrely.core.cases.case_files import is_sample_name
 from segrely.core.errors import InputError
 from segrely.schemas.cohort import COHORT_COLUMNS, CaseInfo, case_info
 from segrely.schemas.conditions import Condition, parse_condition
-from segrely.schemas.documents import FORMAT_VERSION, read_json, validate, write_json
+from segrely.schemas.documents import read_record, validate, write_record
+from segrely.schemas.records import Count, Positive, Record, Sha256
 from segrely.schemas.study import Study, study_from_document
 from segrely.schemas.tables import read_table, write_table
 
@@ -39,11 +43,28 @@ class Sample:
     checksum: int | None
 
 
+class SiteSettings(TypedDict):
+    min_cases: Positive
+    synthetic: bool
+
+
+@dataclass(frozen=True)
+class PreparationFile(Record):
+    """labels/preparation.json."""
+
+    FORMAT = "preparation"
+    study: dict[str, Any]
+    preparation_hash: Sha256
+    analysis_hash: Sha256
+    site: SiteSettings
+    samples: Positive
+    skipped_cases: Count
+
+
 @dataclass(frozen=True)
 class Preparation:
     study: Study
-    site_min_cases: int
-    synthetic: bool
+    site: SiteSettings
     skipped_cases: int = 0
 
     def require_for(self, study: Study, labels: Path) -> None:
@@ -100,16 +121,11 @@ def write_index(labels: Path, preparation: Preparation, samples: Sequence[Sample
         for sample in sorted(samples, key=lambda sample: sample.name)
     ]
     write_table(labels / SAMPLES_FILE, _SAMPLE_COLUMNS, rows)
-    document = {
-        "format_version": FORMAT_VERSION,
-        "study": preparation.study.as_document(),
-        "preparation_hash": preparation.study.preparation_hash,
-        "analysis_hash": preparation.study.analysis_hash,
-        "site": {"min_cases": preparation.site_min_cases, "synthetic": preparation.synthetic},
-        "samples": len(samples),
-        "skipped_cases": preparation.skipped_cases,
-    }
-    write_json(labels / PREPARATION_FILE, document, "preparation")
+    study = preparation.study
+    about = study.as_document(), study.preparation_hash, study.analysis_hash, preparation.site
+    write_record(
+        labels / PREPARATION_FILE, PreparationFile(*about, len(samples), preparation.skipped_cases)
+    )
 
 
 def read_index(labels: Path) -> tuple[Preparation, list[list[Sample]]]:
@@ -117,24 +133,20 @@ def read_index(labels: Path) -> tuple[Preparation, list[list[Sample]]]:
     path = labels / PREPARATION_FILE
     if not path.exists():
         raise InputError(path, "it is missing, so the preparation is incomplete.", PREPARE_AGAIN)
-    document = read_json(path, "preparation")
-    study = study_from_document(validate(document["study"], "study", path), path)
-    if study.preparation_hash != document["preparation_hash"]:
+    record = read_record(path, PreparationFile)
+    study = study_from_document(validate(record.study, "study", path), path)
+    if study.preparation_hash != record.preparation_hash:
         raise InputError(path, "its study does not match its hash.", PREPARE_AGAIN)
     table = labels / SAMPLES_FILE
     samples = [_sample(row, table) for row in read_table(table, _SAMPLE_COLUMNS)]
     by_case: dict[str, list[Sample]] = {}
     for sample in sorted(samples, key=lambda s: (s.info.case, s.condition.position)):
         by_case.setdefault(sample.info.case, []).append(sample)
-    if len({sample.name for sample in samples}) != document["samples"] or any(
+    if len({sample.name for sample in samples}) != record.samples or any(
         tuple(sample.condition for sample in case) != study.conditions for case in by_case.values()
     ):
         raise InputError(table, "it does not list each case once per condition.", PREPARE_AGAIN)
-    site = document["site"]
-    preparation = Preparation(
-        study, site["min_cases"], site["synthetic"], document["skipped_cases"]
-    )
-    return preparation, list(by_case.values())
+    return Preparation(study, record.site, record.skipped_cases), list(by_case.values())
 
 
 def _sample(row: Mapping[str, str], source: Path) -> Sample:

@@ -5,7 +5,6 @@ import json
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,10 @@ import jsonschema_rs
 import yaml
 
 from segrely.core.version import VERSION
-from segrely.schemas.documents import FORMAT_VERSION, validate
+from segrely.schemas.documents import schema_of, validate
 from segrely.schemas.metrics import METRICS
 from segrely.schemas.predictions import Inference
+from segrely.schemas.records import Record, Sha256
 from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.study import Study
 
@@ -41,21 +41,35 @@ class Provenance:
     synthetic: bool
     skipped_cases: int = 0
 
-    def as_document(self) -> dict[str, Any]:
-        inference = self.inference.as_document() if self.inference else None
-        return head_of(self.study, self.synthetic) | {"inference": inference}
+    def as_record(self) -> "ProvenanceFile":
+        return ProvenanceFile(
+            **head_of(self.study, self.synthetic).as_fields(), inference=self.inference
+        )
 
 
-def head_of(study: Study, synthetic: bool) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Head(Record):
     """How each file of results begins."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "segrely_version": VERSION,
-        "study": study.as_document(),
-        "preparation_hash": study.preparation_hash,
-        "analysis_hash": study.analysis_hash,
-        "synthetic": synthetic,
-    }
+
+    segrely_version: str
+    study: dict[str, Any]
+    preparation_hash: Sha256
+    analysis_hash: Sha256
+    synthetic: bool
+
+
+@dataclass(frozen=True)
+class ProvenanceFile(Head):
+    """local/provenance.json: the head of results.yaml, with the weights' hashes."""
+
+    FORMAT = "provenance"
+    inference: Inference | None
+
+
+def head_of(study: Study, synthetic: bool) -> Head:
+    return Head(
+        VERSION, study.as_document(), study.preparation_hash, study.analysis_hash, synthetic
+    )
 
 
 def validate_large(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
@@ -93,5 +107,4 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
 
 @cache
 def _fast_validator(schema: str) -> Any:
-    text = (resources.files("segrely.schemas") / "json" / f"{schema}.json").read_text("utf-8")
-    return jsonschema_rs.Draft202012Validator(json.loads(text))
+    return jsonschema_rs.Draft202012Validator(schema_of(schema))

@@ -1,14 +1,18 @@
 """`local/splits.json`: which cases each trained member saw. It names patients, so it stays."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated
+
+from annotated_types import MinLen
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
-from segrely.schemas.documents import FORMAT_VERSION, read_json, write_json
+from segrely.schemas.documents import read_record
 from segrely.schemas.model_card import FOLDS, SEEDS, TrainingSettings
+from segrely.schemas.records import Count, Record, Sha256
 
 SPLITS_FILE = "local/splits.json"
 
@@ -18,26 +22,28 @@ class SplitCase:
     case: str
     patient: str
     # `checksum_of` its scans, which finds it under another name.
-    checksum: int
+    checksum: Count
     # Of its labels and voxel size.
-    reference_checksum: int
+    reference_checksum: Count
     # The fold that holds it out. None if every member trains on it.
-    fold: int | None = None
+    fold: Count | None = None
 
 
 @dataclass(frozen=True)
 class TrainedWeights:
-    fold: int
-    seed: int
-    sha256: str
+    fold: Count
+    seed: Count
+    sha256: Sha256
 
 
 @dataclass(frozen=True)
-class Splits:
-    """`members` is empty until all are trained."""
+class Splits(Record):
+    """local/splits.json: the cases that each trained member saw."""
 
+    FORMAT = "splits"
     settings: TrainingSettings
-    cases: tuple[SplitCase, ...]
+    cases: Annotated[tuple[SplitCase, ...], MinLen(2)]
+    # Empty until all are trained.
     members: tuple[TrainedWeights, ...] = ()
 
 
@@ -70,7 +76,7 @@ def split_of(checkpoint: Path) -> MemberSplit | None:
     """From the splits file of a folder above it. Weights are known by their hash alone."""
     roots = dict.fromkeys((*checkpoint.absolute().parents, *checkpoint.resolve().parents))
     for root in (root for root in roots if (root / SPLITS_FILE).is_file()):
-        splits, sha256 = read_splits(root), sha256_of(checkpoint)
+        splits, sha256 = read_record(root / SPLITS_FILE, Splits), sha256_of(checkpoint)
         for member in splits.members:
             if member.sha256 == sha256:
                 return member_split(splits.cases, member.fold, member.seed)
@@ -81,22 +87,3 @@ def split_of(checkpoint: Path) -> MemberSplit | None:
                 "Repeat the `segrely train` command, which restores the weights.",
             )
     return None
-
-
-def write_splits(root: Path, splits: Splits) -> None:
-    document = {
-        "format_version": FORMAT_VERSION,
-        "settings": asdict(splits.settings),
-        "cases": [asdict(case) for case in splits.cases],
-        "members": [asdict(member) for member in splits.members],
-    }
-    write_json(root / SPLITS_FILE, document, "splits")
-
-
-def read_splits(root: Path) -> Splits:
-    document = read_json(root / SPLITS_FILE, "splits")
-    return Splits(
-        TrainingSettings(**document["settings"]),
-        tuple(SplitCase(**case) for case in document["cases"]),
-        tuple(TrainedWeights(**member) for member in document["members"]),
-    )

@@ -2,21 +2,33 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Le, Lt, MaxLen
 
 from segrely.core.errors import InputError
-from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, Condition, parse_condition
-from segrely.schemas.documents import FORMAT_VERSION, read_yaml
+from segrely.schemas.conditions import (
+    CLEAN,
+    CORRUPTIONS_VERSION,
+    MOST_DRAWS,
+    Condition,
+    parse_condition,
+)
+from segrely.schemas.documents import read_settings, record_of
 from segrely.schemas.predictors import (
     DEFAULT_PREDICTORS,
     MIRRORED,
     TTA,
+    Predictors,
     PredictorSettings,
+    Seed,
     in_order,
 )
+from segrely.schemas.records import Keywords, Positive, Record, one_of
 
 CONVENTIONS = ("brats2023", "leaderboard", "paper")
 # How much of deferral, failure analysis and the case-level warning a study runs.
@@ -24,25 +36,30 @@ NONE, MINIMUM, FULL = "none", "minimum", "full"
 BUDGETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5)
 # Every study has this one.
 HEADLINE_BUDGET = 0.2
+_CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
+_ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
+_Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Study:
-    conditions: tuple[Condition, ...]
-    seed: int = 0
-    convention: str = CONVENTIONS[0]
-    predictors: tuple[str, ...] = DEFAULT_PREDICTORS
-    min_cases: int = 5
-    corruptions_version: int = CORRUPTIONS_VERSION
+class Study(Record):
+    conditions: Annotated[tuple[Condition, ...], _CONDITION_NAMES]
+    seed: Seed = 0
+    corruptions_version: Positive = CORRUPTIONS_VERSION
+    convention: Annotated[str, one_of(*CONVENTIONS)] = CONVENTIONS[0]
+    predictors: Predictors = DEFAULT_PREDICTORS
     mutual_information: bool = False
     # At most this many voxels of a relevant mask are scored. None is all.
-    voxels: int | None = None
-    decisions: str = MINIMUM
-    budgets: tuple[float, ...] = BUDGETS
+    voxels: Annotated[int | None, _ALL_OR_A_NUMBER] = None
+    decisions: Annotated[str, one_of(NONE, MINIMUM, FULL)] = MINIMUM
+    budgets: Annotated[tuple[Annotated[float, Gt(0), Lt(1)], ...], Keywords(maxItems=20)] = BUDGETS
     # A case whose mean Dice is below this has failed.
-    failed_below: float = 0.7
+    failed_below: Annotated[float, Gt(0), Le(1)] = 0.7
     # The groups of `cohort.csv` whose names and results may leave a site.
-    groups: tuple[str, ...] = ()
+    groups: Annotated[tuple[_Group, ...], MaxLen(50)] = ()
+    min_cases: Positive = 5
 
     @property
     def estimation(self) -> PredictorSettings:
@@ -67,21 +84,8 @@ class Study:
 
     def as_document(self) -> dict[str, Any]:
         """The resolved values, which are themselves a valid study file."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "conditions": [condition.name for condition in self.conditions],
-            "seed": self.seed,
-            "corruptions_version": self.corruptions_version,
-            "convention": self.convention,
-            "predictors": list(self.predictors),
-            "mutual_information": self.mutual_information,
-            "voxels": self.voxels or "all",
-            "decisions": self.decisions,
-            "budgets": list(self.budgets),
-            "failed_below": self.failed_below,
-            "groups": list(self.groups),
-            "min_cases": self.min_cases,
-        }
+        names = [condition.name for condition in self.conditions]
+        return super().as_document() | {"conditions": names, "voxels": self.voxels or "all"}
 
     def with_options(self, *, convention: str | None, min_cases: int | None) -> "Study":
         """Apply the command line's overrides."""
@@ -145,6 +149,21 @@ PRESETS = {
 }
 
 
+@dataclass(frozen=True)
+class StudyFile(Study):
+    """A study file."""
+
+    FORMAT, IS_TYPED = "study", True
+    preset: Annotated[str, one_of(*PRESETS)] = "standard"
+    draws: Mapping[str, Annotated[int, Ge(1), Le(MOST_DRAWS)]] = field(default_factory=dict)
+
+
+def read_study_file(path: Path) -> dict[str, Any]:
+    if not (document := read_settings(path, StudyFile)):
+        log.warning("%s: it is empty, so the standard study runs.", path)
+    return document
+
+
 def known_convention(name: str) -> str:
     if name not in CONVENTIONS:
         raise InputError("--convention", f"{name!r} is unknown.", f"Give {', '.join(CONVENTIONS)}.")
@@ -161,7 +180,7 @@ def load_study(preset_or_file: Path | str) -> Study:
             "it is neither a preset nor a file.",
             f"Give --study one of {', '.join(PRESETS)}, or the path of a study file.",
         )
-    return study_from_document(read_yaml(path, "study"), path)
+    return study_from_document(read_study_file(path), path)
 
 
 def study_from_document(document: Mapping[str, Any], source: Path) -> Study:
@@ -172,18 +191,11 @@ def study_from_document(document: Mapping[str, Any], source: Path) -> Study:
         for name, count in document.get("draws", {}).items()
         for number in range(1, int(count) + 1)
     ]
-    groups = sorted({str(name).strip().lower() for name in merged["groups"]})
-    return Study(
-        conditions=_conditions([*merged["conditions"], *draws], source),
-        seed=int(merged["seed"]),
-        convention=merged["convention"],
-        predictors=in_order(merged["predictors"]),
-        mutual_information=merged["mutual_information"],
-        voxels=None if merged["voxels"] == "all" else int(merged["voxels"]),
-        decisions=merged["decisions"],
-        budgets=tuple(sorted({*map(float, merged["budgets"]), HEADLINE_BUDGET})),
-        failed_below=float(merged["failed_below"]),
-        groups=tuple(groups),
-        min_cases=int(merged["min_cases"]),
-        corruptions_version=int(merged["corruptions_version"]),
-    )
+    resolved = {
+        "conditions": _conditions([*merged["conditions"], *draws], source),
+        "predictors": in_order(merged["predictors"]),
+        "voxels": None if merged["voxels"] == "all" else merged["voxels"],
+        "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
+        "groups": sorted({str(name).strip().lower() for name in merged["groups"]}),
+    }
+    return record_of(merged | resolved, Study)

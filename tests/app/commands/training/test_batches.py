@@ -10,16 +10,17 @@ from segrely.app.pipeline.options import ModelOptions
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
-from segrely.prep.intake.cohort import open_cohort
+from segrely.schemas.documents import write_record
 from segrely.schemas.model_card import TrainingSettings
 from segrely.schemas.parameters import RunOptions
-from segrely.schemas.splits import SplitCase, Splits, TrainedWeights, write_splits
+from segrely.schemas.splits import SPLITS_FILE, SplitCase, Splits, TrainedWeights
+from tests.helpers import open_cohort
 from tests.tiny import write_case, write_cohort
 
 
 @pytest.fixture
 def cases(tmp_path):
-    return open_cohort(write_cohort(tmp_path / "raw"), scheme=None, workers=1)[1]
+    return open_cohort(write_cohort(tmp_path / "raw"))
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def trained(tmp_path, cases, monkeypatch):
     )
     (root / "local").mkdir()
     settings = TrainingSettings("tiny", "softmax", 0.0, 1, 1, 2, 1, 1)
-    write_splits(root, Splits(settings, seen, tuple(members)))
+    write_record(root / SPLITS_FILE, Splits(settings, seen, tuple(members)))
     (root / "model_card.json").write_text(json.dumps({}))
     monkeypatch.setattr(
         "segrely.model.nnunet.folders.default_checkpoints", lambda top: sorted(top.rglob("*.pth"))
@@ -69,6 +70,6 @@ def test_other_voxels_and_absent_cases_get_a_warning(cases, trained, tmp_path, c
     assert "WARNING" not in caplog.text
     write_case(tmp_path / "other", "P0-{}.nii", 3)
     write_case(tmp_path / "other", "Renamed-{}.nii", 1)
-    planned(open_cohort(tmp_path / "other", scheme=None, workers=1)[1], trained, OUT_OF_FOLD)
+    planned(open_cohort(tmp_path / "other"), trained, OUT_OF_FOLD)
     assert "another patient: P0\n" in caplog.text
     assert "are absent: P2\n" in caplog.text

@@ -5,7 +5,8 @@ import pytest
 import yaml
 
 from segrely import app
-from segrely.schemas.splits import read_splits
+from segrely.schemas.documents import read_record
+from segrely.schemas.splits import SPLITS_FILE, Splits
 from tests.training import trained_once
 
 
@@ -16,7 +17,7 @@ def studied(raw, model, out, **options):
 
 def test_each_case_is_predicted_by_the_fold_that_held_it_out(cohort, tmp_path):
     trained = trained_once(cohort)
-    folds = {case.case: case.fold for case in read_splits(trained).cases}
+    folds = {case.case: case.fold for case in read_record(trained / SPLITS_FILE, Splits).cases}
     crossed, page = studied(cohort, trained, tmp_path / "crossed", out_of_fold=True)
     assert dict(zip(crossed["case"], crossed["fold"], strict=True)) == folds
     assert "Folds that keep" in page
@@ -47,7 +48,9 @@ def test_training_cases_are_refused_even_under_another_name_or_else_marked(
 ):
     trained = trained_once(cohort)
     seen = {
-        case.case.replace("Phantom", "Other") for case in read_splits(trained).cases if case.fold
+        case.case.replace("Phantom", "Other")
+        for case in read_record(trained / SPLITS_FILE, Splits).cases
+        if case.fold
     }
     for path in sorted(raw.rglob("Phantom*"), reverse=True):
         path.rename(path.with_name(path.name.replace("Phantom", "Other")))

@@ -41,19 +41,20 @@ def build(
     from segrely.schemas.parameters import ModelParameters, RunOptions
 
     resolved = study_option(study, convention, min_cases)
+    model = ModelParameters(
+        **vars(resolved.estimation) | vars(RunOptions(mirroring, average, variant)),
+        masks_only=masks_only,
+        pred_scheme=pred_scheme,
+        max_cpu_hours=max_cpu_hours,
+    )
+    recipe = Recipe(base_image, None if wheels is None else Path(wheels), torch)
     with unpacked(model_paths(models)) as folders:
         build_kit(
             Path(out),
             resolved,
             folders,
-            ModelParameters(
-                resolved.estimation,
-                RunOptions(mirroring, average, variant),
-                masks_only,
-                pred_scheme,
-                max_cpu_hours,
-            ),
-            Recipe(base_image, None if wheels is None else Path(wheels), torch),
+            model,
+            recipe,
             demo_cases=demo_cases,
             sif=sif,
             challenge=challenge,

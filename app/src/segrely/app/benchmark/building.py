@@ -18,8 +18,8 @@ from segrely.app.benchmark.kit import (
     KIT_FILE,
     UPLOAD,
     WEIGHTS,
+    KitManifest,
     require_storable,
-    write_manifest,
 )
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
 from segrely.app.benchmark.tarballs import weight_files, write_demo, write_tarball
@@ -29,8 +29,10 @@ from segrely.app.pipeline.options import scheme_option
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, sha256_of, write_atomically
 from segrely.core.runtime.outputs import OutputFolder
+from segrely.core.version import VERSION
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.prep.corruptions.corrupter import require_current_version
+from segrely.schemas.documents import write_record
 from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.study import Study
 
@@ -108,7 +110,8 @@ def build_kit(
     uploads = [upload / WEIGHTS, upload / DEMO, *archives.values(), *(sifs.values() if sif else ())]
     for path in uploads:
         log.info("%s  %7.1f MB  %s", made.hash_of(path), path.stat().st_size / 1e6, path.name)
-    write_manifest(root, tag, {path.name: made.hash_of(path) for path in uploads})
+    hashes = {path.name: made.hash_of(path) for path in uploads}
+    write_record(root / KIT_FILE, KitManifest(VERSION, tag, hashes))
 
 
 class _Ledger:
@@ -142,7 +145,7 @@ def _checked_members(models: Sequence[Path], model: ModelParameters) -> list[Pat
         from segrely.model.nnunet.passes import plan_passes
 
         members = load_members(models, scheme=scheme)
-        plan_passes(members, model.estimation, mirroring=model.running.mirroring)
+        plan_passes(members, model, mirroring=model.mirroring)
     else:
         log.warning("Without the `model` extra the weights are not checked; rehearse the kit.")
     return checkpoints

@@ -5,16 +5,16 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from segrely.app.cubes.configs import PARAMETERS, image_file
 from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
-from segrely.core.version import VERSION
-from segrely.schemas.documents import FORMAT_VERSION, read_json, read_yaml, write_json
-from segrely.schemas.parameters import read_metrics_parameters
-from segrely.schemas.study import load_study
+from segrely.schemas.documents import read_record, read_settings
+from segrely.schemas.parameters import ModelParameters, read_metrics_parameters
+from segrely.schemas.records import Keywords, Record, Sha256
+from segrely.schemas.study import StudyFile, load_study
 
 KIT_FILE, UPLOAD = "kit.json", "upload"
 WEIGHTS, DEMO = "weights.tar.gz", "demo.tar.gz"
@@ -22,8 +22,20 @@ WEIGHTS, DEMO = "weights.tar.gz", "demo.tar.gz"
 # This much fits beside the longest config and link, even if neither it nor the link compresses.
 MAX_PARAMETER_BYTES = 1000
 _BUILD_AGAIN = "Run `segrely benchmark build` again."
+_Name = Annotated[str, Keywords(pattern="^[0-9a-z][0-9a-z._-]*$")]
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class KitManifest(Record):
+    """kit.json: what `segrely benchmark build` made. It is written last."""
+
+    FORMAT = "kit"
+    segrely_version: str
+    image_tag: _Name
+    # The hash of each file in upload/.
+    files: Mapping[_Name, Sha256]
 
 
 @dataclass(frozen=True)
@@ -45,22 +57,11 @@ class Kit:
         return path
 
 
-def write_manifest(root: Path, image_tag: str, hashes: Mapping[str, str]) -> None:
-    """Call this last: it says that the kit is complete."""
-    document = {
-        "format_version": FORMAT_VERSION,
-        "segrely_version": VERSION,
-        "image_tag": image_tag,
-        "files": dict(hashes),
-    }
-    write_json(root / KIT_FILE, document, "kit")
-
-
 def open_kit(root: Path) -> Kit:
     """The parameter files may have been edited, so they are checked again."""
     if not (root / KIT_FILE).is_file():
         raise InputError(root, f"it has no {KIT_FILE}, so it is no finished kit.", _BUILD_AGAIN)
-    manifest = read_json(root / KIT_FILE, "kit")
+    manifest = read_record(root / KIT_FILE, KitManifest)
     paths = {cube: root / cube.name / PARAMETERS for cube in (PREP, MODEL, METRICS)}
     prepared_for = load_study(paths[PREP])
     scored_by = read_metrics_parameters(paths[METRICS], prepared_for)
@@ -68,14 +69,14 @@ def open_kit(root: Path) -> Kit:
         cause = f"its conditions or seed differ from those of {paths[PREP]}."
         raise InputError(paths[METRICS], cause, _BUILD_AGAIN)
     # As written, since the kit's images may be older than this segrely, and refuse newer keys.
-    schemas = {PREP: "study", MODEL: "model_parameters", METRICS: "study"}
     parameters = {
-        cube: {"format_version": 1} | read_yaml(paths[cube], schema)
-        for cube, schema in schemas.items()
+        cube: {"format_version": 1}
+        | read_settings(path, ModelParameters if cube == MODEL else StudyFile)
+        for cube, path in paths.items()
     }
     for cube, document in parameters.items():
         require_storable(document, paths[cube])
-    return Kit(root, manifest["image_tag"], manifest["files"], parameters)
+    return Kit(root, manifest.image_tag, manifest.files, parameters)
 
 
 def require_storable(parameters: Mapping[str, Any], source: Path | str) -> None:

@@ -28,7 +28,9 @@ from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, C
 from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import OutputFolder
-from segrely.schemas.documents import read_yaml
+from segrely.schemas.bounded_yaml import parse_yaml
+from segrely.schemas.documents import MAX_RESULTS_BYTES
+from segrely.schemas.results import validate_large
 
 # An id that no image knows. Only root can run as another user and still read the outputs.
 STRANGER = (54321, 54321)
@@ -129,7 +131,7 @@ def _name(mount: Mount) -> str:
 
 
 def _require_sendable(path: Path) -> None:
-    document = read_yaml(path, _SCHEMAS[path.name])
+    document = validate_large(parse_yaml(path, MAX_RESULTS_BYTES) or {}, _SCHEMAS[path.name], path)
     text = json.dumps(document)
     if json.loads(text) != document or (path.name != "report.yaml" and "NaN" in text):
         raise InputError(path, "MedPerf's JSON would change it.", "Report this fault of segrely.")

@@ -8,32 +8,46 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from segrely.core.errors import InputError
-from segrely.schemas.documents import read_yaml, validate
+from segrely.schemas.documents import read_settings, record_of, validate
+from segrely.schemas.records import Count, Keywords, Positive, Record
 
 SLURM, LOCAL = "slurm", "local"
 _MINUTES_PER_UNIT = {"m": 1, "h": 60, "d": 24 * 60}
 # SLURM may warn of the limit a minute early, and a job that is warned at once never gets on.
 _LEAST_MINUTES = 2
+_Option = Annotated[str, Keywords(pattern="^[a-z][a-z-]*$")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterFile(Record):
+    """The file of --cluster-file. What is None is left to the cluster's own defaults."""
+
+    FORMAT, IS_TYPED = "cluster", True
+    account: str | None = None
+    partition: str | None = None
+    # Such as 90m, 36h or 2d. A bare number is refused.
+    time: str | int = "4h"
+    gpus: Count = 0
+    cpus: Positive | None = None
+    memory_gb: Positive | None = None
+    at_once: Positive | None = None
+    retries: Count = 2
+    # Shell lines to run before each job.
+    setup: Sequence[str] = ()
+    # Further options of sbatch, by their long names.
+    sbatch: Mapping[_Option, str | int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Cluster:
-    """What is None is left to the cluster's own defaults."""
-
+class Cluster(ClusterFile):
     kind: str
-    account: str | None = None
-    partition: str | None = None
-    minutes: int = 4 * 60
-    gpus: int = 0
-    cpus: int | None = None
-    memory_gb: int | None = None
-    at_once: int | None = None
-    retries: int = 2
-    setup: Sequence[str] = ()
-    sbatch: Mapping[str, str | int] = field(default_factory=dict)
+
+    @property
+    def minutes(self) -> int:
+        return _minutes(self.time, "--time")
 
 
 def cluster_option(
@@ -53,15 +67,13 @@ def cluster_option(
     _require_usable(kind)
     in_file = {} if file is None else _read_file(Path(file))
     values = {**(defaults or {}), **in_file, **validate(given, "cluster", "the cluster's options")}
-    values.pop("format_version", None)
-    if "time" in values:
-        source = "--time" if "time" in given or file is None else Path(file)
-        values["minutes"] = _minutes(values.pop("time"), source)
-    return Cluster(kind, **values)
+    cluster = record_of(values | {"kind": kind}, Cluster)
+    _minutes(cluster.time, "--time" if "time" in given or file is None else Path(file))
+    return cluster
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    document = read_yaml(path, "cluster")
+    document = read_settings(path, ClusterFile)
     texts = [document.get("account"), document.get("partition")]
     if any("\n" in str(text) for text in (*texts, *document.get("sbatch", {}).values())):
         raise InputError(path, "an option of sbatch has several lines.", "Write it on one.")

@@ -26,21 +26,13 @@ def prepare(
 
     Returns `out`.
     """
-    from segrely.app.pipeline.options import scheme_option, study_option
+    from segrely.app.pipeline.options import cohort_option, study_option
     from segrely.app.pipeline.prepare import prepare_site
     from segrely.schemas.prepared import DATA, LABELS
 
     resolved = study_option(study, convention, min_cases)
-    prepare_site(
-        Path(raw),
-        Path(out, DATA),
-        Path(out, LABELS),
-        resolved,
-        scheme=scheme_option(scheme),
-        raw_labels=None if labels is None else Path(labels),
-        skip_bad=skip_bad,
-        workers=workers,
-    )
+    cohort = cohort_option(raw, labels, scheme, skip_bad)
+    prepare_site(cohort, Path(out, DATA), Path(out, LABELS), resolved, workers=workers)
     return Path(out)
 
 
@@ -143,7 +135,11 @@ def study(
     """
     from segrely.app.cluster.settings import cluster_option
     from segrely.app.pipeline.batches import ALLOWED, HELD_OUT, OUT_OF_FOLD
-    from segrely.app.pipeline.options import model_options, scheme_option, study_option
+    from segrely.app.pipeline.options import (
+        cohort_option,
+        model_options,
+        study_option,
+    )
     from segrely.app.pipeline.study import run_study
     from segrely.core.errors import InputError
     from segrely.schemas.parameters import RunOptions
@@ -167,13 +163,10 @@ def study(
         gpus=gpus,
     )
     return run_study(
-        Path(raw),
+        cohort_option(raw, labels, scheme, skip_bad),
         Path(out),
         model,
         resolved,
-        scheme=scheme_option(scheme),
-        labels=None if labels is None else Path(labels),
-        skip_bad=skip_bad,
         training_cases=chosen[0] if chosen else None,
         cluster=on_cluster,
         shards=shards,
@@ -283,16 +276,9 @@ def preview(
     Returns the picture's path.
     """
     from segrely.app.commands.preview import preview_case
-    from segrely.app.pipeline.options import scheme_option, study_option
+    from segrely.app.pipeline.options import cohort_option, study_option
 
-    return preview_case(
-        Path(raw),
-        Path(out),
-        study_option(study),
-        name=case,
-        labels=None if labels is None else Path(labels),
-        scheme=scheme_option(scheme),
-    )
+    return preview_case(cohort_option(raw, labels, scheme), Path(out), study_option(study), case)
 
 
 def check(
@@ -310,18 +296,15 @@ def check(
 
     They are raised together. Returns a summary if there is none.
     """
-    from segrely.app.commands.check import check_folder
-    from segrely.app.pipeline.options import scheme_option, study_option
+    from segrely.app.commands.check import check_cohort, check_predictions, holds_predictions
+    from segrely.app.pipeline.options import cohort_option, scheme_option, study_option
 
-    return check_folder(
-        Path(folder),
-        data=None if data is None else Path(data),
-        scheme=scheme_option(scheme),
-        pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
-        study=study_option(study),
-        labels=None if labels is None else Path(labels),
-        skip_bad=skip_bad,
-        workers=workers,
+    cohort, resolved = cohort_option(folder, labels, scheme, skip_bad), study_option(study)
+    model_scheme = scheme_option(pred_scheme, "--pred-scheme")
+    if data is None and (labels or not holds_predictions(Path(folder))):
+        return check_cohort(cohort, resolved, workers)
+    return check_predictions(
+        Path(folder), None if data is None else Path(data), model_scheme, workers
     )
 
 
@@ -338,7 +321,8 @@ def check_gpu(
     `variants` defaults to all. The command prints the result as JSON.
     """
     from segrely.app.pipeline.options import require_model_extra
-    from segrely.schemas.parameters import VARIANTS, RunOptions
+    from segrely.schemas.parameters import RunOptions
+    from segrely.schemas.predictions import VARIANTS
 
     require_model_extra()
     from segrely.app.commands.check_gpu import check_device

@@ -21,7 +21,7 @@ from segrely.metrics.scores.plausibility import (
     impossible_spread,
     misplacement,
 )
-from segrely.prep.intake.cohort import Findings, examine_cohort
+from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.intake.estimates import estimate_preparation
 from segrely.prep.intake.search import find_cases, holds_scans
 from segrely.prep.phantoms import BRATS_SHAPE
@@ -36,50 +36,35 @@ from segrely.schemas.prediction_files import (
     written_predictors,
 )
 from segrely.schemas.predictions import LOGITS
-from segrely.schemas.study import PRESETS, Study
+from segrely.schemas.study import Study
 
 log = logging.getLogger(__name__)
 
 
-def check_folder(
-    folder: Path,
-    *,
-    data: Path | None,
-    scheme: Scheme | None,
-    pred_scheme: Scheme | None,
-    workers: int | None,
-    labels: Path | None = None,
-    study: Study = PRESETS["standard"],
-    skip_bad: bool = False,
-) -> str:
-    """What was checked, in words. Problems are raised together."""
-    if data is None and (labels or not _holds_predictions(folder)):
-        findings = examine_cohort(folder, labels=labels, scheme=scheme, workers=workers)
-        return _cohort_summary(findings, study, worker_count(workers), skip_bad=skip_bad)
-    return _check_predictions(folder, data, pred_scheme, workers)
-
-
-def _holds_predictions(folder: Path) -> bool:
+def holds_predictions(folder: Path) -> bool:
     if not folder.is_dir() or has_site_file(folder) or holds_scans(folder):
         return False
     return (folder / MAPS).is_dir() or any(nifti_stem(path.name) for path in folder.iterdir())
 
 
-def _cohort_summary(findings: Findings, study: Study, workers: int, *, skip_bad: bool) -> str:
-    estimate = estimate_preparation(findings, study, workers) if findings.good else None
+def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
+    findings = examine_cohort(cohort, workers)
+    estimate = (
+        estimate_preparation(findings, study, worker_count(workers)) if findings.good else None
+    )
     try:
-        site, cases = findings.accept(skip_bad=skip_bad)
+        cases = findings.accept()
     except InputError:
         if estimate:
             log.info("Cases without a problem: %d. %s", len(findings.good), estimate)
         raise
     guesses = sum(len(each.guesses) for each in findings.inspections.values())
-    counts = {"Bad cases to be skipped": site.skipped_cases, "Warnings to look into": guesses}
+    counts = {"Bad cases to be skipped": len(findings.bad), "Warnings to look into": guesses}
     besides = "".join(f" {what}: {count}." for what, count in counts.items() if count)
     return f"No problem in {len(cases)} cases.{besides}\n{estimate}"
 
 
-def _check_predictions(
+def check_predictions(
     folder: Path, data: Path | None, pred_scheme: Scheme | None, workers: int | None
 ) -> str:
     predictions = PredictionFolder(folder, written_predictors(folder), pred_scheme)

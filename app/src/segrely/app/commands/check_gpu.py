@@ -27,9 +27,10 @@ from segrely.model.device.variants import TOLERANCE
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.stock_commands import stock_ensemble, stock_predict
-from segrely.prep.intake.cohort import Case, RawCase, open_cohort
+from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
 from segrely.prep.phantoms import write_phantoms
-from segrely.schemas.parameters import EAGER, RunOptions
+from segrely.schemas.parameters import RunOptions
+from segrely.schemas.predictions import EAGER
 from segrely.schemas.predictors import SINGLE, PredictorSettings
 from segrely.schemas.study import PRESETS
 
@@ -51,7 +52,7 @@ def check_device(
         write_phantoms(
             scratch / "raw", _PHANTOMS, seed=0, spacing_mm=spacing_mm, brats_grid=not small
         )
-        _, cases = open_cohort(scratch / "raw", scheme=None, workers=workers)
+        cases = examine_cohort(RawCohort(scratch / "raw"), workers).accept()
         case = cases[0].load()
         log.info("Making %d untrained networks", MEMBERS)
         models = tuple(scratch / f"seed{seed}" for seed in range(MEMBERS))

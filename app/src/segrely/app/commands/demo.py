@@ -16,6 +16,7 @@ from segrely.core.errors import InputError
 from segrely.core.image.brain import cropped
 from segrely.core.image.nifti import write_volume
 from segrely.prep.corruptions.corrupter import Corrupter
+from segrely.prep.intake.cohort import RawCohort
 from segrely.prep.intake.search import find_cases
 from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.conditions import CLEAN, parse_condition
@@ -51,9 +52,7 @@ def run_demo(
         pass  # Refuse a bad folder before the phantoms are made.
     if sites is None:
         with _phantoms(cases or DEFAULT_CASES, COHORT_SEED, CLEAN.name, workers) as raw:
-            return run_study(
-                raw, out, options["three-networks"], study, scheme=None, workers=workers
-            )
+            return run_study(raw, out, options["three-networks"], study, workers=workers)
     rows = []
     for number in range(sites):
         site, scanner = f"site-{number + 1}", SCANNERS[number % len(SCANNERS)]
@@ -61,7 +60,7 @@ def run_demo(
             cases or DEFAULT_CASES_PER_SITE, FIRST_SITE_SEED + number, scanner, workers
         ) as raw:
             for name, model in options.items():
-                run_study(raw, out / site / name, model, study, scheme=None, workers=workers)
+                run_study(raw, out / site / name, model, study, workers=workers)
         compare_folders(
             [out / site / name for name in models], out / site, names=(), min_cases=None
         )
@@ -74,7 +73,7 @@ def run_demo(
 
 
 @contextmanager
-def _phantoms(count: int, seed: int, scanner: str, workers: int | None) -> Iterator[Path]:
+def _phantoms(count: int, seed: int, scanner: str, workers: int | None) -> Iterator[RawCohort]:
     condition = parse_condition(scanner)
     with TemporaryDirectory(prefix="segrely-demo-") as folder:
         write_phantoms(Path(folder), count, seed=seed, workers=workers)
@@ -83,4 +82,4 @@ def _phantoms(count: int, seed: int, scanner: str, workers: int | None) -> Itera
             altered, _ = Corrupter(scans, cropped(scans), seed=seed).on_grid(condition)
             for path, scan in zip(case.scans, altered, strict=True):
                 write_volume(path, scan)
-        yield Path(folder)
+        yield RawCohort(Path(folder))

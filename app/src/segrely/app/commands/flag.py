@@ -25,8 +25,8 @@ from segrely.metrics.scores.relevant import RelevantVoxels
 from segrely.metrics.scores.reliability import reliability_of
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.metrics.summaries.gap import unmatched_settings
-from segrely.schemas.documents import FORMAT_VERSION
 from segrely.schemas.prediction_files import KINDS, PredictionFolder
+from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.tables import write_table
 
 CAVEAT = (
@@ -146,7 +146,7 @@ def _require_same_model(
     if not folder.masks or (labelled.predictor, kind) not in folder.kinds:
         cause = f"it has no {kind} maps of the predictor {labelled.predictor}."
         raise InputError(root, cause, "Predict with the model and options of the calibration.")
-    own = folder.inference.as_document() if folder.inference else None
+    own = folder.inference.as_fields() if folder.inference else None
     sides = [
         i and i | {"passes": i["passes"].get(labelled.predictor)} for i in (own, labelled.inference)
     ]

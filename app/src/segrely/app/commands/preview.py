@@ -6,9 +6,8 @@ from segrely.core.cases.scans import check_grids
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.progress import Progress
-from segrely.core.task.schemes import Scheme
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
-from segrely.prep.intake.cohort import RawCase
+from segrely.prep.intake.cohort import RawCase, RawCohort
 from segrely.prep.intake.search import find_cases
 from segrely.report.drawing import saved
 from segrely.report.viewer.preview import Viewpoint, preview_figure
@@ -16,28 +15,18 @@ from segrely.schemas.cohort import case_info, read_site
 from segrely.schemas.study import Study
 
 
-def preview_case(
-    raw: Path,
-    out: Path,
-    study: Study,
-    *,
-    name: str | None,
-    labels: Path | None,
-    scheme: Scheme | None,
-) -> Path:
+def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -> Path:
     """`out` is a PNG or PDF file, or a folder for `preview.png`."""
     require_current_version(study)
     path = out if out.suffix.lower() in (".png", ".pdf") else out / "preview.png"
-    site = read_site(*filter(None, (raw, labels)))
-    cases = {
-        c.name: c
-        for c in find_cases(raw, with_reference=True, labels=labels, patterns=site.patterns)
-    }
+    raw, site = cohort.root, read_site(*cohort.roots)
+    found = find_cases(raw, with_reference=True, labels=cohort.labels, patterns=site.patterns)
+    cases = {case.name: case for case in found}
     name = name or min(cases)
     if name not in cases:
         raise InputError(raw, f"it has no case {name!r}.", f"Give one such as {min(cases)}.")
     check_grids(cases[name])
-    case = RawCase(cases[name], case_info({"case": name}, raw), scheme or site.scheme).load()
+    case = RawCase(cases[name], case_info({"case": name}, raw), cohort.scheme or site.scheme).load()
     viewpoint, pictures = Viewpoint(case.crop, case.reference), {}
     corrupter = Corrupter(case.scans, case.crop, seed=study.seed)
     with Progress("Drawing", len(study.conditions), "conditions") as progress:

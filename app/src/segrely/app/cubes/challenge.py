@@ -7,7 +7,7 @@ from segrely.app.cubes.description import CHALLENGE_PARAMETERS
 from segrely.app.pipeline.options import model_options
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.errors import InputError
-from segrely.schemas.parameters import ModelParameters, RunOptions, read_model_parameters
+from segrely.schemas.parameters import ModelParameters, read_model_parameters
 from segrely.schemas.predictors import PredictorSettings
 
 
@@ -20,10 +20,10 @@ def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
             "Mount nnU-Net results there, or make an image that holds them with `segrely "
             "benchmark build --challenge`.",
         )
-    given = ModelParameters(PredictorSettings(), RunOptions())
+    given = ModelParameters()
     if (model_path / CHALLENGE_PARAMETERS).is_file():
         given = read_model_parameters(model_path / CHALLENGE_PARAMETERS)
     # Mirroring takes eight times as long, and a challenge limits the time.
-    running = replace(given.running, mirroring=False)
+    running = replace(given, mirroring=False)
     model = model_options(model_path, running, pred_scheme=given.pred_scheme)
     predict_folder(input_path, output_path, model.opener(PredictorSettings()), masks_only=True)

@@ -8,9 +8,8 @@ import yaml
 
 from segrely.app.cubes.description import CUBES, METRICS, MODEL, PARAMETERS_FILE, PREP, Cube, Mount
 from segrely.core.version import VERSION
-from segrely.schemas.documents import FORMAT_VERSION
-from segrely.schemas.parameters import ModelParameters, RunOptions
-from segrely.schemas.predictors import PredictorSettings
+from segrely.schemas.parameters import ModelParameters
+from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.study import PRESETS
 
 CONTAINER_CONFIG, MLCUBE_CONFIG = "container_config.yaml", "mlcube.yaml"
@@ -99,7 +98,7 @@ def checkout_files() -> dict[str, str]:
     """The generated files of `mlcubes/`, by path."""
     defaults = {
         PREP: PRESETS["standard"].as_document(),
-        MODEL: ModelParameters(PredictorSettings(), RunOptions()).as_document(),
+        MODEL: ModelParameters().as_document(),
         METRICS: {"format_version": FORMAT_VERSION},
     }
     files = {}

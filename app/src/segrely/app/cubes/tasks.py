@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from segrely.core.runtime.files import read_text, write_in_place
-from segrely.metrics.release.statistics import statistics_document
+from segrely.metrics.release.statistics import prepared_statistics
 from segrely.schemas.confinement import require_confined
 from segrely.schemas.documents import yaml_text
 from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
-from segrely.schemas.prep_report import Stage, report_document
 from segrely.schemas.prepared import is_prepared, read_index
+from segrely.schemas.reports import PrepReport, Stage
 from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.study import PRESETS, load_study
 
@@ -34,13 +34,14 @@ def prepare(
     report_file: Path,
 ) -> None:
     from segrely.app.pipeline.prepare import prepare_site
+    from segrely.prep.intake.cohort import RawCohort
 
     stages: dict[str, Stage] = {}
     lock, written_at = threading.Lock(), 0.0
 
     def write_report() -> None:
         nonlocal written_at
-        write_in_place(report_file, yaml_text(report_document(stages), "prep_report", report_file))
+        write_in_place(report_file, yaml_text(PrepReport.of(stages)))
         written_at = time.monotonic()
 
     def report(stage: Stage, cases: Sequence[str]) -> None:
@@ -54,14 +55,8 @@ def prepare(
     write_report()
     study = load_study(parameters_file)
     try:
-        prepare_site(
-            data_path,
-            output_path,
-            output_labels_path,
-            study,
-            raw_labels=labels_path,
-            on_stage=report,
-        )
+        cohort = RawCohort(data_path, labels_path)
+        prepare_site(cohort, output_path, output_labels_path, study, on_stage=report)
     finally:
         with lock:
             write_report()
@@ -81,9 +76,11 @@ def statistics(
     preparation, cases = read_index(labels_path)
     study = load_study(parameters_file)
     preparation.require_for(study, labels_path)
-    document = statistics_document(preparation, cases, study.min_cases)
-    write_in_place(output_path, yaml_text(document, "statistics", output_path))
-    log.info("Every user of the server will be able to read these statistics: %s", document)
+    sent = prepared_statistics(preparation, cases, study.min_cases)
+    write_in_place(output_path, yaml_text(sent))
+    log.info(
+        "Every user of the server will be able to read these statistics: %s", sent.as_document()
+    )
 
 
 def infer(
@@ -93,12 +90,12 @@ def infer(
     from segrely.app.pipeline.predict import predict_folder
 
     given = read_model_parameters(parameters_file)
-    model = model_options(additional_files, given.running, pred_scheme=given.pred_scheme)
+    model = model_options(additional_files, given, pred_scheme=given.pred_scheme)
     predict_folder(
         data_path,
         output_path,
         # Leaving the GPU in mid-run would escape `max_cpu_hours`.
-        model.opener(given.estimation, may_use_cpu=False),
+        model.opener(given, may_use_cpu=False),
         masks_only=given.masks_only,
         max_cpu_hours=given.max_cpu_hours,
     )

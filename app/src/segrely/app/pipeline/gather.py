@@ -17,9 +17,9 @@ from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
 from segrely.metrics.case.snapshots import CaseSnapshot, select_worst_cases
 from segrely.metrics.decisions.deferral import CaseEvidence
 from segrely.metrics.summaries.cohort import CohortTables, summarise_cohort
-from segrely.schemas.documents import FORMAT_VERSION
 from segrely.schemas.metrics import LESION_COUNTS
 from segrely.schemas.prepared import Strength
+from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.study import Study
 
 _COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_components")

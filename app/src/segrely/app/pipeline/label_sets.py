@@ -64,7 +64,7 @@ def _prepared_labels(labels: Path, study: Study | None) -> LabelSet:
 
     return LabelSet(
         study or preparation.study,
-        Site(BRATS2023, preparation.site_min_cases, preparation.synthetic),
+        Site(BRATS2023, **preparation.site),
         [_prepared_case(labels, samples) for samples in cases],
         preparation.skipped_cases,
     )

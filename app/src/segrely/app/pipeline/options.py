@@ -11,6 +11,7 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.schemes import Scheme, parse_scheme
+from segrely.prep.intake.cohort import RawCohort
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions import Model
 from segrely.schemas.predictors import PredictorSettings
@@ -81,6 +82,13 @@ def study_option(
 ) -> Study:
     loaded = load_study(study if isinstance(study, str) else Path(study))
     return loaded.with_options(convention=convention, min_cases=min_cases)
+
+
+def cohort_option(
+    raw: PathLike, labels: PathLike | None, scheme: str | None, skip_bad: bool = False
+) -> RawCohort:
+    references = None if labels is None else Path(labels)
+    return RawCohort(Path(raw), references, scheme_option(scheme), skip_bad)
 
 
 def scheme_option(text: str | None, option: str = "--scheme") -> Scheme | None:

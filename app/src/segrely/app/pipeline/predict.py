@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from segrely.app.pipeline.options import ModelOpener
-from segrely.app.pipeline.prediction_output import PredictionOutput, Record
+from segrely.app.pipeline.prediction_output import PredictionOutput
 from segrely.app.pipeline.resumable import Resumable
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
@@ -23,8 +23,8 @@ from segrely.core.runtime.workers import worker_count
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort import read_patterns
 from segrely.schemas.prediction_files import MAPS
-from segrely.schemas.predictions import Model
-from segrely.schemas.timings import record_timings
+from segrely.schemas.predictions import Model, SampleRecord
+from segrely.schemas.reports import record_timings
 
 log = logging.getLogger(__name__)
 
@@ -70,15 +70,15 @@ class _SampleJob:
     times: StageTimes
     sample_count: int = 1
 
-    def finished(self) -> Record | None:
+    def finished(self) -> SampleRecord | None:
         return self.output.earlier_record(self.sample, self.model)
 
-    def run(self, progress: Progress) -> Record:
+    def run(self, progress: Progress) -> SampleRecord:
         with self.times("reading"):
             receipt, whole = self.output.receipt(self.sample, self.model), read_scans(self.sample)
             checksum, scans = checksum_of(whole), cropped(whole)
         predicted = self.model.predict(scans, self.sample.name)
-        record = {"checksum": checksum, "member_dice": predicted.member_dice}
+        record = SampleRecord(checksum=checksum, member_dice=predicted.member_dice)
         with self.times("writing"):
             predicted.round_as_stored(scans.brain)
             self.output.write(self.sample.name, predicted.predictions, receipt, record)
@@ -96,7 +96,7 @@ def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:
     return grids
 
 
-def _time_the_cpu(work: Resumable[Record], at_once: int, max_cpu_hours: float) -> None:
+def _time_the_cpu(work: Resumable[SampleRecord], at_once: int, max_cpu_hours: float) -> None:
     if (sample_count := len(work.waiting)) <= at_once:
         return
     started = time.monotonic()

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,11 @@ from segrely.core.runtime.outputs import OutputFolder, in_the_way
 from segrely.core.runtime.receipts import Receipt
 from segrely.schemas import prediction_files as files
 from segrely.schemas.prediction_files import MAPS, mask_name
-from segrely.schemas.predictions import Inference, Model, Prediction
+from segrely.schemas.predictions import Inference, Model, Prediction, SampleRecord
 from segrely.schemas.predictors import headline
-from segrely.schemas.timings import TIMINGS_FILE
+from segrely.schemas.reports import TIMINGS_FILE
 
 _JOURNAL, _RECEIPTS = f"{MAPS}/.written.json", f"{MAPS}/.receipts"
-
-Record = dict[str, Any]
 
 
 class PredictionOutput:
@@ -50,7 +47,7 @@ class PredictionOutput:
         }
         self._folder.check(self._entries)
 
-    def earlier_record(self, sample: CaseFiles, model: Model) -> Record | None:
+    def earlier_record(self, sample: CaseFiles, model: Model) -> SampleRecord | None:
         may_be_kept = model.fingerprint and sample.name not in self.unclaimed
         has_receipt = may_be_kept and self._receipt_path(sample.name).exists()
         return self.receipt(sample, model).read() if has_receipt else None
@@ -69,7 +66,11 @@ class PredictionOutput:
         )
 
     def write(
-        self, name: str, predictions: Mapping[str, Prediction], receipt: Receipt, record: Any
+        self,
+        name: str,
+        predictions: Mapping[str, Prediction],
+        receipt: Receipt,
+        record: SampleRecord,
     ) -> None:
         grid = self._grids[name]
         if name in self.unclaimed:
@@ -82,7 +83,7 @@ class PredictionOutput:
         files.write_predictions(self._root, name, predictions, grid, masks_only=self._masks_only)
         receipt.write(record)
 
-    def finish(self, inference: Inference, records: Mapping[str, Mapping[str, Any]]) -> None:
+    def finish(self, inference: Inference, records: Mapping[str, SampleRecord]) -> None:
         if not self._masks_only:
             files.write_manifest(self._root, inference, records)
         (self._root / MAPS / files.UNFINISHED).unlink()

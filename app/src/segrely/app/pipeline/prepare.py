@@ -1,5 +1,6 @@
 """The `prepare` step."""
 
+import itertools
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -12,27 +13,23 @@ from segrely.core.runtime.outputs import OutputFolder, in_the_way, locked
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.regions import CHANNELS
-from segrely.core.task.schemes import Scheme
 from segrely.prep.corruptions.corrupter import require_current_version
-from segrely.prep.intake.cohort import examine_cohort
+from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.samples import CaseJob, case_folder_files, sample_names
 from segrely.schemas import prepared
-from segrely.schemas.prep_report import Stage
-from segrely.schemas.prepared import Preparation, Sample, write_index
+from segrely.schemas.prepared import Preparation, Sample, SiteSettings, write_index
+from segrely.schemas.reports import Stage
 from segrely.schemas.study import Study
 
 StageListener = Callable[[Stage, Sequence[str]], None]
 
 
 def prepare_site(
-    raw: Path,
+    cohort: RawCohort,
     data: Path,
     labels: Path,
     study: Study,
     *,
-    raw_labels: Path | None = None,
-    scheme: Scheme | None = None,
-    skip_bad: bool = False,
     workers: int | None = None,
     on_stage: StageListener = lambda stage, cases: None,
 ) -> None:
@@ -41,13 +38,12 @@ def prepare_site(
     `on_stage` is told, from any thread, which cases have reached a stage.
     """
     require_current_version(study)
-    for out in (data, labels):
-        require_apart(out, raw)
-        require_apart(out, raw_labels or raw)
-    findings = examine_cohort(raw, labels=raw_labels, scheme=scheme, workers=workers)
+    for out, root in itertools.product((data, labels), cohort.roots):
+        require_apart(out, root)
+    findings = examine_cohort(cohort, workers)
     on_stage(Stage.CHECKED, [case.info.case for case in findings.good])
     on_stage(Stage.FAILED, list(findings.bad))
-    site, cases = findings.accept(skip_bad=skip_bad)
+    site, cases = findings.site, findings.accept()
     names = sample_names(len(cases), study)
     jobs = [
         _ReportedJob(*job, study, data, labels, on_stage) for job in zip(cases, names, strict=True)
@@ -59,8 +55,8 @@ def prepare_site(
         _claim(data, labels, jobs, kept)
         on_stage(Stage.PREPARED, [job.case.info.case for job in kept])
         samples = [sample for case in work.run("Preparing", workers) for sample in case]
-        preparation = Preparation(study, site.min_cases, site.synthetic, site.skipped_cases)
-        write_index(labels, preparation, samples)
+        settings = SiteSettings(min_cases=site.min_cases, synthetic=site.synthetic)
+        write_index(labels, Preparation(study, settings, len(findings.bad)), samples)
 
 
 def require_apart(out: Path, raw: Path) -> None:

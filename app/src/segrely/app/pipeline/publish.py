@@ -20,7 +20,8 @@ from segrely.metrics.summaries.cohort import TABLE_NAMES
 from segrely.metrics.summaries.describe import records
 from segrely.report.rendering import REPORT_FILE
 from segrely.report.site.page import REPORT_FILES, render_report
-from segrely.schemas.documents import write_json
+from segrely.schemas.documents import write_record
+from segrely.schemas.reports import TIMINGS_FILE, record_timings
 from segrely.schemas.results import (
     CASE_COLUMNS,
     LOCAL,
@@ -30,7 +31,6 @@ from segrely.schemas.results import (
     results_text,
 )
 from segrely.schemas.tables import write_table
-from segrely.schemas.timings import TIMINGS_FILE, record_timings
 
 _ROWS_AT_ONCE = 500
 
@@ -93,7 +93,7 @@ class ResultsFolder:
             )
         for name, content in files.items():
             write_atomically(local / name, content)
-        write_json(local / PROVENANCE_FILE, provenance.as_document(), "provenance")
+        write_record(local / PROVENANCE_FILE, provenance.as_record())
         record_timings(local, times)
         # Last, so that a folder with this file is whole.
         write_atomically(self.root / RESULTS_FILE, outgoing)

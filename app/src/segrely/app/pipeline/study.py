@@ -17,10 +17,9 @@ from segrely.app.pipeline.resumable import Resumable
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import worker_count
-from segrely.core.task.schemes import Scheme
 from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
-from segrely.prep.intake.cohort import RawCase, open_cohort
+from segrely.prep.intake.cohort import RawCase, RawCohort, examine_cohort
 from segrely.schemas.conditions import Condition
 from segrely.schemas.predictions import Inference, Model
 from segrely.schemas.results import Provenance
@@ -32,15 +31,12 @@ log = logging.getLogger(__name__)
 
 
 def run_study(
-    raw: Path,
+    cohort: RawCohort,
     out: Path,
     model: ModelOptions,
     study: Study,
     *,
-    scheme: Scheme | None,
     workers: int | None,
-    labels: Path | None = None,
-    skip_bad: bool = False,
     training_cases: str | None = None,
     cluster: Cluster | None = None,
     shards: int | None = None,
@@ -51,10 +47,8 @@ def run_study(
     with results.held():
         members = members_of(model, training_cases)
         with times("checking"):
-            site, cases = open_cohort(
-                raw, labels=labels, scheme=scheme, workers=workers, skip_bad=skip_bad
-            )
-            batches = plan_batches(cases, model, members, training_cases, workers)
+            findings = examine_cohort(cohort, workers)
+            batches = plan_batches(findings.accept(), model, members, training_cases, workers)
         work = partial(study_batch, study=study, store=results.store, workers=workers)
         if cluster is None:
             outcomes = [work(batch, times=times) for batch in batches]
@@ -69,9 +63,9 @@ def run_study(
             }
             with times("waiting for the cluster"):
                 outcomes = list(run_jobs(jobs, cluster, out / results.local / "jobs").values())
-        inference = _merged([inference for _, inference in outcomes])
+        site, inference = findings.site, _merged([inference for _, inference in outcomes])
         provenance = Provenance(
-            study.at_site(site.min_cases), inference, site.synthetic, site.skipped_cases
+            study.at_site(site.min_cases), inference, site.synthetic, len(findings.bad)
         )
         stored = [case for cases, _ in outcomes for case in cases]
         return results.publish(

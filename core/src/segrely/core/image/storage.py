@@ -1,6 +1,7 @@
 """The rounding that files apply. In-memory runs apply it too, and so give the same numbers."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -64,11 +65,11 @@ def as_fractions(stored: Array) -> Array:
     return stored / FRACTION_STEPS if stored.dtype == np.uint16 else stored.astype(np.float64)
 
 
-def per_value(function: Callable[[Array], Array], values: Array) -> Array:
+def per_value(function: Callable[[Array], Any], values: Array) -> Array:
     """`function(values)` of a vector. Scans mostly hold a few whole numbers, each many times."""
     low, high = values.min(), values.max()
     if high - low < values.size / 4:
         steps = np.subtract(values, low, dtype=np.float64)
         if ((places := steps.astype(np.intp)) == steps).all() and low == np.rint(low):
-            return function(np.arange(float(low), float(high) + 1)).take(places)
-    return function(values)
+            return np.asarray(function(np.arange(float(low), float(high) + 1)).take(places))
+    return np.asarray(function(values))

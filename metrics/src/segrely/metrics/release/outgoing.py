@@ -59,7 +59,7 @@ def comparison_document(
         second=tests["second"].map(numbers),
         may_leave=patients >= study.min_cases,
     )
-    return head_of(study, synthetic) | {
+    return head_of(study, synthetic).as_document() | {
         "compared": list(digests.values()),
         "differences": tree_of(numbered, COMPARISON_SECTIONS["differences"], study.min_cases),
     }
@@ -67,7 +67,7 @@ def comparison_document(
 
 def _results_document(tables: CohortTables, provenance: Provenance) -> dict[str, Any]:
     """Medians stay behind, since a median is one patient's value."""
-    study, about = provenance.study, provenance.as_document()
+    study, about = provenance.study, provenance.as_record().as_document()
     if about["inference"]:
         # A model writes these, and could hide voxels in them. MedPerf pins the weights anyway.
         del about["inference"]["weight_hashes"], about["inference"]["seed"]

@@ -63,7 +63,9 @@ class FarField:
 
     def _along_k(self, square_of: Array, plane: int) -> Array:
         inside = min(max(plane, self._first), self._last)
-        return square_of[abs(plane - inside) :].take(self._heights[inside - self._first])
+        return np.asarray(
+            square_of[abs(plane - inside) :].take(self._heights[inside - self._first])
+        )
 
     def _search(self, points: Array, square_of: list[Array]) -> Array:
         """`square_of` holds, for each axis, the square of each number of steps."""

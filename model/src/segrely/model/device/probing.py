@@ -15,7 +15,7 @@ from segrely.model.device.devices import repeatable_torch
 from segrely.model.device.variants import in_variant, precision_of
 from segrely.model.nnunet.members import Member
 from segrely.model.nnunet.tiles import Network, pad_to_patch
-from segrely.schemas.parameters import EAGER
+from segrely.schemas.predictions import EAGER
 
 _WARM_UP_PASSES, _TIMED_PASSES = 2, 10
 

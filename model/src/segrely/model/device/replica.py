@@ -17,7 +17,7 @@ from segrely.model.nnunet.members import Member
 from segrely.model.nnunet.passes import Pass
 from segrely.model.nnunet.preprocessing import Preprocessing
 from segrely.model.nnunet.tiles import Network, tiled_logits
-from segrely.schemas.parameters import EAGER
+from segrely.schemas.predictions import EAGER
 
 CPU = torch.device("cpu")
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from segrely.core.task.regions import CHANNELS
 from segrely.model.nnunet.tiles import Network
-from segrely.schemas.parameters import EAGER
+from segrely.schemas.predictions import EAGER
 
 # In probability. Fast normalisations can be right on a small tile, and far off on a whole one.
 TOLERANCE = 0.01

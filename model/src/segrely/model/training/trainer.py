@@ -21,7 +21,8 @@ from segrely.model.device.devices import choose_devices, repeatable_torch
 from segrely.model.training.batches import seeded, seeded_batches
 from segrely.model.training.recipes import PAPER, RECIPES, TINY, Run
 from segrely.model.training.workspace import CONFIGURATION, Workspace
-from segrely.schemas.documents import FORMAT_VERSION, write_json
+from segrely.schemas.documents import write_record
+from segrely.schemas.model_card import TrainedMember
 
 _LATEST = "checkpoint_latest.pth"
 # nnU-Net's own number.
@@ -164,17 +165,11 @@ def train_member(space: Workspace, run: Run, device_name: str) -> None:
             trainer.run_training()
         with atomic_path(space.weights_file(run)) as partial:
             torch.save(trainer.bare_checkpoint(), partial)
-    record = {
-        "format_version": FORMAT_VERSION,
-        "sha256": sha256_of(space.weights_file(run)),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "versions": {
-            "segrely": VERSION,
-            "python": platform.python_version(),
-            **{name: metadata.version(name) for name in _LIBRARIES},
-        },
-    }
-    write_json(space.finished_file(run), record, "trained_member")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    versions = {"segrely": VERSION, "python": platform.python_version()}
+    versions |= {library: metadata.version(library) for library in _LIBRARIES}
+    record = TrainedMember(sha256_of(space.weights_file(run)), name, versions)
+    write_record(space.finished_file(run), record)
     latest.unlink(missing_ok=True)
 
 

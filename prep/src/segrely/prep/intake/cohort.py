@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.cases.case_files import CaseFiles, is_sample_name
@@ -22,6 +22,20 @@ from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
 _OR_SKIP = "leave the bad cases out with --skip-bad (`skip_bad: true` in site.yaml)."
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RawCohort:
+    """`labels` is the folder of the references, if it is not `root`."""
+
+    root: Path
+    labels: Path | None = None
+    scheme: Scheme | None = None
+    skip_bad: bool = False
+
+    @property
+    def roots(self) -> list[Path]:
+        return [self.root, self.labels] if self.labels else [self.root]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +68,7 @@ class RawCase:
 class Findings:
     """All that is known of a raw cohort once its voxels are read."""
 
-    raw: Path
+    cohort: RawCohort
     site: Site
     good: list[RawCase]
     inspections: dict[str, Inspection]
@@ -63,41 +77,24 @@ class Findings:
     # Those that leaving out cases would not mend.
     general: list[InputError]
 
-    def accept(self, *, skip_bad: bool) -> tuple[Site, list[RawCase]]:
+    def accept(self) -> list[RawCase]:
+        """The good cases. A bad one is refused, or skipped with a warning."""
         problems = [problem for problems in self.bad.values() for problem in problems]
         if self.general or not self.good:
-            raise_together(self.raw, [*self.general, *problems])
-        if problems and not (skip_bad or self.site.skip_bad):
+            raise_together(self.cohort.root, [*self.general, *problems])
+        if problems and not (self.cohort.skip_bad or self.site.skip_bad):
             if len(problems) == 1:
                 (only,) = problems
                 raise InputError(only.source, only.cause, f"{only.fix} Or {_OR_SKIP}")
-            raise_together(self.raw, problems, f"Mend them and run again, or {_OR_SKIP}")
+            raise_together(self.cohort.root, problems, f"Mend them and run again, or {_OR_SKIP}")
         for name, reasons in self.bad.items():
             log.warning("Case %s is skipped. %s", name, "\n".join(map(str, reasons)))
-        return replace(self.site, skipped_cases=len(self.bad)), self.good
+        return self.good
 
 
-def open_cohort(
-    raw: Path,
-    *,
-    labels: Path | None = None,
-    scheme: Scheme | None,
-    workers: int | None,
-    skip_bad: bool = False,
-) -> tuple[Site, list[RawCase]]:
-    """Find the cases and read them all. A bad one is refused, or skipped and counted in the site.
-
-    `labels` is the folder of the references, if it is not `raw`.
-    """
-    findings = examine_cohort(raw, labels=labels, scheme=scheme, workers=workers)
-    return findings.accept(skip_bad=skip_bad)
-
-
-def examine_cohort(
-    raw: Path, *, labels: Path | None, scheme: Scheme | None, workers: int | None
-) -> Findings:
-    """Guesses are logged as warnings."""
-    roots = [raw, labels] if labels else [raw]
+def examine_cohort(cohort: RawCohort, workers: int | None) -> Findings:
+    """Find the cases and read them all. Guesses are logged as warnings."""
+    raw, labels, scheme, roots = cohort.root, cohort.labels, cohort.scheme, cohort.roots
     site = Site()
     general: list[InputError] = []
     with noting(general):
@@ -130,7 +127,7 @@ def examine_cohort(
     for guess in (guess for each in inspections.values() for guess in each.guesses):
         log.warning("%s", guess)
     log_schemes(each.scheme for each in inspections.values() if each.scheme)
-    return Findings(raw, site, good, inspections, bad, [*general, *of_schemes])
+    return Findings(cohort, site, good, inspections, bad, [*general, *of_schemes])
 
 
 def _require_unprepared(cases: Sequence[CaseFiles]) -> None:

@@ -30,7 +30,7 @@ def render_pooled(
     figures: dict[str, Any] = {}
     for number, view in enumerate(views, start=1):
         if view.name in drawn:
-            about = head_of(study, pooled["synthetic"]) | {"model": view.name}
+            about = head_of(study, pooled["synthetic"]).as_document() | {"model": view.name}
             own, shown = figure_files(draw_figures(view, str(number)), about)
             files, figures = files | own, figures | shown
     page = rendered(

@@ -31,7 +31,7 @@ def render_report(
     outgoing: str,
 ) -> dict[str, bytes]:
     """The content of each file, by its path within `local/`. `outgoing` is `results.yaml`."""
-    view, about = View(cohort, provenance), provenance.as_document()
+    view, about = View(cohort, provenance), provenance.as_record().as_document()
     plots = (plot for part in (figures, decision_figures) for plot in part.draw_figures(view))
     files, shown = figure_files(plots, {**about, "choices": CHOICES})
 

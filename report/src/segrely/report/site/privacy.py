@@ -49,7 +49,7 @@ def privacy_page(view: View, outgoing: str) -> bytes:
         PRIVACY_FILE,
         study=provenance.study,
         outgoing=outgoing,
-        statistics=yaml_text(statistics, "statistics", PRIVACY_FILE),
+        statistics=yaml_text(statistics),
         sections=Table("The parts of results.yaml", ["", "Holds", "Cells sent", "Withheld"], rows),
     )
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from segrely.app.commands.federation.submissions import Submission, read_results, submission_of
 from segrely.core.errors import InputError
-from segrely.schemas.documents import read_json
+from segrely.schemas.documents import read_record
 from segrely.schemas.predictors import headline
 from segrely.schemas.results import (
     CASE_COLUMNS,
@@ -19,6 +19,7 @@ from segrely.schemas.results import (
     LOCAL,
     PROVENANCE_FILE,
     RESULTS_FILE,
+    ProvenanceFile,
     digest_of,
 )
 from segrely.schemas.tables import read_table
@@ -69,5 +70,5 @@ def read_local(folder: Path) -> LocalResults:
     except ValueError as error:
         fix = "Run the command that wrote it again, and keep the file as it is written."
         raise InputError(local / CASES_FILE, f"it is damaged ({error}).", fix) from error
-    inference = read_json(local / PROVENANCE_FILE, "provenance")["inference"]
+    inference = read_record(local / PROVENANCE_FILE, ProvenanceFile).as_fields()["inference"]
     return LocalResults(folder, sent, digest_of(document), inference, cases)

@@ -54,7 +54,7 @@ def pool_files(
         compared,
         study,
     )
-    document = head_of(study, submissions[0].about["synthetic"]) | federation.document
+    document = head_of(study, submissions[0].about["synthetic"]).as_document() | federation.document
     if unknown := [name for name in show if name not in document["models"]]:
         cause = f"there is no model {unknown[0]!r}."
         raise InputError("--show", cause, f"Give one of {', '.join(document['models'])}.")

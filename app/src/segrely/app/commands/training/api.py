@@ -36,7 +36,7 @@ def train(
     """
     from segrely.app.cluster.settings import cluster_option
     from segrely.app.commands.training.train import job_defaults, train_cohort
-    from segrely.app.pipeline.options import require_model_extra, scheme_option
+    from segrely.app.pipeline.options import cohort_option, require_model_extra
     from segrely.model.training.recipes import training_settings
 
     require_model_extra()
@@ -60,12 +60,9 @@ def train(
         gpus=gpus,
     )
     return train_cohort(
-        Path(raw),
+        cohort_option(raw, labels, scheme, skip_bad),
         Path(out),
         settings,
-        labels=None if labels is None else Path(labels),
-        scheme=scheme_option(scheme),
-        skip_bad=skip_bad,
         device=device,
         workers=workers,
         cluster=on_cluster,

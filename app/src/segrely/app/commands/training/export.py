@@ -5,23 +5,29 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import atomic_path, read_text, sha256_of
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.training.recipes import Run, ensembles_of, runs_of
 from segrely.model.training.workspace import CONFIGURATION, Workspace
-from segrely.schemas.documents import read_json
-from segrely.schemas.model_card import SEEDS, CardMember, ModelCard, write_card
-from segrely.schemas.splits import Splits, TrainedWeights, member_split, write_splits
+from segrely.schemas.documents import read_record, write_record
+from segrely.schemas.model_card import (
+    CARD_FILE,
+    SEEDS,
+    CardMember,
+    ModelCard,
+    Network,
+    TrainedMember,
+)
+from segrely.schemas.splits import SPLITS_FILE, Splits, TrainedWeights, member_split
 
 
 def export(out: Path, space: Workspace, splits: Splits) -> ModelCard:
     """The splits go first, so that no weights are without them, and the card last."""
     records = {run: _record_of(space, run) for run in runs_of(space.settings)}
-    weights = (TrainedWeights(run.fold, run.seed, each["sha256"]) for run, each in records.items())
-    write_splits(out, replace(splits, members=tuple(weights)))
+    weights = (TrainedWeights(run.fold, run.seed, each.sha256) for run, each in records.items())
+    write_record(out / SPLITS_FILE, replace(splits, members=tuple(weights)))
     ensembles: dict[str, list[CardMember]] = {}
     for name, runs in ensembles_of(space.settings).items():
         files, ensembles[name] = {}, []
@@ -34,11 +40,11 @@ def export(out: Path, space: Workspace, splits: Splits) -> ModelCard:
             ensembles[name].append(_member(name / checkpoint, run, records[run], splits))
         _copy_together(files, out / name)
     card = ModelCard(space.settings, planned_network(space), ensembles, next(iter(ensembles)))
-    write_card(out, card)
+    write_record(out / CARD_FILE, card)
     return card
 
 
-def planned_network(space: Workspace) -> dict[str, Any]:
+def planned_network(space: Workspace) -> Network:
     configuration = json.loads(read_text(space.plans_file))["configurations"][CONFIGURATION]
     architecture = configuration["architecture"]
     return {
@@ -50,25 +56,23 @@ def planned_network(space: Workspace) -> dict[str, Any]:
     }
 
 
-def _record_of(space: Workspace, run: Run) -> dict[str, Any]:
-    record, path = read_json(space.finished_file(run), "trained_member"), space.weights_file(run)
-    if not path.is_file() or sha256_of(path) != record["sha256"]:
+def _record_of(space: Workspace, run: Run) -> TrainedMember:
+    record, path = read_record(space.finished_file(run), TrainedMember), space.weights_file(run)
+    if not path.is_file() or sha256_of(path) != record.sha256:
         fix = f"Put it back, or remove {space.run_folder(run)} to train this member again."
         raise InputError(path, "it is missing, or changed since it was trained.", fix)
     return record
 
 
-def _member(checkpoint: Path, run: Run, record: Mapping[str, Any], splits: Splits) -> CardMember:
+def _member(checkpoint: Path, run: Run, record: TrainedMember, splits: Splits) -> CardMember:
     split = member_split(splits.cases, run.fold, run.seed)
     return CardMember(
         checkpoint=checkpoint.as_posix(),
-        sha256=record["sha256"],
         fold=run.fold,
         seed=run.seed,
         training_cases=len(split.training),
         held_out_cases=len(split.held_out),
-        device=record["device"],
-        versions=record["versions"],
+        **vars(record),
     )
 
 

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from segrely.core.errors import InputError
+from segrely.schemas.documents import read_record
 from segrely.schemas.model_card import CARD_FILE, FOLDS, SEEDS, TrainingSettings
-from segrely.schemas.splits import SPLITS_FILE, SplitCase, Splits, read_splits
+from segrely.schemas.splits import SPLITS_FILE, SplitCase, Splits
 
 LOCAL = Path(SPLITS_FILE).parent.name
 
@@ -26,7 +27,7 @@ def earlier_training(out: Path, settings: TrainingSettings) -> Splits | None:
                 cause = f"it is in the way, and there is no {SPLITS_FILE} to go on from."
                 raise InputError(path, cause, "Choose another output folder, or move it away.")
         return None
-    earlier = read_splits(out)
+    earlier = read_record(out / SPLITS_FILE, Splits)
     for key, value in asdict(earlier.settings).items():
         if value != getattr(settings, key):
             option = f"--{key.replace('_', '-')}"

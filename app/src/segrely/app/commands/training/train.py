@@ -18,12 +18,12 @@ from segrely.app.commands.training.folder import (
 from segrely.app.commands.training.split import with_folds
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import locked
-from segrely.core.task.schemes import Scheme
 from segrely.model.training.recipes import PAPER, Run, runs_of
 from segrely.model.training.workspace import Workspace
-from segrely.prep.intake.cohort import open_cohort
+from segrely.prep.intake.cohort import RawCohort, examine_cohort
+from segrely.schemas.documents import write_record
 from segrely.schemas.model_card import TrainingSettings
-from segrely.schemas.splits import Splits, write_splits
+from segrely.schemas.splits import SPLITS_FILE, Splits
 
 _JOBS = "jobs"
 
@@ -38,28 +38,24 @@ def job_defaults(recipe: str, device: str) -> dict[str, Any]:
 
 
 def train_cohort(
-    raw: Path,
+    cohort: RawCohort,
     out: Path,
     settings: TrainingSettings,
     *,
-    labels: Path | None,
-    scheme: Scheme | None,
-    skip_bad: bool,
     device: str,
     workers: int | None,
     cluster: Cluster | None,
     plan_only: bool,
 ) -> Path:
     """Each stage skips what an earlier command finished."""
-    require_outside(out, [raw, labels] if labels else [raw])
+    require_outside(out, cohort.roots)
     earlier = earlier_training(out, settings)
     local = out.absolute() / LOCAL
     if cluster is not None:
         _require_ready(cluster, local / _JOBS)
     elif not plan_only and not (earlier and earlier.members):
         _require_device(device, settings)
-    _, cases = open_cohort(raw, labels=labels, scheme=scheme, workers=workers, skip_bad=skip_bad)
-    cases = sorted(cases, key=lambda case: case.info.case)
+    cases = examine_cohort(cohort, workers).accept()
     declared = {case.info.case: case.info.fold for case in cases}
     splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))
     space = Workspace(local, settings, tuple(case.fold for case in splits.cases))
@@ -68,7 +64,7 @@ def train_cohort(
         if earlier := earlier_training(out, settings):
             require_same_cases(out, earlier.cases, splits.cases)
         else:
-            write_splits(out, splits)
+            write_record(out / SPLITS_FILE, splits)
         space.write_dataset_files()
         runs = [run for run in runs_of(settings) if not space.finished_file(run).is_file()]
         if runs and not space.splits_file.is_file():

@@ -1,19 +1,30 @@
 #!/usr/bin/env python
-"""Write the JSON Schemas of results.yaml, comparison.yaml and pooled.yaml from their sections."""
+"""Write the JSON Schemas: each record's by pydantic, and those of results from their sections."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
+from segrely.app.benchmark.kit import KitManifest
+from segrely.app.cluster.settings import ClusterFile
 from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions import failures, review, sensitivity, strata, warning
 from segrely.metrics.release.outgoing import CHOICES
 from segrely.schemas import conditions, predictors
-from segrely.schemas.cohort import POPULATIONS
+from segrely.schemas.cohort import POPULATIONS, Site
 from segrely.schemas.metrics import DERIVED_METRICS, METRICS
-from segrely.schemas.parameters import VARIANTS
+from segrely.schemas.model_card import ModelCard, TrainedMember
+from segrely.schemas.parameters import AdapterParameters, ModelParameters
+from segrely.schemas.predictions import VARIANTS, Manifest
+from segrely.schemas.prepared import PreparationFile
+from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
+from segrely.schemas.reports import CohortStatistics, FigureData, PrepReport, Timings
+from segrely.schemas.results import ProvenanceFile
 from segrely.schemas.sections import COMPARISON_SECTIONS, REASONS, RESULT_SECTIONS, Section
-from segrely.schemas.study import CONVENTIONS
+from segrely.schemas.splits import Splits
+from segrely.schemas.study import CONVENTIONS, StudyFile
 
 FOLDER = Path(__file__).parents[1] / "schemas/src/segrely/schemas/json"
 NUMBER = {"type": ["number", "null"]}
@@ -45,12 +56,12 @@ def listed(items: dict[str, Any], most: int) -> dict[str, Any]:
 
 NAMES = {
     "predictor": text(predictors.PATTERN),
-    "condition": {"anyOf": [text(conditions.PATTERN), {"const": warning.ALL_CONDITIONS}]},
+    "condition": {"anyOf": [ref("study_condition"), {"const": warning.ALL_CONDITIONS}]},
     "region": one_of(*REGIONS, "all"),
     "metric": one_of(*METRICS, *DERIVED_METRICS),
     "population": one_of(*POPULATIONS),
     "group": {"type": "string", "maxLength": 60, "description": "One of the study's groups."},
-    "kind": one_of(*conditions.KINDS, "all"),
+    **conditions.NAME_SCHEMAS,
     "domain": one_of(review.RELEVANT, review.NEAR_PREDICTION),
     "scope": one_of(review.EACH_CASE, review.SITE),
     "unit": one_of(*sensitivity.SETTINGS["unit"]),
@@ -67,7 +78,7 @@ NAMES = {
 }
 STUDY = closed(
     format_version={"const": 1},
-    conditions=listed(text(conditions.PATTERN), 1000),
+    conditions=listed(ref("study_condition"), 1000),
     seed=COUNT,
     corruptions_version=COUNT,
     convention=one_of(*CONVENTIONS),
@@ -112,6 +123,75 @@ def sent(section: Section) -> dict[str, Any]:
     return tree(section.levels, cell | {"required": ["n", section.fields[0]]})
 
 
+RECORDS = (
+    *(AdapterParameters, ClusterFile, ModelParameters, Site, StudyFile),
+    *(CohortStatistics, FigureData, KitManifest, Manifest, ModelCard, PreparationFile),
+    *(PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
+)
+
+
+class Plain(GenerateJsonSchema):
+    """Closed objects without references or alternatives, which give the clearest errors."""
+
+    is_typed = False
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return not self.is_typed
+
+    def default_schema(self, schema: Any) -> Any:
+        return self.generate_inner(schema["schema"])
+
+    def nullable_schema(self, schema: Any) -> Any:
+        inner = self.resolve_ref_schema(self.generate_inner(schema["schema"]))
+        return inner | {"type": [inner["type"], "null"]}
+
+    def dict_schema(self, schema: Any) -> Any:
+        keys, values = (
+            self.generate_inner(schema[f"{side}_schema"]) for side in ("keys", "values")
+        )
+        return {"type": "object", "propertyNames": keys, "additionalProperties": values}
+
+
+class Typed(Plain):
+    """In a typed file a key is left out, and has no empty value."""
+
+    is_typed = True
+
+    def nullable_schema(self, schema: Any) -> Any:
+        return self.generate_inner(schema["schema"])
+
+
+def schema_of_record(kind: type[Record]) -> dict[str, Any]:
+    generated = adapter_of(kind).json_schema(
+        schema_generator=Typed if kind.IS_TYPED else Plain, union_format="primitive_type_array"
+    )
+    definitions = generated.pop("$defs", {})
+
+    def inlined(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if "$ref" in value:
+            return inlined(definitions[value["$ref"].rpartition("/")[2]])
+        if isinstance(value.get("properties"), dict):
+            value = {
+                key: each for key, each in value.items() if key not in ("title", "description")
+            }
+            value["additionalProperties"] = False
+        return {key: inlined(each) for key, each in value.items()}
+
+    schema = inlined(generated)
+    if kind is AdapterParameters:
+        del schema["additionalProperties"]
+    elif kind is not PrepReport:
+        schema["properties"] = {"format_version": {"const": FORMAT_VERSION}} | schema["properties"]
+        if not kind.IS_TYPED:
+            schema["required"].insert(0, "format_version")
+    return schema
+
+
 def schemas() -> dict[str, str]:
     """Each file's text, by its name."""
     counts = dict.fromkeys(("cases", "patients", "missing_predictions"), COUNT_OR_NULL)
@@ -145,11 +225,16 @@ def schemas() -> dict[str, str]:
         "comparison": ("comparison.yaml: paired differences between models", comparison),
         "pooled": ("pooled.yaml: the results of many sites", pooled),
     }
+    documents = {
+        name: (title, each | {"$defs": NAMES}) for name, (title, each) in documents.items()
+    }
+    for kind in RECORDS:
+        documents[kind.FORMAT] = kind.__doc__.partition("\n")[0], schema_of_record(kind)
     texts = {}
     for name, (title, schema) in documents.items():
         whole = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": title}
         whole |= {"$comment": f"Written by scripts/{Path(__file__).name}.", **schema}
-        texts[f"{name}.json"] = in_lines(whole | {"$defs": NAMES}, 2) + "\n"
+        texts[f"{name}.json"] = in_lines(whole, 2) + "\n"
     return texts
 
 

@@ -1,0 +1,53 @@
+"""A file's content is defined once, as a dataclass.
+
+pydantic reads and writes it, and gives its JSON Schema: see scripts/write_schemas.py. It is
+imported only then, so that `score` starts without it.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+from annotated_types import Ge
+
+FORMAT_VERSION = 1
+_adapters: dict[type, Any] = {}
+
+
+class Keywords:
+    """In `Annotated`, keywords for a field's JSON Schema. With `alone`, they are all of it."""
+
+    def __init__(self, *, alone: bool = False, **keywords: Any) -> None:
+        self._alone, self._keywords = alone, keywords
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> Any:
+        return ({} if self._alone else handler(core)) | self._keywords
+
+
+def one_of(*values: object) -> Keywords:
+    return Keywords(alone=True, enum=list(values))
+
+
+Count = Annotated[int, Ge(0)]
+Positive = Annotated[int, Ge(1)]
+Sha256 = Annotated[str, Keywords(pattern="^[0-9a-f]{64}$")]
+
+
+class Record:
+    """`FORMAT` names its schema, and the docstring's first line is that schema's title."""
+
+    FORMAT: ClassVar[str]
+    # People type it, so any key may be left out or spelled loosely.
+    IS_TYPED: ClassVar[bool] = False
+
+    def as_document(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **self.as_fields()}
+
+    def as_fields(self) -> dict[str, Any]:
+        return dict(adapter_of(type(self)).dump_python(self, mode="json", warnings=False))
+
+
+def adapter_of(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    if kind not in _adapters:
+        _adapters[kind] = TypeAdapter(kind)
+    return _adapters[kind]
