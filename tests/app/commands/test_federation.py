@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from matplotlib.image import imread
 from scipy import stats
 
 from segrely import app
@@ -19,7 +20,7 @@ from segrely.core.errors import InputError
 from segrely.schemas import medperf_records
 from segrely.schemas.sections import RESULT_SECTIONS
 from tests import tiny
-from tests.helpers import assert_pooled_exactly, rewrite
+from tests.helpers import assert_pooled_exactly, drawing_figures, rewrite
 
 MARKER = "Zebedee"
 
@@ -72,7 +73,11 @@ def cases_of(results):
 
 
 def test_two_sites_pool_to_the_results_of_one(run, tmp_path):
-    report = app.pool([run.root / site / "high/results.yaml" for site in "ab"], out=tmp_path)
+    with drawing_figures():
+        report = app.pool([run.root / site / "high/results.yaml" for site in "ab"], out=tmp_path)
+    pictures = sorted(tmp_path.glob("figures/*.png"))
+    assert "".join(path.name[1] for path in pictures) == "abcdefgi"
+    assert all(imread(path).std() > 0.02 for path in pictures)
     pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/results.yaml")
     assert (pooled["sites"], pooled["scores"]) == (["a", "b"], pooled["models"]["model"]["scores"])
     assert assert_pooled_exactly(pooled["models"]["model"], whole) > 2000

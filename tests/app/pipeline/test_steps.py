@@ -59,6 +59,18 @@ def test_study_gives_the_bytes_of_the_three_steps_whatever_the_workers_and_orien
     assert cases.index.is_monotonic_increasing
 
 
+def test_a_reference_far_outside_the_brain_gives_the_same_bytes_both_ways(cohort, tmp_path):
+    raw = shutil.copytree(cohort / "Phantom-00000", tmp_path / "raw")
+    air = ~ndimage.binary_dilation(load(raw / "Phantom-00000-t1n.nii.gz") != 0, iterations=4)
+    air.flat[np.flatnonzero(air)[:-60]] = False
+    rewrite(raw / "Phantom-00000-seg.nii.gz", lambda labels: labels + np.uint8(2) * air)
+    site = app.prepare(raw, out=tmp_path / "site", study="quick")
+    predictions = app.predict(site / "data", models=DEMO_ENSEMBLE, out=tmp_path / "predictions")
+    app.evaluate(predictions, labels=site / "labels", out=tmp_path / "steps")
+    app.study(raw, models=DEMO_ENSEMBLE, out=tmp_path / "study", study="quick")
+    assert file_bytes(tmp_path / "steps") == file_bytes(tmp_path / "study")
+
+
 def test_prepare_gives_the_same_bytes_again_and_leaves_nothing_of_an_earlier_run(
     run, tmp_path, monkeypatch
 ):
