@@ -1,49 +1,93 @@
 #!/usr/bin/env python
-"""Time `segrely pool` on a simulated federation, as the JSON of `medperf result view`.
+"""Time `segrely pool` on a simulated federation, from submissions and from whole results.
 
-    .venv/bin/segrely demo --study quick --out RES
+    .venv/bin/segrely demo --out RES
     .venv/bin/python scripts/benchmark_pool.py RES/results.yaml --out POOLED
 
-Every site and model gets all cells of that file, with its means moved at random. Reading the JSON
-with the standard library, and doing nothing else, is timed as the floor.
+Every site and model gets all cells of that file, with its means moved at random. Both kinds are
+given as the JSON of `medperf result view`.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 import yaml
 
+from segrely.core.task.regions import REGIONS
+from segrely.metrics.release.submission import submission_document
+from segrely.schemas.metrics import LARGEST_VALUES
 from segrely.schemas.sections import RESULT_SECTIONS
+
+KINDS = ("submissions", "results")
 
 
 def simulated(template, quality, fragility, random):
     results = json.loads(template)
-    results["synthetic"] = True
-    for name, section in RESULT_SECTIONS.items():
-        for place, cell in section.cells(results[name]):
+    for name in ("scores", "scores_all_regions", "change"):
+        for place, cell in RESULT_SECTIONS[name].cells(results[name]):
             if "sd" not in cell or cell["mean"] is None:
                 continue
+            noise = random.normal(0, 0.2 * cell["sd"])
             if name == "change":
-                shift = -fragility * (place[-1] == "dice")
-            else:
-                is_score = name.startswith("scores")
-                shift = is_score * {"dice": quality, "hd95": -30 * quality}.get(place[-1], 0)
-            shift += random.normal(0, 0.2 * cell["sd"])
-            cell |= {
-                key: cell[key] + shift for key in ("mean", "mean_low", "mean_high") if key in cell
-            }
+                cell["mean"] += noise - fragility * (place[-1] == "dice")
+            elif largest := LARGEST_VALUES.get(place[-1]):
+                shift = {"dice": quality, "hd95": -30 * quality}.get(place[-1], 0)
+                cell["mean"] = min(max(cell["mean"] + shift + noise, 0), largest)
     return results
 
 
-def cost(*command):
-    timer = ["/usr/bin/time", "--format", "%e s, %U s of CPU, %M kB"]
-    done = subprocess.run([*timer, *command], capture_output=True, text=True)
-    return done.stderr if done.returncode else done.stderr.splitlines()[-1]
+def write_federation(paths, template, sites, models):
+    random = np.random.RandomState(0)
+    ease, skill = -random.exponential(0.02, sites), -random.uniform(0.03, 0.08, models)
+    with ExitStack() as stack:
+        files = [stack.enter_context(path.open("w")) for path in paths]
+        for number, (site, model) in enumerate(np.ndindex(sites, models)):
+            fragility = 0.1 * (random.uniform() < 0.05)
+            results = simulated(template, ease[site] + skill[model], fragility, random)
+            results["synthetic"] = True
+            record = {"id": number, "dataset": site + 1, "model": model + 1, "finalized": True}
+            for file, sent in zip(
+                files, (submission_document(results, REGIONS), results), strict=True
+            ):
+                file.write(("," if number else "[") + json.dumps(record | {"results": sent}))
+        for file in files:
+            file.write("]")
+
+
+def timed_pool(path, out):
+    started = time.monotonic()
+    command = [Path(sys.executable).with_name("segrely"), "pool", path, "--out", out]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
+    if status:
+        sys.exit(f"{path.name} was not pooled.")
+    seconds, megabytes = time.monotonic() - started, path.stat().st_size / 1e6
+    print(f"{path.stem}: {megabytes:.0f} MB, {seconds:.1f} s, {usage.ru_maxrss / 2**20:.1f} GiB")
+    return seconds
+
+
+def largest_difference(small, full):
+    """Between the pooled means that both have. It is relative for distances."""
+    gaps = []
+    for model, trees in small["models"].items():
+        for name, section in RESULT_SECTIONS.items():
+            whole = dict(section.cells(full["models"][model][name]))
+            for place, cell in section.cells(trees[name]):
+                if cell.get("mean") is not None:
+                    scale = abs(cell["mean"]) if place[-1].startswith("hd95") else 0
+                    gaps.append(abs(cell["mean"] - whole[place]["mean"]) / max(scale, 1))
+    return max(gaps), len(gaps)
+
+
+def read(path):
+    return yaml.load(path.read_text(), yaml.CSafeLoader)
 
 
 def main():
@@ -53,35 +97,13 @@ def main():
     parser.add_argument("--sites", type=int, default=100)
     parser.add_argument("--models", type=int, default=10)
     options = parser.parse_args()
-    template, random = (
-        json.dumps(yaml.safe_load(options.results.read_text())),
-        np.random.RandomState(0),
-    )
-    ease, skill = (
-        -random.exponential(0.02, options.sites),
-        -random.uniform(0.03, 0.08, options.models),
-    )
     with TemporaryDirectory() as scratch:
-        with (path := Path(scratch, "results.json")).open("w") as file:
-            for number, (site, model) in enumerate(np.ndindex(options.sites, options.models)):
-                fragility = 0.1 * (random.uniform() < 0.05)
-                record = {"id": number, "dataset": site + 1, "model": model + 1, "finalized": True}
-                record["results"] = simulated(
-                    template, ease[site] + skill[model], fragility, random
-                )
-                file.write(("," if number else "[") + json.dumps(record))
-            file.write("]")
-        print(
-            f"{options.sites} sites × {options.models} models: {path.stat().st_size / 1e6:.0f} MB"
-        )
-        print(
-            "json.load:",
-            cost(sys.executable, "-c", "import json, sys; json.load(open(sys.argv[1]))", path),
-        )
-        print(
-            "segrely pool:",
-            cost(Path(sys.executable).with_name("segrely"), "pool", path, "--out", options.out),
-        )
+        paths = [Path(scratch, f"{kind}.json") for kind in KINDS]
+        write_federation(paths, json.dumps(read(options.results)), options.sites, options.models)
+        small, full = (timed_pool(path, options.out / path.stem) for path in paths)
+    print(f"Ratio: {full / small:.1f}")
+    gap, count = largest_difference(*(read(options.out / kind / "pooled.yaml") for kind in KINDS))
+    print(f"The largest difference of {count} pooled means: {gap:.1e}")
 
 
 if __name__ == "__main__":

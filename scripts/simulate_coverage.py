@@ -2,10 +2,12 @@
 """How often the 95% intervals hold the true mean, and how often the paired tests cry wolf."""
 
 import numpy as np
+from scipy import stats
 
-from segrely.metrics.statistics.bootstrap import mean_intervals
+from segrely.metrics.statistics.intervals import gaffke_ends_by_moments
 from segrely.metrics.statistics.significance import sign_test_p, wilcoxon_p
-from segrely.metrics.summaries.describe import Cell
+from segrely.metrics.summaries.describe import Cell, bounded_intervals
+from segrely.schemas.metrics import LARGEST_VALUES
 
 SIZES = (5, 11, 30, 60, 100, 271)
 # Each one's true mean, and how to draw from it. The first two have the paper's mean and median.
@@ -22,13 +24,30 @@ DISTRIBUTIONS = {
     ),
 }
 
+# The same draws as HD95 with penalties. The mean of a capped lognormal has a closed form.
+_CAP = np.log(50) - 0.5
+DISTRIBUTIONS["HD95, the same, capped at 50 mm"] = (
+    0.985 * (np.exp(1) * stats.norm.cdf(_CAP - 1) + 50 * stats.norm.sf(_CAP)) + 0.015 * 50,
+    lambda r, n: np.minimum(DISTRIBUTIONS["HD95, with 1.5% penalties of 374 mm"][1](r, n), 50),
+)
+
 
 def coverage(name, size, cohorts):
+    """The share of intervals that hold the mean, and their width: at a site, and from moments."""
     (mean, draw), random = DISTRIBUTIONS[name], np.random.RandomState(size)
-    low, high = np.transpose(
-        mean_intervals([(draw(random, size), np.arange(size)) for _ in range(cohorts)])
-    )
-    return float(np.mean((low <= mean) & (mean <= high)))
+    metric = "hd95_capped" if "capped" in name else name.partition(",")[0].lower()
+    largest, values = LARGEST_VALUES[metric], np.array([draw(random, size) for _ in range(cohorts)])
+    moments = np.full(cohorts, size), values.mean(axis=1), values.std(axis=1, ddof=1)
+    ends = {
+        "at a site": np.transpose(
+            bounded_intervals([(v, np.arange(size)) for v in values], largest)
+        ),
+        "from moments": gaffke_ends_by_moments(*moments, largest),
+    }
+    return {
+        method: (float(np.mean((low <= mean) & (mean <= high))), float(np.mean(high - low)))
+        for method, (low, high) in ends.items()
+    }
 
 
 def false_positives(size, scans, cohorts):
@@ -47,10 +66,10 @@ def false_positives(size, scans, cohorts):
 if __name__ == "__main__":
     print("| Patients |", " | ".join(map(str, SIZES)), "|")
     for distribution in DISTRIBUTIONS:
-        print(
-            f"| {distribution} |",
-            *(f"{100 * coverage(distribution, n, 5000):.1f} |" for n in SIZES),
-        )
+        found = [coverage(distribution, n, 5000) for n in SIZES]
+        for method in found[0]:
+            cells = (f"{100 * each[method][0]:.1f} ({each[method][1]:.3g}) |" for each in found)
+            print(f"| {distribution}, {method} |", *cells)
     rates = [false_positives(n, 2, 5000) for n in SIZES]
     for test in rates[0]:
         print(f"| {test} |", *(f"{100 * rate[test]:.1f} |" for rate in rates))

@@ -11,25 +11,32 @@ from segrely.app.benchmark.kit import KitManifest
 from segrely.app.cluster.settings import ClusterFile
 from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions import failures, review, sensitivity, strata, warning
-from segrely.metrics.release.outgoing import CHOICES
+from segrely.metrics.release.outgoing import CHOICES, COHORT_CHECK_BITS, OUTGOING_CHOICES
 from segrely.schemas import conditions, predictors
 from segrely.schemas.cohort import POPULATIONS, Site
 from segrely.schemas.metrics import DERIVED_METRICS, METRICS
 from segrely.schemas.model_card import ModelCard, TrainedMember
-from segrely.schemas.parameters import AdapterParameters, ModelParameters
+from segrely.schemas.parameters import (
+    AdapterParameters,
+    Declaration,
+    MetricsParameters,
+    ModelParameters,
+)
 from segrely.schemas.predictions import VARIANTS, Manifest
 from segrely.schemas.prepared import PreparationFile
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.reports import CohortStatistics, FigureData, PrepReport, Timings
-from segrely.schemas.results import ProvenanceFile
+from segrely.schemas.results import RESULTS_VERSION, ProvenanceFile
 from segrely.schemas.sections import COMPARISON_SECTIONS, REASONS, RESULT_SECTIONS, Section
 from segrely.schemas.splits import Splits
 from segrely.schemas.study import CONVENTIONS, StudyFile
+from segrely.schemas.submission import HEAD_KEYS, TABLES
 
 FOLDER = Path(__file__).parents[1] / "schemas/src/segrely/schemas/json"
 NUMBER = {"type": ["number", "null"]}
 COUNT = {"type": "integer", "minimum": 0}
 COUNT_OR_NULL = {"type": ["integer", "null"], "minimum": 0}
+ABOUT_LINE = {"type": "string", "maxLength": 80}
 HASH = {"type": "string", "pattern": "^[0-9a-f]{64}$"}
 
 
@@ -92,14 +99,14 @@ STUDY = closed(
     min_cases=COUNT,
 )
 HEAD = {
-    "format_version": {"const": 1},
+    "format_version": one_of(1, RESULTS_VERSION),
     "segrely_version": text("^[0-9][0-9a-z.+]{0,30}$"),
     "study": STUDY,
     "preparation_hash": HASH,
     "analysis_hash": HASH,
     "synthetic": {"type": "boolean"},
 }
-PASSES = {"type": "integer", "minimum": 1, "maximum": 800}
+PASSES = {"type": ["integer", "null"], "minimum": 1, "maximum": 800}
 INFERENCE = closed(
     members={"type": "integer", "minimum": 1, "maximum": 100},
     passes={"type": "object", "propertyNames": NAMES["predictor"], "additionalProperties": PASSES},
@@ -124,7 +131,8 @@ def sent(section: Section) -> dict[str, Any]:
 
 
 RECORDS = (
-    *(AdapterParameters, ClusterFile, ModelParameters, Site, StudyFile),
+    *(AdapterParameters, ClusterFile, Declaration, MetricsParameters, ModelParameters),
+    *(Site, StudyFile),
     *(CohortStatistics, FigureData, KitManifest, Manifest, ModelCard, PreparationFile),
     *(PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
 )
@@ -198,10 +206,23 @@ def schemas() -> dict[str, str]:
     results = closed(
         **HEAD,
         inference=INFERENCE,
-        choices=closed(**{name: {"const": value} for name, value in CHOICES.items()}),
+        choices={"enum": [OUTGOING_CHOICES, CHOICES]},
         cohort=closed(**counts, skipped_cases=COUNT, seen_in_training=COUNT),
         **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
     )
+    # Version 1 lacks it.
+    check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
+    results["properties"]["cohort_check"] = check
+    submission = closed(
+        about=listed(ABOUT_LINE, 12),
+        format_version={"const": FORMAT_VERSION},
+        **{key: results["properties"][key] for key in HEAD_KEYS},
+        regions=listed({"type": "string", "minLength": 1, "maxLength": 60}, 120),
+        results_digest=HASH,
+    )
+    rows = listed({"type": "string", "maxLength": 1000}, 100_000)
+    table = closed(about=ABOUT_LINE, columns=text("^[a-z0-9_.,]{1,1000}$"), rows=rows)
+    submission["properties"] |= dict.fromkeys(TABLES, table)
     comparison = closed(
         **HEAD,
         compared=listed(HASH, 99) | {"description": "The digest of each model's results.yaml."},
@@ -219,9 +240,12 @@ def schemas() -> dict[str, str]:
         ranking={"type": "object"},
         comparisons={"type": "object"},
     )
+    pooled["properties"] |= {"left_out": {"type": "array"}, "cautions": {"type": "array"}}
+    pooled["properties"]["submissions"] = {"type": "object"}
     pooled["properties"]["scores"] = trees["scores"]
     documents = {
-        "results": ("results.yaml: all that leaves a site", results),
+        "submission": ("submission.yaml: what a site sends", submission),
+        "results": ("results.yaml: all aggregates that may leave a site", results),
         "comparison": ("comparison.yaml: paired differences between models", comparison),
         "pooled": ("pooled.yaml: the results of many sites", pooled),
     }

@@ -146,10 +146,10 @@ def summarised(rows, **settings):
     return summarise_cohort(pd.DataFrame(rows), study_of(rows, **settings))
 
 
-def results_of(rows, **settings):
+def results_of(rows, checksums=(), **settings):
     """What a site with these rows would send."""
     provenance = Provenance(study_of(rows, **settings), None, False)
-    return release(summarised(rows, **settings), provenance)[1]
+    return release(summarised(rows, **settings), provenance, checksums)[1]
 
 
 def drawing_figures(save=Figure.savefig):

@@ -80,7 +80,9 @@ def test_mlcube_runs_the_five_tasks_and_gets_the_results_of_study(
     assert read(tmp_path / "statistics/statistics.yaml")["cases"]["at_least"] == 5
     assert set(read(tmp_path / "report/report.yaml")["status"].values()) == {2}
     assert (tmp_path / "local/report.html").is_file()
-    assert_results_agree(read(tmp_path / "results/results.yaml"), expected)
+    assert read(tmp_path / "results/results.yaml") == read(tmp_path / "local/submission.yaml")
+    assert expected["cohort"]["patients"] == 5
+    assert_results_agree(read(tmp_path / "local/results.yaml"), expected)
 
 
 def test_the_example_model_builds_on_the_prep_image_and_runs(kit, cohort, tmp_path):

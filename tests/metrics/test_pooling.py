@@ -15,8 +15,9 @@ from segrely.app.commands.federation.submissions import submission_of
 from segrely.metrics.pooling.federation import SiteResult, pool_results
 from segrely.metrics.release.disclosure import releasable
 from segrely.metrics.statistics.random_effects import leave_one_out, random_effects
+from segrely.schemas.metrics import MASK_METRICS, METRICS
 from segrely.schemas.sections import RESULT_SECTIONS
-from tests.helpers import assert_pooled_exactly, results_of, score_rows, study_of
+from tests.helpers import assert_pooled_exactly, results_of, score_rows, study_of, summarised
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -85,8 +86,10 @@ def test_random_effects_equal_statsmodels():
 
 def test_intervals_cover_and_tests_keep_their_error_rate():
     simulation = runpy.run_path(str(SCRIPTS / "simulate_coverage.py"))
-    for size in (100, 271):
-        assert 0.93 <= simulation["coverage"]("Dice, as the paper's WT", size, 2000) <= 0.97
+    for name, size in itertools.product(simulation["DISTRIBUTIONS"], (11, 30, 100)):
+        for share, width in simulation["coverage"](name, size, 300).values():
+            assert share >= 0.94
+            assert width < (1 if name.startswith("Dice") else 400) * 1.5 / size**0.5
     assert all(0.015 < rate < 0.065 for rate in simulation["false_positives"](30, 2, 1000).values())
 
 
@@ -158,22 +161,30 @@ def test_cases_with_two_empty_masks_hide_no_others_scores():
     assert (cells["WT"]["dice"]["n"], cells["ET"]["dice"]["n"]) == (6, None)
 
 
-def test_one_sites_pooled_intervals_are_students_and_near_its_bootstrap():
+def test_one_sites_pooled_intervals_are_its_own_and_near_its_local_ones():
     rows = score_rows(
         40, change=lambda row, _: row.update(entropy=row["entropy"] ** len(row["condition"]))
     )
     sent = results_of(rows, decisions="none")
     found = pooled({("a", "m"): sent}, study_of(rows))["models"]["m"]
-    dice = [
-        r["dice"]
+    signal = [
+        r["uncertainty"]
         for r in rows
         if (r["predictor"], r["condition"], r["region"]) == ("single", "clean", "WT")
     ]
-    cell = found["scores"]["single"]["clean"]["WT"]["dice"]
+    cell = found["scores"]["single"]["clean"]["WT"]["uncertainty"]
     assert [cell["mean_low"], cell["mean_high"]] == pytest.approx(
-        stats.ttest_1samp(dice, 0).confidence_interval()
+        [*stats.ttest_1samp(signal, 0).confidence_interval()]
     )
-    ours, theirs = (each["rise"]["single"]["blur-1.0"]["all"]["entropy"] for each in (found, sent))
+    local = summarised(rows, decisions="none")
+    place = "predictor == 'single' and condition == 'blur-1.0' and region == 'all'"
+    own = local.summary.query(f"{place} and metric == 'dice'").iloc[0]
+    cell, its = (each["scores_all_regions"]["single"]["blur-1.0"]["dice"] for each in (found, sent))
+    for end in ("mean_low", "mean_high"):
+        assert cell[end] == pytest.approx(its[end])
+        assert cell[end] == pytest.approx(own[end], abs=0.01)
+    ours = found["rise"]["single"]["blur-1.0"]["all"]["entropy"]
+    theirs = local.rise.query(f"{place} and metric == 'entropy'").iloc[0]
     width = theirs["percent_high"] - theirs["percent_low"]
     for end in ("percent_low", "percent_high"):
         assert ours[end] == pytest.approx(theirs[end], abs=0.15 * width)
@@ -247,3 +258,57 @@ def test_the_committed_schemas_follow_the_sections():
     script = runpy.run_path(str(SCRIPTS / "write_schemas.py"))
     for name, text in script["schemas"]().items():
         assert (script["FOLDER"] / name).read_text() == text, "run scripts/write_schemas.py"
+
+
+@settings(max_examples=6)
+@given(
+    st.sets(
+        st.tuples(st.integers(0, 11), st.sampled_from(["clean", "blur-1.0"])),
+        min_size=1,
+        max_size=5,
+    )
+)
+def test_no_omission_improves_a_figure_a_rank_or_a_silent_failure(omitted):
+    def plant(row, number):
+        is_blurred, is_hard = row["condition"] != "clean", number < 4
+        row["dice"] -= 0.03 * is_blurred
+        row["uncertainty"] *= (0.8 if is_hard else 1.1) if is_blurred else 1
+
+    def omit(row, number):
+        plant(row, number)
+        if (number, row["condition"]) in omitted:
+            row |= dict.fromkeys(set(METRICS) - set(MASK_METRICS), np.nan)
+            row |= {"status": "missing", "dice": 0.0, "hd95": 374.0, "relevant_voxels": np.nan}
+
+    sent = {
+        ("site", name): results_of(
+            score_rows(change=change, predictors=["ensemble"]), decisions="none"
+        )
+        for name, change in {"whole": plant, "omitting": omit}.items()
+    }
+    found = pooled(sent, study_of(ROWS))
+    better = dict.fromkeys(
+        ("dice", "auroc", "auroc_disagreement", "uncertainty", "disagreement"), 1
+    )
+    better |= dict.fromkeys(("hd95", "hd95_capped", "hd95_penalty", "ece", "aurc", "brier"), -1)
+    compared = 0
+    for name in ("scores", "scores_all_regions", "change", "rise", "robustness"):
+        section = RESULT_SECTIONS[name]
+        whole, omitting = (dict(section.cells(model[name])) for model in found["models"].values())
+        for place in (p for p in whole if p[-1] in better or name == "robustness"):
+            gain = omitting[place][section.fields[0]] - whole[place][section.fields[0]]
+            # A site with a few far cases rounds its capped mean.
+            slack = 0.5 if place[-1] == "hd95_capped" else 0
+            assert gain * better.get(place[-1], -1) <= slack, (name, place)
+            compared += 1
+    assert compared > 90
+    assert {row["model"] for row in found["silent_failures"]} == {"whole", "omitting"}
+    assert found["ranking"]["models"][0]["model"] == "whole"
+
+
+def test_a_rise_compares_the_same_cases():
+    def plant(row, number):
+        row["uncertainty"] = 0.4 if number else 0.1 if row["condition"] == "clean" else np.nan
+
+    rise = summarised(score_rows(change=plant), decisions="none").rise
+    assert set(rise.query("metric == 'uncertainty'")["percent"]) == {0}

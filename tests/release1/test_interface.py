@@ -6,8 +6,11 @@ import shlex
 from itertools import takewhile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from segrely.metrics.scores.qu_brats import qu_brats
+from segrely.metrics.scores.segmentation import scores_for_tables
 from tests.release1 import client, interface
 
 RECORDED = json.loads(Path(__file__).with_name("interface.json").read_text())
@@ -95,3 +98,14 @@ def _by_spelling(command):
 
 def _command_of(line):
     return max((n for n in RECORDED["commands"] if line[: len(n.split())] == n.split()), key=len)
+
+
+def test_functions_on_arrays_take_and_refuse_what_they_did():
+    random = np.random.RandomState(0)
+    true, predicted, brain = random.uniform(size=(3, 4, 5, 6)) < 0.5
+    arrays = true, predicted, random.uniform(0, 100, true.shape), brain
+    for shape in ((120,), (20, 6), (2, 2, 5, 6)):
+        assert qu_brats(*(each.reshape(shape) for each in arrays)) == qu_brats(*arrays)
+    settings = {"spacing_mm": (1, 1, 1), "convention": "brats2023", "population": "gli"}
+    with pytest.raises(ValueError, match="not one 3-D shape"):
+        scores_for_tables(true, predicted[1:], **settings)

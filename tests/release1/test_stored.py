@@ -1,5 +1,6 @@
 """What release 1 stored opens whole. A later version may add keys and columns, but lose none."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -16,36 +17,42 @@ pytestmark = pytest.mark.usefixtures("in_copy")
 
 # For numbers from the stored voxels, and for those from a network, which may run on another CPU.
 EXACT, RUN_AGAIN = 1e-6, 1e-2
+# Release 1's intervals of a mean were too narrow, and those that left a site gave patients away.
+INTERVALS = {f"{name}_{end}" for name in ("mean", "percent", "rho") for end in ("low", "high")}
+# So did its rank tests, and the digits of some curves.
+BLUNTED = {*INTERVALS, "p", "p_holm", "test", "oracle", "strata", "warning_risk"}
 
 
-def assert_includes(found, expected, place=()):
+def assert_includes(found, expected, place=(), corrected=frozenset()):
     if isinstance(expected, dict):
         assert expected.keys() <= found.keys(), place
-        for key in expected.keys() - {"segrely_version", "format_version"}:
-            assert_includes(found[key], expected[key], (*place, key))
+        for key in expected.keys() - {"segrely_version", "format_version", *corrected}:
+            assert_includes(found[key], expected[key], (*place, key), corrected)
     elif isinstance(expected, list):
         for number, pair in enumerate(zip(found, expected, strict=True)):
-            assert_includes(*pair, (*place, number))
+            assert_includes(*pair, (*place, number), corrected)
     elif not isinstance(expected, float):
         assert found == expected, place
     elif found != expected:
         assert found == pytest.approx(expected, rel=1e-5, abs=EXACT, nan_ok=True), place
 
 
-def assert_same_rows(found, expected, tolerance=EXACT):
+def assert_same_rows(found, expected, tolerance=EXACT, corrected=()):
     found, expected = (t if type(t) is pd.DataFrame else pd.read_csv(t) for t in (found, expected))
     assert len(expected)
-    columns = expected.columns.drop("format_version", errors="ignore")
+    columns = expected.columns.drop(["format_version", *corrected], errors="ignore")
     pd.testing.assert_frame_equal(
         found[columns], expected[columns], check_dtype=False, rtol=tolerance, atol=tolerance
     )
 
 
-def assert_same_images(found, expected, tolerance):
+def assert_same_images(found, expected, tolerance, old_names=None):
     """Each image of the folder `found` is that of `expected`. Returns their number."""
     paths = list(Path(found).rglob("*.nii.gz"))
     for path in paths:
-        new, old = nib.load(path), nib.load(expected / path.relative_to(found))
+        name = str(path.relative_to(found))
+        name = re.sub(r"BraTS-REL-\d+-\d+", lambda m: old_names[m[0]], name) if old_names else name
+        new, old = nib.load(path), nib.load(expected / name)
         assert np.array_equal(new.affine, old.affine), path
         apart = np.abs(new.get_fdata() - old.get_fdata()) > tolerance(old)
         # A label may fall the other way at a tie.
@@ -70,9 +77,16 @@ def test_a_study_file_and_a_raw_cohort_give_the_same_hashes_and_voxels(stored, r
     app.prepare(raw, out="new", study=study)
     old = stored / site
     assert_includes(read("new/labels/preparation.json"), read(old / "labels/preparation.json"))
-    assert assert_same_images("new", old, one_step) == len(list(old.rglob("*.nii.gz")))
-    samples = pd.read_csv(old / "labels/samples.csv").drop(columns="checksum")
-    assert_same_rows("new/labels/samples.csv", samples, 1e-4)
+    # A new site's sample names follow its content.
+    now, then = (
+        pd.read_csv(Path(root, "labels/samples.csv")).sort_values(
+            ["case", "condition"], ignore_index=True
+        )
+        for root in ("new", old)
+    )
+    names = dict(zip(now["sample"], then["sample"], strict=True))
+    assert assert_same_images("new", old, one_step, names) == len(list(old.rglob("*.nii.gz")))
+    assert_same_rows(now, then.drop(columns=["sample", "checksum"]), 1e-4)
 
 
 def test_preparing_again_loses_nothing_and_mends_what_was_lost(stored):
@@ -125,8 +139,21 @@ def test_predictions_give_the_same_results():
     tables = sorted(Path("results/local").glob("*.csv"))
     assert Path("results/local/cases.csv") in tables
     for table in tables:
-        assert_same_rows(f"new/{table.name}", table)
-    assert_includes(read("lyon.yaml"), read("results/results.yaml"))
+        new, old = pd.read_csv(f"new/{table.name}"), pd.read_csv(table)
+        corrected = ["mean_low", "mean_high", "rough"] if table.stem == "summary" else []
+        if table.stem == "summary":
+            new = new[new["metric"].isin(old["metric"])].reset_index(drop=True)
+        if table.stem == "rise":
+            # Release 1 compared different cases where a corruption invents or loses a region.
+            is_alike = (new["n"] == old["n"]) & (new["n"] == old["clean_n"])
+            assert is_alike.mean() > 0.5
+            new, old = new[is_alike], old[is_alike]
+        assert_same_rows(new, old, corrected=corrected)
+    new, old = read("lyon.yaml"), read("results/results.yaml")
+    assert_includes(new, old, corrected={*BLUNTED, "rise"})
+    for predictor, conditions in old["rise"].items():
+        for condition, regions in conditions.items():
+            assert_includes(new["rise"][predictor][condition]["WT"], regions["WT"], (), BLUNTED)
     assert_includes(read("new/provenance.json"), read("results/local/provenance.json"))
 
 
@@ -136,7 +163,10 @@ def test_new_results_pool_with_stored_ones():
     app.pool(["pair/results.yaml", "plain/lagos/results.yaml"], out="mixed")
     pooled = read("mixed/pooled.yaml")["scores"]
     assert pooled["single"]["clean"]["WT"]["dice"]["sites"] == 2
-    assert_includes(pooled, read("plain/pooled/pooled.yaml")["scores"])
+    assert_includes(pooled, read("plain/pooled/pooled.yaml")["scores"], corrected=INTERVALS)
+    app.pool(["pair/submission.yaml", "plain/lagos/results.yaml"], out="mixed")
+    dice = read("mixed/pooled.yaml")["scores"]["single"]["clean"]["WT"]["dice"]["mean"]
+    assert dice == pytest.approx(pooled["single"]["clean"]["WT"]["dice"]["mean"], abs=1e-4)
 
 
 def test_evaluating_into_the_store_keeps_good_cases_and_sees_a_changed_one(stored):
@@ -159,13 +189,15 @@ def test_studying_into_the_store_gives_the_same_cases(stored):
 
 def test_results_and_a_comparison_pool_as_they_did(stored):
     app.pool(manifest="sites.csv", out="pooled", show=["third"])
-    assert_includes(read("pooled/pooled.yaml"), read(stored / "pooled/pooled.yaml"))
-    assert_same_rows("pooled/sites.csv", stored / "pooled/sites.csv")
+    assert_includes(read("pooled/pooled.yaml"), read(stored / "pooled/pooled.yaml"), (), INTERVALS)
+    assert_same_rows("pooled/sites.csv", stored / "pooled/sites.csv", corrected=INTERVALS)
 
 
 def test_results_compare_as_they_did(stored):
     app.compare(["results", "studied"], out="compared")
-    assert_includes(read("compared/comparison.yaml"), read(stored / "compared/comparison.yaml"))
+    assert_includes(
+        read("compared/comparison.yaml"), read(stored / "compared/comparison.yaml"), (), BLUNTED
+    )
     for name in ("compared/local/comparison.csv", "compared/local/ranking.csv"):
         assert_same_rows(name, stored / name)
 

@@ -75,3 +75,10 @@ def test_a_quoted_number_is_read_and_an_empty_file_gets_a_warning(tmp_path, capl
     path.write_text("# nothing yet")
     assert load_study(path) == load_study("standard")
     assert "it is empty" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["failed_below: .nan", "budgets: [.nan]"])
+def test_a_study_with_a_nan_is_refused_by_name(tmp_path, text):
+    (tmp_path / "study.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"study.yaml: at {text[:7]}"):
+        load_study(tmp_path / "study.yaml")

@@ -1,2 +1,3 @@
 # Written by scripts/write_cube_configs.py.
 format_version: 1
+output: submission

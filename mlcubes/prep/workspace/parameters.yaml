@@ -32,4 +32,4 @@ budgets:
 - 0.5
 failed_below: 0.7
 groups: []
-min_cases: 5
+min_cases: 10

@@ -25,7 +25,7 @@ def test_a_kit_has_true_hashes_the_study_and_demo_cases_on_the_brats_grid(build,
         yaml.safe_load((kit / cube / "workspace/parameters.yaml").read_text())
         for cube in ("prep", "model", "metrics")
     )
-    assert prep == metrics
+    assert metrics == prep | {"output": "submission"}
     assert (len(prep["conditions"]), prep["min_cases"], model["masks_only"]) == (3, 7, True)
     unpack(kit / "upload/demo.tar.gz", tmp_path / "demo")
     paths = yaml.safe_load((tmp_path / "demo/paths.yaml").read_text())
@@ -34,6 +34,18 @@ def test_a_kit_has_true_hashes_the_study_and_demo_cases_on_the_brats_grid(build,
     image = nib.load(reference)
     assert (image.shape, image.header.get_zooms()) == ((240, 240, 155), (1, 1, 1))
     assert image.get_fdata().max() == 3
+
+
+@pytest.mark.parametrize(
+    ("study", "expected"), [("quick", 10), ("preset: quick", 10), ("min_cases: 5", 5)]
+)
+def test_a_new_benchmark_withholds_under_ten_unless_told(build, tmp_path, study, expected):
+    if ":" in study:
+        (tmp_path / "study.yaml").write_text(study)
+        study = tmp_path / "study.yaml"
+    kit = build(study=study)
+    for path in (kit / cube / "workspace/parameters.yaml" for cube in ("prep", "metrics")):
+        assert yaml.safe_load(path.read_text())["min_cases"] == expected
 
 
 def test_the_weights_keep_their_order_and_bytes_and_lose_the_training_logs(build, tmp_path):

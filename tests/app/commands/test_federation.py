@@ -20,7 +20,7 @@ from segrely.core.errors import InputError
 from segrely.schemas import medperf_records
 from segrely.schemas.sections import RESULT_SECTIONS
 from tests import tiny
-from tests.helpers import assert_pooled_exactly, drawing_figures, rewrite
+from tests.helpers import assert_pooled_exactly, drawing_figures, file_bytes, rewrite
 
 MARKER = "Zebedee"
 
@@ -100,6 +100,7 @@ def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
     for path in (
         statistics,
         site / "high/results.yaml",
+        site / "high/submission.yaml",
         tmp_path / "comparison.yaml",
         site / "high/local/privacy.html",
     ):
@@ -112,6 +113,7 @@ def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
     assert list(read(site / "high/results.yaml")["scores_by_group"]) == ["siemens"]
     for text in (
         sent,
+        (site / "high/submission.yaml").read_text(),
         statistics.read_text(),
         "not differential privacy",
         "bin may count one patient",
@@ -184,7 +186,8 @@ def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, t
     rows = ["file;site;model"]
     for site, models in {"a": ("high", "low"), "b": ("low", "high")}.items():
         app.compare([run.root / site / model for model in models], out=tmp_path / site)
-        rows += [f"{run.root / site / model / 'results.yaml'};<{site}>;{model}" for model in models]
+        files = dict(zip(models, ("results.yaml", "submission.yaml"), strict=True))
+        rows += [f"{run.root / site / model / files[model]};<{site}>;{model}" for model in models]
         rows.append(f"{site}/comparison.yaml;<{site}>;")
     high, low = (
         pd.concat(cases_of(run.root / s / m) for s in "ab").query("region == 'WT'")
@@ -192,8 +195,13 @@ def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, t
     )
     differences = high["dice"].to_numpy() - low["dice"].to_numpy()
     test = read(tmp_path / "b/comparison.yaml")["differences"]["1"]["2"]["clean"]["WT"]["dice"]
-    assert [test["mean"], test["p"]] == pytest.approx(
-        [-differences[3:].mean(), stats.wilcoxon(differences[3:]).pvalue]
+    signs = stats.binomtest((differences[3:] > 0).sum(), np.count_nonzero(differences[3:]))
+    assert [test["mean"], test["p"]] == pytest.approx([-differences[3:].mean(), signs.pvalue])
+    local = pd.read_csv(tmp_path / "b/local/comparison.csv").set_index(
+        ["condition", "region", "metric"]
+    )
+    assert local["p"]["clean", "WT", "dice"] == pytest.approx(
+        stats.wilcoxon(differences[3:]).pvalue
     )
     (tmp_path / "sites.csv").write_text("\n".join(rows))
     page = app.pool(manifest=tmp_path / "sites.csv", out=tmp_path / "out").read_text()
@@ -310,3 +318,125 @@ def test_four_real_models_are_ranked_from_their_masks(test_data, tmp_path):
     assert ranking["dice_WT"].to_dict() == pytest.approx(means.to_dict(), abs=1e-6)
     ranks = pd.concat([-ranking.filter(like="dice"), ranking.filter(like="hd95")], axis=1).rank()
     assert ranking["mean_rank"].tolist() == pytest.approx(sorted(ranks.mean(axis=1)))
+
+
+def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
+    files = [run.root / "a/high/submission.yaml", run.root / "b/high/results.yaml"]
+    page = app.pool(files, out=tmp_path).read_text()
+    pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/results.yaml")
+    assert (pooled["sites"], pooled["submissions"]["sites"]) == (["a", "b"], ["a"])
+    cells, expected = (each["scores"]["ensemble"]["blur-1.0"]["WT"] for each in (pooled, whole))
+    assert cells["dice"]["mean"] == pytest.approx(expected["dice"]["mean"], abs=1e-4)
+    assert (cells["brier"]["n"], cells["brier"]["lacking"]) == (4, ["a"])
+    for name in ("strata", "deferral"):
+        for place, cell in RESULT_SECTIONS[name].cells(pooled["models"]["model"][name]):
+            assert "clean" in place or "a" in cell["lacking"]
+    assert "strata" in pooled["submissions"]["sections_lacking"]
+    assert "These sections lack their data: scores_reference_present" in page
+    with pytest.raises(InputError, match="same content"):
+        app.pool([files[0], files[0].with_name("results.yaml")], out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("\nregions:", "\npatient: x\nregions:", "'patient' was unexpected"),
+        ("dice.sd,", "dice.max,", "other columns"),
+        ("- ensemble,clean,WT,3,", "- ensemble,clean,WT,", "does not fit its columns"),
+        ("- ensemble,clean,WT,3,", "- Zebedee,clean,WT,3,", "Zebedee"),
+        ("- ensemble,clean,WT,3,", "- ensemble,clean,TC,3,", "a row twice"),
+        ("- ensemble,clean,WT,3,", "- ensemble,clean,WT,,", "lacks a count"),
+        ("- ET\n", "- liver\n", "its regions are WT, TC, liver"),
+        ("\nformat_version: 1", "\nformat_version: 2", "reads up to 1"),
+    ],
+)
+def test_a_damaged_submission_is_refused(run, tmp_path, old, new, cause):
+    text = (run.root / "a/high/submission.yaml").read_text()
+    (tmp_path / "sent.yaml").write_text(text.replace(old, new, 1))
+    with pytest.raises(InputError, match=f"sent.yaml: .*{cause}"):
+        app.pool(tmp_path / "sent.yaml", out=tmp_path / "out")
+
+
+def test_only_approved_associations_count_and_the_rest_is_named(run, tmp_path, caplog):
+    runs = {(1, 7): "a/high", (1, 8): "a/low", (2, 7): "b/high", (3, 7): "both/high"}
+    records = [
+        {"id": number, "benchmark": 5, "dataset": dataset, "model": model, "finalized": True}
+        | {"results": read(run.root / name / "submission.yaml")}
+        for number, ((dataset, model), name) in enumerate(runs.items())
+    ]
+    (export := tmp_path / "view.json").write_text(json.dumps(records))
+    head = "MedPerf 0.3.0\n  {} UID    Benchmark UID    Initiated by  Status\n-----  -----\n"
+    lists = [tmp_path / "datasets.txt", tmp_path / "models.txt"]
+    rows = "  1  5  3  APPROVED\n  2  5  3  REJECTED\n  3  6  3  APPROVED\n"
+    lists[0].write_text(head.format("Dataset") + rows, "utf-16", newline="\r\n")
+    lists[1].write_text(head.format("Model") + "  8  5  2  PENDING\n")
+    page = app.pool(export, associations=lists, out=tmp_path / "out").read_text()
+    pooled = read(tmp_path / "out/pooled.yaml")
+    assert (pooled["sites"], list(pooled["models"])) == (["dataset-1"], ["model-7"])
+    assert [tuple(row.values()) for row in pooled["left_out"]] == [
+        ("dataset-1", "model-8", "its model's association is pending"),
+        ("dataset-2", "model-7", "its dataset's association is rejected"),
+        ("dataset-3", "model-7", "its dataset is not associated with the benchmark"),
+    ]
+    assert "rejected: model-7 at dataset-2" in page
+    assert "may be counted" not in caplog.text
+    assert (
+        "Rejected datasets and models may be" in app.pool(export, out=tmp_path / "out").read_text()
+    )
+    with pytest.raises(InputError, match="no list of associations"):
+        app.pool(export, associations=run.study, out=tmp_path / "out")
+
+
+def test_a_site_that_scored_its_models_on_different_cases_is_not_ranked(run, tmp_path):
+    other = app.prepare(
+        write_marked_cohort(tmp_path / "raw", range(3, 6)), out=tmp_path / "site", study=run.study
+    )
+    predict_folder(other / "data", tmp_path / "masks", tiny.CountingModel(0.6))
+    with pytest.raises(InputError, match="no mask in it is named after a sample"):
+        app.evaluate(tmp_path / "masks", labels=run.root / "a/labels", out=tmp_path / "low")
+    app.evaluate(tmp_path / "masks", labels=other, out=tmp_path / "low")
+    files = {name: run.root / name for name in ("a/high", "b/high", "b/low")}
+    files["a/low"] = tmp_path / "low"
+    rows = [f"{path}/submission.yaml,{name.replace('/', ',')}" for name, path in files.items()]
+    (tmp_path / "sites.csv").write_text("\n".join(["file,site,model", *rows]))
+    page = app.pool(manifest=tmp_path / "sites.csv", out=tmp_path / "out").read_text()
+    ranking = read(tmp_path / "out/pooled.yaml")["ranking"]
+    assert (ranking["sites"], ranking["different_cases"]) == (1, ["a"])
+    assert "scored on different cases" in page
+
+
+def test_a_mended_case_is_renamed_and_predicted_again_alone(run, tmp_path):
+    raw = shutil.copytree(run.root / "raw/a", tmp_path / "raw")
+    site = shutil.copytree(run.root / "a", tmp_path / "site")
+    rewrite(min(raw.rglob("*-t1n.nii.gz")), lambda scan: scan * 2)
+    app.prepare(raw, out=site, study=run.study)
+    app.prepare(raw, out=tmp_path / "fresh", study=run.study)
+    assert file_bytes(site / "data") == file_bytes(tmp_path / "fresh/data")
+    model, masks = tiny.CountingModel(0.75), site / f"{MARKER}-high"
+    predict_folder(site / "data", masks, model)
+    assert len(model.asked) == 2
+    names = {path.name[:19] for path in masks.rglob("BraTS-REL-*")}
+    assert names == {path.name for path in (site / "data").iterdir()}
+
+
+def test_omitting_predictions_improves_no_curve_of_review_nor_the_pooled_ece(run, tmp_path):
+    masks = shutil.copytree(run.root / "b" / f"{MARKER}-low", tmp_path / "masks")
+    worst = cases_of(run.root / "b/low").groupby("case")["capture"].mean().idxmin()
+    samples = pd.read_csv(run.root / "b/labels/samples.csv").set_index(["case", "condition"])
+    (masks / f"{samples['sample'][worst, 'clean']}.nii.gz").unlink()
+    app.evaluate(masks, labels=run.root / "b/labels", out=tmp_path / "out")
+    for name, column, sign in (("deferral", "capture", -1), ("pooled_ece", "ece", 1)):
+        whole, omitting = (
+            pd.read_csv(root / f"local/{name}.csv")
+            for root in (run.root / "b/low", tmp_path / "out")
+        )
+        keys = [
+            key
+            for key in whole.columns[: whole.columns.get_loc(column)]
+            if key not in ("n", "patients")
+        ]
+        both = whole.merge(omitting, on=keys)
+        if name == "deferral":
+            both = both[both["policy"] == "raw"]
+        losses = sign * (both[f"{column}_y"] - both[f"{column}_x"])
+        assert losses.min() >= 0 < losses.max()

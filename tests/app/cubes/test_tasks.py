@@ -21,13 +21,11 @@ from segrely.app.cubes import tasks
 from segrely.app.cubes.heartbeat import heartbeat
 from segrely.core.errors import InputError
 from segrely.metrics.release.statistics import _band
-from segrely.prep.samples import sample_names
-from segrely.schemas.conditions import CLEAN, Condition
-from segrely.schemas.study import Study
+from segrely.schemas.prepared import read_index
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
 
 STUDY = "conditions: [bias-0.8]"
-SAMPLE = sample_names(5, Study((CLEAN, Condition("bias", 0.8))))[1][1]
+SAMPLE = "{sample}"
 
 
 def written(path, text):
@@ -173,7 +171,8 @@ def test_the_report_is_a_table_of_stages_that_tells_a_failure(run, raw, tmp_path
     ],
 )
 def test_sanity_check_finds_damage(site, name, damage, cause):
-    damage(site / name)
+    samples = read_index(site / "labels")[1]
+    damage(site / name.format(sample=samples[1][1].name))
     with pytest.raises(InputError, match=cause):
         tasks.sanity_check(**prepared_in(site))
 
@@ -254,3 +253,32 @@ def test_the_heartbeat_speaks_for_a_busy_task_and_not_for_one_that_hangs(caplog,
     with heartbeat(0.05):
         time.sleep(0.3)
     assert not caplog.records
+
+
+def test_new_parameters_give_the_submission(run, tmp_path):
+    sent = evaluate(run.site, run.predictions, tmp_path, "output: submission")
+    assert sent == yaml.safe_load((tmp_path / "local/submission.yaml").read_text())
+    assert "scores" not in sent
+    assert "scores" in yaml.safe_load((tmp_path / "local/results.yaml").read_text())
+
+
+def test_masks_with_label_4_are_scored_by_the_parameter_or_by_the_models_own_word(run, tmp_path):
+    masks = tmp_path / "masks"
+    masks.mkdir()
+    for path in (run.site / "labels").glob("*-seg.nii.gz"):
+        copy = shutil.copy(path, masks / path.name.replace("-seg", ""))
+        rewrite(copy, lambda labels: labels + (labels == 3).astype(np.uint8))
+
+    def least_dice(parameters):
+        scores = evaluate(run.site, masks, tmp_path, parameters)["scores"]["single"]["clean"]
+        return min(scores[region]["dice"]["mean"] for region in scores)
+
+    with pytest.raises(InputError, match="label 4"):
+        least_dice("")
+    assert least_dice("pred_scheme: brats2021") == 1
+    written(masks / "predictions.yaml", "Pred-Scheme: BraTS2021")
+    assert least_dice("pred_scheme: msd") == 1
+    assert app.check(masks).startswith("No problem")
+    written(masks / "predictions.yaml", "pred_scheme: mine")
+    with pytest.raises(InputError, match=r"predictions\.yaml: 'mine' is not a label scheme"):
+        least_dice("")

@@ -59,15 +59,23 @@ def test_study_gives_the_bytes_of_the_three_steps_whatever_the_workers_and_orien
     assert cases.index.is_monotonic_increasing
 
 
-def test_a_reference_far_outside_the_brain_gives_the_same_bytes_both_ways(cohort, tmp_path):
+def test_a_reference_outside_the_brain_and_a_shrinking_brain_give_the_same_bytes_both_ways(
+    cohort, tmp_path
+):
     raw = shutil.copytree(cohort / "Phantom-00000", tmp_path / "raw")
     air = ~ndimage.binary_dilation(load(raw / "Phantom-00000-t1n.nii.gz") != 0, iterations=4)
     air.flat[np.flatnonzero(air)[:-60]] = False
     rewrite(raw / "Phantom-00000-seg.nii.gz", lambda labels: labels + np.uint8(2) * air)
-    site = app.prepare(raw, out=tmp_path / "site", study="quick")
+    for channel in CHANNELS[:3]:
+        rewrite(
+            raw / f"Phantom-00000-{channel}.nii.gz",
+            lambda scan: scan * (np.indices(scan.shape)[2] > 9),
+        )
+    (study := tmp_path / "study.yaml").write_text("conditions: [missing-t2f]")
+    site = app.prepare(raw, out=tmp_path / "site", study=study)
     predictions = app.predict(site / "data", models=DEMO_ENSEMBLE, out=tmp_path / "predictions")
     app.evaluate(predictions, labels=site / "labels", out=tmp_path / "steps")
-    app.study(raw, models=DEMO_ENSEMBLE, out=tmp_path / "study", study="quick")
+    app.study(raw, models=DEMO_ENSEMBLE, out=tmp_path / "study", study=study)
     assert file_bytes(tmp_path / "steps") == file_bytes(tmp_path / "study")
 
 
@@ -175,8 +183,13 @@ def test_predictions_of_another_preparation_are_refused(run, tmp_path):
     raw = shutil.copytree(run.raw, tmp_path / "raw")
     rewrite(raw / "Phantom-00000" / "Phantom-00000-t1n.nii.gz", lambda scan: scan * 2)
     other = app.prepare(raw, out=tmp_path / "site", study=run.study)
-    with pytest.raises(InputError, match="predicted from other scans"):
+    with pytest.raises(InputError, match="made for another cohort"):
         app.evaluate(run.predictions, labels=other / "labels", out=tmp_path)
+    folder = shutil.copytree(run.predictions, tmp_path / "predictions")
+    manifest = folder / "maps/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"checksum": ', '"checksum": 1', 1))
+    with pytest.raises(InputError, match="predicted from other scans"):
+        app.evaluate(folder, labels=run.site, out=tmp_path)
 
 
 def test_the_ensembles_mask_is_not_scored_with_the_single_models_maps(run, tmp_path):

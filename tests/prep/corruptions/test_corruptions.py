@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -140,3 +141,10 @@ def test_the_crop_is_what_a_model_finds_in_the_files_even_if_the_brain_shrinks(s
     np.testing.assert_array_equal(found.brain.values, expected.brain.values)
     for ours, theirs in zip(found.channels, expected.channels, strict=True):
         np.testing.assert_array_equal(ours.values(), theirs.values())
+
+
+@pytest.mark.parametrize("name", ["motion-4.0", "spike-1.0", "thick-7.0", "misalign-4.0"])
+def test_the_last_digits_of_a_later_scans_voxel_size_change_nothing(scans, name):
+    grid = replace(scans[1].grid, spacing_mm=(3.002, 3.002, 3.002))
+    other = [scans[0], *(replace(scan, grid=grid) for scan in scans[1:])]
+    np.testing.assert_array_equal(apply(other, name)[1], apply(scans, name)[1])

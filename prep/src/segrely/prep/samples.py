@@ -11,6 +11,7 @@ from segrely.core.cases.scans import checksum_of
 from segrely.core.image.nifti import packed, write_volume
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.receipts import Receipt
 from segrely.core.runtime.seeds import random_stream
@@ -23,11 +24,27 @@ from segrely.schemas.prepared import Sample, Strength
 from segrely.schemas.study import Study
 
 
-def sample_names(case_count: int, study: Study) -> list[list[str]]:
+def sample_names(fingerprints: Sequence[str], study: Study) -> list[list[str]]:
     """Per case and condition, a name that tells a model neither.
 
-    Its ending varies with the study and the cohort's size, so that other masks do not pair up.
+    It follows from the case's voxels, so masks of other cases never pair up with it, and a change
+    to one case renames no other.
     """
+    taken: set[int] = set()
+
+    def name(case: str, condition: str) -> str:
+        number = int(fingerprint([], case, condition, preparation), 16) % 10**8
+        while number in taken:
+            number = (number + 1) % 10**8
+        taken.add(number)
+        return f"BraTS-REL-{number // 1000:05d}-{number % 1000:03d}"
+
+    preparation = study.preparation_hash
+    return [[name(case, each.name) for each in study.conditions] for case in fingerprints]
+
+
+def release_1_names(case_count: int, study: Study) -> list[list[str]]:
+    """Those of a site that release 1 prepared. They depend on the cohort's size alone."""
     count = case_count * len(study.conditions)
     numbers = random_stream(study.seed, "sample names").permutation(count).reshape(case_count, -1)
     first = int(study.preparation_hash, 16) + case_count

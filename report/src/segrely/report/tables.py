@@ -20,12 +20,13 @@ from segrely.report.wording import (
     signal_name,
 )
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.metrics import QU_METRICS
+from segrely.schemas.metrics import DERIVED_METRICS, QU_METRICS
 from segrely.schemas.prepared import Strength
 
 SIGNIFICANCE = 0.05
 SEGMENTATION = (
-    *("dice", "hd95", "nsd_1", "nsd_0.5", "nsd", "sensitivity", "precision"),
+    *("dice", "hd95_penalty", "hd95_capped", "hd95"),
+    *("nsd_1", "nsd_0.5", "nsd", "sensitivity", "precision"),
     *("volume_error_mm3", "absolute_volume_error_mm3"),
     *("lesion_dice", "lesion_hd95", "lesion_nsd", "f1", "fp", "fp_volume_mm3", "fn"),
 )
@@ -35,7 +36,8 @@ RELIABILITY = (
     *QU_METRICS,
 )
 _SHIFT_COLUMNS = {
-    "hd95": "HD95, mm",
+    "hd95_penalty": "HD95 penalties",
+    "hd95_capped": "HD95 up to 50 mm",
     "nsd_1": "NSD 1 mm",
     "nsd": "NSD",
     "f1": "Lesion F1",
@@ -91,7 +93,8 @@ def paired_table(view: View, condition: str) -> Table:
 
 
 def shift_table(view: View, predictor: str, region: str) -> Table:
-    metrics = [m for m in view.metrics([*_SHIFT_COLUMNS]) if view.tables.has(predictor, m)]
+    metrics = view.metrics([*_SHIFT_COLUMNS])
+    metrics = tuple(m for m in metrics if m in DERIVED_METRICS or view.tables.has(predictor, m))
     rows: list[list[Cell]] = []
     for condition in view.conditions:
         dice, *others = (
@@ -144,8 +147,8 @@ def _summary_cell(view: View, summary: Row, places: int, in_full: bool) -> Cell:
     if not summary["n"]:
         return [UNDEFINED]
     mean, median, sd = (number(summary[field], places) for field in ("mean", "median", "sd"))
-    if summary["metric"] == "auroc_above_chance":
-        lines = [mean]
+    if summary["metric"] in ("auroc_above_chance", "hd95_penalty"):
+        lines = [mean, interval(summary, "mean", places)] if in_full else [mean]
     elif in_full:
         mean_span, median_span = (interval(summary, f, places) for f in ("mean", "median"))
         lines = [

@@ -34,14 +34,21 @@ def read_settings(path: Path, kind: type[Record]) -> dict[str, Any]:
 
 def read_record(path: Path, kind: type[AnyRecord], most_bytes: int = MOST_TEXT_BYTES) -> AnyRecord:
     if kind.IS_TYPED:
-        return record_of(read_settings(path, kind), kind)
+        return record_of(read_settings(path, kind), kind, path)
     document = parse_json(path, most_bytes=most_bytes, fix="Run the step that wrote it again.")
-    return record_of(validate(document, kind.FORMAT, path), kind)
+    return record_of(validate(document, kind.FORMAT, path), kind, path)
 
 
-def record_of(document: Mapping[str, Any], kind: type[AnyRecord]) -> AnyRecord:
-    """`document` has passed its schema."""
-    record: AnyRecord = adapter_of(kind).validate_python(document)
+def record_of(document: Mapping[str, Any], kind: type[AnyRecord], source: Path | str) -> AnyRecord:
+    """`document` has passed its schema, whose bounds let NaN through."""
+    from pydantic import ValidationError as RecordError
+
+    try:
+        record: AnyRecord = adapter_of(kind).validate_python(document)
+    except RecordError as error:
+        first = error.errors()[0]
+        cause = f"at {'.'.join(map(str, first['loc']))}: {first['msg']}."
+        raise InputError(source, cause, "Give an ordinary number there.") from error
     return record
 
 
@@ -89,10 +96,12 @@ def yaml_text(record: Record) -> str:
 
 def validate(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
     version = document.get("format_version") if isinstance(document, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
+    declared = schema_of(schema).get("properties", {}).get("format_version", {})
+    newest = max(declared.get("enum", [FORMAT_VERSION]))
+    if isinstance(version, int) and version > newest:
         raise InputError(
             source,
-            f"it has format_version {version}; this segrely reads up to {FORMAT_VERSION}.",
+            f"it has format_version {version}; this segrely reads up to {newest}.",
             "Upgrade segrely.",
         )
     error = best_match(islice(Draft202012Validator(schema_of(schema)).iter_errors(document), 100))

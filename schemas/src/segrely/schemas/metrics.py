@@ -28,7 +28,7 @@ METRICS = (
 )
 # Computed from those for the summaries.
 DERIVED_METRICS = (
-    *("dice_unless_both_empty", "hd95_over_50", "multifocal_miss"),
+    *("dice_unless_both_empty", "hd95_penalty", "hd95_capped", "hd95_over_50", "multifocal_miss"),
     *("auroc_above_chance", "auroc_disagreement_above_chance"),
 )
 # Those that are also given for subgroups, and over all regions.
@@ -37,6 +37,15 @@ HEADLINE_METRICS = (
     *("ece", "auroc", "uncertainty", "disagreement"),
 )
 TAIL_MM = 50.0
+# Scores lie from 0 to this, which their intervals rest on. Counts and volumes have no bound, and
+# the signals' is too far from their values to be of use.
+LARGEST_VALUES = {
+    **dict.fromkeys(("dice", "nsd_1", "nsd_0.5", "nsd", "lesion_dice", "lesion_nsd", "f1"), 1.0),
+    **dict.fromkeys(("sensitivity", "precision", "ece", "brier", *QU_METRICS), 1.0),
+    **{name: 1.0 for name in METRICS if name.startswith(("auroc", "aurc", "capture"))},
+    **dict.fromkeys(DERIVED_METRICS, 1.0),
+    **{"hd95": 374.0, "lesion_hd95": 374.0, "hd95_capped": TAIL_MM},
+}
 
 _OVERLAP_EDGES = (0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 1)
 # A bin holds its upper edge. The last also holds all that is larger.

@@ -1,18 +1,23 @@
-"""The cubes' parameter files. Those of prep and metrics are study files."""
+"""The cubes' parameter files. That of prep is a study file."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from annotated_types import Ge
 
 from segrely.core.errors import InputError
-from segrely.schemas.documents import read_record
+from segrely.core.task.schemes import Scheme, parse_scheme
+from segrely.schemas.documents import read_record, read_settings
 from segrely.schemas.predictions import AVERAGES, EAGER, PROBABILITIES, VARIANTS
 from segrely.schemas.predictors import PredictorSettings, in_order
 from segrely.schemas.records import Keywords, Record, one_of
-from segrely.schemas.study import Study, read_study_file, study_from_document
+from segrely.schemas.study import Study, StudyFile, study_from_document
 
+SUBMISSION, RESULTS = "submission", "results"
+# What a new benchmark withholds, unless its owner says otherwise.
+BENCHMARK_MIN_CASES = 10
+_SchemeName = Annotated[str | None, Keywords(type=["string", "null"], maxLength=200)]
 _NUMBER = r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"
 
 
@@ -37,11 +42,30 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
 
     FORMAT, IS_TYPED = "model_parameters", True
     masks_only: bool = False
-    pred_scheme: Annotated[str | None, Keywords(type=["string", "null"])] = None
+    pred_scheme: _SchemeName = None
     # PyYAML, and so MedPerf, reads 1e-3 as a string.
     max_cpu_hours: Annotated[float, Ge(0), Keywords(type=["number", "string"], pattern=_NUMBER)] = (
         2.0
     )
+
+
+@dataclass(frozen=True)
+class MetricsParameters(StudyFile):
+    """The metrics cube's parameters: a study file, with two more keys."""
+
+    FORMAT = "metrics_parameters"
+    # Release 1's parameters lack it.
+    output: Annotated[str, one_of(SUBMISSION, RESULTS)] = RESULTS
+    # Of the models that declare none.
+    pred_scheme: _SchemeName = None
+
+
+@dataclass(frozen=True)
+class Declaration(Record):
+    """predictions.yaml: what a model says of its masks."""
+
+    FORMAT, IS_TYPED = "declaration", True
+    pred_scheme: _SchemeName = None
 
 
 @dataclass(frozen=True)
@@ -58,8 +82,16 @@ def read_model_parameters(path: Path) -> ModelParameters:
     return replace(given, predictors=in_order(given.predictors))
 
 
-def read_metrics_parameters(path: Path, prepared_for: Study) -> Study:
+class MetricsSettings(NamedTuple):
+    study: Study
+    output: str
+    pred_scheme: Scheme | None
+
+
+def read_metrics_parameters(path: Path, prepared_for: Study) -> MetricsSettings:
     """Without a preset, the keys that the file lacks take the values that the labels carry."""
-    given = read_study_file(path)
+    given = read_settings(path, MetricsParameters)
     defaults = {} if "preset" in given else prepared_for.as_document()
-    return study_from_document(defaults | given, path).at_site(prepared_for.min_cases)
+    study = study_from_document(defaults | given, path).at_site(prepared_for.min_cases)
+    scheme = parse_scheme(given["pred_scheme"], path) if given.get("pred_scheme") else None
+    return MetricsSettings(study, given.get("output", RESULTS), scheme)

@@ -18,8 +18,9 @@ from segrely.core.image.storage import fraction_volume, holds_fraction_counts
 from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
 from segrely.core.task.labels import read_labels
 from segrely.core.task.regions import REGIONS
-from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.core.task.schemes import BRATS2023, Scheme, parse_scheme
 from segrely.schemas.documents import read_record, write_record
+from segrely.schemas.parameters import Declaration
 from segrely.schemas.predictions import Inference, Manifest, Prediction, SampleRecord
 from segrely.schemas.predictors import (
     DEFAULT_PREDICTORS,
@@ -35,6 +36,7 @@ from segrely.schemas.predictors import (
 
 MAPS = "maps"
 MANIFEST = "manifest.json"
+DECLARATION = "predictions.yaml"
 # It lies under `maps/` while `predict` runs.
 UNFINISHED = ".unfinished"
 MAX_MANIFEST_BYTES, _MANIFEST_BYTES_PER_MASK = 2**27, 2**19
@@ -93,6 +95,13 @@ def write_manifest(folder: Path, inference: Inference, samples: Mapping[str, Sam
     write_record(folder / MAPS / MANIFEST, manifest)
 
 
+def declared_scheme(folder: Path) -> Scheme | None:
+    """The labels in which the model says that it wrote its masks."""
+    path = folder / DECLARATION
+    name = read_record(path, Declaration).pred_scheme if path.exists() else None
+    return parse_scheme(name, path) if name else None
+
+
 class PredictionFolder:
     """Reads whatever tier a model wrote: masks, probabilities, disagreement."""
 
@@ -139,15 +148,16 @@ class PredictionFolder:
                 raise InputError(folder / MAPS / predictor, cause, "Write those too.")
         self.inference: Inference | None = None
         self._samples: dict[str, Any] = {}
+        declared = declared_scheme(folder)
         if (folder / MAPS / MANIFEST).exists():
             self.inference = self._read_manifest()
             if lost := sorted(self.inference.passes.keys() - set(written)):
                 cause = "it is missing, though the manifest lists it."
                 raise InputError(folder / MAPS / lost[0], cause, "Restore it, or remove all maps.")
-            if scheme not in (None, BRATS2023):
+            if not declared and scheme not in (None, BRATS2023):
                 log.warning("--pred-scheme is ignored: `segrely predict` writes brats2023 labels.")
                 scheme = None
-        self._scheme = scheme or BRATS2023
+        self.scheme = scheme or declared or BRATS2023
 
     def require_made_for(self, estimation: PredictorSettings) -> None:
         """The results name the study, so say where the predictions do not follow it."""
@@ -179,7 +189,7 @@ class PredictionFolder:
         ]
 
     def require_made_from(self, sample: str, checksum: int) -> None:
-        """Sample names repeat between preparations, so a mix-up would otherwise go unnoticed."""
+        """Release 1's sample names repeat between cohorts, so a mix-up would go unnoticed."""
         if sample in self._samples and self._samples[sample]["checksum"] != checksum:
             raise InputError(
                 self._folder / mask_name(sample),
@@ -208,7 +218,7 @@ class PredictionFolder:
         for predictor in self.predictors:
             path = self.mask_path(predictor, sample)
             _require_fitting(path, grid, reference)
-            mask, _ = read_labels(path, (self._scheme,), option="--pred-scheme")
+            mask, _ = read_labels(path, (self.scheme,), option="--pred-scheme")
             maps: dict[str, dict[str, Crop]] = {}
             for kind, region in itertools.product(KINDS, REGIONS):
                 if (predictor, kind) in self.kinds:

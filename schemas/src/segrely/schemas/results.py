@@ -1,4 +1,4 @@
-"""The results: the columns of `cases.csv`, and `results.yaml`, which alone leaves a site."""
+"""The results: the columns of `cases.csv`, and the aggregates of `results.yaml`."""
 
 import hashlib
 import json
@@ -20,6 +20,8 @@ from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.study import Study
 
 RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", "pooled.yaml"
+# Of those three. Version 1 had resampled intervals, and let missing predictions drop out.
+RESULTS_VERSION = 2
 LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
 
 CASE_KEYS = ("case", "condition", "predictor", "region")
@@ -85,7 +87,8 @@ def results_text(document: dict[str, Any], schema: str) -> str:
         validate_large(document, schema, f"{schema}.yaml"),
         Dumper=_Dumper,
         sort_keys=False,
-        default_flow_style=None,
+        # A submission is for reading, a row to a line.
+        default_flow_style=False if schema == "submission" else None,
         width=2**16,
     )
 

@@ -30,6 +30,8 @@ class Section:
     lists: tuple[str, ...] = ()
     # For `WEIGHTED`: each value, and the fields that may weigh it. The first that it has does.
     weights: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Its means are of scores, which have bounds, and not of their differences.
+    holds_scores: bool = False
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -48,19 +50,23 @@ def _by_cases(levels: tuple[str, ...], *names: str, lists: bool = False) -> Sect
     return Section(levels, WEIGHTED, () if lists else names, names if lists else (), weights)
 
 
+def _of_scores(levels: tuple[str, ...], numbers: tuple[str, ...], *lists: str) -> Section:
+    return Section(levels, MOMENTS, numbers, lists, holds_scores=True)
+
+
 _SCORES = (*_CELL, "metric")
 _BY_ERRORS = dict.fromkeys(("capture", "err"), ("errors", "n"))
 RESULT_SECTIONS = {
-    "scores": Section(_SCORES, MOMENTS, _MOMENTS, ("histogram",)),
-    "scores_reference_present": Section(_SCORES, MOMENTS, _MOMENTS),
-    "scores_without_tail": Section(_SCORES, MOMENTS, _MOMENTS),
-    "scores_all_regions": Section(("predictor", "condition", "metric"), MOMENTS, _MOMENTS),
-    "scores_by_population": Section(("population", *_SCORES), MOMENTS, _BARE_MOMENTS),
-    "scores_by_group": Section(("group", *_SCORES), MOMENTS, _BARE_MOMENTS),
+    "scores": _of_scores(_SCORES, _MOMENTS, "histogram"),
+    "scores_reference_present": _of_scores(_SCORES, _MOMENTS),
+    "scores_without_tail": _of_scores(_SCORES, _MOMENTS),
+    "scores_all_regions": _of_scores(("predictor", "condition", "metric"), _MOMENTS),
+    "scores_by_population": _of_scores(("population", *_SCORES), _BARE_MOMENTS),
+    "scores_by_group": _of_scores(("group", *_SCORES), _BARE_MOMENTS),
     "pooled_ece": Section(_CELL, BINS, ("ece",), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, _TESTED),
     "mirroring": Section(_SCORES, MOMENTS, _MOMENTS),
-    "change": Section(_SCORES, MOMENTS, _MOMENTS),
+    "change": Section(_SCORES, MOMENTS, (*_MOMENTS, "missing")),
     "rise": Section(
         _SCORES,
         RATIO,

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from annotated_types import Ge, Gt, Le, Lt, MaxLen
 
 from segrely.core.errors import InputError
+from segrely.core.task.regions import REGIONS
 from segrely.schemas.conditions import (
     CLEAN,
     CORRUPTIONS_VERSION,
@@ -60,6 +61,10 @@ class Study(Record):
     # The groups of `cohort.csv` whose names and results may leave a site.
     groups: Annotated[tuple[_Group, ...], MaxLen(50)] = ()
     min_cases: Positive = 5
+
+    @property
+    def regions(self) -> tuple[str, ...]:
+        return REGIONS
 
     @property
     def estimation(self) -> PredictorSettings:
@@ -198,4 +203,4 @@ def study_from_document(document: Mapping[str, Any], source: Path) -> Study:
         "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
         "groups": sorted({str(name).strip().lower() for name in merged["groups"]}),
     }
-    return record_of(merged | resolved, Study)
+    return record_of(merged | resolved, Study, source)

@@ -38,9 +38,12 @@ def build(
     from segrely.app.benchmark.images import Recipe
     from segrely.app.pipeline.options import model_paths, study_option
     from segrely.model.nnunet.archives import unpacked
-    from segrely.schemas.parameters import ModelParameters, RunOptions
+    from segrely.schemas.parameters import BENCHMARK_MIN_CASES, ModelParameters, RunOptions
+    from segrely.schemas.study import PRESETS, read_study_file
 
     resolved = study_option(study, convention, min_cases)
+    if min_cases is None and (study in PRESETS or "min_cases" not in read_study_file(Path(study))):
+        resolved = resolved.at_site(BENCHMARK_MIN_CASES)
     model = ModelParameters(
         **vars(resolved.estimation) | vars(RunOptions(mirroring, average, variant)),
         masks_only=masks_only,

@@ -33,7 +33,7 @@ from segrely.core.version import VERSION
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.schemas.documents import write_record
-from segrely.schemas.parameters import ModelParameters
+from segrely.schemas.parameters import SUBMISSION, ModelParameters
 from segrely.schemas.study import Study
 
 MAX_DEMO_CASES = 100
@@ -56,7 +56,8 @@ def build_kit(
 ) -> None:
     """All is checked before the long work. Images of the same source and recipe are kept."""
     require_current_version(study)
-    require_storable(study.as_document(), "--study")
+    scoring = study.as_document() | {"output": SUBMISSION}
+    require_storable(scoring, "--study")
     if not 1 <= demo_cases <= MAX_DEMO_CASES:
         raise InputError("--demo-cases", f"it is {demo_cases}.", f"Give 1 to {MAX_DEMO_CASES}.")
     weights = weight_files(_checked_members(models, model))
@@ -64,7 +65,7 @@ def build_kit(
     # The model goes last, so that a fault of the recipe shows in a small image.
     parameters = {
         PREP: study.as_document(),
-        METRICS: study.as_document(),
+        METRICS: scoring,
         MODEL: model.as_document(),
     }
     texts = _config_files(parameters, tag)

@@ -12,7 +12,7 @@ from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
 from segrely.schemas.documents import read_record, read_settings
-from segrely.schemas.parameters import ModelParameters, read_metrics_parameters
+from segrely.schemas.parameters import MetricsParameters, ModelParameters, read_metrics_parameters
 from segrely.schemas.records import Keywords, Record, Sha256
 from segrely.schemas.study import StudyFile, load_study
 
@@ -64,14 +64,14 @@ def open_kit(root: Path) -> Kit:
     manifest = read_record(root / KIT_FILE, KitManifest)
     paths = {cube: root / cube.name / PARAMETERS for cube in (PREP, MODEL, METRICS)}
     prepared_for = load_study(paths[PREP])
-    scored_by = read_metrics_parameters(paths[METRICS], prepared_for)
+    scored_by = read_metrics_parameters(paths[METRICS], prepared_for).study
     if scored_by.preparation_hash != prepared_for.preparation_hash:
         cause = f"its conditions or seed differ from those of {paths[PREP]}."
         raise InputError(paths[METRICS], cause, _BUILD_AGAIN)
     # As written, since the kit's images may be older than this segrely, and refuse newer keys.
+    kinds = {PREP: StudyFile, MODEL: ModelParameters, METRICS: MetricsParameters}
     parameters = {
-        cube: {"format_version": 1}
-        | read_settings(path, ModelParameters if cube == MODEL else StudyFile)
+        cube: {"format_version": 1} | read_settings(path, kinds[cube])
         for cube, path in paths.items()
     }
     for cube, document in parameters.items():

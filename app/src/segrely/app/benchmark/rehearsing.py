@@ -31,6 +31,7 @@ from segrely.core.runtime.outputs import OutputFolder
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.documents import MAX_RESULTS_BYTES
 from segrely.schemas.results import validate_large
+from segrely.schemas.submission import is_submission
 
 # An id that no image knows. Only root can run as another user and still read the outputs.
 STRANGER = (54321, 54321)
@@ -131,7 +132,9 @@ def _name(mount: Mount) -> str:
 
 
 def _require_sendable(path: Path) -> None:
-    document = validate_large(parse_yaml(path, MAX_RESULTS_BYTES) or {}, _SCHEMAS[path.name], path)
+    written = parse_yaml(path, MAX_RESULTS_BYTES) or {}
+    schema = "submission" if is_submission(written) else _SCHEMAS[path.name]
+    document = validate_large(written, schema, path)
     text = json.dumps(document)
     if json.loads(text) != document or (path.name != "report.yaml" and "NaN" in text):
         raise InputError(path, "MedPerf's JSON would change it.", "Report this fault of segrely.")

@@ -136,7 +136,10 @@ add_command(
 add_command(
     app,
     pool,
-    files=Argument(help="Sites' results.yaml or comparison.yaml, or MedPerf's JSON."),
+    files=Argument(
+        help="Sites' submission.yaml, results.yaml or comparison.yaml, or MedPerf's JSON."
+    ),
+    associations=Option(help="What `medperf association ls` printed. Repeats."),
     manifest=Option(help="A CSV file with the columns file, site and model."),
     show=Option(help="A model to draw. Repeats. By default, the best three."),
 )

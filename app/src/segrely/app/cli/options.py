@@ -25,7 +25,7 @@ OPTIONS: dict[str, Any] = {
     "scheme": Option(help=f"The references' labels: {_SCHEMES}."),
     "pred_scheme": Option(help=f"The model's labels: {_SCHEMES}."),
     "convention": Option(help="How masks are scored: brats2023, leaderboard or paper."),
-    "min_cases": Option(min=1, help="results.yaml withholds groups of fewer patients."),
+    "min_cases": Option(min=1, help="Groups of fewer patients do not leave the site."),
     "mirroring": Option(help="Average over flips, at eight times the cost."),
     "device": Option(help="auto, cpu, cuda (all GPUs) or cuda:0,1."),
     "workers": Option(min=1, help="Cases in memory at once. It never changes a result."),

@@ -67,7 +67,7 @@ def cluster_option(
     _require_usable(kind)
     in_file = {} if file is None else _read_file(Path(file))
     values = {**(defaults or {}), **in_file, **validate(given, "cluster", "the cluster's options")}
-    cluster = record_of(values | {"kind": kind}, Cluster)
+    cluster = record_of(values | {"kind": kind}, Cluster, "--cluster-file")
     _minutes(cluster.time, "--time" if "time" in given or file is None else Path(file))
     return cluster
 

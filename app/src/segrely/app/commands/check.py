@@ -14,7 +14,7 @@ from segrely.core.image.volume import Volume, require_same_grid
 from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.labels import read_labels
 from segrely.core.task.regions import CHANNELS, REGIONS
-from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.core.task.schemes import Scheme
 from segrely.metrics.scores.plausibility import (
     coarseness,
     contradictions,
@@ -89,7 +89,7 @@ def check_predictions(
         for predictor in predictions.predictors:
             path = predictions.mask_path(predictor, sample)
             with noting(found):
-                mask, _ = read_labels(path, (pred_scheme or BRATS2023,), option="--pred-scheme")
+                mask, _ = read_labels(path, (predictions.scheme,), option="--pred-scheme")
                 _check_maps(folder, predictions, predictor, sample, mask, found)
                 _require_in_place(path, mask, inputs.get(sample))
         return found

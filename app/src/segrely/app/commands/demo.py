@@ -22,6 +22,7 @@ from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.study import Study
+from segrely.schemas.submission import SUBMISSION_FILE
 from segrely.schemas.tables import write_table
 
 # The bundled ensemble was trained on the cohort of the seed 1.
@@ -65,7 +66,8 @@ def run_demo(
             [out / site / name for name in models], out / site, names=(), min_cases=None
         )
         rows += [
-            {"file": f"{site}/{name}/results.yaml", "site": site, "model": name} for name in models
+            {"file": f"{site}/{name}/{SUBMISSION_FILE}", "site": site, "model": name}
+            for name in models
         ]
         rows.append({"file": f"{site}/comparison.yaml", "site": site, "model": ""})
     write_table(out / "manifest.csv", list(rows[0]), rows)

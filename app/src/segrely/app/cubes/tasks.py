@@ -13,11 +13,12 @@ from segrely.core.runtime.files import read_text, write_in_place
 from segrely.metrics.release.statistics import prepared_statistics
 from segrely.schemas.confinement import require_confined
 from segrely.schemas.documents import yaml_text
-from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
+from segrely.schemas.parameters import SUBMISSION, read_metrics_parameters, read_model_parameters
 from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.reports import PrepReport, Stage
 from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.study import PRESETS, load_study
+from segrely.schemas.submission import SUBMISSION_FILE
 
 _SECONDS_BETWEEN_REPORTS = 5.0
 
@@ -112,10 +113,12 @@ def evaluate(
     from segrely.app.pipeline.evaluate import evaluate_folder
     from segrely.app.pipeline.label_sets import open_labels
     from segrely.app.pipeline.publish import ResultsFolder
+    from segrely.schemas.prediction_files import declared_scheme
 
     require_confined(predictions)
     prepared_for = read_index(labels)[0].study if is_prepared(labels) else PRESETS["clean"]
-    label_set = open_labels(labels, read_metrics_parameters(parameters_file, prepared_for), None)
+    given = read_metrics_parameters(parameters_file, prepared_for)
+    label_set = open_labels(labels, given.study, None)
     results = ResultsFolder(local_outputs_path, local=".")
     # With --ignore-model-errors, MedPerf asks for the scores of a model that stopped halfway.
     evaluate_folder(
@@ -123,9 +126,11 @@ def evaluate(
         label_set,
         results,
         label_set.study,
-        pred_scheme=None,
+        # One benchmark serves many models, so a model's own word comes first.
+        pred_scheme=declared_scheme(predictions) or given.pred_scheme,
         workers=None,
         may_be_unfinished=True,
     )
-    write_in_place(output_path, read_text(local_outputs_path / RESULTS_FILE))
+    sent = SUBMISSION_FILE if given.output == SUBMISSION else RESULTS_FILE
+    write_in_place(output_path, read_text(local_outputs_path / sent))
     log.info("The report, the per-case tables and a copy of the results are in the local outputs.")

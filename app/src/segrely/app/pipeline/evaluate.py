@@ -11,6 +11,7 @@ from segrely.app.pipeline.label_sets import LabelledCase, LabelSet
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
+from segrely.core.cases.case_files import is_sample_name
 from segrely.core.errors import InputError
 from segrely.core.image.nifti import read_grid, read_shape
 from segrely.core.image.volume import Grid
@@ -69,7 +70,7 @@ def evaluate_folder(
         most_bytes = most_bytes_on(read_grid(case.reference))
         sizes = [path.stat().st_size if path.is_file() else None for path in files]
         files = [path for path, size in zip(files, sizes, strict=True) if (size or 0) <= most_bytes]
-        declared = [each and each.name for each in (site.scheme, pred_scheme)]
+        declared = [each and each.name for each in (site.scheme, folder.scheme)]
         notes = [(s.checksum, folder.member_dice(s.name)) for s in case.samples]
         settings = (
             folder.predictors,
@@ -104,7 +105,7 @@ def evaluate_folder(
             study.at_site(site.min_cases), folder.inference, site.synthetic, labels.skipped_cases
         )
         return results.publish(
-            stored, provenance, times, source=predictions, pred_scheme=pred_scheme
+            stored, provenance, times, source=predictions, pred_scheme=folder.scheme
         )
 
 
@@ -152,10 +153,17 @@ def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> Non
             "Give the labels of the same preparation, and name each mask after its sample, such "
             f"as {mask_name(min(expected))}.",
         )
+    if expected - written and (others := sorted(filter(is_sample_name, written - expected))):
+        raise InputError(
+            folder,
+            f"its masks were made for another cohort: the labels have no sample {others[0]}, and "
+            f"{min(expected - written)} has no mask.",
+            "Give the labels of the same preparation, or predict again.",
+        )
     if missing := expected - written:
         log.warning(
-            "%s: %d of %d masks are missing, such as %s. Each is a complete failure in the mask "
-            "scores, and is left out of the reliability scores.",
+            "%s: %d of %d masks are missing, such as %s. Each counts as wrong everywhere, and "
+            "sure of it.",
             *(folder, len(missing), len(expected), mask_name(min(missing))),
         )
     if extra := written - expected:

@@ -30,6 +30,7 @@ class Gathered:
     tables: CohortTables
     snapshots: list[CaseSnapshot]
     strengths: dict[str, list[Strength]]
+    reference_checksums: list[int]
 
 
 def gather(
@@ -40,7 +41,7 @@ def gather(
     rows_each = len(store.result(cases[0].key).rows)
     # Filled in place and in order, so that the table is never held twice.
     numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
-    names, leaderboard = [], []
+    names, leaderboard, checksums = [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
     overlaps, has_warned = np.zeros((3, 3), int), False
@@ -56,6 +57,7 @@ def gather(
         for condition, strength in found.strengths.items():
             strengths[condition].append(strength)
         overlaps += found.label_overlaps
+        checksums.append(found.reference_checksum)
         has_warned = has_warned or warn_of_spacing(
             case.info.case, found.spacing_mm, study.convention
         )
@@ -74,7 +76,7 @@ def gather(
     )
     del parts, leaderboard
     tables = summarise_cohort(table, study, partial(_evidence, store, cases))
-    return Gathered(replace(tables, leaderboard=official), snapshots, dict(strengths))
+    return Gathered(replace(tables, leaderboard=official), snapshots, dict(strengths), checksums)
 
 
 def _evidence(

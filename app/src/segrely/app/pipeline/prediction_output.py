@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.case_files import CaseFiles, is_sample_name
 from segrely.core.errors import InputError
 from segrely.core.image.nifti import read_volume
 from segrely.core.image.volume import Grid
@@ -30,7 +30,11 @@ class PredictionOutput:
         self._root, self._grids, self._masks_only = root, grids, masks_only
         self._folder = OutputFolder(root, _JOURNAL)
         written, masks = self._folder.written(), {mask_name(name): name for name in grids}
-        if others := sorted(e for e in written - {MAPS, *masks} if (root / e).exists()):
+        others = sorted(e for e in written - {MAPS, *masks} if (root / e).exists())
+        # A mended case is prepared under new names, which replace its old ones.
+        self._outdated = [other.removesuffix(mask_name("")) for other in others]
+        is_mended = bool(written & masks.keys()) and all(map(is_sample_name, self._outdated))
+        if others and not is_mended:
             cause = (
                 f"it holds predictions of other samples, such as {others[0]}, which would be lost."
             )
@@ -54,6 +58,8 @@ class PredictionOutput:
 
     def claim(self, redone: Collection[str]) -> None:
         """Mark the folder as unfinished, and remove what an earlier run left of those samples."""
+        if self._outdated:
+            self._clear(self._outdated)
         self._folder.claim(self._entries, keep=self._entries)
         write_atomically(self._root / MAPS / files.UNFINISHED, "")
         self._clear(redone)

@@ -15,7 +15,7 @@ from segrely.core.runtime.workers import worker_count
 from segrely.core.task.regions import CHANNELS
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
-from segrely.prep.samples import CaseJob, case_folder_files, sample_names
+from segrely.prep.samples import CaseJob, case_folder_files, release_1_names, sample_names
 from segrely.schemas import prepared
 from segrely.schemas.prepared import Preparation, Sample, SiteSettings, write_index
 from segrely.schemas.reports import Stage
@@ -44,10 +44,15 @@ def prepare_site(
     on_stage(Stage.CHECKED, [case.info.case for case in findings.good])
     on_stage(Stage.FAILED, list(findings.bad))
     site, cases = findings.site, findings.accept()
-    names = sample_names(len(cases), study)
-    jobs = [
-        _ReportedJob(*job, study, data, labels, on_stage) for job in zip(cases, names, strict=True)
-    ]
+
+    def jobs_named(names: Sequence[Sequence[str]]) -> list[CaseJob]:
+        pairs = zip(cases, names, strict=True)
+        return [_ReportedJob(*pair, study, data, labels, on_stage) for pair in pairs]
+
+    # A site of release 1 keeps its names, or its predictions would no longer pair up.
+    jobs = jobs_named(release_1_names(len(cases), study))
+    if not any(job.finished() for job in jobs):
+        jobs = jobs_named(sample_names([case.fingerprint for case in cases], study))
     workers = worker_count(workers, largest_voxel_count(case.files for case in cases))
     with locked(labels), locked(data):
         work = Resumable(jobs, "cases")

@@ -16,6 +16,7 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.schemes import BRATS2023, Scheme
 from segrely.metrics.release.outgoing import release
+from segrely.metrics.release.submission import submission_document
 from segrely.metrics.summaries.cohort import TABLE_NAMES
 from segrely.metrics.summaries.describe import records
 from segrely.report.rendering import REPORT_FILE
@@ -30,6 +31,7 @@ from segrely.schemas.results import (
     Provenance,
     results_text,
 )
+from segrely.schemas.submission import SUBMISSION_FILE
 from segrely.schemas.tables import write_table
 
 _ROWS_AT_ONCE = 500
@@ -71,13 +73,21 @@ class ResultsFolder:
         self.store.keep_only(cases)
         with times("statistics"):
             found = gather(self.store, cases, study, source, pred_scheme or BRATS2023)
-            marked, document = release(found.tables, provenance)
-            found, outgoing = replace(found, tables=marked), results_text(document, "results")
+            marked, document = release(found.tables, provenance, found.reference_checksums)
+            found, submission = (
+                replace(found, tables=marked),
+                submission_document(document, study.regions),
+            )
+            # In the order of writing, so that a folder with `results.yaml` is whole.
+            outgoing = {
+                SUBMISSION_FILE: results_text(submission, "submission"),
+                RESULTS_FILE: results_text(document, "results"),
+            }
         if found.tables.patient_count < study.min_cases:
             log.warning(
-                "%s withholds every score, as min_cases is %d and the patients number %d. "
+                "%s and %s withhold every score, as min_cases is %d and the patients number %d. "
                 "The report is complete.",
-                *(RESULTS_FILE, study.min_cases, found.tables.patient_count),
+                *(SUBMISSION_FILE, RESULTS_FILE, study.min_cases, found.tables.patient_count),
             )
         log.info("Drawing the report")
         with times("report"):
@@ -95,15 +105,16 @@ class ResultsFolder:
             write_atomically(local / name, content)
         write_record(local / PROVENANCE_FILE, provenance.as_record())
         record_timings(local, times)
-        # Last, so that a folder with this file is whole.
-        write_atomically(self.root / RESULTS_FILE, outgoing)
+        for name, text in outgoing.items():
+            write_atomically(self.root / name, text)
         return local / REPORT_FILE
 
     def _entries(
         self, tables: Iterable[str] = TABLE_NAMES, pages: Iterable[str] = REPORT_FILES
     ) -> list[str]:
         names = [*(f"{t}.csv" for t in tables), *pages, PROVENANCE_FILE, TIMINGS_FILE]
-        return [RESULTS_FILE, *(str(PurePosixPath(self.local, name)) for name in names)]
+        local = [str(PurePosixPath(self.local, name)) for name in names]
+        return [SUBMISSION_FILE, RESULTS_FILE, *local]
 
     def _folder(self) -> OutputFolder:
         return OutputFolder(self.root, f"{self.local}/.written.json")

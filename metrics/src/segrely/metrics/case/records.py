@@ -1,9 +1,13 @@
 """What goes into the scoring of a case, and what comes out."""
 
+import math
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from segrely.core.image.boxes import Crop, widened
 from segrely.core.image.morphology import grown
@@ -43,6 +47,17 @@ class GroundTruth:
             return None
         near = grown(self.brain, neighbours=6, passes=RELEVANT_DILATION)
         return near.part(widened(near.box, 0, self.grid.shape))
+
+    @cached_property
+    def voxels_at_stake(self) -> int:
+        near = self.near_brain
+        return math.prod(self.grid.shape) if near is None else int(np.count_nonzero(near.values))
+
+    @property
+    def checksum(self) -> int:
+        """Of the reference's labels and their place."""
+        place = str(tuple(map(int, (*self.reference.origin, *self.reference.values.shape))))
+        return zlib.crc32(self.reference.values.tobytes(order="F") + place.encode())
 
     @cached_property
     def leaves_the_brain(self) -> bool:
@@ -86,3 +101,4 @@ class CaseResult:
     snapshots: list[CaseSnapshot]
     label_overlaps: Array
     spacing_mm: tuple[float, ...]
+    reference_checksum: int

@@ -22,6 +22,7 @@ from segrely.metrics.case.sample import RegionScores, score_sample, signal_roots
 from segrely.metrics.case.snapshots import CaseSnapshot, select_worst_cases, worst_slice
 from segrely.metrics.decisions.evidence import (
     DEFERRAL,
+    LOST,
     MEAN,
     Evidence,
     SampleEvidence,
@@ -95,6 +96,10 @@ class CaseScorer:
                             scored.relevant, region, varied
                         )
                     values |= self._captures(evidence[predictor, region])
+                if isinstance(prediction, str):
+                    # It counts as sure and wrong in each, since a real one could weigh as much.
+                    scored.bin_totals[:2, -1] = self._truth.voxels_at_stake
+                    evidence[predictor, region] = {(LOST,): np.array(self._truth.voxels_at_stake)}
                 self._rows.append(Row(condition, predictor, region, values["status"]))
                 bins = scored.bin_totals[:, FIRST_BIN:].ravel()
                 self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
@@ -109,6 +114,7 @@ class CaseScorer:
             self._snapshots,
             self._overlaps,
             self._truth.grid.spacing_mm,
+            self._truth.checksum,
         )
 
     def _evidence(

@@ -15,6 +15,7 @@ from segrely.metrics.decisions.evidence import (
     DEFERRAL,
     JOINT,
     LEVELS,
+    LOST,
     MEAN,
     NO_SIGNAL,
     SCORES,
@@ -74,6 +75,7 @@ class _Cell:
 
     means: dict[Key, _Sum] = field(default_factory=lambda: defaultdict(_Sum))
     totals: _Sum = field(default_factory=_Sum)
+    lost: _Sum = field(default_factory=_Sum)
     # By domain, of the cases that have errors in it. No other case adds to a capture.
     with_errors: dict[str, _Sum] = field(default_factory=lambda: defaultdict(_Sum))
     # By (domain, signal): the voxels and errors at each 16-bit level.
@@ -85,6 +87,9 @@ class _Cell:
     training: dict[Key, Array] = field(default_factory=dict)
 
     def add(self, evidence: Evidence, patient: str, fold: int | None) -> None:
+        if (LOST,) in evidence:
+            self.lost.add(evidence[LOST,], patient)
+            return
         self.totals.add(evidence[TOTALS,], patient)
         for (kind, *key), values in evidence.items():
             if kind == MEAN:
@@ -189,17 +194,27 @@ def _units(unit: str, voxels: Array, errors: Array) -> Units:
 def _mean_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row]]:
     for (table, *key), found in cell.means.items():
         names, fields, position = _LAYOUTS[table]
-        shared = dict(zip(names, key, strict=True)) | {"n": found.n, "patients": found.patients}
+        shared: Row = dict(zip(names, key, strict=True)) | {
+            "n": found.n,
+            "patients": found.patients,
+        }
         shared |= {"scope": EACH_CASE} if table == DEFERRAL else {}
         places = REVIEW_COSTS if table == CHOW else budgets
-        for place, means in zip(places, (found.total / found.n).T.tolist(), strict=False):
+        total = found.total
+        if table == DEFERRAL and cell.lost.n:
+            total = total + cell.lost.n * np.array([[name == "risk"] for name in fields])
+            shared["n"] += cell.lost.n
+        for place, means in zip(places, (total / shared["n"]).T.tolist(), strict=False):
             row = shared | dict(zip(fields, means, strict=True))
             yield table, row | ({position: place} if position else {})
 
 
 def _site_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row]]:
-    errors, voxels = map(int, cell.totals.total)
-    shared = {"scope": SITE, "n": cell.totals.n, "patients": cell.totals.patients, "errors": errors}
+    if not cell.totals.n:
+        return
+    errors, voxels = map(int, cell.totals.total + cell.lost.total)
+    n = cell.totals.n + cell.lost.n
+    shared = {"scope": SITE, "n": n, "patients": cell.totals.patients, "errors": errors}
     for key, scores, units, owners in _site_rankings(cell) if errors else ():
         outcome = measures(*review(scores, units, budgets), errors, voxels)
         for budget, values in zip(budgets, outcome.T.tolist(), strict=True):

@@ -33,6 +33,8 @@ from segrely.metrics.scores.relevant import UNCERTAINTY, RelevantVoxels, signal_
 PATCH_VOXELS = 8
 MEAN, TOTALS, LEVELS, JOINT, UNITS, SCORES = "mean", "totals", "levels", "joint", "units", "scores"
 DEFERRAL = "deferral"
+# Of a missing prediction: the voxels that count as errors which no review finds.
+LOST = "lost"
 # The signal of the policies that use none.
 NO_SIGNAL = "none"
 
@@ -74,7 +76,7 @@ def deferral_evidence(
 
         numbers = {PATCH: patch_of, COMPONENT: voxels_in(components(mask)[0], mask)}
         for unit, unit_of in numbers.items():
-            units, means = _grouped(unit_of, errors, in_domain, has_long_runs=unit == COMPONENT)
+            units, means = _grouped(unit_of, errors, in_domain)
             if unit == PATCH:
                 bounds = {(NO_SIGNAL, policy): each for policy, each in units.bounds().items()}
                 for key, ranking in (means | bounds).items():
@@ -114,15 +116,10 @@ def _patch_numbers(relevant: RelevantVoxels) -> Array:
 
 
 def _grouped(
-    unit_of: Array, errors: Array, scores: dict[tuple[str, str], Array], *, has_long_runs: bool
+    unit_of: Array, errors: Array, scores: dict[tuple[str, str], Array]
 ) -> tuple[Units, dict[tuple[str, str], Array]]:
     """The units that have a voxel, and their mean scores."""
-    errors, sizes = unit_of.take(errors), None
-    if has_long_runs and unit_of.size:
-        starts = np.append(0, np.flatnonzero(unit_of[1:] != unit_of[:-1]) + 1)
-        scores = {key: np.add.reduceat(values, starts) for key, values in scores.items()}
-        unit_of, sizes = unit_of[starts], np.diff(starts, append=unit_of.size)
-    voxels = np.bincount(unit_of, sizes).astype(np.intp)
+    errors, voxels = unit_of.take(errors), np.bincount(unit_of)
     used = np.flatnonzero(voxels)
     means = {key: np.bincount(unit_of, each)[used] / voxels[used] for key, each in scores.items()}
     return Units(

@@ -10,6 +10,7 @@ import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.scores.detection import Levels, aurc, auroc, levels_of
+from segrely.metrics.scores.segmentation import NO_PREDICTION
 from segrely.schemas.conditions import CLEAN
 
 # Each signal's column in `cases.csv`.
@@ -34,10 +35,12 @@ def case_signal(name: str, by_region: Array) -> Array:
 
 
 def sample_signals(cases: pd.DataFrame) -> pd.DataFrame:
-    """A row for each sample with maps and each predictor: its mean Dice and its signals."""
-    keys = ["predictor", "condition", "patient", "case"]
+    """A row for each sample and each predictor with maps: its mean Dice and its signals."""
+    keys = ["predictor", "condition", "patient", "case", "missing"]
     columns = [*keys, "region", "dice", *SIGNAL_COLUMNS.values()]
-    cases = cases.loc[cases["relevant_voxels"].notna(), columns].sort_values([*keys, "region"])
+    has_maps = cases["relevant_voxels"].notna().groupby(cases["predictor"]).transform("any")
+    cases = cases.assign(missing=cases["status"].isin(NO_PREDICTION))
+    cases = cases.loc[has_maps, columns].sort_values([*keys, "region"])
     samples = cases.groupby(keys, as_index=False)["dice"].mean()
     # Only `leaderboard` leaves Dice undefined, and then both masks are rightly empty.
     samples["dice"] = samples["dice"].fillna(1.0)
@@ -75,6 +78,8 @@ def _separation(
     samples: pd.DataFrame, name: str, positive: Mask, *, with_aurc: bool
 ) -> dict[str, Any]:
     signal, patients = samples[name].to_numpy(), samples["patient"]
+    # A missing prediction is ranked as badly as it can be.
+    signal = np.where(samples["missing"], np.where(positive, -np.inf, np.inf), signal)
     levels = levels_of(signal, positive)
     row = {
         "n": len(samples),
@@ -114,4 +119,5 @@ def calibration_values(
 ) -> Mapping[str, float]:
     """For each patient with a good clean case, the highest signal among those cases."""
     good = samples[(samples["condition"] == CLEAN.name) & (samples["dice"] >= failed_below)]
+    good = good[~good["missing"]]
     return dict(good.groupby("patient")[name].max())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,11 @@ from scipy import stats
 
 from segrely.core.image.volume import Array
 from segrely.metrics.pooling.stacks import Stack
+from segrely.metrics.statistics.intervals import (
+    RANK_VARIANCE,
+    gaffke_ends_by_moments,
+    variance_of_difference,
+)
 from segrely.metrics.statistics.random_effects import random_effects
 from segrely.metrics.statistics.significance import holm, sign_test_p
 from segrely.schemas.metrics import HISTOGRAM_EDGES
@@ -25,9 +31,7 @@ from segrely.schemas.sections import (
 
 Fields = dict[str, Array]
 _RANDOM = "random_effects"
-_COUNTS = ("n", "patients", "sites", "wins", "losses", "histogram", "voxels", "correct")
-# Fisher's z of a rank correlation varies this much more than that of Pearson's.
-_RANK_VARIANCE = 1.06
+_COUNTS = ("n", "patients", "sites", "wins", "losses", "missing", "histogram", "voxels", "correct")
 _SUBGROUPS = ("population", "group")
 _ESTIMATES = (
     *("mean", "low", "high", "prediction_low", "prediction_high"),
@@ -35,9 +39,10 @@ _ESTIMATES = (
 )
 
 
-def pooled_tree(section: Section, stack: Stack, sites: Sequence[str]) -> dict[str, Any]:
+def pooled_tree(stack: Stack, sites: Sequence[str]) -> dict[str, Any]:
     """Each cell says how many sites it covers, and names those that it lacks."""
     tree: dict[str, Any] = {}
+    section = stack.section
     if not stack.places:
         return tree
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -83,13 +88,13 @@ def site_variances(values: Mapping[str, Array]) -> Array:
 
 def _absent_without_cause(section: Section, stack: Stack) -> Array:
     """A site need not have every subgroup, nor errors of every kind, but it must have the maps."""
-    if section.levels[0] in _SUBGROUPS:
-        return np.zeros_like(stack.is_absent)
-    if section.pooling != WEIGHTED:
+    is_subgroups = section.levels[0] in _SUBGROUPS
+    if section.pooling != WEIGHTED and not is_subgroups:
         return stack.is_absent
-    predictors, absent = np.array([place[0] for place in stack.places]), stack.is_absent.copy()
-    for own in (predictors == name for name in np.unique(predictors)):
-        absent[:, own] = absent[:, own].all(axis=1, keepdims=True)
+    firsts, absent = np.array([place[0] for place in stack.places]), stack.is_absent.copy()
+    for own in (firsts == name for name in np.unique(firsts)):
+        has_none = absent[:, own].all(axis=1, keepdims=True)
+        absent[:, own] &= ~has_none if is_subgroups else has_none | stack.is_partial[:, None]
     return absent
 
 
@@ -105,6 +110,11 @@ def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     fields["sd"] = np.where(total > 1, np.sqrt(squares / (total - 1)), np.nan)
     margin = np.where(fields["patients"] > 1, np.where(squares > 0, margin, 0), np.nan)
     fields |= {"mean_low": mean - margin, "mean_high": mean + margin}
+    if section.holds_scores:
+        fields |= _bounded_ends(stack, n, fields)
+    if "missing" in values:
+        missing = np.nansum(values["missing"], axis=0)
+        fields["missing"] = np.where(missing > 0, missing, np.nan)
     if "histogram" in values:
         histogram = np.nansum(values["histogram"], axis=0)
         has_all = (histogram.sum(axis=1) == total) & (total > 0)
@@ -120,6 +130,21 @@ def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     return fields, random
 
 
+def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
+    """Gaffke's interval where a score has bounds, from the spread of all sites' patients."""
+    values, patients = stack.values, pooled["patients"]
+    own = values["patients"]
+    within = np.nan_to_num((own - 1) * own * values["se"] ** 2)
+    squares = (n / own) ** 2 * (within + own * (values["mean"] - pooled["mean"]) ** 2)
+    sd = np.sqrt(np.nansum(squares, axis=0) / (patients - 1)) * patients / pooled["n"]
+    largest = np.array([stack.largest(place) for place in stack.places])
+    ends = gaffke_ends_by_moments(patients, pooled["mean"], sd, largest)
+    return {
+        name: np.where(np.isnan(largest), pooled[name], end)
+        for name, end in zip(("mean_low", "mean_high"), ends, strict=True)
+    }
+
+
 def _bins(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     values = stack.values
     totals = {name: np.nansum(values[name], axis=0) for name in section.lists}
@@ -133,12 +158,7 @@ def _ratio(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     values = stack.values
     counts = [_counts(values[f"{side}n"], values[f"{side}mean"]) for side in ("", "clean_")]
     above, below = _mean(values["mean"], counts[0]), _mean(values["clean_mean"], counts[1])
-
-    def log_variance(first: Array, second: Array) -> Array:
-        parts = (first * values["se"]) ** 2, (second * values["clean_se"]) ** 2
-        variance: Array = sum(parts) - 2 * first * second * values["covariance"]
-        return variance.clip(min=0)
-
+    log_variance = partial(variance_of_difference, values)
     shares = counts[0] / counts[0].sum(axis=0) / above, counts[1] / counts[1].sum(axis=0) / below
     variances = log_variance(*shares)
     # A site without a variance of its own is taken to vary as the others do.
@@ -173,7 +193,7 @@ def _correlation(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     """Within-site correlations, averaged as Fisher's z."""
     values = stack.values
     z = np.arctanh(values["rho"].clip(-0.9999, 0.9999))
-    weights = _counts(values["n"] - 3 - values["controls"], z) / _RANK_VARIANCE
+    weights = _counts(values["n"] - 3 - values["controls"], z) / RANK_VARIANCE
     mean, margin = _mean(z, weights), stats.norm.ppf(0.975) / np.sqrt(weights.sum(axis=0))
     ends = {"rho": mean, "rho_low": mean - margin, "rho_high": mean + margin}
     fields = _sizes(_counts(values["n"], z)) | {name: np.tanh(each) for name, each in ends.items()}

@@ -1,5 +1,6 @@
 """All that is pooled from many sites' results."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,8 @@ class SiteResult:
     cohort: Mapping[str, int | None]
     inference: Mapping[str, Any] | None
     sections: Mapping[str, Cells]
+    # Equal for the same references. Release 1 sent none.
+    cohort_check: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,26 +56,26 @@ def pool_results(
     for model in dict.fromkeys(result.model for result in results):
         own = {result.site: result for result in results if result.model == model}
         stacks = {
-            name: Stack([own[site].sections[name] if site in own else None for site in sites])
-            for name in RESULT_SECTIONS
+            name: Stack(section, [own[s].sections[name] if s in own else None for s in sites])
+            for name, section in RESULT_SECTIONS.items()
         }
-        trees = {name: pooled_tree(RESULT_SECTIONS[name], s, sites) for name, s in stacks.items()}
+        trees = {name: pooled_tree(stack, sites) for name, stack in stacks.items()}
         models[model] = _about(list(own.values())) | trees
         predictor = headline(trees["scores"])
-        silent += [
-            {"model": model} | row for row in quiet_falls(stacks, predictor, conditions, sites)
-        ]
+        missing = [own[s].cohort["missing_predictions"] or 0 if s in own else 0 for s in sites]
+        falls = quiet_falls(stacks, predictor, study, sites, missing)
+        silent += [{"model": model} | row for row in falls]
         site_rows.append(_site_table(stacks, predictor, conditions, sites).assign(model=model))
-        criteria[model] = [stacks["scores"].at((predictor, CLEAN.name, *each)) for each in CRITERIA]
+        criteria[model] = _criteria(stacks["scores"])
     compared = {}
     if comparisons:
-        stack = Stack([comparisons.get(site) for site in sites])
-        compared = pooled_tree(COMPARISON_SECTIONS["differences"], stack, sites)
+        by_site = [comparisons.get(site) for site in sites]
+        compared = pooled_tree(Stack(COMPARISON_SECTIONS["differences"], by_site), sites)
     document = {
         "sites": sites,
         "silent_failures": [row for row in silent if row["uncertainty_percent"] is not None],
         "unjudged_falls": [row for row in silent if row["uncertainty_percent"] is None],
-        "ranking": _ranking(criteria, sites),
+        "ranking": _ranking(criteria, sites, _sites_with_unlike_cases(results)),
     }
     if len(models) == 1:
         document["scores"] = next(iter(models.values()))["scores"]
@@ -95,19 +98,21 @@ def _site_table(
 ) -> pd.DataFrame:
     """`without_it` is the random-effects mean of the other sites."""
     cells = {
-        (condition, region, metric): stacks["scores"].at((predictor, condition, region, metric))
+        (condition, region, metric): stacks["scores"].with_intervals(
+            (predictor, condition, region, metric)
+        )
         for condition in conditions
         for region in REGIONS
         for metric in _SITE_METRICS
     }
     for condition in conditions:
-        total = stacks["scores_all_regions"].at((predictor, condition, "dice"))
+        total = stacks["scores_all_regions"].with_intervals((predictor, condition, "dice"))
         cells[condition, ALL_REGIONS, "dice"] = total
     for condition in conditions[1:]:
-        change = stacks["change"].at((predictor, condition, ALL_REGIONS, "dice"))
+        change = stacks["change"].with_intervals((predictor, condition, ALL_REGIONS, "dice"))
         cells[condition, ALL_REGIONS, "dice_change"] = change
         for signal in ("uncertainty", "disagreement"):
-            rise = stacks["rise"].at((predictor, condition, ALL_REGIONS, signal))
+            rise = stacks["rise"].with_intervals((predictor, condition, ALL_REGIONS, signal))
             renamed = {f"mean{end}": rise[f"percent{end}"] for end in ("", "_low", "_high")}
             cells[condition, ALL_REGIONS, f"{signal}_rise"] = change | renamed | {"n": rise["n"]}
     fields = ("n", "mean", "mean_low", "mean_high", "sd", "se")
@@ -121,19 +126,47 @@ def _site_table(
     return table.assign(**numbers).astype({"n": "Int64"})
 
 
+def _criteria(scores: Stack) -> list[dict[str, Array]]:
+    """Of the mask that the model submitted at each site, whichever predictor that was."""
+    firsts = np.array([place[0] for place in scores.places])
+    submitted = [headline(set(firsts[~absent].tolist()) or firsts) for absent in scores.is_absent]
+    criteria = []
+    for region, metric in CRITERIA:
+        cells = {name: scores.at((name, CLEAN.name, region, metric)) for name in set(submitted)}
+        criteria.append(
+            {
+                field: np.array([cells[name][field][site] for site, name in enumerate(submitted)])
+                for field in ("n", "mean")
+            }
+        )
+    return criteria
+
+
+def _sites_with_unlike_cases(results: Sequence[SiteResult]) -> list[str]:
+    """Those that scored their models on different cases, by the counts or the check."""
+    seen: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for result in results:
+        marks = {name: result.cohort[name] for name in ("cases", "patients")}
+        for name, value in (marks | {"check": result.cohort_check}).items():
+            seen[result.site, name] |= set() if value is None else {value}
+    return list(dict.fromkeys(site for (site, _), values in seen.items() if len(values) > 1))
+
+
 def _ranking(
-    criteria: Mapping[str, list[dict[str, Array]]], sites: Sequence[str]
+    criteria: Mapping[str, list[dict[str, Array]]], sites: Sequence[str], unlike: list[str]
 ) -> dict[str, Any]:
-    """On the sites that gave every model's cells, since a harder site would count against one."""
+    """On the sites that scored every model on the same cases, since some cases are harder."""
     if len(criteria) < 2:
         return {}
     n, means = (
         np.array([[cell[name] for cell in cells] for cells in criteria.values()]).transpose(2, 0, 1)
         for name in ("n", "mean")
     )
-    is_common = ~np.isnan(n).any(axis=(1, 2))
-    left_out = [site for site, common in zip(sites, is_common, strict=True) if not common]
-    found: dict[str, Any] = {"sites": int(is_common.sum()), "lacking": left_out, "models": []}
+    is_whole = ~np.isnan(n).any(axis=(1, 2))
+    is_common = is_whole & np.array([site not in unlike for site in sites])
+    lacking = [site for site, whole in zip(sites, is_whole, strict=True) if not whole]
+    found: dict[str, Any] = {"sites": int(is_common.sum()), "lacking": lacking}
+    found |= {"different_cases": unlike, "models": []}
     if not is_common.any():
         return found
     n, means, count = n[is_common], means[is_common], int(is_common.sum())
@@ -153,6 +186,6 @@ def _ranking(
         row["first_at_sites"] = firsts[row["model"]]
     if count > 1:
         is_same = (ranks(pooled(1 - np.eye(count))) == ranks(overall)).all(axis=1)
-        common = (site for site in sites if site not in left_out)
+        common = (site for site in sites if site not in (*lacking, *unlike))
         found["changes_without"] = [s for s, same in zip(common, is_same, strict=True) if not same]
     return found

@@ -1,7 +1,7 @@
 """Where a model fails silently: its Dice clearly falls, and its confidence does not notice."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,27 +17,36 @@ from segrely.metrics.statistics.verdicts import (
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.gap import welch_margin
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.study import Study
 
 _SIGNALS = ("uncertainty", "disagreement")
+_METRICS = ("dice", *_SIGNALS)
 Row = dict[str, float]
 
 
 def quiet_falls(
-    stacks: Mapping[str, Stack], predictor: str, conditions: Sequence[str], sites: Sequence[str]
+    stacks: Mapping[str, Stack],
+    predictor: str,
+    study: Study,
+    sites: Sequence[str],
+    missing: Sequence[int],
 ) -> Iterator[dict[str, Any]]:
     """Clear falls whose `uncertainty_percent` is small, or None if the site did not send it.
 
     A corruption is judged against the site's clean scans, and those against the other sites.
+    `missing` counts each site's missing predictions.
     """
-    for condition in conditions:
+    regions = ALL_REGIONS, study.regions[0]
+    for condition in (each.name for each in study.conditions):
+        effects = {m: _effects(stacks, (predictor, condition), regions, m) for m in _METRICS}
         for number, site in enumerate(sites):
-            change = _effect(stacks, (predictor, condition), "dice", number)
-            if fall_verdict(change) != YES:
+            change = effects["dice"](number)
+            if fall_verdict({"missing": missing[number]} | change) != YES:
                 continue
             row: dict[str, Any] = {"site": site, "condition": condition}
             row["dice_change"] = change["mean"]
             for name in _SIGNALS:
-                rise = _effect(stacks, (predictor, condition), name, number)
+                rise = effects[name](number)
                 is_known = not math.isnan(rise["percent"])
                 row[f"{name}_percent"] = rise["percent"] if is_known else None
                 row[f"{name}_noticed"] = rise_verdict(rise) if is_known else None
@@ -45,20 +54,26 @@ def quiet_falls(
                 yield row
 
 
-def _effect(stacks: Mapping[str, Stack], place: tuple[str, str], metric: str, site: int) -> Row:
-    """Over all regions or, where the site withheld that, in the whole tumour."""
-    is_dice = metric == "dice"
-    for region in (ALL_REGIONS, "WT"):
-        if place[1] != CLEAN.name:
-            cell = stacks["change" if is_dice else "rise"].at((*place, region, metric))
-            effect = {name: float(values[site]) for name, values in cell.items()}
-        elif region == ALL_REGIONS:
-            effect = _against_others(stacks["scores_all_regions"].at((*place, metric)), site)
-        else:
-            effect = _against_others(stacks["scores"].at((*place, region, metric)), site)
-        if not math.isnan(effect["mean" if is_dice else "percent"]):
-            break
-    return effect
+def _effects(
+    stacks: Mapping[str, Stack], place: tuple[str, str], regions: tuple[str, str], metric: str
+) -> Callable[[int], Row]:
+    """A site's, over all regions or, where it withheld that, in the first region."""
+    main, is_clean = "mean" if metric == "dice" else "percent", place[1] == CLEAN.name
+    if is_clean:
+        overall = stacks["scores_all_regions"].at((*place, metric))
+        cells = [overall, stacks["scores"].at((*place, regions[1], metric))]
+    else:
+        stack = stacks["change" if metric == "dice" else "rise"]
+        cells = [stack.with_intervals((*place, region, metric)) for region in regions]
+
+    def at_site(site: int) -> Row:
+        for cell in cells:
+            own = {name: float(values[site]) for name, values in cell.items() if values.ndim == 1}
+            if not math.isnan((effect := _against_others(cell, site) if is_clean else own)[main]):
+                break
+        return effect
+
+    return at_site
 
 
 def _against_others(cell: Mapping[str, Array], site: int) -> Row:

@@ -11,8 +11,9 @@ from segrely.core.image.volume import Array, Mask
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.strata import REVIEW_COSTS
 from segrely.metrics.scores.calibration import BINS
-from segrely.schemas.metrics import HISTOGRAM_BINS
-from segrely.schemas.sections import Place, Section
+from segrely.metrics.statistics.intervals import mean_ends, rise_ends
+from segrely.schemas.metrics import HISTOGRAM_BINS, LARGEST_VALUES
+from segrely.schemas.sections import RATIO, Place, Section
 
 # One copy of each place, which all results share.
 _PLACES: dict[Place, Place] = {}
@@ -26,9 +27,13 @@ class Cells:
     values: Mapping[str, Array]
     # Withheld, or null for want of a map. Undefined values are no loss.
     is_lacking: Mask
+    # From a submission, which leaves out cells that the site has.
+    is_partial: bool = False
 
 
-def cells_of(section: Section, tree: Mapping[str, Any], budgets: int) -> Cells:
+def cells_of(
+    section: Section, tree: Mapping[str, Any], budgets: int, *, is_partial: bool = False
+) -> Cells:
     """The tree has passed its schema. Raises ValueError if its numbers cannot be right."""
     found = list(section.cells(tree))
     cells = [cell for _, cell in found]
@@ -48,7 +53,9 @@ def cells_of(section: Section, tree: Mapping[str, Any], budgets: int) -> Cells:
         if not (values["sd"][is_spread] >= 0).all():
             raise ValueError("a mean of several values has no SD")
     is_lacking = np.array([cell.get("reason", "undefined") != "undefined" for cell in cells], bool)
-    return Cells([_PLACES.setdefault(place, place) for place, _ in found], values, is_lacking)
+    return Cells(
+        [_PLACES.setdefault(place, place) for place, _ in found], values, is_lacking, is_partial
+    )
 
 
 def _width(section: Section, name: str, budgets: int) -> int:
@@ -59,7 +66,9 @@ def _width(section: Section, name: str, budgets: int) -> int:
 class Stack:
     """One section over all sites. Arrays are (site, place, ...), and NaN where there is nothing."""
 
-    def __init__(self, by_site: Sequence[Cells | None]) -> None:
+    def __init__(self, section: Section, by_site: Sequence[Cells | None]) -> None:
+        self.section = section
+        self.is_partial = np.array([cells is not None and cells.is_partial for cells in by_site])
         given = [cells for cells in by_site if cells is not None]
         self.places = list(dict.fromkeys(place for cells in given for place in cells.places))
         self.index = {place: number for number, place in enumerate(self.places)}
@@ -83,8 +92,19 @@ class Stack:
             plain = self.values["sd"] / np.sqrt(np.maximum(n, 1))
             self.values["se"] = np.where(self.values["patients"] == n, plain, self.values["se"])
 
+    def largest(self, place: Place) -> float:
+        """The bound of that cell's values, or NaN."""
+        return LARGEST_VALUES.get(place[-1], math.nan) if self.section.holds_scores else math.nan
+
     def at(self, place: Place) -> dict[str, Array]:
         """Each field by site; all NaN if no site has that cell."""
         if place not in self.index:
             return {name: np.full(len(each), np.nan) for name, each in self.values.items()}
         return {name: each[:, self.index[place]] for name, each in self.values.items()}
+
+    def with_intervals(self, place: Place) -> dict[str, Array]:
+        """`at`, with intervals from the moments: a submission has none of its own."""
+        cell, main = self.at(place), self.section.fields[0]
+        is_rise = self.section.pooling == RATIO
+        low, high = rise_ends(cell) if is_rise else mean_ends(cell, np.array(self.largest(place)))
+        return cell | {f"{main}_low": low, f"{main}_high": high}

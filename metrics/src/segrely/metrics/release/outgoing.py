@@ -1,27 +1,36 @@
 """The content of `results.yaml` and `comparison.yaml`: aggregates, without small groups."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from segrely.core.runtime.fingerprints import fingerprint
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.evidence import NO_SIGNAL
-from segrely.metrics.decisions.review import CASE, COMPONENT, ORACLE, RANDOM, RAW
+from segrely.metrics.decisions.review import CASE, COMPONENT, EACH_CASE, ORACLE, RANDOM, RAW
 from segrely.metrics.decisions.warning import FAILED
+from segrely.metrics.release.blunting import (
+    MM_RESOLUTION,
+    SHARE_RESOLUTION,
+    coarsened,
+    from_moments,
+)
 from segrely.metrics.release.subgroups import marked
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.bootstrap import DRAWS
 from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
+from segrely.metrics.summaries.omissions import counting_omissions
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.predictors import SINGLE
-from segrely.schemas.results import Provenance, head_of
+from segrely.schemas.predictions import Inference
+from segrely.schemas.predictors import SINGLE, in_order, kind_of, passes_in
+from segrely.schemas.results import RESULTS_VERSION, Provenance, head_of
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS, WITHHELD, Section, put
 from segrely.schemas.study import HEADLINE_BUDGET, Study
 
@@ -35,6 +44,10 @@ CHOICES = {
     "correction": "holm_within_condition",
     "rise": "ratio_of_means",
 }
+# No resampled interval and no rank test leaves.
+OUTGOING_CHOICES = CHOICES | {"test": "sign_two_sided", "intervals": "from_moments"}
+# Enough to tell cohorts apart, and too few to find a reference by trying.
+COHORT_CHECK_BITS = 24
 # Pooled means, SDs and ECE are exact only with every digit of these.
 _EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
 _DIGITS = 7
@@ -43,10 +56,14 @@ _SHIFTED_BY_GROUP = ("dice", "dice_unless_both_empty", "ece", "uncertainty", "di
 Row = Mapping[str, Any]
 
 
-def release(tables: CohortTables, provenance: Provenance) -> tuple[CohortTables, dict[str, Any]]:
-    """The tables with what may leave marked, and the document that leaves."""
-    tables = replace(tables, summary=marked(tables.summary, tables.cases, provenance.study))
-    return tables, _results_document(tables, provenance)
+def release(
+    tables: CohortTables, provenance: Provenance, reference_checksums: Sequence[int]
+) -> tuple[CohortTables, dict[str, Any]]:
+    """The tables with what may leave marked, and the content of `results.yaml`."""
+    counted = counting_omissions(tables.cases)
+    tables = replace(tables, summary=marked(tables.summary, counted, provenance.study))
+    check = int(fingerprint([], sorted(reference_checksums)), 16) % 2**COHORT_CHECK_BITS
+    return tables, _results_document(tables, provenance, check)
 
 
 def comparison_document(
@@ -60,27 +77,29 @@ def comparison_document(
         may_leave=patients >= study.min_cases,
     )
     return head_of(study, synthetic).as_document() | {
+        "format_version": RESULTS_VERSION,
         "compared": list(digests.values()),
         "differences": tree_of(numbered, COMPARISON_SECTIONS["differences"], study.min_cases),
     }
 
 
-def _results_document(tables: CohortTables, provenance: Provenance) -> dict[str, Any]:
+def _results_document(tables: CohortTables, provenance: Provenance, check: int) -> dict[str, Any]:
     """Medians stay behind, since a median is one patient's value."""
-    study, about = provenance.study, provenance.as_record().as_document()
-    if about["inference"]:
-        # A model writes these, and could hide voxels in them. MedPerf pins the weights anyway.
-        del about["inference"]["weight_hashes"], about["inference"]["seed"]
+    study, inference = provenance.study, provenance.inference
     too_small = tables.patient_count < study.min_cases
     counts = {
         "cases": tables.case_count,
         "patients": tables.patient_count,
         "missing_predictions": tables.missing_predictions,
     }
-    document = about | {
-        "choices": dict(CHOICES),
+    scored = in_order(tables.cases["predictor"].unique())
+    document = head_of(study, provenance.synthetic).as_document() | {
+        "format_version": RESULTS_VERSION,
+        "inference": inference and _model_settings(inference, scored),
+        "choices": dict(OUTGOING_CHOICES),
         "cohort": (dict.fromkeys(counts) if too_small else counts)
         | {"skipped_cases": provenance.skipped_cases, "seen_in_training": tables.seen_in_training},
+        "cohort_check": None if too_small else check,
     }
     rows, why_empty = dict(_section_rows(tables, study)), _reasons(tables)
     for name, section in RESULT_SECTIONS.items():
@@ -88,6 +107,26 @@ def _results_document(tables: CohortTables, provenance: Provenance) -> dict[str,
         table = table.assign(may_leave=False) if too_small else table
         document[name] = tree_of(table, section, study.min_cases, why_empty)
     return document
+
+
+def _model_settings(inference: Inference, scored: Sequence[str]) -> dict[str, Any]:
+    """A model writes these, and could hide voxels in them, so each is one of a few values.
+
+    The weights' hashes and the seed stay behind. MedPerf pins the weights anyway.
+    """
+
+    def passes(predictor: str) -> int | None:
+        draws = passes_in(predictor) or (1 if kind_of(predictor) == SINGLE else inference.members)
+        given = inference.passes.get(predictor)
+        return given if given in (draws, 2 * draws, 4 * draws, 8 * draws) else None
+
+    listed = {
+        name: getattr(inference, name) for name in ("mirroring", "device", "average", "variant")
+    }
+    return {
+        "members": inference.members,
+        "passes": {name: passes(name) for name in scored},
+    } | listed
 
 
 def tree_of(
@@ -99,7 +138,7 @@ def tree_of(
     """A row is withheld if it has too few `patients`, or a false `may_leave`."""
     tree: dict[str, Any] = {}
     main = section.fields[0]
-    for row in records(table):
+    for row in records(from_moments(table, section)):
         sizes = row["patients"], row.get("patients_with_errors", 0)
         if not row.get("may_leave", True) or any(0 < size < min_cases for size in sizes):
             cell: dict[str, Any] = {"n": None, main: None, "reason": WITHHELD}
@@ -111,6 +150,8 @@ def tree_of(
             }
             if "sd" in section.fields and row["patients"] == row["n"]:
                 cell = {key: value for key, value in cell.items() if key not in ("patients", "se")}
+            if not cell.get("missing"):
+                cell.pop("missing", None)
             if main not in cell:
                 kept = cell if "clean_n" in cell else {"n": cell["n"]}
                 cell = kept | {main: None, "reason": why_empty(row)}
@@ -129,10 +170,11 @@ def _plain(value: Any, *, exact: bool) -> Any:
 
 
 def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
-    summary = _hiding_totals(tables.summary, study.min_cases)
+    summary = _hiding_tails(_hiding_totals(tables.summary, study.min_cases))
     is_total, subset = summary["region"] == ALL_REGIONS, summary["subset"]
     headline = summary["metric"].isin(metrics.HEADLINE_METRICS)
-    yield "scores", _with_histograms(summary[(subset == ALL_CASES) & ~is_total], tables.cases)
+    scores = summary[(subset == ALL_CASES) & ~is_total]
+    yield "scores", _with_histograms(scores, counting_omissions(tables.cases))
     yield "scores_all_regions", summary[is_total & headline]
     yield "scores_reference_present", summary[(subset == REFERENCE_PRESENT) & headline]
     yield "scores_without_tail", summary[subset == WITHOUT_TAIL]
@@ -153,7 +195,13 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
 
 
 def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, pd.DataFrame]]:
+    def blunt(table: pd.DataFrame, chosen: pd.Series | bool, *columns: str) -> pd.DataFrame:
+        return coarsened(table, chosen & (min_cases > 1), list(columns), SHARE_RESOLUTION)
+
     if not (table := tables.deferral).empty:
+        # The oracle's curve bends at each patient's error rate.
+        is_bent = (table["policy"] == ORACLE) & (table["scope"] == EACH_CASE)
+        table = blunt(table, is_bent, "capture", "err")
         is_bound = table["policy"].isin([RANDOM, ORACLE])
         # The further policies under every condition would double the file.
         is_sent = is_bound | (table["policy"] == RAW) | (table["condition"] == CLEAN.name)
@@ -164,8 +212,9 @@ def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, 
         yield "deferral", _as_curves(table[~is_coarse], RESULT_SECTIONS["deferral"])
         table = table[is_coarse & (table["budget"] == HEADLINE_BUDGET)]
         yield "deferral_headline", table.assign(may_leave=table["patients_deferred"] >= min_cases)
-    for name in ("strata", "chow"):
-        yield name, _as_curves(getattr(tables, name), RESULT_SECTIONS[name])
+    # Most patients may have all of a stratum captured, or none, and so hide nobody.
+    yield "strata", _as_curves(blunt(tables.strata, True, "capture"), RESULT_SECTIONS["strata"])
+    yield "chow", _as_curves(tables.chow, RESULT_SECTIONS["chow"])
     if not (table := tables.sensitivity).empty:
         # Those two follow from other sections, where they may be withheld.
         yield "sensitivity", table[~table["factor"].isin(["unit", "measure"])]
@@ -174,7 +223,8 @@ def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, 
         yield "failure_contrasts", table.assign(patients=table["n"], may_leave=~few)
     if not (table := tables.warning).empty:
         yield "warning", table.assign(patients=table["fewest_patients"])
-        yield "warning_risk", table[table["task"] == FAILED]
+        # It weighs each patient's Dice by a rank.
+        yield "warning_risk", blunt(table[table["task"] == FAILED], True, "aurc")
 
 
 def _as_curves(table: pd.DataFrame, section: Section) -> pd.DataFrame:
@@ -199,6 +249,18 @@ def _hiding_totals(table: pd.DataFrame, min_cases: int) -> pd.DataFrame:
     )
     hidden = has_few & (table["region"] == ALL_REGIONS)
     return table.assign(may_leave=table.get("may_leave", True) & ~hidden)
+
+
+def _hiding_tails(summary: pd.DataFrame) -> pd.DataFrame:
+    """HD95 less its capped form would give the values over the cap, which may be a few."""
+    hidden = (summary["subset"] == WITHOUT_TAIL) & ~summary["may_leave"]
+    has_few = hidden.groupby([summary[key] for key in CELL_KEYS]).transform("any")
+    chosen = has_few & (summary["metric"] == "hd95_capped")
+    # Rounded up, so that the interval can only widen.
+    sd = np.ceil(summary["sd"] / (MM_RESOLUTION / 2)) * (MM_RESOLUTION / 2)
+    se = sd / np.sqrt(summary["patients"])
+    spreads = {"sd": summary["sd"].mask(chosen, sd), "se": summary["se"].mask(chosen, se)}
+    return coarsened(summary, chosen, ["mean"], MM_RESOLUTION).assign(**spreads)
 
 
 def _with_histograms(scores: pd.DataFrame, cases: pd.DataFrame) -> pd.DataFrame:

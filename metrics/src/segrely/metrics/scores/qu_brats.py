@@ -26,21 +26,25 @@ def qu_brats(
         raise ValueError("the masks and the map differ in shape")
     if not 0 <= uncertainty.min() <= uncertainty.max() <= 100:
         raise ValueError("the uncertainty holds NaN or values outside 0 to 100")
-    true, predicted, inside = (Crop(mask != 0) for mask in (reference, prediction, brain))
-    return _scores(true, predicted, inside, Crop(uncertainty), 0, _steps_of_uncertainty)
+    true, predicted, inside = (_as_crop(mask != 0) for mask in (reference, prediction, brain))
+    return _scores(true, predicted, inside, _as_crop(uncertainty), 0, _steps_of_uncertainty)
 
 
 def qu_brats_of_probability(
     reference: Mask | Crop, prediction: Mask | Crop, probability: Array | Crop, brain: Mask | Crop
 ) -> dict[str, float]:
     """With the uncertainty round(200 × min(P, 1 − P))."""
-    true, predicted, values, inside = (
-        each if isinstance(each, Crop) else Crop(each)
-        for each in (reference, prediction, probability, brain)
-    )
+    true, predicted, values, inside = map(_as_crop, (reference, prediction, probability, brain))
     if values.values.dtype == np.uint16:
         return _scores(true, predicted, inside, values, _NEGLIGIBLE_COUNT, _steps_of_counts().take)
     return _scores(true, predicted, inside, values, 0.002, _steps_of_probabilities)
+
+
+def _as_crop(given: Array | Crop) -> Crop:
+    """The score takes no note of neighbours, so any number of axes will do."""
+    if isinstance(given, Crop):
+        return given
+    return Crop(given if given.ndim == 3 else given.reshape(-1, 1, 1))
 
 
 def _steps_of_uncertainty(uncertainty: Array) -> Array:

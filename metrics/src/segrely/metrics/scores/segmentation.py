@@ -18,7 +18,7 @@ _STATUS = {
     (False, True): "ref_empty",
     (False, False): "both_empty",
 }
-MISSING, UNREADABLE = "missing", "unreadable"
+NO_PREDICTION = MISSING, UNREADABLE = "missing", "unreadable"
 _DISTANCES = ("hd95", "lesion_hd95")
 _AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
 
@@ -40,13 +40,7 @@ def segmentation_scores(
     `population` picks the lesion rule of `brats2023`. Without `lesions`, those scores are skipped.
     Crops that hold both masks score as their image does, given its `image_shape`.
     """
-    if reference.ndim != 3 or reference.shape != prediction.shape:
-        raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
-    if len(spacing_mm) != 3 or not all(0 < step < math.inf for step in spacing_mm):
-        raise ValueError(f"spacing_mm must be three positive lengths, not {spacing_mm}")
-    for name, known in ((convention, CONVENTIONS), (population, LESION_RULES)):
-        if name not in known:
-            raise ValueError(f"{name!r} is not one of {', '.join(known)}")
+    _require_scorable(reference, prediction, spacing_mm, convention, population)
     box, shape = bounding_box(reference, prediction), image_shape or reference.shape
     true, predicted = (
         region_masks(Crop(_as_labels(labels[box])), shape, tuple(map(float, spacing_mm)))
@@ -66,6 +60,8 @@ def scores_for_tables(
     image_shape: tuple[int, ...] | None = None,
 ) -> ByRegion:
     """`averageable_scores` of each region of two label maps."""
+    other = reference if isinstance(prediction, str) else prediction
+    _require_scorable(reference, other, spacing_mm, convention, population)
     shape, spacing_mm = image_shape or reference.shape, tuple(map(float, spacing_mm))
     true = region_masks(Crop(_as_labels(reference)), shape, spacing_mm)
     if isinstance(prediction, str):
@@ -102,6 +98,18 @@ def _scores(pair: MaskPair, convention: str, rule: LesionRule | None) -> dict[st
         "status": _STATUS[pair.sizes[0] > 0, pair.sizes[1] > 0],
         "convention": convention,
     }
+
+
+def _require_scorable(
+    reference: Array, prediction: Array, spacing_mm: Spacing, convention: str, population: str
+) -> None:
+    if reference.ndim != 3 or reference.shape != prediction.shape:
+        raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
+    if len(spacing_mm) != 3 or not all(0 < step < math.inf for step in spacing_mm):
+        raise ValueError(f"spacing_mm must be three positive lengths, not {spacing_mm}")
+    for name, known in ((convention, CONVENTIONS), (population, LESION_RULES)):
+        if name not in known:
+            raise ValueError(f"{name!r} is not one of {', '.join(known)}")
 
 
 def _as_labels(values: Array) -> Array:

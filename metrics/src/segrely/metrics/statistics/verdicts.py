@@ -13,8 +13,10 @@ YES, SLIGHTLY, NO, UNCLEAR = "Yes", "Only slightly", "No", "Unclear"
 
 
 def fall_verdict(change: Mapping[str, Any]) -> str:
-    """Of a change in Dice."""
+    """Of a change in Dice. Missing predictions widen its interval, which must not excuse them."""
     fall, low, high = -change["mean"], -change["mean_high"], -change["mean_low"]
+    if change.get("missing", 0) > 0 and fall >= NOTABLE_FALL_IN_DICE:
+        low = fall
     return _verdict(fall, low, high, NOTABLE_FALL_IN_DICE, change["patients"])
 
 

@@ -13,8 +13,8 @@ from segrely.metrics.decisions.failures import failure_tables
 from segrely.metrics.decisions.sensitivity import SENSITIVITY
 from segrely.metrics.decisions.warning import warning_table
 from segrely.metrics.scores.calibration import BINS, calibration_error
-from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.metrics.summaries.folds import fold_table
+from segrely.metrics.summaries.omissions import counting_omissions, is_missing
 from segrely.metrics.summaries.paired import mirroring_table, paired_table
 from segrely.metrics.summaries.shift import change_table, rise_table, robustness_table
 from segrely.metrics.summaries.subsets import summary_table
@@ -63,7 +63,7 @@ class CohortTables:
     @property
     def missing_predictions(self) -> int:
         """Unreadable ones too."""
-        missing = self.cases[self.cases["status"].isin([MISSING, UNREADABLE])]
+        missing = self.cases[is_missing(self.cases)]
         return len(missing.drop_duplicates(["case", "condition"]))
 
     @property
@@ -84,8 +84,9 @@ def summarise_cohort(
     """`cases` has the columns of `cases.csv` and `BIN_COLUMNS`. Its order changes nothing."""
     if not pd.MultiIndex.from_frame(cases[list(CASE_KEYS)]).is_monotonic_increasing:
         cases = cases.sort_values(list(CASE_KEYS), ignore_index=True)
-    pooled_ece, calibration = _calibration(cases)
-    cases = cases.drop(columns=list(BIN_COLUMNS))
+    pooled_ece, calibration = _calibration(counting_omissions(cases))
+    measured = cases.drop(columns=list(BIN_COLUMNS))
+    cases = counting_omissions(measured)
     summary, decisions = summary_table(cases, study), {}
     if study.decisions != NONE:
         folds = _folds(cases) if study.decisions == FULL else None
@@ -97,7 +98,7 @@ def summarise_cohort(
         decisions["failure_correlations"], decisions["failure_contrasts"] = failure_tables(cases)
         decisions["warning"] = warning_table(cases, study.failed_below)
     return CohortTables(
-        cases=cases,
+        cases=measured,
         summary=summary,
         pooled_ece=pooled_ece,
         calibration=calibration,
@@ -115,8 +116,8 @@ def _calibration(cases: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     pooled, bins = [], []
     for cell, group in cases[[*CELL_KEYS, "patient", "ece", *BIN_COLUMNS]].groupby(list(CELL_KEYS)):
         keys = dict(zip(CELL_KEYS, cell, strict=True))
-        totals = np.reshape([math.fsum(group[name]) for name in BIN_COLUMNS], (len(BIN_ROWS), -1))
         scored = group[group["ece"].notna()]
+        totals = np.reshape([math.fsum(scored[name]) for name in BIN_COLUMNS], (len(BIN_ROWS), -1))
         counts = {"n": len(scored), "patients": scored["patient"].nunique()}
         pooled.append({**keys, **counts, "ece": calibration_error(totals)})
         bins += [

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,12 @@ import pandas as pd
 
 from segrely.core.image.volume import Array
 from segrely.core.task.regions import REGIONS
-from segrely.metrics.statistics.bootstrap import Sample, mean_intervals, median_interval
+from segrely.metrics.statistics.bootstrap import Interval, Sample, mean_intervals, median_interval
+from segrely.metrics.statistics.intervals import gaffke_ends
 
 # The "region" that takes the values of all three together.
 ALL_REGIONS = "all"
-# With fewer patients, or more skew than Cochran's rule allows, an interval is too narrow.
+# With fewer patients, or more skew than Cochran's rule allows, a bootstrap is too narrow.
 SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW = 100, 25
 _CELLS_AT_ONCE = 64
 
@@ -28,6 +30,8 @@ class Cell:
     column: Array
     patients: Array
     rows: Array
+    # The values lie from 0 to this, where that is known.
+    largest: float | None = None
 
     def sample(self) -> Sample:
         """The values that are not NaN, and their patients."""
@@ -44,24 +48,47 @@ class Cell:
 def described(cells: Iterable[Cell]) -> pd.DataFrame:
     """A row for each cell, in their order."""
     listed, digests = list(cells), []
-    # By the digest of the sample, and whether its median gets an interval.
-    distinct: dict[tuple[bytes, bool], Cell] = {}
+    # By the digest of the sample, whether its median gets an interval, and its bound.
+    distinct: dict[tuple[bytes, bool, float | None], Cell] = {}
     for cell in listed:
         # Many subsets hold all cases, and many scores are constant.
         digest = hashlib.sha1(np.concatenate(cell.sample()).data, usedforsecurity=False).digest()
-        digests.append((digest, cell.keys.get("region") != ALL_REGIONS))
+        digests.append((digest, cell.keys.get("region") != ALL_REGIONS, cell.largest))
         distinct.setdefault(digests[-1], cell)
     rows = {key: _moments(*cell.sample()) for key, cell in distinct.items()}
-    # Cells with equally many patients share their resamples.
-    order = sorted(rows, key=lambda key: rows[key]["patients"])
-    for first in range(0, len(order), _CELLS_AT_ONCE):
-        batch = order[first : first + _CELLS_AT_ONCE]
-        samples = [distinct[key].sample() for key in batch]
-        for key, sample, ends in zip(batch, samples, mean_intervals(samples), strict=True):
-            rows[key]["mean_low"], rows[key]["mean_high"] = ends
-            if key[1]:
-                rows[key]["median_low"], rows[key]["median_high"] = median_interval(*sample)
+    # Cells with equally many patients share their work.
+    alike = defaultdict(list)
+    for key, row in rows.items():
+        if row["patients"] > 1:
+            alike[row["patients"], key[2]].append(key)
+    for (_, largest), keys in sorted(alike.items(), key=lambda item: item[0][0]):
+        for first in range(0, len(keys), _CELLS_AT_ONCE):
+            batch = keys[first : first + _CELLS_AT_ONCE]
+            samples = [distinct[key].sample() for key in batch]
+            ends = bounded_intervals(samples, largest) if largest else mean_intervals(samples)
+            for key, sample, (low, high) in zip(batch, samples, ends, strict=True):
+                rows[key] |= {"mean_low": low, "mean_high": high}
+                rows[key]["rough"] &= not largest
+                if key[1]:
+                    rows[key]["median_low"], rows[key]["median_high"] = median_interval(*sample)
     return pd.DataFrame([{**c.keys, **rows[key]} for c, key in zip(listed, digests, strict=True)])
+
+
+def bounded_intervals(samples: Sequence[Sample], largest: float) -> list[Interval]:
+    """Gaffke's, for samples of equally many patients, with values from 0 to `largest`."""
+    by_patient = np.array([_patient_values(*sample) for sample in samples])
+    scales = np.array([max(largest, values.max()) for values, _ in samples])
+    low, high = gaffke_ends((by_patient / scales[:, None]).clip(0, 1))
+    return list(zip((low * scales).tolist(), (high * scales).tolist(), strict=True))
+
+
+def _patient_values(values: Array, patients: Array) -> Array:
+    """Each patient's mean, drawn out or in so that the means average as the values do."""
+    index, mean = np.unique(patients, return_inverse=True)[1], math.fsum(values) / values.size
+    if index.max() + 1 == values.size:
+        return values
+    parts: Array = np.bincount(index, values - mean) * (index.max() + 1) / values.size
+    return mean + parts
 
 
 def by_cell(

@@ -17,17 +17,14 @@ from segrely.metrics.summaries.describe import (
     influences,
     patient_numbers,
 )
+from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, is_missing
 from segrely.metrics.summaries.paired import cells_of, differences
 from segrely.metrics.summaries.subsets import with_information
 from segrely.schemas.conditions import CLEAN, KINDS, Condition
 from segrely.schemas.metrics import INFORMATION_METRICS
 
-CHANGE_METRICS = ("dice", "ece")
-SIGNALS = (
-    *("uncertainty", "uncertainty_near_prediction", "entropy"),
-    *("disagreement", "disagreement_near_prediction"),
-    *("mutual_information", "mutual_information_near_prediction"),
-)
+_BEST = {"dice": 1.0, "ece": 0.0}
+CHANGE_METRICS, SIGNALS = tuple(_BEST), tuple(SIGNAL_LIMITS)
 # As in ROOD-MRI, each more severe level weighs this much of the one before: it is rarer.
 SEVERITY_DECAY = 2 / 3
 ALL_KINDS = "all"
@@ -35,30 +32,25 @@ _SAME_SCAN = ["predictor", "case", "region"]
 
 
 def change_table(cases: pd.DataFrame) -> pd.DataFrame:
-    """Corrupted minus clean, over the cases where both are defined."""
+    """Corrupted minus clean, where both are defined. `missing` counts pairs that lack a side."""
     table = _changes(cases, CHANGE_METRICS)
-    return described(cells_of(table, ["predictor", "condition"], CHANGE_METRICS, all_regions=True))
+    cells = cells_of(table, ["predictor", "condition"], CHANGE_METRICS, all_regions=True)
+    lacks = table["missing"].to_numpy() != 0
+    return described(cells).assign(missing=[int(lacks[cell.rows].sum()) for cell in cells])
 
 
 def rise_table(cases: pd.DataFrame) -> pd.DataFrame:
-    """100 × (mean under the corruption / mean when clean − 1), each over its defined values."""
+    """100 × (mean under the corruption / mean when clean − 1), where both are defined."""
     is_clean, informed = cases["condition"] == CLEAN.name, with_information(cases)
-    pairs = cases.loc[~is_clean, [*_SAME_SCAN, "condition", "patient", *SIGNALS]].merge(
-        cases.loc[is_clean, [*_SAME_SCAN, *SIGNALS]], on=_SAME_SCAN, suffixes=("", "_clean")
-    )
+    cases = cases[[*_SAME_SCAN, "condition", "patient", *SIGNALS]].assign(missing=is_missing(cases))
+    pairs = cases[~is_clean].merge(cases[is_clean], on=_SAME_SCAN, suffixes=("", "_clean"))
+    sides = {name: _both_sides(pairs, name) for name in SIGNALS}
     patients, table = patient_numbers(pairs), []
     for keys, rows in by_cell(pairs, ["predictor", "condition"]):
         names = [
             s for s in SIGNALS if s not in INFORMATION_METRICS or keys["predictor"] in informed
         ]
-        samples = [
-            (
-                pairs[name].to_numpy(float)[rows],
-                pairs[f"{name}_clean"].to_numpy(float)[rows],
-                patients[rows],
-            )
-            for name in names
-        ]
+        samples = [(sides[name][0][rows], sides[name][1][rows], patients[rows]) for name in names]
         for name, sample, ends in zip(names, samples, ratio_intervals(samples), strict=True):
             row = {**keys, "metric": name, **_rise(*sample)}
             low, high = (math.nan if math.isnan(row["percent"]) else 100 * (e - 1) for e in ends)
@@ -109,29 +101,34 @@ def severity_weights(conditions: Sequence[Condition]) -> dict[str, dict[str, flo
 
 def _changes(cases: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     is_clean = cases["condition"] == CLEAN.name
-    narrow = cases[[*_SAME_SCAN, "condition", "patient", *metrics]]
-    return differences(narrow[~is_clean], narrow[is_clean], _SAME_SCAN, metrics)
+    narrow, missing = cases[[*_SAME_SCAN, "condition", "patient", *metrics]], is_missing(cases)
+    # A missing clean prediction counts as perfect here, or it would hide a fall.
+    perfect = {m: narrow[m].mask(missing & narrow[m].notna(), _BEST[m]) for m in metrics}
+    clean = narrow.assign(**perfect, missing=-missing.astype(int))[is_clean]
+    corrupted = narrow.assign(missing=missing.astype(int))[~is_clean]
+    return differences(corrupted, clean, _SAME_SCAN, [*metrics, "missing"])
+
+
+def _both_sides(pairs: pd.DataFrame, signal: str) -> tuple[Array, Array]:
+    """Corrupted and clean, on the same cases. A missing clean one gives the largest fall."""
+    corrupted, clean = (pairs[name].to_numpy(float) for name in (signal, f"{signal}_clean"))
+    lacks = pairs["missing_clean"].to_numpy()
+    sides = np.where(lacks, 0, corrupted), np.where(lacks, SIGNAL_LIMITS[signal], clean)
+    unpaired = np.isnan(corrupted + clean)
+    return np.where(unpaired, np.nan, sides[0]), np.where(unpaired, np.nan, sides[1])
 
 
 def _rise(corrupted: Array, clean: Array, patients: Array) -> dict[str, Any]:
     """With the standard errors and the covariance of the two means, which pooling needs."""
-    under, before = (values[~np.isnan(values)] for values in (corrupted, clean))
-    counts = [np.unique(patients[~np.isnan(values)]).size for values in (corrupted, clean)]
-    row: dict[str, Any] = {
-        "n": under.size,
-        "patients": min(filter(None, counts), default=0),
-        "clean_n": before.size,
-    }
-    row |= dict.fromkeys(
-        ("percent", "mean", "se", "clean_mean", "clean_se", "covariance"), math.nan
-    )
-    parts = []
-    for prefix, values, defined in (("", corrupted, under), ("clean_", clean, before)):
-        if defined.size:
-            parts.append(influences(values, patients, int(patients.max()) + 1))
-            row[f"{prefix}mean"] = math.fsum(defined) / defined.size
-            row[f"{prefix}se"] = math.sqrt(math.fsum(parts[-1] ** 2))
-    if len(parts) == 2:
-        row["covariance"] = math.fsum(parts[0] * parts[1])
-        row["percent"] = 100 * (row["mean"] / row["clean_mean"] - 1) if before.any() else math.nan
-    return row
+    defined = ~np.isnan(clean)
+    n = int(defined.sum())
+    row: dict[str, Any] = {"n": n, "patients": np.unique(patients[defined]).size, "clean_n": n}
+    names = ("percent", "mean", "se", "clean_mean", "clean_se", "covariance")
+    if not n:
+        return row | dict.fromkeys(names, math.nan)
+    after, before = (math.fsum(values[defined]) / n for values in (corrupted, clean))
+    parts = [influences(values, patients, int(patients.max()) + 1) for values in (corrupted, clean)]
+    se, clean_se = (math.sqrt(math.fsum(part**2)) for part in parts)
+    percent = 100 * (after / before - 1) if before else math.nan
+    numbers = percent, after, se, before, clean_se, math.fsum(parts[0] * parts[1])
+    return row | dict(zip(names, numbers, strict=True))

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
+from segrely.metrics.case.records import LEADERBOARD
+from segrely.metrics.scores.conventions import LEADERBOARD_PENALTY_MM
 from segrely.metrics.summaries.describe import (
     ALL_REGIONS,
     Cell,
@@ -31,10 +33,15 @@ def metric_columns(cases: pd.DataFrame, study: Study) -> dict[str, Array]:
         return np.where(np.isnan(columns[where]), np.nan, is_true)
 
     lesions = columns["tp"] + columns["fn"]
+    is_penalty = ~cases["status"].isin(["ok", "both_empty"]).to_numpy()
+    if study.convention == LEADERBOARD:
+        is_penalty |= columns["hd95"] == LEADERBOARD_PENALTY_MM
     return columns | {
         "dice_unless_both_empty": np.where(
             cases["status"] == "both_empty", np.nan, columns["dice"]
         ),
+        "hd95_penalty": share(is_penalty, "hd95"),
+        "hd95_capped": np.minimum(columns["hd95"], metrics.TAIL_MM),
         "hd95_over_50": share(columns["hd95"] > metrics.TAIL_MM, "hd95"),
         "multifocal_miss": share((lesions >= 2) & (columns["fn"] >= 1), "fn"),
         "auroc_above_chance": share(columns["auroc"] > 0.5, "auroc"),
@@ -75,7 +82,8 @@ def _cells(cases: pd.DataFrame, study: Study) -> Iterator[Cell]:
                 continue
             for subset, own in rows_of.items():
                 if _is_given(subset, metric):
-                    yield Cell({**keys, "subset": subset, "metric": metric}, column, patients, own)
+                    named = {**keys, "subset": subset, "metric": metric}
+                    yield Cell(named, column, patients, own, metrics.LARGEST_VALUES.get(metric))
 
 
 def _is_given(subset: str, metric: str) -> bool:

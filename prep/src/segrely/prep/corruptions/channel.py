@@ -8,7 +8,7 @@ import numpy as np
 
 from segrely.core.image.boxes import Box, voxels_in
 from segrely.core.image.brain import CroppedScans
-from segrely.core.image.volume import Array, Volume
+from segrely.core.image.volume import Array, Grid, Volume
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,11 @@ class Channel:
     @cached_property
     def spread(self) -> np.float64:
         return np.float64(self.clean.std())
+
+    @property
+    def grid(self) -> Grid:
+        """The case's, from which this scan's own header may differ in its last digits."""
+        return self.case.grid
 
     @property
     def box(self) -> Box:

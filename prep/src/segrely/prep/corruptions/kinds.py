@@ -59,8 +59,7 @@ def rician(channel: Channel, level: float, seed: int) -> Array:
 @corruption
 def motion(channel: Channel, level: float, seed: int) -> Array:
     shifts = level * directions(seed, "motion", (len(CHANNELS), len(artefacts.MOTION_BANDS)))
-    scan = channel.scan
-    moved = artefacts.moved(scan.values(), shifts[channel.number], scan.grid.spacing_mm)
+    moved = artefacts.moved(channel.scan.values(), shifts[channel.number], channel.grid.spacing_mm)
     return channel.in_brain(moved[channel.box])
 
 
@@ -72,14 +71,14 @@ def ghosting(channel: Channel, level: float, seed: int) -> Array:
 
 @corruption
 def spike(channel: Channel, level: float, seed: int) -> Array:
-    grid = channel.scan.grid
+    grid = channel.grid
     wave = stripes(seed, channel.number, grid.shape, channel.box, grid.spacing_mm)
     return channel.clean + level * channel.spread * channel.in_brain(wave)
 
 
 @corruption
 def thick(channel: Channel, level: float, seed: int) -> Array:
-    (i, j, k), step_mm = channel.box, channel.scan.grid.spacing_mm[2]
+    (i, j, k), step_mm = channel.box, channel.grid.spacing_mm[2]
     columns = artefacts.thickened(channel.values((i, j, slice(None))), level, step_mm)
     return channel.in_brain(columns[:, :, k])
 
@@ -89,7 +88,7 @@ def misalign(channel: Channel, level: float, seed: int) -> Array | None:
     if CHANNELS[channel.number] != "t1c":
         return None
     crop, shift = channel.values(channel.box), level * directions(seed, "misalign", ())
-    return channel.in_brain(artefacts.translated(crop, shift, channel.scan.grid.spacing_mm))
+    return channel.in_brain(artefacts.translated(crop, shift, channel.grid.spacing_mm))
 
 
 @corruption
@@ -103,14 +102,14 @@ def missing(channel: Channel, level: float, seed: int) -> Array | None:
 
 
 def field_of(channel: Channel, seed: int) -> Array:
-    return channel.drawn("bias", lambda: bias_field(seed, channel.scan.grid.shape, channel.box))
+    return channel.drawn("bias", lambda: bias_field(seed, channel.grid.shape, channel.box))
 
 
 def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
     """The imaginary part is the next channel's draw, reversed, which saves holding a second."""
 
     def draw() -> Array:
-        draws, number = unit_noise(seed, channel.scan.grid.shape), channel.number
+        draws, number = unit_noise(seed, channel.grid.shape), channel.number
         whole = np.flip(draws[(number + 1) % len(draws)]) if imaginary else draws[number]
         return whole[channel.box]
 

@@ -9,7 +9,7 @@ from typing import Any
 from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
 from segrely.metrics.statistics.verdicts import YES, fall_verdict, rise_verdict
-from segrely.metrics.summaries.describe import ALL_REGIONS, SMALL_COHORT
+from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import PAIRED_METRICS
 from segrely.report.pooled.view import ModelView, cell_at
 from segrely.report.tables import SIGNIFICANCE, Cell, Table, effect_cell
@@ -30,7 +30,10 @@ from segrely.report.wording import (
 from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.study import HEADLINE_BUDGET
 
-_SCORES = ("dice", "hd95", "nsd_1", "nsd", "lesion_dice", "f1", "ece", "auroc", "aurc")
+_SCORES = (
+    *("dice", "hd95_penalty", "hd95_capped", "hd95", "nsd_1", "nsd", "lesion_dice", "f1"),
+    *("ece", "auroc", "aurc"),
+)
 MOST_SILENT_ROWS = 15
 
 
@@ -135,10 +138,8 @@ def score_table(view: ModelView, predictor: str) -> Table:
     def summary(metric: str, cell: Mapping[str, Any], places: int) -> Cell:
         if not cell["n"] > 0:
             return [UNDEFINED, cell.get("reason", "")]
-        rough = "†" if metric == "hd95" or cell["patients"] < SMALL_COHORT else ""
-        cell = _within(cell, math.inf if metric == "hd95" else 1)
-        lines = [f"{number(cell['mean'], places)} ± {number(cell['sd'], places)}"]
-        lines.append(interval(cell, "mean", places) + rough)
+        spread = "" if metric == "hd95_penalty" else f" ± {number(cell['sd'], places)}"
+        lines = [number(cell["mean"], places) + spread, interval(cell, "mean", places)]
         if "approximate_median" in cell:
             lines.append(f"median ≈ {number(cell['approximate_median'], places - 1)}")
         return [*lines, _coverage(cell)]
@@ -249,10 +250,7 @@ def group_table(view: ModelView) -> Table:
                 for metric in ("dice", "ece")
                 for region in REGIONS
             ]
-            values = (
-                [number(c["mean"], 3), interval(_within(c, 1), "mean", 3), _coverage(c)]
-                for c in cells
-            )
+            values = ([number(c["mean"], 3), interval(c, "mean", 3), _coverage(c)] for c in cells)
             rows.append([[f"{grouping} {name}"], *values])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in REGIONS)]
     return Table("By group, on clean scans", header, rows)

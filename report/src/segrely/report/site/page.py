@@ -28,9 +28,9 @@ def render_report(
     provenance: Provenance,
     snapshots: Sequence[CaseSnapshot],
     strengths: Mapping[str, Sequence[Strength]],
-    outgoing: str,
+    outgoing: Mapping[str, str],
 ) -> dict[str, bytes]:
-    """The content of each file, by its path within `local/`. `outgoing` is `results.yaml`."""
+    """The content of each file, by its path within `local/`. `outgoing` is what may leave."""
     view, about = View(cohort, provenance), provenance.as_record().as_document()
     plots = (plot for part in (figures, decision_figures) for plot in part.draw_figures(view))
     files, shown = figure_files(plots, {**about, "choices": CHOICES})

@@ -1,11 +1,15 @@
 """The page for the privacy officer: all that would be sent, and what it can and cannot reveal."""
 
+from collections.abc import Mapping
+
 from segrely.metrics.release.statistics import cohort_statistics
 from segrely.report.rendering import rendered
 from segrely.report.tables import Table
 from segrely.report.view import View
 from segrely.schemas.documents import yaml_text
+from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.sections import RESULT_SECTIONS, WITHHELD
+from segrely.schemas.submission import SUBMISSION_FILE
 
 PRIVACY_FILE = "privacy.html"
 _CONTENTS = {
@@ -16,7 +20,7 @@ _CONTENTS = {
     "scores_by_population": "The main scores by population, such as glioma or metastases",
     "scores_by_group": "The main scores of the groups that the study lists",
     "pooled_ece": "Voxel totals in bins of confidence",
-    "paired": "Ensemble minus single model: moments, counts of wins and losses, p-values",
+    "paired": "Ensemble minus single model: moments, wins and losses, and their sign test",
     "mirroring": "Mirroring on minus off",
     "change": "Corrupted minus clean",
     "rise": "The rise of each signal, with the two means behind it",
@@ -34,21 +38,23 @@ _CONTENTS = {
 }
 
 
-def privacy_page(view: View, outgoing: str) -> bytes:
+def privacy_page(view: View, outgoing: Mapping[str, str]) -> bytes:
+    """`outgoing` holds each file's text, by its name."""
     provenance, cohort = view.provenance, view.tables
     statistics = cohort_statistics(
         provenance.study, provenance.synthetic, cohort.case_count, cohort.patient_count
     )
     rows = []
     for name in RESULT_SECTIONS:
-        text = _section_text(outgoing, name)
+        text = _section_text(outgoing[RESULTS_FILE], name)
         withheld = text.count(f"reason: {WITHHELD}")
         if cells := text.count(" n: ") + text.count("{n: "):
             rows.append([[name], [_CONTENTS[name]], [str(cells - withheld)], [str(withheld)]])
     return rendered(
         PRIVACY_FILE,
         study=provenance.study,
-        outgoing=outgoing,
+        submission=outgoing[SUBMISSION_FILE],
+        results=outgoing[RESULTS_FILE],
         statistics=yaml_text(statistics),
         sections=Table("The parts of results.yaml", ["", "Holds", "Cells sent", "Withheld"], rows),
     )

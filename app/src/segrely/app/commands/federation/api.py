@@ -14,6 +14,7 @@ def pool(
     out: PathLike,
     manifest: PathLike | None = None,
     show: Sequence[str] = (),
+    associations: PathLike | Sequence[PathLike] = (),
 ) -> Path:
     """Pool many sites' results into pooled.yaml and a report.
 
@@ -21,9 +22,12 @@ def pool(
     """
     from segrely.app.commands.federation.pool import pool_files
 
-    paths = [Path(file) for file in ([files] if isinstance(files, str | os.PathLike) else files)]
+    paths, lists = (
+        [Path(file) for file in ([given] if isinstance(given, str | os.PathLike) else given)]
+        for given in (files, associations)
+    )
     listed = None if manifest is None else Path(manifest)
-    return pool_files(paths, Path(out), manifest=listed, show=show)
+    return pool_files(paths, Path(out), manifest=listed, show=show, associations=lists)
 
 
 def compare(

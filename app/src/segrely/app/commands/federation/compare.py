@@ -14,6 +14,7 @@ from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.metrics.release.outgoing import comparison_document
 from segrely.metrics.summaries.comparison import comparison_table, local_ranking
+from segrely.metrics.summaries.omissions import counting_omissions
 from segrely.report.comparison import render_comparison
 from segrely.report.rendering import REPORT_FILE
 from segrely.schemas.results import COMPARISON_FILE, LOCAL, results_text
@@ -44,7 +45,9 @@ def compare_folders(
     )
     for other in results[1:]:
         _require_same_cases(results[0], other)
-    models = {name: each.cases for name, each in zip(names, results, strict=True)}
+    models = {
+        name: counting_omissions(each.cases) for name, each in zip(names, results, strict=True)
+    }
     tests, ranking = comparison_table(models, study.convention), local_ranking(models)
     digests = {name: each.digest for name, each in zip(names, results, strict=True)}
     patients, synthetic = results[0].cases["patient"].nunique(), results[0].sent.about["synthetic"]

@@ -27,6 +27,7 @@ from segrely.report.wording import interval, number
 from segrely.schemas.conditions import parse_condition
 from segrely.schemas.predictors import headline
 from segrely.schemas.results import RESULTS_FILE
+from segrely.schemas.sections import RESULT_SECTIONS
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,7 @@ def _of_group(cases: pd.DataFrame, group: str | None, source: Path) -> pd.DataFr
 
 def _moments(sent: Submission, predictor: str, group: str | None, condition: str) -> Moments:
     def cell(section: str, *place: str) -> dict[str, float]:
-        found = Stack([sent.sections[section]]).at((*place, METRIC))
+        found = Stack(RESULT_SECTIONS[section], [sent.sections[section]]).at((*place, METRIC))
         return {name: float(found[name][0]) for name in ("n", "patients", "mean", "se")}
 
     names = (

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import Any
 
+from segrely.app.commands.federation.cautions import cautions, what_submissions_lack
 from segrely.app.commands.federation.submissions import (
     Submission,
     read_submissions,
@@ -17,7 +19,8 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.metrics.pooling.federation import SiteResult, pool_results
 from segrely.report.pooled.page import render_pooled
 from segrely.report.rendering import REPORT_FILE
-from segrely.schemas.results import POOLED_FILE, head_of, results_text
+from segrely.schemas.associations import read_associations
+from segrely.schemas.results import POOLED_FILE, RESULTS_VERSION, head_of, results_text
 from segrely.schemas.study import Study, study_from_document
 
 SITES_FILE = "sites.csv"
@@ -28,12 +31,21 @@ log = logging.getLogger(__name__)
 
 @without_cycle_search()
 def pool_files(
-    files: Sequence[Path], out: Path, *, manifest: Path | None, show: Sequence[str] = ()
+    files: Sequence[Path],
+    out: Path,
+    *,
+    manifest: Path | None,
+    show: Sequence[str] = (),
+    associations: Sequence[Path] = (),
 ) -> Path:
     """Returns the path of the report. `show` are the models that get figures."""
     folder = OutputFolder(out, ".written.json")
     folder.check(_ENTRIES)
-    submissions = read_submissions(files, manifest)
+    approved = read_associations(associations)
+    submissions, left_out = read_submissions(files, manifest, approved)
+    if associations and not any(each.is_medperf_record for each in submissions):
+        cause = "no file holds MedPerf's records, to which alone it applies."
+        raise InputError("--associations", cause, "Give the JSON of `medperf result view`.")
     study = require_one_study(submissions)
     results = [each for each in submissions if not each.is_comparison]
     _require_distinct(results)
@@ -48,13 +60,26 @@ def pool_files(
     log.info("Pooling %d results and %d comparisons", len(results), len(comparisons))
     federation = pool_results(
         [
-            SiteResult(r.site, r.model, r.about["cohort"], r.about["inference"], r.sections)
+            SiteResult(
+                *(r.site, r.model, r.about["cohort"], r.about["inference"], r.sections),
+                r.about.get("cohort_check"),
+            )
             for r in results
         ],
         compared,
         study,
     )
-    document = head_of(study, submissions[0].about["synthetic"]).as_document() | federation.document
+    document: dict[str, Any] = head_of(study, submissions[0].about["synthetic"]).as_document() | {
+        "format_version": RESULTS_VERSION,
+        "left_out": left_out,
+        "cautions": list(cautions(results, approved, left_out, federation.document["ranking"])),
+        "submissions": what_submissions_lack(results),
+        **federation.document,
+    }
+    for caution in document["cautions"]:
+        log.warning("%s", caution)
+    if lacks := document["submissions"]:
+        log.info("Submissions hold no data for %s.", ", ".join(lacks["sections_lacking"]))
     if unknown := [name for name in show if name not in document["models"]]:
         cause = f"there is no model {unknown[0]!r}."
         raise InputError("--show", cause, f"Give one of {', '.join(document['models'])}.")
@@ -80,7 +105,7 @@ def require_one_study(submissions: Sequence[Submission]) -> Study:
     """With the lowest `min_cases` of any site."""
     first = submissions[0]
     for other in submissions[1:]:
-        ours, theirs = ({**s.about["study"], **s.about, "min_cases": 0} for s in (first, other))
+        ours, theirs = ({**s.about, **s.about["study"], "min_cases": 0} for s in (first, other))
         keys = [*first.about["study"], "preparation_hash", "analysis_hash", "synthetic"]
         if differing := [key for key in keys if ours[key] != theirs[key]]:
             key = differing[0]

@@ -1,5 +1,6 @@
 """Reading what sites have sent, and telling whose each file is."""
 
+import csv
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError, noting, raise_together
+from segrely.core.task.regions import REGIONS
 from segrely.metrics.pooling.stacks import Cells, cells_of
+from segrely.metrics.release.outgoing import OUTGOING_CHOICES
+from segrely.schemas.associations import Associations
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.documents import MAX_RESULTS_BYTES
 from segrely.schemas.medperf_records import json_objects
-from segrely.schemas.results import COMPARISON_FILE, RESULTS_FILE, digest_of, validate_large
+from segrely.schemas.results import (
+    COMPARISON_FILE,
+    RESULTS_FILE,
+    RESULTS_VERSION,
+    digest_of,
+    validate_large,
+)
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
+from segrely.schemas.submission import HEAD_KEYS, SUBMISSION_FILE, is_submission, sections_of
 from segrely.schemas.tables import read_table
 
 DEFAULT_MODEL = "model"
+# Of a folder, the first that it has is read.
+_FILES = (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE)
 _ASK_AGAIN = "Ask the site for the file as segrely wrote it."
 
 log = logging.getLogger(__name__)
@@ -24,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Submission:
-    """A `results.yaml` or a `comparison.yaml`. `about` is all but its sections."""
+    """A `submission.yaml`, `results.yaml` or `comparison.yaml`. `about` is all but its cells."""
 
     source: str
     site: str
@@ -41,8 +54,16 @@ class Submission:
     def is_comparison(self) -> bool:
         return "compared" in self.about
 
+    @property
+    def is_partial(self) -> bool:
+        return any(cells.is_partial for cells in self.sections.values())
 
-def read_submissions(files: Sequence[Path], manifest: Path | None) -> list[Submission]:
+
+def read_submissions(
+    files: Sequence[Path], manifest: Path | None, associations: Associations
+) -> tuple[list[Submission], list[dict[str, str]]]:
+    """Those that count, and the site, model and reason of each of MedPerf's that does not."""
+    objections: dict[tuple[str, str], str] = {}
     named = _manifest_rows(manifest) if manifest else {}
     paths = [_file_in(path) for path in files] or list(named)
     if not paths:
@@ -58,7 +79,12 @@ def read_submissions(files: Sequence[Path], manifest: Path | None) -> list[Submi
         with noting(problems):
             for document in _documents(path):
                 if "dataset" in document and "results" in document:
-                    _keep_newest(records, document, path)
+                    if not (document.get("finalized") and document["results"]):
+                        continue
+                    if objection := associations.objection_to(document):
+                        objections[_names_of(document)] = objection
+                    else:
+                        _keep_newest(records, document, path)
                 elif manifest and path.resolve() not in named:
                     raise InputError(path, f"{manifest} does not list it.", "Add a row for it.")
                 else:
@@ -70,9 +96,11 @@ def read_submissions(files: Sequence[Path], manifest: Path | None) -> list[Submi
         (problems if isinstance(found, InputError) else submissions).append(found)  # type: ignore[arg-type]
     raise_together(paths[0].parent, problems)
     if not submissions:
-        cause = "it holds no finalized result."
-        raise InputError(paths[0], cause, "Ask the sites to run `medperf result submit`.")
-    return submissions
+        cause = "it holds no finalized result" + (" that counts." if objections else ".")
+        fix = "Approve the sites, and ask them to run `medperf result submit`."
+        raise InputError(paths[0], cause, fix)
+    left_out = sorted(objections.keys() - records.keys())
+    return submissions, [{"site": s, "model": m, "reason": objections[s, m]} for s, m in left_out]
 
 
 def submission_of(document: Any, source: str, site: str, model: str) -> Submission:
@@ -81,15 +109,19 @@ def submission_of(document: Any, source: str, site: str, model: str) -> Submissi
         or not {"study", "analysis_hash"} <= document.keys()
         or "sites" in document
     ):
-        raise InputError(source, "it is no site's result.", f"Give each site's {RESULTS_FILE}.")
-    is_comparison = "compared" in document
+        raise InputError(source, "it is no site's result.", f"Give each site's {SUBMISSION_FILE}.")
+    is_comparison, is_partial = "compared" in document, is_submission(document)
+    sent_digest = document.get("results_digest")
+    if is_partial:
+        document = _as_results(document, source)
     about = validate_large(document, "comparison" if is_comparison else "results", source)
-    digest = "".join(about["compared"]) if is_comparison else digest_of(about)
+    digest = "".join(about["compared"]) if is_comparison else sent_digest or digest_of(about)
     masks = digest if is_comparison else digest_of(about, ("dice", "hd95", "volume_error_mm3"))
     sections = {}
     for name, section in (COMPARISON_SECTIONS if is_comparison else RESULT_SECTIONS).items():
         try:
-            sections[name] = cells_of(section, about.pop(name), len(about["study"]["budgets"]))
+            budgets = len(about["study"]["budgets"])
+            sections[name] = cells_of(section, about.pop(name), budgets, is_partial=is_partial)
         except ValueError as error:
             raise InputError(source, f"in {name}, {error}.", _ASK_AGAIN) from error
     main = next(iter(sections.values()))
@@ -97,6 +129,20 @@ def submission_of(document: Any, source: str, site: str, model: str) -> Submissi
         raise InputError(source, "it holds no scores.", _ASK_AGAIN)
     digests = (None, None) if main.is_lacking.all() else (digest, masks)
     return Submission(source, site, model, about, sections, *digests)
+
+
+def _as_results(document: dict[str, Any], source: str) -> dict[str, Any]:
+    """A submission's cells in the form of `results.yaml`, whose schema then checks their names."""
+    validate_large(document, "submission", source)
+    if tuple(document["regions"]) != REGIONS:
+        cause = f"its regions are {', '.join(document['regions'])}, and not {', '.join(REGIONS)}."
+        raise InputError(source, cause, "Give the results of one study only.")
+    try:
+        sections = sections_of(document)
+    except (ValueError, csv.Error) as error:
+        raise InputError(source, f"it is damaged: {error}.", _ASK_AGAIN) from error
+    head = {key: document[key] for key in HEAD_KEYS}
+    return head | {"format_version": RESULTS_VERSION, "choices": OUTGOING_CHOICES} | sections
 
 
 def read_results(path: Path) -> Any:
@@ -112,15 +158,17 @@ def _documents(path: Path) -> Iterator[dict[str, Any]]:
         yield each if isinstance(each, dict) else {}
 
 
+def _names_of(record: Mapping[str, Any]) -> tuple[str, str]:
+    return f"dataset-{record['dataset']}", f"model-{record.get('model')}"
+
+
 def _keep_newest(
     records: dict[tuple[str, str], tuple[tuple[str, int], Submission | InputError]],
     record: Mapping[str, Any],
     path: Path,
 ) -> None:
     """A damaged record matters only if no newer one replaces it."""
-    if not (record.get("finalized") and record["results"] and record.get("is_valid", True)):
-        return
-    names = f"dataset-{record['dataset']}", f"model-{record.get('model')}"
+    names = _names_of(record)
     number = record["id"] if isinstance(record.get("id"), int) else 0
     age = (
         str(record.get("finalized_at") or record.get("created_at") or "").replace(" ", "T"),
@@ -137,7 +185,7 @@ def _keep_newest(
 def _file_in(path: Path) -> Path:
     if not path.is_dir():
         return path
-    return path / (COMPARISON_FILE if (path / COMPARISON_FILE).exists() else RESULTS_FILE)
+    return next((path / name for name in _FILES if (path / name).exists()), path / RESULTS_FILE)
 
 
 def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
@@ -163,12 +211,7 @@ def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
 
 
 def _site_names(paths: Sequence[Path]) -> list[str]:
-    return distinct_names(
-        [
-            p.parent if p.name in (RESULTS_FILE, COMPARISON_FILE) else p.with_suffix("")
-            for p in paths
-        ]
-    )
+    return distinct_names([p.parent if p.name in _FILES else p.with_suffix("") for p in paths])
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
@@ -193,7 +236,7 @@ def with_model_names(comparison: Submission, results: Sequence[Submission]) -> S
         raise InputError(
             comparison.source,
             "it compares results that are not among those given, so its models are unknown.",
-            "Give the results.yaml of each model at that site too, or pool comparisons alone.",
+            "Give the results of each model at that site too, or pool comparisons alone.",
         )
     else:
         site, names = comparison.site, [f"model {n}" for n in range(1, len(matches) + 1)]

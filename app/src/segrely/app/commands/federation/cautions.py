@@ -1,0 +1,52 @@
+"""What the reader of pooled results must be told about the files behind them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from segrely.app.commands.federation.submissions import Submission
+from segrely.report.wording import counted, listed
+from segrely.schemas.associations import HOW_TO_LIST, Associations
+from segrely.schemas.sections import RESULT_SECTIONS
+from segrely.schemas.submission import TABLES
+
+
+def cautions(
+    results: Sequence[Submission],
+    associations: Associations,
+    left_out: Sequence[Mapping[str, str]],
+    ranking: Mapping[str, Any],
+) -> Iterator[str]:
+    for reason in dict.fromkeys(row["reason"] for row in left_out):
+        names = [f"{r['model']} at {r['site']}" for r in left_out if r["reason"] == reason]
+        yield f"Left out, as {reason}: {listed(names)}."
+    records = [each for each in results if each.is_medperf_record]
+    kinds = ["dataset", *(["model"] if len({each.model for each in records}) > 1 else [])]
+    if records and (unchecked := [f"{k}s" for k in kinds if k not in associations.statuses]):
+        yield (
+            f"Rejected {' and '.join(unchecked)} may be counted here, as MedPerf's results do not "
+            f"say who was approved. {HOW_TO_LIST} Give each file with --associations."
+        )
+    if unlike := ranking.get("different_cases"):
+        yield (
+            f"The ranking leaves out {listed(unlike)}, where the models were scored on different "
+            "cases. Each model's own figures include them."
+        )
+    old = [r for r in results if r.about["format_version"] == 1]
+    if sites := [r.site for r in old if r.about["cohort"]["missing_predictions"]]:
+        yield (
+            f"{counted(len(sites), 'result')} of release 1 left missing predictions out of "
+            "calibration, error detection and the signals, which may so look better than they "
+            f"are. Ask {listed(list(dict.fromkeys(sites)))} to evaluate again."
+        )
+
+
+def what_submissions_lack(results: Sequence[Submission]) -> dict[str, list[str]]:
+    """The sites that sent one, and the sections of which it holds nothing, or a part."""
+    sites = list(dict.fromkeys(each.site for each in results if each.is_partial))
+    is_cut = {table.section_name: bool(table.only) for table in TABLES.values()}
+    found = {
+        "sites": sites,
+        "sections_lacking": [name for name in RESULT_SECTIONS if name not in is_cut],
+        "sections_in_part": [name for name in RESULT_SECTIONS if is_cut.get(name)],
+    }
+    return found if sites else {}

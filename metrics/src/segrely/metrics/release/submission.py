@@ -1,0 +1,91 @@
+"""The content of `submission.yaml`. It is taken from `results.yaml`, so it can tell no more."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from segrely.schemas.predictors import headline
+from segrely.schemas.records import FORMAT_VERSION
+from segrely.schemas.results import digest_of
+from segrely.schemas.sections import RATIO, WITHHELD, Place
+from segrely.schemas.submission import (
+    ABOUT,
+    FIRST_REGION,
+    HEAD_KEYS,
+    HEADLINE,
+    LIST_SEPARATOR,
+    TABLES,
+    Table,
+)
+
+_COUNTS = ("n", "patients", "clean_n", "wins", "losses", "missing", "pairs", "histogram")
+_SPREAD_DIGITS = 4
+
+
+def submission_document(results: dict[str, Any], regions: Iterable[str]) -> dict[str, Any]:
+    """The keys stand in the order in which MedPerf shows them."""
+    document: dict[str, Any] = {key: results[key] for key in HEAD_KEYS} | {
+        "about": list(ABOUT),
+        "format_version": FORMAT_VERSION,
+        "regions": list(regions),
+        # By this, `pool` knows a result in either form, and in a comparison.
+        "results_digest": digest_of(results),
+    }
+    meant = {HEADLINE: headline(results["scores"]), FIRST_REGION: document["regions"][0]}
+    # One table says that all is withheld.
+    names = list(TABLES) if results["cohort"]["patients"] else ["accuracy_histograms"]
+    for name in names:
+        if rows := _rows(TABLES[name], results, meant):
+            document[name] = _as_text(TABLES[name], rows)
+    return dict(sorted(document.items()))
+
+
+def _rows(
+    table: Table, results: Mapping[str, Any], meant: Mapping[str, str]
+) -> dict[Place, dict[str, str]]:
+    """A cell that lacks its map is left out."""
+    only = {
+        table.section.levels.index(level): {meant.get(name, name) for name in names}
+        for level, names in table.only.items()
+    }
+    rows: dict[Place, dict[str, str]] = {}
+    for place, cell in table.section.cells(results[table.section_name]):
+        if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
+            continue
+        texts = {"n": WITHHELD if cell["n"] is None else str(cell["n"])} | {
+            name: _rounded(cell[name], name, table)
+            for name in table.fields
+            if cell.get(name) is not None
+        }
+        prefix = f"{place[-1]}." if table.is_wide else ""
+        row = rows.setdefault(place[: len(table.keys)], {})
+        row |= {prefix + name: text for name, text in texts.items()}
+    return rows
+
+
+def _rounded(value: Any, name: str, table: Table) -> str:
+    if isinstance(value, list):
+        return LIST_SEPARATOR.join(_rounded(each, name, table) for each in value)
+    if name in _COUNTS:
+        return str(int(value))
+    # The spread of a rise is a small difference of its parts' spreads.
+    is_spread = name in ("sd", "se") and table.section.pooling != RATIO
+    return f"{value:.{_SPREAD_DIGITS if is_spread else table.digits}g}"
+
+
+def _as_text(table: Table, rows: Mapping[Place, Mapping[str, str]]) -> dict[str, Any]:
+    prefixes = [f"{metric}." for metric in table.only["metric"]] if table.is_wide else [""]
+    used = {name for row in rows.values() for name in row}
+    columns = [p + name for p in prefixes for name in ("n", *table.fields) if p + name in used]
+    return {
+        "about": table.about,
+        "columns": _line([*table.keys, *columns]),
+        "rows": [_line([*keys, *(row.get(c, "") for c in columns)]) for keys, row in rows.items()],
+    }
+
+
+def _line(cells: Iterable[str]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerow(cells)
+    return text.getvalue().removesuffix("\r\n")

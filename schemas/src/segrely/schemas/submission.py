@@ -1,0 +1,190 @@
+"""`submission.yaml`: the part of the results that answers a study's headline questions.
+
+MedPerf shows it to a site for consent, with its keys sorted and a line for each item of a list. So
+the cells stand in tables of comma-separated rows, and each part opens with the key `about`.
+"""
+
+import csv
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from segrely.schemas.sections import RATIO, RESULT_SECTIONS, WITHHELD, Section, put
+
+SUBMISSION_FILE = "submission.yaml"
+# What it shares with `results.yaml`.
+HEAD_KEYS = (
+    *("segrely_version", "study", "preparation_hash", "analysis_hash", "synthetic"),
+    *("inference", "cohort", "cohort_check"),
+)
+# Each fits one line of MedPerf's prompt.
+ABOUT = (
+    "This file is all that this site sends about one model.",
+    "It holds counts, means and spreads over patients, and coarse histograms.",
+    "It holds no name, date, image, path or row for a patient.",
+    "A figure of fewer patients than min_cases under study is withheld.",
+    "No noise is added. An extreme score shows in a spread, but not whose it is.",
+    "Two such files for nearly the same patients can reveal those that differ.",
+    "In the tables, n counts values, sd is their spread and se that of their mean.",
+)
+# In `only`: the predictor whose mask the model submits, and the task's first region.
+HEADLINE, FIRST_REGION = "headline predictor", "first region"
+LIST_SEPARATOR = "/"
+_MOMENTS = ("mean", "sd", "patients", "se")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some cells of one section of the results."""
+
+    section_name: str
+    about: str
+    # For some of the section's levels, the names that are sent.
+    only: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    fields: tuple[str, ...] = _MOMENTS
+    # Significant digits of the means. Those that are pooled by subtracting need more.
+    digits: int = 4
+    # A row holds all its metrics, in columns such as `dice.mean`.
+    is_wide: bool = False
+
+    @property
+    def section(self) -> Section:
+        return RESULT_SECTIONS[self.section_name]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return self.section.levels[:-1] if self.is_wide else self.section.levels
+
+
+def _wide(section: str, about: str, *metrics: str, **only: tuple[str, ...]) -> Table:
+    return Table(section, about, {"metric": metrics, **only}, is_wide=True)
+
+
+_CLEAN: dict[str, tuple[str, ...]] = {"condition": ("clean",)}
+_OVERALL = {"region": ("all", FIRST_REGION)}
+_SUBMITTED = {"predictor": (HEADLINE,)}
+TABLES = {
+    "accuracy": _wide("scores", "Overlap and distance in mm to the reference.", "dice", "hd95"),
+    "accuracy_histograms": Table(
+        "scores",
+        "Clean cases by Dice, cut at .2 .4 .5 .6 .7 .8 .85 .9 and .95.",
+        {"metric": ("dice",), **_CLEAN},
+        ("histogram",),
+    ),
+    "accuracy_in_detail": _wide(
+        "scores",
+        "Missed or invented regions, HD95 up to 50 mm, surfaces and lesions.",
+        *("hd95_penalty", "hd95_capped", "nsd_1", "nsd", "lesion_dice", "f1"),
+        **_CLEAN,
+    ),
+    "all_regions": _wide("scores_all_regions", "Dice and calibration overall.", "dice", "ece"),
+    "all_regions_signals": _wide(
+        "scores_all_regions", "How unsure the model is.", "uncertainty", "disagreement", **_CLEAN
+    ),
+    **{
+        f"by_{name}": _wide(
+            f"scores_by_{name}", f"Clean scans by {name}.", "dice", "ece", **_CLEAN, **_SUBMITTED
+        )
+        for name in ("group", "population")
+    },
+    "calibration_bins": Table(
+        "pooled_ece",
+        "All voxels around the regions, in eight bins of confidence.",
+        _CLEAN,
+        ("ece", "voxels", "confidence", "correct"),
+        digits=5,
+    ),
+    "change": Table(
+        "change",
+        "Dice under a corruption, less Dice on the same clean scans.",
+        {"metric": ("dice",), **_OVERALL},
+        (*_MOMENTS, "missing"),
+    ),
+    "ensemble_less_single": Table(
+        "paired",
+        "The ensemble less its first member, and the patients where each is better.",
+        _CLEAN,
+        (*_MOMENTS, "wins", "losses"),
+        digits=5,
+    ),
+    "mirroring": Table("mirroring", "With mirroring, less without.", _CLEAN, digits=5),
+    "reliability": _wide("scores", "Calibration, and detection of errors.", "ece", "auroc"),
+    "reliability_in_detail": _wide(
+        "scores",
+        "Further scores of detection, and the mean signals.",
+        *("aurc", "auroc_disagreement", "capture", "uncertainty", "disagreement"),
+        **_CLEAN,
+    ),
+    "review": Table(
+        "deferral",
+        "The errors that review of voxels would find, at each of the budgets.",
+        {"domain": ("relevant",), "scope": ("case",), "unit": ("voxel",), **_CLEAN}
+        | {"policy": ("raw", "random", "oracle")},
+        ("capture", "err"),
+    ),
+    "rise": Table(
+        "rise",
+        "Each signal under a corruption, and on the same clean scans.",
+        {"metric": ("uncertainty", "disagreement"), **_OVERALL},
+        ("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
+        digits=6,
+    ),
+    "robustness": Table("robustness", "The loss of Dice by kind of corruption."),
+    "warning": Table(
+        "warning",
+        "How well a signal picks out failed or corrupted cases.",
+        {"condition": ("clean", "all"), **_SUBMITTED},
+        ("auroc", "pairs"),
+    ),
+}
+
+
+def is_submission(document: Mapping[str, Any]) -> bool:
+    return "about" in document
+
+
+def sections_of(submission: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Its cells, as `results.yaml` holds them. Raises ValueError or csv.Error if it is damaged."""
+    trees: dict[str, dict[str, Any]] = {name: {} for name in RESULT_SECTIONS}
+    cells: dict[str, dict[tuple[str, ...], dict[str, Any]]] = {name: {} for name in trees}
+    for name, table in TABLES.items():
+        if name in submission:
+            _read_table(name, table, submission[name], cells[table.section_name])
+    for name, section in RESULT_SECTIONS.items():
+        for place, cell in cells[name].items():
+            if section.pooling == RATIO and cell.get("clean_mean") and "mean" in cell:
+                cell["percent"] = 100 * (cell["mean"] / cell["clean_mean"] - 1)
+            if section.fields[0] not in cell:
+                reason = WITHHELD if cell["n"] is None else "undefined"
+                cell |= {section.fields[0]: None, "reason": reason}
+            put(trees[name], place, cell)
+    return trees
+
+
+def _read_table(
+    name: str, table: Table, given: Mapping[str, Any], cells: dict[tuple[str, ...], dict[str, Any]]
+) -> None:
+    header, start, lists = given["columns"].split(","), len(table.keys), table.section.lists
+    columns = [(*each.split(".")[:-1], each.rpartition(".")[2]) for each in header[start:]]
+    metrics = [(metric,) for metric in table.only["metric"]] if table.is_wide else [()]
+    known = {(*metric, each) for metric in metrics for each in ("n", *table.fields)}
+    if tuple(header[:start]) != table.keys or len(set(columns) & known) < len(columns):
+        raise ValueError(f"{name} has other columns than segrely writes")
+    rows = list(csv.reader(given["rows"]))
+    if len({tuple(row[:start]) for row in rows}) < len(rows):
+        raise ValueError(f"{name} has a row twice")
+    for row in rows:
+        if len(row) != len(header):
+            raise ValueError(f"a row of {name} does not fit its columns")
+        for (*metric, column), text in zip(columns, row[start:], strict=True):
+            if not text:
+                continue
+            place = (*row[:start], *metric)
+            if column == "n":
+                cells.setdefault(place, {})["n"] = None if text == WITHHELD else int(text)
+            elif place not in cells or "n" in text:
+                raise ValueError(f"a row of {name} lacks a count, or holds no number")
+            elif column in lists:
+                cells[place][column] = [float(each) for each in text.split(LIST_SEPARATOR)]
+            else:
+                cells[place][column] = float(text)
