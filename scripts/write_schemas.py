@@ -218,7 +218,7 @@ def schemas() -> dict[str, str]:
         format_version={"const": FORMAT_VERSION},
         **{key: results["properties"][key] for key in HEAD_KEYS},
         regions=listed({"type": "string", "minLength": 1, "maxLength": 60}, 120),
-        results_digest=HASH,
+        digests=closed(all=HASH, masks=HASH),
     )
     rows = listed({"type": "string", "maxLength": 1000}, 100_000)
     table = closed(about=ABOUT_LINE, columns=text("^[a-z0-9_.,]{1,1000}$"), rows=rows)

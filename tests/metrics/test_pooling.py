@@ -127,6 +127,7 @@ def test_silent_sites_lacking_sites_and_the_ranking_are_named():
     assert cells["b"]["lacking"] == ["odd scanner", "tiny"]
     assert cells["b"]["approximate_median"] == pytest.approx(0.8, abs=0.05)
     assert (found["ranking"]["sites"], found["ranking"]["changes_without"]) == (2, [])
+    assert found["ranking"]["incomplete"] == {"b": ["odd scanner"]}
     best = found["ranking"]["models"][0]
     assert (best["model"], best["first_share"], best["first_at_sites"]) == ("b", 1, 2)
 
@@ -272,19 +273,17 @@ def test_no_omission_improves_a_figure_a_rank_or_a_silent_failure(omitted):
     def plant(row, number):
         is_blurred, is_hard = row["condition"] != "clean", number < 4
         row["dice"] -= 0.03 * is_blurred
-        row["uncertainty"] *= (0.8 if is_hard else 1.1) if is_blurred else 1
+        for signal in ("uncertainty", "disagreement"):
+            row[signal] *= 0.2 * ((0.8 if is_hard else 1.1) if is_blurred else 1)
 
-    def omit(row, number):
+    def omitting(row, number):
         plant(row, number)
         if (number, row["condition"]) in omitted:
-            row |= dict.fromkeys(set(METRICS) - set(MASK_METRICS), np.nan)
-            row |= {"status": "missing", "dice": 0.0, "hd95": 374.0, "relevant_voxels": np.nan}
+            omit(row)
 
     sent = {
-        ("site", name): results_of(
-            score_rows(change=change, predictors=["ensemble"]), decisions="none"
-        )
-        for name, change in {"whole": plant, "omitting": omit}.items()
+        ("site", name): results_of(score_rows(change=change), decisions="none")
+        for name, change in {"whole": plant, "omitting": omitting}.items()
     }
     found = pooled(sent, study_of(ROWS))
     better = dict.fromkeys(
@@ -292,11 +291,13 @@ def test_no_omission_improves_a_figure_a_rank_or_a_silent_failure(omitted):
     )
     better |= dict.fromkeys(("hd95", "hd95_capped", "hd95_penalty", "ece", "aurc", "brier"), -1)
     compared = 0
-    for name in ("scores", "scores_all_regions", "change", "rise", "robustness"):
+    for name in ("scores", "scores_all_regions", "change", "rise", "paired", "robustness"):
         section = RESULT_SECTIONS[name]
-        whole, omitting = (dict(section.cells(model[name])) for model in found["models"].values())
+        whole, less = (dict(section.cells(model[name])) for model in found["models"].values())
         for place in (p for p in whole if p[-1] in better or name == "robustness"):
-            gain = omitting[place][section.fields[0]] - whole[place][section.fields[0]]
+            if not whole[place]["n"]:
+                continue
+            gain = less[place][section.fields[0]] - whole[place][section.fields[0]]
             # A site with a few far cases rounds its capped mean.
             slack = 0.5 if place[-1] == "hd95_capped" else 0
             assert gain * better.get(place[-1], -1) <= slack, (name, place)
@@ -312,3 +313,66 @@ def test_a_rise_compares_the_same_cases():
 
     rise = summarised(score_rows(change=plant), decisions="none").rise
     assert set(rise.query("metric == 'uncertainty'")["percent"]) == {0}
+
+
+def omit(row):
+    row |= dict.fromkeys(set(METRICS) - set(MASK_METRICS), np.nan)
+    row |= {"status": "missing", "dice": 0.0, "hd95": 374.0, "relevant_voxels": np.nan}
+
+
+def test_a_sites_silent_failure_stays_whatever_is_omitted_elsewhere():
+    def sent(seed, dice, omitted=(), fall=0.0, predictors=("single", "ensemble")):
+        def plant(row, number):
+            row["dice"] = dice + (row["dice"] - 0.6) / 10 - fall * (row["condition"] != "clean")
+            row["uncertainty"] = 0.1 + row["uncertainty"] / 100
+            if (number, row["condition"]) in omitted:
+                omit(row)
+
+        rows = score_rows(change=plant, seed=seed, predictors=predictors)
+        return results_of(rows, decisions="none")
+
+    def silent(first, second):
+        found = pooled({("a", "m"): first, ("b", "m"): second}, study_of(ROWS))["silent_failures"]
+        return {(row["site"], row["condition"]) for row in found}
+
+    assert ("a", "clean") in silent(sent(0, 0.8), sent(1, 0.9, [(0, "clean")]))
+    assert silent(sent(0, 0.8, fall=0.2, predictors=["single"]), sent(1, 0.8)) == {
+        ("a", "blur-1.0")
+    }
+
+
+def test_an_omission_neither_cancels_too_low_a_confidence_nor_removes_a_false_alarm():
+    def tables(omitted):
+        def plant(row, number):
+            row |= {"voxels 14": 1000, "confidence 14": 950, "correct 14": 990}
+            row |= {"voxels 13": 0, "confidence 13": 0, "correct 13": 0}
+            row |= {"dice": 0.9 if number < 5 else 0.3}
+            row["uncertainty_near_prediction"] = 0.4 if number == 0 else number / 100
+            if number == omitted:
+                omit(row)
+
+        rows = score_rows(30, ["clean"], plant, predictors=["single"])
+        found = summarised(rows)
+        whole = pooled({("a", "m"): results_of(rows)}, study_of(rows))["models"]["m"]
+        assert whole["pooled_ece"]["single"]["clean"]["WT"]["ece"] == pytest.approx(
+            found.pooled_ece["ece"][0]
+        )
+        return found.pooled_ece["ece"][0], found.warning.query("signal == 'uncertainty'")[
+            "auroc"
+        ].item()
+
+    assert tables(None) == pytest.approx((0.04, 0.8))
+    assert tables(0) == pytest.approx(((29 * 40 + 1000) / 30_000, 25 * 4 / (26 * 5)))
+
+
+def test_intervals_stay_within_a_scores_bounds_and_hold_its_mean_with_many_repeat_scans():
+    def plant(row, number):
+        row |= {"patient": "one", "dice": 0.0} if number < 5 else {"dice": 0.95}
+
+    rows = score_rows(15, ["clean"], plant, predictors=["single"])
+    local = summarised(rows, decisions="none").summary.query("metric == 'dice'").iloc[0]
+    sent = results_of(rows, decisions="none")["scores"]["single"]["clean"]["WT"]["dice"]
+    for cell in (local, sent):
+        assert (
+            0 < cell["mean_low"] < cell["mean"] - 0.2 < cell["mean"] + 0.2 < cell["mean_high"] < 1
+        )

@@ -179,10 +179,28 @@ def test_submissions_pool_to_the_figures_of_the_results():
         for place, cell in section.cells(small[name]):
             main = section.fields[0]
             for field in cell.keys() & {"n", "wins", "p", main, f"{main}_low", f"{main}_high"}:
-                assert cell[field] == pytest.approx(expected[place][field], rel=1e-3, abs=1e-3)
+                whole = expected[place]
+                # A spread of distances has two digits.
+                is_end = field.endswith(("_low", "_high")) and place[-1].startswith("hd95")
+                slack = 0.03 * (whole["mean_high"] - whole["mean_low"]) if is_end else 1e-3
+                assert cell[field] == pytest.approx(whole[field], rel=1e-3, abs=slack)
                 compared += 1
     assert compared > 600
     assert list(small["scores_by_group"]) == ['a "b", c']
+
+
+def test_the_distances_of_ten_patients_do_not_follow_from_their_rounded_moments():
+    squares = np.array([1, 1, 2, 2, 3, 4, 5, 5, 6, 9])
+
+    def plant(row, number):
+        row["hd95"] = np.sqrt(squares[number])
+
+    results = results_of(score_rows(10, ["clean"], plant, predictors=["single"]), decisions="none")
+    mean, sd = submission_document(results, REGIONS)["accuracy"]["rows"][0].split(",")[-2:]
+    sets = np.sqrt([*itertools.combinations_with_replacement((1, 2, 3, 4, 5, 6, 8, 9, 10), 10)])
+    fits = abs(sets.mean(axis=1) - float(mean)) <= 5e-4
+    assert (fits & (abs(sets.std(axis=1, ddof=1) - float(sd)) <= 5e-3)).sum() >= 3
+    assert (mean, sd) == ("1.848", "0.65")
 
 
 def test_too_few_patients_send_a_few_lines_and_no_score():

@@ -130,6 +130,11 @@ def test_the_cube_scores_a_model_that_stopped_halfway(run, tmp_path):
         predictions=predictions, labels=run.root / "a/labels", parameters_file=run.study, **outputs
     )
     assert read(tmp_path / "results.yaml")["cohort"]["missing_predictions"] == 1
+    (nothing := tmp_path / "nothing").mkdir()
+    tasks.evaluate(
+        predictions=nothing, labels=run.root / "a/labels", parameters_file=run.study, **outputs
+    )
+    assert read(tmp_path / "results.yaml")["scores"]["single"]["clean"]["WT"]["dice"]["mean"] == 0
 
 
 def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
@@ -333,8 +338,12 @@ def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
             assert "clean" in place or "a" in cell["lacking"]
     assert "strata" in pooled["submissions"]["sections_lacking"]
     assert "These sections lack their data: scores_reference_present" in page
+    text = files[0].with_name("results.yaml").read_text()
+    (tmp_path / "stricter.yaml").write_text(
+        re.sub(r" brier: .*", " brier: {n: null, mean: null}", text)
+    )
     with pytest.raises(InputError, match="same content"):
-        app.pool([files[0], files[0].with_name("results.yaml")], out=tmp_path)
+        app.pool([files[0], tmp_path / "stricter.yaml"], out=tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -417,6 +426,8 @@ def test_a_mended_case_is_renamed_and_predicted_again_alone(run, tmp_path):
     assert len(model.asked) == 2
     names = {path.name[:19] for path in masks.rglob("BraTS-REL-*")}
     assert names == {path.name for path in (site / "data").iterdir()}
+    with pytest.raises(InputError, match="predictions of other samples"):
+        predict_folder(min((site / "data").iterdir()), masks, model)
 
 
 def test_omitting_predictions_improves_no_curve_of_review_nor_the_pooled_ece(run, tmp_path):
@@ -425,7 +436,8 @@ def test_omitting_predictions_improves_no_curve_of_review_nor_the_pooled_ece(run
     samples = pd.read_csv(run.root / "b/labels/samples.csv").set_index(["case", "condition"])
     (masks / f"{samples['sample'][worst, 'clean']}.nii.gz").unlink()
     app.evaluate(masks, labels=run.root / "b/labels", out=tmp_path / "out")
-    for name, column, sign in (("deferral", "capture", -1), ("pooled_ece", "ece", 1)):
+    gains = ("deferral", "capture", -1), ("strata", "capture", -1), ("pooled_ece", "ece", 1)
+    for name, column, sign in gains:
         whole, omitting = (
             pd.read_csv(root / f"local/{name}.csv")
             for root in (run.root / "b/low", tmp_path / "out")

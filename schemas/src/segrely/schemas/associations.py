@@ -48,7 +48,7 @@ def read_associations(paths: Sequence[Path]) -> Associations:
                 if listed.setdefault((row[1], row[2]), row[3]) != row[3]:
                     cause = f"it gives {row[1]} a second status in the benchmark {row[2]}."
                     raise InputError(path, cause, "Give the newest lists alone.")
-            elif line.strip()[:1].isdigit():
+            elif re.search(rf"^\s*\d|{_APPROVED}|{_REJECTED}|PENDING", line):
                 raise InputError(path, f"the line {line[:80]!r} is no association.", HOW_TO_LIST)
         if listed is None:
             raise InputError(path, "it is no list of associations.", HOW_TO_LIST)

@@ -24,6 +24,8 @@ RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", 
 RESULTS_VERSION = 2
 LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
 
+# Scores that no site withholds while it sends any.
+OF_EVERY_CASE = ("dice", "hd95", "volume_error_mm3")
 CASE_KEYS = ("case", "condition", "predictor", "region")
 CASE_NUMBERS = (
     *METRICS,

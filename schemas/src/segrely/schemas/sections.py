@@ -13,6 +13,8 @@ REASONS = (WITHHELD, "no_probabilities", "no_disagreement_map", "no_brain_mask",
 MOMENTS, BINS, RATIO, WEIGHTED, CORRELATION = "moments", "bins", "ratio", "weighted", "correlation"
 # `patients` and `se` are left out where each patient has one value.
 _MOMENTS = ("mean", "sd", "mean_low", "mean_high", "patients", "se")
+# Where predictions are missing, the cells of Dice and all changes count them.
+_COUNTED = (*_MOMENTS, "missing")
 _BARE_MOMENTS = ("mean", "sd", "patients", "se")
 _TESTED = (*_MOMENTS, "wins", "losses", "p", "p_holm")
 _CELL = ("predictor", "condition", "region")
@@ -57,16 +59,16 @@ def _of_scores(levels: tuple[str, ...], numbers: tuple[str, ...], *lists: str) -
 _SCORES = (*_CELL, "metric")
 _BY_ERRORS = dict.fromkeys(("capture", "err"), ("errors", "n"))
 RESULT_SECTIONS = {
-    "scores": _of_scores(_SCORES, _MOMENTS, "histogram"),
+    "scores": _of_scores(_SCORES, _COUNTED, "histogram"),
     "scores_reference_present": _of_scores(_SCORES, _MOMENTS),
     "scores_without_tail": _of_scores(_SCORES, _MOMENTS),
-    "scores_all_regions": _of_scores(("predictor", "condition", "metric"), _MOMENTS),
+    "scores_all_regions": _of_scores(("predictor", "condition", "metric"), _COUNTED),
     "scores_by_population": _of_scores(("population", *_SCORES), _BARE_MOMENTS),
     "scores_by_group": _of_scores(("group", *_SCORES), _BARE_MOMENTS),
-    "pooled_ece": Section(_CELL, BINS, ("ece",), ("voxels", "confidence", "correct")),
+    "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, _TESTED),
     "mirroring": Section(_SCORES, MOMENTS, _MOMENTS),
-    "change": Section(_SCORES, MOMENTS, (*_MOMENTS, "missing")),
+    "change": Section(_SCORES, MOMENTS, _COUNTED),
     "rise": Section(
         _SCORES,
         RATIO,

@@ -30,7 +30,7 @@ ABOUT = (
 # In `only`: the predictor whose mask the model submits, and the task's first region.
 HEADLINE, FIRST_REGION = "headline predictor", "first region"
 LIST_SEPARATOR = "/"
-_MOMENTS = ("mean", "sd", "patients", "se")
+_MOMENTS = ("mean", "sd", "patients", "se", "missing")
 
 
 @dataclass(frozen=True)
@@ -91,14 +91,13 @@ TABLES = {
         "pooled_ece",
         "All voxels around the regions, in eight bins of confidence.",
         _CLEAN,
-        ("ece", "voxels", "confidence", "correct"),
+        ("ece", "lost", "voxels", "confidence", "correct"),
         digits=5,
     ),
     "change": Table(
         "change",
         "Dice under a corruption, less Dice on the same clean scans.",
         {"metric": ("dice",), **_OVERALL},
-        (*_MOMENTS, "missing"),
     ),
     "ensemble_less_single": Table(
         "paired",

@@ -54,7 +54,9 @@ def evaluate_folder(
     )
     folder.require_made_for(study.estimation)
     samples = [sample for case in labels.cases for sample in case.samples]
-    _report_unpaired(predictions, set(folder.masks), {sample.name for sample in samples})
+    # A model that wrote nothing must not escape its scores.
+    if folder.masks or not may_be_unfinished:
+        _report_unpaired(predictions, set(folder.masks), {sample.name for sample in samples})
     for sample in samples:
         if sample.checksum is not None:
             folder.require_made_from(sample.name, sample.checksum)

@@ -1,5 +1,6 @@
 """The folder that `predict` writes: what is kept of an earlier run, and what is cleared."""
 
+import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ from segrely.schemas.reports import TIMINGS_FILE
 
 _JOURNAL, _RECEIPTS = f"{MAPS}/.written.json", f"{MAPS}/.receipts"
 
+log = logging.getLogger(__name__)
+
 
 class PredictionOutput:
     """`grids` are those of all samples, by name."""
@@ -33,7 +36,8 @@ class PredictionOutput:
         others = sorted(e for e in written - {MAPS, *masks} if (root / e).exists())
         # A mended case is prepared under new names, which replace its old ones.
         self._outdated = [other.removesuffix(mask_name("")) for other in others]
-        is_mended = bool(written & masks.keys()) and all(map(is_sample_name, self._outdated))
+        is_mended = len(others) <= len(masks.keys() - written) < len(masks)
+        is_mended &= all(map(is_sample_name, self._outdated))
         if others and not is_mended:
             cause = (
                 f"it holds predictions of other samples, such as {others[0]}, which would be lost."
@@ -49,7 +53,8 @@ class PredictionOutput:
             MAPS,
             *(mask for mask, name in masks.items() if name not in self.unclaimed),
         }
-        self._folder.check(self._entries)
+        # Another model's word on its labels would be taken for these masks.
+        self._folder.check([*self._entries, files.DECLARATION])
 
     def earlier_record(self, sample: CaseFiles, model: Model) -> SampleRecord | None:
         may_be_kept = model.fingerprint and sample.name not in self.unclaimed
@@ -59,6 +64,7 @@ class PredictionOutput:
     def claim(self, redone: Collection[str]) -> None:
         """Mark the folder as unfinished, and remove what an earlier run left of those samples."""
         if self._outdated:
+            log.info("Replacing %d predictions of cases that have changed.", len(self._outdated))
             self._clear(self._outdated)
         self._folder.claim(self._entries, keep=self._entries)
         write_atomically(self._root / MAPS / files.UNFINISHED, "")

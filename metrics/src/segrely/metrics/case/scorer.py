@@ -98,7 +98,7 @@ class CaseScorer:
                     values |= self._captures(evidence[predictor, region])
                 if isinstance(prediction, str):
                     # It counts as sure and wrong in each, since a real one could weigh as much.
-                    scored.bin_totals[:2, -1] = self._truth.voxels_at_stake
+                    scored.bin_totals[0, -1] = self._truth.voxels_at_stake
                     evidence[predictor, region] = {(LOST,): np.array(self._truth.voxels_at_stake)}
                 self._rows.append(Row(condition, predictor, region, values["status"]))
                 bins = scored.bin_totals[:, FIRST_BIN:].ravel()

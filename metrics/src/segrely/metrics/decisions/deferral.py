@@ -39,7 +39,7 @@ from segrely.metrics.decisions.review import (
     measures,
     review,
 )
-from segrely.metrics.decisions.sensitivity import SENSITIVITY
+from segrely.metrics.decisions.sensitivity import FIX_RATE, SENSITIVITY
 from segrely.metrics.decisions.strata import CHOW, ERROR_SHARES, REVIEW_COSTS, STRATA
 from segrely.metrics.scores.relevant import UNCERTAINTY
 
@@ -60,13 +60,11 @@ _LAYOUTS: dict[str, tuple[Sequence[str], Sequence[str], str | None]] = {
 class _Sum:
     total: Any = 0
     n: int = 0
-    patients: int = 0
-    last_patient: str | None = None
+    patients: set[str] = field(default_factory=set)
 
     def add(self, values: Array, patient: str) -> None:
         self.total, self.n = self.total + values, self.n + 1
-        self.patients += patient != self.last_patient
-        self.last_patient = patient
+        self.patients.add(patient)
 
 
 @dataclass
@@ -103,7 +101,7 @@ class _Cell:
             elif kind == UNITS and key[1] != PATCH:
                 if key[1] == CASE and values[1].any():
                     self.with_errors[key[0]].add(values, patient)
-                owners = np.full(values.shape[1], self.totals.patients)
+                owners = np.full(values.shape[1], len(self.totals.patients))
                 self.units[*key,].append(np.vstack([values, owners]))
             elif kind == SCORES and key[1] != PATCH:
                 self.scores[*key,].append(values.copy())
@@ -112,6 +110,10 @@ class _Cell:
             if place not in self.training:
                 self.training[place] = np.zeros((learned.FOLDS, *table.shape))
             self.training[place][fold] += table
+
+    def with_lost(self, found: _Sum) -> int:
+        """Its patients, and those with a missing prediction."""
+        return len(found.patients | self.lost.patients)
 
     def add_learned(
         self,
@@ -157,7 +159,7 @@ def deferral_tables(
             signals = sorted({signal for _, signal in cell.levels})
             for table, row in (*_mean_rows(cell, budgets), *_site_rows(cell, budgets)):
                 if "domain" in row:
-                    row["patients_with_errors"] = cell.with_errors[row["domain"]].patients
+                    row["patients_with_errors"] = cell.with_lost(cell.with_errors[row["domain"]])
                 for signal in signals if row.get("signal") == NO_SIGNAL else [row.get("signal")]:
                     rows[table].append(keys | row | ({"signal": signal} if signal else {}))
         for table, found in rows.items():
@@ -194,16 +196,15 @@ def _units(unit: str, voxels: Array, errors: Array) -> Units:
 def _mean_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row]]:
     for (table, *key), found in cell.means.items():
         names, fields, position = _LAYOUTS[table]
-        shared: Row = dict(zip(names, key, strict=True)) | {
-            "n": found.n,
-            "patients": found.patients,
-        }
+        shared: Row = dict(zip(names, key, strict=True))
+        shared |= {"n": found.n, "patients": len(found.patients)}
         shared |= {"scope": EACH_CASE} if table == DEFERRAL else {}
         places = REVIEW_COSTS if table == CHOW else budgets
         total = found.total
-        if table == DEFERRAL and cell.lost.n:
-            total = total + cell.lost.n * np.array([[name == "risk"] for name in fields])
-            shared["n"] += cell.lost.n
+        if table != ERROR_SHARES and cell.lost.n:
+            worst = cell.lost.n * np.array([[name in ("risk", "deferred")] for name in fields])
+            total = total + (cell.lost.total if FIX_RATE in key else worst)
+            shared |= {"n": found.n + cell.lost.n, "patients": cell.with_lost(found)}
         for place, means in zip(places, (total / shared["n"]).T.tolist(), strict=False):
             row = shared | dict(zip(fields, means, strict=True))
             yield table, row | ({position: place} if position else {})
@@ -214,7 +215,7 @@ def _site_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row
         return
     errors, voxels = map(int, cell.totals.total + cell.lost.total)
     n = cell.totals.n + cell.lost.n
-    shared = {"scope": SITE, "n": n, "patients": cell.totals.patients, "errors": errors}
+    shared = {"scope": SITE, "n": n, "patients": cell.with_lost(cell.totals), "errors": errors}
     for key, scores, units, owners in _site_rankings(cell) if errors else ():
         outcome = measures(*review(scores, units, budgets), errors, voxels)
         for budget, values in zip(budgets, outcome.T.tolist(), strict=True):

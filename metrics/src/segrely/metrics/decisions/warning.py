@@ -91,6 +91,10 @@ def _separation(
     }
     risks = np.bincount(np.searchsorted(levels.values, signal), 1 - samples["dice"].to_numpy())
     by_risk = Levels(levels.values, levels.voxels, risks)
+    if with_aurc and (lost := int(samples["missing"].sum())):
+        # It may have been a false alarm, so it counts among the good cases too.
+        both = np.append(signal, [np.inf] * lost), np.append(positive, [False] * lost)
+        row |= {"auroc": auroc(levels_of(*both)), "pairs": int(positive.sum() * (~both[1]).sum())}
     return row | {
         "aurc": aurc(by_risk) if with_aurc else math.nan,
         "aurc_random": float(risks.sum()) / len(samples) if with_aurc else math.nan,

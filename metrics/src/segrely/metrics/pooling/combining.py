@@ -150,7 +150,8 @@ def _bins(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     totals = {name: np.nansum(values[name], axis=0) for name in section.lists}
     gaps = np.abs(totals["confidence"] - totals["correct"]).sum(axis=1)
     sizes = _sizes(_counts(values["n"], values["ece"]))
-    return sizes | {"ece": gaps / totals["voxels"].sum(axis=1), **totals}, {}
+    lost = np.nansum(values["lost"], axis=0)
+    return sizes | {"ece": (gaps + lost) / (totals["voxels"].sum(axis=1) + lost), **totals}, {}
 
 
 def _ratio(section: Section, stack: Stack) -> tuple[Fields, Fields]:

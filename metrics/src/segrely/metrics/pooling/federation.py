@@ -62,11 +62,10 @@ def pool_results(
         trees = {name: pooled_tree(stack, sites) for name, stack in stacks.items()}
         models[model] = _about(list(own.values())) | trees
         predictor = headline(trees["scores"])
-        missing = [own[s].cohort["missing_predictions"] or 0 if s in own else 0 for s in sites]
-        falls = quiet_falls(stacks, predictor, study, sites, missing)
-        silent += [{"model": model} | row for row in falls]
+        submitted = _submitted(stacks["scores"])
+        silent += [{"model": model} | row for row in quiet_falls(stacks, submitted, study, sites)]
         site_rows.append(_site_table(stacks, predictor, conditions, sites).assign(model=model))
-        criteria[model] = _criteria(stacks["scores"])
+        criteria[model] = _criteria(stacks["scores"], submitted)
     compared = {}
     if comparisons:
         by_site = [comparisons.get(site) for site in sites]
@@ -126,10 +125,13 @@ def _site_table(
     return table.assign(**numbers).astype({"n": "Int64"})
 
 
-def _criteria(scores: Stack) -> list[dict[str, Array]]:
-    """Of the mask that the model submitted at each site, whichever predictor that was."""
+def _submitted(scores: Stack) -> list[str]:
+    """At each site, the predictor whose mask the model submitted there."""
     firsts = np.array([place[0] for place in scores.places])
-    submitted = [headline(set(firsts[~absent].tolist()) or firsts) for absent in scores.is_absent]
+    return [headline(set(firsts[~absent].tolist()) or firsts) for absent in scores.is_absent]
+
+
+def _criteria(scores: Stack, submitted: Sequence[str]) -> list[dict[str, Array]]:
     criteria = []
     for region, metric in CRITERIA:
         cells = {name: scores.at((name, CLEAN.name, region, metric)) for name in set(submitted)}
@@ -166,7 +168,11 @@ def _ranking(
     is_common = is_whole & np.array([site not in unlike for site in sites])
     lacking = [site for site, whole in zip(sites, is_whole, strict=True) if not whole]
     found: dict[str, Any] = {"sites": int(is_common.sum()), "lacking": lacking}
-    found |= {"different_cases": unlike, "models": []}
+    found |= {"different_cases": unlike, "incomplete": {}, "models": []}
+    is_sent = ~np.isnan(n).any(axis=2)
+    for model, sent in zip(criteria, is_sent.T, strict=True):
+        if absent := np.flatnonzero(is_sent.any(axis=1) & ~sent).tolist():
+            found["incomplete"][model] = [sites[site] for site in absent]
     if not is_common.any():
         return found
     n, means, count = n[is_common], means[is_common], int(is_common.sum())

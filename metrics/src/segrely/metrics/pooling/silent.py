@@ -16,6 +16,7 @@ from segrely.metrics.statistics.verdicts import (
 )
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.gap import welch_margin
+from segrely.metrics.summaries.omissions import SIGNAL_LIMITS
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.study import Study
 
@@ -25,23 +26,22 @@ Row = dict[str, float]
 
 
 def quiet_falls(
-    stacks: Mapping[str, Stack],
-    predictor: str,
-    study: Study,
-    sites: Sequence[str],
-    missing: Sequence[int],
+    stacks: Mapping[str, Stack], predictors: Sequence[str], study: Study, sites: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Clear falls whose `uncertainty_percent` is small, or None if the site did not send it.
 
     A corruption is judged against the site's clean scans, and those against the other sites.
-    `missing` counts each site's missing predictions.
+    `predictors` are those of the masks that the model submitted at each site.
     """
     regions = ALL_REGIONS, study.regions[0]
     for condition in (each.name for each in study.conditions):
-        effects = {m: _effects(stacks, (predictor, condition), regions, m) for m in _METRICS}
+        by_predictor = {
+            name: {m: _effects(stacks, (name, condition), regions, m) for m in _METRICS}
+            for name in set(predictors)
+        }
         for number, site in enumerate(sites):
-            change = effects["dice"](number)
-            if fall_verdict({"missing": missing[number]} | change) != YES:
+            effects = by_predictor[predictors[number]]
+            if fall_verdict(change := effects["dice"](number)) != YES:
                 continue
             row: dict[str, Any] = {"site": site, "condition": condition}
             row["dice_change"] = change["mean"]
@@ -60,8 +60,11 @@ def _effects(
     """A site's, over all regions or, where it withheld that, in the first region."""
     main, is_clean = "mean" if metric == "dice" else "percent", place[1] == CLEAN.name
     if is_clean:
-        overall = stacks["scores_all_regions"].at((*place, metric))
-        cells = [overall, stacks["scores"].at((*place, regions[1], metric))]
+        places = {"scores_all_regions": place, "scores": (*place, regions[1])}
+        cells = [
+            stacks[name].at((*at, metric)) | {"missing": stacks[name].at((*at, "dice"))["missing"]}
+            for name, at in places.items()
+        ]
     else:
         stack = stacks["change" if metric == "dice" else "rise"]
         cells = [stack.with_intervals((*place, region, metric)) for region in regions]
@@ -69,24 +72,40 @@ def _effects(
     def at_site(site: int) -> Row:
         for cell in cells:
             own = {name: float(values[site]) for name, values in cell.items() if values.ndim == 1}
-            if not math.isnan((effect := _against_others(cell, site) if is_clean else own)[main]):
+            effect = (
+                own | _against_others(cell, site, SIGNAL_LIMITS.get(metric, 1)) if is_clean else own
+            )
+            if not math.isnan(effect[main]):
                 break
         return effect
 
     return at_site
 
 
-def _against_others(cell: Mapping[str, Array], site: int) -> Row:
+def _as_baseline(cell: Mapping[str, Array], best: float) -> tuple[Array, Array]:
+    """Each site's mean and its error, with `best` for the 0 that a missing prediction scored."""
+    n, mean, sd, missing = cell["n"], cell["mean"], cell["sd"], np.nan_to_num(cell["missing"])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        raised = mean + best * missing / n
+        squares = (n - 1) * sd**2 + n * (mean**2 - raised**2) + missing * best**2
+        scale = np.sqrt(squares.clip(min=0) / (n - 1)) / sd
+    return np.where(missing, raised, mean), cell["se"] * np.where(
+        (missing > 0) & (sd > 0), scale, 1
+    )
+
+
+def _against_others(cell: Mapping[str, Array], site: int, best: float) -> Row:
     """The site's mean against that of all other cases, as a difference and as a rise."""
+    means, errors = _as_baseline(cell, best)
     others = ~np.isnan(cell["mean"] + cell["se"]) & (np.arange(cell["mean"].size) != site)
     own, difference, margin, ratio, factor = float(cell["mean"][site]), *[math.nan] * 4
     patients = [float(cell["patients"][site]), float(cell["patients"][others].sum())]
     if others.any() and not math.isnan(own):
         shares = cell["n"][others] / cell["n"][others].sum()
-        rest = float(shares @ cell["mean"][others])
+        rest = float(shares @ means[others])
         variances = [
             float(cell["se"][site] ** 2),
-            float(((shares * cell["se"][others]) ** 2).sum()),
+            float(((shares * errors[others]) ** 2).sum()),
         ]
         difference, margin = own - rest, welch_margin(variances, patients)
         if own > 0 and rest > 0:

@@ -24,7 +24,7 @@ from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.bootstrap import DRAWS
 from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
-from segrely.metrics.summaries.omissions import counting_omissions
+from segrely.metrics.summaries.omissions import counting_omissions, is_missing
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
 from segrely.schemas.conditions import CLEAN
@@ -150,8 +150,7 @@ def tree_of(
             }
             if "sd" in section.fields and row["patients"] == row["n"]:
                 cell = {key: value for key, value in cell.items() if key not in ("patients", "se")}
-            if not cell.get("missing"):
-                cell.pop("missing", None)
+            cell = {k: v for k, v in cell.items() if v or k not in ("missing", "lost")}
             if main not in cell:
                 kept = cell if "clean_n" in cell else {"n": cell["n"]}
                 cell = kept | {main: None, "reason": why_empty(row)}
@@ -171,6 +170,7 @@ def _plain(value: Any, *, exact: bool) -> Any:
 
 def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.DataFrame]]:
     summary = _hiding_tails(_hiding_totals(tables.summary, study.min_cases))
+    summary = _with_missing(summary, tables.cases)
     is_total, subset = summary["region"] == ALL_REGIONS, summary["subset"]
     headline = summary["metric"].isin(metrics.HEADLINE_METRICS)
     scores = summary[(subset == ALL_CASES) & ~is_total]
@@ -261,6 +261,14 @@ def _hiding_tails(summary: pd.DataFrame) -> pd.DataFrame:
     se = sd / np.sqrt(summary["patients"])
     spreads = {"sd": summary["sd"].mask(chosen, sd), "se": summary["se"].mask(chosen, se)}
     return coarsened(summary, chosen, ["mean"], MM_RESOLUTION).assign(**spreads)
+
+
+def _with_missing(summary: pd.DataFrame, cases: pd.DataFrame) -> pd.DataFrame:
+    """How many of each Dice's values are those of missing predictions."""
+    lost = cases.loc[is_missing(cases), list(CELL_KEYS)]
+    counts = pd.concat([lost, lost.assign(region=ALL_REGIONS)]).value_counts().to_dict()
+    places = summary[[*CELL_KEYS, "metric"]].itertuples(index=False, name=None)
+    return summary.assign(missing=[counts.get(p[:3], 0) * (p[3] == "dice") for p in places])
 
 
 def _with_histograms(scores: pd.DataFrame, cases: pd.DataFrame) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from typing import Any
 
 from segrely.schemas.predictors import headline
 from segrely.schemas.records import FORMAT_VERSION
-from segrely.schemas.results import digest_of
+from segrely.schemas.results import OF_EVERY_CASE, digest_of
 from segrely.schemas.sections import RATIO, WITHHELD, Place
 from segrely.schemas.submission import (
     ABOUT,
@@ -19,8 +19,10 @@ from segrely.schemas.submission import (
     Table,
 )
 
-_COUNTS = ("n", "patients", "clean_n", "wins", "losses", "missing", "pairs", "histogram")
-_SPREAD_DIGITS = 4
+_COUNTS = ("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram")
+_SPREAD_DIGITS = 3
+# Distances on a grid take few values, so a finer spread could be solved for all of them.
+_DISTANCE_SPREAD_DIGITS = 2
 
 
 def submission_document(results: dict[str, Any], regions: Iterable[str]) -> dict[str, Any]:
@@ -29,8 +31,8 @@ def submission_document(results: dict[str, Any], regions: Iterable[str]) -> dict
         "about": list(ABOUT),
         "format_version": FORMAT_VERSION,
         "regions": list(regions),
-        # By this, `pool` knows a result in either form, and in a comparison.
-        "results_digest": digest_of(results),
+        # By these, `pool` knows a result in either form, and in a comparison.
+        "digests": {"all": digest_of(results), "masks": digest_of(results, OF_EVERY_CASE)},
     }
     meant = {HEADLINE: headline(results["scores"]), FIRST_REGION: document["regions"][0]}
     # One table says that all is withheld.
@@ -54,7 +56,7 @@ def _rows(
         if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
             continue
         texts = {"n": WITHHELD if cell["n"] is None else str(cell["n"])} | {
-            name: _rounded(cell[name], name, table)
+            name: _rounded(cell[name], name, _digits(table, place, name))
             for name in table.fields
             if cell.get(name) is not None
         }
@@ -64,14 +66,17 @@ def _rows(
     return rows
 
 
-def _rounded(value: Any, name: str, table: Table) -> str:
-    if isinstance(value, list):
-        return LIST_SEPARATOR.join(_rounded(each, name, table) for each in value)
-    if name in _COUNTS:
-        return str(int(value))
+def _digits(table: Table, place: Place, name: str) -> int:
     # The spread of a rise is a small difference of its parts' spreads.
-    is_spread = name in ("sd", "se") and table.section.pooling != RATIO
-    return f"{value:.{_SPREAD_DIGITS if is_spread else table.digits}g}"
+    if name not in ("sd", "se") or table.section.pooling == RATIO:
+        return table.digits
+    return _DISTANCE_SPREAD_DIGITS if place[-1] in ("hd95", "hd95_capped") else _SPREAD_DIGITS
+
+
+def _rounded(value: Any, name: str, digits: int) -> str:
+    if isinstance(value, list):
+        return LIST_SEPARATOR.join(_rounded(each, name, digits) for each in value)
+    return str(int(value)) if name in _COUNTS else f"{float(f'{value:.{digits}g}'):.12g}"
 
 
 def _as_text(table: Table, rows: Mapping[Place, Mapping[str, str]]) -> dict[str, Any]:

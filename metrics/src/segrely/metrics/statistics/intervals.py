@@ -49,8 +49,7 @@ def gaffke_ends_by_moments(patients: Array, mean: Array, sd: Array, largest: Arr
     """`sd` is that of the patients' values, which lie from 0 to `largest`."""
     with np.errstate(divide="ignore", invalid="ignore"):
         variance = sd**2 * (patients - 1) / patients
-        # Values with these moments reach at least so far.
-        largest = np.maximum(largest, np.where(mean > 0, mean + variance / mean, 0))
+        largest = np.maximum(largest, mean)  # A distance passes its bound on a very large grid.
         mean, variance = (mean / largest).clip(0, 1), variance / largest**2
         low, high = _beta_low(patients, mean, variance), 1 - _beta_low(patients, 1 - mean, variance)
     return low * largest, high * largest

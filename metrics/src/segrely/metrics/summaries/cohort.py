@@ -24,6 +24,7 @@ from segrely.schemas.results import CASE_KEYS
 from segrely.schemas.study import FULL, NONE, Study
 
 CELL_KEYS = ("predictor", "condition", "region")
+_TOP_BIN = f"voxels {BINS - 1}"
 
 EvidenceReader = Callable[[str], Iterable[CaseEvidence]]
 
@@ -114,12 +115,16 @@ def summarise_cohort(
 
 def _calibration(cases: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     pooled, bins = [], []
-    for cell, group in cases[[*CELL_KEYS, "patient", "ece", *BIN_COLUMNS]].groupby(list(CELL_KEYS)):
+    columns = [*CELL_KEYS, "patient", "status", "ece", *BIN_COLUMNS]
+    for cell, group in cases[columns].groupby(list(CELL_KEYS)):
         keys = dict(zip(CELL_KEYS, cell, strict=True))
         scored = group[group["ece"].notna()]
-        totals = np.reshape([math.fsum(scored[name]) for name in BIN_COLUMNS], (len(BIN_ROWS), -1))
+        # Apart from the bins, where their errors could cancel too low a confidence.
+        found, lost = scored[~is_missing(scored)], scored.loc[is_missing(scored), _TOP_BIN].sum()
+        totals = np.reshape([math.fsum(found[name]) for name in BIN_COLUMNS], (len(BIN_ROWS), -1))
         counts = {"n": len(scored), "patients": scored["patient"].nunique()}
-        pooled.append({**keys, **counts, "ece": calibration_error(totals)})
+        ece = calibration_error(np.column_stack([totals, (lost, lost, 0)]) if lost else totals)
+        pooled.append({**keys, **counts, "ece": ece, "lost": int(lost)})
         bins += [
             {**keys, "bin_low": index / BINS, "bin_high": (index + 1) / BINS, "voxels": int(voxels)}
             | {"confidence": confidence / voxels, "accuracy": correct / voxels}

@@ -13,7 +13,7 @@ import pandas as pd
 from segrely.core.image.volume import Array
 from segrely.core.task.regions import REGIONS
 from segrely.metrics.statistics.bootstrap import Interval, Sample, mean_intervals, median_interval
-from segrely.metrics.statistics.intervals import gaffke_ends
+from segrely.metrics.statistics.intervals import gaffke_ends, mean_ends
 
 # The "region" that takes the values of all three together.
 ALL_REGIONS = "all"
@@ -67,7 +67,12 @@ def described(cells: Iterable[Cell]) -> pd.DataFrame:
             samples = [distinct[key].sample() for key in batch]
             ends = bounded_intervals(samples, largest) if largest else mean_intervals(samples)
             for key, sample, (low, high) in zip(batch, samples, ends, strict=True):
-                rows[key] |= {"mean_low": low, "mean_high": high}
+                # The patients' means need not average as the values do, if some have more.
+                if largest and np.ptp(np.unique(sample[1], return_counts=True)[1]):
+                    ends_by_moments = mean_ends(rows[key], np.array(largest))
+                    rows[key]["mean_low"], rows[key]["mean_high"] = map(float, ends_by_moments)
+                else:
+                    rows[key] |= {"mean_low": low, "mean_high": high}
                 rows[key]["rough"] &= not largest
                 if key[1]:
                     rows[key]["median_low"], rows[key]["median_high"] = median_interval(*sample)
@@ -75,20 +80,13 @@ def described(cells: Iterable[Cell]) -> pd.DataFrame:
 
 
 def bounded_intervals(samples: Sequence[Sample], largest: float) -> list[Interval]:
-    """Gaffke's, for samples of equally many patients, with values from 0 to `largest`."""
-    by_patient = np.array([_patient_values(*sample) for sample in samples])
-    scales = np.array([max(largest, values.max()) for values, _ in samples])
-    low, high = gaffke_ends((by_patient / scales[:, None]).clip(0, 1))
+    """Gaffke's, of the patients' means, for samples of equally many patients."""
+    means, scales = [], np.array([max(largest, values.max()) for values, _ in samples])
+    for values, patients in samples:
+        index = np.unique(patients, return_inverse=True)[1]
+        means.append(np.bincount(index, values) / np.bincount(index))
+    low, high = gaffke_ends((np.array(means) / scales[:, None]).clip(0, 1))
     return list(zip((low * scales).tolist(), (high * scales).tolist(), strict=True))
-
-
-def _patient_values(values: Array, patients: Array) -> Array:
-    """Each patient's mean, drawn out or in so that the means average as the values do."""
-    index, mean = np.unique(patients, return_inverse=True)[1], math.fsum(values) / values.size
-    if index.max() + 1 == values.size:
-        return values
-    parts: Array = np.bincount(index, values - mean) * (index.max() + 1) / values.size
-    return mean + parts
 
 
 def by_cell(

@@ -23,6 +23,10 @@ _WORST = {
     **dict.fromkeys(SIGNAL_LIMITS, 0.0),
     **WORST_SCORES,
 }
+_BEST = {
+    **dict.fromkeys(("dice", "nsd_1", "nsd", "f1", "auroc"), 1.0),
+    **dict.fromkeys(("hd95", "ece", "aurc"), 0.0),
+}
 
 
 def is_missing(cases: pd.DataFrame) -> pd.Series:
@@ -36,4 +40,14 @@ def counting_omissions(cases: pd.DataFrame) -> pd.DataFrame:
     has = cases[list(_WORST)].notna().groupby(cases["predictor"]).transform("any")
     return cases.assign(
         **{name: cases[name].mask(missing & has[name], worst) for name, worst in _WORST.items()}
+    )
+
+
+def as_baseline(counted: pd.DataFrame) -> pd.DataFrame:
+    """For the side that a model's other work is measured from, where they count as perfect."""
+    if not (missing := is_missing(counted)).any():
+        return counted
+    names = [name for name in _BEST if name in counted]
+    return counted.assign(
+        **{n: counted[n].mask(missing & counted[n].notna(), _BEST[n]) for n in names}
     )

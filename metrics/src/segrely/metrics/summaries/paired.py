@@ -7,6 +7,7 @@ import pandas as pd
 
 from segrely.metrics.statistics.significance import holm, wilcoxon_p
 from segrely.metrics.summaries.describe import Cell, by_cell, described, patient_numbers
+from segrely.metrics.summaries.omissions import as_baseline
 from segrely.schemas.metrics import direction, of_convention
 from segrely.schemas.predictors import ENSEMBLE, MIRRORED, SINGLE
 
@@ -63,7 +64,7 @@ def paired_table(cases: pd.DataFrame, convention: str) -> pd.DataFrame:
     ensemble, single = (cases[cases["predictor"] == name] for name in (ENSEMBLE, SINGLE))
     if ensemble.empty or single.empty:
         return pd.DataFrame()
-    return with_holm(tested_differences(ensemble, single, convention))
+    return with_holm(tested_differences(ensemble, as_baseline(single), convention))
 
 
 def mirroring_table(cases: pd.DataFrame, convention: str) -> pd.DataFrame:
@@ -71,5 +72,6 @@ def mirroring_table(cases: pd.DataFrame, convention: str) -> pd.DataFrame:
     metrics = of_convention(convention, ABLATION_METRICS)
     mirrored = cases[cases["predictor"].str.endswith(MIRRORED)]
     mirrored = mirrored.assign(predictor=mirrored["predictor"].str.removesuffix(MIRRORED))
-    table = differences(mirrored, cases, ["predictor", "condition", "region", "case"], metrics)
+    same = ["predictor", "condition", "region", "case"]
+    table = differences(mirrored, as_baseline(cases), same, metrics)
     return described(cells_of(table, ["predictor", "condition"], metrics, all_regions=True))

@@ -17,14 +17,13 @@ from segrely.metrics.summaries.describe import (
     influences,
     patient_numbers,
 )
-from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, is_missing
+from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, as_baseline, is_missing
 from segrely.metrics.summaries.paired import cells_of, differences
 from segrely.metrics.summaries.subsets import with_information
 from segrely.schemas.conditions import CLEAN, KINDS, Condition
 from segrely.schemas.metrics import INFORMATION_METRICS
 
-_BEST = {"dice": 1.0, "ece": 0.0}
-CHANGE_METRICS, SIGNALS = tuple(_BEST), tuple(SIGNAL_LIMITS)
+CHANGE_METRICS, SIGNALS = ("dice", "ece"), tuple(SIGNAL_LIMITS)
 # As in ROOD-MRI, each more severe level weighs this much of the one before: it is rarer.
 SEVERITY_DECAY = 2 / 3
 ALL_KINDS = "all"
@@ -101,21 +100,20 @@ def severity_weights(conditions: Sequence[Condition]) -> dict[str, dict[str, flo
 
 def _changes(cases: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
     is_clean = cases["condition"] == CLEAN.name
-    narrow, missing = cases[[*_SAME_SCAN, "condition", "patient", *metrics]], is_missing(cases)
-    # A missing clean prediction counts as perfect here, or it would hide a fall.
-    perfect = {m: narrow[m].mask(missing & narrow[m].notna(), _BEST[m]) for m in metrics}
-    clean = narrow.assign(**perfect, missing=-missing.astype(int))[is_clean]
+    narrow = cases[[*_SAME_SCAN, "condition", "patient", "status", *metrics]]
+    missing = is_missing(cases)
+    # Negated, so that the difference counts both sides.
+    clean = as_baseline(narrow).assign(missing=-missing.astype(int))[is_clean]
     corrupted = narrow.assign(missing=missing.astype(int))[~is_clean]
     return differences(corrupted, clean, _SAME_SCAN, [*metrics, "missing"])
 
 
 def _both_sides(pairs: pd.DataFrame, signal: str) -> tuple[Array, Array]:
-    """Corrupted and clean, on the same cases. A missing clean one gives the largest fall."""
+    """Corrupted and clean, on the same cases. A missing clean one is as unsure as can be."""
     corrupted, clean = (pairs[name].to_numpy(float) for name in (signal, f"{signal}_clean"))
-    lacks = pairs["missing_clean"].to_numpy()
-    sides = np.where(lacks, 0, corrupted), np.where(lacks, SIGNAL_LIMITS[signal], clean)
     unpaired = np.isnan(corrupted + clean)
-    return np.where(unpaired, np.nan, sides[0]), np.where(unpaired, np.nan, sides[1])
+    clean = np.where(pairs["missing_clean"], SIGNAL_LIMITS[signal], clean)
+    return np.where(unpaired, np.nan, corrupted), np.where(unpaired, np.nan, clean)
 
 
 def _rise(corrupted: Array, clean: Array, patients: Array) -> dict[str, Any]:

@@ -31,6 +31,11 @@ def cautions(
             f"The ranking leaves out {listed(unlike)}, where the models were scored on different "
             "cases. Each model's own figures include them."
         )
+    for model, sites in ranking.get("incomplete", {}).items():
+        yield (
+            f"{model} has no scores from {listed(sites)}, where other models have, so the ranking "
+            "leaves that out. If it failed there, its rank and its figures are too good."
+        )
     old = [r for r in results if r.about["format_version"] == 1]
     if sites := [r.site for r in old if r.about["cohort"]["missing_predictions"]]:
         yield (

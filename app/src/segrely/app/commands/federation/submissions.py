@@ -18,6 +18,7 @@ from segrely.schemas.documents import MAX_RESULTS_BYTES
 from segrely.schemas.medperf_records import json_objects
 from segrely.schemas.results import (
     COMPARISON_FILE,
+    OF_EVERY_CASE,
     RESULTS_FILE,
     RESULTS_VERSION,
     digest_of,
@@ -111,12 +112,16 @@ def submission_of(document: Any, source: str, site: str, model: str) -> Submissi
     ):
         raise InputError(source, "it is no site's result.", f"Give each site's {SUBMISSION_FILE}.")
     is_comparison, is_partial = "compared" in document, is_submission(document)
-    sent_digest = document.get("results_digest")
+    sent = document.get("digests")
     if is_partial:
         document = _as_results(document, source)
     about = validate_large(document, "comparison" if is_comparison else "results", source)
-    digest = "".join(about["compared"]) if is_comparison else sent_digest or digest_of(about)
-    masks = digest if is_comparison else digest_of(about, ("dice", "hd95", "volume_error_mm3"))
+    if is_comparison:
+        digest = masks = "".join(about["compared"])
+    elif is_partial and sent:
+        digest, masks = sent["all"], sent["masks"]
+    else:
+        digest, masks = digest_of(about), digest_of(about, OF_EVERY_CASE)
     sections = {}
     for name, section in (COMPARISON_SECTIONS if is_comparison else RESULT_SECTIONS).items():
         try:
