@@ -37,7 +37,7 @@ _SIGNAL_NAMES = {
 # Each metric's label and decimal places.
 METRIC_STYLES = {
     "dice": ("Dice ↑", 3),
-    "hd95_penalty": ("Share with a penalty for HD95 ↓", 2),
+    "hd95_penalty": ("Share with a penalty for HD95 ↓", 3),
     "hd95_capped": ("HD95 capped at 50 mm ↓", 1),
     "hd95": ("HD95 with penalties, mm ↓", 2),
     "nsd_1": ("NSD at 1 mm ↑", 3),

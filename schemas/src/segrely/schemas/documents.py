@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+import jsonschema_rs
 import yaml
 from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.exceptions import best_match
@@ -84,7 +85,7 @@ def write_record(path: Path, record: Record) -> None:
 
 
 def json_text(record: Record) -> str:
-    document = validate(record.as_document(), record.FORMAT, record.FORMAT)
+    document = validate_large(record.as_document(), record.FORMAT, record.FORMAT)
     return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
@@ -111,6 +112,18 @@ def validate(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
         said = error.message if len(error.message) < 300 else f"…{error.message[-300:]}"
         raise InputError(source, f"at {place[:300]}: {said}.", _fix_for(error))
     return dict(document)
+
+
+def validate_large(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
+    """`validate` for large documents: it would take minutes to pass a federation's results."""
+    if _fast_validator(schema).is_valid(document):
+        return dict(document)
+    return validate(document, schema, source)
+
+
+@cache
+def _fast_validator(schema: str) -> Any:
+    return jsonschema_rs.Draft202012Validator(schema_of(schema))
 
 
 def _fix_for(error: ValidationError) -> str:

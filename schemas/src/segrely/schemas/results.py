@@ -4,15 +4,12 @@ import hashlib
 import json
 from collections.abc import Container
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any
 
-import jsonschema_rs
 import yaml
 
 from segrely.core.version import VERSION
-from segrely.schemas.documents import schema_of, validate
+from segrely.schemas.documents import validate_large
 from segrely.schemas.metrics import METRICS
 from segrely.schemas.predictions import Inference
 from segrely.schemas.records import Record, Sha256
@@ -76,13 +73,6 @@ def head_of(study: Study, synthetic: bool) -> Head:
     )
 
 
-def validate_large(document: Any, schema: str, source: Path | str) -> dict[str, Any]:
-    """`validate` for large documents: it would take minutes to pass a federation's results."""
-    if _fast_validator(schema).is_valid(document):
-        return dict(document)
-    return validate(document, schema, source)
-
-
 def results_text(document: dict[str, Any], schema: str) -> str:
     """The closed schema is checked first, so that nothing unforeseen can leave."""
     return yaml.dump(
@@ -108,8 +98,3 @@ def digest_of(results: dict[str, Any], metrics: Container[str] | None = None) ->
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
     def ignore_aliases(self, data: object) -> bool:
         return True
-
-
-@cache
-def _fast_validator(schema: str) -> Any:
-    return jsonschema_rs.Draft202012Validator(schema_of(schema))

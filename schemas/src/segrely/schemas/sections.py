@@ -5,6 +5,7 @@ The JSON Schemas of those files are written from this description, and pooling f
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 WITHHELD = "withheld"
@@ -35,7 +36,7 @@ class Section:
     # Its means are of scores, which have bounds, and not of their differences.
     holds_scores: bool = False
 
-    @property
+    @cached_property
     def fields(self) -> tuple[str, ...]:
         """The cell's main value comes first."""
         return (*self.weights, *(f for f in (*self.numbers, *self.lists) if f not in self.weights))

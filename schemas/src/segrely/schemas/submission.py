@@ -5,7 +5,9 @@ the cells stand in tables of comma-separated rows, and each part opens with the 
 """
 
 import csv
-from collections.abc import Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -163,27 +165,39 @@ def sections_of(submission: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 def _read_table(
     name: str, table: Table, given: Mapping[str, Any], cells: dict[tuple[str, ...], dict[str, Any]]
 ) -> None:
-    header, start, lists = given["columns"].split(","), len(table.keys), table.section.lists
+    header, start = given["columns"].split(","), len(table.keys)
     columns = [(*each.split(".")[:-1], each.rpartition(".")[2]) for each in header[start:]]
     metrics = [(metric,) for metric in table.only["metric"]] if table.is_wide else [()]
     known = {(*metric, each) for metric in metrics for each in ("n", *table.fields)}
     if tuple(header[:start]) != table.keys or len(set(columns) & known) < len(columns):
         raise ValueError(f"{name} has other columns than segrely writes")
+    by_metric = defaultdict(list)
+    for at, each in enumerate(columns):
+        by_metric[each[:-1]].append((at, each[-1], _reader(each[-1], table.section)))
     rows = list(csv.reader(given["rows"]))
     if len({tuple(row[:start]) for row in rows}) < len(rows):
         raise ValueError(f"{name} has a row twice")
     for row in rows:
         if len(row) != len(header):
             raise ValueError(f"a row of {name} does not fit its columns")
-        for (*metric, column), text in zip(columns, row[start:], strict=True):
-            if not text:
-                continue
-            place = (*row[:start], *metric)
-            if column == "n":
-                cells.setdefault(place, {})["n"] = None if text == WITHHELD else int(text)
-            elif place not in cells or "n" in text:
-                raise ValueError(f"a row of {name} lacks a count, or holds no number")
-            elif column in lists:
-                cells[place][column] = [float(each) for each in text.split(LIST_SEPARATOR)]
-            else:
-                cells[place][column] = float(text)
+        keys, texts = tuple(row[:start]), row[start:]
+        for metric, own in by_metric.items():
+            cell: dict[str, Any] = {c: read(texts[at]) for at, c, read in own if texts[at]}
+            if cell and "n" not in cell:
+                raise ValueError(f"a row of {name} lacks a count")
+            if cell:
+                cells.setdefault(keys + metric, {}).update(cell)
+
+
+def _reader(column: str, section: Section) -> Callable[[str], Any]:
+    if column == "n":
+        return lambda text: None if text == WITHHELD else int(text)
+    if column in section.lists:
+        return lambda text: [_number(each) for each in text.split(LIST_SEPARATOR)]
+    return _number
+
+
+def _number(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text!r} is not a number")
+    return number

@@ -29,8 +29,7 @@ from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import OutputFolder
 from segrely.schemas.bounded_yaml import parse_yaml
-from segrely.schemas.documents import MAX_RESULTS_BYTES
-from segrely.schemas.results import validate_large
+from segrely.schemas.documents import MAX_RESULTS_BYTES, validate_large
 from segrely.schemas.submission import is_submission
 
 # An id that no image knows. Only root can run as another user and still read the outputs.

@@ -1,7 +1,9 @@
 """Running work on threads. Processes would need shared memory, which containers lack."""
 
+import sys
+import threading
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import TypeVar
 
@@ -24,6 +26,16 @@ def worker_count(asked: int | None, voxels: int = _BRATS_VOXELS) -> int:
         raise InputError("--workers", f"{asked} is too few.", "Give 1 or more.")
     fitting = int(usable_memory_bytes() / (_BYTES_PER_WORKER * max(voxels / _BRATS_VOXELS, 1)))
     return asked or max(min(usable_cpus(), MOST_DEFAULT_WORKERS, fitting), 1)
+
+
+def forked_pool(count: int) -> Executor | None:
+    """For work that mostly runs Python. None where it would gain nothing, or not be safe."""
+    if count < 2 or sys.platform != "linux" or threading.active_count() > 1:
+        return None
+    from concurrent.futures import ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    return ProcessPoolExecutor(count, get_context("fork"))
 
 
 def run_each(

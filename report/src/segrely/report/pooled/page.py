@@ -1,10 +1,13 @@
 """Assembling a federation's `report.html`, and the figure files beside it."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pandas as pd
 
+from segrely.core.runtime.resources import usable_cpus
+from segrely.core.runtime.workers import forked_pool
 from segrely.metrics.statistics import verdicts
 from segrely.report.comparison import ranking_table
 from segrely.report.drawing import figure_files
@@ -28,10 +31,11 @@ def render_pooled(
     drawn = show or names[:MOST_MODELS_DRAWN]
     files: dict[str, bytes] = {}
     figures: dict[str, Any] = {}
-    for number, view in enumerate(views, start=1):
-        if view.name in drawn:
-            about = head_of(study, pooled["synthetic"]).as_document() | {"model": view.name}
-            own, shown = figure_files(draw_figures(view, str(number)), about)
+    about = head_of(study, pooled["synthetic"]).as_document()
+    jobs = [(view, str(n), about) for n, view in enumerate(views, start=1) if view.name in drawn]
+    # Twice the cores, or one would idle while the last model is drawn.
+    with forked_pool(min(len(jobs), 2 * usable_cpus())) or ThreadPoolExecutor(1) as pool:
+        for own, shown in pool.map(_drawn, jobs):
             files, figures = files | own, figures | shown
     page = rendered(
         "pooled.html",
@@ -45,3 +49,10 @@ def render_pooled(
         ranking=ranking_table(ranked, "sites"),
     )
     return {REPORT_FILE: page, **files}
+
+
+def _drawn(
+    job: tuple[ModelView, str, dict[str, Any]],
+) -> tuple[dict[str, bytes], dict[str, dict[str, Any]]]:
+    view, number, about = job
+    return figure_files(draw_figures(view, number), about | {"model": view.name})

@@ -14,7 +14,7 @@ from segrely.metrics.pooling.stacks import Cells, cells_of
 from segrely.metrics.release.outgoing import OUTGOING_CHOICES
 from segrely.schemas.associations import Associations
 from segrely.schemas.bounded_yaml import parse_yaml
-from segrely.schemas.documents import MAX_RESULTS_BYTES
+from segrely.schemas.documents import MAX_RESULTS_BYTES, validate_large
 from segrely.schemas.medperf_records import json_objects
 from segrely.schemas.results import (
     COMPARISON_FILE,
@@ -22,7 +22,6 @@ from segrely.schemas.results import (
     RESULTS_FILE,
     RESULTS_VERSION,
     digest_of,
-    validate_large,
 )
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
 from segrely.schemas.submission import HEAD_KEYS, SUBMISSION_FILE, is_submission, sections_of

@@ -2,14 +2,11 @@
 
 import logging
 import math
-import multiprocessing
 import re
 import statistics
-import sys
-import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +28,7 @@ from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.walking import files_under
-from segrely.core.runtime.workers import worker_count
+from segrely.core.runtime.workers import forked_pool, worker_count
 from segrely.core.task.regions import REGIONS
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
 from segrely.metrics.scores.qu_brats import WORST_SCORES
@@ -136,11 +133,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
 def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
     """In order. Scoring is many short NumPy calls, so threads would queue for Python."""
     count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
-    pool: Executor
-    if count > 1 and sys.platform == "linux" and threading.active_count() == 1:
-        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"))
-    else:
-        pool = ThreadPoolExecutor(count)
+    pool = forked_pool(count) or ThreadPoolExecutor(count)
     try:
         with Progress("Scoring", len(jobs), "cases") as progress:
             yield from progress.counting(pool.map(_scored_or_refused, jobs))
