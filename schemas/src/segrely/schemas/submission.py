@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from segrely.schemas.sections import RATIO, RESULT_SECTIONS, WITHHELD, Section, put
+from segrely.schemas.sections import RATIO, RESULT_SECTIONS, WITHHELD, Section
 
 SUBMISSION_FILE = "submission.yaml"
 # What it shares with `results.yaml`.
@@ -147,24 +147,13 @@ def is_submission(document: Mapping[str, Any]) -> bool:
 def sections_of(submission: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Its cells, as `results.yaml` holds them. Raises ValueError or csv.Error if it is damaged."""
     trees: dict[str, dict[str, Any]] = {name: {} for name in RESULT_SECTIONS}
-    cells: dict[str, dict[tuple[str, ...], dict[str, Any]]] = {name: {} for name in trees}
     for name, table in TABLES.items():
         if name in submission:
-            _read_table(name, table, submission[name], cells[table.section_name])
-    for name, section in RESULT_SECTIONS.items():
-        for place, cell in cells[name].items():
-            if section.pooling == RATIO and cell.get("clean_mean") and "mean" in cell:
-                cell["percent"] = 100 * (cell["mean"] / cell["clean_mean"] - 1)
-            if section.fields[0] not in cell:
-                reason = WITHHELD if cell["n"] is None else "undefined"
-                cell |= {section.fields[0]: None, "reason": reason}
-            put(trees[name], place, cell)
+            _read_table(name, table, submission[name], trees[table.section_name])
     return trees
 
 
-def _read_table(
-    name: str, table: Table, given: Mapping[str, Any], cells: dict[tuple[str, ...], dict[str, Any]]
-) -> None:
+def _read_table(name: str, table: Table, given: Mapping[str, Any], tree: dict[str, Any]) -> None:
     header, start = given["columns"].split(","), len(table.keys)
     columns = [(*each.split(".")[:-1], each.rpartition(".")[2]) for each in header[start:]]
     metrics = [(metric,) for metric in table.only["metric"]] if table.is_wide else [()]
@@ -177,16 +166,24 @@ def _read_table(
     rows = list(csv.reader(given["rows"]))
     if len({tuple(row[:start]) for row in rows}) < len(rows):
         raise ValueError(f"{name} has a row twice")
+    main, is_rise = table.section.fields[0], table.section.pooling == RATIO
     for row in rows:
         if len(row) != len(header):
             raise ValueError(f"a row of {name} does not fit its columns")
-        keys, texts = tuple(row[:start]), row[start:]
+        branch, texts = tree, row[start:]
+        for key in row[: len(table.section.levels) - 1]:
+            branch = branch.setdefault(key, {})
         for metric, own in by_metric.items():
-            cell: dict[str, Any] = {c: read(texts[at]) for at, c, read in own if texts[at]}
-            if cell and "n" not in cell:
+            if not (fields := {c: read(texts[at]) for at, c, read in own if texts[at]}):
+                continue
+            if "n" not in fields:
                 raise ValueError(f"a row of {name} lacks a count")
-            if cell:
-                cells.setdefault(keys + metric, {}).update(cell)
+            # Two tables may hold parts of one cell.
+            (cell := branch.setdefault(metric[0] if metric else row[start - 1], {})).update(fields)
+            if is_rise and cell.get("clean_mean") and "mean" in cell:
+                cell["percent"] = 100 * (cell["mean"] / cell["clean_mean"] - 1)
+            if main not in cell:
+                cell |= {main: None, "reason": WITHHELD if cell["n"] is None else "undefined"}
 
 
 def _reader(column: str, section: Section) -> Callable[[str], Any]:

@@ -20,10 +20,15 @@ _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
     """Floats keep every digit. None and NaN become empty cells."""
+    write_cells(path, columns, ([as_cell(row[column]) for column in columns] for row in rows))
+
+
+def write_cells(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Any text among them must have gone through `as_cell`."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
-        writer.writerows([_cell(row[column]) for column in columns] for row in rows)
+        writer.writerows(rows)
 
 
 def read_table(
@@ -89,7 +94,7 @@ def _row(header: list[str], cells: list[str], path: Path) -> dict[str, str]:
     return dict(zip(header, texts, strict=False))
 
 
-def _cell(value: object) -> object:
+def as_cell(value: object) -> object:
     if isinstance(value, str):
         return f"'{value}" if value.lstrip(" \n").startswith(_NEEDS_APOSTROPHE) else value
     if isinstance(value, float):

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path, PurePosixPath
 
 import pandas as pd
@@ -18,7 +19,6 @@ from segrely.core.task.schemes import BRATS2023, Scheme
 from segrely.metrics.release.outgoing import release
 from segrely.metrics.release.submission import submission_document
 from segrely.metrics.summaries.cohort import TABLE_NAMES
-from segrely.metrics.summaries.describe import records
 from segrely.report.rendering import REPORT_FILE
 from segrely.report.site.page import REPORT_FILES, render_report
 from segrely.schemas.documents import write_record
@@ -32,9 +32,9 @@ from segrely.schemas.results import (
     results_text,
 )
 from segrely.schemas.submission import SUBMISSION_FILE
-from segrely.schemas.tables import write_table
+from segrely.schemas.tables import as_cell, write_cells
 
-_ROWS_AT_ONCE = 500
+_ROWS_AT_ONCE = 5000
 
 log = logging.getLogger(__name__)
 
@@ -122,7 +122,12 @@ class ResultsFolder:
 
 def write_frame(path: Path, table: pd.DataFrame) -> None:
     """An empty table gets no file."""
+
+    def cells(column: pd.Series) -> list[object]:
+        values = column.astype(object).where(column.notna(), None).tolist()
+        return list(values if pd.api.types.is_numeric_dtype(column) else map(as_cell, values))
+
     if not table.empty:
-        starts = range(0, len(table), _ROWS_AT_ONCE)
-        parts = (records(table.iloc[start : start + _ROWS_AT_ONCE]) for start in starts)
-        write_table(path, list(table.columns), (row for part in parts for row in part))
+        parts = (table.iloc[at : at + _ROWS_AT_ONCE] for at in range(0, len(table), _ROWS_AT_ONCE))
+        rows = (zip(*(cells(part[name]) for name in part), strict=True) for part in parts)
+        write_cells(path, list(table.columns), chain.from_iterable(rows))

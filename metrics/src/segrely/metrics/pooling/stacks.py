@@ -80,7 +80,8 @@ class Stack:
         self.is_lacking, self.is_absent = np.ones(shape, bool), np.ones(shape, bool)
         for site, cells in enumerate(by_site):
             if cells is not None:
-                at = [self.index[place] for place in cells.places]
+                is_alike = cells.places == self.places
+                at = slice(None) if is_alike else [self.index[place] for place in cells.places]
                 for name, each in cells.values.items():
                     self.values[name][site, at] = each
                 self.is_lacking[site] = False

@@ -1,11 +1,18 @@
 """A federation's figures: forest plots, the heat map, and the paper's, from pooled aggregates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
+from matplotlib.path import Path
+from matplotlib.textpath import TextPath
+from matplotlib.transforms import IdentityTransform
 
+from segrely.core.image.volume import Array
 from segrely.core.task.regions import REGIONS
 from segrely.metrics.decisions.evidence import NO_SIGNAL
 from segrely.metrics.decisions.review import EACH_CASE, ORACLE, RANDOM, RAW, RELEVANT, VOXEL
@@ -29,26 +36,14 @@ _HEAT_PANELS = {
 _SOURCE = "pooled.yaml"
 
 
-def draw_figures(view: ModelView, prefix: str) -> Iterator[Plot]:
-    """Those that the results allow. Their names start with `prefix` and a letter."""
-    makers = {
-        "a-forest-dice": lambda: _forest(view, "dice"),
-        "b-forest-ece": lambda: _forest(view, "ece"),
-        "c-sites-by-condition": lambda: _heat_map(view),
-        "d-dice-distributions": lambda: _distributions(view),
-        "e-reliability-diagrams": lambda: _reliability(view),
-        "f-dice-by-severity": lambda: _severity(view),
-        "g-signal-rise": lambda: _rise(view),
-        "h-partial-correlations": lambda: _correlations(view),
-        "i-review": lambda: _review(view),
-    }
-    for name, make in makers.items() if view.has_scores else ():
-        if made := make():  # type: ignore[no-untyped-call]
-            source = "sites.csv" if name < "d" else _SOURCE
-            yield Plot(prefix + name, made[0], source, *made[1:])
-
-
 Made = tuple[str, pd.DataFrame, Figure] | None
+
+
+def draw_figure(view: ModelView, prefix: str, name: str) -> list[Plot]:
+    """One of `FIGURES`, if the results allow it. Its file's name starts with `prefix`."""
+    if not (made := view.has_scores and FIGURES[name](view)):
+        return []
+    return [Plot(prefix + name, made[0], "sites.csv" if name < "d" else _SOURCE, *made[1:])]
 
 
 def _shown_sites(order: pd.Series) -> tuple[list[str], str]:
@@ -131,12 +126,8 @@ def _heat_map(view: ModelView) -> Made:
         )
         if len(view.corruptions) > 16:
             figure.colorbar(image, ax=axes)
-        for (row, column), value in np.ndenumerate(values) if len(view.corruptions) <= 16 else ():
-            colour = "white" if abs(value) > 0.6 * limit else "black"
-            text = "" if np.isnan(value) else pattern.format(value).replace("-", "−")
-            axes.text(
-                column, row, text, ha="center", va="center", size=8, c=colour, in_layout=False
-            )
+        else:
+            _write_values(axes, values, pattern, light_from=0.6 * limit)
         axes.set_title(title, fontsize=11)
         axes.set_xticks(
             range(len(view.corruptions)), view.corruptions, rotation=35, ha="right", size=9
@@ -148,6 +139,29 @@ def _heat_map(view: ModelView) -> Made:
         "is not green."
     )
     return caption + note, data, figure
+
+
+def _write_values(axes: Axes, values: Array, pattern: str, *, light_from: float) -> None:
+    """As one collection of outlines, since a thousand texts would take seconds to draw."""
+    rows, columns = np.nonzero(~np.isnan(values))
+    shown = values[rows, columns]
+    numbers = PathCollection(
+        [_centred_outline(pattern.format(value).replace("-", "−")) for value in shown],
+        sizes=[1],
+        offsets=np.column_stack([columns, rows]),
+        offset_transform=axes.transData,
+        transform=IdentityTransform(),
+        facecolors=["white" if abs(value) > light_from else "black" for value in shown],
+        linewidths=0,
+    )
+    axes.add_collection(numbers, autolim=False)
+
+
+@cache
+def _centred_outline(text: str) -> Path:
+    """In points."""
+    outline = TextPath((0, 0), text, size=8)
+    return Path(outline.vertices - (outline.vertices[:, 0].max() / 2, 2.9), outline.codes)
 
 
 def _distributions(view: ModelView) -> Made:
@@ -298,3 +312,16 @@ def _review(view: ModelView) -> Made:
         "regions."
     )
     return caption, data, review_figure(data, view.signals, view.headline)
+
+
+FIGURES: dict[str, Callable[[ModelView], Made]] = {
+    "a-forest-dice": partial(_forest, metric="dice"),
+    "b-forest-ece": partial(_forest, metric="ece"),
+    "c-sites-by-condition": _heat_map,
+    "d-dice-distributions": _distributions,
+    "e-reliability-diagrams": _reliability,
+    "f-dice-by-severity": _severity,
+    "g-signal-rise": _rise,
+    "h-partial-correlations": _correlations,
+    "i-review": _review,
+}

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from segrely.core.runtime.resources import usable_cpus
-from segrely.core.runtime.workers import forked_pool
+from segrely.core.runtime.workers import MOST_DEFAULT_WORKERS, forked_pool
 from segrely.metrics.statistics import verdicts
 from segrely.report.comparison import ranking_table
 from segrely.report.drawing import figure_files
 from segrely.report.pooled import tables
-from segrely.report.pooled.figures import draw_figures
+from segrely.report.pooled.figures import FIGURES, draw_figure
 from segrely.report.pooled.view import ModelView
 from segrely.report.rendering import REPORT_FILE, rendered
 from segrely.schemas.results import head_of
@@ -32,9 +32,11 @@ def render_pooled(
     files: dict[str, bytes] = {}
     figures: dict[str, Any] = {}
     about = head_of(study, pooled["synthetic"]).as_document()
-    jobs = [(view, str(n), about) for n, view in enumerate(views, start=1) if view.name in drawn]
-    # Twice the cores, or one would idle while the last model is drawn.
-    with forked_pool(min(len(jobs), 2 * usable_cpus())) or ThreadPoolExecutor(1) as pool:
+    chosen = [(view, str(n)) for n, view in enumerate(views, start=1) if view.name in drawn]
+    jobs = [(view, number, name, about) for view, number in chosen for name in FIGURES]
+    with forked_pool(min(len(jobs), usable_cpus(), MOST_DEFAULT_WORKERS)) or ThreadPoolExecutor(
+        1
+    ) as pool:
         for own, shown in pool.map(_drawn, jobs):
             files, figures = files | own, figures | shown
     page = rendered(
@@ -52,7 +54,7 @@ def render_pooled(
 
 
 def _drawn(
-    job: tuple[ModelView, str, dict[str, Any]],
+    job: tuple[ModelView, str, str, dict[str, Any]],
 ) -> tuple[dict[str, bytes], dict[str, dict[str, Any]]]:
-    view, number, about = job
-    return figure_files(draw_figures(view, number), about | {"model": view.name})
+    view, number, name, about = job
+    return figure_files(draw_figure(view, number, name), about | {"model": view.name})
