@@ -65,6 +65,7 @@ def _effects(
             stacks[name].at((*at, metric)) | {"missing": stacks[name].at((*at, "dice"))["missing"]}
             for name, at in places.items()
         ]
+        cells = [cell | _as_baseline(cell, SIGNAL_LIMITS.get(metric, 1)) for cell in cells]
     else:
         stack = stacks["change" if metric == "dice" else "rise"]
         cells = [stack.with_intervals((*place, region, metric)) for region in regions]
@@ -72,9 +73,7 @@ def _effects(
     def at_site(site: int) -> Row:
         for cell in cells:
             own = {name: float(values[site]) for name, values in cell.items() if values.ndim == 1}
-            effect = (
-                own | _against_others(cell, site, SIGNAL_LIMITS.get(metric, 1)) if is_clean else own
-            )
+            effect = own | _against_others(cell, site) if is_clean else own
             if not math.isnan(effect[main]):
                 break
         return effect
@@ -82,30 +81,28 @@ def _effects(
     return at_site
 
 
-def _as_baseline(cell: Mapping[str, Array], best: float) -> tuple[Array, Array]:
+def _as_baseline(cell: Mapping[str, Array], best: float) -> dict[str, Array]:
     """Each site's mean and its error, with `best` for the 0 that a missing prediction scored."""
     n, mean, sd, missing = cell["n"], cell["mean"], cell["sd"], np.nan_to_num(cell["missing"])
     with np.errstate(divide="ignore", invalid="ignore"):
         raised = mean + best * missing / n
         squares = (n - 1) * sd**2 + n * (mean**2 - raised**2) + missing * best**2
         scale = np.sqrt(squares.clip(min=0) / (n - 1)) / sd
-    return np.where(missing, raised, mean), cell["se"] * np.where(
-        (missing > 0) & (sd > 0), scale, 1
-    )
+    se = cell["se"] * np.where((missing > 0) & (sd > 0), scale, 1)
+    return {"baseline": np.where(missing, raised, mean), "baseline_se": se}
 
 
-def _against_others(cell: Mapping[str, Array], site: int, best: float) -> Row:
+def _against_others(cell: Mapping[str, Array], site: int) -> Row:
     """The site's mean against that of all other cases, as a difference and as a rise."""
-    means, errors = _as_baseline(cell, best)
     others = ~np.isnan(cell["mean"] + cell["se"]) & (np.arange(cell["mean"].size) != site)
     own, difference, margin, ratio, factor = float(cell["mean"][site]), *[math.nan] * 4
     patients = [float(cell["patients"][site]), float(cell["patients"][others].sum())]
     if others.any() and not math.isnan(own):
         shares = cell["n"][others] / cell["n"][others].sum()
-        rest = float(shares @ means[others])
+        rest = float(shares @ cell["baseline"][others])
         variances = [
             float(cell["se"][site] ** 2),
-            float(((shares * errors[others]) ** 2).sum()),
+            float(((shares * cell["baseline_se"][others]) ** 2).sum()),
         ]
         difference, margin = own - rest, welch_margin(variances, patients)
         if own > 0 and rest > 0:

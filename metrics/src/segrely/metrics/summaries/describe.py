@@ -39,10 +39,7 @@ class Cell:
         return self.column[defined], self.patients[defined]
 
     def patient_means(self) -> Array:
-        """A patient's repeat scans are one observation."""
-        values, patients = self.sample()
-        index = np.unique(patients, return_inverse=True)[1]
-        return np.bincount(index, values) / np.bincount(index)
+        return _patient_means(*self.sample())
 
 
 def described(cells: Iterable[Cell]) -> pd.DataFrame:
@@ -58,35 +55,42 @@ def described(cells: Iterable[Cell]) -> pd.DataFrame:
     rows = {key: _moments(*cell.sample()) for key, cell in distinct.items()}
     # Cells with equally many patients share their work.
     alike = defaultdict(list)
-    for key, row in rows.items():
-        if row["patients"] > 1:
-            alike[row["patients"], key[2]].append(key)
-    for (_, largest), keys in sorted(alike.items(), key=lambda item: item[0][0]):
+    # In order of size, since the resamples of one size are kept at a time.
+    for key, row in sorted(rows.items(), key=lambda item: item[1]["patients"]):
+        if row["patients"] < 2:
+            continue
+        values, patients = distinct[key].sample()
+        _, has_median_interval, largest = key
+        row["rough"] &= not largest
+        if has_median_interval:
+            row["median_low"], row["median_high"] = median_interval(values, patients)
+        # The patients' means need not average as the values do, if some have more.
+        if largest and np.ptp(np.unique(patients, return_counts=True)[1]):
+            row["mean_low"], row["mean_high"] = map(float, mean_ends(row, np.array(largest)))
+        else:
+            alike[row["patients"], largest].append(key)
+    for (_, largest), keys in alike.items():
         for first in range(0, len(keys), _CELLS_AT_ONCE):
             batch = keys[first : first + _CELLS_AT_ONCE]
             samples = [distinct[key].sample() for key in batch]
             ends = bounded_intervals(samples, largest) if largest else mean_intervals(samples)
-            for key, sample, (low, high) in zip(batch, samples, ends, strict=True):
-                # The patients' means need not average as the values do, if some have more.
-                if largest and np.ptp(np.unique(sample[1], return_counts=True)[1]):
-                    ends_by_moments = mean_ends(rows[key], np.array(largest))
-                    rows[key]["mean_low"], rows[key]["mean_high"] = map(float, ends_by_moments)
-                else:
-                    rows[key] |= {"mean_low": low, "mean_high": high}
-                rows[key]["rough"] &= not largest
-                if key[1]:
-                    rows[key]["median_low"], rows[key]["median_high"] = median_interval(*sample)
+            for key, (low, high) in zip(batch, ends, strict=True):
+                rows[key] |= {"mean_low": low, "mean_high": high}
     return pd.DataFrame([{**c.keys, **rows[key]} for c, key in zip(listed, digests, strict=True)])
 
 
 def bounded_intervals(samples: Sequence[Sample], largest: float) -> list[Interval]:
     """Gaffke's, of the patients' means, for samples of equally many patients."""
-    means, scales = [], np.array([max(largest, values.max()) for values, _ in samples])
-    for values, patients in samples:
-        index = np.unique(patients, return_inverse=True)[1]
-        means.append(np.bincount(index, values) / np.bincount(index))
-    low, high = gaffke_ends((np.array(means) / scales[:, None]).clip(0, 1))
+    means = np.array([_patient_means(*sample) for sample in samples])
+    scales = np.array([max(largest, values.max()) for values, _ in samples])
+    low, high = gaffke_ends((means / scales[:, None]).clip(0, 1))
     return list(zip((low * scales).tolist(), (high * scales).tolist(), strict=True))
+
+
+def _patient_means(values: Array, patients: Array) -> Array:
+    """A patient's repeat scans are one observation."""
+    index = np.unique(patients, return_inverse=True)[1]
+    return np.bincount(index, values) / np.bincount(index)
 
 
 def by_cell(

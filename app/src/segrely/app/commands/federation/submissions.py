@@ -111,13 +111,13 @@ def submission_of(document: Any, source: str, site: str, model: str) -> Submissi
     ):
         raise InputError(source, "it is no site's result.", f"Give each site's {SUBMISSION_FILE}.")
     is_comparison, is_partial = "compared" in document, is_submission(document)
-    sent = document.get("digests")
+    sent = document.get("digests") if is_partial else None
     if is_partial:
         document = _as_results(document, source)
     about = validate_large(document, "comparison" if is_comparison else "results", source)
     if is_comparison:
         digest = masks = "".join(about["compared"])
-    elif is_partial and sent:
+    elif sent:
         digest, masks = sent["all"], sent["masks"]
     else:
         digest, masks = digest_of(about), digest_of(about, OF_EVERY_CASE)
