@@ -28,7 +28,7 @@ from segrely.schemas.predictions import VARIANTS, Manifest
 from segrely.schemas.prepared import PreparationFile
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.reports import CohortStatistics, FigureData, PrepReport, Timings
-from segrely.schemas.results import RESULTS_VERSION, ProvenanceFile
+from segrely.schemas.results import COMPARISON_VERSION, RESULTS_VERSION, ProvenanceFile
 from segrely.schemas.sections import (
     COMPARISON_SECTIONS,
     REASONS,
@@ -38,7 +38,7 @@ from segrely.schemas.sections import (
 )
 from segrely.schemas.splits import Splits
 from segrely.schemas.study import CONVENTIONS, StudyFile
-from segrely.schemas.submission import HEAD_KEYS, TABLES
+from segrely.schemas.submission import HEAD_KEYS, RESULTS_VERSIONS, TABLES
 from segrely.schemas.voxel_counts import UNITS
 
 FOLDER = Path(__file__).parents[1] / "schemas/src/segrely/schemas/json"
@@ -123,7 +123,7 @@ STUDY["properties"]["task"] = closed(
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}
 HEAD = {
-    "format_version": one_of(1, RESULTS_VERSION),
+    "format_version": one_of(*range(1, RESULTS_VERSION + 1)),
     "segrely_version": text("^[0-9][0-9a-z.+]{0,30}$"),
     "study": STUDY,
     "preparation_hash": HASH,
@@ -240,14 +240,15 @@ def schemas() -> dict[str, str]:
         cohort=closed(**counts, skipped_cases=COUNT, seen_in_training=COUNT),
         **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
     )
-    # Version 1 lacks these.
-    results["required"].remove("strength")
+    # Earlier versions lack these.
+    later = ("strength", "baseline")
+    results["required"] = [name for name in results["required"] if name not in later]
     results["properties"]["cohort"]["properties"]["doubtful_cases"] = COUNT
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(
         about=listed(ABOUT_LINE, 12),
-        format_version={"const": FORMAT_VERSION},
+        format_version=one_of(*RESULTS_VERSIONS),
         **{key: results["properties"][key] for key in HEAD_KEYS},
         digests=closed(all=HASH, masks=HASH),
     )
@@ -257,14 +258,14 @@ def schemas() -> dict[str, str]:
     for each in (results, submission):
         each["properties"][CURVES] = closed(**table["properties"], unit=one_of(*UNITS))
     comparison = closed(
-        **HEAD,
+        **HEAD | {"format_version": one_of(1, COMPARISON_VERSION)},
         compared=listed(HASH, 99) | {"description": "The digest of each model's results.yaml."},
         **{name: sent(section) for name, section in COMPARISON_SECTIONS.items()},
     )
     pooled_cell = {"type": "object", "required": ["n", "sites"]}
     trees = {name: tree(section.levels, pooled_cell) for name, section in RESULT_SECTIONS.items()}
     model = closed(sites={"type": "array"}, inference={"type": "array"}, cohort={}, **trees)
-    model["required"].remove("strength")
+    model["required"] = [name for name in model["required"] if name not in later]
     pooled = closed(
         **HEAD,
         sites=listed({"type": "string"}, 100_000),
@@ -275,6 +276,7 @@ def schemas() -> dict[str, str]:
         comparisons={"type": "object"},
     )
     pooled["properties"] |= {"left_out": {"type": "array"}, "cautions": {"type": "array"}}
+    pooled["properties"] |= {key: {"type": "array"} for key in ("verdicts", "paper_verdicts")}
     pooled["properties"]["submissions"] = {"type": "object"}
     pooled["properties"]["scores"] = trees["scores"]
     documents = {

@@ -1,3 +1,4 @@
+import copy
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -13,17 +14,20 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import ndimage, special
 
+from segrely.app.commands.federation.submissions import submission_of
 from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import cropped
 from segrely.core.image.volume import Grid, Volume
 from segrely.metrics.case.records import BIN_COLUMNS
+from segrely.metrics.pooling.federation import pool_results
+from segrely.metrics.pooling.stacks import SiteResult
 from segrely.metrics.release.outgoing import release
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.conditions import parse_condition
-from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
+from segrely.schemas.metrics import INFORMATION_METRICS, MASK_METRICS, METRICS
 from segrely.schemas.results import Provenance
 from segrely.schemas.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS
 from segrely.schemas.study import Study
@@ -150,6 +154,19 @@ def results_of(rows, checksums=(), **settings):
     """What a site with these rows would send."""
     provenance = Provenance(study_of(rows, **settings), None, False)
     return release(summarised(rows, **settings), provenance, checksums)[1]
+
+
+def omit(row):
+    """Make the row that of a missing prediction."""
+    row |= dict.fromkeys(set(METRICS) - set(MASK_METRICS), np.nan)
+    row |= {"status": "missing", "dice": 0.0, "hd95": 374.0, "relevant_voxels": np.nan}
+
+
+def federation_of(documents, study):
+    """`documents` are results or submissions, by (site, model)."""
+    sent = (submission_of(copy.deepcopy(d), "test", *names) for names, d in documents.items())
+    results = [SiteResult(s.site, s.model, s.about["cohort"], None, s.sections) for s in sent]
+    return pool_results(results, {}, study)
 
 
 def drawing_figures(save=Figure.savefig):

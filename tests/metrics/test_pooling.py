@@ -1,4 +1,3 @@
-import copy
 import itertools
 import runpy
 from functools import cache
@@ -11,22 +10,24 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.meta_analysis import combine_effects
 
-from segrely.app.commands.federation.submissions import submission_of
-from segrely.metrics.pooling.federation import SiteResult, pool_results
 from segrely.metrics.release.disclosure import releasable
 from segrely.metrics.statistics.random_effects import leave_one_out, random_effects
-from segrely.schemas.metrics import MASK_METRICS, METRICS
 from segrely.schemas.sections import RESULT_SECTIONS
-from tests.helpers import assert_pooled_exactly, results_of, score_rows, study_of, summarised
+from tests.helpers import (
+    assert_pooled_exactly,
+    federation_of,
+    omit,
+    results_of,
+    score_rows,
+    study_of,
+    summarised,
+)
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 def pooled(documents, study):
-    """`documents` are by (site, model)."""
-    sent = (submission_of(copy.deepcopy(d), "test", *names) for names, d in documents.items())
-    results = [SiteResult(s.site, s.model, s.about["cohort"], None, s.sections) for s in sent]
-    return pool_results(results, {}, study).document
+    return federation_of(documents, study).document
 
 
 def vary(row, number):
@@ -36,6 +37,7 @@ def vary(row, number):
         row |= {"reference_volume_mm3": 0.0, "auroc": np.nan, "disagreement": np.nan}
 
 
+NEAR = "uncertainty_near_prediction"
 ROWS = score_rows(9, change=vary)
 
 
@@ -69,8 +71,10 @@ def test_random_effects_equal_statsmodels():
     assert [found["mean"], found["tau"] ** 2, found["i2"]] == pytest.approx(
         [peer.mean_effect_re, peer.tau2, peer.i2]
     )
-    assert [found["low"], found["high"]] == pytest.approx(peer.conf_int()[3])
     se = max(peer.sd_eff_w_re, peer.sd_eff_w_re_hksj)
+    assert [found["low"], found["high"]] == pytest.approx(
+        stats.t.interval(0.95, 6, peer.mean_effect_re, se)
+    )
     assert found["prediction_high"] - found["mean"] == pytest.approx(
         stats.t.ppf(0.975, 5) * np.sqrt(peer.tau2 + se**2)
     )
@@ -82,6 +86,15 @@ def test_random_effects_equal_statsmodels():
     ]
     np.testing.assert_allclose(leave_one_out(*with_gap)[:, 0], [*others, np.nan])
     assert np.isnan(random_effects(estimates[:2], variances[:2])["prediction_low"])
+
+
+def test_sites_that_happen_to_agree_make_a_typical_site_no_surer_than_all_their_cases():
+    found = random_effects(np.array([0.784, 0.786, 0.788]), np.full(3, 0.01**2))
+    assert found["high"] - found["mean"] == pytest.approx(stats.t.ppf(0.975, 2) * 0.01 / 3**0.5)
+    unlike = np.array([0.7, 0.9, 0.8, 0.5]), np.array([1e-3, 1e-3, 1e-3, 1e-2])
+    assert [random_effects(*unlike)[end] for end in ("low", "high")] == pytest.approx(
+        combine_effects(*unlike, method_re="dl", use_t=True).conf_int()[3]
+    )
 
 
 def test_intervals_cover_and_tests_keep_their_error_rate():
@@ -97,10 +110,10 @@ def site(seed, cases=12, quality=0.0, fall=0.0, rise=1.0):
     def plant(row, number):
         row["dice"] = 0.7 + quality + (row["dice"] - 0.6) / 10
         row["hd95"] = 5 - 10 * quality + row["hd95"]
-        row["uncertainty"] = 0.1 + row["uncertainty"] / 100
+        row[NEAR] = 0.1 + row[NEAR] / 100
         if row["condition"] != "clean":
             row["dice"] -= fall
-            row["uncertainty"] *= rise
+            row[NEAR] *= rise
 
     return results_of(
         score_rows(cases, change=plant, seed=seed, predictors=["single"]), decisions="none"
@@ -126,17 +139,35 @@ def test_silent_sites_lacking_sites_and_the_ranking_are_named():
     assert (cells["a"]["n"], cells["a"]["lacking"]) == (36, ["tiny"])
     assert cells["b"]["lacking"] == ["odd scanner", "tiny"]
     assert cells["b"]["approximate_median"] == pytest.approx(0.8, abs=0.05)
-    assert (found["ranking"]["sites"], found["ranking"]["changes_without"]) == (2, [])
     assert found["ranking"]["incomplete"] == {"b": ["odd scanner"]}
-    best = found["ranking"]["models"][0]
-    assert (best["model"], best["first_share"], best["first_at_sites"]) == ("b", 1, 2)
+    assert [row["model"] for row in found["ranking"]["models"]] == ["a"]
+    found = pooled(sent | {("odd scanner", "b"): site(6, quality=-0.1)}, study_of(ROWS))["ranking"]
+    assert (found["sites"], found["changes_without"], found["lacking"]) == (3, [], ["tiny"])
+    best = found["models"][0]
+    assert (best["model"], best["first_share"], best["first_at_sites"]) == ("b", 1, 3)
+
+
+def test_a_region_that_only_one_model_must_withhold_unranks_nobody():
+    def sent(seed, invents):
+        def plant(row, number):
+            if row["region"] == "ET" and number > 2:
+                row |= {"dice": 0.0, "hd95": 374.0} if invents else {"dice": np.nan, "hd95": np.nan}
+            row["dice"] -= 0.2 * invents
+
+        return results_of(score_rows(change=plant, seed=seed), decisions="none")
+
+    found = pooled({("a", "m"): sent(0, True), ("a", "n"): sent(0, False)}, study_of(ROWS))
+    assert [(row["model"], row["rank"]) for row in found["ranking"]["models"]] == [
+        ("n", 1),
+        ("m", 2),
+    ]
 
 
 def test_a_silent_failure_is_found_where_few_have_et_and_unjudged_without_maps():
     def falling(defined):
         def plant(row, number):
             row["dice"] -= 0.3 * (row["condition"] != "clean")
-            row["uncertainty"] = row["uncertainty"] if defined(row, number) else np.nan
+            row[NEAR] = row[NEAR] if defined(row, number) else np.nan
 
         return results_of(score_rows(change=plant, predictors=["single"]), decisions="none")
 
@@ -184,11 +215,12 @@ def test_one_sites_pooled_intervals_are_its_own_and_near_its_local_ones():
     for end in ("mean_low", "mean_high"):
         assert cell[end] == pytest.approx(its[end])
         assert cell[end] == pytest.approx(own[end], abs=0.01)
+    for end in ("usual_low", "usual_high"):
+        assert cell[end] == pytest.approx(own[end])
     ours = found["rise"]["single"]["blur-1.0"]["all"]["entropy"]
     theirs = local.rise.query(f"{place} and metric == 'entropy'").iloc[0]
-    width = theirs["percent_high"] - theirs["percent_low"]
     for end in ("percent_low", "percent_high"):
-        assert ours[end] == pytest.approx(theirs[end], abs=0.15 * width)
+        assert ours[end] == pytest.approx(theirs[end])
     test = found["paired"]["clean"]["WT"]["dice"]
     assert test["p"] == pytest.approx(stats.binomtest(test["wins"], 40).pvalue)
 
@@ -297,7 +329,9 @@ def test_no_omission_improves_a_figure_a_rank_or_a_silent_failure(omitted):
         for place in (p for p in whole if p[-1] in better or name == "robustness"):
             if not whole[place]["n"]:
                 continue
-            gain = less[place][section.fields[0]] - whole[place][section.fields[0]]
+            # An effect is of the complete pairs, and has the figure with the penalty beside it.
+            field = section.fields[0] if section.holds_scores else "worst_case"
+            gain = less[place][field] - whole[place][section.fields[0]]
             # A site with a few far cases rounds its capped mean.
             slack = 0.5 if place[-1] == "hd95_capped" else 0
             assert gain * better.get(place[-1], -1) <= slack, (name, place)
@@ -315,16 +349,11 @@ def test_a_rise_compares_the_same_cases():
     assert set(rise.query("metric == 'uncertainty'")["percent"]) == {0}
 
 
-def omit(row):
-    row |= dict.fromkeys(set(METRICS) - set(MASK_METRICS), np.nan)
-    row |= {"status": "missing", "dice": 0.0, "hd95": 374.0, "relevant_voxels": np.nan}
-
-
 def test_a_sites_silent_failure_stays_whatever_is_omitted_elsewhere():
     def sent(seed, dice, omitted=(), fall=0.0, predictors=("single", "ensemble")):
         def plant(row, number):
             row["dice"] = dice + (row["dice"] - 0.6) / 10 - fall * (row["condition"] != "clean")
-            row["uncertainty"] = 0.1 + row["uncertainty"] / 100
+            row[NEAR] = 0.1 + row[NEAR] / 100
             if (number, row["condition"]) in omitted:
                 omit(row)
 

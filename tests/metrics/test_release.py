@@ -15,13 +15,15 @@ from scipy import stats
 from segrely.app.commands.federation.submissions import submission_of
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
-from segrely.metrics.pooling.federation import SiteResult, pool_results
+from segrely.metrics.pooling.federation import pool_results
+from segrely.metrics.pooling.stacks import SiteResult
 from segrely.metrics.release.blunting import coarsened
 from segrely.metrics.release.outgoing import release
 from segrely.metrics.release.submission import submission_document
 from segrely.metrics.statistics.intervals import gaffke_ends, gaffke_ends_by_moments
 from segrely.schemas.cohort import POPULATIONS
 from segrely.schemas.curves import GRIDS, Curve, curves_table
+from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictions import Inference
 from segrely.schemas.results import Provenance, results_text
 from segrely.schemas.sections import RESULT_SECTIONS, put
@@ -128,10 +130,13 @@ def fullest(preset, task=BRATS):
             "task": "ab",
         },
         "kind": ["all", *{each.kind for each in study.conditions[1:]}],
-        "metric": ("dice", "nsd_1", "hd95", "ece", "auroc", "aurc"),
     }
     for table in TABLES.values():
         name, section = table.section_name, table.section
+        names["metric"] = ("dice", "nsd_1", "hd95", "ece", "auroc", "aurc")
+        names["metric"] = (
+            ("dice", *JUDGED_SIGNALS.values()) if name == "baseline" else names["metric"]
+        )
         names["condition"] = conditions[1:] if name in ("change", "rise") else conditions
         names["condition"] = [*names["condition"], *["all"] * (name == "warning")]
         names["region"] = [*task.regions, *["all"] * (name in ("change", "rise"))]

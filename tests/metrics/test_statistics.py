@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from segrely.metrics.statistics.bootstrap import mean_intervals, median_interval, ratio_intervals
+from segrely.metrics.statistics.bootstrap import central_interval, median_interval, resampled_means
 from segrely.metrics.statistics.significance import holm, wilcoxon_p
 
 
 def mean_interval(values, patients):
-    return mean_intervals([(values, patients)])[0]
+    return central_interval(resampled_means([values], patients)[0])
 
 
 def assert_is_scipys(interval, statistic, *samples):
@@ -46,17 +46,16 @@ def test_holm_equals_statsmodels_and_skips_undefined_tests(p_values):
     with np.errstate(divide="ignore"):
         expected = multipletests(p_values, method="holm")[1]
     np.testing.assert_allclose(adjusted, [np.nan, *expected])
+    families = np.array([[np.nan, *p_values], [*p_values[::-1], np.nan]])
+    np.testing.assert_allclose(holm(families), [adjusted, adjusted[::-1]])
 
 
 @pytest.mark.parametrize("size", [11, 60])
 def test_intervals_equal_scipys_within_sampling_error(size):
     random = np.random.RandomState(size)
     values, patients = random.beta(8, 2, size), np.arange(size)
-    others = values * random.uniform(0.9, 1.5, size)
     assert_is_scipys(mean_interval(values, patients), np.mean, values)
     assert_is_scipys(median_interval(values, patients), np.median, values)
-    (ratio,) = ratio_intervals([(others, values, patients)])
-    assert_is_scipys(ratio, lambda a, b, axis: a.mean(axis) / b.mean(axis), others, values)
 
 
 def test_patients_with_unequal_numbers_of_scans_are_resampled_whole():

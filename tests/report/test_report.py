@@ -14,79 +14,18 @@ from segrely.metrics.case.snapshots import (
     select_worst_cases,
     worst_slice,
 )
-from segrely.report.site.findings import findings
+from segrely.metrics.pooling.judging import judge_site
 from segrely.report.site.page import REPORT_FILES, render_report
 from segrely.report.site.stress import stress_plot
-from segrely.report.view import View
 from segrely.schemas.calibration import BOUNDS
 from segrely.schemas.conditions import CLEAN, Condition
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
-from tests.helpers import drawing_figures, score_rows, summarised, volume
+from tests.helpers import drawing_figures, results_of, score_rows, summarised, volume
 
 SENT = {"submission.yaml": "", "results.yaml": ""}
 PROVENANCE = Provenance(Study((CLEAN, Condition("blur", 1.0))), None, synthetic=False)
-
-
-def planted(fall, uncertainty, disagreement, cases=12):
-    def change(row, number):
-        if row["condition"] != "clean":
-            row["dice"] -= fall(number) if callable(fall) else fall
-            row["uncertainty"] *= uncertainty
-            row["disagreement"] *= disagreement
-
-    return summarised(score_rows(cases, change=change))
-
-
-@pytest.mark.parametrize(
-    ("effects", "answers"),
-    [
-        ((0.05, 1.0, 1.3), ["Yes", "No", "Yes"]),
-        ((0.05, 1.3, 1.05), ["Yes", "Yes", "Only slightly"]),
-        ((0.005, 0.7, 1.0), ["Only slightly", "No", "No"]),
-        ((-0.05, 1.0, 1.0), ["No", "No", "No"]),
-        ((lambda number: 0.3 * (number == 0), 1.0, 1.0), ["Unclear", "No", "No"]),
-        ((0.3, 2.0, 2.0, 4), ["Unclear", "Unclear", "Unclear"]),
-    ],
-)
-def test_findings_follow_the_data(effects, answers):
-    assert [finding.answer for finding in findings(View(planted(*effects), PROVENANCE))] == answers
-
-
-def test_a_signal_that_misses_one_harmful_corruption_noticed_only_in_part():
-    def change(row, number):
-        if row["condition"] != "clean":
-            row["dice"] -= 0.2 if row["condition"] == "bias-0.8" else 0.1
-            row["uncertainty"] *= 1.5 if row["condition"] == "bias-0.8" else 1.0
-            row["disagreement"] *= 1.5
-
-    study = Study((CLEAN, Condition("bias", 0.8), Condition("blur", 1.0)))
-    tables = summarised(score_rows(12, [c.name for c in study.conditions], change))
-    view = View(tables, Provenance(study, None, synthetic=False))
-    assert [finding.answer for finding in findings(view)] == ["Yes", "In part", "Yes"]
-
-
-def test_the_leaderboards_undefined_dice_hides_no_invented_region():
-    def change(row, number):
-        row["dice"] = 0.8
-        if row["region"] == "ET" and number < 9:
-            row["dice"] = 0.0 if row["condition"] != "clean" and number < 6 else np.nan
-
-    view = View(summarised(score_rows(change=change)), PROVENANCE)
-    found = view.change("single", "blur-1.0", "ET", "dice")
-    assert (found["n"], found["mean"]) == (9, pytest.approx(-6 / 9))
-    assert findings(view)[0].answer == "Yes"
-
-
-def test_further_draws_are_not_counted_as_corruptions():
-    def change(row, number):
-        row["dice"] -= 0.1 * (row["condition"] != "clean")
-
-    study = Study((CLEAN, Condition("bias", 0.8), Condition("bias", 0.8, 2)))
-    tables = summarised(score_rows(12, [c.name for c in study.conditions], change))
-    summary = findings(View(tables, Provenance(study, None, synthetic=False)))[0].summary
-    assert "under 1 of 1 corruption." in summary
 
 
 def snapshot(case, condition, dice, clean_dice, picture=None):
@@ -141,10 +80,15 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
     predicted[3:5, 3:5, 7] = 3
     picture = worst_slice(Crop(reference), volume(reference).grid, Prediction(Crop(predicted)), {})
     assert picture.index == 7
-    tables = planted(0.05, 1.0, 1.3)
+
+    def plant(row, number):
+        row["disagreement"] *= 1.3 if row["condition"] != "clean" else 1
+
+    rows = score_rows(change=plant)
+    tables, judgement = summarised(rows), judge_site(results_of(rows), PROVENANCE.study)
     snapshots = [snapshot("<script>x", "clean", 0.5, 0.5, picture)]
     with drawing_figures():
-        files = render_report(tables, PROVENANCE, snapshots, SENT, stress_of(["a", "b"]))
+        files = render_report(tables, PROVENANCE, judgement, snapshots, SENT, stress_of(["a", "b"]))
 
     # Twelve patients are too few for correlations, and these rows have no voxels to review.
     assert set(files) == {name for name in REPORT_FILES if not re.search("/[67]-|sites", name)}
@@ -167,5 +111,5 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
     assert traced["data"][-1]["value"] == pytest.approx(30, abs=1)
 
     synthetic = replace(PROVENANCE, synthetic=True)
-    files = render_report(tables, synthetic, [], SENT)
+    files = render_report(tables, synthetic, judgement, [], SENT)
     assert b"The data are synthetic" in files["report.html"]

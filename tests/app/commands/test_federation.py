@@ -239,6 +239,10 @@ def test_the_gap_between_results_and_between_groups(run, tmp_path, cli):
         stats.ttest_ind(target, source, equal_var=False).confidence_interval()
     )
     assert sent["regions"]["mean"]["gap"] == pytest.approx(local["regions"]["mean"]["gap"])
+    small = app.gap(run.root / "a/high/submission.yaml", run.root / "b/high/submission.yaml")
+    assert (small["matched"], small["metric"]) == (True, "dice_unless_both_empty")
+    for region, row in sent["regions"].items():
+        assert small["regions"][region] == pytest.approx(row, abs=1e-3)
     means = cases_of(run.root / "both/high").query("region == 'WT'").groupby("group")["dice"].mean()
     found = app.gap(run.root / "both/high", source_group="siemens", target_group=MARKER)
     assert found["regions"]["WT"]["gap"] == pytest.approx(means[MARKER] - means["Siemens"])
@@ -376,7 +380,7 @@ def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
         ("- ensemble,clean,WT,3,", "- ensemble,clean,TC,3,", "a row twice"),
         ("- ensemble,clean,WT,3,", "- ensemble,clean,WT,,", "lacks a count"),
         ("- ensemble,clean,ET,", "- ensemble,clean,liver,", "'liver' is not one of"),
-        ("\nformat_version: 1", "\nformat_version: 2", "reads up to 1"),
+        ("\nformat_version: 2", "\nformat_version: 3", "reads up to 2"),
     ],
 )
 def test_a_damaged_submission_is_refused(run, tmp_path, old, new, cause):

@@ -71,7 +71,7 @@ def legend_above(figure: Figure) -> None:
 
 
 def style(predictor: str, signal: str = "uncertainty") -> tuple[str, str]:
-    if signal == "disagreement":
+    if signal.startswith("disagreement"):
         return GREEN, "^"
     return _PREDICTOR_STYLES.get(kind_of(predictor), (PINK, "D"))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,17 @@ from segrely.report.drawing import Plot, legend_above, panels, style
 from segrely.report.view import View
 from segrely.report.wording import number, predictor_name, region_title, signal_name
 from segrely.schemas.conditions import CLEAN, KINDS, MISSING_CHANNEL, Condition
+from segrely.schemas.metrics import JUDGED_SIGNALS
 
 FIGURE_NAMES = (
     "1-dice-distributions",
     "2-reliability-diagrams",
     "3-dice-by-severity",
     "4-signal-rise",
+)
+RISE_CAPTION = (
+    "The rise of each signal, with 95% intervals. The answers judge the solid lines, which need no "
+    "reference. The dotted ones are the paper's signals, in and around the reference too."
 )
 
 
@@ -113,7 +119,7 @@ def _dice_by_severity(view: View) -> Plot:
 
 def _signal_rise(view: View) -> Plot:
     rows = []
-    for predictor, metric in view.signals:
+    for predictor, metric in (*view.judged_signals, *view.signals):
         rows.append(_point(predictor, metric, CLEAN.name, 0.0, math.nan, math.nan))
         for condition in view.corruptions:
             rise = view.rise(predictor, condition, ALL_REGIONS, metric)
@@ -123,11 +129,7 @@ def _signal_rise(view: View) -> Plot:
     figure = severity_figure(view.provenance.study.conditions, data, "rise over clean scans, %")
     for axes in figure.axes:
         axes.axhline(0, color="0.5", linewidth=1, zorder=1)
-    caption = (
-        "The rise of each signal in and around the regions, with 95% intervals. A signal that "
-        "stays flat where Dice falls gives no warning."
-    )
-    return Plot(FIGURE_NAMES[3], caption, "rise.csv", data, figure)
+    return Plot(FIGURE_NAMES[3], RISE_CAPTION, "rise.csv", data, figure)
 
 
 def _point(predictor: str, metric: str, condition: str, *values: float) -> dict[str, object]:
@@ -153,9 +155,13 @@ def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_lab
                 if metric == "dice"
                 else signal_name(predictor, metric)
             )
-            joint = "" if kind == MISSING_CHANNEL else "-"
-            axes.plot(places, points["value"], marker + joint, color=colour, label=label)
-            axes.vlines(places, points["low"], points["high"], color=colour, linewidth=1)
+            is_papers = metric in JUDGED_SIGNALS
+            joint = "" if kind == MISSING_CHANNEL else ":" if is_papers else "-"
+            label = f"Paper's: {label.lower()}" if is_papers else label
+            look: dict[str, Any] = {"color": colour, "alpha": 0.6 if is_papers else 1}
+            face = "white" if is_papers else colour
+            axes.plot(places, points["value"], marker + joint, mfc=face, label=label, **look)
+            axes.vlines(places, points["low"], points["high"], linewidth=1, **look)
         ticks = [step.name if step == CLEAN else step.level_name for step in steps]
         axes.set_xticks(range(len(steps)), ticks)
         axes.set_xlabel(KINDS[kind].level_label)

@@ -15,7 +15,7 @@ _SPECIAL = {
 }
 # Those that the default font encoding has. Other letters are spelled in Latin ones.
 _ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝ"
-_ROWS_A_PAGE, _HEADER_LETTERS = 44, 15
+_ROWS_A_PAGE, _HEADER_LETTERS = 42, 15
 
 
 def escaped(text: str) -> str:

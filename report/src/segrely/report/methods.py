@@ -11,7 +11,7 @@ from segrely.core.task.task import CT
 from segrely.core.version import VERSION
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION
-from segrely.metrics.statistics.bootstrap import DRAWS
+from segrely.metrics.statistics import verdicts
 from segrely.report.wording import counted, region_name
 from segrely.schemas.conditions import CT_SPREAD_HU, KINDS
 from segrely.schemas.study import Study
@@ -87,24 +87,37 @@ def methods_paragraphs(
             f"voxels within {RELEVANT_DILATION} steps of the reference or the "
             "prediction. Uncertainty is one minus the confidence, and disagreement the variance "
             "of the members' probabilities. A rise is the change in such a signal's mean from the "
-            "clean "
-            "scans, in percent."
+            "clean scans, in percent."
         ),
-        "Intervals are at 95%, and treat a patient's scans as one unit. Those of mean scores, "
-        "such as "
-        "Dice and HD95, are Gaffke's (Learned-Miller and Thomas, 2019)"
-        + (
-            ", approximated from the sites' moments; those of changes are Student's. Sites "
-            "withheld "
-            f"figures of fewer than {study.min_cases} patients, and every case weighs alike."
-            if is_pooled
-            else f"; those of changes come from a percentile bootstrap with {DRAWS:,} draws."
-        ),
+        _intervals(study.min_cases, is_pooled),
+        (len(study.conditions) > 1) * _verdicts(has_maps, is_pooled),
         f"The study's preparation and analysis hashes begin with {study.preparation_hash[:12]} and "
         f"{study.analysis_hash[:12]}.",
     ]
     text = " ".join(filter(None, sentences))
     return [text, *(reference for name, reference in _REFERENCES.items() if name in text)]
+
+
+def _intervals(min_cases: int, is_pooled: bool) -> str:
+    return (
+        "Intervals are at 95%, and treat a patient's scans as one unit. Mean scores have "
+        "Student's, and Gaffke's, which allows for rare failures (Learned-Miller and Thomas, 2019)"
+        f"{', approximated from the moments' * is_pooled}. Changes have Student's, and rises that "
+        "of the delta method, over the pairs that have both masks."
+    ) + is_pooled * (
+        f" Sites withheld figures of fewer than {min_cases} patients, and every case weighs alike."
+    )
+
+
+def _verdicts(has_maps: bool, is_pooled: bool) -> str:
+    family = "the corruptions" + is_pooled * " and the sites"
+    return (
+        f"A fall in the submitted mask's Dice counted from {verdicts.NOTABLE_FALL_IN_DICE}, by a "
+        f"one-sided t test at {verdicts.LEVEL:.1%} with Holm's correction for {family}."
+    ) + has_maps * (
+        " It counted as silent if uncertainty near the prediction was also shown to rise by less "
+        f"than {verdicts.NOTABLE_RISE_PERCENT:g}%, at the same level."
+    )
 
 
 def _model(inference: Mapping[str, Any] | None) -> str:

@@ -38,10 +38,12 @@ PAPER_FILES = tuple(
         *(f"{n}.{e}" for n in _NAMES for e in ("tex", "csv")),
     )
 )
-_INTERVALS = " Brackets hold 95% intervals."
+_INTERVALS = " Round brackets hold 95% intervals."
+_USUAL = " Those of scores allow for rare failures, and square brackets hold Student's."
+_ENDS = ("", "_low", "_high", "_usual_low", "_usual_high")
 _PENALTY = " A region that is missed or invented scores a large penalty for HD95."
 
-Values = tuple[float, float, float]
+Values = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ def _main_tables(views: Sequence[Figures]) -> Iterator[_PaperTable]:
         (v, (p, c, ALL_REGIONS)) for v in views for p in v.all_predictors for c in v.conditions[1:]
     ]
     yield _of_places(
-        "Each corruption against the clean scans, over all regions. A rise is that of the mean.",
+        "Each corruption against the clean scans, over all regions. A rise is that of the mean "
+        "near the prediction. The paper's signals take in the reference too.",
         shifted,
         (0, 1),
         [BREAKING[1], *RISES],
@@ -133,7 +136,9 @@ def _of_places(
         if not all(math.isnan(each[0]) for each in values):
             rows.append(([*[view.name] * has_models, *(place[at] for at in keys)], count, values))
     names = [*["model"] * has_models, *(("predictor", "condition", "region")[at] for at in keys)]
-    return _PaperTable(caption + _INTERVALS, names, columns, rows)
+    return _PaperTable(
+        caption + _INTERVALS + _USUAL * any(c.kind == SCORE for c in columns), names, columns, rows
+    )
 
 
 def _site_table(by_site: pd.DataFrame, views: Sequence[Figures]) -> _PaperTable:
@@ -145,12 +150,12 @@ def _site_table(by_site: pd.DataFrame, views: Sequence[Figures]) -> _PaperTable:
         (
             [row[key] for key in keys],
             cases[row["model"], row["site"]],
-            [(row["mean"], row["mean_low"], row["mean_high"])],
+            [tuple(row[n] for n in ("mean", "mean_low", "mean_high", "usual_low", "usual_high"))],
         )
         for row in records(clean)
     ]
     return _PaperTable(
-        "Mean Dice of the submitted masks on clean scans, over all regions." + _INTERVALS,
+        "Mean Dice of the submitted masks on clean scans, over all regions." + _INTERVALS + _USUAL,
         keys,
         [DICE],
         rows,
@@ -164,16 +169,15 @@ def _in_voxels(table: _PaperTable) -> _PaperTable:
 
 
 def _as_latex(name: str, table: _PaperTable) -> str:
-    """Each row's intervals stand in a second one, so that it fits a page's width."""
+    """Each row's intervals stand below it, so that it fits a page's width."""
     words = [*table.keys, table.counted]
     header, rows = [*map(str.capitalize, words), *(column.label for column in table.columns)], []
     for keys, count, values in table.rows:
         texts = [column.texts(own) for column, own in zip(table.columns, values, strict=True)]
-        spans = (f"({low}, {high})" * (low != UNDEFINED) for _, low, high in texts)
-        rows += [
-            [*keys, number(count, 0), *(each[0] for each in texts)],
-            [""] * len(words) + [*spans],
-        ]
+        rows.append([*keys, number(count, 0), *(each[0] for each in texts)])
+        for at, pattern in ((1, "({}, {})"), (3, "[{}, {}]"))[: len(texts[0]) // 2]:
+            spans = (pattern.format(*each[at:]) * (each[at] != UNDEFINED) for each in texts)
+            rows.append([""] * len(words) + [*spans])
     return latex_table(name, table.caption, header, rows, len(table.keys))
 
 
@@ -185,7 +189,7 @@ def _as_csv(table: _PaperTable) -> str:
         [
             *table.keys,
             table.counted,
-            *(name + end for name in names for end in ("", "_low", "_high")),
+            *(name + end for name in names for end in _ENDS[: len(table.rows[0][2][0])]),
         ]
     )
     for keys, n, values in table.rows:

@@ -12,7 +12,15 @@ from segrely.core.task.task import Task
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.tables import Cell, Table
 from segrely.report.view import CHANGE, RISE, SCORE
-from segrely.report.wording import UNDEFINED, number, predictor_name, region_title
+from segrely.report.wording import (
+    UNDEFINED,
+    interval,
+    mean_intervals,
+    number,
+    predictor_name,
+    region_title,
+)
+from segrely.schemas.metrics import JUDGED_SIGNALS
 
 
 class Figures(Protocol):
@@ -44,17 +52,25 @@ class Column:
     def field(self) -> str:
         return "percent" if self.kind == RISE else "mean"
 
-    def values(self, view: Figures, *place: str) -> tuple[float, float, float]:
-        """The estimate, and the ends of its 95% interval."""
+    def values(self, view: Figures, *place: str) -> tuple[float, ...]:
+        """The estimate and the ends of its 95% interval, and for a score those of the usual one."""
         cell = view.look_up(self.kind, place[0], place[1], place[2], self.metric)
-        return cell[self.field], cell[f"{self.field}_low"], cell[f"{self.field}_high"]
+        names = [self.field + end for end in ("", "_low", "_high")]
+        return tuple(
+            cell[name] for name in names + ["usual_low", "usual_high"] * (self.kind == SCORE)
+        )
 
     def texts(self, values: Sequence[float]) -> list[str]:
         return [number(value, self.places, signed=self.kind != SCORE) for value in values]
 
     def cell(self, view: Figures, *place: str) -> Cell:
-        value, low, high = self.texts(self.values(view, *place))
-        return [value] if low == UNDEFINED else [value, f"{low} to {high}"]
+        value, low, high, *_ = self.texts(self.values(view, *place))
+        if low == UNDEFINED:
+            return [value]
+        if self.kind != SCORE:
+            return [value, f"{low} to {high}"]
+        cell = view.look_up(SCORE, place[0], place[1], place[2], self.metric)
+        return [value, *mean_intervals(cell, self.places)]
 
 
 DICE = Column(SCORE, "dice", "Dice")
@@ -67,8 +83,9 @@ ACCURACY = (
 )
 BREAKING = (DICE, Column(CHANGE, "dice", "Change in Dice"), ACCURACY[1])
 RELIABILITY = (Column(SCORE, "ece", "ECE"), Column(SCORE, "auroc", "AUROC"))
-RISES = tuple(
-    Column(RISE, name, f"Rise in {name}, %", 1) for name in ("uncertainty", "disagreement")
+RISES = (
+    *(Column(RISE, near, f"Rise in {name}, %", 1) for name, near in JUDGED_SIGNALS.items()),
+    *(Column(RISE, name, f"Paper's {name}, %", 1) for name in JUDGED_SIGNALS),
 )
 
 
@@ -94,15 +111,17 @@ def choices_of(views: Sequence[Figures]) -> dict[str, dict[str, str]]:
 
 
 def accuracy_answer(view: Figures, *sentences: str) -> Answer:
-    mean, low, high = DICE.values(view, view.headline, view.conditions[0], ALL_REGIONS)
-    if math.isnan(mean):
+    cell = view.look_up(SCORE, view.headline, view.conditions[0], ALL_REGIONS, DICE.metric)
+    if math.isnan(cell["mean"]):
         return Answer("Not known", sentences)
-    span = "" if math.isnan(low) else f" (95% interval {number(low, 2)} to {number(high, 2)})"
-    meaning = (
-        f"That is the {predictor_name(view.headline)}'s overlap with the reference over all "
-        f"regions{span}, where 1 is perfect."
-    )
-    return Answer(f"Dice {number(mean, 2)}", [meaning, *sentences])
+    name = predictor_name(view.headline)
+    meaning = f"That is the {name}'s overlap with the reference, where 1 is perfect."
+    if usual := interval(cell, "usual", 2):
+        meaning += (
+            f" The usual 95% interval is {usual}. Allowing for failures too rare to have shown, "
+            f"it is {interval(cell, 'mean', 2)}."
+        )
+    return Answer(f"Dice {number(cell['mean'], 2)}", [meaning, *sentences])
 
 
 def accuracy_table(views: Sequence[Figures]) -> Table:

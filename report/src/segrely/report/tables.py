@@ -16,6 +16,7 @@ from segrely.report.wording import (
     METRIC_STYLES,
     UNDEFINED,
     interval,
+    mean_intervals,
     number,
     p_value,
     predictor_name,
@@ -102,7 +103,7 @@ def every_region(scores: Mapping[str, Callable[[str], Mapping[str, Any]]]) -> Ta
     for region in order.sort_values(kind="stable").index:
         cells = [(scores[region](metric), METRIC_STYLES[metric][1]) for metric in metrics]
         means = [
-            [number(cell["mean"], places), interval(cell, "mean", places)] for cell, places in cells
+            [number(cell["mean"], places), *mean_intervals(cell, places)] for cell, places in cells
         ]
         rows.append([[region], [number(cells[0][0]["n"], 0)], *means])
     header = ["", "Cases", *(METRIC_STYLES[metric][0] for metric in metrics)]
@@ -172,15 +173,10 @@ def _summary_cell(view: View, summary: Row, places: int, in_full: bool) -> Cell:
         return [UNDEFINED]
     mean, median, sd = (number(summary[field], places) for field in ("mean", "median", "sd"))
     if summary["metric"] in ("auroc_above_chance", "hd95_penalty"):
-        lines = [mean, interval(summary, "mean", places)] if in_full else [mean]
+        lines = [mean, *mean_intervals(summary, places)] if in_full else [mean]
     elif in_full:
-        mean_span, median_span = (interval(summary, f, places) for f in ("mean", "median"))
-        lines = [
-            f"{mean} ± {sd}{'†' * summary['rough']}",
-            mean_span,
-            f"median {median}",
-            median_span,
-        ]
+        lines = [f"{mean} ± {sd}{'†' * summary['rough']}", *mean_intervals(summary, places)]
+        lines += [f"median {median}", interval(summary, "median", places)]
     else:
         lines = [f"{mean} ({median})"]
     column = view.summary(
@@ -195,18 +191,22 @@ def paired_cell(test: Row, places: int) -> Cell:
     if not test["n"]:
         return [UNDEFINED]
     stars = "*" * sum(test[p] < SIGNIFICANCE for p in ("p", "p_holm"))
-    value, span = effect_cell(test, "mean", places)
+    value, *spans = effect_cell(test, "mean", places)
     left_out = f"; {test['dropped']} undefined" if test["dropped"] else ""
     return [
         value + stars,
-        span,
+        *spans,
         f"p {p_value(test['p'])}; Holm {p_value(test['p_holm'])}",
         f"better in {test['wins']}, worse in {test['losses']}{left_out}",
     ]
 
 
 def effect_cell(row: Mapping[str, Any], field: str, places: int, unit: str = "") -> list[str]:
-    return [
+    lines = [
         number(row[field], places, signed=True, unit=unit),
         interval(row, field, places, signed=True, unit=unit),
     ]
+    if row.get("missing", 0) > 0:
+        worst = number(row["worst_case"], places, signed=True, unit=unit)
+        lines.append(f"with the missing masks, at worst {worst}")
+    return lines

@@ -12,8 +12,8 @@ from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.metrics.summaries.subsets import ALL_CASES
 from segrely.report.wording import FEW_REGIONS, MOST_REGIONS_SHOWN
-from segrely.schemas.conditions import CLEAN, parse_condition
-from segrely.schemas.metrics import of_convention
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.metrics import JUDGED_SIGNALS, of_convention
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, headline, in_order
 from segrely.schemas.results import Provenance
 
@@ -36,8 +36,6 @@ class View:
         self._mirroring = _indexed(tables.mirroring, _KEYS)
         self.conditions = [condition.name for condition in provenance.study.conditions]
         self.corruptions = [name for name in self.conditions if name != CLEAN.name]
-        # Further draws would count one corruption several times.
-        self.first_draws = [c for c in self.corruptions if parse_condition(c).draw == 1]
         self._summary = _indexed(tables.summary, (*_KEYS, "subset"))
         self._change, self._rise = _indexed(tables.change, _KEYS), _indexed(tables.rise, _KEYS)
         self._paired = _indexed(tables.paired, _KEYS[1:])
@@ -55,6 +53,12 @@ class View:
     def signals(self) -> list[tuple[str, str]]:
         """The (predictor, metric) pairs that the predictions allow."""
         pairs = ((p, m) for m in ("uncertainty", "disagreement") for p in self.predictors)
+        return [pair for pair in pairs if self.tables.has(*pair)]
+
+    @cached_property
+    def judged_signals(self) -> list[tuple[str, str]]:
+        """Those that the verdicts rest on."""
+        pairs = ((self.headline, metric) for metric in JUDGED_SIGNALS.values())
         return [pair for pair in pairs if self.tables.has(*pair)]
 
     def metrics(self, names: Sequence[str]) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 from segrely.core.task.brats import REGION_NAMES
 from segrely.core.task.task import Task
 from segrely.schemas.conditions import CLEAN, KINDS, parse_condition
+from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
 
 UNDEFINED = "–"
@@ -86,6 +87,8 @@ def region_title(region: str, task: Task) -> str:
 
 
 def signal_name(predictor: str, metric: str) -> str:
+    if metric in JUDGED_SIGNALS.values():
+        return f"{metric.partition('_')[0].capitalize()} near the prediction"
     fallback = f"{predictor_name(predictor, capital=True)}: {metric}"
     return _SIGNAL_NAMES.get((predictor, metric), fallback)
 
@@ -116,6 +119,13 @@ def interval(row: Any, field: str, places: int, *, signed: bool = False, unit: s
     if math.isnan(ends[0]):
         return ""
     return " to ".join(number(end, places, signed=signed, unit=unit) for end in ends)
+
+
+def mean_intervals(row: Any, places: int) -> list[str]:
+    """The usual and the bounded interval of a mean score, or the one that any other mean has."""
+    bounded = interval(row, "mean", places)
+    usual = interval(row, "usual", places) if "usual_low" in row else ""
+    return [f"usual {usual}", f"bounded {bounded}"] if usual not in ("", bounded) else [bounded]
 
 
 def p_value(p: float) -> str:

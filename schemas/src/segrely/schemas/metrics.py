@@ -38,6 +38,8 @@ HEADLINE_METRICS = (
     *("dice", "dice_unless_both_empty", "hd95", "nsd_1", "nsd"),
     *("ece", "auroc", "uncertainty", "disagreement"),
 )
+# The paper's signals, and for each the form that verdicts judge, which needs no reference.
+JUDGED_SIGNALS = {name: f"{name}_near_prediction" for name in ("uncertainty", "disagreement")}
 TAIL_MM = 50.0
 # Scores lie from 0 to this, which their intervals rest on. Counts and volumes have no bound, and
 # the signals' is too far from their values to be of use.

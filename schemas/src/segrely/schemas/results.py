@@ -17,8 +17,12 @@ from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.study import Study
 
 RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", "pooled.yaml"
-# Of those three. Version 1 had resampled intervals, and let missing predictions drop out.
-RESULTS_VERSION = 2
+# The first is also that of `pooled.yaml`. Version 1 has resampled intervals, and lets missing
+# predictions drop out. Version 2 penalises them in effects too, and lacks `baseline` and `harmed`.
+RESULTS_VERSION, COMPARISON_VERSION = 3, 2
+VERDICTS_FILE = "verdicts.csv"
+# In verdicts: the federation, and a site and model that have not been given names.
+ALL_SITES, THIS_SITE, DEFAULT_MODEL = "all", "local", "model"
 LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
 
 # Scores that no site withholds while it sends any.

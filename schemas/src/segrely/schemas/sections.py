@@ -14,10 +14,12 @@ REASONS = (WITHHELD, "no_probabilities", "no_disagreement_map", "no_brain_mask",
 MOMENTS, BINS, RATIO, WEIGHTED, CORRELATION = "moments", "bins", "ratio", "weighted", "correlation"
 # `patients` and `se` are left out where each patient has one value.
 _MOMENTS = ("mean", "sd", "mean_low", "mean_high", "patients", "se")
-# Where predictions are missing, the cells of Dice and all changes count them.
+# Where predictions are missing, the cells of Dice count them, and effects the pairs that they lack.
 _COUNTED = (*_MOMENTS, "missing")
 _BARE_MOMENTS = ("mean", "sd", "patients", "se")
-_TESTED = (*_MOMENTS, "wins", "losses", "p", "p_holm")
+_TESTS = ("wins", "losses", "p", "p_holm")
+# An effect over all regions leaves out those that too few patients have, and counts them so.
+RARE_REGIONS = "rare_regions"
 _CELL = ("predictor", "condition", "region")
 _POLICY = (*_CELL, "domain", "scope", "unit", "policy", "signal")
 
@@ -70,18 +72,20 @@ RESULT_SECTIONS = {
     "scores_by_population": _of_scores(("population", *_SCORES), _BARE_MOMENTS),
     "scores_by_group": _of_scores(("group", *_SCORES), _BARE_MOMENTS),
     "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
-    "paired": Section(_SCORES[1:], MOMENTS, _TESTED),
-    "mirroring": Section(_SCORES, MOMENTS, _MOMENTS),
-    "change": Section(_SCORES, MOMENTS, _COUNTED),
+    "paired": Section(_SCORES[1:], MOMENTS, (*_COUNTED, *_TESTS)),
+    "mirroring": Section(_SCORES, MOMENTS, _COUNTED),
+    "baseline": Section(("predictor", "metric"), MOMENTS, (*_BARE_MOMENTS, RARE_REGIONS)),
+    "change": Section(_SCORES, MOMENTS, (*_COUNTED, "harmed", RARE_REGIONS)),
     "rise": Section(
         _SCORES,
         RATIO,
         (
             *("percent", "percent_low", "percent_high", "patients"),
             *("mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
+            *("missing", RARE_REGIONS),
         ),
     ),
-    "robustness": Section(("predictor", "kind"), MOMENTS, _MOMENTS),
+    "robustness": Section(("predictor", "kind"), MOMENTS, _COUNTED),
     "strength": Section(("condition", "measure"), MOMENTS, _BARE_MOMENTS),
     "deferral": Section(_POLICY, WEIGHTED, ("errors",), ("capture", "err"), _BY_ERRORS),
     "deferral_headline": Section(_POLICY, WEIGHTED, ("capture", "err", "errors"), (), _BY_ERRORS),
@@ -103,7 +107,7 @@ RESULT_SECTIONS = {
 }
 # `segrely compare`'s. Models are numbered, and a difference is the first minus the second.
 COMPARISON_SECTIONS = {
-    "differences": Section(("first", "second", *_SCORES[1:]), MOMENTS, _TESTED),
+    "differences": Section(("first", "second", *_SCORES[1:]), MOMENTS, (*_MOMENTS, *_TESTS)),
 }
 
 

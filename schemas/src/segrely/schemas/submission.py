@@ -12,9 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from segrely.schemas.sections import RATIO, RESULT_SECTIONS, WITHHELD, Section
+from segrely.schemas.metrics import JUDGED_SIGNALS
+from segrely.schemas.sections import RARE_REGIONS, RATIO, RESULT_SECTIONS, WITHHELD, Section
 
 SUBMISSION_FILE = "submission.yaml"
+SUBMISSION_VERSION = 2
+# For each of its versions, that of the results which it is taken from.
+RESULTS_VERSIONS = {1: 2, SUBMISSION_VERSION: 3}
 # What it shares with `results.yaml`.
 HEAD_KEYS = (
     *("segrely_version", "study", "preparation_hash", "analysis_hash", "synthetic"),
@@ -36,6 +40,13 @@ HEADLINE, FIRST_REGION, FURTHER_REGIONS = "headline predictor", "first region", 
 MOST_REGIONS_IN_FULL = 3
 LIST_SEPARATOR = "/"
 _MOMENTS = ("mean", "sd", "patients", "se", "missing")
+_RISE = (
+    *("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
+    *("missing", RARE_REGIONS),
+)
+_SPREAD_DIGITS = 3
+# Distances on a grid take few values, so a finer spread could be solved for all of them.
+_DISTANCE_SPREAD_DIGITS = 2
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,14 @@ class Table:
     def keys(self) -> tuple[str, ...]:
         return self.section.levels[:-1] if self.is_wide else self.section.levels
 
+    def rounded(self, value: float, name: str, metric: str) -> float:
+        """A value of the field `name`, as it is sent."""
+        digits = _DISTANCE_SPREAD_DIGITS if metric in ("hd95", "hd95_capped") else _SPREAD_DIGITS
+        # The spread of a rise is a small difference of its parts' spreads.
+        if name not in ("sd", "se") or self.section.pooling == RATIO:
+            digits = self.digits
+        return float(f"{value:.{digits}g}")
+
 
 def _wide(section: str, about: str, *metrics: str, **only: tuple[str, ...]) -> Table:
     return Table(section, about, {"metric": metrics, **only}, is_wide=True)
@@ -68,8 +87,10 @@ def _wide(section: str, about: str, *metrics: str, **only: tuple[str, ...]) -> T
 _CLEAN: dict[str, tuple[str, ...]] = {"condition": ("clean",)}
 _OVERALL = {"region": ("all", FIRST_REGION)}
 _SUBMITTED = {"predictor": (HEADLINE,)}
+# `gap` takes the second.
+_DICE = ("dice", "dice_unless_both_empty")
 TABLES = {
-    "accuracy": _wide("scores", "Overlap and distance in mm to the reference.", "dice", "hd95"),
+    "accuracy": _wide("scores", "Overlap and distance in mm to the reference.", *_DICE, "hd95"),
     "accuracy_histograms": Table(
         "scores",
         "Clean cases by Dice, cut at .2 .4 .5 .6 .7 .8 .85 .9 and .95.",
@@ -82,13 +103,19 @@ TABLES = {
         *("hd95_penalty", "hd95_capped", "nsd_1", "nsd", "lesion_dice", "f1"),
         **_CLEAN,
     ),
-    "all_regions": _wide("scores_all_regions", "Dice and calibration overall.", "dice", "ece"),
+    "all_regions": _wide("scores_all_regions", "Dice and calibration overall.", *_DICE, "ece"),
     "all_regions_signals": _wide(
         "scores_all_regions", "How unsure the model is.", "uncertainty", "disagreement", **_CLEAN
     ),
+    "baseline": Table(
+        "baseline",
+        "Clean scans that have a mask, to set this site against the others.",
+        _SUBMITTED,
+        ("mean", "sd", "patients", "se", RARE_REGIONS),
+    ),
     **{
         f"by_{name}": _wide(
-            f"scores_by_{name}", f"Clean scans by {name}.", "dice", "ece", **_CLEAN, **_SUBMITTED
+            f"scores_by_{name}", f"Clean scans by {name}.", *_DICE, "ece", **_CLEAN, **_SUBMITTED
         )
         for name in ("group", "population")
     },
@@ -101,8 +128,9 @@ TABLES = {
     ),
     "change": Table(
         "change",
-        "Dice under a corruption, less Dice on the same clean scans.",
+        "Dice under a corruption less clean Dice; harmed lost over 0.1.",
         {"metric": ("dice",), **_OVERALL},
+        (*_MOMENTS, "harmed", RARE_REGIONS),
     ),
     "ensemble_less_single": Table(
         "paired",
@@ -114,7 +142,7 @@ TABLES = {
     "further_regions": _wide(
         "scores",
         "The main scores on clean scans, for all regions but the first.",
-        *("dice", "hd95", "nsd_1", "ece", "auroc"),
+        *(*_DICE, "hd95", "nsd_1", "ece", "auroc"),
         **_CLEAN,
         **_SUBMITTED,
         region=(FURTHER_REGIONS,),
@@ -136,10 +164,18 @@ TABLES = {
     ),
     "rise": Table(
         "rise",
-        "Each signal under a corruption, and on the same clean scans.",
-        {"metric": ("uncertainty", "disagreement"), **_OVERALL},
-        ("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
+        "The paper's signals under a corruption, and on the same clean scans.",
+        {"metric": tuple(JUDGED_SIGNALS), **_OVERALL},
+        _RISE,
         digits=6,
+    ),
+    "rise_near_prediction": Table(
+        "rise",
+        "The same near the prediction alone. The verdicts judge these.",
+        {"metric": tuple(JUDGED_SIGNALS.values()), "region": ("all",), **_SUBMITTED},
+        _RISE,
+        digits=6,
+        is_wide=True,
     ),
     "robustness": Table("robustness", "The loss of Dice by kind of corruption."),
     "strength": Table(

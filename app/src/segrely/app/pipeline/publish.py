@@ -16,6 +16,7 @@ from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.schemes import Scheme, scheme_of_task
+from segrely.metrics.pooling.judging import judge_site
 from segrely.metrics.release.curves import outgoing_curves
 from segrely.metrics.release.outgoing import release
 from segrely.metrics.release.submission import submission_document
@@ -32,6 +33,7 @@ from segrely.schemas.results import (
     LOCAL,
     PROVENANCE_FILE,
     RESULTS_FILE,
+    VERDICTS_FILE,
     Provenance,
     results_text,
 )
@@ -40,6 +42,7 @@ from segrely.schemas.tables import as_cell, write_cells
 from segrely.schemas.voxel_counts import COUNTS_FILE, write_counts
 
 _ROWS_AT_ONCE = 5000
+_VERDICTS = Path(VERDICTS_FILE).stem
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +91,7 @@ class ResultsFolder:
                 replace(found, tables=marked),
                 submission_document(document, study.regions),
             )
+            judgement = judge_site(document, study)
             # In the order of writing, so that a folder with `results.yaml` is whole.
             outgoing = {
                 SUBMISSION_FILE: results_text(submission, "submission"),
@@ -106,9 +110,10 @@ class ResultsFolder:
             films = self.store.films(cases).shown()
         with times("report"):
             files = render_report(
-                found.tables, provenance, found.snapshots, outgoing, stress, films
+                found.tables, provenance, judgement, found.snapshots, outgoing, stress, films
             )
-        tables = {name: getattr(found.tables, name) for name in TABLE_NAMES} | {STRESS: stress}
+        tables = {name: getattr(found.tables, name) for name in TABLE_NAMES}
+        tables |= {STRESS: stress, _VERDICTS: judgement.verdicts}
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
@@ -126,7 +131,9 @@ class ResultsFolder:
         return local / REPORT_FILE
 
     def _entries(
-        self, tables: Iterable[str] = (*TABLE_NAMES, STRESS), pages: Iterable[str] = REPORT_FILES
+        self,
+        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS),
+        pages: Iterable[str] = REPORT_FILES,
     ) -> list[str]:
         names = [*(f"{t}.csv" for t in tables), *pages, COUNTS_FILE, PROVENANCE_FILE, TIMINGS_FILE]
         local = [str(PurePosixPath(self.local, name)) for name in names]

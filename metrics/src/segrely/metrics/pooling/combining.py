@@ -14,14 +14,17 @@ from segrely.metrics.statistics.intervals import (
     RANK_VARIANCE,
     gaffke_ends_by_moments,
     variance_of_difference,
+    within_range,
 )
 from segrely.metrics.statistics.random_effects import random_effects
 from segrely.metrics.statistics.significance import holm, sign_test_p
+from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, worst_mean, worst_rise
 from segrely.schemas.metrics import HISTOGRAM_EDGES
 from segrely.schemas.sections import (
     BINS,
     CORRELATION,
     MOMENTS,
+    RARE_REGIONS,
     RATIO,
     WEIGHTED,
     WITHHELD,
@@ -31,7 +34,10 @@ from segrely.schemas.sections import (
 
 Fields = dict[str, Array]
 _RANDOM = "random_effects"
-_COUNTS = ("n", "patients", "sites", "wins", "losses", "missing", "histogram", "voxels", "correct")
+_COUNTS = (
+    *("n", "patients", "sites", "wins", "losses", "missing", "histogram", "voxels", "correct"),
+    *("harmed", RARE_REGIONS),
+)
 _SUBGROUPS = ("population", "group")
 _ESTIMATES = (
     *("mean", "low", "high", "prediction_low", "prediction_high"),
@@ -50,6 +56,9 @@ def pooled_tree(stack: Stack, sites: Sequence[str]) -> dict[str, Any]:
     if "wins" in fields:
         fields["p_holm"] = _holm_by_condition(section, stack, fields["p"])
     is_lacking = stack.is_lacking | _absent_without_cause(section, stack)
+    if RARE_REGIONS in stack.values:
+        is_lacking |= stack.values[RARE_REGIONS] > 0
+        fields[RARE_REGIONS] = _if_any(stack.values[RARE_REGIONS])
     columns, random_columns = _as_lists(fields), _as_lists(random)
     for number, place in enumerate(stack.places):
         cell = _cell(columns, number)
@@ -113,8 +122,13 @@ def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:
     if section.holds_scores:
         fields |= _bounded_ends(stack, n, fields)
     if "missing" in values:
-        missing = np.nansum(values["missing"], axis=0)
-        fields["missing"] = np.where(missing > 0, missing, np.nan)
+        fields["missing"] = _if_any(values["missing"])
+    if "missing" in values and not section.holds_scores:
+        fields["worst_case"] = worst_mean(fields, np.array([*map(stack.worst, stack.places)]))
+    if "harmed" in values:
+        # Unknown if any site that counts did not send it.
+        harmed = np.where(n > 0, values["harmed"], 0).sum(axis=0)
+        fields["harmed"] = np.where(total > 0, harmed, np.nan)
     if "histogram" in values:
         histogram = np.nansum(values["histogram"], axis=0)
         has_all = (histogram.sum(axis=1) == total) & (total > 0)
@@ -131,7 +145,10 @@ def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:
 
 
 def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
-    """Gaffke's interval where a score has bounds, from the spread of all sites' patients."""
+    """Gaffke's interval where a score has bounds, from the spread of all sites' patients.
+
+    Student's, which `pooled` has, becomes the usual interval beside it.
+    """
     values, patients = stack.values, pooled["patients"]
     own = values["patients"]
     within = np.nan_to_num((own - 1) * own * values["se"] ** 2)
@@ -139,9 +156,13 @@ def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
     sd = np.sqrt(np.nansum(squares, axis=0) / (patients - 1)) * patients / pooled["n"]
     largest = np.array([stack.largest(place) for place in stack.places])
     ends = gaffke_ends_by_moments(patients, pooled["mean"], sd, largest)
+    students = pooled["mean_low"], pooled["mean_high"]
+    usual = within_range(students, pooled["mean"], largest)
     return {
-        name: np.where(np.isnan(largest), pooled[name], end)
-        for name, end in zip(("mean_low", "mean_high"), ends, strict=True)
+        "mean_low": np.where(np.isnan(largest), students[0], ends[0]),
+        "mean_high": np.where(np.isnan(largest), students[1], ends[1]),
+        "usual_low": usual[0],
+        "usual_high": usual[1],
     }
 
 
@@ -171,6 +192,9 @@ def _ratio(section: Section, stack: Stack) -> tuple[Fields, Fields]:
         f"percent_{end}": 100 * (ratio * np.exp(sign * margin) - 1)
         for end, sign in (("low", -1), ("high", 1))
     }
+    fields["missing"] = _if_any(values["missing"])
+    limits = np.array([SIGNAL_LIMITS.get(place[-1], math.nan) for place in stack.places])
+    fields["worst_case"] = worst_rise(fields | {"mean": above, "clean_mean": below}, limits)
     logs = np.log(values["mean"] / values["clean_mean"])
     own = np.maximum(log_variance(1 / values["mean"], 1 / values["clean_mean"]), 1e-12)
     random = random_effects(np.where(np.isfinite(logs), logs, np.nan), own)
@@ -208,6 +232,12 @@ def _transformed(random: Fields, back: Callable[[Array], Array]) -> Fields:
 
 def _counts(counts: Array, values: Array) -> Array:
     return np.where(np.isnan(counts + values), 0, counts)
+
+
+def _if_any(counts: Array) -> Array:
+    """Their sum over the sites, or NaN, which no cell holds, for 0."""
+    total = np.nansum(counts, axis=0)
+    return np.where(total > 0, total, np.nan)
 
 
 def _mean(values: Array, weights: Array) -> Array:

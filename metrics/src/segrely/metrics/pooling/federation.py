@@ -11,13 +11,15 @@ import pandas as pd
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
 from segrely.metrics.pooling.combining import pooled_tree, site_variances
-from segrely.metrics.pooling.silent import quiet_falls
-from segrely.metrics.pooling.stacks import Cells, Stack
+from segrely.metrics.pooling.judging import Judgement, judge_federation
+from segrely.metrics.pooling.stacks import Cells, SiteResult, Stack
 from segrely.metrics.statistics.random_effects import leave_one_out
 from segrely.metrics.statistics.ranking import criteria_of, ranking, ranks
-from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictors import headline
+from segrely.schemas.results import ALL_SITES
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
 from segrely.schemas.study import Study
 
@@ -27,22 +29,15 @@ _SITE_METRICS = ("dice", "hd95", "ece", "auroc")
 
 
 @dataclass(frozen=True, eq=False)
-class SiteResult:
-    site: str
-    model: str
-    cohort: Mapping[str, int | None]
-    inference: Mapping[str, Any] | None
-    sections: Mapping[str, Cells]
-    # Equal for the same references. Release 1 sent none.
-    cohort_check: int | None = None
-
-
-@dataclass(frozen=True, eq=False)
 class Federation:
     # The part of `pooled.yaml` after its head.
     document: dict[str, Any]
     # A row for each model, site, condition, region and main metric of the headline predictor.
     by_site: pd.DataFrame
+    # By model.
+    judgements: dict[str, Judgement]
+    # By model and site, the counts of `cohort`.
+    cohorts: dict[str, dict[str, Mapping[str, int | None]]]
 
 
 def pool_results(
@@ -51,7 +46,8 @@ def pool_results(
     """`comparisons` are by site, with the models' names in their places."""
     sites = list(dict.fromkeys([*(result.site for result in results), *comparisons]))
     conditions = [condition.name for condition in study.conditions]
-    models, silent, site_rows, criteria = {}, [], [], {}
+    models, judgements, site_rows, criteria = {}, {}, [], {}
+    incomplete = _absences(results)
     for model in dict.fromkeys(result.model for result in results):
         own = {result.site: result for result in results if result.model == model}
         stacks = {
@@ -63,8 +59,9 @@ def pool_results(
         trees = {name: pooled_tree(stack, sites) for name, stack in stacks.items()}
         models[model] = _about(list(own.values())) | trees
         predictor = headline(trees["scores"])
-        submitted = _submitted(stacks["scores"])
-        silent += [{"model": model} | row for row in quiet_falls(stacks, submitted, study, sites)]
+        submitted = [own[site].predictor if site in own else predictor for site in sites]
+        in_order = [own[site] for site in sites if site in own]
+        judgements[model] = judge_federation(in_order, study, is_whole=model not in incomplete)
         site_rows.append(
             _site_table(stacks, predictor, conditions, study.regions, sites).assign(model=model)
         )
@@ -75,14 +72,35 @@ def pool_results(
         compared = pooled_tree(Stack(COMPARISON_SECTIONS["differences"], by_site), sites)
     document = {
         "sites": sites,
-        "silent_failures": [row for row in silent if row["uncertainty_percent"] is not None],
-        "unjudged_falls": [row for row in silent if row["uncertainty_percent"] is None],
-        "ranking": _ranking(criteria, sites, _sites_with_unlike_cases(results), study.regions),
+        "verdicts": [row for each in judgements.values() for row in _overall(each.verdicts)],
+        "paper_verdicts": [row for each in judgements.values() for row in _overall(each.paper)],
+        "silent_failures": [row for each in judgements.values() for row in each.silent_failures],
+        "unjudged_falls": [row for each in judgements.values() for row in each.unjudged_falls],
+        "ranking": _ranking(criteria, incomplete, sites, _unlike_sites(results), study.regions),
     }
     if len(models) == 1:
         document["scores"] = next(iter(models.values()))["scores"]
     document |= {"models": models, "comparisons": compared}
-    return Federation(document, pd.concat(site_rows) if site_rows else pd.DataFrame())
+    cohorts = {name: {r.site: r.cohort for r in results if r.model == name} for name in models}
+    table = pd.concat(site_rows) if site_rows else pd.DataFrame()
+    return Federation(document, table, judgements, cohorts)
+
+
+def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:
+    """The federation's rows, without their empty cells."""
+    rows = records(verdicts[verdicts["site"] == ALL_SITES].drop(columns="site"))
+    return [{k: v for k, v in row.items() if v != "" and not pd.isna(v)} for row in rows]
+
+
+def _absences(results: Sequence[SiteResult]) -> dict[str, list[str]]:
+    """By model, the sites from which it has no scores, though another model has."""
+    scored = {(each.site, each.model) for each in results if each.cohort["patients"]}
+    sites = dict.fromkeys(each.site for each in results if each.cohort["patients"])
+    lacking = {
+        model: [site for site in sites if (site, model) not in scored]
+        for model in dict.fromkeys(each.model for each in results)
+    }
+    return {model: own for model, own in lacking.items() if own}
 
 
 def _about(results: Sequence[SiteResult]) -> dict[str, Any]:
@@ -120,11 +138,11 @@ def _site_table(
     for condition in conditions[1:]:
         change = stacks["change"].with_intervals((predictor, condition, ALL_REGIONS, "dice"))
         cells[condition, ALL_REGIONS, "dice_change"] = change
-        for signal in ("uncertainty", "disagreement"):
+        for signal in (*JUDGED_SIGNALS, *JUDGED_SIGNALS.values()):
             rise = stacks["rise"].with_intervals((predictor, condition, ALL_REGIONS, signal))
             renamed = {f"mean{end}": rise[f"percent{end}"] for end in ("", "_low", "_high")}
-            cells[condition, ALL_REGIONS, f"{signal}_rise"] = change | renamed | {"n": rise["n"]}
-    fields = ("n", "mean", "mean_low", "mean_high", "sd", "se")
+            cells[condition, ALL_REGIONS, f"{signal}_rise"] = change | rise | renamed
+    fields = ("n", "mean", "mean_low", "mean_high", "usual_low", "usual_high", "sd", "se")
     values = {name: np.column_stack([cell[name] for cell in cells.values()]) for name in fields}
     with np.errstate(divide="ignore", invalid="ignore"):
         without = leave_one_out(values["mean"], site_variances(values))
@@ -132,13 +150,8 @@ def _site_table(
     keys = [(site, *place) for site in sites for place in cells]
     table = pd.DataFrame(keys, columns=["site", "condition", "region", "metric"])
     numbers = {name: values[name].ravel() for name in fields[:4]} | {"without_it": without.ravel()}
+    numbers |= {name: values[name].ravel() for name in fields[4:6]}
     return table.assign(**numbers).astype({"n": "Int64"})
-
-
-def _submitted(scores: Stack) -> list[str]:
-    """At each site, the predictor whose mask the model submitted there."""
-    firsts = np.array([place[0] for place in scores.places])
-    return [headline(set(firsts[~absent].tolist()) or firsts) for absent in scores.is_absent]
 
 
 def _criteria(
@@ -156,7 +169,7 @@ def _criteria(
     return criteria
 
 
-def _sites_with_unlike_cases(results: Sequence[SiteResult]) -> list[str]:
+def _unlike_sites(results: Sequence[SiteResult]) -> list[str]:
     """Those that scored their models on different cases, by the counts or the check."""
     seen: dict[tuple[str, str], set[int]] = defaultdict(set)
     for result in results:
@@ -168,29 +181,32 @@ def _sites_with_unlike_cases(results: Sequence[SiteResult]) -> list[str]:
 
 def _ranking(
     criteria: Mapping[str, list[dict[str, Array]]],
+    incomplete: dict[str, list[str]],
     sites: Sequence[str],
     unlike: list[str],
     regions: Sequence[str],
 ) -> dict[str, Any]:
-    """On the sites that scored every model on the same cases, since some cases are harder."""
+    """Of the models with scores from every site, since the site that one lacks may be its worst.
+
+    A site counts only if it scored them on the same cases, since some cases are harder.
+    """
     if len(criteria) < 2:
         return {}
+    found: dict[str, Any] = {"sites": 0, "lacking": [], "different_cases": unlike}
+    found |= {"incomplete": incomplete, "models": []}
+    if not (criteria := {name: own for name, own in criteria.items() if name not in incomplete}):
+        return found
     n, means = (
         np.array([[cell[name] for cell in cells] for cells in criteria.values()]).transpose(2, 0, 1)
         for name in ("n", "mean")
     )
-    # A region that too few of a site's patients have is withheld for every model alike.
-    is_withheld = np.isnan(n).all(axis=1, keepdims=True) & ~np.isnan(n).all(axis=2, keepdims=True)
-    n = np.where(is_withheld, 0, n)
-    is_whole = ~np.isnan(n).any(axis=(1, 2))
+    # A region that a site withheld for one model, as too rare, counts there for none.
+    is_withheld = np.isnan(n).any(axis=1, keepdims=True)
+    n, means = np.where(is_withheld, 0, n), np.where(is_withheld, np.nan, means)
+    is_whole = ~is_withheld.all(axis=(1, 2))
     is_common = is_whole & np.array([site not in unlike for site in sites])
     lacking = [site for site, whole in zip(sites, is_whole, strict=True) if not whole]
-    found: dict[str, Any] = {"sites": int(is_common.sum()), "lacking": lacking}
-    found |= {"different_cases": unlike, "incomplete": {}, "models": []}
-    is_sent = ~np.isnan(n).any(axis=2)
-    for model, sent in zip(criteria, is_sent.T, strict=True):
-        if absent := np.flatnonzero(is_sent.any(axis=1) & ~sent).tolist():
-            found["incomplete"][model] = [sites[site] for site in absent]
+    found |= {"sites": int(is_common.sum()), "lacking": lacking}
     if not is_common.any():
         return found
     n, means, count = n[is_common], means[is_common], int(is_common.sum())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,11 @@ from segrely.core.task.task import Task
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.strata import REVIEW_COSTS
 from segrely.metrics.scores.calibration import BINS
-from segrely.metrics.statistics.intervals import mean_ends, rise_ends
+from segrely.metrics.statistics.intervals import mean_ends, rise_ends, usual_ends
+from segrely.metrics.summaries.omissions import worst_difference
 from segrely.schemas.metrics import HISTOGRAM_BINS, largest_values
+from segrely.schemas.predictors import headline
+from segrely.schemas.results import RESULTS_VERSION
 from segrely.schemas.sections import RATIO, Place, Section
 
 # One copy of each place, which all results share.
@@ -31,6 +35,10 @@ class Cells:
     is_lacking: Mask
     # From a submission, which leaves out cells that the site has.
     is_partial: bool = False
+
+    @cached_property
+    def index(self) -> dict[Place, int]:
+        return {place: number for number, place in enumerate(self.places)}
 
 
 def cells_of(
@@ -65,13 +73,37 @@ def _width(section: Section, name: str, budgets: int) -> int:
     return fixed.get(name, len(REVIEW_COSTS) if "miss_cost" in section.levels else budgets)
 
 
+@dataclass(frozen=True, eq=False)
+class SiteResult:
+    """One model's result at one site."""
+
+    site: str
+    model: str
+    cohort: Mapping[str, int | None]
+    inference: Mapping[str, Any] | None
+    sections: Mapping[str, Cells]
+    # Equal for the same references. Version 1 has none.
+    cohort_check: int | None = None
+    format_version: int = RESULTS_VERSION
+
+    @property
+    def predictor(self) -> str:
+        """The one whose mask the model submitted."""
+        return headline(place[0] for place in self.sections["scores"].places)
+
+    @property
+    def has_penalised_effects(self) -> bool:
+        """Whether its changes count missing masks as falls, as before version 3."""
+        return self.format_version < 3 and bool(self.cohort["missing_predictions"])
+
+
 class Stack:
     """One section over all sites. Arrays are (site, place, ...), and NaN where there is nothing."""
 
     def __init__(
         self, section: Section, by_site: Sequence[Cells | None], task: Task = BRATS
     ) -> None:
-        self.section, self._largest = section, largest_values(task)
+        self.section, self._task, self._largest = section, task, largest_values(task)
         self.is_partial = np.array([cells is not None and cells.is_partial for cells in by_site])
         given = [cells for cells in by_site if cells is not None]
         self.places = list(dict.fromkeys(place for cells in given for place in cells.places))
@@ -101,6 +133,10 @@ class Stack:
         """The bound of that cell's values, or NaN."""
         return self._largest.get(place[-1], math.nan) if self.section.holds_scores else math.nan
 
+    def worst(self, place: Place) -> float:
+        """The least favourable value of an effect's pair. Without a metric it is a loss of Dice."""
+        return worst_difference(place[-1], self._task) if "metric" in self.section.levels else 1
+
     def at(self, place: Place) -> dict[str, Array]:
         """Each field by site; all NaN if no site has that cell."""
         if place not in self.index:
@@ -110,6 +146,9 @@ class Stack:
     def with_intervals(self, place: Place) -> dict[str, Array]:
         """`at`, with intervals from the moments: a submission has none of its own."""
         cell, main = self.at(place), self.section.fields[0]
-        is_rise = self.section.pooling == RATIO
-        low, high = rise_ends(cell) if is_rise else mean_ends(cell, np.array(self.largest(place)))
-        return cell | {f"{main}_low": low, f"{main}_high": high}
+        is_rise, largest = self.section.pooling == RATIO, np.array(self.largest(place))
+        ends = {main: rise_ends(cell) if is_rise else mean_ends(cell, largest)}
+        ends["usual"] = ends[main] if is_rise else usual_ends(cell, largest)
+        for name, (low, high) in ends.items():
+            cell |= {f"{name}_low": low, f"{name}_high": high}
+        return cell

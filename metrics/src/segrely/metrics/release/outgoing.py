@@ -27,13 +27,21 @@ from segrely.metrics.statistics.bootstrap import DRAWS
 from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.metrics.summaries.omissions import counting_omissions, is_missing
+from segrely.metrics.summaries.shift import baseline_table, change_table, rise_table
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions import Inference
 from segrely.schemas.predictors import SINGLE, in_order, kind_of, passes_in
-from segrely.schemas.results import RESULTS_VERSION, Provenance, head_of
-from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS, WITHHELD, Section, put
+from segrely.schemas.results import COMPARISON_VERSION, RESULTS_VERSION, Provenance, head_of
+from segrely.schemas.sections import (
+    COMPARISON_SECTIONS,
+    RARE_REGIONS,
+    RESULT_SECTIONS,
+    WITHHELD,
+    Section,
+    put,
+)
 from segrely.schemas.study import HEADLINE_BUDGET, Study
 
 # What the paper leaves open, as this code settles it.
@@ -54,6 +62,8 @@ MOST_REGIONS_IN_RESULTS = 12
 # Pooled means, SDs and ECE are exact only with every digit of these.
 _EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
 _DIGITS = 7
+# Counts that are left out where they are 0.
+_IF_ANY = ("missing", "lost", RARE_REGIONS)
 _SHIFTED_BY_GROUP = ("dice", "dice_unless_both_empty", "ece", "uncertainty", "disagreement")
 
 Row = Mapping[str, Any]
@@ -80,7 +90,7 @@ def comparison_document(
         may_leave=patients >= study.min_cases,
     )
     return head_of(study, synthetic).as_document() | {
-        "format_version": RESULTS_VERSION,
+        "format_version": COMPARISON_VERSION,
         "compared": list(digests.values()),
         "differences": tree_of(numbered, COMPARISON_SECTIONS["differences"], study.min_cases),
     }
@@ -165,9 +175,9 @@ def tree_of(
             }
             if "sd" in section.fields and row["patients"] == row["n"]:
                 cell = {key: value for key, value in cell.items() if key not in ("patients", "se")}
-            cell = {k: v for k, v in cell.items() if v or k not in ("missing", "lost")}
+            cell = {k: v for k, v in cell.items() if v or k not in _IF_ANY}
             if main not in cell:
-                kept = cell if "clean_n" in cell else {"n": cell["n"]}
+                kept = {k: v for k, v in cell.items() if k in ("n", "missing") or "clean_n" in cell}
                 cell = kept | {main: None, "reason": why_empty(row)}
         put(tree, tuple(str(row[level]) for level in section.levels), cell)
     return tree
@@ -189,7 +199,8 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     is_total, subset = summary["region"] == ALL_REGIONS, summary["subset"]
     headline = summary["metric"].isin(metrics.HEADLINE_METRICS)
     scores = summary[(subset == ALL_CASES) & ~is_total]
-    yield "scores", _with_histograms(scores, counting_omissions(tables.cases))
+    cases = counting_omissions(tables.cases)
+    yield "scores", _with_histograms(scores, cases)
     yield "scores_all_regions", summary[is_total & headline]
     yield "scores_reference_present", summary[(subset == REFERENCE_PRESENT) & headline]
     yield "scores_without_tail", summary[subset == WITHOUT_TAIL]
@@ -202,8 +213,16 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     is_listed = (named[0] == "group") & named[2].isin(study.groups)
     yield "scores_by_group", summary.assign(group=named[2])[is_listed]
     yield "pooled_ece", _with_bins(tables.pooled_ece, tables.calibration)
-    for name in ("mirroring", "change", "rise"):
-        yield name, _hiding_totals(getattr(tables, name), study.min_cases)
+    yield "mirroring", _hiding_totals(tables.mirroring, study.min_cases)
+    yield "baseline", _unless_all_rare(baseline_table(cases, study.regions, study.min_cases))
+    for name, table_of in (("change", change_table), ("rise", rise_table)):
+        table = getattr(tables, name)
+        # The verdicts rest on these cells, so a rare region gives way, and not the whole.
+        if not table.empty and table["patients"].between(1, study.min_cases - 1).any():
+            common = _unless_all_rare(table_of(cases, study.regions, study.min_cases))
+            regions = table[table["region"] != ALL_REGIONS].assign(may_leave=True, rare_regions=0)
+            table = pd.concat([regions, common], ignore_index=True)
+        yield name, table
     for name in ("paired", "robustness", "strength", "error_shares", "failure_correlations"):
         yield name, getattr(tables, name)
     yield from _decision_rows(tables, study.min_cases)
@@ -264,6 +283,13 @@ def _hiding_totals(table: pd.DataFrame, min_cases: int) -> pd.DataFrame:
     )
     hidden = has_few & (table["region"] == ALL_REGIONS)
     return table.assign(may_leave=table.get("may_leave", True) & ~hidden)
+
+
+def _unless_all_rare(table: pd.DataFrame) -> pd.DataFrame:
+    """A cell that has lost every region for being rare is withheld, and not undefined."""
+    if table.empty:
+        return table
+    return table.assign(may_leave=(table["n"] > 0) | (table[RARE_REGIONS] == 0))
 
 
 def _hiding_tails(summary: pd.DataFrame) -> pd.DataFrame:

@@ -5,9 +5,8 @@ from typing import Any
 
 from segrely.schemas.curves import CURVES
 from segrely.schemas.predictors import headline
-from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results import OF_EVERY_CASE, digest_of
-from segrely.schemas.sections import RATIO, WITHHELD, Place
+from segrely.schemas.sections import RARE_REGIONS, WITHHELD, Place
 from segrely.schemas.submission import (
     ABOUT,
     FIRST_REGION,
@@ -16,22 +15,23 @@ from segrely.schemas.submission import (
     HEADLINE,
     LIST_SEPARATOR,
     MOST_REGIONS_IN_FULL,
+    SUBMISSION_VERSION,
     TABLES,
     Table,
     csv_line,
 )
 
-_COUNTS = ("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram")
-_SPREAD_DIGITS = 3
-# Distances on a grid take few values, so a finer spread could be solved for all of them.
-_DISTANCE_SPREAD_DIGITS = 2
+_COUNTS = (
+    *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
+    *("harmed", RARE_REGIONS),
+)
 
 
 def submission_document(results: dict[str, Any], regions: Sequence[str]) -> dict[str, Any]:
     """The keys stand in the order in which MedPerf shows them."""
     document: dict[str, Any] = {key: results[key] for key in HEAD_KEYS} | {
         "about": list(ABOUT),
-        "format_version": FORMAT_VERSION,
+        "format_version": SUBMISSION_VERSION,
         # By these, `pool` knows a result in either form, and in a comparison.
         "digests": {"all": digest_of(results), "masks": digest_of(results, OF_EVERY_CASE)},
     }
@@ -59,16 +59,19 @@ def _rows(
     chosen: dict[str, tuple[str, ...]] = {"region": ("all", FIRST_REGION)} if is_cut else {}
     if is_cut and table.section_name in ("scores", "deferral"):
         chosen["predictor"] = (HEADLINE,)
+    limits = {**chosen, **table.only}
+    if is_cut and table.section_name == "rise":
+        limits["region"] = ("all",)
     only = {
         table.section.levels.index(level): {each for n in names for each in meant.get(n, [n])}
-        for level, names in {**chosen, **table.only}.items()
+        for level, names in limits.items()
     }
     rows: dict[Place, dict[str, str]] = {}
     for place, cell in table.section.cells(results[table.section_name]):
         if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
             continue
         texts = {"n": WITHHELD if cell["n"] is None else str(cell["n"])} | {
-            name: _rounded(cell[name], name, _digits(table, place, name))
+            name: _as_cell(cell[name], table, name, place[-1])
             for name in table.fields
             if cell.get(name) is not None
         }
@@ -78,17 +81,10 @@ def _rows(
     return rows
 
 
-def _digits(table: Table, place: Place, name: str) -> int:
-    # The spread of a rise is a small difference of its parts' spreads.
-    if name not in ("sd", "se") or table.section.pooling == RATIO:
-        return table.digits
-    return _DISTANCE_SPREAD_DIGITS if place[-1] in ("hd95", "hd95_capped") else _SPREAD_DIGITS
-
-
-def _rounded(value: Any, name: str, digits: int) -> str:
+def _as_cell(value: Any, table: Table, name: str, metric: str) -> str:
     if isinstance(value, list):
-        return LIST_SEPARATOR.join(_rounded(each, name, digits) for each in value)
-    return str(int(value)) if name in _COUNTS else f"{float(f'{value:.{digits}g}'):.12g}"
+        return LIST_SEPARATOR.join(_as_cell(each, table, name, metric) for each in value)
+    return str(int(value)) if name in _COUNTS else f"{table.rounded(value, name, metric):.12g}"
 
 
 def _as_text(table: Table, rows: Mapping[Place, Mapping[str, str]]) -> dict[str, Any]:

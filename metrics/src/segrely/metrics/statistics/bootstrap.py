@@ -4,7 +4,6 @@ Patients are numbered by their values, so that no draw depends on their names.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -18,37 +17,17 @@ Interval = tuple[float, float]
 # Values, and the patient of each.
 Sample = tuple[Array, Array]
 _UNDEFINED = (math.nan, math.nan)
-_SAMPLES_AT_ONCE, _COUNTS_AT_ONCE = 64, 250_000
+_COUNTS_AT_ONCE = 250_000
 _MOST_PATIENTS_KEPT = 300
-
-
-def mean_intervals(samples: Sequence[Sample]) -> list[Interval]:
-    """95% intervals; NaN with fewer than two patients. Many at once are much faster."""
-    intervals = [_UNDEFINED] * len(samples)
-    totals = [_patient_totals([values], patients)[1] for values, patients in samples]
-    for number, (sums, counts) in _resampled_totals(totals):
-        intervals[number] = _central(sums / counts)
-    return intervals
-
-
-def ratio_intervals(samples: Sequence[tuple[Array, Array, Array]]) -> list[Interval]:
-    """For mean(first) / mean(second), each mean over its values that are not NaN."""
-    intervals = [_UNDEFINED] * len(samples)
-    totals = [_patient_totals(columns, patients)[1] for *columns, patients in samples]
-    for number, (above, below, count_above, count_below) in _resampled_totals(totals):
-        usable = (count_above > 0) & (below > 0)
-        ratios = (above * count_below)[usable] / (below * count_above)[usable]
-        intervals[number] = _central(ratios)
-    return intervals
 
 
 def resampled_means(columns: Sequence[Array], patients: Array) -> Array:
     """(column, draw), each over its values that are not NaN. No draws with under two patients."""
-    for _, totals in _resampled_totals([_patient_totals(columns, patients)[1]]):
-        sums, counts = np.split(totals, 2)
-        means: Array = np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
-        return means
-    return np.empty((len(columns), 0))
+    table = _patient_totals(columns, patients)[1]
+    if len(table) < 2:
+        return np.empty((len(columns), 0))
+    sums, counts = np.split(_exact_products(table.T), 2)
+    return np.asarray(np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0))
 
 
 def median_interval(values: Array, patients: Array) -> Interval:
@@ -92,19 +71,6 @@ def _middle_places(count: int) -> tuple[Array, Array]:
     drawn = np.minimum(np.stack([lower, upper]) * count, count - 1).astype(np.intp)
     places, times = np.unique(drawn, axis=1, return_counts=True)
     return places, times / DRAWS
-
-
-def _resampled_totals(tables: Sequence[Array]) -> Iterator[tuple[int, Array]]:
-    """For each (patient, column) table of two patients or more, its number and (column, draw)."""
-    by_size = defaultdict(list)
-    for number, table in enumerate(tables):
-        if len(table) > 1:
-            by_size[len(table)].append(number)
-    for numbers in by_size.values():
-        for first in range(0, len(numbers), _SAMPLES_AT_ONCE):
-            batch = numbers[first : first + _SAMPLES_AT_ONCE]
-            totals = _exact_products(np.hstack([tables[n] for n in batch]).T)
-            yield from zip(batch, np.split(totals, len(batch)), strict=True)
 
 
 def _exact_products(rows: Array) -> Array:

@@ -14,7 +14,7 @@ from segrely.core.image.volume import Array
 
 Fields = Mapping[str, Array]
 Ends = tuple[Array, Array]
-_TAIL = 0.025
+TAIL = 0.025
 # Fisher's z of a rank correlation varies this much more than that of Pearson's.
 RANK_VARIANCE = 1.06
 
@@ -41,7 +41,7 @@ def _gaffke_low(values: Array) -> Array:
             w = np.sqrt(2 * np.log(shifted / mean).sum(axis=1, keepdims=True))
             u = np.sqrt(((1 - mean / shifted) ** 2).sum(axis=1, keepdims=True))
             tail = special.ndtr(-w) + np.exp(-w * w / 2) / np.sqrt(2 * np.pi) * (1 / u - 1 / w)
-        low, high = np.where(tail < _TAIL, middle, low), np.where(tail < _TAIL, high, middle)
+        low, high = np.where(tail < TAIL, middle, low), np.where(tail < TAIL, high, middle)
     return np.where(values.any(axis=1), (mean - shift)[:, 0] * scale, 0.0)
 
 
@@ -60,7 +60,7 @@ def _beta_low(n: Array, mean: Array, variance: Array) -> Array:
     m = mean * n / (n + 1)
     v = np.minimum((variance + mean**2) * n / (n + 1) - m**2, m * (1 - m))
     c = m * (1 - m) * (n + 2) / v - 1
-    return np.asarray(np.where(v <= 0, m, special.betaincinv(m * c, (1 - m) * c, _TAIL)))
+    return np.asarray(np.where(v <= 0, m, special.betaincinv(m * c, (1 - m) * c, TAIL)))
 
 
 def mean_ends(fields: Fields, largest: Array) -> Ends:
@@ -70,6 +70,24 @@ def mean_ends(fields: Fields, largest: Array) -> Ends:
     low, high = gaffke_ends_by_moments(patients, mean, se * np.sqrt(patients), largest)
     is_free = np.isnan(largest)
     return np.where(is_free, mean - margin, low), np.where(is_free, mean + margin, high)
+
+
+def usual_ends(fields: Fields, largest: Array) -> Ends:
+    """Student's, from `patients`, `mean` and `se`, and cut to the range of a bounded score."""
+    return within_range(mean_ends(fields, np.array(np.nan)), fields["mean"], largest)
+
+
+def within_range(ends: Ends, mean: Array, largest: Array) -> Ends:
+    """Cut at 0 and at `largest`, unless that is NaN."""
+    is_free = np.isnan(largest)
+    least, most = np.where(is_free, -np.inf, 0), np.where(is_free, np.inf, np.fmax(largest, mean))
+    return np.maximum(ends[0], least), np.minimum(ends[1], most)
+
+
+def share_ends(count: Array, total: Array) -> Ends:
+    """Clopper and Pearson's, which holds at any size."""
+    low = np.where(count == 0, 0, special.betaincinv(count, total - count + 1, TAIL))
+    return low, np.where(count == total, 1, special.betaincinv(count + 1, total - count, 1 - TAIL))
 
 
 def rise_ends(fields: Fields) -> Ends:
@@ -91,9 +109,9 @@ def correlation_ends(fields: Fields) -> Ends:
     """From `rho`, `n` and `controls`, by Fisher's z."""
     with np.errstate(divide="ignore", invalid="ignore"):
         z, freedom = np.arctanh(fields["rho"]), fields["n"] - 3 - fields["controls"]
-        margin = special.ndtri(1 - _TAIL) * np.sqrt(RANK_VARIANCE / freedom)
+        margin = special.ndtri(1 - TAIL) * np.sqrt(RANK_VARIANCE / freedom)
     return np.tanh(z - margin), np.tanh(z + margin)
 
 
 def student_factor(freedom: Array) -> Array:
-    return np.asarray(special.stdtrit(freedom, 1 - _TAIL))
+    return np.asarray(special.stdtrit(freedom, 1 - TAIL))

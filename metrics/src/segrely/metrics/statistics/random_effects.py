@@ -1,4 +1,4 @@
-"""Random-effects estimates: DerSimonian and Laird's heterogeneity, with Hartung-Knapp intervals.
+"""Random-effects estimates: DerSimonian and Laird's, with the modified Hartung-Knapp interval.
 
 Arrays are (site, ...), so that many cells are estimated at once. NaN is a site that is lacking.
 """
@@ -15,8 +15,8 @@ def random_effects(estimates: Array, variances: Array) -> dict[str, Array]:
         fit = _fit(estimates, variances)
         sites, mean, se, tau = fit["sites"], fit["mean"], fit["se"], fit["tau"]
         margin = stats.t.ppf(0.975, sites - 1) * se
-        # Higgins, Thompson and Spiegelhalter's, with the larger of the two standard errors.
-        spread = np.hypot(tau, np.maximum(se, fit["plain_se"]))
+        # Higgins, Thompson and Spiegelhalter's.
+        spread = np.hypot(tau, se)
         reach = stats.t.ppf(0.975, sites - 2) * spread
         p = 2 * stats.t.sf(np.where(mean == 0, 0, np.abs(mean) / se), sites - 1)
         left_out = leave_one_out(estimates, variances)
@@ -58,11 +58,12 @@ def _fit(estimates: Array, variances: Array, *, mean_only: bool = False) -> dict
     mean = (weights * values).sum(axis=0) / total
     if mean_only:
         return {"mean": mean}
+    factor = (weights * (values - mean) ** 2).sum(axis=0) / (sites - 1)
     return {
         "sites": sites,
         "mean": mean,
-        "se": np.sqrt((weights * (values - mean) ** 2).sum(axis=0) / ((sites - 1) * total)),
-        "plain_se": np.sqrt(1 / total),
+        # Sites that happen to agree must not make the mean surer than their own errors allow.
+        "se": np.sqrt(np.maximum(factor, 1) / total),
         "tau": np.where(sites > 1, np.sqrt(tau_squared), np.nan),
         "i2": np.where(sites > 1, np.where(excess > 0, excess / q, 0), np.nan),
     }

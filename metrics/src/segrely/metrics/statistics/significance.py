@@ -29,11 +29,11 @@ def wilcoxon_p(differences: Array) -> float:
 
 
 def holm(p_values: Array) -> Array:
-    """Adjusted p-values. A NaN is no test, and stays NaN."""
-    tests = np.count_nonzero(~np.isnan(p_values))
-    order = np.argsort(p_values)[:tests]
-    adjusted = np.full(p_values.shape, np.nan)
-    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(tests, 0, -1))
+    """Adjusted p-values, for each family along the last axis. A NaN is no test, and stays NaN."""
+    tests = np.count_nonzero(~np.isnan(p_values), axis=-1, keepdims=True)
+    order, adjusted = np.argsort(p_values, axis=-1), np.empty(p_values.shape)
+    stepped = np.take_along_axis(p_values, order, -1) * (tests - np.arange(p_values.shape[-1]))
+    np.put_along_axis(adjusted, order, np.maximum.accumulate(stepped, axis=-1), -1)
     return adjusted.clip(max=1)
 
 

@@ -110,7 +110,7 @@ def summarise_cohort(
         mirroring=mirroring_table(cases, study),
         change=change_table(cases, study.regions),
         rise=rise_table(cases, study.regions),
-        robustness=robustness_table(cases, study.conditions),
+        robustness=robustness_table(cases, study.conditions, study.task),
         folds=fold_table(cases, study),
         **decisions,
     )

@@ -17,7 +17,9 @@ from segrely.schemas.study import Study
 def comparison_table(models: Mapping[str, pd.DataFrame], study: Study) -> pd.DataFrame:
     """First minus second, for each pair. Holm's correction covers all pairs of a condition."""
     tests = pd.concat(
-        tested_differences(models[first], models[second], study).assign(first=first, second=second)
+        tested_differences(models[first], models[second], study, of_one_model=False).assign(
+            first=first, second=second
+        )
         for first, second in itertools.combinations(models, 2)
     )
     tests = with_holm(tests.reset_index(drop=True))

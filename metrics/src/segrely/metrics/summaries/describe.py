@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
-from segrely.metrics.statistics.bootstrap import Interval, Sample, mean_intervals, median_interval
-from segrely.metrics.statistics.intervals import gaffke_ends, mean_ends
+from segrely.metrics.statistics.bootstrap import Interval, Sample, median_interval
+from segrely.metrics.statistics.intervals import gaffke_ends, mean_ends, usual_ends
 
 # The "region" that takes the values of all regions together.
 ALL_REGIONS = "all"
-# With fewer patients, or more skew than Cochran's rule allows, a bootstrap is too narrow.
+# With fewer patients, or more skew than Cochran's rule allows, Student's interval is too narrow.
 SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW = 100, 25
 _CELLS_AT_ONCE = 64
 
@@ -42,7 +42,11 @@ class Cell:
 
 
 def described(cells: Iterable[Cell]) -> pd.DataFrame:
-    """A row for each cell, in their order."""
+    """A row for each cell, in their order.
+
+    `mean_low` and `mean_high` are Gaffke's where the values have a bound, and else Student's.
+    `usual_low` and `usual_high` are always Student's.
+    """
     listed, digests = list(cells), []
     # By the digest of the sample, whether its median gets an interval, and its bound.
     distinct: dict[tuple[bytes, bool, float | None], Cell] = {}
@@ -63,16 +67,17 @@ def described(cells: Iterable[Cell]) -> pd.DataFrame:
         row["rough"] &= not largest
         if has_median_interval:
             row["median_low"], row["median_high"] = median_interval(values, patients)
+        bound = np.array(largest or math.nan)
+        row["usual_low"], row["usual_high"] = map(float, usual_ends(row, bound))
         # The patients' means need not average as the values do, if some have more.
-        if largest and np.ptp(np.unique(patients, return_counts=True)[1]):
-            row["mean_low"], row["mean_high"] = map(float, mean_ends(row, np.array(largest)))
-        else:
+        if largest and not np.ptp(np.unique(patients, return_counts=True)[1]):
             alike[row["patients"], largest].append(key)
+        else:
+            row["mean_low"], row["mean_high"] = map(float, mean_ends(row, bound))
     for (_, largest), keys in alike.items():
         for first in range(0, len(keys), _CELLS_AT_ONCE):
             batch = keys[first : first + _CELLS_AT_ONCE]
-            samples = [distinct[key].sample() for key in batch]
-            ends = bounded_intervals(samples, largest) if largest else mean_intervals(samples)
+            ends = bounded_intervals([distinct[key].sample() for key in batch], largest)
             for key, (low, high) in zip(batch, ends, strict=True):
                 rows[key] |= {"mean_low": low, "mean_high": high}
     return pd.DataFrame([{**c.keys, **rows[key]} for c, key in zip(listed, digests, strict=True)])
@@ -115,20 +120,25 @@ def patient_numbers(table: pd.DataFrame) -> Array:
     return np.asarray(pd.factorize(table["patient"])[0])
 
 
-def influences(values: Array, patients: Array, count: int) -> Array:
-    """Each patient's part in the error of the mean. Their squares add up to its variance."""
-    defined = ~np.isnan(values)
-    centred = np.where(defined, values - math.fsum(values[defined]) / defined.sum(), 0)
-    present = np.unique(patients[defined]).size
-    scale = math.sqrt(present / (present - 1)) if present > 1 else math.nan
-    parts: Array = np.bincount(patients, centred, count) / defined.sum() * scale
-    return parts
+def covariance_of_means(first: Array, second: Array, patients: Array) -> float:
+    """Of two means over the same values, where each patient's values may go together wholly.
+
+    The spread is that of the patients' own means. The usual cluster-robust estimate would be far
+    too small where one patient has many of the scans.
+    """
+    counts = np.unique(patients, return_counts=True)[1]
+    if counts.size < 2:
+        return math.nan
+    means = [_patient_means(values, patients) for values in (first, second)]
+    one, other = (each - math.fsum(each) / counts.size for each in means)
+    return math.fsum(one * other) / (counts.size - 1) * int(counts @ counts) / patients.size**2
 
 
 def _moments(values: Array, patients: Array) -> dict[str, Any]:
     found, index = np.unique(patients, return_inverse=True)
     row: dict[str, Any] = {"n": values.size, "patients": found.size}
     row |= dict.fromkeys(("mean", "mean_low", "mean_high", "sd", "se"), math.nan)
+    row |= dict.fromkeys(("usual_low", "usual_high"), math.nan)
     row |= dict.fromkeys(("median", "median_low", "median_high"), math.nan) | {"rough": True}
     if not values.size:
         return row
@@ -140,8 +150,9 @@ def _moments(values: Array, patients: Array) -> dict[str, Any]:
     if values.size > 1:
         squares, cubes = (float(((ranked - mean) ** power).sum()) for power in (2, 3))
         row["sd"] = math.sqrt(squares / (values.size - 1))
-        parts = influences(values, index, found.size)
-        row["se"] = math.sqrt(np.sort(parts * parts).sum())
+        parts = np.bincount(index, values - mean) / values.size
+        scale = found.size / (found.size - 1) if found.size > 1 else math.nan
+        row["se"] = math.sqrt(scale * np.sort(parts * parts).sum())
         skew_squared = values.size * (cubes / squares) ** 2 / squares if squares > 1e-100 else 0
         row["rough"] = found.size < max(SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW * skew_squared)
     return row

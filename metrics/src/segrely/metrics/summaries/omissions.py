@@ -1,13 +1,21 @@
-"""A missing prediction counts as wrong everywhere and sure of it, so that no omission pays."""
+"""What a missing prediction counts as, so that leaving one out neither pays nor invents an effect.
+
+In a mean or a rank it is wrong everywhere, and sure of it. An effect is taken from the complete
+pairs, and has beside it the worst that the other pairs could make it.
+"""
 
 import math
 
+import numpy as np
 import pandas as pd
 
+from segrely.core.image.volume import Array
+from segrely.core.task.task import Task
 from segrely.metrics.scores.calibration import LEAST_PROBABILITY
 from segrely.metrics.scores.qu_brats import WORST_SCORES
 from segrely.metrics.scores.segmentation import NO_PREDICTION
-from segrely.schemas.metrics import METRICS
+from segrely.metrics.statistics.intervals import Fields
+from segrely.schemas.metrics import METRICS, direction, largest_values
 
 # The largest value of each signal.
 SIGNAL_LIMITS = {
@@ -22,10 +30,6 @@ _WORST = {
     **{name: 0.0 for name in METRICS if name.startswith(("auroc", "capture"))},
     **dict.fromkeys(SIGNAL_LIMITS, 0.0),
     **WORST_SCORES,
-}
-_BEST = {
-    **dict.fromkeys(("dice", "nsd_1", "nsd", "f1", "auroc"), 1.0),
-    **dict.fromkeys(("hd95", "ece", "aurc"), 0.0),
 }
 
 
@@ -43,11 +47,22 @@ def counting_omissions(cases: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def as_baseline(counted: pd.DataFrame) -> pd.DataFrame:
-    """For the side that a model's other work is measured from, where they count as perfect."""
-    if not (missing := is_missing(counted)).any():
-        return counted
-    names = [name for name in _BEST if name in counted]
-    return counted.assign(
-        **{n: counted[n].mask(missing & counted[n].notna(), _BEST[n]) for n in names}
-    )
+def worst_difference(metric: str, task: Task) -> float:
+    """The least favourable difference between two scores. NaN for a score without a bound."""
+    return -direction(metric) * largest_values(task).get(metric, math.nan)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def worst_mean(fields: Fields, worst: Array) -> Array:
+    """From `n`, `mean` and `missing`: the mean if each missing pair had the `worst` value."""
+    n, missing = fields["n"], fields["missing"]
+    mean = (n * np.nan_to_num(fields["mean"]) + missing * worst) / (n + missing)
+    return np.where(missing > 0, mean, fields["mean"])
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def worst_rise(fields: Fields, limit: Array) -> Array:
+    """In percent, if in each missing pair the signal fell from its `limit` to nothing."""
+    after, before = (fields["n"] * np.nan_to_num(fields[name]) for name in ("mean", "clean_mean"))
+    before = before + np.nan_to_num(fields["missing"]) * limit
+    return np.where(before > 0, 100 * (after / before - 1), np.nan)

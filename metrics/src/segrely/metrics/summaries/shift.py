@@ -9,19 +9,28 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
-from segrely.metrics.statistics.bootstrap import ratio_intervals
+from segrely.core.task.brats import BRATS
+from segrely.core.task.task import Task
+from segrely.metrics.statistics.intervals import rise_ends
+from segrely.metrics.statistics.verdicts import HARM_IN_DICE
 from segrely.metrics.summaries.describe import (
     Cell,
-    by_cell,
-    described,
-    influences,
+    covariance_of_means,
     patient_numbers,
 )
-from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, as_baseline, is_missing
-from segrely.metrics.summaries.paired import cells_of, differences
+from segrely.metrics.summaries.effects import (
+    cells_of,
+    common_regions,
+    complete_pairs,
+    differences,
+    effect_table,
+    fields_of,
+    mean_table,
+)
+from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, is_missing, worst_rise
 from segrely.metrics.summaries.subsets import with_information
 from segrely.schemas.conditions import CLEAN, KINDS, Condition
-from segrely.schemas.metrics import INFORMATION_METRICS
+from segrely.schemas.metrics import INFORMATION_METRICS, JUDGED_SIGNALS
 from segrely.schemas.prepared import Strength
 from segrely.schemas.sections import STRENGTHS
 
@@ -29,57 +38,93 @@ CHANGE_METRICS, SIGNALS = ("dice", "ece"), tuple(SIGNAL_LIMITS)
 # As in ROOD-MRI, each more severe level weighs this much of the one before: it is rarer.
 SEVERITY_DECAY = 2 / 3
 ALL_KINDS = "all"
-_SAME_SCAN = ["predictor", "case", "region"]
+_SAME_SCAN, _CELL = ["predictor", "case", "region"], ["predictor", "condition"]
+_RISE_MOMENTS = ("mean", "se", "clean_mean", "clean_se", "covariance")
 
 
-def change_table(cases: pd.DataFrame, regions: Sequence[str]) -> pd.DataFrame:
-    """Corrupted minus clean, where both are defined. `missing` counts pairs that lack a side."""
-    table = _changes(cases, CHANGE_METRICS)
-    cells = cells_of(table, ["predictor", "condition"], CHANGE_METRICS, regions, all_regions=True)
-    lacks = table["missing"].to_numpy() != 0
-    return described(cells).assign(missing=[int(lacks[cell.rows].sum()) for cell in cells])
+def change_table(
+    cases: pd.DataFrame, regions: Sequence[str], least_patients: int | None = None
+) -> pd.DataFrame:
+    """Corrupted minus clean, over the complete pairs. `harmed` counts patients, for Dice.
+
+    With `least_patients` it has only the rows of all regions, which leave out `rare_regions`.
+    """
+    pairs = _changes(cases, CHANGE_METRICS)
+    cells, rare = _cells(pairs, CHANGE_METRICS, regions, least_patients)
+    # Dice and ECE have the same bounds in every task.
+    table, cells = effect_table(cells, pairs["missing"].to_numpy(), BRATS)
+    harmed = [
+        int((cell.patient_means() < -HARM_IN_DICE).sum()) if cell.keys["metric"] == "dice" else None
+        for cell in cells
+    ]
+    return table.assign(harmed=pd.array(harmed, "Int64"), **rare)
 
 
-def rise_table(cases: pd.DataFrame, regions: Sequence[str]) -> pd.DataFrame:
-    """100 × (mean under the corruption / mean when clean − 1), where both are defined."""
+def rise_table(
+    cases: pd.DataFrame, regions: Sequence[str], least_patients: int | None = None
+) -> pd.DataFrame:
+    """100 × (mean under the corruption / mean when clean − 1), over the complete pairs.
+
+    `least_patients` is as in `change_table`.
+    """
     is_clean, informed = cases["condition"] == CLEAN.name, with_information(cases)
     cases = cases[[*_SAME_SCAN, "condition", "patient", *SIGNALS]].assign(missing=is_missing(cases))
     pairs = cases[~is_clean].merge(cases[is_clean], on=_SAME_SCAN, suffixes=("", "_clean"))
-    sides = {name: _both_sides(pairs, name) for name in SIGNALS}
-    patients, table = patient_numbers(pairs), []
-    for keys, rows in by_cell(pairs, ["predictor", "condition"], regions):
-        names = [
-            s for s in SIGNALS if s not in INFORMATION_METRICS or keys["predictor"] in informed
-        ]
-        samples = [(sides[name][0][rows], sides[name][1][rows], patients[rows]) for name in names]
-        for name, sample, ends in zip(names, samples, ratio_intervals(samples), strict=True):
-            row = {**keys, "metric": name, **_rise(*sample)}
-            low, high = (math.nan if math.isnan(row["percent"]) else 100 * (e - 1) for e in ends)
-            table.append(row | {"percent_low": low, "percent_high": high})
-    return pd.DataFrame(table)
+    if pairs.empty:
+        return pd.DataFrame()
+    clean = {name: pairs[f"{name}_clean"].to_numpy(float) for name in SIGNALS}
+    paired = {name: pairs[name].mask(np.isnan(clean[name])) for name in SIGNALS}
+    pairs = pairs.assign(**paired, missing=pairs["missing"] | pairs["missing_clean"])
+    cells, rare = _cells(pairs, SIGNALS, regions, least_patients)
+    cells, missing = complete_pairs(cells, pairs["missing"].to_numpy())
+    table = pd.DataFrame({**cell.keys, **_rise(cell, clean[cell.keys["metric"]])} for cell in cells)
+    table = table.assign(missing=missing)
+    fields = fields_of(table, "n", "patients", "missing", *_RISE_MOMENTS)
+    low, high = (np.where(np.isfinite(end), end, np.nan) for end in rise_ends(fields))
+    worst = worst_rise(fields, table["metric"].map(SIGNAL_LIMITS).to_numpy())
+    table = table.assign(percent_low=low, percent_high=high, worst_case=worst, **rare)
+    is_kept = ~table["metric"].isin(INFORMATION_METRICS) | table["predictor"].isin(informed)
+    return table[is_kept].reset_index(drop=True)
 
 
-def robustness_table(cases: pd.DataFrame, conditions: Sequence[Condition]) -> pd.DataFrame:
-    """The loss of Dice, weighted over each kind's levels, and its mean over the kinds."""
+def baseline_table(
+    cases: pd.DataFrame, regions: Sequence[str], least_patients: int
+) -> pd.DataFrame:
+    """Dice and the judged signals on the clean scans that have a mask, over the common regions."""
+    clean = cases[(cases["condition"] == CLEAN.name) & ~is_missing(cases)].assign(missing=False)
+    cells, rare = _cells(clean, ("dice", *JUDGED_SIGNALS.values()), regions, least_patients)
+    return mean_table(cells).assign(**rare)
+
+
+def robustness_table(
+    cases: pd.DataFrame, conditions: Sequence[Condition], task: Task
+) -> pd.DataFrame:
+    """The loss of Dice, weighted over each kind's levels, and its mean over the kinds.
+
+    A case counts for a kind only if it has a mask under each of its levels.
+    """
     changes = _changes(cases, ["dice"])
     if changes.empty:
         return pd.DataFrame()
-    by_case = changes.groupby(["predictor", "patient", "case", "condition"])["dice"].mean()
-    losses = -by_case.unstack("condition")
+    by_case = changes.groupby(["predictor", "patient", "case", "condition"])
+    losses = -by_case["dice"].mean().unstack("condition")
+    lacks = by_case["missing"].any().unstack("condition")
+    weights = severity_weights(conditions)
     kinds = pd.DataFrame(
-        {
-            kind: sum(losses[name] * weight for name, weight in weights.items())
-            for kind, weights in severity_weights(conditions).items()
-        }
+        {kind: sum(losses[name] * own[name] for name in own) for kind, own in weights.items()}
     )
     kinds[ALL_KINDS] = kinds.mean(axis=1, skipna=False)
-    table = kinds.reset_index()
-    patients = patient_numbers(table)
-    return described(
-        Cell({"predictor": predictor, "kind": kind}, table[kind].to_numpy(float), patients, rows)
+    missing = [lacks[list(own)].any(axis=1) for own in weights.values()] + [lacks.any(axis=1)]
+    table, count = kinds.reset_index(), len(kinds)
+    # The kinds stand one below the other, since each has missing cases of its own.
+    column, patients = kinds.to_numpy(float).T.ravel(), patient_numbers(table)
+    patients = np.tile(patients, kinds.shape[1])
+    cells = [
+        Cell({"predictor": predictor, "kind": kind}, column, patients, rows + number * count)
         for predictor, rows in sorted(table.groupby("predictor").indices.items())
-        for kind in kinds
-    )
+        for number, kind in enumerate(kinds)
+    ]
+    return effect_table(cells, np.concatenate(missing), task)[0]
 
 
 def strength_table(
@@ -96,7 +141,7 @@ def strength_table(
             values := np.array([getattr(each, measure) for each in found], float)
         ).all()
     ]
-    return described(cells).assign(
+    return mean_table(cells).assign(
         least=[np.nanmin(cell.column) for cell in cells],
         most=[np.nanmax(cell.column) for cell in cells],
     )
@@ -121,34 +166,31 @@ def severity_weights(conditions: Sequence[Condition]) -> dict[str, dict[str, flo
 
 
 def _changes(cases: pd.DataFrame, metrics: Sequence[str]) -> pd.DataFrame:
-    is_clean = cases["condition"] == CLEAN.name
     narrow = cases[[*_SAME_SCAN, "condition", "patient", "status", *metrics]]
-    missing = is_missing(cases)
-    # Negated, so that the difference counts both sides.
-    clean = as_baseline(narrow).assign(missing=-missing.astype(int))[is_clean]
-    corrupted = narrow.assign(missing=missing.astype(int))[~is_clean]
-    return differences(corrupted, clean, _SAME_SCAN, [*metrics, "missing"])
+    is_clean = cases["condition"] == CLEAN.name
+    return differences(narrow[~is_clean], narrow[is_clean], _SAME_SCAN, metrics)
 
 
-def _both_sides(pairs: pd.DataFrame, signal: str) -> tuple[Array, Array]:
-    """Corrupted and clean, on the same cases. A missing clean one is as unsure as can be."""
-    corrupted, clean = (pairs[name].to_numpy(float) for name in (signal, f"{signal}_clean"))
-    unpaired = np.isnan(corrupted + clean)
-    clean = np.where(pairs["missing_clean"], SIGNAL_LIMITS[signal], clean)
-    return np.where(unpaired, np.nan, corrupted), np.where(unpaired, np.nan, clean)
+def _cells(
+    table: pd.DataFrame, metrics: Sequence[str], regions: Sequence[str], least_patients: int | None
+) -> tuple[list[Cell], dict[str, list[int]]]:
+    """With the column `rare_regions`, if `least_patients` is given."""
+    cells = cells_of(table, _CELL, metrics, regions, all_regions=True)
+    if least_patients is None:
+        return cells, {}
+    cells, rare = common_regions(cells, table, least_patients)
+    return cells, {"rare_regions": rare}
 
 
-def _rise(corrupted: Array, clean: Array, patients: Array) -> dict[str, Any]:
+def _rise(cell: Cell, clean: Array) -> dict[str, Any]:
     """With the standard errors and the covariance of the two means, which pooling needs."""
-    defined = ~np.isnan(clean)
-    n = int(defined.sum())
-    row: dict[str, Any] = {"n": n, "patients": np.unique(patients[defined]).size, "clean_n": n}
-    names = ("percent", "mean", "se", "clean_mean", "clean_se", "covariance")
+    rows = cell.rows[~np.isnan(cell.column[cell.rows])]
+    sides, patients, n = (cell.column[rows], clean[rows]), cell.patients[rows], rows.size
+    row: dict[str, Any] = {"n": n, "patients": np.unique(patients).size, "clean_n": n}
     if not n:
-        return row | dict.fromkeys(names, math.nan)
-    after, before = (math.fsum(values[defined]) / n for values in (corrupted, clean))
-    parts = [influences(values, patients, int(patients.max()) + 1) for values in (corrupted, clean)]
-    se, clean_se = (math.sqrt(math.fsum(part**2)) for part in parts)
-    percent = 100 * (after / before - 1) if before else math.nan
-    numbers = percent, after, se, before, clean_se, math.fsum(parts[0] * parts[1])
-    return row | dict(zip(names, numbers, strict=True))
+        return row | dict.fromkeys(("percent", *_RISE_MOMENTS), math.nan)
+    after, before = (math.fsum(values) / n for values in sides)
+    se, clean_se = (math.sqrt(covariance_of_means(values, values, patients)) for values in sides)
+    moments = after, se, before, clean_se, covariance_of_means(*sides, patients)
+    row["percent"] = 100 * (after / before - 1) if before else math.nan
+    return row | dict(zip(_RISE_MOMENTS, moments, strict=True))

@@ -18,19 +18,21 @@ from segrely.metrics.decisions.review import EACH_CASE, ORACLE, RANDOM, RAW, REL
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.decision_figures import correlation_figure, review_figure
 from segrely.report.drawing import BLUE, RED, Plot, legend_above, panels, style
-from segrely.report.figures import reliability_figure, severity_figure
+from segrely.report.figures import RISE_CAPTION, reliability_figure, severity_figure
 from segrely.report.pooled.view import ModelView, cell_at
 from segrely.report.view import rows_where
 from segrely.report.wording import METRIC_STYLES, predictor_name, region_title
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.metrics import HISTOGRAM_EDGES
+from segrely.schemas.metrics import HISTOGRAM_EDGES, JUDGED_SIGNALS
 
 # Of more sites than these two together, only so many of the worst and the best are drawn.
 WORST_SITES, BEST_SITES = 25, 5
 _HEAT_PANELS = {
     "dice_change": ("Change in Dice", "{:+.2f}"),
-    "uncertainty_rise": ("Rise in uncertainty, %", "{:+.0f}"),
-    "disagreement_rise": ("Rise in disagreement, %", "{:+.0f}"),
+    **{
+        f"{near}_rise": (f"Rise in {name} near the prediction, %", "{:+.0f}")
+        for name, near in JUDGED_SIGNALS.items()
+    },
 }
 _SOURCE = "pooled.yaml"
 
@@ -72,15 +74,17 @@ def _forest(view: ModelView, metric: str) -> Made:
     places = len(sites) + 2.5 - np.arange(len(sites))
     for region, axes in zip(view.regions, all_axes, strict=True):
         rows = rows_where(data, region=region).set_index("site").reindex(sites)
-        axes.hlines(places, rows["mean_low"], rows["mean_high"], color=BLUE, linewidth=1.2)
+        axes.hlines(places, rows["mean_low"], rows["mean_high"], color=BLUE, linewidth=0.7)
+        axes.hlines(places, rows["usual_low"], rows["usual_high"], color=BLUE, linewidth=2.5)
         axes.plot(rows["mean"], places, "s", color=BLUE, markersize=4)
         cell = view.cell("scores", view.headline, CLEAN.name, region, metric)
         random = cell_at(cell, "random_effects")
         summaries = [
-            (cell["mean"], cell["mean_low"], cell["mean_high"]),
+            (cell["mean"], cell["usual_low"], cell["usual_high"]),
             (random["mean"], random["low"], random["high"]),
             (np.nan, random["prediction_low"], random["prediction_high"]),
         ]
+        axes.hlines(2, cell["mean_low"], cell["mean_high"], color=RED, linewidth=0.7)
         for place, (mean, *ends) in zip((2, 1, 0), summaries, strict=True):
             axes.plot(np.clip(ends, 0, 1), [place] * 2, color=RED, linewidth=2)
             axes.plot(mean, place, "D", color=RED)
@@ -93,7 +97,8 @@ def _forest(view: ModelView, metric: str) -> Made:
         [*places, 2, 1, 0], [*labels, "All cases", "A typical site", "A new site"], fontsize=9
     )
     caption = (
-        f"The {predictor_name(view.headline)} on clean scans at each site, with 95% intervals. "
+        f"The {predictor_name(view.headline)} on clean scans at each site. Thick lines are "
+        "the usual 95% intervals, and thin ones the bounded. "
         "Below are the mean of all cases, the random-effects mean, and the range in which a new "
         "site is expected."
     )
@@ -134,8 +139,8 @@ def _heat_map(view: ModelView) -> Made:
         axes.set_yticks(range(len(sites)), map(_label, sites), fontsize=9)
     caption = (
         "Each site under each corruption, against its own clean scans, for the "
-        f"{predictor_name(view.headline)}. A failure is silent where Dice falls and uncertainty "
-        "does not rise."
+        f"{predictor_name(view.headline)}. These are estimates, and a small site's may be "
+        "chance."
     )
     return caption + note, data, figure
 
@@ -253,11 +258,13 @@ def _severity(view: ModelView) -> Made:
 def _rise(view: ModelView) -> Made:
     if not (view.corruptions and view.signals):
         return None
-    data = _lines(view, "rise", "percent", dict.fromkeys(view.signals, 0.0))
+    data = _lines(
+        view, "rise", "percent", dict.fromkeys([*view.judged_signals, *view.signals], 0.0)
+    )
     figure = severity_figure(view.study.conditions, data, "rise over clean scans, %")
     for axes in figure.axes:
         axes.axhline(0, color="0.5", linewidth=1, zorder=1)
-    return "The rise of each signal over all cases, with 95% intervals.", data, figure
+    return RISE_CAPTION, data, figure
 
 
 def _correlations(view: ModelView) -> Made:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.workers import MOST_DEFAULT_WORKERS, forked_pool
+from segrely.metrics.pooling.federation import Federation
 from segrely.metrics.statistics import verdicts
 from segrely.report import guarantees, questions
 from segrely.report.comparison import ranking_table
@@ -28,7 +29,7 @@ MOST_MODELS_DRAWN = 3
 
 def render_pooled(
     pooled: Mapping[str, Any],
-    by_site: pd.DataFrame,
+    federation: Federation,
     study: Study,
     show: Sequence[str],
     calibrations: Mapping[str, tuple[str, Calibration]] | None = None,
@@ -38,8 +39,8 @@ def render_pooled(
     `calibrations` are by model, each with the name of its file.
     """
     ranked = pooled["ranking"].get("models", [])
-    names = [row["model"] for row in ranked] or list(pooled["models"])
-    views = [ModelView(name, pooled["models"][name], by_site, study) for name in names]
+    names = list(dict.fromkeys([*(row["model"] for row in ranked), *pooled["models"]]))
+    views = [ModelView(name, federation, study) for name in names]
     drawn = show or names[:MOST_MODELS_DRAWN]
     files: dict[str, bytes] = {}
     figures: dict[str, Any] = {}
@@ -67,7 +68,7 @@ def render_pooled(
         verdicts=verdicts,
         ranking=ranking_table(ranked, "sites", study.regions),
     )
-    return {REPORT_FILE: page, **files, **_for_a_paper(views, by_site, pooled)}
+    return {REPORT_FILE: page, **files, **_for_a_paper(views, federation.by_site, pooled)}
 
 
 def _for_a_paper(

@@ -9,6 +9,7 @@ from segrely.core.errors import listed
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import PAIRED_METRICS
+from segrely.report.findings import ANSWERS
 from segrely.report.pooled.view import ModelView, cell_at
 from segrely.report.tables import SIGNIFICANCE, Cell, Table, effect_cell, every_region
 from segrely.report.wording import (
@@ -17,6 +18,7 @@ from segrely.report.wording import (
     WARNING_NAMES,
     counted,
     interval,
+    mean_intervals,
     number,
     p_value,
     percent,
@@ -24,6 +26,7 @@ from segrely.report.wording import (
     signal_name,
 )
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.sections import RARE_REGIONS
 
 _SCORES = (
     *("dice", "hd95_penalty", "hd95_capped", "hd95", "nsd_1", "nsd", "lesion_dice", "f1"),
@@ -46,7 +49,7 @@ def overview_table(views: Sequence[ModelView], silent: Sequence[Mapping[str, Any
                 [str(len(view.pooled["sites"]))],
                 [str(cohort["cases"])],
                 [str(cohort["missing_predictions"])],
-                *([number(c["mean"], 3), interval(c, "mean", 3), _lacking(c)] for c in (dice, ece)),
+                *([number(c["mean"], 3), *mean_intervals(c, 3), _lacking(c)] for c in (dice, ece)),
                 effect_cell(loss, "mean", 3),
                 [str(len(sites)) if view.signals else UNDEFINED],
             ]
@@ -70,10 +73,10 @@ def silent_tables(silent: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, li
         by_model[row["model"]].append(row)
 
     def rise(row: Mapping[str, Any], signal: str) -> Cell:
-        if row[f"{signal}_percent"] is None:
+        if row[f"{signal}_percent"] is None or row[f"{signal}_noticed"] is None:
             return [UNDEFINED]
         value = number(row[f"{signal}_percent"], 1, signed=True, unit="%")
-        return [value, f"noticed: {row[f'{signal}_noticed'].lower()}"]
+        return [value, f"noticed: {ANSWERS[row[f'{signal}_noticed']].lower()}"]
 
     for model, found in by_model.items():
         rows = [
@@ -101,7 +104,7 @@ def score_table(view: ModelView, predictor: str) -> Table:
         if not cell["n"] > 0:
             return [UNDEFINED, cell.get("reason", "")]
         spread = "" if metric == "hd95_penalty" else f" ± {number(cell['sd'], places)}"
-        lines = [number(cell["mean"], places) + spread, interval(cell, "mean", places)]
+        lines = [number(cell["mean"], places) + spread, *mean_intervals(cell, places)]
         if "approximate_median" in cell:
             lines.append(f"median ≈ {number(cell['approximate_median'], places - 1)}")
         return [*lines, _coverage(cell)]
@@ -169,18 +172,19 @@ def shift_table(view: ModelView) -> Table:
     def effect(cell: Mapping[str, Any], field: str, places: int, unit: str = "") -> Cell:
         return [*effect_cell(cell, field, places, unit), _lacking(cell)]
 
+    signals = [*view.judged_signals, *view.signals]
     rows = [
         [
             [condition],
             effect(view.cell("change", view.headline, condition, ALL_REGIONS, "dice"), "mean", 3),
             *(
                 effect(view.cell("rise", p, condition, ALL_REGIONS, m), "percent", 1, "%")
-                for p, m in view.signals
+                for p, m in signals
             ),
         ]
         for condition in view.corruptions
     ]
-    header = ["", "Change in Dice", *(f"Rise: {signal_name(*s).lower()}" for s in view.signals)]
+    header = ["", "Change in Dice", *(f"Rise: {signal_name(*s).lower()}" for s in signals)]
     return Table("Under each corruption, over all cases and regions", header, rows)
 
 
@@ -222,7 +226,7 @@ def group_table(view: ModelView) -> Table:
                 for metric in ("dice", "ece")
                 for region in view.regions
             ]
-            values = ([number(c["mean"], 3), interval(c, "mean", 3), _coverage(c)] for c in cells)
+            values = ([number(c["mean"], 3), *mean_intervals(c, 3), _coverage(c)] for c in cells)
             rows.append([[f"{grouping} {name}"], *values])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in view.regions)]
     return Table("By group, on clean scans", header, rows)
@@ -256,6 +260,5 @@ def _coverage(cell: Mapping[str, Any]) -> str:
 
 def _lacking(cell: Mapping[str, Any]) -> str:
     sites = cell.get("lacking", ())
-    return (
-        f"lacks {listed(sites) if len(sites) < 3 else counted(len(sites), 'site')}" if sites else ""
-    )
+    names = listed(sites) if len(sites) < 3 else counted(len(sites), "site")
+    return f"lacks {'all or part of ' * (RARE_REGIONS in cell)}{names}" if sites else ""

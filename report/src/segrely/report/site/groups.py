@@ -1,18 +1,13 @@
-"""Tables of parts of a cohort, and of the same cases under other rules or draws."""
+"""Tables of parts of a cohort, and of the same cases under other rules."""
 
-from collections import defaultdict
-
-from segrely.metrics.statistics.verdicts import fall_verdict, rise_verdict
-from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.subsets import GROUPINGS
 from segrely.report.tables import Cell, Table, effect_cell
 from segrely.report.view import View
 from segrely.report.wording import (
     METRIC_STYLES,
-    interval,
+    mean_intervals,
     number,
     predictor_name,
-    signal_name,
 )
 from segrely.schemas.conditions import CLEAN, KINDS
 
@@ -58,7 +53,7 @@ def group_table(view: View, predictor: str, metric: str, condition: str = CLEAN.
     rows: list[list[Cell]] = []
     for name in group_names(view) if view.tables.has(predictor, metric) else ():
         found = [view.summary(predictor, condition, r, metric, name) for r in view.regions]
-        cells = [[number(row["mean"], places), interval(row, "mean", places)] for row in found]
+        cells = [[number(row["mean"], places), *mean_intervals(row, places)] for row in found]
         size = max(row["n"] for row in found)
         rows.append([[name.replace(":", " ", 1)], [str(size)], *cells])
     title = f"{label}, {predictor_name(predictor)}: {condition}"
@@ -103,33 +98,3 @@ def robustness_table(view: View) -> Table:
     ]
     header = ["", *(predictor_name(p, capital=True) for p in view.all_predictors)]
     return Table("Loss of Dice, weighted over the severities", header, rows)
-
-
-def draw_tables(view: View) -> list[tuple[Table, str]]:
-    """For each condition with several draws, their results and whether the answers agree."""
-    draws = defaultdict(list)
-    for condition in view.provenance.study.conditions:
-        draws[condition.first_draw.name].append(condition.name)
-    header = ["", "Change in Dice", *(f"Rise: {signal_name(*s).lower()}" for s in view.signals)]
-    tables = []
-    for first, names in ((first, names) for first, names in draws.items() if len(names) > 1):
-        changes = [view.change(view.predictors[0], n, ALL_REGIONS, "dice") for n in names]
-        rows: list[list[Cell]] = []
-        for name, change in zip(names, changes, strict=True):
-            rises = [view.rise(p, name, ALL_REGIONS, metric) for p, metric in view.signals]
-            cells = [
-                [*effect_cell(r, "percent", 1, "%"), f"noticed: {rise_verdict(r)}"] for r in rises
-            ]
-            rows.append(
-                [[name], [*effect_cell(change, "mean", 3), f"fell: {fall_verdict(change)}"], *cells]
-            )
-        differing = sum(len({row[n][-1] for row in rows}) > 1 for n in range(1, len(header)))
-        ends = [number(end(c["mean"] for c in changes), 3, signed=True) for end in (min, max)]
-        verdict = (
-            f"The draw changes {differing} of the {len(header) - 1} answers."
-            if differing
-            else "Every draw gives the same answers."
-        )
-        sentence = f"The change in Dice runs from {ends[0]} to {ends[1]}. {verdict}"
-        tables.append((Table(f"{len(names)} draws of {first}", header, rows), sentence))
-    return tables

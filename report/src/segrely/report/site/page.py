@@ -6,11 +6,13 @@ from itertools import chain
 import pandas as pd
 
 from segrely.metrics.case.snapshots import CaseSnapshot, largest_falls, lowest_on_clean
+from segrely.metrics.pooling.judging import Judgement
 from segrely.metrics.release.outgoing import CHOICES
 from segrely.metrics.statistics import verdicts
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.report import decision_figures, figures, guarantees, questions, tables
 from segrely.report.drawing import data_uri, figure_files, file_names, saved
+from segrely.report.findings import Findings
 from segrely.report.methods import methods_paragraphs
 from segrely.report.paper import PAPER_FILES, paper_files
 from segrely.report.rendering import REPORT_FILE, rendered
@@ -22,7 +24,7 @@ from segrely.report.viewer.overlays import draw_slice, label_colours
 from segrely.report.wording import counted
 from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.results import Provenance
+from segrely.schemas.results import THIS_SITE, Provenance
 
 # Every file that `render_report` can return.
 REPORT_FILES = (
@@ -34,6 +36,7 @@ REPORT_FILES = (
 def render_report(
     cohort: CohortTables,
     provenance: Provenance,
+    judgement: Judgement,
     snapshots: Sequence[CaseSnapshot],
     outgoing: Mapping[str, str],
     trials: pd.DataFrame | None = None,
@@ -85,6 +88,7 @@ def render_report(
         decisions=decisions,
         estimators=estimators,
         findings=findings,
+        found=Findings(judgement, THIS_SITE, provenance.study.min_cases),
         groups=groups,
         guarantees=guarantees,
         promises=guarantees.promises(ALPHA).values(),

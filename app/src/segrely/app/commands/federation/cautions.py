@@ -1,13 +1,13 @@
 """What the reader of pooled results must be told about the files behind them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from segrely.app.commands.federation.submissions import Submission
 from segrely.core.errors import listed
-from segrely.report.wording import counted
 from segrely.schemas.associations import HOW_TO_LIST, Associations
+from segrely.schemas.results import RESULTS_VERSION
 from segrely.schemas.sections import RESULT_SECTIONS, STRENGTHS
 from segrely.schemas.submission import TABLES
 
@@ -38,8 +38,9 @@ def cautions(
         )
     for model, sites in ranking.get("incomplete", {}).items():
         yield (
-            f"{model} has no scores from {listed(sites)}, where other models have, so the ranking "
-            "leaves that out. If it failed there, its rank and its figures are too good."
+            f"{model} has no scores from {listed(sites)}, where other models have. It may have "
+            "failed there, so it is unranked, and gets no favourable answer. Get that result, or "
+            "pool without that site."
         )
     if sites := dict.fromkeys(r.site for r in results if r.about["cohort"].get("doubtful_cases")):
         yield (
@@ -47,13 +48,27 @@ def cautions(
             "there may be no fault of a model."
         )
     yield from _unlike_strengths(results)
-    old = [r for r in results if r.about["format_version"] == 1]
-    if sites := [r.site for r in old if r.about["cohort"]["missing_predictions"]]:
+    yield from _earlier_formats(results)
+
+
+def _earlier_formats(results: Sequence[Submission]) -> Iterator[str]:
+    old = [each for each in results if each.about["format_version"] < RESULTS_VERSION]
+    if sites := _sites_of(each for each in old if each.about["cohort"]["missing_predictions"]):
         yield (
-            f"{counted(len(sites), 'result')} of release 1 left missing predictions out of "
-            "calibration, error detection and the signals, which may so look better than they "
-            f"are. Ask {listed(list(dict.fromkeys(sites)))} to evaluate again."
+            f"The results of {sites} lack masks, and are of an earlier format, in which that "
+            "distorts changes, rises and scores of uncertainty. So they get no verdicts. Ask "
+            "them to evaluate again."
         )
+    if sites := _sites_of(each for each in old if each.is_partial and each.sections["rise"].places):
+        yield (
+            f"The submissions of {sites} are of an earlier format, without the signals near the "
+            "prediction. So whether the model noticed cannot be told there. Ask them to evaluate "
+            "again."
+        )
+
+
+def _sites_of(results: Iterable[Submission]) -> str:
+    return listed(list(dict.fromkeys(each.site for each in results)))
 
 
 def _unlike_strengths(results: Sequence[Submission]) -> Iterator[str]:

@@ -10,7 +10,12 @@ import pandas as pd
 
 from segrely.app.commands.federation.local_results import read_local
 from segrely.app.commands.federation.pool import require_one_task
-from segrely.app.commands.federation.submissions import Submission, read_results, submission_of
+from segrely.app.commands.federation.submissions import (
+    Submission,
+    file_in,
+    read_results,
+    submission_of,
+)
 from segrely.core.errors import InputError
 from segrely.metrics.pooling.stacks import Stack
 from segrely.metrics.summaries.describe import SMALL_COHORT
@@ -24,9 +29,8 @@ from segrely.metrics.summaries.gap import (
 )
 from segrely.metrics.summaries.subsets import GROUPINGS
 from segrely.report.wording import interval, number
-from segrely.schemas.conditions import parse_condition
+from segrely.schemas.conditions import KINDS, parse_condition
 from segrely.schemas.predictors import headline
-from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.sections import RESULT_SECTIONS
 
 log = logging.getLogger(__name__)
@@ -40,7 +44,7 @@ def gap_between(
     if paths[0].resolve() == paths[1].resolve() and (None in groups or groups[0] == groups[1]):
         fix = "Give two results, or two groups with --source-group and --target-group."
         raise InputError(paths[0], "it is both the source and the target.", fix)
-    files = [path / RESULTS_FILE if path.is_dir() else path for path in paths]
+    files = [file_in(path) for path in paths]
     sent = [submission_of(read_results(file), str(file), "", "") for file in files]
     for each in sent:
         if each.is_comparison or condition not in each.about["study"]["conditions"]:
@@ -50,6 +54,7 @@ def gap_between(
     require_one_task(*sent)
     conventions = [each.about["study"]["convention"] for each in sent]
     predictors = [headline(place[0] for place in s.sections["scores"].places) for s in sent]
+    metric = METRIC
     if all(path.is_dir() and any(path.glob("**/cases.csv")) for path in paths):
         local = [read_local(path) for path in paths]
         sides = [
@@ -61,19 +66,25 @@ def gap_between(
         regions, method = gap_of_cases(sides[0], sides[1], sent[0].study.regions), "bootstrap"
         inferences = [each.inference for each in local]
     else:
-        moments = [
-            _moments(*side, condition) for side in zip(sent, predictors, groups, strict=True)
-        ]
+        # Version 1 of a submission has plain Dice alone.
+        if not all(any(at[-1] == METRIC for at in s.sections["scores"].places) for s in sent):
+            metric = "dice"
+        summaries = zip(sent, predictors, groups, strict=True)
+        moments = [_moments(*side, condition, metric) for side in summaries]
         regions, method = gap_of_moments(*moments), "welch"
         inferences = [each.about["inference"] for each in sent]
     is_one_run = paths[0].resolve() == paths[1].resolve()
     unmatched = [] if is_one_run else unmatched_settings(*map(_of_headline, inferences, predictors))
     unmatched += ["predictor"] * (predictors[0] != predictors[1])
     unmatched += ["convention"] * (conventions[0] != conventions[1])
+    if KINDS.get(kind := parse_condition(condition).kind) and KINDS[kind].is_random:
+        studies = [each.about["study"] for each in sent]
+        unmatched += [k for k in ("seed", "corruptions_version") if studies[0][k] != studies[1][k]]
     return {
         "condition": condition,
         "matched": not unmatched,
         "unmatched": unmatched,
+        "metric": metric,
         "interval": method,
         "regions": regions,
     }
@@ -93,6 +104,8 @@ def gap_text(gap: dict[str, Any]) -> str:
         lines.append(region.ljust(len(title)) + "".join(f"{s:>18}" for s in sides) + f"   {effect}")
     if any(row["rough"] for row in gap["regions"].values()):
         lines.append(f"† With under {SMALL_COHORT} patients on a side, the interval is too narrow.")
+    if gap["metric"] != METRIC:
+        lines.append("A region that both masks rightly lack is scored as its convention says.")
     if "unknown" in gap["unmatched"]:
         lines.append("Unmatched: the predictions do not say how they were made.")
     if differing := [name for name in gap["unmatched"] if name != "unknown"]:
@@ -115,9 +128,11 @@ def _of_group(cases: pd.DataFrame, group: str | None, source: Path) -> pd.DataFr
     raise InputError(source, f"it has no group {group!r}.", f"Give one of {', '.join(known)}.")
 
 
-def _moments(sent: Submission, predictor: str, group: str | None, condition: str) -> Moments:
+def _moments(
+    sent: Submission, predictor: str, group: str | None, condition: str, metric: str
+) -> Moments:
     def cell(section: str, *place: str) -> dict[str, float]:
-        found = Stack(RESULT_SECTIONS[section], [sent.sections[section]]).at((*place, METRIC))
+        found = Stack(RESULT_SECTIONS[section], [sent.sections[section]]).at((*place, metric))
         return {name: float(found[name][0]) for name in ("n", "patients", "mean", "se")}
 
     names = (

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from segrely.app.commands.federation.calibrations import guarantee_option, shared_calibrations
 from segrely.app.commands.federation.cautions import cautions, what_submissions_lack
 from segrely.app.commands.federation.submissions import (
@@ -18,18 +20,25 @@ from segrely.core.runtime.allocator import without_cycle_search
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.task.descriptions import in_words
-from segrely.metrics.pooling.federation import SiteResult, pool_results
+from segrely.metrics.pooling.federation import pool_results
+from segrely.metrics.pooling.stacks import SiteResult
 from segrely.report.guarantees import log_statements
 from segrely.report.paper import TABLES
 from segrely.report.pooled.page import render_pooled
 from segrely.report.rendering import REPORT_FILE
 from segrely.schemas.associations import read_associations
 from segrely.schemas.calibration import ALPHA, calibration_text, require_risk
-from segrely.schemas.results import POOLED_FILE, RESULTS_VERSION, head_of, results_text
+from segrely.schemas.results import (
+    POOLED_FILE,
+    RESULTS_VERSION,
+    VERDICTS_FILE,
+    head_of,
+    results_text,
+)
 from segrely.schemas.study import Study, study_from_document
 
 SITES_FILE = "sites.csv"
-_ENTRIES = (POOLED_FILE, REPORT_FILE, SITES_FILE, "figures", TABLES)
+_ENTRIES = (POOLED_FILE, REPORT_FILE, SITES_FILE, VERDICTS_FILE, "figures", TABLES)
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +84,7 @@ def pool_files(
         [
             SiteResult(
                 *(r.site, r.model, r.about["cohort"], r.about["inference"], r.sections),
-                r.about.get("cohort_check"),
+                *(r.about.get("cohort_check"), r.about["format_version"]),
             )
             for r in results
         ],
@@ -106,7 +115,7 @@ def pool_files(
                 "%s did not run with the same settings at all sites. Is it one model?", name
             )
     log.info("Drawing the report")
-    pages = render_pooled(document, federation.by_site, study, show, shared.by_model)
+    pages = render_pooled(document, federation, study, show, shared.by_model)
     calibrations = {name: calibration_text(own).encode() for name, own in shared.by_model.values()}
     text = results_text(document, "pooled")
     with locked(out):
@@ -115,6 +124,8 @@ def pool_files(
             write_atomically(out / name, content)
         if not (table := federation.by_site).empty:
             write_frame(out / SITES_FILE, table[["model", *table.columns.drop("model")]])
+        if verdicts := [each.verdicts for each in federation.judgements.values()]:
+            write_frame(out / VERDICTS_FILE, pd.concat(verdicts))
         write_atomically(out / POOLED_FILE, text)
     for model, (name, calibration) in shared.by_model.items():
         log.info("%s is the calibration of %s.", name, model)

@@ -18,18 +18,24 @@ from segrely.schemas.curves import CURVES, Curve, curves_of
 from segrely.schemas.documents import MAX_RESULTS_BYTES, validate_large
 from segrely.schemas.medperf_records import json_objects
 from segrely.schemas.results import (
+    ALL_SITES,
     COMPARISON_FILE,
+    DEFAULT_MODEL,
     OF_EVERY_CASE,
     RESULTS_FILE,
-    RESULTS_VERSION,
     digest_of,
 )
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
 from segrely.schemas.study import Study, study_from_document
-from segrely.schemas.submission import HEAD_KEYS, SUBMISSION_FILE, is_submission, sections_of
+from segrely.schemas.submission import (
+    HEAD_KEYS,
+    RESULTS_VERSIONS,
+    SUBMISSION_FILE,
+    is_submission,
+    sections_of,
+)
 from segrely.schemas.tables import read_table
 
-DEFAULT_MODEL = "model"
 # Of a folder, the first that it has is read.
 _FILES = (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE)
 _ASK_AGAIN = "Ask the site for the file as segrely wrote it."
@@ -73,7 +79,7 @@ def read_submissions(
     """Those that count, and the site, model and reason of each of MedPerf's that does not."""
     objections: dict[tuple[str, str], str] = {}
     named = _manifest_rows(manifest) if manifest else {}
-    paths = [_file_in(path) for path in files] or list(named)
+    paths = [file_in(path) for path in files] or list(named)
     if not paths:
         raise InputError("pool", "it was given no results.", "Give files, or --manifest FILE.csv.")
     if unused := named.keys() - {path.resolve() for path in paths}:
@@ -107,6 +113,10 @@ def read_submissions(
         cause = "it holds no finalized result" + (" that counts." if objections else ".")
         fix = "Approve the sites, and ask them to run `medperf result submit`."
         raise InputError(paths[0], cause, fix)
+    # That name is the federation's, in the verdicts.
+    submissions = [
+        replace(s, site=f"{s.site} (site)") if s.site == ALL_SITES else s for s in submissions
+    ]
     left_out = sorted(objections.keys() - records.keys())
     return submissions, [{"site": s, "model": m, "reason": objections[s, m]} for s, m in left_out]
 
@@ -157,7 +167,8 @@ def _as_results(document: dict[str, Any], source: str) -> dict[str, Any]:
     except (ValueError, csv.Error) as error:
         raise InputError(source, f"it is damaged: {error}.", _ASK_AGAIN) from error
     head = {key: document[key] for key in (*HEAD_KEYS, CURVES) if key in document}
-    return head | {"format_version": RESULTS_VERSION, "choices": OUTGOING_CHOICES} | sections
+    version = RESULTS_VERSIONS[document["format_version"]]
+    return head | {"format_version": version, "choices": OUTGOING_CHOICES} | sections
 
 
 def read_results(path: Path) -> Any:
@@ -197,7 +208,7 @@ def _keep_newest(
             records[names] = age, InputError(problem.source, problem.cause, problem.fix)
 
 
-def _file_in(path: Path) -> Path:
+def file_in(path: Path) -> Path:
     if not path.is_dir():
         return path
     return next((path / name for name in _FILES if (path / name).exists()), path / RESULTS_FILE)
@@ -210,7 +221,7 @@ def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
             raise InputError(manifest, f"a row lacks its file or site: {row}.", "Fill it in.")
         written = Path(row["file"].replace("\\", "/"))
         beside = manifest.parent / written
-        path = _file_in(beside if beside.exists() or not written.exists() else written).resolve()
+        path = file_in(beside if beside.exists() or not written.exists() else written).resolve()
         if path in named:
             raise InputError(manifest, f"it lists {row['file']} twice.", "Keep one row.")
         named[path] = row["site"], row.get("model") or DEFAULT_MODEL

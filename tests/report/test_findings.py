@@ -1,0 +1,142 @@
+"""The first screen's words, at a site and across sites."""
+
+import re
+
+import numpy as np
+import pytest
+from bs4 import BeautifulSoup
+
+from segrely.metrics.pooling.judging import judge_site
+from segrely.report.findings import Findings
+from segrely.report.pooled import findings as across_sites
+from segrely.report.pooled.view import ModelView
+from segrely.report.site.page import render_report
+from segrely.schemas.results import Provenance
+from tests.helpers import federation_of, omit, results_of, score_rows, study_of, summarised
+
+CORRUPTIONS = ("bias-0.8", "blur-1.0")
+
+
+def planted(fall, uncertainty, disagreement, cases=12, conditions=CORRUPTIONS[1:]):
+    """Each effect may be a function of the row and the case's number."""
+
+    def change(row, number):
+        effects = [each(row, number) if callable(each) else each for each in (fall, uncertainty)]
+        if row["condition"] != "clean":
+            row["dice"] -= effects[0]
+            row["uncertainty_near_prediction"] *= effects[1]
+            row["disagreement_near_prediction"] *= disagreement
+
+    return score_rows(cases, ["clean", *conditions], change)
+
+
+def findings_of(rows):
+    study = study_of(rows)
+    return Findings(judge_site(results_of(rows, decisions="none"), study), "local", study.min_cases)
+
+
+def first_screen(rows):
+    found = findings_of(rows)
+    return [*found.breaking(), *found.knowing()]
+
+
+def pooled_view(*cohorts):
+    sent = {(f"site {n}", "m"): results_of(r, decisions="none") for n, r in enumerate(cohorts)}
+    return ModelView("m", federation_of(sent, study_of(cohorts[0])), study_of(cohorts[0]))
+
+
+@pytest.mark.parametrize(
+    ("effects", "answers"),
+    [
+        ((0.05, 1.0, 1.3), ["Yes", "Yes", "None seen", "Yes"]),
+        ((0.05, 1.3, 1.05), ["Yes", "None seen", "Yes", "Only slightly"]),
+        ((0.005, 0.7, 1.0), ["Only slightly", "None seen", "Not tested", "Not tested"]),
+        ((-0.05, 1.0, 1.0), ["None seen", "None seen", "Not tested", "Not tested"]),
+        ((lambda _, n: 0.3 * (n == 0), 1, 1), ["Unclear", "Unclear", "Not tested", "Not tested"]),
+        ((0.05, np.nan, np.nan), ["Yes", "Unclear", "Not measured", "Not measured"]),
+        ((0.3, 2.0, 2.0, 4), ["Unclear"] * 4),
+    ],
+)
+def test_findings_follow_the_data_and_pooling_one_site_says_the_same(effects, answers):
+    own = first_screen(rows := planted(*effects))
+    assert [finding.answer for finding in own] == answers
+    pooled = pooled_view(rows).findings
+    for ours, theirs in zip(own, [*pooled.breaking(), *pooled.knowing()], strict=True):
+        assert (ours.question, ours.answer) == (theirs.question, theirs.answer)
+        assert theirs.summary.startswith(ours.summary)
+
+
+def test_none_seen_comes_with_the_rate_that_is_not_ruled_out():
+    summary = first_screen(planted(0, 1, 1))[0].summary
+    assert "0 of 12 patients lost over 0.1" in summary
+    assert "26% is not ruled out" in summary
+
+
+@pytest.mark.parametrize(
+    ("blurred", "answer"),
+    [(lambda number: 1.0, "In part"), (lambda number: 0.4 + 1.3 * (number % 2), "Yes, for 1 of 2")],
+)
+def test_only_an_established_miss_makes_a_signal_notice_in_part(blurred, answer):
+    def rise(row, number):
+        return 1.5 if row["condition"] == "bias-0.8" else blurred(number)
+
+    found = first_screen(planted(0.1, rise, 1.5, conditions=CORRUPTIONS))
+    assert [finding.answer for finding in found[2:]] == [answer, "Yes"]
+    assert ("nothing shows that the model noticed" in found[1].summary) == (answer != "In part")
+
+
+def test_the_leaderboards_undefined_dice_hides_no_invented_region():
+    def change(row, number):
+        row["dice"] = 0.8
+        if row["region"] == "ET" and number < 9:
+            row["dice"] = 0.0 if row["condition"] != "clean" and number < 6 else np.nan
+
+    rows = score_rows(change=change)
+    found = summarised(rows).change.query("region == 'ET' and metric == 'dice'").iloc[0]
+    assert (found["n"], found["mean"]) == (9, pytest.approx(-6 / 9))
+    assert first_screen(rows)[0].answer == "Yes"
+
+
+def test_every_draw_is_counted():
+    def fall(row, number):
+        return 0.1 * (row["condition"] != "bias-0.8")
+
+    rows = planted(fall, 1, 1, conditions=["bias-0.8", "bias-0.8-draw2", "bias-0.8-draw3"])
+    assert "under 2 of 3 corruptions." in first_screen(rows)[0].summary
+
+
+def test_the_papers_question_names_its_predictors():
+    def change(row, number):
+        if row["condition"] != "clean":
+            row["dice"] -= 0.1
+            row["disagreement"] *= 1.5
+
+    said = findings_of(score_rows(change=change)).papers()
+    assert re.search("single model's uncertainty .*none.*ensemble's disagreement .*noticed", said)
+
+
+@pytest.mark.parametrize(("patients", "is_advised"), [(6, False), (8, False), (9, True)])
+def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advised):
+    rows = planted(0.05, 1, 1, patients)
+    study = study_of(rows)
+    judgement, sent = (
+        judge_site(results_of(rows), study),
+        {"submission.yaml": "", "results.yaml": ""},
+    )
+    page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], sent)
+    text = BeautifulSoup(page["report.html"], "html.parser").get_text()
+    assert bool(re.search("segrely (calibrate|flag)", text)) == is_advised
+    steps = " ".join(across_sites.next_steps(pooled_view(rows), is_calibrated=False).sentences)
+    assert ("segrely calibrate" in steps, "at least 9" in steps) == (is_advised, not is_advised)
+
+
+def test_the_federations_advice_names_the_sites_that_can_follow_it():
+    lacking = planted(0, 1, 1)
+    for row in lacking[:2]:
+        omit(row)
+    view = pooled_view(planted(0, 1, 1, 6), planted(0, 1, 1, 10), lacking)
+    assert across_sites.next_steps(view, is_calibrated=False).sentences[:3] == [
+        "Have site 2 run the model again.",
+        "Have site 1 run segrely calibrate on their own results.",
+        "Ask site 0 to label at least 9 patients in all.",
+    ]
