@@ -243,12 +243,13 @@ def test_a_model_that_lacks_a_site_gets_no_favourable_answer():
 
 
 @pytest.mark.parametrize("sites", SIMULATION["SITES"])
-def test_false_claims_stay_within_five_percent(sites):
+def test_false_claims_stay_within_five_percent_and_the_simulations_error(sites):
     runs = 300 if sites == 1 else 50
     for name, (draw, questions) in SIMULATION["NULLS"].items():
         found = [SIMULATION["rates"](draw, sites, n, runs) for n in SIMULATION["PATIENTS"]]
         for question in questions:
-            assert np.mean([each[question] for each in found]) <= 0.05, (name, question)
+            false = runs * sum(each[question] for each in found)
+            assert false <= stats.binom.ppf(0.99, runs * len(found), 0.05), (name, question)
 
 
 def test_a_silent_fall_at_a_site_of_forty_is_found():

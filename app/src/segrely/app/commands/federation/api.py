@@ -128,7 +128,7 @@ def gap(
     Parameters
     ----------
     source : path
-        A results folder, or its `results.yaml`.
+        A results folder, or its `submission.yaml` or `results.yaml`.
     target : path, optional
         Another. By default the same, for two groups within it.
     source_group, target_group : str, optional
