@@ -1,0 +1,197 @@
+"""What release 2 stored opens whole. Scores are compared, and no interval or verdict."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from segrely import app
+from segrely.app import benchmark
+from tests.helpers import file_bytes
+from tests.release1.client import cube, read
+from tests.release1.test_stored import (
+    RUN_AGAIN,
+    assert_includes,
+    assert_same_images,
+    assert_same_rows,
+    files_in,
+    one_step,
+)
+
+pytestmark = pytest.mark.usefixtures("in_copy")
+
+SITES = ("lyon", "lagos", "oslo")
+
+
+def numbers_in(tree, names=("n", "mean", "sites")):
+    """A tree of results, with the named numbers of each cell alone."""
+    return {
+        key: numbers_in(value, names) if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if isinstance(value, dict) or key in names
+    }
+
+
+def assert_same_scores(found, expected):
+    """`found` and `expected` are trees of scores by predictor, condition, region and metric."""
+    means = [
+        {
+            (predictor, condition, region): (cell["dice"]["n"], cell["dice"]["mean"])
+            for predictor, conditions in tree.items()
+            for condition, regions in conditions.items()
+            for region, cell in regions.items()
+        }
+        for tree in (found, expected)
+    ]
+    assert means[1]
+    assert means[0].keys() == means[1].keys()
+    for place, pair in means[1].items():
+        assert means[0][place] == pytest.approx(pair), place
+
+
+@pytest.mark.parametrize(
+    ("raw", "study", "site"),
+    [("raw", "study.yaml", "site"), ("organ/raw", "organ.yaml", "organ/site")],
+)
+def test_preparing_again_loses_nothing_and_mends_what_was_lost(stored, raw, study, site):
+    min(Path(site).glob("data/*/*.nii.gz")).unlink()
+    app.prepare(raw, out=site, study=study)
+    assert files_in(site) == files_in(stored / site)
+    assert assert_same_images(site, stored / site, one_step)
+    samples = pd.read_csv(stored / site / "labels/samples.csv").drop(columns="checksum")
+    assert_same_rows(f"{site}/labels/samples.csv", samples, 1e-4)
+    index = f"{site}/labels/preparation.json"
+    assert_includes(read(index), read(stored / index))
+
+
+def test_the_prep_cube_checks_and_counts_the_site():
+    site = "--data_path=site/data --labels_path=site/labels"
+    for parameters in ("kit/prep/workspace/parameters.yaml", "study.yaml"):
+        cube(f"prep sanity_check {site} --parameters_file={parameters}")
+    cube(f"prep statistics {site} --parameters_file=study.yaml --output_path=new.yaml")
+    assert_includes(read("new.yaml"), read("statistics.yaml"))
+
+
+def test_predicting_again_loses_nothing_and_mends_what_was_lost(stored):
+    min(Path("predictions").glob("*.nii.gz")).unlink()
+    app.predict("site/data", models="pair", out="predictions", study="study.yaml", device="cpu")
+    assert files_in("predictions") == files_in(stored / "predictions")
+    # A map's log-odds may round the other way by its largest step.
+    assert assert_same_images("predictions", stored / "predictions", lambda image: 0.51)
+    new, old = (read(Path(root, "predictions/maps/manifest.json")) for root in (".", stored))
+    assert new["weight_hashes"] == old["weight_hashes"]
+    assert numbers_in(new["samples"], ["checksum"]) == numbers_in(old["samples"], ["checksum"])
+
+
+@pytest.mark.parametrize(
+    ("predictions", "site", "study", "results"),
+    [
+        ("predictions", "site", "study.yaml", "results"),
+        ("organ/masks", "organ/site", "organ.yaml", "organ/results"),
+    ],
+)
+def test_predictions_give_the_same_scores_in_place(stored, predictions, site, study, results):
+    Path(results, "local/cases.csv").unlink()
+    app.evaluate(predictions, labels=f"{site}/labels", out=results, study=study)
+    assert_same_rows(f"{results}/local/cases.csv", stored / results / "local/cases.csv")
+    new, old = (read(Path(root, results, "results.yaml")) for root in (".", stored))
+    assert new["preparation_hash"] == old["preparation_hash"]
+    assert_same_scores(new["scores"], old["scores"])
+
+
+def test_the_metrics_cube_scores_with_the_kits_parameters():
+    cube(
+        "metrics evaluate --predictions=predictions --labels=site/labels --output_path=sent.yaml "
+        "--local_outputs_path=new --parameters_file=kit/metrics/workspace/parameters.yaml"
+    )
+    assert_same_rows("new/cases.csv", "results/local/cases.csv")
+    assert read("sent.yaml")["preparation_hash"] == read("lyon/results.yaml")["preparation_hash"]
+
+
+def test_studying_into_the_store_gives_the_same_cases(stored):
+    min(Path("studied/local/.work").glob("*.case")).unlink()
+    Path("studied/local/cases.csv").unlink()
+    app.study("raw", models="third", out="studied", study="study.yaml", device="cpu")
+    assert_same_rows("studied/local/cases.csv", stored / "studied/local/cases.csv", RUN_AGAIN)
+
+
+@pytest.mark.parametrize(
+    ("out", "given"),
+    [
+        ("pooled", {"manifest": "sites.csv"}),
+        ("pooled-results", {"files": [f"{site}/results.yaml" for site in SITES]}),
+    ],
+)
+def test_submissions_and_results_pool_to_the_same_means_and_calibration(stored, out, given):
+    app.pool(**given, out=out, alpha=0.2)
+    new, old = (read(Path(root, out, "pooled.yaml")) for root in (".", stored))
+    assert new["models"].keys() == old["models"].keys()
+    for name, model in old["models"].items():
+        assert_same_scores(new["models"][name]["scores"], model["scores"])
+    path = min((stored / out).glob("calibration*.yaml"))
+    assert_includes(read(Path(out, path.name))["regions"], read(path)["regions"])
+
+
+def test_results_compare_as_they_did(stored):
+    app.compare(["lyon", "lyon-third"], out="compared", names=["pair", "third"])
+    new, old = (read(Path(root, "compared/comparison.yaml")) for root in (".", stored))
+    assert new["compared"] == old["compared"]
+    assert_includes(new["differences"], numbers_in(old["differences"]))
+
+
+def test_results_give_the_same_gaps():
+    gaps = {
+        "groups": app.gap("lyon", source_group="old", target_group="new"),
+        "sites": app.gap("lyon/results.yaml", "lagos/results.yaml", condition="bias-0.8"),
+    }
+    names = ("source_n", "source", "target_n", "target", "gap")
+    assert_includes(gaps, numbers_in(read("gaps.json"), names))
+
+
+def test_results_give_the_same_calibration(stored):
+    app.calibrate("lyon", out="calibration", alpha=0.2, good_dice=0.2)
+    new, old = (read(Path(root, "calibration/calibration.yaml")) for root in (".", stored))
+    assert_includes(new["regions"], old["regions"])
+
+
+def test_calibrations_apply_as_they_did(stored):
+    app.apply("audited/predictions", calibration="calibration", out="applied")
+    assert_same_rows("applied/ranges.csv", stored / "applied/ranges.csv")
+    assert assert_same_images("applied", stored / "applied", one_step)
+    app.apply("audited/predictions", calibration="pooled-results/calibration.yaml", out="shared")
+    volumes = pd.read_csv("applied/ranges.csv")[["case", "region", "volume_ml"]]
+    assert_same_rows("shared/ranges.csv", volumes)
+
+
+def test_a_calibration_flags_the_same_cases():
+    app.flag("audited/predictions", calibration="calibration", out="new.csv", false_alarms=0.2)
+    assert_same_rows("new.csv", pd.read_csv("flags.csv")[["case", "flagged", "status"]])
+
+
+def test_auditing_again_gives_the_same_stability(stored):
+    options = {"models": "pair", "calibration": "calibration", "study": "quick", "device": "cpu"}
+    Path("audited/stability.csv").unlink()
+    app.audit("raw", out="audited", false_alarms=0.2, **options)
+    assert_same_rows("audited/stability.csv", stored / "audited/stability.csv", RUN_AGAIN)
+
+
+def test_a_converted_cohort_keeps_its_case_and_goes_back_by_its_key(stored, monkeypatch):
+    monkeypatch.chdir("hospital")
+    (case,) = pd.read_csv("raw/cohort.csv")["case"]
+    app.convert("pacs", out="raw", atlas="atlas.nii.gz", workers=1)
+    assert file_bytes(Path("raw", case)) == file_bytes(stored / "hospital/raw" / case)
+    Path("masks").mkdir()
+    shutil.copy(f"raw/{case}/{case}-seg.nii.gz", f"masks/{case}.nii.gz")
+    app.export("masks", converted="raw", dicom="pacs", out="back", workers=1)
+    assert len(list(Path("back").rglob("*.dcm"))) == 1
+
+
+def test_the_kit_is_registered_with_its_hashes(capsys):
+    options = {"name": "Trial", "url": "https://kit.invalid", "medperf": "./no-medperf"}
+    benchmark.register("kit", dry_run=True, **options)
+    plans, files = capsys.readouterr().out, read("kit/kit.json")["files"]
+    assert len(files) == 5
+    for name, sha256 in files.items():
+        assert f"https://kit.invalid/{name}" in plans
+        assert f"-hash={sha256}" in plans
