@@ -22,7 +22,7 @@ from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
-from segrely.schemas.conditions import parse_condition
+from segrely.schemas.conditions import CORRUPTIONS_VERSION, parse_condition
 from segrely.schemas.metrics import INFORMATION_METRICS, METRICS
 from segrely.schemas.results import Provenance
 from segrely.schemas.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS
@@ -42,8 +42,8 @@ def open_cohort(raw, *, workers=1, **options):
     return examine_cohort(RawCohort(raw, **options), workers).accept()
 
 
-def corrupt(scans, condition, seed=0):
-    return Corrupter(scans, cropped(scans), seed=seed).on_grid(condition)
+def corrupt(scans, condition, seed=0, version=CORRUPTIONS_VERSION):
+    return Corrupter(scans, cropped(scans), seed=seed, version=version).on_grid(condition)
 
 
 def region_of(mask, spacing=(1.0, 1.0, 1.0)):

@@ -89,7 +89,7 @@ def test_slicers_segments_count_by_their_names(tmp_path):
 
 def corrupted(task, arrays, name):
     scans = [volume(np.asfortranarray(each)) for each in arrays]
-    found, strength = Corrupter(scans, cropped(scans), seed=0, task=task).on_grid(
+    found, strength = Corrupter(scans, cropped(scans), seed=0, version=2, task=task).on_grid(
         parse_condition(name)
     )
     return [scan.values() for scan in found], strength

@@ -65,6 +65,13 @@ def files_in(folder):
     return {path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def in_version_1(study):
+    """The path of that study file with the line that asks for release 1's corruptions."""
+    path = Path(f"version-1-{study}")
+    path.write_text(Path(study).read_text() + "corruptions_version: 1\n")
+    return path
+
+
 def one_step(image):
     """A corrupted voxel may round the other way on another CPU. Only those have a slope."""
     return 0 if image.dataobj.slope == 1 else 1.5 * image.dataobj.slope
@@ -75,7 +82,7 @@ def one_step(image):
     [("raw", "study.yaml", "site"), ("raw/Phantom-00001", "every-kind.yaml", "site-every-kind")],
 )
 def test_a_study_file_and_a_raw_cohort_give_the_same_hashes_and_voxels(stored, raw, study, site):
-    app.prepare(raw, out="new", study=study)
+    app.prepare(raw, out="new", study=in_version_1(study))
     old = stored / site
     assert_includes(read("new/labels/preparation.json"), read(old / "labels/preparation.json"))
     # A new site's sample names follow its content.
@@ -194,7 +201,8 @@ def test_studying_into_the_store_gives_the_same_cases(stored, monkeypatch):
         return ((inside / outside).log().clamp(-31, 31) * 1024).floor().nan_to_num().short()
 
     monkeypatch.setattr("segrely.model.device.reduction.stored_log_odds", unrounded)
-    exact = app.study("raw", models="third", out="exact", study="study.yaml", device="cpu")
+    study = in_version_1("study.yaml")
+    exact = app.study("raw", models="third", out="exact", study=study, device="cpu")
     exact = pd.read_csv(exact.with_name("cases.csv"))
     for name in ("auroc", "aurc"):
         errors = [(each[name] - exact[name]).abs().max() for each in (new, old)]

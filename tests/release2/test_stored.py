@@ -100,6 +100,7 @@ def test_predictions_give_the_same_scores_in_place(stored, predictions, site, st
     assert_same_scores(new["scores"], old["scores"])
 
 
+@pytest.mark.slow
 def test_the_metrics_cube_scores_with_the_kits_parameters():
     cube(
         "metrics evaluate --predictions=predictions --labels=site/labels --output_path=sent.yaml "
@@ -109,18 +110,24 @@ def test_the_metrics_cube_scores_with_the_kits_parameters():
     assert read("sent.yaml")["preparation_hash"] == read("lyon/results.yaml")["preparation_hash"]
 
 
-def test_studying_into_the_store_gives_the_same_cases(stored):
+def test_studying_into_the_store_gives_the_same_cases(stored, caplog):
     min(Path("studied/local/.work").glob("*.case")).unlink()
     Path("studied/local/cases.csv").unlink()
     app.study("raw", models="third", out="studied", study="study.yaml", device="cpu")
     assert_same_rows("studied/local/cases.csv", stored / "studied/local/cases.csv", RUN_AGAIN)
+    assert "studied was made with version 1 of the corruptions, and keeps it" in caplog.text
+    assert read("studied/results.yaml")["study"] == read("lyon/results.yaml")["study"]
 
 
 @pytest.mark.parametrize(
     ("out", "given"),
     [
         ("pooled", {"manifest": "sites.csv"}),
-        ("pooled-results", {"files": [f"{site}/results.yaml" for site in SITES]}),
+        pytest.param(
+            "pooled-results",
+            {"files": [f"{site}/results.yaml" for site in SITES]},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_submissions_and_results_pool_to_the_same_means_and_calibration(stored, out, given):
@@ -169,10 +176,11 @@ def test_a_calibration_flags_the_same_cases():
     assert_same_rows("new.csv", pd.read_csv("flags.csv")[["case", "flagged", "status"]])
 
 
-def test_auditing_again_gives_the_same_stability(stored):
-    options = {"models": "pair", "calibration": "calibration", "study": "quick", "device": "cpu"}
+def test_auditing_again_in_version_1_gives_the_same_stability(stored):
+    Path("quick.yaml").write_text("preset: quick\ncorruptions_version: 1\n")
+    options = {"models": "pair", "calibration": "calibration", "study": "quick.yaml"}
     Path("audited/stability.csv").unlink()
-    app.audit("raw", out="audited", false_alarms=0.2, **options)
+    app.audit("raw", out="audited", false_alarms=0.2, device="cpu", **options)
     assert_same_rows("audited/stability.csv", stored / "audited/stability.csv", RUN_AGAIN)
 
 

@@ -39,7 +39,7 @@ def test_resolved_values_are_a_study_file(tmp_path):
     [
         ({"seed": 1}, False, True),
         ({"conditions": PRESETS["quick"].conditions}, False, True),
-        ({"corruptions_version": 2}, False, True),
+        ({"corruptions_version": 1}, False, True),
         ({"predictors": ("single",)}, True, False),
         ({"min_cases": 20}, True, True),
     ],
@@ -82,3 +82,44 @@ def test_a_study_with_a_nan_is_refused_by_name(tmp_path, text):
     (tmp_path / "study.yaml").write_text(text)
     with pytest.raises(InputError, match=f"study.yaml: at {text[:7]}"):
         load_study(tmp_path / "study.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "version"),
+    [
+        *((f"preset: {name}", 2) for name in ("standard", "quick", "extended")),
+        ("preset: paper", 1),
+        ("preset: paper\nconditions: [motion-2]", 1),
+        ("preset: paper\ncorruptions_version: 2", 2),
+        ("corruptions_version: 1", 1),
+        ("preset: clean\nconditions: [spike-0.5]", 2),
+        # Both versions make the same samples of these.
+        ("preset: clean", 1),
+        ("conditions: [noise-0.1, blur-1.0]\ncorruptions_version: 2", 1),
+    ],
+)
+def test_which_version_of_the_corruptions_a_study_has(tmp_path, text, version):
+    study = from_text(tmp_path, text)
+    assert study.as_document()["corruptions_version"] == version
+    assert from_text(tmp_path, yaml.safe_dump(study.as_document())) == study
+
+
+@pytest.mark.parametrize(
+    ("text", "stored", "version"),
+    [
+        ("seed: 0", 1, 1),
+        ("voxels: 100", 1, 1),
+        ("seed: 1", 1, 2),
+        ("preset: quick", 1, 2),
+        ("corruptions_version: 2", 1, 2),
+        ("preset: paper", 2, 1),
+    ],
+)
+def test_only_a_default_gives_way_to_stored_work_of_the_same_study(tmp_path, text, stored, version):
+    earlier = PRESETS["standard"].in_version(stored)
+    assert from_text(tmp_path, text).continuing(earlier).corruptions_version == version
+
+
+def test_no_file_can_say_whether_its_version_is_fixed(tmp_path):
+    with pytest.raises(InputError, match="is_version_fixed"):
+        from_text(tmp_path, "is_version_fixed: true")

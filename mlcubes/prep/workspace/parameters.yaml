@@ -14,7 +14,7 @@ conditions:
 - gamma-0.8
 - gamma-1.25
 seed: 0
-corruptions_version: 1
+corruptions_version: 2
 convention: brats2023
 predictors:
 - single

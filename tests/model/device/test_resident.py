@@ -24,13 +24,14 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("is_z_scored", [False, True])
-def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored):
+@pytest.mark.parametrize("version", [1, 2])
+def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored, version):
     scans = make_phantom(0, 0, spacing_mm=4.0).scans
     if is_z_scored:
         brain = scans[0].stored != 0
         scans = [replace(s, stored=brain * (s.values() - s.values()[brain].mean())) for s in scans]
     crop = cropped(scans)
-    on_host, for_device = (Corrupter(scans, crop, seed=3) for _ in range(2))
+    on_host, for_device = (Corrupter(scans, crop, seed=3, version=version) for _ in range(2))
     draw = None
     for condition in PRESETS["standard"].conditions[1:]:
         (expected, strength), (recipe, known) = (
@@ -47,7 +48,7 @@ def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored):
     "study",
     [
         {"conditions": ["noise-0.2", "gamma-0.8", "missing-t2f"], "mutual_information": True},
-        {"conditions": ["thick-9.0"], "voxels": 300, "decisions": "none"},
+        {"conditions": ["bias-0.8", "thick-9.0"], "voxels": 300, "decisions": "none"},
     ],
 )
 def test_the_devices_totals_give_the_hosts_tables(cohort, tmp_path, study):

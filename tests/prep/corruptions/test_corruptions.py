@@ -1,4 +1,5 @@
 import itertools
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -21,10 +22,10 @@ def scans():
     return make_phantom(3, 0, spacing_mm=3.0).scans
 
 
-def apply(scans, name, seed=0):
+def apply(scans, name, seed=0, version=2):
     """Clean and corrupted voxels as float64, the brain, and the recorded strength."""
     brain = brain_of(scans)
-    corrupted, strength = corrupt(scans, parse_condition(name), seed=seed)
+    corrupted, strength = corrupt(scans, parse_condition(name), seed=seed, version=version)
     before, after = (np.array([s.values() for s in group], float) for group in (scans, corrupted))
     return before, after, brain, strength
 
@@ -65,9 +66,10 @@ def test_noise_is_one_draw_in_ras_order_for_all_levels_and_cases(scans):
 
 
 @pytest.mark.parametrize("level", [0.3, 0.5, 0.8])
-def test_bias_is_a_cubic_with_mean_0_and_peak_1_in_the_ball(level):
+@pytest.mark.parametrize("version", [1, 2])
+def test_bias_is_a_cubic_with_mean_0_and_peak_1_in_the_ball(level, version):
     shape = (61, 71, 51)
-    before, after, _, strength = apply(flat(shape), f"bias-{level}")
+    before, after, _, strength = apply(flat(shape), f"bias-{level}", version=version)
     field = (after / before - 1) / level
     assert (field == field[0]).all()
     x, y, z = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), indexing="ij")
@@ -80,13 +82,15 @@ def test_bias_is_a_cubic_with_mean_0_and_peak_1_in_the_ball(level):
     powers = [p for p in itertools.product(range(4), repeat=3) if sum(p) <= 3]
     terms = np.column_stack([((-x) ** i * (-y) ** j * z**k)[ball] for i, j, k in powers])
     fitted = np.linalg.lstsq(terms, field[0][ball])[0]
-    drawn = random_stream(0, "bias").standard_normal(20)
+    key = zlib.crc32(np.full((4, *shape), 1000, "<f4").tobytes())
+    seed = 0 if version == 1 else random_stream(0, f"case {key}").randint(2**31)
+    drawn = random_stream(seed, "bias").standard_normal(20)
     np.testing.assert_allclose(fitted[1:] / fitted[1], drawn[1:] / drawn[1], atol=0.01)
 
 
-def test_every_case_sees_the_same_bias_field(scans):
-    before, after, brain, strength = apply(scans, "bias-0.8")
-    gain = apply(flat(brain.shape), "bias-0.8")[1][0] / 1000
+def test_in_version_1_every_case_sees_the_same_bias_field(scans):
+    before, after, brain, strength = apply(scans, "bias-0.8", version=1)
+    gain = apply(flat(brain.shape), "bias-0.8", version=1)[1][0] / 1000
     np.testing.assert_allclose(after, before * gain, atol=0.15)
     assert strength.bias_swing == pytest.approx(np.abs(gain[brain] - 1).max(), abs=1e-3)
 
@@ -133,7 +137,7 @@ def test_the_crop_is_what_a_model_finds_in_the_files_even_if_the_brain_shrinks(s
     flair = scans[3].stored.copy()
     flair[:, 30, 25] = 500
     scans = (*scans[:3], Volume(flair, scans[3].grid))
-    corrupter = Corrupter(scans, clean := cropped(scans), seed=0)
+    corrupter = Corrupter(scans, clean := cropped(scans), seed=0, version=2)
     found, _ = corrupter.under(parse_condition(name))
     expected = cropped(corrupter.on_grid(parse_condition(name))[0])
     assert found.brain.box == expected.brain.box
@@ -161,6 +165,9 @@ def test_z_scores_are_corrupted_as_the_scans_behind_them(name):
         return [brain * (each - each[brain].mean()) / each[brain].std() for each in values]
 
     centred = [replace(s, stored=z) for s, z in zip(raw, z_scored(raw), strict=True)]
-    (expected, strength), (found, own) = (corrupt(s, parse_condition(name)) for s in (raw, centred))
+    # Their voxels differ, so only version 1 gives both the same pattern.
+    (expected, strength), (found, own) = (
+        corrupt(s, parse_condition(name), version=1) for s in (raw, centred)
+    )
     assert own.change == pytest.approx(strength.change, rel=1e-3)
     assert np.abs(np.subtract(z_scored(found), z_scored(expected))).max() < 0.01

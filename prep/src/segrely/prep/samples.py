@@ -92,7 +92,7 @@ class CaseJob:
         reference = packed(case.reference)
         # Most models of other organs know only the orientation that their files come in.
         codes = "LPS" if self.study.task.is_brats else case.crop.grid.stored_codes or "LPS"
-        corrupter = Corrupter(case.scans, case.crop, seed=self.study.seed, task=self.study.task)
+        corrupter = Corrupter.for_study(case.scans, case.crop, self.study)
         for name, condition in zip(self.names, self.study.conditions, strict=True):
             scans, strength = corrupter.on_grid(condition)
             for channel, scan in zip(self.study.task.roles, scans, strict=True):

@@ -9,8 +9,12 @@ from segrely.core.errors import InputError
 from segrely.core.task.brats import CHANNELS
 from segrely.core.task.task import Task
 
-# Raise this whenever a corruption's voxels change, so that old and new data are never pooled.
-CORRUPTIONS_VERSION = 1
+# In version 1, all cases meet the same random patterns. In version 2, each case has its own for
+# the `PER_CASE_KINDS`.
+SHARED_DRAWS, PER_CASE_DRAWS = 1, 2
+# Add one whenever a corruption's voxels change, so that old and new data are never pooled.
+CORRUPTIONS_VERSIONS = (SHARED_DRAWS, PER_CASE_DRAWS)
+CORRUPTIONS_VERSION = CORRUPTIONS_VERSIONS[-1]
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,8 @@ KINDS = {
     ),
 }
 RANDOM_KINDS = tuple(name for name, kind in KINDS.items() if kind.is_random)
+# A few numbers decide their whole pattern, so one draw may be lucky. Noise has one for each voxel.
+PER_CASE_KINDS = ("bias", "motion", "spike", "misalign")
 _LEVEL_LIMITS = {name: kind.limit for name, kind in KINDS.items() if name != MISSING_CHANNEL}
 MOST_DRAWS = 20
 # It stands for a CT scan's SD, which tells only how much air is in view.

@@ -74,7 +74,18 @@ class Preparation:
     # Whether the raw references are post-treatment ones, with a resection cavity as 4.
     has_cavities: bool = False
 
-    def require_for(self, study: Study, labels: Path) -> None:
+    def require_for(self, study: Study, labels: Path) -> Study:
+        """Returns `study`, in the labels' version of the corruptions if it asks for none."""
+        study = study.continuing(self.study)
+        if study.differs_in_version_alone(self.study):
+            version = self.study.corruptions_version
+            raise InputError(
+                labels,
+                f"it was prepared with version {version} of the corruptions, and the study asks "
+                f"for version {study.corruptions_version}.",
+                f"Give a study file with the line `corruptions_version: {version}`, or prepare the "
+                "cohort with this study in a new folder, and predict again.",
+            )
         if study.preparation_hash != self.study.preparation_hash:
             if study.task != self.study.task:
                 fix = "Leave out --task, or prepare the cohort again for it."
@@ -85,6 +96,7 @@ class Preparation:
                 f"it was prepared for another study (seed {self.study.seed}; {names}).",
                 "Use that study, or prepare the cohort again with this one.",
             )
+        return study
 
 
 def scan_path(data: Path, sample: str, channel: str) -> Path:

@@ -22,6 +22,15 @@ class Keywords:
         return ({} if self._alone else handler(core)) | self._keywords
 
 
+class NotInFiles:
+    """In `Annotated`, keeps a field out of the JSON Schema, so that no file can set it."""
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> Any:
+        from pydantic_core import PydanticOmit
+
+        raise PydanticOmit
+
+
 def one_of(*values: object) -> Keywords:
     return Keywords(alone=True, enum=list(values))
 

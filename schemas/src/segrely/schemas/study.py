@@ -20,6 +20,9 @@ from segrely.schemas.conditions import (
     CORRUPTIONS_VERSION,
     MISSING_CHANNEL,
     MOST_DRAWS,
+    PER_CASE_DRAWS,
+    PER_CASE_KINDS,
+    SHARED_DRAWS,
     Condition,
     parse_condition,
 )
@@ -33,7 +36,7 @@ from segrely.schemas.predictors import (
     Seed,
     in_order,
 )
-from segrely.schemas.records import Keywords, Positive, Record, one_of
+from segrely.schemas.records import Keywords, NotInFiles, Positive, Record, one_of
 from segrely.schemas.tasks import DEFAULT_TASK, TASK_FILE, read_task, task_hash, typed_task
 
 PLAIN = "plain"
@@ -76,6 +79,14 @@ class Study(Record):
     task: Annotated[Task, Keywords(alone=True, type=["object", "string"])] = BRATS
     # Whether sites send the curves from which `pool` fits a calibration.
     calibration_curves: bool = False
+    # Whether `corruptions_version` was asked for. A default gives way to that of stored work.
+    is_version_fixed: Annotated[bool, NotInFiles()] = field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Where both versions make the same samples, one hash lets all their results pool.
+        has_own_draws = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
+        if self.corruptions_version == PER_CASE_DRAWS and not has_own_draws:
+            object.__setattr__(self, "corruptions_version", SHARED_DRAWS)
 
     @property
     def regions(self) -> tuple[str, ...]:
@@ -111,6 +122,7 @@ class Study(Record):
     def as_fields(self) -> dict[str, Any]:
         """Without the default task, so that its files and hashes are those of release 1."""
         fields = super().as_fields() | {"task": document_of(self.task)}
+        del fields["is_version_fixed"]
         return {k: v for k, v in fields.items() if k != "task" or not self.task.is_brats}
 
     def with_options(self, *, convention: str | None, min_cases: int | None) -> "Study":
@@ -126,6 +138,23 @@ class Study(Record):
     def at_site(self, site_min_cases: int) -> "Study":
         """A site may raise `min_cases`, never lower it."""
         return replace(self, min_cases=max(self.min_cases, site_min_cases))
+
+    def in_version(self, corruptions_version: int) -> "Study":
+        return replace(self, corruptions_version=corruptions_version, is_version_fixed=True)
+
+    def differs_in_version_alone(self, other: "Study") -> bool:
+        """Whether that is all that tells their samples apart."""
+        return (
+            self.corruptions_version != other.corruptions_version
+            and self.in_version(other.corruptions_version).preparation_hash
+            == other.preparation_hash
+        )
+
+    def continuing(self, stored: "Study") -> "Study":
+        """In the version of stored work of the same study, unless it asks for its own."""
+        if self.is_version_fixed or not self.differs_in_version_alone(stored):
+            return self
+        return self.in_version(stored.corruptions_version)
 
     def _hash_of(self, *keys: str) -> str:
         document = self.as_document()
@@ -160,7 +189,9 @@ _FURTHER = (
 )
 PRESETS = {
     "standard": Study(_conditions(_STANDARD)),
-    "paper": Study(_conditions(_STANDARD), convention="paper", voxels=20_000),
+    "paper": Study(_conditions(_STANDARD), convention="paper", voxels=20_000).in_version(
+        SHARED_DRAWS
+    ),
     "quick": Study(_conditions(["bias-0.8", "blur-1.0"])),
     "clean": Study(_conditions([])),
     "extended": Study(
@@ -228,7 +259,10 @@ def study_from_document(
 ) -> Study:
     """`document` has passed the schema. Keys that it lacks take the preset's values."""
     task = _task_in(document, source, settle_task)
-    merged = {**preset_for(document.get("preset", "standard"), task).as_document(), **document}
+    preset = preset_for(document.get("preset", "standard"), task)
+    # A preset's own conditions may need no version 2, and those of the file do.
+    version = preset.corruptions_version if preset.is_version_fixed else CORRUPTIONS_VERSION
+    merged = {**preset.as_document(), "corruptions_version": version, **document}
     draws = [
         f"{name}-draw{number}"
         for name, count in document.get("draws", {}).items()
@@ -255,6 +289,7 @@ def study_from_document(
         "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
         "groups": sorted({str(name).strip().lower() for name in merged["groups"]}),
         "task": task,
+        "is_version_fixed": preset.is_version_fixed or "corruptions_version" in document,
     }
     return record_of(merged | resolved, Study, source)
 

@@ -11,6 +11,7 @@ from segrely.app.cubes.configs import PARAMETERS, image_file
 from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
+from segrely.schemas.conditions import SHARED_DRAWS
 from segrely.schemas.documents import read_record, read_settings
 from segrely.schemas.parameters import MetricsParameters, ModelParameters, read_metrics_parameters
 from segrely.schemas.records import Keywords, Record, Sha256
@@ -22,6 +23,8 @@ WEIGHTS, DEMO = "weights.tar.gz", "demo.tar.gz"
 # PostgreSQL indexes a container's config and parameters together, in 2,704 compressed bytes.
 # This much fits beside the longest config and link, even if neither it nor the link compresses.
 MAX_PARAMETER_BYTES = 1000
+# The images of such a kit know only version 1 of the corruptions, so that is their default.
+_WITH_SHARED_DRAWS_ONLY = "0.1.0"
 _BUILD_AGAIN = "Run `segrely benchmark build` again."
 _Name = Annotated[str, Keywords(pattern="^[0-9a-z][0-9a-z._-]*$")]
 
@@ -65,9 +68,11 @@ def open_kit(root: Path) -> Kit:
     manifest = read_record(root / KIT_FILE, KitManifest)
     paths = {cube: root / cube.name / PARAMETERS for cube in (PREP, MODEL, METRICS)}
     prepared_for = load_study(paths[PREP], lambda named: task_of_folders([root], named))
-    scored_by = read_metrics_parameters(paths[METRICS], prepared_for).study
+    if manifest.segrely_version == _WITH_SHARED_DRAWS_ONLY and not prepared_for.is_version_fixed:
+        prepared_for = prepared_for.in_version(SHARED_DRAWS)
+    scored_by = read_metrics_parameters(paths[METRICS], prepared_for).study.continuing(prepared_for)
     if scored_by.preparation_hash != prepared_for.preparation_hash:
-        cause = f"its conditions or seed differ from those of {paths[PREP]}."
+        cause = f"its conditions, seed or corruptions_version differ from those of {paths[PREP]}."
         raise InputError(paths[METRICS], cause, _BUILD_AGAIN)
     # As written, since the kit's images may be older than this segrely, and refuse newer keys.
     kinds = {PREP: StudyFile, MODEL: ModelParameters, METRICS: MetricsParameters}

@@ -19,7 +19,7 @@ from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort
 from segrely.prep.intake.search import find_cases
 from segrely.prep.phantoms import write_phantoms
-from segrely.schemas.conditions import CLEAN, parse_condition
+from segrely.schemas.conditions import CLEAN, SHARED_DRAWS, parse_condition
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.study import Study
 from segrely.schemas.submission import SUBMISSION_FILE
@@ -41,6 +41,8 @@ def run_demo(
     device: str,
     workers: int | None,
 ) -> Path:
+    # Earlier results in `out` must not give some sites another version than the rest.
+    study = study.in_version(study.corruptions_version)
     ensemble = Path(str(resources.files("segrely.model") / "demo_ensemble"))
     models = {"three-networks": ensemble, "one-network": max(ensemble.iterdir())}
     options = {
@@ -81,7 +83,9 @@ def _phantoms(count: int, seed: int, scanner: str, workers: int | None) -> Itera
         write_phantoms(Path(folder), count, seed=seed, workers=workers)
         for case in find_cases(Path(folder), with_reference=False) if condition != CLEAN else ():
             scans = read_scans(case)
-            altered, _ = Corrupter(scans, cropped(scans), seed=seed).on_grid(condition)
+            # One scanner gives all its cases the same field.
+            corrupter = Corrupter(scans, cropped(scans), seed=seed, version=SHARED_DRAWS)
+            altered, _ = corrupter.on_grid(condition)
             for path, scan in zip(case.scans, altered, strict=True):
                 write_volume(path, scan)
         yield RawCohort(Path(folder))

@@ -41,7 +41,7 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
         scheme_under(study.task, cohort.scheme) or site.scheme,
     ).load()
     viewpoint, pictures = Viewpoint(case.crop, case.reference, study.task), {}
-    corrupter = Corrupter(case.scans, case.crop, seed=study.seed, task=study.task)
+    corrupter = Corrupter.for_study(case.scans, case.crop, study)
     with Progress("Drawing", len(study.conditions), "conditions") as progress:
         for condition in progress.counting(study.conditions):
             scans, strength = corrupter.on_grid(condition)

@@ -81,10 +81,8 @@ def _prepared_in(folder: Path) -> Path | None:
 
 def _prepared_labels(labels: Path, study: Study | None, task: Task) -> LabelSet:
     preparation, cases = prepared.read_index(labels)
-    preparation.require_for(study or replace(preparation.study, task=task), labels)
-
     return LabelSet(
-        study or preparation.study,
+        preparation.require_for(study or replace(preparation.study, task=task), labels),
         Site(scheme_of_task(task), **preparation.site),
         [_prepared_case(labels, samples, task) for samples in cases],
         preparation.skipped_cases,

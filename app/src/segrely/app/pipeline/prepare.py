@@ -1,6 +1,7 @@
 """The `prepare` step."""
 
 import itertools
+import logging
 import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,15 +18,18 @@ from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.task import Task
 from segrely.prep.corruptions.corrupter import require_current_version
-from segrely.prep.intake.cohort import RawCohort, examine_cohort
+from segrely.prep.intake.cohort import RawCase, RawCohort, examine_cohort
 from segrely.prep.samples import CaseJob, case_folder_files, release_1_names, sample_names
 from segrely.schemas import prepared
+from segrely.schemas.conditions import CORRUPTIONS_VERSIONS
 from segrely.schemas.prepared import Preparation, Sample, SiteSettings, write_index
 from segrely.schemas.reports import Stage
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import TASK_FILE, task_text
 
 StageListener = Callable[[Stage, Sequence[str]], None]
+
+log = logging.getLogger(__name__)
 
 
 def prepare_site(
@@ -48,7 +52,7 @@ def prepare_site(
     on_stage(Stage.CHECKED, [case.info.case for case in findings.good])
     on_stage(Stage.FAILED, list(findings.bad))
     site, cases = findings.site, findings.accept()
-
+    study = _as_prepared_before(study, cases, labels)
     on_stage = in_parent(on_stage)
 
     def jobs_named(names: Sequence[Sequence[str]]) -> list[CaseJob]:
@@ -70,6 +74,41 @@ def prepare_site(
         has_cavities = any(case.scheme and case.scheme.has_cavity for case in cases)
         about = len(findings.bad), findings.doubtful_cases, has_cavities
         write_index(labels, Preparation(study, settings, *about), samples)
+
+
+def _as_prepared_before(study: Study, cases: Sequence[RawCase], labels: Path) -> Study:
+    """A site keeps its version of the corruptions, or its predictions would no longer pair up.
+
+    The names of its samples tell the version, also where a run was stopped before the index.
+    """
+    for version in set(CORRUPTIONS_VERSIONS) - {study.corruptions_version}:
+        other = study.in_version(version)
+        if not study.differs_in_version_alone(other):
+            continue
+        names = sample_names([case.fingerprint for case in cases], other)
+        names += release_1_names(len(cases), other)
+        if not any(prepared.case_folder(labels, clean).is_dir() for clean, *_ in names):
+            continue
+        if study.is_version_fixed:
+            raise InputError(
+                labels,
+                f"it holds these cases under version {version} of the corruptions, and the study "
+                f"asks for version {study.corruptions_version}. Every sample would be replaced, "
+                "and no prediction would fit.",
+                f"Choose a new output folder, or keep this site with the line "
+                f"`corruptions_version: {version}` in a study file.",
+            )
+        warn_of_kept_version(labels, other, study)
+        return other
+    return study
+
+
+def warn_of_kept_version(folder: Path, kept: Study, default: Study) -> None:
+    log.warning(
+        "%s was made with version %d of the corruptions, and keeps it. Its results do not pool "
+        "with those of version %d, which a new output folder would get.",
+        *(folder, kept.corruptions_version, default.corruptions_version),
+    )
 
 
 def require_apart(out: Path, raw: Path) -> None:

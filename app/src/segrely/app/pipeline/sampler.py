@@ -26,7 +26,7 @@ class Sampler:
         self._ask = in_parent(lambda name, *arguments: getattr(keeper, name)(*arguments))
 
     def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> Samples:
-        corrupter = Corrupter(case.scans, case.crop, seed=self._study.seed, task=self._study.task)
+        corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
         if self._keeper is None:
             return self._on_host(corrupter, name)
         return self._on_device(corrupter, case, name, plan)

@@ -102,7 +102,7 @@ class _StabilityJob:
         clean = prediction.labels.trimmed()
         truth = GroundTruth(clean, crop.grid, crop.brain, display_scans(crop, task))
         film = FilmMaker(name, truth, self.study, self.calibration)
-        corrupter = Corrupter(scans, crop, seed=self.study.seed, task=task)
+        corrupter = Corrupter.for_study(scans, crop, self.study)
         for condition in progress.counting(self.study.conditions):
             if condition != CLEAN:
                 sample = corrupter.under(condition)[0]

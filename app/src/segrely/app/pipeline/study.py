@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,18 +19,21 @@ from segrely.app.pipeline.case_store import (
 )
 from segrely.app.pipeline.label_sets import ground_truth
 from segrely.app.pipeline.options import ModelOptions
+from segrely.app.pipeline.prepare import warn_of_kept_version
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
 from segrely.app.pipeline.sampler import Sampler
 from segrely.core.cases.scans import largest_voxel_count
+from segrely.core.errors import InputError
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import worker_count
 from segrely.metrics.case.records import GroundTruth
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import RawCase, RawCohort, examine_cohort
+from segrely.schemas.documents import read_record, validate
 from segrely.schemas.predictions import Inference, Model
-from segrely.schemas.results import Provenance
-from segrely.schemas.study import Study
+from segrely.schemas.results import PROVENANCE_FILE, Provenance, ProvenanceFile
+from segrely.schemas.study import Study, study_from_document
 
 CASES_PER_SHARD = 25
 
@@ -51,6 +55,7 @@ def run_study(
     require_current_version(study)
     results, times = ResultsFolder(out), StageTimes()
     with results.held():
+        study = _as_studied_before(study, results)
         members = members_of(model, training_cases)
         with times("checking"):
             findings = examine_cohort(cohort, workers)
@@ -81,6 +86,18 @@ def run_study(
         return results.publish(
             stored, provenance, times, source=model.folders[0], pred_scheme=model.scheme
         )
+
+
+def _as_studied_before(study: Study, results: ResultsFolder) -> Study:
+    """Results keep their version of the corruptions, so that they still pool with other sites'."""
+    path, kept = results.root / results.local / PROVENANCE_FILE, study
+    with suppress(InputError):  # A missing or damaged file is written anew.
+        document = validate(read_record(path, ProvenanceFile).study, "study", path)
+        kept = study.continuing(study_from_document(document, path))
+    if kept != study:
+        require_current_version(kept)
+        warn_of_kept_version(results.root, kept, study)
+    return kept
 
 
 def study_batch(

@@ -21,6 +21,7 @@ class Channel:
     number: int
     case: CroppedScans
     task: Task
+    corruptions_version: int
     # The channels of a case share it.
     draws: dict[object, Array] = field(repr=False)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,20 +16,29 @@ from segrely.core.task.brats import BRATS
 from segrely.core.task.task import WHOLE_IMAGE, Task
 from segrely.prep.corruptions.artefacts import blur_weights
 from segrely.prep.corruptions.channel import Channel
-from segrely.prep.corruptions.draws import draw_seed, unit_noise
+from segrely.prep.corruptions.draws import case_seed, content_key, draw_seed, unit_noise
 from segrely.prep.corruptions.kinds import CORRUPTIONS, field_of
-from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, KINDS, MISSING_CHANNEL, Condition
+from segrely.schemas.conditions import (
+    CLEAN,
+    CORRUPTIONS_VERSION,
+    CORRUPTIONS_VERSIONS,
+    KINDS,
+    MISSING_CHANNEL,
+    PER_CASE_KINDS,
+    SHARED_DRAWS,
+    Condition,
+)
 from segrely.schemas.prepared import Strength
 from segrely.schemas.study import Study
 from segrely.schemas.totals import DEVICE_KINDS, Recipe
 
 
 def require_current_version(study: Study) -> None:
-    if study.corruptions_version != CORRUPTIONS_VERSION:
+    if study.corruptions_version not in CORRUPTIONS_VERSIONS:
         raise InputError(
             "--study",
             f"it asks for corruptions_version {study.corruptions_version}, and this segrely makes "
-            f"version {CORRUPTIONS_VERSION}.",
+            f"versions 1 to {CORRUPTIONS_VERSION}.",
             "Use the release of segrely that the study was written for.",
         )
 
@@ -37,14 +47,26 @@ class Corrupter:
     """`scans` are in LPS order, and `crop` is theirs. Voxels are rounded as files store them."""
 
     def __init__(
-        self, scans: Sequence[Volume], crop: CroppedScans, *, seed: int, task: Task = BRATS
+        self,
+        scans: Sequence[Volume],
+        crop: CroppedScans,
+        *,
+        seed: int,
+        version: int,
+        task: Task = BRATS,
     ) -> None:
-        self._task, self._given = task, crop
+        self._task, self._given, self._version = task, crop, version
         crop = cropped(scans, whole=True) if task.foreground == WHOLE_IMAGE else crop
         self._scans, self._crop, self._seed = tuple(scans), crop, seed
         self._draws: dict[object, Array] = {}
         self._last_draw = CLEAN.kind, 1
-        self._channels = [Channel(scan, n, crop, task, self._draws) for n, scan in enumerate(scans)]
+        self._channels = [
+            Channel(scan, n, crop, task, version, self._draws) for n, scan in enumerate(scans)
+        ]
+
+    @classmethod
+    def for_study(cls, scans: Sequence[Volume], crop: CroppedScans, study: Study) -> "Corrupter":
+        return cls(scans, crop, seed=study.seed, version=study.corruptions_version, task=study.task)
 
     def under(self, condition: Condition) -> tuple[CroppedScans, Strength]:
         if condition == CLEAN:
@@ -70,7 +92,7 @@ class Corrupter:
             self._task.is_brats or (is_as_brats and kind != "blur")
         ):
             return self.under(condition)
-        is_new, seed, draw = self._turn_to(condition), draw_seed(self._seed, condition.draw), None
+        is_new, seed, draw = self._turn_to(condition), self._seed_of(condition), None
         if kind == "noise" and is_new:
             draws = unit_noise(seed, first.grid.shape, len(self._channels))
             draw = np.stack([voxels_in(each[first.box], self._crop.brain.values) for each in draws])
@@ -88,7 +110,7 @@ class Corrupter:
         if condition == CLEAN:
             return self._crop, Strength()
         self._turn_to(condition)
-        seed = draw_seed(self._seed, condition.draw)
+        seed = self._seed_of(condition)
         altered, changes = list(self._crop.channels), [0.0] * len(self._channels)
         for number, channel in enumerate(self._channels):
             if channel.is_ct and not KINDS[condition.kind].suits_ct:
@@ -104,6 +126,16 @@ class Corrupter:
         # Rounded, so that the last bits of a sum cannot change the prepared bytes.
         strength = Strength(round(float(np.mean(changes)), 6), self._swing(condition, seed))
         return replace(self._crop, channels=tuple(altered)), strength
+
+    def _seed_of(self, condition: Condition) -> int:
+        seed = draw_seed(self._seed, condition.draw)
+        if self._version == SHARED_DRAWS or condition.kind not in PER_CASE_KINDS:
+            return seed
+        return case_seed(seed, self._content_key)
+
+    @cached_property
+    def _content_key(self) -> int:
+        return content_key(self._given)
 
     def _turn_to(self, condition: Condition) -> bool:
         """Whether it has another draw than the last."""

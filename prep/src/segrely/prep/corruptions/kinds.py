@@ -124,7 +124,8 @@ def _within_scan(channel: Channel, reach: float, change: Callable[[Array], Array
 
 
 def field_of(channel: Channel, seed: int) -> Array:
-    return channel.drawn("bias", lambda: bias_field(seed, channel.grid.shape, channel.box))
+    shape, version = channel.grid.shape, channel.corruptions_version
+    return channel.drawn("bias", lambda: bias_field(seed, shape, channel.box, version))
 
 
 def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:

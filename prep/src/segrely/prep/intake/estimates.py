@@ -38,9 +38,7 @@ def estimate_preparation(findings: Findings, study: Study, workers: int) -> Esti
     by_size = sorted(zip(inspections, findings.good, strict=True), key=lambda p: p[0].brain_voxels)
     typical, raw_case = by_size[len(by_size) // 2]
     case, started = raw_case.load(), time.monotonic()
-    scans, _ = Corrupter(case.scans, case.crop, seed=study.seed, task=study.task).on_grid(
-        study.conditions[-1]
-    )
+    scans, _ = Corrupter.for_study(case.scans, case.crop, study).on_grid(study.conditions[-1])
     corrupted_bytes = sum(len(packed(scan)) for scan in scans)
     sample_seconds = time.monotonic() - started
     clean_bytes = sum(len(packed(scan)) for scan in case.scans)
