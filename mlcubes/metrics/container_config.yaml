@@ -1,6 +1,6 @@
 # Written by scripts/write_cube_configs.py.
 container_type: DockerArchive
-image: https://example.org/segrely/segrely-metrics-0.1.0.tar
+image: https://example.org/segrely/segrely-metrics-0.2.0.tar
 tasks:
   evaluate:
     input_volumes:

@@ -4,16 +4,16 @@ description: Scores segmentation, calibration and error detection. Only aggregat
 platform:
   accelerator_count: 0
 docker:
-  image: localhost/segrely-metrics:0.1.0
+  image: localhost/segrely-metrics:0.2.0
   build_strategy: auto
   build_context: ../..
   build_file: mlcubes/metrics/Dockerfile
   cpu_args: --rm --network none --user $(id -u):$(id -g)
   gpu_args: --rm --network none --user $(id -u):$(id -g) --gpus all
 singularity:
-  image: segrely-metrics-0.1.0.sif
+  image: segrely-metrics-0.2.0.sif
   image_dir: ${runtime.root}/workspace/.image
-  build_file: docker-archive:${runtime.root}/workspace/.image/segrely-metrics-0.1.0.tar
+  build_file: docker-archive:${runtime.root}/workspace/.image/segrely-metrics-0.2.0.tar
   build_args: ''
   run_args: -eC --net --network none
 tasks:

@@ -73,9 +73,11 @@ def test_the_prep_cube_checks_and_counts_the_site():
     assert_includes(read("new.yaml"), read("statistics.yaml"))
 
 
-def test_predicting_again_loses_nothing_and_mends_what_was_lost(stored):
+def test_predicting_again_keeps_the_whole_samples_and_mends_the_other(stored, caplog):
+    caplog.set_level("INFO", "segrely")
     min(Path("predictions").glob("*.nii.gz")).unlink()
     app.predict("site/data", models="pair", out="predictions", study="study.yaml", device="cpu")
+    assert "Keeping 9 of 10 samples" in caplog.text
     assert files_in("predictions") == files_in(stored / "predictions")
     # A map's log-odds may round the other way by its largest step.
     assert assert_same_images("predictions", stored / "predictions", lambda image: 0.51)

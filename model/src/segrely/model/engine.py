@@ -21,7 +21,6 @@ from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.descriptions import document_of
 from segrely.core.task.task import Task, pairwise_dice
-from segrely.core.version import VERSION
 from segrely.model.device.devices import (
     is_out_of_memory,
     queued_work,
@@ -36,6 +35,9 @@ from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions import LOGITS, Inference, Prediction, SampleOutput
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, TTA, PredictorSettings, headline, kind_of
 from segrely.schemas.totals import Recipe, ScoringPlan
+
+# The last version that changed what the same weights predict. A new one voids stored predictions.
+_OUTPUT_VERSION = "0.1.0"
 
 
 class Runner(Protocol):
@@ -95,7 +97,7 @@ class Engine:
             *postprocessing,
             *([] if self.task.is_brats else [document_of(self.task)]),
         )
-        self.fingerprint: str | None = fingerprint([], VERSION, *settings)
+        self.fingerprint: str | None = fingerprint([], _OUTPUT_VERSION, *settings)
 
     @property
     def inference(self) -> Inference:
