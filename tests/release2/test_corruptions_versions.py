@@ -143,3 +143,10 @@ def test_an_old_kit_needs_no_version_in_its_parameters(name):
     path.write_text(path.read_text().replace("corruptions_version: 1\n", "preset: quick\n"))
     parameters = {cube.name: own for cube, own in open_kit(Path("kit")).parameters.items()}
     assert "corruptions_version" not in parameters[name]
+
+
+def test_a_kit_cannot_prepare_one_version_and_score_another():
+    path = Path("kit/metrics/workspace/parameters.yaml")
+    path.write_text(path.read_text().replace("corruptions_version: 1", "corruptions_version: 2"))
+    with pytest.raises(app.InputError, match="corruptions_version differs"):
+        open_kit(Path("kit"))

@@ -72,7 +72,9 @@ def open_kit(root: Path) -> Kit:
         prepared_for = prepared_for.in_version(SHARED_DRAWS)
     scored_by = read_metrics_parameters(paths[METRICS], prepared_for).study.continuing(prepared_for)
     if scored_by.preparation_hash != prepared_for.preparation_hash:
-        cause = f"its conditions, seed or corruptions_version differ from those of {paths[PREP]}."
+        is_version = scored_by.differs_in_version_alone(prepared_for)
+        keys = "corruptions_version differs" if is_version else "conditions or seed differ"
+        cause = f"its {keys} from what {paths[PREP]} says."
         raise InputError(paths[METRICS], cause, _BUILD_AGAIN)
     # As written, since the kit's images may be older than this segrely, and refuse newer keys.
     kinds = {PREP: StudyFile, MODEL: ModelParameters, METRICS: MetricsParameters}
