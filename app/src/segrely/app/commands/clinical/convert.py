@@ -19,7 +19,6 @@ from segrely.core.runtime.receipts import Receipt
 from segrely.core.runtime.walking import files_under
 from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.schemes import Scheme
-from segrely.core.version import VERSION
 from segrely.model.brain_extraction import find_brain
 from segrely.prep.convert.atlas import SRI24_CREDIT, atlas_path, read_atlas
 from segrely.prep.convert.case import Converter
@@ -33,6 +32,9 @@ from segrely.schemas.conversion import Conversion, converted_cases, read_convers
 
 # The page lies in the cohort, and a file's path may name a patient.
 _BAD_FILE = "one of its files cannot be used. The command's output names it, and says why."
+# The last version that changed a converted case. A new one converts all again, and so is refused
+# where a reference was drawn or corrected on the converted scans.
+_OUTPUT_VERSION = "0.1.0"
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ def convert_export(
         plans = plan_cases(sources, inventory, _key_of(raw, key), raw, table)
         folder.claim([plan.case for plan in plans])
         converter = Converter(template, find, inventory.files_of, scheme)
-        settings = fingerprint([atlas_file], VERSION)
+        settings = fingerprint([atlas_file], _OUTPUT_VERSION)
         jobs = [_CaseJob(plan, converter, folder, settings) for plan in plans]
         stopped = _run(jobs, folder, workers)
         causes = {

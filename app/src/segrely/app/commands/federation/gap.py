@@ -29,7 +29,7 @@ from segrely.metrics.summaries.gap import (
 )
 from segrely.metrics.summaries.subsets import GROUPINGS
 from segrely.report.wording import interval, number
-from segrely.schemas.conditions import KINDS, parse_condition
+from segrely.schemas.conditions import PER_CASE_KINDS, RANDOM_KINDS, parse_condition
 from segrely.schemas.predictors import headline
 from segrely.schemas.sections import RESULT_SECTIONS
 
@@ -77,9 +77,11 @@ def gap_between(
     unmatched = [] if is_one_run else unmatched_settings(*map(_of_headline, inferences, predictors))
     unmatched += ["predictor"] * (predictors[0] != predictors[1])
     unmatched += ["convention"] * (conventions[0] != conventions[1])
-    if KINDS.get(kind := parse_condition(condition).kind) and KINDS[kind].is_random:
-        studies = [each.about["study"] for each in sent]
-        unmatched += [k for k in ("seed", "corruptions_version") if studies[0][k] != studies[1][k]]
+    kind, studies = parse_condition(condition).kind, [each.about["study"] for each in sent]
+    drawn_by = ["seed"] * (kind in RANDOM_KINDS) + ["corruptions_version"] * (
+        kind in PER_CASE_KINDS
+    )
+    unmatched += [key for key in drawn_by if studies[0][key] != studies[1][key]]
     return {
         "condition": condition,
         "matched": not unmatched,

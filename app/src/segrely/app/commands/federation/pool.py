@@ -155,6 +155,15 @@ def require_one_study(submissions: Sequence[Submission]) -> Study:
             "analysis_hash",
             "synthetic",
         ]
+        if first.study.differs_in_version_alone(other.study):
+            raise InputError(
+                other.source,
+                f"it has version {theirs['corruptions_version']} of the corruptions, and "
+                f"{first.source} has version {ours['corruptions_version']}. In version 1 all cases "
+                "meet the same random patterns, and in version 2 each meets its own.",
+                "Give the results of one version only. To add a site to results of version 1, "
+                "study it in a new folder, with `corruptions_version: 1` in the study file.",
+            )
         if differing := [key for key in keys if ours.get(key) != theirs.get(key)]:
             key = differing[0]
             raise InputError(
