@@ -7,6 +7,7 @@ from statsmodels.stats.multitest import multipletests
 
 from segrely.metrics.statistics.bootstrap import central_interval, median_interval, resampled_means
 from segrely.metrics.statistics.significance import holm, wilcoxon_p
+from segrely.metrics.summaries.describe import error_parts
 
 
 def mean_interval(values, patients):
@@ -56,6 +57,16 @@ def test_intervals_equal_scipys_within_sampling_error(size):
     values, patients = random.beta(8, 2, size), np.arange(size)
     assert_is_scipys(mean_interval(values, patients), np.mean, values)
     assert_is_scipys(median_interval(values, patients), np.median, values)
+
+
+def test_a_standard_error_is_students_or_else_between_the_jackknife_and_equal_variances():
+    values, patients = np.random.RandomState(0).normal(size=12), np.arange(12)
+    assert np.linalg.norm(error_parts(values, patients)) == pytest.approx(stats.sem(values))
+    patients = np.maximum(patients - 4, 0)
+    without = np.array([values[patients != each].mean() for each in range(8)])
+    jackknife = 7 / 8 * ((without - values.mean()) ** 2).sum()
+    alike = np.var([values[:5].mean(), *values[5:]], ddof=1) * (25 + 7) / 12**2
+    assert (error_parts(values, patients) ** 2).sum() == pytest.approx((jackknife + alike) / 2)
 
 
 def test_patients_with_unequal_numbers_of_scans_are_resampled_whole():

@@ -257,6 +257,15 @@ def test_a_silent_fall_at_a_site_of_forty_is_found():
     assert found["silent_failure"] >= 0.8
 
 
+def test_one_patient_with_many_scans_is_one_patient():
+    def collapse(row, number):
+        row["patient"] = f"patient-{max(number, 14)}"
+        row["dice"] -= 0.5 * (number <= 14 and row["condition"] != "clean")
+
+    fell = judged(cohort([0.0], [0.0], cases=45, also=collapse)).verdicts.iloc[0]
+    assert fell[["answer", "patients", "harmed"]].tolist() == ["unclear", 31, 1]
+
+
 @pytest.mark.parametrize("scans", [[1] * 6, [12, 3, *[1] * 6]])
 def test_intervals_of_changes_and_rises_cover_with_few_patients_and_repeat_scans(scans):
     random, patients = np.random.RandomState(0), np.repeat(range(len(scans)), scans)

@@ -11,6 +11,7 @@ import pytest
 
 from segrely import app
 from segrely.app import benchmark
+from segrely.schemas.sections import RESULT_SECTIONS
 from tests.helpers import as_plain_maps
 from tests.release1.client import cube, names_in, read
 
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.usefixtures("in_copy")
 EXACT, RUN_AGAIN = 1e-6, 1e-2
 # Release 1's intervals of a mean were too narrow, and those that left a site gave patients away.
 INTERVALS = {f"{name}_{end}" for name in ("mean", "percent", "rho") for end in ("low", "high")}
+# So were its standard errors where patients have unequal numbers of values, and a typical site's.
+INTERVALS |= {"se", "clean_se", "covariance", "rough", "low", "high"}
 # So did its rank tests, and the digits of some curves.
 BLUNTED = {*INTERVALS, "p", "p_holm", "test", "oracle", "strata", "warning_risk"}
 
@@ -148,7 +151,6 @@ def test_predictions_give_the_same_results():
     assert Path("results/local/cases.csv") in tables
     for table in tables:
         new, old = pd.read_csv(f"new/{table.name}"), pd.read_csv(table)
-        corrected = ["mean_low", "mean_high", "rough"] if table.stem == "summary" else []
         if table.stem == "summary":
             new = new[new["metric"].isin(old["metric"])].reset_index(drop=True)
         if table.stem == "rise":
@@ -156,7 +158,7 @@ def test_predictions_give_the_same_results():
             is_alike = (new["n"] == old["n"]) & (new["n"] == old["clean_n"])
             assert is_alike.mean() > 0.5
             new, old = new[is_alike], old[is_alike]
-        assert_same_rows(new, old, corrected=corrected)
+        assert_same_rows(new, old, corrected=INTERVALS)
     new, old = read("lyon.yaml"), read("results/results.yaml")
     assert_includes(new, old, corrected={*BLUNTED, "rise"})
     for predictor, conditions in old["rise"].items():
@@ -171,7 +173,9 @@ def test_new_results_pool_with_stored_ones():
     app.pool(["pair/results.yaml", "plain/lagos/results.yaml"], out="mixed")
     pooled = read("mixed/pooled.yaml")["scores"]
     assert pooled["single"]["clean"]["WT"]["dice"]["sites"] == 2
-    assert_includes(pooled, read("plain/pooled/pooled.yaml")["scores"], corrected=INTERVALS)
+    # Random effects weigh each site by its standard error, and the new site has repeat scans.
+    corrected = {*INTERVALS, "random_effects"}
+    assert_includes(pooled, read("plain/pooled/pooled.yaml")["scores"], corrected=corrected)
     app.pool(["pair/submission.yaml", "plain/lagos/results.yaml"], out="mixed")
     dice = read("mixed/pooled.yaml")["scores"]["single"]["clean"]["WT"]["dice"]["mean"]
     assert dice == pytest.approx(pooled["single"]["clean"]["WT"]["dice"]["mean"], abs=1e-4)
@@ -211,8 +215,19 @@ def test_studying_into_the_store_gives_the_same_cases(stored, monkeypatch):
 
 def test_results_and_a_comparison_pool_as_they_did(stored):
     app.pool(manifest="sites.csv", out="pooled", show=["third"])
-    assert_includes(read("pooled/pooled.yaml"), read(stored / "pooled/pooled.yaml"), (), INTERVALS)
-    assert_same_rows("pooled/sites.csv", stored / "pooled/sites.csv", corrected=INTERVALS)
+    new, old = read("pooled/pooled.yaml"), read(stored / "pooled/pooled.yaml")
+    # Release 1 ranked first the model that sent nothing from one site.
+    assert [row["model"] for row in old.pop("ranking")["models"]] == ["third", "pair"]
+    assert [row["model"] for row in new["ranking"]["models"]] == ["pair"]
+    assert new["ranking"]["incomplete"] == {"third": ["lagos"]}
+    # The test of a typical site's effect goes with its interval.
+    for name in ("change", "rise", "paired", "robustness"):
+        for _, cell in RESULT_SECTIONS[name].cells(old["models"]["pair"][name]):
+            cell.get("random_effects", {}).pop("p", None)
+    assert_includes(new, old, (), INTERVALS)
+    new, old = (pd.read_csv(Path(root, "pooled/sites.csv")) for root in (".", stored))
+    new = new[new["metric"].isin(old["metric"])].reset_index(drop=True)
+    assert_same_rows(new, old, corrected=INTERVALS)
 
 
 def test_results_compare_as_they_did(stored):
@@ -221,7 +236,7 @@ def test_results_compare_as_they_did(stored):
         read("compared/comparison.yaml"), read(stored / "compared/comparison.yaml"), (), BLUNTED
     )
     for name in ("compared/local/comparison.csv", "compared/local/ranking.csv"):
-        assert_same_rows(name, stored / name)
+        assert_same_rows(name, stored / name, corrected=INTERVALS)
 
 
 def test_results_give_the_same_gaps():

@@ -214,3 +214,31 @@ def test_the_kit_is_registered_with_its_hashes(capsys):
     for name, sha256 in files.items():
         assert f"https://kit.invalid/{name}" in plans
         assert f"-hash={sha256}" in plans
+
+
+def test_stored_results_get_the_verdicts_that_their_figures_allow(caplog):
+    def verdicts(name):
+        app.pool([f"{site}/{name}" for site in SITES], out="judged")
+        return pd.read_csv("judged/verdicts.csv").set_index(["site", "question", "condition"])
+
+    full, small = verdicts("results.yaml"), verdicts("submission.yaml")
+    change = read("lyon/results.yaml")["change"]["ensemble"]
+    for condition, row in small.sort_index().loc["lyon", "fell"].iterrows():
+        assert row["estimate"] == pytest.approx(change[condition]["all"]["dice"]["mean"], rel=1e-3)
+        assert row["answer"] == full["answer"]["lyon", "fell", condition]
+    noticed = [each.sort_index().loc["lyon", "uncertainty_noticed"] for each in (full, small)]
+    assert noticed[0]["estimate"].notna().all()
+    assert set(noticed[1]["reason"]) == {"not_measured"}
+    # Its changes count the missing mask as a fall.
+    assert set(full.loc["oslo", "reason"]) == {"missing_masks"}
+    assert "results of oslo lack masks" in caplog.text
+    assert "without the signals near the prediction" in caplog.text
+
+
+def test_two_stored_submissions_have_a_gap():
+    found = app.gap("lyon/submission.yaml", "lagos/submission.yaml")
+    lyon, lagos = (read(f"{site}/results.yaml")["scores"]["ensemble"] for site in SITES[:2])
+    assert found["metric"] == "dice"
+    for region, cell in lyon["clean"].items():
+        gap = lagos["clean"][region]["dice"]["mean"] - cell["dice"]["mean"]
+        assert found["regions"][region]["gap"] == pytest.approx(gap, abs=2e-4)

@@ -120,18 +120,22 @@ def patient_numbers(table: pd.DataFrame) -> Array:
     return np.asarray(pd.factorize(table["patient"])[0])
 
 
-def covariance_of_means(first: Array, second: Array, patients: Array) -> float:
-    """Of two means over the same values, where each patient's values may go together wholly.
+def error_parts(values: Array, index: Array) -> Array:
+    """Parts whose squares add up to the mean's variance, and whose products to a covariance.
 
-    The spread is that of the patients' own means. The usual cluster-robust estimate would be far
-    too small where one patient has many of the scans.
+    `index` numbers the values' patients from 0. Where all have equally many values, this is the
+    variance of Student's test on the patients' means. Otherwise it is the mean of two estimates:
+    the jackknife, which is too small if a patient with many scans is ordinary, and that of
+    equally variable patients, which is too small if that patient is an outlier.
     """
-    counts = np.unique(patients, return_counts=True)[1]
-    if counts.size < 2:
-        return math.nan
-    means = [_patient_means(values, patients) for values in (first, second)]
-    one, other = (each - math.fsum(each) / counts.size for each in means)
-    return math.fsum(one * other) / (counts.size - 1) * int(counts @ counts) / patients.size**2
+    sizes = np.bincount(index)
+    if (count := sizes.size) < 2:
+        return np.array([math.nan])
+    means, weights = np.bincount(index, values) / sizes, sizes / values.size
+    mean, plain = math.fsum(values.tolist()) / values.size, math.fsum(means.tolist()) / count
+    jackknife = weights / (1 - weights) * (means - mean) * math.sqrt((count - 1) / count)
+    alike = (means - plain) * math.sqrt(int(sizes @ sizes) / (count - 1)) / values.size
+    return np.concatenate([jackknife, alike]) / math.sqrt(2)
 
 
 def _moments(values: Array, patients: Array) -> dict[str, Any]:
@@ -150,9 +154,7 @@ def _moments(values: Array, patients: Array) -> dict[str, Any]:
     if values.size > 1:
         squares, cubes = (float(((ranked - mean) ** power).sum()) for power in (2, 3))
         row["sd"] = math.sqrt(squares / (values.size - 1))
-        parts = np.bincount(index, values - mean) / values.size
-        scale = found.size / (found.size - 1) if found.size > 1 else math.nan
-        row["se"] = math.sqrt(scale * np.sort(parts * parts).sum())
+        row["se"] = math.sqrt(np.sort(error_parts(values, index) ** 2).sum())
         skew_squared = values.size * (cubes / squares) ** 2 / squares if squares > 1e-100 else 0
         row["rough"] = found.size < max(SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW * skew_squared)
     return row

@@ -1,20 +1,18 @@
 """Paired differences, and their means with Student's interval over patients."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Mask
 from segrely.core.task.task import Task
-from segrely.metrics.statistics.intervals import Fields, mean_ends
+from segrely.metrics.statistics.intervals import Fields
 from segrely.metrics.summaries.describe import (
     ALL_REGIONS,
     Cell,
     by_cell,
-    covariance_of_means,
     described,
     patient_numbers,
 )
@@ -61,13 +59,7 @@ def cells_of(
 
 def mean_table(cells: Sequence[Cell]) -> pd.DataFrame:
     """A row for each cell of values without a bound, such as differences."""
-    if not cells:
-        return pd.DataFrame()
-    samples = (cell.sample() for cell in cells)
-    errors = [math.sqrt(covariance_of_means(values, values, of)) for values, of in samples]
-    table = described(cells).drop(columns=["usual_low", "usual_high"]).assign(se=errors)
-    low, high = mean_ends(fields_of(table, "patients", "mean", "se"), np.array(math.nan))
-    return table.assign(mean_low=low, mean_high=high)
+    return described(cells).drop(columns=["usual_low", "usual_high"], errors="ignore")
 
 
 def effect_table(
@@ -113,5 +105,4 @@ def common_regions(
 
 
 def fields_of(table: pd.DataFrame, *names: str) -> Fields:
-    columns: dict[str, Array] = {name: table[name].to_numpy(float) for name in names}
-    return columns
+    return {name: table[name].to_numpy(float) for name in names}

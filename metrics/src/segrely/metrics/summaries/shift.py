@@ -15,7 +15,7 @@ from segrely.metrics.statistics.intervals import rise_ends
 from segrely.metrics.statistics.verdicts import HARM_IN_DICE
 from segrely.metrics.summaries.describe import (
     Cell,
-    covariance_of_means,
+    error_parts,
     patient_numbers,
 )
 from segrely.metrics.summaries.effects import (
@@ -185,12 +185,14 @@ def _cells(
 def _rise(cell: Cell, clean: Array) -> dict[str, Any]:
     """With the standard errors and the covariance of the two means, which pooling needs."""
     rows = cell.rows[~np.isnan(cell.column[cell.rows])]
-    sides, patients, n = (cell.column[rows], clean[rows]), cell.patients[rows], rows.size
-    row: dict[str, Any] = {"n": n, "patients": np.unique(patients).size, "clean_n": n}
+    sides, n = (cell.column[rows], clean[rows]), rows.size
+    patients, index = np.unique(cell.patients[rows], return_inverse=True)
+    row: dict[str, Any] = {"n": n, "patients": patients.size, "clean_n": n}
     if not n:
         return row | dict.fromkeys(("percent", *_RISE_MOMENTS), math.nan)
     after, before = (math.fsum(values) / n for values in sides)
-    se, clean_se = (math.sqrt(covariance_of_means(values, values, patients)) for values in sides)
-    moments = after, se, before, clean_se, covariance_of_means(*sides, patients)
+    parts = [error_parts(values, index) for values in sides]
+    se, clean_se = (math.sqrt(math.fsum(part**2)) for part in parts)
+    moments = after, se, before, clean_se, math.fsum(parts[0] * parts[1])
     row["percent"] = 100 * (after / before - 1) if before else math.nan
     return row | dict(zip(_RISE_MOMENTS, moments, strict=True))
