@@ -112,7 +112,7 @@ def test_the_papers_question_names_its_predictors():
             row["disagreement"] *= 1.5
 
     said = findings_of(score_rows(change=change)).papers()
-    assert re.search("single model's uncertainty .*none.*ensemble's disagreement .*noticed", said)
+    assert re.search("single model's uncertainty did not rise.*ensemble's disagreement .*noticed", said)
 
 
 @pytest.mark.parametrize(("patients", "is_advised"), [(6, False), (8, False), (9, True)])

@@ -64,7 +64,8 @@ def legend_above(figure: Figure) -> None:
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         found |= dict(zip(labels, handles, strict=True))
-    layout: dict[str, Any] = {"loc": "outside upper center", "ncols": min(len(found), 4)}
+    most = 4 if max(map(len, found), default=0) < 25 else 3
+    layout: dict[str, Any] = {"loc": "outside upper center", "ncols": min(len(found), most)}
     legend = figure.legend(list(found.values()), list(found), frameon=False, **layout)
     for text in legend.get_texts():
         text.set_parse_math(False)

@@ -308,8 +308,11 @@ def _harm(row: Row, opening: str, *, rate: bool = False) -> str:
 
 def _tally(rows: Sequence[Row]) -> str:
     answers = [row["answer"] for row in rows]
-    missed = answers.count(SLIGHTLY) + answers.count(NONE_SEEN)
-    parts = [f"clearly noticed {answers.count(YES) or 'none'}"]
-    parts += [f"rose by under {_RISE} for {missed}"] * bool(missed)
-    parts += [f"is unclear for {answers.count(UNCLEAR)}"] * (UNCLEAR in answers)
+    words = {
+        YES: "clearly noticed",
+        SLIGHTLY: "rose only slightly under",
+        NONE_SEEN: f"did not rise by {_RISE} under",
+        UNCLEAR: "is unclear under",
+    }
+    parts = [f"{said} {answers.count(each)}" for each, said in words.items() if each in answers]
     return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
