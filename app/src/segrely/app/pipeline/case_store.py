@@ -28,7 +28,7 @@ from segrely.schemas.study import Study
 from segrely.schemas.totals import ScoringPlan
 
 # Raise this whenever the content changes. Older files are then made again.
-_STORE_VERSION = 7
+_STORE_VERSION = 8
 _RESULT, _COUNTS, _RANK = "result", "counts of ", "rank"
 # A list, since pydantic takes no settings for a dataclass itself.
 _AS_RESULT = TypeAdapter(list[CaseResult], config=ConfigDict(arbitrary_types_allowed=True))

@@ -24,6 +24,7 @@ from segrely.metrics.recalibration.stress import stress_table
 from segrely.metrics.scores.relabelling import no_overlaps
 from segrely.metrics.summaries.cohort import CohortTables, summarise_cohort
 from segrely.metrics.summaries.shift import strength_table
+from segrely.schemas.audit import STABILITY_COLUMNS
 from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.metrics import LESION_COUNTS
@@ -67,7 +68,7 @@ def gather(
     rows_each = len(store.result(cases[0].key).rows)
     # Filled in place and in order, so that the table is never held twice.
     numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
-    names, leaderboard, checksums, voxel_mm3 = [], [], [], []
+    names, leaderboard, checksums, voxel_mm3, stability = [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
     overlaps, has_warned = no_overlaps(study.task), False
@@ -78,6 +79,11 @@ def gather(
         numbers[number * rows_each : (number + 1) * rows_each] = found.numbers[order]
         leaderboard += [
             (case.info.case, *map(intern, r[:2]), *r.numbers) for r in found.leaderboard
+        ]
+        stability += [
+            (case.info.case, intern(condition), region, dice)
+            for condition, by_region in found.stability.items()
+            for region, dice in zip(study.regions, by_region, strict=True)
         ]
         snapshots = select_worst_cases(snapshots + found.snapshots)
         for condition, strength in found.strengths.items():
@@ -110,7 +116,9 @@ def gather(
         np.array(voxel_mm3),
         lambda condition: np.array([store.voxel_counts(case.key, condition) for case in cases]),
     )
-    tables = replace(tables, leaderboard=official, strength=strength)
+    stability_table = pd.DataFrame(stability, columns=STABILITY_COLUMNS)
+    stability_table = stability_table.assign(format_version=FORMAT_VERSION)
+    tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
     return Gathered(
         tables, snapshots, checksums, counts, pd.factorize(facts["patient"], sort=True)[0]
     )

@@ -92,6 +92,8 @@ class CaseResult:
     leaderboard: list[LeaderboardRow]
     # By condition.
     strengths: dict[str, Strength]
+    # By corruption, each region's Dice with the clean mask. None where both are empty.
+    stability: dict[str, list[float | None]]
     snapshots: list[CaseSnapshot]
     label_overlaps: Array
     spacing_mm: tuple[float, ...]

@@ -40,6 +40,7 @@ from segrely.metrics.scores.masks import region_masks
 from segrely.metrics.scores.relabelling import label_overlaps, no_overlaps
 from segrely.metrics.scores.relevant import RelevantVoxels
 from segrely.metrics.scores.segmentation import averageable_scores
+from segrely.metrics.scores.stability import region_overlaps
 from segrely.schemas.cohort import CaseInfo
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.metrics import CAPTURE_METRICS
@@ -75,6 +76,8 @@ class CaseScorer:
         self._strengths: dict[str, Strength] = {}
         self._snapshots: list[CaseSnapshot] = []
         self._clean_dice: dict[str, float] = {}
+        self._clean_labels: Crop | None = None
+        self._stability: dict[str, list[float | None]] = {}
         # Of the last sample's headline predictor, by region.
         self.voxel_counts: Array = np.empty(0)
         self._overlaps = no_overlaps(study.task)
@@ -111,6 +114,7 @@ class CaseScorer:
                             for region, scored in by_region.items()
                         ]
                     )
+                    self._add_stability(condition, prediction)
             for region, scored in by_region.items():
                 values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
                 if predictor == pictured and values["predicted_volume_mm3"]:
@@ -137,6 +141,7 @@ class CaseScorer:
             np.array(self._numbers, np.float64),
             self._leaderboard,
             self._strengths,
+            self._stability,
             self._snapshots,
             self._overlaps,
             self._truth.grid.spacing_mm,
@@ -178,6 +183,21 @@ class CaseScorer:
         place = self._study.budgets.index(HEADLINE_BUDGET)
         keys = {m: (MEAN, DEFERRAL, s, RAW, VOXEL, RELEVANT) for m, s in CAPTURE_METRICS.items()}
         return {metric: evidence[key][0, place] for metric, key in keys.items() if key in evidence}
+
+    def _add_stability(self, condition: str, prediction: Prediction | str) -> None:
+        """A missing mask counts as the least stable, as it fails every bound of a calibration."""
+        labels = None if isinstance(prediction, str) else prediction.labels
+        if condition == CLEAN.name:
+            if labels is not None:
+                # A copy, since a view would keep the whole prediction in memory.
+                trimmed = labels.trimmed()
+                self._clean_labels = Crop(trimmed.values.copy(order="F"), trimmed.origin)
+        elif labels is None or self._clean_labels is None:
+            self._stability[condition] = [0.0] * len(self._study.regions)
+        else:
+            spacing_mm, task = self._truth.grid.spacing_mm, self._study.task
+            overlaps = region_overlaps(self._clean_labels, labels, spacing_mm, task)
+            self._stability[condition] = [dice for dice, _ in overlaps.values()]
 
     def _add_leaderboard(self, predictor: str, by_region: dict[str, RegionScores]) -> None:
         for region, true in self._true.items():

@@ -1,6 +1,8 @@
 """How far a mask moves from the same case's clean mask. It needs no reference."""
 
 import math
+from collections.abc import Iterable
+from statistics import fmean
 
 import numpy as np
 
@@ -23,3 +25,8 @@ def region_overlaps(
         dice = dice_score(before, after) if before.any() or after.any() else None
         found[region] = dice, int(np.count_nonzero(after)) * math.prod(spacing_mm) / 1000
     return found
+
+
+def mean_of_defined(values: Iterable[float | None]) -> float:
+    """Of those that are neither None nor NaN, whatever their order. NaN without any."""
+    return fmean([v for v in values if v is not None and not math.isnan(v)] or [math.nan])

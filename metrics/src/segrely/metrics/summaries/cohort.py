@@ -44,6 +44,7 @@ class CohortTables:
     robustness: pd.DataFrame
     leaderboard: pd.DataFrame = field(default_factory=pd.DataFrame)
     strength: pd.DataFrame = field(default_factory=pd.DataFrame)
+    stability: pd.DataFrame = field(default_factory=pd.DataFrame)
     folds: pd.DataFrame = field(default_factory=pd.DataFrame)
     deferral: pd.DataFrame = field(default_factory=pd.DataFrame)
     strata: pd.DataFrame = field(default_factory=pd.DataFrame)
