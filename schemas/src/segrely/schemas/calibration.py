@@ -1,5 +1,6 @@
 """`calibration.yaml`: what `calibrate` or `pool` fitted. It holds no row for a patient."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +67,7 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Cut:
-    """The `rank`-th smallest of the patients' signals. None is infinite."""
+    """The `rank`-th smallest of the patients' values. None is infinite."""
 
     rank: Positive
     value: Annotated[float, Ge(0)] | None
@@ -83,10 +84,37 @@ class SignalSummary:
 
 
 @dataclass(frozen=True)
+class StabilitySummary:
+    """Of each patient's least stable case, by its mean Dice with the clean mask under these."""
+
+    conditions: Annotated[tuple[str, ...], MinLen(1)]
+    patients: Positive
+    # A case below one is unstable.
+    thresholds: tuple[Threshold, ...]
+    cuts: Annotated[tuple[Cut, ...], MinLen(1)]
+
+    @property
+    def median(self) -> float | None:
+        """The lower one, where there are two."""
+        return next((c.value for c in self.cuts if c.rank == (self.patients + 1) // 2), None)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """How stable the calibration's own patients are under corruptions."""
+
+    corruptions_version: Positive
+    # None where each case has random patterns of its own, so that any seed is as hard.
+    seed: Count | None
+    # The first is of all the conditions together.
+    summaries: Annotated[tuple[StabilitySummary, ...], MinLen(1)]
+
+
+@dataclass(frozen=True)
 class Calibration(Record):
     """calibration.yaml: temperatures, and the margins and ranges that carry a guarantee."""
 
-    FORMAT = "calibration"
+    FORMAT, LATER = "calibration", ("stability",)
     # The guarantees, in words.
     about: tuple[str, ...]
     segrely_version: str
@@ -105,6 +133,7 @@ class Calibration(Record):
     regions: Annotated[Mapping[str, RegionCalibration], MinLen(1)]
     good_dice: Annotated[float, Ge(0), Le(1)]
     signals: Mapping[str, SignalSummary]
+    stability: Baseline | None = None
 
 
 def task_field(task: Task) -> dict[str, Any]:
@@ -139,7 +168,9 @@ def read_calibration(path: Path) -> Calibration:
         raise InputError(path, f"it is no {CALIBRATION_FILE}, nor a folder with one.", fix)
     calibration = record_of(validate(document, Calibration.FORMAT, file), Calibration, file)
     is_whole = calibration.regions.keys() == set(task_in(calibration, file).regions)
-    if not is_whole or not all(map(_is_possible, calibration.regions.values())):
+    summaries = calibration.stability.summaries if calibration.stability else ()
+    fits = [*map(_is_possible, calibration.regions.values()), *map(_is_ordered, summaries)]
+    if not is_whole or not all(fits):
         cause = "it is damaged: it lacks a region of its task, or has a value that no fit gives."
         raise InputError(file, cause, "Calibrate again, and keep the file as it is written.")
     return calibration
@@ -148,3 +179,11 @@ def read_calibration(path: Path) -> Calibration:
 def _is_possible(region: RegionCalibration) -> bool:
     lowest = min(each.value or 0 for each in (region.outer, region.inner, region.volume))
     return lowest >= 0 and (region.temperature.value is None or region.temperature.value > 0)
+
+
+def _is_ordered(summary: StabilitySummary) -> bool:
+    ranks = [cut.rank for cut in summary.cuts]
+    values = [math.inf if cut.value is None else cut.value for cut in summary.cuts]
+    is_rising = ranks == sorted(set(ranks)) and values == sorted(values)
+    highest = max([*values, *(each.value for each in summary.thresholds)])
+    return is_rising and ranks[-1] <= summary.patients and highest <= 1

@@ -74,7 +74,7 @@ def signal_summaries(
     return {
         name: _summary(
             list(warning.calibration_values(clean, name, good_dice).values()),
-            np.sort(clean.groupby("patient")[name].max()).tolist(),
+            clean.groupby("patient")[name].max().tolist(),
             alpha,
         )
         for name in warning.SIGNAL_COLUMNS
@@ -82,15 +82,20 @@ def signal_summaries(
     }
 
 
-def _summary(good: Sequence[float], ascending: Sequence[float], alpha: float) -> SignalSummary:
+def _summary(good: Sequence[float], everyone: Sequence[float], alpha: float) -> SignalSummary:
     thresholds = [Threshold(rate, quantile(good, rate)) for rate in sorted({*FALSE_ALARMS, alpha})]
-    ranks = sorted({math.ceil(share * len(ascending)) for share in CUT_SHARES})
     return SignalSummary(
         len(good),
         tuple(each for each in thresholds if math.isfinite(each.value)),
-        len(ascending),
-        tuple(Cut(rank, _finite(ascending[rank - 1])) for rank in ranks),
+        len(everyone),
+        cuts_of(everyone),
     )
+
+
+def cuts_of(values: Sequence[float]) -> tuple[Cut, ...]:
+    """The few order statistics that a calibration keeps of its patients' values."""
+    ascending, ranks = sorted(values), {math.ceil(share * len(values)) for share in CUT_SHARES}
+    return tuple(Cut(rank, _finite(ascending[rank - 1])) for rank in sorted(ranks - {0}))
 
 
 def _finite(value: float) -> float | None:

@@ -13,7 +13,8 @@ from segrely.schemas.calibration import Calibration
 def render_calibration(calibration: Calibration, trials: pd.DataFrame) -> dict[str, bytes]:
     """The content of each file, by its path. `trials` is the table of the stress test."""
     document = calibration.as_document()
-    about = {key: document[key] for key in document if key not in ("about", "regions", "signals")}
+    fitted = "about", "regions", "signals", "stability"
+    about = {key: document[key] for key in document if key not in fitted}
     files, shown = figure_files([stress.stress_plot(trials, calibration.alpha)], about)
     page = rendered(
         "calibration.html",

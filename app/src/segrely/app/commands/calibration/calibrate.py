@@ -72,6 +72,7 @@ def calibrate_results(
             regions={name: fit_region(own, cohort.unit, alpha) for name, own in losses.items()},
             good_dice=good_dice,
             signals=signal_summaries(samples, good_dice, alpha),
+            stability=cohort.baseline(alpha),
         )
     )
     trials = stress_table(losses, cohort.losses, cohort.conditions, cohort.unit, alpha)

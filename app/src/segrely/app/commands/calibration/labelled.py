@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,14 @@ import pandas as pd
 from segrely.app.commands.calibration.matching import differences
 from segrely.app.commands.federation.local_results import LocalResults, read_local
 from segrely.core.errors import InputError, listed
+from segrely.metrics.recalibration.baseline import CaseStability, corruption_patterns, fit_baseline
 from segrely.metrics.recalibration.losses import PatientLosses, losses_by_region
 from segrely.metrics.scores.segmentation import NO_PREDICTION
-from segrely.schemas.conditions import parse_condition
+from segrely.metrics.scores.stability import mean_of_defined
+from segrely.schemas.audit import STABILITY_COLUMNS, STABILITY_FILE
+from segrely.schemas.calibration import Baseline
+from segrely.schemas.conditions import CLEAN, parse_condition
+from segrely.schemas.tables import read_table
 from segrely.schemas.voxel_counts import COUNTS_FILE, VoxelCounts, read_counts
 
 log = logging.getLogger(__name__)
@@ -59,6 +65,55 @@ class LabelledCohort:
             self.unit,
             self.study.regions,
         )
+
+    def baseline(self, alpha: float) -> Baseline | None:
+        """None, with the reason logged, unless all results measured the same corruptions."""
+        corruptions = [name for name in self.conditions if name != CLEAN.name]
+        lacking = [
+            each.folder for each in self.results if not (each.local / STABILITY_FILE).exists()
+        ]
+        if not corruptions:
+            why = "the results share no corruption. For one, run a study with corruptions"
+        elif lacking:
+            why = f"{lacking[0]} lacks {STABILITY_FILE}. For one, run `study` or `evaluate` again"
+        elif len({corruption_patterns(each.sent.study) for each in self.results}) > 1:
+            why = "the results differ in seed or corruptions_version. For one, use one study"
+        else:
+            cases = [case for each in self.results for case in read_stability(each).values()]
+            if baseline := fit_baseline(cases, corruptions, self.study, alpha):
+                return baseline
+            why = "every mask is empty"
+        log.info(
+            "`audit` cannot judge stability by this calibration. It has no baseline, as %s.", why
+        )
+        return None
+
+
+def read_stability(results: LocalResults) -> dict[str, CaseStability]:
+    """By case."""
+    path, study = results.local / STABILITY_FILE, results.sent.study
+    patients = dict(zip(results.cases["case"], results.cases["patient"], strict=True))
+    corruptions = [condition.name for condition in study.conditions if condition != CLEAN]
+    rows, regions = read_table(path, STABILITY_COLUMNS), results.cases["region"].unique()
+    try:
+        dice = {
+            (r["case"], r["condition"], r["region"]): float(r["stability"] or "nan") for r in rows
+        }
+        expected = set(product(patients, corruptions, regions))
+        if len(rows) != len(dice) or dice.keys() != expected:
+            raise ValueError("its rows do not fit the results beside it")
+        if any(value < 0 or value > 1 for value in dice.values()):
+            raise ValueError("a stability is no Dice")
+    except ValueError as error:
+        fix = "Run the command that wrote it again; it keeps finished work."
+        raise InputError(path, f"it is damaged ({error}).", fix) from error
+    return {
+        case: (
+            patient,
+            {c: mean_of_defined(dice[case, c, r] for r in regions) for c in corruptions},
+        )
+        for case, patient in patients.items()
+    }
 
 
 def _counts_of(results: LocalResults) -> VoxelCounts:
