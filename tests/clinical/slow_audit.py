@@ -45,6 +45,15 @@ def test_stability_is_that_of_the_masks_of_prepared_samples(cli, raw, tmp_path):
         )
         assert row.stability == pytest.approx(dice(*pair))
 
+    verdict = json.loads((tmp_path / "out" / "verdict.json").read_text())
+    assert (verdict["unstable"], verdict["stability_test"], "warning sign" in err) == (
+        None,
+        None,
+        False,
+    )
+    assert pd.read_csv(tmp_path / "out" / "cases.csv")["unstable"].isna().all()
+    assert set(pd.read_csv(tmp_path / "out" / "to_label.csv")["purpose"]) == {"measure"}
+
     (tmp_path / "out" / "predictions" / "maps" / "timings.json").unlink()
     before = file_bytes(tmp_path / "out")
     code, _, err = cli(*command, "--out", tmp_path / "out")
@@ -54,13 +63,13 @@ def test_stability_is_that_of_the_masks_of_prepared_samples(cli, raw, tmp_path):
 
 def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path):
     write_phantoms(tmp_path / "labelled", 10, seed=1, spacing_mm=4.0)
-    (study := tmp_path / "study.yaml").write_text("preset: clean\nfailed_below: 0.05\n")
+    (study := tmp_path / "study.yaml").write_text("conditions: [blur-1.0]\nfailed_below: 0.05\n")
     app.study(tmp_path / "labelled", out=tmp_path / "results", study=study, **MODEL)
     app.calibrate(tmp_path / "results", out=tmp_path / "cal")
     options = {"calibration": tmp_path / "cal", "study": study, **MODEL}
 
     def audited(raw, out):
-        page = app.audit(raw, out=tmp_path / out, sample=4, **options).read_text()
+        page = app.audit(raw, out=tmp_path / out, sample=9, **options).read_text()
         return json.loads((tmp_path / out / "verdict.json").read_text())["site_test"], page
 
     test, page = audited(tmp_path / "labelled", "same")
@@ -72,7 +81,17 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
     assert {(r.case, r.signal, r.flagged) for r in cases.itertuples()} == {
         (row["case"], row["value"], row["flagged"]) for row in flags
     }
-    assert (cases["purpose"] == "calibrate").sum() == 4
+    assert (cases["purpose"] == "calibrate").sum() == 9
+    keys = ["case", "condition", "region"]
+    of_study, of_audit = (
+        pd.read_csv(tmp_path / folder / "stability.csv", dtype=str).set_index(keys)["stability"]
+        for folder in ("results/local", "same")
+    )
+    assert (len(of_study), of_study.equals(of_audit[of_study.index])) == (30, True)
+    # The limit is the least stable of these very patients.
+    verdict = json.loads((tmp_path / "same" / "verdict.json").read_text())
+    assert verdict["unstable_below"] == pytest.approx(cases["mean_stability"].min())
+    assert (verdict["unstable"], verdict["stability_test"]["differs"]) == (0, False)
     assert len(pd.read_csv(tmp_path / "same" / "calibrated" / "ranges.csv")) == 30
 
     for path in (tmp_path / "labelled").rglob("*-t*.nii.gz"):
@@ -99,5 +118,5 @@ def test_another_task_keeps_its_names_as_text_and_training_cases_apart(tmp_path)
     assert ("=1+1 &lt;b&gt;" in page, "=1+1 <b>" in page) == (True, False)
     assert "'=1+1 <b>" in (tmp_path / "out" / "stability.csv").read_text()
     cases = read_table(tmp_path / "out" / "cases.csv", ["case"])
-    found = sorted((row["seen_in_training"], row["purpose"] == "calibrate") for row in cases)
+    found = sorted((row["seen_in_training"], row["purpose"] == "measure") for row in cases)
     assert found == [("False", True), ("True", False), ("True", False)]

@@ -27,6 +27,8 @@ def test_p_is_that_of_counting_every_order_of_the_values():
         found = precedence_test({rank: rank for rank in ranks}, earlier, values)
         assert found.p == pytest.approx(min(2 * min(tails), 1), abs=0.003)
         assert found.is_higher == (tails[0] < tails[1])
+        lower = precedence_test({rank: rank for rank in ranks}, earlier, values, only_lower=True)
+        assert lower.p == pytest.approx(tails[1], abs=0.003)
 
 
 def test_one_cut_gives_the_beta_binomial_tail():

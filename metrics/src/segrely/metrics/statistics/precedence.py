@@ -18,27 +18,31 @@ _DRAWS = 200_000
 
 @dataclass(frozen=True)
 class Precedence:
-    # Two-sided.
     p: float
     is_higher: bool
     # The least p that so many values could give.
     least_p: float
 
 
-def precedence_test(cuts: Mapping[int, float], earlier: int, values: Sequence[float]) -> Precedence:
+def precedence_test(
+    cuts: Mapping[int, float], earlier: int, values: Sequence[float], *, only_lower: bool = False
+) -> Precedence:
     """`cuts` gives, by rank from 1, some of the `earlier` values. Any may be infinite.
 
     The statistic counts the pairs of a cut and a new value above it. A tie counts against the
-    finding in each direction, so ties only lower the rate of false alarms.
+    finding in each direction, so ties only lower the rate of false alarms. The test is two-sided,
+    unless `only_lower`.
     """
     ranks, new = tuple(sorted(cuts)), np.array(values, float)[:, None]
     edges = np.array([cuts[rank] for rank in ranks])
     null = _null_counts(ranks, earlier, len(values))
 
     def p_of(as_extreme: Array) -> float:
-        return min(2 * (1 + int(as_extreme.sum())) / (1 + _DRAWS), 1.0)
+        return min((1 if only_lower else 2) * (1 + int(as_extreme.sum())) / (1 + _DRAWS), 1.0)
 
     higher, lower = p_of(null[(new > edges).sum() :]), p_of(null[: (new >= edges).sum() + 1])
+    if only_lower:
+        return Precedence(lower, False, p_of(null[:1]))
     return Precedence(min(higher, lower), higher < lower, min(p_of(null[:1]), p_of(null[-1:])))
 
 

@@ -1,24 +1,29 @@
-"""An unlabelled cohort in numbers: its stability, the site-level test, and the cases to label."""
+"""An unlabelled cohort in numbers: its stability, its tests, and the cases to label."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
 from scipy.stats import betabinom
 
 from segrely.core.runtime.fingerprints import fingerprint
+from segrely.metrics.decisions.warning import fewest_for
+from segrely.metrics.recalibration.baseline import overall_stability, patient_stabilities
 from segrely.metrics.recalibration.conformal import rank_of
+from segrely.metrics.scores.stability import mean_of_defined
 from segrely.metrics.statistics.intervals import gaffke_ends
 from segrely.metrics.statistics.precedence import precedence_test
-from segrely.schemas.audit import CALIBRATE, REVIEW, AuditedCase, SiteTest
-from segrely.schemas.calibration import SignalSummary
+from segrely.schemas.audit import CALIBRATE, MEASURE, REVIEW, AuditedCase, SiteTest
+from segrely.schemas.calibration import ALPHA, Cut, SignalSummary, StabilitySummary, Threshold
 from segrely.schemas.conditions import CLEAN
 
 # So many are worth a look even where none is suspect.
 _FEWEST_TO_REVIEW = 3
+FEWEST_TO_CALIBRATE = fewest_for(ALPHA)
 
 
 @dataclass(frozen=True)
@@ -34,22 +39,22 @@ class Mean:
 def stability_of(case: AuditedCase, condition: str, region: str | None = None) -> float:
     """Of one region, or the mean of those that either mask has. NaN without any."""
     overlaps = case.overlaps[condition]
-    values = [dice for r, (dice, _) in overlaps.items() if dice is not None and region in (None, r)]
-    return fmean(values) if values else math.nan
+    return mean_of_defined(dice for r, (dice, _) in overlaps.items() if region in (None, r))
+
+
+def stabilities(case: AuditedCase) -> dict[str, float]:
+    """By corruption."""
+    return {name: stability_of(case, name) for name in case.overlaps if name != CLEAN.name}
 
 
 def least_stable(case: AuditedCase) -> tuple[float, str]:
     """Its lowest stability, and the corruption that gave it. NaN and "" without any."""
-    found = [(stability_of(case, name), name) for name in case.overlaps if name != CLEAN.name]
+    found = [(value, name) for name, value in stabilities(case).items()]
     return min((each for each in found if not math.isnan(each[0])), default=(math.nan, ""))
 
 
 def is_empty(case: AuditedCase) -> bool:
     return not any(ml for _, ml in case.overlaps[CLEAN.name].values())
-
-
-def is_unstable(case: AuditedCase, limit: float) -> bool:
-    return least_stable(case)[0] < limit
 
 
 def mean_over_patients(values: Iterable[tuple[AuditedCase, float]]) -> Mean:
@@ -69,6 +74,14 @@ def mean_stability(cases: Sequence[AuditedCase], condition: str, region: str | N
     return mean_over_patients((case, stability_of(case, condition, region)) for case in cases)
 
 
+def new_patients_stabilities(
+    cases: Sequence[AuditedCase], conditions: Sequence[str]
+) -> list[float]:
+    """As the calibration has them. Training cases would look too stable."""
+    own = ((c.info.patient, {n: stability_of(c, n) for n in conditions}) for c in _unseen(cases))
+    return patient_stabilities(own, conditions)
+
+
 def site_test(
     cases: Sequence[AuditedCase], signal: str, calibrated: SignalSummary, false_alarms: float
 ) -> SiteTest | None:
@@ -76,28 +89,35 @@ def site_test(
     highest: dict[str, float] = defaultdict(float)
     for case in _unseen(cases):
         highest[case.info.patient] = max(highest[case.info.patient], case.signal)
-    if not highest or not calibrated.cuts:
+    values = list(highest.values())
+    return _tested(signal, values, calibrated.cuts, calibrated.patients, false_alarms)
+
+
+def stability_test(
+    cases: Sequence[AuditedCase], baseline: StabilitySummary, false_alarms: float
+) -> SiteTest | None:
+    """Whether the patients are less stable than the calibration's. None if none can tell."""
+    values = new_patients_stabilities(cases, baseline.conditions)
+    return _tested(
+        "stability", values, baseline.cuts, baseline.patients, false_alarms, only_lower=True
+    )
+
+
+def _tested(
+    name: str,
+    values: Sequence[float],
+    cuts: Sequence[Cut],
+    calibration_patients: int,
+    false_alarms: float,
+    *,
+    only_lower: bool = False,
+) -> SiteTest | None:
+    if not values or not cuts:
         return None
-    cuts = {cut.rank: math.inf if cut.value is None else cut.value for cut in calibrated.cuts}
-    found = precedence_test(cuts, calibrated.patients, list(highest.values()))
-    counts = len(highest), calibrated.patients
-    has_power = found.least_p <= false_alarms
-    return SiteTest(signal, *counts, false_alarms, found.p, found.is_higher, has_power)
-
-
-def worst_cases(cases: Sequence[AuditedCase], limit: float) -> list[AuditedCase]:
-    """Empty, flagged and unstable ones, the worst first, or else the few least stable."""
-
-    def reasons(case: AuditedCase) -> tuple[bool, ...]:
-        return is_empty(case), bool(case.is_flagged), is_unstable(case, limit)
-
-    def suspicion(case: AuditedCase) -> tuple[object, ...]:
-        signal = case.signal if case.is_flagged else 0
-        return *reasons(case), signal, -np.nan_to_num(least_stable(case)[0], nan=1)
-
-    ranked = sorted(cases, key=suspicion, reverse=True)
-    measured = [case for case in ranked[:_FEWEST_TO_REVIEW] if least_stable(case)[1]]
-    return [case for case in ranked if any(reasons(case)) or case in measured]
+    edges = {cut.rank: math.inf if cut.value is None else cut.value for cut in cuts}
+    found = precedence_test(edges, calibration_patients, values, only_lower=only_lower)
+    counts, has_power = (len(values), calibration_patients), found.least_p <= false_alarms
+    return SiteTest(name, *counts, false_alarms, found.p, found.is_higher, has_power)
 
 
 def random_sample(cases: Sequence[AuditedCase], count: int, seed: int) -> list[AuditedCase]:
@@ -112,12 +132,6 @@ def random_sample(cases: Sequence[AuditedCase], count: int, seed: int) -> list[A
     return [by_patient[patient] for patient in drawn[:count]]
 
 
-def purposes(sample: Sequence[AuditedCase], worst: Sequence[AuditedCase]) -> Mapping[str, str]:
-    """By case, why to label it. One that chance chose stays in the sample, however bad it is."""
-    drawn = {case.info.case: CALIBRATE for case in sample}
-    return drawn | {case.info.case: REVIEW for case in worst if case.info.case not in drawn}
-
-
 def _unseen(cases: Sequence[AuditedCase]) -> list[AuditedCase]:
     seen = {case.info.patient for case in cases if case.seen_in_training}
     return [case for case in cases if case.info.patient not in seen]
@@ -126,23 +140,128 @@ def _unseen(cases: Sequence[AuditedCase]) -> list[AuditedCase]:
 @dataclass(frozen=True)
 class Audit:
     cases: Sequence[AuditedCase]
-    # A case is unstable if some corruption takes its stability below this.
-    limit: float
     sample: Sequence[AuditedCase]
-    worst: Sequence[AuditedCase]
-    test: SiteTest | None = None
-    # The share of good cases that the calibration's threshold flags. None without a threshold.
-    false_alarms: float | None = None
-    # How many good patients that threshold rests on.
-    good_patients: int = 0
+    # The chance that a case is flagged by mistake, and likewise that it is called unstable.
+    false_alarms: float
+    # The chance that any test of the cohort raises a false alarm, and each test's part of it.
+    site_false_alarms: float
+    false_alarms_per_test: float
+    signal_test: SiteTest | None
+    # How many good patients the threshold for flags rests on. None without that threshold.
+    good_patients: int | None
+    baseline: StabilitySummary | None
+    unstable_below: float | None
+    stability_test: SiteTest | None
+
+    @property
+    def new_patients(self) -> int:
+        """Those that the model was not trained on."""
+        return len({case.info.patient for case in _unseen(self.cases)})
+
+    @property
+    def can_calibrate(self) -> bool:
+        return len(self.sample) >= FEWEST_TO_CALIBRATE
+
+    @property
+    def flagged(self) -> int | None:
+        count = sum(bool(case.is_flagged) for case in self.cases)
+        return None if self.good_patients is None else count
+
+    @property
+    def unstable(self) -> int | None:
+        count = sum(bool(case.is_unstable) for case in self.cases)
+        return None if self.unstable_below is None else count
 
     @property
     def has_many_flags(self) -> bool:
-        """More than 19 in 20 good cohorts would have, allowing for the threshold's own chance."""
-        if self.false_alarms is None:
+        """More than a cohort of good cases would have, allowing for the threshold's own chance."""
+        return self._are_too_many({case.info.patient for case in self.cases if case.is_flagged})
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether any test of the cohort could have raised an alarm."""
+        tests, everyone = (self.signal_test, self.stability_test), self._patients
+        return any(test and test.has_power for test in tests) or self._are_too_many(everyone)
+
+    def stability(self, case: AuditedCase) -> float:
+        """Its mean over the corruptions of the baseline, or else over all."""
+        own = stabilities(case)
+        return overall_stability(own, self.baseline.conditions if self.baseline else own)
+
+    @cached_property
+    def worst(self) -> list[AuditedCase]:
+        """Empty, flagged and unstable cases, the worst first, and the few least stable."""
+
+        def reasons(case: AuditedCase) -> tuple[bool, ...]:
+            return is_empty(case), bool(case.is_flagged), bool(case.is_unstable)
+
+        def suspicion(case: AuditedCase) -> tuple[object, ...]:
+            signal = case.signal if case.is_flagged else 0
+            return *reasons(case), signal, -np.nan_to_num(self.stability(case), nan=1)
+
+        measured = (case for case in self.cases if not math.isnan(self.stability(case)))
+        least = sorted(measured, key=self.stability)[:_FEWEST_TO_REVIEW]
+        ranked = sorted(self.cases, key=suspicion, reverse=True)
+        return [case for case in ranked if any(reasons(case)) or case in least]
+
+    @property
+    def purposes(self) -> dict[str, str]:
+        """By case, why to label it. One that chance chose stays in the sample, however bad."""
+        drawn = {c.info.case: CALIBRATE if self.can_calibrate else MEASURE for c in self.sample}
+        return drawn | {c.info.case: REVIEW for c in self.worst if c.info.case not in drawn}
+
+    @property
+    def _patients(self) -> set[str]:
+        return {case.info.patient for case in self.cases}
+
+    def _are_too_many(self, flagged_patients: set[str]) -> bool:
+        if self.good_patients is None:
             return False
-        patients = {case.info.patient for case in self.cases}
-        flagged = {case.info.patient for case in self.cases if case.is_flagged}
         rank = rank_of(self.good_patients, self.false_alarms)
         shape = self.good_patients + 1 - rank, rank
-        return bool(betabinom.sf(len(flagged) - 1, len(patients), *shape) <= 0.05)
+        p = betabinom.sf(len(flagged_patients) - 1, len(self._patients), *shape)
+        return bool(p <= self.false_alarms_per_test)
+
+
+def judged(
+    cases: Sequence[AuditedCase],
+    sample: Sequence[AuditedCase],
+    *,
+    signal: tuple[str, SignalSummary] | None,
+    baseline: StabilitySummary | None,
+    false_alarms: float,
+    site_false_alarms: float,
+) -> Audit:
+    """Judge cases and cohort by what a calibration offers: a signal by its name, and a baseline.
+
+    The tests share `site_false_alarms` equally, so that it bounds the verdict as a whole.
+    """
+    flagged_above = _threshold_at(signal[1].thresholds, false_alarms) if signal else None
+    unstable_below = _threshold_at(baseline.thresholds, false_alarms) if baseline else None
+    offered = sum(each is not None for each in (signal, flagged_above, baseline))
+    per_test = site_false_alarms / max(offered, 1)
+
+    def marked(case: AuditedCase) -> AuditedCase:
+        if flagged_above is not None:
+            case = replace(case, is_flagged=case.signal > flagged_above)
+        if baseline and unstable_below is not None:
+            own = overall_stability(stabilities(case), baseline.conditions)
+            case = replace(case, is_unstable=None if math.isnan(own) else own < unstable_below)
+        return case
+
+    return Audit(
+        cases=[marked(case) for case in cases],
+        sample=sample,
+        false_alarms=false_alarms,
+        site_false_alarms=site_false_alarms,
+        false_alarms_per_test=per_test,
+        signal_test=site_test(cases, *signal, per_test) if signal else None,
+        good_patients=signal[1].good_patients if signal and flagged_above is not None else None,
+        baseline=baseline,
+        unstable_below=unstable_below,
+        stability_test=stability_test(cases, baseline, per_test) if baseline else None,
+    )
+
+
+def _threshold_at(thresholds: Iterable[Threshold], false_alarms: float) -> float | None:
+    return next((each.value for each in thresholds if each.false_alarms == false_alarms), None)

@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from statistics import median_low
 
 import pandas as pd
 
@@ -10,22 +12,20 @@ from segrely.metrics.summaries.audit import (
     Audit,
     Mean,
     is_empty,
-    is_unstable,
     least_stable,
     mean_over_patients,
     mean_stability,
-    purposes,
-    stability_of,
+    new_patients_stabilities,
 )
 from segrely.report import guarantees
-from segrely.report.audit.verdict import findings_of, verdict_of
+from segrely.report.audit.verdict import Finding, too_few_to_calibrate, verdict_of
 from segrely.report.drawing import data_uri, saved
 from segrely.report.figures import severity_figure
 from segrely.report.rendering import rendered
 from segrely.report.tables import Cell, Table
 from segrely.report.wording import UNDEFINED, WARNING_NAMES, number, region_title
-from segrely.schemas.audit import CALIBRATE, AuditedCase
-from segrely.schemas.calibration import Calibration
+from segrely.schemas.audit import AuditedCase
+from segrely.schemas.calibration import Calibration, StabilitySummary
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.study import Study
 
@@ -38,15 +38,17 @@ Ranges = Sequence[Mapping[str, str]]
 
 def render_audit(
     audit: Audit,
+    findings: Sequence[Finding],
     study: Study,
     predictor: str,
     calibration: Calibration | None,
+    shared: Sequence[StabilitySummary],
     ranges: Ranges,
     *,
     skipped: Sequence[str],
     synthetic: bool,
 ) -> bytes:
-    findings = findings_of(audit, has_calibration=calibration is not None)
+    """`shared` are the calibration's summaries of corruptions that the audit made too."""
     has_corruptions = len(study.conditions) > 1
     return rendered(
         "audit.html",
@@ -57,6 +59,9 @@ def render_audit(
         verdict=verdict_of(audit, findings),
         figure=has_corruptions and _figure(audit, study, predictor),
         stability=_stability_table(audit, study),
+        baseline=_baseline_table(audit, shared),
+        corruptions=len(study.conditions) - 1,
+        too_few=too_few_to_calibrate(audit),
         groups=_groups_table(audit),
         worst=_worst_table(audit),
         ranges=_ranges_table(ranges, audit, study),
@@ -92,16 +97,31 @@ def _stability_table(audit: Audit, study: Study) -> Table:
         [
             [name],
             *(_mean_cell(mean_stability(audit.cases, name, r)) for r in (None, *regions)),
-            [str(sum(stability_of(case, name) < audit.limit for case in audit.cases))],
         ]
         for name in (condition.name for condition in study.conditions[1:])
     ]
     titles = (region_title(region, study.task) for region in regions)
-    header = ["", "All regions", *titles, f"Cases below {audit.limit:g}"]
+    header = ["", "All regions", *titles]
     return Table("Mean Dice with the clean mask, and its 95% interval", header, rows)
 
 
+def _baseline_table(audit: Audit, shared: Sequence[StabilitySummary]) -> Table:
+    def row(summary: StabilitySummary) -> list[Cell]:
+        names = summary.conditions
+        here = new_patients_stabilities(audit.cases, names)
+        medians = median_low(here) if here else None, summary.median
+        title = f"Mean of these {len(names)}" if names[1:] else names[0]
+        return [[title], *([UNDEFINED if m is None else number(m, 3)] for m in medians)]
+
+    alone = [each for each in shared if len(each.conditions) == 1]
+    compared = [each for each in alone if each.conditions[0] in shared[0].conditions]
+    rows = [row(each) for each in dict.fromkeys([*compared, *shared[:1]])]
+    return Table("The median patient's Dice with the clean mask", ["", "Here", "Calibration"], rows)
+
+
 def _groups_table(audit: Audit) -> Table:
+    judged = {"Unstable": attrgetter("is_unstable")} if audit.unstable is not None else {}
+    judged |= {"Flagged": attrgetter("is_flagged")} if audit.flagged is not None else {}
     groups = defaultdict(list)
     for case in audit.cases:
         groups[case.info.group or "no group"].append(case)
@@ -109,24 +129,23 @@ def _groups_table(audit: Audit) -> Table:
         [
             [name],
             [str(len(cases))],
-            _mean_cell(mean_over_patients((case, least_stable(case)[0]) for case in cases)),
-            [str(sum(is_unstable(case, audit.limit) for case in cases))],
-            [str(sum(bool(c.is_flagged) for c in cases)) if audit.false_alarms else UNDEFINED],
+            _mean_cell(mean_over_patients((case, audit.stability(case)) for case in cases)),
+            *([str(sum(bool(holds(case)) for case in cases))] for holds in judged.values()),
         ]
         for name, cases in sorted(groups.items())
     ]
-    header = ["", "Cases", "Dice under a case's worst corruption", "Unstable", "Flagged"]
+    header = ["", "Cases", "Mean stability", *judged]
     return Table("By group", header, rows if len(rows) > 1 else [])
 
 
 def _worst_table(audit: Audit) -> Table:
-    why_labelled = purposes(audit.sample, audit.worst)
+    drawn, test = {case.info.case for case in audit.sample}, audit.signal_test
 
     def row(case: AuditedCase) -> list[Cell]:
         reasons = {
             "nothing found": is_empty(case),
             "flagged": case.is_flagged,
-            "unstable": is_unstable(case, audit.limit),
+            "unstable": case.is_unstable,
         }
         dice, condition = least_stable(case)
         return [
@@ -135,16 +154,14 @@ def _worst_table(audit: Audit) -> Table:
                 ", ".join(word for word, holds in reasons.items() if holds)
                 or "among the least stable"
             ],
+            [number(audit.stability(case), 3)],
             [number(dice, 2), condition],
-            *(
-                [[f"{case.signal:.3g}" if math.isfinite(case.signal) else UNDEFINED]]
-                * bool(audit.test)
-            ),
-            ["yes" if why_labelled[case.info.case] == CALIBRATE else "no"],
+            *([[f"{case.signal:.3g}" if math.isfinite(case.signal) else UNDEFINED]] * bool(test)),
+            ["yes" if case.info.case in drawn else "no"],
         ]
 
-    signal = [WARNING_NAMES[audit.test.signal]] if audit.test else []
-    header = ["", "Why", "Lowest Dice with the clean mask", *signal, "In the random sample"]
+    signal = [WARNING_NAMES[test.signal]] if test else []
+    header = ["", "Why", "Mean stability", "Lowest stability", *signal, "In the random sample"]
     return Table(
         _first("The worst cases", len(audit.worst)),
         header,

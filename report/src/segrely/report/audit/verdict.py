@@ -1,15 +1,37 @@
 """An audit's verdict in words. Without references, none of them may speak for accuracy."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from segrely.metrics.summaries.audit import Audit, is_empty, is_unstable, mean_stability
-from segrely.report.wording import WARNING_NAMES, condition_in_words, counted, number, p_value
+from segrely.core.errors import listed
+from segrely.metrics.recalibration.baseline import NoBaseline
+from segrely.metrics.summaries.audit import (
+    FEWEST_TO_CALIBRATE,
+    Audit,
+    is_empty,
+    least_stable,
+    mean_stability,
+)
+from segrely.report.wording import (
+    WARNING_NAMES,
+    condition_in_words,
+    counted,
+    number,
+    p_value,
+    predictor_name,
+)
+from segrely.schemas.audit import SiteTest
+from segrely.schemas.calibration import Calibration, StabilitySummary
 from segrely.schemas.conditions import CLEAN
+
+# What of the calibration's baseline an audit shares, or why nothing.
+Shared = Sequence[StabilitySummary] | NoBaseline
 
 NO_ACCURACY = (
     "Accuracy was not measured. A model can be stable, confident and wrong, and only labelled "
     "cases can show that."
 )
+_LIKENESS, _FLAGS = "Do the signals differ from the calibration's?", "Which cases look suspect?"
 
 
 @dataclass(frozen=True)
@@ -21,82 +43,157 @@ class Finding:
     sign: str = ""
 
 
-def findings_of(audit: Audit, *, has_calibration: bool) -> list[Finding]:
-    return [_stability(audit), _likeness(audit, has_calibration), _flags(audit, has_calibration)]
+def findings_of(audit: Audit, calibration: Calibration | None, shared: Shared) -> list[Finding]:
+    has_signals = bool(calibration and calibration.signals)
+    why = "That needs a calibration from one site's probabilities." if calibration else _lack(audit)
+    return [
+        _stability(audit, mismatch_of(calibration, shared)),
+        _likeness(audit) if has_signals else Finding(_LIKENESS, "Not tested", why),
+        _flags(audit) if has_signals else Finding(_FLAGS, "Not tested", why),
+    ]
 
 
-def verdict_of(audit: Audit, findings: list[Finding]) -> str:
-    signs = [finding.sign for finding in findings if finding.sign]
-    if empty := sum(map(is_empty, audit.cases)):
-        signs.append(f"the model finds nothing in {counted(empty, 'case')}")
-    found = (
-        f"There are warning signs: {'; '.join(signs)}."
-        if signs
-        else "The checks that could be made found no warning sign for the cohort as a whole."
+def verdict_of(audit: Audit, findings: Sequence[Finding]) -> str:
+    alarms, empty = [each.sign for each in findings if each.sign], sum(map(is_empty, audit.cases))
+    if signs := alarms + [f"the model finds nothing in {counted(empty, 'case')}"] * bool(empty):
+        said = [f"There are warning signs: {'; '.join(signs)}."]
+    elif audit.is_tested:
+        said = ["The tests that could be made found no warning sign for the cohort as a whole."]
+    else:
+        said = ["No test of the cohort could be made, so this is no all-clear."]
+    if alarms:
+        said.append(
+            f"At most {_share(audit.site_false_alarms)} of cohorts like the calibration's get a "
+            "false alarm from its tests."
+        )
+    if audit.baseline is None and any(least_stable(case)[1] for case in audit.cases):
+        said.append("Stability is described and not judged, as it has no baseline.")
+    return " ".join([*said, NO_ACCURACY, _next_step(audit)])
+
+
+def mismatch_of(calibration: Calibration | None, shared: Shared) -> str:
+    """Why a site's calibration gives this audit no baseline, and what to do. Empty otherwise."""
+    again = "run `segrely study` on its patients again, with these corruptions, and fit it anew"
+    if shared is NoBaseline.NOT_RECORDED:
+        return f"The calibration has no baseline. For one, {again}."
+    if calibration and shared is NoBaseline.OTHER_PREDICTOR:
+        of = predictor_name(calibration.predictor)
+        return f"The calibration's baseline is of the {of}. For one of these masks, {again}."
+    if calibration and (own := calibration.stability) and shared is NoBaseline.OTHER_CORRUPTIONS:
+        seed = "" if own.seed is None else f" and seed {own.seed}"
+        return (
+            "The calibration's baseline is of other corruptions: "
+            f"{listed(own.summaries[0].conditions)}, with corruptions_version "
+            f"{own.corruptions_version}{seed}. Give a --study with those, or {again}."
+        )
+    return ""
+
+
+def too_few_to_calibrate(audit: Audit) -> str:
+    """Why the random sample is not for a calibration."""
+    if audit.new_patients >= FEWEST_TO_CALIBRATE:
+        return f"A calibration needs at least {FEWEST_TO_CALIBRATE}: for that, raise --sample."
+    return f"That is too few for a calibration, which needs {FEWEST_TO_CALIBRATE} patients."
+
+
+def _next_step(audit: Audit) -> str:
+    if not audit.sample:
+        return "The model was trained on all these patients, so audit others."
+    patients = counted(len(audit.sample), "patient")
+    if audit.can_calibrate:
+        return f"Label the random sample of {patients} before you rely on these masks."
+    return (
+        "Before you rely on these masks, score the model with `segrely study`: label the random "
+        f"sample of {patients} for it. {too_few_to_calibrate(audit)}"
     )
-    step = (
-        f"Label the random sample of {counted(len(audit.sample), 'patient')} before you rely on "
-        "these masks."
-        if audit.sample
-        else "The model was trained on all these patients, so audit others."
+
+
+def _lack(audit: Audit, what: str = "That needs a calibration") -> str:
+    """A cohort that is too small for a calibration is not told to make one."""
+    if audit.new_patients >= FEWEST_TO_CALIBRATE:
+        return (
+            f"{what}. Make one as told under “Which cases to label”, and give it as --calibration."
+        )
+    return (
+        f"{what}, which takes at least {FEWEST_TO_CALIBRATE} labelled patients who are new to the "
+        f"model. This cohort has {audit.new_patients or 'none'} to label."
     )
-    return f"{found} {NO_ACCURACY} {step}"
 
 
-def _stability(audit: Audit) -> Finding:
-    question, cases = "Do the masks stay put?", audit.cases
+def _stability(audit: Audit, mismatch: str) -> Finding:
+    question, cases = "Are the masks less stable than the calibration's?", audit.cases
     means = {c: mean_stability(cases, c) for c in cases[0].overlaps if c != CLEAN.name}
     if not (measured := [condition for condition, mean in means.items() if mean.patients]):
         why = "Every mask is empty." if means else "The study has no corruption."
         return Finding(question, "Not measured", why)
-    worst = min(measured, key=lambda condition: means[condition].value)
-    unstable = sum(is_unstable(case, audit.limit) for case in cases)
-    detail = (
-        f"In {unstable} of {counted(len(cases), 'case')}, some corruption takes Dice with the "
-        f"clean mask below {audit.limit:g}. The masks move most under {condition_in_words(worst)}, "
-        f"to a mean of {number(means[worst].value, 2)}."
-    )
-    sign = (
-        f"the masks of {unstable} of {counted(len(cases), 'case')} are unstable under corruption"
-        * bool(unstable)
-    )
-    answer = "Yes" if not unstable else "Not all" if 2 * unstable < len(cases) else "No"
-    return Finding(question, answer, detail, sign)
-
-
-def _likeness(audit: Audit, has_calibration: bool) -> Finding:
-    question = "Do the signals differ from the calibration's?"
-    if (test := audit.test) is None:
-        why = (
-            "That needs patients who are new to the model, and a calibration from one site's "
-            "probabilities."
+    if audit.baseline is None:
+        worst = min(measured, key=lambda condition: means[condition].value)
+        detail = (
+            f"They move most under {condition_in_words(worst)}, to a mean Dice of "
+            f"{number(means[worst].value, 2)} with the clean mask. Good masks move too, so only a "
+            "baseline can tell if that is unusual. "
         )
-        return Finding(question, "Not tested", why if has_calibration else "Give --calibration.")
-    counts = f"{counted(test.patients, 'patient')} against {test.calibration_patients}"
-    if not test.has_power:
-        return Finding(question, "Not tested", f"{counts} are too few for any alarm.")
-    rate = (
-        f"({counts}, p {'' if test.p < 0.001 else '= '}{p_value(test.p)}). At most "
-        f"{100 * test.false_alarms:g}% of cohorts like the calibration's raise this alarm."
-    )
-    name = WARNING_NAMES[test.signal]
+        lack = mismatch or _lack(audit, "It comes with one site's calibration")
+        return Finding(question, "Not judged", detail + lack)
+    test, of_cases = audit.stability_test, _unstable_cases(audit)
+    if test is None or not test.has_power:
+        return Finding(question, "Not tested", f"{_untested(test)} {of_cases}")
     if not test.differs:
-        detail = f"{name} is not clearly different {rate} The test can miss a silent failure."
-        return Finding(question, "None found", detail)
+        detail = f"Their stability is not clearly lower {_evidence(test)} {of_cases}"
+        return Finding(question, "Not clearly", detail)
+    detail = f"Their stability is lower here {_evidence(test)} {of_cases}"
+    return Finding(question, "Yes", detail, "the masks are less stable than the calibration's")
+
+
+def _unstable_cases(audit: Audit) -> str:
+    if audit.unstable is None:
+        return "No single case is judged, as the baseline has no threshold for this --false-alarms."
+    return (
+        f"Unstable cases: {audit.unstable} of {len(audit.cases)}, where chance gives up to "
+        f"{_share(audit.false_alarms)} on average."
+    )
+
+
+def _likeness(audit: Audit) -> Finding:
+    if (test := audit.signal_test) is None or not test.has_power:
+        return Finding(_LIKENESS, "Not tested", _untested(test))
+    name, evidence = WARNING_NAMES[test.signal], _evidence(test)
+    if not test.differs:
+        detail = f"{name} is not clearly different {evidence} The test can miss a silent failure."
+        return Finding(_LIKENESS, "None found", detail)
     way = "higher" if test.is_higher else "lower"
-    detail = f"{name} is {way} here {rate} Do not rely on the calibration's ranges and flags here."
-    return Finding(question, f"Yes, {way}", detail, "the signals differ from the calibration's")
+    detail = f"{name} is {way} here {evidence} Do not rely on the calibration's ranges and flags."
+    return Finding(_LIKENESS, f"Yes, {way}", detail, "the signals differ from the calibration's")
 
 
-def _flags(audit: Audit, has_calibration: bool) -> Finding:
-    question = "Which cases look suspect?"
-    if audit.false_alarms is None:
+def _flags(audit: Audit) -> Finding:
+    if (flagged := audit.flagged) is None:
         why = "The calibration has no threshold for this rate of false alarms."
-        return Finding(question, "Not tested", why if has_calibration else "Give --calibration.")
-    flagged = sum(bool(case.is_flagged) for case in audit.cases)
+        return Finding(_FLAGS, "Not tested", why)
     detail = (
-        f"Of good cases like the calibration's, at most {100 * audit.false_alarms:g}% are flagged "
+        f"Of good cases like the calibration's, at most {_share(audit.false_alarms)} are flagged "
         "on average. A case that is not flagged can still be wrong."
     )
     sign = f"{flagged} of {counted(len(audit.cases), 'case')} are flagged" * audit.has_many_flags
-    return Finding(question, f"{flagged} of {len(audit.cases)}", detail, sign)
+    return Finding(_FLAGS, f"{flagged} of {len(audit.cases)}", detail, sign)
+
+
+def _untested(test: SiteTest | None) -> str:
+    if test is None:
+        return "The test needs masks of patients who are new to the model."
+    return f"No alarm is possible with only {_counts(test)}."
+
+
+def _counts(test: SiteTest) -> str:
+    return f"{counted(test.patients, 'patient')} against {test.calibration_patients}"
+
+
+def _evidence(test: SiteTest) -> str:
+    return (
+        f"({_counts(test)}, p {'' if test.p < 0.001 else '= '}{p_value(test.p)}; an alarm needs "
+        f"{test.false_alarms:.3g} or less)."
+    )
+
+
+def _share(rate: float) -> str:
+    return f"{100 * rate:g}%"

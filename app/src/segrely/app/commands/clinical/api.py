@@ -182,15 +182,16 @@ def audit(
     out : path
         The folder for ``report.html``, its tables, and ``predictions/``.
     calibration : path, optional
-        What `calibrate` or `pool` wrote for this model. It adds ranges, flags and the site test.
+        What `calibrate` or `pool` wrote for this model. It adds ranges, flags, the site test and
+        a baseline of stability. Without one, the masks are described and not judged.
     study : path or preset, default "standard"
-        Gives the corruptions, the seed, and the Dice below which a mask is unstable.
+        Gives the corruptions and the seed. Give that of the calibration's results.
     false_alarms : float, default 0.1
-        The share of good cases to flag.
+        The share of good cases to flag, and of cases like the calibration's to call unstable.
     site_false_alarms : float, default 0.05
-        The share of cohorts like the calibration's for which the site test raises an alarm.
+        The share of cohorts like the calibration's for which any of the tests raises a false alarm.
     sample : int, default 20
-        How many patients to draw for labelling.
+        How many patients to draw for labelling. A calibration needs at least 9.
     pred_scheme, mirroring, average, variant, stock, device, workers, task
         As for `predict`. They must be those of the calibration.
     skip_bad : bool, default False

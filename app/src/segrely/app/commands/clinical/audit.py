@@ -22,16 +22,23 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import map_cases
 from segrely.metrics.decisions.warning import SIGNAL_COLUMNS
-from segrely.metrics.summaries.audit import Audit, random_sample, site_test, worst_cases
+from segrely.metrics.recalibration.baseline import NoBaseline, shared_summaries
+from segrely.metrics.summaries.audit import Audit, judged, random_sample
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
 from segrely.report.audit.page import render_audit
-from segrely.report.audit.verdict import findings_of, verdict_of
+from segrely.report.audit.verdict import findings_of, mismatch_of, verdict_of
 from segrely.report.rendering import REPORT_FILE
 from segrely.report.viewer.interactive import VIEWER_FILE, viewer_page
 from segrely.schemas import audit as files
 from segrely.schemas.audit import AuditedCase
-from segrely.schemas.calibration import Calibration, read_calibration, task_in
+from segrely.schemas.calibration import (
+    Calibration,
+    StabilitySummary,
+    Threshold,
+    read_calibration,
+    task_in,
+)
 from segrely.schemas.conversion import CONVERSION_FILE, read_conversion
 from segrely.schemas.prediction_files import PredictionFolder
 from segrely.schemas.predictions import Model
@@ -90,6 +97,10 @@ def audit_cohort(
     with locked(out):
         with model.opener(study.estimation)(StageTimes()) as engine:
             predictor = _predictor(engine, calibration, model.folders[0])
+            shared = shared_summaries(calibration, study, predictor)
+            if study.conditions[1:] and (why := mismatch_of(calibration, shared)):
+                # Now, while the long work can still be stopped.
+                log.warning("Stability will not be judged. %s", why)
             folder.claim([*_RESUMED, *_WRITTEN_ANEW], keep=_RESUMED)
             predict_folder(
                 cohort.root,
@@ -109,7 +120,8 @@ def audit_cohort(
             AuditedCase(case.info, own, case.info.case in seen, _is_doubtful(case, findings))
             for case, own in zip(accepted, overlaps, strict=True)
         ]
-        audit, ranges = _judged(cases, clean, calibration, study, options, workers), []
+        baseline = None if isinstance(shared, NoBaseline) else shared[0]
+        audit, ranges = _judged(cases, clean, calibration, baseline, study, options, workers), []
         if options.calibration:
             table = apply_calibration(
                 predictions,
@@ -119,14 +131,16 @@ def audit_cohort(
                 workers=workers,
             )
             ranges = read_table(table, ["case", "region"])
-        answers = findings_of(audit, has_calibration=calibration is not None)
+        answers = findings_of(audit, calibration, shared)
         write_tables(out, audit)
         write_verdict(out, audit, verdict := verdict_of(audit, answers))
         page = render_audit(
             audit,
+            answers,
             study,
             predictor,
             calibration,
+            [] if isinstance(shared, NoBaseline) else shared,
             ranges,
             skipped=sorted(findings.bad),
             synthetic=findings.site.synthetic,
@@ -174,38 +188,36 @@ def _judged(
     cases: Sequence[AuditedCase],
     clean: PredictionFolder,
     calibration: Calibration | None,
+    baseline: StabilitySummary | None,
     study: Study,
     options: AuditOptions,
     workers: int | None,
 ) -> Audit:
     """The signal is the calibration's first, as for `flag`. Several would raise more alarms."""
     summaries = calibration.signals if calibration else {}
-    test, rate = None, None
     if signal := next((name for name in SIGNAL_COLUMNS if name in summaries), None):
         names = [case.info.case for case in cases]
         measured = map_cases("Reading", partial(signal_and_status, clean, signal), names, workers)
-        thresholds = {each.false_alarms: each.value for each in summaries[signal].thresholds}
-        if (limit := thresholds.get(options.false_alarms)) is not None:
-            rate = options.false_alarms
-        else:
-            log.warning(
-                "No case is flagged, as the calibration has no threshold for --false-alarms %g. "
-                "It has: %s.",
-                *(options.false_alarms, ", ".join(map(str, thresholds)) or "none"),
-            )
         cases = [
-            replace(case, signal=value, is_flagged=None if limit is None else value > limit)
-            for case, (value, _) in zip(cases, measured, strict=True)
+            replace(case, signal=value) for case, (value, _) in zip(cases, measured, strict=True)
         ]
-        test = site_test(cases, signal, summaries[signal], options.site_false_alarms)
-    sample = random_sample(cases, options.sample, study.seed)
-    worst = worst_cases(cases, study.failed_below)
-    return Audit(
+    audit = judged(
         cases,
-        study.failed_below,
-        sample,
-        worst,
-        test,
-        rate,
-        summaries[signal].good_patients if signal else 0,
+        random_sample(cases, options.sample, study.seed),
+        signal=(signal, summaries[signal]) if signal else None,
+        baseline=baseline,
+        false_alarms=options.false_alarms,
+        site_false_alarms=options.site_false_alarms,
+    )
+    if signal and audit.flagged is None:
+        _warn_of_no_threshold("flagged", summaries[signal].thresholds, options.false_alarms)
+    if baseline and audit.unstable is None:
+        _warn_of_no_threshold("called unstable", baseline.thresholds, options.false_alarms)
+    return audit
+
+
+def _warn_of_no_threshold(what: str, thresholds: Sequence[Threshold], false_alarms: float) -> None:
+    log.warning(
+        "No case is %s, as the calibration has no threshold for --false-alarms %g. It has: %s.",
+        *(what, false_alarms, ", ".join(str(each.false_alarms) for each in thresholds) or "none"),
     )

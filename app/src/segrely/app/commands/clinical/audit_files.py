@@ -5,15 +5,23 @@ from dataclasses import asdict
 from pathlib import Path
 
 from segrely.core.runtime.files import write_atomically
-from segrely.metrics.summaries.audit import Audit, is_empty, is_unstable, least_stable, purposes
-from segrely.schemas.audit import CASES_FILE, STABILITY_FILE, TO_LABEL_FILE, VERDICT_FILE
+from segrely.metrics.summaries.audit import Audit, is_empty, least_stable
+from segrely.schemas.audit import (
+    AUDIT_VERSION,
+    CASES_FILE,
+    STABILITY_COLUMNS,
+    STABILITY_FILE,
+    TO_LABEL_FILE,
+    VERDICT_FILE,
+    SiteTest,
+)
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.tables import write_table
 
 
 def write_tables(out: Path, audit: Audit) -> None:
-    why = purposes(audit.sample, audit.worst)
+    why = audit.purposes
     ranks = {case.info.case: rank for rank, case in enumerate(audit.worst, start=1)}
     cases = {
         case.info.case: {
@@ -23,18 +31,19 @@ def write_tables(out: Path, audit: Audit) -> None:
             "empty": is_empty(case),
             "lowest_stability": least_stable(case)[0],
             "lowest_under": least_stable(case)[1],
-            "unstable": is_unstable(case, audit.limit),
+            "unstable": case.is_unstable,
             "signal": case.signal,
             "flagged": case.is_flagged,
             "seen_in_training": case.seen_in_training,
-            "format_version": FORMAT_VERSION,
+            "mean_stability": audit.stability(case),
+            "format_version": AUDIT_VERSION,
         }
         for case in audit.cases
     }
     write_table(out / CASES_FILE, list(cases[audit.cases[0].info.case]), cases.values())
     columns = ["case", "patient", "purpose", "review_rank", "format_version"]
     write_table(out / TO_LABEL_FILE, columns, (cases[name] for name in why))
-    columns = ["case", "condition", "region", "stability", "volume_ml", "clean_volume_ml"]
+    columns = [*STABILITY_COLUMNS, "volume_ml", "clean_volume_ml"]
     cells = (
         (case.info.case, condition, region, dice, ml, case.overlaps[CLEAN.name][region][1])
         for case in audit.cases
@@ -46,13 +55,19 @@ def write_tables(out: Path, audit: Audit) -> None:
 
 
 def write_verdict(out: Path, audit: Audit, verdict: str) -> None:
+    def as_fields(test: SiteTest | None) -> dict[str, object] | None:
+        return None if test is None else asdict(test) | {"differs": test.differs}
+
     document = {
-        "format_version": FORMAT_VERSION,
+        "format_version": AUDIT_VERSION,
         "verdict": verdict,
         "cases": len(audit.cases),
         "empty": sum(map(is_empty, audit.cases)),
-        "unstable": sum(is_unstable(case, audit.limit) for case in audit.cases),
-        "flagged": audit.false_alarms and sum(bool(case.is_flagged) for case in audit.cases),
-        "site_test": audit.test and asdict(audit.test) | {"differs": audit.test.differs},
+        "unstable": audit.unstable,
+        "unstable_below": audit.unstable_below,
+        "baseline_conditions": audit.baseline and audit.baseline.conditions,
+        "flagged": audit.flagged,
+        "site_test": as_fields(audit.signal_test),
+        "stability_test": as_fields(audit.stability_test),
     }
     write_atomically(out / VERDICT_FILE, json.dumps(document, indent=1, allow_nan=False) + "\n")
