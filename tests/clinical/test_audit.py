@@ -274,9 +274,9 @@ def test_only_a_sample_that_is_large_enough_is_for_calibrating(
     ).decode()
     assert set(audit.purposes.values()) - {"review"} == purposes
     assert ("segrely calibrate" in page) == ("calibrate" in purposes)
-    assert ("give it as --calibration" in page) == (patients - trained_on >= 9)
-    assert ("raise --sample" in verdict(audit)) == (sample < 9)
-    assert ("which needs 9 patients" in verdict(audit)) == (0 < patients - trained_on < 9)
+    assert ("Make one as told" in page) == (patients - trained_on >= 9)
+    assert ("raise `--sample`" in verdict(audit)) == (sample < 9)
+    assert ("own calibration, which needs 9" in verdict(audit)) == (0 < patients - trained_on < 9)
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def verdict_of(audit: Audit, findings: Sequence[Finding]) -> str:
             "false alarm from its tests."
         )
     if audit.baseline is None and any(least_stable(case)[1] for case in audit.cases):
-        said.append("Stability is described and not judged, as it has no baseline.")
+        said.append("Stability is described and not judged, as no calibration gives it a baseline.")
     return " ".join([*said, NO_ACCURACY, _next_step(audit)])
 
 
@@ -84,7 +84,7 @@ def mismatch_of(calibration: Calibration | None, shared: Shared) -> str:
         return (
             "The calibration's baseline is of other corruptions: "
             f"{listed(own.summaries[0].conditions)}, with corruptions_version "
-            f"{own.corruptions_version}{seed}. Give a --study with those, or {again}."
+            f"{own.corruptions_version}{seed}. Give a `--study` with those, or {again}."
         )
     return ""
 
@@ -92,8 +92,8 @@ def mismatch_of(calibration: Calibration | None, shared: Shared) -> str:
 def too_few_to_calibrate(audit: Audit) -> str:
     """Why the random sample is not for a calibration."""
     if audit.new_patients >= FEWEST_TO_CALIBRATE:
-        return f"A calibration needs at least {FEWEST_TO_CALIBRATE}: for that, raise --sample."
-    return f"That is too few for a calibration, which needs {FEWEST_TO_CALIBRATE} patients."
+        return f"A calibration needs {FEWEST_TO_CALIBRATE} patients: for one, raise `--sample`."
+    return f"This cohort is too small for its own calibration, which needs {FEWEST_TO_CALIBRATE}."
 
 
 def _next_step(audit: Audit) -> str:
@@ -103,16 +103,17 @@ def _next_step(audit: Audit) -> str:
     if audit.can_calibrate:
         return f"Label the random sample of {patients} before you rely on these masks."
     return (
-        "Before you rely on these masks, score the model with `segrely study`: label the random "
-        f"sample of {patients} for it. {too_few_to_calibrate(audit)}"
+        f"Label the random sample of {patients}, and score the model on it with `segrely study`, "
+        f"before you rely on these masks. {too_few_to_calibrate(audit)}"
     )
 
 
 def _lack(audit: Audit, what: str = "That needs a calibration") -> str:
     """A cohort that is too small for a calibration is not told to make one."""
     if audit.new_patients >= FEWEST_TO_CALIBRATE:
+        # Against their own calibration, patients would pass every test.
         return (
-            f"{what}. Make one as told under “Which cases to label”, and give it as --calibration."
+            f"{what}. Make one as told under “Which cases to label”, for audits of other patients."
         )
     return (
         f"{what}, which takes at least {FEWEST_TO_CALIBRATE} labelled patients who are new to the "
@@ -133,7 +134,7 @@ def _stability(audit: Audit, mismatch: str) -> Finding:
             f"{number(means[worst].value, 2)} with the clean mask. Good masks move too, so only a "
             "baseline can tell if that is unusual. "
         )
-        lack = mismatch or _lack(audit, "It comes with one site's calibration")
+        lack = mismatch or _lack(audit, "A baseline needs a site's own calibration")
         return Finding(question, "Not judged", detail + lack)
     test, of_cases = audit.stability_test, _unstable_cases(audit)
     if test is None or not test.has_power:
@@ -147,10 +148,10 @@ def _stability(audit: Audit, mismatch: str) -> Finding:
 
 def _unstable_cases(audit: Audit) -> str:
     if audit.unstable is None:
-        return "No single case is judged, as the baseline has no threshold for this --false-alarms."
+        return "No single case is judged, as the baseline has no threshold for this rate."
     return (
-        f"Unstable cases: {audit.unstable} of {len(audit.cases)}, where chance gives up to "
-        f"{_share(audit.false_alarms)} on average."
+        f"Unstable cases: {audit.unstable} of {len(audit.cases)}. Cohorts like the calibration's "
+        f"have up to {_share(audit.false_alarms)} on average, and by chance sometimes more."
     )
 
 
