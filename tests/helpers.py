@@ -165,7 +165,18 @@ def omit(row):
 def federation_of(documents, study):
     """`documents` are results or submissions, by (site, model)."""
     sent = (submission_of(copy.deepcopy(d), "test", *names) for names, d in documents.items())
-    results = [SiteResult(s.site, s.model, s.about["cohort"], None, s.sections) for s in sent]
+    results = [
+        SiteResult(
+            s.site,
+            s.model,
+            s.about["cohort"],
+            None,
+            s.sections,
+            s.about.get("cohort_check"),
+            s.about["format_version"],
+        )
+        for s in sent
+    ]
     return pool_results(results, {}, study)
 
 

@@ -221,6 +221,15 @@ def test_one_sites_pooled_intervals_are_its_own_and_near_its_local_ones():
     theirs = local.rise.query(f"{place} and metric == 'entropy'").iloc[0]
     for end in ("percent_low", "percent_high"):
         assert ours[end] == pytest.approx(theirs[end])
+    other = score_rows(20, seed=1, change=lambda row, _: row.update(dice=row["dice"] - 0.3))
+    both = pooled(
+        {("a", "m"): sent, ("b", "m"): results_of(other, decisions="none")}, study_of(rows)
+    )
+    cell = both["scores"]["single"]["clean"]["WT"]["dice"]
+    dice = [row["dice"] for row in rows[::12] + other[::12]]
+    assert [cell["usual_low"], cell["usual_high"]] == pytest.approx(
+        [*stats.ttest_1samp(dice, 0).confidence_interval()]
+    )
     test = found["paired"]["clean"]["WT"]["dice"]
     assert test["p"] == pytest.approx(stats.binomtest(test["wins"], 40).pvalue)
 

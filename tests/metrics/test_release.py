@@ -139,7 +139,7 @@ def fullest(preset, task=BRATS):
         )
         names["condition"] = conditions[1:] if name in ("change", "rise") else conditions
         names["condition"] = [*names["condition"], *["all"] * (name == "warning")]
-        names["region"] = [*task.regions, *["all"] * (name in ("change", "rise"))]
+        names["region"] = [*task.regions, *["all"] * (name in ("change", "rise", "baseline"))]
         names["signal"] = "abc" if name == "warning" else "a"
         choices = [
             table.only[level]
@@ -220,6 +220,8 @@ def test_submissions_pool_to_the_figures_of_the_results():
                 # A spread of distances has two digits.
                 is_end = field.endswith(("_low", "_high")) and place[-1].startswith("hd95")
                 slack = 0.03 * (whole["mean_high"] - whole["mean_low"]) if is_end else 1e-3
+                # These sites' weights have two digits, which moves a rise by hundredths of a point.
+                slack = 0.02 if name == "rise" and place[-1].endswith("prediction") else slack
                 assert cell[field] == pytest.approx(whole[field], rel=1e-3, abs=slack)
                 compared += 1
     assert compared > 600

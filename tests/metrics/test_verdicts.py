@@ -17,6 +17,7 @@ from segrely.metrics.pooling.judging import judge_site
 from segrely.metrics.release.submission import submission_document
 from segrely.metrics.summaries.shift import change_table, rise_table
 from segrely.schemas.results import results_text
+from segrely.schemas.submission import sections_of
 from tests.helpers import federation_of, omit, results_of, score_rows, study_of, summarised
 
 NEAR, APART = "uncertainty_near_prediction", "disagreement_near_prediction"
@@ -229,8 +230,69 @@ def test_one_failing_site_is_named_only_if_that_survives_the_correction_for_site
         named = [row["site"] for row in found.document["silent_failures"]]
         return answers(table, "0")["noise-0.1"][-1], answers(table, "all")["noise-0.1"], named
 
-    assert with_first(0.002) == ("yes", ["yes", "unclear", "yes", "yes"], ["0"])
+    assert with_first(0.002) == ("yes", ["yes", "none_seen", "none_seen", "yes"], ["0"])
     assert with_first(0.05) == ("yes", ["unclear", "yes", "yes", "unclear"], [])
+
+
+def test_sites_where_nothing_fell_neither_dilute_a_rise_nor_lend_one():
+    def federation(fallen, sound):
+        found = pooled([fallen, cohort([0], [sound], cases=60, seed=1)])
+        return answers(found.judgements["m"].verdicts, "all")["noise-0.1"]
+
+    def without_maps(row, number):
+        row |= dict.fromkeys((NEAR, APART), np.nan)
+
+    assert federation(cohort([0.2], [0.4]), 0) == ["yes", "yes", "yes", "none_seen"]
+    for sound in (0, 0.4):
+        assert federation(cohort([0.2], [0], also=without_maps), sound) == ["yes", *["unclear"] * 3]
+
+    def erratic(row, number):
+        row[NEAR] *= 1 if row["condition"] == "clean" else 0.5 + number % 2
+
+    assert federation(cohort([0.2], [0], also=erratic), 0.4)[1::2] == ["unclear", "unclear"]
+
+
+def test_sites_compare_on_the_same_regions_and_an_omission_at_one_accuses_no_other():
+    def site(seed, with_et=45, hard_masks=True):
+        def plant(row, number):
+            row["dice"] -= 0.3 * (number % 3 == 0) + 0.4 * (row["region"] == "ET")
+            if row["region"] == "ET" and number >= with_et:
+                row |= dict.fromkeys(("dice", NEAR, APART), np.nan)
+            if number % 3 == 0 and not hard_masks:
+                omit(row)
+
+        return cohort([], [], cases=45, seed=seed, also=plant)
+
+    for other in (site(1, with_et=2), site(1, with_et=0), site(1, hard_masks=False)):
+        found = pooled([site(0), other]).document
+        assert found["silent_failures"] == found["unjudged_falls"] == []
+    assert found["verdicts"][0]["answer"] == "unclear"
+
+
+@pytest.mark.parametrize(("empty", "answer"), [(1, "yes"), (12, "unclear"), (20, "unclear")])
+def test_a_rise_among_the_masks_that_remain_does_not_cover_those_that_vanished(empty, answer):
+    def vanish(row, number):
+        if number < empty and row["condition"] != "clean":
+            row |= {"dice": 0.0, NEAR: np.nan}
+
+    table = judged(cohort([0.1], [0.2], cases=20, also=vanish)).verdicts
+    assert table["answer"].tolist()[1::2] == [answer, "none_seen" if answer == "yes" else "unclear"]
+    assert table["reason"][1] == "empty_masks" * (answer != "yes")
+
+
+def test_the_new_figures_give_no_lone_patients_value():
+    def lone(row, number):
+        if row["region"] == "ET" and number:
+            row["dice"] = np.nan
+        elif row["region"] == "ET" and row["condition"] != "clean":
+            row |= {"dice": 0.2, NEAR: np.nan if row["condition"] == "bias-0.8" else row[NEAR]}
+
+    rows = cohort([0.1, 0.1], [0, 0], also=lone)
+    sent = sections_of(submission_document(results_of(rows, decisions="none"), ("WT", "TC", "ET")))
+    with_it, without = (sent["rise"]["ensemble"][name]["all"][NEAR] for name in CONDITIONS[1:3])
+    assert (with_it["n"], without["n"], with_it["clean_mean"]) == (36, 35, without["clean_mean"])
+    change = sent["change"]["ensemble"]["noise-0.1"]["all"]["dice"]["mean"]
+    assert sent["robustness"]["ensemble"]["noise"]["mean"] == -change
 
 
 def test_a_model_that_lacks_a_site_gets_no_favourable_answer():

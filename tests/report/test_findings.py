@@ -53,7 +53,7 @@ def pooled_view(*cohorts):
         ((0.005, 0.7, 1.0), ["Only slightly", "None seen", "Not tested", "Not tested"]),
         ((-0.05, 1.0, 1.0), ["None seen", "None seen", "Not tested", "Not tested"]),
         ((lambda _, n: 0.3 * (n == 0), 1, 1), ["Unclear", "Unclear", "Not tested", "Not tested"]),
-        ((0.05, np.nan, np.nan), ["Yes", "Unclear", "Not measured", "Not measured"]),
+        ((0.05, np.nan, np.nan), ["Yes", "Unclear", "Unclear", "Unclear"]),
         ((0.3, 2.0, 2.0, 4), ["Unclear"] * 4),
     ],
 )
@@ -64,6 +64,14 @@ def test_findings_follow_the_data_and_pooling_one_site_says_the_same(effects, an
     for ours, theirs in zip(own, [*pooled.breaking(), *pooled.knowing()], strict=True):
         assert (ours.question, ours.answer) == (theirs.question, theirs.answer)
         assert theirs.summary.startswith(ours.summary)
+
+
+def test_masks_alone_leave_the_signals_unmeasured():
+    rows = planted(0.05, 1, 1)
+    for row in rows:
+        row |= {name: np.nan for name in row if name.endswith("near_prediction")}
+    answers = [finding.answer for finding in first_screen(rows)]
+    assert answers == ["Yes", "Unclear", "Not measured", "Not measured"]
 
 
 def test_none_seen_comes_with_the_rate_that_is_not_ruled_out():
@@ -82,7 +90,9 @@ def test_only_an_established_miss_makes_a_signal_notice_in_part(blurred, answer)
 
     found = first_screen(planted(0.1, rise, 1.5, conditions=CORRUPTIONS))
     assert [finding.answer for finding in found[2:]] == [answer, "Yes"]
-    assert ("nothing shows that the model noticed" in found[1].summary) == (answer != "In part")
+    assert ("nothing shows that its confidence noticed" in found[1].summary) == (
+        answer != "In part"
+    )
 
 
 def test_the_leaderboards_undefined_dice_hides_no_invented_region():
@@ -112,7 +122,9 @@ def test_the_papers_question_names_its_predictors():
             row["disagreement"] *= 1.5
 
     said = findings_of(score_rows(change=change)).papers()
-    assert re.search("single model's uncertainty did not rise.*ensemble's disagreement .*noticed", said)
+    assert re.search(
+        "single model's uncertainty did not rise.*ensemble's disagreement clearly rose", said
+    )
 
 
 @pytest.mark.parametrize(("patients", "is_advised"), [(6, False), (8, False), (9, True)])
@@ -140,3 +152,24 @@ def test_the_federations_advice_names_the_sites_that_can_follow_it():
         "Have site 1 run segrely calibrate on their own results.",
         "Ask site 0 to label at least 9 patients in all.",
     ]
+
+
+@pytest.mark.parametrize("has_maps", [True, False])
+def test_a_site_whose_own_scans_fail_is_named_and_earns_confidence_no_yes(has_maps):
+    sound, poor = planted(0.1, 1.5, 1.5), planted(0.1, 1.5, 1.5)
+    for row in poor:
+        row["dice"] -= 0.3
+        row["uncertainty_near_prediction"] *= 0.6 if has_maps else np.nan
+    view = pooled_view(sound, poor)
+    silence, confidence = view.findings.breaking()[1], view.findings.knowing()[0]
+    expected = ("Yes", "In part") if has_maps else ("Unclear", "Unclear")
+    assert (silence.answer, confidence.answer) == expected
+    assert "site 1" in silence.summary
+    assert across_sites.next_steps(view, is_calibrated=False).headline == "Look at the failures"
+
+
+def test_a_rare_region_leaves_the_pooled_report_its_headline():
+    def plant(row, number):
+        row["dice"] = np.nan if row["region"] == "ET" and number else 0.9
+
+    assert across_sites.accuracy(pooled_view(score_rows(change=plant))).headline == "Dice 0.90"

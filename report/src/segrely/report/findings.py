@@ -52,7 +52,10 @@ _NEEDS = {
     NOTICED[0]: "That needs the model's probabilities near its prediction.",
     NOTICED[1]: "That needs two or more members, and their disagreement near the prediction.",
 }
-_MISSING = "Masks are missing, and may be the model's worst, so it gets no favourable answer."
+_LACKS = {
+    rule.MISSING_MASKS: "Masks are missing, and may be its worst, so it gets no favourable answer.",
+    rule.MISSING_SITES: "A site is missing, and may be its worst, so it gets no favourable answer.",
+}
 
 Row = Mapping[str, Any]
 
@@ -73,16 +76,37 @@ class Findings:
             _by_question(t, site) for t in (judgement.verdicts, judgement.paper)
         )
         self._fewest = max(min_cases, rule.FEWEST_PATIENTS)
+        self._sites = set(judgement.verdicts["site"]) - {ALL_SITES}
         self._falls = self._rows[FELL]
         self._harmful = _answered(self._falls, YES)
 
     @property
+    def silence(self) -> str:
+        """The answer to whether it failed silently anywhere."""
+        return _overall(self._rows[SILENT_FAILURE])
+
+    @property
     def silent_sites(self) -> list[str]:
         """The worst first."""
-        rows = sorted(self._judgement.silent_failures, key=lambda row: row["dice_change"])
-        return list(dict.fromkeys(row["site"] for row in rows))
+        return _sites_of(self._judgement.silent_failures)
 
-    def noticed(self, question: str) -> str | None:
+    @property
+    def unjudged_sites(self) -> list[str]:
+        """Those where Dice fell, and nothing shows whether it noticed. The worst first."""
+        return _sites_of(self._judgement.unjudged_falls)
+
+    def advice(self) -> dict[str, str]:
+        """The step that follows if confidence is not shown to notice every fall, by its title."""
+        confidence, disagreement = map(self._noticed, NOTICED)
+        if confidence in (YES, None):
+            return {}
+        step = "Do not take high confidence as a sign of a good mask."
+        return {
+            "Distrust confidence": step
+            + " Disagreement noticed every fall." * (disagreement == YES)
+        }
+
+    def _noticed(self, question: str) -> str | None:
         """Whether a signal noticed every harmful corruption. None without any, or without it."""
         rows = [self._rows[question][name] for name in self._harmful]
         if all(row["reason"] == rule.NOT_MEASURED for row in rows):
@@ -107,13 +131,12 @@ class Findings:
         whose = {q: _whose(next(iter(self._paper[q].values()))) for q in (FELL, *signals)}
         total = counted(len(falls), "corruption")
         if not (harmful := _answered(falls, YES)):
-            return f"No fall in {whose[FELL]} Dice is established, so it has not been tested."
-        parts = [
-            f"{whose[q]} {_SIGNALS[q]} {_tally([self._paper[q][name] for name in harmful])}"
-            for q in signals
-        ]
-        opening = f"{whose[FELL].capitalize()} Dice clearly fell under {len(harmful)} of {total}."
-        return f"{opening} Of these, {'; '.join(parts)}."
+            return f"No fall of {_FALL} in {whose[FELL]} Dice is established to test it."
+        said = [f"{whose[FELL]} Dice clearly fell under {len(harmful)} of {total}."]
+        for question in signals:
+            tally = _tally([self._paper[question][name] for name in harmful])
+            said.append(f"{whose[question]} {_SIGNALS[question]} {tally}.")
+        return " ".join(each[0].upper() + each[1:] for each in said)
 
     def table(self) -> Table:
         """Every answer, with its estimate."""
@@ -161,58 +184,61 @@ class Findings:
             else:
                 said += [
                     f"The worst is {_under(worst)}: {_effect(worst)}.",
-                    _harm(worst, "There, "),
+                    (worst["harmed"] >= 0) * f"There, {_harm(worst)}.",
                 ]
             said += [f"Under {len(unclear)} more it cannot be told."] * bool(unclear)
         elif answer == UNCLEAR:
             said = [
                 self._why_unclear([falls[name] for name in unclear])
-                or f"Allowing for {total}, no fall is established. Under {len(unclear)}, one of "
-                f"{_FALL} is not ruled out."
+                or f"Allowing for {total}, a fall of {_FALL} is established under none, and not "
+                f"ruled out under {len(unclear)}."
             ]
             if not math.isnan(worst["estimate"]):
                 said += [f"{dice} did least well under {_under(worst)}: {_effect(worst)}."]
+                absent = [name for name, row in falls.items() if math.isnan(row["estimate"])]
+                said += [f"There is no figure under {listed(absent, 3)}."] * bool(absent)
         else:
             slight = len(_answered(falls, SLIGHTLY))
             said = [
-                f"{dice} fell under {slight} of {total}, each time by less than {_FALL}."
+                f"{dice} fell under {slight} of {total}, by an estimated {_FALL} at most."
                 if slight
                 else f"On average, {_whose(worst)} Dice held to within {_FALL} under {total}."
             ]
         if answer != YES:
-            most = max(falls.values(), key=lambda row: (row["harmed_high"] > 0, row["harmed_high"]))
-            said += [_harm(most, "Under any one, at most " if most["harmed"] else "", rate=True)]
+            said += [_harm_at_most(list(falls.values()))]
         if rare := max(row[RARE_REGIONS] for row in falls.values()):
             said += [f"It leaves out {'up to ' * self._is_pooled}{counted(rare, 'rare region')}."]
         return Finding(question, ANSWERS[answer], " ".join(filter(None, said)))
 
     def _silence(self) -> Finding:
         rows = self._rows[SILENT_FAILURE]
-        answer, silent, said = _overall(rows), _answered(rows, YES), []
-        if corruptions := [name for name in silent if name != CLEAN.name]:
-            said += [
-                f"Under {listed(corruptions, 3)}, Dice fell and uncertainty rose by under {_RISE}."
-            ]
+        answer, silent, said = self.silence, _answered(rows, YES), []
+        if names := listed([name for name in silent if name != CLEAN.name], 3):
+            said += [f"Under {names}, Dice fell and uncertainty rose by under {_RISE}."]
         if CLEAN.name in silent:
-            said += ["Some site's own scans did worse than the rest, with no more uncertainty."]
+            said += [f"Some site did worse than the rest, with under {_RISE} more uncertainty."]
         if sites := self.silent_sites:
             said += [f"It is established at {listed(sites, SITES_NAMED)}."]
         elif silent and self._is_pooled:
             said += ["That is established for all cases together, and for no single site."]
         unclear = _answered(rows, UNCLEAR)
-        if unnoticed := [name for name in unclear if name in self._harmful]:
+        why = self._why_unclear([rows[name] for name in unclear])
+        unnoticed = [name for name in unclear if name in self._harmful]
+        # Of one site, this would repeat the sentence before it.
+        unjudged = listed(self.unjudged_sites, SITES_NAMED) if len(self._sites) != 1 else ""
+        if why in _LACKS.values():
+            said += [why]
+        elif unnoticed:
+            names = listed(unnoticed, 3)
+            said += [f"Under {names} it fell, and nothing shows that its confidence noticed."]
+        elif answer == UNCLEAR and not unjudged:
             said += [
-                f"Under {listed(unnoticed, 3)} it fell, and nothing shows that the model noticed."
-                if rows[unnoticed[0]]["reason"] != rule.MISSING_MASKS
-                else _MISSING
-            ]
-        elif answer == UNCLEAR:
-            said += [
-                self._why_unclear([rows[name] for name in unclear])
-                or f"None is established, but one is not ruled out under {_listed(unclear)}."
+                why or f"None is established, but one is not ruled out under {_listed(unclear)}."
             ]
         elif answer == NONE_SEEN:
             said += ["Each time, either the mean Dice held or uncertainty rose."]
+        if unjudged and answer != YES:
+            said += [f"At {unjudged}, Dice is clearly lower, and whether it noticed is unclear."]
         return Finding("Did it fail silently?", ANSWERS[answer], " ".join(said))
 
     def _notice(self, question: str) -> Finding:
@@ -222,24 +248,30 @@ class Findings:
             is_ensemble = all(kind_of(p) == ENSEMBLE for p in rows[worst]["predictor"].split("/"))
             asked = f"Did {'the ensemble' if is_ensemble else 'the model'}'s disagreement notice?"
         if all(row["reason"] == rule.NOT_MEASURED for row in rows.values()):
-            return Finding(asked, NOT_MEASURED, _NEEDS[question])
+            unsent = "No site sent this signal near the prediction."
+            return Finding(asked, NOT_MEASURED, unsent if self._is_pooled else _NEEDS[question])
         effect = _effect(rows[worst])
-        moved = effect and f" Under {worst}: {effect}."
-        if not self._harmful:
+        among = ", over all sites" * (rows[worst]["reason"] == AT_SOME_SITES)
+        said = [effect and f"Under {worst}{among}: {effect}."]
+        harmful = [rows[name] for name in self._harmful]
+        answers = [row["answer"] for row in harmful]
+        if question == NOTICED[0] and CLEAN.name in _answered(self._rows[SILENT_FAILURE], YES):
+            answers.append(NONE_SEEN)
+            said.append("It missed that some site did worse than the rest.")
+        if not answers:
             if why := self._why_unclear(list(rows.values())):
                 return Finding(asked, ANSWERS[UNCLEAR], why)
-            return Finding(
-                asked, NOT_TESTED, f"No fall is established that it should notice.{moved}"
-            )
-        harmful = [rows[name] for name in self._harmful]
-        answer = rule.overall_notice(answers := [row["answer"] for row in harmful])
-        words = ANSWERS[answer]
+            untested = f"No fall of {_FALL} is established that it should notice."
+            return Finding(asked, NOT_TESTED, f"{untested} {said[0]}".strip())
+        words = ANSWERS[answer := rule.overall_notice(answers)]
         if answer == YES and UNCLEAR in answers:
             words += f", for {answers.count(YES)} of {len(answers)}"
-        why = self._why_unclear(harmful) if answer == UNCLEAR else ""
-        total = counted(len(harmful), "harmful corruption")
-        tally = f"Of {total}, {_SIGNALS[question]} {_tally(harmful)}."
-        return Finding(asked, words, (why or tally) + moved)
+        if harmful:
+            is_local = any(r["reason"] == AT_SOME_SITES and r["answer"] != UNCLEAR for r in harmful)
+            opening = "At the sites where Dice fell, " * is_local + _SIGNALS[question]
+            tally = f"{opening[0].upper()}{opening[1:]} {_tally(harmful)}."
+            said.insert(0, (answer == UNCLEAR) * self._why_unclear(harmful) or tally)
+        return Finding(asked, words, " ".join(filter(None, said)))
 
     def _worst(self) -> Row:
         """Of the harmful corruptions, if there are any."""
@@ -252,11 +284,12 @@ class Findings:
     def _why_unclear(self, rows: Sequence[Row]) -> str:
         """The reason that all these unclear answers share, if there is one."""
         reasons = {row["reason"] for row in rows}
-        if rule.MISSING_MASKS in reasons:
-            return _MISSING if not self._is_pooled else _MISSING.replace("Masks", "Masks or sites")
+        if lacks := reasons & _LACKS.keys():
+            return _LACKS[min(lacks)]
         return {
             rule.TOO_FEW_PATIENTS: f"An answer needs the figures of {self._fewest} patients.",
-            AT_SOME_SITES: "Single sites disagree with all cases together.",
+            rule.EMPTY_MASKS: "Masks went empty, and an empty mask has no signal near it.",
+            AT_SOME_SITES: "The sites differ, so there is no one answer.",
         }.get(reasons.pop() if len(reasons) == 1 else "", "")
 
 
@@ -264,6 +297,10 @@ def _by_question(table: pd.DataFrame, site: str) -> dict[str, dict[str, Row]]:
     """And then by condition."""
     rows = records(table[table["site"] == site])
     return {q: {r["condition"]: r for r in rows if r["question"] == q} for q in rule.QUESTIONS}
+
+
+def _sites_of(falls: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(r["site"] for r in sorted(falls, key=lambda r: r["dice_change"])))
 
 
 def _answered(rows: Mapping[str, Row], answer: str) -> list[str]:
@@ -296,23 +333,28 @@ def _effect(row: Row) -> str:
     return "" if value == UNDEFINED else value + f" ({low} to {high})" * (low != UNDEFINED)
 
 
-def _harm(row: Row, opening: str, *, rate: bool = False) -> str:
-    if math.isnan(row["harmed"]):
+def _harm(row: Row) -> str:
+    return f"{row['harmed']} of {counted(row['patients'], 'patient')} lost over {_HARM}"
+
+
+def _harm_at_most(rows: Sequence[Row]) -> str:
+    if not (rows := [row for row in rows if row["harmed"] >= 0]):
         return ""
-    said = f"{opening}{row['harmed']} of {counted(row['patients'], 'patient')} lost over {_HARM}"
-    bound = f"{math.ceil(1000 * row['harmed_high']) / 10:g}%" if row["harmed_high"] < 0.1 else ""
-    return (
-        said + f"; a rate of {bound or percent(row['harmed_high'])} is not ruled out" * rate + "."
-    )
+    most = max(rows, key=lambda row: (row["harmed"], row["harmed_high"]))
+    rate = max(row["harmed_high"] for row in rows)
+    bound = f"{math.ceil(1000 * rate) / 10:g}%" if rate < 0.1 else percent(rate)
+    opening = "Under any one, at most " * bool(most["harmed"] and rows[1:])
+    return f"{opening}{_harm(most)}; a rate of {bound} is not ruled out."
 
 
 def _tally(rows: Sequence[Row]) -> str:
     answers = [row["answer"] for row in rows]
     words = {
-        YES: "clearly noticed",
-        SLIGHTLY: "rose only slightly under",
-        NONE_SEEN: f"did not rise by {_RISE} under",
-        UNCLEAR: "is unclear under",
+        YES: "clearly rose",
+        SLIGHTLY: "rose only slightly",
+        NONE_SEEN: f"did not rise by {_RISE}",
+        UNCLEAR: "is unclear",
     }
-    parts = [f"{said} {answers.count(each)}" for each, said in words.items() if each in answers]
-    return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))
+    parts = [f"{said} under {answers.count(a)}" for a, said in words.items() if a in answers]
+    parts[0] += f" of {counted(len(rows), 'harmful corruption')}"
+    return ", and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))

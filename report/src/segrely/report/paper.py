@@ -40,7 +40,7 @@ PAPER_FILES = tuple(
 )
 _INTERVALS = " Round brackets hold 95% intervals."
 _USUAL = " Those of scores allow for rare failures, and square brackets hold Student's."
-_ENDS = ("", "_low", "_high", "_usual_low", "_usual_high")
+_WORST = " Pairs that lack a mask are left out, and could make an effect as bad as its third line."
 _PENALTY = " A region that is missed or invented scores a large penalty for HD95."
 
 Values = tuple[float, ...]
@@ -136,9 +136,15 @@ def _of_places(
         if not all(math.isnan(each[0]) for each in values):
             rows.append(([*[view.name] * has_models, *(place[at] for at in keys)], count, values))
     names = [*["model"] * has_models, *(("predictor", "condition", "region")[at] for at in keys)]
-    return _PaperTable(
-        caption + _INTERVALS + _USUAL * any(c.kind == SCORE for c in columns), names, columns, rows
-    )
+    notes = _USUAL * any(column.kind == SCORE for column in columns)
+    notes += _WORST * any(_lacks_masks(values) for *_, values in rows)
+    return _PaperTable(caption + _INTERVALS + notes, names, columns, rows)
+
+
+def _lacks_masks(values: Sequence[Values]) -> bool:
+    """Whether these are effects, and some have a worst case that is not their estimate."""
+    effects = [each for each in values if len(each) == 4 and not math.isnan(each[0])]
+    return any(not math.isclose(each[0], each[3], abs_tol=1e-9) for each in effects)
 
 
 def _site_table(by_site: pd.DataFrame, views: Sequence[Figures]) -> _PaperTable:
@@ -172,24 +178,29 @@ def _as_latex(name: str, table: _PaperTable) -> str:
     """Each row's intervals stand below it, so that it fits a page's width."""
     words = [*table.keys, table.counted]
     header, rows = [*map(str.capitalize, words), *(column.label for column in table.columns)], []
+    has_worst_cases = any(_lacks_masks(values) for *_, values in table.rows)
     for keys, count, values in table.rows:
         texts = [column.texts(own) for column, own in zip(table.columns, values, strict=True)]
         rows.append([*keys, number(count, 0), *(each[0] for each in texts)])
-        for at, pattern in ((1, "({}, {})"), (3, "[{}, {}]"))[: len(texts[0]) // 2]:
+        for at, pattern in ((1, "({}, {})"), (3, "[{}, {}]"))[: (len(texts[0]) - 1) // 2]:
             spans = (pattern.format(*each[at:]) * (each[at] != UNDEFINED) for each in texts)
             rows.append([""] * len(words) + [*spans])
+        if has_worst_cases:
+            rows.append([""] * len(words) + [f"at worst {each[3]}" for each in texts])
     return latex_table(name, table.caption, header, rows, len(table.keys))
 
 
 def _as_csv(table: _PaperTable) -> str:
     """With every digit."""
     names = (c.metric if c.kind == SCORE else f"{c.metric}_{c.kind}" for c in table.columns)
+    ends = ["", "_low", "_high"]
+    ends += ["_usual_low", "_usual_high"] if table.columns[0].kind == SCORE else ["_worst_case"]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(
         [
             *table.keys,
             table.counted,
-            *(name + end for name in names for end in _ENDS[: len(table.rows[0][2][0])]),
+            *(name + end for name in names for end in ends),
         ]
     )
     for keys, n, values in table.rows:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from segrely.core.task.task import Task
 from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.report.tables import Cell, Table
+from segrely.report.tables import Cell, Table, effect_cell
 from segrely.report.view import CHANGE, RISE, SCORE
 from segrely.report.wording import (
     UNDEFINED,
@@ -53,24 +53,22 @@ class Column:
         return "percent" if self.kind == RISE else "mean"
 
     def values(self, view: Figures, *place: str) -> tuple[float, ...]:
-        """The estimate and the ends of its 95% interval, and for a score those of the usual one."""
+        """The estimate and its interval; then a score's usual one, or an effect's worst case."""
         cell = view.look_up(self.kind, place[0], place[1], place[2], self.metric)
         names = [self.field + end for end in ("", "_low", "_high")]
-        return tuple(
-            cell[name] for name in names + ["usual_low", "usual_high"] * (self.kind == SCORE)
-        )
+        names += ["usual_low", "usual_high"] if self.kind == SCORE else ["worst_case"]
+        return tuple(cell[name] for name in names)
 
     def texts(self, values: Sequence[float]) -> list[str]:
         return [number(value, self.places, signed=self.kind != SCORE) for value in values]
 
     def cell(self, view: Figures, *place: str) -> Cell:
-        value, low, high, *_ = self.texts(self.values(view, *place))
-        if low == UNDEFINED:
-            return [value]
+        cell = view.look_up(self.kind, place[0], place[1], place[2], self.metric)
         if self.kind != SCORE:
-            return [value, f"{low} to {high}"]
-        cell = view.look_up(SCORE, place[0], place[1], place[2], self.metric)
-        return [value, *mean_intervals(cell, self.places)]
+            return list(filter(None, effect_cell(cell, self.field, self.places)))
+        return list(
+            filter(None, [number(cell["mean"], self.places), *mean_intervals(cell, self.places)])
+        )
 
 
 DICE = Column(SCORE, "dice", "Dice")

@@ -208,5 +208,5 @@ def effect_cell(row: Mapping[str, Any], field: str, places: int, unit: str = "")
     ]
     if row.get("missing", 0) > 0:
         worst = number(row["worst_case"], places, signed=True, unit=unit)
-        lines.append(f"with the missing masks, at worst {worst}")
+        lines.append(f"at worst {worst}")
     return lines

@@ -74,7 +74,9 @@ RESULT_SECTIONS = {
     "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, (*_COUNTED, *_TESTS)),
     "mirroring": Section(_SCORES, MOMENTS, _COUNTED),
-    "baseline": Section(("predictor", "metric"), MOMENTS, (*_BARE_MOMENTS, RARE_REGIONS)),
+    "baseline": Section(
+        ("predictor", "region", "metric"), MOMENTS, (*_BARE_MOMENTS, "missing"), holds_scores=True
+    ),
     "change": Section(_SCORES, MOMENTS, (*_COUNTED, "harmed", RARE_REGIONS)),
     "rise": Section(
         _SCORES,
@@ -82,10 +84,10 @@ RESULT_SECTIONS = {
         (
             *("percent", "percent_low", "percent_high", "patients"),
             *("mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
-            *("missing", RARE_REGIONS),
+            *("missing", "vanished", RARE_REGIONS),
         ),
     ),
-    "robustness": Section(("predictor", "kind"), MOMENTS, _COUNTED),
+    "robustness": Section(("predictor", "kind"), MOMENTS, (*_COUNTED, RARE_REGIONS)),
     "strength": Section(("condition", "measure"), MOMENTS, _BARE_MOMENTS),
     "deferral": Section(_POLICY, WEIGHTED, ("errors",), ("capture", "err"), _BY_ERRORS),
     "deferral_headline": Section(_POLICY, WEIGHTED, ("capture", "err", "errors"), (), _BY_ERRORS),

@@ -42,8 +42,14 @@ LIST_SEPARATOR = "/"
 _MOMENTS = ("mean", "sd", "patients", "se", "missing")
 _RISE = (
     *("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
-    *("missing", RARE_REGIONS),
+    *("missing", "vanished", RARE_REGIONS),
 )
+COUNTS = (
+    *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
+    *("harmed", "vanished", RARE_REGIONS),
+)
+# Of a rise, the power of the signal's unit that each field has.
+_POWERS = {"mean": 1, "se": 1, "clean_mean": 1, "clean_se": 1, "covariance": 2}
 _SPREAD_DIGITS = 3
 # Distances on a grid take few values, so a finer spread could be solved for all of them.
 _DISTANCE_SPREAD_DIGITS = 2
@@ -62,6 +68,9 @@ class Table:
     digits: int = 4
     # A row holds all its metrics, in columns such as `dice.mean`.
     is_wide: bool = False
+    # A rise is scaled so that its clean mean has two digits. The clean means of two conditions
+    # would otherwise give the signal of a patient whose region vanished under one.
+    is_rescaled: bool = False
 
     @property
     def section(self) -> Section:
@@ -71,13 +80,28 @@ class Table:
     def keys(self) -> tuple[str, ...]:
         return self.section.levels[:-1] if self.is_wide else self.section.levels
 
-    def rounded(self, value: float, name: str, metric: str) -> float:
-        """A value of the field `name`, as it is sent."""
-        digits = _DISTANCE_SPREAD_DIGITS if metric in ("hd95", "hd95_capped") else _SPREAD_DIGITS
+    def as_sent(self, cell: Mapping[str, Any], metric: str) -> dict[str, Any]:
+        """The cell with this table's fields rounded. Doing so again changes nothing."""
+        sent = dict(cell)
+        if self.is_rescaled and (clean := cell.get("clean_mean") or 0) > 0:
+            scale = float(f"{clean:.2g}") / clean
+            sent |= {name: cell[name] * scale**n for name, n in _POWERS.items() if name in cell}
+        for name in self.fields:
+            if name not in COUNTS and (value := sent.get(name)) is not None:
+                sent[name] = _rounded(value, self._digits_of(name, metric))
+        return sent
+
+    def _digits_of(self, name: str, metric: str) -> int:
         # The spread of a rise is a small difference of its parts' spreads.
         if name not in ("sd", "se") or self.section.pooling == RATIO:
-            digits = self.digits
-        return float(f"{value:.{digits}g}")
+            return self.digits
+        return _DISTANCE_SPREAD_DIGITS if metric in ("hd95", "hd95_capped") else _SPREAD_DIGITS
+
+
+def _rounded(value: Any, digits: int) -> Any:
+    if isinstance(value, list):
+        return [_rounded(each, digits) for each in value]
+    return float(f"{value:.{digits}g}")
 
 
 def _wide(section: str, about: str, *metrics: str, **only: tuple[str, ...]) -> Table:
@@ -107,11 +131,11 @@ TABLES = {
     "all_regions_signals": _wide(
         "scores_all_regions", "How unsure the model is.", "uncertainty", "disagreement", **_CLEAN
     ),
-    "baseline": Table(
+    "baseline": _wide(
         "baseline",
         "Clean scans that have a mask, to set this site against the others.",
-        _SUBMITTED,
-        ("mean", "sd", "patients", "se", RARE_REGIONS),
+        *("dice", *JUDGED_SIGNALS.values()),
+        **_SUBMITTED,
     ),
     **{
         f"by_{name}": _wide(
@@ -176,8 +200,11 @@ TABLES = {
         _RISE,
         digits=6,
         is_wide=True,
+        is_rescaled=True,
     ),
-    "robustness": Table("robustness", "The loss of Dice by kind of corruption."),
+    "robustness": Table(
+        "robustness", "The loss of Dice by kind of corruption.", {}, (*_MOMENTS, RARE_REGIONS)
+    ),
     "strength": Table(
         "strength",
         "How much each corruption changed the scans, in their own SDs.",

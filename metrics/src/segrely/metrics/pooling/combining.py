@@ -13,8 +13,8 @@ from segrely.metrics.pooling.stacks import Stack
 from segrely.metrics.statistics.intervals import (
     RANK_VARIANCE,
     gaffke_ends_by_moments,
+    usual_ends,
     variance_of_difference,
-    within_range,
 )
 from segrely.metrics.statistics.random_effects import random_effects
 from segrely.metrics.statistics.significance import holm, sign_test_p
@@ -145,10 +145,7 @@ def _moments(section: Section, stack: Stack) -> tuple[Fields, Fields]:
 
 
 def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
-    """Gaffke's interval where a score has bounds, from the spread of all sites' patients.
-
-    Student's, which `pooled` has, becomes the usual interval beside it.
-    """
+    """The usual interval, and Gaffke's where a score has bounds, as of one site with them all."""
     values, patients = stack.values, pooled["patients"]
     own = values["patients"]
     within = np.nan_to_num((own - 1) * own * values["se"] ** 2)
@@ -156,11 +153,10 @@ def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
     sd = np.sqrt(np.nansum(squares, axis=0) / (patients - 1)) * patients / pooled["n"]
     largest = np.array([stack.largest(place) for place in stack.places])
     ends = gaffke_ends_by_moments(patients, pooled["mean"], sd, largest)
-    students = pooled["mean_low"], pooled["mean_high"]
-    usual = within_range(students, pooled["mean"], largest)
+    usual = usual_ends(pooled | {"se": sd / np.sqrt(patients)}, largest)
     return {
-        "mean_low": np.where(np.isnan(largest), students[0], ends[0]),
-        "mean_high": np.where(np.isnan(largest), students[1], ends[1]),
+        "mean_low": np.where(np.isnan(largest), usual[0], ends[0]),
+        "mean_high": np.where(np.isnan(largest), usual[1], ends[1]),
         "usual_low": usual[0],
         "usual_high": usual[1],
     }

@@ -70,13 +70,14 @@ def pool_results(
     if comparisons:
         by_site = [comparisons.get(site) for site in sites]
         compared = pooled_tree(Stack(COMPARISON_SECTIONS["differences"], by_site), sites)
+    ranked = [result for result in results if result.model not in incomplete]
     document = {
         "sites": sites,
         "verdicts": [row for each in judgements.values() for row in _overall(each.verdicts)],
         "paper_verdicts": [row for each in judgements.values() for row in _overall(each.paper)],
         "silent_failures": [row for each in judgements.values() for row in each.silent_failures],
         "unjudged_falls": [row for each in judgements.values() for row in each.unjudged_falls],
-        "ranking": _ranking(criteria, incomplete, sites, _unlike_sites(results), study.regions),
+        "ranking": _ranking(criteria, incomplete, sites, _unlike_sites(ranked), study.regions),
     }
     if len(models) == 1:
         document["scores"] = next(iter(models.values()))["scores"]

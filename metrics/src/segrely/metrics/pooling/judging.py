@@ -1,7 +1,7 @@
 """From what sites send to the tables of verdicts. A site's own goes the same way, alone."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,10 @@ COLUMNS = (
     *("patients", "harmed", "harmed_low", "harmed_high", "predictor", RARE_REGIONS, "reason"),
 )
 _COUNTS = ("n", "patients", "harmed", RARE_REGIONS)
-_FIELDS = (*_COUNTS, "mean", "sd", "se", "clean_mean", "clean_se", "covariance")
+_FIELDS = (
+    *(*_COUNTS, "missing", "vanished"),
+    *("mean", "sd", "se", "clean_mean", "clean_se", "covariance"),
+)
 _OF_DICE = (FELL, SILENT_FAILURE)
 
 Row = dict[str, Any]
@@ -92,15 +95,25 @@ class _Sent:
         lone = [_single_in(result) for result in results] if is_papers else submitted
         # The paper sets one network's confidence against the ensemble's disagreement.
         self.predictors = dict.fromkeys(rule.QUESTIONS, lone) | {NOTICED[1]: submitted}
-        effects, baselines = {}, {}
-        for question, metric in metrics.items():
-            pairs = list(zip(results, self.predictors[question], strict=True))
-            effects[question] = _stacked([_effects(*p, self.conditions, metric) for p in pairs])
-            baselines[question] = _stacked([_baseline(*pair, metric) for pair in pairs])
-            if is_papers:  # It compares no sites.
-                baselines[question] = {
-                    k: np.full_like(v, np.nan) for k, v in baselines[question].items()
-                }
+        effects = {
+            question: _stacked(
+                _effects(result, predictor, self.conditions, metric)
+                for result, predictor in zip(results, self.predictors[question], strict=True)
+            )
+            for question, metric in metrics.items()
+        }
+        # Sites compare over all regions only if none withheld a rare one, and else in the first.
+        for region in (ALL_REGIONS, study.regions[0]):
+            baselines = {
+                question: _stacked(_baseline(result, region, metric) for result in results)
+                for question, metric in metrics.items()
+            }
+            is_sent = [bool(result.cohort["patients"]) for result in results]
+            if not np.isnan([each["n"][is_sent] for each in baselines.values()]).any():
+                break
+        self._regions_left_out = (len(study.regions) - 1) * (region != ALL_REGIONS)
+        if is_papers:  # It compares no sites.
+            baselines = {q: {k: v * np.nan for k, v in own.items()} for q, own in baselines.items()}
         omits = np.array([bool(result.cohort["missing_predictions"]) for result in results])
         self.figures = rule.Figures(effects, baselines, omits)
 
@@ -126,14 +139,19 @@ class _Sent:
         silent = by_site[SILENT_FAILURE]
         if not (sites := np.flatnonzero(~np.isnan(silent.estimate[:, 0])).tolist()):
             return
-        answer, reason = rule.at_any_site(
-            silent.answer[sites, 0], silent.reason[sites, 0], is_whole
-        )
+        omits = self.figures.has_omissions.any()
+        lacks = rule.MISSING_MASKS if omits else rule.MISSING_SITES * (not is_whole)
+        answer, reason = rule.at_any_site(silent.answer[sites, 0], silent.reason[sites, 0], lacks)
         alike = [site for site in sites if silent.answer[site, 0] == answer] or sites
         worst = min(alike, key=lambda site: silent.estimate[site, 0])
         values = {name: each.item() for name, each in vars(silent.at(worst, 0)).items()}
+        values["patients"] = self.figures.baselines[FELL]["patients"][worst]
         keys = self._keys(ALL_SITES, CLEAN.name, SILENT_FAILURE, sites)
-        yield keys | values | {"answer": answer, "reason": reason, RARE_REGIONS: 0}
+        yield (
+            keys
+            | values
+            | {"answer": answer, "reason": reason, RARE_REGIONS: self._regions_left_out}
+        )
 
     def falls(self, own: Verdicts, by_site: Verdicts) -> Iterator[tuple[str, Row]]:
         """Each fall that survives the correction over sites, and whether it was silent."""
@@ -165,7 +183,7 @@ def _of_site(verdicts: Verdicts, site: int) -> Verdicts:
     return {question: verdict.at(site) for question, verdict in verdicts.items()}
 
 
-def _table(rows: Iterator[Row] | Sequence[Row]) -> pd.DataFrame:
+def _table(rows: Iterable[Row]) -> pd.DataFrame:
     table = pd.DataFrame(list(rows), columns=list(COLUMNS))
     return table.astype(dict.fromkeys(_COUNTS[1:], "Int64"))
 
@@ -177,14 +195,20 @@ def _single_in(result: SiteResult) -> str:
 
 def _effects(result: SiteResult, predictor: str, conditions: Sequence[str], metric: str) -> Array:
     places = [(predictor, condition, ALL_REGIONS, metric) for condition in conditions]
+    if metric in JUDGED_SIGNALS.values():
+        return _as_sent(result, "rise_near_prediction", places)
     return _as_sent(result, "change" if metric == "dice" else "rise", places)
 
 
-def _baseline(result: SiteResult, predictor: str, metric: str) -> Array:
-    """Before version 3, the scores over all regions stand in."""
-    if result.format_version < 3:
-        return np.asarray(_as_sent(result, "all_regions", [(predictor, CLEAN.name, metric)])[0])
-    return np.asarray(_as_sent(result, "baseline", [(predictor, metric)])[0])
+def _baseline(result: SiteResult, region: str, metric: str) -> Array:
+    """Before version 3, the scores stand in."""
+    if result.format_version >= 3:
+        table, place = "baseline", [region]
+    elif region == ALL_REGIONS:
+        table, place = "all_regions", [CLEAN.name]
+    else:
+        table, place = "accuracy", [CLEAN.name, region]
+    return np.asarray(_as_sent(result, table, [(result.predictor, *place, metric)])[0])
 
 
 def _as_sent(result: SiteResult, table_name: str, places: Sequence[Place]) -> Array:
@@ -199,12 +223,12 @@ def _as_sent(result: SiteResult, table_name: str, places: Sequence[Place]) -> Ar
         if place in index:
             sent = (name for name in _FIELDS if name in cells.values)
             cell |= {name: float(cells.values[name][index[place]]) for name in sent}
-        cell |= {n: table.rounded(cell[n], n, place[-1]) for n in _FIELDS if n not in _COUNTS}
+        cell = table.as_sent(cell, place[-1])
         if math.isnan(cell["patients"]):
             cell |= {"patients": cell["n"], "se": cell["sd"] / math.sqrt(max(cell["n"], 1))}
-        row[:] = list(cell.values()) if cell["n"] != 0 else [0, 0, *row[2:]]
+        row[:] = list(cell.values())
     return found
 
 
-def _stacked(by_site: Sequence[Array]) -> dict[str, Array]:
-    return dict(zip(_FIELDS, np.moveaxis(np.array(by_site), -1, 0), strict=True))
+def _stacked(by_site: Iterable[Array]) -> dict[str, Array]:
+    return dict(zip(_FIELDS, np.moveaxis(np.array(list(by_site)), -1, 0), strict=True))

@@ -27,7 +27,12 @@ from segrely.metrics.statistics.bootstrap import DRAWS
 from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.metrics.summaries.omissions import counting_omissions, is_missing
-from segrely.metrics.summaries.shift import baseline_table, change_table, rise_table
+from segrely.metrics.summaries.shift import (
+    baseline_table,
+    change_table,
+    rise_table,
+    robustness_table,
+)
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
 from segrely.schemas.conditions import CLEAN
@@ -63,7 +68,7 @@ MOST_REGIONS_IN_RESULTS = 12
 _EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
 _DIGITS = 7
 # Counts that are left out where they are 0.
-_IF_ANY = ("missing", "lost", RARE_REGIONS)
+_IF_ANY = ("missing", "lost", "vanished", RARE_REGIONS)
 _SHIFTED_BY_GROUP = ("dice", "dice_unless_both_empty", "ece", "uncertainty", "disagreement")
 
 Row = Mapping[str, Any]
@@ -214,18 +219,37 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     yield "scores_by_group", summary.assign(group=named[2])[is_listed]
     yield "pooled_ece", _with_bins(tables.pooled_ece, tables.calibration)
     yield "mirroring", _hiding_totals(tables.mirroring, study.min_cases)
-    yield "baseline", _unless_all_rare(baseline_table(cases, study.regions, study.min_cases))
+    yield from _effect_rows(tables, cases, study)
+    for name in ("paired", "strength", "error_shares", "failure_correlations"):
+        yield name, getattr(tables, name)
+    yield from _decision_rows(tables, study.min_cases)
+
+
+def _effect_rows(
+    tables: CohortTables, cases: pd.DataFrame, study: Study
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    """The verdicts rest on the cells of all regions, so a rare region gives way, and not those."""
+    baseline = baseline_table(cases, study.regions, study.min_cases)
+    baseline = baseline[baseline["region"].isin([ALL_REGIONS, study.regions[0]])]
+    yield "baseline", baseline.assign(may_leave=baseline["is_whole"])
+    if tables.change.empty:
+        return
     for name, table_of in (("change", change_table), ("rise", rise_table)):
         table = getattr(tables, name)
-        # The verdicts rest on these cells, so a rare region gives way, and not the whole.
-        if not table.empty and table["patients"].between(1, study.min_cases - 1).any():
-            common = _unless_all_rare(table_of(cases, study.regions, study.min_cases))
+        if table["patients"].between(1, study.min_cases - 1).any():
+            common = table_of(cases, study.regions, study.min_cases)
+            common["may_leave"] = (common["n"] > 0) | (common[RARE_REGIONS] == 0)
             regions = table[table["region"] != ALL_REGIONS].assign(may_leave=True, rare_regions=0)
             table = pd.concat([regions, common], ignore_index=True)
         yield name, table
-    for name in ("paired", "robustness", "strength", "error_shares", "failure_correlations"):
-        yield name, getattr(tables, name)
-    yield from _decision_rows(tables, study.min_cases)
+    table, dice = tables.robustness, tables.change[tables.change["metric"] == "dice"]
+    rare = set(dice.loc[dice["patients"].between(1, study.min_cases - 1), "region"])
+    if rare and ALL_REGIONS not in rare:
+        table = robustness_table(cases[~cases["region"].isin(rare)], study.conditions, study.task)
+        table = table.assign(rare_regions=len(rare))
+    elif rare:
+        table = table.assign(may_leave=False)
+    yield "robustness", table
 
 
 def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -283,13 +307,6 @@ def _hiding_totals(table: pd.DataFrame, min_cases: int) -> pd.DataFrame:
     )
     hidden = has_few & (table["region"] == ALL_REGIONS)
     return table.assign(may_leave=table.get("may_leave", True) & ~hidden)
-
-
-def _unless_all_rare(table: pd.DataFrame) -> pd.DataFrame:
-    """A cell that has lost every region for being rare is withheld, and not undefined."""
-    if table.empty:
-        return table
-    return table.assign(may_leave=(table["n"] > 0) | (table[RARE_REGIONS] == 0))
 
 
 def _hiding_tails(summary: pd.DataFrame) -> pd.DataFrame:

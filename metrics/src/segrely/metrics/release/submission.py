@@ -6,9 +6,10 @@ from typing import Any
 from segrely.schemas.curves import CURVES
 from segrely.schemas.predictors import headline
 from segrely.schemas.results import OF_EVERY_CASE, digest_of
-from segrely.schemas.sections import RARE_REGIONS, WITHHELD, Place
+from segrely.schemas.sections import WITHHELD, Place
 from segrely.schemas.submission import (
     ABOUT,
+    COUNTS,
     FIRST_REGION,
     FURTHER_REGIONS,
     HEAD_KEYS,
@@ -19,11 +20,6 @@ from segrely.schemas.submission import (
     TABLES,
     Table,
     csv_line,
-)
-
-_COUNTS = (
-    *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
-    *("harmed", RARE_REGIONS),
 )
 
 
@@ -70,10 +66,9 @@ def _rows(
     for place, cell in table.section.cells(results[table.section_name]):
         if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
             continue
+        sent = table.as_sent(cell, place[-1])
         texts = {"n": WITHHELD if cell["n"] is None else str(cell["n"])} | {
-            name: _as_cell(cell[name], table, name, place[-1])
-            for name in table.fields
-            if cell.get(name) is not None
+            name: _as_cell(sent[name], name) for name in table.fields if sent.get(name) is not None
         }
         prefix = f"{place[-1]}." if table.is_wide else ""
         row = rows.setdefault(place[: len(table.keys)], {})
@@ -81,10 +76,10 @@ def _rows(
     return rows
 
 
-def _as_cell(value: Any, table: Table, name: str, metric: str) -> str:
+def _as_cell(value: Any, name: str) -> str:
     if isinstance(value, list):
-        return LIST_SEPARATOR.join(_as_cell(each, table, name, metric) for each in value)
-    return str(int(value)) if name in _COUNTS else f"{table.rounded(value, name, metric):.12g}"
+        return LIST_SEPARATOR.join(_as_cell(each, name) for each in value)
+    return str(int(value)) if name in COUNTS else f"{value:.12g}"
 
 
 def _as_text(table: Table, rows: Mapping[Place, Mapping[str, str]]) -> dict[str, Any]:

@@ -74,14 +74,12 @@ def mean_ends(fields: Fields, largest: Array) -> Ends:
 
 def usual_ends(fields: Fields, largest: Array) -> Ends:
     """Student's, from `patients`, `mean` and `se`, and cut to the range of a bounded score."""
-    return within_range(mean_ends(fields, np.array(np.nan)), fields["mean"], largest)
-
-
-def within_range(ends: Ends, mean: Array, largest: Array) -> Ends:
-    """Cut at 0 and at `largest`, unless that is NaN."""
-    is_free = np.isnan(largest)
-    least, most = np.where(is_free, -np.inf, 0), np.where(is_free, np.inf, np.fmax(largest, mean))
-    return np.maximum(ends[0], least), np.minimum(ends[1], most)
+    (low, high), is_free = mean_ends(fields, np.array(np.nan)), np.isnan(largest)
+    least, most = (
+        np.where(is_free, -np.inf, 0),
+        np.where(is_free, np.inf, np.fmax(largest, fields["mean"])),
+    )
+    return np.maximum(low, least), np.minimum(high, most)
 
 
 def share_ends(count: Array, total: Array) -> Ends:

@@ -13,11 +13,7 @@ from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.metrics.statistics.intervals import rise_ends
 from segrely.metrics.statistics.verdicts import HARM_IN_DICE
-from segrely.metrics.summaries.describe import (
-    Cell,
-    error_parts,
-    patient_numbers,
-)
+from segrely.metrics.summaries.describe import ALL_REGIONS, Cell, error_parts, patient_numbers
 from segrely.metrics.summaries.effects import (
     cells_of,
     common_regions,
@@ -90,10 +86,17 @@ def rise_table(
 def baseline_table(
     cases: pd.DataFrame, regions: Sequence[str], least_patients: int
 ) -> pd.DataFrame:
-    """Dice and the judged signals on the clean scans that have a mask, over the common regions."""
-    clean = cases[(cases["condition"] == CLEAN.name) & ~is_missing(cases)].assign(missing=False)
-    cells, rare = _cells(clean, ("dice", *JUDGED_SIGNALS.values()), regions, least_patients)
-    return mean_table(cells).assign(**rare)
+    """Dice and the judged signals on the clean scans that have a mask, by region and for all.
+
+    `is_whole` says whether every region behind a row has `least_patients`, or none has any.
+    """
+    clean, metrics = cases[cases["condition"] == CLEAN.name], ("dice", *JUDGED_SIGNALS.values())
+    cells = cells_of(clean, ["predictor"], metrics, regions, all_regions=True)
+    cells, missing = complete_pairs(cells, is_missing(clean).to_numpy())
+    table = mean_table(cells)
+    fewest = table.groupby(["predictor", "metric"])["patients"].transform("min")
+    is_whole = (table["region"] != ALL_REGIONS) | (fewest >= least_patients) | (table["n"] == 0)
+    return table.assign(missing=missing * (table["metric"] == "dice"), is_whole=is_whole)
 
 
 def robustness_table(
@@ -188,6 +191,9 @@ def _rise(cell: Cell, clean: Array) -> dict[str, Any]:
     sides, n = (cell.column[rows], clean[rows]), rows.size
     patients, index = np.unique(cell.patients[rows], return_inverse=True)
     row: dict[str, Any] = {"n": n, "patients": patients.size, "clean_n": n}
+    # An empty mask has nothing near it, so it takes its patient out of those signals.
+    when_clean = cell.patients[cell.rows[~np.isnan(clean[cell.rows])]]
+    row["vanished"] = np.unique(when_clean).size - patients.size
     if not n:
         return row | dict.fromkeys(("percent", *_RISE_MOMENTS), math.nan)
     after, before = (math.fsum(values) / n for values in sides)

@@ -9,9 +9,9 @@ from segrely.metrics.statistics.verdicts import SILENT_FAILURE, YES
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.findings import SITES_NAMED
 from segrely.report.pooled.view import ModelView
-from segrely.report.questions import Answer, accuracy_answer
+from segrely.report.questions import DICE, Answer, accuracy_answer
 from segrely.report.view import rows_where
-from segrely.report.wording import number, percent
+from segrely.report.wording import counted, number, percent
 from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import ALL_SITES
@@ -31,6 +31,16 @@ def accuracy(view: ModelView) -> Answer:
         sentences.append(
             f"The sites range from {means.min():.2f} at {means.idxmin()} to {means.max():.2f}."
         )
+    if math.isnan(DICE.values(view, view.headline, CLEAN.name, ALL_REGIONS)[0]):
+        cells = (
+            view.cell("scores", view.headline, CLEAN.name, r, "dice") for r in view.task.regions
+        )
+        sent = [cell["mean"] for cell in cells if cell["n"] > 0]
+        meaning = (
+            f"That is the mean of {counted(len(sent), 'region')}, where 1 is perfect. Each site "
+            "withheld its figure for all regions, since too few patients have one of them."
+        )
+        return Answer(f"Dice {number(fmean(sent), 2)}", [meaning, *sentences])
     return accuracy_answer(view, *sentences)
 
 
@@ -47,10 +57,13 @@ def next_steps(view: ModelView, *, is_calibrated: bool) -> Answer:
         steps["Find the missing masks"] = (
             f"Have {listed(lacking, SITES_NAMED)} run the model again."
         )
-    if silent := view.findings.silent_sites:
+    if absent := listed(view.absent_from, SITES_NAMED):
+        steps["Get the missing results"] = f"Have {absent} run the model, and send its result."
+    if silent := view.findings.silent_sites or view.findings.unjudged_sites:
         steps["Look at the failures"] = (
             f"Ask {listed(silent, SITES_NAMED)} to open the viewer beside their report."
         )
+    steps |= {} if lacking or absent else view.findings.advice()
     small = [site for site, own in cohorts.items() if (own["patients"] or 0) < fewest]
     able = [
         s for s, own in cohorts.items() if s not in small + lacking and not own["seen_in_training"]

@@ -35,14 +35,14 @@ _SCORES = (
 MOST_SILENT_ROWS = 15
 
 
-def overview_table(views: Sequence[ModelView], silent: Sequence[Mapping[str, Any]]) -> Table:
+def overview_table(views: Sequence[ModelView]) -> Table:
     rows: list[list[Cell]] = []
     for view in views:
         dice, ece = (
             view.cell("scores_all_regions", view.headline, CLEAN.name, m) for m in ("dice", "ece")
         )
         cohort, loss = view.pooled["cohort"], view.cell("robustness", view.headline, "all")
-        sites = {row["site"] for row in silent if row["model"] == view.name}
+        sites = view.findings.silent_sites
         rows.append(
             [
                 [view.name],
@@ -51,7 +51,7 @@ def overview_table(views: Sequence[ModelView], silent: Sequence[Mapping[str, Any
                 [str(cohort["missing_predictions"])],
                 *([number(c["mean"], 3), *mean_intervals(c, 3), _lacking(c)] for c in (dice, ece)),
                 effect_cell(loss, "mean", 3),
-                [str(len(sites)) if view.signals else UNDEFINED],
+                [ANSWERS[view.findings.silence], bool(sites) * f"at {counted(len(sites), 'site')}"],
             ]
         )
     header = [
@@ -63,7 +63,7 @@ def overview_table(views: Sequence[ModelView], silent: Sequence[Mapping[str, Any
         "ECE",
         "Loss of Dice under corruption",
     ]
-    return Table("Each model over its own sites", [*header, "Sites with a silent failure"], rows)
+    return Table("Each model over its own sites", [*header, "A silent failure"], rows)
 
 
 def silent_tables(silent: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, list[str], Table]]:

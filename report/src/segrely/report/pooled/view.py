@@ -31,6 +31,7 @@ class ModelView:
         self.name, self.study, pooled = name, study, federation.document["models"][name]
         self.pooled, self.judgement = pooled, federation.judgements[name]
         self.findings = Findings(self.judgement, ALL_SITES, study.min_cases)
+        self.absent_from = federation.document["ranking"].get("incomplete", {}).get(name, [])
         self.cohorts = federation.cohorts[name]
         self.task, is_few = study.task, len(study.regions) <= MOST_REGIONS_SHOWN
         # Those that are shown in detail.

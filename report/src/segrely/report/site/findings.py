@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 
 from segrely.metrics.decisions.warning import fewest_for
-from segrely.metrics.statistics.verdicts import NOTICED, YES
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.shift import ALL_KINDS
 from segrely.report.findings import Findings
@@ -83,11 +82,7 @@ def next_steps(view: View, found: Findings) -> Answer:
         steps["Find the missing masks"] = "Run the model again, so that every case has a mask."
     if about.skipped_cases or about.doubtful_cases:
         steps["Check the files"] = "Mend the cases that segrely check warns of."
-    confidence, disagreement = map(found.noticed, NOTICED)
-    if confidence not in (YES, None) and not cohort.missing_predictions:
-        steps["Distrust confidence"] = "Do not take high confidence as a sign of a good mask" + (
-            ". Disagreement warns better here." if disagreement == YES else "."
-        )
+    steps |= {} if cohort.missing_predictions else found.advice()
     if obstacle := obstacle_to_calibrating(view):
         steps["Test on new cases" if cohort.seen_in_training else "Label more patients"] = obstacle
     elif not cohort.missing_predictions:

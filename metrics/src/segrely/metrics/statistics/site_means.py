@@ -1,0 +1,83 @@
+"""A mean and the clean mean beside it, from sites' moments: each site's, or several sites'.
+
+In `Fields`, `n` and `patients` are 0 where nothing was measured, and NaN where it is withheld.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from segrely.core.image.volume import Array, Mask
+from segrely.metrics.statistics.intervals import Fields, variance_of_difference
+
+_MOMENTS = ("mean", "se", "clean_mean", "clean_se", "covariance")
+
+
+@dataclass(frozen=True, eq=False)
+class Means:
+    """Each is a weighted sum over independent sites, which are the first axis of `parts`."""
+
+    parts: Fields
+    patients: Array
+    # Further patients, who have a value on their clean scans only.
+    vanished: Array
+
+    def total(self, name: str) -> Array:
+        return np.where(self.patients > 1, self.parts[name].sum(axis=0), np.nan)
+
+    def contrast(self, first: Array | float, second: Array | float) -> tuple[Array, Array, Array]:
+        """Of `first` × mean − `second` × clean mean: the value, its error and Welch's freedom."""
+        variances = variance_of_difference(self.parts, np.asarray(first), np.asarray(second))
+        variance = variances.sum(axis=0)
+        squares = (variances**2 / np.maximum(self.parts["patients"] - 1, 1)).sum(axis=0)
+        freedom = np.where(squares > 0, variance**2 / squares, self.patients - 1)
+        value = first * self.total("mean") - second * self.total("clean_mean")
+        return value, np.sqrt(variance), freedom
+
+
+def each_alone(fields: Fields) -> Means:
+    """From (site, condition), for each of those."""
+    whole = np.ones((1, *fields["n"].shape))
+    return Means(_weighted(fields, whole, whole), fields["patients"], _count(fields, "vanished"))
+
+
+def together(fields: Fields, among: Mask) -> Means:
+    """From (site, condition), for each condition. Each case of the sites `among` weighs alike."""
+    own = np.where(among, fields["patients"], 0)
+    n = np.where(own > 1, fields["n"], 0)
+    shares, patients = n / np.maximum(n.sum(axis=0), 1), np.where(n > 0, own, 0).sum(axis=0)
+    vanished = (_count(fields, "vanished") * among).sum(axis=0)
+    # Without any site that counts, a lone patient or a withheld figure is the cause.
+    patients = np.where(patients > 0, patients, own.max(axis=0))
+    return Means(_weighted(fields, shares, shares), patients, vanished)
+
+
+def against_others(fields: Fields) -> Means:
+    """From (site,), as (site, 1): its mean, and as the clean mean that of all other sites' cases.
+
+    The others' `missing` values count as 0, or leaving out hard cases would accuse this site.
+    """
+    is_known, own = fields["patients"] > 1, np.eye(fields["n"].size)[:, :, None]
+    others = np.where(is_known, fields["n"], 0)[:, None, None] * (1 - own)
+    missing = (_count(fields, "missing")[:, None, None] * (others > 0)).sum(axis=0)
+    parts = {name: each[:, None, None] for name, each in fields.items()}
+    parts |= {"clean_mean": parts["mean"], "clean_se": parts["se"]}
+    patients = np.where(is_known, fields["patients"], 0)
+    return Means(
+        _weighted(parts, own, others / np.maximum(others.sum(axis=0) + missing, 1)),
+        np.minimum(fields["patients"], patients.sum() - patients)[:, None],
+        np.zeros((patients.size, 1)),
+    )
+
+
+def _weighted(fields: Fields, shares: Array, clean_shares: Array) -> dict[str, Array]:
+    scales = shares, shares, clean_shares, clean_shares, shares * clean_shares
+    parts = {
+        name: np.nan_to_num(fields.get(name, 0.0) * scale)
+        for name, scale in zip(_MOMENTS, scales, strict=True)
+    }
+    return parts | {"patients": np.nan_to_num(fields["patients"])}
+
+
+def _count(fields: Fields, name: str) -> Array:
+    return np.nan_to_num(fields.get(name, np.zeros(fields["n"].shape)))
