@@ -21,6 +21,7 @@ from segrely.report.wording import (
     region_title,
 )
 from segrely.schemas.metrics import JUDGED_SIGNALS
+from segrely.schemas.submission import TABLES
 
 
 class Figures(Protocol):
@@ -108,7 +109,8 @@ def choices_of(views: Sequence[Figures]) -> dict[str, dict[str, str]]:
     }
 
 
-def accuracy_answer(view: Figures, *sentences: str) -> Answer:
+def accuracy_answer(view: Figures, *sentences: str, is_pooled: bool = False) -> Answer:
+    """A pooled bounded interval is approximated from moments, so it differs from a site's."""
     cell = view.look_up(SCORE, view.headline, view.conditions[0], ALL_REGIONS, DICE.metric)
     if math.isnan(cell["mean"]):
         return Answer("Not known", sentences)
@@ -117,9 +119,11 @@ def accuracy_answer(view: Figures, *sentences: str) -> Answer:
     if usual := interval(cell, "usual", 2):
         meaning += (
             f" The usual 95% interval is {usual}. Allowing for failures too rare to have shown, "
-            f"it is {interval(cell, 'mean', 2)}."
+            f"it is {'about ' * is_pooled}{interval(cell, 'mean', 2)}."
         )
-    return Answer(f"Dice {number(cell['mean'], 2)}", [meaning, *sentences])
+    # Rounded first as it is sent, or a site and its pooled report could differ in the last digit.
+    sent = TABLES["all_regions"].as_sent({"mean": cell["mean"]}, DICE.metric)
+    return Answer(f"Dice {number(sent['mean'], 2)}", [meaning, *sentences])
 
 
 def accuracy_table(views: Sequence[Figures]) -> Table:

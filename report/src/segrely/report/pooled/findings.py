@@ -41,7 +41,7 @@ def accuracy(view: ModelView) -> Answer:
             "withheld its figure for all regions, since too few patients have one of them."
         )
         return Answer(f"Dice {number(fmean(sent), 2)}", [meaning, *sentences])
-    return accuracy_answer(view, *sentences)
+    return accuracy_answer(view, *sentences, is_pooled=True)
 
 
 def unconfirmed_sites(view: ModelView) -> list[str]:
