@@ -103,7 +103,7 @@ class Findings:
         step = "Do not take high confidence as a sign of a good mask."
         return {
             "Distrust confidence": step
-            + " Disagreement noticed every fall." * (disagreement == YES)
+            + " Disagreement noticed every clear fall." * (disagreement == YES)
         }
 
     def _noticed(self, question: str) -> str | None:
