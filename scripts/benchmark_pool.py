@@ -21,12 +21,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import yaml
 
+from segrely.core.task.brats import BRATS
 from segrely.metrics.release.submission import submission_document
-from segrely.schemas.metrics import LARGEST_VALUES
-from segrely.schemas.model_card import REGIONS
+from segrely.schemas.metrics import largest_values
 from segrely.schemas.sections import RESULT_SECTIONS
 
 KINDS = ("submissions", "results")
+LARGEST_VALUES, REGIONS = largest_values(BRATS), BRATS.regions
 
 
 def simulated(template, quality, fragility, random):
