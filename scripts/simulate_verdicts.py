@@ -107,10 +107,10 @@ def at_every_site(random, sites, patients):
     return made_up(random, sites, patients, fall=0.05 * (np.arange(CORRUPTIONS) == 0), sd=0.05)
 
 
-def noticed_at_one_site(random, sites, patients):
+def noticed_at_some_sites(random, sites, patients):
     only = np.zeros((sites, CORRUPTIONS))
-    only[0] = THREE
-    return made_up(random, sites, patients, fall=0.2 * only, rise=0.3 * only)
+    only[::10] = THREE
+    return made_up(random, sites, patients, fall=0.2 * only, rise=0.2 * only)
 
 
 THREE = np.arange(CORRUPTIONS) < 3
@@ -122,7 +122,7 @@ NULLS = {
         partial(made_up, fall=0.1 * THREE, rise=0.2 * THREE),
         (SILENT_FAILURE,),
     ),
-    "Three falls at one site, each with a rise of 30%": (noticed_at_one_site, (SILENT_FAILURE,)),
+    "The same at only a tenth of the sites": (noticed_at_some_sites, (SILENT_FAILURE,)),
     "Eleven falls, each with a rise of exactly 10%": (
         partial(made_up, fall=0.1, rise=0.1),
         (SILENT_FAILURE,),

@@ -314,6 +314,14 @@ def test_false_claims_stay_within_five_percent_and_the_simulations_error(sites):
             assert false <= stats.binom.ppf(0.99, runs * len(found), 0.05), (name, question)
 
 
+def test_a_small_site_that_lacks_the_few_easy_cases_is_not_accused():
+    def draw(random, sites, patients):
+        dice, *others = SIMULATION["made_up"](random, sites, patients)
+        return 0.55 + 0.1 * dice + 0.3 * (random.uniform(size=dice.shape) < 0.25), *others
+
+    assert SIMULATION["rates"](draw, 30, 10, 100, slice(0, 1))["fell"] <= 0.05
+
+
 def test_a_silent_fall_at_a_site_of_forty_is_found():
     found = SIMULATION["rates"](SIMULATION["at_one_site"], 1, 40, 400, slice(1, 2))
     assert found["silent_failure"] >= 0.8

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Array
 from segrely.metrics.statistics.intervals import Fields, variance_of_difference
 
 _MOMENTS = ("mean", "se", "clean_mean", "clean_se", "covariance")
@@ -41,11 +41,12 @@ def each_alone(fields: Fields) -> Means:
     return Means(_weighted(fields, whole, whole), fields["patients"], _count(fields, "vanished"))
 
 
-def together(fields: Fields, among: Mask) -> Means:
-    """From (site, condition), for each condition. Each case of the sites `among` weighs alike."""
+def together(fields: Fields, weights: Array) -> Means:
+    """From (site, condition), for each condition. Each case has its site's weight, or 0."""
+    among = weights > 0
     own = np.where(among, fields["patients"], 0)
-    n = np.where(own > 1, fields["n"], 0)
-    shares, patients = n / np.maximum(n.sum(axis=0), 1), np.where(n > 0, own, 0).sum(axis=0)
+    n = np.where(own > 1, fields["n"] * weights, 0)
+    shares, patients = n / np.maximum(n.sum(axis=0), 1e-300), np.where(n > 0, own, 0).sum(axis=0)
     vanished = (_count(fields, "vanished") * among).sum(axis=0)
     # Without any site that counts, a lone patient or a withheld figure is the cause.
     patients = np.where(patients > 0, patients, own.max(axis=0))
@@ -56,6 +57,7 @@ def against_others(fields: Fields) -> Means:
     """From (site,), as (site, 1): its mean, and as the clean mean that of all other sites' cases.
 
     The others' `missing` values count as 0, or leaving out hard cases would accuse this site.
+    A site's patients vary at least as the others' do, since a few may be alike by chance.
     """
     is_known, own = fields["patients"] > 1, np.eye(fields["n"].size)[:, :, None]
     others = np.where(is_known, fields["n"], 0)[:, None, None] * (1 - own)
@@ -63,6 +65,10 @@ def against_others(fields: Fields) -> Means:
     parts = {name: each[:, None, None] for name, each in fields.items()}
     parts |= {"clean_mean": parts["mean"], "clean_se": parts["se"]}
     patients = np.where(is_known, fields["patients"], 0)
+    squares = np.nan_to_num((patients * fields["se"]) ** 2)
+    variance = (squares.sum() - squares).clip(min=0) / np.maximum(patients.sum() - patients, 1)
+    least = np.sqrt(variance / np.maximum(patients, 1))
+    parts["se"] = np.maximum(fields["se"], least)[:, None, None]
     return Means(
         _weighted(parts, own, others / np.maximum(others.sum(axis=0) + missing, 1)),
         np.minimum(fields["patients"], patients.sum() - patients)[:, None],

@@ -98,8 +98,8 @@ def federation_verdicts(
     def corrected(p: Array) -> Array:
         return np.asarray(np.minimum(holm(p.ravel()).reshape(p.shape) / share, 1))
 
-    def of_sites(among: Mask) -> Verdicts:
-        tests = {q: _Test.of(q, together(each, among)) for q, each in figures.effects.items()}
+    def of_sites(weights: Array) -> Verdicts:
+        tests = {q: _Test.of(q, together(each, weights)) for q, each in figures.effects.items()}
         lacks = MISSING_MASKS if omits.any() else MISSING_SITES
         return _judged(tests, omits.any() | (not is_whole), corrected, lacks)
 
@@ -111,11 +111,12 @@ def federation_verdicts(
     }
     by_site = _judged(anywhere, omits[:, None], corrected)
     is_proven = {name: each.answer[:, 1:] == YES for name, each in by_site.items()}
-    everywhere = of_sites(np.ones(falls.shape, bool))
+    everywhere = of_sites(np.ones(falls.shape))
     answers = {FELL: np.where(is_proven[FELL].any(axis=0), YES, everywhere[FELL].answer)}
     is_harmful = answers[FELL] == YES
-    # Sites where nothing went wrong would dilute a rise, or lend one.
-    where_it_fell = of_sites((falls <= -NOTABLE_FALL_IN_DICE) | ~is_harmful)
+    # Sites where nothing went wrong would dilute a rise, or lend one. So each weighs by its fall.
+    weights = np.where(falls <= -NOTABLE_FALL_IN_DICE, -falls, 0)
+    where_it_fell = of_sites(np.where(is_harmful, weights, 1))
     is_silent = is_proven[SILENT_FAILURE].any(axis=0) | np.all(
         [each[SILENT_FAILURE].answer == YES for each in (everywhere, where_it_fell)], axis=0
     )
