@@ -104,7 +104,7 @@ def test_the_pooled_report_shows_one_model_at_a_time(pooled):
     with opened(pooled) as page:
         assert_opens_with_answers(page)
         good = float(shown_rows(page, "Accuracy by region")["All regions"][0][:5])
-        assert "Nowhere here" in page.inner_text("header")
+        assert "None seen" in page.inner_text("header")
         page.select_option("[name=model]", "frail & co")
         frail = float(shown_rows(page, "Accuracy by region")["All regions"][0][:5])
         assert good - frail == pytest.approx(0.1, abs=0.0011)

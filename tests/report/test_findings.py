@@ -1,16 +1,20 @@
 """The first screen's words, at a site and across sites."""
 
+import io
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from bs4 import BeautifulSoup
 
 from segrely.metrics.pooling.judging import judge_site
 from segrely.report.findings import Findings
+from segrely.report.paper import paper_files
 from segrely.report.pooled import findings as across_sites
 from segrely.report.pooled.view import ModelView
 from segrely.report.site.page import render_report
+from segrely.report.view import View
 from segrely.schemas.results import Provenance
 from tests.helpers import federation_of, omit, results_of, score_rows, study_of, summarised
 
@@ -140,6 +144,21 @@ def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advise
     assert bool(re.search("segrely (calibrate|flag)", text)) == is_advised
     steps = " ".join(across_sites.next_steps(pooled_view(rows), is_calibrated=False).sentences)
     assert ("segrely calibrate" in steps, "at least 9" in steps) == (is_advised, not is_advised)
+
+
+def test_a_corruption_without_any_mask_stays_in_the_papers_table_at_its_worst():
+    rows = planted(0, 1, 1, conditions=CORRUPTIONS)
+    for row in (row for row in rows if row["condition"] == "blur-1.0"):
+        omit(row)
+    assert "lost over" not in first_screen(rows)[0].summary
+    for view in (
+        View(summarised(rows), Provenance(study_of(rows), None, False)),
+        pooled_view(rows),
+    ):
+        files = paper_files([view], [], "brats2023")
+        table = pd.read_csv(io.BytesIO(files["tables/corruptions.csv"]))
+        assert set(table.query("condition == 'blur-1.0'")["dice_change_worst_case"]) == {-1}
+        assert b"at worst $-$1.000" in files["tables/corruptions.tex"]
 
 
 def test_the_federations_advice_names_the_sites_that_can_follow_it():

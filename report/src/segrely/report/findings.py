@@ -204,7 +204,7 @@ class Findings:
                 if slight
                 else f"On average, {_whose(worst)} Dice held to within {_FALL} under {total}."
             ]
-        if answer != YES:
+        if answer != YES and not any(row["reason"] in _LACKS for row in falls.values()):
             said += [_harm_at_most(list(falls.values()))]
         if rare := max(row[RARE_REGIONS] for row in falls.values()):
             said += [f"It leaves out {'up to ' * self._is_pooled}{counted(rare, 'rare region')}."]

@@ -133,7 +133,7 @@ def _of_places(
         count = view.look_up(columns[0].kind, place[0], place[1], place[2], columns[0].metric).get(
             "patients", math.nan
         )
-        if not all(math.isnan(each[0]) for each in values):
+        if not all(math.isnan(value) for each in values for value in each):
             rows.append(([*[view.name] * has_models, *(place[at] for at in keys)], count, values))
     names = [*["model"] * has_models, *(("predictor", "condition", "region")[at] for at in keys)]
     notes = _USUAL * any(column.kind == SCORE for column in columns)
@@ -143,7 +143,7 @@ def _of_places(
 
 def _lacks_masks(values: Sequence[Values]) -> bool:
     """Whether these are effects, and some have a worst case that is not their estimate."""
-    effects = [each for each in values if len(each) == 4 and not math.isnan(each[0])]
+    effects = [each for each in values if len(each) == 4 and not math.isnan(each[3])]
     return any(not math.isclose(each[0], each[3], abs_tol=1e-9) for each in effects)
 
 
