@@ -287,7 +287,7 @@ class Findings:
         if lacks := reasons & _LACKS.keys():
             return _LACKS[min(lacks)]
         return {
-            rule.TOO_FEW_PATIENTS: f"An answer needs the figures of {self._fewest} patients.",
+            rule.TOO_FEW_PATIENTS: f"Fewer than {self._fewest} patients are too few to tell.",
             rule.EMPTY_MASKS: "Masks went empty, and an empty mask has no signal near it.",
             AT_SOME_SITES: "The sites differ, so there is no one answer.",
         }.get(reasons.pop() if len(reasons) == 1 else "", "")
