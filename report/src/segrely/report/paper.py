@@ -15,8 +15,9 @@ from segrely.report.questions import (
     ACCURACY,
     BREAKING,
     DICE,
+    JUDGED_RISES,
+    PAPERS_RISES,
     RELIABILITY,
-    RISES,
     Column,
     Figures,
     with_values,
@@ -28,7 +29,7 @@ from segrely.schemas.predictors import ENSEMBLE
 from segrely.schemas.tables import as_cell
 
 TABLES = "tables"
-_NAMES = ("accuracy", "reliability", "corruptions", "ensemble", "sites")
+_NAMES = ("accuracy", "reliability", "corruptions", "signals", "ensemble", "sites")
 PAPER_FILES = tuple(
     f"{TABLES}/{name}"
     for name in (
@@ -66,6 +67,8 @@ def paper_files(
     tables = dict(zip(_NAMES, _main_tables(views), strict=False))
     if by_site is not None and not by_site.empty:
         tables["sites"] = _site_table(by_site, views)
+    if len(tables["signals"].columns) < 2:  # Without maps it would repeat the table before it.
+        del tables["signals"]
     tables = {name: table for name, table in tables.items() if table.rows}
     if convention == LEADERBOARD:
         tables = {name: _in_voxels(table) for name, table in tables.items()}
@@ -101,14 +104,13 @@ def _main_tables(views: Sequence[Figures]) -> Iterator[_PaperTable]:
     shifted = [
         (v, (p, c, ALL_REGIONS)) for v in views for p in v.all_predictors for c in v.conditions[1:]
     ]
-    yield _of_places(
-        "Each corruption against the clean scans, over all regions. A rise is that of the mean "
-        "near the prediction. The paper's signals take in the reference too.",
-        shifted,
-        (0, 1),
-        [BREAKING[1], *RISES],
-        views,
-    )
+    for signals, rises in (
+        ("in and around the reference too, as in the paper", PAPERS_RISES),
+        ("near the prediction, which the verdicts judge", JUDGED_RISES),
+    ):
+        caption = "Each corruption against the clean scans, over all regions."
+        caption += f" A rise is that of a signal's mean {signals}."
+        yield _of_places(caption, shifted, (0, 1), [BREAKING[1], *rises], views)
     paired = [Column(PAIRED, c.metric, c.label, c.places) for c in (*ACCURACY[:2], RELIABILITY[0])]
     ensembles = [(view, place) for view, place in clean if place[0] == ENSEMBLE]
     yield _of_places(

@@ -82,10 +82,11 @@ ACCURACY = (
 )
 BREAKING = (DICE, Column(CHANGE, "dice", "Change in Dice"), ACCURACY[1])
 RELIABILITY = (Column(SCORE, "ece", "ECE"), Column(SCORE, "auroc", "AUROC"))
-RISES = (
-    *(Column(RISE, near, f"Rise in {name}, %", 1) for name, near in JUDGED_SIGNALS.items()),
-    *(Column(RISE, name, f"Paper's {name}, %", 1) for name in JUDGED_SIGNALS),
+JUDGED_RISES = tuple(
+    Column(RISE, near, f"Rise in {name}, %", 1) for name, near in JUDGED_SIGNALS.items()
 )
+PAPERS_RISES = tuple(Column(RISE, name, f"Paper's {name}, %", 1) for name in JUDGED_SIGNALS)
+RISES = JUDGED_RISES + PAPERS_RISES
 
 
 @dataclass(frozen=True)
