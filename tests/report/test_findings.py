@@ -146,6 +146,18 @@ def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advise
     assert ("segrely calibrate" in steps, "at least 9" in steps) == (is_advised, not is_advised)
 
 
+@pytest.mark.parametrize(
+    ("condition", "version", "is_said"),
+    [("bias-0.8", 1, True), ("bias-0.8", 2, False), ("blur-1.0", 1, False)],
+)
+def test_the_first_screen_says_where_all_cases_met_one_pattern(condition, version, is_said):
+    rows, settings = planted(0.1, 1, 1, conditions=[condition]), {"corruptions_version": version}
+    study, sent = study_of(rows, **settings), {"submission.yaml": "", "results.yaml": ""}
+    judgement = judge_site(results_of(rows, **settings), study)
+    page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], sent)
+    assert (b"one random pattern" in page["report.html"].partition(b"</header>")[0]) == is_said
+
+
 def test_a_corruption_without_any_mask_stays_in_the_papers_table_at_its_worst():
     rows = planted(0, 1, 1, conditions=CORRUPTIONS)
     for row in (row for row in rows if row["condition"] == "blur-1.0"):

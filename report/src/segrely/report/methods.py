@@ -13,7 +13,7 @@ from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION
 from segrely.metrics.statistics import verdicts
 from segrely.report.wording import counted, region_name
-from segrely.schemas.conditions import CT_SPREAD_HU, KINDS, PER_CASE_KINDS, SHARED_DRAWS
+from segrely.schemas.conditions import CT_SPREAD_HU, KINDS, PER_CASE_KINDS
 from segrely.schemas.study import Study
 
 _SURFACES = {
@@ -149,8 +149,7 @@ def _corruptions(study: Study) -> str:
     has_ct = any(channel.kind == CT for channel in study.task.channels)
     unit = has_ct * f" For CT, one SD stands for {CT_SPREAD_HU:g} HU."
     if drawn := [KINDS[kind].title for kind in levels if kind in PER_CASE_KINDS]:
-        is_shared = study.corruptions_version == SHARED_DRAWS
-        who = "All cases met the same" if is_shared else "Each case met its own"
+        who = "All cases met the same" if study.shares_patterns else "Each case met its own"
         unit += f" {who} random {' and '.join(drawn)}."
     return (
         kinds

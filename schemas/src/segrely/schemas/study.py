@@ -93,6 +93,12 @@ class Study(Record):
         return self.task.regions
 
     @property
+    def shares_patterns(self) -> bool:
+        """Whether all cases meet one bias field or the like, which may be lucky or unlucky."""
+        is_drawn = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
+        return is_drawn and self.corruptions_version == SHARED_DRAWS
+
+    @property
     def estimation(self) -> PredictorSettings:
         return PredictorSettings(self.predictors, self.seed, self.mutual_information)
 
