@@ -31,13 +31,11 @@ from segrely.schemas.sections import (
     Section,
     put,
 )
+from segrely.schemas.submission import COUNTS
 
 Fields = dict[str, Array]
 _RANDOM = "random_effects"
-_COUNTS = (
-    *("n", "patients", "sites", "wins", "losses", "missing", "histogram", "voxels", "correct"),
-    *("harmed", RARE_REGIONS),
-)
+_COUNTS = (*COUNTS, "sites", "voxels", "correct")
 _SUBGROUPS = ("population", "group")
 _ESTIMATES = (
     *("mean", "low", "high", "prediction_low", "prediction_high"),
