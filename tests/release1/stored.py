@@ -10,10 +10,10 @@ FILES = Path(__file__).with_name("files")
 ARCHIVE = "folders.tar.xz"
 
 
-def unpack(folder):
-    """The plain files and the archive's in one tree, as release 1 left them."""
-    shutil.copytree(FILES, folder, ignore=shutil.ignore_patterns(ARCHIVE), dirs_exist_ok=True)
-    with tarfile.open(FILES / ARCHIVE) as archive:
+def unpack(folder, files=FILES):
+    """The plain files and the archive's in one tree, with the models `pair` and `third`."""
+    shutil.copytree(files, folder, ignore=shutil.ignore_patterns(ARCHIVE), dirs_exist_ok=True)
+    with tarfile.open(files / ARCHIVE) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
         archive.extractall(folder)
     copy_demo_ensemble(folder)
