@@ -116,7 +116,8 @@ def _baseline_table(audit: Audit, shared: Sequence[StabilitySummary]) -> Table:
     alone = [each for each in shared if len(each.conditions) == 1]
     compared = [each for each in alone if each.conditions[0] in shared[0].conditions]
     rows = [row(each) for each in dict.fromkeys([*compared, *shared[:1]])]
-    return Table("The median patient's Dice with the clean mask", ["", "Here", "Calibration"], rows)
+    title = "The median patient's Dice with the clean mask; of two middle patients, the lower"
+    return Table(title, ["", "Here", "Calibration"], rows)
 
 
 def _groups_table(audit: Audit) -> Table:

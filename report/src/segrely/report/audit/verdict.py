@@ -173,7 +173,7 @@ def _flags(audit: Audit) -> Finding:
         return Finding(_FLAGS, "Not tested", why)
     detail = (
         f"Of good cases like the calibration's, at most {_share(audit.false_alarms)} are flagged "
-        "on average. A case that is not flagged can still be wrong."
+        "on average, and by chance sometimes more. A case that is not flagged can still be wrong."
     )
     sign = f"{flagged} of {counted(len(audit.cases), 'case')} are flagged" * audit.has_many_flags
     return Finding(_FLAGS, f"{flagged} of {len(audit.cases)}", detail, sign)
