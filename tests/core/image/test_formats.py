@@ -153,4 +153,7 @@ def test_a_refusal_tells_how_two_grids_differ(tmp_path):
 def test_voxel_sizes_of_no_scanner_do_not_pass(tmp_path, cli, mm, said):
     path = save(tmp_path / "a.nii", arrays()["seg"], np.diag([mm, mm, mm, 1]))
     code, _, err = cli("score", path, path)
+    assert (code, said in err.partition("Error: ")[2]) == (2, True)
+    (tmp_path / "site.yaml").write_text("accept: [voxel_size]")
+    code, _, err = cli("score", path, path)
     assert (code, err.count(said)) == (2 if said == "no scanner" else 0, 1)

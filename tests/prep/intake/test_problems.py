@@ -182,11 +182,16 @@ def with_a_head(scan, layers):
         (["seg"], lambda labels: labels[::-1], "mirrored against the scans: flipped left to right"),
     ],
 )
-def test_a_guess_is_a_warning(cohort, tmp_path, cli, roles, change, words):
+def test_a_guess_stops_a_lone_case_and_is_a_warning_beside_a_sound_one(
+    cohort, tmp_path, cli, roles, change, words
+):
     case = shutil.copytree(cohort / "Phantom-00000", tmp_path / "Phantom-00000")
     for role in roles:
         rewrite(file_of(tmp_path, role, case.name), change)
-    code, out, err = cli("check", case)
+    code, _, err = cli("check", case)
+    assert (code, words in err.partition("Error: ")[2]) == (2, True)
+    shutil.copytree(cohort / "Phantom-00001", tmp_path / "Phantom-00001")
+    code, out, err = cli("check", tmp_path)
     assert (code, "Warnings to look into: 1" in out) == (0, True)
     assert f"Warning: {case}" in err
     assert words in err

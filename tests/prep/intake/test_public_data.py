@@ -146,9 +146,10 @@ def test_names_tell_patients_and_populations(tmp_path, caplog):
     (folder := tmp_path / "brain_metastases").mkdir()
     assert read_cohort([folder], ["a"], "met")[0].population == "met"
     assert "WARNING" not in caplog.text
-    read_cohort([folder], ["A_2020-01-02", "A_2021-03-04"])
-    assert "names another tumour" in caplog.text
-    assert "differ only in a date" in caplog.text
+    with pytest.raises(InputError, match=r"(?s)names another tumour.*`population: met`"):
+        read_cohort([folder], ["a"])
+    with pytest.raises(InputError, match="differ only in a date"):
+        read_cohort([folder], ["A_2020-01-02", "A_2021-03-04"], "gli")
 
 
 def test_a_huge_cohort_file_is_refused_but_blank_rows_are_not(tmp_path):

@@ -1,7 +1,7 @@
 """Naming samples, and writing a case in the prepared format."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,8 @@ class CaseJob:
     study: Study
     data: Path
     labels: Path
+    # A site with numbered samples goes on as it was made, without them.
+    floors: bool = field(default=True, kw_only=True)
 
     @property
     def sample_count(self) -> int:
@@ -92,7 +94,7 @@ class CaseJob:
         reference = packed(case.reference)
         # Most models of other organs know only the orientation that their files come in.
         codes = "LPS" if self.study.task.is_brats else case.crop.grid.stored_codes or "LPS"
-        corrupter = Corrupter.for_study(case.scans, case.crop, self.study)
+        corrupter = Corrupter.for_study(case.scans, case.crop, self.study, floors=self.floors)
         for name, condition in zip(self.names, self.study.conditions, strict=True):
             scans, strength = corrupter.on_grid(condition)
             for channel, scan in zip(self.study.task.roles, scans, strict=True):

@@ -5,7 +5,7 @@ import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -18,11 +18,12 @@ from segrely.core.cases.case_files import (
     review_lesion_rule,
     role_names,
 )
+from segrely.core.cases.quality import ACCEPTABLE, DATED_NAMES, how_to_accept
 from segrely.core.errors import InputError, listed
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.walking import dead_link, entries_under
 from segrely.core.task.brats import BRATS, CHANNELS
-from segrely.core.task.datasets import DATASET_FILE, followed_scheme, is_images_folder
+from segrely.core.task.datasets import DATASET_FILE, is_images_folder, numbers_labels, scheme_of
 from segrely.core.task.descriptions import folded
 from segrely.core.task.schemes import Scheme, parse_scheme, scheme_under
 from segrely.core.task.task import Task
@@ -34,6 +35,11 @@ SITE_FILE, COHORT_FILE = "site.yaml", "cohort.csv"
 _SITE_NAME = r"site\.ya?ml"
 POPULATIONS = tuple(BRATS.lesion_rules)
 _NO_PATIENT = ("na", "n/a", "#n/a", "#nv", "#ref!", "nan", "none", "null", "unknown", "-", "?")
+_DATED = r"(.+?)[-_ ]((?:19|20)\d\d(?:[-_.]?(?:0\d|1[0-2])(?:[-_.]?[0-3]\d)?)?)"
+_LIKE_PATIENT = (
+    r"(pat|patient|subj|subject|participant|person)[-_ ]?(id|no\.?|nr\.?|number|name|code|key)?"
+    r"|mrn|pid|pseudonym"
+)
 _PATTERN = {"type": "string", "minLength": 1, "maxLength": 200}
 _PATTERNS = Keywords(
     properties=dict.fromkeys(role_names(BRATS), _PATTERN), additionalProperties=_PATTERN
@@ -55,6 +61,8 @@ class Site(Record):
     population: Annotated[str | None, one_of(*POPULATIONS)] = None
     # By role, the site's own file names.
     patterns: Annotated[Mapping[str, str], _PATTERNS] = field(default_factory=dict)
+    # The findings that the site has looked into, and that then stop no run.
+    accept: tuple[Annotated[str, one_of(*ACCEPTABLE)], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,18 +77,29 @@ class CaseInfo:
 COHORT_COLUMNS = tuple(column.name for column in fields(CaseInfo))
 
 
-def read_site(*roots: Path, task: Task = BRATS) -> Site:
-    """`roots` are the raw folder and, if it is another, that of the references."""
+def read_site(*roots: Path, task: Task = BRATS, needs_scheme: bool = False) -> Site:
+    """`roots` are the raw folder and, if it is another, that of the references.
+
+    `needs_scheme` says that references will be read, and that no option gives their scheme.
+    """
     path = _own_file(_SITE_NAME, roots)
     # Not through pydantic, which `score` would then import.
     given = read_settings(path, Site) if path else {}
     given.pop("format_version", None)
     source = path or SITE_FILE
     own = parse_scheme(given["scheme"], source) if "scheme" in given else None
-    given["scheme"] = scheme_under(task, own, str(source)) or _described(roots[-1])
+    given["scheme"] = scheme_under(task, own, str(source)) or _described(roots[-1], needs_scheme)
     given["patterns"] = _by_role(given.get("patterns", {}), task, source)
     given["min_cases"] = int(given.get("min_cases", 1))
+    given["accept"] = tuple(given.get("accept", ()))
     return Site(**given)
+
+
+def accepted_in(*folders: Path) -> tuple[str, ...]:
+    """By the first `site.yaml` at the top of these, for a step that needs nothing else of it."""
+    paths = (path for each in folders for path in each.glob("*") if _is_named(_SITE_NAME, path))
+    path = next(paths, None)
+    return tuple(read_settings(path, Site).get("accept", ())) if path else ()
 
 
 def declares_brats(*roots: Path) -> bool:
@@ -110,11 +129,15 @@ def _by_role(patterns: Mapping[str, str], task: Task, source: Path | str) -> dic
     return {roles[folded(str(key))]: pattern for key, pattern in patterns.items()}
 
 
-def _described(root: Path) -> Scheme | None:
+def _described(root: Path, is_needed: bool) -> Scheme | None:
     """A `dataset.json` above the cases' folders. Beside nnU-Net's folders, it is of those alone."""
     if not (root / DATASET_FILE).is_file() or any(map(is_images_folder, root.iterdir())):
         return None
-    return followed_scheme(root / DATASET_FILE)
+    scheme = scheme_of(path := root / DATASET_FILE)
+    if is_needed and scheme is None and numbers_labels(path):
+        cause = "its labels do not tell the three tissues, so the references' are ambiguous."
+        raise InputError(path, cause, "Give --scheme, or `scheme` in site.yaml.")
+    return scheme
 
 
 def read_patterns(root: Path, task: Task = BRATS) -> Mapping[str, str]:
@@ -127,7 +150,11 @@ def has_site_file(root: Path) -> bool:
 
 
 def read_cohort(
-    roots: Sequence[Path], cases: Sequence[str], population: str | None = None, task: Task = BRATS
+    roots: Sequence[Path],
+    cases: Sequence[str],
+    population: str | None = None,
+    task: Task = BRATS,
+    accepted: Collection[str] = (),
 ) -> list[CaseInfo]:
     """One record for each of `cases`, with defaults for what `cohort.csv` leaves out."""
     path = _own_file(r"cohort\.csv", roots) or roots[0] / COHORT_FILE
@@ -144,8 +171,12 @@ def read_cohort(
             COHORT_FILE,
         )
     if task.is_brats:
-        review_lesion_rule(roots[0], [c for c in cases if not (given[c] or population_of(c))])
-    _review_dated_names(path, [case for case in cases if not rows.get(case, {}).get("patient")])
+        unknown = [case for case in cases if not (given[case] or population_of(case))]
+        _require_rows(path, [case for case in unknown if case not in rows], rows)
+        review_lesion_rule(roots[0], unknown)
+    if DATED_NAMES not in accepted:
+        undeclared = [case for case in cases if not rows.get(case, {}).get("patient")]
+        _require_undated(path, [c for c in undeclared if default_patient(c) == c], accepted)
     if declared := {case for case in cases if rows.get(case, {}).get("patient")}:
         _require_one_spelling(infos, declared, path)
         if blank := [case for case in cases if case in rows and case not in declared]:
@@ -156,15 +187,32 @@ def read_cohort(
     return infos
 
 
-def _review_dated_names(path: Path, cases: Sequence[str]) -> None:
+def _require_rows(path: Path, cases: Sequence[str], rows: Mapping[str, Mapping[str, str]]) -> None:
+    """`cases` have no row, and would be taken for gliomas."""
+    others = {row.get("population", "").lower() for row in rows.values()}
+    if cases and others and others.isdisjoint(("", DEFAULT_POPULATION)):
+        raise InputError(
+            path,
+            f"it lists no glioma, and these cases have no row, so count as one: {listed(cases)}.",
+            "Add their rows, or give `population` in site.yaml.",
+        )
+
+
+def _require_undated(path: Path, cases: Sequence[str], accepted: Collection[str]) -> None:
     """A date may mark a patient's visit, or a hospital's patient."""
-    dated = (re.fullmatch(r"(.+)[-_ ](19|20)\d\d([-_.]?\d\d){0,2}", case) for case in cases)
-    stems = Counter(match[1] for match in dated if match)
+    dated = [match for case in cases if (match := re.fullmatch(_DATED, case))]
+    # Beside case_1899, case_1900 and case_1901 are numbers.
+    numbered = (re.fullmatch(r"(.+)[-_ ](\d+)", c) for c in cases if not re.fullmatch(_DATED, c))
+    serial = {(match[1], len(match[2])) for match in numbered if match}
+    stems = Counter(match[1] for match in dated if (match[1], len(match[2])) not in serial)
     if repeated := [stem for stem, count in stems.items() if count > 1]:
-        log.warning(
-            "The cases that start with %s differ only in a date, and count as different patients. "
-            "If they are visits of one, give `patient` in %s.",
-            *(listed(repeated), path),
+        raise InputError(
+            path,
+            f"the cases that start with {listed(repeated)} differ only in a date, and would count "
+            "as different patients. If they are visits, intervals would be too narrow, and groups "
+            "smaller than they seem.",
+            "Give each case its `patient` in this file. Or are they different patients? "
+            + how_to_accept([DATED_NAMES], accepted),
         )
 
 
@@ -185,7 +233,7 @@ def _require_one_spelling(infos: Sequence[CaseInfo], declared: set[str], path: P
 
 def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]:
     table = [_tidied(row) for row in read_table(path, ["case"], _column_of, is_typed=True)]
-    _review_columns(path, {column for row in table[:1] for column in row if column})
+    _review_columns(path, table)
     exact = {_folded(case): case for case in cases}
     # A spreadsheet drops the zeros of 007. Where that joins two cases, only the exact name counts.
     numbers = Counter(name.lstrip("0") for name in exact if name.isdecimal())
@@ -205,6 +253,14 @@ def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]
         "these rows match no case": rows.keys() - set(cases),
         "these cases have no row, and take the defaults": set(cases) - rows.keys(),
     }
+    if all(mismatches.values()):
+        strays, unlisted = (listed(sorted(names)) for names in mismatches.values())
+        raise InputError(
+            path,
+            f"the rows {strays} match no case, and the cases {unlisted} have no row. If a name is "
+            "misspelt, its patient and population would be lost.",
+            "Spell the cases as their files do, add their rows, or remove the others.",
+        )
     for what, names in mismatches.items():
         if names:
             log.warning("%s: %s: %s", path, what, listed(sorted(names)))
@@ -229,11 +285,17 @@ def _column_of(cell: str) -> str:
     return match[1] if match else cell.lower()
 
 
-def _review_columns(path: Path, columns: set[str]) -> None:
+def _review_columns(path: Path, table: Sequence[Mapping[str, str]]) -> None:
+    columns = {column for row in table[:1] for column in row if column}
     ignored = sorted(columns - set(COHORT_COLUMNS))
     absent = [column for column in COHORT_COLUMNS if column not in columns]
     hints = ""
     for name in ignored:
+        cells = [cell for row in table if (cell := row.get(name))]
+        repeats = len(set(cells)) < len(cells)
+        if "patient" in absent and repeats and re.fullmatch(_LIKE_PATIENT, name):
+            cause = f"its column {name!r} seems to tell which cases are of one patient."
+            raise InputError(path, cause, "Name it `patient`. If it does not, remove it.")
         for meant in difflib.get_close_matches(name[:100], absent, 1, cutoff=0.8):
             hints += f" Did you mean {meant!r} for {name!r}?"
             # Without these two, the scores or their intervals would be wrong.

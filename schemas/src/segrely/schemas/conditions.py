@@ -79,6 +79,8 @@ KINDS = {
 RANDOM_KINDS = tuple(name for name, kind in KINDS.items() if kind.is_random)
 # A few numbers decide their whole pattern, so one draw may be lucky. Noise has one for each voxel.
 PER_CASE_KINDS = ("bias", "motion", "spike", "misalign")
+# Their voxels depend on which value stands for no signal. The other kinds only add or rescale.
+FLOOR_KINDS = ("bias", "blur", "rician", "motion", "ghosting", "thick", "misalign")
 _LEVEL_LIMITS = {name: kind.limit for name, kind in KINDS.items() if name != MISSING_CHANNEL}
 MOST_DRAWS = 20
 # It stands for a CT scan's SD, which tells only how much air is in view.

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from segrely.core.cases.quality import OTHER_NAMES, how_to_accept
 from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import PathLike, parse_json
@@ -42,6 +43,7 @@ from segrely.core.task.schemes import Scheme, schemes_of_edition
 from segrely.core.task.spellings import tissue_named
 from segrely.core.task.task import CT, Task
 from segrely.schemas.bounded_yaml import parse_yaml
+from segrely.schemas.cohort import accepted_in
 
 TASK_FILE = "task.yaml"
 DEFAULT_TASK = "brats"
@@ -99,11 +101,17 @@ def task_hash(task: Task) -> str:
 
 
 def task_of_folders(
-    folders: Sequence[Path], given: Task | None, *, has_scheme: bool = False, has_scans: bool = True
+    folders: Sequence[Path],
+    given: Task | None,
+    *,
+    has_scheme: bool = False,
+    has_scans: bool = True,
+    is_of_study: bool = False,
 ) -> Task | None:
     """`given`, or else the one that the folders describe. They must not contradict each other.
 
     `has_scheme` says that a BraTS scheme was declared. Without `has_scans`, only labels count.
+    `is_of_study` says that `given` is a study's, which may be written by one who never saw them.
     """
     path = next(filter(None, map(_task_file_in, folders)), None)
     if path is None or (given and given.is_brats):
@@ -130,10 +138,11 @@ def task_of_folders(
     if conflict := next(conflicts(given, own), None):
         raise disagreement(path, own, given, conflict, "Make the files and the task agree.")
     if difference := next(differences(given, own), None):
-        log.warning(
-            "%s",
-            disagreement(path, own, given, difference, "Check that the numbers mean the same."),
-        )
+        fix = "Check that the numbers mean the same."
+        if is_of_study and OTHER_NAMES not in (accepted := accepted_in(*folders)):
+            fix += f" {how_to_accept([OTHER_NAMES], accepted)}"
+            raise disagreement(path, own, given, difference, fix)
+        log.warning("%s", disagreement(path, own, given, difference, fix))
     return given
 
 

@@ -243,7 +243,7 @@ def evaluate(
     given = None if study is None else study_option(study, settle_task=settle_task)
     declared = scheme_option(scheme) or scheme_in_task_file(task)
     label_set = open_labels(
-        Path(labels), given, declared, given.task if given else settle_task(None)
+        Path(labels), given, declared, given.task if given else settle_task(None), workers
     )
     return evaluate_folder(
         Path(predictions),

@@ -58,6 +58,7 @@ def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
     estimate = estimate_preparation(findings, study, worker_count(workers)) if can_prepare else None
     try:
         cases = findings.accept()
+        findings.require_one_meaning(study)
     except InputError:
         if estimate:
             log.info("Cases without a problem: %d. %s", len(findings.good), estimate)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from segrely.app.pipeline.case_store import SampleSource, StoredCase, scoring_jobs, stored_case
 from segrely.app.pipeline.label_sets import LabelledCase, LabelSet
+from segrely.app.pipeline.older_predictions import named_as_predicted
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
@@ -61,6 +62,7 @@ def evaluate_folder(
         may_be_unfinished=may_be_unfinished,
     )
     folder.require_made_for(study.estimation)
+    labels = named_as_predicted(labels, folder, predictions)
     samples = [sample for case in labels.cases for sample in case.samples]
     # A model that wrote nothing must not escape its scores.
     if folder.masks or not may_be_unfinished:
@@ -197,7 +199,8 @@ def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> Non
             folder,
             "no mask in it is named after a sample of the labels.",
             "Give the labels of the same preparation, and name each mask after its sample, such "
-            f"as {mask_name(min(expected))}.",
+            f"as {mask_name(min(expected))}. If an older segrely prepared their site, prepare it "
+            "again in a new folder, with `corruptions_version: 1` in the study file.",
         )
     if expected - written and (others := sorted(filter(is_sample_name, written - expected))):
         raise InputError(

@@ -9,6 +9,7 @@ from pathlib import Path
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.file_names import SECOND_RATER
 from segrely.core.cases.scans import check_grids, read_scans
+from segrely.core.errors import raise_together
 from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.formats import read_volume
@@ -20,6 +21,7 @@ from segrely.core.task.schemes import BRATS2023, Scheme, scheme_of_task, scheme_
 from segrely.core.task.task import Task
 from segrely.metrics.case.records import GroundTruth
 from segrely.prep.display import display_scans
+from segrely.prep.intake.cohort import review_warnings, warnings_of_references
 from segrely.prep.intake.search import find_references
 from segrely.schemas import prepared
 from segrely.schemas.cohort import CaseInfo, Site, declares_brats, read_cohort, read_site
@@ -53,7 +55,11 @@ class LabelSet:
 
 
 def open_labels(
-    folder: Path, study: Study | None, scheme: Scheme | None, task: Task = BRATS
+    folder: Path,
+    study: Study | None,
+    scheme: Scheme | None,
+    task: Task = BRATS,
+    workers: int | None = None,
 ) -> LabelSet:
     """`folder` may also be the one above prepared labels."""
     if labels := _prepared_in(folder):
@@ -62,7 +68,7 @@ def open_labels(
                 "--scheme is ignored: prepared labels are in the task's own, such as brats2023."
             )
         return _prepared_labels(labels, study, task)
-    return _plain_references(folder, study or preset_for("clean", task), scheme)
+    return _plain_references(folder, study or preset_for("clean", task), scheme, workers)
 
 
 def task_to_evaluate(
@@ -112,10 +118,13 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
     return LabelledCase(samples[0].info, path, samples, files, read_truth)
 
 
-def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> LabelSet:
-    site = read_site(folder, task=study.task)
+def _plain_references(
+    folder: Path, study: Study, scheme: Scheme | None, workers: int | None
+) -> LabelSet:
+    site = read_site(folder, task=study.task, needs_scheme=scheme is None)
     found = find_references(folder, site.patterns, study.task)
-    infos = read_cohort([folder], [files.name for files in found], site.population, study.task)
+    names = [files.name for files in found]
+    infos = read_cohort([folder], names, site.population, study.task, site.accept)
     cases = [
         LabelledCase(
             info,
@@ -130,7 +139,15 @@ def _plain_references(folder: Path, study: Study, scheme: Scheme | None) -> Labe
         replace(site, scheme=scheme_under(study.task, scheme) or site.scheme),
         replace(study, conditions=(CLEAN,)),
     )
-    return LabelSet(study, site, cases, has_cavities=bool(site.scheme and site.scheme.has_cavity))
+    warnings = warnings_of_references(found, site.scheme, workers)
+    raise_together(folder, review_warnings(warnings, site.accept))
+    return LabelSet(
+        study,
+        site,
+        cases,
+        doubtful_cases=sum(map(bool, warnings.values())),
+        has_cavities=bool(site.scheme and site.scheme.has_cavity),
+    )
 
 
 def _truth_from_raw(files: CaseFiles, reference: Volume, scheme: Scheme) -> GroundTruth:

@@ -107,6 +107,7 @@ def task_of_cohort(task: PathLike | None, cohort: RawCohort) -> TaskChoice:
         cohort.roots,
         task_option(task) or named,
         has_scheme=bool(cohort.scheme) or declares_brats(*cohort.roots),
+        is_of_study=task is None,
     )
 
 

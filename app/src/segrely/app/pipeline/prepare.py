@@ -4,7 +4,7 @@ import itertools
 import logging
 import shutil
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segrely.app.pipeline.resumable import Resumable
@@ -18,7 +18,7 @@ from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.task import Task
 from segrely.prep.corruptions.corrupter import require_current_version
-from segrely.prep.intake.cohort import RawCase, RawCohort, examine_cohort
+from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
 from segrely.prep.samples import CaseJob, case_folder_files, release_1_names, sample_names
 from segrely.schemas import prepared
 from segrely.schemas.conditions import CORRUPTIONS_VERSIONS
@@ -60,9 +60,13 @@ def prepare_site(
         return [_ReportedJob(*pair, study, data, labels, on_stage) for pair in pairs]
 
     # A site of release 1 keeps its names, or its predictions would no longer pair up.
-    jobs = jobs_named(release_1_names(len(cases), study))
+    jobs = [_as_numbered(job, findings) for job in jobs_named(release_1_names(len(cases), study))]
     if not (study.task.is_brats and any(job.finished() for job in jobs)):
         jobs = jobs_named(sample_names([case.fingerprint for case in cases], study))
+        floored = (job for job in jobs if findings.inspections[job.case.info.case].has_floor)
+        # A site that has such samples already goes on.
+        if not any(prepared.case_folder(labels, job.names[0]).is_dir() for job in floored):
+            findings.require_one_meaning(study)
     workers = worker_count(workers, largest_voxel_count(case.files for case in cases))
     with locked(labels), locked(data):
         work = Resumable(jobs, "cases")
@@ -74,6 +78,17 @@ def prepare_site(
         has_cavities = any(case.scheme and case.scheme.has_cavity for case in cases)
         about = len(findings.bad), findings.doubtful_cases, has_cavities
         write_index(labels, Preparation(study, settings, *about), samples)
+
+
+def _as_numbered(job: CaseJob, findings: Findings) -> CaseJob:
+    """In such a site, z-scored scans were corrupted like any others, unless they were redone."""
+    found = findings.inspections[job.case.info.case]
+    is_alike = not found.has_floor and found.unmarked_fingerprint == found.fingerprint
+    if is_alike or job.finished():
+        return job
+    return replace(
+        job, case=replace(job.case, fingerprint=found.unmarked_fingerprint), floors=False
+    )
 
 
 def _as_prepared_before(study: Study, cases: Sequence[RawCase], labels: Path) -> Study:

@@ -59,7 +59,9 @@ def run_study(
         members = members_of(model, training_cases)
         with times("checking"):
             findings = examine_cohort(cohort, workers)
-            batches = plan_batches(findings.accept(), model, members, training_cases, workers)
+            accepted = findings.accept()
+            findings.require_one_meaning(study)
+            batches = plan_batches(accepted, model, members, training_cases, workers)
         work = partial(study_batch, study=study, store=results.store, workers=workers)
         if cluster is None:
             outcomes = [work(batch, times=times) for batch in batches]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
+from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.core.task.spellings import VISIT
 from segrely.core.task.task import Task
@@ -88,11 +89,18 @@ def review_lesion_rule(folder: Path, cases: Sequence[str]) -> None:
     """For cases whose population nothing gives."""
     if not cases:
         return
-    hinted = {population_of(name) for name in folder.absolute().parts[-3:]} & {"met", "men"}
-    log.log(
-        logging.WARNING if hinted else logging.INFO,
-        "The glioma lesion rule scores %s%s. For metastases or meningiomas, give `population` "
-        "(met or men) in site.yaml or cohort.csv, or --population to `score`.",
-        cases[0] + f" and {len(cases) - 1} more" * (len(cases) > 1),
-        f", though the folder {folder} names another tumour" if hinted else "",
+    named = {population_of(name) for name in folder.absolute().parts[-3:]}
+    hinted = [population for population in ("met", "men") if population in named]
+    which = cases[0] + f" and {len(cases) - 1} more" * (len(cases) > 1)
+    where = "in site.yaml or cohort.csv, or --population to `score`."
+    if hinted:
+        raise InputError(
+            folder,
+            f"its path names another tumour than a glioma, whose lesion rule would score {which}.",
+            f"Give `population: {hinted[0]}`, or else `population: gli`, {where}",
+        )
+    log.info(
+        "The glioma lesion rule scores %s. For metastases or meningiomas, give `population` "
+        "(met or men) %s",
+        *(which, where),
     )

@@ -18,7 +18,7 @@ _SPACING_ROUNDING = 1e-6
 # A header beyond the first pair is in other units. One beyond the second is of no clinical scan.
 _POSSIBLE_MM, _CLINICAL_MM = (0.01, 100.0), (0.15, 20.0)
 _TALLEST_PERSON_MM = 2200.0
-_CORRECT_UNITS = (
+CORRECT_UNITS = (
     "Correct the voxel size or its unit in the header: distances and volumes rest on it."
 )
 
@@ -71,10 +71,20 @@ def checked_grid(shape: tuple[int, ...], affine: Array, spacing_mm: Array, path:
             "Correct the one that is wrong.",
         )
     grid = Grid(shape, affine, tuple(map(float, spacing)))
-    size = f"its voxel size, {'×'.join(f'{step:g}' for step in spacing)} mm,"
     if not _POSSIBLE_MM[0] <= spacing.min() <= spacing.max() <= _POSSIBLE_MM[1]:
-        raise VoxelSizeError(path, f"{size} is one that no scanner gives.", _CORRECT_UNITS)
-    is_too_long = (spacing * shape).max() > _TALLEST_PERSON_MM
-    if is_too_long or not _CLINICAL_MM[0] <= spacing.max() <= _CLINICAL_MM[1]:
-        log.warning("%s: %s is unlike any clinical scanner's. %s", path, size, _CORRECT_UNITS)
+        raise VoxelSizeError(path, f"{_size_of(grid)} is one that no scanner gives.", CORRECT_UNITS)
+    if cause := odd_voxel_size(grid):
+        log.warning("%s: %s %s", path, cause, CORRECT_UNITS)
     return grid
+
+
+def odd_voxel_size(grid: Grid) -> str:
+    """The cause in words, or nothing for a clinical scan's."""
+    is_too_long = np.multiply(grid.spacing_mm, grid.shape).max() > _TALLEST_PERSON_MM
+    if is_too_long or not _CLINICAL_MM[0] <= max(grid.spacing_mm) <= _CLINICAL_MM[1]:
+        return f"{_size_of(grid)} is unlike any clinical scanner's."
+    return ""
+
+
+def _size_of(grid: Grid) -> str:
+    return f"its voxel size, {'×'.join(f'{step:g}' for step in grid.spacing_mm)} mm,"

@@ -199,7 +199,7 @@ def _grid_of(header: Any, path: Path, volumes: int = 1) -> Grid:
     spacing = np.abs(np.array(header.get_zooms()[:3], np.float64) * unit_mm)
     grid = checked_grid(shape[:3], affine, spacing, path)
     if not (header["qform_code"] and header["sform_code"]):
-        return grid
+        return replace(grid, lacks_orientation=not (header["qform_code"] or header["sform_code"]))
     try:
         by_qform = replace(grid, affine=in_mm @ header.get_qform())
     except (ValueError, HeaderDataError):

@@ -31,6 +31,8 @@ class Grid:
     stored_codes: str = ""
     # Those of its qform, where that puts the voxels elsewhere than `affine`.
     qform_codes: str = ""
+    # Whether the header gives none, so that `affine` is a guess.
+    lacks_orientation: bool = False
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -61,6 +63,7 @@ class Grid:
             tuple(self.spacing_mm[axis] for axis in source_axes),
             self.stored_codes or self.axis_codes,
             self.qform_codes,
+            self.lacks_orientation,
         )
 
     def part(self, box: tuple[slice, ...]) -> "Grid":

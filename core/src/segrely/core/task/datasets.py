@@ -103,6 +103,11 @@ def scheme_of(description: Path, *, predicted: bool = False) -> Scheme | None:
     return declared_in(description, meaning, min(ignored) if ignored else None)
 
 
+def numbers_labels(description: Path) -> bool:
+    """Other tools give that name to files of their own, which number no labels."""
+    return isinstance(read_description(description).get("labels"), dict)
+
+
 def followed_scheme(description: Path, *, predicted: bool = False) -> Scheme | None:
     """`scheme_of`, with a warning where there is none."""
     if (scheme := scheme_of(description, predicted=predicted)) is None:

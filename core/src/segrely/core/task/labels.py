@@ -18,10 +18,10 @@ from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.datasets import (
     description_of,
     folder_of_cases,
-    followed_scheme,
     is_images_folder,
     is_labels_folder,
     meaning_of_names,
+    numbers_labels,
     scheme_of,
 )
 from segrely.core.task.descriptions import folded
@@ -29,6 +29,7 @@ from segrely.core.task.schemes import (
     MSD,
     SCHEMES,
     Scheme,
+    UndecidedSchemeError,
     choose_scheme,
     declared_in,
     schemes_of_edition,
@@ -152,7 +153,8 @@ def schemes_of_segments(path: Path) -> tuple[Scheme, ...]:
         )
         return (Scheme("layers", dict(enumerate(innermost)), path),)
     if not meaning and not all(re.fullmatch(r"Segment_\d+", name) for name in names.values()):
-        log.warning("%s: %s Its values are read as they are. %s", path, cause, fix)
+        by_values = "If a reference's or a prediction's values follow a scheme, give that as"
+        raise UndecidedSchemeError(path, cause, f"{fix} {by_values} --scheme or --pred-scheme.")
     return (declared_in(path, meaning),) if meaning else ()
 
 
@@ -174,7 +176,9 @@ def _by_segment_names(path: Path, of_task: Scheme) -> Scheme:
 def _schemes_of_dataset(path: Path, folder: Path) -> tuple[Scheme, ...]:
     description = description_of(folder)
     if not (is_labels_folder(folder) or is_images_folder(folder.absolute())):
-        return (own,) if description and (own := followed_scheme(description)) else ()
+        if description and (own := scheme_of(description)):
+            return (own,)
+        return tuple(SCHEMES.values()) if description and numbers_labels(description) else ()
     if description and (described := scheme_of(description)):
         return (described,)
     # nnU-Net's converters renumber the labels and keep the names, so an edition tells nothing.

@@ -24,6 +24,7 @@ class Channel:
     corruptions_version: int
     # The channels of a case share it.
     draws: dict[object, Array] = field(repr=False)
+    may_have_floor: bool = True
 
     @property
     def is_ct(self) -> bool:
@@ -33,7 +34,8 @@ class Channel:
     def floor(self) -> float:
         """The value of no signal. Corruptions are given the values above it."""
         values = self.case.channels[self.number].values()
-        return float(values.min()) if not self.is_ct and is_centred(values) else 0.0
+        has_floor = self.may_have_floor and not self.is_ct and is_centred(values)
+        return float(values.min()) if has_floor else 0.0
 
     @cached_property
     def clean(self) -> Array:

@@ -54,6 +54,7 @@ class Corrupter:
         seed: int,
         version: int,
         task: Task = BRATS,
+        floors: bool = True,
     ) -> None:
         self._task, self._given, self._version = task, crop, version
         crop = cropped(scans, whole=True) if task.foreground == WHOLE_IMAGE else crop
@@ -61,12 +62,17 @@ class Corrupter:
         self._draws: dict[object, Array] = {}
         self._last_draw = CLEAN.kind, 1
         self._channels = [
-            Channel(scan, n, crop, task, version, self._draws) for n, scan in enumerate(scans)
+            Channel(scan, n, crop, task, version, self._draws, floors)
+            for n, scan in enumerate(scans)
         ]
 
     @classmethod
-    def for_study(cls, scans: Sequence[Volume], crop: CroppedScans, study: Study) -> "Corrupter":
-        return cls(scans, crop, seed=study.seed, version=study.corruptions_version, task=study.task)
+    def for_study(
+        cls, scans: Sequence[Volume], crop: CroppedScans, study: Study, *, floors: bool = True
+    ) -> "Corrupter":
+        """Without `floors`, 0 stands for no signal even in a z-scored scan."""
+        version = study.corruptions_version
+        return cls(scans, crop, seed=study.seed, version=version, task=study.task, floors=floors)
 
     def under(self, condition: Condition) -> tuple[CroppedScans, Strength]:
         if condition == CLEAN:

@@ -1,7 +1,7 @@
 """Checking a raw cohort before any long work starts, and loading its cases."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,8 +10,16 @@ import numpy as np
 
 from segrely.core.cases.case_files import DEFAULT_POPULATION, CaseFiles, is_sample_name
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
+from segrely.core.cases.quality import (
+    EVIDENT,
+    Z_SCORED_SCANS,
+    QualityWarning,
+    how_to_accept,
+    reference_warnings,
+    refusals,
+)
 from segrely.core.cases.scans import largest_voxel_count, read_scans
-from segrely.core.errors import InputError, noting, raise_together
+from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.workers import map_cases, worker_count
@@ -22,6 +30,8 @@ from segrely.core.task.task import Task
 from segrely.prep.intake.inspection import Inspection, inspect_case, repeated_scans
 from segrely.prep.intake.search import survey
 from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
+from segrely.schemas.conditions import FLOOR_KINDS, SHARED_DRAWS
+from segrely.schemas.study import Study
 
 _OR_SKIP = "leave the bad cases out with --skip-bad (`skip_bad: true` in site.yaml)."
 
@@ -104,19 +114,38 @@ class Findings:
             log.warning("Case %s is skipped. %s", name, "\n".join(map(str, reasons)))
         return self.good
 
+    def require_one_meaning(self, study: Study) -> None:
+        """Refuse scans that the study's hash does not tie to one set of corrupted voxels."""
+        cases = [case for case in self.good if self.inspections[case.info.case].has_floor]
+        kinds = [kind for kind in FLOOR_KINDS if any(c.kind == kind for c in study.conditions)]
+        is_ambiguous = study.corruptions_version == SHARED_DRAWS and study.task.is_brats
+        if cases and kinds and is_ambiguous and Z_SCORED_SCANS not in self.site.accept:
+            or_version_2 = " Or use a new folder, and a study file with `corruptions_version: 2`."
+            or_version_2 *= study.shares_patterns
+            raise InputError(
+                cases[0].files.scans[0].parent,
+                f"the scans of {listed([case.info.case for case in cases])} centre on 0, as "
+                "z-scored ones do. In version 1 of the corruptions, older releases of segrely "
+                f"gave such scans other voxels under {', '.join(kinds)}, with the same hash, so "
+                "`pool` could not keep the results apart.",
+                f"Give the scans as they were before normalising.{or_version_2}"
+                " Or go on, if you will pool with no older results of z-scored scans. "
+                + how_to_accept([Z_SCORED_SCANS], self.site.accept),
+            )
+
 
 def examine_cohort(
     cohort: RawCohort,
     workers: int | None,
     references: Literal["needed", "optional", "unread"] = "needed",
 ) -> Findings:
-    """Find the cases and read them all. Guesses are logged as warnings."""
+    """Find the cases and read them all. Guesses are logged, or stop the run."""
     raw, labels, scheme, roots = cohort.root, cohort.labels, cohort.scheme, cohort.roots
     task = cohort.task
     site, scheme = Site(), scheme_under(task, scheme)
     general: list[InputError] = []
     with noting(general):
-        site = read_site(*roots, task=cohort.task)
+        site = read_site(*roots, task=task, needs_scheme=not scheme and references != "unread")
     try:
         found = survey(
             raw,
@@ -136,11 +165,9 @@ def examine_cohort(
     # Without references no lesion is scored, so the site need not be told of the rule.
     is_scored = any(REFERENCE in files.paths for files in found.cases) or not task.is_brats
     population = site.population or (None if is_scored else DEFAULT_POPULATION)
+    names = [files.name for files in found.cases]
     with noting(general):
-        infos = {
-            i.case: i
-            for i in read_cohort(roots, [files.name for files in found.cases], population, task)
-        }
+        infos = {i.case: i for i in read_cohort(roots, names, population, task, site.accept)}
     inspections = _inspect_all(found.cases, scheme or site.scheme, workers)
     problems = {name: found.problems[name] + each.problems for name, each in inspections.items()}
     whole = [files for files in found.cases if not problems[files.name]]
@@ -150,16 +177,55 @@ def examine_cohort(
     bad = {name: [p for p in own if p not in of_schemes] for name, own in problems.items() if own}
     for name, problem in found.leftovers.unconverted.items():
         bad.setdefault(name, []).append(problem)
+    warnings = {name: each.guesses for name, each in inspections.items() if name not in bad}
+    if cohort.skip_bad or site.skip_bad:
+        bad |= _evidently_bad(warnings, site.accept)
+    warnings = {name: own for name, own in warnings.items() if name not in bad}
+    general += review_warnings(warnings, site.accept, may_skip=True)
     good = [
         RawCase(files, infos[name], inspections[name].scheme, inspections[name].fingerprint)
         for files in found.cases
         if (name := files.name) in infos and name not in bad
     ]
-    for guess in (guess for each in inspections.values() for guess in each.guesses):
-        log.warning("%s", guess)
     if task.is_brats and any(each.scheme for each in inspections.values()):
         log_schemes(each.scheme for each in inspections.values() if each.scheme)
     return Findings(cohort, site, good, inspections, bad, [*general, *of_schemes])
+
+
+def review_warnings(
+    by_case: Mapping[str, Sequence[QualityWarning]],
+    accepted: Collection[str],
+    *,
+    may_skip: bool = False,
+) -> list[InputError]:
+    """Log them all, and return the errors of those that stop the run."""
+    for warning in (warning for own in by_case.values() for warning in own):
+        log.warning("%s", warning.error())
+    return refusals(by_case, accepted, may_skip=may_skip)
+
+
+def warnings_of_references(
+    cases: Sequence[CaseFiles], scheme: Scheme | None, workers: int | None
+) -> dict[str, list[QualityWarning]]:
+    """By case. Scans that lie with a reference are taken for those that a model was given."""
+    whole = [files for files in cases if files.has_scans]
+    inspections = _inspect_all(whole, scheme, workers) if whole else {}
+    return {
+        files.name: inspections[files.name].guesses
+        if files.has_scans
+        else reference_warnings(files)
+        for files in cases
+    }
+
+
+def _evidently_bad(
+    by_case: Mapping[str, Sequence[QualityWarning]], accepted: Collection[str]
+) -> dict[str, list[InputError]]:
+    """A guess skips no case: that would keep just those in which the same fault went unseen."""
+    kinds = set(EVIDENT) - set(accepted)
+    found = {name: [w for w in own if w.kind in kinds] for name, own in by_case.items()}
+    way_on = how_to_accept(kinds & {w.kind for own in found.values() for w in own}, accepted)
+    return {name: [w.error(way_on) for w in own] for name, own in found.items() if own}
 
 
 def _require_unprepared(cases: Sequence[CaseFiles]) -> None:

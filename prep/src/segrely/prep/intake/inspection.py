@@ -10,9 +10,20 @@ from isal import isal_zlib
 
 from segrely.core.cases.case_files import CaseFiles, role_names
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
+from segrely.core.cases.quality import (
+    BINARY_REFERENCES,
+    MISPLACED_REFERENCES,
+    ORIENTATION,
+    SKULL,
+    SWAPPED_SCANS,
+    VOXEL_SIZE,
+    Z_SCORED_SCANS,
+    QualityWarning,
+    reference_warnings,
+)
 from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_channels
 from segrely.core.errors import InputError, noting
-from segrely.core.image.boxes import bounding_box
+from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.brain import brain_of
 from segrely.core.image.volume import Array, Grid, Mask, Volume, require_same_grid
 from segrely.core.runtime.fingerprints import fingerprint
@@ -30,12 +41,16 @@ Digest = tuple[int, ...]
 class Inspection:
     # These make the case certainly bad.
     problems: list[InputError] = field(default_factory=list)
-    guesses: list[InputError] = field(default_factory=list)
+    guesses: list[QualityWarning] = field(default_factory=list)
     scheme: Scheme | None = None
     # By role, of the voxel values alone.
     digests: dict[str, Digest] = field(default_factory=dict)
     # Of all that a result depends on, however the files spell it.
     fingerprint: str = ""
+    # Without the mark of z-scored scans, as in the receipts of sites with numbered samples.
+    unmarked_fingerprint: str = ""
+    # Whether the corruptions measure some scan from its darkest voxel.
+    has_floor: bool = False
     brain_voxels: int = 0
     seconds: float = 0.0
 
@@ -58,6 +73,7 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
             if SECOND_RATER in readable:
                 volumes[SECOND_RATER] = read_second_rater(files.paths[SECOND_RATER], found.scheme)
     if not found.problems and volumes.keys() >= set(files.task.roles):
+        found.guesses += reference_warnings(files) if REFERENCE in volumes else []
         _judge_content(files, volumes, found)
     found.seconds = time.monotonic() - started
     return found
@@ -129,21 +145,31 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     centred = []
     for channel, values in zip(task.channels, tissue[0], strict=True):
         if not task.is_brats and (guess := suspicions.other_kind(channel.kind, values)):
-            found.guesses.append(InputError(files.paths[channel.role], *guess))
+            found.guesses.append(QualityWarning(None, files.paths[channel.role], *guess))
         elif channel.kind == MR and is_centred(values):
             centred.append(channel.role)
-    # Release 1 corrupted such scans in another way.
-    storage = [*map(_storage, volumes.values()), *centred]
-    storage += [] if task.is_brats else [scans[0].grid.stored_codes]
-    found.fingerprint = fingerprint([], found.digests, str(boxes), *storage)
+    storage = [*map(_storage, volumes.values())]
+    codes = [] if task.is_brats else [scans[0].grid.stored_codes]
+    found.fingerprint = fingerprint([], found.digests, str(boxes), *storage, *centred, *codes)
+    found.unmarked_fingerprint = fingerprint([], found.digests, str(boxes), *storage, *codes)
+    # The sampled voxels only tell which scans are worth a look at all of theirs.
+    found.has_floor = any(
+        is_centred(replace(scan, stored=voxels_in(scan.stored, brain)).values())
+        for scan, channel, values in zip(scans, task.channels, tissue[0], strict=True)
+        if channel.kind == MR and values.mean() < values.std()
+    )
     if centred:
-        found.guesses.append(InputError(files.paths[centred[0]], *suspicions.z_scored(centred)))
+        guess = suspicions.z_scored(centred)
+        found.guesses.append(QualityWarning(Z_SCORED_SCANS, files.paths[centred[0]], *guess))
     masks = {files.paths[r]: volumes[r].stored for r in (REFERENCE, SECOND_RATER) if r in volumes}
     for path, mask in masks.items():
         share = suspicions.share_outside(suspicions.tumour_voxels(mask), brain)
         if share > suspicions.SUSPICIOUSLY_OUTSIDE and task.foreground == NONZERO:
-            kind = found.problems if share > suspicions.CERTAINLY_OUTSIDE else found.guesses
-            kind.append(InputError(path, *suspicions.outside_brain(share, is_brats=task.is_brats)))
+            guess = suspicions.outside_brain(share, is_brats=task.is_brats)
+            if share > suspicions.CERTAINLY_OUTSIDE:
+                found.problems.append(InputError(path, *guess))
+            else:
+                found.guesses.append(QualityWarning(MISPLACED_REFERENCES, path, *guess))
     if task.is_brats:
         found.guesses += _doubts_of_a_brain(files, scans, masks, brain, tissue)
 
@@ -154,23 +180,28 @@ def _doubts_of_a_brain(
     masks: Mapping[Path, Array],
     brain: Mask,
     tissue: tuple[Array, Array],
-) -> Iterator[InputError]:
+) -> Iterator[QualityWarning]:
     channels = [
         scan.values() if scan.intercept or scan.slope < 0 else scan.stored for scan in scans
     ]
-    if guess := suspicions.skull(channels, brain, scans[0].grid.spacing_mm):
-        yield InputError(files.scans[0], *guess)
+    for path, scan in zip(files.scans, scans, strict=True):
+        if guess := suspicions.unknown_orientation(scan.grid):
+            yield QualityWarning(ORIENTATION, path, *guess)
+    if guess := suspicions.oversized(brain, scans[0].grid.spacing_mm):
+        yield QualityWarning(VOXEL_SIZE, files.scans[0], *guess)
+    elif guess := suspicions.skull(channels, brain, scans[0].grid.spacing_mm):
+        yield QualityWarning(SKULL, files.scans[0], *guess)
     elif blamed := sequences.misplaced(*tissue):
-        yield InputError(files.paths[blamed[0]], *blamed[1])
+        yield QualityWarning(SWAPPED_SCANS, files.paths[blamed[0]], *blamed[1])
     for path, mask in masks.items():
         voxels = suspicions.tumour_voxels(mask)
         if guess := suspicions.mirroring(voxels, channels[CHANNELS.index("t2f")], brain):
-            yield InputError(path, *guess)
+            yield QualityWarning(MISPLACED_REFERENCES, path, *guess)
         if len(voxels[0]) and (mask[*voxels] == CORE).all():
-            yield InputError(path, *suspicions.BINARY)
+            yield QualityWarning(BINARY_REFERENCES, path, *suspicions.BINARY)
         if len(voxels[0]) > 0.8 * np.count_nonzero(brain):
             cause = "it covers nearly the whole brain, and may be a brain mask."
-            yield InputError(path, cause, "Give the tumour's labels.")
+            yield QualityWarning(BINARY_REFERENCES, path, cause, "Give the tumour's labels.")
 
 
 def _digest(values: Array) -> Digest:

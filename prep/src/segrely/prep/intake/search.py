@@ -4,13 +4,17 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from segrely.core.cases.case_files import CaseFiles, role_names
 from segrely.core.cases.file_names import DERIVED, REFERENCE, SECOND_RATER, UNMARKED, USUAL, as_text
+from segrely.core.cases.quality import is_by_a_rater
 from segrely.core.errors import InputError, raise_together
-from segrely.core.image.formats import is_nifti
+from segrely.core.image.formats import is_nifti, read_occupied
 from segrely.core.runtime.walking import entries_under
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
@@ -205,8 +209,12 @@ def _drop_extra_masks(groups: dict[str, list[Placed]], task: Task) -> None:
             owner = groups.get(key[: word.start()], [])
             is_complete = {each.name.role for each in owner} >= {*task.roles, REFERENCE}
             if is_complete and any(each.path.parent == mask.path.parent for each in owner):
-                log.warning("%s: it is not read, as the case beside it has a reference.", mask.path)
                 del groups[key]
+                if is_by_a_rater(key[word.end() :]):
+                    # It may well be the better reference, so the site must choose.
+                    owner.append(replace(mask, name=replace(mask.name, case=owner[0].name.case)))
+                    break
+                log.warning("%s: it is not read, as the case beside it has a reference.", mask.path)
                 break
 
 
@@ -233,17 +241,18 @@ def _chosen(
     chosen, problems = {}, []
     for role, called in role_names(task).items():
         candidates = [each for each in group if each.name.role == role]
-        if any(is_nifti(each.path) for each in candidates):
-            for other in (each.path for each in candidates if not is_nifti(each.path)):
-                log.warning("%s: it is not read, as the case has its %s as NIfTI.", other, called)
-            candidates = [each for each in candidates if is_nifti(each.path)]
+        if nifti := next((each.path for each in candidates if is_nifti(each.path)), None):
+            for other in [each for each in candidates if not is_nifti(each.path)]:
+                # A mask is often corrected in another format than it came in.
+                if role != REFERENCE or not _masks_differ(nifti, other.path):
+                    said = "%s: it is not read, as the case has its %s as NIfTI."
+                    log.warning(said, other.path, called)
+                    candidates.remove(other)
         if candidates:
             rank = min(each.name.rank for each in candidates)
             best = next(each for each in candidates if each.name.rank == rank)
             others = [e for e in candidates if e is not best and not _gives_way(e, best)]
             chosen[role] = best
-            if rank == DERIVED and re.search("automated|glistrboost", best.path.name.lower()):
-                log.warning("%s: this reference was made by a model, not by a rater.", best.path)
             # A link to a file is not a second file.
             doubles = [e.path for e in others if e.path.resolve() != best.path.resolve()]
             if doubles and (role in roles or role == SECOND_RATER):
@@ -277,6 +286,15 @@ def _chosen(
     return CaseFiles(
         name, {role: each.path for role, each in chosen.items()}, volumes, task
     ), problems
+
+
+def _masks_differ(first: Path, second: Path) -> bool:
+    """By the sizes of their labels, which no format, orientation or scheme changes."""
+    with suppress(InputError):
+        crops = (read_occupied(path)[0].values for path in (first, second))
+        one, other = (sorted(np.unique(c[c != 0], return_counts=True)[1]) for c in crops)
+        return one != other
+    return False
 
 
 def _gives_way(other: Placed, best: Placed) -> bool:

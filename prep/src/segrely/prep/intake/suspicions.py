@@ -8,7 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from segrely.core.image.boxes import bounding_box, voxels_in
-from segrely.core.image.volume import Array, Mask, Spacing, Volume
+from segrely.core.image.volume import ONE_FORM, Array, Grid, Mask, Spacing, Volume
 from segrely.core.task.brats import CHANNELS, WHOLE_TUMOUR
 from segrely.core.task.task import CT, MR
 
@@ -17,6 +17,8 @@ Finding = tuple[str, str]
 # Shares of the reference that lie outside the brain.
 CERTAINLY_OUTSIDE, SUSPICIOUSLY_OUTSIDE = 0.5, 0.1
 _COARSE_MM = 3.0
+# A brain that has more of the grid is the background's too.
+_FILLED = 0.95
 _LARGEST_BRAIN_LITRES, _LARGEST_HEAD_LITRES = 2.3, 20
 _MIRRORS = {(0,): "left to right", (1,): "front to back", (0, 1): "in both in-plane axes"}
 _MIRRORS |= {(2,): "top to bottom"}
@@ -67,6 +69,26 @@ def other_kind(kind: str, values: Array) -> Finding | None:
     return None
 
 
+def oversized(brain: Mask, spacing_mm: Spacing) -> Finding | None:
+    litres = np.count_nonzero(brain) * math.prod(spacing_mm) / 1e6
+    if litres <= _LARGEST_HEAD_LITRES or brain.mean() > _FILLED:
+        return None
+    cause = f"its brain would fill {litres:.0f} litres, so its voxel size may be wrong."
+    return cause, "Correct it in the header: distances and volumes rest on it."
+
+
+def unknown_orientation(grid: Grid) -> Finding | None:
+    """A brain is turned to LPS by its header, so a model may meet it mirrored."""
+    codes = grid.stored_codes or grid.axis_codes
+    if grid.lacks_orientation:
+        cause = f"its header gives no orientation, so it would be taken for {codes}."
+        return cause, "Export it again with its header."
+    if grid.qform_codes not in ("", codes):
+        cause = f"its sform ({codes}) would be read, though its qform says {grid.qform_codes}."
+        return cause, ONE_FORM
+    return None
+
+
 def skull(scans: Sequence[Array], brain: Mask, spacing_mm: Spacing) -> Finding | None:
     """`scans` are the four channels, as any values that are 0 in the air."""
     fix = "Strip the skull, for example with HD-BET, and set all voxels outside the brain to 0."
@@ -75,11 +97,8 @@ def skull(scans: Sequence[Array], brain: Mask, spacing_mm: Spacing) -> Finding |
     head = brain[coarse]
     litres = np.count_nonzero(head) * math.prod(step_mm) / 1e6
     areas = [np.count_nonzero(scan[coarse]) for scan in scans]
-    if head.mean() > 0.95:
+    if head.mean() > _FILLED:
         sign = "the background is not 0"
-    elif litres > _LARGEST_HEAD_LITRES:
-        cause = f"its brain would fill {litres:.0f} litres, so its voxel size may be wrong."
-        return cause, "Correct it in the header: distances and volumes rest on it."
     elif litres > _LARGEST_BRAIN_LITRES:
         sign = f"the voxels that are not 0 fill {litres:.1f} litres, more than a brain"
     elif max(areas) > 1.25 * np.median(areas):

@@ -23,6 +23,7 @@ from segrely.app.pipeline.scoring.mask_pairs import (
 from segrely.app.pipeline.scoring.pairing import pair_files
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores
 from segrely.core.cases.case_files import DEFAULT_POPULATION
+from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, without_originals
 from segrely.core.image.volume import Array, Spacing
@@ -106,11 +107,9 @@ def score_folders(
 
 
 def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
-    site = read_site(references, task=scoring.task)
-    paths = {
-        case.name: case.reference
-        for case in find_references(references, site.patterns, scoring.task)
-    }
+    site = read_site(references, task=scoring.task, needs_scheme=scoring.scheme is None)
+    cases = find_references(references, site.patterns, scoring.task)
+    paths = {case.name: case.reference for case in cases}
     masks = [
         path
         for path in without_originals(list(files_under(predictions)))
@@ -137,9 +136,11 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         if has_cavities(references):
             scoring = replace(scoring, has_cavities=True)
     else:
-        infos = read_cohort(
-            [references], list(paths), scoring.population or site.population, scoring.task
-        )
+        warnings = {case.name: reference_warnings(case) for case in cases}
+        raise_together(references, refusals(warnings, site.accept))
+        population = scoring.population or site.population
+        # No score here depends on the patients.
+        infos = read_cohort([references], list(paths), population, scoring.task, [DATED_NAMES])
         populations = {info.case: info.population for info in infos}
     jobs = [
         _Job(

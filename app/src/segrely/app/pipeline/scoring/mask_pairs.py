@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from segrely.app.pipeline.scoring.lone_reference import require_usable_reference
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores
 from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, review_lesion_rule
 from segrely.core.errors import InputError
@@ -108,6 +109,7 @@ def cropped(*maps: LabelMap) -> list[Array]:
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
     reference = scoring.read_reference(reference_path)
+    require_usable_reference(reference_path, prediction_path)
     prediction = scoring.read_prediction(prediction_path, reference_path, reference)
     grid, crops = reference.grid, cropped(reference, prediction)
     # A name without a number, such as `seg`, leaves the case's name to its folder.
