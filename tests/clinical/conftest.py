@@ -1,8 +1,11 @@
 import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
 from segrely import app
+from segrely.prep.convert import key
 from segrely.prep.convert.inventory import inventory_of
 from tests.clinical import hospital
 
@@ -10,9 +13,16 @@ CASE, SPACING_MM = "P4220-0001_visit1", (5, 5, 8)
 
 
 def read_back(folder):
-    with inventory_of(lambda: sorted(folder.iterdir())) as inventory:
+    with TemporaryDirectory() as scratch:
+        inventory = inventory_of(lambda: sorted(folder.iterdir()), Path(scratch))
         (series,) = inventory.dicom_series()
         return series, inventory.files_of(series)
+
+
+@pytest.fixture(autouse=True)
+def usual_cohort(monkeypatch):
+    """A new key draws the number of CASE. Its secret stays random."""
+    monkeypatch.setattr(key, "randbelow", lambda _: 4220)
 
 
 @pytest.fixture(scope="session")
@@ -28,7 +38,9 @@ def _converted_once(tmp_path_factory, head):
     for name, array in (("brain_mask", "brain"), ("tumour-seg", "seg")):
         hospital.save_native(study / f"{name}.nii.gz", *head.native("t1c", SPACING_MM, array))
     atlas = head.save_atlas(folder / "atlas.nii.gz")
-    app.convert(folder / "pacs", out=folder / "raw", atlas=atlas, workers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(key, "randbelow", lambda _: 4220)
+        app.convert(folder / "pacs", out=folder / "raw", atlas=atlas, workers=1)
     return folder
 
 

@@ -10,6 +10,7 @@ from segrely.app.cubes import tasks
 from segrely.core.image.volume import Grid, Volume
 from segrely.prep.convert.seg_writing import seg_file
 from segrely.schemas.conversion import read_conversion
+from segrely.schemas.mask_notes import MaskNote
 from tests.clinical import hospital
 from tests.clinical.conftest import CASE, SPACING_MM, read_back
 from tests.clinical.hospital import CHANNELS, TAGS, dice, save_native, write_series
@@ -53,8 +54,8 @@ def test_native_nifti_with_a_stranger_among_its_scans_is_doubtful_and_first(conv
         noise = np.random.RandomState(0).rand(*values.shape)
         save_native(folder / f"{channel}.nii.gz", noise if channel == "t2w" else values, affine)
     save_native(site / "masks" / "Smith.nii", *head.native("t1n", SPACING_MM, "brain"))
-    code, _, err = convert("--brain-masks", "masks", source="nifti")
-    assert (code, f"stay from an earlier run, and are not among this one's: {CASE}" in err) == (
+    code, out, _ = convert("--brain-masks", "masks", source="nifti")
+    assert (code, f"Kept from an earlier run, and not in this one: {CASE}" in out) == (
         0,
         True,
     )
@@ -72,7 +73,8 @@ def test_a_seg_is_carried_along_from_the_scan_that_it_refers_to(convert, site, h
     (study / "tumour-seg.nii.gz").unlink()
     labels, affine = head.native("t2f", SPACING_MM, "seg")
     mask = Volume(labels, Grid(labels.shape, affine, SPACING_MM))
-    (path := site / "pacs" / "drawn.dcm").write_bytes(seg_file(mask, read_back(study / "t2f")[1]))
+    drawn = seg_file(mask, read_back(study / "t2f")[1], MaskNote("prediction"))
+    (path := site / "pacs" / "drawn.dcm").write_bytes(drawn)
     assert convert()[0] == 0
     assert not (site / "raw" / CASE / f"{CASE}-seg.nii.gz").exists()
     seg = pydicom.dcmread(path)

@@ -10,14 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from segrely.app.commands.clinical.cohort_folder import CohortFolder
+from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.task.schemes import parse_scheme
+from segrely.prep.convert import doubts
 from segrely.prep.convert.masks import read_mask
 from segrely.prep.convert.resampling import resampled_labels, resampled_scan
 from segrely.prep.convert.rules import suggest
 from segrely.prep.convert.scans import read_scan
 from segrely.prep.convert.seg_writing import seg_file
 from segrely.prep.convert.series import SEG, Identity, Series
+from segrely.schemas.conversion import grave_doubts, read_conversion, write_conversion
+from segrely.schemas.mask_notes import MaskNote
 from tests.clinical import hospital
 from tests.clinical.conftest import CASE, read_back
 from tests.clinical.hospital import CHANNELS, TAGS, dice, write_series
@@ -101,14 +105,15 @@ def test_each_form_gives_its_voxels_and_a_seg_that_reads_back(tmp_path, head, fo
     series, files = read_back(
         write_series(tmp_path / "mr", values, affine, form=form, **TAGS["t1c"])
     )
-    scan = read_scan(series, files)
+    scan = read_scan(series, files, tmp_path)
     true = Volume(np.rint(values), Grid(values.shape, affine, (9, 7, 15)))
     assert scan.reoriented("LPS").grid.matches(true.reoriented("LPS").grid)
     assert np.array_equal(scan.reoriented("LPS").stored, true.reoriented("LPS").stored)
 
     labels = (scan.stored % 4).astype(np.uint8)
     (tmp_path / "seg").mkdir()
-    (path := tmp_path / "seg" / "a.dcm").write_bytes(seg_file(Volume(labels, scan.grid), files))
+    seg = seg_file(Volume(labels, scan.grid), files, MaskNote("prediction", "Oedema net"))
+    (path := tmp_path / "seg" / "a.dcm").write_bytes(seg)
     assert np.array_equal(hospital.seg_labels(path, labels.shape, scan.grid.affine), labels)
     # The names of the segments outrank a scheme.
     carried = read_mask(*read_back(path.parent), "seg", parse_scheme("msd")).labels
@@ -138,6 +143,53 @@ def test_a_part_of_an_earlier_study_leaves_its_case(convert, site):
     shutil.rmtree(site / "pacs" / "study" / "t2w")
     assert "stays as it is" in convert()[2]
     assert file_bytes(site / "raw" / CASE) == before
+
+
+@pytest.mark.parametrize("name", [CASE, f"{hospital.MARKER}-A", "study"])
+def test_a_later_reference_of_an_earlier_case_is_not_passed_over(convert, site, name):
+    write_series(site / "later", np.ones((2, 2, 12)), hospital.FLIP, patient="B", **TAGS["t2w"])
+    (site / "masks").mkdir()
+    shutil.copy("pacs/study/tumour-seg.nii.gz", f"masks/{name}.nii.gz")
+    for _ in range(2):
+        code, _, err = convert("--labels", "masks", source="later")
+        assert (code, f"a new reference of {CASE}" in err) == (2, True)
+
+
+def test_a_reference_that_was_corrected_in_a_part_of_the_study_is_not_either(convert, site):
+    shutil.rmtree(site / "pacs" / "study" / "t2w")
+    rewrite(site / "pacs" / "study" / "tumour-seg.nii.gz", np.zeros_like)
+    assert f"a new reference of {CASE}" in convert()[2]
+
+
+def test_a_case_whose_roles_are_emptied_does_not_stay_to_be_scored(convert, site):
+    hospital.edit_table(site / "raw" / "series.csv", lambda row: {"role": ""})
+    code, _, err = convert()
+    assert (code, f"it leaves out {CASE}" in err, (site / "raw" / CASE).exists()) == (2, True, True)
+
+
+def test_only_signs_of_a_wrong_conversion_are_grave(site):
+    folder, reference = site / "raw" / CASE, site / "raw" / CASE / f"{CASE}-seg.nii.gz"
+    record, labels = read_conversion(folder), read_volume(reference)
+    empty, t2 = replace(labels, stored=np.zeros_like(labels.stored)), record.scans["t2w"]
+    mild = [
+        *doubts.doubts_of_brain(800, 1, 1),
+        *doubts.doubts_of_scans({"t2w": replace(t2, moved_mm=40)}),
+        *doubts.doubts_of_reference(empty, empty, labels),
+    ]
+    of_scans = [
+        *doubts.doubts_of_brain(1400, 0.5, 0.5),
+        *[*doubts.doubts_of_scans({"t2w": replace(t2, sharpness=0, coverage=0.5)})][:2],
+    ]
+    of_reference = [
+        *doubts.doubts_of_reference(labels, empty, labels),
+        *doubts.doubts_of_reference(labels, labels, empty),
+    ]
+    assert list(map(len, (mild, of_scans, of_reference))) == [4, 4, 2]
+    write_conversion(folder, replace(record, doubts=(*mild, *of_scans, *of_reference)))
+    assert grave_doubts(folder, reference) == of_scans + of_reference
+    assert grave_doubts(folder, None) == of_scans
+    rewrite(reference, np.ones_like)
+    assert grave_doubts(folder, reference) == of_scans
 
 
 def test_what_was_typed_outlives_a_case_that_is_absent_for_a_while(site):

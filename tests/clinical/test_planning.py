@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -10,6 +11,7 @@ import pytest
 
 from segrely.app import InputError
 from segrely.app.commands.clinical.planning import Sources, plan_cases
+from segrely.core.runtime.scratch import scratch_beside
 from segrely.core.runtime.walking import files_under
 from segrely.prep.convert.inventory import inventory_of
 from segrely.prep.convert.key import Key, patient_of
@@ -38,7 +40,8 @@ def pacs(tmp_path):
 @pytest.fixture
 def plan(tmp_path, pacs):
     def run(table=None, **folders):
-        with inventory_of(partial(files_under, pacs)) as inventory:
+        with scratch_beside(tmp_path / "key.csv") as scratch:
+            inventory = inventory_of(partial(files_under, pacs), scratch)
             key, sources = Key(tmp_path / "key.csv"), Sources(pacs, **folders)
             return {p.case: p for p in plan_cases(sources, inventory, key, tmp_path, table)}
 
@@ -79,14 +82,18 @@ def test_a_pseudonym_never_passes_to_another_patient(pacs, plan):
     assert len({patient_of(case) for case in before | after}) == 4
 
 
-def test_two_sites_do_not_share_pseudonyms(tmp_path, pacs, plan):
-    add_study(pacs / "A")
-    here = plan()
-    for name in ("key.csv", "series.csv"):
-        (tmp_path / name).unlink()
-    shutil.rmtree(pacs / "A")
-    add_study(pacs / "B", patient="B")
-    assert plan().keys().isdisjoint(here)
+def test_pseudonyms_and_their_order_tell_nothing_of_the_ids(tmp_path, pacs, plan, monkeypatch):
+    monkeypatch.undo()
+    for patient in "ABCDEF":
+        add_study(pacs, ["t1c"], patient=patient)
+    cohorts, orders = set(), set()
+    for _ in range(4):
+        cases = sorted(whose(plan()).items())
+        cohorts.add(cases[0][0][:5])
+        orders.add(tuple(who for _, who in cases))
+        for name in ("key.csv", "series.csv"):
+            (tmp_path / name).unlink()
+    assert (len(cohorts) > 1, len(orders) > 1) == (True, True)
 
 
 def test_people_who_share_an_id_get_a_warning(pacs, plan, caplog):
@@ -255,11 +262,50 @@ def test_numbered_folders_are_patients_and_not_years(pacs, plan):
     assert len(set(map(patient_of, plan()))) == 3
 
 
-def test_one_person_under_two_issuers_gets_a_warning(pacs, plan, caplog):
+def test_one_person_under_two_issuers_is_one_patient(pacs, plan):
     add_study(pacs, ["t1c"])
     add_study(pacs, ["t1c"], study=2, IssuerOfPatientID="RIS")
-    plan()
-    assert "from different issuers" in caplog.text
+    assert sorted(plan()) == ["P4220-0001_visit1", "P4220-0001_visit2"]
+    add_study(pacs, ["t1c"], study=3, IssuerOfPatientID="PACS")
+    add_study(pacs, ["t1c"], study=4, IssuerOfPatientID="Other", PatientName="Other")
+    assert sorted(plan())[2:] == ["P4220-0001_visit3", "P4220-0002_visit1"]
+
+
+def test_two_people_with_one_id_are_two_patients_and_never_one_case(pacs, plan):
+    other = {"PatientName": "Other", "PatientBirthDate": "19500101"}
+    add_study(pacs, ["t1c"])
+    add_study(pacs, ["t1c"], study=2, **other)
+    assert sorted(plan()) == ["P4220-0001_visit1", "P4220-0002_visit1"]
+    add_study(pacs, ["t1c"], study=3, **other)
+    add_study(pacs, ["t1n", "t2w", "t2f"], **other)
+    plans = plan()
+    assert sorted(plans)[2:] == ["P4220-0002_visit2"]
+    assert "differ in both" in plans["P4220-0001_visit1"].problems[0].cause
+
+
+@pytest.mark.parametrize("form", ["zip", "tar", "gztar"])
+def test_an_archive_of_scans_stops_the_run_until_it_is_unpacked(tmp_path, pacs, plan, form):
+    add_study(pacs / "A")
+    add_study(tmp_path / "B", patient="B")
+    (tmp_path / "viewer").mkdir()
+    (tmp_path / "viewer" / "viewer.exe").write_text("no scan")
+    shutil.make_archive(pacs / "viewer", form, tmp_path / "viewer")
+    archive = shutil.make_archive(pacs / "more", form, tmp_path / "B")
+    with pytest.raises(InputError, match=r"more\..*archives are not read"):
+        plan()
+    assert len(plan(skip_unread=True)) == 1
+    shutil.copytree(tmp_path / "B", pacs / "unpacked")
+    assert (len(plan()), Path(archive).exists()) == (2, True)
+
+
+def test_a_patient_of_whom_nothing_can_be_read_stops_the_run(pacs, plan):
+    add_study(pacs / "A" / "scans")
+    for folder in ("A", "B"):
+        (pacs / folder / "lost").mkdir(parents=True)
+        (pacs / folder / "lost" / "IM1").touch()
+    with pytest.raises(InputError, match=r"(?s)^\S+B/lost/IM1.*--skip-unread"):
+        plan()
+    assert len(plan(skip_unread=True)) == 1
 
 
 @pytest.mark.parametrize("name", ["t2_ci3d_tra", "Ax 3D FIESTA", "ASSET Cal", "gre_field_mapping"])

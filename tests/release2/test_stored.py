@@ -190,7 +190,9 @@ def test_a_converted_cohort_keeps_its_case_and_goes_back_by_its_key(stored, monk
     monkeypatch.chdir("hospital")
     (case,) = pd.read_csv("raw/cohort.csv")["case"]
     app.convert("pacs", out="raw", atlas="atlas.nii.gz", workers=1)
-    assert file_bytes(Path("raw", case)) == file_bytes(stored / "hospital/raw" / case)
+    now, then = file_bytes(Path("raw", case)), file_bytes(stored / "hospital/raw" / case)
+    changed = {Path(name).name for name in now | then if now.get(name) != then.get(name)}
+    assert changed == {"conversion.json", ".receipt.json"}
     Path("masks").mkdir()
     shutil.copy(f"raw/{case}/{case}-seg.nii.gz", f"masks/{case}.nii.gz")
     app.export("masks", converted="raw", dicom="pacs", out="back", workers=1)
@@ -201,9 +203,9 @@ def test_converting_again_keeps_a_reference_that_was_corrected(monkeypatch):
     monkeypatch.chdir("hospital")
     (reference,) = Path("raw").glob("*/*-seg.nii.gz")
     rewrite(reference, lambda labels: labels * (labels != 1))
-    before = file_bytes(reference.parent)
+    before = reference.read_bytes()
     app.convert("pacs", out="raw", atlas="atlas.nii.gz", workers=1)
-    assert file_bytes(reference.parent) == before
+    assert reference.read_bytes() == before
 
 
 def test_the_kit_is_registered_with_its_hashes(capsys):

@@ -1,6 +1,7 @@
 """What `convert` keeps beside a case's scans. None of it identifies a patient."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,10 +11,15 @@ import numpy as np
 from segrely.core.errors import InputError
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.files import parse_json, write_atomically
+from segrely.core.runtime.fingerprints import fingerprint
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 
 CONVERSION_FILE, PICTURE_FILE = "conversion.json", "review.jpg"
 _CONVERT_AGAIN = "Run the same `convert` again, with this version of segrely."
+# It holds a fingerprint of the reference as it was converted.
+AS_CONVERTED = ".reference"
+# How the doubts begin that are true of a good conversion too: of a child, say, or of thick slices.
+_MILD = r"The brain has|Its slices lie|The reference was drawn empty|The .* had to be moved"
 
 Row = tuple[float, float, float, float]
 Matrix = tuple[Row, Row, Row, Row]
@@ -88,6 +94,26 @@ def read_conversion(folder: Path) -> Conversion:
     if document.get("format_version") != FORMAT_VERSION:
         raise InputError(path, "it is of another format_version.", _CONVERT_AGAIN)
     return conversion
+
+
+def grave_doubts(folder: Path, reference: Path | None) -> list[str]:
+    """Signs that a case was converted wrongly. Empty for one that `convert` did not write.
+
+    Those of its reference count only if `reference`, which is to be scored, is still that one.
+    """
+    if not (folder / CONVERSION_FILE).is_file():
+        return []
+    note = folder / AS_CONVERTED
+    is_as_converted = reference is not None and (
+        note.read_text() == fingerprint([reference])
+        if note.exists()
+        else reference.parent == folder
+    )
+    return [
+        doubt
+        for doubt in read_conversion(folder).doubts
+        if not re.match(_MILD, doubt) and (is_as_converted or "reference" not in doubt)
+    ]
 
 
 def converted_cases(raw: Path) -> list[str]:

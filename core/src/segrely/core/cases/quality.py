@@ -17,7 +17,8 @@ MISPLACED_REFERENCES, BINARY_REFERENCES = "misplaced_references", "binary_refere
 GUESSED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES)
 # Read from a name or a header, so one case is enough.
 AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_size", "orientation"
-EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION)
+DOUBTFUL_CONVERSIONS = "doubtful_conversions"
+EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION, DOUBTFUL_CONVERSIONS)
 Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES = "z_scored_scans", "dated_names", "other_task_names"
 # What `accept` in site.yaml may list.
 ACCEPTABLE = (*GUESSED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES)

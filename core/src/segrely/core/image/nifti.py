@@ -3,6 +3,7 @@
 import io
 import logging
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -28,6 +29,7 @@ _MOST_PADDING_BYTES = 2**16
 # A larger claim is tested before memory is spent on it.
 _TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**20
+_COMMENT_CODE, _MOST_TEXT_BYTES = 6, 2**20
 _GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _DAMAGE: tuple[Any, ...] = (
@@ -54,6 +56,14 @@ def header_grid(path: Path, volumes: int) -> Grid:
 def claimed_shape(path: Path) -> tuple[int, ...]:
     with _opened(path) as stream:
         return tuple(map(int, _read_header(stream, path).get_data_shape()))
+
+
+def header_texts(path: Path) -> tuple[str, str]:
+    """The header's description, and all that lies between the header and the voxels."""
+    with _opened(path) as stream:
+        header = _read_header(stream, path)
+        between = min(max(header.get_data_offset() - header.sizeof_hdr, 0), _MOST_TEXT_BYTES)
+        return header["descrip"].item().decode("latin-1"), stream.read(between).decode("latin-1")
 
 
 def stack(path: Path, volumes: int) -> list[Volume]:
@@ -133,8 +143,10 @@ def write_volume(path: Path, volume: Volume, *, is_smooth: bool = False) -> None
     write_atomically(path, packed(volume, is_smooth=is_smooth))
 
 
-def packed(volume: Volume, *, is_smooth: bool = False) -> bytes:
-    """A `.nii.gz` file with a fresh header: no text, no time, so equal volumes give equal bytes.
+def packed(
+    volume: Volume, *, is_smooth: bool = False, description: str = "", comment: str = ""
+) -> bytes:
+    """A `.nii.gz` file with a fresh header. It has no time, so equal volumes give equal bytes.
 
     Only in a smooth volume does a search for repeated rows pay. isal is faster, but about one time
     in fifty it gives other bytes for the same voxels.
@@ -147,13 +159,17 @@ def packed(volume: Volume, *, is_smooth: bool = False) -> bytes:
     header.set_zooms(volume.grid.spacing_mm)
     header.set_xyzt_units("mm")
     header.set_slope_inter(volume.slope, volume.intercept)
-    header.set_data_offset(header.single_vox_offset)
+    header["descrip"], extension = description.encode(), bytes(4)
+    if text := comment.encode():
+        size = (8 + len(text)) // 16 * 16 + 16
+        extension = struct.pack(f"=4Bii{size - 8}s", 1, 0, 0, 0, size, _COMMENT_CODE, text)
+    header.set_data_offset(header.sizeof_hdr + len(extension))
     packer = (
         zlib_ng.compressobj(5, wbits=_GZIP_WINDOW)
         if is_smooth
         else zlib_ng.compressobj(1, wbits=_GZIP_WINDOW, strategy=zlib_ng.Z_RLE)
     )
-    head = packer.compress(header.binaryblock.ljust(header.single_vox_offset, b"\0"))
+    head = packer.compress(header.binaryblock + extension)
     body = packer.compress(volume.stored.ravel(order="F").view(np.uint8).data)
     return head + body + packer.flush()
 

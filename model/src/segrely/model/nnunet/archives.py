@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
+from tempfile import gettempdir
 
 from segrely.core.errors import InputError
+from segrely.core.runtime.scratch import scratch_beside
 from segrely.model.nnunet.postprocessing import POSTPROCESSING_FILES
 from segrely.schemas.model_card import CARD_FILE
 from segrely.schemas.splits import SPLITS_FILE
@@ -25,7 +26,8 @@ def unpacked(models: Sequence[Path]) -> Iterator[list[Path]]:
     if not any(model.is_file() for model in models):
         yield list(models)
         return
-    with TemporaryDirectory(prefix="segrely-") as scratch:
+    # A zip may name the patients that it was trained on.
+    with scratch_beside(Path(gettempdir(), "segrely-models")) as scratch:
         zips = {Path(scratch, str(n), m.name): m for n, m in enumerate(models)}
         try:
             yield [_unpack(m, folder) if m.is_file() else m for folder, m in zips.items()]

@@ -58,13 +58,18 @@ class Converter:
     find_brain: BrainFinder
     files_of: Callable[[Series], Sequence[Path]]
     scheme: Scheme | None
+    scratch: Path
 
     def convert(self, plan: CasePlan) -> ConvertedCase:
         # Sums over several threads differ in their last bits from run to run.
         SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
         SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
         drawn = {mask.series.code for mask in plan.masks.values()}
-        native = {s.code: read_scan(s, self.files_of(s)) for s in plan.used if s.code not in drawn}
+        native = {
+            s.code: read_scan(s, self.files_of(s), self.scratch)
+            for s in plan.used
+            if s.code not in drawn
+        }
         masks = {role: self._placed(plan, role, native) for role in plan.masks}
         anchor = plan.scans[CONTRAST_T1].code
         brain, fits = self._brain_and_fits(plan.case, anchor, native, masks.get(BRAIN))
@@ -102,8 +107,13 @@ class Converter:
                 brain_ml, atlas_dice, alignment.share_within(native[anchor].grid, seen)
             ),
             *doubts.doubts_of_scans(scans),
+            *doubts.doubts_of_headers({r: native[s.code].grid for r, s in plan.scans.items()}),
             *_doubts_of_masks(plan, masks, to_native, points),
-            *(doubts.doubts_of_reference(reference, brain) if reference else ()),
+            *(
+                doubts.doubts_of_reference(placed.mask.labels, reference, brain)
+                if placed and reference
+                else ()
+            ),
         )
         record = Conversion(
             patient_of(plan.case),
@@ -129,7 +139,8 @@ class Converter:
         order = dict.fromkeys([role_in_name(series) or CONTRAST_T1, CONTRAST_T1, *plan.scans])
         codes = [plan.scans[each].code for each in order]
         if fitting := [code for code in codes if _is_same(mask.labels.grid, native[code].grid)]:
-            return _PlacedMask(mask, fitting)
+            is_named = role_in_name(series) and fitting[0] == codes[0]
+            return _PlacedMask(mask, fitting[:1] if is_named else fitting)
         raise InputError(
             series.source,
             f"its grid ({mask.labels.grid}) is that of none of the case's four native scans.",
@@ -177,4 +188,4 @@ def _doubts_of_masks(
                     f"{called[code]} has the same grid but lies {mm:.1f} mm away: set `drawn_on`."
                 )
         if role == REFERENCE and placed.mask.is_automatic:
-            yield "The reference's SEG says that a program made it, not a rater."
+            yield "The reference's file says that a program made it, not a rater."

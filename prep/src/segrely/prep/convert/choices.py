@@ -9,7 +9,7 @@ from segrely.core.errors import InputError, raise_together
 from segrely.core.task.spellings import channel_named
 from segrely.prep.convert.key import patient_of
 from segrely.prep.convert.rules import suggest, words_of
-from segrely.prep.convert.series import LABEL_IMAGE, MASKS, MR, SEQUENCES, Series
+from segrely.prep.convert.series import CODE, LABEL_IMAGE, MASKS, MR, SEQUENCES, Series
 from segrely.schemas.tables import read_table, write_table
 
 SERIES_FILE = "series.csv"
@@ -18,7 +18,6 @@ _COLUMNS = (
     *("number", "plane", "slices", "words"),
 )
 _NO_ROLE = ("", "-", "none", "skip", "ignore", "no")
-_CODE = r"s[0-9a-f]{12}"
 
 Row = dict[str, str]
 
@@ -42,19 +41,19 @@ def suggested_choice(series: Series, case: str) -> Choice:
     return Choice(series, case, role, role, reason)
 
 
-def read_choices(path: Path) -> dict[str, Row]:
-    """By series, with roles spelled as segrely does."""
+def read_choices(path: Path, codes: Mapping[str, str]) -> dict[str, Row]:
+    """By series, with roles spelled as segrely does. A stored table has the digests of `codes`."""
     rows: dict[str, Row] = {}
     for cells in read_table(path, ["series", "role"], _column_of, is_typed=True):
         row = dict.fromkeys(_COLUMNS, "") | cells
-        code = row["series"] = row["series"].lower()
-        if not re.fullmatch(_CODE, code):
+        code = row["series"] = codes.get(cell := row["series"].lower(), cell)
+        if not re.fullmatch(CODE, code):
             cause = f"{code[:40]!r} is not the code of a series."
             raise InputError(path, cause, "Leave the column `series` as `convert` wrote it.")
         row["role"] = _role_named(row["role"], (*SEQUENCES, *MASKS), path)
-        if not re.fullmatch(_CODE, scan := row["drawn_on"].lower()):
+        if not re.fullmatch(CODE, scan := row["drawn_on"].lower()):
             scan = _role_named(scan, SEQUENCES, path)
-        row["drawn_on"] = scan
+        row["drawn_on"] = codes.get(scan, scan)
         if rows.setdefault(code, row) != row:
             raise InputError(path, f"the series {code} has two rows.", "Keep one.")
     return rows
@@ -124,13 +123,15 @@ def _as_listed(
 def require_known(rows: Iterable[str], known: Collection[str], path: Path) -> None:
     if unknown := [code for code in rows if code not in known]:
         cause = f"the export has no series {unknown[0]}."
-        raise InputError(path, cause, "Remove that row, or give the table of this export.")
+        fix = "Remove that row. Or give the table of this export, and with --key its own key."
+        raise InputError(path, cause, fix)
 
 
-def write_choices(path: Path, choices: Iterable[Choice], earlier: Iterable[Row]) -> None:
-    """`earlier` are the rows of series that are no longer in the export."""
-    rows: list[Mapping[str, object]] = [
-        {
+def write_choices(path: Path, choices: Iterable[Choice], earlier: Mapping[str, Row]) -> None:
+    """Of the `earlier` table it keeps the series that are no longer there, and added columns."""
+    rows: dict[str, Mapping[str, object]] = {
+        each.series.code: {
+            **earlier.get(each.series.code, {}),
             "case": each.case,
             "series": each.series.code,
             **{name: getattr(each, name) for name in ("role", "drawn_on", "suggested", "reason")},
@@ -140,5 +141,9 @@ def write_choices(path: Path, choices: Iterable[Choice], earlier: Iterable[Row])
             "words": " ".join(words_of(each.series.identity.description)),
         }
         for each in choices
-    ]
-    write_table(path, _COLUMNS, sorted([*rows, *earlier], key=lambda row: str(row["case"])))
+    }
+    # By code, since their order may be that of their digests.
+    gone = [earlier[code] for code in sorted(earlier.keys() - rows.keys())]
+    columns = dict.fromkeys([*_COLUMNS, *(c for row in earlier.values() for c in row if c)])
+    table = ({**columns, **row} for row in (*rows.values(), *gone))
+    write_table(path, list(columns), sorted(table, key=lambda row: str(row["case"])))

@@ -1,6 +1,5 @@
 """Reading DICOM headers, classic or enhanced: what a series is, and where its slices lie."""
 
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,12 +13,14 @@ from pydicom.multival import MultiValue
 
 from segrely.core.errors import InputError
 from segrely.core.image.volume import Array, Grid
-from segrely.prep.convert.series import Identity, Series, code_of
+from segrely.prep.convert.series import Identity, Series, digest_of
 
 EXPORT_AGAIN = "Export the series from the PACS again."
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _NO_AGENT = ("", "no", "none", "n", "0", "n/a", "na", "-")
 _LONGEST_TIME_MS = 1e6
+# A longer series number may be a date, or a record number.
+_NUMBER_LIMIT = 1e5
 # Of a voxel: how far a slice may lie from its place on the series' grid.
 _OFF_GRID = 0.1
 
@@ -64,14 +65,15 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
     technique += ("GR",) * (text("EchoPulseSequence") == "GRADIENT")
     plane = _plane_name(_attribute(header, "ImageOrientationPatient"))
     usage = _attribute(header, "ContrastBolusAgentAdministered")
+    number = _number(header.get("SeriesNumber"), _NUMBER_LIMIT)
     owner = identity.patient_id, identity.study_uid, identity.series_uid
     return Series(
-        code_of("s", *owner, echo_ms, image_type, plane),
+        digest_of("s", *owner, echo_ms, image_type, plane),
         identity,
         path,
         text("Modality"),
         is_dicom=True,
-        number=int(number) if (number := _number(header.get("SeriesNumber"), math.inf)) else None,
+        number=int(number) if number else None,
         image_type=image_type,
         technique=technique,
         echo_ms=echo_ms,
@@ -79,6 +81,7 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
         inversion_ms=first("InversionTimes", "InversionTime"),
         has_agent=text("ContrastBolusAgent").lower() not in _NO_AGENT
         or (bool(header.get("ContrastBolusAgentSequence")) and usage != "NO"),
+        has_burnt_in_text=text("BurnedInAnnotation").upper() == "YES",
         plane=plane,
         manufacturer=text("Manufacturer"),
         tesla=first("MagneticFieldStrength"),

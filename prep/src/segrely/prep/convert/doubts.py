@@ -1,8 +1,11 @@
-"""Signs that a conversion went wrong. Each is a sentence for the page of pictures."""
+"""Signs that a conversion went wrong. Each is a sentence for the page of pictures.
+
+Any stops a study, unless `schemas.conversion` lists it as true of a good conversion too.
+"""
 
 from collections.abc import Iterator, Mapping
 
-from segrely.core.image.volume import Volume
+from segrely.core.image.volume import Grid, Volume
 from segrely.prep.convert.series import CONTRAST_T1, ROLE_WORDS
 from segrely.schemas.conversion import ScanFit
 
@@ -38,9 +41,18 @@ def doubts_of_scans(scans: Mapping[str, ScanFit]) -> Iterator[str]:
         yield f"Its slices lie up to {thickest:.3g} mm apart."
 
 
-def doubts_of_reference(reference: Volume, brain: Volume) -> Iterator[str]:
+def doubts_of_headers(grids: Mapping[str, Grid]) -> Iterator[str]:
+    """Of the native scans, by role. No rigid registration undoes a mirroring."""
+    for role, grid in grids.items():
+        if grid.lacks_orientation or grid.qform_codes not in ("", grid.axis_codes):
+            yield f"The {ROLE_WORDS[role]} may be mirrored: its header gives no one orientation."
+
+
+def doubts_of_reference(native: Volume, reference: Volume, brain: Volume) -> Iterator[str]:
     inside = brain.stored[reference.stored > 0]
-    if not inside.size:
+    if not native.stored.any():
+        yield "The reference was drawn empty."
+    elif not inside.size:
         yield "The reference is empty on the atlas's grid."
     elif (outside := 1 - inside.mean()) > _MOST_REFERENCE_OUTSIDE:
         yield f"{outside:.0%} of the reference lies outside the brain's outline."

@@ -21,7 +21,7 @@ from segrely.prep.convert.series import (
     SEQUENCES,
     Identity,
     Series,
-    code_of,
+    digest_of,
 )
 
 _BRAIN_MASK = r"(brain|bet)[-_. ]?(mask|seg)|(^|[-_. ])bet[-_. ].*mask"
@@ -56,8 +56,8 @@ def image_series(root: Path, paths: Sequence[Path]) -> list[Series]:
 
 def mask_series(root: Path, path: Path, role: str) -> Series:
     identity = Identity(description=_stem(path))
-    code = code_of("s", role, path.relative_to(root).as_posix())
-    return Series(code, identity, path, LABEL_IMAGE, is_dicom=False, named_role=role)
+    digest = digest_of("s", role, path.relative_to(root).as_posix())
+    return Series(digest, identity, path, LABEL_IMAGE, is_dicom=False, named_role=role)
 
 
 def _patient_and_visit(trail: tuple[str, ...], case: str) -> tuple[str, str]:
@@ -99,7 +99,7 @@ def _described(root: Path, path: Path) -> Series:
         return tuple(re.findall(r"[A-Z0-9]+", str(said.get(key, ""))))
 
     return Series(
-        code_of("s", path.relative_to(root).as_posix()),
+        digest_of("s", path.relative_to(root).as_posix()),
         Identity(description=f"{stem} {said.get('SeriesDescription', '')}".strip()),
         path,
         MR,

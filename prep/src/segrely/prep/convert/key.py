@@ -1,24 +1,31 @@
 """The key: which pseudonym stands for which patient, visit and series."""
 
+import hmac
 import logging
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, KeysView, Mapping, Sequence
+from collections.abc import Collection, Iterable, KeysView, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
+from secrets import randbelow, token_hex
 
 from segrely.core.cases.file_names import as_text
 from segrely.core.errors import InputError, listed
 from segrely.core.runtime.fingerprints import fingerprint
-from segrely.prep.convert.series import Identity, Series, code_of
+from segrely.prep.convert.series import Identity, Series, digest_of
+from segrely.schemas.conversion import Conversion
 from segrely.schemas.tables import read_table, write_table
 
 # The codes are hashes of the identifiers, which a spreadsheet cannot shorten as it does numbers.
 _NEEDED = ("case", "series", "source", "patient_code", "visit_code")
-_COLUMNS = ("case", "series", *(each.name for each in fields(Identity)), *_NEEDED[2:], "content")
+_COLUMNS = (
+    *("case", "series", *(each.name for each in fields(Identity)), *_NEEDED[2:]),
+    *("content", "digest", "secret"),
+)
 _CASE = re.compile(r"(P\d{4}-(\d{4,}))_visit(\d+)")
-_OWNER_ONLY = 0o600
+_GROUP_AND_OTHERS = 0o077
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +41,31 @@ def patient_of(case: str) -> str:
 
 
 class Key:
-    """It only grows, so that a pseudonym never passes to another patient."""
+    """It only grows, so that a pseudonym never passes to another patient.
+
+    All that the cohort holds of an identifier is made with its random secret.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         table = read_table(path, _NEEDED) if path.exists() else []
+        secrets = (row["secret"] for row in table if row.get("secret"))
+        self._secret = next(secrets, f"k{token_hex(16)}")
+        # A key without a secret called each series by its digest.
+        self.has_unkeyed_series = not all(row.get("digest") for row in table)
+        for row in (row for row in table if not row.get("digest")):
+            row |= {"digest": row["series"], "series": self._new_code(row["series"])}
         self._rows = {row["series"]: row for row in table}
+        # By digest.
+        self.codes = {row["digest"]: row["series"] for row in table}
         self._contents: dict[str, str] = {}
         self._cases = {row["visit_code"]: row["case"] for row in table if row["visit_code"]}
-        self._patients = {
-            row["patient_code"]: patient_of(row["case"]) for row in table if row["visit_code"]
-        }
+        # The pseudonyms of all who have one `patient_code`, and of one ID, name and date of birth.
+        self._by_code: dict[str, dict[str, Identity]] = defaultdict(dict)
+        self._by_person: dict[tuple[str, ...], str] = {}
+        for row in (row for row in table if row["visit_code"]):
+            who = Identity(**{each.name: row.get(each.name, "") for each in fields(Identity)})
+            self._meet(patient_of(row["case"]), row["patient_code"], who)
         for case in self._cases.values():
             if not _CASE.fullmatch(case):
                 cause = "one of its cases is no pseudonym that `convert` gives."
@@ -54,11 +75,49 @@ class Key:
     def series(self) -> KeysView[str]:
         return self._rows.keys()
 
+    def keyed(self, text: str) -> str:
+        return hmac.new(self._secret.encode(), text.encode(), "sha256").hexdigest()
+
+    def _new_code(self, digest: str) -> str:
+        return f"s{self.keyed(digest)[:12]}"
+
+    def with_code(self, series: Series) -> Series:
+        return replace(series, code=self.codes.get(series.digest) or self._new_code(series.digest))
+
+    def code_in(self, record: Conversion, role: str) -> str:
+        """A stored record may have a digest in its place."""
+        return self.codes.get(series := record.scans[role].series, series)
+
     def source_of(self, series: str) -> Path:
         return Path(self._rows[series]["source"])
 
     def is_dicom(self, series: str) -> bool:
         return bool(self._rows[series].get("series_uid"))
+
+    def names_of(self, cases: Collection[str]) -> dict[str, set[str]]:
+        """What a mask of each may be named after."""
+        names, sources = {case: {case} for case in cases}, defaultdict(list)
+        for row in (row for row in self._rows.values() if row["case"] in names):
+            ids = (row.get(column, "") for column in ("patient_id", "accession", "study_uid"))
+            if row["visit_code"]:
+                names[row["case"]] |= {each.split("/")[-1] for each in ids}
+                sources[row["case"]].append(Path(row["source"]).absolute())
+        for case, own in sources.items():
+            names[case].add(Path(os.path.commonpath(own)).name)
+        return names
+
+    def is_new(self, series: Series, case: str) -> bool:
+        """Whether no earlier run had it as it is now, and for a mask, as one of this case's."""
+        if not (row := self._rows.get(series.code)) or (series.is_mask and row["case"] != case):
+            return True
+        return row.get("content", "") not in ("", self._content_of(series))
+
+    def _content_of(self, series: Series) -> str:
+        """Of a file that may be replaced under the same code. Empty for any other series."""
+        if series.code not in self._contents and (series.is_mask or not series.is_dicom):
+            with suppress(InputError):  # It stops its own case later.
+                self._contents[series.code] = digest_of("c", fingerprint([series.source]))
+        return self._contents.get(series.code, "")
 
     def name_visits(self, scans: Sequence[Series]) -> dict[str, str]:
         """The case of each visit's code. The numbers of patients tell nothing of their IDs."""
@@ -70,20 +129,33 @@ class Key:
             last_visit[found[1]] = max(last_visit[found[1]], int(found[3]))
 
         def order(series: Series) -> tuple[str, ...]:
-            return series.patient_code, series.identity.study_date, series.identity.study_uid
+            who = series.identity
+            return self.keyed(who.patient_id or series.patient_code), who.study_date, who.study_uid
 
         # So that another site's patients are not taken for these, as by a model trained here.
-        first = min(series.patient_code for series in scans)
-        cohort = numbers[0][1][:5] if numbers else f"P{int(first[1:], 16) % 10_000:04d}"
+        cohort = numbers[0][1][:5] if numbers else f"P{randbelow(10_000):04d}"
         for series in sorted(scans, key=order):
-            if series.patient_code not in self._patients:
+            if series.visit_code in self._cases:
+                continue
+            if not (patient := self._known_patient(series)):
                 last_patient += 1
-                self._patients[series.patient_code] = f"{cohort}-{last_patient:04d}"
-            if series.visit_code not in self._cases:
-                last_visit[patient := self._patients[series.patient_code]] += 1
-                self._cases[series.visit_code] = f"{patient}_visit{last_visit[patient]}"
+                patient = f"{cohort}-{last_patient:04d}"
+            self._meet(patient, series.patient_code, series.identity)
+            last_visit[patient] += 1
+            self._cases[series.visit_code] = f"{patient}_visit{last_visit[patient]}"
         self._review_shared_ids(scans)
         return dict(self._cases)
+
+    def _meet(self, patient: str, code: str, who: Identity) -> None:
+        self._by_code[code].setdefault(patient, who)
+        if who.patient_id and all(who.person):
+            self._by_person.setdefault((who.patient_id, *who.person), patient)
+
+    def _known_patient(self, series: Series) -> str | None:
+        """Two people may have one ID, and one person may have it from two issuers."""
+        who, alike = series.identity, self._by_code[series.patient_code]
+        by_code = (patient for patient, known in alike.items() if not who.is_other_person(known))
+        return self._by_person.get((who.patient_id, *who.person)) or next(by_code, None)
 
     def _require_same_files(self, scans: Iterable[Series]) -> None:
         """Only its path names a NIfTI scan, and another patient's may come to lie there."""
@@ -92,12 +164,8 @@ class Key:
             earlier[row["visit_code"]].add(row["content"])
         for series in (each for each in scans if not each.is_dicom):
             now[series.visit_code].append(series)
-            with suppress(InputError):  # It stops its own case later.
-                self._contents[series.code] = code_of("c", fingerprint([series.source]))
         for visit, own in now.items():
-            if earlier[visit] and earlier[visit].isdisjoint(
-                self._contents.get(s.code) for s in own
-            ):
+            if earlier[visit] and earlier[visit].isdisjoint(map(self._content_of, own)):
                 raise InputError(
                     own[0].source.parent,
                     f"its scans would replace {self._cases[visit]}, and none is one of that "
@@ -109,13 +177,10 @@ class Key:
     def _review_shared_ids(self, scans: Iterable[Series]) -> None:
         people, pseudonyms = defaultdict(set), defaultdict(set)
         for series in scans:
-            who = (
-                re.sub(r"\W", "", series.identity.patient_name.lower()),
-                series.identity.birth_date,
-            )
-            people[self._patients[series.patient_code]].add(who)
+            who, patient = series.identity.person, patient_of(self._cases[series.visit_code])
+            people[patient].add(who)
             if series.identity.patient_id:
-                pseudonyms[series.identity.patient_id, who].add(self._patients[series.patient_code])
+                pseudonyms[series.identity.patient_id, who].add(patient)
         for alike in (each for each in pseudonyms.values() if len(each) > 1):
             log.warning(
                 "%s have one ID, name and date of birth, from different issuers. If they are one "
@@ -129,19 +194,36 @@ class Key:
                 listed(shared),
             )
 
-    def write(self, series: Iterable[Series], masks: Mapping[str, str]) -> None:
+    def add(self, series: Iterable[Series], masks: Mapping[str, str]) -> None:
         """`masks` gives, by series, the case of those that are no visit's own."""
         for each in series:
             is_own = each.code not in masks and each.visit_code in self._cases
-            self._rows[each.code] = asdict(each.identity) | {
-                "case": self._cases[each.visit_code] if is_own else masks.get(each.code, ""),
-                "series": each.code,
-                "source": as_text(str(each.source.absolute())),
-                "patient_code": each.patient_code if is_own else "",
-                "visit_code": each.visit_code if is_own else "",
-                "content": self._contents.get(each.code, ""),
-            }
+            self.codes[each.digest] = each.code
+            self._rows[each.code] = (
+                self._rows.get(each.code, {})
+                | asdict(each.identity)
+                | {
+                    "case": self._cases[each.visit_code] if is_own else masks.get(each.code, ""),
+                    "series": each.code,
+                    "source": as_text(str(each.source.absolute())),
+                    "patient_code": each.patient_code if is_own else "",
+                    "visit_code": each.visit_code if is_own else "",
+                    "content": self._content_of(each),
+                    "digest": each.digest,
+                }
+            )
+
+    def write(self) -> None:
+        """Columns that a person has added are kept."""
         rows = sorted(self._rows.values(), key=lambda row: (row["case"], row["series"]))
-        write_table(self.path, _COLUMNS, (dict.fromkeys(_COLUMNS, "") | row for row in rows))
-        with suppress(OSError):  # A Windows share has no such modes.
-            self.path.chmod(_OWNER_ONLY)
+        empty = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row if name)], "")
+        # From its first byte on, since a kill leaves the unfinished file.
+        usual = os.umask(_GROUP_AND_OTHERS)
+        try:
+            write_table(
+                self.path, list(empty), (empty | r | {"secret": self._secret} for r in rows)
+            )
+        finally:
+            os.umask(usual)
+        with suppress(OSError):  # A default ACL outranks the mask. A Windows share has no modes.
+            self.path.chmod(0o600)

@@ -13,9 +13,18 @@ _NO_NAME = r"\d\d?|t[12]\w*|flair|seg\w*|labels?|masks?|brain|nii|gz|nifti|dicom
 
 
 class MaskOwners:
-    """`cases` gives the case of each visit's code. `root` is the export's folder."""
+    """`cases` gives the case of each visit's code. `root` is the export's folder.
 
-    def __init__(self, root: Path, scans: Iterable[Series], cases: Mapping[str, str]) -> None:
+    `earlier` gives the names of each case that is converted, and is not among these scans.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        scans: Iterable[Series],
+        cases: Mapping[str, str],
+        earlier: Mapping[str, Iterable[str]],
+    ) -> None:
         self._root, self._cases = root, cases
         self._by_uid: dict[str, set[str]] = defaultdict(set)
         self._by_name: dict[tuple[str, ...], set[str]] = defaultdict(set)
@@ -31,6 +40,10 @@ class MaskOwners:
             names += [folder.name for folder in folders[:-1] if folder.is_dir()]
             for name in names:
                 self._by_name[_tokens(name)].add(case)
+        taken = set(self._by_name)
+        for case, own in earlier.items():
+            for tokens in set(map(_tokens, own)) - taken:
+                self._by_name[tokens].add(case)
         self._by_name.pop((), None)
 
     def case_of(self, mask: Series, tree: Path) -> str:

@@ -1,5 +1,6 @@
 """Reading a reference or a brain mask, from a DICOM SEG or an image file."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 import highdicom
 import numpy as np
 
+from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.file_names import REFERENCE
+from segrely.core.cases.quality import AUTOMATIC_REFERENCES, reference_warnings
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Grid, Volume
@@ -16,6 +20,7 @@ from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import Scheme
 from segrely.prep.convert.dicom_files import LPS_TO_RAS, reading
 from segrely.prep.convert.series import BRAIN, Series
+from segrely.schemas.mask_notes import read_note
 
 # Where segments overlap, the later counts.
 _OUTSIDE_IN = (0, OEDEMA, CORE, ENHANCING)
@@ -38,7 +43,12 @@ def read_mask(
     if series.is_dicom:
         return _read_seg(files[0], role, scheme)
     if role != BRAIN:
-        return NativeMask(read_reference(files[0], scheme)[0])
+        labels, note = read_reference(files[0], scheme)[0], read_note(files[0])
+        is_models = note and note.kind != "unknown" and not note.standing and note.is_of(labels)
+        # Its name is lost in the cohort.
+        by_name = reference_warnings(CaseFiles(series.digest, {REFERENCE: files[0]}))
+        is_named = any(each.kind == AUTOMATIC_REFERENCES for each in by_name)
+        return NativeMask(labels, is_automatic=bool(is_models or is_named))
     mask = read_volume(files[0])
     return NativeMask(Volume((mask.values() >= 0.5).astype(np.uint8), mask.grid))
 
@@ -63,7 +73,11 @@ def _meaning(
     described: Mapping[int, highdicom.seg.SegmentDescription], scheme: Scheme | None, path: Path
 ) -> dict[int, int]:
     """By the segments' names, since their numbers follow the order of drawing."""
-    labels = {number: each.segment_label for number, each in described.items()}
+    # `export` ends a label with the model's name, in square brackets.
+    labels = {
+        number: re.sub(r"(: .*) \[.*\]$", r"\1", each.segment_label)
+        for number, each in described.items()
+    }
     types = {number: each.segmented_property_type.meaning for number, each in described.items()}
     if named := meaning_of_names(labels) or meaning_of_names(types):
         return named

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from pathlib import Path
 
 from segrely.core.errors import InputError
@@ -51,6 +52,10 @@ def plan_case(case: str, choices: Sequence[Choice], table: Path) -> CasePlan:
         fix = f"Export that too. If it is among the case's series, give it its role in {table}."
         problems.append(InputError(case, cause, fix))
     scans = {role: chosen[role].series for role in SEQUENCES if role in chosen}
+    if any(a.identity.is_other_person(b.identity) for a, b in combinations(scans.values(), 2)):
+        cause = "its scans differ in both the patient's name and date of birth."
+        fix = f"In {table}, give the roles to one person's scans. Or correct the headers."
+        problems.append(InputError(case, cause, fix))
     masks = {}
     for role in (role for role in MASKS if role in chosen and not problems):
         try:

@@ -86,6 +86,7 @@ def _objection(series: Series, words: list[str]) -> str:
     objections = {
         "not MR": series.modality != MR,
         "a derived image": "DERIVED" in series.image_type,
+        "text is burnt into its pixels": series.has_burnt_in_text,
         "a phase image": bool({"P", "PHASE"} & set(series.image_type)),
         "echo-planar, as diffusion and perfusion are": "EP" in series.technique,
         "several images at one position": series.repeats_positions,

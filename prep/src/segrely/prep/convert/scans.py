@@ -28,9 +28,10 @@ _FEWEST_VOXELS = 8
 _OPTIONS = ("-g", "i", "-b", "n", "-z", "n", "-m", "y", "-x", "i", "-f", "scan")
 
 
-def read_scan(series: Series, files: Sequence[Path]) -> Volume:
-    """As float32, on its own grid."""
-    stored = _converted(series.source, files) if series.is_dicom else read_volume(series.source)
+def read_scan(series: Series, files: Sequence[Path], scratch: Path) -> Volume:
+    """As float32, on its own grid. Copies of DICOM files lie in `scratch` meanwhile."""
+    source = series.source
+    stored = _converted(source, files, scratch) if series.is_dicom else read_volume(source)
     values = stored.values()
     if not np.isfinite(values).all() or values.min() == values.max():
         cause = "its voxels are all alike, or some are not numbers."
@@ -41,10 +42,10 @@ def read_scan(series: Series, files: Sequence[Path]) -> Volume:
     return Volume(values, stored.grid)
 
 
-def _converted(source: Path, files: Sequence[Path]) -> Volume:
+def _converted(source: Path, files: Sequence[Path], scratch: Path) -> Volume:
     frames = [frame for path in files for frame in _whole_frames(path)]
     require_even_stack(frames, source)
-    with TemporaryDirectory(prefix="segrely-") as name:
+    with TemporaryDirectory(dir=scratch) as name:
         # dcm2niix takes a folder, and the series' own may hold others.
         folder = Path(name)
         for number, path in enumerate(files):

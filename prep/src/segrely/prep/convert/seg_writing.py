@@ -8,26 +8,15 @@ from pathlib import Path
 import highdicom
 import numpy as np
 import pydicom
-from highdicom.color import CIELabColor
-from pydicom.sr.coding import Code
 
 from segrely.core.errors import InputError
 from segrely.core.image.volume import Array, Volume
-from segrely.core.task.brats import CORE, ENHANCING, OEDEMA
 from segrely.core.version import VERSION
 from segrely.prep.convert.dicom_files import frames_of, read_header, reading
+from segrely.prep.convert.segments import LONG_STRING, segment_descriptions, segment_labels
+from segrely.schemas.mask_notes import MaskNote
 
-_RESEARCH_ONLY = "RESEARCH USE ONLY - not for diagnosis"
 _SERIES_NUMBER = 9900
-_ALTERED = Code("49755003", "SCT", "Morphologically Abnormal Structure")
-_NEOPLASM = Code("108369006", "SCT", "Neoplasm")
-# By label, which is also the segment's number: its name, type and colour.
-_SEGMENTS = {
-    CORE: ("Non-enhancing tumour core", _NEOPLASM, (213, 94, 0)),
-    OEDEMA: ("Oedema", Code("79654002", "SCT", "Edema"), (86, 180, 233)),
-    ENHANCING: ("Enhancing tumour", _NEOPLASM, (240, 228, 66)),
-}
-_ARTIFICIAL_INTELLIGENCE = Code("123110", "DCM", "Artificial Intelligence")
 # A SEG must have these, if only empty, and anonymisers remove them.
 _COPIED = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
@@ -35,7 +24,7 @@ _COPIED = (
 )
 
 
-def seg_file(mask: Volume, files: Sequence[Path]) -> bytes:
+def seg_file(mask: Volume, files: Sequence[Path], note: MaskNote) -> bytes:
     """`mask` lies on the grid of the series whose `files` these are."""
     with reading(files[0]):
         images = [read_header(path) for path in files]
@@ -51,7 +40,7 @@ def seg_file(mask: Volume, files: Sequence[Path]) -> bytes:
     content = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):
-            _segmentation(images, np.array(slices)).save_as(content)
+            _segmentation(images, np.array(slices), note).save_as(content)
     except (AttributeError, TypeError, ValueError) as error:
         cause = f"no SEG can refer to its series ({error})."
         raise InputError(
@@ -60,27 +49,14 @@ def seg_file(mask: Volume, files: Sequence[Path]) -> bytes:
     return content.getvalue()
 
 
-def _segmentation(images: Sequence[pydicom.Dataset], slices: Array) -> pydicom.Dataset:
-    algorithm = highdicom.AlgorithmIdentificationSequence(
-        "segrely", _ARTIFICIAL_INTELLIGENCE, VERSION
-    )
-    segments = [
-        highdicom.seg.SegmentDescription(
-            label,
-            name,
-            _ALTERED,
-            kind,
-            "AUTOMATIC",
-            algorithm,
-            display_color=CIELabColor.from_rgb(*colour),
-        )
-        for label, (name, kind, colour) in _SEGMENTS.items()
-    ]
+def _segmentation(
+    images: Sequence[pydicom.Dataset], slices: Array, note: MaskNote
+) -> pydicom.Dataset:
     return highdicom.seg.Segmentation(
         images,
-        slices,
+        np.stack([np.isin(slices, labels) for labels in segment_labels(note)], axis=-1),
         "BINARY",
-        segments,
+        list(segment_descriptions(note)),
         series_instance_uid=highdicom.UID(),
         series_number=_SERIES_NUMBER,
         sop_instance_uid=highdicom.UID(),
@@ -91,8 +67,8 @@ def _segmentation(images: Sequence[pydicom.Dataset], slices: Array) -> pydicom.D
         device_serial_number="none",
         content_label="RESEARCH_ONLY",
         content_creator_name="segrely^",
-        content_description=_RESEARCH_ONLY,
-        series_description=_RESEARCH_ONLY,
+        content_description=note.description(LONG_STRING),
+        series_description=note.description(LONG_STRING),
         # Some readers take the slices that are there for the whole grid.
         omit_empty_frames=False,
     )

@@ -20,6 +20,7 @@ ROLE_WORDS = {
 }
 # Beside DICOM's own modalities: a mask in an image file, such as NIfTI.
 MR, SEG, LABEL_IMAGE = "MR", "SEG", "labels"
+CODE = r"s[0-9a-f]{12}"
 
 _MAKERS = {
     "Siemens": r"siemens",
@@ -29,6 +30,10 @@ _MAKERS = {
     "Fujifilm": r"fuji|hitachi",
     "United Imaging": r"^uih|united.?imaging",
 }
+_WORDS_OF_MAKERS = (
+    r"(?i)\b(aspect|bruker|esaote|fonar|hyperfine|marconi|neusoft|picker|shimadzu|synaptive|viewray"
+    r"|biospin|imaging|medical|mri|systems|co|corp|corporation|gmbh|inc|ltd)\b"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,18 +50,29 @@ class Identity:
     series_uid: str = ""
     description: str = ""
 
+    @property
+    def person(self) -> tuple[str, str]:
+        """The name without its punctuation, and the date of birth."""
+        return re.sub(r"\W", "", self.patient_name.lower()), self.birth_date
+
+    def is_other_person(self, other: "Identity") -> bool:
+        """One of the two may have been changed or corrected, but hardly both."""
+        return all(a and b and a != b for a, b in zip(self.person, other.person, strict=True))
+
 
 @dataclass(frozen=True, slots=True)
 class Series:
     """Times are in milliseconds, and None where the header has none."""
 
-    # Pseudonymous and stable, from `code_of`.
-    code: str
+    # From `digest_of`. It stays in the key, since a guessed path or ID would confirm it.
+    digest: str
     identity: Identity
     # Its file, or the folder around its files.
     source: Path
     modality: str
     is_dicom: bool
+    # What the cohort calls it. The key gives it.
+    code: str = ""
     number: int | None = None
     image_type: tuple[str, ...] = ()
     # DICOM's Scanning Sequence, such as GR for a gradient echo.
@@ -65,6 +81,7 @@ class Series:
     repetition_ms: float | None = None
     inversion_ms: float | None = None
     has_agent: bool = False
+    has_burnt_in_text: bool = False
     # The role that a file's name gives.
     named_role: str = ""
     plane: str = ""
@@ -85,20 +102,29 @@ class Series:
     @property
     def visit_code(self) -> str:
         """Anonymisers may give one study UID to several patients."""
-        return code_of("v", self.patient_code, self.identity.study_uid)
+        return digest_of("v", self.patient_code, self.identity.study_uid)
 
     @property
     def patient_code(self) -> str:
         who = self.identity
         if who.patient_id:
-            return code_of("p", who.patient_id, who.issuer)
-        return code_of("p", who.patient_name or who.study_uid, who.birth_date, "")
+            return digest_of("p", who.patient_id, who.issuer)
+        return digest_of("p", who.patient_name or who.study_uid, who.birth_date, "")
 
     @property
     def group(self) -> str:
-        """Such as `Siemens 1.5T`."""
+        """Such as `Siemens 1.5T`. It is of listed words, since anything may be typed as a maker."""
+        words = " ".join(re.findall(_WORDS_OF_MAKERS, self.manufacturer))
+        return self._scanner(words or (self.manufacturer and "Other"))
+
+    @property
+    def scanner(self) -> str:
+        """Like `group`, but with a rare maker as the header spells it."""
+        return self._scanner(" ".join(self.manufacturer.split()))
+
+    def _scanner(self, otherwise: str) -> str:
         known = (name for name, text in _MAKERS.items() if re.search(text, self.manufacturer, re.I))
-        maker = next(known, " ".join(self.manufacturer.split()))
+        maker = next(known, otherwise)
         # Scanners write 2.89 for 3 T, and some write gauss.
         tesla = (self.tesla or 0) / (10_000 if (self.tesla or 0) > 100 else 1)
         nominal = round(2 * tesla) / 2 if tesla > 1.3 else round(tesla, 2)
@@ -108,6 +134,6 @@ class Series:
         return self.code + ("" if self.number is None else f" (number {self.number})")
 
 
-def code_of(letter: str, *parts: object) -> str:
-    """The letter keeps a spreadsheet from reading the code as a number."""
+def digest_of(letter: str, *parts: object) -> str:
+    """The letter keeps a spreadsheet from reading it as a number."""
     return letter + hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from segrely.core.cases.case_files import CaseFiles, role_names
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
 from segrely.core.cases.quality import (
     BINARY_REFERENCES,
+    DOUBTFUL_CONVERSIONS,
     MISPLACED_REFERENCES,
     ORIENTATION,
     SKULL,
@@ -33,6 +35,7 @@ from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import MR, NONZERO
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import sequences, suspicions
+from segrely.schemas.conversion import PICTURE_FILE, grave_doubts
 
 Digest = tuple[int, ...]
 
@@ -74,9 +77,20 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
                 volumes[SECOND_RATER] = read_second_rater(files.paths[SECOND_RATER], found.scheme)
     if not found.problems and volumes.keys() >= set(files.task.roles):
         found.guesses += reference_warnings(files) if REFERENCE in volumes else []
+        found.guesses += _doubts_of_conversion(files, has_reference=REFERENCE in volumes)
         _judge_content(files, volumes, found)
     found.seconds = time.monotonic() - started
     return found
+
+
+def _doubts_of_conversion(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
+    folder = files.scans[0].parent
+    with suppress(InputError):  # Another program may have left a file of that name.
+        if doubts := grave_doubts(folder, files.reference if has_reference else None):
+            cause = f"`convert` doubts this case. {' '.join(doubts)}"
+            fix = f"Look at its {PICTURE_FILE}, mend what is wrong, and convert it again."
+            return [QualityWarning(DOUBTFUL_CONVERSIONS, folder, cause, fix)]
+    return []
 
 
 def repeated_scans(

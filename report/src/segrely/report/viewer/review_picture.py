@@ -15,6 +15,8 @@ _ANCHOR, _OTHERS = "t1c", {"t1n": "T1", "t2w": "T2", "t2f": "FLAIR"}
 _SAGITTAL, _CORONAL, _AXIAL = range(3)
 _TILE_PIXELS, _SQUARE_PIXELS, _FIELD_MM = 320, 54, 216.0
 _COLUMNS = 4
+# It takes in the scalp, but not the face, nor the margin into which a scanner may burn a name.
+_AROUND_BRAIN_MM = 20.0
 # Each cut's axis, and how far it lies through the atlas's brain.
 _OUTLINE_CUTS = (
     *((_AXIAL, share) for share in (0.2, 0.4, 0.6, 0.82)),
@@ -31,9 +33,15 @@ def review_picture(
     """A JPEG file. All volumes share one LPS grid, and `heads` still have their skull."""
     knife = _Knife(atlas_brain)
     whites = {c: np.percentile(h.stored[brain.stored > 0], 99) or 1 for c, h in heads.items()}
+    # The atlas's too, so that a part of the brain that was missed is seen.
+    brains = np.maximum(brain.stored, atlas_brain.stored)
 
     def grey(channel: str, cut: Cut) -> Array:
-        return np.asarray(np.clip(knife.cut(heads[channel].stored, cut) / whites[channel], 0, 1.2))
+        pixels = np.clip(knife.cut(heads[channel].stored, cut) / whites[channel], 0, 1.2)
+        away_mm = ndimage.distance_transform_edt(
+            knife.cut(brains, cut) < 0.5, _FIELD_MM / _TILE_PIXELS
+        )
+        return np.asarray(pixels * (away_mm <= _AROUND_BRAIN_MM))
 
     cuts, outlines = list(_OUTLINE_CUTS), {"atlas": atlas_brain.stored, "brain": brain.stored}
     if reference and reference.stored.any():

@@ -9,6 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from segrely.app.commands.calibration.mask_notes import (
+    SELF_DESCRIBING,
+    PredictionNotes,
+    calibrated_note,
+)
 from segrely.app.commands.calibration.matching import (
     AS_CALIBRATED,
     require_same_model,
@@ -44,6 +49,7 @@ from segrely.schemas.calibration import (
     read_calibration,
     task_in,
 )
+from segrely.schemas.mask_notes import MaskKind, MaskNote, write_mask
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.predictors import SINGLE, headline
 from segrely.schemas.records import FORMAT_VERSION
@@ -69,7 +75,8 @@ def apply_calibration(
     if any(predictions.resolve().is_relative_to(out.resolve() / entry) for entry in _ENTRIES):
         cause = f"writing to {out} would replace it."
         raise InputError(predictions, cause, "Choose another output folder.")
-    job, output = _Application(folder, fitted, out), OutputFolder(out, ".written-apply.json")
+    job = _Application(folder, fitted, out, PredictionNotes.of(predictions, folder.predictors[0]))
+    output = OutputFolder(out, ".written-apply.json")
     output.check(_ENTRIES)
     with locked(out):
         output.claim(_ENTRIES)
@@ -109,6 +116,7 @@ class _Application:
     folder: files.PredictionFolder
     calibration: Calibration
     out: Path
+    predicted: PredictionNotes
 
     def run(self, case: str) -> list[dict[str, Any]]:
         """Write a case's images, and return its rows."""
@@ -140,6 +148,7 @@ class _Application:
                 self.out / BY_REGION / files.mask_name(f"{case}-{task.file_names[region]}"),
                 layers,
                 stored,
+                self._mask_note(case, "layers"),
             )
             ranges = region_ranges(own.mask, probability, math.prod(grid.spacing_mm), fitted)
             useless = useless_bounds(own.mask, inner[region], outer[region], ranges, fitted)
@@ -148,8 +157,17 @@ class _Application:
             (INNER, nesting.inner_labels(inner, labels, task)),
             (OUTER, nesting.outer_labels(outer, labels, task)),
         ):
-            _write(self.out / name / files.mask_name(case), painted.on_grid(grid.shape), stored)
+            note = self._mask_note(case, "outer" if name == OUTER else "inner", rows)
+            _write(
+                self.out / name / files.mask_name(case), painted.on_grid(grid.shape), stored, note
+            )
         return rows
+
+    def _mask_note(
+        self, case: str, kind: MaskKind, rows: Sequence[dict[str, Any]] = ()
+    ) -> MaskNote:
+        remarks = {row["region"]: row["note"] for row in rows}
+        return calibrated_note(self.predicted.note(case), kind, self.calibration, remarks)
 
     def _write_probabilities(
         self, case: str, predictor: str, prediction: Prediction, stored: Grid
@@ -164,7 +182,8 @@ class _Application:
         for region, values in nesting.nested_maps(map_of, self.folder.task):
             name = self.folder.task.file_names[region]
             _write(files.map_path(root, predictor, case, files.KINDS[0], name), values, stored)
-        _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored)
+        note = self._mask_note(case, "prediction")
+        _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored, note)
 
     def _note(self, case: str, useless: Sequence[str]) -> str:
         if case in self.folder.seen_in_training:
@@ -182,10 +201,13 @@ def _row(case: str, region: str, ranges: Ranges, note: str) -> dict[str, Any]:
     return dict(zip(_COLUMNS, (case, region, *ranges, note, FORMAT_VERSION), strict=True))
 
 
-def _write(path: Path, values: Array, stored: Grid) -> None:
+def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None) -> None:
     """From LPS order to the orientation of the prediction's file."""
     volume = Volume(values, stored.reoriented("LPS")).reoriented(stored.axis_codes)
-    write_volume(path, volume, is_smooth=values.dtype.kind == "f")
+    if note:
+        write_mask(path, volume, note)
+    else:
+        write_volume(path, volume, is_smooth=True)
 
 
 def _notes(calibration: Calibration, task: Task) -> str:
@@ -205,5 +227,6 @@ def _notes(calibration: Calibration, task: Task) -> str:
         f"With {guarantees.NO_BOUND}, an outer mask may be the whole image, and an inner mask "
         "empty. In a label map, that spreads to the regions that hold it or lie in it, so use "
         f"{BY_REGION}/ for those.",
+        SELF_DESCRIBING,
     ]
     return "\n".join(lines) + "\n"

@@ -16,6 +16,7 @@ from segrely.core.runtime.outputs import locked
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.receipts import Receipt
+from segrely.core.runtime.scratch import scratch_beside
 from segrely.core.runtime.walking import files_under
 from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.schemes import Scheme
@@ -26,9 +27,10 @@ from segrely.prep.convert.choices import SERIES_FILE
 from segrely.prep.convert.inventory import inventory_of
 from segrely.prep.convert.key import Key, key_path
 from segrely.prep.convert.plans import CasePlan
+from segrely.prep.convert.unkeyed import replace_digests, was_finished
 from segrely.report.viewer.review import REVIEW_FILE
 from segrely.report.wording import counted
-from segrely.schemas.conversion import Conversion, converted_cases, read_conversion
+from segrely.schemas.conversion import CONVERSION_FILE, Conversion, converted_cases, read_conversion
 
 # The page lies in the cohort, and a file's path may name a patient.
 _BAD_FILE = "one of its files cannot be used. The command's output names it, and says why."
@@ -54,29 +56,27 @@ def convert_export(
     # torch does not survive a fork, so the workers ask this process.
     find = in_parent(find_brain)
     template, folder = read_atlas(atlas_file, find), CohortFolder(raw)
-    with inventory_of(partial(files_under, sources.root)) as inventory, locked(raw):
+    with scratch_beside(key) as scratch, locked(raw):
+        known = _key_of(raw, key)
+        _remove_digests(folder, known)
         folder.claim()
-        plans = plan_cases(sources, inventory, _key_of(raw, key), raw, table)
+        inventory = inventory_of(partial(files_under, sources.root), scratch)
+        plans = plan_cases(sources, inventory, known, raw, table)
         folder.claim([plan.case for plan in plans])
-        converter = Converter(template, find, inventory.files_of, scheme)
+        converter = Converter(template, find, inventory.files_of, scheme, scratch)
         settings = fingerprint([atlas_file], _OUTPUT_VERSION)
-        jobs = [_CaseJob(plan, converter, folder, settings) for plan in plans]
+        jobs = [_CaseJob(plan, converter, folder, settings, known) for plan in plans]
         stopped = _run(jobs, folder, workers)
         causes = {
             case: " ".join(p.cause if p.source == case else _BAD_FILE for p in problems)
             for case, problems in stopped.items()
         }
         cases = folder.describe(causes, "" if atlas else SRI24_CREDIT)
-    if earlier := sorted(cases.keys() - {plan.case for plan in plans}):
-        log.warning(
-            "These cases stay from an earlier run, and are not among this one's: %s. To drop one, "
-            "delete its folder and run again.",
-            listed(earlier),
-        )
     if len(stopped) == len(plans):
         fix = f"Mend what the warnings above name. {raw / SERIES_FILE} lists every series."
         raise InputError(sources.root, "none of its cases could be converted.", fix)
-    return _summary(cases, sorted(stopped), raw, key)
+    earlier = sorted(cases.keys() - {plan.case for plan in plans})
+    return _summary(cases, sorted(stopped), earlier, raw, key)
 
 
 def _require_places(sources: Sources, raw: Path, key: Path) -> None:
@@ -88,6 +88,8 @@ def _require_places(sources: Sources, raw: Path, key: Path) -> None:
             raise InputError(
                 key, f"it lies in {folder}, which is only read.", "Give another --key."
             )
+        if not folder.is_dir():
+            raise InputError(folder, "it is not a folder.", "Check the path.")
     if key.resolve().is_relative_to(raw.resolve()):
         cause = "it names the patients, so it may not lie in the cohort."
         raise InputError(key, cause, f"Give a --key outside {raw}.")
@@ -98,7 +100,8 @@ def _key_of(raw: Path, path: Path) -> Key:
     for case in converted_cases(raw):
         used = set()
         with noting([]):  # A damaged case is converted again.
-            used = {scan.series for scan in read_conversion(raw / case).scans.values()}
+            record = read_conversion(raw / case)
+            used = {key.code_in(record, role) for role in record.scans}
         if not (key.series and key.series >= used):
             cause = (
                 f"it is missing or of another cohort, so the pseudonyms in {raw} could pass to "
@@ -106,6 +109,15 @@ def _key_of(raw: Path, path: Path) -> Key:
             )
             raise InputError(path, cause, "Give the cohort's key with --key, or a new --out.")
     return key
+
+
+def _remove_digests(folder: CohortFolder, key: Key) -> None:
+    if key.has_unkeyed_series:
+        key.write()
+    # With the hidden folders that a kill has left.
+    cases = [path.parent.name for path in folder.root.glob(f"*/{CONVERSION_FILE}")]
+    texts = [folder.root / name for name in (SERIES_FILE, REVIEW_FILE)]
+    replace_digests(texts, (folder.receipt(case, "").path for case in cases), key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,13 +128,17 @@ class _CaseJob:
     converter: Converter
     folder: CohortFolder
     settings: str
+    key: Key
     sample_count: int = 1
 
     def finished(self) -> list[InputError] | None:
-        if REFERENCE in self.plan.masks and not self.folder.has_reference(self.plan.case):
+        if self.plan.problems:
             return None
         with noting([]):
-            return None if self.plan.problems or self._receipt.read() is None else []
+            if was_finished(self._receipt, self._inputs, self.key, self.converter.scratch):
+                self._receipt.write(self.plan.case)
+            lacks = REFERENCE in self.plan.masks and not self.folder.has_reference(self.plan.case)
+            return None if lacks or self._receipt.read() is None else []
         return None
 
     def run(self, progress: Progress) -> list[InputError]:
@@ -142,14 +158,17 @@ class _CaseJob:
 
     @cached_property
     def _receipt(self) -> Receipt:
+        return self.folder.receipt(self.plan.case, self.key.keyed(self._inputs))
+
+    @cached_property
+    def _inputs(self) -> str:
         plan, scheme = self.plan, self.converter.scheme
         files = [path for series in plan.used for path in self.converter.files_of(series)]
-        scans = {role: (series.code, series.group) for role, series in plan.scans.items()}
-        masks = {role: (m.series.code, m.scan and m.scan.code) for role, m in plan.masks.items()}
+        scans = {role: (each.digest, each.scanner) for role, each in plan.scans.items()}
+        masks = {r: (m.series.digest, m.scan and m.scan.digest) for r, m in plan.masks.items()}
         has_reference = REFERENCE in plan.masks
         meaning = dict(scheme.meaning) if scheme and has_reference else None
-        inputs = fingerprint(files, self.settings, scans, masks, meaning)
-        return self.folder.receipt(plan.case, inputs)
+        return fingerprint(files, self.settings, scans, masks, meaning)
 
 
 def _run(
@@ -169,7 +188,13 @@ def _run(
     return {job.plan.case: found for job, found in zip(waiting, outcomes, strict=True) if found}
 
 
-def _summary(cases: Mapping[str, Conversion], stopped: Sequence[str], raw: Path, key: Path) -> str:
+def _summary(
+    cases: Mapping[str, Conversion],
+    stopped: Sequence[str],
+    earlier: Sequence[str],
+    raw: Path,
+    key: Path,
+) -> str:
     doubtful = [case for case, record in cases.items() if record.doubts]
     for case in doubtful:
         log.warning("Case %s is doubtful. %s", case, " ".join(cases[case].doubts))
@@ -179,6 +204,11 @@ def _summary(cases: Mapping[str, Conversion], stopped: Sequence[str], raw: Path,
         f"{raw} holds {counted(len(cases), 'case')} of {counted(patients, 'patient')}, "
         f"{references} with a reference.",
         *([f"Stopped, as the warnings above say: {listed(stopped)}."] if stopped else []),
+        *(
+            [f"Kept from an earlier run, and not in this one: {listed(earlier)}."]
+            if earlier
+            else []
+        ),
         *([f"Doubtful: {listed(doubtful)}."] if doubtful else []),
         f"Look at every case in {raw / REVIEW_FILE}, and at the choices in {raw / SERIES_FILE}.",
         f"{key} tells who each case is. Keep it safe, and at the site.",

@@ -1,28 +1,32 @@
 """The `export` command: predicted masks back on the scans that the hospital has."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from segrely.app.commands.clinical.mask_origins import MaskOrigins
 from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.formats import read_grid
-from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume, require_same_grid
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.scratch import scratch_beside
 from segrely.core.runtime.walking import files_under
 from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.brats import BRATS
-from segrely.core.task.schemes import Scheme
+from segrely.core.task.labels import read_labels
+from segrely.core.task.schemes import BRATS2023, Scheme
 from segrely.prep.convert.inventory import inventory_of
 from segrely.prep.convert.key import Key, key_path
 from segrely.prep.convert.resampling import resampled_labels
 from segrely.prep.convert.seg_writing import seg_file
 from segrely.prep.convert.series import CONTRAST_T1
 from segrely.schemas.conversion import Conversion, converted_cases, read_conversion
+from segrely.schemas.mask_notes import BOUND_KINDS, MaskNote, write_mask
 from segrely.schemas.prediction_files import PredictionFolder, mask_name, written_predictors
 from segrely.schemas.predictors import headline
 
@@ -39,33 +43,40 @@ def export_masks(
     key: Path | None,
     dicom: Path | None,
     pred_scheme: Scheme | None,
+    kind: str | None,
+    model_name: str | None,
     workers: int | None,
 ) -> None:
     masks = PredictionFolder(predictions, written_predictors(predictions), pred_scheme, BRATS)
+    origins = MaskOrigins(predictions, kind, model_name)
     records = _records(masks, predictions, raw)
-    codes = {case: record.scans[CONTRAST_T1].series for case, record in records.items()}
-    known = _key_with(codes, key_path(raw, key))
+    known = Key(key_path(raw, key))
+    codes = {case: known.code_in(record, CONTRAST_T1) for case, record in records.items()}
+    _require_known(codes, known)
     sources = {case: known.source_of(code) for case, code in codes.items() if known.is_dicom(code)}
     _require_apart(out, [raw, *([dicom] if dicom else sources.values())])
     places = sorted({dicom} if dicom and sources else set(sources.values()))
-    with locked(out), inventory_of(lambda: _files_in(places)) as inventory:
+    # A key may be kept read-only, and the SEG files name the patients as well.
+    private = known.path if os.access(known.path.parent, os.W_OK) else out / "export"
+    with locked(out), scratch_beside(private) as scratch:
+        inventory = inventory_of(lambda: _files_in(places), scratch)
         entries = [*map(mask_name, records), *map(_seg_name, sources)]
         OutputFolder(out, _JOURNAL).claim(entries)
-        series = {each.code: each for each in inventory.dicom_series()}
+        series = {each.code: each for each in map(known.with_code, inventory.dicom_series())}
         progress = Progress("Exporting", len(records), "cases")
 
         def export_case(case: str) -> list[InputError]:
             problems: list[InputError] = []
             with noting(problems):
-                native = _on_native_grid(masks, case, raw, records[case])
-                write_volume(out / mask_name(case), native)
+                native, note = _on_native_grid(masks, origins, case, raw, records[case])
+                write_mask(out / mask_name(case), native, note)
                 if case in sources and codes[case] not in series:
                     cause = f"the contrast T1 of {case} is not there, so it has no SEG."
                     fix = "Give the folder of the original export with --dicom."
                     raise InputError(dicom or sources[case], cause, fix)
                 if case in sources:
                     files = inventory.files_of(series[codes[case]])
-                    write_atomically(out / _seg_name(case), seg_file(native, files))
+                    write_atomically(out / _seg_name(case), seg_file(native, files, note))
             progress.advance()
             return problems
 
@@ -92,13 +103,12 @@ def _records(masks: PredictionFolder, predictions: Path, raw: Path) -> dict[str,
     return {case: read_conversion(raw / case) for case in cases if case in masks.masks}
 
 
-def _key_with(codes: Mapping[str, str], path: Path) -> Key:
-    key, fix = Key(path), "Give the key that `convert` wrote for this cohort with --key."
+def _require_known(codes: Mapping[str, str], key: Key) -> None:
+    path, fix = key.path, "Give the key that `convert` wrote for this cohort with --key."
     if not path.exists():
         raise InputError(path, "no such file.", fix)
     if unknown := [case for case, code in codes.items() if code not in key.series]:
         raise InputError(path, f"it does not know the scans of {unknown[0]}.", fix)
-    return key
 
 
 def _require_apart(out: Path, inputs: Sequence[Path]) -> None:
@@ -116,18 +126,23 @@ def _files_in(places: Sequence[Path]) -> Iterator[Path]:
             yield place
 
 
-def _on_native_grid(masks: PredictionFolder, case: str, raw: Path, record: Conversion) -> Volume:
+def _on_native_grid(
+    masks: PredictionFolder, origins: MaskOrigins, case: str, raw: Path, record: Conversion
+) -> tuple[Volume, MaskNote]:
     path, scan = masks.masks[case], raw / case / f"{case}-{CONTRAST_T1}.nii.gz"
-    try:
-        masks.require_made_from(case, record.checksum)
-    except InputError as error:
+    require_same_grid(path, read_grid(path), scan, read_grid(scan))
+    note = origins.note_of(case, path)
+    if {note.scans_checksum, origins.scans_checksum(case)} - {None, record.checksum}:
         # Pseudonyms repeat between cohorts, and the mask would land on another patient.
         cause = f"it was predicted from other scans than those in {raw / case}."
-        raise InputError(path, cause, "Give the cohort that it is of, or predict again.") from error
-    require_same_grid(path, read_grid(path), scan, read_grid(scan))
+        raise InputError(path, cause, "Give the cohort that it is of, or predict again.")
+    if note.kind in BOUND_KINDS and note.level:
+        # `apply` wrote it, whatever the scheme of the model's own masks.
+        mask = read_labels(path, (BRATS2023,), option="--pred-scheme")[0]
+    else:
+        mask = masks.read_mask(headline(masks.predictors), case)
     fit = record.scans[CONTRAST_T1]
-    mask = masks.read_mask(headline(masks.predictors), case)
-    return resampled_labels(mask, fit.native.grid, np.linalg.inv(fit.to_native))
+    return resampled_labels(mask, fit.native.grid, np.linalg.inv(fit.to_native)), note
 
 
 def _seg_name(case: str) -> str:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.cases.file_names import REFERENCE
-from segrely.core.errors import InputError, noting
+from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.walking import files_under
+from segrely.prep.convert.archives import still_packed
 from segrely.prep.convert.choices import (
     SERIES_FILE,
     Choice,
@@ -24,8 +25,8 @@ from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key
 from segrely.prep.convert.mask_owners import MaskOwners
 from segrely.prep.convert.plans import CasePlan, plan_case
-from segrely.prep.convert.series import BRAIN, MR, Series
-from segrely.schemas.conversion import read_conversion
+from segrely.prep.convert.series import BRAIN, MR, ROLE_WORDS, Series
+from segrely.schemas.conversion import converted_cases, read_conversion
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Sources:
     root: Path
     labels: Path | None = None
     brain_masks: Path | None = None
+    # Whether to go on without what cannot be read, and may be a patient's.
+    skip_unread: bool = False
 
     @property
     def mask_folders(self) -> dict[str, Path]:
@@ -48,15 +51,19 @@ def plan_cases(
     sources: Sources, inventory: Inventory, key: Key, raw: Path, table: Path | None
 ) -> list[CasePlan]:
     """Writes the key and `series.csv`, and prints each choice."""
+    _require_all_read(sources, inventory)
     own_table = raw / SERIES_FILE
-    rows = read_choices(table or own_table) if table or own_table.exists() else {}
-    found = _series_by_tree(sources, inventory)
+    rows = read_choices(table or own_table, key.codes) if table or own_table.exists() else {}
+    found = [(key.with_code(each), tree) for each, tree in _series_by_tree(sources, inventory)]
     scans = [series for series, _ in found if series.modality == MR]
     if not scans:
         fix = "Give a folder with DICOM or NIfTI files of brain MRI, at any depth."
         raise InputError(sources.root, "it holds no MR scan.", fix)
     cases = key.name_visits(scans)
-    owners, codes = MaskOwners(sources.root, scans, cases), {series.code for series, _ in found}
+    converted = _scans_of_converted(raw)
+    earlier = key.names_of(converted.keys() - {cases[scan.visit_code] for scan in scans})
+    owners = MaskOwners(sources.root, scans, cases, earlier)
+    codes = {series.code for series, _ in found}
     choices = [
         suggested_choice(
             series,
@@ -67,14 +74,34 @@ def plan_cases(
     require_known(rows, codes | key.series, table or own_table)
     choices = corrected(choices, rows, table or own_table, key.series)
     choices.sort(key=lambda each: (each.case, each.series.number or 0, each.series.code))
-    masks = {each.series.code: each.case for each in choices if each.series.is_mask}
-    key.write((each.series for each in choices), masks)
-    write_choices(own_table, choices, (row for code, row in rows.items() if code not in codes))
-
     by_case = defaultdict(list)
     for choice in choices:
         by_case[choice.case].append(choice)
-    for stray in (each for each in by_case.pop("", []) if each.role):
+    strays = [each for each in by_case.pop("", []) if each.role]
+    plans = {
+        case: plan_case(case, own, table or own_table)
+        for case, own in by_case.items()
+        # A person may empty a case, to leave it out or to join it to another.
+        if any(each.role for each in own) or not any(each.is_listed for each in own)
+    }
+    # Of these converted cases, the export holds only a part.
+    fragments = [
+        c for c, plan in plans.items() if plan.problems and converted.get(c, codes) - codes
+    ]
+    _require_nothing_new([each for case in fragments for each in by_case[case]], key, raw)
+
+    masks = {each.series.code: each.case for each in choices if each.series.is_mask}
+    key.add((each.series for each in choices), masks)
+    key.write()
+    write_choices(own_table, choices, rows)
+    if emptied := [case for case, used in converted.items() if used & codes and case not in plans]:
+        cause = (
+            f"it leaves out {listed(emptied)}, which {raw} still holds, and a study would score."
+        )
+        fix = "Move the folder of each out of the cohort, and run again. Or give back its roles."
+        raise InputError(table or own_table, cause, fix)
+
+    for stray in strays:
         log.warning(
             "%s: this mask is not read, as it fits no single case. Give its `case` in %s, in the "
             "row of the series %s.",
@@ -82,27 +109,46 @@ def plan_cases(
         )
     for case, own in by_case.items():
         log.info("%s", _in_words(case, own))
-    plans = [
-        plan_case(case, own, table or own_table)
-        for case, own in by_case.items()
-        # A person may empty a case, to leave it out or to join it to another.
-        if any(each.role for each in own) or not any(each.is_listed for each in own)
+    for case in fragments:
+        log.warning("Case %s stays as it is, since this export holds only a part of it.", case)
+    return [plan for case, plan in plans.items() if case not in fragments]
+
+
+def _require_all_read(sources: Sources, inventory: Inventory) -> None:
+    """A patient who is never seen is not even among the stopped cases."""
+    unread = inventory.unowned(sources.root) + [
+        InputError(path, "it may hold scans, and archives are not read.", "Unpack it where it is.")
+        for path in still_packed(inventory.archives, files_under(sources.root))
     ]
-    return [plan for plan in plans if not _is_fragment(plan, codes, raw)]
+    if not sources.skip_unread:
+        way_on = "To go on without it, give --skip-unread."
+        problems = [InputError(p.source, p.cause, f"{p.fix} {way_on}") for p in unread]
+        raise_together(sources.root, problems)
 
 
-def _is_fragment(plan: CasePlan, exported: set[str], raw: Path) -> bool:
-    """Whether the export holds only a part of a case that is converted, such as a later mask."""
-    used = set()
-    with noting([]):
-        used = {scan.series for scan in read_conversion(raw / plan.case).scans.values()}
-    if is_fragment := bool(plan.problems and used - exported):
-        log.warning(
-            "Case %s stays as it is, since this export holds only a part of it. To add a mask, "
-            "convert it together with the scans.",
-            plan.case,
+def _scans_of_converted(raw: Path) -> dict[str, set[str]]:
+    """By case, the codes of its four scans."""
+    found = {}
+    for case in converted_cases(raw):
+        with noting([]):  # A damaged case is converted again.
+            found[case] = {scan.series for scan in read_conversion(raw / case).scans.values()}
+    return found
+
+
+def _require_nothing_new(choices: Sequence[Choice], key: Key, raw: Path) -> None:
+    """A corrected mask or scan would be passed over, and the earlier one scored."""
+    problems = [
+        InputError(
+            each.series.source,
+            f"it is a new {ROLE_WORDS[each.role]} of {each.case}, which cannot be converted again "
+            "without all its scans.",
+            f"Put the case's scans into this export too. To leave {raw / each.case} as it is, take "
+            "this out.",
         )
-    return is_fragment
+        for each in choices
+        if each.role and key.is_new(each.series, each.case)
+    ]
+    raise_together(raw, problems)
 
 
 def _series_by_tree(sources: Sources, inventory: Inventory) -> list[tuple[Series, Path]]:
