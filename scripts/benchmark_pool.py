@@ -66,6 +66,7 @@ def write_federation(paths, template, sites, models):
 def timed_pool(path, out):
     started = time.monotonic()
     command = [Path(sys.executable).with_name("segrely"), "pool", path, "--out", out]
+    command.append("--all-approved")
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
     if status:
         sys.exit(f"{path.name} was not pooled.")

@@ -1,7 +1,8 @@
 """Try the guarantees on random splits of labelled results, at one site and across sites.
 
 Sites send the curves of a submission, as text. `Alike` sites all have clean scans. `Unlike` sites
-each have one of the study's conditions, drawn at random.
+each have one of the study's conditions, drawn at random. With `--prevalence`, only that share of
+the patients keep their regions, and in the others both masks are empty.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import pandas as pd
 from segrely.app.commands.calibration.labelled import LabelledCohort
 from segrely.metrics.recalibration.federation import pool_region
 from segrely.metrics.recalibration.fitting import fit_region
+from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.recalibration.stress import for_all, trial
 from segrely.metrics.release.curves import outgoing_curves
 from segrely.schemas.calibration import BOUNDS, MIXTURE, NEW_SITE
@@ -21,16 +23,24 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.curves import curves_of
 
 
+def only_in(losses: PatientLosses, has_it: np.ndarray) -> PatientLosses:
+    """A patient in whom both masks are empty counts in no bound."""
+    return PatientLosses(*(np.where(has_it, each.T, np.nan).T for each in vars(losses).values()))
+
+
 def trials(cohort: LabelledCohort, options: argparse.Namespace) -> Iterator[dict]:
     random, unit, alpha = np.random.default_rng(0), cohort.unit, options.alpha
-    under = {condition: cohort.losses(condition) for condition in cohort.conditions}
+    whole = {condition: cohort.losses(condition) for condition in cohort.conditions}
 
     def tried(design, region, fitted, new):
         found = trial(new, for_all(fitted, unit, len(new.volume)), unit)
         return {"design": design, "region": region} | found
 
     for _ in range(options.splits):
-        order = random.permutation(cohort.patient_count)
+        order, under = random.permutation(cohort.patient_count), whole
+        if options.prevalence < 1:
+            has_it = random.uniform(size=len(order)) < options.prevalence
+            under = {c: {r: only_in(e, has_it) for r, e in own.items()} for c, own in whole.items()}
         for count in options.patients:
             for region, losses in under[CLEAN.name].items():
                 fitted = fit_region(losses.of(order[:count]), unit, alpha)
@@ -46,7 +56,7 @@ def trials(cohort: LabelledCohort, options: argparse.Namespace) -> Iterator[dict
                         np.array_split(order, count + 1), conditions, strict=True
                     )
                 )
-                least = cohort.study.min_cases
+                least = options.min_cases
                 sent = [curves_of(outgoing_curves(site, unit, least), new) for site in sites]
                 for guarantee in (NEW_SITE, MIXTURE):
                     for region, losses in new.items():
@@ -75,6 +85,8 @@ def main() -> None:
     parser.add_argument("--alpha", type=float, default=0.1)
     parser.add_argument("--patients", type=int, nargs="*", default=[20, 80])
     parser.add_argument("--sites", type=int, nargs="*", default=[9, 19])
+    parser.add_argument("--min-cases", type=int, default=5)
+    parser.add_argument("--prevalence", type=float, default=1.0)
     options = parser.parse_args()
     table = pd.DataFrame(trials(LabelledCohort(options.results), options))
     print(table.groupby(["design", "region"], sort=False).apply(summary).to_string())

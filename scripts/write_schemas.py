@@ -18,6 +18,7 @@ from segrely.schemas.cohort import POPULATIONS, Site
 from segrely.schemas.curves import CURVES
 from segrely.schemas.metrics import DERIVED_METRICS, METRICS
 from segrely.schemas.model_card import ModelCard, TrainedMember
+from segrely.schemas.model_identity import WEIGHTS_CHECK, WEIGHTS_CHECK_BITS
 from segrely.schemas.parameters import (
     AdapterParameters,
     Declaration,
@@ -140,6 +141,7 @@ INFERENCE = closed(
     device=one_of("cpu", "cuda", None),
 ) | {"type": ["object", "null"]}
 INFERENCE["properties"]["postprocessed"] = {"const": True}
+INFERENCE["properties"][WEIGHTS_CHECK] = COUNT_OR_NULL | {"maximum": 2**WEIGHTS_CHECK_BITS - 1}
 
 
 def tree(levels: tuple[str, ...], leaf: dict[str, Any]) -> dict[str, Any]:

@@ -242,7 +242,7 @@ def test_results_compare_as_they_did(stored):
 def test_results_give_the_same_gaps():
     gaps = {
         "groups": app.gap("studied", source_group="old", target_group="new"),
-        "sites": app.gap("studied/results.yaml", "lagos.yaml"),
+        "sites": app.gap("studied/results.yaml", "lagos.yaml", allow_unmatched=True),
     }
     assert_includes(gaps, read("gaps.json"))
 

@@ -33,6 +33,14 @@ def numbers_in(tree, names=("n", "mean", "sites")):
     }
 
 
+def assert_same_fits(found, expected):
+    """Release 2 fitted ET's volume on the patients in whom both masks lack it too."""
+    new, old = (each["ET"].pop("volume") for each in (found, expected))
+    assert new["patients"] == found["ET"]["inner"]["patients"] < old["patients"]
+    assert new["value"] >= old["value"]
+    assert_includes(found, expected)
+
+
 def assert_same_scores(found, expected):
     """`found` and `expected` are trees of scores by predictor, condition, region and metric."""
     means = [
@@ -139,7 +147,7 @@ def test_submissions_and_results_pool_to_the_same_means_and_calibration(stored, 
     for name, model in old["models"].items():
         assert_same_scores(new["models"][name]["scores"], model["scores"])
     path = min((stored / out).glob("calibration*.yaml"))
-    assert_includes(read(Path(out, path.name))["regions"], read(path)["regions"])
+    assert_same_fits(read(Path(out, path.name))["regions"], read(path)["regions"])
 
 
 def test_results_compare_as_they_did(stored):
@@ -161,7 +169,7 @@ def test_results_give_the_same_gaps():
 def test_results_give_the_same_calibration(stored):
     app.calibrate("lyon", out="calibration", alpha=0.2, good_dice=0.2)
     new, old = (read(Path(root, "calibration/calibration.yaml")) for root in (".", stored))
-    assert_includes(new["regions"], old["regions"])
+    assert_same_fits(new["regions"], old["regions"])
 
 
 def test_calibrations_apply_as_they_did(stored):

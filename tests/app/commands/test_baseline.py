@@ -66,7 +66,7 @@ def test_results_without_stability_give_a_calibration_without_a_baseline(root, t
     code, _, err = cli("calibrate", root / "res", old, "--out", tmp_path / "cal", "--alpha", 0.2)
     assert (code, "old lacks stability.csv" in err) == (0, True)
     document = yaml.safe_load((tmp_path / "cal/calibration.yaml").read_text())
-    assert (document["format_version"], "stability" in document) == (1, False)
+    assert (document["format_version"], "stability" in document) == (2, False)
     assert "and not judge it" in (tmp_path / "cal/report.html").read_text()
 
 

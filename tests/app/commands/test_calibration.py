@@ -13,6 +13,7 @@ from scipy import ndimage, special
 from sklearn.linear_model import LogisticRegression
 
 from segrely import app
+from segrely.app.commands.calibration.matching import UNNAMED_WEIGHTS
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.schemas.study import load_study
@@ -263,6 +264,8 @@ def test_masks_alone_of_disjoint_regions_get_margins_on_their_own_grid(run, tmp_
         assert np.all([inner <= mask, mask <= outer])
     rows = read_table(out / "ranges.csv", ["case"])
     assert {row["region"] for row in rows} == set(names)
-    assert {(r["volume_ml"], r["note"]) for r in rows[-3:]} == {("", "the mask is unreadable")}
+    assert {(r["volume_ml"], r["note"]) for r in rows[-3:]} == {
+        ("", f"the mask is unreadable; {UNNAMED_WEIGHTS}")
+    }
     assert not (out / "calibrated").exists()
     assert len(list((out / "regions").iterdir())) == 3 * COUNT

@@ -161,13 +161,13 @@ def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
     ]
     (path := tmp_path / "view.json").write_text(json.dumps(records, sort_keys=True, indent=1))
     monkeypatch.setattr(medperf_records, "_CHUNK", 50_000)
-    app.pool(path, out=tmp_path / "out")
+    app.pool(path, out=tmp_path / "out", all_approved=True)
     pooled = read(tmp_path / "out/pooled.yaml")
     assert pooled["sites"] == ["dataset-1", "dataset-2"]
     assert_pooled_exactly(pooled["models"]["model-7"], read(run.root / "both/high/results.yaml"))
     path.write_text(json.dumps(records)[:-1])
     with pytest.raises(InputError, match="cut short"):
-        app.pool(path, out=tmp_path / "out")
+        app.pool(path, out=tmp_path / "out", all_approved=True)
 
 
 def test_mixed_studies_the_same_content_and_other_files_are_refused(run, tmp_path, cli):
@@ -249,7 +249,9 @@ def test_the_gap_between_results_and_between_groups(run, tmp_path, cli):
     (other := tmp_path / "b.yaml").write_text(
         (run.root / "b/high/results.yaml").read_text().replace("members: 2", "members: 5")
     )
-    assert "Unmatched: the two sides differ in members" in cli("gap", run.root / "a/high", other)[1]
+    command = "gap", run.root / "a/high", other
+    assert "in members, so the gap would not be that of the cohorts" in cli(*command)[2]
+    assert "Unmatched: the two sides differ in members" in cli(*command, "--allow-unmatched")[1]
 
 
 @pytest.mark.parametrize("signal", ["disagreement", "uncertainty", "member_dice"])
@@ -412,10 +414,9 @@ def test_only_approved_associations_count_and_the_rest_is_named(run, tmp_path, c
         ("dataset-3", "model-7", "its dataset is not associated with the benchmark"),
     ]
     assert "rejected: model-7 at dataset-2" in page
-    assert "may be counted" not in caplog.text
-    assert (
-        "Rejected datasets and models may be" in app.pool(export, out=tmp_path / "out").read_text()
-    )
+    assert "approvals were not checked" not in caplog.text
+    with pytest.raises(InputError, match="which sites are approved"):
+        app.pool(export, out=tmp_path / "out")
     with pytest.raises(InputError, match="no list of associations"):
         app.pool(export, associations=run.study, out=tmp_path / "out")
 

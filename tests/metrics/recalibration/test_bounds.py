@@ -111,7 +111,7 @@ def test_empty_regions_missing_predictions_and_repeat_scans_count_as_they_should
     assert losses.outer[:, 0] == pytest.approx([1, nan, nan, 0.25, 1], nan_ok=True)
     assert losses.outer[:, -1] == pytest.approx([1, nan, nan, 0, 1], nan_ok=True)
     assert losses.inner[:, 0] == pytest.approx([nan, 1, nan, 0, 1], nan_ok=True)
-    assert losses.volume == pytest.approx([*np.log([33, 33, 1, 33 / 17]), np.inf])
+    assert losses.volume == pytest.approx([*np.log([33, 33, nan, 33 / 17]), np.inf], nan_ok=True)
     assert losses.dice == pytest.approx([nan, 1, nan, 1 / 3, np.inf], nan_ok=True)
     fitted = fit_region(losses, "mm", 0.1)
     assert (fitted.unbounded, fitted.temperature.value) == (list(BOUNDS), None)

@@ -37,8 +37,11 @@ _UNPROVEN = (
     "Calibrated probabilities carry no guarantee, and are fitted only on the predicted mask and "
     "two voxels around it."
 )
-_WHO_COUNTS = {OUTER: " that have the region", VOLUME: ""} | dict.fromkeys(
-    (INNER, DICE), " in whom it is predicted"
+_WHO_COUNTS = {OUTER: " that have the region", VOLUME: " that have the region or are predicted to"}
+_WHO_COUNTS |= dict.fromkeys((INNER, DICE), " in whom it is predicted")
+STAYS = (
+    "This calibration holds single patients' scores, so keep it at the site; only a pooled one "
+    "is for sharing."
 )
 
 log = logging.getLogger(__name__)
@@ -47,13 +50,14 @@ log = logging.getLogger(__name__)
 def promises(alpha: float) -> dict[str, str]:
     kept, risk = f"{100 * (1 - alpha):g}%", f"{100 * alpha:g}%"
     return {
-        OUTER: f"On average over new patients, the outer mask holds at least {kept} of the true "
-        "region.",
-        INNER: "On average over new patients, the wrong voxels of the inner mask amount to at most "
-        f"{risk} of the predicted volume.",
-        VOLUME: f"For at least {kept} of new patients, the true volume lies within the range.",
-        DICE: f"For at least {kept} of new patients, Dice is at least the floor, but confident "
-        "failures tend to be among the rest.",
+        OUTER: "On average over new patients who have the region, the outer mask holds at least "
+        f"{kept} of the true region.",
+        INNER: "On average over new patients in whom the region is predicted, the wrong voxels of "
+        f"the inner mask amount to at most {risk} of the predicted volume.",
+        VOLUME: f"For at least {kept} of new patients who have the region or are predicted to, the "
+        "true volume lies within the range.",
+        DICE: f"For at least {kept} of new patients in whom the region is predicted, Dice is at "
+        "least the floor, but confident failures tend to be among the rest.",
     }
 
 
@@ -73,7 +77,8 @@ def scope(calibration: Calibration) -> str:
 def statements(calibration: Calibration) -> list[str]:
     unproven = [_UNPROVEN] if calibration.unit == LOG_ODDS else []
     said = [*promises(calibration.alpha).values(), scope(calibration), VOIDED, *unproven]
-    return [*said, *shortfalls(calibration), RESEARCH_ONLY]
+    stays = [STAYS] if calibration.guarantee == SITE else []
+    return [*said, *shortfalls(calibration), *stays, RESEARCH_ONLY]
 
 
 def with_statements(calibration: Calibration) -> Calibration:
@@ -96,8 +101,16 @@ def shortfalls(calibration: Calibration) -> Iterator[str]:
         )
     for region, own in calibration.regions.items():
         for name in own.unbounded:
-            why = _why_unbounded(calibration, name, getattr(own, name))
+            why = _why_unbounded(calibration, region, name)
             yield f"The {BOUND_NAMES[name]} of {region} has {NO_BOUND}: {why}."
+        if own.volume.value is not None and (weaker := weaker_volume(calibration, region)):
+            yield f"For {region}, {weaker}."
+        if calibration.unit == LOG_ODDS and own.temperature.value is None:
+            yield (
+                f"The probabilities of {region} are not calibrated: that needs "
+                f"{fewest_for(calibration.alpha)} patients in whom it is predicted, and has "
+                f"{own.temperature.patients}."
+            )
         if (size := own.outer_size or 0) > WIDEST_USEFUL:
             yield (
                 f"The outer mask of {region} keeps its guarantee but is {NO_BOUND}: it is "
@@ -106,8 +119,22 @@ def shortfalls(calibration: Calibration) -> Iterator[str]:
             )
 
 
-def _why_unbounded(calibration: Calibration, name: str, fitted: Fitted) -> str:
+def weaker_volume(calibration: Calibration, region: str) -> str:
+    """Empty unless patients without the region narrowed its range."""
+    if (risk := calibration.volume_risk(region)) <= calibration.alpha:
+        return ""
+    kept = math.floor(100 * (1 - risk))
+    return f"the volume's range may hold for only {kept}% of those with the region: calibrate again"
+
+
+def _why_unbounded(calibration: Calibration, region: str, name: str) -> str:
     needed, who = fewest_for(calibration.alpha), _WHO_COUNTS[name]
+    own = calibration.regions[region]
+    fitted: Fitted = getattr(own, name)
+    if name == VOLUME and weaker_volume(calibration, region):
+        return "it was fitted on many patients who lack the region; calibrate again"
+    if name == VOLUME and calibration.guarantee != SITE and own.is_mostly_one_sided:
+        return "in most of its patients, only the reference or only the prediction has the region"
     if calibration.guarantee == NEW_SITE:
         if fitted.sites < needed:
             return f"it needs {needed} sites with enough patients{who}, and has {fitted.sites}"

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,6 +58,14 @@ class RegionCalibration:
     @property
     def unbounded(self) -> list[str]:
         return [name for name in BOUNDS if getattr(self, name).value is None]
+
+    @property
+    def is_mostly_one_sided(self) -> bool:
+        """Whether most patients with the region lack it in the reference, or in the prediction."""
+        return 2 * min(self.outer.patients, self.inner.patients) < self.volume.patients
+
+    def without_volume(self) -> "RegionCalibration":
+        return replace(self, volume=replace(self.volume, value=None))
 
 
 @dataclass(frozen=True)
@@ -114,7 +123,7 @@ class Baseline:
 class Calibration(Record):
     """calibration.yaml: temperatures, and the margins and ranges that carry a guarantee."""
 
-    FORMAT, LATER = "calibration", ("stability",)
+    FORMAT, LATER = "calibration", ("stability", "volumes_where_present")
     # The guarantees, in words.
     about: tuple[str, ...]
     segrely_version: str
@@ -127,13 +136,26 @@ class Calibration(Record):
     # Empty for BraTS.
     task: dict[str, Any]
     predictor: Predictor
-    # As in `provenance.json`. That of a pool has no hashes of weights.
+    # As in `provenance.json`. That of a pool has a check of the weights in place of their hashes.
     inference: dict[str, Any] | None
     unit: Annotated[str, one_of(*UNITS)]
     regions: Annotated[Mapping[str, RegionCalibration], MinLen(1)]
     good_dice: Annotated[float, Ge(0), Le(1)]
     signals: Mapping[str, SignalSummary]
     stability: Baseline | None = None
+    # Without it, the volumes' ranges were fitted on patients in whom both masks are empty too.
+    volumes_where_present: bool = False
+
+    def volume_risk(self, region: str) -> float:
+        """The share of new patients with the region whose volume may lie beyond its range."""
+        own, alpha = self.regions[region], Fraction(str(self.alpha))
+        if self.volumes_where_present:
+            return self.alpha
+        # All the misses that the fit allowed fall on those who have the region.
+        allowed = alpha * (own.volume.patients + own.volume.sites)
+        allowed = Fraction(math.floor(allowed)) if self.guarantee == SITE else allowed
+        present = max(own.outer.patients, own.inner.patients) + own.volume.sites
+        return max(self.alpha, min(float(allowed / max(present, 1)), 1.0))
 
 
 def task_field(task: Task) -> dict[str, Any]:
@@ -173,7 +195,13 @@ def read_calibration(path: Path) -> Calibration:
     if not is_whole or not all(fits):
         cause = "it is damaged: it lacks a region of its task, or has a value that no fit gives."
         raise InputError(file, cause, "Calibrate again, and keep the file as it is written.")
-    return calibration
+    # A range that may miss twice as often as it promises is none.
+    most = min(2 * calibration.alpha, (1 + calibration.alpha) / 2)
+    regions = {
+        name: own.without_volume() if calibration.volume_risk(name) > most else own
+        for name, own in calibration.regions.items()
+    }
+    return replace(calibration, regions=regions)
 
 
 def _is_possible(region: RegionCalibration) -> bool:

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -13,6 +13,12 @@ from segrely.core.runtime.files import require_plain_file
 _CHUNK, MOST_RECORD_CHARACTERS = 2**22, 2**26
 _BETWEEN = re.compile(r"[\s,]*")
 _EXPORT_AGAIN = "Export it again with `medperf result view -b B -f json -o FILE`."
+
+
+def model_failed(record: Mapping[str, Any]) -> bool:
+    """MedPerf's `partial` mark: the model's container failed, and its output was scored anyway."""
+    metadata = record.get("metadata")
+    return isinstance(metadata, dict) and bool(metadata.get("partial"))
 
 
 def json_objects(path: Path) -> Iterator[dict[str, Any]]:

@@ -209,6 +209,11 @@ add_command(
     show=Option(help="A model to draw. Repeats. By default, the best three."),
     alpha=Option(help="For a calibration, the risk that each guarantee allows."),
     guarantee=Option(help="For a calibration: new-site or mixture. By default, by the counts."),
+    all_approved=Option("--all-approved", help="Count MedPerf's results without those lists."),
+    allow_partial=Option("--allow-partial", help="Count results that MedPerf marks as partial."),
+    allow_unmatched=Option("--allow-unmatched", help="Pool unlike weights or settings as one."),
+    allow_training_cases=Option("--allow-training-cases", help="Count results with such cases."),
+    same_order=Option("--same-order", help="All comparisons list the same models in one order."),
 )
 add_command(
     app,
@@ -225,6 +230,7 @@ add_command(
     source_group=Option(help="A group or population."),
     target_group=Option(help="A group or population."),
     condition=Option(help="The condition to compare."),
+    allow_unmatched=Option("--allow-unmatched", help="Give the gap between unlike runs too."),
 )
 add_command(
     app,

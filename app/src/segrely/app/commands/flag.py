@@ -1,6 +1,7 @@
 """The `flag` command: ranking unlabelled cases for review, by a calibrated threshold."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,8 @@ import numpy as np
 
 from segrely.app.commands.calibration.matching import (
     AS_CALIBRATED,
+    SEEN_IN_TRAINING,
+    joined,
     require_same_model,
     require_same_task,
 )
@@ -33,7 +36,7 @@ from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.schemas.calibration import SITE, holds_calibration, read_calibration, task_in
 from segrely.schemas.prediction_files import KINDS, PredictionFolder
 from segrely.schemas.records import FORMAT_VERSION
-from segrely.schemas.results import RESULTS_FILE
+from segrely.schemas.results import LOCAL, RESULTS_FILE
 from segrely.schemas.tables import write_table
 
 CAVEAT = (
@@ -73,13 +76,14 @@ def flag_cases(
         raise InputError("--false-alarms", f"{false_alarms} is no share.", "Give one such as 0.1.")
     if out and (out.is_dir() or out.suffix.lower() != ".csv"):
         raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
-    is_fitted = holds_calibration(calibration) and not (calibration / RESULTS_FILE).exists()
+    is_results = any((calibration / name).exists() for name in (LOCAL, RESULTS_FILE))
+    is_fitted = holds_calibration(calibration) and not is_results
     rule_of = _rule_of_calibration if is_fitted else _rule_of_results
     rule = rule_of(calibration, signal, false_alarms, good_dice)
     signal, threshold = rule.signal, rule.threshold
     require_same_task(predictions, rule.task)
     folder = PredictionFolder(predictions, [rule.predictor], pred_scheme, rule.task)
-    _require_same_model(predictions, folder, rule)
+    unnamed = _require_same_model(predictions, folder, rule)
     names = folder.expected_samples()
     measured = map_cases("Reading", partial(signal_and_status, folder, signal), names, workers)
     ranked = sorted(zip(measured, names, strict=True), key=lambda each: (-each[0][0], each[1]))
@@ -92,6 +96,7 @@ def flag_cases(
             "p": rule.p_of(value),
             **about,
             "format_version": FORMAT_VERSION,
+            "note": joined(SEEN_IN_TRAINING * (name in folder.seen_in_training), unnamed),
         }
         for rank, ((value, status), name) in enumerate(ranked, start=1)
     ]
@@ -119,6 +124,8 @@ def flags_text(found: dict[str, Any]) -> str:
         f"{found['good_dice']:g}. At most {found['false_alarms']:.1%} of such good cases are "
         f"expected to be flagged. {CAVEAT}",
     ]
+    notes = Counter(row["note"] for row in found["cases"] if row["note"])
+    lines += [f"For {count} of the cases, there is {note}." for note, count in notes.items()]
     return "\n".join(lines)
 
 
@@ -197,7 +204,7 @@ def _require_enough(source: Path, patients: int, false_alarms: float, good_dice:
         )
 
 
-def _require_same_model(root: Path, folder: PredictionFolder, rule: _Rule) -> None:
+def _require_same_model(root: Path, folder: PredictionFolder, rule: _Rule) -> str:
     kind = KINDS[rule.signal == "disagreement"]
     if not folder.masks or (rule.predictor, kind) not in folder.kinds:
         cause = f"it has no {kind} maps of the predictor {rule.predictor}."
@@ -205,7 +212,7 @@ def _require_same_model(root: Path, folder: PredictionFolder, rule: _Rule) -> No
     if rule.signal == "member_dice" and not folder.inference:
         raise InputError(root, "it has no manifest, which holds member_dice.", AS_CALIBRATED)
     own = folder.inference.as_fields() if folder.inference else None
-    require_same_model(root, own, rule.predictor, rule.inference)
+    return require_same_model(root, own, rule.predictor, rule.inference)
 
 
 def signal_and_status(folder: PredictionFolder, signal: str, name: str) -> tuple[float, str]:

@@ -41,13 +41,20 @@ class Federation:
 
 
 def pool_results(
-    results: Sequence[SiteResult], comparisons: Mapping[str, Cells], study: Study
+    results: Sequence[SiteResult],
+    comparisons: Mapping[str, Cells],
+    study: Study,
+    *,
+    failed: Sequence[tuple[str, str]] = (),
 ) -> Federation:
-    """`comparisons` are by site, with the models' names in their places."""
+    """`comparisons` are by site, with the models' names in their places.
+
+    `failed` holds the site and model of each run that is known to have broken off.
+    """
     sites = list(dict.fromkeys([*(result.site for result in results), *comparisons]))
     conditions = [condition.name for condition in study.conditions]
     models, judgements, site_rows, criteria = {}, {}, [], {}
-    incomplete = _absences(results)
+    incomplete = _absences(results, failed)
     for model in dict.fromkeys(result.model for result in results):
         own = {result.site: result for result in results if result.model == model}
         stacks = {
@@ -93,12 +100,15 @@ def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:
     return [{k: v for k, v in row.items() if v != "" and not pd.isna(v)} for row in rows]
 
 
-def _absences(results: Sequence[SiteResult]) -> dict[str, list[str]]:
-    """By model, the sites from which it has no scores, though another model has."""
+def _absences(
+    results: Sequence[SiteResult], failed: Sequence[tuple[str, str]]
+) -> dict[str, list[str]]:
+    """By model, the sites where it failed, or has no scores though another model has."""
     scored = {(each.site, each.model) for each in results if each.cohort["patients"]}
     sites = dict.fromkeys(each.site for each in results if each.cohort["patients"])
     lacking = {
         model: [site for site in sites if (site, model) not in scored]
+        + [site for site, name in failed if name == model and site not in sites]
         for model in dict.fromkeys(each.model for each in results)
     }
     return {model: own for model, own in lacking.items() if own}

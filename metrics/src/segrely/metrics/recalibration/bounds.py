@@ -106,11 +106,12 @@ def region_ranges(
     Returns
     -------
     ranges : Ranges
-        Without a useful bound, the volume lies from 0 to infinity, and the floor is 0.
+        Without a useful bound, the volume lies from 0 to infinity, and the floor is 0. An
+        empty mask has none, since it does not tell how large a missed region is.
     """
     size, floor = int(np.count_nonzero(mask.values)), 0.0
     volume_ml, score = size * voxel_mm3 / 1000, fitted.volume.value
-    low, high = volume_range_ml(volume_ml, math.inf if score is None else score)
+    low, high = volume_range_ml(volume_ml, math.inf if score is None or not size else score)
     if size and fitted.dice.value is not None:
         expected = None if probability is None else _expected_dice(mask, probability)
         floor = float(dice_floor(expected, fitted.dice.value))

@@ -1,5 +1,6 @@
 """A calibration from the coarse curves of many sites (arXiv 2305.17564 and 2306.06342)."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -77,12 +78,27 @@ def pool_region(
     for name in (TEMPERATURE, *BOUNDS):
         curves = [site[name] for site in sites if name in site and site[name].patients]
         patients, value = sum(curve.patients for curve in curves), None
-        if curves and name == TEMPERATURE:
+        if name == TEMPERATURE and patients >= fewest_for(alpha):
             value = _best_temperature(GRIDS[unit][name], curves)
-        elif curves:
+        elif name != TEMPERATURE and curves:
             value = [*GRIDS[unit][name], None][_step(curves, alpha, guarantee)]
         fitted[name] = Fitted(patients, len(curves), value)
-    return RegionCalibration(**fitted, outer_size=None)
+    region = RegionCalibration(**fitted, outer_size=None)
+    # Specks that only one mask has would narrow the range, and no curve tells them apart.
+    return region.without_volume() if region.is_mostly_one_sided else region
+
+
+def without_absent_patients(curves: Mapping[str, Curve]) -> dict[str, Curve]:
+    """For a curve of volumes that counts patients in whom both masks are empty too.
+
+    Those add nothing to its sums. So only its count changes, to the fewest who can have the region.
+    """
+    others = {name: curve for name, curve in curves.items() if name != VOLUME}
+    counts = [curves[name].patients for name in (OUTER, INNER) if name in curves]
+    if VOLUME not in curves or not any(counts):
+        return others
+    sums = curves[VOLUME].sums
+    return others | {VOLUME: Curve(max(*counts, math.ceil(sums[0])), sums)}
 
 
 def _step(curves: Sequence[Curve], alpha: float, guarantee: str) -> int:

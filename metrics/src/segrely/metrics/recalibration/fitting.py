@@ -47,19 +47,30 @@ def fit_region(losses: PatientLosses, unit: str, alpha: float) -> RegionCalibrat
         The bounds rest on raw log-odds, so the same patients may fit the temperature.
     """
     margins, fitted = [*MARGINS[unit], math.inf], {}
-    band = counted(losses.band)
-    temperature = round(float(fit_temperatures(band.sum(axis=0))), 6) if len(band) else math.inf
+    band, temperature = counted(losses.band), math.inf
+    if len(band) >= warning.fewest_for(alpha):
+        temperature = round(float(fit_temperatures(band.sum(axis=0))), 6)
     for name in (OUTER, INNER):
         curves = counted(getattr(losses, name))
         step = controlling_step(curves.sum(axis=0), len(curves), alpha)
         fitted[name] = _fitted(len(curves), margins[step])
-    for name in (VOLUME, DICE):
-        scores = counted(getattr(losses, name))
-        fitted[name] = _fitted(len(scores), quantile(scores, alpha))
+    fitted[VOLUME] = _fitted(len(counted(losses.volume)), volume_limit(losses, alpha))
+    fitted[DICE] = _fitted(len(scores := counted(losses.dice)), quantile(scores, alpha))
     sizes, size = counted(losses.outer_size), None
     if len(sizes) and fitted[OUTER].value is not None:
         size = float(f"{np.median(sizes[:, margins.index(fitted[OUTER].value)]):.3g}")
     return RegionCalibration(_fitted(len(band), temperature), **fitted, outer_size=size)
+
+
+def volume_limit(losses: PatientLosses, alpha: float) -> float:
+    """The quantile of the patients who have the region in either mask, or more.
+
+    Specks that only one mask has score next to 0, and many would narrow the range as empty masks
+    do. So it is at least the quantile of each mask's patients, or of too few their highest score.
+    """
+    kinds = map(counted, losses.volumes_by_kind)
+    own = (min(quantile(scores, alpha), float(scores.max(initial=0))) for scores in kinds)
+    return max(quantile(counted(losses.volume), alpha), *own)
 
 
 def _fitted(patients: int, value: float) -> Fitted:

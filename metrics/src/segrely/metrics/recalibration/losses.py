@@ -32,7 +32,9 @@ class PatientLosses:
     outer: Array
     # By step: the wrong voxels of the inner mask, as a share of the prediction, where there is one.
     inner: Array
+    # The score of the volume, where either mask has the region.
     volume: Array
+    # The score of Dice, where there is a prediction.
     dice: Array
     # (2, level), adding up to 1. It needs probabilities, as do the three below.
     band: Array
@@ -41,6 +43,11 @@ class PatientLosses:
     inner_size: Array
     # The estimate of Dice from the prediction alone.
     expected_dice: Array
+
+    @property
+    def volumes_by_kind(self) -> list[Array]:
+        """The scores of the patients who truly have the region, and of those predicted to."""
+        return [np.where(counts_in(each), self.volume, np.nan) for each in (self.outer, self.inner)]
 
     def of(self, patients: Array) -> "PatientLosses":
         return PatientLosses(*(getattr(self, field.name)[patients] for field in fields(self)))
@@ -81,6 +88,9 @@ def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) 
     expected = expected_dice(inside.sum(axis=1), outside.sum(axis=1))
     estimate = expected if has_maps else None
     dice = np.where(predicted > 0, _shares(2 * both, predicted + true), np.nan)
+    # Where both masks are empty the score is 0, and many such would leave the range no width.
+    volume = volume_score(true * voxel_mm3 / 1000, predicted * voxel_mm3 / 1000)
+    volume = np.where(true + predicted > 0, volume, np.nan)
     unknown = 0 if has_maps else np.nan
 
     def mean(values: Array) -> Array:
@@ -97,7 +107,7 @@ def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) 
     return PatientLosses(
         mean(np.where(is_lost[:, None], 1, _shares((true - both)[:, None] - added[:, 1], true))),
         mean(np.where(is_lost[:, None], 1, _shares(kept[:, 0], predicted))),
-        worst(volume_score(true * voxel_mm3 / 1000, predicted * voxel_mm3 / 1000)),
+        worst(volume),
         worst(shortfall_score(dice, estimate)),
         mean(_shares(band, band.sum(axis=(1, 2))) + unknown),
         mean(1 + _shares(added.sum(axis=1), predicted) + unknown),

@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
+from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.recalibration.conformal import (
     controlling_steps_without_each,
     quantiles_without_each,
 )
-from segrely.metrics.recalibration.losses import PatientLosses, counts_in, dice_floor
+from segrely.metrics.recalibration.losses import PatientLosses, counted, counts_in, dice_floor
 from segrely.metrics.recalibration.temperature import band_scores, fit_temperatures
 from segrely.schemas.calibration import DICE, INNER, OUTER, VOLUME, RegionCalibration
 from segrely.schemas.voxel_counts import MARGINS, STEPS
@@ -34,12 +35,25 @@ class Choices:
 
 def without_each(losses: PatientLosses, alpha: float) -> Choices:
     """Each patient gets the calibration of all the others."""
-    band = np.nan_to_num(losses.band)
+    band, has_band = np.nan_to_num(losses.band), counts_in(losses.band)
+    is_enough = has_band.sum() - has_band >= fewest_for(alpha)
     return Choices(
-        fit_temperatures((band.sum(axis=0) - band).clip(0)),
-        *(controlling_steps_without_each(each, alpha) for each in (losses.outer, losses.inner)),
-        *(quantiles_without_each(each, alpha) for each in (losses.volume, losses.dice)),
+        np.where(is_enough, fit_temperatures((band.sum(axis=0) - band).clip(0)), 1.0),
+        controlling_steps_without_each(losses.outer, alpha),
+        controlling_steps_without_each(losses.inner, alpha),
+        _volume_limits_without_each(losses, alpha),
+        quantiles_without_each(losses.dice, alpha),
     )
+
+
+def _volume_limits_without_each(losses: PatientLosses, alpha: float) -> Array:
+    """As `fitting.volume_limit`."""
+    limits = quantiles_without_each(losses.volume, alpha)
+    for scores in losses.volumes_by_kind:
+        second, first = np.sort([0, 0, *counted(scores)])[-2:]
+        highest = np.where(scores == first, second, first)
+        limits = np.maximum(limits, np.minimum(quantiles_without_each(scores, alpha), highest))
+    return limits
 
 
 def for_all(fitted: RegionCalibration, unit: str, patients: int) -> Choices:

@@ -36,8 +36,9 @@ from segrely.metrics.summaries.shift import (
 from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.schemas import metrics
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.model_identity import WEIGHTS_CHECK, weights_check
 from segrely.schemas.predictions import Inference
-from segrely.schemas.predictors import SINGLE, in_order, kind_of, passes_in
+from segrely.schemas.predictors import SINGLE, headline, in_order, kind_of, passes_in
 from segrely.schemas.results import COMPARISON_VERSION, RESULTS_VERSION, Provenance, head_of
 from segrely.schemas.sections import (
     COMPARISON_SECTIONS,
@@ -140,7 +141,7 @@ def _within_size(table: pd.DataFrame, section: str, regions: Sequence[str]) -> p
 def _model_settings(inference: Inference, scored: Sequence[str]) -> dict[str, Any]:
     """A model writes these, and could hide voxels in them, so each is one of a few values.
 
-    The weights' hashes and the seed stay behind. MedPerf pins the weights anyway.
+    The seed and the weights' hashes stay behind. Only a short hash of those hashes leaves.
     """
 
     def passes(predictor: str) -> int | None:
@@ -152,6 +153,8 @@ def _model_settings(inference: Inference, scored: Sequence[str]) -> dict[str, An
         name: getattr(inference, name) for name in ("mirroring", "device", "average", "variant")
     }
     listed |= {"postprocessed": True} if inference.postprocessed else {}
+    if (check := weights_check(inference.as_fields(), headline(scored))) is not None:
+        listed[WEIGHTS_CHECK] = check
     return {
         "members": inference.members,
         "passes": {name: passes(name) for name in scored},

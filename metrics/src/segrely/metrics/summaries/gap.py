@@ -16,7 +16,6 @@ from segrely.metrics.summaries.describe import SMALL_COHORT
 
 METRIC = "dice_unless_both_empty"
 REGION_MEAN = "mean"
-_COMPARED_SETTINGS = ("members", "passes", "mirroring", "average", "weight_hashes")
 
 Gap = dict[str, dict[str, Any]]
 # By region and for `REGION_MEAN`: `n`, `patients`, `mean` and `se`.
@@ -24,9 +23,17 @@ Moments = Mapping[str, Mapping[str, float]]
 
 
 def gap_of_cases(
-    source: pd.DataFrame, target: pd.DataFrame, regions: Sequence[str] = BRATS.regions
+    source: pd.DataFrame,
+    target: pd.DataFrame,
+    regions: Sequence[str] = BRATS.regions,
+    *,
+    is_paired: bool = False,
 ) -> Gap:
-    """Each has one predictor and condition. Patients are resampled on each side independently."""
+    """Each has one predictor and condition. Patients are resampled on each side independently.
+
+    With `is_paired` the sides share patients, who are then drawn for both at once.
+    """
+    paired = _paired_draws(source, target, regions) if is_paired else None
     (before, drawn_before), (after, drawn_after) = _side(source, regions), _side(target, regions)
     gap = {}
     for index, region in enumerate((*regions, REGION_MEAN)):
@@ -34,7 +41,7 @@ def gap_of_cases(
         if min(before[region]["patients"], after[region]["patients"]) > 1:
             # Sides of one size would otherwise share their draws.
             differences = random_stream(0, "gap").permutation(drawn_after[index])
-            differences -= drawn_before[index]
+            differences = differences - drawn_before[index] if paired is None else paired[index]
         gap[region] = _row(before[region], after[region], *central_interval(differences))
     return gap
 
@@ -59,20 +66,22 @@ def welch_margin(variances: list[float], patients: list[float]) -> float:
     return float(stats.t.ppf(0.975, freedom) * math.sqrt(total))
 
 
-def unmatched_settings(
-    source: Mapping[str, Any] | None, target: Mapping[str, Any] | None
-) -> list[str]:
-    """The inference settings that differ. Hashes are compared only where both sides have them."""
-    if source is None or target is None:
-        return ["unknown"]
-    shared = [name for name in _COMPARED_SETTINGS if name in source and name in target]
-    return [n for n in (*shared, "postprocessed") if source.get(n) != target.get(n)]
+def _paired_draws(source: pd.DataFrame, target: pd.DataFrame, regions: Sequence[str]) -> Array:
+    """(region, draw): the gap, where one draw of all patients serves both sides."""
+    both = pd.concat([_dice_by_case(each, regions) for each in (source, target)], axis=1)
+    drawn = resampled_means(list(both.to_numpy(float).T), both.index.codes[0])
+    gaps = drawn[len(regions) :] - drawn[: len(regions)]
+    return np.vstack([gaps, gaps.mean(axis=0)])
+
+
+def _dice_by_case(cases: pd.DataFrame, regions: Sequence[str]) -> pd.DataFrame:
+    dice = cases["dice"].where(cases["status"] != "both_empty")
+    wide = cases.assign(dice=dice).pivot(index=["patient", "case"], columns="region", values="dice")
+    return wide.reindex(columns=list(regions))
 
 
 def _side(cases: pd.DataFrame, regions: Sequence[str]) -> tuple[Moments, Array]:
-    dice = cases["dice"].where(cases["status"] != "both_empty")
-    wide = cases.assign(dice=dice).pivot(index=["patient", "case"], columns="region", values="dice")
-    wide = wide.reindex(columns=list(regions))
+    wide = _dice_by_case(cases, regions)
     moments = {
         region: {"n": wide[region].count(), "mean": wide[region].mean()} for region in regions
     }

@@ -47,6 +47,7 @@ def render_audit(
     *,
     skipped: Sequence[str],
     synthetic: bool,
+    note: str = "",
 ) -> bytes:
     """`shared` are the calibration's summaries of corruptions that the audit made too."""
     has_corruptions = len(study.conditions) > 1
@@ -56,7 +57,7 @@ def render_audit(
         patients=len({case.info.patient for case in audit.cases}),
         predictor=predictor,
         findings=findings,
-        verdict=verdict_of(audit, findings),
+        verdict=verdict_of(audit, findings, note),
         figure=has_corruptions and _figure(audit, study, predictor),
         stability=_stability_table(audit, study),
         baseline=_baseline_table(audit, shared),

@@ -53,7 +53,8 @@ def findings_of(audit: Audit, calibration: Calibration | None, shared: Shared) -
     ]
 
 
-def verdict_of(audit: Audit, findings: Sequence[Finding]) -> str:
+def verdict_of(audit: Audit, findings: Sequence[Finding], note: str = "") -> str:
+    """`note` says why the calibration may not be of this model."""
     alarms, empty = [each.sign for each in findings if each.sign], sum(map(is_empty, audit.cases))
     if signs := alarms + [f"the model finds nothing in {counted(empty, 'case')}"] * bool(empty):
         said = [f"There are warning signs: {'; '.join(signs)}."]
@@ -68,6 +69,16 @@ def verdict_of(audit: Audit, findings: Sequence[Finding]) -> str:
         )
     if audit.baseline is None and any(least_stable(case)[1] for case in audit.cases):
         said.append("Stability is described and not judged, as no calibration gives it a baseline.")
+    unjudged = {
+        "flagged": audit.signal_test and audit.flagged is None,
+        "called unstable": audit.baseline and audit.unstable is None,
+    }
+    if any(unjudged.values()):
+        said.append(
+            f"No case could be {' or '.join(word for word, holds in unjudged.items() if holds)}, "
+            f"as the calibration has no threshold for {_share(audit.false_alarms)} false alarms."
+        )
+    said += [f"There is {note}."] if note else []
     return " ".join([*said, NO_ACCURACY, _next_step(audit)])
 
 

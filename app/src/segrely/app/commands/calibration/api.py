@@ -22,7 +22,8 @@ def calibrate(
     results : path or sequence of paths
         Folders that `study` or `evaluate` wrote, of one model. The model is not run again.
     out : path
-        The folder for `calibration.yaml` and its report.
+        The folder for `calibration.yaml` and its report. They hold single patients' scores, and
+        stay at the site.
     alpha : float
         The risk that each guarantee allows. It needs 1 / `alpha` − 1 patients.
     conditions : sequence of str

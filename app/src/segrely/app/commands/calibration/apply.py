@@ -16,6 +16,8 @@ from segrely.app.commands.calibration.mask_notes import (
 )
 from segrely.app.commands.calibration.matching import (
     AS_CALIBRATED,
+    SEEN_IN_TRAINING,
+    joined,
     require_same_model,
     require_same_task,
 )
@@ -45,6 +47,7 @@ from segrely.schemas import prediction_files as files
 from segrely.schemas.calibration import (
     INNER,
     OUTER,
+    VOLUME,
     Calibration,
     read_calibration,
     task_in,
@@ -67,11 +70,17 @@ log = logging.getLogger(__name__)
 
 
 def apply_calibration(
-    predictions: Path, calibration: Path, out: Path, *, pred_scheme: str | None, workers: int | None
+    predictions: Path,
+    calibration: Path,
+    out: Path,
+    *,
+    pred_scheme: str | None,
+    workers: int | None,
+    note: str = "",
 ) -> Path:
-    """Returns the path of the ranges."""
+    """Returns the path of the ranges. Each of their rows gets `note`."""
     fitted = read_calibration(calibration)
-    folder = _opened(predictions, fitted, task_in(fitted, calibration), pred_scheme)
+    folder, unnamed = _opened(predictions, fitted, task_in(fitted, calibration), pred_scheme)
     if any(predictions.resolve().is_relative_to(out.resolve() / entry) for entry in _ENTRIES):
         cause = f"writing to {out} would replace it."
         raise InputError(predictions, cause, "Choose another output folder.")
@@ -83,15 +92,17 @@ def apply_calibration(
         if fitted.unit == LOG_ODDS:
             write_atomically(out / CALIBRATED / _MARKER, "")
         by_case = map_cases("Applying", job.run, folder.expected_samples(), workers)
-        write_atomically(out / NOTES_FILE, _notes(fitted, folder.task))
-        write_table(out / RANGES_FILE, _COLUMNS, (row for rows in by_case for row in rows))
+        write_atomically(out / NOTES_FILE, _notes(fitted, folder.task, joined(note, unnamed)))
+        rows = (r | {"note": joined(r["note"], note, unnamed)} for own in by_case for r in own)
+        write_table(out / RANGES_FILE, _COLUMNS, rows)
     guarantees.log_statements(fitted)
     return out / RANGES_FILE
 
 
 def _opened(
     root: Path, fitted: Calibration, task: Task, pred_scheme: str | None
-) -> files.PredictionFolder:
+) -> tuple[files.PredictionFolder, str]:
+    """With the note of `require_same_model`."""
     if (root / _MARKER).exists():
         cause = "its probabilities are calibrated already."
         raise InputError(root, cause, "Give the predictions as the model wrote them.")
@@ -107,8 +118,7 @@ def _opened(
         cause = f"it has no probabilities of the predictor {predictor}, as the calibration had."
         raise InputError(root, cause, f"{AS_CALIBRATED} Or calibrate on masks alone.")
     own = folder.inference.as_fields() if folder.inference else None
-    require_same_model(root, own, predictor, fitted.inference)
-    return folder
+    return folder, require_same_model(root, own, predictor, fitted.inference)
 
 
 @dataclass(frozen=True)
@@ -152,7 +162,7 @@ class _Application:
             )
             ranges = region_ranges(own.mask, probability, math.prod(grid.spacing_mm), fitted)
             useless = useless_bounds(own.mask, inner[region], outer[region], ranges, fitted)
-            rows.append(_row(case, region, ranges, self._note(case, useless)))
+            rows.append(_row(case, region, ranges, self._note(case, region, useless)))
         for name, painted in (
             (INNER, nesting.inner_labels(inner, labels, task)),
             (OUTER, nesting.outer_labels(outer, labels, task)),
@@ -185,11 +195,12 @@ class _Application:
         note = self._mask_note(case, "prediction")
         _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored, note)
 
-    def _note(self, case: str, useless: Sequence[str]) -> str:
+    def _note(self, case: str, region: str, useless: Sequence[str]) -> str:
         if case in self.folder.seen_in_training:
-            return "no guarantee: the model was trained on this case"
+            return SEEN_IN_TRAINING
         said = ", ".join(guarantees.BOUND_NAMES[name] for name in useless)
-        return said and f"{guarantees.NO_BOUND}: {said}"
+        weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
+        return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker)
 
     def _lost(self, case: str, status: str) -> list[dict[str, Any]]:
         log.warning("%s: its mask is %s, so it gets no masks and no ranges.", case, status)
@@ -210,9 +221,10 @@ def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None
         write_volume(path, volume, is_smooth=True)
 
 
-def _notes(calibration: Calibration, task: Task) -> str:
+def _notes(calibration: Calibration, task: Task, note: str) -> str:
     shared = nesting.shared_label(task)
     lines = [
+        *([f"For all these cases, there is {note}.", ""] if note else []),
         *guarantees.statements(calibration),
         "",
         f"In {INNER}/ and {OUTER}/, a region is these labels:",

@@ -30,6 +30,8 @@ from segrely.schemas.calibration import (
     task_field,
 )
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.results import COMPARISON_FILE, POOLED_FILE
+from segrely.schemas.submission import SUBMISSION_FILE
 
 _ENTRIES = (CALIBRATION_FILE, REPORT_FILE, STRESS_FILE, *file_names([FIGURE_NAME]))
 
@@ -47,6 +49,7 @@ def calibrate_results(
     require_risk(alpha)
     if good_dice is not None and not 0 <= good_dice <= 1:
         raise InputError("--good-dice", f"{good_dice} is no Dice.", "Give one such as 0.7.")
+    _require_staying(out)
     output = OutputFolder(out, ".written-calibration.json")
     output.check(_ENTRIES)
     cohort = LabelledCohort(folders)
@@ -73,6 +76,7 @@ def calibrate_results(
             good_dice=good_dice,
             signals=signal_summaries(samples, good_dice, alpha),
             stability=cohort.baseline(alpha),
+            volumes_where_present=True,
         )
     )
     trials = stress_table(losses, cohort.losses, cohort.conditions, cohort.unit, alpha)
@@ -85,6 +89,17 @@ def calibrate_results(
         write_atomically(out / CALIBRATION_FILE, text)
     log_statements(calibration)
     return out / REPORT_FILE
+
+
+def _require_staying(out: Path) -> None:
+    for name in (SUBMISSION_FILE, COMPARISON_FILE, POOLED_FILE):
+        if (out / name).exists():
+            raise InputError(
+                out,
+                f"it holds {name}, which is meant to leave the site. A calibration holds single "
+                "patients' scores, and must not lie beside it.",
+                "Give the calibration a folder of its own.",
+            )
 
 
 def _require_enough(folder: Path, patients: int, alpha: float) -> None:

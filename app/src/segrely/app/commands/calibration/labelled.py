@@ -1,6 +1,7 @@
 """The labelled patients of one or more results folders, as one cohort."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from segrely.app.commands.calibration.matching import differences
 from segrely.app.commands.federation.local_results import LocalResults, read_local
 from segrely.core.errors import InputError, listed
 from segrely.metrics.recalibration.baseline import CaseStability, corruption_patterns, fit_baseline
@@ -18,6 +18,7 @@ from segrely.metrics.scores.stability import mean_of_defined
 from segrely.schemas.audit import STABILITY_COLUMNS, STABILITY_FILE
 from segrely.schemas.calibration import Baseline
 from segrely.schemas.conditions import CLEAN, parse_condition
+from segrely.schemas.model_identity import differences
 from segrely.schemas.tables import read_table
 from segrely.schemas.voxel_counts import COUNTS_FILE, VoxelCounts, read_counts
 
@@ -45,7 +46,7 @@ class LabelledCohort:
             each.cases.drop_duplicates("case").set_index("case").loc[counts.cases, "patient"]
             for each, counts in zip(self.results, self._counts, strict=True)
         )
-        _require_one_patient_each(folders[-1], cases)
+        _require_known_patients(self.results)
         self._patients, names = pd.factorize(cases, sort=True)
         self.patient_count = len(names)
 
@@ -153,15 +154,24 @@ def _require_alike(first: LocalResults, other: LocalResults, *, is_same_unit: bo
         raise InputError(other.folder, cause, "Give the results of one model only.")
 
 
-def _require_one_patient_each(folder: Path, cases: pd.Series) -> None:
-    """`cases` holds each case's patient, once for each folder that has the case."""
-    by_case = cases.groupby(level=0)
-    if split := sorted((counts := by_case.nunique()).index[counts > 1]):
-        cause = f"the case {split[0]} is of another patient in another folder."
-        raise InputError(folder, cause, "Give both one patient in cohort.csv, or rename one.")
-    if repeated := sorted((sizes := by_case.size()).index[sizes > 1]):
-        log.warning(
-            "Cases of one name in several folders count as one patient: %s. If they are of "
-            "different people, rename them.",
-            listed(repeated),
-        )
+def _require_known_patients(results: Sequence[LocalResults]) -> None:
+    """The references' volumes tell whether cases of one name in several folders are one scan."""
+    seen: dict[str, list[tuple[LocalResults, str, tuple[float, ...]]]] = defaultdict(list)
+    for each in results:
+        clean = each.cases[each.cases["condition"] == CLEAN.name].sort_values("region")
+        for (case, patient), rows in clean.groupby(["case", "patient"]):
+            volumes = tuple(rows["reference_volume_mm3"].fillna(-1))
+            for other, named, theirs in seen[str(case)]:
+                if theirs == volumes and any(volumes) and named != patient:
+                    cause = f"its case {case} is of another patient in {other.folder}."
+                    fix = "Give both one patient in cohort.csv, or rename one."
+                    raise InputError(each.folder, cause, fix)
+                if theirs != volumes and named == patient == case:
+                    raise InputError(
+                        each.folder,
+                        f"its case {case} has another reference than that of {other.folder}, and "
+                        "nothing says whether they are one patient.",
+                        "Name each case's `patient` in cohort.csv, by a name other than the "
+                        "case's: one name for one person. Then score them again.",
+                    )
+            seen[str(case)].append((each, str(patient), volumes))

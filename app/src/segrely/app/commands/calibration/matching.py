@@ -1,28 +1,22 @@
 """Whether predictions come from the model that a calibration is of."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from segrely.core.errors import InputError
 from segrely.core.task.task import Task
-from segrely.metrics.summaries.gap import unmatched_settings
+from segrely.schemas.model_identity import Settings, differences, names_weights
 from segrely.schemas.tasks import require_same_outputs, task_of_predictions
 
 AS_CALIBRATED = "Predict with the model and options of the calibration."
-
-Settings = Mapping[str, Any] | None
+UNNAMED_WEIGHTS = "no guarantee unless this is the calibration's model: the weights are unnamed"
+SEEN_IN_TRAINING = "no guarantee: the model was trained on this case"
 
 log = logging.getLogger(__name__)
 
 
-def differences(first: Settings, second: Settings, predictor: str) -> list[str]:
-    """In what two models' settings differ. The passes of other predictors do not matter."""
-    sides = [
-        i and {**i, "passes": dict(i.get("passes") or {}).get(predictor)} for i in (first, second)
-    ]
-    return unmatched_settings(*sides)
+def joined(*notes: str) -> str:
+    return "; ".join(filter(None, notes))
 
 
 def require_same_task(predictions: Path, task: Task) -> None:
@@ -36,9 +30,12 @@ def require_same_task(predictions: Path, task: Task) -> None:
         raise InputError(predictions, cause, "Give a calibration of this model.") from error
 
 
-def require_same_model(source: Path, own: Settings, predictor: str, calibrated: Settings) -> None:
+def require_same_model(source: Path, own: Settings, predictor: str, calibrated: Settings) -> str:
+    """Returns the note for each row: empty where both name their weights."""
     if own and calibrated and (unmatched := differences(own, calibrated, predictor)):
         cause = f"it was not made as the calibration was ({', '.join(unmatched)})."
         raise InputError(source, cause, AS_CALIBRATED)
-    if not all(each and each.get("weight_hashes") for each in (own, calibrated)):
-        log.warning("%s: nothing shows that the calibration's model made it.", source)
+    if names_weights(own) and names_weights(calibrated):
+        return ""
+    log.warning("%s: nothing shows that the calibration's model made it.", source)
+    return UNNAMED_WEIGHTS

@@ -23,6 +23,7 @@ from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import map_cases
 from segrely.metrics.decisions.warning import SIGNAL_COLUMNS
 from segrely.metrics.recalibration.baseline import NoBaseline, shared_summaries
+from segrely.metrics.recalibration.fitting import FALSE_ALARMS
 from segrely.metrics.summaries.audit import Audit, judged, random_sample
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
@@ -35,7 +36,6 @@ from segrely.schemas.audit import AuditedCase
 from segrely.schemas.calibration import (
     Calibration,
     StabilitySummary,
-    Threshold,
     read_calibration,
     task_in,
 )
@@ -54,6 +54,7 @@ _WRITTEN_ANEW = (
     *(REPORT_FILE, VIEWER_FILE, files.VERDICT_FILE, files.CALIBRATED),
     *(files.CASES_FILE, files.STABILITY_FILE, files.TO_LABEL_FILE),
 )
+_UNLIKE = "no guarantee: the audit finds this cohort unlike the calibration's"
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ def audit_cohort(
         require_same_outputs(
             options.calibration, task_in(calibration, options.calibration), study.task
         )
+        _require_fitted_rate(options.calibration, calibration, options.false_alarms)
     folder, predictions = OutputFolder(out, _JOURNAL), out / files.PREDICTIONS
     folder.check([*_RESUMED, *_WRITTEN_ANEW])
     splits = [split for _, split in members_of(model, None) if split]
@@ -96,7 +98,7 @@ def audit_cohort(
     accepted = findings.accept()
     with locked(out):
         with model.opener(study.estimation)(StageTimes()) as engine:
-            predictor = _predictor(engine, calibration, model.folders[0])
+            predictor, unnamed = _predictor(engine, calibration, model.folders[0])
             shared = shared_summaries(calibration, study, predictor)
             if study.conditions[1:] and (why := mismatch_of(calibration, shared)):
                 # Now, while the long work can still be stopped.
@@ -122,6 +124,8 @@ def audit_cohort(
         ]
         baseline = None if isinstance(shared, NoBaseline) else shared[0]
         audit, ranges = _judged(cases, clean, calibration, baseline, study, options, workers), []
+        tests = audit.signal_test, audit.stability_test
+        unlike = _UNLIKE * any(test and test.differs for test in tests)
         if options.calibration:
             table = apply_calibration(
                 predictions,
@@ -129,11 +133,12 @@ def audit_cohort(
                 out / files.CALIBRATED,
                 pred_scheme=None,
                 workers=workers,
+                note=unlike,
             )
             ranges = read_table(table, ["case", "region"])
         answers = findings_of(audit, calibration, shared)
-        write_tables(out, audit)
-        write_verdict(out, audit, verdict := verdict_of(audit, answers))
+        write_tables(out, audit, unnamed)
+        write_verdict(out, audit, verdict := verdict_of(audit, answers, unnamed))
         page = render_audit(
             audit,
             answers,
@@ -142,6 +147,7 @@ def audit_cohort(
             calibration,
             [] if isinstance(shared, NoBaseline) else shared,
             ranges,
+            note=unnamed,
             skipped=sorted(findings.bad),
             synthetic=findings.site.synthetic,
         )
@@ -157,14 +163,27 @@ def audit_cohort(
     return out / REPORT_FILE
 
 
-def _predictor(engine: Model, calibration: Calibration | None, source: Path) -> str:
-    """Before the long work, which a calibration of another model would waste."""
+def _require_fitted_rate(source: Path, calibration: Calibration, false_alarms: float) -> None:
+    """Where the patients were too few for a rate, the verdict says what was not judged."""
+    rates = sorted({*FALSE_ALARMS, calibration.alpha})
+    if (calibration.signals or calibration.stability) and false_alarms not in rates:
+        raise InputError(
+            source,
+            f"it has no threshold for {false_alarms:g} false alarms, so no case would be judged.",
+            f"Give --false-alarms {' or '.join(f'{rate:g}' for rate in rates)}, or calibrate again "
+            f"with --alpha {false_alarms:g}.",
+        )
+
+
+def _predictor(engine: Model, calibration: Calibration | None, source: Path) -> tuple[str, str]:
+    """With the note of `require_same_model`, before the long work that a mismatch would waste."""
+    submitted = headline(engine.inference.passes)
     if calibration is None:
-        return headline(engine.inference.passes)
+        return submitted, ""
     own = engine.inference.as_fields()
-    require_same_model(source, own, calibration.predictor, calibration.inference)
+    note = require_same_model(source, own, calibration.predictor, calibration.inference)
     is_offered = calibration.predictor in engine.inference.passes
-    return calibration.predictor if is_offered and calibration.signals else headline(own["passes"])
+    return calibration.predictor if is_offered and calibration.signals else submitted, note
 
 
 def _seen_in_training(
@@ -201,23 +220,11 @@ def _judged(
         cases = [
             replace(case, signal=value) for case, (value, _) in zip(cases, measured, strict=True)
         ]
-    audit = judged(
+    return judged(
         cases,
         random_sample(cases, options.sample, study.seed),
         signal=(signal, summaries[signal]) if signal else None,
         baseline=baseline,
         false_alarms=options.false_alarms,
         site_false_alarms=options.site_false_alarms,
-    )
-    if signal and audit.flagged is None:
-        _warn_of_no_threshold("flagged", summaries[signal].thresholds, options.false_alarms)
-    if baseline and audit.unstable is None:
-        _warn_of_no_threshold("called unstable", baseline.thresholds, options.false_alarms)
-    return audit
-
-
-def _warn_of_no_threshold(what: str, thresholds: Sequence[Threshold], false_alarms: float) -> None:
-    log.warning(
-        "No case is %s, as the calibration has no threshold for --false-alarms %g. It has: %s.",
-        *(what, false_alarms, ", ".join(str(each.false_alarms) for each in thresholds) or "none"),
     )

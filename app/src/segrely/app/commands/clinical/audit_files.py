@@ -20,7 +20,8 @@ from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.tables import write_table
 
 
-def write_tables(out: Path, audit: Audit) -> None:
+def write_tables(out: Path, audit: Audit, note: str = "") -> None:
+    """Each row of the cases gets `note`."""
     why = audit.purposes
     ranks = {case.info.case: rank for rank, case in enumerate(audit.worst, start=1)}
     cases = {
@@ -36,6 +37,7 @@ def write_tables(out: Path, audit: Audit) -> None:
             "flagged": case.is_flagged,
             "seen_in_training": case.seen_in_training,
             "mean_stability": audit.stability(case),
+            "note": note,
             "format_version": AUDIT_VERSION,
         }
         for case in audit.cases

@@ -17,6 +17,11 @@ def pool(
     associations: PathLike | Sequence[PathLike] = (),
     alpha: float = 0.1,
     guarantee: str | None = None,
+    all_approved: bool = False,
+    allow_partial: bool = False,
+    allow_unmatched: bool = False,
+    allow_training_cases: bool = False,
+    same_order: bool = False,
 ) -> Path:
     """Pool many sites' results into pooled.yaml and a report.
 
@@ -31,12 +36,23 @@ def pool(
     show : sequence of str
         The models that get figures. By default, the best three.
     associations : path or sequence of paths
-        What `medperf association ls` printed. With it, rejected sites and models are left out.
+        What `medperf association ls` printed, by which rejected sites and models are left out.
+        MedPerf's JSON needs it, or `all_approved`.
     alpha : float
         If the study asks for `calibration_curves`, a calibration is written too. This is the risk
         that each of its guarantees allows.
     guarantee : {"new-site", "mixture"}, optional
         Whom that calibration is for. By default, the numbers of sites and patients decide.
+    all_approved : bool
+        Count every site and model of MedPerf's JSON that `associations` do not rule out.
+    allow_partial : bool
+        Count the results that MedPerf marks as partial, with their missing masks as failures.
+    allow_unmatched : bool
+        Pool results of different weights or settings as one model. It gets no calibration.
+    allow_training_cases : bool
+        Count results with cases that the model was trained on.
+    same_order : bool
+        For comparisons without their results: all sites listed the same models in the same order.
 
     Returns
     -------
@@ -46,7 +62,8 @@ def pool(
     Raises
     ------
     InputError
-        If the results are of different studies, or one is given twice.
+        If the results are of different studies, one is given twice, one model's differ in weights
+        or settings, or MedPerf's approvals are unknown.
 
     Examples
     --------
@@ -70,6 +87,11 @@ def pool(
         associations=lists,
         alpha=alpha,
         guarantee=guarantee,
+        all_approved=all_approved,
+        allow_partial=allow_partial,
+        allow_unmatched=allow_unmatched,
+        allow_training_cases=allow_training_cases,
+        same_order=same_order,
     )
 
 
@@ -122,6 +144,7 @@ def gap(
     source_group: str | None = None,
     target_group: str | None = None,
     condition: str = "clean",
+    allow_unmatched: bool = False,
 ) -> dict[str, Any]:
     """Give the change in Dice from one cohort, or one group, to another.
 
@@ -135,17 +158,20 @@ def gap(
         A population, or a `group` of `cohort.csv`.
     condition : str
         The condition to compare.
+    allow_unmatched : bool
+        Give the gap though the sides differ in their weights or in how they ran or were scored.
 
     Returns
     -------
     found : dict
         Under `regions`, each region's `source` and `target` Dice, and their `gap`, which is target
-        minus source. `matched` says whether the model ran the same way on both sides.
+        minus source. `matched` says whether the model ran the same way on both sides, and
+        `cautions` what else moves the gap.
 
     Raises
     ------
     InputError
-        If a side lacks that group or condition.
+        If a side lacks that group or condition, or the sides are of different models.
 
     Examples
     --------
@@ -157,4 +183,4 @@ def gap(
     from segrely.app.commands.federation.gap import gap_between
 
     paths = Path(source), Path(source if target is None else target)
-    return gap_between(paths, (source_group, target_group), condition)
+    return gap_between(paths, (source_group, target_group), condition, allow_unmatched)

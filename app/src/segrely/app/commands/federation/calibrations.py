@@ -1,20 +1,28 @@
 """The calibrations that `pool` fits from the curves of many sites, one for each model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+from segrely.app.commands.federation.one_model import mismatches
 from segrely.app.commands.federation.submissions import Submission
 from segrely.core.errors import InputError, listed
 from segrely.core.version import VERSION
-from segrely.metrics.recalibration.federation import default_guarantee, pool_region
-from segrely.metrics.summaries.gap import unmatched_settings
+from segrely.metrics.recalibration.federation import (
+    default_guarantee,
+    pool_region,
+    without_absent_patients,
+)
 from segrely.report.guarantees import with_statements
 from segrely.schemas.calibration import CALIBRATION_FILE, MIXTURE, NEW_SITE, Calibration, task_field
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.curves import CURVES
-from segrely.schemas.predictors import headline
+from segrely.schemas.curves import CURVES, Curve
+from segrely.schemas.model_identity import UNCHECKED_SITES, names_weights
 from segrely.schemas.study import Study
+
+# Up to this version of the results, a curve of volumes counts patients without the region too.
+_LAST_COUNTING_EVERYONE = 2
 
 
 @dataclass
@@ -43,22 +51,33 @@ def shared_calibrations(
                 f"No calibration of {model} uses {listed(lacking)}, whose patients are too few or "
                 "were seen in training."
             )
-        if not all(_are_alike(sent[0], other) for other in sent):
-            found.cautions.append(f"{model} gets no calibration, as it ran with unlike settings.")
+        if not _are_alike(sent):
+            found.cautions.append(
+                f"{model} gets no calibration, as its sites did not run it alike."
+            )
         elif sent:
             name = CALIBRATION_FILE if len(models) == 1 else f"calibration-{number}.yaml"
             found.by_model[model] = name, _fitted(sent, study, alpha, guarantee)
     return found
 
 
-def _predictor_of(result: Submission) -> str:
-    return headline(place[0] for place in result.sections["scores"].places)
+def _are_alike(sent: Sequence[Submission]) -> bool:
+    kinds = {(r.predictor, r.about[CURVES]["unit"], r.about["inference"] is None) for r in sent}
+    return len(kinds) <= 1 and not any(mismatches(sent))
 
 
-def _are_alike(first: Submission, other: Submission) -> bool:
-    kinds = {(_predictor_of(each), each.about[CURVES]["unit"]) for each in (first, other)}
-    settings = [each.about["inference"] for each in (first, other)]
-    return len(kinds) == 1 and not (any(settings) and unmatched_settings(*settings))
+def _shared_settings(sent: Sequence[Submission]) -> dict[str, Any] | None:
+    """With the check of the weights, if any site sent one."""
+    settings = [each.about["inference"] for each in sent]
+    named = [each for each in settings if names_weights(each)]
+    if 0 < len(named) < len(sent):
+        return {**named[0], UNCHECKED_SITES: len(sent) - len(named)}
+    return settings[0] and dict(settings[0])
+
+
+def _curves_of(result: Submission, region: str) -> Mapping[str, Curve]:
+    is_earlier = result.about["format_version"] <= _LAST_COUNTING_EVERYONE
+    return without_absent_patients(result.curves[region]) if is_earlier else result.curves[region]
 
 
 def _fitted(
@@ -68,7 +87,7 @@ def _fitted(
     patients = sum(each.about["cohort"]["patients"] for each in sent)
     guarantee = guarantee or default_guarantee(len(sent), patients, alpha)
     regions = {
-        region: pool_region([each.curves[region] for each in sent], unit, alpha, guarantee)
+        region: pool_region([_curves_of(each, region) for each in sent], unit, alpha, guarantee)
         for region in study.regions
     }
     calibration = Calibration(
@@ -81,11 +100,12 @@ def _fitted(
         synthetic=first.about["synthetic"],
         conditions=(CLEAN.name,),
         task=task_field(study.task),
-        predictor=_predictor_of(first),
-        inference=first.about["inference"],
+        predictor=first.predictor,
+        inference=_shared_settings(sent),
         unit=unit,
         regions=regions,
         good_dice=study.failed_below,
         signals={},
+        volumes_where_present=True,
     )
     return with_statements(calibration)

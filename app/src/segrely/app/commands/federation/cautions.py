@@ -6,7 +6,7 @@ from typing import Any
 
 from segrely.app.commands.federation.submissions import Submission
 from segrely.core.errors import listed
-from segrely.schemas.associations import HOW_TO_LIST, Associations
+from segrely.schemas.associations import Associations
 from segrely.schemas.results import RESULTS_VERSION
 from segrely.schemas.sections import RESULT_SECTIONS, STRENGTHS
 from segrely.schemas.submission import TABLES
@@ -24,13 +24,14 @@ def cautions(
     for reason in dict.fromkeys(row["reason"] for row in left_out):
         names = [f"{r['model']} at {r['site']}" for r in left_out if r["reason"] == reason]
         yield f"Left out, as {reason}: {listed(names)}."
-    records = [each for each in results if each.is_medperf_record]
-    kinds = ["dataset", *(["model"] if len({each.model for each in records}) > 1 else [])]
-    if records and (unchecked := [f"{k}s" for k in kinds if k not in associations.statuses]):
-        yield (
-            f"Rejected {' and '.join(unchecked)} may be counted here, as MedPerf's results do not "
-            f"say who was approved. {HOW_TO_LIST} Give each file with --associations."
-        )
+    if associations.all_approved and not {"dataset", "model"} <= associations.statuses.keys():
+        yield "MedPerf's approvals were not checked: --all-approved says that all results count."
+    if failed := [f"{r.model} at {r.site}" for r in results if r.model_failed]:
+        yield f"MedPerf marks these results as partial, since the model failed: {listed(failed)}."
+    if lacking := [f"{r.model} at {r.site}" for r in results if r.lacks_masks]:
+        yield f"Missing masks count as failures, and lower the scores of {listed(lacking)}."
+    if seen := [f"{r.model} at {r.site}" for r in results if r.about["cohort"]["seen_in_training"]]:
+        yield f"Training cases raise the scores of {listed(seen)}."
     if unlike := ranking.get("different_cases"):
         yield (
             f"The ranking leaves out {listed(unlike)}, where the models were scored on different "
@@ -38,9 +39,8 @@ def cautions(
         )
     for model, sites in ranking.get("incomplete", {}).items():
         yield (
-            f"{model} has no scores from {listed(sites)}, where other models have. It may have "
-            "failed there, so it is unranked, and gets no favourable answer. Get that result, or "
-            "pool without that site."
+            f"{model} has no scores from {listed(sites)}. It may have failed there, so it is "
+            "unranked, and gets no favourable answer. Get that result, or pool without that site."
         )
     if sites := dict.fromkeys(r.site for r in results if r.about["cohort"].get("doubtful_cases")):
         yield (

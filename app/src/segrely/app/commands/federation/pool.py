@@ -9,7 +9,9 @@ import pandas as pd
 
 from segrely.app.commands.federation.calibrations import guarantee_option, shared_calibrations
 from segrely.app.commands.federation.cautions import cautions, what_submissions_lack
+from segrely.app.commands.federation.one_model import require_one_model_each
 from segrely.app.commands.federation.submissions import (
+    PARTIAL,
     Submission,
     read_submissions,
     with_model_names,
@@ -53,17 +55,23 @@ def pool_files(
     associations: Sequence[Path] = (),
     alpha: float = ALPHA,
     guarantee: str | None = None,
+    all_approved: bool = False,
+    allow_partial: bool = False,
+    allow_unmatched: bool = False,
+    allow_training_cases: bool = False,
+    same_order: bool = False,
 ) -> Path:
     """Returns the path of the report. `show` are the models that get figures."""
     require_risk(alpha)
     guarantee = guarantee_option(guarantee)
     folder = OutputFolder(out, ".written.json")
     folder.check(_ENTRIES)
-    approved = read_associations(associations)
-    submissions, left_out = read_submissions(files, manifest, approved)
-    if associations and not any(each.is_medperf_record for each in submissions):
+    approved = read_associations(associations, all_approved=all_approved)
+    submissions, left_out = read_submissions(files, manifest, approved, allow_partial=allow_partial)
+    if (associations or all_approved) and not any(each.is_medperf_record for each in submissions):
         cause = "no file holds MedPerf's records, to which alone it applies."
-        raise InputError("--associations", cause, "Give the JSON of `medperf result view`.")
+        option = "--associations" if associations else "--all-approved"
+        raise InputError(option, cause, "Give the JSON of `medperf result view`.")
     study = require_one_study(submissions)
     if (guarantee or alpha != ALPHA) and not study.calibration_curves:
         cause = "the study did not ask for curves, so there is no calibration to fit."
@@ -71,11 +79,17 @@ def pool_files(
         raise InputError("--guarantee" if guarantee else "--alpha", cause, fix)
     results = [each for each in submissions if not each.is_comparison]
     _require_distinct(results)
+    if not allow_training_cases:
+        _require_held_out(results)
+    of_models = require_one_model_each(results, allow_unmatched=allow_unmatched)
     comparisons = [with_model_names(each, results) for each in submissions if each.is_comparison]
     _require_distinct(comparisons)
-    if comparisons and not results:
-        log.warning(
-            "Without results, models are matched by the order in which sites compared them."
+    if comparisons[1:] and not (results or same_order):
+        raise InputError(
+            comparisons[1].source,
+            f"nothing shows that it lists its models in the order of {comparisons[0].source}.",
+            "Give the submission of each model at each site too. If all sites gave `compare` the "
+            "same models in the same order, give --same-order.",
         )
     # One whose cells are all withheld cannot be matched, and adds nothing.
     compared = {c.site: c.sections["differences"] for c in comparisons if c.digest or not results}
@@ -90,12 +104,14 @@ def pool_files(
         ],
         compared,
         study,
+        failed=[(row["site"], row["model"]) for row in left_out if row["reason"] == PARTIAL],
     )
     shared = shared_calibrations(results, study, alpha, guarantee)
     document: dict[str, Any] = head_of(study, submissions[0].about["synthetic"]).as_document() | {
         "format_version": RESULTS_VERSION,
         "left_out": left_out,
         "cautions": [
+            *of_models,
             *cautions(results, approved, left_out, federation.document["ranking"]),
             *shared.cautions,
         ],
@@ -109,11 +125,6 @@ def pool_files(
     if unknown := [name for name in show if name not in document["models"]]:
         cause = f"there is no model {unknown[0]!r}."
         raise InputError("--show", cause, f"Give one of {', '.join(document['models'])}.")
-    for name, model in document["models"].items():
-        if len(model["inference"]) > 1:
-            log.warning(
-                "%s did not run with the same settings at all sites. Is it one model?", name
-            )
     log.info("Drawing the report")
     pages = render_pooled(document, federation, study, show, shared.by_model)
     calibrations = {name: calibration_text(own).encode() for name, own in shared.by_model.values()}
@@ -174,6 +185,17 @@ def require_one_study(submissions: Sequence[Submission]) -> Study:
             )
     least = min(each.about["study"]["min_cases"] for each in submissions)
     return study_from_document({**first.about["study"], "min_cases": least}, Path(first.source))
+
+
+def _require_held_out(results: Sequence[Submission]) -> None:
+    for each in (each for each in results if each.about["cohort"]["seen_in_training"]):
+        raise InputError(
+            each.source,
+            "the model was trained on some of its cases, so its pooled scores and its rank would "
+            "be too good.",
+            "Have the site score held-out cases alone, or pool without it. To count them and say "
+            "so in the report, give --allow-training-cases.",
+        )
 
 
 def _require_distinct(submissions: Sequence[Submission]) -> None:

@@ -1,7 +1,6 @@
 """Reading what sites have sent, and telling whose each file is."""
 
 import csv
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,8 @@ from segrely.schemas.associations import Associations
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.curves import CURVES, Curve, curves_of
 from segrely.schemas.documents import MAX_RESULTS_BYTES, validate_large
-from segrely.schemas.medperf_records import json_objects
+from segrely.schemas.medperf_records import json_objects, model_failed
+from segrely.schemas.predictors import headline
 from segrely.schemas.results import (
     ALL_SITES,
     COMPARISON_FILE,
@@ -39,8 +39,10 @@ from segrely.schemas.tables import read_table
 # Of a folder, the first that it has is read.
 _FILES = (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE)
 _ASK_AGAIN = "Ask the site for the file as segrely wrote it."
-
-log = logging.getLogger(__name__)
+# Why a record is left out.
+PARTIAL = "MedPerf marks it as partial, since the model failed there"
+# By site and model. Of several records, the one with the highest key counts.
+_Records = dict[tuple[str, str], tuple[tuple[bool, str, int], "Submission | InputError"]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,12 +59,23 @@ class Submission:
     # Of scores that every case has, and so the same whatever else a site withholds.
     mask_digest: str | None = None
     is_medperf_record: bool = False
+    # Whether MedPerf marks it as partial.
+    model_failed: bool = False
     # By region and name, where the study asks for them.
     curves: Mapping[str, Mapping[str, Curve]] = field(default_factory=dict)
 
     @cached_property
     def study(self) -> Study:
         return study_from_document(self.about["study"], Path(self.source))
+
+    @cached_property
+    def predictor(self) -> str:
+        """The one whose mask the model submits."""
+        return headline(place[0] for place in self.sections["scores"].places)
+
+    @property
+    def lacks_masks(self) -> bool:
+        return self.model_failed or bool(self.about["cohort"]["missing_predictions"])
 
     @property
     def is_comparison(self) -> bool:
@@ -74,7 +87,7 @@ class Submission:
 
 
 def read_submissions(
-    files: Sequence[Path], manifest: Path | None, associations: Associations
+    files: Sequence[Path], manifest: Path | None, associations: Associations, *, allow_partial: bool
 ) -> tuple[list[Submission], list[dict[str, str]]]:
     """Those that count, and the site, model and reason of each of MedPerf's that does not."""
     objections: dict[tuple[str, str], str] = {}
@@ -83,12 +96,13 @@ def read_submissions(
     if not paths:
         raise InputError("pool", "it was given no results.", "Give files, or --manifest FILE.csv.")
     if unused := named.keys() - {path.resolve() for path in paths}:
-        log.warning(
-            "%s: it lists %s, which was not given, and is not pooled.", manifest, min(unused)
-        )
+        cause = f"it lists {min(unused)}, which is not among the files given."
+        fix = "Give no files, and all that it lists are pooled. To leave one out, remove its row."
+        raise InputError(str(manifest), cause, fix)
     submissions: list[Submission] = []
     problems: list[InputError] = []
-    records: dict[tuple[str, str], tuple[tuple[str, int], Submission | InputError]] = {}
+    records: _Records = {}
+    models: set[tuple[str, str]] = set()
     for path, site in zip(paths, _site_names(paths), strict=True):
         with noting(problems):
             for document in _documents(path):
@@ -97,6 +111,11 @@ def read_submissions(
                         continue
                     if objection := associations.objection_to(document):
                         objections[_names_of(document)] = objection
+                        continue
+                    models.add((str(document.get("model")), str(document.get("benchmark"))))
+                    associations.require_known(path, models)
+                    if model_failed(document) and not allow_partial:
+                        objections[_names_of(document)] = PARTIAL
                     else:
                         _keep_newest(records, document, path)
                 elif manifest and path.resolve() not in named:
@@ -112,7 +131,15 @@ def read_submissions(
     if not submissions:
         cause = "it holds no finalized result" + (" that counts." if objections else ".")
         fix = "Approve the sites, and ask them to run `medperf result submit`."
+        if PARTIAL in objections.values():
+            cause += " MedPerf marks some as partial, since the model failed."
+            fix = "Have those sites run the model again, or give --allow-partial."
         raise InputError(paths[0], cause, fix)
+    unnamed = [each for each in submissions if not (each.model or each.is_comparison)]
+    if unnamed and any(each.model and not each.is_comparison for each in submissions):
+        cause = f"it names no model for {unnamed[0].source}, though other results have one."
+        raise InputError(str(manifest), cause, "Fill in the column `model`.")
+    submissions = [s if s.model else replace(s, model=DEFAULT_MODEL) for s in submissions]
     # That name is the federation's, in the verdicts.
     submissions = [
         replace(s, site=f"{s.site} (site)") if s.site == ALL_SITES else s for s in submissions
@@ -188,22 +215,20 @@ def _names_of(record: Mapping[str, Any]) -> tuple[str, str]:
     return f"dataset-{record['dataset']}", f"model-{record.get('model')}"
 
 
-def _keep_newest(
-    records: dict[tuple[str, str], tuple[tuple[str, int], Submission | InputError]],
-    record: Mapping[str, Any],
-    path: Path,
-) -> None:
-    """A damaged record matters only if no newer one replaces it."""
+def _keep_newest(records: _Records, record: Mapping[str, Any], path: Path) -> None:
+    """A damaged record matters only if no newer one replaces it. A whole one beats a partial."""
     names = _names_of(record)
     number = record["id"] if isinstance(record.get("id"), int) else 0
     age = (
+        not model_failed(record),
         str(record.get("finalized_at") or record.get("created_at") or "").replace(" ", "T"),
         number,
     )
     if names not in records or records[names][0] < age:
         try:
             found = submission_of(record["results"], f"{path}, result {number}", *names)
-            records[names] = age, replace(found, is_medperf_record=True)
+            found = replace(found, is_medperf_record=True, model_failed=model_failed(record))
+            records[names] = age, found
         except InputError as problem:
             records[names] = age, InputError(problem.source, problem.cause, problem.fix)
 
@@ -224,9 +249,7 @@ def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
         path = file_in(beside if beside.exists() or not written.exists() else written).resolve()
         if path in named:
             raise InputError(manifest, f"it lists {row['file']} twice.", "Keep one row.")
-        named[path] = row["site"], row.get("model") or DEFAULT_MODEL
-        if "model" in row and not row["model"] and path.name != COMPARISON_FILE:
-            log.warning("%s: %s has no model, and is pooled as %r.", manifest, path, DEFAULT_MODEL)
+        named[path] = row["site"], row.get("model") or ""
     for side, what in enumerate(("sites", "models")):
         spellings = {names[side] for names in named.values()}
         for name, count in Counter(each.casefold() for each in spellings).items():
