@@ -86,7 +86,14 @@ def file_bytes(folder):
     """All but the timings and the stored cases, which alone differ between runs."""
     files = (p for p in folder.rglob("*") if p.is_file() and p.name != "timings.json")
     files = (path for path in files if path.suffix not in (".case", ".film"))
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    # A journal holds a checksum of the timings, and the store lists its cases.
+    return {
+        name: content
+        for name, content in found.items()
+        if not name.endswith(".keys")
+        and not (name.endswith(".written.json") and b"timings.json" in content)
+    }
 
 
 def score_rows(

@@ -160,6 +160,13 @@ def test_what_the_ranges_note_of_a_case_is_in_its_labels(exported, remark, level
     assert remark in segment.SegmentDescription
 
 
+def test_a_bound_of_unnamed_weights_is_unverified(exported, applied_once):
+    Path("pred/maps/manifest.json").unlink()
+    app.apply("pred", calibration=applied_once.parent / "calibration", out="unnamed", workers=1)
+    seg = exported(copied(f"unnamed/outer/{MASK}", "mine"))
+    assert seg.SeriesDescription.startswith("Outer bound (unverified 80%), unknown model")
+
+
 def test_the_user_may_say_what_is_unknown_but_not_rename_a_bound(exported):
     seg = exported(copied(f"pred/{MASK}", "mine"), kind="prediction", model_name="Net " + "x" * 60)
     assert all(text.startswith("Prediction") and "Net x" in text for text in shown(seg))

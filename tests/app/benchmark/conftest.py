@@ -9,6 +9,7 @@ import pytest
 
 from segrely.app import benchmark
 from segrely.app.benchmark import building
+from segrely.core.runtime.files import write_atomically
 from tests.helpers import DEMO_ENSEMBLE
 
 
@@ -65,7 +66,9 @@ def build(podman, tmp_path, monkeypatch):
     def run(real_demo=False, **options):
         with monkeypatch.context() as patch:
             if not real_demo:
-                patch.setattr(building, "write_demo", lambda path, *_: path.write_text("demo"))
+                patch.setattr(
+                    building, "write_demo", lambda path, *_: write_atomically(path, "demo")
+                )
             defaults = {"models": DEMO_ENSEMBLE, "out": tmp_path / "my kit", "engine": "podman"}
             return benchmark.build(**defaults | options)
 

@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import json
 import re
@@ -6,6 +7,7 @@ import tarfile
 
 import nibabel as nib
 import pytest
+import torch
 import yaml
 
 from segrely import app
@@ -14,7 +16,10 @@ from segrely.app.benchmark.kit import open_kit
 from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes.description import PREP
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
+from segrely.model.nnunet.checkpoint import read_checkpoint
 from segrely.model.nnunet.folders import find_checkpoints
+from segrely.model.nnunet.members import load_members
 from segrely.schemas.prepared import read_index
 from tests.helpers import DEMO_ENSEMBLE, MLCUBES, file_bytes
 from tests.model.stock import random_model
@@ -84,6 +89,35 @@ def test_the_weights_keep_their_order_and_bytes_and_lose_the_training_logs(build
         assert [(entry.mode, entry.uname, entry.mtime) for entry in tar] == [(0o644, "", 0)] * 6
 
 
+def test_no_training_case_is_named_in_the_public_weights(build, tmp_path):
+    model = shutil.copytree(DEMO_ENSEMBLE, tmp_path / "models")
+    for path in find_checkpoints([model]):
+        dataset_file = path.parents[1] / "dataset.json"
+        dataset = json.loads(dataset_file.read_text())
+        dataset |= {"dataset": {"Patient17": {"label": "a"}}, "test": ["Patient17.nii.gz"]}
+        dataset_file.write_text(json.dumps(dataset))
+        saved = torch.load(path)
+        saved["init_args"]["dataset_json"] = dataset
+        torch.save(saved, path)
+        (path.parent / "validation").mkdir()
+        (path.parent / "validation/Patient17.nii.gz").touch()
+        (path.parent / "validation/summary.json").write_text('["Patient17"]')
+    tarball = build(models=model, challenge=True) / "upload/weights.tar.gz"
+    first = tarball.read_bytes()
+    assert b"Patient17" not in gzip.decompress(first)
+    assert (build(models=model) / "upload/weights.tar.gz").read_bytes() == first
+    unpack(tarball, tmp_path / "weights")
+    assert len(load_members([tmp_path / "weights"], scheme=None, task=BRATS)) == 3
+    for pair in zip(*(find_checkpoints([f]) for f in (model, tmp_path / "weights")), strict=True):
+        torch.testing.assert_close(*(read_checkpoint(p).weights for p in pair), rtol=0, atol=0)
+
+
+def test_weights_that_cannot_be_checked_are_not_packed(build, monkeypatch):
+    monkeypatch.setattr("segrely.app.pipeline.options.find_spec", lambda name: None)
+    with pytest.raises(InputError, match="`model` extra"):
+        build()
+
+
 def test_the_context_holds_all_that_the_dockerfiles_copy(build, podman, tmp_path):
     (tmp_path / "a-1-py3-none-any.whl").touch()
     build(wheels=tmp_path, base_image="my/base", torch="torch==9")
@@ -108,8 +142,12 @@ def test_a_build_goes_on_after_a_failure_and_keeps_only_current_images(build, po
     build(study="quick")
     assert file_bytes(build()) == first
     assert len(podman.calls("build")) == 1
-    next((tmp_path / "my kit/upload").glob("*model*")).write_text("cut")
+    next((tmp_path / "my kit/upload").glob("*model*")).write_bytes(b"")
     assert file_bytes(build()) == first
+    (image := next((tmp_path / "my kit/upload").glob("*model*"))).write_text("patched")
+    with pytest.raises(InputError, match="has been changed"):
+        build()
+    image.unlink()
     other = {path.name for path in (build(base_image="other") / "upload").iterdir()}
     assert len(other) == 5
     assert sum(f"upload/{name}" in first for name in other) == 2

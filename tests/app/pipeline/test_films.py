@@ -82,7 +82,9 @@ def test_a_case_gets_its_film_once_worse_ones_have_left(tmp_path):
     for path in tmp_path.glob("*/case[0-4].nii.gz"):
         path.unlink()
     (masks / "case7.nii.gz").unlink()
+    (tmp_path / "out/local/cases.csv").unlink()
     assert shown() == list("756")
+    assert len(list(tmp_path.glob("out/local/.work/*.case"))) == 3
 
 
 def test_the_worst_of_many_conditions_is_kept():

@@ -92,7 +92,9 @@ def test_prepare_ends_with_the_same_bytes_wherever_it_stopped(raw, tmp_path, ove
             shutil.copytree(earlier, out)
         if not stopped_at(moment, lambda out=out: prepare(raw, out)):
             break
-        if moment:
+        # Once all else is written, the journals are tidied.
+        is_whole = all((out / name).exists() for name in expected)
+        if moment and not is_whole:
             with pytest.raises(InputError, match="incomplete"):
                 prepared.read_index(out / "labels")
         assert file_bytes(prepare(raw, out)) == expected

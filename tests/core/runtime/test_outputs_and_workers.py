@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from segrely.core.errors import InputError
+from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
@@ -12,13 +13,15 @@ from segrely.core.runtime.workers import run_each
 
 def test_a_run_replaces_its_own_files_and_no_others(tmp_path):
     folder = OutputFolder(tmp_path, "maps/.journal")
-    folder.claim(["maps", "old.txt"])
-    for name in ("old.txt", "maps/old.txt", "notes.txt"):
-        (tmp_path / name).write_text("text")
-    with pytest.raises(InputError, match=r"notes\.txt: it is in the way"):
+    with locked(tmp_path):
+        folder.claim(["maps", "old.txt"])
+        for name in ("old.txt", "maps/old.txt", "notes.txt"):
+            write_atomically(tmp_path / name, "text")
+    with locked(tmp_path), pytest.raises(InputError, match=r"notes\.txt: it is in the way"):
         folder.claim(["maps", "notes.txt"])
     assert (tmp_path / "old.txt").exists()
-    folder.claim(["maps", "new.txt"])
+    with locked(tmp_path):
+        folder.claim(["maps", "new.txt"])
     assert {path.name for path in tmp_path.rglob("*")} == {"maps", ".journal", "notes.txt"}
 
 
@@ -27,7 +30,8 @@ def test_a_journal_cannot_reach_outside_its_folder(tmp_path):
     (tmp_path / "precious").write_text("text")
     entries = ["../precious", str(tmp_path / "precious"), "..", "."]
     (tmp_path / "out" / ".journal").write_text(json.dumps({"entries": entries}))
-    OutputFolder(tmp_path / "out", ".journal").claim([])
+    with locked(tmp_path / "out"):
+        OutputFolder(tmp_path / "out", ".journal").claim([])
     assert (tmp_path / "precious").exists()
 
 

@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from segrely.app.benchmark.images import (
@@ -20,16 +20,22 @@ from segrely.app.benchmark.kit import (
     WEIGHTS,
     KitManifest,
     is_storable,
+    kit_folder,
     require_storable,
 )
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
-from segrely.app.benchmark.tarballs import weight_files, write_demo, write_tarball
+from segrely.app.benchmark.tarballs import (
+    weight_files,
+    without_case_names,
+    write_demo,
+    write_tarball,
+)
 from segrely.app.cubes import configs
 from segrely.app.cubes.description import CHALLENGE_PARAMETERS, METRICS, MODEL, PREP, Cube
-from segrely.app.pipeline.options import scheme_option
+from segrely.app.pipeline.options import require_model_extra, scheme_option
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, sha256_of, write_atomically
-from segrely.core.runtime.outputs import OutputFolder
+from segrely.core.runtime.outputs import locked
 from segrely.core.task.task import Task
 from segrely.core.version import VERSION
 from segrely.model.nnunet.folders import find_checkpoints
@@ -85,45 +91,59 @@ def build_kit(
     images = [f"{UPLOAD}/{path.name}" for path in (*archives.values(), *sifs.values())]
     entries = [KIT_FILE, *texts, *images, f"{UPLOAD}/{WEIGHTS}", f"{UPLOAD}/{DEMO}"]
     entries += [CHALLENGE_IMAGE] if challenge else []
-    folder = OutputFolder(root, ".written.json")
-    folder.check(entries)
-    made = _Ledger(root)
+    folder, made = kit_folder(root), _Ledger(root)
     for path in (root / cube.name / configs.PARAMETERS for cube in parameters):
-        if path.exists() and not made.is_unchanged(path):
+        if path.exists() and made.knows(path) and not made.is_unchanged(path):
             fix = "Give its values as options, and remove the file."
             raise InputError(path, "it was edited, and a build would replace it.", fix)
+    folder.check(entries, keep=images)
     unbuilt = [cube for cube, path in archives.items() if not made.is_unchanged(path)]
     unconverted = [
         cube
         for cube, path in sifs.items()
         if sif and (cube in unbuilt or not made.is_unchanged(path))
     ]
+    replaced = [*(archives[c] for c in unbuilt), *(sifs[c] for c in {*unbuilt, *unconverted})]
+    folder.require_removable(replaced)
     builder = find_engine(engine, DOCKER_ENGINES) if unbuilt or challenge else ""
     converter = find_engine(None, SIF_ENGINES) if unconverted else ""
 
-    folder.claim(entries, keep=images)
-    for name, text in texts.items():
-        write_atomically(root / name, text)
-        made.record(root / name)
-    log.info("Packing the weights")
-    write_tarball(upload / WEIGHTS, weights)
-    write_demo(upload / DEMO, demo_cases, study.task)
-    made.record(upload / WEIGHTS, upload / DEMO)
-    for cube in unbuilt:
-        sifs[cube].unlink(missing_ok=True)
-        build_archive(cube, recipe, tag, archives[cube], engine=builder)
-        made.record(archives[cube])
-    for cube in unconverted:
-        convert_to_sif(archives[cube], sifs[cube], engine=converter)
-        made.record(sifs[cube])
-    if challenge:
-        files = weights | {CHALLENGE_PARAMETERS: root / MODEL.name / configs.PARAMETERS}
-        build_challenge_archive(archives[MODEL], tag, files, root / CHALLENGE_IMAGE, engine=builder)
-    uploads = [upload / WEIGHTS, upload / DEMO, *archives.values(), *(sifs.values() if sif else ())]
-    for path in uploads:
-        log.info("%s  %7.1f MB  %s", made.hash_of(path), path.stat().st_size / 1e6, path.name)
-    hashes = {path.name: made.hash_of(path) for path in uploads}
-    write_record(root / KIT_FILE, KitManifest(VERSION, tag, hashes))
+    with locked(root), TemporaryDirectory(prefix=".weights-", dir=root) as scratch:
+        for path in sorted(upload.glob("*")):
+            # The ledger vouches for these gigabytes, also where the journal is of version 1.
+            if f"{UPLOAD}/{path.name}" not in images and made.is_unchanged(path):
+                path.unlink()
+        folder.claim(entries, keep=images)
+        folder.remove(replaced)
+        for name, text in texts.items():
+            write_atomically(root / name, text)
+            made.record(root / name)
+        log.info("Packing the weights")
+        weights = without_case_names(weights, Path(scratch))
+        write_tarball(upload / WEIGHTS, weights)
+        write_demo(upload / DEMO, demo_cases, study.task)
+        made.record(upload / WEIGHTS, upload / DEMO)
+        for cube in unbuilt:
+            build_archive(cube, recipe, tag, archives[cube], engine=builder)
+            made.record(archives[cube])
+        for cube in unconverted:
+            convert_to_sif(archives[cube], sifs[cube], engine=converter)
+            made.record(sifs[cube])
+        if challenge:
+            files = weights | {CHALLENGE_PARAMETERS: root / MODEL.name / configs.PARAMETERS}
+            build_challenge_archive(
+                archives[MODEL], tag, files, root / CHALLENGE_IMAGE, engine=builder
+            )
+        uploads = [
+            upload / WEIGHTS,
+            upload / DEMO,
+            *archives.values(),
+            *(sifs.values() if sif else ()),
+        ]
+        for path in uploads:
+            log.info("%s  %7.1f MB  %s", made.hash_of(path), path.stat().st_size / 1e6, path.name)
+        hashes = {path.name: made.hash_of(path) for path in uploads}
+        write_record(root / KIT_FILE, KitManifest(VERSION, tag, hashes))
 
 
 class _Ledger:
@@ -140,8 +160,10 @@ class _Ledger:
         return read_text(self._entry(path))
 
     def is_unchanged(self, path: Path) -> bool:
-        is_known = path.is_file() and self._entry(path).is_file()
-        return is_known and sha256_of(path) == self.hash_of(path)
+        return path.is_file() and self.knows(path) and sha256_of(path) == self.hash_of(path)
+
+    def knows(self, path: Path) -> bool:
+        return self._entry(path).is_file()
 
     def _entry(self, path: Path) -> Path:
         return self._root / ".hashes" / path.relative_to(self._root)
@@ -152,14 +174,12 @@ def _checked_members(models: Sequence[Path], model: ModelParameters, task: Task)
         raise InputError("--max-cpu-hours", f"it is {model.max_cpu_hours}.", "Give 0 or more.")
     scheme = scheme_option(model.pred_scheme, "--pred-scheme")
     checkpoints = find_checkpoints(models)
-    if find_spec("torch") and find_spec("nnunetv2"):
-        from segrely.model.nnunet.members import load_members
-        from segrely.model.nnunet.passes import plan_passes
+    require_model_extra()
+    from segrely.model.nnunet.members import load_members
+    from segrely.model.nnunet.passes import plan_passes
 
-        members = load_members(models, scheme=scheme, task=task)
-        plan_passes(members, model, mirroring=model.mirroring)
-    else:
-        log.warning("Without the `model` extra the weights are not checked; rehearse the kit.")
+    members = load_members(models, scheme=scheme, task=task)
+    plan_passes(members, model, mirroring=model.mirroring)
     return checkpoints
 
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ from segrely.app.cubes.configs import PARAMETERS, image_file
 from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
+from segrely.core.runtime.outputs import OutputFolder
 from segrely.schemas.conditions import SHARED_DRAWS
 from segrely.schemas.documents import read_record, read_settings
 from segrely.schemas.parameters import MetricsParameters, ModelParameters, read_metrics_parameters
@@ -59,6 +60,11 @@ class Kit:
         if not path.is_file() or sha256_of(path) != self.hashes.get(name):
             raise InputError(path, "it is missing, or changed since the build.", _BUILD_AGAIN)
         return path
+
+
+def kit_folder(root: Path, presumed: Collection[str] = ()) -> OutputFolder:
+    """`build` and `register` share its journal."""
+    return OutputFolder(root, ".written.json", presumed=presumed)
 
 
 def open_kit(root: Path) -> Kit:

@@ -25,11 +25,16 @@ from segrely.app.benchmark.programs import (
 from segrely.app.benchmark.tarballs import DEMO_COHORT, unpack
 from segrely.app.cubes.configs import image_name
 from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, CubeTask, Mount
+from segrely.app.pipeline.origins import mark
 from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
-from segrely.core.runtime.outputs import OutputFolder
+from segrely.core.image.formats import image_stem
+from segrely.core.runtime.origin import Origin
+from segrely.core.runtime.outputs import OutputFolder, locked
+from segrely.core.runtime.walking import entries_under
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.documents import MAX_RESULTS_BYTES, validate_large
+from segrely.schemas.results import CASES_FILE, LOCAL
 from segrely.schemas.submission import is_submission
 
 # An id that no image knows. Only root can run as another user and still read the outputs.
@@ -53,11 +58,12 @@ def rehearse_kit(
         require_apart(out, raw)
     engine = find_engine(engine, DOCKER_ENGINES + SIF_ENGINES)
     outputs = [_name(m) for cube in CUBES.values() for task in cube.tasks for m in task.outputs]
-    OutputFolder(out, ".written.json").claim(outputs)
+    folder = OutputFolder(out, ".written.json", _origin(kit, raw), f"{LOCAL}/{CASES_FILE}")
     # Someone's own cohort may be closed to a stranger, and MedPerf would run as its owner.
     as_stranger = os.getuid() == 0 and raw is None and engine in DOCKER_ENGINES
-    with TemporaryDirectory(prefix=".scratch-", dir=out) as folder:
-        scratch = Path(folder)
+    with locked(out), TemporaryDirectory(prefix=".scratch-", dir=out) as temporary:
+        folder.claim(outputs)
+        scratch = Path(temporary)
         unpack(kit.verified(WEIGHTS), scratch / "additional_files")
         if raw is None:
             unpack(kit.verified(DEMO), scratch / "demo")
@@ -66,11 +72,21 @@ def rehearse_kit(
         places |= {name: scratch / name for name in ("additional_files", PARAMETERS_FILE)}
         user = STRANGER if as_stranger else (os.getuid(), os.getgid())
         stage = _Stage(kit, engine, scratch, places, user, gpus)
-        lines = [line for cube in CUBES.values() for line in stage.run_cube(cube)]
+        with folder.adopting():
+            lines = [line for cube in CUBES.values() for line in stage.run_cube(cube)]
     log.info("All five tasks passed, under %s as the user %d:", engine, user[0])
     for line in lines:
         log.info("  %s", line)
     return out / "local" / "report.html"
+
+
+def _origin(kit: Kit, raw: Path | None) -> Origin:
+    """Results on the demo's phantoms are worth nothing later."""
+    if raw is None:
+        return Origin()
+    images = (path for path in entries_under(raw) if image_stem(path.name))
+    cases = {str(path.relative_to(raw)): {"file": mark(paths=[path])} for path in images}
+    return Origin(cases, [kit.hashes.get(WEIGHTS, "")])
 
 
 @dataclass(frozen=True)
@@ -106,7 +122,7 @@ class _Stage:
         log.info("Running %s", task.name)
         places = {mount.name: self.places[_name(mount)] for mount in task.mounts}
         for mount in task.outputs:
-            (Path.touch if mount.is_file else Path.mkdir)(places[mount.name])
+            (Path.touch if mount.is_file else Path.mkdir)(places[mount.name], exist_ok=True)
         tmp = Path(mkdtemp(dir=self.scratch))
         gpus = self.gpus and cube == MODEL
         command = run_command(

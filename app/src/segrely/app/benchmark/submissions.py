@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from segrely.app.benchmark.kit import DEMO, WEIGHTS, Kit
+from segrely.app.benchmark.kit import DEMO, WEIGHTS, Kit, kit_folder
 from segrely.app.benchmark.links import resolve_links
 from segrely.app.cubes.configs import CONTAINER_CONFIG, config_text, container_config
 from segrely.app.cubes.description import METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.outputs import locked
 
 # The server's limit is 128, and the containers' names add an ending.
 MAX_NAME_LENGTH, MAX_DESCRIPTION_LENGTH = 120, 256
@@ -92,10 +93,16 @@ class Registration:
 
     def write_configs(self) -> None:
         """With the real links, and the parameters as they were checked."""
+        texts = {}
         for cube in self.cubes:
-            write_atomically(self._path(cube, CONTAINER_CONFIG), config_text(self._config(cube)))
-            parameters = config_text(self.kit.parameters[cube])
-            write_atomically(self._path(cube, _SUBMITTED_PARAMETERS), parameters)
+            texts[f"{cube.name}/{CONTAINER_CONFIG}"] = config_text(self._config(cube))
+            texts[f"{cube.name}/{_SUBMITTED_PARAMETERS}"] = config_text(self.kit.parameters[cube])
+        folder = kit_folder(self.kit.root, presumed=texts)
+        with locked(self.kit.root):
+            entries = {*folder.written(), *texts}
+            folder.claim(entries, keep=entries)
+            for name, text in texts.items():
+                write_atomically(self.kit.root / name, text)
 
     def container(self, cube: Cube) -> Submission:
         image_hash = self.kit.hashes[self.kit.image(cube, sif=self.sif)]

@@ -1,15 +1,16 @@
 """The weights and demo tarballs. The same content gives the same bytes, and so the same hash."""
 
 import gzip
+import json
 import logging
-import re
 import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import atomic_path, read_text
+from segrely.core.runtime.files import atomic_path, parse_json
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.model.nnunet.postprocessing import postprocessing_files
@@ -18,6 +19,7 @@ from segrely.prep.task_phantoms import write_task_phantoms
 
 DEMO_COHORT = "cases"
 _DEMO_SEED = 0
+_NEEDED_TO_PREDICT = ("channel_names", "modality", "labels", "regions_class_order")
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +33,38 @@ def weight_files(checkpoints: Sequence[Path]) -> dict[str, Path]:
         for path in (results / "plans.json", results / "dataset.json", checkpoint, *steps):
             if not path.is_file():
                 raise InputError(path, "no such file.", "Give the whole nnU-Net results folder.")
-            if path.name == "dataset.json" and re.search(
-                r'"(dataset|training)"\s*:', read_text(path)
-            ):
-                log.warning("%s may list the training cases, and will be public.", path)
             files[f"member-{number}/{path.relative_to(results).as_posix()}"] = path
     return files
+
+
+def without_case_names(files: Mapping[str, Path], scratch: Path) -> dict[str, Path]:
+    """`files`, with a copy in `scratch` for each that may list cases, since all will be public.
+
+    A `dataset.json` may, and nnU-Net saves the one that it trained with in each checkpoint.
+    """
+    from segrely.model.nnunet.checkpoint import copy_with_dataset
+
+    public = dict(files)
+    for number, (name, path) in enumerate(files.items()):
+        copy = scratch / str(number)
+        if path.name == "dataset.json":
+            dataset = parse_json(path, fix="Give the file that nnU-Net trained with.")
+            if (bare := _without_lists(dataset)) != dataset:
+                copy.write_text(json.dumps(bare, indent=1))
+        elif path.suffix == ".pth":
+            copy_with_dataset(path, copy, _without_lists)
+        if copy.exists():
+            log.info("%s may list the training cases, so the kit gets a copy that does not.", path)
+            public[name] = copy
+    return public
+
+
+def _without_lists(dataset: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in dataset.items()
+        if key in _NEEDED_TO_PREDICT or not isinstance(value, list | tuple | dict)
+    }
 
 
 def write_demo(tarball: Path, cases: int, task: Task = BRATS) -> None:

@@ -15,6 +15,8 @@ from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
 from segrely.core.image.brain import cropped
 from segrely.core.image.nifti import write_volume
+from segrely.core.runtime.origin import Origin
+from segrely.core.runtime.outputs import output_file
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort
 from segrely.prep.intake.search import find_cases
@@ -56,7 +58,8 @@ def run_demo(
     if sites is None:
         with _phantoms(cases or DEFAULT_CASES, COHORT_SEED, CLEAN.name, workers) as raw:
             return run_study(raw, out, options["three-networks"], study, workers=workers)
-    rows = []
+    rows, manifest = [], out / "manifest.csv"
+    saving = output_file(manifest, Origin({f"site-{n + 1}": {} for n in range(sites)}))
     for number in range(sites):
         site, scanner = f"site-{number + 1}", SCANNERS[number % len(SCANNERS)]
         with _phantoms(
@@ -72,8 +75,9 @@ def run_demo(
             for name in models
         ]
         rows.append({"file": f"{site}/comparison.yaml", "site": site, "model": ""})
-    write_table(out / "manifest.csv", list(rows[0]), rows)
-    return pool_files([], out, manifest=out / "manifest.csv")
+    with saving:
+        write_table(manifest, list(rows[0]), rows)
+    return pool_files([], out, manifest=manifest)
 
 
 @contextmanager

@@ -20,10 +20,12 @@ from segrely.app.commands.calibration.matching import (
 )
 from segrely.app.commands.federation.local_results import read_local
 from segrely.app.pipeline.evaluate import read_consistent
+from segrely.app.pipeline.origins import origin_of_predictions
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid
+from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
@@ -84,6 +86,7 @@ def flag_cases(
     require_same_task(predictions, rule.task)
     folder = PredictionFolder(predictions, [rule.predictor], pred_scheme, rule.task)
     unnamed = _require_same_model(predictions, folder, rule)
+    saving = output_file(out, origin_of_predictions(predictions, folder)) if out else None
     names = folder.expected_samples()
     measured = map_cases("Reading", partial(signal_and_status, folder, signal), names, workers)
     ranked = sorted(zip(measured, names, strict=True), key=lambda each: (-each[0][0], each[1]))
@@ -100,8 +103,9 @@ def flag_cases(
         }
         for rank, ((value, status), name) in enumerate(ranked, start=1)
     ]
-    if out:
-        write_table(out, list(rows[0]), rows)
+    if out and saving:
+        with saving:
+            write_table(out, list(rows[0]), rows)
     return about | {
         "patients": rule.patients,
         "good_dice": rule.good_dice,

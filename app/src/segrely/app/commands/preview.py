@@ -2,10 +2,13 @@
 
 from pathlib import Path
 
+from segrely.app.pipeline.origins import mark
 from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.scans import check_grids
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.origin import Origin
+from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
 from segrely.core.task.schemes import scheme_under
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
@@ -35,6 +38,8 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
     if name not in cases:
         raise InputError(raw, f"it has no case {name!r}.", f"Give one such as {min(cases)}.")
     check_grids(cases[name])
+    marks = {str(number): mark(paths=[scan]) for number, scan in enumerate(cases[name].scans)}
+    saving = output_file(path, Origin({name: marks}))
     case = RawCase(
         cases[name],
         case_info({"case": name}, raw),
@@ -46,7 +51,7 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
         for condition in progress.counting(study.conditions):
             scans, strength = corrupter.on_grid(condition)
             pictures[condition.name] = viewpoint.picture(scans), strength.change
-    write_atomically(
-        path, saved(preview_figure(name, pictures, study.task), path.suffix[1:].lower(), dpi=130)
-    )
+    picture = saved(preview_figure(name, pictures, study.task), path.suffix[1:].lower(), dpi=130)
+    with saving:
+        write_atomically(path, picture)
     return path

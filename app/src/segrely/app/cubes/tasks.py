@@ -58,7 +58,9 @@ def prepare(
     write_report()
     cohort, study = cohort_and_study(RawCohort(data_path, labels_path), None, parameters_file)
     try:
-        prepare_site(cohort, output_path, output_labels_path, study, on_stage=report)
+        prepare_site(
+            cohort, output_path, output_labels_path, study, on_stage=report, unattended=True
+        )
     finally:
         with lock:
             write_report()

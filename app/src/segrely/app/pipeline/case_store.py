@@ -3,6 +3,7 @@
 A case's file is named after all that went into it, so changed inputs never meet earlier work.
 """
 
+import re
 import zipfile
 from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import closing
@@ -14,7 +15,7 @@ from pydantic import ConfigDict, TypeAdapter
 
 from segrely.app.pipeline.film_shelf import FilmShelf, as_rank
 from segrely.core.image.volume import Array
-from segrely.core.runtime.files import atomic_path
+from segrely.core.runtime.files import atomic_path, read_text, write_atomically
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.timing import StageTimes
@@ -30,6 +31,7 @@ from segrely.schemas.totals import ScoringPlan
 # Raise this whenever the content changes. Older files are then made again.
 _STORE_VERSION = 8
 _RESULT, _COUNTS, _RANK = "result", "counts of ", "rank"
+_PUBLISHED = "published.keys"
 # A list, since pydantic takes no settings for a dataclass itself.
 _AS_RESULT = TypeAdapter(list[CaseResult], config=ConfigDict(arbitrary_types_allowed=True))
 
@@ -100,10 +102,16 @@ class CaseStore:
         return counts
 
     def keep_only(self, cases: Collection[StoredCase]) -> None:
-        wanted = {self._path(case.key) for case in cases}
-        for path in {*self.folder.glob("*.case"), *self.folder.glob(".*.case.partial")} - wanted:
-            path.unlink()
-        self.films(cases).remove_others()
+        """Remove the cases of the results that these replace.
+
+        Others stay, since they may be the unfinished work of another model or cohort.
+        """
+        listing, keys = self.folder / _PUBLISHED, {case.key for case in cases}
+        earlier = re.findall("[0-9a-f]{64}", read_text(listing)) if listing.exists() else []
+        for key in set(earlier) - keys:
+            self._path(key).unlink(missing_ok=True)
+        FilmShelf(self.folder, set(earlier) - keys).remove()
+        write_atomically(listing, "\n".join(sorted(keys)))
 
     def _is_whole(self, key: str) -> bool:
         try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from segrely.app.pipeline.case_store import SampleSource, StoredCase, scoring_jobs, stored_case
 from segrely.app.pipeline.label_sets import LabelledCase, LabelSet
 from segrely.app.pipeline.older_predictions import named_as_predicted
+from segrely.app.pipeline.origins import origin_of_scores
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
@@ -111,6 +112,7 @@ def evaluate_folder(
         return case.read_truth(reference, scheme), lambda _: samples
 
     with results.held():
+        results = results.for_origin(origin_of_scores(predictions, folder, labels))
         cases = [(entry_of(case), partial(open_case, case)) for case in labels.cases]
         jobs = scoring_jobs(cases, study, results.store, times)
         voxels = max(math.prod(read_shape(case.reference)) for case in labels.cases)

@@ -1,5 +1,6 @@
 """The viewer's films on disk. Only those of cases that may yet be among the worst are kept."""
 
+import re
 import zipfile
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -12,6 +13,7 @@ from segrely.metrics.case.films import FilmMaker, Rank, in_the_running, shown_ca
 from segrely.schemas.packing import packed, unpacked
 
 _RANK, _FILM = "rank", "film"
+_FILE_NAME = re.compile(r"\.?[0-9a-f]{32}\.film(\.partial)?")
 Film = Mapping[str, Any]
 
 
@@ -55,8 +57,12 @@ class FilmShelf:
         lowest, failures = shown_cases(list(keys))
         return [self._film(keys[r]) for r in lowest], [self._film(keys[r]) for r in failures]
 
+    def remove(self) -> None:
+        for key in self.keys:
+            self._path(key).unlink(missing_ok=True)
+
     def remove_others(self) -> None:
-        found = {*self.folder.glob("*.film"), *self.folder.glob(".*.film.partial")}
+        found = {p for p in self.folder.glob("*.film*") if _FILE_NAME.fullmatch(p.name)}
         for path in found - set(map(self._path, self.keys)):
             path.unlink()
 

@@ -63,6 +63,7 @@ def predict_folder(
     with locked(out):
         output = PredictionOutput(out, grids, task, masks_only=masks_only)
         with open_model(times) as model:
+            output.require_same_origin(samples, model)
             predict = in_parent(model.predict)
             jobs = {s.name: _SampleJob(s, model, predict, output, times) for s in samples}
             # First, so that nothing is written among another model's masks.

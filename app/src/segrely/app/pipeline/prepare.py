@@ -2,16 +2,17 @@
 
 import itertools
 import logging
-import shutil
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from segrely.app.pipeline.origins import origin_of_cohort, stored_origin
 from segrely.app.pipeline.resumable import Resumable
 from segrely.core.cases.case_files import SAMPLE_GLOB
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.origin import Origin
 from segrely.core.runtime.outputs import OutputFolder, in_the_way, locked
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
@@ -40,10 +41,12 @@ def prepare_site(
     *,
     workers: int | None = None,
     on_stage: StageListener = lambda stage, cases: None,
+    unattended: bool = False,
 ) -> None:
     """Cases that an earlier run finished from the same input are kept.
 
     `on_stage` is told, from any thread, which cases have reached a stage.
+    An `unattended` run, as under MedPerf, drops the cases that have left the cohort.
     """
     require_current_version(study)
     for out, root in itertools.product((data, labels), cohort.roots):
@@ -71,7 +74,7 @@ def prepare_site(
     with locked(labels), locked(data):
         work = Resumable(jobs, "cases")
         kept = [job for job in jobs if job in work.outcomes]
-        _claim(data, labels, jobs, kept, study.task)
+        _claim(data, labels, jobs, kept, study.task, origin_of_cohort(findings, cases), unattended)
         on_stage(Stage.PREPARED, [job.case.info.case for job in kept])
         samples = [sample for case in work.run("Preparing", workers) for sample in case]
         settings = SiteSettings(min_cases=site.min_cases, synthetic=site.synthetic)
@@ -150,32 +153,42 @@ class _ReportedJob(CaseJob):
 
 
 def _claim(
-    data: Path, labels: Path, jobs: Sequence[CaseJob], finished: Collection[CaseJob], task: Task
+    data: Path,
+    labels: Path,
+    jobs: Sequence[CaseJob],
+    finished: Collection[CaseJob],
+    task: Task,
+    origin: Origin,
+    unattended: bool,
 ) -> None:
     """Both journals lie with the labels, since models take every entry of `data` for a sample."""
     samples = [name for job in jobs for name in job.names]
     kept = {name for job in finished for name in job.names}
     references = {name: prepared.reference_path(labels, name).name for name in samples}
-    index = [prepared.PREPARATION_FILE, prepared.SAMPLES_FILE, prepared.CASES]
-    of_labels = OutputFolder(labels, ".written.json", exclusive=True)
+    # The first goes first, since it says that all else is complete.
+    entries = [prepared.PREPARATION_FILE, prepared.SAMPLES_FILE, prepared.CASES]
+    entries += references.values()
+    of_labels = OutputFolder(
+        labels,
+        ".written.json",
+        origin,
+        headline=prepared.SAMPLES_FILE,
+        exclusive=True,
+        older_origin=lambda: stored_origin(labels / prepared.SAMPLES_FILE),
+        unattended=unattended,
+    )
     of_data = OutputFolder(data, str(labels.absolute() / ".written-data.json"), exclusive=True)
-    of_labels.check([*index, *references.values()])
+    kept_labels = {each for name in kept for each in (f"{prepared.CASES}/{name}", references[name])}
+    of_labels.check(entries, keep=kept_labels)
     described = [] if task.is_brats else [TASK_FILE]
-    of_data.check([*samples, *described])
+    of_data.check([*samples, *described], keep=kept)
     for path in data.glob(f"{SAMPLE_GLOB}/[!.]*"):
         if path not in (prepared.scan_path(data, path.parent.name, c) for c in task.roles):
             raise in_the_way(path)
     for path in (labels / prepared.CASES).glob(f"{SAMPLE_GLOB}/[!.]*"):
         if path not in case_folder_files(labels, path.parent.name, task):
             raise in_the_way(path)
-    # First, since it says that all else is complete.
-    (labels / prepared.PREPARATION_FILE).unlink(missing_ok=True)
-    for folder in (labels / prepared.CASES).glob(SAMPLE_GLOB):
-        if folder.name not in kept:
-            shutil.rmtree(folder)
-    of_labels.claim(
-        [*index, *references.values()], keep={prepared.CASES, *(references[name] for name in kept)}
-    )
+    of_labels.claim(entries, keep=kept_labels)
     of_data.claim([*samples, *described], keep=kept)
     for name in described:
         write_atomically(data / name, task_text(task))

@@ -11,8 +11,10 @@ import pandas as pd
 
 from segrely.app.pipeline.case_store import CaseStore, StoredCase
 from segrely.app.pipeline.gather import gather, stress_test
+from segrely.app.pipeline.origins import stored_origin
 from segrely.core.runtime.allocator import without_cycle_search
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.origin import Origin
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.schemes import Scheme, scheme_of_task
@@ -30,6 +32,7 @@ from segrely.schemas.documents import write_record
 from segrely.schemas.reports import TIMINGS_FILE, record_timings
 from segrely.schemas.results import (
     CASE_COLUMNS,
+    CASES_FILE,
     LOCAL,
     PROVENANCE_FILE,
     RESULTS_FILE,
@@ -53,6 +56,7 @@ class ResultsFolder:
 
     root: Path
     local: str = LOCAL
+    origin: Origin | None = None
 
     @property
     def store(self) -> CaseStore:
@@ -64,6 +68,12 @@ class ResultsFolder:
         self._folder().check(self._entries())
         with locked(self.root):
             yield
+
+    def for_origin(self, origin: Origin) -> "ResultsFolder":
+        """Refuse to replace the results of other cases or another model."""
+        results = replace(self, origin=origin)
+        results._folder().check(self._entries())
+        return results
 
     @without_cycle_search()
     def publish(
@@ -140,7 +150,15 @@ class ResultsFolder:
         return [SUBMISSION_FILE, RESULTS_FILE, *local]
 
     def _folder(self) -> OutputFolder:
-        return OutputFolder(self.root, f"{self.local}/.written.json")
+        local = self.root / self.local
+        return OutputFolder(
+            self.root,
+            f"{self.local}/.written.json",
+            self.origin,
+            headline=str(PurePosixPath(self.local, CASES_FILE)),
+            older_origin=lambda: stored_origin(local / CASES_FILE, local / PROVENANCE_FILE),
+            unattended=local == self.root,
+        )
 
 
 def write_frame(path: Path, table: pd.DataFrame) -> None:

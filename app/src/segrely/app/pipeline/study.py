@@ -19,6 +19,7 @@ from segrely.app.pipeline.case_store import (
 )
 from segrely.app.pipeline.label_sets import ground_truth
 from segrely.app.pipeline.options import ModelOptions
+from segrely.app.pipeline.origins import origin_of_cohort
 from segrely.app.pipeline.prepare import warn_of_kept_version
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
@@ -62,6 +63,9 @@ def run_study(
             accepted = findings.accept()
             findings.require_one_meaning(study)
             batches = plan_batches(accepted, model, members, training_cases, workers)
+        studied = [case for batch in batches for case in batch.cases]
+        folders = [*dict.fromkeys(folder for batch in batches for folder in batch.model.folders)]
+        results = results.for_origin(origin_of_cohort(findings, studied, folders))
         work = partial(study_batch, study=study, store=results.store, workers=workers)
         if cluster is None:
             outcomes = [work(batch, times=times) for batch in batches]

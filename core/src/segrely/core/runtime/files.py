@@ -5,7 +5,7 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +16,8 @@ PathLike = str | os.PathLike[str]
 
 MOST_TEXT_BYTES = 2**28
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Each is called with a finished file and the path that it is about to get, and may refuse that.
+BEFORE_RENAMING: list[Callable[[Path, Path], None]] = []
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -28,10 +30,12 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 def atomic_path(path: Path) -> Iterator[Path]:
     """Gives a path to write, which becomes `path` if the block succeeds."""
     partial = partial_of(path)
-    with _writing(path):
+    with writing(path):
         try:
             partial.unlink(missing_ok=True)
             yield partial
+            for watch in tuple(BEFORE_RENAMING):
+                watch(partial, path)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -45,13 +49,14 @@ def partial_of(path: Path) -> Path:
 def write_in_place(path: Path, content: str) -> None:
     """For a file that is mounted on its own, which can be neither replaced nor given a sibling."""
     # Cut after writing, so that a reader never finds it empty.
-    with _writing(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+    with writing(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.write(content.encode())
         file.truncate()
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Makes the folder of `path`, and explains a failure of the block to write there."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield

@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,20 @@ class Checkpoint:
     configuration: str
     trainer: str
     mirror_axes: tuple[int, ...]
+
+
+def copy_with_dataset(
+    path: Path, copy: Path, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+) -> None:
+    """Write `copy` only if `change` alters the `dataset.json` in a checkpoint that was read."""
+    with torch.serialization.safe_globals(_numpy_numbers()):
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    dataset = saved["init_args"].get("dataset_json") or {}
+    if (changed := change(dataset)) != dataset:
+        saved["init_args"]["dataset_json"] = changed
+        # Given a path, torch would put its name into the file.
+        with copy.open("wb") as file:
+            torch.save(saved, file)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:

@@ -23,6 +23,7 @@ from segrely.app.commands.calibration.matching import (
 )
 from segrely.app.pipeline.evaluate import read_consistent
 from segrely.app.pipeline.options import scheme_option
+from segrely.app.pipeline.origins import origin_of_predictions, stored_origin
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
@@ -84,8 +85,15 @@ def apply_calibration(
     if any(predictions.resolve().is_relative_to(out.resolve() / entry) for entry in _ENTRIES):
         cause = f"writing to {out} would replace it."
         raise InputError(predictions, cause, "Choose another output folder.")
-    job = _Application(folder, fitted, out, PredictionNotes.of(predictions, folder.predictors[0]))
-    output = OutputFolder(out, ".written-apply.json")
+    predicted = PredictionNotes.of(predictions, folder.predictors[0])
+    job = _Application(folder, fitted, out, predicted, joined(note, unnamed))
+    output = OutputFolder(
+        out,
+        ".written-apply.json",
+        origin_of_predictions(predictions, folder),
+        headline=RANGES_FILE,
+        older_origin=lambda: stored_origin(out / RANGES_FILE),
+    )
     output.check(_ENTRIES)
     with locked(out):
         output.claim(_ENTRIES)
@@ -127,6 +135,8 @@ class _Application:
     calibration: Calibration
     out: Path
     predicted: PredictionNotes
+    # What holds for every case.
+    caveat: str
 
     def run(self, case: str) -> list[dict[str, Any]]:
         """Write a case's images, and return its rows."""
@@ -176,7 +186,7 @@ class _Application:
     def _mask_note(
         self, case: str, kind: MaskKind, rows: Sequence[dict[str, Any]] = ()
     ) -> MaskNote:
-        remarks = {row["region"]: row["note"] for row in rows}
+        remarks = {row["region"]: joined(row["note"], self.caveat) for row in rows}
         return calibrated_note(self.predicted.note(case), kind, self.calibration, remarks)
 
     def _write_probabilities(

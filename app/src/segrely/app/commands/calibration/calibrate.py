@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from segrely.app.commands.calibration.labelled import LabelledCohort
+from segrely.app.commands.federation.origins import origin_of_results
 from segrely.app.pipeline.publish import write_frame
 from segrely.core.errors import InputError
 from segrely.core.runtime.allocator import without_cycle_search
@@ -50,9 +51,10 @@ def calibrate_results(
     if good_dice is not None and not 0 <= good_dice <= 1:
         raise InputError("--good-dice", f"{good_dice} is no Dice.", "Give one such as 0.7.")
     _require_staying(out)
-    output = OutputFolder(out, ".written-calibration.json")
-    output.check(_ENTRIES)
     cohort = LabelledCohort(folders)
+    origin = origin_of_results(cohort.results, is_one_model=True)
+    output = OutputFolder(out, ".written-calibration.json", origin, headline=CALIBRATION_FILE)
+    output.check(_ENTRIES)
     chosen = cohort.among_conditions(conditions or [CLEAN.name])
     _require_enough(folders[0], cohort.patient_count, alpha)
     losses, first = cohort.losses(*chosen), cohort.results[0]

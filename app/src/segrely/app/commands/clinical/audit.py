@@ -13,6 +13,7 @@ from segrely.app.commands.clinical.audit_files import write_tables, write_verdic
 from segrely.app.commands.flag import signal_and_status
 from segrely.app.pipeline.batches import members_of
 from segrely.app.pipeline.options import ModelOptions
+from segrely.app.pipeline.origins import origin_of_cohort, stored_origin
 from segrely.app.pipeline.predict import predict_folder
 from segrely.app.pipeline.prepare import require_apart
 from segrely.app.pipeline.stability import measure_stability
@@ -40,7 +41,7 @@ from segrely.schemas.calibration import (
     task_in,
 )
 from segrely.schemas.conversion import CONVERSION_FILE, read_conversion
-from segrely.schemas.prediction_files import PredictionFolder
+from segrely.schemas.prediction_files import MANIFEST, MAPS, PredictionFolder
 from segrely.schemas.predictions import Model
 from segrely.schemas.predictors import headline
 from segrely.schemas.splits import MemberSplit
@@ -49,7 +50,6 @@ from segrely.schemas.tables import read_table
 from segrely.schemas.tasks import require_same_outputs
 
 _JOURNAL, _STORE = ".audited.json", ".work"
-_RESUMED = (files.PREDICTIONS, _STORE)
 _WRITTEN_ANEW = (
     *(REPORT_FILE, VIEWER_FILE, files.VERDICT_FILE, files.CALIBRATED),
     *(files.CASES_FILE, files.STABILITY_FILE, files.TO_LABEL_FILE),
@@ -91,11 +91,18 @@ def audit_cohort(
             options.calibration, task_in(calibration, options.calibration), study.task
         )
         _require_fitted_rate(options.calibration, calibration, options.false_alarms)
-    folder, predictions = OutputFolder(out, _JOURNAL), out / files.PREDICTIONS
-    folder.check([*_RESUMED, *_WRITTEN_ANEW])
+    predictions = out / files.PREDICTIONS
     splits = [split for _, split in members_of(model, None) if split]
     findings = examine_cohort(cohort, workers, references="unread")
     accepted = findings.accept()
+    folder = OutputFolder(
+        out,
+        _JOURNAL,
+        origin_of_cohort(findings, accepted, model.folders),
+        headline=files.CASES_FILE,
+        older_origin=lambda: stored_origin(out / files.CASES_FILE, predictions / MAPS / MANIFEST),
+    )
+    folder.check(_WRITTEN_ANEW)
     with locked(out):
         with model.opener(study.estimation)(StageTimes()) as engine:
             predictor, unnamed = _predictor(engine, calibration, model.folders[0])
@@ -103,7 +110,6 @@ def audit_cohort(
             if study.conditions[1:] and (why := mismatch_of(calibration, shared)):
                 # Now, while the long work can still be stopped.
                 log.warning("Stability will not be judged. %s", why)
-            folder.claim([*_RESUMED, *_WRITTEN_ANEW], keep=_RESUMED)
             predict_folder(
                 cohort.root,
                 predictions,
@@ -126,6 +132,7 @@ def audit_cohort(
         audit, ranges = _judged(cases, clean, calibration, baseline, study, options, workers), []
         tests = audit.signal_test, audit.stability_test
         unlike = _UNLIKE * any(test and test.differs for test in tests)
+        folder.claim(_WRITTEN_ANEW)
         if options.calibration:
             table = apply_calibration(
                 predictions,

@@ -9,7 +9,7 @@ from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import partial_of, write_atomically
 from segrely.core.runtime.fingerprints import fingerprint
-from segrely.core.runtime.outputs import OutputFolder, in_the_way
+from segrely.core.runtime.outputs import OutputFolder, files_in, in_the_way, prune
 from segrely.core.runtime.receipts import Receipt
 from segrely.prep.convert.case import ConvertedCase
 from segrely.prep.convert.choices import SERIES_FILE
@@ -37,10 +37,11 @@ class CohortFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._folder = OutputFolder(root, _JOURNAL)
+        self._folder = OutputFolder(root, _JOURNAL, editable=(SERIES_FILE, COHORT_FILE))
 
     def claim(self, cases: Collection[str] = ()) -> None:
         entries = {SERIES_FILE, COHORT_FILE, REVIEW_FILE, *cases, *self._folder.written()}
+        self._folder.require_removable([self.root / REVIEW_FILE])
         self._folder.claim(entries, keep=entries)
 
     def receipt(self, case: str, inputs: str) -> Receipt:
@@ -57,16 +58,22 @@ class CohortFolder:
         folder = self.root / case
         note, now = folder / _AS_CONVERTED, fingerprint([folder / _image_name(case, REFERENCE)])
         ours = _file_names(case, with_reference=note.exists() and note.read_text() == now)
-        for path in sorted(folder.glob("[!.]*")):
-            if path.name not in ours:
+        for path in (found := self._files_of(case)):
+            if path.name not in ours or path.parent != folder:
                 raise in_the_way(path)
+        self._folder.require_removable(found)
 
     def remove(self, case: str) -> None:
-        """By way of a hidden name, so that a kill leaves no half of a case."""
+        """Its record goes first, so that what a kill leaves does not pass for a case."""
         folder = self.root / case
         shutil.rmtree(partial_of(folder), ignore_errors=True)
-        if folder.exists():
-            shutil.rmtree(folder.rename(partial_of(folder)))
+        self._folder.remove(sorted(self._files_of(case), key=lambda p: p.name != CONVERSION_FILE))
+        for name in (_RECEIPT, _AS_CONVERTED):
+            (folder / name).unlink(missing_ok=True)
+        prune(folder)
+
+    def _files_of(self, case: str) -> list[Path]:
+        return [p for p in files_in(self.root / case) if p.name not in (_RECEIPT, _AS_CONVERTED)]
 
     def write(self, case: str, converted: ConvertedCase, atlas_brain: Volume) -> None:
         """The case must have been removed."""

@@ -8,10 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from segrely.app.commands.clinical.mask_origins import MaskOrigins
+from segrely.app.pipeline.origins import origin_of_masks
 from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.formats import read_grid
 from segrely.core.image.volume import Volume, require_same_grid
 from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.origin import Origin
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.scratch import scratch_beside
@@ -61,7 +63,9 @@ def export_masks(
     with locked(out), scratch_beside(private) as scratch:
         inventory = inventory_of(lambda: _files_in(places), scratch)
         entries = [*map(mask_name, records), *map(_seg_name, sources)]
-        OutputFolder(out, _JOURNAL).claim(entries)
+        folder = OutputFolder(out, _JOURNAL, _origin(predictions, masks, records))
+        earlier = folder.written() - set(entries)
+        folder.claim([*entries, *earlier], keep=earlier)
         series = {each.code: each for each in map(known.with_code, inventory.dicom_series())}
         progress = Progress("Exporting", len(records), "cases")
 
@@ -86,6 +90,13 @@ def export_masks(
     if plain := sorted(records.keys() - sources.keys()):
         log.info("These cases were not DICOM, so they have no SEG: %s", listed(plain))
     raise_together(predictions, [problem for problems in outcomes for problem in problems])
+
+
+def _origin(root: Path, masks: PredictionFolder, records: Mapping[str, Conversion]) -> Origin:
+    """Pseudonyms repeat between cohorts."""
+    scans = {case: {"scans": str(record.checksum)} for case, record in records.items()}
+    hashes = masks.inference.weight_hashes if masks.inference else ()
+    return origin_of_masks(root, {case: masks.masks[case] for case in records}, hashes, scans)
 
 
 def _records(masks: PredictionFolder, predictions: Path, raw: Path) -> dict[str, Conversion]:

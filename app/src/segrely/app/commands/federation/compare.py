@@ -6,6 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from segrely.app.commands.federation.local_results import LocalResults, read_local
+from segrely.app.commands.federation.origins import origin_of_results
 from segrely.app.commands.federation.pool import require_one_study
 from segrely.app.commands.federation.submissions import distinct_names
 from segrely.app.pipeline.publish import write_frame
@@ -36,15 +37,16 @@ def compare_folders(
     if len(set(names)) != len(folders) or len(names) != len(folders):
         cause = f"{len(folders)} results have the names {', '.join(names)}."
         raise InputError("--name", cause, "Give each folder once, and one name for each or none.")
-    output = OutputFolder(out, ".written-comparison.json")
-    output.check(_ENTRIES)
     results = [read_local(folder) for folder in folders]
+    origin = origin_of_results(results, is_one_model=False)
+    output = OutputFolder(out, ".written-comparison.json", origin, headline=COMPARISON_FILE)
     study = require_one_study([each.sent for each in results])
     study = study.at_site(
         max(min_cases or 1, *(r.sent.about["study"]["min_cases"] for r in results))
     )
     for other in results[1:]:
         _require_same_cases(results[0], other)
+    output.check(_ENTRIES)
     models = {
         name: counting_omissions(each.cases) for name, each in zip(names, results, strict=True)
     }

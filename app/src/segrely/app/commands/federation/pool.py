@@ -10,6 +10,7 @@ import pandas as pd
 from segrely.app.commands.federation.calibrations import guarantee_option, shared_calibrations
 from segrely.app.commands.federation.cautions import cautions, what_submissions_lack
 from segrely.app.commands.federation.one_model import require_one_model_each
+from segrely.app.commands.federation.origins import origin_of_submissions
 from segrely.app.commands.federation.submissions import (
     PARTIAL,
     Submission,
@@ -64,8 +65,6 @@ def pool_files(
     """Returns the path of the report. `show` are the models that get figures."""
     require_risk(alpha)
     guarantee = guarantee_option(guarantee)
-    folder = OutputFolder(out, ".written.json")
-    folder.check(_ENTRIES)
     approved = read_associations(associations, all_approved=all_approved)
     submissions, left_out = read_submissions(files, manifest, approved, allow_partial=allow_partial)
     if (associations or all_approved) and not any(each.is_medperf_record for each in submissions):
@@ -91,6 +90,8 @@ def pool_files(
             "Give the submission of each model at each site too. If all sites gave `compare` the "
             "same models in the same order, give --same-order.",
         )
+    folder = OutputFolder(out, ".written.json", origin_of_submissions(submissions), POOLED_FILE)
+    folder.check(_ENTRIES)
     # One whose cells are all withheld cannot be matched, and adds nothing.
     compared = {c.site: c.sections["differences"] for c in comparisons if c.digest or not results}
     log.info("Pooling %d results and %d comparisons", len(results), len(comparisons))

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,18 +30,34 @@ def export(out: Path, space: Workspace, splits: Splits) -> ModelCard:
     write_record(out / SPLITS_FILE, replace(splits, members=tuple(weights)))
     ensembles: dict[str, list[CardMember]] = {}
     for name, runs in ensembles_of(space.settings).items():
-        files, ensembles[name] = {}, []
-        for run in runs:
-            results = Path(f"seed_{run.seed}" if name == SEEDS else "", space.results_name)
-            checkpoint = results / f"fold_{run.fold}" / CHECKPOINT_NAME
-            files[results / "plans.json"] = space.plans_file
-            files[results / "dataset.json"] = space.dataset_file
-            files[checkpoint] = space.weights_file(run)
-            ensembles[name].append(_member(name / checkpoint, run, records[run], splits))
-        _copy_together(files, out / name)
+        ensembles[name] = [
+            _member(name / _checkpoint(name, run, space), run, records[run], splits) for run in runs
+        ]
+        _copy_together(_sources(name, runs, space), out / name)
     card = ModelCard(space.settings, planned_network(space), ensembles, next(iter(ensembles)))
     write_record(out / CARD_FILE, card)
     return card
+
+
+def exported_files(out: Path, space: Workspace) -> list[Path]:
+    ensembles = ensembles_of(space.settings).items()
+    copies = (out / name / path for name, runs in ensembles for path in _sources(name, runs, space))
+    return [out / CARD_FILE, *copies]
+
+
+def _checkpoint(ensemble: str, run: Run, space: Workspace) -> Path:
+    seed = f"seed_{run.seed}" if ensemble == SEEDS else ""
+    return Path(seed, space.results_name, f"fold_{run.fold}", CHECKPOINT_NAME)
+
+
+def _sources(ensemble: str, runs: Iterable[Run], space: Workspace) -> dict[Path, Path]:
+    files = {}
+    for run in runs:
+        checkpoint = _checkpoint(ensemble, run, space)
+        files[checkpoint.parents[1] / "plans.json"] = space.plans_file
+        files[checkpoint.parents[1] / "dataset.json"] = space.dataset_file
+        files[checkpoint] = space.weights_file(run)
+    return files
 
 
 def planned_network(space: Workspace) -> Network:

@@ -8,7 +8,7 @@ from typing import Any
 
 from segrely.app.cluster.settings import SLURM, Cluster
 from segrely.app.commands.training.cohort import convert, identify
-from segrely.app.commands.training.export import export, planned_network
+from segrely.app.commands.training.export import export, exported_files, planned_network
 from segrely.app.commands.training.folder import (
     LOCAL,
     earlier_training,
@@ -17,15 +17,16 @@ from segrely.app.commands.training.folder import (
 )
 from segrely.app.commands.training.split import with_folds
 from segrely.core.errors import InputError
-from segrely.core.runtime.outputs import locked
+from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.model.training.recipes import PAPER, Run, runs_of
 from segrely.model.training.workspace import Workspace, require_trainable
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.documents import write_record
-from segrely.schemas.model_card import TrainingSettings
+from segrely.schemas.model_card import CARD_FILE, FOLDS, SEEDS, TrainingSettings
 from segrely.schemas.splits import SPLITS_FILE, Splits
 
 _JOBS = "jobs"
+_EXPORTED = (CARD_FILE, FOLDS, SEEDS)
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +61,15 @@ def train_cohort(
     declared = {case.info.case: case.info.fold for case in cases}
     splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))
     space = Workspace(local, settings, tuple(case.fold for case in splits.cases), cohort.task)
+    exported = OutputFolder(out, ".written.json", presumed=_EXPORTED if earlier else ())
     with locked(out):
         # Again, since another command may have begun here meanwhile.
         if earlier := earlier_training(out, settings):
             require_same_cases(out, earlier.cases, splits.cases)
         else:
             write_record(out / SPLITS_FILE, splits)
+        exported.check(_EXPORTED, keep=_EXPORTED)
+        exported.require_removable(exported_files(out, space))
         space.write_dataset_files()
         runs = [run for run in runs_of(settings) if not space.finished_file(run).is_file()]
         if runs and not space.splits_file.is_file():
@@ -75,6 +79,7 @@ def train_cohort(
         if plan_only:
             return space.plans_file
         _run({str(run): partial(_train, space, run, device) for run in runs}, cluster, local)
+        exported.claim(_EXPORTED, keep=_EXPORTED)
         card = export(out, space, splits)
     for name, members in card.ensembles.items():
         model = out if name == card.default else out / name

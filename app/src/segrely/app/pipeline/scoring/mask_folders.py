@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from segrely.app.pipeline.origins import mark, origin_of_masks
 from segrely.app.pipeline.scoring.mask_pairs import (
     Scoring,
     cropped,
@@ -27,6 +28,8 @@ from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, without_originals
 from segrely.core.image.volume import Array, Spacing
+from segrely.core.runtime.origin import Origin
+from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.walking import files_under
@@ -70,6 +73,7 @@ def score_folders(
     if out and (out.is_dir() or out.suffix.lower() != ".csv"):
         raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
     jobs, unpaired = _jobs(references, predictions, scoring)
+    saving = output_file(out, _origin(predictions, jobs)) if out else None
     outcomes = list(_run(jobs, workers))
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
     scored = [each for each in outcomes if isinstance(each, _Scored)]
@@ -90,8 +94,9 @@ def score_folders(
     if "qu_score" in columns:
         _penalise_without_maps(rows)
     rows = [{column: row.get(column, math.nan) for column in columns} for row in rows]
-    if out:
-        write_table(out, columns, rows)
+    if out and saving:
+        with saving:
+            write_table(out, columns, rows)
     statuses = Counter(each.rows[0]["status"] for each in scored)
     return {
         "convention": scoring.convention,
@@ -104,6 +109,11 @@ def score_folders(
         },
         "cases": rows,
     }
+
+
+def _origin(predictions: Path, jobs: list[_Job]) -> Origin:
+    marks = {job.case: {"reference file": mark(paths=[job.reference])} for job in jobs}
+    return origin_of_masks(predictions, {job.case: job.prediction for job in jobs}, marks=marks)
 
 
 def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
