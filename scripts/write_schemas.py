@@ -37,7 +37,7 @@ from segrely.schemas.sections import (
     STRENGTHS,
     Section,
 )
-from segrely.schemas.splits import Splits
+from segrely.schemas.splits import UNKNOWN, Splits
 from segrely.schemas.study import CONVENTIONS, StudyFile
 from segrely.schemas.submission import HEAD_KEYS, RESULTS_VERSIONS, TABLES
 from segrely.schemas.voxel_counts import UNITS
@@ -226,6 +226,7 @@ def schema_of_record(kind: type[Record]) -> dict[str, Any]:
     elif kind is not PrepReport:
         has_two = kind.LATER or kind is ProvenanceFile
         version = one_of(1, 2) if has_two else {"const": FORMAT_VERSION}
+        version = one_of(1, 2, 3) if kind is Manifest else version
         schema["properties"] = {"format_version": version} | schema["properties"]
         if not kind.IS_TYPED:
             schema["required"].insert(0, "format_version")
@@ -239,7 +240,9 @@ def schemas() -> dict[str, str]:
         **HEAD,
         inference=INFERENCE,
         choices={"enum": [OUTGOING_CHOICES, CHOICES]},
-        cohort=closed(**counts, skipped_cases=COUNT, seen_in_training=COUNT),
+        cohort=closed(
+            **counts, skipped_cases=COUNT, seen_in_training={"anyOf": [COUNT, one_of(UNKNOWN)]}
+        ),
         **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
     )
     # Earlier versions lack these.

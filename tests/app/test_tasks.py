@@ -186,7 +186,10 @@ def test_many_labels_through_the_adapter_with_a_swap_that_is_noticed(tmp_path, c
         )
 
     predictions = adapter.predict(raw, members=[member], out=tmp_path / "predictions")
-    report = app.evaluate(predictions, labels=raw, out=tmp_path / "results", min_cases=1)
+    options = {"labels": raw, "out": tmp_path / "results", "min_cases": 1}
+    with pytest.raises(app.InputError, match="do not fit the references"):
+        app.evaluate(predictions, **options)
+    report = app.evaluate(predictions, allow="unfit-labels", **options)
     dice = pd.read_csv(report.with_name("cases.csv")).groupby("region")["dice"].mean()
     assert (dice[["organ 1", "organ 2"]].max(), dice.drop(["organ 1", "organ 2"]).min()) == (0, 1)
     assert "'organ 1' as 'organ 2'" in caplog.text

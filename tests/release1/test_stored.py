@@ -35,6 +35,10 @@ def assert_includes(found, expected, place=(), corrected=frozenset()):
     elif isinstance(expected, list):
         for number, pair in enumerate(zip(found, expected, strict=True)):
             assert_includes(*pair, (*place, number), corrected)
+    elif place[-1:] == ("seen_in_training",):
+        assert (found, expected) == ("unknown", 0), (
+            place
+        )  # Nothing names the demo's training cases.
     elif not isinstance(expected, float):
         assert found == expected, place
     elif found != expected:
@@ -44,6 +48,8 @@ def assert_includes(found, expected, place=(), corrected=frozenset()):
 def assert_same_rows(found, expected, tolerance=EXACT, corrected=()):
     found, expected = (t if type(t) is pd.DataFrame else pd.read_csv(t) for t in (found, expected))
     assert len(expected)
+    if "seen_in_training" in expected:  # Earlier releases wrote False where nothing told.
+        expected = expected.replace({"seen_in_training": {False: "unknown"}})
     columns = expected.columns.drop(["format_version", *corrected], errors="ignore")
     pd.testing.assert_frame_equal(
         found[columns], expected[columns], check_dtype=False, rtol=tolerance, atol=tolerance

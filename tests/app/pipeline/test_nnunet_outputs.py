@@ -48,7 +48,7 @@ def test_dataset_json_is_followed_unless_an_option_says_otherwise(tmp_path, refe
     assert scored(truth, masks) == {"WT": 1, "TC": 1, "ET": 1}
     assert app.score(truth / f"{CASE}.nii.gz", masks / f"{CASE}.nii.gz")["TC"]["dice"] == 1
     for option in ("scheme", "pred_scheme"):
-        assert scored(truth, masks, **{option: "brats2023"})["TC"] < 0.6
+        assert scored(truth, masks, allow="unfit-labels", **{option: "brats2023"})["TC"] < 0.6
     (masks / "dataset.json").unlink()
     with pytest.raises(InputError, match=r"ambiguous.*dataset\.json"):
         scored(truth, masks)
@@ -92,7 +92,7 @@ def test_saved_probabilities_are_scored(tmp_path, kind):
             evaluated(masks, truth)
 
 
-def test_a_cavity_is_in_no_region_for_a_post_treatment_cohort(tmp_path, caplog):
+def test_a_cavity_is_in_no_region_for_a_post_treatment_cohort(tmp_path):
     with_cavity = TRUE.copy()
     with_cavity[10, 12, 9] = 4
     assert TRUE[10, 12, 9] == 0
@@ -101,15 +101,15 @@ def test_a_cavity_is_in_no_region_for_a_post_treatment_cohort(tmp_path, caplog):
     (sample,) = (path.name for path in (site / "data").iterdir())
     save(tmp_path / f"pred/{sample}.nii.gz", with_cavity, AFFINE)
     assert evaluated(tmp_path / "pred", site) == {"WT": 1, "TC": 1, "ET": 1}
-    evaluated(write(tmp_path / "pred", (1, 2, 4), name=sample), site)
-    assert "--pred-scheme brats2021" in caplog.text
+    with pytest.raises(InputError, match="--pred-scheme brats2021"):
+        evaluated(write(tmp_path / "pred", (1, 2, 4), name=sample), site)
 
 
 def test_binary_masks_are_named(tmp_path, caplog):
     full, binary = write(tmp_path / "full", (1, 2, 3)), write(tmp_path / "binary", (1, 1, 1))
     for pair in ((full, binary), (binary, full), (binary, binary), (full, full)):
         caplog.clear()
-        scored(*pair)
+        scored(*pair, allow="unfit-labels")
         assert ("binary mask" in caplog.text) == (binary in pair)
 
 

@@ -63,12 +63,13 @@ def test_a_confidence_of_one_is_in_the_last_bin():
     assert ece == pytest.approx(0.475)
 
 
-def test_exchanged_labels_get_a_warning_that_names_the_mending_scheme(tmp_path, cli):
+def test_exchanged_labels_get_a_refusal_that_names_the_mending_scheme(tmp_path, cli):
     reference, prediction = folders(tmp_path, ["identical"])
     path = prediction / "case-000.nii.gz"
     assert "Warning" not in cli("score", reference / path.name, path)[2]
     rewrite(path, lambda labels: np.array([0, 2, 1, 3], np.uint8)[labels])
-    _, out, err = cli("score", reference / path.name, path, "--json")
+    assert cli("score", reference / path.name, path)[0] == 2
+    _, out, err = cli("score", reference / path.name, path, "--json", "--allow", "unfit-labels")
     assert json.loads(out)["TC"]["dice"] == pytest.approx(0.414, abs=0.001)
     hint = "--pred-scheme core=2,oedema=1,enhancing=3"
     assert hint in err
@@ -237,7 +238,7 @@ def test_what_predict_wrote_is_brats2023_under_any_name(tmp_path):
     labels = load(golden("identical")[0]).astype(np.uint8)
     reference = save(tmp_path / "BRATS_001.nii.gz", np.array([0, 2, 1, 3], np.uint8)[labels])
     prediction = save(tmp_path / "pred/BRATS_001.nii.gz", labels)
-    assert app.score(reference, prediction)["TC"]["dice"] < 1
+    assert app.score(reference, prediction, allow="unfit-labels")["TC"]["dice"] < 1
     (tmp_path / "pred/maps").mkdir()
     (tmp_path / "pred/maps/manifest.json").write_text("{}")
     assert app.score(reference, prediction)["TC"]["dice"] == 1

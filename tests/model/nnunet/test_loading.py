@@ -76,9 +76,11 @@ def test_a_declared_scheme_names_unnamed_labels(tmp_path):
     assert load_members([model], scheme=MSD)[0].head_order == (0, 2, 1, 3)
 
 
-def test_a_declared_scheme_that_overrides_label_names_gets_a_warning(tmp_path, caplog):
-    load_members([random_model(tmp_path)], scheme=MSD)
-    assert "--pred-scheme overrides" in caplog.text
+def test_a_declared_scheme_overrides_label_names_only_if_they_are_said_to_be_wrong(tmp_path):
+    with pytest.raises(InputError, match="contradict --pred-scheme"):
+        load_members([random_model(tmp_path)], scheme=MSD)
+    (member,) = load_members([tmp_path], scheme=MSD, allow=["wrong-label-names"])
+    assert member.head_order == (0, 2, 1, 3)
 
 
 def test_members_behind_links_are_found(tmp_path):
@@ -106,10 +108,11 @@ def test_weights_must_fit_and_give_finite_output(cohort, tmp_path):
         load_members([model])
 
 
-def test_an_unknown_trainer_loads_with_a_warning(tmp_path, caplog):
+def test_an_unknown_trainer_loads_only_if_it_is_allowed(tmp_path):
     change_checkpoint(random_model(tmp_path), lambda c: c.update(trainer_name="MyTrainer"))
-    assert len(load_members([tmp_path])) == 1
-    assert "MyTrainer" in caplog.text
+    with pytest.raises(InputError, match="MyTrainer"):
+        load_members([tmp_path])
+    assert len(load_members([tmp_path], allow=["custom-trainer"])) == 1
 
 
 def test_members_come_in_the_order_given_and_folds_by_number(tmp_path):

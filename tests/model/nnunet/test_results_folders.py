@@ -19,7 +19,7 @@ from segrely.core.errors import InputError
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import build_network
-from segrely.model.nnunet.postprocessing import postprocessed, read_steps
+from segrely.model.nnunet.postprocessing import postprocessed, read_steps, shared_steps
 from segrely.model.nnunet.stock import load_stock_members
 from tests.helpers import DEMO_ENSEMBLE, blobs, load
 from tests.model.nnunet.test_loading import change_checkpoint
@@ -41,16 +41,20 @@ def test_postprocessing_equals_nnunets(seed, steps):
     assert np.array_equal(postprocessed(labels, tuple(steps)), expected)
 
 
-def test_steps_are_in_the_masks_labels_or_are_said_to_be_left_out(tmp_path, caplog):
+def test_steps_are_in_the_masks_labels_or_stop_the_run(tmp_path):
     meaning = {1: 2, 2: 1, 3: 3, 4: 0}
     choose(tmp_path, [[1, 2], 3], 2)
     assert read_steps(tmp_path, meaning) == ((1, 2, 3), (1,))
     for step, name in ((4, keep_largest.__name__), (1, "custom")):
         choose(tmp_path, step, name=name)
-        assert read_steps(tmp_path, meaning) == ()
+        with pytest.raises(InputError, match="cannot be applied"):
+            read_steps(tmp_path, meaning)
     next(tmp_path.rglob("*.json")).rename(tmp_path / "postprocessing.pkl")
-    assert read_steps(tmp_path, meaning) == ()
-    assert caplog.text.count("is not applied") == 3
+    with pytest.raises(InputError, match="opens no pickle"):
+        load_members([random_model(tmp_path)])
+    assert load_members([tmp_path], allow=["no-postprocessing"])[0].postprocessing == ()
+    with pytest.raises(InputError, match="members differ"):
+        shared_steps([((1,),), ()])
 
 
 def test_postprocessed_masks_are_scored_and_shipped(cohort, tmp_path):

@@ -11,6 +11,7 @@ from segrely.app.pipeline.predict import predict_folder
 from segrely.core.runtime.files import PathLike
 from segrely.core.task.brats import BRATS
 from segrely.model.adapter import AdaptedModel, MemberFunction
+from segrely.schemas.allowances import SAME_WEIGHTS, allowed
 from segrely.schemas.cohort import declares_brats
 from segrely.schemas.documents import read_settings
 from segrely.schemas.parameters import AdapterParameters
@@ -29,6 +30,7 @@ def predict(
     workers: int | None = None,
     task: PathLike | None = None,
     log_odds: bool = False,
+    allow: str | Sequence[str] = (),
 ) -> Path:
     """Write masks and maps with a model that you give as functions.
 
@@ -53,6 +55,8 @@ def predict(
     log_odds : bool
         Store the maps as log-odds, which are smaller and rank sure voxels correctly. Without it,
         maps of BraTS hold 16-bit probabilities. Other tasks always get log-odds.
+    allow : str or sequence of str
+        `same-weights` lets two members return the very same probabilities.
 
     Returns
     -------
@@ -91,6 +95,7 @@ def predict(
                 times=times,
                 task=settled,
                 log_odds=log_odds or not settled.is_brats,
+                allow=allowed(allow, [SAME_WEIGHTS]),
             )
         ),
         masks_only=masks_only,
@@ -107,8 +112,8 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
     ----------
     load_members : callable
         It gets the folder of the additional files and the parameters file's mapping, and returns
-        the members, as `predict` takes them. The keys `masks_only`, `mutual_information` and
-        `log_odds` of that file are passed on to `predict`.
+        the members, as `predict` takes them. The keys `masks_only`, `mutual_information`,
+        `log_odds` and `allow` of that file are passed on to `predict`.
 
     Examples
     --------
@@ -140,6 +145,8 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
             mutual_information=parameters.get("mutual_information", False),
             masks_only=parameters.get("masks_only", False),
             log_odds=parameters.get("log_odds", False),
+            # The key may also be the author's own, with a value of any type.
+            allow=[SAME_WEIGHTS] * (SAME_WEIGHTS in str(parameters.get("allow"))),
         )
 
     run_task(MODEL, None, lambda name: infer)

@@ -1,5 +1,6 @@
 """Running any model that is a function from arrays to probabilities. It needs no torch."""
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,6 +23,7 @@ from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task, pairwise_dice
+from segrely.schemas.allowances import SAME_WEIGHTS
 from segrely.schemas.predictions import MAX_MEMBERS, Inference, Prediction, SampleOutput
 from segrely.schemas.predictors import ENSEMBLE, SINGLE
 
@@ -30,6 +32,7 @@ MemberFunction = Callable[[Array, Spacing], ArrayLike]
 _SUM_TOLERANCE, _ROUNDING = 0.01, 1e-6
 # With more, summing all others for each region would take time in the square of their number.
 _FEW_HEADS = 8
+_FEW_VALUES = 100
 
 
 class AdaptedModel:
@@ -47,11 +50,13 @@ class AdaptedModel:
         times: StageTimes,
         task: Task = BRATS,
         log_odds: bool = True,
+        allow: Sequence[str] = (),
     ) -> None:
         if not 1 <= len(members) <= MAX_MEMBERS:
             raise InputError("members", f"there are {len(members)}.", f"Give 1 to {MAX_MEMBERS}.")
         self._members, self._information, self._times = members, mutual_information, times
         self._turn, self._task, self._log_odds = threading.Lock(), task, log_odds
+        self._may_repeat = SAME_WEIGHTS in allow
         passes = {SINGLE: 1} | ({ENSEMBLE: len(members)} if len(members) > 1 else {})
         self.inference = Inference(len(members), passes, mirroring=None, device=None)
 
@@ -72,6 +77,8 @@ class AdaptedModel:
                     _checked(output, heads, grid.shape, f"member {number} on {name}", task)
                 )
         with self._times("postprocessing"):
+            if not self._may_repeat:
+                self._may_repeat = _are_shown_to_differ(outputs, name)
             masks = [_mask(output, task) for output in outputs]
             regions, rests = map(
                 np.stack, zip(*(_regions(each, task) for each in outputs), strict=True)
@@ -86,6 +93,21 @@ class AdaptedModel:
                     stored(np.sqrt(_mutual_information(regions))) if self._information else None,
                 )
             return SampleOutput(predictions, pairwise_dice(masks, task))
+
+
+def _are_shown_to_differ(outputs: Sequence[Array], name: str) -> bool:
+    """Stops for members that are one. Outputs of few values may agree by chance."""
+    pairs = itertools.combinations(enumerate(outputs, start=1), 2)
+    equal = [(a, b, ours) for (a, ours), (b, theirs) in pairs if np.array_equal(ours, theirs)]
+    for first, second, output in equal:
+        if len(np.unique(output)) > _FEW_VALUES:
+            raise InputError(
+                f"members {first} and {second} on {name}",
+                "they returned the very same probabilities, so disagreement would be understated.",
+                "Load other weights for each, or leave dropout on. If you mean it, give "
+                f"`allow: [{SAME_WEIGHTS}]`.",
+            )
+    return not equal
 
 
 def _checked(

@@ -61,13 +61,15 @@ def open_engine(
                 _require_stock_can(estimation, running)
                 devices = devices[:1]
                 members = in_stock = load_stock_members(
-                    find_checkpoints(folders), devices[0], scheme, task
+                    find_checkpoints(folders), devices[0], scheme, task, running.allow
                 )
                 plan = plan_passes(members, estimation, mirroring=running.mirroring)
                 steps = shared_steps([member.postprocessing for member in members])
                 runners = [StockRunner(in_stock, devices[0])]
             else:
-                members = loaded = load_members(folders, scheme=scheme, task=task)
+                members = loaded = load_members(
+                    folders, scheme=scheme, task=task, allow=running.allow
+                )
                 plan = plan_passes(members, estimation, mirroring=running.mirroring)
                 # From all members, so that `single` is the same whether or not the others run.
                 steps = shared_steps([member.postprocessing for member in members])

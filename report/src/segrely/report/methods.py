@@ -50,6 +50,7 @@ def methods_paragraphs(
     is_pooled: bool,
     synthetic: bool,
     has_models: bool = False,
+    is_training_unknown: bool = False,
 ) -> list[str]:
     """The methods, and then each work that they cite. `cohort` tells the cases in words."""
     task = study.task
@@ -79,6 +80,7 @@ def methods_paragraphs(
             for name, (noun, what) in _FLAWS.items()
             if (count := flaws.get(name))
         ),
+        is_training_unknown * "Whether training had included any of the patients was unknown.",
         has_maps
         * (
             f"The expected calibration error (ECE, {BINS} bins; Guo et al., 2017) and the area "

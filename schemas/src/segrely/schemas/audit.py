@@ -23,7 +23,8 @@ Overlaps = Mapping[str, Mapping[str, tuple[float | None, float]]]
 class AuditedCase:
     info: CaseInfo
     overlaps: Overlaps
-    seen_in_training: bool = False
+    # None if nothing tells.
+    seen_in_training: bool | None = None
     # Whether its check or its conversion gave a warning.
     is_doubtful: bool = False
     # That of the calibration, on the clean scan. Higher is more suspect.

@@ -8,6 +8,7 @@ from annotated_types import Ge
 
 from segrely.core.errors import InputError
 from segrely.core.task.schemes import Scheme, parse_scheme
+from segrely.schemas.allowances import OF_MODELS, OF_SCORES
 from segrely.schemas.documents import read_record, read_settings
 from segrely.schemas.predictions import AVERAGES, EAGER, PROBABILITIES, VARIANTS
 from segrely.schemas.predictors import PredictorSettings, in_order
@@ -18,6 +19,7 @@ SUBMISSION, RESULTS = "submission", "results"
 # What a new benchmark withholds, unless its owner says otherwise.
 BENCHMARK_MIN_CASES = 10
 _SchemeName = Annotated[str | None, Keywords(type=["string", "null"], maxLength=200)]
+_Allowed = tuple[Annotated[str, one_of(*OF_MODELS, *OF_SCORES)], ...]
 _NUMBER = r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"
 
 
@@ -28,6 +30,7 @@ class RunOptions:
     mirroring: bool = False
     average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
     variant: Annotated[str, one_of(*VARIANTS)] = EAGER
+    allow: _Allowed = ()
 
     def __post_init__(self) -> None:
         for name, choices in (("average", AVERAGES), ("variant", VARIANTS)):
@@ -41,6 +44,7 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
     """The model cube's parameters."""
 
     FORMAT, IS_TYPED = "model_parameters", True
+    LATER = ("allow",)
     masks_only: bool = False
     pred_scheme: _SchemeName = None
     # PyYAML, and so MedPerf, reads 1e-3 as a string.
@@ -51,13 +55,14 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
 
 @dataclass(frozen=True)
 class MetricsParameters(StudyFile):
-    """The metrics cube's parameters: a study file, with two more keys."""
+    """The metrics cube's parameters: a study file, with more keys."""
 
     FORMAT = "metrics_parameters"
     # Release 1's parameters lack it.
     output: Annotated[str, one_of(SUBMISSION, RESULTS)] = RESULTS
     # Of the models that declare none.
     pred_scheme: _SchemeName = None
+    allow: _Allowed = ()
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,7 @@ class MetricsSettings(NamedTuple):
     study: Study
     output: str
     pred_scheme: Scheme | None
+    allow: tuple[str, ...] = ()
 
 
 def read_metrics_parameters(path: Path, prepared_for: Study) -> MetricsSettings:
@@ -96,4 +102,4 @@ def read_metrics_parameters(path: Path, prepared_for: Study) -> MetricsSettings:
     study = study_from_document(defaults | given, path, lambda named: named or prepared_for.task)
     study = study.at_site(prepared_for.min_cases)
     scheme = parse_scheme(given["pred_scheme"], path) if given.get("pred_scheme") else None
-    return MetricsSettings(study, given.get("output", RESULTS), scheme)
+    return MetricsSettings(study, given.get("output", RESULTS), scheme, (*given.get("allow", ()),))

@@ -113,14 +113,15 @@ def write_manifest(
     folder: Path,
     inference: Inference,
     samples: Mapping[str, SampleRecord],
-    seen: Iterable[str],
+    seen: Mapping[str, bool | None],
     task: Task,
 ) -> None:
     by_name = dict(sorted(samples.items()))
     manifest = Manifest(
         **vars(inference),
         samples=by_name,
-        seen_in_training=tuple(sorted(seen)),
+        seen_in_training=tuple(name for name in by_name if seen.get(name)),
+        not_seen_in_training=tuple(name for name in by_name if seen.get(name) is False),
         log_odds=any((folder / MAPS).glob(f"*/*{LOG_ODDS}.nii.gz")),
         task={} if task.is_brats else document_of(task),
     )
@@ -177,6 +178,7 @@ class PredictionFolder:
         self.inference: Inference | None = None
         self._samples: dict[str, Any] = {}
         self.seen_in_training: frozenset[str] = frozenset()
+        self._not_seen: frozenset[str] = frozenset()
         is_own = (folder / MAPS / MANIFEST).exists()
         scheme = scheme_under(task, scheme, "--pred-scheme")
         declared = (
@@ -235,6 +237,31 @@ class PredictionFolder:
                 self._folder / mask_name(sample),
                 "it was predicted from other scans than these labels belong to.",
                 "Give the labels of the same preparation, or run `segrely predict` again.",
+            )
+
+    def training_status(self, samples: Sequence[str]) -> bool | None:
+        """Whether the model saw the case that has these samples. None if nothing tells."""
+        if not self.seen_in_training.isdisjoint(samples):
+            return True
+        return None if self._not_seen.isdisjoint(samples) else False
+
+    def require_all_maps(self, samples: Iterable[str]) -> None:
+        """Scores of the maps that a model chose to write would flatter it."""
+        written = [sample for sample in samples if sample in self.masks]
+        paths = {self.mask_path(each, sample) for each in self.predictors for sample in written}
+        paths |= {
+            self.map_path(predictor, sample, kind, region)
+            for predictor, kind in self.kinds
+            if predictor in self.predictors
+            for sample, region in itertools.product(written, self.task.regions)
+        }
+        if missing := sorted(path for path in paths if not path.exists()):
+            more = f", and so are {len(missing) - 1} more," if missing[1:] else ","
+            raise InputError(
+                missing[0],
+                f"it is missing{more} though its sample has a mask and other maps exist.",
+                "Predict again, so that every mask has all its maps. To score the masks alone, "
+                f"move {'all .npz files' if self._npz else f'the folder {MAPS}'} away.",
             )
 
     def member_dice(self, sample: str) -> dict[str, list[float]]:
@@ -306,6 +333,7 @@ class PredictionFolder:
         del manifest["log_odds"]  # Each map's name tells it too.
         self._samples = manifest.pop("samples")
         self.seen_in_training = frozenset(manifest.pop("seen_in_training"))
+        self._not_seen = frozenset(manifest.pop("not_seen_in_training"))
         return Inference(**manifest)
 
 

@@ -84,13 +84,19 @@ class SampleRecord(TypedDict):
 class Manifest(Inference):
     """maps/manifest.json."""
 
-    FORMAT, LATER = "manifest", (*Inference.LATER, "seen_in_training", "task", "log_odds")
+    FORMAT = "manifest"
+    LATER = (*Inference.LATER, "seen_in_training", "not_seen_in_training", "task", "log_odds")
     samples: Mapping[str, SampleRecord]
+    # Of the samples in neither, it is unknown. The second is of version 3.
     seen_in_training: tuple[str, ...] = ()
+    not_seen_in_training: tuple[str, ...] = ()
     # Whether the maps are log-odds. Those of version 1 are counts of 1/65535.
     log_odds: bool = False
     # Empty for BraTS.
     task: Mapping[str, Any] = field(default_factory=dict)
+
+    def as_document(self) -> dict[str, Any]:
+        return super().as_document() | ({"format_version": 3} if self.not_seen_in_training else {})
 
 
 class CaseKeeper(Protocol):

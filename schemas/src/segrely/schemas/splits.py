@@ -1,6 +1,6 @@
 """`local/splits.json`: which cases each trained member saw. It names patients, so it stays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Annotated
 
 from annotated_types import MinLen
 
+from segrely.core.cases.case_files import default_patient
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
 from segrely.schemas.documents import read_record
@@ -15,6 +16,13 @@ from segrely.schemas.model_card import FOLDS, SEEDS, TrainingSettings
 from segrely.schemas.records import Count, Record, Sha256
 
 SPLITS_FILE = "local/splits.json"
+# How files say that nothing tells whether a case was seen in training. In memory that is None.
+UNKNOWN = "unknown"
+
+
+def known_count(seen_in_training: int | str | None) -> int:
+    """Of the training cases in a cohort's results, those that were recognised."""
+    return seen_in_training if isinstance(seen_in_training, int) else 0
 
 
 @dataclass(frozen=True)
@@ -48,23 +56,64 @@ class Splits(Record):
 
 
 @dataclass(frozen=True)
-class MemberSplit:
-    fold: int
-    seed: int
-    training: tuple[SplitCase, ...]
-    held_out: tuple[SplitCase, ...]
+class CaseIdentity:
+    """What a case can be recognised by. All but the name may be lacking."""
 
-    def trained_on(self, *, case: str, patient: str, checksum: int | None = None) -> bool:
-        """Whether it saw a case of that name or patient, or those voxels under any name."""
-        return not self._seen.isdisjoint({("case", case), ("patient", patient), ("crc", checksum)})
+    case: str
+    patient: str | None = None
+    checksum: int | None = None
+    # By `label_sizes`.
+    sizes: tuple[int, ...] | None = None
+
+
+def label_sizes(voxels: int, counts: Iterable[int]) -> tuple[int, ...] | None:
+    """A reference's voxels in all and of each label, which renaming and renumbering keep.
+
+    None for fewer than two labels, whose size may be a stranger's by chance.
+    """
+    sizes = sorted(count for count in counts if count)
+    return (voxels, *sizes) if len(sizes) > 1 else None
+
+
+@dataclass(frozen=True)
+class MemberSplit:
+    # None for nnU-Net's `fold_all`.
+    fold: int | None
+    # None unless `train` made the member.
+    seed: int | None
+    training: tuple[SplitCase | CaseIdentity, ...]
+    held_out: tuple[SplitCase | CaseIdentity, ...]
+    # Whether `training` lacks no case.
+    is_whole: bool = True
+    # False where the user says that equal names are a coincidence.
+    by_name: bool = True
+
+    def trained_on(self, case: CaseIdentity) -> bool:
+        """Whether it saw a case of that name or patient, or that content under any name."""
+        marks = self._marks(case)
+        # `train` was told who the patients are, which a name's visit suffix only suggests.
+        if self.by_name and not (self.seed is not None and self.holds_out(case)):
+            marks.add(("subject", default_patient(case.case).casefold()))
+        return not self._seen.isdisjoint(marks)
+
+    def holds_out(self, case: CaseIdentity) -> bool:
+        return any(mark in self._held for mark in self._marks(case) if mark[0] != "patient")
+
+    def _marks(self, case: SplitCase | CaseIdentity) -> set[tuple[str, object]]:
+        sizes = case.sizes if isinstance(case, CaseIdentity) else None
+        marks: dict[str, object] = {"checksum": case.checksum, "sizes": sizes}
+        if self.by_name:
+            marks |= {"case": case.case.casefold(), "patient": case.patient}
+        return {mark for mark in marks.items() if mark[1] is not None}
 
     @cached_property
-    def _seen(self) -> set[tuple[str, str | int | None]]:
-        return {
-            mark
-            for each in self.training
-            for mark in (("case", each.case), ("patient", each.patient), ("crc", each.checksum))
-        }
+    def _seen(self) -> set[tuple[str, object]]:
+        subjects = {("subject", default_patient(each.case).casefold()) for each in self.training}
+        return {mark for each in self.training for mark in self._marks(each)} | subjects
+
+    @cached_property
+    def _held(self) -> set[tuple[str, object]]:
+        return {mark for each in self.held_out for mark in self._marks(each)}
 
 
 def member_split(cases: Sequence[SplitCase], fold: int, seed: int) -> MemberSplit:

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from segrely.app.pipeline.batches import ALLOWED, OUT_OF_FOLD, members_of, plan_batches
+from segrely.app.pipeline.batches import members_of, plan_batches
 from segrely.app.pipeline.options import ModelOptions
+from segrely.app.pipeline.training_cases import ALLOWED, OUT_OF_FOLD
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
@@ -54,22 +55,31 @@ def test_the_splits_in_a_zip_still_guard(cases, trained, tmp_path):
     shutil.make_archive(tmp_path / "model", "zip", tmp_path, "trained")
     with pytest.raises(InputError, match="trained on 3 of the 3 cases"):
         planned(cases, tmp_path / "model.zip")
-    assert planned(cases, tmp_path / "model.zip", ALLOWED)[0].seen_in_training == {"P0", "P1", "P2"}
+    assert planned(cases, tmp_path / "model.zip", ALLOWED)[0].seen_in_training == dict.fromkeys(
+        ["P0", "P1", "P2"], True
+    )
     with pytest.raises(InputError, match="Unpack it"):
         planned(cases, tmp_path / "model.zip", OUT_OF_FOLD)
 
 
-def test_a_card_without_splits_gets_a_warning(cases, trained, caplog):
+def test_a_card_without_splits_tells_nothing(cases, trained):
     shutil.rmtree(trained / "local")
-    assert len(planned(cases, trained)) == 1
-    assert "training cases cannot be recognised" in caplog.text
+    assert {*planned(cases, trained)[0].seen_in_training.values()} == {None}
 
 
-def test_other_voxels_and_absent_cases_get_a_warning(cases, trained, tmp_path, caplog):
-    planned(cases, trained, OUT_OF_FOLD)
-    assert "WARNING" not in caplog.text
+def test_a_case_is_known_by_its_name_or_its_voxels(cases, trained, tmp_path):
     write_case(tmp_path / "other", "P0-{}.nii", 3)
     write_case(tmp_path / "other", "Renamed-{}.nii", 1)
-    planned(open_cohort(tmp_path / "other"), trained, OUT_OF_FOLD)
-    assert "another patient: P0\n" in caplog.text
-    assert "are absent: P2\n" in caplog.text
+    batches = planned(open_cohort(tmp_path / "other"), trained, OUT_OF_FOLD)
+    assert {c.info.case: c.info.fold for b in batches for c in b.cases} == {
+        "P0": "0",
+        "Renamed": "1",
+    }
+
+
+def test_a_new_visit_of_a_training_patient_is_marked(cases, trained, tmp_path):
+    write_case(tmp_path / "other", "Later-{}.nii", 4)
+    write_case(tmp_path / "other", "New-{}.nii", 5)
+    (tmp_path / "other/cohort.csv").write_text("case,patient\nLater,P1\nNew,P9\n")
+    (batch,) = planned(open_cohort(tmp_path / "other"), trained, ALLOWED)
+    assert batch.seen_in_training == {"Later": True, "New": False}

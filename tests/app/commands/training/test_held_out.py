@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from segrely import app
+from segrely.core.errors import InputError
 from segrely.schemas.documents import read_record
 from segrely.schemas.splits import SPLITS_FILE, Splits
 from tests.training import trained_once
@@ -74,12 +75,13 @@ def test_training_cases_are_refused_even_under_another_name_or_else_marked(
     assert "one member for each fold" in err
 
 
-def test_predict_and_evaluate_warn_of_training_cases(cohort, tmp_path, caplog):
+def test_evaluate_refuses_training_cases_or_else_marks_them(cohort, tmp_path):
     trained = trained_once(cohort)
     seen = {case.case for case in read_record(trained / SPLITS_FILE, Splits).cases if case.fold}
     site = app.prepare(cohort, out=tmp_path / "site", study="clean")
     app.predict(site / "data", models=trained, out=tmp_path / "pred")
-    app.evaluate(tmp_path / "pred", labels=site, out=tmp_path / "out")
-    assert caplog.text.count(f"was trained on {len(seen)} of") == 2
+    with pytest.raises(InputError, match=f"was trained on {len(seen)} of"):
+        app.evaluate(tmp_path / "pred", labels=site, out=tmp_path / "out")
+    app.evaluate(tmp_path / "pred", labels=site, out=tmp_path / "out", allow_training_cases=True)
     cases = pd.read_csv(tmp_path / "out/local/cases.csv")
     assert set(cases.loc[cases["seen_in_training"], "case"]) == seen

@@ -21,6 +21,7 @@ def build(
     average: str = "probabilities",
     variant: str = "eager",
     masks_only: bool = False,
+    allow: str | Sequence[str] = (),
     max_cpu_hours: float = 2.0,
     demo_cases: int = 2,
     sif: bool = False,
@@ -49,7 +50,7 @@ def build(
         How masks are scored. By default, as the study says.
     min_cases : int, optional
         Groups of fewer patients do not leave a site. By default, the study file's value, or 10.
-    mirroring, average, variant, masks_only
+    mirroring, average, variant, masks_only, allow
         How the model runs, as in `segrely.app.predict`.
     max_cpu_hours : float
         At a site without a GPU, the model stops if it would take longer.
@@ -91,6 +92,7 @@ def build(
     from segrely.app.benchmark.images import Recipe
     from segrely.app.pipeline.options import model_paths, study_option, task_of_models
     from segrely.model.nnunet.archives import unpacked
+    from segrely.schemas.allowances import OF_MODELS, allowed
     from segrely.schemas.parameters import BENCHMARK_MIN_CASES, ModelParameters, RunOptions
     from segrely.schemas.study import PRESETS, read_study_file
     from segrely.schemas.tasks import task_option
@@ -107,7 +109,8 @@ def build(
     if min_cases is None and (study in PRESETS or "min_cases" not in read_study_file(Path(study))):
         resolved = resolved.at_site(BENCHMARK_MIN_CASES)
     model = ModelParameters(
-        **vars(resolved.estimation) | vars(RunOptions(mirroring, average, variant)),
+        **vars(resolved.estimation)
+        | vars(RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))),
         masks_only=masks_only,
         pred_scheme=pred_scheme,
         max_cpu_hours=max_cpu_hours,

@@ -178,7 +178,7 @@ def _checked_members(models: Sequence[Path], model: ModelParameters, task: Task)
     from segrely.model.nnunet.members import load_members
     from segrely.model.nnunet.passes import plan_passes
 
-    members = load_members(models, scheme=scheme, task=task)
+    members = load_members(models, scheme=scheme, task=task, allow=model.allow)
     plan_passes(members, model, mirroring=model.mirroring)
     return checkpoints
 

@@ -101,8 +101,6 @@ add_command(
     api.study,
     out_of_fold=Option("--out-of-fold", help="Predict each case by the fold that held it out."),
     resident=Option(help="Corrupt and score on the device. By default, on a GPU."),
-    held_out=Option("--held-out", help="Only the cases that no member was trained on."),
-    allow_training_cases=Option("--allow-training-cases", help="Score those too, and mark them."),
 )
 add_command(app, api.prepare)
 add_command(app, api.predict, data=Argument(help="SITE/data, or any folder of cases."))

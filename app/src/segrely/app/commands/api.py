@@ -94,6 +94,8 @@ def predict(
     stock: bool = False,
     masks_only: bool = False,
     device: str = "auto",
+    allow_training_cases: bool = False,
+    allow: str | Sequence[str] = (),
     workers: int | None = None,
     task: PathLike | None = None,
 ) -> Path:
@@ -123,6 +125,11 @@ def predict(
         Write nothing but masks.
     device : str
         `auto`, `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,1`.
+    allow_training_cases : bool
+        With `masks_only`, which cannot mark them, predict training cases too.
+    allow : str or sequence of str
+        The stops to lift: `same-weights`, `custom-trainer`, `no-postprocessing`,
+        `wrong-label-names` or `unrelated-names`.
     workers : int, optional
         How many cases are in memory at once. It never changes a result.
     task : path, optional
@@ -145,27 +152,28 @@ def predict(
     >>> min(masks.iterdir()).name
     'Phantom-00000.nii.gz'
     """
-    from segrely.app.pipeline.batches import members_of
+    from segrely.app.pipeline.batches import splits_of
     from segrely.app.pipeline.options import model_options, study_option, task_to_predict
     from segrely.app.pipeline.predict import predict_folder
+    from segrely.schemas.allowances import OF_MODELS, allowed
     from segrely.schemas.parameters import RunOptions
     from segrely.schemas.tasks import task_option
 
-    running = RunOptions(mirroring, average, variant)
+    running = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
     model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
     given = task_option(task)
     resolved = study_option(
         study, settle_task=lambda named: task_to_predict(Path(data), model.folders, given or named)
     )
     opener = replace(model, task=resolved.task).opener(resolved.estimation)
-    splits = [split for _, split in members_of(model, None) if split]
     predict_folder(
         Path(data),
         Path(out),
         opener,
         masks_only=masks_only,
         workers=workers,
-        splits=splits,
+        splits=splits_of(model),
+        refuses_training_cases=masks_only and not allow_training_cases,
         task=resolved.task,
     )
     return Path(out)
@@ -181,6 +189,9 @@ def evaluate(
     pred_scheme: str | None = None,
     convention: str | None = None,
     min_cases: int | None = None,
+    held_out: bool = False,
+    allow_training_cases: bool = False,
+    allow: str | Sequence[str] = (),
     workers: int | None = None,
     task: PathLike | None = None,
 ) -> Path:
@@ -204,6 +215,10 @@ def evaluate(
         How masks are scored. By default, as the study says.
     min_cases : int, optional
         Groups of fewer patients do not leave the site. By default, as the study says.
+    held_out, allow_training_cases : bool
+        What to do about the model's training cases, as in `study`.
+    allow : str or sequence of str
+        The stops to lift: `unfit-labels` or `voxel-units`.
     workers : int, optional
         How many cases are in memory at once. It never changes a result.
     task : path, optional
@@ -217,8 +232,9 @@ def evaluate(
     Raises
     ------
     InputError
-        If the predictions belong to other labels, or their maps cannot belong to their masks.
-        A missing mask is no error: it gets the worst scores.
+        If the predictions belong to other labels, are of training cases, or number their labels
+        otherwise, or if their maps cannot belong to their masks. A missing mask is no error: it
+        gets the worst scores.
 
     Examples
     --------
@@ -232,6 +248,8 @@ def evaluate(
     from segrely.app.pipeline.label_sets import open_labels, task_to_evaluate
     from segrely.app.pipeline.options import scheme_option, study_option
     from segrely.app.pipeline.publish import ResultsFolder
+    from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, one_choice
+    from segrely.schemas.allowances import OF_SCORES, allowed
     from segrely.schemas.tasks import scheme_in_task_file, task_option
 
     def settle_task(named: "Task | None") -> "Task":
@@ -252,6 +270,8 @@ def evaluate(
         label_set.study.with_options(convention=convention, min_cases=min_cases),
         pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
         workers=workers,
+        training_cases=one_choice({HELD_OUT: held_out, ALLOWED: allow_training_cases}),
+        allow=allowed(allow, OF_SCORES),
     )
 
 
@@ -275,6 +295,7 @@ def study(
     out_of_fold: bool = False,
     held_out: bool = False,
     allow_training_cases: bool = False,
+    allow: str | Sequence[str] = (),
     cluster: str | None = None,
     cluster_file: PathLike | None = None,
     account: str | None = None,
@@ -311,6 +332,8 @@ def study(
         Score only the cases that no member was trained on.
     allow_training_cases : bool
         Score training cases too, and mark them. Give at most one of these three.
+    allow : str or sequence of str
+        The stops to lift: those of `predict` and of `evaluate`.
     cluster, cluster_file, account, partition, time, gpus
         Run as jobs, as in `train`.
     shards : int, optional
@@ -340,20 +363,19 @@ def study(
     0.9
     """
     from segrely.app.cluster.settings import cluster_option
-    from segrely.app.pipeline.batches import ALLOWED, HELD_OUT, OUT_OF_FOLD
     from segrely.app.pipeline.options import cohort_and_study, cohort_option, model_options
     from segrely.app.pipeline.study import run_study
+    from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, OUT_OF_FOLD, one_choice
     from segrely.core.errors import InputError
+    from segrely.schemas.allowances import OF_MODELS, OF_SCORES, allowed
     from segrely.schemas.parameters import RunOptions
 
-    running = RunOptions(mirroring, average, variant)
+    running = RunOptions(mirroring, average, variant, allowed(allow, (*OF_MODELS, *OF_SCORES)))
     model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
     cohort = cohort_option(raw, labels, scheme, skip_bad)
     cohort, resolved = cohort_and_study(cohort, task, study, convention, min_cases)
     choices = {OUT_OF_FOLD: out_of_fold, HELD_OUT: held_out, ALLOWED: allow_training_cases}
-    chosen = [option for option, is_given in choices.items() if is_given]
-    if len(chosen) > 1:
-        raise InputError(chosen[0], f"it cannot go with {chosen[1]}.", "Give one of them.")
+    chosen = one_choice(choices)
     if shards is not None and (cluster is None or shards < 1):
         raise InputError("--shards", "it needs a cluster.", "Give 1 or more, with --cluster slurm.")
     on_cluster = cluster_option(
@@ -370,7 +392,7 @@ def study(
         Path(out),
         replace(model, resident=resident, task=resolved.task),
         resolved,
-        training_cases=chosen[0] if chosen else None,
+        training_cases=chosen,
         cluster=on_cluster,
         shards=shards,
         workers=workers,
@@ -431,6 +453,8 @@ def score(
     convention: str = "brats2023",
     population: str | None = None,
     out: PathLike | None = None,
+    allow_training_cases: bool = False,
+    allow: str | Sequence[str] = (),
     workers: int | None = None,
     task: PathLike | None = None,
 ) -> dict[str, Any]:
@@ -450,6 +474,10 @@ def score(
         It picks the lesion rule. By default, the cohort's or the name's, or else `gli`.
     out : path, optional
         For folders, a CSV file of all cases.
+    allow_training_cases : bool
+        Score a folder too in which `predict` has marked training cases.
+    allow : str or sequence of str
+        The stops to lift: `unfit-labels`, `loose-pairs` or `map-scale`.
     workers : int, optional
         How many cases are in memory at once. It never changes a result.
     task : path, optional
@@ -477,6 +505,7 @@ def score(
     from segrely.app.pipeline.scoring.mask_pairs import Scoring, score_pair, task_to_score
     from segrely.core.errors import InputError
     from segrely.core.task.schemes import parse_scheme
+    from segrely.schemas.allowances import OF_FILES, UNFIT_LABELS, allowed
 
     paths, table = (Path(reference), Path(prediction)), None if out is None else Path(out)
     settled, declared = task_to_score(
@@ -488,11 +517,14 @@ def score(
         declared if scheme is None else parse_scheme(scheme),
         None if pred_scheme is None else parse_scheme(pred_scheme, "--pred-scheme"),
         task=settled,
+        allow=allowed(allow, (UNFIT_LABELS, *OF_FILES)),
     )
     if paths[0].is_dir():
         from segrely.app.pipeline.scoring.mask_folders import score_folders
 
-        return score_folders(*paths, scoring, out=table, workers=workers)
+        return score_folders(
+            *paths, scoring, out=table, workers=workers, allow_training_cases=allow_training_cases
+        )
     if paths[0].exists() and paths[1].is_dir():
         raise InputError(paths[1], "it is a folder.", "Give two files, or two folders.")
     if paths[0].exists() and table:
@@ -619,6 +651,7 @@ def check(
     study: PathLike = "standard",
     labels: PathLike | None = None,
     skip_bad: bool = False,
+    allow: str | Sequence[str] = (),
     workers: int | None = None,
     task: PathLike | None = None,
 ) -> str:
@@ -635,7 +668,10 @@ def check(
     study : str or path
         The preset or study file whose time and disk are estimated.
     scheme, labels, skip_bad, task
-        How a cohort is read, as in `prepare`.
+        How a cohort is read, as in `prepare`. Predictions are checked against the references in
+        `labels`, or else those with `data`.
+    allow : str or sequence of str
+        `unfit-labels` lets masks pass whose labels do not fit the references.
     workers : int, optional
         How many cases are in memory at once. It never changes a result.
 
@@ -658,16 +694,25 @@ def check(
     """
     from segrely.app.commands.check import check_cohort, check_predictions, holds_predictions
     from segrely.app.pipeline.options import cohort_and_study, cohort_option, scheme_option
+    from segrely.schemas.allowances import UNFIT_LABELS, allowed
     from segrely.schemas.tasks import task_option
 
     cohort, resolved = cohort_and_study(
         cohort_option(folder, labels, scheme, skip_bad), task, study
     )
+    lifted = allowed(allow, [UNFIT_LABELS])
     model_scheme = scheme_option(pred_scheme, "--pred-scheme")
-    if data is None and (labels or not holds_predictions(Path(folder), resolved.task)):
+    if data is None and not holds_predictions(Path(folder), resolved.task, bool(labels)):
         return check_cohort(cohort, resolved, workers)
     return check_predictions(
-        Path(folder), None if data is None else Path(data), model_scheme, workers, task_option(task)
+        Path(folder),
+        None if data is None else Path(data),
+        model_scheme,
+        workers,
+        task_option(task),
+        labels=cohort.labels,
+        scheme=cohort.scheme,
+        allow=lifted,
     )
 
 

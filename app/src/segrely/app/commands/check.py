@@ -2,18 +2,25 @@
 
 import logging
 import math
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
+from segrely.app.pipeline.label_sets import open_labels
+from segrely.app.pipeline.scoring.mask_pairs import is_vouched_for, require_fitting_labels
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.scans import grid_of, read_scans
 from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.brain import brain_of
-from segrely.core.image.formats import image_stem
+from segrely.core.image.formats import image_stem, read_volume
 from segrely.core.image.fractions import as_fractions
-from segrely.core.image.volume import Volume, require_same_grid
+from segrely.core.image.volume import Array, Volume, require_same_grid
 from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.brats import BRATS
+from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.metrics.scores.plausibility import (
@@ -22,6 +29,7 @@ from segrely.metrics.scores.plausibility import (
     impossible_spread,
     misplacement,
 )
+from segrely.metrics.scores.relabelling import label_overlaps, no_overlaps
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.intake.estimates import estimate_preparation
 from segrely.prep.intake.search import find_cases, holds_scans
@@ -36,19 +44,23 @@ from segrely.schemas.prediction_files import (
     written_predictors,
 )
 from segrely.schemas.predictions import LOGITS
-from segrely.schemas.prepared import LABELS, has_cavities
+from segrely.schemas.prepared import LABELS, has_cavities, is_prepared
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import task_of_folders, task_of_predictions
 
 log = logging.getLogger(__name__)
 
 
-def holds_predictions(folder: Path, task: Task = BRATS) -> bool:
+def holds_predictions(folder: Path, task: Task = BRATS, has_labels: bool = False) -> bool:
+    """With `has_labels`, images that are no masks are a cohort's misnamed scans."""
     if (folder / MAPS / MANIFEST).is_file():
         return True
     if not folder.is_dir() or has_site_file(folder) or holds_scans(folder, task):
         return False
-    return (folder / MAPS).is_dir() or any(image_stem(path.name) for path in folder.iterdir())
+    first = min((path for path in folder.iterdir() if image_stem(path.name)), default=None)
+    if first and has_labels:
+        return len(np.unique(read_volume(first).stored)) <= len(task.labels) + 2
+    return (folder / MAPS).is_dir() or first is not None
 
 
 def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
@@ -86,6 +98,10 @@ def check_predictions(
     pred_scheme: Scheme | None,
     workers: int | None,
     given: Task | None = None,
+    *,
+    labels: Path | None = None,
+    scheme: Scheme | None = None,
+    allow: Collection[str] = (),
 ) -> str:
     task = task_of_folders([data] if data else [], given) or task_of_predictions(folder) or BRATS
     is_treated = data is not None and has_cavities(data.absolute().parent / LABELS)
@@ -109,8 +125,13 @@ def check_predictions(
     fix = f"Name it maps/PREDICTOR/SAMPLE-probability-{example}.nii.gz, as in docs/other-models.md."
     problems += [InputError(path, "it would not be read.", fix) for path in predictions.unread()]
 
-    def problems_of(sample: str) -> list[InputError]:
+    references = _references(data, labels, scheme, task)
+    if not references:
+        log.info("Without references, what the masks' labels mean is not checked.")
+
+    def problems_of(sample: str) -> tuple[list[InputError], Array]:
         found: list[InputError] = []
+        overlaps = no_overlaps(task)
         if inputs and sample not in inputs:
             cause = f"{data} has no sample of this name."
             found.append(InputError(predictions.masks[sample], cause, "Rename or remove it."))
@@ -120,13 +141,37 @@ def check_predictions(
                 mask = predictions.read_mask(predictor, sample)
                 _check_maps(predictions, predictor, sample, mask, found)
                 _require_in_place(path, mask, inputs.get(sample))
-        return found
+                if sample in references and path == predictions.masks[sample]:
+                    reference = read_reference(*references[sample])[0]
+                    require_same_grid(path, mask.grid, references[sample][0], reference.grid)
+                    overlaps = label_overlaps(reference.stored, mask.stored, task)
+        return found, overlaps
 
     outcomes = map_cases("Checking", problems_of, predictions.masks, workers, "samples")
-    raise_together(folder, sorted([*problems, *(p for found in outcomes for p in found)], key=str))
+    problems += [problem for found, _ in outcomes for problem in found]
+    if not is_vouched_for(folder, pred_scheme):
+        overlaps, is_declared = np.sum([own for _, own in outcomes], 0), predictions.is_declared
+        with noting(problems):
+            require_fitting_labels(
+                folder, overlaps, predictions.scheme, allow, is_declared=is_declared
+            )
+    raise_together(folder, sorted(problems, key=str))
     kinds = sorted({kind for _, kind in predictions.kinds})
     maps = f"maps of {', '.join(kinds)}" if kinds else "no maps"
     return f"No problem in {len(predictions.masks)} masks, with {maps}."
+
+
+def _references(
+    data: Path | None, labels: Path | None, scheme: Scheme | None, task: Task
+) -> dict[str, tuple[Path, Scheme | None]]:
+    """Each clean sample's, with its scheme. Without `labels`, those with the scans, if any."""
+    if data and not labels and is_prepared(beside := data.resolve().parent / LABELS):
+        labels = beside
+    with suppress(*() if labels else (InputError,)):
+        if folder := labels or data:
+            found = open_labels(folder, None, scheme, task)
+            return {c.samples[0].name: (c.reference, found.site.scheme) for c in found.cases}
+    return {}
 
 
 def _check_maps(

@@ -90,7 +90,7 @@ def statistics(
 def infer(
     *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
 ) -> None:
-    from segrely.app.pipeline.batches import members_of
+    from segrely.app.pipeline.batches import splits_of
     from segrely.app.pipeline.options import model_options, task_to_predict
     from segrely.app.pipeline.predict import predict_folder
 
@@ -110,7 +110,7 @@ def infer(
         model.opener(given, may_use_cpu=False),
         masks_only=given.masks_only,
         max_cpu_hours=given.max_cpu_hours,
-        splits=[split for _, split in members_of(model, None) if split],
+        splits=splits_of(model),
         task=task,
     )
 
@@ -126,6 +126,7 @@ def evaluate(
     from segrely.app.pipeline.evaluate import evaluate_folder
     from segrely.app.pipeline.label_sets import open_labels
     from segrely.app.pipeline.publish import ResultsFolder
+    from segrely.app.pipeline.training_cases import ALLOWED
     from segrely.schemas.declarations import declared_scheme
 
     require_confined(predictions)
@@ -143,6 +144,9 @@ def evaluate(
         pred_scheme=declared_scheme(predictions, given.study.task) or given.pred_scheme,
         workers=None,
         may_be_unfinished=True,
+        # The model's own manifest names them, so a stop would let it escape its scores.
+        training_cases=ALLOWED,
+        allow=given.allow,
     )
     sent = SUBMISSION_FILE if given.output == SUBMISSION else RESULTS_FILE
     write_in_place(output_path, read_text(local_outputs_path / sent))

@@ -1,22 +1,33 @@
 """Which members predict which cases, so that none is scored on its own training cases unasked."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segrely.app.pipeline.options import ModelOptions
-from segrely.core.cases.scans import checksum_of, read_scans
-from segrely.core.errors import InputError
-from segrely.core.runtime.workers import map_cases
+from segrely.app.pipeline.training_cases import (
+    ALLOWED,
+    HELD_OUT,
+    OUT_OF_FOLD,
+    CaseSource,
+    Statuses,
+    cases_to_score,
+    identify,
+    training_statuses,
+)
+from segrely.core.errors import InputError, listed
 from segrely.model.nnunet.archives import unpacked
 from segrely.model.nnunet.folders import find_splits
 from segrely.prep.intake.cohort import RawCase
-from segrely.schemas.model_card import CARD_FILE, FOLDS, SEEDS
-from segrely.schemas.splits import SPLITS_FILE, MemberSplit, SplitCase
+from segrely.schemas.allowances import UNRELATED_NAMES
+from segrely.schemas.model_card import FOLDS
+from segrely.schemas.splits import SPLITS_FILE, CaseIdentity, MemberSplit
 
-# The options that say what to do about training cases. Without one, they are refused.
-OUT_OF_FOLD, HELD_OUT, ALLOWED = "--out-of-fold", "--held-out", "--allow-training-cases"
+_WAYS_ON = (
+    f"Give {HELD_OUT} for the other cases, {OUT_OF_FOLD} for cross-validation, or {ALLOWED} to "
+    "score and mark them."
+)
 
 Members = Sequence[tuple[Path, MemberSplit | None]]
 
@@ -27,7 +38,7 @@ log = logging.getLogger(__name__)
 class Batch:
     model: ModelOptions
     cases: Sequence[RawCase]
-    seen_in_training: frozenset[str] = frozenset()
+    seen_in_training: Statuses = field(default_factory=dict)
 
 
 def members_of(model: ModelOptions, choice: str | None) -> Members:
@@ -40,24 +51,25 @@ def members_of(model: ModelOptions, choice: str | None) -> Members:
         folders = [folder / FOLDS if (folder / FOLDS).is_dir() else folder for folder in folders]
     with unpacked(folders) as opened:
         members = find_splits(opened)
-        if any(split is None and _has_card(checkpoint) for checkpoint, split in members):
-            log.warning(
-                "%s: `segrely train` made it, but its %s is absent, so training cases cannot be "
-                "recognised. Scores on any of them would be too good.",
-                *(", ".join(map(str, model.folders)), SPLITS_FILE),
-            )
+    if UNRELATED_NAMES in model.running.allow:
+        members = [(path, split and replace(split, by_name=False)) for path, split in members]
     if choice in (OUT_OF_FOLD, HELD_OUT):
         for checkpoint in (checkpoint for checkpoint, split in members if split is None):
             raise InputError(
                 checkpoint,
-                f"{choice} needs its training cases, and no {SPLITS_FILE} above it lists them.",
-                "Give the folder that `segrely train` wrote, whole.",
+                f"{choice} needs its training cases, and neither {SPLITS_FILE} nor nnU-Net's "
+                "validation folders name them.",
+                "Give the folder that the training wrote, whole.",
             )
     folds = [split.fold for _, split in members if split]
-    if choice == OUT_OF_FOLD and not 1 < len(set(folds)) == len(folds):
+    if choice == OUT_OF_FOLD and not 1 < len(set(folds) - {None}) == len(folds):
         cause = f"{OUT_OF_FOLD} needs one member for each fold, and its folds are {folds}."
         raise InputError(model.folders[0], cause, f"Train with --folds, or use {HELD_OUT}.")
     return members
+
+
+def splits_of(model: ModelOptions) -> list[MemberSplit | None]:
+    return [split for _, split in members_of(model, None)]
 
 
 def plan_batches(
@@ -67,38 +79,14 @@ def plan_batches(
     choice: str | None,
     workers: int | None,
 ) -> list[Batch]:
-    splits = [split for _, split in members if split]
-    if not splits:
-        return [Batch(model, cases)]
-    checksums = _checksums(cases, workers)
-    known = {each for split in splits for each in (*split.training, *split.held_out)}
-    _warn_of_other_voxels(known, checksums)
-
-    def has_seen(split: MemberSplit, case: RawCase) -> bool:
-        name = case.info.case
-        return split.trained_on(case=name, patient=case.info.patient, checksum=checksums[name])
-
+    splits = [split for _, split in members]
+    sources = [CaseSource(case.info, case.files, case.files.reference) for case in cases]
+    identities = identify(sources, splits, workers)
     if choice == OUT_OF_FOLD:
-        _warn_of_absent_cases(known, checksums)
-        return _out_of_fold(cases, model, members, has_seen)
-    seen = frozenset(c.info.case for c in cases if any(has_seen(split, c) for split in splits))
-    if choice == HELD_OUT:
-        if len(seen) == len(cases):
-            cause = "some member was trained on each of the cases."
-            raise InputError(
-                model.folders[0], cause, f"Give the seeds' folder, or use {OUT_OF_FOLD}."
-            )
-        log.info("Scoring the %d cases that no member was trained on.", len(cases) - len(seen))
-        return [Batch(model, [case for case in cases if case.info.case not in seen])]
-    if seen and choice != ALLOWED:
-        raise InputError(
-            model.folders[0],
-            f"it was trained on {len(seen)} of the {len(cases)} cases, such as {min(seen)}, so its "
-            "scores would be too good.",
-            f"Give {HELD_OUT} for the other cases, {OUT_OF_FOLD} for cross-validation, or "
-            f"{ALLOWED} to score and mark them.",
-        )
-    return [Batch(model, cases, seen)]
+        return _out_of_fold(cases, identities, model, members)
+    statuses = training_statuses(identities, splits)
+    statuses = cases_to_score(statuses, choice, model.folders[0], _WAYS_ON)
+    return [Batch(model, [case for case in cases if case.info.case in statuses], statuses)]
 
 
 def in_shards(batches: Sequence[Batch], count: int) -> list[Batch]:
@@ -110,57 +98,40 @@ def in_shards(batches: Sequence[Batch], count: int) -> list[Batch]:
     return shards
 
 
-def _has_card(checkpoint: Path) -> bool:
-    ensembles = (folder for folder in checkpoint.resolve().parents if folder.name in (FOLDS, SEEDS))
-    return any((folder.parent / CARD_FILE).is_file() for folder in ensembles)
-
-
-def _checksums(cases: Sequence[RawCase], workers: int | None) -> dict[str, int]:
-    def checksum(case: RawCase) -> tuple[str, int]:
-        return case.info.case, checksum_of(read_scans(case.files))
-
-    return dict(map_cases("Looking for training cases", checksum, cases, workers))
-
-
-def _warn_of_other_voxels(known: Collection[SplitCase], checksums: Mapping[str, int]) -> None:
-    """It may be the same patient processed anew, or a stranger: only the site can tell."""
-    same = {each.case for each in known if checksums.get(each.case) == each.checksum}
-    if names := sorted(({each.case for each in known} & checksums.keys()) - same):
-        log.warning(
-            "These cases have the names of cases in %s but other voxels, and are taken for those "
-            "cases. Rename any that is another patient: %s",
-            *(SPLITS_FILE, ", ".join(names)),
-        )
-
-
-def _warn_of_absent_cases(known: Collection[SplitCase], checksums: Mapping[str, int]) -> None:
-    present = set(checksums.values())
-    absent = {e.case for e in known if e.case not in checksums and e.checksum not in present}
-    if absent:
-        log.warning(
-            "The cross-validation is partial, as these cases of the training are absent: %s",
-            ", ".join(sorted(absent)),
-        )
-
-
 def _out_of_fold(
     cases: Sequence[RawCase],
+    identities: Sequence[CaseIdentity],
     model: ModelOptions,
     members: Members,
-    has_seen: Callable[[MemberSplit, RawCase], bool],
 ) -> list[Batch]:
-    by_member: dict[Path, list[RawCase]] = {checkpoint: [] for checkpoint, _ in members}
-    for case in cases:
-        unseen = [(path, split) for path, split in members if split and not has_seen(split, case)]
-        if len(unseen) != 1:
+    splits = {path: split for path, split in members if split}
+    statuses = {path: training_statuses(identities, [split]) for path, split in splits.items()}
+    by_member: dict[Path, list[RawCase]] = {path: [] for path in splits}
+    left_out = []
+    for case, identity in zip(cases, identities, strict=True):
+        unseen = [path for path in splits if statuses[path][identity.case] is False]
+        if len(unseen) == 1:
+            fold = str(splits[unseen[0]].fold)
+            by_member[unseen[0]].append(replace(case, info=replace(case.info, fold=fold)))
+        elif not unseen and any(split.holds_out(identity) for split in splits.values()):
+            left_out.append(identity.case)  # nnU-Net splits by case, and not by patient.
+        else:
             raise InputError(
                 case.files.scans[0].parent,
                 f"{len(unseen)} of the folds held out the case {case.info.case}, and not one.",
                 "Give the cohort that was trained on, with the same cohort.csv and all folds. For "
                 f"outside cases, leave out {OUT_OF_FOLD}.",
             )
-        ((checkpoint, split),) = unseen
-        by_member[checkpoint].append(replace(case, info=replace(case.info, fold=str(split.fold))))
+    if len(left_out) == len(cases):
+        cause = "each fold was trained on another visit of every patient that it held out."
+        raise InputError(model.folders[0], cause, "Train with `segrely train --folds`.")
+    if left_out:
+        log.warning(
+            "Not scored, as their fold was trained on another visit of their patient: %s",
+            listed(left_out),
+        )
     return [
-        Batch(replace(model, folders=(path.parent,)), own) for path, own in by_member.items() if own
+        Batch(replace(model, folders=(path.parent,)), own, statuses[path])
+        for path, own in by_member.items()
+        if own
     ]

@@ -44,7 +44,8 @@ SampleSource = Callable[[Callable[[], ScoringPlan]], Generator[PredictedSample, 
 class StoredCase:
     info: CaseInfo
     key: str
-    seen_in_training: bool = False
+    # None if nothing tells.
+    seen_in_training: bool | None = None
 
 
 def stored_case(info: CaseInfo, study: Study, *inputs: object) -> StoredCase:

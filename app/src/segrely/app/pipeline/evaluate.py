@@ -2,20 +2,27 @@
 
 import logging
 import math
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from segrely.app.pipeline.case_store import SampleSource, StoredCase, scoring_jobs, stored_case
+from segrely.app.pipeline.gather import summed_overlaps
 from segrely.app.pipeline.label_sets import LabelledCase, LabelSet
 from segrely.app.pipeline.older_predictions import named_as_predicted
 from segrely.app.pipeline.origins import origin_of_scores
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
-from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
+from segrely.app.pipeline.scoring.mask_pairs import (
+    is_unreadable,
+    is_vouched_for,
+    require_fitting_labels,
+    require_millimetres,
+)
+from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, cases_to_score, of_whole_patients
 from segrely.core.cases.case_files import is_sample_name
-from segrely.core.errors import InputError, listed
+from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid, read_shape
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.fingerprints import fingerprint
@@ -26,6 +33,7 @@ from segrely.core.task.datasets import DATASET_FILE, description_of
 from segrely.core.task.labels import described_schemes, log_schemes, read_reference
 from segrely.core.task.schemes import Scheme
 from segrely.metrics.case.records import GroundTruth, PredictedSample
+from segrely.metrics.scores.misfits import misnested
 from segrely.metrics.scores.plausibility import contradictions
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.schemas.nnunet_outputs import npz_path
@@ -52,7 +60,10 @@ def evaluate_folder(
     pred_scheme: Scheme | None,
     workers: int | None,
     may_be_unfinished: bool = False,
+    training_cases: str | None = None,
+    allow: Collection[str] = (),
 ) -> Path:
+    """`training_cases` is one of the options in `training_cases.py`."""
     times = StageTimes()
     folder = PredictionFolder(
         predictions,
@@ -71,6 +82,19 @@ def evaluate_folder(
     for sample in samples:
         if sample.checksum is not None:
             folder.require_made_from(sample.name, sample.checksum)
+    statuses = of_whole_patients(
+        {c.info.case: folder.training_status([s.name for s in c.samples]) for c in labels.cases},
+        {case.info.case: case.info.patient for case in labels.cases},
+    )
+    ways_on = f"Give {HELD_OUT} for the other cases, or {ALLOWED} to score and mark them."
+    statuses = cases_to_score(statuses, training_cases, predictions, ways_on)
+    labels = replace(labels, cases=[case for case in labels.cases if case.info.case in statuses])
+    folder.require_all_maps(sample.name for case in labels.cases for sample in case.samples)
+    require_millimetres((case.reference for case in labels.cases), study.convention, allow)
+    if not folder.is_declared:
+        own = labels.site.scheme
+        of_first = (own,) if own else described_schemes(labels.cases[0].reference)
+        _require_unambiguous(predictions, folder.scheme, of_first)
     schemes: list[Scheme] = []
     site, note_scheme = labels.site, in_parent(schemes.append)
 
@@ -103,7 +127,7 @@ def evaluate_folder(
             case.reference.name,
             fingerprint([*files, *arrays, *case.files], sizes, settings),
         )
-        return replace(entry, seen_in_training=not folder.seen_in_training.isdisjoint(names))
+        return replace(entry, seen_in_training=statuses[case.info.case])
 
     def open_case(case: LabelledCase) -> tuple[GroundTruth, SampleSource]:
         reference, scheme = read_reference(case.reference, site.scheme)
@@ -121,15 +145,10 @@ def evaluate_folder(
         )
         if schemes and study.task.is_brats:
             log_schemes(schemes)
-        if not folder.is_declared:
-            of_first = (
-                (site.scheme,) if site.scheme else described_schemes(labels.cases[0].reference)
-            )
-            _warn_of_undeclared(predictions, folder.scheme, of_first)
-        if seen := [case.info.case for case in stored if case.seen_in_training]:
-            log.warning(
-                "The model was trained on %d of the %d cases, so its scores are too good: %s",
-                *(len(seen), len(stored), listed(seen)),
+        if not is_vouched_for(predictions, pred_scheme):
+            overlaps = summed_overlaps(results.store, stored)
+            require_fitting_labels(
+                predictions, overlaps, folder.scheme, allow, is_declared=folder.is_declared
             )
         provenance = Provenance(
             study.at_site(site.min_cases),
@@ -143,17 +162,18 @@ def evaluate_folder(
         )
 
 
-def _warn_of_undeclared(source: Path, assumed: Scheme, of_references: Iterable[Scheme]) -> None:
+def _require_unambiguous(source: Path, assumed: Scheme, of_references: Iterable[Scheme]) -> None:
     for scheme in of_references:
         if (
             scheme.source
             and scheme.source.name == DATASET_FILE
             and scheme.meaning != assumed.meaning
         ):
-            log.warning(
-                "%s: its masks declare no labels and are read as %s, though the references are in "
-                "%s. If the masks are too, give --pred-scheme %s.",
-                *(source, assumed, scheme, scheme.name),
+            raise InputError(
+                source,
+                f"its masks declare no labels, and so are ambiguous: they may be in {assumed}, or "
+                f"like the references in {scheme}.",
+                f"Give --pred-scheme {assumed.name} or --pred-scheme {scheme.name}.",
             )
 
 
@@ -169,7 +189,8 @@ def read_consistent(
         labels, voxel_mm3 = prediction.labels.on_grid(grid.shape), math.prod(grid.spacing_mm)
         for region, fault, is_certain in contradictions(labels, maps, voxel_mm3, folder.task):
             path = folder.map_path(predictor, sample, KINDS[0], region)
-            if is_certain:
+            # What segrely wrote, it made from those very maps.
+            if is_certain or (not folder.inference and misnested(maps, voxel_mm3, folder.task)):
                 raise InputError(path, *fault)
             log.warning("%s: %s Run `segrely check`.", path, fault[0])
     return found

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from segrely.app.pipeline.case_store import CaseStore, StoredCase
-from segrely.app.pipeline.scoring.mask_pairs import warn_of_labels, warn_of_spacing
+from segrely.app.pipeline.scoring.mask_pairs import warn_of_labels
 from segrely.core.image.volume import Array
 from segrely.core.task.schemes import Scheme
 from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
@@ -29,6 +29,7 @@ from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.metrics import LESION_COUNTS
 from segrely.schemas.records import FORMAT_VERSION
+from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.study import Study
 from segrely.schemas.voxel_counts import LOG_ODDS, MM, VoxelCounts
 
@@ -60,6 +61,10 @@ def stress_test(found: Gathered, study: Study) -> pd.DataFrame:
     return stress_table(under(CLEAN.name), under, conditions, found.counts.unit, ALPHA)
 
 
+def summed_overlaps(store: CaseStore, cases: Sequence[StoredCase]) -> Array:
+    return np.asarray(sum(store.result(case.key).label_overlaps for case in cases))
+
+
 def gather(
     store: CaseStore, cases: Sequence[StoredCase], study: Study, source: Path, scheme: Scheme
 ) -> Gathered:
@@ -71,7 +76,7 @@ def gather(
     names, leaderboard, checksums, voxel_mm3, stability = [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
-    overlaps, has_warned = no_overlaps(study.task), False
+    overlaps = no_overlaps(study.task)
     for number, case in enumerate(cases):
         found = store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
@@ -91,11 +96,11 @@ def gather(
         overlaps += found.label_overlaps
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
-        has_warned = has_warned or warn_of_spacing(
-            case.info.case, found.spacing_mm, study.convention
-        )
     warn_of_labels(source, overlaps, scheme)
-    facts = pd.DataFrame({**asdict(c.info), "seen_in_training": c.seen_in_training} for c in cases)
+    facts = pd.DataFrame(asdict(case.info) for case in cases)
+    facts["seen_in_training"] = [
+        UNKNOWN if case.seen_in_training is None else case.seen_in_training for case in cases
+    ]
     parts = [
         facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
         pd.DataFrame(names, columns=Row._fields),

@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -13,9 +14,18 @@ from isal import isal_zlib
 from segrely.app.pipeline.options import ModelOpener
 from segrely.app.pipeline.prediction_output import PredictionOutput
 from segrely.app.pipeline.resumable import Resumable
-from segrely.core.cases.case_files import CaseFiles, default_patient
+from segrely.app.pipeline.training_cases import (
+    ALLOWED,
+    HELD_OUT,
+    CaseSource,
+    Statuses,
+    cases_to_score,
+    identify,
+    training_statuses,
+)
+from segrely.core.cases.case_files import CaseFiles, is_sample_name
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
-from segrely.core.errors import InputError, listed, noting, raise_together
+from segrely.core.errors import InputError, noting, raise_together
 from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.outputs import locked
@@ -25,10 +35,11 @@ from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
-from segrely.prep.intake.search import find_cases
-from segrely.schemas.cohort import read_patterns
+from segrely.prep.intake.search import find_cases, find_references
+from segrely.schemas.cohort import CaseInfo, read_cohort, read_patterns
 from segrely.schemas.prediction_files import MAPS
 from segrely.schemas.predictions import Model, SampleOutput, SampleRecord
+from segrely.schemas.prepared import LABELS, PREPARATION_FILE, read_index, reference_path
 from segrely.schemas.reports import record_timings
 from segrely.schemas.splits import MemberSplit
 
@@ -43,16 +54,18 @@ def predict_folder(
     masks_only: bool = False,
     max_cpu_hours: float | None = None,
     workers: int | None = None,
-    splits: Sequence[MemberSplit] = (),
+    splits: Sequence[MemberSplit | None] = (),
+    refuses_training_cases: bool = False,
     task: Task = BRATS,
     samples: Sequence[CaseFiles] = (),
 ) -> None:
     """Samples that an earlier run finished from the same scans and model are kept.
 
     With `max_cpu_hours`, a CPU first times a few samples, and stops if the rest is too long.
-    `splits` tell which cases the members were trained on. `samples` are by default all in `data`.
+    `splits` tell which cases each member was trained on. `samples` are by default all in `data`.
     """
     times = StageTimes()
+    may_read_references = not samples
     samples = samples or find_cases(
         data, with_reference=False, patterns=read_patterns(data, task), task=task
     )
@@ -60,6 +73,16 @@ def predict_folder(
     workers = worker_count(
         workers, max(math.prod(grid.shape) for grid in grids.values()), len(task.regions)
     )
+    statuses = _statuses(data, samples, splits, may_read_references, workers)
+    if refuses_training_cases:
+        fix = f"Leave out --masks-only, which cannot mark them, or give {ALLOWED}."
+        cases_to_score(statuses, None, data, fix)
+    if seen := sum(map(bool, statuses.values())):
+        log.warning(
+            "The model was trained on the patients of %d of the %d samples. To score them, "
+            "`evaluate` will need %s or %s.",
+            *(seen, len(samples), HELD_OUT, ALLOWED),
+        )
     with locked(out):
         output = PredictionOutput(out, grids, task, masks_only=masks_only)
         with open_model(times) as model:
@@ -76,7 +99,7 @@ def predict_folder(
             if max_cpu_hours is not None and model.inference.device == "cpu":
                 _time_the_cpu(work, min(workers, model.samples_at_once), max_cpu_hours)
             records = dict(zip(jobs, work.run("Predicting", workers), strict=True))
-            output.finish(model.inference, records, _seen_in_training(records, splits))
+            output.finish(model.inference, records, statuses)
         record_timings(None if masks_only else out / MAPS, times)
 
 
@@ -125,24 +148,44 @@ def _checksum_of(output: SampleOutput) -> int:
     return checksum
 
 
-def _seen_in_training(
-    records: Mapping[str, SampleRecord], splits: Sequence[MemberSplit]
-) -> list[str]:
-    """A prepared case is known by the voxels of its clean sample."""
-    seen = [
-        name
-        for name, record in records.items()
-        if any(
-            split.trained_on(case=name, patient=default_patient(name), checksum=record["checksum"])
-            for split in splits
-        )
-    ]
-    if seen:
-        log.warning(
-            "The model was trained on %d of these cases, so their scores will be too good: %s",
-            *(len(seen), listed(seen)),
-        )
-    return seen
+def _statuses(
+    data: Path,
+    samples: Sequence[CaseFiles],
+    splits: Sequence[MemberSplit | None],
+    may_read_references: bool,
+    workers: int | None,
+) -> Statuses:
+    """By sample. They are settled here, so that no training patient's name leaves the model."""
+    if not any(splits):
+        return {}
+    names, task = [sample.name for sample in samples], samples[0].task
+    if not any(map(is_sample_name, names)):
+        references = {}
+        with suppress(InputError):
+            if may_read_references:
+                found = find_references(data, read_patterns(data, task), task)
+                references = {case.name: case.reference for case in found}
+        infos = read_cohort([data], names, None, task)
+        sources = [
+            CaseSource(info, sample, references.get(info.case))
+            for info, sample in zip(infos, samples, strict=True)
+        ]
+        return training_statuses(identify(sources, splits, workers), splits)
+    # The index of the labels knows the names that those of the samples hide.
+    labels = data.resolve().parent / LABELS
+    cases = read_index(labels)[1] if (labels / PREPARATION_FILE).is_file() else []
+    if {sample.name for case in cases for sample in case} >= set(names):
+        sources = [
+            CaseSource(clean.info, clean.checksum, reference_path(labels, clean.name))
+            for clean, *_ in cases
+        ]
+        by_case = training_statuses(identify(sources, splits, workers), splits)
+        by_sample = {sample.name: by_case[sample.info.case] for case in cases for sample in case}
+        return {name: by_sample[name] for name in names}
+    # Without it, voxels can show that a sample was seen, and nothing that its patient was not.
+    sources = [CaseSource(CaseInfo(s.name, s.name, "", "", ""), s, None) for s in samples]
+    found_by_voxels = training_statuses(identify(sources, splits, workers), splits)
+    return {name: status or None for name, status in found_by_voxels.items()}
 
 
 def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:

@@ -183,7 +183,10 @@ class PredictionOutput:
         receipt.write(record)
 
     def finish(
-        self, inference: Inference, records: Mapping[str, SampleRecord], seen: Collection[str]
+        self,
+        inference: Inference,
+        records: Mapping[str, SampleRecord],
+        seen: Mapping[str, bool | None],
     ) -> None:
         if not self._masks_only:
             files.write_manifest(self._root, inference, records, seen, self._task)

@@ -17,6 +17,7 @@ from segrely.app.pipeline.case_store import (
     scoring_jobs,
     stored_case,
 )
+from segrely.app.pipeline.gather import summed_overlaps
 from segrely.app.pipeline.label_sets import ground_truth
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.origins import origin_of_cohort
@@ -24,10 +25,12 @@ from segrely.app.pipeline.prepare import warn_of_kept_version
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.resumable import Resumable
 from segrely.app.pipeline.sampler import Sampler
+from segrely.app.pipeline.scoring.mask_pairs import require_fitting_labels, require_millimetres
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.errors import InputError
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import worker_count
+from segrely.core.task.schemes import scheme_of_task
 from segrely.metrics.case.records import GroundTruth
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import RawCase, RawCohort, examine_cohort
@@ -52,7 +55,7 @@ def run_study(
     cluster: Cluster | None = None,
     shards: int | None = None,
 ) -> Path:
-    """`training_cases` is one of the options in `batches`."""
+    """`training_cases` is one of the options in `training_cases.py`."""
     require_current_version(study)
     results, times = ResultsFolder(out), StageTimes()
     with results.held():
@@ -66,6 +69,10 @@ def run_study(
         studied = [case for batch in batches for case in batch.cases]
         folders = [*dict.fromkeys(folder for batch in batches for folder in batch.model.folders)]
         results = results.for_origin(origin_of_cohort(findings, studied, folders))
+            batches = plan_batches(findings.accept(), model, members, training_cases, workers)
+        allow = model.running.allow
+        references = (case.files.reference for batch in batches for case in batch.cases)
+        require_millimetres(references, study.convention, allow)
         work = partial(study_batch, study=study, store=results.store, workers=workers)
         if cluster is None:
             outcomes = [work(batch, times=times) for batch in batches]
@@ -89,6 +96,9 @@ def run_study(
             findings.doubtful_cases,
         )
         stored = [case for cases, _ in outcomes for case in cases]
+        overlaps = summed_overlaps(results.store, stored)
+        scheme = model.scheme or scheme_of_task(study.task)
+        require_fitting_labels(model.folders[0], overlaps, scheme, allow)
         return results.publish(
             stored, provenance, times, source=model.folders[0], pred_scheme=model.scheme
         )
@@ -118,7 +128,7 @@ def study_batch(
     times = times or StageTimes()
     with batch.model.opener(study.estimation)(times) as engine:
         stored = study_cases(batch.cases, engine, study, store, times, workers=workers)
-    marked = [replace(c, seen_in_training=c.info.case in batch.seen_in_training) for c in stored]
+    marked = [replace(c, seen_in_training=batch.seen_in_training.get(c.info.case)) for c in stored]
     return marked, engine.inference
 
 

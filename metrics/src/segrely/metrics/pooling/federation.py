@@ -21,6 +21,7 @@ from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictors import headline
 from segrely.schemas.results import ALL_SITES
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
+from segrely.schemas.splits import UNKNOWN, known_count
 from segrely.schemas.study import Study
 
 RANKING_DRAWS = 2000
@@ -123,7 +124,14 @@ def _about(results: Sequence[SiteResult]) -> dict[str, Any]:
         }
         settings += [] if own in settings else [own]
     counts = dict.fromkeys(name for result in results for name in result.cohort)
-    cohort = {name: sum(r.cohort.get(name) or 0 for r in results) for name in counts}
+    cohort: dict[str, Any] = {
+        name: sum(known_count(r.cohort.get(name)) for r in results) for name in counts
+    }
+    # Before version 3, a 0 also stood for that.
+    if any(
+        isinstance(r.cohort.get("seen_in_training"), str) or r.format_version < 3 for r in results
+    ):
+        cohort["seen_in_training"] = cohort.get("seen_in_training") or UNKNOWN
     return {"sites": [result.site for result in results], "inference": settings, "cohort": cohort}
 
 

@@ -48,6 +48,7 @@ from segrely.schemas.sections import (
     Section,
     put,
 )
+from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.study import HEADLINE_BUDGET, Study
 
 # What the paper leaves open, as this code settles it.
@@ -117,7 +118,11 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         "inference": inference and _model_settings(inference, scored),
         "choices": dict(OUTGOING_CHOICES),
         "cohort": (dict.fromkeys(counts) if too_small else counts)
-        | {"skipped_cases": provenance.skipped_cases, "seen_in_training": tables.seen_in_training}
+        | {
+            "skipped_cases": provenance.skipped_cases,
+            "seen_in_training": tables.seen_in_training
+            or (UNKNOWN if tables.is_training_unknown else 0),
+        }
         | ({"doubtful_cases": provenance.doubtful_cases} if provenance.doubtful_cases else {}),
         "cohort_check": None if too_small else check,
     }

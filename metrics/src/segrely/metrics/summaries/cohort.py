@@ -21,6 +21,7 @@ from segrely.metrics.summaries.subsets import summary_table
 from segrely.metrics.summaries.winners import sensitivity_table
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import CASE_KEYS
+from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.study import FULL, NONE, Study
 
 CELL_KEYS = ("predictor", "condition", "region")
@@ -71,7 +72,12 @@ class CohortTables:
 
     @property
     def seen_in_training(self) -> int:
-        return int(self.cases.loc[self.cases["seen_in_training"], "case"].nunique())
+        return int(self.cases.loc[self.cases["seen_in_training"].eq(True), "case"].nunique())
+
+    @property
+    def is_training_unknown(self) -> bool:
+        """Whether nothing tells, for some case, if the model was trained on it."""
+        return bool(self.cases["seen_in_training"].eq(UNKNOWN).any())
 
     def has(self, predictor: str, metric: str) -> bool:
         """Whether the predictor has that score for any sample."""

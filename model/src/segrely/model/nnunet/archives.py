@@ -9,13 +9,15 @@ from pathlib import Path, PurePosixPath
 from tempfile import gettempdir
 
 from segrely.core.errors import InputError
+from segrely.core.image.formats import image_stem
 from segrely.core.runtime.scratch import scratch_beside
 from segrely.model.nnunet.postprocessing import POSTPROCESSING_FILES
+from segrely.model.nnunet.validation import FINAL_SPLITS, SUMMARY, VALIDATION
 from segrely.schemas.model_card import CARD_FILE
 from segrely.schemas.splits import SPLITS_FILE
 
 DESCRIPTIONS = ("plans.json", "dataset.json")
-_NEEDED = (*DESCRIPTIONS, CARD_FILE, *POSTPROCESSING_FILES)
+_NEEDED = (*DESCRIPTIONS, CARD_FILE, SUMMARY, FINAL_SPLITS, *POSTPROCESSING_FILES)
 # Weights hardly shrink, so an archive that grows this much holds something else.
 MAX_GROWTH, _FREE_BYTES = 100, 2**26
 
@@ -44,8 +46,9 @@ def _unpack(model: Path, folder: Path) -> Path:
     try:
         with zipfile.ZipFile(model) as archive:
             names = [name for name in archive.namelist() if _is_needed(PurePosixPath(name))]
-            _require_harmless([archive.getinfo(name) for name in names], model, folder)
-            archive.extractall(folder, names)
+            masks = [name for name in archive.namelist() if _names_a_case(PurePosixPath(name))]
+            _require_harmless([archive.getinfo(name) for name in names + masks], model, folder)
+            archive.extractall(folder, names + masks)
     except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
             model,
@@ -60,6 +63,10 @@ def _unpack(model: Path, folder: Path) -> Path:
 
 def _is_needed(entry: PurePosixPath) -> bool:
     return entry.name in _NEEDED or entry.match(SPLITS_FILE) or entry.match("checkpoint_*.pth")
+
+
+def _names_a_case(entry: PurePosixPath) -> bool:
+    return entry.match(f"fold_*/{VALIDATION}/*") and bool(image_stem(entry.name))
 
 
 def _require_harmless(members: Sequence[zipfile.ZipInfo], model: Path, folder: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json
 from segrely.core.runtime.walking import files_under
+from segrely.model.nnunet.validation import Cases, stock_split
 from segrely.schemas.model_card import CARD_FILE, FOLDS, SEEDS, default_checkpoints
 from segrely.schemas.predictions import MAX_MEMBERS
 from segrely.schemas.splits import SPLITS_FILE, MemberSplit, split_of
@@ -34,8 +35,9 @@ def find_checkpoints(models: Sequence[Path]) -> list[Path]:
 
 
 def find_splits(models: Sequence[Path]) -> list[tuple[Path, MemberSplit | None]]:
-    """Each member's checkpoint, in order, with the cases it saw if a splits file tells."""
-    return [(checkpoint, split_of(checkpoint)) for checkpoint in find_checkpoints(models)]
+    """Each member's checkpoint, in order, with the cases it saw if anything tells."""
+    read: dict[Path, Cases] = {}
+    return [(path, split_of(path) or stock_split(path, read)) for path in find_checkpoints(models)]
 
 
 def _checkpoints_of(model: Path) -> list[Path]:

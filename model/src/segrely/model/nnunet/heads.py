@@ -1,6 +1,5 @@
 """What a network's outputs mean, and how they become a task's regions and labels."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,14 +15,13 @@ from segrely.core.task.descriptions import task_of
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.spellings import tissue_named
 from segrely.core.task.task import Task
+from segrely.schemas.allowances import LABEL_NAMES
 from segrely.schemas.tasks import disagreement, require_same_outputs
 
 _DECLARE = "Give --pred-scheme with the model's values, such as core=1,oedema=2,enhancing=3."
 
 # With more, summing all others for each region would take time in the square of their number.
 _FEW_HEADS = 8
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -125,7 +123,7 @@ def read_task_heads(
 
 
 def read_heads(
-    dataset: Mapping[str, Any], declared: Scheme | None, path: Path
+    dataset: Mapping[str, Any], declared: Scheme | None, path: Path, *, trusts_names: bool = True
 ) -> tuple[Heads, tuple[int, ...]]:
     """The heads, and for each the index of the network's output that gives it."""
     # nnU-Net's LabelManager has these rules, but takes seconds to import.
@@ -141,10 +139,15 @@ def read_heads(
         painted = _painted_labels(regions, dataset["regions_class_order"], declared, path)
         return Heads(True, painted), tuple(range(len(painted)))
     meaning = declared.meaning if declared else _meaning_of_names(dataset["labels"], path)
-    if declared:
-        with suppress(InputError):
-            if _meaning_of_names(dataset["labels"], path).items() - meaning.items():
-                log.warning("%s: --pred-scheme overrides its labels %s.", path, dataset["labels"])
+    named: Mapping[int, int] = {}
+    with suppress(InputError):
+        named = _meaning_of_names(dataset["labels"], path)
+    if trusts_names and named.items() - meaning.items():
+        raise InputError(
+            path,
+            f"its labels {dataset['labels']} contradict --pred-scheme {declared}.",
+            f"Leave that option out. If the names are wrong, give --allow {LABEL_NAMES} too.",
+        )
     values = sorted(set().union(*listed))
     labels = [0, *(meaning.get(value, -1) for value in values[1:])]
     if values != list(range(len(values))) or set(labels) != {0, CORE, OEDEMA, ENHANCING}:

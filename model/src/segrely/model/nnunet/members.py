@@ -1,14 +1,16 @@
 """Loading the members of an ensemble from stock nnU-Net v2 results folders."""
 
+import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from segrely.core.errors import InputError
@@ -26,10 +28,16 @@ from segrely.model.nnunet.network import build_network
 from segrely.model.nnunet.plans import planned_preprocessing, resolve_configuration
 from segrely.model.nnunet.postprocessing import Steps, read_steps
 from segrely.model.nnunet.preprocessing import Preprocessing
+from segrely.schemas.allowances import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCESSING, SAME_WEIGHTS
 from segrely.schemas.tasks import require_same_outputs
 
-# Stock trainers that change the schedule or the augmentation, and never the network.
-_STOCK_TRAINER = r"nnUNetTrainer(_?(\d+epochs?|NoMirroring|onlyMirror01|NoDA|DA5|BN))*"
+# nnU-Net's own trainers. They change the schedule, loss or augmentation; BN's norm is known below.
+_STOCK_TRAINER = (
+    r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|(DA)?(Seg)?[oO]rd0|BN"
+    r"|(Vanilla)?Ada[mn](\den\d)?|CosAnneal|(CE|Dice|DiceCE|DiceTopK10|Topk10)Loss(LS01)?|noSmooth"
+    r"|NoDeepSupervision|noDummy2DDA|probabilisticOversampling(_\d+)?|warmup|Benchmark"
+    r"|noDataLoading))*"
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +55,8 @@ class Identity:
     has_dropout: bool
     configuration: str
     postprocessing: Steps
+    # By `weights_digest`. Unlike the file's hash, it is the same for weights that were saved anew.
+    weights: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,15 +67,27 @@ class Member(Identity):
 
 
 def load_members(
-    models: Sequence[Path], *, scheme: Scheme | None = None, task: Task = BRATS
+    models: Sequence[Path],
+    *,
+    scheme: Scheme | None = None,
+    task: Task = BRATS,
+    allow: Collection[str] = (),
 ) -> list[Member]:
     """`scheme` says what the models' label values mean, where their names do not."""
-    members = [_load_member(checkpoint, scheme, task) for checkpoint in find_checkpoints(models)]
-    require_one_kind(members)
+    members = [_load_member(path, scheme, task, allow) for path in find_checkpoints(models)]
+    require_an_ensemble(members, allow)
     return members
 
 
-def require_one_kind(members: Sequence[Identity]) -> None:
+def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
+    """In float16, so that a copy in half precision is still the same."""
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.detach().half().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> None:
     for member in members[1:]:
         if member.heads != members[0].heads:
             raise InputError(
@@ -76,12 +98,19 @@ def require_one_kind(members: Sequence[Identity]) -> None:
             )
     if len(names := sorted({member.configuration for member in members})) > 1:
         log.warning("The ensemble joins the configurations %s.", " and ".join(names))
-    if len({member.sha256 for member in members}) < len(members):
-        log.warning("Two members have the same checkpoint, which understates disagreement.")
+    first: dict[str, Identity] = {}
+    for member in () if SAME_WEIGHTS in allow else members:
+        if (twin := first.setdefault(member.weights, member)) is not member:
+            raise InputError(
+                member.checkpoint,
+                f"it has the same weights as the member {twin.checkpoint}, so the ensemble's "
+                "disagreement would be understated.",
+                f"Give each member once. If you mean it, give --allow {SAME_WEIGHTS}.",
+            )
 
 
 def read_dataset(
-    folder: Path, scheme: Scheme | None, task: Task = BRATS
+    folder: Path, scheme: Scheme | None, task: Task = BRATS, allow: Collection[str] = ()
 ) -> tuple[tuple[int, ...], Heads, tuple[int, ...]]:
     """From `dataset.json`: the order of the channels, the heads, and the order of the heads."""
     path = folder / "dataset.json"
@@ -91,18 +120,23 @@ def read_dataset(
             return tuple(range(len(task.roles))), *read_task_heads(dataset, task, path)
         if len(dataset["channel_names"]) != len(CHANNELS):
             require_same_outputs(path, task_of(dataset, path), task)
-        return channel_order(dataset["channel_names"], path), *read_heads(dataset, scheme, path)
+        heads = read_heads(dataset, scheme, path, trusts_names=LABEL_NAMES not in allow)
+        return channel_order(dataset["channel_names"], path), *heads
 
 
-def read_postprocessing(folder: Path, heads: Heads, head_order: Sequence[int]) -> Steps:
+def read_postprocessing(
+    folder: Path, heads: Heads, head_order: Sequence[int], allow: Collection[str]
+) -> Steps:
+    if NO_POSTPROCESSING in allow:
+        return ()
     with _description(folder / "dataset.json") as dataset:
         values = dataset["regions_class_order"] if heads.are_regions else head_order
         return read_steps(folder, dict(zip(values, heads.labels, strict=True)))
 
 
-def _load_member(path: Path, scheme: Scheme | None, task: Task) -> Member:
+def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collection[str]) -> Member:
     folder = path.parent.parent
-    channels, heads, head_order = read_dataset(folder, scheme, task)
+    channels, heads, head_order = read_dataset(folder, scheme, task, allow)
     checkpoint = read_checkpoint(path)
     plans_path = folder / "plans.json"
     with _description(plans_path) as plans:
@@ -124,12 +158,13 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task) -> Member:
             "Use the plans.json and dataset.json of the same training. A trainer that builds its "
             "own network needs --stock.",
         ) from error
-    if not re.fullmatch(_STOCK_TRAINER, checkpoint.trainer):
-        log.warning(
-            "%s: the network is built from plans.json; a change that the trainer %r makes to it, "
-            "such as another activation, would be missed.",
+    if CUSTOM_TRAINER not in allow and not re.fullmatch(_STOCK_TRAINER, checkpoint.trainer):
+        raise InputError(
             path,
-            checkpoint.trainer,
+            f"its trainer {checkpoint.trainer!r} is not nnU-Net's own. The network is built from "
+            "plans.json, so a change such as another activation would be missed.",
+            f"If that trainer keeps the plans' network, give --allow {CUSTOM_TRAINER}. If not, "
+            "give --stock.",
         )
     return Member(
         checkpoint=path,
@@ -142,7 +177,8 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task) -> Member:
         heads=heads,
         head_order=head_order,
         configuration=checkpoint.configuration,
-        postprocessing=read_postprocessing(folder, heads, head_order),
+        postprocessing=read_postprocessing(folder, heads, head_order, allow),
+        weights=weights_digest(network.state_dict()),
     )
 
 

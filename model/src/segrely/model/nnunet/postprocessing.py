@@ -8,12 +8,15 @@ from typing import Any
 import cc3d
 import numpy as np
 
+from segrely.core.errors import InputError
 from segrely.core.image.boxes import bounding_box
 from segrely.core.image.volume import Array
 from segrely.core.runtime.files import parse_json
+from segrely.schemas.allowances import NO_POSTPROCESSING
 
 POSTPROCESSING_FILES = _LISTED, _PICKLED = "postprocessing.json", "postprocessing.pkl"
 _KEEP_LARGEST = "remove_all_but_largest_component_from_segmentation"
+_WITHOUT = f"To score the masks without it, give --allow {NO_POSTPROCESSING}."
 
 # In order, the labels of which each step keeps one component.
 Steps = tuple[tuple[int, ...], ...]
@@ -35,15 +38,15 @@ def read_steps(results: Path, meaning: Mapping[int, int]) -> Steps:
         if len(chosen := {_steps_in(path, meaning) for path in paths}) > 1:
             raise ValueError(f"{paths[1]} chose another")
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        log.warning("%s: nnU-Net's post-processing is not applied, as %s.", paths[0], error)
-        return ()
+        cause = f"nnU-Net's post-processing cannot be applied, as {error}."
+        raise InputError(paths[0], cause, _WITHOUT) from error
     return chosen.pop() if chosen else ()
 
 
 def shared_steps(by_member: Sequence[Steps]) -> Steps:
     if len(set(by_member)) > 1:
-        log.warning("nnU-Net's post-processing is not applied, as the members differ in theirs.")
-        return ()
+        cause = "nnU-Net's post-processing cannot be applied, as the members differ in theirs."
+        raise InputError("--model", cause, _WITHOUT)
     if by_member[0]:
         log.info("Masks get the post-processing of %s. Probabilities do not.", _LISTED)
     return by_member[0]

@@ -6,7 +6,7 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,8 @@ from segrely.model.nnunet.members import (
     Identity,
     read_dataset,
     read_postprocessing,
-    require_one_kind,
+    require_an_ensemble,
+    weights_digest,
 )
 from segrely.model.nnunet.passes import Pass
 from segrely.model.nnunet.preprocessing import turn_to
@@ -42,7 +43,11 @@ class StockMember(Identity):
 
 
 def load_stock_members(
-    checkpoints: Sequence[Path], device: torch.device, scheme: Scheme | None, task: Task = BRATS
+    checkpoints: Sequence[Path],
+    device: torch.device,
+    scheme: Scheme | None,
+    task: Task = BRATS,
+    allow: Collection[str] = (),
 ) -> list[StockMember]:
     log.warning(
         "Stock nnU-Net unpickles each checkpoint, which runs any code in it. "
@@ -50,18 +55,19 @@ def load_stock_members(
     )
     members, earlier_stages = [], set()
     for path in checkpoints:
-        channels, heads, head_order = read_dataset(path.parent.parent, scheme, task)
+        channels, heads, head_order = read_dataset(path.parent.parent, scheme, task, allow)
         stages = _stages(path, device)
         earlier_stages |= {stage.resolve() for stage in list(stages)[:-1]}
         axes = tuple(stages[path].allowed_mirroring_axes or ())
         identity = path, sha256_of(path), heads, head_order, axes, False
         configuration = stages[path].configuration_manager.data_identifier.partition("_")[2]
-        steps = read_postprocessing(path.parent.parent, heads, head_order)
+        steps = read_postprocessing(path.parent.parent, heads, head_order, allow)
+        weights = weights_digest(stages[path].list_of_parameters[0])
         members.append(
-            StockMember(*identity, configuration, steps, channels, tuple(stages.values()))
+            StockMember(*identity, configuration, steps, weights, channels, tuple(stages.values()))
         )
     members = [member for member in members if member.checkpoint.resolve() not in earlier_stages]
-    require_one_kind(members)
+    require_an_ensemble(members, allow)
     return members
 
 

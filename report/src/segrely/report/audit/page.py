@@ -67,6 +67,7 @@ def render_audit(
         worst=_worst_table(audit),
         ranges=_ranges_table(ranges, audit, study),
         statements=guarantees.statements(calibration) if calibration else [],
+        is_training_unknown=any(case.seen_in_training is None for case in audit.cases),
         seen=[case.info.case for case in audit.cases if case.seen_in_training],
         doubtful=[case.info.case for case in audit.cases if case.is_doubtful],
         sample=sorted(case.info.case for case in audit.sample),

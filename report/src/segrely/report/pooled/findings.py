@@ -15,6 +15,7 @@ from segrely.report.wording import counted, number, percent
 from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import ALL_SITES
+from segrely.schemas.splits import known_count
 from segrely.schemas.study import HEADLINE_BUDGET
 
 
@@ -66,7 +67,9 @@ def next_steps(view: ModelView, *, is_calibrated: bool) -> Answer:
     steps |= {} if lacking or absent else view.findings.advice()
     small = [site for site, own in cohorts.items() if (own["patients"] or 0) < fewest]
     able = [
-        s for s, own in cohorts.items() if s not in small + lacking and not own["seen_in_training"]
+        s
+        for s, own in cohorts.items()
+        if s not in small + lacking and not known_count(own["seen_in_training"])
     ]
     if is_calibrated:
         steps["Calibrate"] = "Give the shared calibration to sites without labels."

@@ -22,6 +22,7 @@ from segrely.report.rendering import REPORT_FILE, rendered
 from segrely.report.wording import counted
 from segrely.schemas.calibration import Calibration
 from segrely.schemas.results import head_of
+from segrely.schemas.splits import UNKNOWN, known_count
 from segrely.schemas.study import Study
 
 MOST_MODELS_DRAWN = 3
@@ -89,9 +90,10 @@ def _for_a_paper(
         f"{counted(len(views), 'model')} on {'up to ' * (len(views) > 1)}{cases} at {sites}",
         settings[0] if len(settings) == 1 else None,
         flaws={
-            name: max(view.pooled["cohort"].get(name, 0) for view in views)
+            name: max(known_count(view.pooled["cohort"].get(name)) for view in views)
             for name in first.pooled["cohort"]
         },
+        is_training_unknown=any(UNKNOWN in view.pooled["cohort"].values() for view in views),
         has_maps=any(view.signals for view in views),
         is_pooled=True,
         has_models=len(views) > 1,

@@ -75,6 +75,7 @@ def render_report(
             "skipped_cases": provenance.skipped_cases,
             "seen_in_training": cohort.seen_in_training,
         },
+        is_training_unknown=cohort.is_training_unknown,
         has_maps=bool(view.signals),
         is_pooled=False,
         synthetic=provenance.synthetic,

@@ -177,6 +177,7 @@ def audit(
     average: str = "probabilities",
     variant: str = "eager",
     stock: bool = False,
+    allow: str | Sequence[str] = (),
     device: str = "auto",
     skip_bad: bool = False,
     workers: int | None = None,
@@ -205,7 +206,7 @@ def audit(
         The share of cohorts like the calibration's for which any of the tests raises a false alarm.
     sample : int, default 20
         How many patients to draw for labelling. A calibration needs at least 9.
-    pred_scheme, mirroring, average, variant, stock, device, workers, task
+    pred_scheme, mirroring, average, variant, stock, allow, device, workers, task
         As for `predict`. They must be those of the calibration.
     skip_bad : bool, default False
         Leave out the cases that `check` refuses.
@@ -229,11 +230,15 @@ def audit(
     from segrely.app.commands.clinical.audit import AuditOptions, audit_cohort
     from segrely.app.pipeline.options import model_options, study_option, task_to_predict
     from segrely.prep.intake.cohort import RawCohort
+    from segrely.schemas.allowances import OF_MODELS, allowed
     from segrely.schemas.parameters import RunOptions
     from segrely.schemas.tasks import task_option
 
     options = AuditOptions(_path(calibration), false_alarms, site_false_alarms, sample)
-    running, given = RunOptions(mirroring, average, variant), task_option(task)
+    running, given = (
+        RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS)),
+        task_option(task),
+    )
     model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
     resolved = study_option(
         study, settle_task=lambda named: task_to_predict(Path(raw), model.folders, given or named)

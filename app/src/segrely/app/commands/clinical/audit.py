@@ -11,7 +11,7 @@ from segrely.app.commands.calibration.apply import apply_calibration
 from segrely.app.commands.calibration.matching import require_same_model
 from segrely.app.commands.clinical.audit_files import write_tables, write_verdict
 from segrely.app.commands.flag import signal_and_status
-from segrely.app.pipeline.batches import members_of
+from segrely.app.pipeline.batches import splits_of
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.origins import origin_of_cohort, stored_origin
 from segrely.app.pipeline.predict import predict_folder
@@ -44,7 +44,6 @@ from segrely.schemas.conversion import CONVERSION_FILE, read_conversion
 from segrely.schemas.prediction_files import MANIFEST, MAPS, PredictionFolder
 from segrely.schemas.predictions import Model
 from segrely.schemas.predictors import headline
-from segrely.schemas.splits import MemberSplit
 from segrely.schemas.study import Study
 from segrely.schemas.tables import read_table
 from segrely.schemas.tasks import require_same_outputs
@@ -92,7 +91,7 @@ def audit_cohort(
         )
         _require_fitted_rate(options.calibration, calibration, options.false_alarms)
     predictions = out / files.PREDICTIONS
-    splits = [split for _, split in members_of(model, None) if split]
+    splits = splits_of(model)
     findings = examine_cohort(cohort, workers, references="unread")
     accepted = findings.accept()
     folder = OutputFolder(
@@ -123,9 +122,13 @@ def audit_cohort(
             overlaps, films = measure_stability(
                 accepted, clean, engine, study, calibration, out / _STORE, workers
             )
-        seen = _seen_in_training(accepted, clean, splits)
         cases = [
-            AuditedCase(case.info, own, case.info.case in seen, _is_doubtful(case, findings))
+            AuditedCase(
+                case.info,
+                own,
+                clean.training_status([case.info.case]),
+                _is_doubtful(case, findings),
+            )
             for case, own in zip(accepted, overlaps, strict=True)
         ]
         baseline = None if isinstance(shared, NoBaseline) else shared[0]
@@ -191,17 +194,6 @@ def _predictor(engine: Model, calibration: Calibration | None, source: Path) -> 
     note = require_same_model(source, own, calibration.predictor, calibration.inference)
     is_offered = calibration.predictor in engine.inference.passes
     return calibration.predictor if is_offered and calibration.signals else submitted, note
-
-
-def _seen_in_training(
-    cases: Sequence[RawCase], clean: PredictionFolder, splits: Sequence[MemberSplit]
-) -> frozenset[str]:
-    """`predict` knows them by name and voxels. Only `cohort.csv` knows their patients."""
-    return clean.seen_in_training | {
-        info.case
-        for info in (case.info for case in cases)
-        if any(s.trained_on(case=info.case, patient=info.patient) for s in splits)
-    }
 
 
 def _is_doubtful(case: RawCase, findings: Findings) -> bool:

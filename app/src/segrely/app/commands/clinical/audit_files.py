@@ -17,6 +17,7 @@ from segrely.schemas.audit import (
 )
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.records import FORMAT_VERSION
+from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.tables import write_table
 
 
@@ -35,7 +36,7 @@ def write_tables(out: Path, audit: Audit, note: str = "") -> None:
             "unstable": case.is_unstable,
             "signal": case.signal,
             "flagged": case.is_flagged,
-            "seen_in_training": case.seen_in_training,
+            "seen_in_training": UNKNOWN if case.seen_in_training is None else case.seen_in_training,
             "mean_stability": audit.stability(case),
             "note": note,
             "format_version": AUDIT_VERSION,

@@ -18,16 +18,16 @@ from segrely.app.pipeline.scoring.mask_pairs import (
     Scoring,
     cropped,
     is_unreadable,
-    warn_of_labels,
     warn_of_spacing,
 )
-from segrely.app.pipeline.scoring.pairing import pair_files
-from segrely.app.pipeline.scoring.qu_files import qu_brats_scores
+from segrely.app.pipeline.scoring.pairing import is_loose, pair_files
+from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_scale
 from segrely.core.cases.case_files import DEFAULT_POPULATION
 from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, without_originals
 from segrely.core.image.volume import Array, Spacing
+from segrely.core.runtime.files import parse_json
 from segrely.core.runtime.origin import Origin
 from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
@@ -40,11 +40,14 @@ from segrely.metrics.scores.qu_brats import WORST_SCORES
 from segrely.metrics.scores.relabelling import label_overlaps, no_overlaps
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE, scores_for_tables
 from segrely.prep.intake.search import find_references
+from segrely.schemas.allowances import LOOSE_PAIRS
 from segrely.schemas.cohort import read_cohort, read_site
 from segrely.schemas.prepared import PREPARATION_FILE, has_cavities, read_index
 from segrely.schemas.tables import write_table
 
 _NO_MASK = rf"(?i).*({'|'.join(QU_ENDINGS.values())}|[-_](t1[nc]?|t1ce|t2[wf]?|flair|brain_?mask))"
+# Of its reference, a mask of another case seldom finds this much.
+_LEAST_SHARED = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +67,24 @@ class _Scored:
     spacing_mm: Spacing
     schemes: list[Scheme]
     overlaps: Array
+    map_scale: str | None = None
 
 
 def score_folders(
-    references: Path, predictions: Path, scoring: Scoring, *, out: Path | None, workers: int | None
+    references: Path,
+    predictions: Path,
+    scoring: Scoring,
+    *,
+    out: Path | None,
+    workers: int | None,
+    allow_training_cases: bool = False,
 ) -> dict[str, Any]:
     """The summary, with the rows of the table under `cases`."""
     if out and (out.is_dir() or out.suffix.lower() != ".csv"):
         raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
     jobs, unpaired = _jobs(references, predictions, scoring)
+    if not allow_training_cases:
+        _require_held_out(predictions, jobs)
     saving = output_file(out, _origin(predictions, jobs)) if out else None
     outcomes = list(_run(jobs, workers))
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
@@ -84,8 +96,14 @@ def score_folders(
         log.info(
             "Label schemes of the %s: %s", name, ", ".join(f"{s} ({n})" for s, n in used.items())
         )
-    if read := [each for each in scored if len(each.schemes) > 1]:
-        warn_of_labels(predictions, np.sum([e.overlaps for e in read], axis=0), read[0].schemes[1])
+    read = [(j, each) for j, each in zip(jobs, scored, strict=True) if len(each.schemes) > 1]
+    if LOOSE_PAIRS not in scoring.allow:
+        _require_right_pairs(predictions, read)
+    if read and (first := read[0][0].prediction):
+        overlaps = np.sum([each.overlaps for _, each in read], axis=0)
+        job, own = read[0]
+        job.scoring.require_fitting(predictions, (job.reference, first), overlaps, own.schemes[1])
+    require_one_scale(predictions, {each.map_scale for each in scored})
     for job, each in zip(jobs, scored, strict=True):
         if warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
             break
@@ -202,7 +220,10 @@ def _scored(job: _Job) -> _Scored:
             schemes = [reference.scheme, mask.scheme]
             scored = replace(scored, schemes=schemes, overlaps=label_overlaps(true, labels, task))
             if task.is_brats:
-                filtered = qu_brats_scores(job.reference, reference, job.prediction, mask)
+                filtered, scale = qu_brats_scores(
+                    job.reference, reference, job.prediction, mask, job.scoring.allow
+                )
+                scored = replace(scored, map_scale=scale)
     by_region = scores_for_tables(
         true,
         labels,
@@ -219,6 +240,40 @@ def _scored(job: _Job) -> _Scored:
         for region, scores in by_region.items()
     ]
     return replace(scored, rows=rows)
+
+
+def _require_held_out(predictions: Path, jobs: Sequence[_Job]) -> None:
+    """Not through the manifest's record, so that `score` starts without pydantic."""
+    if not (path := predictions / "maps/manifest.json").is_file():
+        return
+    manifest = parse_json(path, fix="Predict again.")
+    marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
+    names = {image_stem(job.prediction.name) for job in jobs if job.prediction}
+    if seen := sorted(names & set(map(str, marked)) if isinstance(marked, list) else (), key=str):
+        raise InputError(
+            predictions,
+            f"the model was trained on {len(seen)} of the {len(jobs)} cases, such as {seen[0]}, "
+            "so its scores would be too good.",
+            "Give only the references of the other cases, or --allow-training-cases.",
+        )
+
+
+def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]) -> None:
+    """Where the names leave doubt, the masks must bear the pairs out."""
+    loose = [
+        (job, each.overlaps)
+        for job, each in read
+        if job.prediction and each.overlaps.any() and is_loose(job.case, job.prediction)
+    ]
+    apart = [job for job, own in loose if own[:, :-1].sum() < _LEAST_SHARED * own.sum()]
+    if len(apart) > len(loose) / 2:
+        raise InputError(
+            predictions,
+            f"{len(apart)} of the {len(loose)} masks that pair by a part of their name hardly "
+            f"touch their reference, such as {apart[0].prediction} with {apart[0].case}. They may "
+            "be of other cases.",
+            f"Name each after its case. If the pairs are right, give --allow {LOOSE_PAIRS}.",
+        )
 
 
 def _require_one_guess(jobs: Sequence[_Job], scored: Sequence[_Scored], side: int) -> None:

@@ -1,18 +1,19 @@
 """One mask file against another."""
 
 import logging
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.app.pipeline.scoring.lone_reference import require_usable_reference
-from segrely.app.pipeline.scoring.qu_files import qu_brats_scores
+from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_scale
 from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, review_lesion_rule
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import box_around
-from segrely.core.image.formats import read_occupied
+from segrely.core.image.formats import read_grid, read_occupied
 from segrely.core.image.headers import VoxelSizeError
-from segrely.core.image.volume import Array, require_same_grid
-from segrely.core.runtime.files import PathLike
+from segrely.core.image.volume import Array, Spacing, require_same_grid
+from segrely.core.runtime.files import PathLike, read_text
 from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import DATASET_FILE, folder_of_cases
 from segrely.core.task.labels import (
@@ -31,9 +32,11 @@ from segrely.core.task.schemes import (
 )
 from segrely.core.task.task import Task
 from segrely.metrics.scores.conventions import CONVENTIONS
+from segrely.metrics.scores.misfits import has_core_alone, shows_other_labels
 from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
 from segrely.metrics.scores.segmentation import ByRegion, segmentation_scores
-from segrely.schemas.declarations import declared_scheme
+from segrely.schemas.allowances import UNFIT_LABELS, VOXEL_UNITS
+from segrely.schemas.declarations import DECLARATION, declared_scheme
 
 _USUAL = (BRATS2023, BRATS2021)
 
@@ -51,6 +54,7 @@ class Scoring:
     # Of prepared references, whose names no longer tell it.
     has_cavities: bool = False
     task: Task = BRATS
+    allow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, known in (("convention", CONVENTIONS), ("population", BRATS.lesion_rules)):
@@ -66,12 +70,26 @@ class Scoring:
     def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
         likely = reference.scheme, *schemes_of_edition(reference_path)
         given = self.pred_scheme and scheme_under(self.task, self.pred_scheme, "--pred-scheme")
+        if _is_own(path) and not (path.parent / DECLARATION).exists():
+            given = None  # The option was meant for `predict`, which has already applied it.
         declared = given or declared_scheme(folder_of_cases(path), self.task)
         declared = declared or (BRATS2024 if self.has_cavities else None)
         candidates = (declared,) if declared else _prediction_candidates(path, likely)
         prediction = read_label_map(path, candidates, option="--pred-scheme")
         require_same_grid(path, prediction.grid, reference_path, reference.grid)
         return prediction
+
+    def require_fitting(
+        self, source: Path, pair: tuple[Path, Path], overlaps: Array, scheme: Scheme
+    ) -> None:
+        """`overlaps` are those of `source`: the prediction of `pair`, or its whole folder."""
+        reference, path = pair
+        # Some tumours are all core. References of a known scheme are then no binary masks.
+        is_core = has_core_alone(overlaps) and (self.scheme or schemes_of_edition(reference))
+        if not (is_core or is_vouched_for(folder_of_cases(path), self.pred_scheme)):
+            is_declared = _is_own(path) or scheme.source is not None
+            require_fitting_labels(source, overlaps, scheme, self.allow, is_declared=is_declared)
+        warn_of_labels(source, overlaps, scheme)
 
 
 def task_to_score(
@@ -120,7 +138,10 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         if not (scoring.population or population_of(case)):
             review_lesion_rule(reference_path.parent, [case])
         log.info("Label schemes: reference %s, prediction %s", reference.scheme, prediction.scheme)
-    warn_of_labels(prediction_path, label_overlaps(crops[0], crops[1], task), prediction.scheme)
+    overlaps = label_overlaps(crops[0], crops[1], task)
+    scoring.require_fitting(
+        prediction_path, (reference_path, prediction_path), overlaps, prediction.scheme
+    )
     warn_of_spacing(reference_path, grid.spacing_mm, scoring.convention)
     scores = segmentation_scores(
         *crops,
@@ -132,7 +153,10 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
     )
     if not task.is_brats:
         return scores
-    filtered = qu_brats_scores(reference_path, reference, prediction_path, prediction)
+    filtered, scale = qu_brats_scores(
+        reference_path, reference, prediction_path, prediction, scoring.allow
+    )
+    require_one_scale(prediction_path.parent, {scale})
     return {
         region: {**values, **filtered.get(region, {}), "population": population}
         for region, values in scores.items()
@@ -155,21 +179,71 @@ def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
         log.warning("%s: %s", source, hint)
 
 
-def warn_of_spacing(source: Path | str, spacing_mm: tuple[float, ...], convention: str) -> bool:
-    """Returns whether it warned."""
-    voxel = "×".join(f"{step:g}" for step in spacing_mm)
+def is_vouched_for(folder: Path, pred_scheme: Scheme | None) -> bool:
+    """Whether a person has said what the labels of these masks mean."""
+    if (folder / DECLARATION).exists() and "pred_scheme" in read_text(folder / DECLARATION):
+        return True
+    is_own = (folder / "maps/manifest.json").is_file()
+    return pred_scheme is not None and not (pred_scheme.source or pred_scheme.names or is_own)
+
+
+def require_fitting_labels(
+    source: Path,
+    overlaps: Array,
+    scheme: Scheme,
+    allow: Collection[str],
+    *,
+    is_declared: bool = True,
+) -> None:
+    """Stops where the masks find the anatomy, and call it something else than the references."""
+    if UNFIT_LABELS in allow or not shows_other_labels(overlaps, scheme, is_declared=is_declared):
+        return
+    raise InputError(
+        source,
+        f"its labels do not fit the references: {relabelling_hint(overlaps, scheme)}",
+        "Say what the labels mean: --pred-scheme for the model's, --scheme for the references'. "
+        f"If both are read rightly, give --allow {UNFIT_LABELS}; under MedPerf, that is `allow: "
+        f"[{UNFIT_LABELS}]` in the metrics' parameters.",
+    )
+
+
+def warn_of_spacing(source: Path, spacing_mm: Spacing, convention: str) -> bool:
+    """Returns whether it warned. `score` names no unit, and gives what the convention defines."""
+    if quirk := _quirk_of(convention, spacing_mm):
+        log.warning("%s: %s. For millimetres, use brats2023.", source, quirk)
+    return bool(quirk)
+
+
+def require_millimetres(
+    references: Iterable[Path], convention: str, allow: Collection[str]
+) -> None:
+    """For results, whose reports and tables give every distance as millimetres."""
+    for path in () if VOXEL_UNITS in allow else references:
+        if quirk := _quirk_of(convention, read_grid(path).reoriented("LPS").spacing_mm):
+            raise InputError(
+                path,
+                f"{quirk}, so the report's distances would be no millimetres.",
+                "Give --convention brats2023 or plain. For the package's own numbers, give "
+                f"--allow {VOXEL_UNITS}.",
+            )
+
+
+def _quirk_of(convention: str, spacing_mm: Spacing) -> str | None:
     if convention == "leaderboard" and any(abs(step - 1) > 1e-3 for step in spacing_mm):
         quirk = "measures whole regions in voxels, and lesions with the spacing reversed"
     elif convention == "paper" and abs(spacing_mm[0] - spacing_mm[2]) > 1e-3:
         quirk = "measures lesions with the spacing reversed"
     else:
-        return False
-    log.warning(
-        "%s: its voxels are %s mm, not 1 mm. Like the official package, the convention %s %s. "
-        "For millimetres, use brats2023.",
-        *(source, voxel, convention, quirk),
+        return None
+    voxel = "×".join(f"{step:g}" for step in spacing_mm)
+    return (
+        f"its voxels are {voxel} mm, not 1 mm. Like the official package, the convention "
+        f"{convention} {quirk}"
     )
-    return True
+
+
+def _is_own(path: Path) -> bool:
+    return (path.parent / "maps/manifest.json").is_file()
 
 
 def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
@@ -180,7 +254,7 @@ def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
 
 
 def _prediction_candidates(path: Path, of_reference: tuple[Scheme, ...]) -> tuple[Scheme, ...]:
-    if (path.parent / "maps/manifest.json").is_file():
+    if _is_own(path):
         return (BRATS2023,)  # `segrely predict` wrote it, whatever the case's edition.
     if by_segments := schemes_of_segments(path):
         return by_segments

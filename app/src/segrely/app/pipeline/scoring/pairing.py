@@ -39,10 +39,7 @@ def pair_files(
     at either end. Other names pair by their numbers, unless their words name another case.
     """
     cases = {case: _parsed(case) for case in references}
-    names = {path: _parsed(image_stem(path.name) or "") for path in predictions}
-    for path in predictions:
-        if not names[path].tokens:  # CASE/seg.nii.gz
-            names[path] = _parsed(path.parent.name)
+    names = {path: _name_of(path) for path in predictions}
     by_tokens, by_numbers = defaultdict(list), defaultdict(list)
     for case, name in cases.items():
         by_tokens[name.tokens].append(case)
@@ -87,12 +84,22 @@ def pair_files(
             problems.append(InputError(path, cause, "Keep one prediction for each case."))
     if problems:
         raise_together(predictions[0].parent, problems)
-    if loose := [case for case, path in paired.items() if names[path].tokens != cases[case].tokens]:
+    if loose := [case for case, path in paired.items() if is_loose(case, path)]:
         log.warning(
             "Paired by a part of the name, so check the table: %s with %s%s",
             *(paired[loose[0]].name, loose[0], f", and {len(loose) - 1} more" * (len(loose) > 1)),
         )
     return paired, unpaired
+
+
+def is_loose(case: str, path: Path) -> bool:
+    """Whether the two pair by a part of their names only."""
+    return _name_of(path).tokens != _parsed(case).tokens
+
+
+def _name_of(path: Path) -> _Name:
+    own = _parsed(image_stem(path.name) or "")
+    return own if own.tokens else _parsed(path.parent.name)  # CASE/seg.nii.gz
 
 
 def _common_length(names: Sequence[tuple[str, ...]]) -> int:

@@ -1,7 +1,7 @@
 """QU-BraTS's file layout: beside `ID.nii.gz`, a map from 0 to 100 for each region."""
 
-import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,24 +12,28 @@ from segrely.core.image.volume import Array, require_same_grid
 from segrely.core.task.brats import BRATS, QU_ENDINGS
 from segrely.core.task.labels import LabelMap
 from segrely.metrics.scores.qu_brats import THRESHOLDS, qu_brats
+from segrely.schemas.allowances import MAP_SCALE
 
 _BRAIN_ENDINGS = ("_brainmask", "_brain_mask", "-brainmask", "_t1", "-t1n")
-
-
-log = logging.getLogger(__name__)
+# How far the maps of one case reach.
+_FRACTIONS, _LOW, _PERCENT = "fractions", "low", "percent"
 
 
 def qu_brats_scores(
-    reference_path: Path, reference: LabelMap, prediction_path: Path, prediction: LabelMap
-) -> dict[str, dict[str, float]]:
-    """By region. Empty if no uncertainty map lies beside the prediction."""
+    reference_path: Path,
+    reference: LabelMap,
+    prediction_path: Path,
+    prediction: LabelMap,
+    allow: Collection[str],
+) -> tuple[dict[str, dict[str, float]], str | None]:
+    """By region, or empty if no map lies beside the prediction; and the maps' scale."""
     stem = image_stem(prediction_path.name) or prediction_path.name
     maps = {
         region: image_named(prediction_path.parent, stem + end)
         for region, end in QU_ENDINGS.items()
     }
     if not any(maps.values()):
-        return {}
+        return {}, None
     case = re.sub(r"(?i)[-_](seg|gt)$", "", image_stem(reference_path.name) or "")
     brain_path = next(
         filter(None, (image_named(reference_path.parent, case + e) for e in _BRAIN_ENDINGS)), None
@@ -52,7 +56,9 @@ def qu_brats_scores(
             lacking = prediction_path.with_name(f"{stem}{QU_ENDINGS[region]}.nii.gz")
             raise InputError(lacking, "it is missing.", "Give all three uncertainty maps, or none.")
         values[region] = read(path)
-    for region, uncertainty in _on_scale(values, prediction_path.parent).items():
+    scale = None if MAP_SCALE in allow else _scale_of(values.values())
+    for region, stored in values.items():
+        uncertainty = np.round(100 * stored.astype(float), 4) if scale == _FRACTIONS else stored
         masks = [BRATS.mask(labels.volume().stored, region) for labels in (reference, prediction)]
         try:
             scores[region] = qu_brats(masks[0], masks[1], uncertainty, brain)
@@ -60,19 +66,24 @@ def qu_brats_scores(
             raise InputError(
                 str(maps[region]), f"{error}.", "Scale it from 0 (certain) to 100."
             ) from error
-    return scores
+    return scores, scale
 
 
-def _on_scale(maps: dict[str, Array], folder: Path) -> dict[str, Array]:
+def require_one_scale(folder: Path, scales: set[str | None]) -> None:
+    """One case may be nearly certain. If all are, or only some hold fractions, it is in doubt."""
+    if scales >= {_FRACTIONS, _PERCENT}:
+        cause = "some of its uncertainty maps run from 0 to 1, and others to 100."
+    elif _LOW in scales and _PERCENT not in scales:
+        cause = f"its uncertainty maps end at {THRESHOLDS[1]:g} or less, so all count as certain."
+    else:
+        return
+    fix = f"Scale them from 0 to 100. To take them as they are, give --allow {MAP_SCALE}."
+    raise InputError(folder, cause, fix)
+
+
+def _scale_of(maps: Collection[Array]) -> str | None:
     """QU-BraTS asks for whole numbers up to 100, so fractions up to 1 are shares of that."""
-    highest = max(float(values.max()) for values in maps.values())
-    if highest <= 1 and any((values % 1).any() for values in maps.values()):
-        log.warning("%s: uncertainty maps from 0 to 1 are multiplied by 100.", folder)
-        return {r: np.round(100 * values.astype(np.float64), 4) for r, values in maps.items()}
-    if 0 < highest <= THRESHOLDS[1]:
-        log.warning(
-            "%s: some uncertainty maps end at %g or less, and so count as certain. Scale them from "
-            "0 to 100.",
-            *(folder, THRESHOLDS[1]),
-        )
-    return maps
+    highest = max(float(values.max()) for values in maps)
+    if highest <= 1 and any((values % 1).any() for values in maps):
+        return _FRACTIONS
+    return _PERCENT if highest > THRESHOLDS[1] else _LOW if highest else None
