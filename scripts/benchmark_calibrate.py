@@ -41,10 +41,10 @@ def enlarge(source: Path, target: Path, count: int) -> None:
     write_counts(
         target / "local" / COUNTS_FILE, larger, (c.name for c in results.sent.study.conditions)
     )
-    document = yaml.load((source / "results.yaml").read_text(), yaml.CSafeLoader)
+    document = yaml.load((source / "local/results.yaml").read_text(), yaml.CSafeLoader)
     document["cohort"] |= {"cases": count, "patients": count}
     text = yaml.dump(document, Dumper=yaml.CSafeDumper, default_flow_style=None)
-    (target / "results.yaml").write_text(text)
+    (target / "local/results.yaml").write_text(text)
 
 
 def main() -> None:

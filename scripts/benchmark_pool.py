@@ -2,7 +2,7 @@
 """Time `segrely pool` on a simulated federation, from submissions and from whole results.
 
     .venv/bin/segrely demo --out RES
-    .venv/bin/python scripts/benchmark_pool.py RES/results.yaml --out POOLED
+    .venv/bin/python scripts/benchmark_pool.py RES/local/results.yaml --out POOLED
 
 Every site and model gets all cells of that file, with its means moved at random. Both kinds are
 given as the JSON of `medperf result view`.
@@ -22,7 +22,7 @@ import numpy as np
 import yaml
 
 from segrely.core.task.brats import BRATS
-from segrely.metrics.release.submission import submission_document
+from segrely.metrics.release.submission import tabled
 from segrely.schemas.metrics import largest_values
 from segrely.schemas.sections import RESULT_SECTIONS
 
@@ -45,6 +45,11 @@ def simulated(template, quality, fragility, random):
     return results
 
 
+def as_submission(results):
+    """Made-up results have no patient to hide."""
+    return tabled(results, REGIONS, lambda section, place, cell: cell)
+
+
 def write_federation(paths, template, sites, models):
     random = np.random.RandomState(0)
     ease, skill = -random.exponential(0.02, sites), -random.uniform(0.03, 0.08, models)
@@ -55,9 +60,7 @@ def write_federation(paths, template, sites, models):
             results = simulated(template, ease[site] + skill[model], fragility, random)
             results["synthetic"] = True
             record = {"id": number, "dataset": site + 1, "model": model + 1, "finalized": True}
-            for file, sent in zip(
-                files, (submission_document(results, REGIONS), results), strict=True
-            ):
+            for file, sent in zip(files, (as_submission(results), results), strict=True):
                 file.write(("," if number else "[") + json.dumps(record | {"results": sent}))
         for file in files:
             file.write("]")

@@ -286,7 +286,7 @@ def schemas() -> dict[str, str]:
     pooled["properties"]["scores"] = trees["scores"]
     documents = {
         "submission": ("submission.yaml: what a site sends", submission),
-        "results": ("results.yaml: all aggregates that may leave a site", results),
+        "results": ("results.yaml: all of a site's aggregates", results),
         "comparison": ("comparison.yaml: paired differences between models", comparison),
         "pooled": ("pooled.yaml: the results of many sites", pooled),
     }

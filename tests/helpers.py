@@ -22,6 +22,7 @@ from segrely.metrics.case.records import BIN_COLUMNS
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.stacks import SiteResult
 from segrely.metrics.release.outgoing import release
+from segrely.metrics.release.submission import submission_document
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.prep.corruptions.corrupter import Corrupter
@@ -158,9 +159,15 @@ def summarised(rows, **settings):
 
 
 def results_of(rows, checksums=(), **settings):
-    """What a site with these rows would send."""
+    """The content of `results.yaml` for these rows."""
     provenance = Provenance(study_of(rows, **settings), None, False)
     return release(summarised(rows, **settings), provenance, checksums)[1]
+
+
+def submission_of_rows(rows, checksums=(), **settings):
+    """What a site with these rows would send."""
+    results = results_of(rows, checksums, **settings)
+    return submission_document(results, pd.DataFrame(rows), study_of(rows, **settings))
 
 
 def omit(row):

@@ -33,7 +33,7 @@ def weights(kit, tmp_path_factory):
 def expected(kit, cohort, weights, tmp_path_factory):
     out = tmp_path_factory.mktemp("study")
     app.study(cohort, models=weights, out=out, study=kit.root / "prep/workspace/parameters.yaml")
-    return read(out / "results.yaml")
+    return read(out / "local/results.yaml")
 
 
 @pytest.mark.parametrize("cube", [PREP, METRICS], ids=lambda cube: cube.name)

@@ -20,8 +20,6 @@ import yaml
 from segrely import app
 from segrely.app.benchmark.links import is_loopback
 from segrely.app.benchmark.tarballs import unpack
-from segrely.metrics.release.submission import submission_document
-from segrely.schemas.model_card import REGIONS
 from tests.helpers import MLCUBES, assert_results_agree, hosting
 
 
@@ -161,7 +159,7 @@ def test_the_owner_pools_the_submissions_of_approved_sites(kit, test_data, cohor
 
             study = kit.root / "prep/workspace/parameters.yaml"
             app.study(raw, models=tmp_path / "weights", out=site.home / "study", study=study)
-            expected[d] = read(site.home / "study/results.yaml")
+            expected[d] = read(site.home / "study/local/results.yaml")
             assert_results_agree(read(local / "results.yaml"), expected[d])
 
     records, pooled = pooled_by(owner, b, tmp_path / "pooled")
@@ -173,11 +171,11 @@ def test_the_owner_pools_the_submissions_of_approved_sites(kit, test_data, cohor
     on_server = json.dumps([records, owner.view("dataset view")])
     assert not any(case.name in on_server for case in cases)
 
-    simulated = runpy.run_path(str(MLCUBES.parent / "scripts/benchmark_pool.py"))["simulated"]
+    script = runpy.run_path(str(MLCUBES.parent / "scripts/benchmark_pool.py"))
     template, random = json.dumps(expected[d]), np.random.RandomState(0)
-    more = [simulated(template, 0, 0, random) for _ in range(200)]
+    more = [script["simulated"](template, 0, 0, random) for _ in range(200)]
     for number, results in enumerate(more):
-        store(owner, site, registered, f"site-{number}", submission_document(results, REGIONS))
+        store(owner, site, registered, f"site-{number}", script["as_submission"](results))
     records, pooled = pooled_by(owner, b, tmp_path / "pooled")
     assert (len(records), len(pooled["sites"])) == (203, 202)
     assert mean_dice([pooled]) == pytest.approx(mean_dice([*expected.values(), *more]), abs=1e-3)

@@ -19,7 +19,7 @@ from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.stacks import SiteResult
 from segrely.metrics.release.blunting import coarsened
 from segrely.metrics.release.outgoing import release
-from segrely.metrics.release.submission import submission_document
+from segrely.metrics.release.submission import tabled
 from segrely.metrics.statistics.intervals import gaffke_ends, gaffke_ends_by_moments
 from segrely.schemas.cohort import POPULATIONS
 from segrely.schemas.curves import GRIDS, Curve, curves_table
@@ -29,7 +29,7 @@ from segrely.schemas.results import Provenance, results_text
 from segrely.schemas.sections import RESULT_SECTIONS, put
 from segrely.schemas.study import MOST_REGIONS_WITH_CURVES, preset_for
 from segrely.schemas.submission import TABLES, sections_of
-from tests.helpers import results_of, score_rows, study_of, summarised
+from tests.helpers import results_of, score_rows, study_of, submission_of_rows, summarised
 
 REGIONS = ("WT", "TC", "ET")
 
@@ -152,7 +152,7 @@ def fullest(preset, task=BRATS):
         for place in itertools.product(*choices) if name != "mirroring" else ():
             if not (place[0] == "single" and place[-1] == "disagreement"):
                 put(results[name], place, cell)
-    return submission_document(results, task.regions)
+    return tabled(results, task.regions, lambda section, place, cell: cell)
 
 
 @pytest.mark.parametrize("count", [0, 3, MOST_REGIONS_WITH_CURVES])
@@ -207,7 +207,9 @@ def test_submissions_pool_to_the_figures_of_the_results():
         return pool_results(results, {}, study_of(score_rows(1))).document["models"]["m"]
 
     def as_stored(results):
-        text = results_text(submission_document(results, REGIONS), "submission")
+        text = results_text(
+            tabled(results, REGIONS, lambda section, place, cell: cell), "submission"
+        )
         return json.loads(json.dumps(yaml.safe_load(text)))
 
     small, full, compared = pooled(as_stored), pooled(dict), 0
@@ -234,8 +236,8 @@ def test_the_distances_of_ten_patients_do_not_follow_from_their_rounded_moments(
     def plant(row, number):
         row["hd95"] = np.sqrt(squares[number])
 
-    results = results_of(score_rows(10, ["clean"], plant, predictors=["single"]), decisions="none")
-    mean, sd = submission_document(results, REGIONS)["accuracy"]["rows"][0].split(",")[-2:]
+    rows = score_rows(10, ["clean"], plant, predictors=["single"])
+    mean, sd = submission_of_rows(rows, decisions="none")["accuracy"]["rows"][0].split(",")[-2:]
     sets = np.sqrt([*itertools.combinations_with_replacement((1, 2, 3, 4, 5, 6, 8, 9, 10), 10)])
     fits = abs(sets.mean(axis=1) - float(mean)) <= 5e-4
     assert (fits & (abs(sets.std(axis=1, ddof=1) - float(sd)) <= 5e-3)).sum() >= 3
@@ -243,7 +245,7 @@ def test_the_distances_of_ten_patients_do_not_follow_from_their_rounded_moments(
 
 
 def test_too_few_patients_send_a_few_lines_and_no_score():
-    sent = submission_document(results_of(score_rows(4), decisions="none"), REGIONS)
+    sent = submission_of_rows(score_rows(9), decisions="none")
     assert len(json.dumps(sent)) < 2500
     assert {row.rpartition(",")[2] for row in sent["accuracy_histograms"]["rows"]} == {"withheld"}
     assert (sent.keys() & TABLES.keys(), sent["cohort_check"]) == ({"accuracy_histograms"}, None)

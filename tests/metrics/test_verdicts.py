@@ -18,7 +18,15 @@ from segrely.metrics.release.submission import submission_document
 from segrely.metrics.summaries.shift import change_table, rise_table
 from segrely.schemas.results import results_text
 from segrely.schemas.submission import sections_of
-from tests.helpers import federation_of, omit, results_of, score_rows, study_of, summarised
+from tests.helpers import (
+    federation_of,
+    omit,
+    results_of,
+    score_rows,
+    study_of,
+    submission_of_rows,
+    summarised,
+)
 
 NEAR, APART = "uncertainty_near_prediction", "disagreement_near_prediction"
 CONDITIONS = ("clean", "noise-0.1", "bias-0.8", "blur-1.0")
@@ -46,7 +54,7 @@ def cohort(falls, rises, *, cases=12, sd=0.01, seed=0, also=None, predictors=("e
 
 
 def judged(rows, **settings):
-    return judge_site(results_of(rows, decisions="none", **settings), study_of(rows))
+    return judge_site(submission_of_rows(rows, decisions="none", **settings), study_of(rows))
 
 
 def answers(table, site=None):
@@ -191,8 +199,8 @@ def test_pooling_one_submission_gives_the_sites_own_answers(
     options = {"cases": cases, "sd": sd, "seed": seed, "predictors": ("single", "ensemble")}
     rows = cohort(falls, rises, also=vary, **options)
     results, study = results_of(rows, decisions="none"), study_of(rows)
-    own = judge_site(results, study)
-    text = results_text(submission_document(results, study.regions), "submission")
+    submission = submission_document(results, pd.DataFrame(rows), study)
+    own, text = judge_site(submission, study), results_text(submission, "submission")
     for sent in (json.loads(json.dumps(yaml.safe_load(text))), results):
         found = federation_of({("a", "model"): sent}, study).judgements["model"]
         parts = [found.verdicts.query("site == @name") for name in ("a", "all")]
@@ -288,7 +296,7 @@ def test_the_new_figures_give_no_lone_patients_value():
             row |= {"dice": 0.2, NEAR: np.nan if row["condition"] == "bias-0.8" else row[NEAR]}
 
     rows = cohort([0.1, 0.1], [0, 0], also=lone)
-    sent = sections_of(submission_document(results_of(rows, decisions="none"), ("WT", "TC", "ET")))
+    sent = sections_of(submission_of_rows(rows, decisions="none"))
     with_it, without = (sent["rise"]["ensemble"][name]["all"][NEAR] for name in CONDITIONS[1:3])
     assert (with_it["n"], without["n"], with_it["clean_mean"]) == (36, 35, without["clean_mean"])
     change = sent["change"]["ensemble"]["noise-0.1"]["all"]["dice"]["mean"]

@@ -114,7 +114,9 @@ def test_a_new_study_equals_its_three_steps_and_meets_no_old_result():
     app.prepare("raw", out="steps", study="study.yaml")
     app.predict("steps/data", out="masks", **options)
     app.evaluate("masks", labels="steps/labels", out="scored")
-    assert version_of("steps") == read("new/results.yaml")["study"]["corruptions_version"] == 2
+    assert (
+        version_of("steps") == read("new/local/results.yaml")["study"]["corruptions_version"] == 2
+    )
     assert_same_rows("new/local/cases.csv", "scored/local/cases.csv")
     with pytest.raises(app.InputError, match="corruptions"):
         app.pool(["lagos/submission.yaml", "new/submission.yaml"], out="mixed")

@@ -16,7 +16,15 @@ from segrely.report.pooled.view import ModelView
 from segrely.report.site.page import render_report
 from segrely.report.view import View
 from segrely.schemas.results import Provenance
-from tests.helpers import federation_of, omit, results_of, score_rows, study_of, summarised
+from tests.helpers import (
+    federation_of,
+    omit,
+    results_of,
+    score_rows,
+    study_of,
+    submission_of_rows,
+    summarised,
+)
 
 CORRUPTIONS = ("bias-0.8", "blur-1.0")
 
@@ -36,7 +44,9 @@ def planted(fall, uncertainty, disagreement, cases=12, conditions=CORRUPTIONS[1:
 
 def findings_of(rows):
     study = study_of(rows)
-    return Findings(judge_site(results_of(rows, decisions="none"), study), "local", study.min_cases)
+    return Findings(
+        judge_site(submission_of_rows(rows, decisions="none"), study), "local", study.min_cases
+    )
 
 
 def first_screen(rows):
@@ -136,8 +146,8 @@ def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advise
     rows = planted(0.05, 1, 1, patients)
     study = study_of(rows)
     judgement, sent = (
-        judge_site(results_of(rows), study),
-        {"submission.yaml": "", "results.yaml": ""},
+        judge_site(submission_of_rows(rows), study),
+        "",
     )
     page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], sent)
     text = BeautifulSoup(page["report.html"], "html.parser").get_text()
@@ -152,8 +162,8 @@ def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advise
 )
 def test_the_first_screen_says_where_all_cases_met_one_pattern(condition, version, is_said):
     rows, settings = planted(0.1, 1, 1, conditions=[condition]), {"corruptions_version": version}
-    study, sent = study_of(rows, **settings), {"submission.yaml": "", "results.yaml": ""}
-    judgement = judge_site(results_of(rows, **settings), study)
+    study, sent = study_of(rows, **settings), ""
+    judgement = judge_site(submission_of_rows(rows, **settings), study)
     page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], sent)
     assert (b"one random pattern" in page["report.html"].partition(b"</header>")[0]) == is_said
 

@@ -22,9 +22,15 @@ from segrely.schemas.conditions import CLEAN, Condition
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
-from tests.helpers import drawing_figures, results_of, score_rows, summarised, volume
+from tests.helpers import (
+    drawing_figures,
+    score_rows,
+    submission_of_rows,
+    summarised,
+    volume,
+)
 
-SENT = {"submission.yaml": "", "results.yaml": ""}
+SENT = ""
 PROVENANCE = Provenance(Study((CLEAN, Condition("blur", 1.0))), None, synthetic=False)
 
 
@@ -85,7 +91,7 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
         row["disagreement"] *= 1.3 if row["condition"] != "clean" else 1
 
     rows = score_rows(change=plant)
-    tables, judgement = summarised(rows), judge_site(results_of(rows), PROVENANCE.study)
+    tables, judgement = summarised(rows), judge_site(submission_of_rows(rows), PROVENANCE.study)
     snapshots = [snapshot("<script>x", "clean", 0.5, 0.5, picture)]
     with drawing_figures():
         files = render_report(tables, PROVENANCE, judgement, snapshots, SENT, stress_of(["a", "b"]))

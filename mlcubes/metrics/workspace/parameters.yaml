@@ -1,3 +1,2 @@
 # Written by scripts/write_cube_configs.py.
 format_version: 1
-output: submission

@@ -41,7 +41,7 @@ def test_stability_is_dice_with_the_clean_mask_and_stays_at_the_site(root):
         masks = [np.isin(each, BRATS.region_labels[row.region]).ravel() for each in pair]
         is_missing = (row.case, row.condition) == ("Phantom-00004", "blur-1.0")
         assert row.stability == pytest.approx(0 if is_missing else 1 - distance.dice(*masks))
-    for name in ("submission.yaml", "results.yaml"):
+    for name in ("submission.yaml", "local/results.yaml"):
         assert "stability" not in (root / "res" / name).read_text()
 
 

@@ -36,7 +36,7 @@ def test_estimators_give_the_same_results_through_files_and_the_report_compares_
     with pytest.raises(app.InputError, match="predicted with the seed 1"):
         app.evaluate(predictions, labels=site, out=tmp_path / "steps")
 
-    results = yaml.safe_load((tmp_path / "direct/results.yaml").read_text())
+    results = yaml.safe_load((tmp_path / "direct/local/results.yaml").read_text())
     passes = {"single": 1, "ensemble": 2, "single_mirrored": 2, "tta": 2}
     assert results["inference"]["passes"] == passes
     assert results["scores"]["tta"]["clean"]["WT"]["auroc_mutual_information"]["n"] == 5

@@ -74,11 +74,13 @@ def cases_of(results):
 
 def test_two_sites_pool_to_the_results_of_one(run, tmp_path):
     with drawing_figures():
-        report = app.pool([run.root / site / "high/results.yaml" for site in "ab"], out=tmp_path)
+        report = app.pool(
+            [run.root / site / "high/local/results.yaml" for site in "ab"], out=tmp_path
+        )
     pictures = sorted(tmp_path.glob("figures/*.png"))
     assert "".join(path.name[1] for path in pictures) == "abcdefgi"
     assert all(imread(path).std() > 0.02 for path in pictures)
-    pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/results.yaml")
+    pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/local/results.yaml")
     assert (pooled["sites"], pooled["scores"]) == (["a", "b"], pooled["models"]["model"]["scores"])
     assert assert_pooled_exactly(pooled["models"]["model"], whole) > 2000
     curves = dict(RESULT_SECTIONS["deferral"].cells(pooled["models"]["model"]["deferral"]))
@@ -99,7 +101,7 @@ def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
     app.compare([run.root / "a/high", run.root / "a/low"], out=tmp_path, names=[MARKER, "other"])
     for path in (
         statistics,
-        site / "high/results.yaml",
+        site / "high/local/results.yaml",
         site / "high/submission.yaml",
         tmp_path / "comparison.yaml",
         site / "high/local/privacy.html",
@@ -107,10 +109,10 @@ def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
         assert MARKER.lower() not in path.read_text().lower()
     assert MARKER in (site / "high/local/report.html").read_text()
     sent, page = (
-        (site / "high/results.yaml").read_text(),
+        (site / "high/local/results.yaml").read_text(),
         (site / "high/local/privacy.html").read_text(),
     )
-    assert list(read(site / "high/results.yaml")["scores_by_group"]) == ["siemens"]
+    assert list(read(site / "high/local/results.yaml")["scores_by_group"]) == ["siemens"]
     for text in (
         sent,
         (site / "high/submission.yaml").read_text(),
@@ -151,7 +153,9 @@ def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
             "finalized_at": when,
         }
 
-    a, b, stale = (read(run.root / name / "results.yaml") for name in ("a/high", "b/high", "a/low"))
+    a, b, stale = (
+        read(run.root / name / "local/results.yaml") for name in ("a/high", "b/high", "a/low")
+    )
     records = [
         record(3, 1, a),
         record(1, 1, stale),
@@ -164,18 +168,20 @@ def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
     app.pool(path, out=tmp_path / "out", all_approved=True)
     pooled = read(tmp_path / "out/pooled.yaml")
     assert pooled["sites"] == ["dataset-1", "dataset-2"]
-    assert_pooled_exactly(pooled["models"]["model-7"], read(run.root / "both/high/results.yaml"))
+    assert_pooled_exactly(
+        pooled["models"]["model-7"], read(run.root / "both/high/local/results.yaml")
+    )
     path.write_text(json.dumps(records)[:-1])
     with pytest.raises(InputError, match="cut short"):
         app.pool(path, out=tmp_path / "out", all_approved=True)
 
 
 def test_mixed_studies_the_same_content_and_other_files_are_refused(run, tmp_path, cli):
-    first, other = run.root / "a/high/results.yaml", tmp_path / "other.yaml"
+    first, other = run.root / "a/high/local/results.yaml", tmp_path / "other.yaml"
     texts = {
         "same content": first.read_text() + "# a copy\n",
         "count twice": re.sub(r" brier: .*", " brier: {n: null, mean: null}", first.read_text()),
-        "its seed is 3": (run.root / "b/high/results.yaml")
+        "its seed is 3": (run.root / "b/high/local/results.yaml")
         .read_text()
         .replace("seed: 0", "seed: 3"),
         "no site's result": run.study.read_text(),
@@ -191,7 +197,7 @@ def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, t
     rows = ["file;site;model"]
     for site, models in {"a": ("high", "low"), "b": ("low", "high")}.items():
         app.compare([run.root / site / model for model in models], out=tmp_path / site)
-        files = dict(zip(models, ("results.yaml", "submission.yaml"), strict=True))
+        files = dict(zip(models, ("local/results.yaml", "submission.yaml"), strict=True))
         rows += [f"{run.root / site / model / files[model]};<{site}>;{model}" for model in models]
         rows.append(f"{site}/comparison.yaml;<{site}>;")
     high, low = (
@@ -227,7 +233,7 @@ def test_the_gap_between_results_and_between_groups(run, tmp_path, cli):
         cases_of(run.root / site / "high").query("region == 'WT'")["dice"] for site in "ab"
     )
     local = app.gap(run.root / "a/high", run.root / "b/high")
-    sent = app.gap(run.root / "a/high/results.yaml", run.root / "b/high/results.yaml")
+    sent = app.gap(run.root / "a/high/local/results.yaml", run.root / "b/high/local/results.yaml")
     for found in (local, sent):
         row = found["regions"]["WT"]
         assert (found["matched"], row["gap"]) == (
@@ -247,7 +253,7 @@ def test_the_gap_between_results_and_between_groups(run, tmp_path, cli):
     found = app.gap(run.root / "both/high", source_group="siemens", target_group=MARKER)
     assert found["regions"]["WT"]["gap"] == pytest.approx(means[MARKER] - means["Siemens"])
     (other := tmp_path / "b.yaml").write_text(
-        (run.root / "b/high/results.yaml").read_text().replace("members: 2", "members: 5")
+        (run.root / "b/high/local/results.yaml").read_text().replace("members: 2", "members: 5")
     )
     command = "gap", run.root / "a/high", other
     assert "in members, so the gap would not be that of the cohorts" in cli(*command)[2]
@@ -352,9 +358,9 @@ def test_four_real_models_are_ranked_from_their_masks(test_data, tmp_path):
 
 
 def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
-    files = [run.root / "a/high/submission.yaml", run.root / "b/high/results.yaml"]
+    files = [run.root / "a/high/submission.yaml", run.root / "b/high/local/results.yaml"]
     page = app.pool(files, out=tmp_path).read_text()
-    pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/results.yaml")
+    pooled, whole = read(tmp_path / "pooled.yaml"), read(run.root / "both/high/local/results.yaml")
     assert (pooled["sites"], pooled["submissions"]["sites"]) == (["a", "b"], ["a"])
     cells, expected = (each["scores"]["ensemble"]["blur-1.0"]["WT"] for each in (pooled, whole))
     assert cells["dice"]["mean"] == pytest.approx(expected["dice"]["mean"], abs=1e-4)
@@ -364,7 +370,7 @@ def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
             assert "clean" in place or "a" in cell["lacking"]
     assert "strata" in pooled["submissions"]["sections_lacking"]
     assert "These sections lack their data: scores_reference_present" in page
-    text = files[0].with_name("results.yaml").read_text()
+    text = files[0].with_name("local").joinpath("results.yaml").read_text()
     (tmp_path / "stricter.yaml").write_text(
         re.sub(r" brier: .*", " brier: {n: null, mean: null}", text)
     )

@@ -26,7 +26,7 @@ def test_skipped_cases_are_counted_and_names_stay_text(tmp_path, cli):
     assert "Bad cases to be skipped: 1" in cli("check", *options, "--skip-bad")[1]
     code, _, err = cli("study", *options, "--skip-bad", "--model", DEMO_ENSEMBLE, "--out", out)
     assert (code, "Case bad is skipped" in err) == (0, True)
-    assert yaml.safe_load((out / "results.yaml").read_text())["cohort"]["skipped_cases"] == 1
+    assert yaml.safe_load((out / "local/results.yaml").read_text())["cohort"]["skipped_cases"] == 1
     with (out / "local/cases.csv").open() as file:
         names = {(row["case"], row["group"]) for row in csv.DictReader(file)}
     assert names == {(f"'{NAME}", f"'{GROUP}")}

@@ -172,14 +172,14 @@ def test_masks_alone_are_scored_as_single_and_a_missing_one_is_penalised(run, tm
     )
     missing = cases.loc["Phantom-00003", "clean", "single"]
     assert missing[["status", "dice", "hd95"]].to_numpy().tolist() == [["missing", 0, 374]] * 3
-    results = yaml.safe_load((tmp_path / "results.yaml").read_text())
+    results = yaml.safe_load((tmp_path / "local/results.yaml").read_text())
     assert results["cohort"]["missing_predictions"] == 1
     assert results["scores"]["single"]["clean"]["WT"]["ece"]["reason"] == "no_probabilities"
     assert "1 prediction missing" in report.read_text("utf-8")
 
 
 def test_results_name_no_case_sample_or_path(run):
-    text = (run.results / "results.yaml").read_text()
+    text = (run.results / "local/results.yaml").read_text()
     assert not re.search("Phantom|BraTS|/", text)
     scores = yaml.safe_load(text)["scores"]["ensemble"]["bias-0.8"]["ET"]["hd95"]
     expected = cases_of(run.results)["hd95"][:, "bias-0.8", "ensemble", "ET"]
@@ -244,7 +244,7 @@ def test_one_member_on_one_case_gives_a_report_and_withholds_the_results(cohort,
     )
     assert set(cases_of(tmp_path).index.unique("predictor")) == {"single"}
     assert "too few to tell" in report.read_text("utf-8")
-    assert not re.search(r"mean: \d", (tmp_path / "results.yaml").read_text())
+    assert not re.search(r"mean: \d", (tmp_path / "local/results.yaml").read_text())
 
 
 def test_the_demo_is_good_enough_small_and_says_that_it_is_synthetic(cli, tmp_path):
@@ -252,7 +252,7 @@ def test_the_demo_is_good_enough_small_and_says_that_it_is_synthetic(cli, tmp_pa
     assert (code, out.strip()) == (0, str(tmp_path / "local" / "report.html"))
     assert "10/10 samples" in err
     assert "The data are synthetic" in (tmp_path / "local" / "report.html").read_text("utf-8")
-    scores = yaml.safe_load((tmp_path / "results.yaml").read_text())["scores"]
+    scores = yaml.safe_load((tmp_path / "local/results.yaml").read_text())["scores"]
     assert (
         min(scores[name]["clean"]["WT"]["dice"]["mean"] for name in ("single", "ensemble")) >= 0.85
     )

@@ -15,9 +15,6 @@ from segrely.schemas.predictors import PredictorSettings, in_order
 from segrely.schemas.records import Keywords, Record, one_of
 from segrely.schemas.study import Study, StudyFile, study_from_document
 
-SUBMISSION, RESULTS = "submission", "results"
-# What a new benchmark withholds, unless its owner says otherwise.
-BENCHMARK_MIN_CASES = 10
 _SchemeName = Annotated[str | None, Keywords(type=["string", "null"], maxLength=200)]
 _Allowed = tuple[Annotated[str, one_of(*OF_MODELS, *OF_SCORES)], ...]
 _NUMBER = r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"
@@ -58,8 +55,8 @@ class MetricsParameters(StudyFile):
     """The metrics cube's parameters: a study file, with more keys."""
 
     FORMAT = "metrics_parameters"
-    # Release 1's parameters lack it.
-    output: Annotated[str, one_of(SUBMISSION, RESULTS)] = RESULTS
+    # Stored kits have it. The submission is sent whatever it says.
+    output: Annotated[str, one_of("submission", "results")] = "submission"
     # Of the models that declare none.
     pred_scheme: _SchemeName = None
     allow: _Allowed = ()
@@ -90,7 +87,6 @@ def read_model_parameters(path: Path) -> ModelParameters:
 
 class MetricsSettings(NamedTuple):
     study: Study
-    output: str
     pred_scheme: Scheme | None
     allow: tuple[str, ...] = ()
 
@@ -102,4 +98,4 @@ def read_metrics_parameters(path: Path, prepared_for: Study) -> MetricsSettings:
     study = study_from_document(defaults | given, path, lambda named: named or prepared_for.task)
     study = study.at_site(prepared_for.min_cases)
     scheme = parse_scheme(given["pred_scheme"], path) if given.get("pred_scheme") else None
-    return MetricsSettings(study, given.get("output", RESULTS), scheme, (*given.get("allow", ()),))
+    return MetricsSettings(study, scheme, (*given.get("allow", ()),))

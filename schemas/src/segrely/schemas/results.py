@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Container
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -79,6 +80,12 @@ class ProvenanceFile(Head):
             "format_version": own["format_version"],
             "inference": inference,
         }
+
+
+def results_file_in(folder: Path) -> Path:
+    """In `local`, or else at the top, as in MedPerf's local outputs and in older folders."""
+    inner = folder / LOCAL / RESULTS_FILE
+    return inner if inner.exists() else folder / RESULTS_FILE
 
 
 def head_of(study: Study, synthetic: bool) -> Head:

@@ -47,6 +47,8 @@ BUDGETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5)
 # Every study has this one.
 HEADLINE_BUDGET = 0.2
 MOST_REGIONS_WITH_CURVES = 32
+# With five patients, the histogram, mean and SD of Dice give every value to 0.01.
+MIN_CASES = 10
 _CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
 _ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
 _Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]
@@ -75,7 +77,7 @@ class Study(Record):
     failed_below: Annotated[float, Gt(0), Le(1)] = 0.7
     # The groups of `cohort.csv` whose names and results may leave a site.
     groups: Annotated[tuple[_Group, ...], MaxLen(50)] = ()
-    min_cases: Positive = 5
+    min_cases: Positive = MIN_CASES
     task: Annotated[Task, Keywords(alone=True, type=["object", "string"])] = BRATS
     # Whether sites send the curves from which `pool` fits a calibration.
     calibration_curves: bool = False

@@ -48,8 +48,6 @@ COUNTS = (
     *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
     *("harmed", "vanished", RARE_REGIONS),
 )
-# Of a rise, the power of the signal's unit that each field has.
-_POWERS = {"mean": 1, "se": 1, "clean_mean": 1, "clean_se": 1, "covariance": 2}
 _SPREAD_DIGITS = 3
 # Distances on a grid take few values, so a finer spread could be solved for all of them.
 _DISTANCE_SPREAD_DIGITS = 2
@@ -68,9 +66,6 @@ class Table:
     digits: int = 4
     # A row holds all its metrics, in columns such as `dice.mean`.
     is_wide: bool = False
-    # A rise is scaled so that its clean mean has two digits. The clean means of two conditions
-    # would otherwise give the signal of a patient whose region vanished under one.
-    is_rescaled: bool = False
 
     @property
     def section(self) -> Section:
@@ -83,9 +78,6 @@ class Table:
     def as_sent(self, cell: Mapping[str, Any], metric: str) -> dict[str, Any]:
         """The cell with this table's fields rounded. Doing so again changes nothing."""
         sent = dict(cell)
-        if self.is_rescaled and (clean := cell.get("clean_mean") or 0) > 0:
-            scale = float(f"{clean:.2g}") / clean
-            sent |= {name: cell[name] * scale**n for name, n in _POWERS.items() if name in cell}
         for name in self.fields:
             if name not in COUNTS and (value := sent.get(name)) is not None:
                 sent[name] = _rounded(value, self._digits_of(name, metric))
@@ -200,7 +192,6 @@ TABLES = {
         _RISE,
         digits=6,
         is_wide=True,
-        is_rescaled=True,
     ),
     "robustness": Table(
         "robustness", "The loss of Dice by kind of corruption.", {}, (*_MOMENTS, RARE_REGIONS)

@@ -62,7 +62,7 @@ def test_training_cases_are_refused_even_under_another_name_or_else_marked(
     cases, page = studied(raw, trained, tmp_path / "out", allow_training_cases=True)
     assert set(cases.loc[cases["seen_in_training"], "case"]) == seen
     assert "seen in training" in page
-    assert yaml.safe_load((tmp_path / "out/results.yaml").read_text())["cohort"][
+    assert yaml.safe_load((tmp_path / "out/local/results.yaml").read_text())["cohort"][
         "seen_in_training"
     ] == len(seen)
     err = cli("study", raw, "--model", trained / "folds", "--held-out", "--out", tmp_path / "out")[

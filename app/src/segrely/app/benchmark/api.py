@@ -93,8 +93,7 @@ def build(
     from segrely.app.pipeline.options import model_paths, study_option, task_of_models
     from segrely.model.nnunet.archives import unpacked
     from segrely.schemas.allowances import OF_MODELS, allowed
-    from segrely.schemas.parameters import BENCHMARK_MIN_CASES, ModelParameters, RunOptions
-    from segrely.schemas.study import PRESETS, read_study_file
+    from segrely.schemas.parameters import ModelParameters, RunOptions
     from segrely.schemas.tasks import task_option
 
     given = task_option(task)
@@ -106,8 +105,6 @@ def build(
             given or named or task_of_models(model_paths(models), has_scheme=bool(pred_scheme))
         ),
     )
-    if min_cases is None and (study in PRESETS or "min_cases" not in read_study_file(Path(study))):
-        resolved = resolved.at_site(BENCHMARK_MIN_CASES)
     model = ModelParameters(
         **vars(resolved.estimation)
         | vars(RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))),

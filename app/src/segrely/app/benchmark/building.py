@@ -41,7 +41,7 @@ from segrely.core.version import VERSION
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.schemas.documents import write_record
-from segrely.schemas.parameters import SUBMISSION, ModelParameters
+from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import TASK_FILE, task_hash, task_text
 
@@ -67,13 +67,12 @@ def build_kit(
     require_current_version(study)
     preparing = study.as_document()
     # A task of many labels travels as a file of its own.
-    if "task" in preparing and not is_storable(preparing | {"output": SUBMISSION}):
+    if "task" in preparing and not is_storable(preparing):
         preparing["task"] = task_hash(study.task)
         log.warning(
             "The task is too large for MedPerf's parameters. Give each site %s.", root / TASK_FILE
         )
-    scoring = preparing | {"output": SUBMISSION}
-    require_storable(scoring, "--study")
+    require_storable(preparing, "--study")
     if not 1 <= demo_cases <= MAX_DEMO_CASES:
         raise InputError("--demo-cases", f"it is {demo_cases}.", f"Give 1 to {MAX_DEMO_CASES}.")
     weights = weight_files(_checked_members(models, model, study.task))
@@ -81,7 +80,7 @@ def build_kit(
     # The model goes last, so that a fault of the recipe shows in a small image.
     parameters = {
         PREP: preparing,
-        METRICS: scoring,
+        METRICS: preparing,
         MODEL: model.as_document(),
     }
     texts = _config_files(parameters, tag)

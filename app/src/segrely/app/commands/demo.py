@@ -29,7 +29,8 @@ from segrely.schemas.tables import write_table
 
 # The bundled ensemble was trained on the cohort of the seed 1.
 COHORT_SEED, FIRST_SITE_SEED = 0, 100
-DEFAULT_CASES, DEFAULT_CASES_PER_SITE = 10, 6
+# Ten of them have enhancing tumour, so that its figures may leave too.
+DEFAULT_CASES = 12
 # What each site's scanner does to its phantoms, in turn.
 SCANNERS = ("clean", "noise-0.2", "thick-7.0", "bias-0.5", "gamma-1.25")
 
@@ -62,9 +63,7 @@ def run_demo(
     saving = output_file(manifest, Origin({f"site-{n + 1}": {} for n in range(sites)}))
     for number in range(sites):
         site, scanner = f"site-{number + 1}", SCANNERS[number % len(SCANNERS)]
-        with _phantoms(
-            cases or DEFAULT_CASES_PER_SITE, FIRST_SITE_SEED + number, scanner, workers
-        ) as raw:
+        with _phantoms(cases or DEFAULT_CASES, FIRST_SITE_SEED + number, scanner, workers) as raw:
             for name, model in options.items():
                 run_study(raw, out / site / name, model, study, workers=workers)
         compare_folders(

@@ -8,7 +8,7 @@ import yaml
 
 from segrely.app.cubes.description import CUBES, METRICS, MODEL, PARAMETERS_FILE, PREP, Cube, Mount
 from segrely.core.version import VERSION
-from segrely.schemas.parameters import BENCHMARK_MIN_CASES, SUBMISSION, ModelParameters
+from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.study import PRESETS
 
@@ -97,9 +97,9 @@ def config_text(document: Mapping[str, Any]) -> str:
 def checkout_files() -> dict[str, str]:
     """The generated files of `mlcubes/`, by path."""
     defaults = {
-        PREP: PRESETS["standard"].at_site(BENCHMARK_MIN_CASES).as_document(),
+        PREP: PRESETS["standard"].as_document(),
         MODEL: ModelParameters().as_document(),
-        METRICS: {"format_version": FORMAT_VERSION, "output": SUBMISSION},
+        METRICS: {"format_version": FORMAT_VERSION},
     }
     files = {}
     for cube in CUBES.values():

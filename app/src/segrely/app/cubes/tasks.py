@@ -14,10 +14,9 @@ from segrely.core.runtime.files import read_text, write_in_place
 from segrely.metrics.release.statistics import prepared_statistics
 from segrely.schemas.confinement import require_confined
 from segrely.schemas.documents import yaml_text
-from segrely.schemas.parameters import SUBMISSION, read_metrics_parameters, read_model_parameters
+from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
 from segrely.schemas.prepared import Preparation, is_prepared, read_index
 from segrely.schemas.reports import PrepReport, Stage
-from segrely.schemas.results import RESULTS_FILE
 from segrely.schemas.study import PRESETS, Study, load_study
 from segrely.schemas.submission import SUBMISSION_FILE
 
@@ -148,8 +147,7 @@ def evaluate(
         training_cases=ALLOWED,
         allow=given.allow,
     )
-    sent = SUBMISSION_FILE if given.output == SUBMISSION else RESULTS_FILE
-    write_in_place(output_path, read_text(local_outputs_path / sent))
+    write_in_place(output_path, read_text(local_outputs_path / SUBMISSION_FILE))
     log.info("The report, the per-case tables and a copy of the results are in the local outputs.")
 
 

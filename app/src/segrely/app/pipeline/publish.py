@@ -97,21 +97,16 @@ class ResultsFolder:
             if study.calibration_curves and document["cohort"]["patients"]:
                 losses = found.losses(study.regions, CLEAN.name)
                 document[CURVES] = outgoing_curves(losses, found.counts.unit, study.min_cases)
-            found, submission = (
-                replace(found, tables=marked),
-                submission_document(document, study.regions),
-            )
-            judgement = judge_site(document, study)
-            # In the order of writing, so that a folder with `results.yaml` is whole.
-            outgoing = {
-                SUBMISSION_FILE: results_text(submission, "submission"),
-                RESULTS_FILE: results_text(document, "results"),
-            }
+            found = replace(found, tables=marked)
+            submission = submission_document(document, marked.cases, study)
+            judgement = judge_site(submission, study)
+            submission_text = results_text(submission, "submission")
+            results = results_text(document, "results")
         if found.tables.patient_count < study.min_cases:
             log.warning(
-                "%s and %s withhold every score, as min_cases is %d and the patients number %d. "
+                "%s withholds every score, as min_cases is %d and the patients number %d. "
                 "The report is complete.",
-                *(SUBMISSION_FILE, RESULTS_FILE, study.min_cases, found.tables.patient_count),
+                *(SUBMISSION_FILE, study.min_cases, found.tables.patient_count),
             )
         with times("calibration"):
             stress = stress_test(found, study)
@@ -120,7 +115,7 @@ class ResultsFolder:
             films = self.store.films(cases).shown()
         with times("report"):
             files = render_report(
-                found.tables, provenance, judgement, found.snapshots, outgoing, stress, films
+                found.tables, provenance, judgement, found.snapshots, submission_text, stress, films
             )
         tables = {name: getattr(found.tables, name) for name in TABLE_NAMES}
         tables |= {STRESS: stress, _VERDICTS: judgement.verdicts}
@@ -136,8 +131,9 @@ class ResultsFolder:
             write_counts(local / COUNTS_FILE, found.counts, (c.name for c in study.conditions))
         write_record(local / PROVENANCE_FILE, provenance.as_record())
         record_timings(local, times)
-        for name, text in outgoing.items():
-            write_atomically(self.root / name, text)
+        write_atomically(self.root / SUBMISSION_FILE, submission_text)
+        # Last, so that a folder with it is whole.
+        write_atomically(local / RESULTS_FILE, results)
         return local / REPORT_FILE
 
     def _entries(
@@ -146,8 +142,8 @@ class ResultsFolder:
         pages: Iterable[str] = REPORT_FILES,
     ) -> list[str]:
         names = [*(f"{t}.csv" for t in tables), *pages, COUNTS_FILE, PROVENANCE_FILE, TIMINGS_FILE]
-        local = [str(PurePosixPath(self.local, name)) for name in names]
-        return [SUBMISSION_FILE, RESULTS_FILE, *local]
+        local = [str(PurePosixPath(self.local, name)) for name in (*names, RESULTS_FILE)]
+        return [SUBMISSION_FILE, *local]
 
     def _folder(self) -> OutputFolder:
         local = self.root / self.local

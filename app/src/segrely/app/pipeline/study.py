@@ -69,7 +69,6 @@ def run_study(
         studied = [case for batch in batches for case in batch.cases]
         folders = [*dict.fromkeys(folder for batch in batches for folder in batch.model.folders)]
         results = results.for_origin(origin_of_cohort(findings, studied, folders))
-            batches = plan_batches(findings.accept(), model, members, training_cases, workers)
         allow = model.running.allow
         references = (case.files.reference for batch in batches for case in batch.cases)
         require_millimetres(references, study.convention, allow)

@@ -20,7 +20,7 @@ from segrely.schemas.predictors import SINGLE
 from segrely.schemas.results import ALL_SITES, DEFAULT_MODEL, THIS_SITE
 from segrely.schemas.sections import RARE_REGIONS, RESULT_SECTIONS, Place
 from segrely.schemas.study import Study
-from segrely.schemas.submission import TABLES
+from segrely.schemas.submission import TABLES, sections_of
 
 COLUMNS = (
     *("site", "model", "condition", "question", "answer", "estimate", "low", "high", "p_holm"),
@@ -49,13 +49,14 @@ class Judgement:
     unjudged_falls: Sequence[Row] = ()
 
 
-def judge_site(results: Mapping[str, Any], study: Study) -> Judgement:
-    """`results` is the content of `results.yaml`."""
+def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
+    """`submission` is the content of `submission.yaml`."""
+    trees = sections_of(submission)
     sections = {
-        name: cells_of(RESULT_SECTIONS[name], results[name], len(study.budgets))
+        name: cells_of(RESULT_SECTIONS[name], trees[name], len(study.budgets))
         for name in ("scores", "scores_all_regions", "baseline", "change", "rise")
     }
-    own = [SiteResult(THIS_SITE, DEFAULT_MODEL, results["cohort"], None, sections)]
+    own = [SiteResult(THIS_SITE, DEFAULT_MODEL, submission["cohort"], None, sections)]
     tables = []
     for is_papers in (False, True):
         sent = _Sent(own, study, is_papers=is_papers)

@@ -13,12 +13,15 @@ from segrely.core.image.volume import Array, Mask
 _MOST_COMBINATIONS = 5000
 
 
-def releasable(subgroups: Sequence[Mask], patients: Array, min_cases: int) -> list[bool]:
+def releasable(
+    subgroups: Sequence[Mask], patients: Array, min_cases: int, whole: Mask | None = None
+) -> list[bool]:
     """In order of preference. No sums or differences of those released isolate a small group.
 
-    The masks and `patients` have an entry for each case.
+    The masks and `patients` have an entry for each case. `whole` leaves anyway, and is all cases
+    unless it is given.
     """
-    released, answers = [np.ones(patients.size, bool)], []
+    released, answers = [np.ones(patients.size, bool) if whole is None else whole], []
     for subgroup in subgroups:
         answers.append(not _isolates_few([*released, subgroup], patients, min_cases))
         released += [subgroup] if answers[-1] else []

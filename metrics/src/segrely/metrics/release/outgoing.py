@@ -20,6 +20,7 @@ from segrely.metrics.release.blunting import (
     coarsened,
     from_moments,
 )
+from segrely.metrics.release.sent_differences import sent_differences
 from segrely.metrics.release.subgroups import marked
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION, UNCERTAINTY
@@ -87,14 +88,20 @@ def release(
 
 
 def comparison_document(
-    tests: pd.DataFrame, digests: Mapping[str, str], patients: int, study: Study, synthetic: bool
+    tests: pd.DataFrame,
+    models: Mapping[str, pd.DataFrame],
+    digests: Mapping[str, str],
+    study: Study,
+    synthetic: bool,
 ) -> dict[str, Any]:
     """`digests` are those of the models' results, by name. The names stay at the site."""
     numbers = {name: str(number) for number, name in enumerate(digests, start=1)}
+    tests = sent_differences(tests, models, study.min_cases)
+    patients = next(iter(models.values()))["patient"].nunique()
     numbered = tests.assign(
         first=tests["first"].map(numbers),
         second=tests["second"].map(numbers),
-        may_leave=patients >= study.min_cases,
+        may_leave=tests["may_leave"] & (patients >= study.min_cases),
     )
     return head_of(study, synthetic).as_document() | {
         "format_version": COMPARISON_VERSION,

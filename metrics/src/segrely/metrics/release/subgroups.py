@@ -8,6 +8,7 @@ import pandas as pd
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.release.disclosure import releasable
 from segrely.metrics.summaries.describe import by_cell, patient_numbers
+from segrely.metrics.summaries.omissions import is_missing
 from segrely.metrics.summaries.subsets import (
     ALL_CASES,
     REFERENCE_PRESENT,
@@ -31,7 +32,8 @@ def marked(summary: pd.DataFrame, cases: pd.DataFrame, study: Study) -> pd.DataF
 
 def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ...]]:
     columns, patients = metric_columns(cases, study), patient_numbers(cases)
-    subsets, is_both_empty = subset_masks(cases), (cases["status"] == "both_empty").to_numpy()
+    subsets = subset_masks(cases)
+    is_known = ((cases["status"] == "both_empty") | is_missing(cases)).to_numpy()
     listed = {f"group:{name}" for name in study.groups}
     groups = [name for name in subsets if name.startswith("population:") or name in listed]
     known: dict[tuple[bytes, ...], list[bool]] = {}
@@ -49,7 +51,7 @@ def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ..
     for cell, rows in by_cell(cases, ["predictor", "condition"], study.regions, all_regions=False):
         for metric in (metric for metric in HEADLINE_METRICS if metric in columns):
             asked = [REFERENCE_PRESENT, *groups, *([WITHOUT_TAIL] if metric == "hd95" else [])]
-            # Anyone knows the scores of two empty masks, so those cases hide no other's.
-            hiding = ~np.isnan(columns[metric][rows]) & ~is_both_empty[rows]
+            # Anyone knows the scores of two empty masks or a missing one, so they hide no other.
+            hiding = ~np.isnan(columns[metric][rows]) & ~is_known[rows]
             for subset in safe_among(safe_among(asked, rows, np.ones_like(hiding)), rows, hiding):
                 yield *cell.values(), subset, metric

@@ -1,12 +1,17 @@
-"""The content of `submission.yaml`. It is taken from `results.yaml`, so it can tell no more."""
+"""The content of `submission.yaml`: some cells of `results.yaml`, as they may leave."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
+from segrely.metrics.release.case_scores import CaseScores
+from segrely.metrics.release.sent_cells import Cell, SentCells
 from segrely.schemas.curves import CURVES
 from segrely.schemas.predictors import headline
 from segrely.schemas.results import OF_EVERY_CASE, digest_of
 from segrely.schemas.sections import WITHHELD, Place
+from segrely.schemas.study import Study
 from segrely.schemas.submission import (
     ABOUT,
     COUNTS,
@@ -22,8 +27,18 @@ from segrely.schemas.submission import (
     csv_line,
 )
 
+# From a section's name, a place and its cell to what is sent of it, if anything.
+Sending = Callable[[str, Place, Cell], Cell | None]
 
-def submission_document(results: dict[str, Any], regions: Sequence[str]) -> dict[str, Any]:
+
+def submission_document(
+    results: dict[str, Any], cases: pd.DataFrame, study: Study
+) -> dict[str, Any]:
+    """`cases` has the rows behind the results, which tell what a cell could give away."""
+    return tabled(results, study.regions, SentCells(CaseScores(cases, study), study))
+
+
+def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) -> dict[str, Any]:
     """The keys stand in the order in which MedPerf shows them."""
     document: dict[str, Any] = {key: results[key] for key in HEAD_KEYS} | {
         "about": list(ABOUT),
@@ -40,7 +55,7 @@ def submission_document(results: dict[str, Any], regions: Sequence[str]) -> dict
     # One table says that all is withheld.
     names = list(TABLES) if results["cohort"]["patients"] else ["accuracy_histograms"]
     for name in names:
-        if rows := _rows(TABLES[name], results, meant):
+        if rows := _rows(TABLES[name], results, meant, sending):
             document[name] = _as_text(TABLES[name], rows)
     if CURVES in results:
         document[CURVES] = results[CURVES]
@@ -48,7 +63,7 @@ def submission_document(results: dict[str, Any], regions: Sequence[str]) -> dict
 
 
 def _rows(
-    table: Table, results: Mapping[str, Any], meant: Mapping[str, Sequence[str]]
+    table: Table, results: Mapping[str, Any], meant: Mapping[str, Sequence[str]], sending: Sending
 ) -> dict[Place, dict[str, str]]:
     """A cell that lacks its map is left out."""
     is_cut = meant[FURTHER_REGIONS] and "region" in table.section.levels
@@ -66,8 +81,10 @@ def _rows(
     for place, cell in table.section.cells(results[table.section_name]):
         if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
             continue
-        sent = table.as_sent(cell, place[-1])
-        texts = {"n": WITHHELD if cell["n"] is None else str(cell["n"])} | {
+        if (allowed := sending(table.section_name, place, cell)) is None:
+            continue
+        sent = table.as_sent(allowed, place[-1])
+        texts = {"n": WITHHELD if sent["n"] is None else str(sent["n"])} | {
             name: _as_cell(sent[name], name) for name in table.fields if sent.get(name) is not None
         }
         prefix = f"{place[-1]}." if table.is_wide else ""

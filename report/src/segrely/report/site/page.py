@@ -1,6 +1,6 @@
 """Assembling a site's `report.html` and the pages, figures and tables beside it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import pandas as pd
@@ -38,13 +38,13 @@ def render_report(
     provenance: Provenance,
     judgement: Judgement,
     snapshots: Sequence[CaseSnapshot],
-    outgoing: Mapping[str, str],
+    submission: str,
     trials: pd.DataFrame | None = None,
     films: tuple[Films, Films] = ((), ()),
 ) -> dict[str, bytes]:
     """The content of each file, by its path within `local/`.
 
-    `outgoing` is what may leave, and `trials` the stress test of the guarantees. `films` are
+    `submission` is the text to send, and `trials` the stress test of the guarantees. `films` are
     the viewer's two lists.
     """
     view, about = View(cohort, provenance), provenance.as_record().as_document()
@@ -103,4 +103,4 @@ def render_report(
         falls=gallery(largest_falls(snapshots)),
         tissue_colours=dict(zip(view.task.labels.values(), label_colours(view.task), strict=True)),
     )
-    return {REPORT_FILE: page, PRIVACY_FILE: privacy_page(view, outgoing), **files}
+    return {REPORT_FILE: page, PRIVACY_FILE: privacy_page(view, submission), **files}

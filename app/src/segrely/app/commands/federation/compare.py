@@ -53,7 +53,7 @@ def compare_folders(
     tests, ranking = comparison_table(models, study), local_ranking(models, study.regions)
     digests = {name: each.digest for name, each in zip(names, results, strict=True)}
     patients, synthetic = results[0].cases["patient"].nunique(), results[0].sent.about["synthetic"]
-    document = comparison_document(tests, digests, patients, study, synthetic)
+    document = comparison_document(tests, models, digests, study, synthetic)
     outgoing = results_text(document, "comparison")
     page = render_comparison(tests, ranking, study, patients, outgoing, synthetic=synthetic)
     with locked(out):

@@ -21,6 +21,7 @@ from segrely.schemas.results import (
     RESULTS_FILE,
     ProvenanceFile,
     digest_of,
+    results_file_in,
 )
 from segrely.schemas.tables import read_table
 
@@ -45,14 +46,15 @@ class LocalResults:
 def read_local(folder: Path) -> LocalResults:
     """`folder` is what `study` or `evaluate` wrote, or MedPerf's local outputs."""
     local = folder / LOCAL if (folder / LOCAL).is_dir() else folder
-    if not (local / CASES_FILE).is_file() or not (folder / RESULTS_FILE).is_file():
+    results = results_file_in(folder)
+    if not (local / CASES_FILE).is_file() or not results.is_file():
         raise InputError(
             folder,
-            f"it is not a folder with {RESULTS_FILE} and {LOCAL}/{CASES_FILE}.",
+            f"it is not a folder with {LOCAL}/{RESULTS_FILE} and {LOCAL}/{CASES_FILE}.",
             "Give the --out of `segrely study` or `evaluate`, or MedPerf's local outputs.",
         )
-    document = read_results(folder / RESULTS_FILE)
-    sent = submission_of(document, str(folder / RESULTS_FILE), "", "")
+    document = read_results(results)
+    sent = submission_of(document, str(results), "", "")
     cases = pd.DataFrame(read_table(local / CASES_FILE, CASE_COLUMNS), columns=list(CASE_COLUMNS))
     try:
         for name in CASE_NUMBERS:

@@ -21,9 +21,11 @@ from segrely.schemas.results import (
     ALL_SITES,
     COMPARISON_FILE,
     DEFAULT_MODEL,
+    LOCAL,
     OF_EVERY_CASE,
     RESULTS_FILE,
     digest_of,
+    results_file_in,
 )
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
 from segrely.schemas.study import Study, study_from_document
@@ -36,8 +38,6 @@ from segrely.schemas.submission import (
 )
 from segrely.schemas.tables import read_table
 
-# Of a folder, the first that it has is read.
-_FILES = (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE)
 _ASK_AGAIN = "Ask the site for the file as segrely wrote it."
 # Why a record is left out.
 PARTIAL = "MedPerf marks it as partial, since the model failed there"
@@ -236,7 +236,8 @@ def _keep_newest(records: _Records, record: Mapping[str, Any], path: Path) -> No
 def file_in(path: Path) -> Path:
     if not path.is_dir():
         return path
-    return next((path / name for name in _FILES if (path / name).exists()), path / RESULTS_FILE)
+    files = path / COMPARISON_FILE, results_file_in(path), path / SUBMISSION_FILE
+    return next(filter(Path.exists, files), files[-1])
 
 
 def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
@@ -260,7 +261,12 @@ def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
 
 
 def _site_names(paths: Sequence[Path]) -> list[str]:
-    return distinct_names([p.parent if p.name in _FILES else p.with_suffix("") for p in paths])
+    def owner(path: Path) -> Path:
+        if path.name not in (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE):
+            return path.with_suffix("")
+        return path.parent.parent if path.parent.name == LOCAL else path.parent
+
+    return distinct_names([*map(owner, paths)])
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:

@@ -1,0 +1,139 @@
+"""A cohort's scores as arrays of (run, region, case), and what of each metric may be summed."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from segrely.core.image.volume import Array, Mask
+from segrely.metrics.release.blunting import SHARE_RESOLUTION
+from segrely.metrics.release.disclosure import releasable
+from segrely.metrics.release.near_duplicates import (
+    NEGLIGIBLE,
+    Coarsened,
+    Patients,
+    without_lone_differences,
+    without_lone_members,
+)
+from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, counting_omissions, is_missing
+from segrely.metrics.summaries.subsets import metric_columns, subset_masks
+from segrely.schemas.metrics import MASK_METRICS
+from segrely.schemas.predictors import headline, in_order
+from segrely.schemas.study import Study
+
+DICE = ("dice", "dice_unless_both_empty")
+_DISTANCES, _DISTANCE_STEP_MM = ("hd95", "hd95_capped"), 2.0
+# These count penalties and lesions, and a count may be of one patient.
+_COUNTS = ("hd95_penalty", "f1")
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    # With the penalties of missing masks, which the other arrays lack.
+    exact: Array
+    is_secret: Mask
+    # For differences between runs, and for the cells of one run.
+    paired: Coarsened
+    alone: Coarsened
+    step: float
+
+
+def resolution_of(metric: str) -> tuple[float, float]:
+    """The step of a coarse sum, and the share of one patient's difference that is negligible."""
+    # Distances take few values and jump far, so only equal ones count as tied.
+    if metric in _DISTANCES:
+        return _DISTANCE_STEP_MM, 0
+    return SHARE_RESOLUTION * SIGNAL_LIMITS.get(metric, 1), NEGLIGIBLE
+
+
+class CaseScores:
+    """The runs begin with the clean scans, and those with the predictor that is submitted."""
+
+    def __init__(self, cases: pd.DataFrame, study: Study) -> None:
+        cases, scored = counting_omissions(cases), in_order(cases["predictor"].unique())
+        self.predictors = list(dict.fromkeys([headline(scored), *scored]))
+        self.regions, conditions = study.regions, [each.name for each in study.conditions]
+        runs = itertools.product(conditions, self.predictors)
+        self.runs = {(predictor, condition): n for n, (condition, predictor) in enumerate(runs)}
+        listed = cases.drop_duplicates("case").sort_values(["patient", "case"])
+        self.patients = Patients(pd.factorize(listed["patient"])[0], study.min_cases)
+        self.subgroups = subset_masks(listed)
+        keys = {"condition": conditions, "predictor": self.predictors, "region": self.regions}
+        at = [pd.Index(names).get_indexer(pd.Index(cases[key])) for key, names in keys.items()]
+        case = pd.Index(listed["case"]).get_indexer(pd.Index(cases["case"]))
+        self._places = at[0] * len(self.predictors) + at[1], at[2], case
+        self._shape = len(self.runs), len(self.regions), len(listed)
+        self._columns, self._metrics = metric_columns(cases, study), dict[str, Metric]()
+        self.is_missing = self._array(is_missing(cases).to_numpy()) == 1
+        self.is_both_empty, self._is_ok = (
+            self._array((cases["status"] == status).to_numpy()) == 1
+            for status in ("both_empty", "ok")
+        )
+
+    def of(self, metric: str) -> Metric:
+        if metric not in self._metrics:
+            self._metrics[metric] = self._metric(metric)
+        return self._metrics[metric]
+
+    @cached_property
+    def shows_the_missing(self) -> Mask:
+        """(run, region): whether its sums, set against others, would give those who lack a mask."""
+        shows = self.patients.are_few(~self.is_missing) & self.is_missing.any(axis=-1)
+        # Only the cases with a score of their own hide each other: one of masks, and one of maps.
+        hiding = self._is_ok.any(axis=0), (~self.is_both_empty & ~self.is_missing).any(axis=0)
+        for region, cases in itertools.product(
+            np.flatnonzero(self.is_missing.any(axis=(0, 2))), hiding
+        ):
+            among = cases[region]
+            has_mask = ~self.is_missing[:, region, among]
+            runs = np.flatnonzero(~shows[:, region] & has_mask.any(axis=-1))
+            if distinct := {has_mask[run].tobytes(): has_mask[run] for run in runs}:
+                first, *others = distinct.values()
+                numbers, least = self.patients.numbers[among], self.patients.min_cases
+                answers = [True, *releasable(others, numbers, least, first)]
+                is_safe = dict(zip(distinct, answers, strict=True))
+                shows[runs, region] = [not is_safe[has_mask[run].tobytes()] for run in runs]
+        return np.asarray(shows)
+
+    @cached_property
+    def changes(self) -> Coarsened:
+        """Of Dice, from the clean scans. Two corruptions may do the same to all who have masks."""
+        clean = np.arange(len(self.runs)) % len(self.predictors)
+        found = self.differences("dice", np.arange(len(self.runs)), clean)
+        moved, none = np.nan_to_num(found.values) != 0, np.zeros(self._shape, bool)
+        step = self.of("dice").step
+        return without_lone_members(found, moved, none, self.patients, step, runs_are_alike=False)
+
+    def differences(self, metric: str, first: Array | int, second: Array | int) -> Coarsened:
+        """Between runs, over the complete pairs."""
+        own = self.of(metric)
+        values = own.paired.values[first] - own.paired.values[second]
+        values[np.isnan(own.exact[first]) & np.isnan(own.exact[second])] = np.nan
+        return Coarsened(values, own.paired.is_coarse[first] | own.paired.is_coarse[second])
+
+    def _metric(self, metric: str) -> Metric:
+        exact = self._array(self._columns[metric])
+        if metric == DICE[1]:
+            dice = self.of(DICE[0])
+            return Metric(exact, dice.is_secret, dice.paired, dice.alone, dice.step)
+        # Two empty masks agree, even where the convention gives them no Dice.
+        values = (
+            np.where(self.is_both_empty & np.isnan(exact), 1, exact) if metric in DICE else exact
+        )
+        values = np.where(self.is_missing, np.nan, values)
+        is_secret = ~np.isnan(values) & (metric not in _COUNTS)
+        if metric in (*MASK_METRICS, *_DISTANCES):
+            is_secret &= self._is_ok
+        step, negligible = resolution_of(metric)
+        paired = without_lone_differences(values, is_secret, self.patients, step, negligible)
+        alone = without_lone_members(
+            paired, is_secret, self.is_missing, self.patients, step, runs_are_alike=True
+        )
+        return Metric(exact, is_secret, paired, alone, step)
+
+    def _array(self, column: Array) -> Array:
+        values = np.full(self._shape, np.nan)
+        values[self._places] = column
+        return values
