@@ -9,19 +9,22 @@ from typing_extensions import TypedDict
 
 from segrely.core.cases.case_files import SAMPLE_GLOB, is_sample_name
 from segrely.core.errors import InputError
+from segrely.core.runtime.files import parse_json
 from segrely.core.task.schemes import is_post_treatment
 from segrely.core.task.task import Task
 from segrely.schemas.cohort import COHORT_COLUMNS, CaseInfo, case_info
 from segrely.schemas.conditions import Condition, parse_condition
-from segrely.schemas.documents import read_record, validate, write_record
+from segrely.schemas.documents import record_of, validate, write_record
 from segrely.schemas.records import Count, Positive, Record, Sha256
-from segrely.schemas.study import Study, study_from_document
+from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES, Study, study_from_document
 from segrely.schemas.tables import read_table, write_table
 from segrely.schemas.tasks import disagreement
 
 DATA, LABELS, CASES = "data", "labels", "cases"
 SAMPLES_FILE, PREPARATION_FILE = "samples.csv", "preparation.json"
 _SAMPLE_COLUMNS = ("sample", "condition", *COHORT_COLUMNS, "change", "bias_swing", "checksum")
+# The version of a preparation whose study asks for `UNSAFE_MIN_CASES`.
+_CHOSE_FEW_CASES = 3
 PREPARE_AGAIN = "Prepare the cohort again, and keep the folders as they were written."
 
 
@@ -63,6 +66,10 @@ class PreparationFile(Record):
     skipped_cases: Count
     doubtful_cases: Count = 0
     has_cavities: bool = False
+
+    def as_document(self) -> dict[str, Any]:
+        is_chosen = self.study["min_cases"] == UNSAFE_MIN_CASES
+        return super().as_document() | ({"format_version": _CHOSE_FEW_CASES} if is_chosen else {})
 
 
 @dataclass(frozen=True)
@@ -164,8 +171,11 @@ def read_index(labels: Path) -> tuple[Preparation, list[list[Sample]]]:
     path = labels / PREPARATION_FILE
     if not path.exists():
         raise InputError(path, "it is missing, so the preparation is incomplete.", PREPARE_AGAIN)
-    record = read_record(path, PreparationFile)
+    document = validate(parse_json(path, fix=PREPARE_AGAIN), PreparationFile.FORMAT, path)
+    record = record_of(document, PreparationFile, path)
     study = study_from_document(validate(record.study, "study", path), path)
+    if study.min_cases == UNSAFE_MIN_CASES and document["format_version"] < _CHOSE_FEW_CASES:
+        study = study.at_site(MIN_CASES)
     if study.preparation_hash != record.preparation_hash:
         raise InputError(path, "its study does not match its hash.", PREPARE_AGAIN)
     table = labels / SAMPLES_FILE

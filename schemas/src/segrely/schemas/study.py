@@ -49,6 +49,8 @@ HEADLINE_BUDGET = 0.2
 MOST_REGIONS_WITH_CURVES = 32
 # With five patients, the histogram, mean and SD of Dice give every value to 0.01.
 MIN_CASES = 10
+# The default of earlier formats. Where they hold it, nobody chose it, so it is raised.
+UNSAFE_MIN_CASES = 5
 _CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
 _ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
 _Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]

@@ -93,7 +93,7 @@ def _show_device(found: dict[str, Any]) -> None:
 add_command(
     app,
     api.demo,
-    cases=Option(min=1, help="How many phantoms: 10, or 6 for each site."),
+    cases=Option(min=1, help="How many phantoms, at each site. By default 12."),
     sites=Option(min=1, help="Run two models at this many sites, and pool them."),
 )
 add_command(
@@ -223,7 +223,7 @@ add_command(
     app,
     gap,
     _show_gap,
-    source=Argument(help="A results folder, or its results.yaml."),
+    source=Argument(help="A results folder, or its submission.yaml."),
     target=Argument(help="Another. By default, the same."),
     source_group=Option(help="A group or population."),
     target_group=Option(help="A group or population."),

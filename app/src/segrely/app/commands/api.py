@@ -204,7 +204,7 @@ def evaluate(
     labels : path
         `SITE/labels`, or a plain folder of references, whose cases then count as `clean`.
     out : path
-        The folder for `submission.yaml`, `results.yaml` and `local`.
+        The folder for `submission.yaml`, which is the file to send, and `local`, which stays.
     study : str or path, optional
         A preset's name, or a study file. By default, the study that the labels were prepared for.
     scheme : str, optional
@@ -319,7 +319,7 @@ def study(
     models : path or sequence of paths
         nnU-Net results folders, folders above them, or exported zips. Each fold is a member.
     out : path
-        The folder for `submission.yaml`, `results.yaml` and `local`.
+        The folder for `submission.yaml`, which is the file to send, and `local`, which stays.
     study : str or path
         A preset's name, or a study file.
     scheme, convention, min_cases, labels, skip_bad, task
@@ -415,7 +415,7 @@ def demo(
     out : path
         The folder for the results.
     cases : int, optional
-        How many phantoms. By default 10, or 6 for each site.
+        How many phantoms. By default 12, at each site.
     sites : int, optional
         Run two models at this many synthetic sites, and pool their results.
     study : str or path

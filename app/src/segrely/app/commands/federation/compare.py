@@ -18,7 +18,8 @@ from segrely.metrics.summaries.comparison import comparison_table, local_ranking
 from segrely.metrics.summaries.omissions import counting_omissions
 from segrely.report.comparison import render_comparison
 from segrely.report.rendering import REPORT_FILE
-from segrely.schemas.results import COMPARISON_FILE, LOCAL, results_text
+from segrely.schemas.results import COMPARISON_FILE, LOCAL, RESULTS_VERSION, results_text
+from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES
 
 MOST_MODELS = 30
 _REPORT, _TESTS, _RANKING = (
@@ -41,9 +42,7 @@ def compare_folders(
     origin = origin_of_results(results, is_one_model=False)
     output = OutputFolder(out, ".written-comparison.json", origin, headline=COMPARISON_FILE)
     study = require_one_study([each.sent for each in results])
-    study = study.at_site(
-        max(min_cases or 1, *(r.sent.about["study"]["min_cases"] for r in results))
-    )
+    study = study.at_site(max(_min_cases(each, min_cases) for each in results))
     for other in results[1:]:
         _require_same_cases(results[0], other)
     output.check(_ENTRIES)
@@ -63,6 +62,13 @@ def compare_folders(
         write_atomically(out / _REPORT, page)
         write_atomically(out / COMPARISON_FILE, outgoing)
     return out / _REPORT
+
+
+def _min_cases(results: LocalResults, given: int | None) -> int:
+    about = results.sent.about
+    own: int = about["study"]["min_cases"]
+    is_unchosen = own == UNSAFE_MIN_CASES and about["format_version"] < RESULTS_VERSION
+    return max(own, given or (MIN_CASES if is_unchosen else own))
 
 
 def _require_same_cases(first: LocalResults, other: LocalResults) -> None:
