@@ -19,7 +19,6 @@ from segrely.schemas.calibration import CALIBRATION_FILE, MIXTURE, NEW_SITE, Cal
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.curves import CURVES, Curve
 from segrely.schemas.model_identity import UNCHECKED_SITES, names_weights
-from segrely.schemas.splits import known_count
 from segrely.schemas.study import Study
 
 # Up to this version of the results, a curve of volumes counts patients without the region too.
@@ -46,9 +45,7 @@ def shared_calibrations(
     for result in results if study.calibration_curves else ():
         models[result.model].append(result)
     for number, (model, own) in enumerate(models.items(), start=1):
-        sent = [
-            r for r in own if r.curves and not known_count(r.about["cohort"]["seen_in_training"])
-        ]
+        sent = [r for r in own if r.curves and not r.has_training_cases]
         if lacking := [result.site for result in own if result not in sent]:
             found.cautions.append(
                 f"No calibration of {model} uses {listed(lacking)}, whose patients are too few or "

@@ -30,7 +30,7 @@ def cautions(
         yield f"MedPerf marks these results as partial, since the model failed: {listed(failed)}."
     if lacking := [f"{r.model} at {r.site}" for r in results if r.lacks_masks]:
         yield f"Missing masks count as failures, and lower the scores of {listed(lacking)}."
-    if seen := [f"{r.model} at {r.site}" for r in results if r.about["cohort"]["seen_in_training"]]:
+    if seen := [f"{r.model} at {r.site}" for r in results if r.has_training_cases]:
         yield f"Training cases raise the scores of {listed(seen)}."
     if unlike := ranking.get("different_cases"):
         yield (

@@ -153,7 +153,7 @@ def _cautions(sent: Sequence[Submission], inferences: Sequence[Settings]) -> Ite
             yield f"{each.source} does not name its weights, so they may not be the other side's."
         if each.lacks_masks:
             yield f"{each.source} lacks masks, which count as Dice 0."
-        if each.about["cohort"]["seen_in_training"]:
+        if each.has_training_cases:
             yield f"{each.source} has cases that the model was trained on, whose Dice is too good."
 
 

@@ -189,7 +189,7 @@ def require_one_study(submissions: Sequence[Submission]) -> Study:
 
 
 def _require_held_out(results: Sequence[Submission]) -> None:
-    for each in (each for each in results if each.about["cohort"]["seen_in_training"]):
+    for each in (each for each in results if each.has_training_cases):
         raise InputError(
             each.source,
             "the model was trained on some of its cases, so its pooled scores and its rank would "

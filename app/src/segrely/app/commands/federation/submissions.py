@@ -28,6 +28,7 @@ from segrely.schemas.results import (
     results_file_in,
 )
 from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
+from segrely.schemas.splits import known_count
 from segrely.schemas.study import Study, study_from_document
 from segrely.schemas.submission import (
     HEAD_KEYS,
@@ -72,6 +73,10 @@ class Submission:
     def predictor(self) -> str:
         """The one whose mask the model submits."""
         return headline(place[0] for place in self.sections["scores"].places)
+
+    @property
+    def has_training_cases(self) -> bool:
+        return known_count(self.about["cohort"]["seen_in_training"]) > 0
 
     @property
     def lacks_masks(self) -> bool:
