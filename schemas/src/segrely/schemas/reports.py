@@ -10,11 +10,11 @@ from typing import Annotated, Any
 from annotated_types import Ge
 from typing_extensions import TypedDict
 
+from segrely.core.runtime.timing import TIMINGS_FILE as TIMINGS_FILE
 from segrely.core.runtime.timing import StageTimes
 from segrely.schemas.documents import write_record
 from segrely.schemas.records import Keywords, Positive, Record, Sha256, one_of
 
-TIMINGS_FILE = "timings.json"
 BAND_STARTS = (1, 5, 10, 20, 50, 100, 200, 500, 1000)
 
 log = logging.getLogger(__name__)

@@ -28,6 +28,7 @@ from segrely.core.runtime.journal import (
 )
 from segrely.core.runtime.locks import folder_lock
 from segrely.core.runtime.origin import Origin
+from segrely.core.runtime.timing import is_timings
 
 # Where files go that must make way, and that cannot be shown to be expendable.
 REPLACED = ".replaced"
@@ -340,10 +341,17 @@ def _replaced(journal: Journal) -> Path:
 def _drop_equal_copies(journal: Journal) -> None:
     """What was set aside and then written again to the byte."""
     folder = _replaced(journal)
+    left = {}
     for copy in files_in(folder):
         name = "/".join(copy.relative_to(folder).parts[1:])
         path = journal.root / name
         if name in journal.files and copy.is_file() and filecmp.cmp(copy, path, shallow=False):
+            copy.unlink()
+        else:
+            left[copy] = name
+    # No run repeats its timings, and they tell nothing without the work that they timed.
+    if all(name in journal.files and is_timings(copy) for copy, name in left.items()):
+        for copy in left:
             copy.unlink()
     prune(folder)
     if folder.is_dir():

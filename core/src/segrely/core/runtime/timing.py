@@ -1,12 +1,25 @@
 """The time that a run spends in each stage."""
 
+import json
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from segrely.core.runtime.processes import in_parent
+
+TIMINGS_FILE = "timings.json"
+
+
+def is_timings(path: Path) -> bool:
+    """Whether the file holds a run's timings, and nothing else."""
+    try:
+        keys = json.loads(path.read_bytes()).keys() if path.name == TIMINGS_FILE else ()
+    except (OSError, ValueError, AttributeError, RecursionError):
+        return False
+    return {*keys} == {"format_version", "wall_seconds", "stage_seconds"}
 
 
 class StageTimes:
