@@ -38,7 +38,7 @@ def test_the_example_runs_as_a_cube_without_torch_and_earns_every_score(
 ):
     code, out, _ = cli("check", predictions, "--data", cohort)
     assert (code, out) == (0, "No problem in 5 masks, with maps of disagreement, probability.\n")
-    app.evaluate(predictions, labels=cohort, out=tmp_path)
+    app.evaluate(predictions, labels=cohort, out=tmp_path, min_cases=5)
     results = yaml.safe_load((tmp_path / "local/results.yaml").read_text())
     assert results["inference"]["passes"] == {"single": 1, "ensemble": 3}
     scores = results["scores"]["ensemble"]["clean"]["WT"]

@@ -11,7 +11,7 @@ import pytest
 
 from segrely import app
 from segrely.app import benchmark
-from segrely.schemas.sections import RESULT_SECTIONS
+from segrely.schemas.sections import COMPARISON_SECTIONS, RESULT_SECTIONS
 from tests.helpers import as_plain_maps
 from tests.release1.client import cube, names_in, read
 
@@ -74,6 +74,34 @@ def files_in(folder):
     return {path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def raised(index):
+    """A stored `preparation.json`, with today's default of `min_cases` for the earlier one."""
+    stored = read(index)
+    if stored["study"]["min_cases"] == 5:
+        stored["study"]["min_cases"] = 10
+    return stored
+
+
+def take_replaced(folder, stored):
+    """Remove what a run set aside, which must be the stored bytes. Returns the names."""
+    aside = Path(folder, ".replaced/1")
+    names = files_in(aside)
+    for name in names:
+        assert (aside / name).read_bytes() == (stored / folder / name).read_bytes(), name
+    shutil.rmtree(aside)
+    return names
+
+
+def assert_close_differences(found, expected):
+    """Those of `comparison.yaml`, whose moments may be coarser than they were."""
+    cells = dict(COMPARISON_SECTIONS["differences"].cells(found))
+    for place, cell in COMPARISON_SECTIONS["differences"].cells(expected):
+        for name in ("mean", "sd"):
+            if cell.get(name) is not None:
+                step = 1 if place[-1].startswith("hd95") else 0.01
+                assert cells[place][name] == pytest.approx(cell[name], abs=step), place
+
+
 def in_version_1(study):
     """The path of that study file with the line that asks for release 1's corruptions."""
     path = Path(f"version-1-{study}")
@@ -93,7 +121,7 @@ def one_step(image):
 def test_a_study_file_and_a_raw_cohort_give_the_same_hashes_and_voxels(stored, raw, study, site):
     app.prepare(raw, out="new", study=in_version_1(study))
     old = stored / site
-    assert_includes(read("new/labels/preparation.json"), read(old / "labels/preparation.json"))
+    assert_includes(read("new/labels/preparation.json"), raised(old / "labels/preparation.json"))
     # A new site's sample names follow its content.
     now, then = (
         pd.read_csv(Path(root, "labels/samples.csv")).sort_values(
@@ -137,6 +165,9 @@ def test_predicting_again_loses_nothing_and_mends_what_was_lost(stored):
         "model infer --data_path=site/data --additional_files=pair --output_path=predictions "
         "--parameters_file=kit/model/workspace/parameters.yaml"
     )
+    # The maps are now log-odds under other names, and release 1's may have been edited.
+    aside = take_replaced("predictions", stored)
+    assert all(re.search(r"-(WT|TC|ET)\.nii\.gz$|\.json$", name.name) for name in aside)
     old, _ = stored / "predictions", as_plain_maps(Path("predictions"))
     assert files_in("predictions") >= files_in(old)
     assert assert_same_images("predictions", old, lambda image: RUN_AGAIN)
@@ -165,7 +196,8 @@ def test_predictions_give_the_same_results():
             assert is_alike.mean() > 0.5
             new, old = new[is_alike], old[is_alike]
         assert_same_rows(new, old, corrected=INTERVALS)
-    new, old = read("lyon.yaml"), read("results/results.yaml")
+    assert read("lyon.yaml") == read("new/submission.yaml")
+    new, old = read("new/results.yaml"), read("results/results.yaml")
     assert_includes(new, old, corrected={*BLUNTED, "rise"})
     for predictor, conditions in old["rise"].items():
         for condition, regions in conditions.items():
@@ -176,7 +208,7 @@ def test_predictions_give_the_same_results():
 def test_new_results_pool_with_stored_ones():
     app.evaluate("plain/masks-pair", labels="raw", out="pair", study="plain.yaml")
     assert_same_rows("pair/local/cases.csv", "plain/pair/local/cases.csv")
-    app.pool(["pair/results.yaml", "plain/lagos/results.yaml"], out="mixed")
+    app.pool(["pair/local/results.yaml", "plain/lagos/results.yaml"], out="mixed")
     pooled = read("mixed/pooled.yaml")["scores"]
     assert pooled["single"]["clean"]["WT"]["dice"]["sites"] == 2
     # Random effects weigh each site by its standard error, and the new site has repeat scans.
@@ -238,9 +270,9 @@ def test_results_and_a_comparison_pool_as_they_did(stored):
 
 def test_results_compare_as_they_did(stored):
     app.compare(["results", "studied"], out="compared")
-    assert_includes(
-        read("compared/comparison.yaml"), read(stored / "compared/comparison.yaml"), (), BLUNTED
-    )
+    new, old = (read(Path(root, "compared/comparison.yaml")) for root in (".", stored))
+    assert_includes(new, old, (), {*BLUNTED, "mean", "sd"})
+    assert_close_differences(new["differences"], old["differences"])
     for name in ("compared/local/comparison.csv", "compared/local/ranking.csv"):
         assert_same_rows(name, stored / name, corrected=INTERVALS)
 

@@ -12,7 +12,7 @@ from segrely.app.pipeline.label_sets import open_labels
 from segrely.schemas.study import load_study
 from tests.helpers import file_bytes
 from tests.release1.client import cube, read
-from tests.release1.test_stored import assert_same_rows, in_version_1
+from tests.release1.test_stored import assert_same_rows, in_version_1, raised, take_replaced
 
 pytestmark = pytest.mark.usefixtures("in_copy")
 
@@ -26,6 +26,19 @@ def checksums(site):
     return samples.set_index(["case", "condition"])["checksum"].sort_index()
 
 
+def assert_stored_bytes(found, stored):
+    """But for the journals, whose checksums are new, and the default of `min_cases`."""
+    new, old = file_bytes(found), file_bytes(stored)
+    assert new.keys() == old.keys()
+    for name, content in old.items():
+        if Path(name).name.startswith(".written"):
+            assert read(found / name)["entries"] == read(stored / name)["entries"]
+        elif Path(name).name == "preparation.json":
+            assert read(found / name) == raised(stored / name)
+        else:
+            assert new[name] == content, name
+
+
 @pytest.fixture
 def version_2():
     Path("two.yaml").write_text(Path("study.yaml").read_text() + "corruptions_version: 2\n")
@@ -37,15 +50,13 @@ def version_2():
     [("raw", "study.yaml", "site"), ("organ/raw", "organ.yaml", "organ/site")],
 )
 def test_version_1_gives_the_stored_bytes(raw, study, site):
-    assert file_bytes(app.prepare(raw, out="new", study=in_version_1(study))) == file_bytes(
-        Path(site)
-    )
+    assert_stored_bytes(app.prepare(raw, out="new", study=in_version_1(study)), Path(site))
 
 
 def test_the_paper_preset_gives_the_stored_bytes():
     """The receipts among the labels seal the bytes of the scans."""
     new = app.prepare("raw/Phantom-00000", out="new", study="paper")
-    assert file_bytes(new / "labels") == file_bytes(Path("site-paper/labels"))
+    assert_stored_bytes(new / "labels", Path("site-paper/labels"))
 
 
 def test_a_new_standard_site_differs_under_bias_alone():
@@ -79,8 +90,13 @@ def test_a_stopped_site_that_gains_a_case_stays_in_version_1(stored, caplog):
     app.prepare("raw", out="site", study="study.yaml")
     assert "version 1 of the corruptions, and keeps it" in caplog.text
     assert file_bytes(Path("site/data")).items() > file_bytes(stored / "site/data").items()
+    assert take_replaced("site/labels", stored) == {Path("samples.csv")}
     fresh = app.prepare("raw", out="fresh", study=in_version_1("study.yaml"))
-    assert file_bytes(Path("site")) == file_bytes(fresh)
+    # The journals have no checksums of the files that were kept.
+    assert_stored_bytes(Path("site"), fresh)
+    for name in ("labels/.written.json", "labels/.written-data.json"):
+        new, old = read(f"site/{name}"), read(fresh / name)
+        assert (new["origin"], new["files"].keys()) == (old["origin"], old["files"].keys())
 
 
 def test_no_site_is_replaced_by_another_version_of_itself(stored, version_2):

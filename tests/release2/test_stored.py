@@ -11,12 +11,15 @@ from segrely.app import benchmark
 from tests.helpers import file_bytes, rewrite
 from tests.release1.client import cube, read
 from tests.release1.test_stored import (
+    INTERVALS,
     RUN_AGAIN,
+    assert_close_differences,
     assert_includes,
     assert_same_images,
     assert_same_rows,
     files_in,
     one_step,
+    take_replaced,
 )
 
 pytestmark = pytest.mark.usefixtures("in_copy")
@@ -81,6 +84,13 @@ def test_the_prep_cube_checks_and_counts_the_site():
     assert_includes(read("new.yaml"), read("statistics.yaml"))
 
 
+def test_timings_that_were_annotated_are_kept():
+    timings = Path("predictions/maps/timings.json")
+    timings.write_text(mine := timings.read_text().replace("{", '{"machine": "ours",', 1))
+    app.predict("site/data", models="pair", out="predictions", study="study.yaml", device="cpu")
+    assert Path("predictions/.replaced/1/maps/timings.json").read_text() == mine
+
+
 def test_predicting_again_keeps_the_whole_samples_and_mends_the_other(stored, caplog):
     caplog.set_level("INFO", "segrely")
     min(Path("predictions").glob("*.nii.gz")).unlink()
@@ -105,7 +115,8 @@ def test_predictions_give_the_same_scores_in_place(stored, predictions, site, st
     Path(results, "local/cases.csv").unlink()
     app.evaluate(predictions, labels=f"{site}/labels", out=results, study=study)
     assert_same_rows(f"{results}/local/cases.csv", stored / results / "local/cases.csv")
-    new, old = (read(Path(root, results, "results.yaml")) for root in (".", stored))
+    new, old = read(f"{results}/local/results.yaml"), read(stored / results / "results.yaml")
+    assert [path.name for path in Path(results).iterdir() if path.is_file()] == ["submission.yaml"]
     assert new["preparation_hash"] == old["preparation_hash"]
     assert_same_scores(new["scores"], old["scores"])
 
@@ -126,7 +137,7 @@ def test_studying_into_the_store_gives_the_same_cases(stored, caplog):
     app.study("raw", models="third", out="studied", study="study.yaml", device="cpu")
     assert_same_rows("studied/local/cases.csv", stored / "studied/local/cases.csv", RUN_AGAIN)
     assert "studied was made with version 1 of the corruptions, and keeps it" in caplog.text
-    assert read("studied/results.yaml")["study"] == read("lyon/results.yaml")["study"]
+    assert read("studied/local/results.yaml")["study"] == read("lyon/results.yaml")["study"]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +165,10 @@ def test_results_compare_as_they_did(stored):
     app.compare(["lyon", "lyon-third"], out="compared", names=["pair", "third"])
     new, old = (read(Path(root, "compared/comparison.yaml")) for root in (".", stored))
     assert new["compared"] == old["compared"]
-    assert_includes(new["differences"], numbers_in(old["differences"]))
+    assert_includes(new["differences"], numbers_in(old["differences"], ["n"]))
+    assert_close_differences(new["differences"], old["differences"])
+    tables = (pd.read_csv(Path(root, "compared/local/comparison.csv")) for root in (".", stored))
+    assert_same_rows(*tables, corrected=INTERVALS)
 
 
 def test_results_give_the_same_gaps():
@@ -175,6 +189,8 @@ def test_results_give_the_same_calibration(stored):
 def test_calibrations_apply_as_they_did(stored):
     app.apply("audited/predictions", calibration="calibration", out="applied")
     assert_same_rows("applied/ranges.csv", stored / "applied/ranges.csv")
+    # A mask now names its kind in its header.
+    assert not any("maps" in name.parts for name in take_replaced("applied", stored))
     assert assert_same_images("applied", stored / "applied", one_step)
     app.apply("audited/predictions", calibration="pooled-results/calibration.yaml", out="shared")
     volumes = pd.read_csv("applied/ranges.csv")[["case", "region", "volume_ml"]]

@@ -35,7 +35,7 @@ def test_a_kit_has_true_hashes_the_study_and_demo_cases_on_the_brats_grid(build,
         yaml.safe_load((kit / cube / "workspace/parameters.yaml").read_text())
         for cube in ("prep", "model", "metrics")
     )
-    assert metrics == prep | {"output": "submission"}
+    assert metrics == prep
     assert (len(prep["conditions"]), prep["min_cases"], model["masks_only"]) == (3, 7, True)
     unpack(kit / "upload/demo.tar.gz", tmp_path / "demo")
     paths = yaml.safe_load((tmp_path / "demo/paths.yaml").read_text())
@@ -184,7 +184,7 @@ def test_a_rehearsal_keeps_out_of_the_cohort(build, raw):
         ({"study": f"conditions: {[f'noise-0.{n}1' for n in range(99)]}"}, "Use fewer conditions"),
         ({"study": "predictors: [ensemble]", "models": DEMO_ENSEMBLE / "seed1"}, "only member"),
         ({"models": MLCUBES}, "no nnU-Net v2 model"),
-        ({"pred_scheme": "brats2021"}, "do not make core"),
+        ({"pred_scheme": "brats2021"}, "contradict --pred-scheme"),
         ({"wheels": MLCUBES}, "no wheel"),
         ({"max_cpu_hours": float("nan")}, "--max-cpu-hours"),
         ({"demo_cases": 0}, "--demo-cases"),

@@ -143,7 +143,7 @@ def test_a_patient_counts_once_and_too_few_are_told_what_is_needed(run, tmp_path
         ("voxel_counts.npz", None, "Run `segrely evaluate` on the same predictions again"),
         ("voxel_counts.npz", lambda content: content[:-900], "it is damaged"),
         ("cases.csv", lambda content: content.replace(b"Zebedee01", b"Z"), "of other cases"),
-        ("cases.csv", lambda content: content.replace(b",False,", b",True,"), "was trained on"),
+        ("cases.csv", lambda content: content.replace(b",unknown,", b",True,"), "was trained on"),
     ],
 )
 def test_results_that_cannot_give_a_guarantee_are_refused(run, tmp_path, name, change, message):

@@ -19,6 +19,7 @@ from segrely.app.pipeline.predict import predict_folder
 from segrely.core.errors import InputError
 from segrely.schemas import medperf_records
 from segrely.schemas.sections import RESULT_SECTIONS
+from segrely.schemas.submission import sections_of
 from tests import tiny
 from tests.helpers import as_plain_maps, assert_pooled_exactly, drawing_figures, file_bytes, rewrite
 
@@ -108,13 +109,10 @@ def test_nothing_that_leaves_holds_a_marker(run, tmp_path):
     ):
         assert MARKER.lower() not in path.read_text().lower()
     assert MARKER in (site / "high/local/report.html").read_text()
-    sent, page = (
-        (site / "high/local/results.yaml").read_text(),
-        (site / "high/local/privacy.html").read_text(),
-    )
+    page = (site / "high/local/privacy.html").read_text()
+    assert "scores_by_group:" not in page
     assert list(read(site / "high/local/results.yaml")["scores_by_group"]) == ["siemens"]
     for text in (
-        sent,
         (site / "high/submission.yaml").read_text(),
         statistics.read_text(),
         "not differential privacy",
@@ -136,7 +134,8 @@ def test_the_cube_scores_a_model_that_stopped_halfway(run, tmp_path):
     tasks.evaluate(
         predictions=nothing, labels=run.root / "a/labels", parameters_file=run.study, **outputs
     )
-    assert read(tmp_path / "results.yaml")["scores"]["single"]["clean"]["WT"]["dice"]["mean"] == 0
+    sent = sections_of(read(tmp_path / "results.yaml"))
+    assert sent["scores"]["single"]["clean"]["WT"]["dice"]["mean"] == 0
 
 
 def test_medperfs_json_gives_the_newest_finalized_record_of_each_site_and_model(
@@ -455,8 +454,10 @@ def test_a_mended_case_is_renamed_and_predicted_again_alone(run, tmp_path):
     model, masks = tiny.CountingModel(0.75), site / f"{MARKER}-high"
     predict_folder(site / "data", masks, model)
     assert len(model.asked) == 2
-    names = {path.name[:19] for path in masks.rglob("BraTS-REL-*")}
-    assert names == {path.name for path in (site / "data").iterdir()}
+    before, now = ({path.name for path in root.glob("data/*")} for root in (run.root / "a", site))
+    assert {path.name[:19] for path in (masks / ".replaced").rglob("BraTS-REL-*")} == before - now
+    shutil.rmtree(masks / ".replaced")
+    assert {path.name[:19] for path in masks.rglob("BraTS-REL-*")} == now
     with pytest.raises(InputError, match="predictions of other samples"):
         predict_folder(min((site / "data").iterdir()), masks, model)
 

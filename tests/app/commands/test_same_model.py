@@ -268,6 +268,7 @@ def test_cases_of_one_name_with_other_references_need_their_patients_named(here)
     for site in ("lyon", "oslo"):
         for path in sorted(Path(site).glob("[lp]*/**/Zebedee0[06]*")):
             path.rename(path.with_name("same" + path.name.removeprefix("Zebedee0")[1:]))
+        shutil.rmtree(f"{site}/res")
         evaluated(Path(site))
     with pytest.raises(InputError, match="case same has another reference"):
         app.calibrate(["lyon/res", "oslo/res"], out="cal")

@@ -102,7 +102,7 @@ def test_a_cavity_is_in_no_region_for_a_post_treatment_cohort(tmp_path):
     save(tmp_path / f"pred/{sample}.nii.gz", with_cavity, AFFINE)
     assert evaluated(tmp_path / "pred", site) == {"WT": 1, "TC": 1, "ET": 1}
     with pytest.raises(InputError, match="--pred-scheme brats2021"):
-        evaluated(write(tmp_path / "pred", (1, 2, 4), name=sample), site)
+        evaluated(write(tmp_path / "other/pred", (1, 2, 4), name=sample), site)
 
 
 def test_binary_masks_are_named(tmp_path, caplog):
