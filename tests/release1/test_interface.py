@@ -30,12 +30,10 @@ def today():
 @pytest.mark.usefixtures("in_copy")
 @pytest.mark.parametrize("step", client.STEPS, ids=lambda step: step.__name__)
 def test_the_client_runs(step, monkeypatch):
-    # The one step of CHANGELOG.md that the client needs, which is taken here so that it stays as is.
+    # The client stays as it was written, so its one step of CHANGELOG.md is taken here.
     if step in (client.evaluate_masks, client.study_a_cohort):
-        read, moved = (
-            client.read,
-            {f"{out}/results.yaml": f"{out}/local/results.yaml" for out in "ab"},
-        )
+        read = client.read
+        moved = {f"{out}/results.yaml": f"{out}/local/results.yaml" for out in "ab"}
         monkeypatch.setattr(client, "read", lambda path: read(moved.get(path, path)))
     step()
 
