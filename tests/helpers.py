@@ -166,8 +166,9 @@ def results_of(rows, checksums=(), **settings):
 
 def submission_of_rows(rows, checksums=(), **settings):
     """What a site with these rows would send."""
-    results = results_of(rows, checksums, **settings)
-    return submission_document(results, pd.DataFrame(rows), study_of(rows, **settings))
+    provenance = Provenance(study_of(rows, **settings), None, False)
+    tables, results = release(summarised(rows, **settings), provenance, checksums)
+    return submission_document(results, tables, provenance.study)
 
 
 def omit(row):

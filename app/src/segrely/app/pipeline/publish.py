@@ -98,7 +98,7 @@ class ResultsFolder:
                 losses = found.losses(study.regions, CLEAN.name)
                 document[CURVES] = outgoing_curves(losses, found.counts.unit, study.min_cases)
             found = replace(found, tables=marked)
-            submission = submission_document(document, marked.cases, study)
+            submission = submission_document(document, marked, study)
             judgement = judge_site(submission, study)
             submission_text = results_text(submission, "submission")
             results = results_text(document, "results")

@@ -1,6 +1,7 @@
 """A cohort's scores as arrays of (run, region, case), and what of each metric may be summed."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,19 +15,28 @@ from segrely.metrics.release.near_duplicates import (
     NEGLIGIBLE,
     Coarsened,
     Patients,
+    in_whole_steps,
     without_lone_differences,
     without_lone_members,
 )
 from segrely.metrics.summaries.omissions import SIGNAL_LIMITS, counting_omissions, is_missing
 from segrely.metrics.summaries.subsets import metric_columns, subset_masks
-from segrely.schemas.metrics import MASK_METRICS
+from segrely.schemas.metrics import JUDGED_SIGNALS, MASK_METRICS
 from segrely.schemas.predictors import headline, in_order
 from segrely.schemas.study import Study
 
 DICE = ("dice", "dice_unless_both_empty")
-_DISTANCES, _DISTANCE_STEP_MM = ("hd95", "hd95_capped"), 2.0
-# These count penalties and lesions, and a count may be of one patient.
-_COUNTS = ("hd95_penalty", "f1")
+DISTANCES, _DISTANCE_STEP_MM = ("hd95", "hd95_capped"), 2.0
+# It counts penalties, and a count may be of one patient.
+_COUNT = "hd95_penalty"
+# Each may equal the other for most patients, as lesion-wise Dice does for a single lesion.
+_TWINS = {
+    "lesion_dice": "dice",
+    "nsd": "nsd_1",
+    **{near: whole for whole, near in JUDGED_SIGNALS.items()},
+}
+# Where the Dice values of a cell add up to less, anyone can guess their sum: the model has failed.
+_GUESSABLE_DICE = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,20 +50,24 @@ class Metric:
     step: float
 
 
-def resolution_of(metric: str) -> tuple[float, float]:
+def _resolution_of(metric: str) -> tuple[float, float]:
     """The step of a coarse sum, and the share of one patient's difference that is negligible."""
     # Distances take few values and jump far, so only equal ones count as tied.
-    if metric in _DISTANCES:
+    if metric in DISTANCES:
         return _DISTANCE_STEP_MM, 0
     return SHARE_RESOLUTION * SIGNAL_LIMITS.get(metric, 1), NEGLIGIBLE
 
 
 class CaseScores:
-    """The runs begin with the clean scans, and those with the predictor that is submitted."""
+    """The runs begin with the clean scans, and those with the predictor that is submitted.
 
-    def __init__(self, cases: pd.DataFrame, study: Study) -> None:
-        cases, scored = counting_omissions(cases), in_order(cases["predictor"].unique())
-        self.predictors = list(dict.fromkeys([headline(scored), *scored]))
+    With `models`, the column `predictor` names those, in place of one model's predictors.
+    """
+
+    def __init__(self, cases: pd.DataFrame, study: Study, models: Sequence[str] = ()) -> None:
+        cases, self._are_models = counting_omissions(cases), bool(models)
+        scored = models or in_order(cases["predictor"].unique())
+        self.predictors = list(models or dict.fromkeys([headline(scored), *scored]))
         self.regions, conditions = study.regions, [each.name for each in study.conditions]
         runs = itertools.product(conditions, self.predictors)
         self.runs = {(predictor, condition): n for n, (condition, predictor) in enumerate(runs)}
@@ -67,10 +81,11 @@ class CaseScores:
         self._shape = len(self.runs), len(self.regions), len(listed)
         self._columns, self._metrics = metric_columns(cases, study), dict[str, Metric]()
         self.is_missing = self._array(is_missing(cases).to_numpy()) == 1
-        self.is_both_empty, self._is_ok = (
+        self.is_both_empty, self._is_ok, is_invented = (
             self._array((cases["status"] == status).to_numpy()) == 1
-            for status in ("both_empty", "ok")
+            for status in ("both_empty", "ok", "ref_empty")
         )
+        self.is_predicted = self._is_ok | is_invented
 
     def of(self, metric: str) -> Metric:
         if metric not in self._metrics:
@@ -103,35 +118,61 @@ class CaseScores:
         clean = np.arange(len(self.runs)) % len(self.predictors)
         found = self.differences("dice", np.arange(len(self.runs)), clean)
         moved, none = np.nan_to_num(found.values) != 0, np.zeros(self._shape, bool)
-        step = self.of("dice").step
-        return without_lone_members(found, moved, none, self.patients, step, runs_are_alike=False)
+        step, kin = self.of("dice").step, np.arange(len(self.runs))
+        return without_lone_members(found, moved, none, self.patients, step, kin)
 
     def differences(self, metric: str, first: Array | int, second: Array | int) -> Coarsened:
         """Between runs, over the complete pairs."""
         own = self.of(metric)
         values = own.paired.values[first] - own.paired.values[second]
         values[np.isnan(own.exact[first]) & np.isnan(own.exact[second])] = np.nan
-        return Coarsened(values, own.paired.is_coarse[first] | own.paired.is_coarse[second])
+        is_coarse = own.paired.is_coarse[first] | own.paired.is_coarse[second]
+        # With the other run's sum, a guess of one's would give those who lack its masks.
+        for side, other in ((first, second), (second, first)) if metric in DICE else ():
+            lacks = self.patients.are_few(self.is_missing[side] & own.is_secret[other])
+            total = np.nansum(own.paired.values[side] * own.is_secret[side], axis=-1)
+            is_shown = lacks & (total < _GUESSABLE_DICE) & ~np.isnan(values).all(axis=-1)
+            for at in map(tuple, np.argwhere(is_shown)):
+                values[at] = in_whole_steps(values[at], ~np.isnan(values[at]), own.step)
+            is_coarse = is_coarse | is_shown
+        return Coarsened(values, is_coarse)
+
+    def between_models(self, metric: str, first: int, second: int) -> Coarsened:
+        """Between runs, where a missing mask keeps its penalty."""
+        own, runs = self.of(metric), [first, second]
+        sides = np.where(self.is_missing[runs], own.exact[runs], own.alone.values[runs])
+        values = np.where(np.isnan(own.exact[runs]).all(axis=0), np.nan, sides[0] - sides[1])
+        return Coarsened(values, np.asarray(own.alone.is_coarse[runs].any(axis=0)))
 
     def _metric(self, metric: str) -> Metric:
         exact = self._array(self._columns[metric])
         if metric == DICE[1]:
             dice = self.of(DICE[0])
             return Metric(exact, dice.is_secret, dice.paired, dice.alone, dice.step)
-        # Two empty masks agree, even where the convention gives them no Dice.
-        values = (
-            np.where(self.is_both_empty & np.isnan(exact), 1, exact) if metric in DICE else exact
-        )
-        values = np.where(self.is_missing, np.nan, values)
-        is_secret = ~np.isnan(values) & (metric not in _COUNTS)
-        if metric in (*MASK_METRICS, *_DISTANCES):
-            is_secret &= self._is_ok
-        step, negligible = resolution_of(metric)
-        paired = without_lone_differences(values, is_secret, self.patients, step, negligible)
-        alone = without_lone_members(
-            paired, is_secret, self.is_missing, self.patients, step, runs_are_alike=True
-        )
+        step, negligible = _resolution_of(metric)
+        # The twin's cells count as earlier runs.
+        names = [name for name in (_TWINS.get(metric, ""), metric) if name in self._columns]
+        values, secrets = map(np.concatenate, zip(*map(self._with_secrets, names), strict=True))
+        found = without_lone_differences(values, secrets, self.patients, step, negligible)
+        own = slice(-len(self.runs), None)
+        paired, is_secret = Coarsened(found.values[own], found.is_coarse[own]), secrets[own]
+        # Of one model, the cells that would show a missing mask are withheld instead.
+        is_ignored = self.is_missing & (not self._are_models)
+        kin = np.arange(len(self.runs)) % len(self.predictors) * self._are_models
+        alone = without_lone_members(paired, is_secret, is_ignored, self.patients, step, kin)
         return Metric(exact, is_secret, paired, alone, step)
+
+    def _with_secrets(self, metric: str) -> tuple[Array, Mask]:
+        """The values of the masks that are there, and which of them nobody knows."""
+        values = self._array(self._columns[metric])
+        if metric in DICE:
+            # Two empty masks agree, even where the convention gives them no Dice.
+            values[self.is_both_empty & np.isnan(values)] = 1
+        values[self.is_missing] = np.nan
+        is_secret = ~np.isnan(values) & (metric != _COUNT)
+        if metric in (*MASK_METRICS, *DISTANCES):
+            is_secret &= self._is_ok
+        return values, is_secret
 
     def _array(self, column: Array) -> Array:
         values = np.full(self._shape, np.nan)

@@ -64,9 +64,13 @@ def without_lone_differences(
     sent, is_coarse = values.copy(), np.zeros(values.shape[:2], bool)
     for at in map(tuple, np.argwhere(is_secret.any(axis=-1))):
         own, secret, earlier = values[at], is_secret[at], _before(*at)
-        differences = np.nan_to_num(own - values[earlier])
+        both = secret & is_secret[earlier]
+        # A difference that anyone knows hides no other.
+        differences = np.nan_to_num(own - values[earlier]) * (secret | is_secret[earlier])
         is_near = patients.are_tied(differences, negligible)
-        is_near &= patients.count(secret & is_secret[earlier]) > SOLVABLE
+        # Masks that are emptied while all else stays would give any sum that a model chooses.
+        is_near |= np.abs(differences * both).sum(-1) <= negligible * np.abs(differences).max(-1)
+        is_near &= patients.count(both) > SOLVABLE
         if is_near.any():
             nearest = np.where(is_near, np.abs(differences).sum(axis=-1), np.inf).argmin()
             other, difference = (earlier[0][nearest], earlier[1][nearest]), differences[nearest]
@@ -92,12 +96,11 @@ def without_lone_members(
     is_ignored: Mask,
     patients: Patients,
     step: float,
-    *,
-    runs_are_alike: bool,
+    kin: Array,
 ) -> Coarsened:
     """Where a few patients have a value in one cell and none in another, a sum is rounded.
 
-    With `runs_are_alike`, a region's cells need not be tied: a mild corruption hardly moves them.
+    In runs of one `kin`, a region's cells need not be tied: a mild corruption hardly moves them.
     """
     values, is_defined = given.values, ~np.isnan(given.values)
     sent, is_rounded = values.copy(), np.zeros_like(given.is_coarse)
@@ -109,10 +112,15 @@ def without_lone_members(
             continue
         parts = np.nan_to_num(values[at]) - np.nan_to_num(values[earlier])
         is_tied = patients.are_tied(parts * ~is_ignored[at] * ~is_ignored[earlier], NEGLIGIBLE)
-        if (is_near & (is_tied | (runs_are_alike & (earlier[1] == at[1])))).any():
-            sent[at] += is_secret[at] * _rounding(np.nansum(values[at]), step) / is_secret[at].sum()
-            is_rounded[at] = True
+        is_alike = (kin[earlier[0]] == kin[at[0]]) & (earlier[1] == at[1])
+        if (is_near & (is_tied | is_alike)).any():
+            sent[at], is_rounded[at] = in_whole_steps(values[at], is_secret[at], step), True
     return Coarsened(sent, given.is_coarse | is_rounded)
+
+
+def in_whole_steps(values: Array, is_moved: Mask, step: float) -> Array:
+    """Shifted alike, so that their sum is a multiple of `step`."""
+    return np.asarray(values + is_moved * _rounding(np.nansum(values), step) / is_moved.sum())
 
 
 def _before(run: int, region: int) -> tuple[Array, Array]:

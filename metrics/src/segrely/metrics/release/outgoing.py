@@ -96,7 +96,7 @@ def comparison_document(
 ) -> dict[str, Any]:
     """`digests` are those of the models' results, by name. The names stay at the site."""
     numbers = {name: str(number) for number, name in enumerate(digests, start=1)}
-    tests = sent_differences(tests, models, study.min_cases)
+    tests = sent_differences(tests, models, study)
     patients = next(iter(models.values()))["patient"].nunique()
     numbered = tests.assign(
         first=tests["first"].map(numbers),

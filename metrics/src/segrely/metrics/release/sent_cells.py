@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
-from segrely.metrics.release.case_scores import CaseScores
-from segrely.metrics.release.near_duplicates import Coarsened
+from segrely.metrics.release.case_scores import DISTANCES, CaseScores
+from segrely.metrics.release.near_duplicates import Coarsened, in_whole_steps
+from segrely.metrics.release.sent_bins import merged_bins
 from segrely.metrics.release.sent_moments import moments, rise_moments
 from segrely.metrics.statistics.verdicts import HARM_IN_DICE
 from segrely.metrics.summaries.describe import ALL_REGIONS
@@ -28,7 +30,8 @@ _MOMENTS = ("n", "mean", "sd", "patients", "se", "clean_mean", "clean_se", "cova
 
 
 class SentCells:
-    def __init__(self, scores: CaseScores, study: Study) -> None:
+    def __init__(self, scores: CaseScores, calibration: pd.DataFrame, study: Study) -> None:
+        self._calibration = calibration
         self._scores, self._patients, self._study = scores, scores.patients, study
         self._largest = largest_values(study.task)
         # By section, what takes a cell and its place.
@@ -42,7 +45,7 @@ class SentCells:
                 lambda cell, name, *at: self._subgroup(cell, f"population:{name}", *at)
             ),
             "baseline": self._baseline,
-            "pooled_ece": lambda cell, p, c, region: self._of_voxels(cell, p, c, region, "ece"),
+            "pooled_ece": self._bins,
             "deferral": lambda cell, p, c, region, *_: self._of_voxels(
                 cell, p, c, region, "capture"
             ),
@@ -91,6 +94,15 @@ class SentCells:
         values = np.where(self._scores.subgroups[name], own.values, np.nan)
         return self._restated(cell, Coarsened(values, own.is_coarse), chosen, metric)
 
+    def _bins(self, cell: Cell, predictor: str, condition: str, region: str) -> Cell:
+        if not self._of_voxels(cell, predictor, condition, region, "ece")["n"]:
+            return _WITHHELD
+        if not any(cell["voxels"]):
+            return cell
+        keys = self._calibration[["predictor", "condition", "region"]]
+        bins = self._calibration[(keys == (predictor, condition, region)).all(axis=1)]
+        return merged_bins(cell, bins, self._patients.min_cases) or _WITHHELD
+
     def _of_voxels(
         self, cell: Cell, predictor: str, condition: str, region: str, metric: str
     ) -> Cell:
@@ -98,8 +110,10 @@ class SentCells:
         run, chosen = self._scores.runs[predictor, condition], self._regions(region)
         own, lacks = self._scores.of(metric), self._scores.is_missing[run, chosen].any(axis=0)
         is_changed = ~np.isclose(own.alone.values, own.exact, rtol=0, atol=1e-12)[run, chosen]
+        predicted = self._patients.count(self._scores.is_predicted[run, chosen].any(axis=0))
         is_hidden = (
             self._is_hidden(run, chosen, metric)
+            or 0 < 2 * predicted < self._patients.min_cases
             or self._patients.are_few(lacks)
             or own.alone.is_coarse[run, chosen].any()
             or (is_changed & own.is_secret[run, chosen]).any()
@@ -167,7 +181,7 @@ class SentCells:
         lacks = (counts < counts.max(axis=1, keepdims=True)).any(axis=0) & counts.any(axis=0)
         step, is_coarse = self._scores.of("dice").step, changes.is_coarse[runs][:, ~rare].any()
         if is_singled_out := bool(self._patients.are_few(lacks)):
-            losses += (round(np.nansum(losses) / step) * step - np.nansum(losses)) / is_whole.sum()
+            losses = in_whole_steps(losses, is_whole, step)
         found = moments(losses[None], self._patients, step if is_coarse or is_singled_out else None)
         return _with(cell, found) | {RARE_REGIONS: rare.sum() or None}
 
@@ -177,7 +191,7 @@ class SentCells:
         if np.isnan(own.values[chosen]).all():
             return _WITHHELD
         step = self._scores.of(metric).step if own.is_coarse[chosen].any() else None
-        found = moments(own.values[chosen], self._patients, step)
+        found = moments(own.values[chosen], self._patients, step, on_grid=metric in DISTANCES)
         if step and not is_effect:
             found["mean"] = min(max(found["mean"], 0), self._largest.get(metric, math.inf))
         return _with(cell, found)

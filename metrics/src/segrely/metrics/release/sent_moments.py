@@ -12,15 +12,21 @@ from segrely.metrics.summaries.describe import error_parts
 # A few patients with repeat scans count as lying this many variances from the mean, or that and a
 # multiple of the step. So only an outlier among them shows, and no standard error is too small.
 _REPEATS_DISTANCE, _REPEATS_STEP = 2, 4
+# Distances on a grid take few values. With a smaller SD, a finer sum could be solved for them all.
+_CLOSE_MM, _SUM_MM = 3.0, 1.0
 
 
-def moments(values: Array, patients: Patients, step: float | None) -> dict[str, float]:
+def moments(
+    values: Array, patients: Patients, step: float | None, *, on_grid: bool = False
+) -> dict[str, float]:
     """With a `step`, the spreads are rounded up, so that one value moves them in such steps."""
     own = values[~np.isnan(values)]
     n, count = own.size, int(patients.count(_cases_in(values)))
     cell = {"n": n, "mean": math.fsum(own.tolist()) / n}
     if n > 1:
         cell["sd"] = _rounded_up(float(own.std(ddof=1)), step and step / math.sqrt(n - 1))
+    if on_grid and patients.min_cases > 1 and 0 < own.std() < _CLOSE_MM:
+        cell["mean"] = round(n * cell["mean"] / _SUM_MM) * _SUM_MM / n
     if count != n:
         cell["patients"] = count
     if 1 < count != n:

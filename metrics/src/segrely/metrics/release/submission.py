@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import pandas as pd
-
 from segrely.metrics.release.case_scores import CaseScores
 from segrely.metrics.release.sent_cells import Cell, SentCells
+from segrely.metrics.summaries.cohort import CohortTables
 from segrely.schemas.curves import CURVES
 from segrely.schemas.predictors import headline
 from segrely.schemas.results import OF_EVERY_CASE, digest_of
@@ -32,10 +31,11 @@ Sending = Callable[[str, Place, Cell], Cell | None]
 
 
 def submission_document(
-    results: dict[str, Any], cases: pd.DataFrame, study: Study
+    results: dict[str, Any], tables: CohortTables, study: Study
 ) -> dict[str, Any]:
-    """`cases` has the rows behind the results, which tell what a cell could give away."""
-    return tabled(results, study.regions, SentCells(CaseScores(cases, study), study))
+    """The `tables` behind the results tell what a cell could give away."""
+    sending = SentCells(CaseScores(tables.cases, study), tables.calibration, study)
+    return tabled(results, study.regions, sending)
 
 
 def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) -> dict[str, Any]:

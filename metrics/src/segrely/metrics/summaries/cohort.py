@@ -135,10 +135,16 @@ def _calibration(cases: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         counts = {"n": len(scored), "patients": scored["patient"].nunique()}
         ece = calibration_error(np.column_stack([totals, (lost, lost, 0)]) if lost else totals)
         pooled.append({**keys, **counts, "ece": ece, "lost": int(lost)})
+        patients = pd.factorize(found["patient"])[0]
+        shares = np.zeros((patients.max(initial=0) + 1, totals.shape[1]))
+        np.add.at(shares, patients, found[list(BIN_COLUMNS[: totals.shape[1]])].to_numpy(float))
         bins += [
             {**keys, "bin_low": index / BINS, "bin_high": (index + 1) / BINS, "voxels": int(voxels)}
             | {"confidence": confidence / voxels, "accuracy": correct / voxels}
-            for index, (voxels, confidence, correct) in enumerate(totals.T, start=FIRST_BIN)
+            | {"patients": np.count_nonzero(own), "largest_share": own.max() / voxels}
+            for index, ((voxels, confidence, correct), own) in enumerate(
+                zip(totals.T, shares.T, strict=True), start=FIRST_BIN
+            )
             if voxels
         ]
     return pd.DataFrame(pooled), pd.DataFrame(bins)
