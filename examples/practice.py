@@ -12,7 +12,7 @@ from segrely.prep.phantoms import write_phantoms
 
 # Coarse voxels keep every command of the tutorials within seconds.
 SPACING_MM = 4.0
-COHORTS = {"cases": 12, "new-cases": 5, "site-a": 5, "site-b": 5}
+COHORTS = {"cases": 12, "new-cases": 5, "site-a": 10, "site-b": 10}
 
 
 def make_practice_folder(folder: Path) -> None:

@@ -69,7 +69,7 @@ def prepare(
     >>> from segrely import app
     >>> site = app.prepare("site-a", study="quick", out="site")
     >>> len(list(site.glob("data/BraTS-REL-*")))
-    15
+    30
     """
     from segrely.app.pipeline.options import cohort_and_study, cohort_option
     from segrely.app.pipeline.prepare import prepare_site
@@ -689,8 +689,8 @@ def check(
     --------
     >>> from segrely import app
     >>> print(app.check("site-a"))
-    No problem in 5 cases.
-    Estimated time and disk for 60 samples: ...
+    No problem in 10 cases.
+    Estimated time and disk for 120 samples: ...
     """
     from segrely.app.commands.check import check_cohort, check_predictions, holds_predictions
     from segrely.app.pipeline.options import cohort_and_study, cohort_option, scheme_option
