@@ -94,5 +94,6 @@ def default_checkpoints(root: Path) -> list[Path]:
         path = root / member.checkpoint
         if not path.is_file() or sha256_of(path) != member.sha256:
             cause = f"it is missing, or not the file that {CARD_FILE} lists."
-            raise InputError(path, cause, "Copy it again, or repeat the `segrely train` command.")
+            fix = "Copy it again. Or move it away, and repeat the `segrely train` command."
+            raise InputError(path, cause, fix)
     return [root / member.checkpoint for member in members]
