@@ -242,7 +242,20 @@ def test_a_users_files_and_changes_outlast_a_second_run(name, request):
     for path in planted if "prepare" in name else ():
         path.unlink()
 
-    changed = max(outputs, key=lambda path: (path.suffix == ".gz", len(path.parts)))
+    if name == "convert":
+        # A reference is there to be corrected, so that is kept without a stop.
+        (reference,) = (path for path in outputs if path.name.endswith("-seg.nii.gz"))
+        converted = reference.read_bytes()
+        rewrite(reference, lambda labels: labels * (labels != 1))
+        corrected = reference.read_bytes()
+        run()
+        assert reference.read_bytes() == corrected
+        reference.write_bytes(converted)
+        # They too would stop a case that must be converted again.
+        for path in (path for path in planted if path.parent == reference.parent):
+            path.unlink()
+    guarded = [p for p in outputs if name != "convert" or p != reference]
+    changed = max(guarded, key=lambda path: (path.suffix == ".gz", len(path.parts)))
     if changed.name.endswith(".nii.gz"):
         rewrite(changed, lambda values: (values == 0).astype(values.dtype))
     else:

@@ -117,8 +117,12 @@ def test_check_preview_flag_compare_and_pool(run, tmp_path):
     one = tmp_path / "one"
     app.study(run.raw, models=run.model / "seeds/seed_2", out=one, study=root / "study.yaml")
     app.compare([root / "cubes", one], out=tmp_path / "compared")
-    assert list(app.gap(root / "cubes", one)["regions"]) == [*TASK.regions, "mean"]
-    app.pool([root / "sent.yaml", one / "submission.yaml"], out=tmp_path / "pooled")
+    assert list(app.gap(root / "cubes", one, allow_unmatched=True)["regions"]) == [
+        *TASK.regions,
+        "mean",
+    ]
+    sent = [root / "sent.yaml", one / "submission.yaml"]
+    app.pool(sent, out=tmp_path / "pooled", allow_unmatched=True)
     pooled = yaml.safe_load((tmp_path / "pooled/pooled.yaml").read_text())["scores"]["single"][
         "clean"
     ]

@@ -16,7 +16,7 @@ def test_estimators_give_the_same_results_through_files_and_the_report_compares_
 ):
     study = tmp_path / "study.yaml"
     study.write_text(
-        "conditions: [bias-0.8]\nmutual_information: true\n"
+        "conditions: [bias-0.8]\nmutual_information: true\nmin_cases: 5\n"
         "predictors: [tta, single_mirrored, ensemble, single]"
     )
     models = [

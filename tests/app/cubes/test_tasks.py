@@ -22,11 +22,12 @@ from segrely.app.cubes.heartbeat import heartbeat
 from segrely.core.errors import InputError
 from segrely.metrics.release.statistics import _band
 from segrely.schemas.prepared import read_index
+from segrely.schemas.submission import sections_of
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
 
 pytestmark = pytest.mark.slow
 
-STUDY = "conditions: [bias-0.8]"
+STUDY = "min_cases: 5\nconditions: [bias-0.8]"
 SAMPLE = "{sample}"
 
 
@@ -98,7 +99,7 @@ def test_the_cubes_give_the_bytes_of_study_and_write_a_mounted_file_in_place(run
     assert (tmp_path / "results.yaml").stat().st_ino == mounted
     direct = tmp_path / "direct"
     app.study(cohort, models=DEMO_ENSEMBLE, out=direct, study=run.site / "study.yaml")
-    assert (tmp_path / "results.yaml").read_bytes() == (direct / "results.yaml").read_bytes()
+    assert (tmp_path / "results.yaml").read_bytes() == (direct / "submission.yaml").read_bytes()
     for name in ("cases.csv", "report.html"):
         assert (tmp_path / "local" / name).read_bytes() == (direct / "local" / name).read_bytes()
     # MedPerf uploads JSON, and fails on the word NaN anywhere.
@@ -220,7 +221,9 @@ def test_a_brats_container_that_writes_masks_alone_is_scored_in_any_study(run, t
         bright = flair.get_fdata() > np.percentile(flair.get_fdata(), 99)
         mask = nib.Nifti1Image(2.0 * bright, flair.affine, flair.header)
         nib.save(mask, out / f"{case.name}.nii.gz")
-    scores = evaluate(run.site, out, tmp_path, "predictors: [ensemble]")["scores"]
+    sent = sections_of(evaluate(run.site, out, tmp_path, "predictors: [ensemble]"))["scores"]
+    assert sent["single"]["clean"]["WT"]["dice"]["n"] == 5
+    scores = yaml.safe_load((tmp_path / "local/results.yaml").read_text())["scores"]
     clean = scores["single"]["clean"]["WT"]
     assert clean["dice"]["n"] == 5
     assert clean["dice"]["mean"] > scores["single"]["bias-0.8"]["WT"]["dice"]["mean"] > 0
@@ -272,7 +275,8 @@ def test_masks_with_label_4_are_scored_by_the_parameter_or_by_the_models_own_wor
         rewrite(copy, lambda labels: labels + (labels == 3).astype(np.uint8))
 
     def least_dice(parameters):
-        scores = evaluate(run.site, masks, tmp_path, parameters)["scores"]["single"]["clean"]
+        sent = sections_of(evaluate(run.site, masks, tmp_path, parameters))
+        scores = sent["scores"]["single"]["clean"]
         return min(scores[region]["dice"]["mean"] for region in scores)
 
     with pytest.raises(InputError, match="label 4"):

@@ -39,7 +39,7 @@ def run(cohort, tmp_path_factory):
     for path in (raw / "Phantom-00002").iterdir():
         reorient(path, "SRA")
     study = root / "study.yaml"
-    study.write_text("conditions: [noise-0.2, bias-0.8]")
+    study.write_text("min_cases: 5\nconditions: [noise-0.2, bias-0.8]")
     site = app.prepare(raw, out=root / "site", study=study)
     predictions = app.predict(site / "data", models=DEMO_ENSEMBLE, out=root / "predictions")
     with drawing_figures():
@@ -250,7 +250,7 @@ def test_one_member_on_one_case_gives_a_report_and_withholds_the_results(cohort,
 def test_the_demo_is_good_enough_small_and_says_that_it_is_synthetic(cli, tmp_path):
     code, out, err = cli("demo", "--out", tmp_path, "--study", "clean")
     assert (code, out.strip()) == (0, str(tmp_path / "local" / "report.html"))
-    assert "10/10 samples" in err
+    assert "12/12 samples" in err
     assert "The data are synthetic" in (tmp_path / "local" / "report.html").read_text("utf-8")
     scores = yaml.safe_load((tmp_path / "local/results.yaml").read_text())["scores"]
     assert (

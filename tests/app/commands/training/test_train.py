@@ -26,6 +26,7 @@ from segrely.model.training.recipes import training_settings
 from segrely.model.training.workspace import Workspace
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.model_card import read_card
+from segrely.schemas.splits import CaseIdentity
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, load, reorient, rewrite
 from tests.training import OPTIONS, trained_once, unfinished_copy, weights_in
 
@@ -104,12 +105,10 @@ def test_a_training_case_is_known_by_name_patient_or_voxels(trained, cohort):
         for files in find_cases(cohort, with_reference=False)
     }
     seen, unseen = split.training[0], split.held_out[0]
-    assert split.trained_on(case="new", patient="new", checksum=checksums[seen.case])
-    assert split.trained_on(case="new", patient=seen.patient)
-    assert split.trained_on(case=seen.case, patient="new")
-    assert not split.trained_on(
-        case=unseen.case, patient=unseen.patient, checksum=checksums[unseen.case]
-    )
+    assert split.trained_on(CaseIdentity("new", "new", checksums[seen.case]))
+    assert split.trained_on(CaseIdentity("new", seen.patient))
+    assert split.trained_on(CaseIdentity(seen.case, "new"))
+    assert not split.trained_on(CaseIdentity(unseen.case, unseen.patient, checksums[unseen.case]))
 
 
 def test_shared_weights_have_no_case_names_no_optimiser_and_no_splits(trained, tmp_path):
@@ -136,13 +135,16 @@ def test_the_card_holds_from_above_and_in_a_zip(trained, tmp_path):
 
 def test_swapped_weights_are_refused_and_the_command_restores_them(trained, cohort, tmp_path):
     out = shutil.copytree(trained, tmp_path / "out")
-    shutil.copyfile(find_checkpoints([DEMO_ENSEMBLE])[0], find_checkpoints([out])[1])
-    with pytest.raises(InputError, match="not the file that"):
+    shutil.copyfile(find_checkpoints([DEMO_ENSEMBLE])[0], swapped := find_checkpoints([out])[1])
+    with pytest.raises(InputError, match=r"(?s)not the file that.*move it away"):
         find_checkpoints([out])
     with pytest.raises(InputError, match="training cases are unknown"):
         find_splits([out / "seeds"])
     for data in out.glob("local/nnUNet_*"):
         shutil.rmtree(data)
+    with pytest.raises(InputError, match="has been changed"):
+        app.train(cohort, out=out, **OPTIONS)
+    swapped.unlink()
     app.train(cohort, out=out, **OPTIONS)
     assert weights_in(out) == weights_in(trained)
 
