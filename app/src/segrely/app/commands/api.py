@@ -359,8 +359,8 @@ def study(
     >>> from segrely import app
     >>> report = app.study("site-b", models="model/seed1", study="clean", out="single")
     >>> cases = pd.read_csv(report.parent / "cases.csv")
-    >>> print(cases.groupby("region")["dice"].mean().max().round(1))
-    0.9
+    >>> print(cases.groupby("region")["dice"].mean().max() > 0.9)
+    True
     """
     from segrely.app.cluster.settings import cluster_option
     from segrely.app.pipeline.options import cohort_and_study, cohort_option, model_options
