@@ -28,12 +28,17 @@ def probabilities(scans):
     return np.stack([np.clip(smooth - limit, 0, 1) for limit in (0.9, 1.2, 1.3)])
 
 
+def member(lean):
+    """Members must differ. The mean of two that lean opposite ways is `probabilities`."""
+    return lambda scans, _: (likely := probabilities(scans)) + lean * likely * (1 - likely)
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    write_phantoms(folder / "raw", 7, seed=3, spacing_mm=4.0)
+    write_phantoms(folder / "raw", 10, seed=3, spacing_mm=4.0)
     app.prepare(folder / "raw", out=folder / "site", study="quick")
-    members = [lambda scans, _: probabilities(scans)] * 2
+    members = [member(-0.1), member(0.1)]
     adapter.predict(folder / "site/data", members=members, out=folder / "pred")
     with drawing_figures():
         app.evaluate(folder / "pred", labels=folder / "site/labels", out=folder / "res")
@@ -215,7 +220,7 @@ def test_the_tables_compile(site, pooled):
     text = compiled(site / "res/local/tables")
     assert len(dice) == 6
     assert all(f"{value:.3f}" in text for value in dice)
-    for folder, count in ((site / "res/local", "7"), (pooled.parent, "36")):
+    for folder, count in ((site / "res/local", "10"), (pooled.parent, "36")):
         for name in ("accuracy", "corruptions", "ensemble"):
             with (folder / f"tables/{name}.csv").open() as file:
                 assert {row["patients"] for row in csv.DictReader(file)} == {count}
