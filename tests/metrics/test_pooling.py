@@ -184,13 +184,13 @@ def test_a_silent_failure_is_found_where_few_have_et_and_unjudged_without_maps()
 
 def test_cases_with_two_empty_masks_hide_no_others_scores():
     def plant(row, number):
-        row["population"] = "ped" if number < 6 else "gli"
-        if number < 4 and row["region"] == "ET":
+        row["population"] = "ped" if number < 12 else "gli"
+        if number < 10 and row["region"] == "ET":
             row |= {"status": "both_empty", "dice": 1.0}
 
-    sent = results_of(score_rows(12, ["clean"], plant, predictors=["single"]), decisions="none")
+    sent = results_of(score_rows(24, ["clean"], plant, predictors=["single"]), decisions="none")
     cells = sent["scores_by_population"]["ped"]["single"]["clean"]
-    assert (cells["WT"]["dice"]["n"], cells["ET"]["dice"]["n"]) == (6, None)
+    assert (cells["WT"]["dice"]["n"], cells["ET"]["dice"]["n"]) == (12, None)
 
 
 def test_one_sites_pooled_intervals_are_its_own_and_near_its_local_ones():
@@ -323,10 +323,10 @@ def test_no_omission_improves_a_figure_a_rank_or_a_silent_failure(omitted):
             omit(row)
 
     sent = {
-        ("site", name): results_of(score_rows(change=change), decisions="none")
+        ("site", name): results_of(score_rows(change=change), decisions="none", min_cases=5)
         for name, change in {"whole": plant, "omitting": omitting}.items()
     }
-    found = pooled(sent, study_of(ROWS))
+    found = pooled(sent, study_of(ROWS, min_cases=5))
     better = dict.fromkeys(
         ("dice", "auroc", "auroc_disagreement", "uncertainty", "disagreement"), 1
     )

@@ -83,17 +83,15 @@ def test_two_cohorts_with_the_same_counts_and_moments_send_the_same_intervals_an
 
 
 def test_the_capped_mean_does_not_give_the_one_distance_over_the_cap():
-    def sent(far, count):
+    def sent(far, count, cases):
         def plant(row, number):
             row["hd95"] = far if number < count else 3.0
 
-        results = results_of(
-            score_rows(10, ["clean"], plant, predictors=["single"]), decisions="none"
-        )
-        return results["scores"]["single"]["clean"]["WT"]["hd95_capped"]
+        rows = score_rows(cases, ["clean"], plant, predictors=["single"])
+        return results_of(rows, decisions="none")["scores"]["single"]["clean"]["WT"]["hd95_capped"]
 
-    assert (sent(80.0, 1)["mean"], sent(80.0, 1)["sd"]) == (8, 15)
-    assert sent(80.0, 5)["mean"] == 26.5
+    assert (sent(80.0, 1, 10)["mean"], sent(80.0, 1, 10)["sd"]) == (8, 15)
+    assert sent(80.0, 10, 21)["mean"] == pytest.approx(533 / 21)
 
 
 def test_a_coarsened_mean_moves_in_steps_of_one_patients_resolution():
@@ -114,7 +112,7 @@ def test_of_a_models_numbers_only_those_of_scored_predictors_and_of_a_few_values
 def fullest(preset, task=BRATS):
     """Results in which every cell that a submission can hold has its longest numbers."""
     study = preset_for(preset, task)
-    results = results_of(score_rows(5, ["clean"]), decisions="none") | {
+    results = results_of(score_rows(10, ["clean"]), decisions="none") | {
         "study": study.as_document()
     }
     results |= {} if task.is_brats else {name: {} for name in RESULT_SECTIONS}
@@ -196,7 +194,7 @@ def site_results(seed):
         row["group"] = 'a "b", c'
 
     return results_of(
-        score_rows(8, change=plant, seed=seed), groups=('a "b", c',), decisions="none"
+        score_rows(12, change=plant, seed=seed), groups=('a "b", c',), decisions="none"
     )
 
 
@@ -222,8 +220,6 @@ def test_submissions_pool_to_the_figures_of_the_results():
                 # A spread of distances has two digits.
                 is_end = field.endswith(("_low", "_high")) and place[-1].startswith("hd95")
                 slack = 0.03 * (whole["mean_high"] - whole["mean_low"]) if is_end else 1e-3
-                # These sites' weights have two digits, which moves a rise by hundredths of a point.
-                slack = 0.02 if name == "rise" and place[-1].endswith("prediction") else slack
                 assert cell[field] == pytest.approx(whole[field], rel=1e-3, abs=slack)
                 compared += 1
     assert compared > 600
@@ -239,9 +235,9 @@ def test_the_distances_of_ten_patients_do_not_follow_from_their_rounded_moments(
     rows = score_rows(10, ["clean"], plant, predictors=["single"])
     mean, sd = submission_of_rows(rows, decisions="none")["accuracy"]["rows"][0].split(",")[-2:]
     sets = np.sqrt([*itertools.combinations_with_replacement((1, 2, 3, 4, 5, 6, 8, 9, 10), 10)])
-    fits = abs(sets.mean(axis=1) - float(mean)) <= 5e-4
-    assert (fits & (abs(sets.std(axis=1, ddof=1) - float(sd)) <= 5e-3)).sum() >= 3
-    assert (mean, sd) == ("1.848", "0.65")
+    fits = abs(sets.mean(axis=1) - float(mean)) <= 0.05
+    assert (fits & (abs(sets.std(axis=1, ddof=1) - float(sd)) <= 5e-3)).sum() >= 50
+    assert (mean, sd) == ("1.8", "0.65")
 
 
 def test_too_few_patients_send_a_few_lines_and_no_score():

@@ -125,7 +125,9 @@ def test_each_kind_would_leak_from_the_exact_cells(features):
 def test_an_ordinary_cohort_sends_the_cells_of_its_results(repeats):
     def plant(row, number):
         row["patient"] = f"patient-{number // 2 if number < 2 * repeats else number}"
+        row["hd95"] = next(distances)
 
+    distances = iter(np.random.RandomState(0).uniform(2, 40, 10_000))
     predictors = ("single", "ensemble", "single_mirrored", "ensemble_mirrored")
     rows = score_rows(24, (*CONDITIONS, "blur-1.0"), plant, predictors=predictors)
     found, expected = sections_of(sent(rows)), sections_of(exact(rows))
@@ -213,6 +215,104 @@ def test_a_comparison_gives_neither_a_lone_difference_nor_a_rare_regions():
     ].item()
     assert 12 * cells["WT"]["dice"]["mean"] == pytest.approx(round(12 * true, 1))
     assert (cells["TC"]["dice"]["mean"], cells["ET"]["dice"]["n"]) == (0, None)
+
+
+def solved_for_one(first, second):
+    """The two values in which cells differ, if they differ in one patient."""
+    sums = [
+        (c["n"] * c["mean"], (c["n"] - 1) * c["sd"] ** 2 + c["n"] * c["mean"] ** 2)
+        for c in (first, second)
+    ]
+    change, squares = np.subtract(*sums)
+    return (squares / change + change) / 2, (squares / change - change) / 2
+
+
+def clean_cells(send, plant, cases=10):
+    rows = score_rows(cases, ["clean"], plant, predictors=["single"])
+    return {
+        name: tree.get("single", {}).get("clean", {}).get("WT")
+        for name, tree in sections_of(send(rows)).items()
+    }
+
+
+def test_one_false_lesion_does_not_give_that_patients_dice():
+    def plant(row, number):
+        row["dice"] = 0.66 + number / 40 if number else 0.87
+        row["lesion_dice"] = row["dice"] / (1 if number else 2)
+
+    found = [clean_cells(send, plant)["scores"] for send in (exact, sent)]
+    exactly, coarsely = (solved_for_one(c["dice"], c["lesion_dice"])[0] for c in found)
+    assert exactly == pytest.approx(0.87, abs=0.003)
+    assert abs(coarsely - 0.87) > 0.03
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_bin_that_one_patient_fills_joins_another(others):
+    def plant(row, number):
+        voxels = others if number else 3194
+        row |= {"voxels 8": voxels, "confidence 8": 0.55 * voxels, "correct 8": voxels // 2}
+
+    whole, found = (clean_cells(send, plant)["pooled_ece"] for send in (exact, sent))
+    assert whole["voxels"][1] == 3194 + 9 * others
+    assert found["voxels"] == [0] * 6 + [sum(whole["voxels"]), 0]
+    gap = abs(sum(whole["confidence"]) - sum(whole["correct"]))
+    assert found["ece"] == pytest.approx(gap / sum(whole["voxels"]), rel=1e-3)
+
+
+def test_no_totals_of_voxels_leave_where_one_patient_alone_has_a_mask():
+    def plant(row, number):
+        row |= {"status": "pred_empty", "dice": 0.0} if number else {}
+
+    assert clean_cells(exact, plant)["pooled_ece"]["n"] == 10
+    assert clean_cells(sent, plant)["pooled_ece"]["n"] is None
+
+
+@pytest.mark.parametrize("blanked", [(1, 2, 4), range(1, 12)], ids=["three", "all, one missing"])
+def test_masks_that_a_model_empties_give_no_exact_sum_of_clean_dice(blanked):
+    dice = np.random.RandomState(0).uniform(0.65, 0.95, 12)
+
+    def plant(row, number):
+        row["dice"] = dice[number]
+        if row["condition"] != "clean" and number in blanked:
+            row |= {"status": "pred_empty", "dice": 0.0}
+        elif row["condition"] != "clean" and len(blanked) > 3:
+            omit(row)
+
+    rows, lost = score_rows(12, change=plant, predictors=["single"]), dice[[*blanked]].sum()
+    for send, expected in ((exact, lost), (sent, round(lost, 1))):
+        cell = sections_of(send(rows))["change"]["single"]["blur-1.0"]["WT"]["dice"]
+        assert -cell["n"] * cell["mean"] == pytest.approx(expected, abs=2e-3)
+    assert abs(lost - round(lost, 1)) > 0.01
+
+
+def test_differences_that_anyone_knows_hide_no_other():
+    def plant(row, number):
+        is_single = row["predictor"] == "single"
+        row["dice"] = 0.6 + number / 40 + 0.237 * (is_single and not number)
+        if number > 11:
+            empty(row, "ref_empty" if is_single else "both_empty")
+
+    rows = score_rows(15, ["clean"], plant)
+    for send, expected in ((exact, 0.237), (sent, 0.2)):
+        cell = sections_of(send(rows))["paired"]["clean"]["WT"]["dice"]
+        assert 3 - 15 * cell["mean"] == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize("status", ["pred_empty", "missing"])
+def test_a_third_model_does_not_undo_a_comparisons_coarse_cell(status):
+    first, second = (score_rows(12, ["clean"], seed=s, predictors=["single"]) for s in (1, 2))
+    third = [
+        row | ({"status": status, "dice": 0.0} if row["case"] == "case-00" else {})
+        for row in second
+    ]
+    models, study = (
+        dict(zip("abc", map(pd.DataFrame, (first, second, third)), strict=True)),
+        study_of(first),
+    )
+    tests = comparison_table(models, study)
+    cells = comparison_document(tests, models, dict.fromkeys(models, "0"), study, False)
+    means = [cells["differences"]["1"][other]["clean"]["WT"]["dice"]["mean"] for other in "23"]
+    assert 0.005 < abs(12 * (means[1] - means[0]) - second[0]["dice"]) <= 0.05
 
 
 def test_a_withheld_population_is_not_named():

@@ -14,7 +14,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from segrely.metrics.pooling.judging import judge_site
-from segrely.metrics.release.submission import submission_document
+from segrely.metrics.release.submission import tabled
 from segrely.metrics.summaries.shift import change_table, rise_table
 from segrely.schemas.results import results_text
 from segrely.schemas.submission import sections_of
@@ -199,9 +199,11 @@ def test_pooling_one_submission_gives_the_sites_own_answers(
     options = {"cases": cases, "sd": sd, "seed": seed, "predictors": ("single", "ensemble")}
     rows = cohort(falls, rises, also=vary, **options)
     results, study = results_of(rows, decisions="none"), study_of(rows)
-    submission = submission_document(results, pd.DataFrame(rows), study)
-    own, text = judge_site(submission, study), results_text(submission, "submission")
-    for sent in (json.loads(json.dumps(yaml.safe_load(text))), results):
+    submission = submission_of_rows(rows, decisions="none")
+    stored = json.loads(json.dumps(yaml.safe_load(results_text(submission, "submission"))))
+    uncoarsened = tabled(results, study.regions, lambda section, place, cell: cell)
+    for sent, judged_there in ((stored, submission), (results, uncoarsened)):
+        own = judge_site(judged_there, study)
         found = federation_of({("a", "model"): sent}, study).judgements["model"]
         parts = [found.verdicts.query("site == @name") for name in ("a", "all")]
         for table, expected in (
@@ -218,11 +220,11 @@ def test_pooling_one_submission_gives_the_sites_own_answers(
 
 
 def test_sites_too_small_to_tell_give_an_answer_together():
-    cohorts = [cohort([0.03], [0.0], cases=6, sd=0.1, seed=seed) for seed in range(10, 30)]
+    cohorts = [cohort([0.025], [0.0], cases=10, sd=0.1, seed=seed) for seed in range(10, 30)]
     found = pooled(cohorts)
     table = found.judgements["m"].verdicts.query("question == 'fell'").set_index("site")
     assert (table["answer"].drop("all") == "unclear").mean() > 0.8
-    assert (table["answer"]["all"], table["patients"]["all"]) == ("yes", 120)
+    assert (table["answer"]["all"], table["patients"]["all"]) == ("yes", 200)
     assert table["harmed"]["all"] == table["harmed"].drop("all").sum()
     change = found.document["models"]["m"]["change"]["ensemble"]["noise-0.1"]["all"]["dice"]
     assert table.loc["all", ["estimate", "low", "high"]].tolist() == pytest.approx(
@@ -283,7 +285,7 @@ def test_a_rise_among_the_masks_that_remain_does_not_cover_those_that_vanished(e
         if number < empty and row["condition"] != "clean":
             row |= {"dice": 0.0, NEAR: np.nan}
 
-    table = judged(cohort([0.1], [0.2], cases=20, also=vanish)).verdicts
+    table = judged(cohort([0.1], [0.2], cases=20, also=vanish), min_cases=5).verdicts
     assert table["answer"].tolist()[1::2] == [answer, "none_seen" if answer == "yes" else "unclear"]
     assert table["reason"][1] == "empty_masks" * (answer != "yes")
 

@@ -112,12 +112,13 @@ def test_only_an_established_miss_makes_a_signal_notice_in_part(blurred, answer)
 def test_the_leaderboards_undefined_dice_hides_no_invented_region():
     def change(row, number):
         row["dice"] = 0.8
-        if row["region"] == "ET" and number < 9:
-            row["dice"] = 0.0 if row["condition"] != "clean" and number < 6 else np.nan
+        if row["region"] == "ET" and number < 18:
+            row["dice"] = 0.0 if row["condition"] != "clean" and number < 12 else np.nan
+            row["status"] = "ref_empty" if row["dice"] == 0 else "both_empty"
 
-    rows = score_rows(change=change)
+    rows = score_rows(24, change=change)
     found = summarised(rows).change.query("region == 'ET' and metric == 'dice'").iloc[0]
-    assert (found["n"], found["mean"]) == (9, pytest.approx(-6 / 9))
+    assert (found["n"], found["mean"]) == (18, pytest.approx(-12 / 18))
     assert first_screen(rows)[0].answer == "Yes"
 
 
@@ -141,19 +142,19 @@ def test_the_papers_question_names_its_predictors():
     )
 
 
-@pytest.mark.parametrize(("patients", "is_advised"), [(6, False), (8, False), (9, True)])
+@pytest.mark.parametrize(
+    ("patients", "is_advised"), [(6, False), (8, False), (9, True), (10, True)]
+)
 def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advised):
     rows = planted(0.05, 1, 1, patients)
     study = study_of(rows)
-    judgement, sent = (
-        judge_site(submission_of_rows(rows), study),
-        "",
-    )
-    page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], sent)
+    judgement = judge_site(submission_of_rows(rows), study)
+    page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], "")
     text = BeautifulSoup(page["report.html"], "html.parser").get_text()
     assert bool(re.search("segrely (calibrate|flag)", text)) == is_advised
     steps = " ".join(across_sites.next_steps(pooled_view(rows), is_calibrated=False).sentences)
-    assert ("segrely calibrate" in steps, "at least 9" in steps) == (is_advised, not is_advised)
+    # A smaller site withholds its size.
+    assert ("segrely calibrate" in steps, "at least 10" in steps) == (patients > 9, patients <= 9)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +192,7 @@ def test_the_federations_advice_names_the_sites_that_can_follow_it():
     assert across_sites.next_steps(view, is_calibrated=False).sentences[:3] == [
         "Have site 2 run the model again.",
         "Have site 1 run segrely calibrate on their own results.",
-        "Ask site 0 to label at least 9 patients in all.",
+        "Ask site 0 to label at least 10 patients in all.",
     ]
 
 

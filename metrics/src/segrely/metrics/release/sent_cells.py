@@ -100,7 +100,7 @@ class SentCells:
         if not any(cell["voxels"]):
             return cell
         keys = self._calibration[["predictor", "condition", "region"]]
-        bins = self._calibration[(keys == (predictor, condition, region)).all(axis=1)]
+        bins = self._calibration[(keys == [predictor, condition, region]).all(axis=1)]
         return merged_bins(cell, bins, self._patients.min_cases) or _WITHHELD
 
     def _of_voxels(
