@@ -29,7 +29,12 @@ def today():
 
 @pytest.mark.usefixtures("in_copy")
 @pytest.mark.parametrize("step", client.STEPS, ids=lambda step: step.__name__)
-def test_the_client_runs(step):
+def test_the_client_runs(step, monkeypatch):
+    # The client stays as it was written, so its one step of CHANGELOG.md is taken here.
+    if step in (client.evaluate_masks, client.study_a_cohort):
+        read = client.read
+        moved = {f"{out}/results.yaml": f"{out}/local/results.yaml" for out in "ab"}
+        monkeypatch.setattr(client, "read", lambda path: read(moved.get(path, path)))
     step()
 
 
