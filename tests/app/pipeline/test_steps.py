@@ -252,7 +252,9 @@ def test_the_demo_is_good_enough_small_and_says_that_it_is_synthetic(cli, tmp_pa
     assert (code, out.strip()) == (0, str(tmp_path / "local" / "report.html"))
     assert "12/12 samples" in err
     assert "The data are synthetic" in (tmp_path / "local" / "report.html").read_text("utf-8")
-    scores = yaml.safe_load((tmp_path / "local/results.yaml").read_text())["scores"]
+    results = yaml.safe_load((tmp_path / "local/results.yaml").read_text())
+    scores = results["scores"]
+    assert results["cohort"]["seen_in_training"] == 0
     assert (
         min(scores[name]["clean"]["WT"]["dice"]["mean"] for name in ("single", "ensemble")) >= 0.85
     )

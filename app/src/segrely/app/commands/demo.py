@@ -11,6 +11,7 @@ from segrely.app.commands.federation.pool import pool_files
 from segrely.app.pipeline.options import model_options
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.study import run_study
+from segrely.app.pipeline.training_cases import ALL_NEW
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
 from segrely.core.image.brain import cropped
@@ -58,14 +59,18 @@ def run_demo(
         pass  # Refuse a bad folder before the phantoms are made.
     if sites is None:
         with _phantoms(cases or DEFAULT_CASES, COHORT_SEED, CLEAN.name, workers) as raw:
-            return run_study(raw, out, options["three-networks"], study, workers=workers)
+            return run_study(
+                raw, out, options["three-networks"], study, training_cases=ALL_NEW, workers=workers
+            )
     rows, manifest = [], out / "manifest.csv"
     saving = output_file(manifest, Origin({f"site-{n + 1}": {} for n in range(sites)}))
     for number in range(sites):
         site, scanner = f"site-{number + 1}", SCANNERS[number % len(SCANNERS)]
         with _phantoms(cases or DEFAULT_CASES, FIRST_SITE_SEED + number, scanner, workers) as raw:
             for name, model in options.items():
-                run_study(raw, out / site / name, model, study, workers=workers)
+                run_study(
+                    raw, out / site / name, model, study, training_cases=ALL_NEW, workers=workers
+                )
         compare_folders(
             [out / site / name for name in models], out / site, names=(), min_cases=None
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.training_cases import (
+    ALL_NEW,
     ALLOWED,
     HELD_OUT,
     OUT_OF_FOLD,
@@ -79,6 +80,8 @@ def plan_batches(
     choice: str | None,
     workers: int | None,
 ) -> list[Batch]:
+    if choice == ALL_NEW:
+        return [Batch(model, cases, {case.info.case: False for case in cases})]
     splits = [split for _, split in members]
     sources = [CaseSource(case.info, case.files, case.files.reference) for case in cases]
     identities = identify(sources, splits, workers)

@@ -21,6 +21,8 @@ from segrely.schemas.splits import CaseIdentity, MemberSplit, label_sizes
 
 # The options that say what to do about training cases. Without one, they are refused.
 OUT_OF_FOLD, HELD_OUT, ALLOWED = "--out-of-fold", "--held-out", "--allow-training-cases"
+# For the demo, which knows that its phantoms are new to its ensemble.
+ALL_NEW = "all new"
 
 Statuses = dict[str, bool | None]
 
