@@ -388,6 +388,16 @@ def test_other_settings_replace_the_results_and_keep_another_runs_unfinished_cas
     assert len(list(OUT.glob("local/.work/*.case"))) == 3
 
 
+@pytest.mark.slow
+def test_a_pool_of_other_weights_under_the_same_names_replaces_nothing():
+    def pool_of(model):
+        app.study("raw-lyon", models=model, out=f"of-{model}", study="clean", min_cases=1, **CPU)
+        app.pool(shutil.copy(f"of-{model}/submission.yaml", "site.yaml"), out=OUT)
+
+    pool_of("pair")
+    assert_refused(lambda: pool_of("third"), "another model")
+
+
 def test_a_file_of_the_user_is_no_output_file():
     OUT.mkdir()
     (OUT / "scores.csv").write_text("mine")

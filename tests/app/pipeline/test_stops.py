@@ -210,3 +210,13 @@ def test_nnunets_own_trainers_need_no_allowance(tmp_path):
     for name in names:
         torch.save(saved | {"trainer_name": name}, path)
         assert len(load_members([tmp_path])) == 1
+
+
+@pytest.mark.parametrize("written", ["pred/maps/manifest.json", "ranges.csv"])
+def test_the_outputs_of_predict_and_apply_are_no_references(tmp_path, written):
+    own = folder_of(tmp_path / ("inner" if written == "ranges.csv" else "pred"), TRUE)
+    if own.name == "pred":
+        folder_of(own / "maps/single", TRUE, "P1")
+    (tmp_path / written).write_text("{}")
+    with pytest.raises(InputError, match="accept: .automatic_references"):
+        app.score(own, folder_of(tmp_path / "masks", TRUE))

@@ -142,6 +142,9 @@ def test_the_three_steps_and_the_metrics_cube_know_what_study_knows(tmp_path, tr
         app.evaluate(masks, labels=site, out=out)
     with pytest.raises(InputError, match="trained on 2 of the 3"):
         app.score(site / "labels", masks)
+    seen = json.loads((masks / "maps/manifest.json").read_text())["seen_in_training"][0]
+    with pytest.raises(InputError, match="trained on 1 of the 1"):
+        app.score(site / f"labels/{seen}-seg.nii.gz", masks / f"{seen}.nii.gz")
     with pytest.raises(InputError, match="cannot mark"):
         app.predict(raw, models=model, out=tmp_path / "bare", masks_only=True)
     app.evaluate(masks, labels=site, out=out, allow_training_cases=True)

@@ -109,7 +109,7 @@ def shortfalls(calibration: Calibration) -> Iterator[str]:
             yield (
                 f"The probabilities of {region} are not calibrated: that needs "
                 f"{fewest_for(calibration.alpha)} patients in whom it is predicted, and has "
-                f"{own.temperature.patients}."
+                f"{own.temperature.patients}{_of_whom(calibration)}."
             )
         if (size := own.outer_size or 0) > WIDEST_USEFUL:
             yield (
@@ -125,6 +125,12 @@ def weaker_volume(calibration: Calibration, region: str) -> str:
         return ""
     kept = math.floor(100 * (1 - risk))
     return f"the volume's range may hold for only {kept}% of those with the region: calibrate again"
+
+
+def _of_whom(calibration: Calibration) -> str:
+    return (
+        "" if calibration.guarantee == SITE else " at the sites that had enough to send its curves"
+    )
 
 
 def _why_unbounded(calibration: Calibration, region: str, name: str) -> str:
@@ -143,7 +149,7 @@ def _why_unbounded(calibration: Calibration, region: str, name: str) -> str:
             "raise --alpha, or give --guarantee mixture"
         )
     if fitted.patients < (needed := needed * max(fitted.sites, 1)):
-        return f"it needs {needed} patients{who}, and has {fitted.patients}"
+        return f"it needs {needed} patients{who}, and has {fitted.patients}{_of_whom(calibration)}"
     return (
         f"the model's errors in {counted(fitted.patients, 'patient')} are too large; label more "
         "patients, or raise --alpha"

@@ -475,7 +475,7 @@ def score(
     out : path, optional
         For folders, a CSV file of all cases.
     allow_training_cases : bool
-        Score a folder too in which `predict` has marked training cases.
+        Score the masks too that `predict` has marked as of training cases.
     allow : str or sequence of str
         The stops to lift: `unfit-labels`, `loose-pairs` or `map-scale`.
     workers : int, optional
@@ -502,7 +502,12 @@ def score(
     >>> {(own["dice"], own["hd95"]) for own in scores.values()}
     {(1.0, 0.0)}
     """
-    from segrely.app.pipeline.scoring.mask_pairs import Scoring, score_pair, task_to_score
+    from segrely.app.pipeline.scoring.mask_pairs import (
+        Scoring,
+        require_held_out,
+        score_pair,
+        task_to_score,
+    )
     from segrely.core.errors import InputError
     from segrely.core.task.schemes import parse_scheme
     from segrely.schemas.allowances import OF_FILES, UNFIT_LABELS, allowed
@@ -529,6 +534,8 @@ def score(
         raise InputError(paths[1], "it is a folder.", "Give two files, or two folders.")
     if paths[0].exists() and table:
         raise InputError("--out", "it is for two folders.", "For two files, use --json.")
+    if not allow_training_cases:
+        require_held_out(paths[1].parent, [paths[1]])
     return score_pair(*paths, scoring)
 
 

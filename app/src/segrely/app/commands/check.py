@@ -82,7 +82,8 @@ def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
     if not can_prepare:
         lines.append(
             "None has a reference. `audit`, `predict` and `preview` need none. `study` and "
-            "`prepare` do: if you have them, give --labels, or `patterns` in site.yaml."
+            "`prepare` do: if you have them, give --labels, or `patterns` in site.yaml. Without "
+            "them, swapped scans cannot be found, so look at each sequence yourself."
         )
     elif unlabelled:
         lines.append(

@@ -108,6 +108,12 @@ class ResultsFolder:
                 "The report is complete.",
                 *(SUBMISSION_FILE, study.min_cases, found.tables.patient_count),
             )
+        elif found.tables.missing_predictions:
+            log.warning(
+                "%s withholds the scores that would single out patients who lack a mask. If you "
+                "can supply those masks, send nothing before.",
+                SUBMISSION_FILE,
+            )
         with times("calibration"):
             stress = stress_test(found, study)
         log.info("Drawing the report")

@@ -230,7 +230,7 @@ class OutputFolder:
                 else ", or empty this one."
             )
         if lost:
-            raise InputError(self.root, f"it holds {lost}, which would be lost.", fix)
+            raise InputError(self.root.absolute(), f"it holds {lost}, which would be lost.", fix)
         return False
 
     def _claim(self, entries: Sequence[str], keep: Collection[str], scope: Path) -> None:

@@ -82,6 +82,13 @@ def find_references(
     ).complete_cases(root)
 
 
+def _without_maps(root: Path) -> list[Path]:
+    """The files under `root`. Those of `predict`'s maps would pass for further references."""
+    maps = root / "maps"
+    is_predicted = (maps / "manifest.json").is_file()
+    return [path for path in entries_under(root) if not (is_predicted and maps in path.parents)]
+
+
 def holds_scans(root: Path, task: Task = BRATS) -> bool:
     return any(
         each.name.is_scan
@@ -102,7 +109,7 @@ def survey(
 
     `may_be_unlabelled` excuses the cases that are meant to have no reference.
     """
-    entries = {tree: entries_under(tree) for tree in dict.fromkeys([root, labels or root])}
+    entries = {tree: _without_maps(tree) for tree in dict.fromkeys([root, labels or root])}
     layouts = {
         tree: lay_out(
             tree, paths, patterns, task, of_masks=tree != root or task.roles[0] not in roles

@@ -8,6 +8,7 @@ from segrely.app.commands.federation.submissions import Submission
 from segrely.app.pipeline.origins import mark, model_of
 from segrely.core.runtime.origin import ALIAS, MASK, Origin
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.model_identity import WEIGHTS_CHECK
 
 
 def origin_of_results(results: Sequence[LocalResults], *, is_one_model: bool) -> Origin:
@@ -30,11 +31,13 @@ def origin_of_results(results: Sequence[LocalResults], *, is_one_model: bool) ->
 
 def origin_of_submissions(submissions: Iterable[Submission]) -> Origin:
     """Each file stands for a case. A site that evaluates again is known by its cohort's check."""
-    files = {}
+    files, models = {}, set()
     for each in submissions:
         name = f"{'the comparison' if each.is_comparison else each.model} at {each.site}"
         marks = {"scores": each.digest, "masks' scores": each.mask_digest}
         if cohort := each.about.get("cohort_check"):
             marks["cohort"] = mark(cohort, each.model)
         files[name] = {f"{ALIAS}: {kind}": value[:16] for kind, value in marks.items() if value}
-    return Origin(files)
+        if (check := (each.about.get("inference") or {}).get(WEIGHTS_CHECK)) is not None:
+            models.add(mark(check))
+    return Origin(files, sorted(models))

@@ -18,6 +18,7 @@ from segrely.app.pipeline.scoring.mask_pairs import (
     Scoring,
     cropped,
     is_unreadable,
+    require_held_out,
     warn_of_spacing,
 )
 from segrely.app.pipeline.scoring.pairing import is_loose, pair_files
@@ -27,7 +28,6 @@ from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, without_originals
 from segrely.core.image.volume import Array, Spacing
-from segrely.core.runtime.files import parse_json
 from segrely.core.runtime.origin import Origin
 from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
@@ -84,7 +84,7 @@ def score_folders(
         raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
     jobs, unpaired = _jobs(references, predictions, scoring)
     if not allow_training_cases:
-        _require_held_out(predictions, jobs)
+        require_held_out(predictions, [job.prediction for job in jobs])
     saving = output_file(out, _origin(predictions, jobs)) if out else None
     outcomes = list(_run(jobs, workers))
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
@@ -240,22 +240,6 @@ def _scored(job: _Job) -> _Scored:
         for region, scores in by_region.items()
     ]
     return replace(scored, rows=rows)
-
-
-def _require_held_out(predictions: Path, jobs: Sequence[_Job]) -> None:
-    """Not through the manifest's record, so that `score` starts without pydantic."""
-    if not (path := predictions / "maps/manifest.json").is_file():
-        return
-    manifest = parse_json(path, fix="Predict again.")
-    marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
-    names = {image_stem(job.prediction.name) for job in jobs if job.prediction}
-    if seen := sorted(names & set(map(str, marked)) if isinstance(marked, list) else (), key=str):
-        raise InputError(
-            predictions,
-            f"the model was trained on {len(seen)} of the {len(jobs)} cases, such as {seen[0]}, "
-            "so its scores would be too good.",
-            "Give only the references of the other cases, or --allow-training-cases.",
-        )
 
 
 def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]) -> None:

@@ -1,7 +1,7 @@
 """One mask file against another."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +10,10 @@ from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_s
 from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, review_lesion_rule
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import box_around
-from segrely.core.image.formats import read_grid, read_occupied
+from segrely.core.image.formats import image_stem, read_grid, read_occupied
 from segrely.core.image.headers import VoxelSizeError
 from segrely.core.image.volume import Array, Spacing, require_same_grid
-from segrely.core.runtime.files import PathLike, read_text
+from segrely.core.runtime.files import PathLike, parse_json, read_text
 from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import DATASET_FILE, folder_of_cases
 from segrely.core.task.labels import (
@@ -177,6 +177,22 @@ def is_unreadable(error: InputError) -> bool:
 def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
     if hint := relabelling_hint(overlaps, scheme):
         log.warning("%s: %s", source, hint)
+
+
+def require_held_out(folder: Path, masks: Sequence[Path | None]) -> None:
+    """Not through the manifest's record, so that `score` starts without pydantic."""
+    if not (path := folder / "maps/manifest.json").is_file():
+        return
+    manifest = parse_json(path, fix="Predict again.")
+    marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
+    names = {image_stem(mask.name) for mask in masks if mask}
+    if seen := sorted(names & set(map(str, marked)) if isinstance(marked, list) else (), key=str):
+        raise InputError(
+            folder,
+            f"the model was trained on {len(seen)} of the {len(masks)} cases, such as {seen[0]}, "
+            "so its scores would be too good.",
+            "Give only the references of the other cases, or --allow-training-cases.",
+        )
 
 
 def is_vouched_for(folder: Path, pred_scheme: Scheme | None) -> bool:
