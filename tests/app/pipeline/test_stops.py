@@ -218,5 +218,5 @@ def test_the_outputs_of_predict_and_apply_are_no_references(tmp_path, written):
     if own.name == "pred":
         folder_of(own / "maps/single", TRUE, "P1")
     (tmp_path / written).write_text("{}")
-    with pytest.raises(InputError, match="accept: .automatic_references"):
+    with pytest.raises(InputError, match=r"accept: \[automatic_references"):
         app.score(own, folder_of(tmp_path / "masks", TRUE))
