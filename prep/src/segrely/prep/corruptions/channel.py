@@ -77,4 +77,5 @@ class Channel:
 
 def is_centred(values: Array) -> bool:
     """Whether a brain's values are z-scores. A magnitude's mean is about two SDs, or more."""
-    return bool(values.min() < 0 and values.mean() < 0.5 * values.std())
+    # The squares of a damaged scan's values overflow float32.
+    return bool(values.min() < 0 and values.mean(dtype=float) < 0.5 * values.std(dtype=float))

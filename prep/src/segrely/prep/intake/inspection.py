@@ -170,7 +170,7 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     found.has_floor = any(
         is_centred(replace(scan, stored=voxels_in(scan.stored, brain)).values())
         for scan, channel, values in zip(scans, task.channels, tissue[0], strict=True)
-        if channel.kind == MR and values.mean() < values.std()
+        if channel.kind == MR and values.mean(dtype=float) < values.std(dtype=float)
     )
     if centred:
         guess = suspicions.z_scored(centred)
