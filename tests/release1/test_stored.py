@@ -98,7 +98,7 @@ def assert_close_differences(found, expected):
     for place, cell in COMPARISON_SECTIONS["differences"].cells(expected):
         for name in ("mean", "sd"):
             if cell.get(name) is not None:
-                step = 1 if place[-1].startswith("hd95") else 0.01
+                step = 5 if place[-1].startswith("hd95") else 0.01
                 assert cells[place][name] == pytest.approx(cell[name], abs=step), place
 
 

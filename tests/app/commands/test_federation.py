@@ -206,10 +206,13 @@ def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, t
     differences = high["dice"].to_numpy() - low["dice"].to_numpy()
     test = read(tmp_path / "b/comparison.yaml")["differences"]["1"]["2"]["clean"]["WT"]["dice"]
     signs = stats.binomtest((differences[3:] > 0).sum(), np.count_nonzero(differences[3:]))
-    assert [test["mean"], test["p"]] == pytest.approx([-differences[3:].mean(), signs.pvalue])
+    # What leaves is rounded, and the site's own table is not.
+    assert test["mean"] == pytest.approx(-differences[3:].mean(), abs=1e-5)
+    assert test["p"] == pytest.approx(signs.pvalue)
     local = pd.read_csv(tmp_path / "b/local/comparison.csv").set_index(
         ["condition", "region", "metric"]
     )
+    assert local["mean"]["clean", "WT", "dice"] == pytest.approx(-differences[3:].mean())
     assert local["p"]["clean", "WT", "dice"] == pytest.approx(
         stats.wilcoxon(differences[3:]).pvalue
     )
@@ -218,7 +221,7 @@ def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, t
     assert "<a>" not in page
     test = read(tmp_path / "out/pooled.yaml")["comparisons"]["high"]["low"]["clean"]["WT"]["dice"]
     assert [test[f] for f in ("mean", "sd", "wins")] == pytest.approx(
-        [differences.mean(), differences.std(ddof=1), (differences > 0).sum()]
+        [differences.mean(), differences.std(ddof=1), (differences > 0).sum()], abs=1e-4
     )
     app.compare([run.root / "a/high", run.root / "a/low"], out=tmp_path / "strict", min_cases=4)
     assert "mean: null" in (text := (tmp_path / "strict/comparison.yaml").read_text())
