@@ -96,10 +96,13 @@ def assert_close_differences(found, expected):
     """Those of `comparison.yaml`, whose moments may be coarser than they were."""
     cells = dict(COMPARISON_SECTIONS["differences"].cells(found))
     for place, cell in COMPARISON_SECTIONS["differences"].cells(expected):
-        for name in ("mean", "sd"):
+        # As far as one patient's value moves each, if it moves by a step.
+        step, n = 10 if place[-1].startswith("hd95") else 0.1, cell["n"] or 1
+        for name, apart in (("mean", step / n), ("sd", step / max(n - 1, 1) ** 0.5)):
             if cell.get(name) is not None:
-                step = 5 if place[-1].startswith("hd95") else 0.01
-                assert cells[place][name] == pytest.approx(cell[name], abs=step), place
+                # Of a distance, two digits leave.
+                close = pytest.approx(cell[name], abs=apart, rel=0.05 * (step == 10))
+                assert cells[place][name] == close, (*place, name)
 
 
 def in_version_1(study):

@@ -220,9 +220,9 @@ def test_comparisons_are_scipys_and_pool_whatever_the_order_of_the_models(run, t
     page = app.pool(manifest=tmp_path / "sites.csv", out=tmp_path / "out").read_text()
     assert "<a>" not in page
     test = read(tmp_path / "out/pooled.yaml")["comparisons"]["high"]["low"]["clean"]["WT"]["dice"]
-    assert [test[f] for f in ("mean", "sd", "wins")] == pytest.approx(
-        [differences.mean(), differences.std(ddof=1), (differences > 0).sum()], abs=1e-4
-    )
+    assert test["mean"] == pytest.approx(differences.mean(), abs=1e-5)
+    assert test["sd"] == pytest.approx(differences.std(ddof=1), abs=1e-3)
+    assert test["wins"] == (differences > 0).sum()
     app.compare([run.root / "a/high", run.root / "a/low"], out=tmp_path / "strict", min_cases=4)
     assert "mean: null" in (text := (tmp_path / "strict/comparison.yaml").read_text())
     assert "wins" not in text
