@@ -100,8 +100,10 @@ def assert_close_differences(found, expected):
         step, n = 10 if place[-1].startswith("hd95") else 0.1, cell["n"] or 1
         for name, apart in (("mean", step / n), ("sd", step / max(n - 1, 1) ** 0.5)):
             if cell.get(name) is not None:
-                # Of a distance, two digits leave.
-                close = pytest.approx(cell[name], abs=apart, rel=0.05 * (step == 10))
+                # Of a distance's SD, two digits leave.
+                close = pytest.approx(
+                    cell[name], abs=apart, rel=0.05 * ((name, step) == ("sd", 10))
+                )
                 assert cells[place][name] == close, (*place, name)
 
 
