@@ -21,7 +21,8 @@ from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.stock_commands import stock_ensemble, stock_predict
 from segrely.prep.intake.search import find_cases
-from segrely.schemas.prediction_files import LOG_ODDS, map_path, mask_name, read_map
+from segrely.schemas.map_files import LOG_ODDS, read_map
+from segrely.schemas.prediction_files import map_path, mask_name
 
 
 def bytes_in(folder: Path) -> int:

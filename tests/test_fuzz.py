@@ -26,7 +26,8 @@ from segrely.core.task.schemes import BRATS2023
 from segrely.prep.intake.inspection import inspect_case
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort import read_cohort, read_site
-from segrely.schemas.prediction_files import PredictionFolder, read_map
+from segrely.schemas.map_files import read_map
+from segrely.schemas.prediction_files import PredictionFolder
 from segrely.schemas.prepared import read_index
 from segrely.schemas.study import load_study
 from tests.tiny import AFFINE, CountingModel, arrays, write_case, write_cohort

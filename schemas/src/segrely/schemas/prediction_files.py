@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -14,15 +13,12 @@ import numpy as np
 from segrely.core.cases.file_names import as_text
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
-from segrely.core.image.formats import image_stem, read_grid, read_volume, without_originals
+from segrely.core.image.formats import image_stem, read_grid, without_originals
 from segrely.core.image.fractions import (
-    LOG_ODDS_STEPS,
-    holds_fraction_counts,
-    map_crop,
     map_volume,
 )
 from segrely.core.image.nifti import write_volume
-from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
+from segrely.core.image.volume import Grid, Volume
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import document_of, task_of
 from segrely.core.task.labels import read_labels, schemes_of_segments
@@ -30,6 +26,7 @@ from segrely.core.task.schemes import BRATS2023, BRATS2024, Scheme, is_post_trea
 from segrely.core.task.task import Task
 from segrely.schemas.declarations import declared_scheme
 from segrely.schemas.documents import read_record, write_record
+from segrely.schemas.map_files import LOG_ODDS, read_map, require_fitting
 from segrely.schemas.nnunet_outputs import ProbabilityReader, has_probabilities, npz_path
 from segrely.schemas.predictions import Inference, Manifest, Prediction, SampleRecord
 from segrely.schemas.predictors import (
@@ -52,10 +49,6 @@ UNFINISHED = ".unfinished"
 MAX_MANIFEST_BYTES, _MANIFEST_BYTES_PER_MASK = 2**27, 2**19
 # In the order of the fields of `Prediction`.
 KINDS = ("probability", "disagreement", "information")
-# Ends the name of a map that holds the log-odds of its values.
-LOG_ODDS = "-logodds"
-# A float32 slope or sum can overshoot 0 and 1 by this much.
-_RANGE_TOLERANCE = 1e-6
 
 log = logging.getLogger(__name__)
 
@@ -284,7 +277,7 @@ class PredictionFolder:
         predictions = {}
         for predictor in self.predictors:
             path = self.mask_path(predictor, sample)
-            _require_fitting(path, grid, reference)
+            require_fitting(path, grid, reference)
             mask = self.read_mask(predictor, sample)
             maps = {
                 kind: {
@@ -341,61 +334,3 @@ def map_path(
     folder: Path, predictor: str, sample: str, kind: str, region: str, form: str = ""
 ) -> Path:
     return folder / MAPS / predictor / f"{sample}-{kind}-{region}{form}.nii.gz"
-
-
-def most_bytes_on(grid: Grid) -> int:
-    """For a mask or a map. Nine bytes a voxel hold float64 that gzip could not shrink."""
-    return 9 * math.prod(grid.shape) + 2**20
-
-
-def _require_fitting(path: Path, grid: Grid, reference: Path) -> None:
-    """Before any voxel is read, so that a model's file costs no more than the reference's grid."""
-    most_bytes = most_bytes_on(grid)
-    if path.is_file() and path.stat().st_size > most_bytes:
-        cause = f"it has over {most_bytes:,} bytes, too many for the grid of {reference} ({grid})."
-        raise InputError(path, cause, "Save one 3-D volume on that grid.")
-    require_same_grid(path, read_grid(path), reference, grid)
-
-
-def read_map(path: Path, grid: Grid, reference: Path) -> Crop:
-    """Log-odds may cover a box of the grid alone, beyond which the value is 0."""
-    is_log_odds = path.name.endswith(f"{LOG_ODDS}.nii.gz")
-    box = (is_log_odds and grid.box_of(read_grid(path).reoriented("LPS"))) or grid.box
-    _require_fitting(path, grid.part(box), reference)
-    volume = read_volume(path).reoriented("LPS")
-    values = (_log_odds_of if is_log_odds else _fractions_of)(volume, path)
-    return map_crop(values, tuple(span.start for span in box))
-
-
-def _fractions_of(volume: Volume, path: Path) -> Array:
-    if holds_fraction_counts(volume):
-        return volume.stored
-    if volume.stored.itemsize < 2:
-        raise InputError(
-            path,
-            "it has 8 bits, too few to rank voxels by.",
-            "Save it as float32, or as uint16 with a slope of 1/65535.",
-        )
-    values = (
-        volume.values() if volume.stored.dtype != np.float64 or volume.is_scaled else volume.stored
-    )
-    if np.isnan(values).any():
-        raise InputError(path, "it holds NaN.", "Mend the model, and write 0 outside the brain.")
-    if not -_RANGE_TOLERANCE <= values.min() <= values.max() <= 1 + _RANGE_TOLERANCE:
-        raise InputError(
-            path,
-            f"it holds values outside 0 to 1, from {values.min():.3g} to {values.max():.3g}.",
-            f"Save probabilities, not logits; or end the name of log-odds in {LOG_ODDS}.",
-        )
-    return np.clip(values, 0, 1)
-
-
-def _log_odds_of(volume: Volume, path: Path) -> Array:
-    if volume.stored.dtype == np.int16 and (volume.slope * LOG_ODDS_STEPS, volume.intercept) == (
-        1,
-        0,
-    ):
-        return volume.stored
-    if np.isnan(values := volume.values()).any():
-        raise InputError(path, "it holds NaN.", "Mend the model, and write -32 outside the brain.")
-    return np.asarray(np.floor(values.clip(-32, 31.999) * LOG_ODDS_STEPS).astype(np.int16))

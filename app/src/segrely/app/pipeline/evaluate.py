@@ -36,12 +36,12 @@ from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.metrics.scores.misfits import misnested
 from segrely.metrics.scores.plausibility import contradictions
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
+from segrely.schemas.map_files import most_bytes_on
 from segrely.schemas.nnunet_outputs import npz_path
 from segrely.schemas.prediction_files import (
     KINDS,
     PredictionFolder,
     mask_name,
-    most_bytes_on,
     possible_files,
 )
 from segrely.schemas.predictions import Prediction

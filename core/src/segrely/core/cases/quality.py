@@ -32,7 +32,7 @@ _AUTOMATIC_ALONE = (
 )
 _BY_A_RATER = r"(?<!un)(corrected|revised|edited|reviewed)|manual"
 # `segrely predict` and nnU-Net leave these beside their masks.
-_MARKS_OF_PREDICTIONS = ("maps/manifest.json", "predict_from_raw_data_args.json")
+OWN_MANIFEST, NNUNET_ARGUMENTS = "maps/manifest.json", "predict_from_raw_data_args.json"
 # `segrely apply` writes these folders, and that file beside them.
 _BOUNDS, _RANGES = ("inner", "outer", "calibrated"), "ranges.csv"
 
@@ -113,6 +113,6 @@ def _in_automatic_folder(case: CaseFiles) -> bool:
     return (
         any(re.fullmatch(_AUTOMATIC_ALONE, name) for name in own if not is_by_a_rater(name))
         or any(re.match(_TOOLS, name) and not is_by_a_rater(name) for name in names[1:3])
-        or any((parents[0] / mark).is_file() for mark in _MARKS_OF_PREDICTIONS)
+        or any((parents[0] / mark).is_file() for mark in (OWN_MANIFEST, NNUNET_ARGUMENTS))
         or (names[0] in _BOUNDS and (parents[1] / _RANGES).is_file())
     )

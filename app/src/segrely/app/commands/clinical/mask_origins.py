@@ -9,6 +9,7 @@ import numpy as np
 
 from segrely.app.commands.calibration.apply import CALIBRATED, NOTES_FILE, RANGES_FILE
 from segrely.app.commands.calibration.mask_notes import SELF_DESCRIBING, PredictionNotes, bound_note
+from segrely.core.cases.quality import NNUNET_ARGUMENTS
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_volume
 from segrely.core.runtime.files import read_text
@@ -20,7 +21,6 @@ from segrely.schemas.tables import read_table
 _KINDS: dict[str, MaskKind] = {"prediction": "prediction", "outer": "outer", "inner": "inner"}
 # DICOM's Long String, in its default characters. Square brackets mark the model in a label.
 _NAME = r"(?!.*[][\\])[ -~]{1,64}"
-_OF_NNUNET = "predict_from_raw_data_args.json"
 
 
 class MaskOrigins:
@@ -68,7 +68,7 @@ class MaskOrigins:
             twin = self._folder / MAPS / note.predictor / mask_name(case)
             return note.as_edited() if twin.exists() and _differ(path, twin) else note
         has_maps = (self._folder / MAPS).is_dir() and not self._predicted.manifest
-        if has_maps or (self._folder / _OF_NNUNET).exists():
+        if has_maps or (self._folder / NNUNET_ARGUMENTS).exists():
             return MaskNote("prediction")
         words = re.findall("[a-z]+", f"{folder.name} {self._folder.resolve().name}".lower())
         named = {kind for kind in BOUND_KINDS if kind in words}

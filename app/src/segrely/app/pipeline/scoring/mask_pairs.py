@@ -8,6 +8,7 @@ from pathlib import Path
 from segrely.app.pipeline.scoring.lone_reference import require_usable_reference
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_scale
 from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, review_lesion_rule
+from segrely.core.cases.quality import OWN_MANIFEST
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import box_around
 from segrely.core.image.formats import image_stem, read_grid, read_occupied
@@ -181,7 +182,7 @@ def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
 
 def require_held_out(folder: Path, masks: Sequence[Path | None]) -> None:
     """Not through the manifest's record, so that `score` starts without pydantic."""
-    if not (path := folder / "maps/manifest.json").is_file():
+    if not (path := folder / OWN_MANIFEST).is_file():
         return
     manifest = parse_json(path, fix="Predict again.")
     marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
@@ -199,7 +200,7 @@ def is_vouched_for(folder: Path, pred_scheme: Scheme | None) -> bool:
     """Whether a person has said what the labels of these masks mean."""
     if (folder / DECLARATION).exists() and "pred_scheme" in read_text(folder / DECLARATION):
         return True
-    is_own = (folder / "maps/manifest.json").is_file()
+    is_own = (folder / OWN_MANIFEST).is_file()
     return pred_scheme is not None and not (pred_scheme.source or pred_scheme.names or is_own)
 
 
@@ -259,7 +260,7 @@ def _quirk_of(convention: str, spacing_mm: Spacing) -> str | None:
 
 
 def _is_own(path: Path) -> bool:
-    return (path.parent / "maps/manifest.json").is_file()
+    return (path.parent / OWN_MANIFEST).is_file()
 
 
 def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
