@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import nibabel as nib
 import nnunetv2
 import numpy as np
 import pytest
@@ -17,9 +18,10 @@ from segrely.app.cubes import tasks
 from segrely.core.errors import InputError
 from segrely.model.nnunet.members import load_members
 from segrely.schemas.parameters import read_model_parameters
-from tests.helpers import save
+from tests.helpers import load, save
 from tests.model.nnunet.test_loading import change_checkpoint
 from tests.model.stock import random_model
+from tests.release2.stored import unpack
 from tests.tiny import AFFINE, CountingModel, arrays, write_cohort
 
 TRUE = np.zeros((20, 20, 20), np.uint8)
@@ -220,3 +222,32 @@ def test_the_outputs_of_predict_and_apply_are_no_references(tmp_path, written):
     (tmp_path / written).write_text("{}")
     with pytest.raises(InputError, match=r"accept: \[automatic_references"):
         app.score(own, folder_of(tmp_path / "masks", TRUE))
+
+
+@pytest.mark.parametrize(
+    ("finding", "affine"), [("voxel_size", np.diag([0.1, 0.1, 0.1, 1])), ("orientation", None)]
+)
+def test_predict_stops_for_a_header_that_would_spoil_masks_and_volumes(tmp_path, finding, affine):
+    raw = tmp_path / "raw"
+    (raw / "P1").mkdir(parents=True)
+    for number, channel in enumerate(("t1n", "t1c", "t2w", "t2f"), start=1):
+        nib.save(nib.Nifti1Image(np.float32(TRUE * number), affine), raw / f"P1/P1-{channel}.nii")
+
+    def predict():
+        members = [lambda scans, _: np.float32(scans[:3] > 0)]
+        return adapter.predict(raw, members=members, out=tmp_path / "masks", workers=1)
+
+    with pytest.raises(InputError, match=rf"accept: \[{finding}"):
+        predict()
+    (raw / "site.yaml").write_text(f"accept: [{finding}]")
+    assert (predict() / "P1.nii.gz").is_file()
+
+
+def test_apply_gives_no_volumes_for_voxels_of_no_clinical_size(tmp_path):
+    unpack(tmp_path)
+    shutil.copytree(tmp_path / "audited/predictions", masks := tmp_path / "own")
+    (masks / "maps/manifest.json").unlink()
+    path = min(masks.glob("*.nii.gz"))
+    save(path, load(path), np.diag([0.1, 0.1, 0.1, 1]))
+    with pytest.raises(InputError, match=r"accept: \[voxel_size"):
+        app.apply(masks, calibration=tmp_path / "calibration", out=tmp_path / "out", workers=1)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from isal import isal_zlib
 
+from segrely.app.pipeline.headers import require_sound_headers
 from segrely.app.pipeline.options import ModelOpener
 from segrely.app.pipeline.prediction_output import PredictionOutput
 from segrely.app.pipeline.resumable import Resumable
@@ -70,6 +71,9 @@ def predict_folder(
         data, with_reference=False, patterns=read_patterns(data, task), task=task
     )
     grids = _grids(data, samples)
+    # Prepared samples have passed the checks of their cohort.
+    raw = {s.scans[0]: grids[s.name] for s in samples if not is_sample_name(s.name)}
+    require_sound_headers(data, raw, is_turned=task.is_brats)
     workers = worker_count(
         workers, max(math.prod(grid.shape) for grid in grids.values()), len(task.regions)
     )

@@ -22,10 +22,11 @@ from segrely.app.commands.calibration.matching import (
     require_same_task,
 )
 from segrely.app.pipeline.evaluate import read_consistent
+from segrely.app.pipeline.headers import require_sound_headers
 from segrely.app.pipeline.options import scheme_option
 from segrely.app.pipeline.origins import origin_of_predictions, stored_origin
 from segrely.app.pipeline.scoring.mask_pairs import is_unreadable
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, noting
 from segrely.core.image.formats import read_grid
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Array, Grid, Volume
@@ -125,6 +126,12 @@ def _opened(
     if fitted.unit == LOG_ODDS and (predictor, files.KINDS[0]) not in folder.kinds:
         cause = f"it has no probabilities of the predictor {predictor}, as the calibration had."
         raise InputError(root, cause, f"{AS_CALIBRATED} Or calibrate on masks alone.")
+    if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
+        grids = {}
+        for path in folder.masks.values():
+            with noting([]):  # A damaged mask gets an empty row.
+                grids[path] = read_grid(path)
+        require_sound_headers(root, grids, is_turned=False)
     own = folder.inference.as_fields() if folder.inference else None
     return folder, require_same_model(root, own, predictor, fitted.inference)
 
