@@ -114,7 +114,7 @@ def test_no_sum_or_difference_of_cells_gives_a_patients_score(features, patients
 @pytest.mark.parametrize(
     "features",
     [{"missing"}, {"missing_clean"}, {"rare"}, {"invented"}, {"absent", "nested"}],
-    ids=str,
+    ids=lambda features: "+".join(sorted(features)),
 )
 def test_each_kind_would_leak_from_the_exact_cells(features):
     assert leaks(exact, features, 12)
