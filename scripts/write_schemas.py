@@ -248,7 +248,8 @@ def schemas() -> dict[str, str]:
     # Earlier versions lack these.
     later = ("strength", "baseline")
     results["required"] = [name for name in results["required"] if name not in later]
-    results["properties"]["cohort"]["properties"]["doubtful_cases"] = COUNT
+    for name in ("doubtful_cases", "partly_annotated_cases"):
+        results["properties"]["cohort"]["properties"][name] = COUNT
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(

@@ -1,8 +1,11 @@
 """Results folders as nnU-Net and its users leave them."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
+import nnunetv2
 import numpy as np
 import pytest
 import torch
@@ -17,7 +20,7 @@ from segrely import app
 from segrely.app.benchmark.tarballs import weight_files
 from segrely.core.errors import InputError
 from segrely.model.nnunet.folders import find_checkpoints
-from segrely.model.nnunet.members import load_members
+from segrely.model.nnunet.members import STOCK_TRAINER, load_members
 from segrely.model.nnunet.network import build_network
 from segrely.model.nnunet.postprocessing import postprocessed, read_steps, shared_steps
 from segrely.model.nnunet.stock import load_stock_members
@@ -117,3 +120,24 @@ def test_a_failed_import_is_not_blamed_on_a_missing_trainer(tmp_path, monkeypatc
     with pytest.raises(InputError, match=r"an import failed in .*broken_package") as refusal:
         load_stock_members(find_checkpoints([model]), torch.device("cpu"), None)
     assert "trainer" not in refusal.value.fix
+
+
+def test_fold_all_runs_alone_or_when_it_is_named(tmp_path):
+    model = random_model(tmp_path)
+    shutil.copytree(model / "fold_0", model / "fold_all")
+
+    def folds(*given):
+        return [path.parent.name for path in find_checkpoints(given)]
+
+    assert folds(model) == folds(tmp_path) == ["fold_0"]
+    assert folds(model / "fold_all") == ["fold_all"]
+    shutil.rmtree(model / "fold_0")
+    assert folds(model) == ["fold_all"]
+
+
+def test_each_of_nnunets_own_trainers_is_known():
+    folder = Path(nnunetv2.__file__).with_name("training") / "nnUNetTrainer"
+    sources = "\n".join(path.read_text() for path in folder.rglob("*.py"))
+    names = re.findall(r"(?m)^class (nnUNetTrainer\w*)", sources)
+    assert len(names) > 50
+    assert [name for name in names if not re.fullmatch(STOCK_TRAINER, name)] == []

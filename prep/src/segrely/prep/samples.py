@@ -15,7 +15,7 @@ from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.receipts import Receipt
 from segrely.core.runtime.seeds import random_stream
-from segrely.core.task.task import Task
+from segrely.core.task.task import STORED_IGNORE_LABEL, Task
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.display import display_scans
 from segrely.prep.intake.cohort import Case, RawCase
@@ -91,7 +91,7 @@ class CaseJob:
         """The receipt comes last."""
         case, measures = self.case.load(), []
         self._write_case_folder(case)
-        reference = packed(case.reference)
+        reference = packed(case.reference.with_ignored_as(STORED_IGNORE_LABEL))
         # Most models of other organs know only the orientation that their files come in.
         codes = "LPS" if self.study.task.is_brats else case.crop.grid.stored_codes or "LPS"
         corrupter = Corrupter.for_study(case.scans, case.crop, self.study, floors=self.floors)

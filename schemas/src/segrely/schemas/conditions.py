@@ -10,7 +10,7 @@ from segrely.core.task.brats import CHANNELS
 from segrely.core.task.task import Task
 
 # In version 1, all cases meet the same random patterns. In version 2, each case has its own for
-# the `PER_CASE_KINDS`.
+# the `PER_CASE_KINDS`, and outside BraTS a scan's padding is told from its tissue.
 SHARED_DRAWS, PER_CASE_DRAWS = 1, 2
 # Add one whenever a corruption's voxels change, so that old and new data are never pooled.
 CORRUPTIONS_VERSIONS = (SHARED_DRAWS, PER_CASE_DRAWS)
@@ -31,8 +31,8 @@ class Kind:
     is_random: bool = False
     # Whether a higher level is more severe.
     is_graded: bool = True
-    # Whether it can happen to CT. If not, CT channels stay as they are.
-    suits_ct: bool = False
+    # Whether it can happen to CT and PET. If not, it alters MR channels alone.
+    suits_all_scans: bool = False
     least_channels: int = 1
 
 
@@ -40,10 +40,12 @@ class Kind:
 MISSING_CHANNEL = "missing"
 # A study lists its conditions in this order, which is hashed. So a new kind goes last.
 KINDS = {
-    "noise": Kind("noise", "added noise", "noise, in SDs", 10, is_random=True, suits_ct=True),
+    "noise": Kind(
+        "noise", "added noise", "noise, in SDs", 10, is_random=True, suits_all_scans=True
+    ),
     # A bias of 1 or more would make the gain negative.
     "bias": Kind("bias field", "uneven brightness", "peak swing of the gain", 1, is_random=True),
-    "blur": Kind("blur", "blurring", "σ in voxels", 10, suits_ct=True),
+    "blur": Kind("blur", "blurring", "σ in voxels", 10, suits_all_scans=True),
     "gamma": Kind("gamma", "altered contrast", "γ", 10, is_graded=False),
     "rician": Kind(
         "Rician noise",
@@ -55,14 +57,14 @@ KINDS = {
     "motion": Kind("motion", "motion", "mm", 50, is_random=True),
     "ghosting": Kind("ghosting", "ghost images", "share of the signal", 1),
     "spike": Kind("spike", "stripes", "in SDs", 10, is_random=True),
-    "thick": Kind("thick slices", "thick slices", "mm", 50, suits_ct=True),
+    "thick": Kind("thick slices", "thick slices", "mm", 50, suits_all_scans=True),
     "misalign": Kind(
         "misaligned scan",
         "one misaligned scan",
         "mm",
         50,
         is_random=True,
-        suits_ct=True,
+        suits_all_scans=True,
         least_channels=2,
     ),
     "rangenoise": Kind("noise by range", "added noise", "share of the range", 1, is_random=True),
@@ -72,7 +74,7 @@ KINDS = {
         "the scan that is lost",
         0,
         is_graded=False,
-        suits_ct=True,
+        suits_all_scans=True,
         least_channels=2,
     ),
 }
@@ -112,7 +114,7 @@ class Condition:
         if self == CLEAN or self.role:
             return self == CLEAN or (self.role in task.roles and len(task.roles) > 1)
         kind = KINDS[self.kind]
-        return (kind.suits_ct or not task.is_all_ct) and len(task.roles) >= kind.least_channels
+        return (kind.suits_all_scans or task.has_mr) and len(task.roles) >= kind.least_channels
 
     @property
     def name(self) -> str:

@@ -4,7 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from segrely.core.task.brats import BRATS
-from segrely.core.task.datasets import description_of, followed_scheme, read_description
+from segrely.core.task.datasets import (
+    description_of,
+    followed_scheme,
+    painted_labels,
+    read_description,
+)
 from segrely.core.task.descriptions import task_of
 from segrely.core.task.schemes import Scheme, parse_scheme, scheme_of_task, scheme_under
 from segrely.core.task.task import Task
@@ -26,5 +31,8 @@ def declared_scheme(folder: Path, task: Task = BRATS) -> Scheme | None:
         return scheme_under(task, None)
     if task.is_brats:
         return followed_scheme(description, predicted=True)
-    require_same_outputs(description, task_of(read_description(description), description), task)
-    return scheme_of_task(task)
+    dataset, own = read_description(description), scheme_of_task(task)
+    require_same_outputs(description, task_of(dataset, description), task)
+    painted = painted_labels(dataset, description) or {}
+    is_as_references = all(value == label for value, label in painted.items())
+    return own if is_as_references else replace(own, meaning=painted, source=description)

@@ -174,9 +174,8 @@ class PredictionFolder:
         self._not_seen: frozenset[str] = frozenset()
         is_own = (folder / MAPS / MANIFEST).exists()
         scheme = scheme_under(task, scheme, "--pred-scheme")
-        declared = (
-            declared_scheme(folder, task) if is_own or scheme is None or scheme.names else None
-        )
+        scheme = None if scheme and scheme.names else scheme  # The folder's own word counts.
+        declared = declared_scheme(folder, task) if is_own or scheme is None else None
         if is_own:
             self.inference = self._read_manifest()
             if lost := sorted(self.inference.passes.keys() - set(written)):

@@ -32,7 +32,8 @@ PREPARE_AGAIN = "Prepare the cohort again, and keep the folders as they were wri
 class Strength:
     """What a corruption did to one case."""
 
-    # Root-mean-square change in the brain, in SDs of the clean brain; the mean over channels.
+    # Root-mean-square change in the foreground without padding, in its clean SDs. It is the mean
+    # over the channels of the kinds that the corruption suits.
     change: float = 0.0
     # The largest |gain - 1| in the brain. Only a bias field has one.
     bias_swing: float | None = None

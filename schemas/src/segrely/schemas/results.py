@@ -36,6 +36,8 @@ CASE_NUMBERS = (
 )
 CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_version")
 CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
+# A further column, where some reference holds the ignore label.
+IGNORED_VOXELS = "ignored_voxels"
 
 
 @dataclass(frozen=True)

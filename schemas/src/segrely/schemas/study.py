@@ -89,7 +89,8 @@ class Study(Record):
     def __post_init__(self) -> None:
         # Where both versions make the same samples, one hash lets all their results pool.
         has_own_draws = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
-        if self.corruptions_version == PER_CASE_DRAWS and not has_own_draws:
+        spares_padding = not self.task.is_brats and len(self.conditions) > 1
+        if self.corruptions_version == PER_CASE_DRAWS and not (has_own_draws or spares_padding):
             object.__setattr__(self, "corruptions_version", SHARED_DRAWS)
 
     @property

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ from segrely.core.task.datasets import (
 from segrely.core.task.descriptions import (
     CHANNEL_KEYS,
     TASK_KEYS,
+    channels_line,
     conflicts,
     differences,
     document_of,
@@ -41,7 +43,7 @@ from segrely.core.task.descriptions import (
 )
 from segrely.core.task.schemes import Scheme, schemes_of_edition
 from segrely.core.task.spellings import tissue_named
-from segrely.core.task.task import CT, Task
+from segrely.core.task.task import MR, STORED_IGNORE_LABEL, Task
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.cohort import accepted_in
 
@@ -59,10 +61,20 @@ def read_task(path: Path) -> Task:
     if path.is_dir():
         path = description_of(path) or path / TASK_FILE
     if path.suffix.lower() != ".json":
-        return typed_task(parse_yaml(path, MAX_TASK_BYTES), path)
+        return typed_task(_with_described_labels(parse_yaml(path, MAX_TASK_BYTES), path), path)
     if has_brats_channels(path) and scheme_of(path):
         return BRATS
     return task_of(read_description(path), path)
+
+
+def _with_described_labels(document: Any, path: Path) -> Any:
+    """A task file without labels takes those of the `dataset.json` beside it."""
+    description = path.with_name(DATASET_FILE)
+    if not isinstance(document, Mapping) or not description.is_file():
+        return document
+    if {folded(str(key)) for key in document} & {"labels", "regions"}:
+        return document
+    return {**document, "labels": read_description(description).get("labels")}
 
 
 def task_option(path: PathLike | None) -> Task | None:
@@ -143,6 +155,8 @@ def task_of_folders(
             fix += f" {how_to_accept([OTHER_NAMES], accepted)}"
             raise disagreement(path, own, given, difference, fix)
         log.warning("%s", disagreement(path, own, given, difference, fix))
+    if own.ignore_label and given.labels.keys().isdisjoint({own.ignore_label, STORED_IGNORE_LABEL}):
+        return replace(given, ignore_label=own.ignore_label)
     return given
 
 
@@ -172,6 +186,14 @@ def require_same_outputs(source: Path, own: Task, task: Task) -> None:
             "Use a model of this task. If only names differ, and each number means the same, give "
             "--task the model's file."
         )
+        pairs = [*zip(task.channels, own.channels, strict=False)]
+        is_comparable = not (task.is_brats or own.is_brats) and task.roles == own.roles
+        if is_comparable and any(ours.kind != theirs.kind for ours, theirs in pairs):
+            line = channels_line(replace(ours, name=theirs.name) for ours, theirs in pairs)
+            fix += (
+                " A name need not tell the kind of scan: if the model did learn from your kinds, "
+                f"in this order, give the task {line}."
+            )
         raise disagreement(source, own, task, what, fix)
 
 
@@ -197,7 +219,7 @@ def _task_file_in(folder: Path) -> Path | None:
 
 def _is_brats(path: Path, own: Task, has_scans: bool) -> bool:
     """Whatever release 1 could read as BraTS stays so, though names may not tell it."""
-    if len(own.labels) < len(BRATS.labels) or any(channel.kind == CT for channel in own.channels):
+    if len(own.labels) < len(BRATS.labels) or any(channel.kind != MR for channel in own.channels):
         return False
     tell_tissues = all(tissue_named(name) is not None for name in own.regions) and scheme_of(path)
     if has_brats_channels(path) or (

@@ -29,6 +29,7 @@ from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.metrics import LESION_COUNTS
 from segrely.schemas.records import FORMAT_VERSION
+from segrely.schemas.results import IGNORED_VOXELS
 from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.study import Study
 from segrely.schemas.voxel_counts import LOG_ODDS, MM, VoxelCounts
@@ -55,7 +56,7 @@ class Gathered:
 def stress_test(found: Gathered, study: Study) -> pd.DataFrame:
     """Empty without corruptions, or where no calibration could be valid with a patient left out."""
     is_enough = found.tables.patient_count > fewest_for(ALPHA) and len(study.conditions) > 1
-    if not is_enough or found.tables.seen_in_training:
+    if not is_enough or found.tables.seen_in_training or found.tables.partly_annotated:
         return pd.DataFrame()
     under, conditions = partial(found.losses, study.regions), [c.name for c in study.conditions]
     return stress_table(under(CLEAN.name), under, conditions, found.counts.unit, ALPHA)
@@ -73,7 +74,7 @@ def gather(
     rows_each = len(store.result(cases[0].key).rows)
     # Filled in place and in order, so that the table is never held twice.
     numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
-    names, leaderboard, checksums, voxel_mm3, stability = [], [], [], [], []
+    names, leaderboard, checksums, voxel_mm3, stability, ignored = [], [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
     overlaps = no_overlaps(study.task)
@@ -94,6 +95,7 @@ def gather(
         for condition, strength in found.strengths.items():
             strengths[condition].append(strength)
         overlaps += found.label_overlaps
+        ignored.append(found.ignored_voxels)
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
     warn_of_labels(source, overlaps, scheme)
@@ -101,6 +103,8 @@ def gather(
     facts["seen_in_training"] = [
         UNKNOWN if case.seen_in_training is None else case.seen_in_training for case in cases
     ]
+    if any(ignored):
+        facts[IGNORED_VOXELS] = ignored
     parts = [
         facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
         pd.DataFrame(names, columns=Row._fields),

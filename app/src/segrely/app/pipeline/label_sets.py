@@ -14,6 +14,7 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Volume, require_same_grid
+from segrely.core.task.annotation import LabelVolume
 from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import description_of
 from segrely.core.task.labels import read_second_rater
@@ -41,7 +42,7 @@ class LabelledCase:
     # All that `read_truth` may read, and the reference.
     files: Sequence[Path]
     # Takes the reference and its scheme.
-    read_truth: Callable[[Volume, Scheme], GroundTruth]
+    read_truth: Callable[[LabelVolume, Scheme], GroundTruth]
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
     brain, second = prepared.brain_path(labels, clean), prepared.second_rater_path(labels, clean)
     displays = {c.role: prepared.display_path(labels, clean, c.role) for c in task.displayed}
 
-    def read_truth(reference: Volume, _: Scheme) -> GroundTruth:
+    def read_truth(reference: LabelVolume, _: Scheme) -> GroundTruth:
         found = {p: read_volume(p) for p in (brain, second, *displays.values()) if p.exists()}
         for other, volume in found.items():
             require_same_grid(other, volume.grid, path, reference.grid)
@@ -150,7 +151,7 @@ def _plain_references(
     )
 
 
-def _truth_from_raw(files: CaseFiles, reference: Volume, scheme: Scheme) -> GroundTruth:
+def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) -> GroundTruth:
     rated = files.paths.get(SECOND_RATER)
     if files.has_scans or rated:
         check_grids(files)
@@ -161,7 +162,7 @@ def _truth_from_raw(files: CaseFiles, reference: Volume, scheme: Scheme) -> Grou
 
 
 def ground_truth(
-    reference: Volume,
+    reference: LabelVolume,
     second_rater: Volume | None,
     scans: CroppedScans | None = None,
     task: Task = BRATS,
@@ -172,4 +173,5 @@ def ground_truth(
         scans.brain if scans else None,
         display_scans(scans, task) if scans else {},
         Crop(second_rater.stored).trimmed() if second_rater else None,
+        reference.ignored,
     )

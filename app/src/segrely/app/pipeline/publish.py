@@ -33,6 +33,7 @@ from segrely.schemas.reports import TIMINGS_FILE, record_timings
 from segrely.schemas.results import (
     CASE_COLUMNS,
     CASES_FILE,
+    IGNORED_VOXELS,
     LOCAL,
     PROVENANCE_FILE,
     RESULTS_FILE,
@@ -94,7 +95,8 @@ class ResultsFolder:
                 self.store, cases, study, source, pred_scheme or scheme_of_task(study.task)
             )
             marked, document = release(found.tables, provenance, found.reference_checksums)
-            if study.calibration_curves and document["cohort"]["patients"]:
+            has_curves = study.calibration_curves and not found.tables.partly_annotated
+            if has_curves and document["cohort"]["patients"]:
                 losses = found.losses(study.regions, CLEAN.name)
                 document[CURVES] = outgoing_curves(losses, found.counts.unit, study.min_cases)
             found = replace(found, tables=marked)
@@ -128,9 +130,8 @@ class ResultsFolder:
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
-            write_frame(
-                local / f"{name}.csv", table[list(CASE_COLUMNS)] if name == "cases" else table
-            )
+            columns = (*CASE_COLUMNS, IGNORED_VOXELS) if name == "cases" else table.columns
+            write_frame(local / f"{name}.csv", table.filter(items=columns))
         for name, content in files.items():
             write_atomically(local / name, content)
         with times("calibration"):

@@ -27,7 +27,7 @@ class Sampler:
 
     def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> Samples:
         corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
-        if self._keeper is None:
+        if self._keeper is None or case.reference.ignored:
             return self._on_host(corrupter, name)
         return self._on_device(corrupter, case, name, plan)
 

@@ -15,10 +15,10 @@ from segrely.core.image.headers import CORRECT_UNITS, odd_voxel_size
 SWAPPED_SCANS, SKULL = "swapped_scans", "skull"
 MISPLACED_REFERENCES, BINARY_REFERENCES = "misplaced_references", "binary_references"
 GUESSED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES)
-# Read from a name or a header, so one case is enough.
+# Read from a name, a header or the scale of the values, so one case is enough.
 AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_size", "orientation"
-DOUBTFUL_CONVERSIONS = "doubtful_conversions"
-EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION, DOUBTFUL_CONVERSIONS)
+DOUBTFUL_CONVERSIONS, SCAN_KIND = "doubtful_conversions", "scan_kind"
+EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION, DOUBTFUL_CONVERSIONS, SCAN_KIND)
 Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES = "z_scored_scans", "dated_names", "other_task_names"
 # What `accept` in site.yaml may list.
 ACCEPTABLE = (*GUESSED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES)
@@ -39,9 +39,9 @@ _BOUNDS, _RANGES = ("inner", "outer", "calibrated"), "ranges.csv"
 
 @dataclass(frozen=True)
 class QualityWarning:
-    """`kind` is one of `ACCEPTABLE`, or None for a warning that never stops a run."""
+    """`kind` is one of `ACCEPTABLE`."""
 
-    kind: str | None
+    kind: str
     source: Path
     cause: str
     fix: str

@@ -9,6 +9,7 @@ from typing import Any
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json
 from segrely.core.task.brats import CHANNELS, CORE, ENHANCING, OEDEMA
+from segrely.core.task.descriptions import in_channel_order, task_of
 from segrely.core.task.schemes import Scheme, declared_in, scheme_of_task
 from segrely.core.task.spellings import channel_named, tissue_named
 from segrely.core.task.task import Task
@@ -69,10 +70,8 @@ def has_brats_channels(description: Path) -> bool:
 def channels_of(description: Path) -> tuple[str, ...]:
     """The BraTS channel that each number stands for."""
     names = channel_names_in(description)
-    if has_brats_channels(description):
-        found = tuple(channel_named(str(names.get(str(n)))) or "" for n in range(len(names)))
-        if all(found):
-            return found
+    if has_brats_channels(description) and all(key.isdecimal() for key in names):
+        return tuple(channel_named(str(name)) or "" for name in in_channel_order(names))
     raise InputError(
         description,
         f"its channel_names {str(names)[:200]} are not the four BraTS scans.",
@@ -127,6 +126,31 @@ def region_heads(description: Path, task: Task) -> list[set[int]] | None:
         if are_regions(labels):
             return [{scheme.meaning[value] for value in values} for values in labels.values()]
     return None
+
+
+def painted_labels(dataset: Mapping[str, Any], source: Path) -> dict[int, int] | None:
+    """Map each value that a model of regions paints to the label that it stands for.
+
+    Later regions are painted over earlier ones, so a value marks what they leave of its region,
+    whatever it meant in the references. None for any other model.
+    """
+    regions = [set(labels) for labels in task_of(dataset, source).region_labels.values()]
+    if (order := dataset.get("regions_class_order")) is None or max(map(len, regions)) == 1:
+        return None
+    left = [own.difference(*regions[at + 1 :]) or own for at, own in enumerate(regions)]
+    is_list = isinstance(order, list) and all(re.fullmatch(r"[1-9]\d?\d?", str(v)) for v in order)
+    if is_list and len(order) == len(regions):
+        pairs = {
+            (v, v if v in own else min(own)) for v, own in zip(map(int, order), left, strict=True)
+        }
+        if len(meaning := dict(sorted(pairs))) == len(pairs):
+            return meaning
+    raise InputError(
+        source,
+        f"its regions_class_order {str(order)[:200]} does not give each region a value of its own, "
+        "so masks do not tell the regions apart.",
+        f"Set it to {[min(own) for own in left]}, and predict again.",
+    )
 
 
 def are_regions(labels: Mapping[str, set[int]]) -> bool:

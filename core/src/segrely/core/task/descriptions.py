@@ -1,21 +1,26 @@
 """A task as a document: nnU-Net's or the Decathlon's `dataset.json`, or the keys of a task file."""
 
+import json
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError, listed
 from segrely.core.task.task import (
     CT,
+    IGNORE,
     LARGEST_LABEL,
     MOST_CHANNELS,
     MOST_LABELS,
     MR,
     NONZERO,
+    PET,
+    SCAN_KINDS,
+    STORED_IGNORE_LABEL,
     WHOLE_IMAGE,
     LesionRule,
     Task,
@@ -40,7 +45,13 @@ _RESERVED = (
 )
 # nnU-Net takes these in place of a channel's name.
 _NORMALISATIONS = ("zscore", "nonorm", "rescaleto01", "rgbto01")
-_CT_NAME = r"(?i)(?<![a-z0-9])((nc|ce|ld|hr)?ct(a|pa|res)?)(?![a-z0-9])"
+# The first whose word a channel's name holds gives its kind. All others are MR.
+_KIND_WORDS = {CT: r"(nc|ce|ld|hr|cb)?ct(a|pa|res)?", PET: r"pet|pt|suv(bw|lbm)?"}
+_GIVE_A_TASK = (
+    "Give `channels`, such as [T2], and `labels`, such as {liver: 1, tumour: 2}. docs/tasks.md has "
+    "the rest."
+)
+_WITH_KIND = r"(?is)(.+)=(ct|mr|pet)i?"
 
 
 def task_of(document: Any, source: Path | str) -> Task:
@@ -48,13 +59,10 @@ def task_of(document: Any, source: Path | str) -> Task:
     try:
         return _task_of(document)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        why = str(error) if isinstance(error, _Fault) else "its keys do not have the usual form"
-        raise InputError(
-            source,
-            f"it describes no task, as {why}.",
-            "Give `channels`, such as [T2], and `labels`, such as {liver: 1, tumour: 2}. "
-            "docs/tasks.md has the rest.",
-        ) from error
+        fault = (
+            error if isinstance(error, _Fault) else _Fault("its keys do not have the usual form")
+        )
+        raise InputError(source, f"it describes no task, as {fault}.", fault.fix) from error
 
 
 def document_of(task: Task) -> dict[str, Any]:
@@ -97,11 +105,11 @@ def differences(task: Task, other: Task) -> Iterator[str]:
     yield from conflicts(task, other)
     for ours, theirs in zip(task.channels, other.channels, strict=False):
         names = {folded(ours.name), folded(theirs.name)}
-        # nnU-Net normalises CT as such only under that name.
+        # nnU-Net normalises CT as such only under that name. MR's names tell its sequence.
         if (
             len(names) > 1
             and names.isdisjoint(_NORMALISATIONS)
-            and not ours.kind == theirs.kind == CT
+            and not ours.kind == theirs.kind != MR
         ):
             yield f"the channel {ours.name!r}"
     names_of = [_names_by_labels(each) for each in (task, other)]
@@ -112,19 +120,27 @@ def differences(task: Task, other: Task) -> Iterator[str]:
         yield f"the label {min(task.labels.keys() ^ other.labels.keys())}"
 
 
+def channels_line(channels: Iterable[TaskChannel]) -> str:
+    """Spell the channels as the line of a task file."""
+    items = [f"{channel.name}={channel.kind}" for channel in channels]
+    quoted = (i if re.fullmatch(r"\w[-\w =.]*", i) else json.dumps(i) for i in items)
+    return f"`channels: [{', '.join(quoted)}]`"
+
+
 def folded(name: str) -> str:
     return re.sub(r"[-_\s]", "", name).casefold()
 
 
 class _Fault(ValueError):
-    pass
+    def __init__(self, why: str, fix: str = _GIVE_A_TASK) -> None:
+        super().__init__(why)
+        self.fix = fix
 
 
 def _task_of(document: Mapping[str, Any]) -> Task:
     channels = _channels(next((document[key] for key in CHANNEL_KEYS if document.get(key)), None))
-    named = {
-        name: _values(given, {}) for name, given in _label_entries(document.get("labels") or {})
-    }
+    entries = _label_entries(document.get("labels") or {})
+    named = {name: _values(given, {}) for name, given in entries if name.lower() != IGNORE}
     labels = {values[0]: name for name, values in reversed(named.items()) if len(values) == 1}
     regions = named
     if document.get("regions"):
@@ -157,31 +173,40 @@ def _task_of(document: Mapping[str, Any]) -> Task:
     if penalty is not None and not 0 < (penalty := _number(penalty)) < math.inf:
         raise _Fault("its penalty_mm is no distance")
     named_labels = {value: labels.get(value, _unnamed(value)) for value in values}
+    rules = _lesion_rules(document.get("lesions"))
+    ignore_label = _ignore_label(entries, values)
     return Task(
-        channels, named_labels, regions, foreground, penalty, _lesion_rules(document.get("lesions"))
+        channels, named_labels, regions, foreground, penalty, rules, ignore_label=ignore_label
     )
 
 
+def in_channel_order(names: Mapping[Any, Any]) -> list[Any]:
+    """List numbered channels. As in nnU-Net, only the order of the numbers counts."""
+    return [names[key] for key in sorted(names, key=int)]
+
+
 def _channels(given: Any) -> tuple[TaskChannel, ...]:
-    if isinstance(given, Mapping) and all(str(key).isdecimal() for key in given):
-        if sorted(map(int, given)) != list(range(len(given))):
-            raise _Fault("its channels are not numbered from 0")
-        given = [name for _, name in sorted(given.items(), key=lambda item: int(item[0]))]
     if isinstance(given, Mapping):
-        given = [f"{name}={kind}" for name, kind in given.items()]
-        if unknown := [each for each in given if not re.search(r"(?i)=(mri?|ct)$", each)]:
-            raise _Fault(f"the kind of the channel {unknown[0]!r} is neither {MR} nor {CT}")
+        is_numbered = all(str(key).isdecimal() for key in given)
+        given = in_channel_order(given) if is_numbered else [{n: k} for n, k in given.items()]
     names = given.split(",") if isinstance(given, str) else given or []
     if not 1 <= len(names) <= MOST_CHANNELS:
         raise _Fault(f"it has {len(names)} channels, and not 1 to {MOST_CHANNELS}")
-    channels = []
-    for number, text in enumerate(names):
-        if isinstance(text, Mapping | list):
-            raise _Fault("a channel is neither a name nor `name: kind`")
-        stated = re.fullmatch(r"(?is)(.+)=(mr|ct)i?", str(text))
-        kind = stated[2].lower() if stated else CT if re.search(_CT_NAME, str(text)) else MR
-        channels.append(TaskChannel(f"{number:04d}", _name(stated[1] if stated else text), kind))
-    return tuple(channels)
+    return tuple(TaskChannel(f"{n:04d}", *_name_and_kind(each)) for n, each in enumerate(names))
+
+
+def _name_and_kind(given: Any) -> tuple[str, str]:
+    if isinstance(given, Mapping) and len(given) == 1:
+        ((name, kind),) = given.items()
+        if not re.fullmatch(_WITH_KIND, given := f"{name}={kind}"):
+            raise _Fault(f"the kind of the channel {given!r} is none of {', '.join(SCAN_KINDS)}")
+    if isinstance(given, Mapping | list):
+        raise _Fault("a channel is neither a name nor `name: kind`")
+    if stated := re.fullmatch(_WITH_KIND, str(given)):
+        return _name(stated[1]), stated[2].lower()
+    words = re.findall(r"[a-z0-9]+", str(given).lower())
+    kinds = (k for k, own in _KIND_WORDS.items() if any(re.fullmatch(own, w) for w in words))
+    return _name(given), next(kinds, MR)
 
 
 def _label_entries(labels: Any) -> list[tuple[str, Any]]:
@@ -189,15 +214,22 @@ def _label_entries(labels: Any) -> list[tuple[str, Any]]:
     if isinstance(labels, Mapping) and all(str(key).isdecimal() for key in labels):
         is_reversed = any(not isinstance(name, int | list) for name in labels.values())
         labels = [f"{name}={value}" for value, name in labels.items()] if is_reversed else labels
-    return [
-        (n, v)
-        for n, v in _entries(labels)
-        if n.lower() != "ignore" and not (v in (0, "0", [0]) and _is_background(n))
-    ]
+    return [(n, v) for n, v in _entries(labels) if not _is_background(n, v)]
 
 
-def _is_background(name: str) -> bool:
-    return re.fullmatch(r"(?i)back.?ground.*|bg|clear label|none|other|0", name) is not None
+def _ignore_label(entries: Iterable[tuple[str, Any]], labels: Sequence[int]) -> int | None:
+    ignored = [v for name, given in entries if name.lower() == IGNORE for v in _values(given, {})]
+    if ignored and (len(ignored) > 1 or {ignored[0], STORED_IGNORE_LABEL} & {*labels}):
+        raise _Fault(
+            f"its ignore label is not one value of its own, beside labels below "
+            f"{STORED_IGNORE_LABEL}"
+        )
+    return ignored[0] if ignored else None
+
+
+def _is_background(name: str, value: Any) -> bool:
+    is_zero = re.fullmatch(r"\[?0+(\.0)?\]?", str(value))
+    return bool(is_zero and re.fullmatch(r"(?i)back.?ground.*|bg|clear label|none|other|0", name))
 
 
 def _entries(given: Any) -> list[tuple[str, Any]]:
@@ -228,7 +260,10 @@ def _values(given: Any, by_name: Mapping[str, tuple[int, ...]]) -> tuple[int, ..
         else:
             values.add(int(float(text)))
     if not values or not 1 <= min(values) <= max(values) <= LARGEST_LABEL:
-        raise _Fault(f"the values {sorted(values)[:8]} do not lie from 1 to {LARGEST_LABEL}")
+        raise _Fault(
+            f"the values {sorted(values)[:8]} do not lie from 1 to {LARGEST_LABEL}",
+            "Number the labels anew, in the references too. 0 is the background.",
+        )
     return tuple(sorted(values))
 
 

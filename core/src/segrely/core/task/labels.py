@@ -1,6 +1,7 @@
 """Reading label maps into a task's own labels, which for BraTS are those of `brats2023`."""
 
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +15,7 @@ from segrely.core.image import itk_files
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_occupied
 from segrely.core.image.volume import Array, Grid, Volume, reoriented_crop
+from segrely.core.task.annotation import LabelVolume
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.datasets import (
     description_of,
@@ -35,9 +37,11 @@ from segrely.core.task.schemes import (
     schemes_of_edition,
     schemes_of_reference,
 )
+from segrely.core.task.task import IGNORE, STORED_IGNORE_LABEL
 
 ROUNDING_TOLERANCE = 0.01
 _FEW_LABELS = 16
+_PREPARED_REFERENCE = r"\w+-REL-\d{5}-\d{3}-seg\.nii\.gz"
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +53,11 @@ class LabelMap:
     crop: Crop
     grid: Grid
     scheme: Scheme
+    ignored: Crop | None = None
 
-    def volume(self) -> Volume:
-        return Volume(np.asfortranarray(self.crop.on_grid(self.grid.shape)), self.grid)
+    def volume(self) -> LabelVolume:
+        stored = np.asfortranarray(self.crop.on_grid(self.grid.shape))
+        return LabelVolume(stored, self.grid, ignored=self.ignored)
 
 
 def read_labels(
@@ -61,8 +67,13 @@ def read_labels(
     return labels.volume(), labels.scheme
 
 
-def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -> LabelMap:
-    """`option` is the flag that an error tells the user to give."""
+def read_label_map(
+    path: Path, candidates: tuple[Scheme, ...], *, option: str, may_be_partial: bool = False
+) -> LabelMap:
+    """Read a file's labels as the task's. `option` is the flag that an error tells of.
+
+    With `may_be_partial`, it may hold its scheme's ignore label.
+    """
     found, grid = read_occupied(path)
     if path.suffix.lower() == ".nrrd" and candidates[0].names:
         candidates = (_by_segment_names(path, candidates[0]),)
@@ -76,6 +87,14 @@ def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -
         present = {value for value in range(1, highest + 1) if (crop == value).any()}
     else:
         present = {int(value) for value in np.unique(crop[crop != 0])}
+    ignored = None
+    if may_be_partial and (value := _ignore_label(path, candidates)) in present:
+        marks, box = reoriented_crop(crop == value, found.box, grid, "LPS")
+        ignored, present = Crop.at(box, marks).trimmed(), present - {value}
+        if np.count_nonzero(marks) == math.prod(grid.shape):
+            cause = f"every voxel has the ignore label {value}, so nothing can be scored."
+            raise InputError(path, cause, "Annotate it, or leave the case out.")
+        crop = crop * (crop != value)
     scheme = choose_scheme(path, present, candidates, option=option)
     if all(scheme.meaning[value] == value for value in present):
         crop = crop.astype(np.uint8, copy=False)
@@ -84,7 +103,13 @@ def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -
         for value in present:
             crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
     crop, box = reoriented_crop(crop, found.box, grid, "LPS")
-    return LabelMap(Crop.at(box, crop), grid.reoriented("LPS"), scheme)
+    return LabelMap(Crop.at(box, crop), grid.reoriented("LPS"), scheme, ignored)
+
+
+def _ignore_label(path: Path, candidates: tuple[Scheme, ...]) -> int | None:
+    is_prepared = re.fullmatch(_PREPARED_REFERENCE, path.name)
+    value = STORED_IGNORE_LABEL if is_prepared else candidates[0].ignored
+    return None if any(value in each.meaning for each in candidates) else value
 
 
 @np.errstate(invalid="ignore")
@@ -102,12 +127,21 @@ def _whole_numbers(values: Array, path: Path) -> Array:
 
 
 def read_reference(
-    path: Path, declared: Scheme | None, *, scans_folder: Path | None = None
-) -> tuple[Volume, Scheme]:
+    path: Path,
+    declared: Scheme | None,
+    *,
+    scans_folder: Path | None = None,
+    may_be_partial: bool = True,
+) -> tuple[LabelVolume, Scheme]:
     """A reference in its declared scheme, or in the one that its name, place and values leave."""
     candidates = (declared,) if declared else described_schemes(path, scans_folder)
-    option = "--scheme, or `scheme` in site.yaml"
-    return read_labels(path, candidates or schemes_of_reference(path), option=option)
+    labels = read_label_map(
+        path,
+        candidates or schemes_of_reference(path),
+        option="--scheme, or `scheme` in site.yaml",
+        may_be_partial=may_be_partial,
+    )
+    return labels.volume(), labels.scheme
 
 
 def described_schemes(path: Path, scans_folder: Path | None = None) -> tuple[Scheme, ...]:
@@ -128,7 +162,7 @@ def described_schemes(path: Path, scans_folder: Path | None = None) -> tuple[Sch
 def read_second_rater(path: Path, first: Scheme) -> Volume:
     """In the first rater's scheme, unless either file names its own segments."""
     is_shared = first.names or not (_is_of_segments(first) or schemes_of_segments(path))
-    return read_reference(path, first if is_shared else None)[0]
+    return read_reference(path, first if is_shared else None, may_be_partial=False)[0]
 
 
 def schemes_of_segments(path: Path) -> tuple[Scheme, ...]:
@@ -167,7 +201,12 @@ def _by_segment_names(path: Path, of_task: Scheme) -> Scheme:
     if is_layered:
         raise InputError(path, "its segments lie in several layers.", fix)
     if all(re.fullmatch(r"Segment_\d+", name) for name in segments.values()):
-        return own
+        return of_task if of_task.source else own
+    for value in [value for value, name in segments.items() if folded(name) == IGNORE][:1]:
+        own, segments = (
+            replace(own, ignored=value),
+            {v: n for v, n in segments.items() if v != value},
+        )
     if unknown := [name for name in segments.values() if folded(name) not in labels]:
         raise InputError(path, f"its segment {unknown[0]!r} is no label of the task.", fix)
     return replace(own, meaning={value: labels[folded(name)] for value, name in segments.items()})

@@ -72,7 +72,8 @@ _ENDINGS = ((r"-seg\.(nii|mha|nrrd)", (BRATS2023,)), (r"_seg\.(nii|mha|nrrd)", (
 
 def scheme_of_task(task: Task) -> Scheme:
     """The labels that segrely itself writes."""
-    own = Scheme("the task's", {value: value for value in task.labels}, names=task.labels)
+    meaning = {value: value for value in task.labels}
+    own = Scheme("the task's", meaning, ignored=task.ignore_label, names=task.labels)
     return BRATS2023 if task.is_brats else own
 
 
@@ -138,20 +139,20 @@ def choose_scheme(
     if not fitting:
         closest = min(candidates, key=lambda scheme: len(values - scheme.meaning.keys()))
         stray = sorted(values - closest.meaning.keys())
-        if closest.names:
-            raise InputError(
-                path,
-                f"it holds the label {', '.join(map(str, stray[:8]))}, and the task has only 0, "
-                f"{listed([*map(str, closest.names)], 20)}.",
-                "Correct those voxels, or complete the task. With nnU-Net's ignore label a case "
-                "is only partly annotated, and cannot be scored: leave it out.",
-            )
         if closest.ignored in stray:
             raise InputError(
                 path,
-                f"it holds {closest.ignored}, the ignore label of {closest.source}, so it is only "
-                "partly annotated, and surfaces and lesions cannot be scored.",
-                "Annotate those voxels, or leave the case out.",
+                f"it holds the ignore label {closest.ignored}, and must be a whole mask here.",
+                "Give a mask that labels every voxel, or leave the file out.",
+            )
+        if closest.names:
+            declares = f"{closest.source} paints" if closest.source else "the task has"
+            raise InputError(
+                path,
+                f"it holds the label {', '.join(map(str, stray[:8]))}, and {declares} only 0, "
+                f"{listed([*map(str, closest.meaning)], 20)}.",
+                "Correct those voxels, or complete the task. If they mark what nobody annotated "
+                f"in a reference, add `ignore: {stray[-1]}` to its labels.",
             )
         fits_another = any(scheme.covers(values) for scheme in SCHEMES.values())
         raise (OtherSchemeError if fits_another else InputError)(

@@ -11,12 +11,14 @@ import numpy as np
 from segrely.core.image.boxes import bounding_box
 from segrely.core.image.volume import Array, Mask
 
-MR, CT = "mr", "ct"
+SCAN_KINDS = CT, MR, PET = "ct", "mr", "pet"
 # The voxels that corruptions alter: those that are not 0, with their holes filled, or all.
 NONZERO, WHOLE_IMAGE = "nonzero", "all"
 # What pictures show of a CT scan.
 CT_WINDOW_HU = (-300.0, 500.0)
 MOST_CHANNELS, MOST_LABELS, LARGEST_LABEL = 16, 120, 255
+# nnU-Net's name for the label of voxels that nobody annotated, and its value in prepared labels.
+IGNORE, STORED_IGNORE_LABEL = "ignore", 255
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Task:
     lesion_rules: Mapping[str, LesionRule] = field(default_factory=dict, hash=False)
     # Only BraTS has label schemes, populations, and checks that know a brain.
     is_brats: bool = False
+    # nnU-Net's label for voxels that nobody annotated. It belongs to one site's files, so it is
+    # in no document or hash of the task.
+    ignore_label: int | None = field(default=None, compare=False)
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
@@ -59,8 +64,8 @@ class Task:
         return tuple(self.region_labels)
 
     @property
-    def is_all_ct(self) -> bool:
-        return all(channel.kind == CT for channel in self.channels)
+    def has_mr(self) -> bool:
+        return any(channel.kind == MR for channel in self.channels)
 
     @property
     def displayed(self) -> tuple[TaskChannel, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop, widened
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Array, Grid
+from segrely.core.task.annotation import annotated
 from segrely.metrics.case.snapshots import CaseSnapshot
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION
@@ -40,6 +41,16 @@ class GroundTruth:
     brain: Crop | None = None
     display: Mapping[str, Crop] = field(default_factory=dict)
     second_rater: Crop | None = None
+    # Where nobody annotated.
+    ignored: Crop | None = None
+
+    @cached_property
+    def annotated_brain(self) -> Crop | None:
+        return self.brain and annotated(self.brain, self.ignored)
+
+    @cached_property
+    def ignored_voxels(self) -> int:
+        return int(np.count_nonzero(self.ignored.values)) if self.ignored else 0
 
     @cached_property
     def near_brain(self) -> Crop | None:
@@ -50,8 +61,9 @@ class GroundTruth:
 
     @cached_property
     def voxels_at_stake(self) -> int:
-        near = self.near_brain
-        return math.prod(self.grid.shape) if near is None else int(np.count_nonzero(near.values))
+        if self.near_brain is None:
+            return math.prod(self.grid.shape) - self.ignored_voxels
+        return int(np.count_nonzero(annotated(self.near_brain, self.ignored).values))
 
     @property
     def checksum(self) -> int:
@@ -98,3 +110,4 @@ class CaseResult:
     label_overlaps: Array
     spacing_mm: tuple[float, ...]
     reference_checksum: int
+    ignored_voxels: int = 0

@@ -20,7 +20,7 @@ from segrely.metrics.scores.masks import RegionMask, region_masks
 from segrely.metrics.scores.qu_brats import qu_brats_of_counts, qu_brats_of_probability
 from segrely.metrics.scores.relevant import DISAGREEMENT, INFORMATION, RelevantVoxels
 from segrely.metrics.scores.reliability import reliability_of
-from segrely.metrics.scores.segmentation import averageable_scores
+from segrely.metrics.scores.segmentation import averageable_scores, by_voxels_alone
 from segrely.schemas.metrics import METRICS
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.study import Study
@@ -54,13 +54,14 @@ def score_sample(
         masks = dict.fromkeys(references, prediction)
     else:
         first = next(iter(references.values()))
-        masks = region_masks(prediction.labels, first.image_shape, first.spacing_mm, study.task)
+        frame = first.image_shape, first.spacing_mm
+        masks = region_masks(prediction.labels, *frame, study.task, first.ignored)
     scores = {}
     for region, true in references.items():
         values = dict.fromkeys((*METRICS, "relevant_voxels"), math.nan)
-        values |= averageable_scores(
-            true, predicted := masks[region], study.convention, population, study.task
-        )
+        predicted = masks[region]
+        of_masks = averageable_scores(true, predicted, study.convention, population, study.task)
+        values |= by_voxels_alone(of_masks) if true.ignored else of_masks
         totals = np.zeros((3, BINS))
         relevant: RelevantVoxels | Tallied | None = None
         if isinstance(prediction, Prediction) and prediction.totals:
@@ -69,20 +70,31 @@ def score_sample(
             totals = maps.bin_totals
         elif isinstance(prediction, Prediction) and prediction.probabilities:
             probability = prediction.probabilities[region]
-            relevant = RelevantVoxels(true, probability, signal_roots(prediction, region))
+            relevant = RelevantVoxels(true, probability, roots := signal_roots(prediction, region))
             maps = reliability_of(relevant, voxels=study.voxels, seed=study.seed)
             values, totals = values | maps.scores, maps.bin_totals
+            if true.ignored:
+                values |= _label_free_signals(true, probability, roots)
             if brain is not None and isinstance(predicted, RegionMask):
                 values |= qu_brats_of_probability(true.mask, predicted.mask, probability, brain)
         scores[region] = RegionScores(values, totals, predicted, relevant)
     return scores
 
 
+def _label_free_signals(
+    true: RegionMask, probability: Crop, roots: Mapping[str, Crop]
+) -> dict[str, float]:
+    """Of the whole prediction, since `flag` compares them with those of unlabelled cases."""
+    whole = RelevantVoxels(RegionMask(true.mask, true.image_shape), probability, roots)
+    scores = reliability_of(whole, voxels=None, seed=0).scores
+    return {name: value for name, value in scores.items() if name.endswith("_near_prediction")}
+
+
 def voxel_counts(
     true: RegionMask, predicted: RegionMask | str, prediction: Prediction | str, region: str
 ) -> Array:
-    """What a calibration is fitted on."""
-    if isinstance(prediction, str) or isinstance(predicted, str):
+    """What a calibration is fitted on. A partly annotated case has nothing to give it."""
+    if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
         return np.zeros(COUNTS_SHAPE, np.uint32)
     if prediction.totals:
         return completed(prediction.totals[region].by_level, true.image_shape)

@@ -10,6 +10,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.annotation import annotated
 from segrely.metrics.case.films import FilmMaker
 from segrely.metrics.case.records import (
     FIRST_BIN,
@@ -39,7 +40,7 @@ from segrely.metrics.decisions.strata import Strata, chow_evidence
 from segrely.metrics.scores.masks import region_masks
 from segrely.metrics.scores.relabelling import label_overlaps, no_overlaps
 from segrely.metrics.scores.relevant import RelevantVoxels
-from segrely.metrics.scores.segmentation import averageable_scores
+from segrely.metrics.scores.segmentation import averageable_scores, by_voxels_alone
 from segrely.metrics.scores.stability import region_overlaps
 from segrely.schemas.cohort import CaseInfo
 from segrely.schemas.conditions import CLEAN
@@ -61,7 +62,7 @@ class CaseScorer:
         self._info, self._truth, self._study, self._times = info, truth, study, times
         with times("scoring"):
             self._true = region_masks(
-                truth.reference, truth.grid.shape, truth.grid.spacing_mm, study.task
+                truth.reference, truth.grid.shape, truth.grid.spacing_mm, study.task, truth.ignored
             )
             self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
         is_asked_often = len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS
@@ -100,7 +101,7 @@ class CaseScorer:
                     prediction,
                     self._study,
                     population=self._info.population,
-                    brain=self._truth.brain,
+                    brain=self._truth.annotated_brain,
                 )
                 if sample.condition == CLEAN and self._has_leaderboard:
                     self._add_leaderboard(predictor, by_region)
@@ -146,6 +147,7 @@ class CaseScorer:
             self._overlaps,
             self._truth.grid.spacing_mm,
             self._truth.checksum,
+            self._truth.ignored_voxels,
         )
 
     @cached_property
@@ -171,9 +173,11 @@ class CaseScorer:
         if isinstance(relevant, Tallied):
             return relevant.evidence(self._strata[region], budgets)
         evidence = deferral_evidence(relevant, budgets, full=is_full)
-        evidence |= self._strata[region].evidence(relevant, budgets)
         if is_full:
             evidence |= chow_evidence(relevant)
+        if true.ignored:
+            return evidence  # The rest asks where the reference's surface lies.
+        evidence |= self._strata[region].evidence(relevant, budgets)
         if is_full and isinstance(varied, Prediction):
             probability, roots = varied.maps[0][region], signal_roots(varied, region)
             evidence |= sensitivity_evidence(relevant, true, probability, roots)
@@ -203,6 +207,7 @@ class CaseScorer:
         for region, true in self._true.items():
             predicted = by_region[region].predicted
             scores = averageable_scores(true, predicted, LEADERBOARD, self._info.population)
+            scores = by_voxels_alone(scores) if true.ignored else scores
             numbers = [scores[name] for name in LEADERBOARD_NUMBERS]
             self._leaderboard.append(LeaderboardRow(predictor, region, numbers))
 
@@ -221,6 +226,8 @@ class CaseScorer:
             nothing = Prediction(Crop(np.zeros((1, 1, 1), np.uint8)))
             self.film.add(sample.condition.name, nothing, 0.0)
             return
+        if truth.ignored:  # Or the pictures would show errors that are not scored.
+            prediction = replace(prediction, labels=annotated(prediction.labels, truth.ignored))
         if sample.condition == CLEAN:
             predicted = prediction.labels.within(truth.reference.box)
             self._overlaps = label_overlaps(truth.reference.values, predicted, self._study.task)

@@ -119,6 +119,10 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         "patients": tables.patient_count,
         "missing_predictions": tables.missing_predictions,
     }
+    seldom = {
+        "doubtful_cases": provenance.doubtful_cases,
+        "partly_annotated_cases": tables.partly_annotated,
+    }
     scored = in_order(tables.cases["predictor"].unique())
     document = head_of(study, provenance.synthetic).as_document() | {
         "format_version": RESULTS_VERSION,
@@ -130,7 +134,7 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
             "seen_in_training": tables.seen_in_training
             or (UNKNOWN if tables.is_training_unknown else 0),
         }
-        | ({"doubtful_cases": provenance.doubtful_cases} if provenance.doubtful_cases else {}),
+        | {name: count for name, count in seldom.items() if count},
         "cohort_check": None if too_small else check,
     }
     rows, why_empty = dict(_section_rows(tables, study)), _reasons(tables)

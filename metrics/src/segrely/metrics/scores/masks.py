@@ -9,6 +9,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop, overlap
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Spacing
+from segrely.core.task.annotation import annotated
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.metrics.scores.components import Components
@@ -20,8 +21,14 @@ class RegionMask:
     """It keeps what is derived from it, so a reference's work serves all its predictions."""
 
     def __init__(
-        self, mask: Crop, image_shape: tuple[int, ...], spacing_mm: Spacing = (1.0, 1.0, 1.0)
+        self,
+        mask: Crop,
+        image_shape: tuple[int, ...],
+        spacing_mm: Spacing = (1.0, 1.0, 1.0),
+        ignored: Crop | None = None,
     ) -> None:
+        """`ignored` are the voxels of a reference that nobody annotated."""
+        self.ignored = ignored
         self.mask, self.image_shape, self.spacing_mm = mask.trimmed(), image_shape, spacing_mm
         self.size = int(np.count_nonzero(self.mask.values))
         self._grown: dict[tuple[int, int], RegionMask] = {}
@@ -72,11 +79,15 @@ class Lesions:
 
 
 def region_masks(
-    labels: Crop, image_shape: tuple[int, ...], spacing_mm: Spacing, task: Task = BRATS
+    labels: Crop,
+    image_shape: tuple[int, ...],
+    spacing_mm: Spacing,
+    task: Task = BRATS,
+    ignored: Crop | None = None,
 ) -> dict[str, RegionMask]:
-    labels = labels.trimmed()
+    labels = annotated(labels, ignored).trimmed()
     masks = ((r, Crop(task.mask(labels.values, r), labels.origin)) for r in task.regions)
-    return {region: RegionMask(mask, image_shape, spacing_mm) for region, mask in masks}
+    return {region: RegionMask(mask, image_shape, spacing_mm, ignored) for region, mask in masks}
 
 
 class MaskPair:

@@ -9,6 +9,7 @@ from segrely.core.image.boxes import Crop, box_around, overlap, voxels_in, widen
 from segrely.core.image.fractions import FRACTION_STEPS, all_codes, as_fractions, stored_threshold
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Array
+from segrely.core.task.annotation import annotated
 from segrely.metrics.scores.detection import Levels, levels_of
 from segrely.metrics.scores.masks import RegionMask
 from segrely.schemas.totals import SUMMED_UNIT
@@ -18,7 +19,7 @@ UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_
 
 
 class RelevantVoxels:
-    """The relevant mask is the reference or P ≥ `threshold`, dilated twice.
+    """The relevant mask is the reference or P ≥ `threshold`, dilated twice, where annotated.
 
     Maps are in any form of `core.image.fractions`. `roots` are the square roots of
     further signals. Masks are those of `box`, and the vectors hold the relevant voxels.
@@ -33,9 +34,12 @@ class RelevantVoxels:
         threshold: float = 0.5,
     ) -> None:
         least = stored_threshold(threshold, probability.values)
-        predicted = Crop(probability.values >= least, probability.origin).trimmed()
-        near = grown(predicted, neighbours=6, passes=RELEVANT_DILATION)
-        around = reference.grown(neighbours=6, passes=RELEVANT_DILATION).mask
+        ignored = reference.ignored
+        predicted = annotated(
+            Crop(probability.values >= least, probability.origin), ignored
+        ).trimmed()
+        near = annotated(grown(predicted, neighbours=6, passes=RELEVANT_DILATION), ignored)
+        around = annotated(reference.grown(neighbours=6, passes=RELEVANT_DILATION).mask, ignored)
         boxes = [each.box for each in (near, around) if each.values.any()]
         self.box = box = widened(box_around(boxes or [predicted.box]), 0, reference.image_shape)
         self.near_prediction = near.part(box).values

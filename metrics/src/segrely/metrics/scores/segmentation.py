@@ -1,6 +1,7 @@
 """The scores of a mask, by region."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _STATUS = {
 NO_PREDICTION = MISSING, UNREADABLE = "missing", "unreadable"
 _DISTANCES = ("hd95", "lesion_hd95")
 _AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
+_BY_VOXELS = ("dice", "sensitivity", "precision", "status", "convention")
+PARTLY_SCORED = "Ignored voxels are left out, and no surface or lesion is scored."
 
 ByRegion = dict[str, dict[str, Any]]
 
@@ -138,6 +141,18 @@ def averageable_scores(
         return scores | {n: penalty_mm for n in _DISTANCES if n in scores} | {"status": prediction}
     scores = _scores(MaskPair(reference, prediction), convention, rule, task)
     return scores | {name: penalty_mm for name in _DISTANCES if math.isinf(scores.get(name, 0))}
+
+
+def by_voxels_alone(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the scores that a partly annotated reference defines.
+
+    Where annotation ends, both masks get the same cut face, which would pass for a well-found
+    surface, and a lesion may fall in two.
+    """
+    return {
+        name: value if name in _BY_VOXELS or name.endswith("_mm3") else math.nan
+        for name, value in scores.items()
+    }
 
 
 def _scores(pair: MaskPair, convention: str, rule: LesionRule | None, task: Task) -> dict[str, Any]:

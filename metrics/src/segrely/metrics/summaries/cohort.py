@@ -20,7 +20,7 @@ from segrely.metrics.summaries.shift import change_table, rise_table, robustness
 from segrely.metrics.summaries.subsets import summary_table
 from segrely.metrics.summaries.winners import sensitivity_table
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.results import CASE_KEYS
+from segrely.schemas.results import CASE_KEYS, IGNORED_VOXELS
 from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.study import FULL, NONE, Study
 
@@ -75,6 +75,10 @@ class CohortTables:
         return int(self.cases.loc[self.cases["seen_in_training"].eq(True), "case"].nunique())
 
     @property
+    def partly_annotated(self) -> int:
+        return int(self.cases.loc[_is_partly_annotated(self.cases), "case"].nunique())
+
+    @property
     def is_training_unknown(self) -> bool:
         """Whether nothing tells, for some case, if the model was trained on it."""
         return bool(self.cases["seen_in_training"].eq(UNKNOWN).any())
@@ -85,6 +89,11 @@ class CohortTables:
 
 
 TABLE_NAMES = tuple(table.name for table in fields(CohortTables))
+
+
+def _is_partly_annotated(cases: pd.DataFrame) -> pd.Series:
+    """Mark the rows whose reference holds the ignore label."""
+    return cases.reindex(columns=[IGNORED_VOXELS])[IGNORED_VOXELS].astype(float) > 0
 
 
 def summarise_cohort(
@@ -104,9 +113,9 @@ def summarise_cohort(
         if not decisions["deferral"].empty:
             varied = decisions[SENSITIVITY]
             decisions[SENSITIVITY] = sensitivity_table(varied, decisions["deferral"], summary)
-        decisions["failure_correlations"], decisions["failure_contrasts"] = failure_tables(
-            cases, study.task
-        )
+        if not (partial := _is_partly_annotated(cases)).all():
+            failures = failure_tables(cases[~partial] if partial.any() else cases, study.task)
+            decisions["failure_correlations"], decisions["failure_contrasts"] = failures
         decisions["warning"] = warning_table(cases, study.failed_below)
     return CohortTables(
         cases=measured,

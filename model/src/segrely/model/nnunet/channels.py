@@ -5,12 +5,13 @@ from pathlib import Path
 
 from segrely.core.errors import InputError
 from segrely.core.task.brats import CHANNELS
+from segrely.core.task.descriptions import in_channel_order
 from segrely.core.task.spellings import channel_named
 
 
 def channel_order(channel_names: Mapping[str, str], path: Path) -> tuple[int, ...]:
     """For each input of the network, the index of its scan in `CHANNELS`."""
-    names = [str(channel_names[key]) for key in sorted(channel_names, key=int)]
+    names = [str(name) for name in in_channel_order(channel_names)]
     order = tuple(CHANNELS.index(channel) for channel in map(channel_named, names) if channel)
     if len(names) != len(CHANNELS) or len(set(order)) != len(CHANNELS):
         raise InputError(

@@ -61,7 +61,7 @@ def _checkpoints_of(model: Path) -> list[Path]:
             "it holds no nnU-Net v2 model.",
             f"Give the folder that holds plans.json, dataset.json and fold_N/{CHECKPOINT_NAME}.",
         )
-    folds = _of_one_configuration(folds, model)
+    folds = _without_fold_all(_of_one_configuration(folds, model))
     for fold in folds:
         if not (fold / CHECKPOINT_NAME).is_file():
             for other in sorted(fold.glob("checkpoint_*.pth"))[:1]:
@@ -101,6 +101,14 @@ def _of_one_configuration(paths: Sequence[Path], model: Path) -> list[Path]:
         *(model, ", ".join(names), chosen),
     )
     return [path for path in paths if found.get(path, chosen) == chosen]
+
+
+def _without_fold_all(folds: Sequence[Path]) -> list[Path]:
+    """As in nnU-Net, it joins no numbered folds: it saw the cases that each of them held out."""
+    numbered = [fold for fold in folds if fold.name != "fold_all"]
+    for fold in (fold for fold in folds if numbered and fold not in numbered):
+        log.info("%s is left out beside numbered folds. To run it, give it as --model.", fold)
+    return numbered or list(folds)
 
 
 def _previous_stage(fold: Path, configuration: str) -> str:

@@ -11,6 +11,7 @@ import torch
 
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
+from segrely.core.task.datasets import painted_labels
 from segrely.core.task.descriptions import task_of
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.spellings import tissue_named
@@ -111,10 +112,8 @@ def read_task_heads(
         if (labels := (0, *task.labels)) != tuple(range(len(labels))):
             raise ValueError("its labels are not consecutive")
         return Heads(False, labels, task), labels
-    painted = tuple(map(int, dataset["regions_class_order"]))
-    if any(label not in region for label, region in zip(painted, regions, strict=True)):
-        cause = f"regions_class_order {list(painted)} paints a label that its region lacks."
-        raise InputError(path, cause, "Give each region a label of its own there.")
+    meaning = painted_labels(dataset, path) or {}
+    painted = tuple(meaning[int(value)] for value in dataset["regions_class_order"])
     for name in (name for name, labels in task.region_labels.items() if labels not in regions):
         fix = "Give --task the model's dataset.json, or list only its regions."
         raise disagreement(path, own, task, f"the region {name!r}, which it does not predict", fix)

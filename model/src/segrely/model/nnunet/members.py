@@ -32,7 +32,7 @@ from segrely.schemas.allowances import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCE
 from segrely.schemas.tasks import require_same_outputs
 
 # nnU-Net's own trainers. They change the schedule, loss or augmentation; BN's norm is known below.
-_STOCK_TRAINER = (
+STOCK_TRAINER = (
     r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|(DA)?(Seg)?[oO]rd0|BN"
     r"|(Vanilla)?Ada[mn](\den\d)?|CosAnneal|(CE|Dice|DiceCE|DiceTopK10|Topk10)Loss(LS01)?|noSmooth"
     r"|NoDeepSupervision|noDummy2DDA|probabilisticOversampling(_\d+)?|warmup|Benchmark"
@@ -158,7 +158,7 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collectio
             "Use the plans.json and dataset.json of the same training. A trainer that builds its "
             "own network needs --stock.",
         ) from error
-    if CUSTOM_TRAINER not in allow and not re.fullmatch(_STOCK_TRAINER, checkpoint.trainer):
+    if CUSTOM_TRAINER not in allow and not re.fullmatch(STOCK_TRAINER, checkpoint.trainer):
         raise InputError(
             path,
             f"its trainer {checkpoint.trainer!r} is not nnU-Net's own. The network is built from "

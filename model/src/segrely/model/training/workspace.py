@@ -13,8 +13,9 @@ from segrely.core.errors import InputError
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import read_text, write_atomically
+from segrely.core.task.annotation import LabelVolume
 from segrely.core.task.brats import BRATS, CHANNELS, CORE, ENHANCING, OEDEMA
-from segrely.core.task.task import Task
+from segrely.core.task.task import IGNORE, Task
 from segrely.model.training.recipes import RECIPES, Run
 from segrely.schemas.model_card import REGIONS, SOFTMAX, TrainingSettings
 
@@ -69,6 +70,13 @@ class Workspace:
     settings: TrainingSettings
     folds: tuple[int | None, ...]
     task: Task = BRATS
+    # Whether some reference is only partly annotated.
+    has_ignore_label: bool = False
+
+    @property
+    def ignore_label(self) -> int:
+        """nnU-Net wants the value after the last label."""
+        return max(self.task.labels) + 1
 
     @property
     def raw(self) -> Path:
@@ -116,16 +124,17 @@ class Workspace:
     def results_name(self) -> str:
         return f"nnUNetTrainer__{RECIPES[self.settings.recipe].plans_name}__{CONFIGURATION}"
 
-    def write_case(self, number: int, scans: Sequence[Volume], reference: Volume) -> None:
+    def write_case(self, number: int, scans: Sequence[Volume], reference: LabelVolume) -> None:
         """The reference goes last, so that a case which has one is whole."""
         paths = (*self.scan_files(number), self.reference_file(number))
-        for path, volume in zip(paths, (*scans, reference), strict=True):
+        volumes = (*scans, reference.with_ignored_as(self.ignore_label))
+        for path, volume in zip(paths, volumes, strict=True):
             # nnU-Net is stricter about equal grids than the cohort's check was.
             write_volume(path, replace(volume, grid=scans[0].grid))
 
     def write_dataset_files(self) -> None:
         """One to export, and one for the planner that also lists the files."""
-        document = {
+        document: dict[str, Any] = {
             **self._names(),
             "numTraining": len(self.folds),
             "file_ending": ".nii.gz",
@@ -134,6 +143,8 @@ class Workspace:
             if self.task.is_brats
             else "NibabelIOWithReorient",
         }
+        if self.has_ignore_label:
+            document["labels"] = {**document["labels"], IGNORE: self.ignore_label}
         text = json.dumps(document, indent=1) + "\n"
         if self.dataset_file.is_file() and read_text(self.dataset_file) != text:
             cause = "it is of a training for another task."

@@ -43,7 +43,10 @@ def read_mask(
     if series.is_dicom:
         return _read_seg(files[0], role, scheme)
     if role != BRAIN:
-        labels, note = read_reference(files[0], scheme)[0], read_note(files[0])
+        labels, note = (
+            read_reference(files[0], scheme, may_be_partial=False)[0],
+            read_note(files[0]),
+        )
         is_models = note and note.kind != "unknown" and not note.standing and note.is_of(labels)
         # Its name is lost in the cohort.
         by_name = reference_warnings(CaseFiles(series.digest, {REFERENCE: files[0]}))

@@ -8,9 +8,12 @@ import numpy as np
 
 from segrely.core.image.boxes import Box, voxels_in
 from segrely.core.image.brain import CroppedScans
-from segrely.core.image.volume import Array, Grid, Volume
-from segrely.core.task.task import CT, Task
-from segrely.schemas.conditions import CT_SPREAD_HU
+from segrely.core.image.padding import AIR_HU, is_fill, is_measured
+from segrely.core.image.volume import Array, Grid, Mask, Volume
+from segrely.core.task.task import CT, MR, Task
+from segrely.schemas.conditions import CT_SPREAD_HU, SHARED_DRAWS
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,24 +30,58 @@ class Channel:
     may_have_floor: bool = True
 
     @property
-    def is_ct(self) -> bool:
-        return self.task.channels[self.number].kind == CT
+    def kind(self) -> str:
+        return self.task.channels[self.number].kind
+
+    @cached_property
+    def measured(self) -> Mask | slice:
+        """Index the brain's values that are no padding. The scans of BraTS have none."""
+        if self.task.is_brats:
+            return _ALL
+        measured = is_measured(self.scan, is_ct=self.kind == CT)[self.box]
+        inside = voxels_in(measured, self.case.brain.values)
+        return inside if inside.any() and not inside.all() else _ALL
+
+    @property
+    def has_padding(self) -> bool:
+        return not isinstance(self.measured, slice)
+
+    @cached_property
+    def fill(self) -> Mask | None:
+        """The brain's voxels that hold a scanner's fill value, which no corruption alters."""
+        if self.corruptions_version == SHARED_DRAWS or not self.has_padding:
+            return None
+        fill = is_fill(self.stored_values(), is_ct=self.kind == CT)
+        return fill if fill.any() else None
+
+    def counted(self, values: Array) -> Array:
+        """Those of the brain's values that a corruption takes its scale from."""
+        return values if self.corruptions_version == SHARED_DRAWS else values[self.measured]
+
+    def stored_values(self) -> Array:
+        """The brain's values, as the file has them."""
+        return self.case.channels[self.number].values()
 
     @cached_property
     def floor(self) -> float:
         """The value of no signal. Corruptions are given the values above it."""
-        values = self.case.channels[self.number].values()
-        has_floor = self.may_have_floor and not self.is_ct and is_centred(values)
+        values = self.counted(self.stored_values())
+        has_floor = self.may_have_floor and self.kind == MR and is_centred(values)
         return float(values.min()) if has_floor else 0.0
 
     @cached_property
     def clean(self) -> Array:
-        """The brain's values."""
-        return self.case.channels[self.number].values().astype(np.float64) - self.floor
+        """The brain's values, with no signal in place of fill."""
+        values = self.stored_values().astype(np.float64) - self.floor
+        return values if self.fill is None else np.where(self.fill, self._no_signal, values)
 
     @cached_property
     def spread(self) -> np.float64:
-        return np.float64(CT_SPREAD_HU if self.is_ct else self.clean.std())
+        return np.float64(CT_SPREAD_HU if self.kind == CT else self.counted(self.clean).std())
+
+    @property
+    def _no_signal(self) -> float:
+        return AIR_HU if self.kind == CT else 0.0
 
     @property
     def grid(self) -> Grid:
@@ -57,11 +94,14 @@ class Channel:
 
     def values(self, box: Box) -> Array:
         values = replace(self.scan, stored=self.scan.stored[box]).values()
+        whole = tuple(
+            slice(*span.indices(n)[:2]) for span, n in zip(box, self.grid.shape, strict=True)
+        )
         if self.floor:
-            whole = tuple(
-                slice(*span.indices(n)[:2]) for span, n in zip(box, self.grid.shape, strict=True)
-            )
-            return values - np.float32(self.floor) * self.case.brain.within(whole)
+            values = values - np.float32(self.floor) * self.case.brain.within(whole)
+        if self.fill is not None:
+            fill = self.case.crop(self.fill).within(whole)
+            values = np.where(fill, np.float32(self._no_signal), values)
         return values
 
     def in_brain(self, crop: Array) -> Array:

@@ -13,7 +13,7 @@ from segrely.core.image.brain import CroppedScans, cropped, signal_of
 from segrely.core.image.storage import round_intensities
 from segrely.core.image.volume import Array, Volume
 from segrely.core.task.brats import BRATS
-from segrely.core.task.task import WHOLE_IMAGE, Task
+from segrely.core.task.task import CT, MR, WHOLE_IMAGE, Task
 from segrely.prep.corruptions.artefacts import blur_weights
 from segrely.prep.corruptions.channel import Channel
 from segrely.prep.corruptions.draws import case_seed, content_key, draw_seed, unit_noise
@@ -93,7 +93,9 @@ class Corrupter:
     def for_device(self, condition: Condition) -> tuple[Recipe | CroppedScans, Strength]:
         """The recipe of a kind that a device can apply, whose change is then still to be found."""
         kind, level, first = condition.kind, condition.level, self._channels[0]
-        is_as_brats = self._crop is self._given and not any(c.is_ct for c in self._channels)
+        is_as_brats = self._crop is self._given and all(
+            each.kind == MR and not each.has_padding for each in self._channels
+        )
         if kind not in DEVICE_KINDS or not (
             self._task.is_brats or (is_as_brats and kind != "blur")
         ):
@@ -117,18 +119,23 @@ class Corrupter:
             return self._crop, Strength()
         self._turn_to(condition)
         seed = self._seed_of(condition)
-        altered, changes = list(self._crop.channels), [0.0] * len(self._channels)
-        for number, channel in enumerate(self._channels):
-            if channel.is_ct and not KINDS[condition.kind].suits_ct:
-                continue
+        suited = [
+            c for c in self._channels if c.kind == MR or KINDS[condition.kind].suits_all_scans
+        ]
+        altered, changes = list(self._crop.channels), [0.0] * len(suited)
+        for place, channel in enumerate(suited):
             if (values := CORRUPTIONS[condition.kind](channel, condition.level, seed)) is None:
                 continue
-            if channel.spread:
-                changes[number] = _root_mean_square(values, channel.clean) / float(channel.spread)
+            changes[place] = _change(values, channel)
             if channel.floor and condition.kind != MISSING_CHANNEL:
                 values = values + channel.floor
-            steps, slope = round_intensities(values)
-            altered[number] = Volume(steps, channel.scan.grid, slope)
+            if channel.fill is not None and condition.kind != MISSING_CHANNEL:
+                values = np.where(channel.fill, channel.stored_values(), values)
+                # Beside a fill of -32768, 16 bits would leave no steps for the corruption.
+                altered[channel.number] = Volume(values.astype(np.float32), channel.scan.grid)
+            else:
+                steps, slope = round_intensities(values)
+                altered[channel.number] = Volume(steps, channel.scan.grid, slope)
         # Rounded, so that the last bits of a sum cannot change the prepared bytes.
         strength = Strength(round(float(np.mean(changes)), 6), self._swing(condition, seed))
         return replace(self._crop, channels=tuple(altered)), strength
@@ -163,7 +170,10 @@ class Corrupter:
         )
 
 
-def _root_mean_square(first: Array, second: Array) -> float:
-    """Of their difference."""
-    differences = (first[block] - second[block] for block in blocks(first.size))
-    return math.sqrt(sum(np.einsum("i,i", each, each) for each in differences) / first.size)
+def _change(values: Array, channel: Channel) -> float:
+    """The root-mean-square change of the measured voxels, in their own SDs or CT's stand-in."""
+    new, clean = values[channel.measured], channel.clean[channel.measured]
+    spread = clean.std() if channel.has_padding and channel.kind != CT else channel.spread
+    differences = (new[block] - clean[block] for block in blocks(new.size))
+    change = math.sqrt(sum(np.einsum("i,i", each, each) for each in differences) / new.size)
+    return change / float(spread) if spread else 0.0

@@ -53,8 +53,15 @@ def blur(channel: Channel, level: float, seed: int) -> Array:
 @corruption
 def gamma(channel: Channel, level: float, seed: int) -> Array:
     values = channel.clean
-    low, span = values.min(), np.ptp(values)
-    return per_value(lambda x: low + span * ((x - low) / span) ** level, values) if span else values
+    low, span = channel.counted(values).min(), np.ptp(channel.counted(values))
+    if not span:
+        return values
+
+    def curve(x: Array) -> Array:
+        # Padding may lie below the darkest tissue.
+        return np.asarray(np.minimum(x, low) + span * (np.maximum(x - low, 0) / span) ** level)
+
+    return per_value(curve, values)
 
 
 @corruption
@@ -109,7 +116,8 @@ def misalign(channel: Channel, level: float, seed: int) -> Array | None:
 
 @corruption
 def rangenoise(channel: Channel, level: float, seed: int) -> Array:
-    return channel.clean + level * np.float64(np.ptp(channel.clean)) * _noise_of(channel, seed)
+    span = np.float64(np.ptp(channel.counted(channel.clean)))
+    return channel.clean + level * span * _noise_of(channel, seed)
 
 
 @corruption

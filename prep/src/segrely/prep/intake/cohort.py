@@ -23,6 +23,7 @@ from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.workers import map_cases, worker_count
+from segrely.core.task.annotation import LabelVolume
 from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import log_schemes, read_reference, read_second_rater
 from segrely.core.task.schemes import OtherSchemeError, Scheme, UndecidedSchemeError, scheme_under
@@ -59,7 +60,7 @@ class Case:
 
     scans: tuple[Volume, ...]
     crop: CroppedScans
-    reference: Volume
+    reference: LabelVolume
     second_rater: Volume | None = None
 
 
@@ -76,7 +77,7 @@ class RawCase:
         scans = read_scans(self.files)
         if REFERENCE not in self.files.paths:
             grid = scans[0].grid
-            return Case(scans, cropped(scans), Volume(np.zeros(grid.shape, np.uint8), grid))
+            return Case(scans, cropped(scans), LabelVolume(np.zeros(grid.shape, np.uint8), grid))
         reference, scheme = read_reference(self.files.reference, self.scheme)
         second = self.files.paths.get(SECOND_RATER)
         second_rater = read_second_rater(second, scheme) if second else None

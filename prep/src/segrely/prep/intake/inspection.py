@@ -16,6 +16,7 @@ from segrely.core.cases.quality import (
     DOUBTFUL_CONVERSIONS,
     MISPLACED_REFERENCES,
     ORIENTATION,
+    SCAN_KIND,
     SKULL,
     SWAPPED_SCANS,
     VOXEL_SIZE,
@@ -27,14 +28,16 @@ from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_chan
 from segrely.core.errors import InputError, noting
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.brain import brain_of
+from segrely.core.image.padding import is_fill
 from segrely.core.image.volume import Array, Grid, Mask, Volume, require_same_grid
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.task.brats import CHANNELS, CORE
 from segrely.core.task.labels import read_reference, read_second_rater
 from segrely.core.task.schemes import Scheme
-from segrely.core.task.task import MR, NONZERO
+from segrely.core.task.task import CT, IGNORE, MR, NONZERO, TaskChannel
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import sequences, suspicions
+from segrely.prep.intake.scan_kinds import contradiction, fits_kind
 from segrely.schemas.conversion import PICTURE_FILE, grave_doubts
 
 Digest = tuple[int, ...]
@@ -54,6 +57,8 @@ class Inspection:
     unmarked_fingerprint: str = ""
     # Whether the corruptions measure some scan from its darkest voxel.
     has_floor: bool = False
+    # Whether its reference holds the ignore label.
+    is_partial: bool = False
     brain_voxels: int = 0
     seconds: float = 0.0
 
@@ -70,9 +75,10 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
     if REFERENCE in readable:
         with noting(found.problems):
             folder = next(iter(files.paths.values())).parent
-            volumes[REFERENCE], found.scheme = read_reference(
-                files.reference, scheme, scans_folder=folder
-            )
+            reference, found.scheme = read_reference(files.reference, scheme, scans_folder=folder)
+            volumes[REFERENCE], found.is_partial = reference, reference.ignored is not None
+            if ignored := reference.ignored:
+                found.digests[IGNORE] = (*map(int, ignored.origin), *_digest(ignored.values))
             if SECOND_RATER in readable:
                 volumes[SECOND_RATER] = read_second_rater(files.paths[SECOND_RATER], found.scheme)
     if not found.problems and volumes.keys() >= set(files.task.roles):
@@ -156,12 +162,16 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         found.digests[role] = _digest(values[inner])
     labels = volumes[REFERENCE].stored if REFERENCE in volumes else np.zeros_like(brain, np.uint8)
     tissue = suspicions.sampled_tissue(scans, labels, brain)
-    centred = []
-    for channel, values in zip(task.channels, tissue[0], strict=True):
-        if not task.is_brats and (guess := suspicions.other_kind(channel.kind, values)):
-            found.guesses.append(QualityWarning(None, files.paths[channel.role], *guess))
-        elif channel.kind == MR and is_centred(values):
-            centred.append(channel.role)
+    measured = (
+        list(tissue[0]) if task.is_brats else [*map(_without_padding, tissue[0], task.channels)]
+    )
+    if not task.is_brats and (misfit := contradiction(task, measured)):
+        found.guesses.append(QualityWarning(SCAN_KIND, files.paths[misfit[0]], *misfit[1:]))
+    centred = [
+        channel.role
+        for channel, values in zip(task.channels, measured, strict=True)
+        if channel.kind == MR and is_centred(values) and (task.is_brats or fits_kind(MR, values))
+    ]
     storage = [*map(_storage, volumes.values())]
     codes = [] if task.is_brats else [scans[0].grid.stored_codes]
     found.fingerprint = fingerprint([], found.digests, str(boxes), *storage, *centred, *codes)
@@ -186,6 +196,11 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
                 found.guesses.append(QualityWarning(MISPLACED_REFERENCES, path, *guess))
     if task.is_brats:
         found.guesses += _doubts_of_a_brain(files, scans, masks, brain, tissue)
+
+
+def _without_padding(values: Array, channel: TaskChannel) -> Array:
+    kept = values[(values != 0) & ~is_fill(values, is_ct=channel.kind == CT)]
+    return kept if kept.size else values
 
 
 def _doubts_of_a_brain(

@@ -10,7 +10,6 @@ from scipy import ndimage
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.volume import ONE_FORM, Array, Grid, Mask, Spacing, Volume
 from segrely.core.task.brats import CHANNELS, WHOLE_TUMOUR
-from segrely.core.task.task import CT, MR
 
 Finding = tuple[str, str]
 
@@ -52,21 +51,6 @@ def z_scored(channels: Sequence[str]) -> Finding:
         "scans.",
         "Give the scans as they were before normalising, if you have them.",
     )
-
-
-def other_kind(kind: str, values: Array) -> Finding | None:
-    """In Hounsfield units, fat and air lie well below 0. No magnitude of MR does."""
-    low = np.percentile(values, 1)
-    if kind == CT and low > -20:
-        cause = (
-            f"the task takes it for CT, but its values start near {low:.3g}, so they may not be "
-            "Hounsfield units."
-        )
-        return cause, "Give it as the scanner rescales it, before any window or normalising."
-    if kind == MR and -1100 < low < -700:
-        cause = "the task takes it for MR, but its values look like Hounsfield units."
-        return cause, "Name the channel CT, or give its kind in a task file."
-    return None
 
 
 def oversized(brain: Mask, spacing_mm: Spacing) -> Finding | None:

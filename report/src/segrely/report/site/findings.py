@@ -70,6 +70,8 @@ def obstacle_to_calibrating(view: View) -> str:
     patients, fewest = view.tables.patient_count, fewest_for(ALPHA)
     if view.tables.seen_in_training:
         return "Repeat the study on cases that the model was not trained on."
+    if view.tables.partly_annotated:
+        return "Repeat the study on wholly annotated cases: only those can bound a whole mask."
     if patients < fewest:
         return f"Label {counted(fewest - patients, 'more patient')}: guarantees need {fewest}."
     return ""

@@ -126,6 +126,12 @@ def _counts_of(results: LocalResults) -> VoxelCounts:
             + f"it lacks {COUNTS_FILE}, which a calibration is fitted on.",
             "Run `segrely evaluate` on the same predictions again, or `segrely study`.",
         )
+    if partial := results.sent.about["cohort"].get("partly_annotated_cases"):
+        raise InputError(
+            results.folder,
+            f"it has partly annotated cases ({partial}), which cannot bound a whole mask or volume.",
+            "Score the wholly annotated cases into a folder of their own, and calibrate on that.",
+        )
     if lost := int(results.cases["status"].isin(NO_PREDICTION).sum()) // len(
         results.sent.study.regions
     ):

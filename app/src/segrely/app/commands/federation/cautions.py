@@ -47,6 +47,11 @@ def cautions(
             f"The check of the files warned of some cases at {listed(list(sites))}, so low scores "
             "there may be no fault of a model."
         )
+    if sites := _sites_of(r for r in results if r.about["cohort"].get("partly_annotated_cases")):
+        yield (
+            f"Some references at {sites} are only partly annotated. Their ignored voxels count in "
+            "no score or volume, and those cases have no distances or lesions."
+        )
     yield from _unlike_strengths(results)
     yield from _earlier_formats(results)
 

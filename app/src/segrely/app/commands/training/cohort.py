@@ -7,6 +7,7 @@ from dataclasses import replace
 from segrely.core.cases.scans import checksum_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.workers import map_cases
+from segrely.core.task.task import STORED_IGNORE_LABEL
 from segrely.model.training.workspace import Workspace
 from segrely.prep.intake.cohort import Case, RawCase
 from segrely.schemas.splits import SplitCase
@@ -35,5 +36,7 @@ def convert(
 
 def _identity(raw: RawCase, case: Case) -> SplitCase:
     spacing = repr(case.scans[0].grid.spacing_mm).encode()
-    reference = zlib.crc32(spacing, checksum_of([case.reference]))
+    reference = zlib.crc32(
+        spacing, checksum_of([case.reference.with_ignored_as(STORED_IGNORE_LABEL)])
+    )
     return SplitCase(raw.info.case, raw.info.patient, checksum_of(case.scans), reference)

@@ -57,10 +57,13 @@ def train_cohort(
         _require_ready(cluster, local / _JOBS)
     elif not plan_only and not (earlier and earlier.members):
         _require_device(device, settings)
-    cases = examine_cohort(cohort, workers).accept()
+    cases = (findings := examine_cohort(cohort, workers)).accept()
+    is_partial = any(findings.inspections[case.info.case].is_partial for case in cases)
     declared = {case.info.case: case.info.fold for case in cases}
     splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))
-    space = Workspace(local, settings, tuple(case.fold for case in splits.cases), cohort.task)
+    space = Workspace(
+        local, settings, tuple(case.fold for case in splits.cases), cohort.task, is_partial
+    )
     exported = OutputFolder(out, ".written.json", presumed=_EXPORTED if earlier else ())
     with locked(out):
         # Again, since another command may have begun here meanwhile.

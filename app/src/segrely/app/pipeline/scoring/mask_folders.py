@@ -38,14 +38,21 @@ from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
 from segrely.metrics.scores.qu_brats import WORST_SCORES
 from segrely.metrics.scores.relabelling import label_overlaps, no_overlaps
-from segrely.metrics.scores.segmentation import MISSING, UNREADABLE, scores_for_tables
+from segrely.metrics.scores.segmentation import (
+    MISSING,
+    PARTLY_SCORED,
+    UNREADABLE,
+    by_voxels_alone,
+    scores_for_tables,
+)
 from segrely.prep.intake.search import find_references
 from segrely.schemas.allowances import LOOSE_PAIRS
 from segrely.schemas.cohort import read_cohort, read_site
 from segrely.schemas.prepared import PREPARATION_FILE, has_cavities, read_index
 from segrely.schemas.tables import write_table
 
-_NO_MASK = rf"(?i).*({'|'.join(QU_ENDINGS.values())}|[-_](t1[nc]?|t1ce|t2[wf]?|flair|brain_?mask))"
+_BESIDE_MASKS = rf"(?i).*({'|'.join(QU_ENDINGS.values())}|[-_]brain_?mask)"
+_BESIDE_BRATS_MASKS = rf"{_BESIDE_MASKS}|.*[-_](t1[nc]?|t1ce|t2[wf]?|flair)"
 # Of its reference, a mask of another case seldom finds this much.
 _LEAST_SHARED = 0.25
 
@@ -68,6 +75,7 @@ class _Scored:
     schemes: list[Scheme]
     overlaps: Array
     map_scale: str | None = None
+    is_partial: bool = False
 
 
 def score_folders(
@@ -107,6 +115,8 @@ def score_folders(
     for job, each in zip(jobs, scored, strict=True):
         if warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
             break
+    if partial := [job.case for job, each in zip(jobs, scored, strict=True) if each.is_partial]:
+        log.info("Only partly annotated: %s. %s", listed(partial), PARTLY_SCORED)
     rows = [row for each in scored for row in each.rows]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     if "qu_score" in columns:
@@ -138,11 +148,12 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     site = read_site(references, task=scoring.task, needs_scheme=scoring.scheme is None)
     cases = find_references(references, site.patterns, scoring.task)
     paths = {case.name: case.reference for case in cases}
+    no_mask = _BESIDE_BRATS_MASKS if scoring.task.is_brats else _BESIDE_MASKS
     masks = [
         path
         for path in without_originals(list(files_under(predictions)))
         if (stem := image_stem(path.name))
-        and not re.fullmatch(_NO_MASK, stem)
+        and (stem in paths or not re.fullmatch(no_mask, stem))
         and path.relative_to(predictions).parts[0] != "maps"
     ]
     paired, unpaired = pair_files(paths, masks)
@@ -211,7 +222,7 @@ def _scored(job: _Job) -> _Scored:
         try:
             mask = job.scoring.read_prediction(job.prediction, job.reference, reference)
         except InputError as error:
-            if not is_unreadable(error):
+            if not (Path(error.source).is_relative_to(job.prediction) and is_unreadable(error)):
                 raise
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             labels = UNREADABLE
@@ -233,13 +244,15 @@ def _scored(job: _Job) -> _Scored:
         population=job.population,
         task=task,
     )
+    if reference.ignored:
+        by_region = {region: by_voxels_alone(own) for region, own in by_region.items()}
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
         {"case": job.case, "region": region, "status": scores["status"], **scores}
         | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
         for region, scores in by_region.items()
     ]
-    return replace(scored, rows=rows)
+    return replace(scored, rows=rows, is_partial=reference.ignored is not None)
 
 
 def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from segrely.app.pipeline.scoring.lone_reference import require_usable_reference
@@ -15,6 +15,7 @@ from segrely.core.image.formats import image_stem, read_grid, read_occupied
 from segrely.core.image.headers import VoxelSizeError
 from segrely.core.image.volume import Array, Spacing, require_same_grid
 from segrely.core.runtime.files import PathLike, parse_json, read_text
+from segrely.core.task.annotation import annotated
 from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import DATASET_FILE, folder_of_cases
 from segrely.core.task.labels import (
@@ -35,7 +36,12 @@ from segrely.core.task.task import Task
 from segrely.metrics.scores.conventions import CONVENTIONS
 from segrely.metrics.scores.misfits import has_core_alone, shows_other_labels
 from segrely.metrics.scores.relabelling import label_overlaps, relabelling_hint
-from segrely.metrics.scores.segmentation import ByRegion, segmentation_scores
+from segrely.metrics.scores.segmentation import (
+    PARTLY_SCORED,
+    ByRegion,
+    by_voxels_alone,
+    segmentation_scores,
+)
 from segrely.schemas.allowances import UNFIT_LABELS, VOXEL_UNITS
 from segrely.schemas.declarations import DECLARATION, declared_scheme
 
@@ -64,11 +70,11 @@ class Scoring:
                 raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
 
     def read_reference(self, path: Path) -> LabelMap:
-        return read_label_map(
-            path, _candidates(path, scheme_under(self.task, self.scheme)), option="--scheme"
-        )
+        candidates = _candidates(path, scheme_under(self.task, self.scheme))
+        return read_label_map(path, candidates, option="--scheme", may_be_partial=True)
 
     def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
+        """Read a mask, without the voxels that its reference ignores."""
         likely = reference.scheme, *schemes_of_edition(reference_path)
         given = self.pred_scheme and scheme_under(self.task, self.pred_scheme, "--pred-scheme")
         if _is_own(path) and not (path.parent / DECLARATION).exists():
@@ -78,7 +84,7 @@ class Scoring:
         candidates = (declared,) if declared else _prediction_candidates(path, likely)
         prediction = read_label_map(path, candidates, option="--pred-scheme")
         require_same_grid(path, prediction.grid, reference_path, reference.grid)
-        return prediction
+        return replace(prediction, crop=annotated(prediction.crop, reference.ignored))
 
     def require_fitting(
         self, source: Path, pair: tuple[Path, Path], overlaps: Array, scheme: Scheme
@@ -152,6 +158,9 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         population=population,
         task=task,
     )
+    if reference.ignored:
+        log.info("%s: it is only partly annotated. %s", reference_path, PARTLY_SCORED)
+        scores = {region: by_voxels_alone(own) for region, own in scores.items()}
     if not task.is_brats:
         return scores
     filtered, scale = qu_brats_scores(

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.errors import InputError
+from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import image_named, image_stem, read_volume
 from segrely.core.image.volume import Array, require_same_grid
+from segrely.core.task.annotation import annotated
 from segrely.core.task.brats import BRATS, QU_ENDINGS
 from segrely.core.task.labels import LabelMap
 from segrely.metrics.scores.qu_brats import THRESHOLDS, qu_brats
@@ -50,7 +52,8 @@ def qu_brats_scores(
         require_same_grid(path, volume.grid, reference_path, reference.grid)
         return volume.reoriented("LPS").values()
 
-    brain, scores, values = read(brain_path) > 0, {}, {}
+    brain = annotated(Crop(read(brain_path) > 0), reference.ignored).values
+    scores, values = {}, {}
     for region, path in maps.items():
         if path is None:
             lacking = prediction_path.with_name(f"{stem}{QU_ENDINGS[region]}.nii.gz")
