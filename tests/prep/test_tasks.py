@@ -65,13 +65,13 @@ def test_layouts(tmp_path, caplog, channels, scans, reference, patterns):
         assert case.info.population == ""
 
 
-def test_a_stray_label_and_ct_that_is_not_in_hounsfield_units(tmp_path, caplog):
+def test_a_stray_label_and_ct_that_is_not_in_hounsfield_units(tmp_path):
     task = task_with("CT")
     phantom = make_task_phantom(task, 0, 0)
     save(tmp_path / "a_0000.nii.gz", phantom.scans[0].stored + 1024)
     save(tmp_path / "a_seg.nii.gz", phantom.reference.stored)
-    open_cohort(tmp_path, task=task)
-    assert "may not be Hounsfield units" in caplog.text
+    with pytest.raises(InputError, match="are no Hounsfield units"):
+        open_cohort(tmp_path, task=task)
     save(tmp_path / "a_seg.nii.gz", phantom.reference.stored * 2)
     with pytest.raises(InputError, match="label 2, 14, and the task has only 0, 1, 7"):
         open_cohort(tmp_path, task=task)
@@ -96,7 +96,7 @@ def corrupted(task, arrays, name):
 
 
 def test_ct_gets_noise_in_hounsfield_units_everywhere_and_no_bias_field():
-    task = task_with("CT", "PET")
+    task = task_with("CT", "PET=mr")
     ct, pet = (scan.stored.copy() for scan in make_task_phantom(task, 0, 0).scans)
     ct[:5], pet[:5] = 0, 0
     (noisy, _), _ = corrupted(task, [ct, pet], "noise-0.1")

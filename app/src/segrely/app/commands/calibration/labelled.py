@@ -129,7 +129,7 @@ def _counts_of(results: LocalResults) -> VoxelCounts:
     if partial := results.sent.about["cohort"].get("partly_annotated_cases"):
         raise InputError(
             results.folder,
-            f"it has partly annotated cases ({partial}), which cannot bound a whole mask or volume.",
+            f"it has partly annotated cases ({partial}), which bound no whole mask or volume.",
             "Score the wholly annotated cases into a folder of their own, and calibrate on that.",
         )
     if lost := int(results.cases["status"].isin(NO_PREDICTION).sum()) // len(
