@@ -25,6 +25,7 @@ _SURFACES = {
 _FLAWS = {
     "missing_predictions": ("prediction", "missing, and counted as wrong everywhere"),
     "skipped_cases": ("further case", "left out for faults in the files"),
+    "partly_annotated_cases": ("case", "only partly annotated, and scored on the annotated voxels"),
     "seen_in_training": ("case", "among a model's training cases"),
 }
 _REFERENCES = {

@@ -74,6 +74,7 @@ def render_report(
             "missing_predictions": cohort.missing_predictions,
             "skipped_cases": provenance.skipped_cases,
             "seen_in_training": cohort.seen_in_training,
+            "partly_annotated_cases": cohort.partly_annotated,
         },
         is_training_unknown=cohort.is_training_unknown,
         has_maps=bool(view.signals),
