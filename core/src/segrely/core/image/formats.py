@@ -26,6 +26,15 @@ def image_named(folder: Path, stem: str) -> Path | None:
     return next((path for path in paths if path.is_file()), None)
 
 
+def is_folder_of_images(path: Path) -> bool:
+    """Whether a mask is a folder, with a file for each structure."""
+    return image_stem(path.name) is None and path.is_dir()
+
+
+def images_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if image_stem(path.name))
+
+
 def is_nifti(path: Path) -> bool:
     return not path.name.lower().endswith(_ITK_ENDINGS)
 
@@ -38,11 +47,13 @@ def without_originals(paths: Sequence[Path]) -> list[Path]:
 
 def read_grid(path: Path, *, volumes: int = 1) -> Grid:
     """The geometry alone, without reading the voxels."""
+    path = _with_header(path)
     return _reader(path).header_grid(path, volumes)
 
 
 def read_shape(path: Path) -> tuple[int, ...]:
     """As the header claims it, unchecked."""
+    path = _with_header(path)
     return _reader(path).claimed_shape(path)
 
 
@@ -66,6 +77,11 @@ class _Reader(Protocol):
     def claimed_shape(self, path: Path) -> tuple[int, ...]: ...
     def stack(self, path: Path, volumes: int) -> list[Volume]: ...
     def occupied(self, path: Path) -> tuple[Crop, Grid]: ...
+
+
+def _with_header(path: Path) -> Path:
+    """The structures in a folder must all share the grid of its first image."""
+    return next(iter(images_in(path)), path) if is_folder_of_images(path) else path
 
 
 def _reader(path: Path) -> _Reader:
