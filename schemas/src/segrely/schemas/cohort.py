@@ -17,6 +17,7 @@ from segrely.core.cases.case_files import (
     population_of,
     review_lesion_rule,
     role_names,
+    without_phase,
 )
 from segrely.core.cases.quality import ACCEPTABLE, DATED_NAMES, how_to_accept
 from segrely.core.errors import InputError, listed
@@ -175,8 +176,8 @@ def read_cohort(
         _require_rows(path, [case for case in unknown if case not in rows], rows)
         review_lesion_rule(roots[0], unknown)
     if DATED_NAMES not in accepted:
-        undeclared = [case for case in cases if not rows.get(case, {}).get("patient")]
-        _require_undated(path, [c for c in undeclared if default_patient(c) == c], accepted)
+        undeclared = {without_phase(c) for c in cases if not rows.get(c, {}).get("patient")}
+        _require_undated(path, sorted(c for c in undeclared if default_patient(c) == c), accepted)
     if declared := {case for case in cases if rows.get(case, {}).get("patient")}:
         _require_one_spelling(infos, declared, path)
         if blank := [case for case in cases if case in rows and case not in declared]:

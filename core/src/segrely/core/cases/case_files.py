@@ -9,7 +9,7 @@ from pathlib import Path
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
-from segrely.core.task.spellings import VISIT
+from segrely.core.task.spellings import PHASE, VISIT
 from segrely.core.task.task import Task
 
 DEFAULT_POPULATION = "gli"
@@ -33,6 +33,7 @@ class CaseFiles:
     """A case's files by role: the task's channels, `seg` and perhaps `seg2`."""
 
     name: str
+    # A mask's may be a folder, with a file for each structure.
     paths: Mapping[str, Path]
     # Where the channels share one 4-D file, the volume that holds each.
     volumes: Mapping[str, int] = field(default_factory=dict)
@@ -56,8 +57,15 @@ def role_names(task: Task) -> dict[str, str]:
     return scans | {REFERENCE: "reference", SECOND_RATER: "mask of a second rater"}
 
 
+def without_phase(case: str) -> str:
+    """The examination in a name such as `patient001_frame01` or `001_SA_ED`, else the case."""
+    match = re.fullmatch(rf"(.+?)[-_ ]{PHASE}", case, re.IGNORECASE)
+    return match[1] if match else case
+
+
 def default_patient(case: str) -> str:
     """The subject in a name such as `BraTS-GLI-00000-001` or `sub-01_ses-2`, else the case."""
+    case = without_phase(case)
     subjects = (
         r"(BraTS-[A-Z]+-\d{5})-\d{3}",
         r"(.+?)_ses-.+",

@@ -13,6 +13,7 @@ from segrely.core.task.task import Task
 
 REFERENCE, SECOND_RATER = "seg", "seg2"
 ANY = "{any}"
+COMBINED = "combined_labels"
 # A derived file gives way to the usual one that it ships with. Any other two are a doubled file.
 USUAL, DERIVED, UNMARKED = 0, 1, 2
 
@@ -86,6 +87,9 @@ def parse_name(
 
 def parse_task_name(stem: str, task: Task, *, has_scans: bool) -> FileName | None:
     """For a task other than BraTS: by an ending such as `seg`, a channel's name, or `image`."""
+    # AbdomenAtlas's label map, and the majority of KiTS21's raters.
+    if stem.lower() in (COMBINED, "aggregated_maj_seg"):
+        return FileName("", REFERENCE)
     endings = [
         (role, ending)
         for role, rank, ending in _brats_endings()

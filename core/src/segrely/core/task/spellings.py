@@ -23,6 +23,17 @@ VISIT = (
     r"(?:(?:time[-_ ]?point|time|tp|visit|session|fu)[-_ ]?\d\d?|week[-_ ]?\d+(?:-\d)?|fu\d+d"
     r"|baseline|follow[-_ ]?up\d?|(?:pre|post)[-_ ]?op|recurrence)"
 )
+# How a name marks a moment of the heartbeat, perhaps after the view.
+PHASE = r"(?:(?:[sl]ax?|[234]ch)[-_ ])?(?:frame[-_ ]?\d+|e[ds])"
+IMAGES_FOLDER = re.compile(r"images?(tr|ts|val?)?|scans|volumes", re.IGNORECASE)
+# Only to tell files of structures from cases where no task names them. No reading rests on it.
+_ORGAN = re.compile(
+    r"((left|right)[-_ ])?(liver|spleen|kidney|pancreas|stomach|gall.?bladder|(urinary.)?bladder"
+    r"|o?esophagus|duodenum|colon|rectum|prostate|aorta|heart|lung|trachea|adrenal|femur|hip"
+    r"|spinal.?cord|parotid|mandible)([-_ ](left|right|[lr]|gland|upper|middle|lower|lobe))*"
+    r"|vertebrae_[ctls]\d\d?|rib_(left|right)_\d\d?",
+    re.IGNORECASE,
+)
 _GENERIC_FOLDER = (
     r"anat|nii|nifti|mri?|data|raw|images?|scans?|labels?|masks?|gt|seg(s|mentations?)?|references?"
     r"|skull.?strip(ped)?|vsd\.brain.*"
@@ -40,6 +51,10 @@ def tissue_named(name: str) -> int | None:
     """The `brats2023` label, or 0 for a tissue that is in no region."""
     plain = re.sub(r"[^a-z]", "", name.lower())
     return next((tissue for pattern, tissue in _TISSUE_NAMES if re.search(pattern, plain)), None)
+
+
+def is_organ(name: str) -> bool:
+    return _ORGAN.fullmatch(name) is not None
 
 
 def is_generic_folder(name: str) -> bool:

@@ -2,13 +2,16 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from segrely.core.cases.file_names import ANY, REFERENCE, as_text
 from segrely.core.errors import listed
 from segrely.core.image.formats import image_stem
+from segrely.core.task.descriptions import folded
+from segrely.core.task.task import Task
 
+OFFER = "put this line in site.yaml"
 _MOST_LISTED = 12
 # Only for the suggestion, which the site must check. The first that fits counts.
 _WORDS = (
@@ -23,27 +26,49 @@ _WORDS = (
 _TIME = r"_\d{14}"
 
 
-def patterns_hint(case: str, roles: Sequence[str], unused: Sequence[Path]) -> str:
-    """The files, and a line for site.yaml that would take them for the lacking `roles`."""
+def patterns_hint(
+    case: str, roles: Sequence[str], unused: Sequence[Path], given: Mapping[str, str], task: Task
+) -> str:
+    """The files and, for BraTS, a line for site.yaml that takes them for the lacking `roles`.
+
+    `given` are the site's patterns, which the line replaces and so must hold.
+    """
     if not unused:
         return ""
     stems = [as_text(image_stem(path.name) or "") for path in unused]
-    chosen = {role: next((s for s in stems if _likely_role(s) == role), None) for role in roles}
-    spare = (s for s in stems if s not in chosen.values() and _likely_role(s) != "")
+    chosen = {role: next((s for s in stems if likely_role(s) == role), None) for role in roles}
+    spare = (s for s in stems if s not in chosen.values() and likely_role(s) != "")
     found = {role: each for role, stem in chosen.items() if (each := stem or next(spare, None))}
     patterns = {role: _pattern(stem, case, _TIME + r"_\d+[a-z]?") for role, stem in found.items()}
     if len(set(patterns.values())) < len(patterns):
         patterns = {role: _pattern(stem, case, _TIME) for role, stem in found.items()}
     names = listed([path.name for path in unused], _MOST_LISTED)
-    line = ", ".join(f"{r}: {json.dumps(p, ensure_ascii=False)}" for r, p in patterns.items())
-    advice = (
-        " To use them, put this line in site.yaml, once you have checked that each has its right "
-        f"role:\n    patterns: {{{line}}}"
+    advice = f" To use them, {line_to_paste({**given, **patterns}, task)}"
+    is_offered = bool(patterns) and task.is_brats
+    return f"\n  Images beside it that were not used: {names}.{advice * is_offered}"
+
+
+def line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
+    """The end of a sentence, with the line. A channel goes by its name where that is plain."""
+    names = [folded(channel.name) for channel in task.channels]
+    keys = {
+        channel.role: channel.name if names.count(name) == 1 and _is_key(name) else str(number)
+        for number, (channel, name) in enumerate(zip(task.channels, names, strict=True))
+        if not task.is_brats
+    }
+    line = ", ".join(
+        f"{keys.get(role, role)}: {json.dumps(pattern, ensure_ascii=False)}"
+        for role, pattern in patterns.items()
     )
-    return f"\n  Images beside it that were not used: {names}.{advice if patterns else ''}"
+    return f"{OFFER}, once you have checked that each has its right role:\n    patterns: {{{line}}}"
 
 
-def _likely_role(stem: str) -> str | None:
+def _is_key(name: str) -> bool:
+    """Whether YAML reads it as text, and site.yaml as a channel."""
+    return bool(re.fullmatch(r"(?!(seg2?|yes|no|on|off|true|false|null)$)[a-z][a-z\d]*", name))
+
+
+def likely_role(stem: str) -> str | None:
     return next((role for role, words in _WORDS if re.search(words, stem, re.I)), None)
 
 

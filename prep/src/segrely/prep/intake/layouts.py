@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from segrely.core.cases.case_files import without_phase
 from segrely.core.cases.file_names import (
     REFERENCE,
     UNMARKED,
@@ -17,19 +18,29 @@ from segrely.core.cases.file_names import (
     parse_name,
     parse_task_name,
 )
+from segrely.core.cases.structure_folders import (
+    case_of,
+    is_case_of,
+    is_combined,
+    stems_by_folder,
+    structure_files,
+    structure_folders,
+)
 from segrely.core.errors import InputError
 from segrely.core.image.formats import SLICER_ENDING, image_stem
 from segrely.core.task import datasets
 from segrely.core.task.brats import BRATS
-from segrely.core.task.spellings import VISIT, is_generic_folder
+from segrely.core.task.spellings import IMAGES_FOLDER, VISIT, is_generic_folder
 from segrely.core.task.task import Task
 
 _REFERENCES_FOLDER = re.compile(
     r"labels(tr|ts|val?)?|gt(_segmentations|_niftis)?|ground.?truth|references", re.IGNORECASE
 )
 
-_IMAGES_FOLDER = re.compile(r"images?(tr|ts|val?)?|scans|volumes", re.IGNORECASE)
 _MASKS_FOLDER = re.compile(r"label|masks?|segs?|segmentations?", re.IGNORECASE)
+# KiTS has each rater's outline of each lesion, and in 2021 their union and intersection.
+_OF_RATERS = re.compile(r".+_instance-\d+_annotation-\d+|aggregated_(and|or)_seg", re.IGNORECASE)
+_FILM = re.compile(r"(.+[-_])(4d|cine|(half_)?sequence)(_gt)?", re.IGNORECASE)
 
 Trail = tuple[str, ...]
 
@@ -40,12 +51,20 @@ class Placed:
     name: FileName
     # Which volume of a 4-D file this is.
     volume: int | None = None
+    # The folder of a mask that has a file for each structure. `path` then only tells its case.
+    structures: Path | None = None
+
+    @property
+    def source(self) -> Path:
+        return self.structures or self.path
 
 
 @dataclass
 class Layout:
     placed: list[Placed] = field(default_factory=list)
     unplaced: list[Path] = field(default_factory=list)
+    # Those that are known to be no case, and so need no warning.
+    passed_over: set[Path] = field(default_factory=set)
 
 
 def lay_out(
@@ -61,7 +80,7 @@ def lay_out(
     `of_masks` says that an image whose name and folder tell no role is no scan.
     """
     if not task.is_brats:
-        return _lay_out_task(files, patterns, task, of_masks=of_masks)
+        return _lay_out_task(root, files, patterns, task, of_masks=of_masks)
     layout = Layout()
     channels_in = cache(_channels_in)
     for path in files:
@@ -93,35 +112,104 @@ def lay_out(
 
 
 def _lay_out_task(
-    files: Iterable[Path], patterns: Mapping[str, str], task: Task, *, of_masks: bool
+    root: Path, files: Iterable[Path], patterns: Mapping[str, str], task: Task, *, of_masks: bool
 ) -> Layout:
-    layout = Layout()
-    by_folder: dict[Path, dict[Path, str]] = defaultdict(dict)
-    for path in files:
-        if (stem := image_stem(as_text(path.name))) is not None:
-            by_folder[path.absolute().parent][path] = stem
+    layout, by_folder = Layout(), stems_by_folder(files)
+    structures = structure_folders(by_folder, task)
+    parts = {path for own in structure_files(by_folder, task).values() for path in own}
+    names = {
+        path: name
+        for folder, stems in by_folder.items()
+        for path, name in _marked(folder, stems, patterns, task).items()
+    }
+    # Whatever else lies in these is not another case.
+    homes = {path.parent for path, name in names.items() if name.is_scan and not name.case}
     for folder, stems in by_folder.items():
-        is_image = _IMAGES_FOLDER.fullmatch(folder.name) is not None
-        is_mask = _REFERENCES_FOLDER.fullmatch(folder.name) or _MASKS_FOLDER.fullmatch(folder.name)
-        numbered = {} if is_mask else numbered_channels(stems.values(), task)
+        above = [*map(as_text, folder.absolute().parts)]
+        is_image = IMAGES_FOLDER.fullmatch(above[-1]) is not None
+        is_in_a_case = any(f in homes and f != root for f in (folder, *folder.parents))
+        is_numbered = bool(numbered_channels(stems.values(), task))
         for path, stem in stems.items():
-            name = by_patterns(stem, patterns, [*map(as_text, folder.parts)])
-            if name is None:
-                name = numbered.get(stem) or parse_task_name(stem, task, has_scans=not is_mask)
-                if name is None and (is_mask or path.name.lower().endswith(SLICER_ENDING)):
-                    name = FileName(stem, REFERENCE, UNMARKED)
-                if name is None and len(task.roles) == 1 and (is_image or not of_masks):
-                    name = FileName(stem, task.roles[0], UNMARKED)
-                name = None if name is None or name.role in patterns else name
-            if name:
+            if name := by_patterns(stem, patterns, above):
                 layout.placed.append(Placed(path, name))
-            elif is_image and not numbered and patterns.keys().isdisjoint(task.roles):
+                continue
+            name = names.get(path)
+            is_part = path in parts or is_combined(path, structures)
+            if is_part or _is_by_product(path, stem, stems.values()):
+                layout.passed_over.add(path)
+                continue
+            if folder in structures:
+                if stem == above[-1] and len(task.roles) == 1:
+                    name = FileName(stem, task.roles[0], UNMARKED)
+                if not (name and name.is_scan and is_case_of(name.case, folder)):
+                    # Most likely a further structure, but `patterns` may make it the scan.
+                    layout.passed_over.add(path)
+                    layout.unplaced.append(path)
+                    continue
+            if name is None and (_is_of_masks(folder) or path.name.lower().endswith(SLICER_ENDING)):
+                name = FileName(stem, REFERENCE, UNMARKED)
+            is_free = len(task.roles) == 1 and not is_in_a_case
+            if name is None and is_free and (is_image or not of_masks):
+                name = FileName(stem, task.roles[0], UNMARKED)
+            if name and name.role not in patterns:
+                layout.placed.append(Placed(path, name))
+            elif is_image and not is_numbered and patterns.keys().isdisjoint(task.roles):
                 layout.placed += [
                     Placed(path, FileName(stem, r), n) for n, r in enumerate(task.roles)
                 ]
             else:
                 layout.unplaced.append(path)
+    layout.placed += _as_masks(root, structures, homes, patterns)
     return layout
+
+
+def _as_masks(
+    root: Path,
+    structures: Mapping[Path, Sequence[Path]],
+    homes: Collection[Path],
+    patterns: Mapping[str, str],
+) -> Iterator[Placed]:
+    """Each folder of structures. One within a case's `homes` is that case's, whatever its name."""
+    for folder, (first, *_) in structures.items():
+        *above, own = map(as_text, folder.absolute().parts)
+        name = by_patterns(own, patterns, above)
+        if name is None and REFERENCE not in patterns:
+            is_nameless = folder == root and folder not in homes
+            name = FileName(case_of(folder) if is_nameless else "", REFERENCE)
+        if name and not name.is_scan:
+            is_inside = folder.parent in homes and folder not in homes
+            yield Placed(folder if is_inside else first, name, structures=folder)
+
+
+def _marked(
+    folder: Path, stems: Mapping[Path, str], patterns: Mapping[str, str], task: Task
+) -> dict[Path, FileName]:
+    """The files of a folder whose names tell their role."""
+    is_mask, above = _is_of_masks(folder), [*map(as_text, folder.absolute().parts)]
+    numbered = {} if is_mask else numbered_channels(stems.values(), task)
+    return {
+        path: name
+        for path, stem in stems.items()
+        if (
+            name := by_patterns(stem, patterns, above)
+            or numbered.get(stem)
+            or parse_task_name(stem, task, has_scans=not is_mask)
+        )
+    }
+
+
+def _is_of_masks(folder: Path) -> bool:
+    name = folder.absolute().name
+    return bool(_REFERENCES_FOLDER.fullmatch(name) or _MASKS_FOLDER.fullmatch(name))
+
+
+def _is_by_product(path: Path, stem: str, beside: Iterable[str]) -> bool:
+    """Whether it is what a reference was merged from, or a film that cases were cut from."""
+    if _OF_RATERS.fullmatch(stem) or "segmentation_samples" in path.parts[-3:-1]:
+        return True
+    if film := _FILM.fullmatch(stem):
+        return any(each.startswith(film[1]) and without_phase(each) != each for each in beside)
+    return False
 
 
 def as_references(paths: Iterable[Path]) -> list[Placed]:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,23 @@ import numpy as np
 from segrely.core.cases.case_files import CaseFiles, role_names
 from segrely.core.cases.file_names import DERIVED, REFERENCE, SECOND_RATER, UNMARKED, USUAL, as_text
 from segrely.core.cases.quality import is_by_a_rater
+from segrely.core.cases.structure_folders import require_whole_masks
 from segrely.core.errors import InputError, raise_together
 from segrely.core.image.formats import is_nifti, read_occupied
 from segrely.core.runtime.walking import entries_under
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
-from segrely.prep.intake.hints import patterns_hint
-from segrely.prep.intake.layouts import Placed, as_references, home_of, lay_out, named_by_folders
+from segrely.prep.intake.hints import OFFER, patterns_hint
+from segrely.prep.intake.layouts import (
+    Layout,
+    Placed,
+    as_references,
+    home_of,
+    lay_out,
+    named_by_folders,
+)
 from segrely.prep.intake.leftovers import Leftovers, account_for
+from segrely.prep.intake.proposals import tried_patterns
 from segrely.schemas.conversion import CONVERSION_FILE
 
 _OLDER_ENDINGS = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair", REFERENCE: "seg"}
@@ -110,6 +120,61 @@ def survey(
     `may_be_unlabelled` excuses the cases that are meant to have no reference.
     """
     entries = {tree: _without_maps(tree) for tree in dict.fromkeys([root, labels or root])}
+    place = partial(_place, entries, roles, labels, task)
+    layouts, trees, placed = place(patterns)
+    groups = _by_case(placed)
+    if REFERENCE in roles:
+        _require_whole_masks(layouts[labels or root], placed, patterns, task)
+        _adopt_misnamed_references(groups)
+        if task.roles[0] in roles:
+            _drop_extra_masks(groups, task)
+        _drop_unlabelled_test_set(groups)
+    known = {each.path for tree in (placed, *trees.values()) for each in tree}
+    unused = defaultdict(list)
+    for path in (p for layout in layouts.values() for p in layout.unplaced if p not in known):
+        unused[home_of(path)].append(path)
+    known.update(*(layout.passed_over for layout in layouts.values()))
+    cases, problems = [], {}
+    excused = _unlabelled(groups) if may_be_unlabelled and not labels else set()
+    for key, group in groups.items():
+        needed = task.roles if key in excused else roles
+        files, problems[files.name] = _chosen(group, needed, labels, unused, patterns, task)
+        cases.append(files)
+    leftovers = account_for(entries, known, {case.name: case.has_scans for case in cases})
+    offer = partial(tried_patterns, lambda p: place(p)[2], layouts.values(), roles, patterns, task)
+    if labels and not any(REFERENCE in case.paths for case in cases):
+        fix = "Give a folder of CASE-seg.nii.gz files." + offer()
+        raise InputError(labels, "it holds no reference.", fix)
+    if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
+        home, images = next(iter(unused.items()), (root, []))
+        lacking = [r for r in roles if not any(r in case.paths for case in cases)]
+        fix = (_NAME_THEM if task.is_brats else _LAY_THEM_OUT) + patterns_hint(
+            home.name, lacking, images, patterns, task
+        )
+        none = InputError(
+            root,
+            f"no {'BraTS case' if task.is_brats else 'case of the task'} was found in it.",
+            fix if OFFER in fix else fix + offer(),
+        )
+        raise_together(root, leftovers.problems or [none])
+    found = [problem for own in problems.values() for problem in own]
+    if found and not any(OFFER in problem.fix for problem in found):
+        found[-1].fix += offer()
+    elif not (found or task.is_brats) and len(excused) == len(groups) and (line := offer()):
+        # Masks of unknown names pass for the scans of further cases.
+        log.warning("%s: no reference was found. Go on if there is none.%s", root, line)
+    return Survey(sorted(cases, key=lambda case: case.name), problems, leftovers)
+
+
+def _place(
+    entries: Mapping[Path, Sequence[Path]],
+    roles: Sequence[str],
+    labels: Path | None,
+    task: Task,
+    patterns: Patterns,
+) -> tuple[dict[Path, Layout], dict[Path, list[Placed]], list[Placed]]:
+    """Each tree's layout and its files with their cases, and those of all trees that count."""
+    root, *_ = entries
     layouts = {
         tree: lay_out(
             tree, paths, patterns, task, of_masks=tree != root or task.roles[0] not in roles
@@ -126,40 +191,7 @@ def survey(
         placed = [e for e in placed if (e.name.case.casefold(), e.name.role) not in taken] + masks
     if REFERENCE not in roles:
         placed = [each for each in placed if each.name.is_scan]
-    groups = _by_case(placed)
-    if REFERENCE in roles:
-        _adopt_misnamed_references(groups)
-        if task.roles[0] in roles:
-            _drop_extra_masks(groups, task)
-        _drop_unlabelled_test_set(groups)
-    known = {each.path for tree in (placed, *trees.values()) for each in tree}
-    unused = defaultdict(list)
-    for path in (p for layout in layouts.values() for p in layout.unplaced if p not in known):
-        unused[home_of(path)].append(path)
-    cases, problems = [], {}
-    excused = _unlabelled(groups) if may_be_unlabelled and not labels else set()
-    for key, group in groups.items():
-        needed = task.roles if key in excused else roles
-        files, problems[files.name] = _chosen(group, needed, labels, unused, task)
-        cases.append(files)
-    leftovers = account_for(entries, known, {case.name: case.has_scans for case in cases})
-    if labels and not any(REFERENCE in case.paths for case in cases):
-        raise InputError(
-            labels, "it holds no reference.", "Give a folder of CASE-seg.nii.gz files."
-        )
-    if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
-        home, images = next(iter(unused.items()), (root, []))
-        lacking = [r for r in roles if not any(r in case.paths for case in cases)]
-        fix = (_NAME_THEM if task.is_brats else _LAY_THEM_OUT) + patterns_hint(
-            home.name, lacking, images
-        )
-        none = InputError(
-            root,
-            f"no {'BraTS case' if task.is_brats else 'case of the task'} was found in it.",
-            fix,
-        )
-        raise_together(root, leftovers.problems or [none])
-    return Survey(sorted(cases, key=lambda case: case.name), problems, leftovers)
+    return layouts, trees, placed
 
 
 def _plain_references(labels: Path, paths: Sequence[Path], masks: Sequence[Placed]) -> list[Placed]:
@@ -169,6 +201,20 @@ def _plain_references(labels: Path, paths: Sequence[Path], masks: Sequence[Place
         return plain
     deeper = {each.name.case.casefold() for each in marked if each.path.parent != labels}
     return [e for e in plain if e.path.parent == labels and e.name.case.casefold() in deeper]
+
+
+def _require_whole_masks(
+    layout: Layout, placed: Sequence[Placed], patterns: Patterns, task: Task
+) -> None:
+    """Files of single structures may lie about where every case has a label map all the same."""
+    if task.is_brats:
+        # TotalSegmentator's vertebrae_T1 and _T2 pass for two of the four scans.
+        if not {each.name.role for each in layout.placed} >= {*task.roles}:
+            require_whole_masks([*(each.path for each in layout.placed), *layout.unplaced], task)
+    elif REFERENCE not in patterns:
+        masks = [each for each in placed if each.name.role == REFERENCE]
+        # Where there is none, they were taken for scans.
+        require_whole_masks((each.path for each in masks or placed), task)
 
 
 def _by_case(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
@@ -241,6 +287,7 @@ def _chosen(
     roles: Sequence[str],
     labels: Path | None,
     unused: Mapping[Path, Sequence[Path]],
+    patterns: Patterns,
     task: Task,
 ) -> tuple[CaseFiles, list[InputError]]:
     """The best file of each role, and the problems of the case. `unused` are images by folder."""
@@ -248,8 +295,9 @@ def _chosen(
     chosen, problems = {}, []
     for role, called in role_names(task).items():
         candidates = [each for each in group if each.name.role == role]
-        if nifti := next((each.path for each in candidates if is_nifti(each.path)), None):
-            for other in [each for each in candidates if not is_nifti(each.path)]:
+        files = [each for each in candidates if not each.structures]
+        if nifti := next((each.path for each in files if is_nifti(each.path)), None):
+            for other in [each for each in files if not is_nifti(each.path)]:
                 # A mask is often corrected in another format than it came in.
                 if role != REFERENCE or not _masks_differ(nifti, other.path):
                     said = "%s: it is not read, as the case has its %s as NIfTI."
@@ -261,13 +309,13 @@ def _chosen(
             others = [e for e in candidates if e is not best and not _gives_way(e, best)]
             chosen[role] = best
             # A link to a file is not a second file.
-            doubles = [e.path for e in others if e.path.resolve() != best.path.resolve()]
+            doubles = [e.source for e in others if e.source.resolve() != best.source.resolve()]
             if doubles and (role in roles or role == SECOND_RATER):
                 cause = f"case {name} has a second {called}, {doubles[0]}."
                 fix = "Remove one, or rename one case."
                 if role == REFERENCE:
                     fix += " Or give the folder of the true references alone, as with --labels."
-                problems.append(InputError(best.path, cause, fix))
+                problems.append(InputError(best.source, cause, fix))
         elif role in roles:
             older = f"{name}_{_OLDER_ENDINGS.get(role, role)}.nii.gz"
             expected = f"{name}-{role}.nii.gz or {older}" if task.is_brats else older
@@ -279,7 +327,7 @@ def _chosen(
     if task.roles[0] in roles and not _has_scan(group):
         is_unmarked = group[0].name.rank == UNMARKED
         cause = f"case {name} has no scans{' of that name' if is_unmarked else ''}, only this mask."
-        problems = [InputError(group[0].path, cause, "Add its scans, or remove the mask.")]
+        problems = [InputError(group[0].source, cause, "Add its scans, or remove the mask.")]
     if lacking := [role for role in roles if role not in chosen]:
         beside = [
             p
@@ -288,10 +336,10 @@ def _chosen(
         ]
         # Cases may share a folder.
         own = [p for p in beside if re.match(rf"(?i){re.escape(name)}[-_. ]", as_text(p.name))]
-        problems[-1].fix += patterns_hint(name, lacking, own or beside)
+        problems[-1].fix += patterns_hint(name, lacking, own or beside, patterns, task)
     volumes = {role: each.volume for role, each in chosen.items() if each.volume is not None}
     return CaseFiles(
-        name, {role: each.path for role, each in chosen.items()}, volumes, task
+        name, {role: each.source for role, each in chosen.items()}, volumes, task
     ), problems
 
 

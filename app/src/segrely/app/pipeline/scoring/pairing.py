@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from segrely.core.cases.structure_folders import case_of
 from segrely.core.errors import InputError, raise_together
-from segrely.core.image.formats import image_stem
+from segrely.core.image.formats import image_stem, is_folder_of_images
 
 # Words that say what kind of file it is, and not whose.
 _ROLES = "seg|segm|segmentation|pred|prediction|predicted|mask|label|labels|gt|ref|output|result"
@@ -31,13 +32,16 @@ class _Name:
 
 
 def pair_files(
-    references: Mapping[str, Path], predictions: Sequence[Path]
+    references: Mapping[str, Path], predictions: Sequence[Path], root: Path | None = None
 ) -> tuple[dict[str, Path], list[Path]]:
     """Each case's prediction, if it has one, and the predictions that belong to no case.
 
     Equal names pair, whatever their separators, words such as `seg`, and what all predictions add
     at either end. Other names pair by their numbers, unless their words name another case.
+    Where `root`, the folder of predictions, is itself one mask, it pairs with a lone reference.
     """
+    if len(references) == 1 and root and [*predictions] in ([root], [root / "segmentations"]):
+        return dict.fromkeys(references, predictions[0]), []
     cases = {case: _parsed(case) for case in references}
     names = {path: _name_of(path) for path in predictions}
     by_tokens, by_numbers = defaultdict(list), defaultdict(list)
@@ -98,6 +102,8 @@ def is_loose(case: str, path: Path) -> bool:
 
 
 def _name_of(path: Path) -> _Name:
+    if is_folder_of_images(path):
+        return _parsed(case_of(path))
     own = _parsed(image_stem(path.name) or "")
     return own if own.tokens else _parsed(path.parent.name)  # CASE/seg.nii.gz
 
