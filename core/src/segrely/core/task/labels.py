@@ -12,7 +12,7 @@ import numpy as np
 from segrely.core.errors import InputError, listed
 from segrely.core.image import itk_files
 from segrely.core.image.boxes import Crop
-from segrely.core.image.formats import read_occupied
+from segrely.core.image.formats import is_folder_of_images, read_occupied
 from segrely.core.image.volume import Array, Grid, Volume, reoriented_crop
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.datasets import (
@@ -35,6 +35,7 @@ from segrely.core.task.schemes import (
     schemes_of_edition,
     schemes_of_reference,
 )
+from segrely.core.task.structures import read_structures
 
 ROUNDING_TOLERANCE = 0.01
 _FEW_LABELS = 16
@@ -63,7 +64,8 @@ def read_labels(
 
 def read_label_map(path: Path, candidates: tuple[Scheme, ...], *, option: str) -> LabelMap:
     """`option` is the flag that an error tells the user to give."""
-    found, grid = read_occupied(path)
+    is_folder = is_folder_of_images(path)
+    found, grid = read_structures(path, candidates[0].names) if is_folder else read_occupied(path)
     if path.suffix.lower() == ".nrrd" and candidates[0].names:
         candidates = (_by_segment_names(path, candidates[0]),)
     elif path.suffix.lower() == ".nrrd" and itk_files.segment_names(path)[1]:
