@@ -25,6 +25,7 @@ from segrely.app.pipeline.scoring.pairing import is_loose, pair_files
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_scale
 from segrely.core.cases.case_files import DEFAULT_POPULATION
 from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
+from segrely.core.cases.structure_folders import masks_among
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, without_originals
 from segrely.core.image.volume import Array, Spacing
@@ -145,7 +146,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         and not re.fullmatch(_NO_MASK, stem)
         and path.relative_to(predictions).parts[0] != "maps"
     ]
-    paired, unpaired = pair_files(paths, masks)
+    paired, unpaired = pair_files(paths, masks_among(masks, scoring.task), predictions)
     if not paired:
         raise InputError(
             predictions,

@@ -9,9 +9,10 @@ from segrely.app.pipeline.scoring.lone_reference import require_usable_reference
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_scale
 from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, review_lesion_rule
 from segrely.core.cases.quality import OWN_MANIFEST
+from segrely.core.cases.structure_folders import require_label_map
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import box_around
-from segrely.core.image.formats import image_stem, read_grid, read_occupied
+from segrely.core.image.formats import image_stem, is_folder_of_images, read_grid, read_occupied
 from segrely.core.image.headers import VoxelSizeError
 from segrely.core.image.volume import Array, Spacing, require_same_grid
 from segrely.core.runtime.files import PathLike, parse_json, read_text
@@ -127,6 +128,8 @@ def cropped(*maps: LabelMap) -> list[Array]:
 
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
+    for path in (reference_path, prediction_path):
+        require_label_map(path, scoring.task)
     reference = scoring.read_reference(reference_path)
     require_usable_reference(reference_path, prediction_path)
     prediction = scoring.read_prediction(prediction_path, reference_path, reference)
@@ -166,6 +169,8 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
 
 def is_unreadable(error: InputError) -> bool:
     """Whether the error is about a damaged file, and not one with the wrong grid or values."""
+    if is_folder_of_images(Path(error.source)):
+        return False
     try:
         read_occupied(Path(error.source))
     except VoxelSizeError:
