@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from segrely.core.cases.file_names import as_text
+from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import image_stem, read_grid, without_originals
@@ -142,10 +143,10 @@ class PredictionFolder:
             raise InputError(folder, cause, "Run the same `predict` again; it keeps finished work.")
         self._folder, self.task = folder, task
         self.masks: dict[str, Path] = {}
-        for path in without_originals(sorted(folder.iterdir())):
-            if (name := image_stem(as_text(path.name))) and self.masks.setdefault(
-                name, path
-            ) != path:
+        files = without_originals(sorted(folder.iterdir()))
+        named = [(image_stem(as_text(path.name)), path) for path in files]
+        for name, path in (*named, *predicted_structures(folder, task)):
+            if name and self.masks.setdefault(name, path) != path:
                 raise InputError(path, f"{self.masks[name]} has the same name.", "Remove one.")
         written = written_predictors(folder)
         if not written:
