@@ -13,6 +13,7 @@ from segrely.app.pipeline.scoring.mask_pairs import is_vouched_for, require_fitt
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.scans import grid_of, read_scans
+from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, listed, noting, raise_together
 from segrely.core.image.brain import brain_of
 from segrely.core.image.formats import image_stem, read_volume
@@ -57,6 +58,8 @@ def holds_predictions(folder: Path, task: Task = BRATS, has_labels: bool = False
         return True
     if not folder.is_dir() or has_site_file(folder) or holds_scans(folder, task):
         return False
+    if predicted_structures(folder, task):
+        return True
     first = min((path for path in folder.iterdir() if image_stem(path.name)), default=None)
     if first and has_labels:
         return len(np.unique(read_volume(first).stored)) <= len(task.labels) + 2

@@ -205,7 +205,8 @@ def _predicted_samples(
                 found = read_consistent(folder, name, grid, case.reference)
         except InputError as error:
             masks = [folder.mask_path(predictor, name) for predictor in folder.predictors]
-            if error.source not in masks or not is_unreadable(error):
+            is_of_a_mask = error.source in masks or Path(error.source).parent in masks
+            if not (is_of_a_mask and is_unreadable(error)):
                 raise
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             return dict.fromkeys(folder.predictors, UNREADABLE)

@@ -13,8 +13,10 @@ import numpy as np
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError, listed
-from segrely.core.image.formats import read_volume
+from segrely.core.image.formats import is_folder_of_images, read_volume
 from segrely.core.runtime.workers import map_cases
+from segrely.core.task.labels import read_reference
+from segrely.core.task.schemes import scheme_of_task
 from segrely.schemas.allowances import UNRELATED_NAMES
 from segrely.schemas.cohort import CaseInfo
 from segrely.schemas.splits import CaseIdentity, MemberSplit, label_sizes
@@ -61,7 +63,10 @@ def identify(
         elif isinstance(case.scans, int):
             found = replace(found, checksum=case.scans)
         if has_sizes and case.reference:
-            labels = np.rint(read_volume(case.reference).values())
+            if isinstance(case.scans, CaseFiles) and is_folder_of_images(case.reference):
+                labels = read_reference(case.reference, scheme_of_task(case.scans.task))[0].stored
+            else:
+                labels = np.rint(read_volume(case.reference).values())
             counts = np.unique(labels[labels != 0], return_counts=True)[1]
             found = replace(found, sizes=label_sizes(labels.size, counts.tolist()))
         return found

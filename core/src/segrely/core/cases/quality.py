@@ -85,7 +85,7 @@ def reference_warnings(case: CaseFiles, *, by_folder: bool = True) -> list[Quali
     path, found = case.reference, []
     # A case may well be called PRED-01, and a cohort `prediction`.
     scans = [case.paths[role] for role in case.task.roles if role in case.paths]
-    stem = (image_stem(path.name) or "").lower()
+    stem = (image_stem(path.name) or path.name).lower()
     name = stem.removeprefix(case.name.lower()) if scans else stem
     is_apart = by_folder and all(scan.parent != path.parent for scan in scans)
     is_named = re.search(_AUTOMATIC_NAME, name) or re.fullmatch(_AUTOMATIC_ALONE, name)
