@@ -13,7 +13,7 @@ import numpy as np
 from segrely.core.errors import InputError, listed
 from segrely.core.image import itk_files
 from segrely.core.image.boxes import Crop
-from segrely.core.image.formats import read_occupied
+from segrely.core.image.formats import is_folder_of_images, read_occupied
 from segrely.core.image.volume import Array, Grid, Volume, reoriented_crop
 from segrely.core.task.annotation import LabelVolume
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
@@ -37,6 +37,7 @@ from segrely.core.task.schemes import (
     schemes_of_edition,
     schemes_of_reference,
 )
+from segrely.core.task.structures import read_structures
 from segrely.core.task.task import IGNORE, STORED_IGNORE_LABEL
 
 ROUNDING_TOLERANCE = 0.01
@@ -74,7 +75,8 @@ def read_label_map(
 
     With `may_be_partial`, it may hold its scheme's ignore label.
     """
-    found, grid = read_occupied(path)
+    is_folder = is_folder_of_images(path)
+    found, grid = read_structures(path, candidates[0].names) if is_folder else read_occupied(path)
     if path.suffix.lower() == ".nrrd" and candidates[0].names:
         candidates = (_by_segment_names(path, candidates[0]),)
     elif path.suffix.lower() == ".nrrd" and itk_files.segment_names(path)[1]:
