@@ -17,9 +17,8 @@ from segrely.core.cases.case_files import (
     population_of,
     review_lesion_rule,
     role_names,
-    without_phase,
 )
-from segrely.core.cases.quality import ACCEPTABLE, DATED_NAMES, how_to_accept
+from segrely.core.cases.quality import ACCEPTABLE
 from segrely.core.errors import InputError, listed
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.walking import dead_link, entries_under
@@ -29,6 +28,7 @@ from segrely.core.task.descriptions import folded
 from segrely.core.task.schemes import Scheme, parse_scheme, scheme_under
 from segrely.core.task.task import Task
 from segrely.schemas.documents import read_settings
+from segrely.schemas.patients import require_distinct_patients
 from segrely.schemas.records import Keywords, Positive, Record, one_of
 from segrely.schemas.tables import read_table
 
@@ -36,7 +36,6 @@ SITE_FILE, COHORT_FILE = "site.yaml", "cohort.csv"
 _SITE_NAME = r"site\.ya?ml"
 POPULATIONS = tuple(BRATS.lesion_rules)
 _NO_PATIENT = ("na", "n/a", "#n/a", "#nv", "#ref!", "nan", "none", "null", "unknown", "-", "?")
-_DATED = r"(.+?)[-_ ]((?:19|20)\d\d(?:[-_.]?(?:0\d|1[0-2])(?:[-_.]?[0-3]\d)?)?)"
 _LIKE_PATIENT = (
     r"(pat|patient|subj|subject|participant|person)[-_ ]?(id|no\.?|nr\.?|number|name|code|key)?"
     r"|mrn|pid|pseudonym"
@@ -156,6 +155,7 @@ def read_cohort(
     population: str | None = None,
     task: Task = BRATS,
     accepted: Collection[str] = (),
+    folders_above: Mapping[str, str] | None = None,
 ) -> list[CaseInfo]:
     """One record for each of `cases`, with defaults for what `cohort.csv` leaves out."""
     path = _own_file(r"cohort\.csv", roots) or roots[0] / COHORT_FILE
@@ -175,9 +175,8 @@ def read_cohort(
         unknown = [case for case in cases if not (given[case] or population_of(case))]
         _require_rows(path, [case for case in unknown if case not in rows], rows)
         review_lesion_rule(roots[0], unknown)
-    if DATED_NAMES not in accepted:
-        undeclared = {without_phase(c) for c in cases if not rows.get(c, {}).get("patient")}
-        _require_undated(path, sorted(c for c in undeclared if default_patient(c) == c), accepted)
+    undeclared = [case for case in cases if not rows.get(case, {}).get("patient")]
+    require_distinct_patients(path, undeclared, folders_above or {}, accepted)
     if declared := {case for case in cases if rows.get(case, {}).get("patient")}:
         _require_one_spelling(infos, declared, path)
         if blank := [case for case in cases if case in rows and case not in declared]:
@@ -196,24 +195,6 @@ def _require_rows(path: Path, cases: Sequence[str], rows: Mapping[str, Mapping[s
             path,
             f"it lists no glioma, and these cases have no row, so count as one: {listed(cases)}.",
             "Add their rows, or give `population` in site.yaml.",
-        )
-
-
-def _require_undated(path: Path, cases: Sequence[str], accepted: Collection[str]) -> None:
-    """A date may mark a patient's visit, or a hospital's patient."""
-    dated = [match for case in cases if (match := re.fullmatch(_DATED, case))]
-    # Beside case_1899, case_1900 and case_1901 are numbers.
-    numbered = (re.fullmatch(r"(.+)[-_ ](\d+)", c) for c in cases if not re.fullmatch(_DATED, c))
-    serial = {(match[1], len(match[2])) for match in numbered if match}
-    stems = Counter(match[1] for match in dated if (match[1], len(match[2])) not in serial)
-    if repeated := [stem for stem, count in stems.items() if count > 1]:
-        raise InputError(
-            path,
-            f"the cases that start with {listed(repeated)} differ only in a date, and would count "
-            "as different patients. If they are visits, intervals would be too narrow, and groups "
-            "smaller than they seem.",
-            "Give each case its `patient` in this file. Or are they different patients? "
-            + how_to_accept([DATED_NAMES], accepted),
         )
 
 

@@ -27,6 +27,7 @@ from segrely.prep.intake.search import find_references
 from segrely.schemas import prepared
 from segrely.schemas.cohort import CaseInfo, Site, declares_brats, read_cohort, read_site
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.patients import folders_above
 from segrely.schemas.prepared import Sample, Strength, has_cavities
 from segrely.schemas.study import Study, preset_for
 from segrely.schemas.tasks import task_of_masks
@@ -125,7 +126,8 @@ def _plain_references(
     site = read_site(folder, task=study.task, needs_scheme=scheme is None)
     found = find_references(folder, site.patterns, study.task)
     names = [files.name for files in found]
-    infos = read_cohort([folder], names, site.population, study.task, site.accept)
+    above = folders_above(found, folder)
+    infos = read_cohort([folder], names, site.population, study.task, site.accept, above)
     cases = [
         LabelledCase(
             info,

@@ -37,7 +37,7 @@ from segrely.core.runtime.workers import worker_count
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.prep.intake.search import find_cases, find_references
-from segrely.schemas.cohort import CaseInfo, read_cohort, read_patterns
+from segrely.schemas.cohort import CaseInfo, accepted_in, read_cohort, read_patterns
 from segrely.schemas.prediction_files import MAPS
 from segrely.schemas.predictions import Model, SampleOutput, SampleRecord
 from segrely.schemas.prepared import LABELS, PREPARATION_FILE, read_index, reference_path
@@ -169,7 +169,7 @@ def _statuses(
             if may_read_references:
                 found = find_references(data, read_patterns(data, task), task)
                 references = {case.name: case.reference for case in found}
-        infos = read_cohort([data], names, None, task)
+        infos = read_cohort([data], names, None, task, accepted_in(data))
         sources = [
             CaseSource(info, sample, references.get(info.case))
             for info, sample in zip(infos, samples, strict=True)

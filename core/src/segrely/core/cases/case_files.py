@@ -69,6 +69,7 @@ def default_patient(case: str) -> str:
     subjects = (
         r"(BraTS-[A-Z]+-\d{5})-\d{3}",
         r"(.+?)_ses-.+",
+        r"(sub-[a-z0-9]+)(_[a-z]+-[a-z0-9]+)+",  # BIDS
         # The subject has a number, or else that of the visit would be all that tells cases apart.
         rf"(.*?\d.*?)[-_ ]{VISIT}",
         r"((?:UPENN-GBM|UCSD-PTGBM|RHUH)-\d+)_\d\d?",

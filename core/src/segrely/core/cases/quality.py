@@ -20,8 +20,9 @@ AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_s
 DOUBTFUL_CONVERSIONS, SCAN_KIND = "doubtful_conversions", "scan_kind"
 EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION, DOUBTFUL_CONVERSIONS, SCAN_KIND)
 Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES = "z_scored_scans", "dated_names", "other_task_names"
+REPEATED_IDS = "repeated_ids"
 # What `accept` in site.yaml may list.
-ACCEPTABLE = (*GUESSED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES)
+ACCEPTABLE = (*GUESSED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, REPEATED_IDS, OTHER_NAMES)
 
 _OF_A_MODEL = r"automat(ed|ic)|pred(s|icted|ictions?)?"
 _TOOLS = r"glistrboost|deepbratumia|hd.?glio"

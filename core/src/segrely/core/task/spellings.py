@@ -21,7 +21,7 @@ _TISSUE_NAMES = (
 # How a name or a folder marks one of a patient's visits.
 VISIT = (
     r"(?:(?:time[-_ ]?point|time|tp|visit|session|fu)[-_ ]?\d\d?|week[-_ ]?\d+(?:-\d)?|fu\d+d"
-    r"|baseline|follow[-_ ]?up\d?|(?:pre|post)[-_ ]?op|recurrence)"
+    r"|baseline|follow[-_ ]?up\d?|(?:pre|mid|post)[-_ ]?(?:op|rt|treatment)|recurrence)"
 )
 # How a name marks a moment of the heartbeat, perhaps after the view.
 PHASE = r"(?:(?:[sl]ax?|[234]ch)[-_ ])?(?:frame[-_ ]?\d+|e[ds])"

@@ -32,6 +32,7 @@ from segrely.prep.intake.inspection import Inspection, inspect_case, repeated_sc
 from segrely.prep.intake.search import survey
 from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
 from segrely.schemas.conditions import FLOOR_KINDS, SHARED_DRAWS
+from segrely.schemas.patients import folders_above
 from segrely.schemas.study import Study
 
 _OR_SKIP = "leave the bad cases out with --skip-bad (`skip_bad: true` in site.yaml)."
@@ -168,7 +169,8 @@ def examine_cohort(
     population = site.population or (None if is_scored else DEFAULT_POPULATION)
     names = [files.name for files in found.cases]
     with noting(general):
-        infos = {i.case: i for i in read_cohort(roots, names, population, task, site.accept)}
+        above = folders_above(found.cases, raw)
+        infos = {i.case: i for i in read_cohort(roots, names, population, task, site.accept, above)}
     inspections = _inspect_all(found.cases, scheme or site.scheme, workers)
     problems = {name: found.problems[name] + each.problems for name, each in inspections.items()}
     whole = [files for files in found.cases if not problems[files.name]]

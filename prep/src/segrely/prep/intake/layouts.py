@@ -124,6 +124,9 @@ def _lay_out_task(
     }
     # Whatever else lies in these is not another case.
     homes = {path.parent for path, name in names.items() if name.is_scan and not name.case}
+    masks = {s for f, stems in by_folder.items() if _is_of_masks(f) for s in stems.values()}
+    scanned = {name.case for name in names.values() if name.is_scan}
+    labelled = masks | {name.case for name in names.values() if not name.is_scan}
     for folder, stems in by_folder.items():
         above = [*map(as_text, folder.absolute().parts)]
         is_image = IMAGES_FOLDER.fullmatch(above[-1]) is not None
@@ -134,6 +137,8 @@ def _lay_out_task(
                 layout.placed.append(Placed(path, name))
                 continue
             name = names.get(path)
+            if name and name.is_scan and name.case and len(task.roles) == 1 and stem in masks:
+                name = replace(name, case=stem)  # Its mask has the same ending, as in 1_t2.
             is_part = path in parts or is_combined(path, structures)
             if is_part or _is_by_product(path, stem, stems.values()):
                 layout.passed_over.add(path)
@@ -148,7 +153,10 @@ def _lay_out_task(
                     continue
             if name is None and (_is_of_masks(folder) or path.name.lower().endswith(SLICER_ENDING)):
                 name = FileName(stem, REFERENCE, UNMARKED)
-            is_free = len(task.roles) == 1 and not is_in_a_case
+            # CASE_adc beside CASE_t2 is no further case, unless it has a mask of its own.
+            starts = {stem[: end.start()] for end in re.finditer(r"[-_. ](?=\D)", stem)}
+            is_further = stem not in labelled and not scanned.isdisjoint(starts)
+            is_free = len(task.roles) == 1 and not (is_in_a_case or is_further)
             if name is None and is_free and (is_image or not of_masks):
                 name = FileName(stem, task.roles[0], UNMARKED)
             if name and name.role not in patterns:
@@ -187,6 +195,10 @@ def _marked(
     """The files of a folder whose names tell their role."""
     is_mask, above = _is_of_masks(folder), [*map(as_text, folder.absolute().parts)]
     numbered = {} if is_mask else numbered_channels(stems.values(), task)
+    # Beside segmentation-3, segmentation-2 is a case and no second rater.
+    numbers = (re.fullmatch(r"(\D+)([03-9]|\d\d+)", stem) for stem in stems.values() if is_mask)
+    serial = {f"{match[1]}{number}" for match in numbers if match for number in (1, 2)}
+    numbered |= {stem: FileName(stem, REFERENCE, UNMARKED) for stem in serial}
     return {
         path: name
         for path, stem in stems.items()

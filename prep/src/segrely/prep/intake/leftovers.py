@@ -13,7 +13,7 @@ from segrely.core.image.formats import image_stem
 from segrely.core.runtime.walking import dead_link
 from segrely.core.task.spellings import is_generic_folder
 
-_OTHER_FORMATS = (".nhdr", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc")
+_OTHER_FORMATS = (".nhdr", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc", ".tif", ".tiff")
 _ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tbz2?|txz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 _NO_CASE_ENDINGS = (".txt", ".md", ".pdf", ".png", ".jpg", ".log", ".html", ".xlsx", ".docx")
 
@@ -45,11 +45,7 @@ def account_for(
     unread = [
         path
         for path, root in others.items()
-        if (
-            image_stem(path.name)
-            or path.suffix.lower() in _OTHER_FORMATS
-            or _ARCHIVE.search(path.name)
-        )
+        if (image_stem(path.name) or is_of_another_format(path) or _ARCHIVE.search(path.name))
         and not _is_of_a_case(path.relative_to(root), cases)
     ]
     if unread:
@@ -70,6 +66,11 @@ def account_for(
             cause = "it holds DICOM files, and segrely reads NIfTI."
             unconverted.setdefault(case or folder.as_posix(), InputError(folder, cause, CONVERT))
     return Leftovers([dead_link(path) for path in dead], unconverted)
+
+
+def is_of_another_format(path: Path) -> bool:
+    """Whether it is an image that segrely does not read."""
+    return path.suffix.lower() in _OTHER_FORMATS
 
 
 def _is_of_a_case(file: Path, cases: Mapping[str, str]) -> bool:

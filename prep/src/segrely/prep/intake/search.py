@@ -29,7 +29,8 @@ from segrely.prep.intake.layouts import (
     lay_out,
     named_by_folders,
 )
-from segrely.prep.intake.leftovers import Leftovers, account_for
+from segrely.prep.intake.leftovers import Leftovers, account_for, is_of_another_format
+from segrely.prep.intake.listed_files import lay_out_as_declared
 from segrely.prep.intake.proposals import tried_patterns
 from segrely.schemas.conversion import CONVERSION_FILE
 
@@ -151,6 +152,8 @@ def survey(
         fix = (_NAME_THEM if task.is_brats else _LAY_THEM_OUT) + patterns_hint(
             home.name, lacking, images, patterns, task
         )
+        if other := next(filter(is_of_another_format, entries[root]), None):
+            fix = f"{other.suffix} files are not read: save them as NIfTI, .mha or .nrrd. {fix}"
         none = InputError(
             root,
             f"no {'BraTS case' if task.is_brats else 'case of the task'} was found in it.",
@@ -176,7 +179,7 @@ def _place(
     """Each tree's layout and its files with their cases, and those of all trees that count."""
     root, *_ = entries
     layouts = {
-        tree: lay_out(
+        tree: lay_out_as_declared(
             tree, paths, patterns, task, of_masks=tree != root or task.roles[0] not in roles
         )
         for tree, paths in entries.items()
@@ -184,6 +187,11 @@ def _place(
     trees = named_by_folders({tree: layout.placed for tree, layout in layouts.items()})
     placed = [each for each in trees[root] if not (labels and each.name.role == REFERENCE)]
     if labels:
+        if root.absolute() in labels.absolute().parents:
+            inside = {path.absolute() for path in entries[labels]}
+            placed = [
+                e for e in placed if e.name.rank != UNMARKED or e.path.absolute() not in inside
+            ]
         masks = [each for each in trees[labels] if not each.name.is_scan]
         masks += _plain_references(labels, layouts[labels].unplaced, masks)
         # A container may see one folder twice, as the scans and as the labels.
