@@ -8,7 +8,13 @@ import numpy as np
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid, read_volume
-from segrely.core.image.fractions import LOG_ODDS_STEPS, holds_fraction_counts, map_crop
+from segrely.core.image.fractions import (
+    LOG_ODDS_STEPS,
+    TABLE_REACH,
+    holds_fraction_counts,
+    map_crop,
+    ordered_fractions,
+)
 from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
 
 # Ends the name of a map that holds the log-odds of its values.
@@ -50,9 +56,7 @@ def _fractions_of(volume: Volume, path: Path) -> Array:
             "it has 8 bits, too few to rank voxels by.",
             "Save it as float32, or as uint16 with a slope of 1/65535.",
         )
-    values = (
-        volume.values() if volume.stored.dtype != np.float64 or volume.is_scaled else volume.stored
-    )
+    values = _values_of(volume)
     if np.isnan(values).any():
         raise InputError(path, "it holds NaN.", "Mend the model, and write 0 outside the brain.")
     if not -_RANGE_TOLERANCE <= values.min() <= values.max() <= 1 + _RANGE_TOLERANCE:
@@ -70,6 +74,14 @@ def _log_odds_of(volume: Volume, path: Path) -> Array:
         0,
     ):
         return volume.stored
-    if np.isnan(values := volume.values()).any():
+    if np.isnan(values := _values_of(volume)).any():
         raise InputError(path, "it holds NaN.", "Mend the model, and write -32 outside the brain.")
-    return np.asarray(np.floor(values.clip(-32, 31.999) * LOG_ODDS_STEPS).astype(np.int16))
+    if values.max() > TABLE_REACH or np.isfinite(values[values < -TABLE_REACH]).any():
+        return ordered_fractions(values)
+    within = values.astype(np.float32, copy=False).clip(-32, 31.999)
+    return np.asarray(np.floor(within * LOG_ODDS_STEPS).astype(np.int16))
+
+
+def _values_of(volume: Volume) -> Array:
+    is_double = volume.stored.dtype == np.float64 and not volume.is_scaled
+    return volume.stored if is_double else volume.values()

@@ -302,7 +302,8 @@ class PredictionFolder:
     ) -> dict[str, Callable[[], Crop]]:
         """By region, so that a check can go on after a bad file."""
         if self._npz:
-            found = self._npz.read(sample, read_grid(self.masks[sample]))
+            mask = partial(self.read_mask, predictor, sample)
+            found = self._npz.read(sample, read_grid(self.masks[sample]), mask)
             return {region: partial(Crop, values) for region, values in found.items()}
         paths = {
             region: self.map_path(predictor, sample, kind, region) for region in self.task.regions

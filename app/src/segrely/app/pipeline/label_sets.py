@@ -168,7 +168,7 @@ def ground_truth(
 ) -> GroundTruth:
     return GroundTruth(
         Crop(reference.stored).trimmed(),
-        reference.grid,
+        reference.grid.measured_as(scans.grid) if scans else reference.grid,
         scans.brain if scans else None,
         display_scans(scans, task) if scans else {},
         Crop(second_rater.stored).trimmed() if second_rater else None,

@@ -15,6 +15,8 @@ FRACTION_STEPS, LOG_ODDS_STEPS = 65535, 1024
 # The log-odds of exactly 0, as outside a crop.
 NEVER = -(2**15)
 _FRACTION_SLOPE = float(np.float32(1 / FRACTION_STEPS))
+# Just below 1, float64 has this step. It tells apart all float32 log-odds up to `_SURE`.
+_LEAST_STEP, _SURE = 2.0**-53, 16
 
 # Log-odds are rounded to the middle of a step, which keeps their sign. From each size on, the step
 # is this. A probability moves by at most 0.004, and files take a third of the bytes.
@@ -48,6 +50,21 @@ def as_log_odds(inside: Array, outside: Array, rounding: Rounding) -> Array:
     table = rounding_table(rounding)
     places = np.floor((np.log(inside) - np.log(outside)) * TABLE_STEPS) + table.size // 2
     return np.asarray(table.take(places.clip(0, table.size - 1).astype(np.intp)))
+
+
+def ordered_fractions(log_odds: Array) -> Array:
+    """Log-odds of any size as float64 values, of which the surer are always nearer to 0 or 1.
+
+    Beyond ±36 a true value would round to 1. So the distance from 0 or 1 is counted in the least
+    steps that float64 has there, and each size gets one step more than the next larger one.
+    """
+    sizes = np.abs(log_odds, dtype=np.float64)
+    steps, is_sure = np.rint(np.exp(-np.logaddexp(0, sizes)) / _LEAST_STEP), sizes > _SURE
+    distinct, places = np.unique(sizes[is_sure], return_inverse=True)
+    steps[is_sure] -= places
+    steps += np.isfinite(distinct).sum()
+    doubt = np.minimum(steps * _LEAST_STEP, 0.5 - _LEAST_STEP * (sizes > 0))
+    return np.where(log_odds < 0, doubt, 1 - doubt)
 
 
 def as_fractions(stored: Array) -> Array:

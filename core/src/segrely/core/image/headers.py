@@ -3,16 +3,20 @@
 import io
 import logging
 import math
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 
 from segrely.core.errors import InputError
+from segrely.core.image.shear import ShearedSpacing, is_sheared, upright
 from segrely.core.image.volume import Array, Grid
 from segrely.core.runtime.files import require_plain_file
 from segrely.core.runtime.walking import dead_link
 
 MAX_VOXELS, MAX_FILE_BYTES = 2**28, 2**33
+# Some writers pad a file to a whole block.
+MOST_PADDING_BYTES = 2**16
 EXPORT_AGAIN = "Copy or export the file again as a 3-D NIfTI volume."
 _SPACING_ROUNDING = 1e-6
 # A header beyond the first pair is in other units. One beyond the second is of no clinical scan.
@@ -56,26 +60,47 @@ def require_volumes(shape: tuple[int, ...], volumes: int, path: Path) -> None:
 
 
 @np.errstate(all="ignore")
-def checked_grid(shape: tuple[int, ...], affine: Array, spacing_mm: Array, path: Path) -> Grid:
+def checked_grid(
+    shape: tuple[int, ...], affine: Array, spacing_mm: Array, path: Path, steps: Array | None = None
+) -> Grid:
+    """`steps` are the true ones of a sheared grid, where they are not those of `affine`."""
+    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise InputError(path, "its header has no usable voxel-to-world matrix.", EXPORT_AGAIN)
+    steps = affine[:3, :3] if steps is None else steps
+    lengths, has_shear = np.linalg.norm(steps, axis=0), is_sheared(steps)
+    is_across = has_shear and _is_across(spacing_mm, steps)
+    if not (is_across or is_same_size(spacing_mm, lengths)):
+        raise InputError(
+            path,
+            f"its header gives two voxel sizes: {spacing_mm.astype(np.float32)} mm (pixdim) and "
+            f"{lengths} mm (affine).",
+            "Correct the one that is wrong.",
+        )
+    if has_shear and not is_across:
+        spacing_mm = np.linalg.norm(upright(steps), axis=0)
     spacing = spacing_mm.astype(np.float32)
     # A tool's 1.0000001 would put every neighbour beyond a tolerance of 1 mm.
     tidy = np.round(spacing.astype(np.float64), 3).astype(np.float32)
     spacing = np.where(np.abs(spacing - tidy) <= _SPACING_ROUNDING * tidy, tidy, spacing)
-    if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise InputError(path, "its header has no usable voxel-to-world matrix.", EXPORT_AGAIN)
-    steps = np.linalg.norm(affine[:3, :3], axis=0)
-    if not np.allclose(spacing, steps, rtol=1e-3, atol=0):
-        raise InputError(
-            path,
-            f"its header gives two voxel sizes: {spacing} mm (pixdim) and {steps} mm (affine).",
-            "Correct the one that is wrong.",
-        )
-    grid = Grid(shape, affine, tuple(map(float, spacing)))
+    sizes = tuple(map(float, spacing))
+    grid = Grid(shape, affine, ShearedSpacing.of(sizes, steps) if has_shear else sizes)
     if not _POSSIBLE_MM[0] <= spacing.min() <= spacing.max() <= _POSSIBLE_MM[1]:
         raise VoxelSizeError(path, f"{_size_of(grid)} is one that no scanner gives.", CORRECT_UNITS)
     if cause := odd_voxel_size(grid):
         log.warning("%s: %s %s", path, cause, CORRECT_UNITS)
     return grid
+
+
+def is_same_size(first: Array, second: Array | float) -> bool:
+    return bool(np.allclose(first, second, rtol=1e-3, atol=0))
+
+
+def _is_across(spacing_mm: Array, steps: Array) -> bool:
+    """Whether those are a sheared voxel's sizes at right angles, from any axis on."""
+    return any(
+        is_same_size(spacing_mm[order], np.linalg.norm(upright(steps[:, order]), axis=0))
+        for order in map(list, permutations(range(3)))
+    )
 
 
 def odd_voxel_size(grid: Grid) -> str:

@@ -1,20 +1,22 @@
 """Reading MetaImage and NRRD with SimpleITK, with the segments that 3D Slicer lists."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from segrely.core.errors import InputError
+from segrely.core.image.bodies import require_whole
 from segrely.core.image.boxes import Crop
-from segrely.core.image.headers import EXPORT_AGAIN, checked_grid, open_image, require_volumes
+from segrely.core.image.headers import EXPORT_AGAIN, checked_grid, require_volumes
+from segrely.core.image.text_headers import TextHeader, is_nrrd, read_text_header
 from segrely.core.image.volume import Array, Grid, Volume
 
-_MOST_HEADER_BYTES = 2**20
 _MOST_OVERLAPPING = 8
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 
@@ -27,20 +29,23 @@ class Segment:
 
 
 def header_grid(path: Path, volumes: int) -> Grid:
-    with _opened(path) as reader:
-        return _placed(reader, path, volumes)[0]
+    with _opened(path) as (reader, header):
+        return _placed(reader, header, path, volumes)[0]
 
 
 def claimed_shape(path: Path) -> tuple[int, ...]:
-    with _opened(path) as reader:
+    with _opened(path) as (reader, _):
         return tuple(reader.GetSize())
 
 
 def stack(path: Path, volumes: int) -> list[Volume]:
     import SimpleITK
 
-    with _opened(path) as reader:
-        grid, origin = _placed(reader, path, volumes)
+    with _opened(path) as (reader, header):
+        grid, origin = _placed(reader, header, path, volumes)
+        values = math.prod(reader.GetSize()) * reader.GetNumberOfComponents()
+        value_bytes = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
+        require_whole(path, header.body, values, value_bytes)
         voxels: Array = SimpleITK.GetArrayFromImage(reader.Execute()).T
         if voxels.dtype.kind not in "iuf":
             raise InputError(
@@ -61,7 +66,7 @@ def occupied(path: Path) -> tuple[Crop, Grid]:
 
 def segment_names(path: Path) -> tuple[dict[int, str], bool]:
     """By the value that each is read as, and whether they were merged from several layers."""
-    with _opened(path) as reader:
+    with _opened(path) as (reader, _):
         segments = _segments(reader)
         if reader.GetNumberOfComponents() > 1:
             return {2**number: each.name for number, each in enumerate(segments)}, True
@@ -88,7 +93,10 @@ def _flattened(layers: list[Array], segments: list[Segment]) -> Array:
     return np.asfortranarray(np.bitwise_or.reduce(bits))
 
 
-def _placed(reader: Any, path: Path, volumes: int) -> tuple[Grid, tuple[int, ...]]:
+@np.errstate(all="ignore")
+def _placed(
+    reader: Any, header: TextHeader, path: Path, volumes: int
+) -> tuple[Grid, tuple[int, ...]]:
     """The grid, and where the file's first voxel lies on it: Slicer may crop a segmentation."""
     size, axes = tuple(reader.GetSize()), reader.GetDimension()
     components = 1 if _segments(reader) else reader.GetNumberOfComponents()
@@ -96,7 +104,9 @@ def _placed(reader: Any, path: Path, volumes: int) -> tuple[Grid, tuple[int, ...
     spacing, affine = np.array(reader.GetSpacing()[:3]), np.eye(4)
     affine[:3, :3] = np.reshape(reader.GetDirection(), (axes, axes))[:3, :3] * spacing
     affine[:3, 3] = reader.GetOrigin()[:3]
-    affine, shape = _LPS_TO_RAS @ affine, size[:3]
+    in_mm = affine * np.outer([*header.space_factors, 1], [*header.axis_factors, 1])
+    spacing *= np.linalg.norm(in_mm[:3, :3], axis=0) / np.linalg.norm(affine[:3, :3], axis=0)
+    affine, shape = _LPS_TO_RAS @ in_mm, size[:3]
     origin: tuple[int, ...] = (0, 0, 0)
 
     parameters = _field(reader, "Segmentation_ConversionParameters")
@@ -111,7 +121,8 @@ def _placed(reader: Any, path: Path, volumes: int) -> tuple[Grid, tuple[int, ...
             affine[:3, 3] += whole[:3, :3] @ first
             spacing = np.linalg.norm(affine[:3, :3], axis=0)
             require_volumes(shape, 1, path)
-    return checked_grid(shape, affine, spacing, path), origin
+    grid = checked_grid(shape, affine, spacing, path)
+    return replace(grid, lacks_orientation=header.lacks_orientation), origin
 
 
 def _field(reader: Any, key: str) -> str:
@@ -119,32 +130,17 @@ def _field(reader: Any, key: str) -> str:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path) -> Iterator[tuple[Any, TextHeader]]:
     import SimpleITK
 
-    is_nrrd = path.suffix.lower() == ".nrrd"
-    with open_image(path) as file:
-        _require_attached(file.read(_MOST_HEADER_BYTES), path, is_nrrd=is_nrrd)
     SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)
     reader = SimpleITK.ImageFileReader()
     try:
-        reader.SetImageIO("NrrdImageIO" if is_nrrd else "MetaImageIO")
+        header = read_text_header(path)
+        reader.SetImageIO("NrrdImageIO" if is_nrrd(path) else "MetaImageIO")
         reader.SetFileName(str(path))
         reader.ReadImageInformation()
-        yield reader
+        yield reader, header
     except (RuntimeError, IndexError, OverflowError, TypeError, ValueError) as error:
         said = " ".join(str(error).split())[-200:]
         raise InputError(path, f"it cannot be read ({said}).", EXPORT_AGAIN) from error
-
-
-def _require_attached(start: bytes, path: Path, *, is_nrrd: bool) -> None:
-    """A header may name any other file for its voxels, and so pass a reference for a mask."""
-    if is_nrrd:
-        header, *body = re.split(rb"\r?\n\r?\n", start, maxsplit=1)
-        is_attached = bool(body) and not re.search(rb"(?i)(^|[\r\n])\s*data ?file\s*:", header)
-    else:
-        named = re.findall(rb"(?i)ElementDataFile\s*[=:]\s*([^\r\n]*)", start)
-        is_attached = {name.strip().lower() for name in named} == {b"local"}
-    if not is_attached:
-        cause = "it is damaged, or its voxels lie in another file."
-        raise InputError(path, cause, "Save it as one .mha, .nrrd or .nii.gz file.")

@@ -6,7 +6,6 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +18,17 @@ from zlib_ng import zlib_ng
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop, box_in_plane, joined
 from segrely.core.image.dicom import CONVERT, starts_as_dicom
-from segrely.core.image.headers import EXPORT_AGAIN, checked_grid, open_image, require_volumes
-from segrely.core.image.volume import ONE_FORM, Grid, Volume
+from segrely.core.image.headers import EXPORT_AGAIN, MOST_PADDING_BYTES, open_image
+from segrely.core.image.nifti_forms import grid_of, set_forms
+from segrely.core.image.volume import Grid, Volume
 from segrely.core.runtime.files import write_atomically
 
 MAX_HEADER_BYTES = 2**26
-# Some writers pad a file to a whole block.
-_MOST_PADDING_BYTES = 2**16
 # A larger claim is tested before memory is spent on it.
 _TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**20
 _COMMENT_CODE, _MOST_TEXT_BYTES = 6, 2**20
 _GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
-_MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _DAMAGE: tuple[Any, ...] = (
     OSError,
     EOFError,
@@ -50,7 +47,7 @@ def header_grid(path: Path, volumes: int) -> Grid:
         header = _read_header(stream, path)
         if not (header["qform_code"] or header["sform_code"]):
             log.warning("%s: the header gives no orientation; it is read as LAS.", path)
-        return _grid_of(header, path, volumes)
+        return grid_of(header, path, volumes)
 
 
 def claimed_shape(path: Path) -> tuple[int, ...]:
@@ -69,7 +66,7 @@ def header_texts(path: Path) -> tuple[str, str]:
 def stack(path: Path, volumes: int) -> list[Volume]:
     with _opened(path) as stream:
         header = _read_header(stream, path)
-        grid = _grid_of(header, path, volumes)
+        grid = grid_of(header, path, volumes)
         return list(_slabs(stream, header, grid, path, depth=grid.shape[2]))
 
 
@@ -78,7 +75,7 @@ def occupied(path: Path) -> tuple[Crop, Grid]:
     crops: list[Crop] = []
     with _opened(path) as stream:
         header = _read_header(stream, path)
-        grid = _grid_of(header, path)
+        grid = grid_of(header, path)
         slice_bytes = grid.shape[0] * grid.shape[1] * header.get_data_dtype().itemsize
         depth = max(_SLAB_BYTES // max(slice_bytes, 1), 1)
         for number, slab in enumerate(_slabs(stream, header, grid, path, depth=depth)):
@@ -105,7 +102,7 @@ def _slabs(
     slices = math.prod(map(int, header.get_data_shape()[2:]))
     claimed = math.prod(grid.shape[:2]) * slices * dtype.itemsize
     # gzip passes over any length of zeros after its end. No compressor doubles a file.
-    if path.stat().st_size > 2 * (offset + claimed + _MOST_PADDING_BYTES):
+    if path.stat().st_size > 2 * (offset + claimed + MOST_PADDING_BYTES):
         raise _overfull(path)
     if claimed > _TRUSTED_BYTES:
         _skip(stream, offset + claimed - stream.tell())
@@ -131,7 +128,7 @@ def _skip(stream: io.BufferedIOBase, count: int) -> None:
 
 def _require_end(stream: io.BufferedIOBase, path: Path) -> None:
     # Reading to the end also makes gzip verify its checksum.
-    if len(stream.read(_MOST_PADDING_BYTES + 1)) > _MOST_PADDING_BYTES:
+    if len(stream.read(MOST_PADDING_BYTES + 1)) > MOST_PADDING_BYTES:
         raise _overfull(path)
 
 
@@ -154,10 +151,7 @@ def packed(
     header = nib.Nifti1Header()
     header.set_data_shape(volume.grid.shape)
     header.set_data_dtype(volume.stored.dtype)
-    header.set_qform(volume.grid.affine, code="scanner")
-    header.set_sform(volume.grid.affine, code="scanner")
-    header.set_zooms(volume.grid.spacing_mm)
-    header.set_xyzt_units("mm")
+    set_forms(header, volume.grid)
     header.set_slope_inter(volume.slope, volume.intercept)
     header["descrip"], extension = description.encode(), bytes(4)
     if text := comment.encode():
@@ -201,30 +195,3 @@ def _read_header(stream: io.BufferedIOBase, path: Path) -> Any:
     if starts_as_dicom(block):
         raise InputError(path, "it is a DICOM file under a NIfTI name.", CONVERT)
     raise InputError(path, "it does not start with a NIfTI header.", EXPORT_AGAIN)
-
-
-@np.errstate(all="ignore")
-def _grid_of(header: Any, path: Path, volumes: int = 1) -> Grid:
-    shape = tuple(int(length) for length in header.get_data_shape())
-    require_volumes(shape, volumes, path)
-    if header["pixdim"][0] not in (-1, 1):
-        header["pixdim"][0] = 1  # NIfTI reads a qfac of 0 as 1.
-    unit_mm = _MM_PER_UNIT_CODE.get(int(header["xyzt_units"]) % 8, 1.0)
-    in_mm = np.diag([unit_mm] * 3 + [1])
-    affine = np.array(header.get_best_affine(), np.float64) * in_mm.diagonal()[:, None]
-    spacing = np.abs(np.array(header.get_zooms()[:3], np.float64) * unit_mm)
-    grid = checked_grid(shape[:3], affine, spacing, path)
-    if not (header["qform_code"] and header["sform_code"]):
-        return replace(grid, lacks_orientation=not (header["qform_code"] or header["sform_code"]))
-    try:
-        by_qform = replace(grid, affine=in_mm @ header.get_qform())
-    except (ValueError, HeaderDataError):
-        return grid
-    if not np.isfinite(by_qform.affine).all() or grid.largest_gap_mm(by_qform) < spacing.min() / 2:
-        return grid
-    log.warning(
-        "%s: its qform (%s) contradicts its sform (%s), which is the one that is read, by up to "
-        "%.3g mm. %s",
-        *(path, by_qform.axis_codes, grid.axis_codes, grid.largest_gap_mm(by_qform), ONE_FORM),
-    )
-    return replace(grid, qform_codes=by_qform.axis_codes)

@@ -10,6 +10,7 @@ from nibabel import orientations
 from numpy.typing import NDArray
 
 from segrely.core.errors import InputError
+from segrely.core.image.shear import ShearedSpacing
 
 Array = NDArray[Any]
 Mask = NDArray[np.bool_]
@@ -26,6 +27,7 @@ class Grid:
 
     shape: tuple[int, ...]
     affine: Array
+    # Its product is a voxel's volume. On a sheared grid, it is a `ShearedSpacing`.
     spacing_mm: Spacing
     # The axis codes of the file, once the grid is reoriented.
     stored_codes: str = ""
@@ -57,13 +59,32 @@ class Grid:
             return self
         change = _axis_change(self, axis_codes)
         source_axes = np.argsort(change[:, 0])
+        turn = orientations.inv_ornt_aff(change, self.shape)
+        spacing = tuple(self.spacing_mm[axis] for axis in source_axes)
+        if isinstance(self.spacing_mm, ShearedSpacing):
+            spacing = ShearedSpacing.of(spacing, self.spacing_mm.steps @ turn[:3, :3])
         return Grid(
             tuple(self.shape[axis] for axis in source_axes),
-            self.affine @ orientations.inv_ornt_aff(change, self.shape),
-            tuple(self.spacing_mm[axis] for axis in source_axes),
+            self.affine @ turn,
+            spacing,
             self.stored_codes or self.axis_codes,
             self.qform_codes,
             self.lacks_orientation,
+        )
+
+    def measured_as(self, scan: "Grid") -> "Grid":
+        """With the spacing of its scan, if that knows the true steps of a tilted gantry.
+
+        A mask that was saved with just the scan's affine has lost them.
+        """
+        spacing = scan.spacing_mm
+        is_tilted = isinstance(spacing, ShearedSpacing) and not np.allclose(
+            spacing.steps, scan.affine[:3, :3], atol=1e-4
+        )
+        return (
+            replace(self, spacing_mm=scan.reoriented(self.axis_codes).spacing_mm)
+            if is_tilted
+            else self
         )
 
     def part(self, box: tuple[slice, ...]) -> "Grid":

@@ -2,8 +2,10 @@
 
 import math
 
+from segrely.core.image.shear import ShearedSpacing
 from segrely.core.image.volume import Spacing
 from segrely.metrics.scores.nearest import Direction, covering_distances
+from segrely.metrics.scores.sheared_nearest import ShearedDirection
 from segrely.metrics.scores.surfaces import Surface
 
 PERCENTILE = 0.95
@@ -15,7 +17,7 @@ class SurfaceDistances:
     """Neither surface may be empty. Ask for NSD first: HD95 goes on from its search."""
 
     def __init__(self, first: Surface, second: Surface, spacing_mm: Spacing) -> None:
-        self._both = Direction(first, second, spacing_mm), Direction(second, first, spacing_mm)
+        self._both = _direction(first, second, spacing_mm), _direction(second, first, spacing_mm)
         self._totals = [float(direction.weights.sum()) for direction in self._both]
         self._covering: dict[int, float] = {}
 
@@ -48,3 +50,9 @@ class SurfaceDistances:
         """The mean of each surface's share."""
         pairs = zip(self._both, self._totals, strict=True)
         return sum(each.weight_within(tolerance_mm) / total for each, total in pairs) / 2
+
+
+def _direction(source: Surface, target: Surface, spacing_mm: Spacing) -> Direction:
+    if isinstance(spacing_mm, ShearedSpacing):
+        return ShearedDirection(source, target, spacing_mm)
+    return Direction(source, target, spacing_mm)

@@ -7,6 +7,7 @@ import numpy as np
 
 from segrely.core.errors import listed
 from segrely.core.image.boxes import Crop, bounding_box
+from segrely.core.image.shear import as_spacing
 from segrely.core.image.volume import Array, Spacing
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import LesionRule, Task
@@ -83,9 +84,7 @@ def segmentation_scores(
     _require_scorable(reference, prediction, spacing_mm, convention, population, task)
     box, shape = bounding_box(reference, prediction), image_shape or reference.shape
     true, predicted = (
-        region_masks(
-            Crop(_as_labels(labels[box], task)), shape, tuple(map(float, spacing_mm)), task
-        )
+        region_masks(Crop(_as_labels(labels[box], task)), shape, as_spacing(spacing_mm), task)
         for labels in (reference, prediction)
     )
     rule = task.lesion_rule(population) if lesions else None
@@ -105,7 +104,7 @@ def scores_for_tables(
     """`averageable_scores` of each region of two label maps."""
     other = reference if isinstance(prediction, str) else prediction
     _require_scorable(reference, other, spacing_mm, convention, population, task)
-    shape, spacing_mm = image_shape or reference.shape, tuple(map(float, spacing_mm))
+    shape, spacing_mm = image_shape or reference.shape, as_spacing(spacing_mm)
     true = region_masks(Crop(_as_labels(reference, task)), shape, spacing_mm, task)
     if isinstance(prediction, str):
         return {

@@ -10,6 +10,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
+from segrely.core.image.shear import ShearedSpacing
 from segrely.core.image.volume import Array, Spacing
 
 Vertex = tuple[int, ...]
@@ -24,9 +25,12 @@ _VERTICES: list[Vertex] = list(itertools.product((0, 1), repeat=3))
 @lru_cache
 def element_areas(spacing_mm: Spacing) -> Array:
     """The area in mm² of each of the 256 codes."""
-    face_areas = np.prod(spacing_mm) / np.array(spacing_mm)
+    # Each row is the area vector of one of a voxel's faces.
+    faces = np.diag(np.prod(spacing_mm) / np.array(spacing_mm))
+    if isinstance(spacing_mm, ShearedSpacing):
+        faces = np.linalg.det(spacing_mm.steps) * np.linalg.inv(spacing_mm.steps)
     return np.array(
-        [np.linalg.norm(_area_vectors(code) * face_areas, axis=1).sum() for code in range(256)]
+        [np.linalg.norm(_area_vectors(code) @ faces, axis=1).sum() for code in range(256)]
     )
 
 

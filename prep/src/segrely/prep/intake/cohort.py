@@ -78,6 +78,7 @@ class RawCase:
             grid = scans[0].grid
             return Case(scans, cropped(scans), Volume(np.zeros(grid.shape, np.uint8), grid))
         reference, scheme = read_reference(self.files.reference, self.scheme)
+        reference = Volume(reference.stored, reference.grid.measured_as(scans[0].grid))
         second = self.files.paths.get(SECOND_RATER)
         second_rater = read_second_rater(second, scheme) if second else None
         return Case(scans, cropped(scans), reference, second_rater)
