@@ -47,7 +47,10 @@ def packed_mha(body):
 
 
 GZIP = gzip.compress(RAW, mtime=0)
+BIG = gzip.compress(VOXELS.astype(">i2").tobytes("F"), mtime=0)
 PACKED = {
+    "mha, big": mha("CompressedData = True", "ElementByteOrderMSB = True", body=BIG),
+    "nrrd, big": (nrrd(encoding="gzip")[0].replace(b"little", b"big"), BIG),
     "mha": packed_mha(zlib.compress(RAW)),
     "mha, gzip": packed_mha(GZIP),
     "nrrd": nrrd(body=GZIP, encoding="gzip"),

@@ -4,11 +4,13 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from isal import isal_zlib
 
 from segrely.core.errors import InputError
 from segrely.core.image.headers import EXPORT_AGAIN, MOST_PADDING_BYTES, open_image
 from segrely.core.image.text_headers import DEFLATED, HEX, RAW, TEXT, Body
+from segrely.core.image.volume import Array
 
 _CHUNK_BYTES = 2**18
 _DAMAGE: tuple[Any, ...] = (ValueError, isal_zlib.error)
@@ -16,9 +18,13 @@ _GZIP_START = b"\x1f\x8b"
 _IN_NUMBERS = b"0123456789+-.,eEinfatyINFATY \t\r\n"
 
 
-def require_whole(path: Path, body: Body, values: int, value_bytes: int) -> None:
-    """The file must hold that many values. Only compressed ones have a checksum."""
-    expected = values * value_bytes + max(body.skipped_bytes, 0)
+def checked_values(path: Path, body: Body, count: int, dtype: np.dtype) -> Array | None:
+    """Refuse a file that does not hold that many values. Only compressed ones have a checksum.
+
+    Testing it unpacks them, so those are returned, in the file's order.
+    """
+    size = count * dtype.itemsize
+    expected, unpacked = size + max(body.skipped_bytes, 0), bytearray()
     with open_image(path) as file:
         file.seek(body.start)
         for _ in range(body.skipped_lines):
@@ -26,10 +32,11 @@ def require_whole(path: Path, body: Body, values: int, value_bytes: int) -> None
                 break
         try:
             if body.encoding == DEFLATED:
-                spare = _unpacked_bytes(file, body, expected + MOST_PADDING_BYTES) - expected
+                unpacked = _unpacked(file, body, expected + MOST_PADDING_BYTES)
+                spare = len(unpacked) - expected
             elif body.encoding == TEXT:
                 file.seek(max(body.skipped_bytes, 0), 1)
-                spare = _numbers(file) - values
+                spare = _numbers(file) - count
             elif body.encoding in (RAW, HEX):
                 spare = path.stat().st_size - file.tell() - expected * (1 + (body.encoding == HEX))
             else:
@@ -41,31 +48,34 @@ def require_whole(path: Path, body: Body, values: int, value_bytes: int) -> None
     if spare < 0:
         cause = "it cannot be read: it is truncated, and ends before its last voxel."
         raise InputError(path, cause, EXPORT_AGAIN)
-    most_spare = MOST_PADDING_BYTES if body.encoding == RAW else 0
-    if spare > most_spare and body.encoding != HEX and body.skipped_bytes >= 0:
-        raise InputError(
-            path, "it is damaged: it holds more data than its header declares.", EXPORT_AGAIN
-        )
+    may_be_padded = body.encoding == RAW or body.skipped_bytes < 0
+    if body.encoding != HEX and spare > MOST_PADDING_BYTES * may_be_padded:
+        cause = "it is damaged: it holds more data than its header declares."
+        raise InputError(path, cause, EXPORT_AGAIN)
+    if body.encoding != DEFLATED:
+        return None
+    stored = dtype.newbyteorder(">" if body.is_big_endian else "<")
+    return np.frombuffer(unpacked, stored, count, len(unpacked) - size).astype(dtype, copy=False)
 
 
-def _unpacked_bytes(file: BufferedReader, body: Body, most: int) -> int:
-    """Each stream is read to its end, where its checksum is, unless it passes `most`."""
-    count, first = 0, file.tell()
+def _unpacked(file: BufferedReader, body: Body, most_bytes: int) -> bytearray:
+    """Each stream is read to its end, where its checksum is, unless it passes `most_bytes`."""
+    unpacked, first = bytearray(), file.tell()
     while True:
         is_gzip = _goes_on_with_gzip(file)
         stream = isal_zlib.decompressobj(isal_zlib.MAX_WBITS + 16 * is_gzip)
         while not stream.eof:
             packed = stream.unconsumed_tail or file.read(_CHUNK_BYTES)
-            count += (more := len(stream.decompress(packed, _CHUNK_BYTES)))
-            if count > most:
-                return count
+            unpacked += (more := stream.decompress(packed, _CHUNK_BYTES))
+            if len(unpacked) > most_bytes:
+                return unpacked
             if not (packed or more or stream.eof):
                 raise ValueError("they end before their checksum")
         file.seek(-len(stream.unused_data), 1)
         if 0 < body.packed_bytes < file.tell() - first:
             raise ValueError("they are longer than CompressedDataSize")
         if not (is_gzip and body.may_have_members and _goes_on_with_gzip(file)):
-            return count
+            return unpacked
 
 
 def _goes_on_with_gzip(file: BufferedReader) -> bool:

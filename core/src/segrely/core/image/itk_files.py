@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from segrely.core.errors import InputError
-from segrely.core.image.bodies import require_whole
+from segrely.core.image.bodies import checked_values
 from segrely.core.image.boxes import Crop
 from segrely.core.image.headers import EXPORT_AGAIN, checked_grid, require_volumes
 from segrely.core.image.text_headers import TextHeader, is_nrrd, read_text_header
@@ -39,18 +39,9 @@ def claimed_shape(path: Path) -> tuple[int, ...]:
 
 
 def stack(path: Path, volumes: int) -> list[Volume]:
-    import SimpleITK
-
     with _opened(path) as (reader, header):
         grid, origin = _placed(reader, header, path, volumes)
-        values = math.prod(reader.GetSize()) * reader.GetNumberOfComponents()
-        value_bytes = SimpleITK.Image([1, 1], reader.GetPixelID()).GetSizeOfPixelComponent()
-        require_whole(path, header.body, values, value_bytes)
-        voxels: Array = SimpleITK.GetArrayFromImage(reader.Execute()).T
-        if voxels.dtype.kind not in "iuf":
-            raise InputError(
-                path, f"its voxels are {voxels.dtype}, not plain numbers.", EXPORT_AGAIN
-            )
+        voxels = _voxels(reader, header, path)
         if reader.GetNumberOfComponents() > 1:
             voxels = np.moveaxis(voxels, 0, -1)
         layers = list(np.moveaxis(voxels.reshape(*voxels.shape[:3], -1), -1, 0))
@@ -71,6 +62,20 @@ def segment_names(path: Path) -> tuple[dict[int, str], bool]:
         if reader.GetNumberOfComponents() > 1:
             return {2**number: each.name for number, each in enumerate(segments)}, True
         return {each.value: each.name for each in segments}, False
+
+
+def _voxels(reader: Any, header: TextHeader, path: Path) -> Array:
+    import SimpleITK
+
+    dtype = SimpleITK.GetArrayFromImage(SimpleITK.Image([1, 1], reader.GetPixelID())).dtype
+    if dtype.kind not in "iuf":
+        raise InputError(path, f"its voxels are {dtype}, not plain numbers.", EXPORT_AGAIN)
+    size, components = reader.GetSize(), reader.GetNumberOfComponents()
+    values = checked_values(path, header.body, math.prod(size) * components, dtype)
+    # ITK moves an axis of channels, wherever the file has it.
+    if values is None or len(size) > 3 or components > 1:
+        return np.asarray(SimpleITK.GetArrayFromImage(reader.Execute()).T)
+    return values.reshape(size, order="F")
 
 
 def _segments(reader: Any) -> list[Segment]:

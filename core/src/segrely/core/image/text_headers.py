@@ -43,6 +43,7 @@ class Body:
     packed_bytes: int = 0
     # Whether ITK reads on where one gzip stream follows another.
     may_have_members: bool = False
+    is_big_endian: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ def _of_nrrd(start: bytes, path: Path) -> TextHeader:
         skipped_bytes,
         skipped_lines,
         may_have_members=True,
+        is_big_endian=fields.get("endian", "").lower() == "big",
     )
 
     space = re.sub(r"[- ]", "", fields.get("space", "").lower())
@@ -99,15 +101,18 @@ def _of_metaimage(start: bytes, path: Path) -> TextHeader:
     if {each[1].strip().lower() for each in named} != {b"local"}:
         raise _detached(path)
     end = named[0].end()
-    pairs = re.findall(r"(?m)^\s*(\w+)[ \t]*[=:](.*)", _decoded(start[:end]))
+    pairs = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=:](.*)", _decoded(start[:end]))
     fields = {name: value.strip() for name, value in pairs}
-    is_binary, is_packed = (
-        fields.get(name, default).startswith(("T", "t", "1"))
-        for name, default in (("BinaryData", "True"), ("CompressedData", "False"))
+    byte_order = fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
+    is_binary, is_packed, is_big = (
+        word.startswith(("T", "t", "1"))
+        for word in (fields.get("BinaryData", "True"), fields.get("CompressedData", ""), byte_order)
     )
     skip, size = (int(float(fields.get(name, 0))) for name in ("HeaderSize", "CompressedDataSize"))
     encoding = TEXT if not is_binary else DEFLATED if is_packed else RAW
-    body = Body(skip if skip > 0 else end, encoding, min(skip, 0), packed_bytes=size * is_packed)
+    body = Body(
+        skip if skip > 0 else end, encoding, min(skip, 0), packed_bytes=size, is_big_endian=is_big
+    )
     return TextHeader(body, _in_mm([fields.get("DistanceUnits", "")] * 3, path))
 
 
