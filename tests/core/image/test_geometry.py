@@ -15,6 +15,8 @@ from segrely.app import adapter
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid, read_volume
 from segrely.core.image.nifti import write_volume
+from segrely.core.task.labels import read_reference
+from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.scores.segmentation import segmentation_scores
 from segrely.metrics.scores.surface_elements import element_areas
 from tests.helpers import LPS
@@ -146,3 +148,12 @@ def test_a_mask_with_another_header_than_its_scan_goes_through_all_steps(tmp_pat
         assert row["reference_volume_mm3"] == pytest.approx(TRUE.sum() * voxel_mm3)
         if kind == "tilted":
             assert row["hd95"] == pytest.approx(by_all_pairs()[0], abs=1e-3)
+
+
+def test_a_prepared_copy_that_lost_the_slice_step_is_refused(tmp_path):
+    lost = tilted(tmp_path / "Scan-REL-00001-000-seg", TRUE, "both")
+    with pytest.raises(InputError, match="without the true step"):
+        read_reference(lost, BRATS2023)
+    write_volume(lost, read_volume(tilted(tmp_path / "raw", TRUE, "dcm2niix")))
+    volume_mm3 = np.prod(read_reference(lost, BRATS2023)[0].grid.spacing_mm)
+    assert volume_mm3 == pytest.approx(abs(np.linalg.det(TILTED)))

@@ -29,7 +29,7 @@ from segrely.schemas.study import Study
 from segrely.schemas.totals import ScoringPlan
 
 # Raise this whenever the content changes. Older files are then made again.
-_STORE_VERSION = 8
+_STORE_VERSION = 9
 _RESULT, _COUNTS, _RANK = "result", "counts of ", "rank"
 _PUBLISHED = "published.keys"
 # A list, since pydantic takes no settings for a dataclass itself.

@@ -51,7 +51,10 @@ def require_volumes(shape: tuple[int, ...], volumes: int, path: Path) -> None:
     if len(shape) < 3 or min(shape) < 1 or math.prod(shape[3:]) != volumes:
         expected = "one 3-D volume" if volumes == 1 else f"{volumes} channels of a 3-D volume"
         if volumes == 1 < math.prod(shape[3:]):
-            expected += " (merge a one-hot mask's channels into one label map)"
+            expected += (
+                " (save each time frame as a case of its own, or merge a one-hot mask's channels "
+                "into one label map)"
+            )
         raise InputError(path, f"its shape {shape} is not that of {expected}.", EXPORT_AGAIN)
     if math.prod(shape[:3]) > MAX_VOXELS:
         raise InputError(

@@ -55,6 +55,12 @@ def claimed_shape(path: Path) -> tuple[int, ...]:
         return tuple(map(int, _read_header(stream, path).get_data_shape()))
 
 
+def claimed_voxel_mm3(path: Path) -> float:
+    """By pixdim alone, in a file whose unit is the millimetre."""
+    with _opened(path) as stream:
+        return math.prod(map(float, _read_header(stream, path).get_zooms()[:3]))
+
+
 def header_texts(path: Path) -> tuple[str, str]:
     """The header's description, and all that lies between the header and the voxels."""
     with _opened(path) as stream:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from segrely.core.errors import InputError
 from segrely.core.image.headers import VoxelSizeError, open_image
+from segrely.core.runtime.files import decoded
 
 RAW, DEFLATED, TEXT, HEX = "raw", "deflated", "text", "hex"
 _MOST_HEADER_BYTES = 2**20
@@ -69,7 +70,7 @@ def _of_nrrd(start: bytes, path: Path) -> TextHeader:
     end = re.search(rb"\r?\n\r?\n", start)
     if not end or re.search(rb"(?i)(^|[\r\n])\s*data ?file\s*:", start[: end.start()]):
         raise _detached(path)
-    pairs = re.findall(r"(?m)^([A-Za-z ]+): (.*)", _decoded(start[: end.start()]))
+    pairs = re.findall(r"(?m)^([A-Za-z ]+): (.*)", decoded(start[: end.start()]))
     fields = {name.replace(" ", "").lower(): value.strip() for name, value in pairs}
     encoding = fields.get("encoding", "").lower()
     skipped_bytes, skipped_lines = (int(fields.get(name, 0)) for name in ("byteskip", "lineskip"))
@@ -101,7 +102,7 @@ def _of_metaimage(start: bytes, path: Path) -> TextHeader:
     if {each[1].strip().lower() for each in named} != {b"local"}:
         raise _detached(path)
     end = named[0].end()
-    pairs = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=:](.*)", _decoded(start[:end]))
+    pairs = re.findall(r"(?m)^[ \t]*(\w+)[ \t]*[=:](.*)", decoded(start[:end]))
     fields = {name: value.strip() for name, value in pairs}
     byte_order = fields.get("BinaryDataByteOrderMSB", fields.get("ElementByteOrderMSB", ""))
     is_binary, is_packed, is_big = (
@@ -126,13 +127,6 @@ def _in_mm(units: list[str], path: Path) -> Triple:
             raise VoxelSizeError(path, cause, "Give them in m, cm, mm or um.")
         found.append(known[0])
     return tuple(found)
-
-
-def _decoded(header: bytes) -> str:
-    try:
-        return header.decode()
-    except UnicodeDecodeError:
-        return header.decode("latin-1")
 
 
 def _detached(path: Path) -> InputError:

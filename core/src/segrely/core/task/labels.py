@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.errors import InputError, listed
-from segrely.core.image import itk_files
+from segrely.core.image import itk_files, nifti
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import is_folder_of_images, read_occupied
+from segrely.core.image.shear import ShearedSpacing
 from segrely.core.image.volume import Array, Grid, Volume, reoriented_crop
 from segrely.core.task.annotation import LabelVolume
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
@@ -77,6 +78,7 @@ def read_label_map(
     """
     is_folder = is_folder_of_images(path)
     found, grid = read_structures(path, candidates[0].names) if is_folder else read_occupied(path)
+    _require_known_shear(path, grid)
     if path.suffix.lower() == ".nrrd" and candidates[0].names:
         candidates = (_by_segment_names(path, candidates[0]),)
     elif path.suffix.lower() == ".nrrd" and itk_files.segment_names(path)[1]:
@@ -106,6 +108,20 @@ def read_label_map(
             crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
     crop, box = reoriented_crop(crop, found.box, grid, "LPS")
     return LabelMap(Crop.at(box, crop), grid.reoriented("LPS"), scheme, ignored)
+
+
+def _require_known_shear(path: Path, grid: Grid) -> None:
+    """Refuse a prepared copy whose pixdim and sform disagree, since either may be the true one."""
+    is_prepared = re.fullmatch(_PREPARED_REFERENCE, path.name)
+    if not (is_prepared and isinstance(grid.spacing_mm, ShearedSpacing)):
+        return
+    if not math.isclose(nifti.claimed_voxel_mm3(path), math.prod(grid.spacing_mm), rel_tol=1e-3):
+        raise InputError(
+            path,
+            "its grid is sheared, and it was prepared without the true step between its slices.",
+            "Prepare the cohort again into a new folder, with the same study and "
+            "`corruptions_version`. The predictions still fit.",
+        )
 
 
 def _ignore_label(path: Path, candidates: tuple[Scheme, ...]) -> int | None:

@@ -11,14 +11,9 @@ from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.model.nnunet.preprocessing import FixedScale, Preprocessing
 from segrely.model.nnunet.resampling import Resampling
+from segrely.schemas.nnunet_readers import READER_TURNS_TO_RAS
 
 Z_SCORES, CT_SCALE, _AS_IT_IS = "ZScoreNormalization", "CTNormalization", "NoNormalization"
-_READER_TURNS_TO_RAS = {
-    "SimpleITKIO": False,
-    "NibabelIO": False,
-    "SimpleITKIOWithReorient": True,
-    "NibabelIOWithReorient": True,
-}
 
 
 def unsupported(path: Path, what: str) -> InputError:
@@ -55,7 +50,7 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
         raise unsupported(path, f"the normalisation {configuration['normalization_schemes']}")
     if plans.get("label_manager", "LabelManager") != "LabelManager":
         raise unsupported(path, f"the label manager {plans['label_manager']}")
-    if plans["image_reader_writer"] not in _READER_TURNS_TO_RAS:
+    if plans["image_reader_writer"] not in READER_TURNS_TO_RAS:
         raise unsupported(path, f"the image reader {plans['image_reader_writer']}")
     return configuration
 
@@ -91,4 +86,4 @@ def planned_preprocessing(
         output_resampling=resampling("resampling_fn_probabilities_kwargs"),
         follows_files=not task.is_brats,
     )
-    return steps.oriented("RAS") if _READER_TURNS_TO_RAS[plans["image_reader_writer"]] else steps
+    return steps.oriented("RAS") if READER_TURNS_TO_RAS[plans["image_reader_writer"]] else steps

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -80,7 +80,7 @@ class RawCase:
             grid = scans[0].grid
             return Case(scans, cropped(scans), LabelVolume(np.zeros(grid.shape, np.uint8), grid))
         reference, scheme = read_reference(self.files.reference, self.scheme)
-        reference = Volume(reference.stored, reference.grid.measured_as(scans[0].grid))
+        reference = replace(reference, grid=reference.grid.measured_as(scans[0].grid))
         second = self.files.paths.get(SECOND_RATER)
         second_rater = read_second_rater(second, scheme) if second else None
         return Case(scans, cropped(scans), reference, second_rater)
