@@ -15,13 +15,15 @@ from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import dice_score
 from segrely.prep.convert import alignment, doubts
 from segrely.prep.convert.atlas import Atlas, BrainFinder, millilitres
+from segrely.prep.convert.dicom_files import read_header, reading
 from segrely.prep.convert.key import patient_of
-from segrely.prep.convert.masks import NativeMask, read_mask
-from segrely.prep.convert.plans import CasePlan
+from segrely.prep.convert.masks import Candidates, NativeMask, read_mask
+from segrely.prep.convert.plans import CasePlan, MaskPlan
 from segrely.prep.convert.registration import Fit, points_of
 from segrely.prep.convert.resampling import resampled_labels, resampled_scan
 from segrely.prep.convert.rules import role_in_name
 from segrely.prep.convert.scans import read_scan
+from segrely.prep.convert.seg_placing import Scan
 from segrely.prep.convert.series import BRAIN, CONTRAST_T1, ROLE_WORDS, Series
 from segrely.schemas.conversion import Conversion, ScanFit, StoredGrid
 
@@ -130,11 +132,12 @@ class Converter:
 
     def _placed(self, plan: CasePlan, role: str, native: Mapping[str, Volume]) -> _PlacedMask:
         series, scan = plan.masks[role].series, plan.masks[role].scan
-        mask = read_mask(series, self.files_of(series), role, self.scheme)
+        candidates = self._candidates(plan.masks[role], native)
+        mask = read_mask(series, self.files_of(series), role, self.scheme, candidates)
         if role == BRAIN and not mask.labels.stored.any():
             raise InputError(series.source, "this brain mask is empty.", "Draw it, or remove it.")
         if scan:
-            return _PlacedMask(mask, [scan.code])
+            return _PlacedMask(mask, mask.scans or [scan.code])
         # A name such as `flair_seg` comes first, and then the contrast T1.
         order = dict.fromkeys([role_in_name(series) or CONTRAST_T1, CONTRAST_T1, *plan.scans])
         codes = [plan.scans[each].code for each in order]
@@ -146,6 +149,14 @@ class Converter:
             f"its grid ({mask.labels.grid}) is that of none of the case's four native scans.",
             "Draw it on one of them. If its header is right, name its scan under `drawn_on`.",
         )
+
+    def _candidates(self, mask: MaskPlan, native: Mapping[str, Volume]) -> Candidates:
+        scans = {}
+        for series in (mask.scan, *mask.others) if mask.scan and mask.series.is_dicom else ():
+            with reading(series.source):
+                headers = map(read_header, self.files_of(series) if series.is_dicom else ())
+                scans[series.code] = Scan.of(native[series.code].grid, headers)
+        return Candidates(scans, must_fit=not mask.is_named)
 
     def _brain_and_fits(
         self, case: str, anchor: str, native: Mapping[str, Volume], own: _PlacedMask | None

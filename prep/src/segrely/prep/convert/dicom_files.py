@@ -51,7 +51,7 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
         return str(header.get(keyword) or "").strip()
 
     def first(*keywords: str) -> float | None:
-        numbers = (_number(_attribute(header, keyword)) for keyword in keywords)
+        numbers = (_number(attribute(header, keyword)) for keyword in keywords)
         return next(filter(None, numbers), None)
 
     identity = Identity(
@@ -63,8 +63,8 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
     technique = _words(header.get("ScanningSequence"))
     technique += ("EP",) * (text("EchoPlanarPulseSequence") == "YES")
     technique += ("GR",) * (text("EchoPulseSequence") == "GRADIENT")
-    plane = _plane_name(_attribute(header, "ImageOrientationPatient"))
-    usage = _attribute(header, "ContrastBolusAgentAdministered")
+    plane = _plane_name(attribute(header, "ImageOrientationPatient"))
+    usage = attribute(header, "ContrastBolusAgentAdministered")
     number = _number(header.get("SeriesNumber"), _NUMBER_LIMIT)
     owner = identity.patient_id, identity.study_uid, identity.series_uid
     return Series(
@@ -93,7 +93,7 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
     )
 
 
-def _attribute(header: pydicom.Dataset, keyword: str, frame: int = 0) -> Any:
+def attribute(header: pydicom.Dataset, keyword: str, frame: int = 0) -> Any:
     """An enhanced file keeps it in a functional group: the frame's own, or a shared one."""
     own, shared = (
         header.get(f"{whose}FunctionalGroupsSequence") for whose in ("PerFrame", "Shared")
@@ -104,6 +104,11 @@ def _attribute(header: pydicom.Dataset, keyword: str, frame: int = 0) -> Any:
             if is_standard and keyword in group.value[0]:
                 return group.value[0][keyword].value
     return header.get(keyword)
+
+
+def length_mm(header: pydicom.Dataset, keyword: str) -> float | None:
+    """None unless the tag holds a positive number."""
+    return _number(attribute(header, keyword))
 
 
 def _words(value: Any) -> tuple[str, ...]:
@@ -130,7 +135,7 @@ def _plane_name(orientation: Any) -> str:
 def positions_of(header: pydicom.Dataset) -> list[list[float]]:
     """Of each frame's first pixel, in LPS millimetres. Empty if a frame has none."""
     count = len(header.get("PerFrameFunctionalGroupsSequence") or [header])
-    found = [_attribute(header, "ImagePositionPatient", frame) for frame in range(count)]
+    found = [attribute(header, "ImagePositionPatient", frame) for frame in range(count)]
     return [[float(mm) for mm in position] for position in found] if all(found) else []
 
 
@@ -140,31 +145,43 @@ class Frame:
 
     shape: tuple[int, int]
     affine: Array
+    # In an enhanced file, counted from 1.
+    number: int | None = None
 
-    def voxels_on(self, grid: Grid) -> tuple[Array, ...] | None:
-        """For each pixel, the indices of its voxel. None unless it is a whole slice of `grid`."""
+    @property
+    def corners(self) -> Array:
+        """As four columns of (row, column, 1)."""
+        row, column = np.subtract(self.shape, 1)
+        return np.array([[0, 0, 1], [row, 0, 1], [0, column, 1], [row, column, 1]]).T
+
+    def voxels_on(self, grid: Grid, tolerance: float = _OFF_GRID) -> tuple[Array, ...] | None:
+        """For each pixel, the indices of its voxel. None unless each is one voxel of `grid`."""
         exact = np.linalg.solve(grid.affine, self.affine)[:3]
-        steps, last = np.rint(exact).astype(int), np.subtract(self.shape, 1)
-        corners = np.array([[0, 0, 1], [last[0], 0, 1], [0, last[1], 1], [*last, 1]]).T
-        reached = steps @ corners
+        steps = np.rint(exact).astype(int)
+        reached = steps @ self.corners
         is_inside = reached.min() >= 0 and (reached.max(axis=1) < grid.shape).all()
-        if not is_inside or np.abs(exact @ corners - reached).max() > _OFF_GRID:
+        is_as_fine = (np.abs(steps[:, :2]).sum(axis=0) == 1).all()
+        if not (is_inside and is_as_fine) or abs(exact @ self.corners - reached).max() > tolerance:
             return None
         rows, columns = np.ogrid[: self.shape[0], : self.shape[1]]
         return tuple(down * rows + across * columns + at for down, across, at in steps)
 
 
 def frames_of(header: pydicom.Dataset) -> list[Frame]:
-    frames = []
-    for number, position in enumerate(positions_of(header)):
-        along_row, along_column = np.array(
-            _attribute(header, "ImageOrientationPatient", number), float
-        ).reshape(2, 3)
-        row_mm, column_mm = map(float, _attribute(header, "PixelSpacing", number))
-        affine = np.column_stack([along_column * row_mm, along_row * column_mm, position])
-        shape = int(header.Rows), int(header.Columns)
-        frames.append(Frame(shape, LPS_TO_RAS @ np.vstack([affine, [0, 0, 1]])))
-    return frames
+    return [frame_of(header, index) for index in range(len(positions_of(header)))]
+
+
+def frame_of(header: pydicom.Dataset, index: int) -> Frame:
+    position = np.array(attribute(header, "ImagePositionPatient", index), float)
+    orientation = np.array(attribute(header, "ImageOrientationPatient", index), float)
+    along_row, along_column = orientation.reshape(2, 3)
+    row_mm, column_mm = map(float, attribute(header, "PixelSpacing", index))
+    affine = np.column_stack([along_column * row_mm, along_row * column_mm, position])
+    return Frame(
+        (int(header.Rows), int(header.Columns)),
+        LPS_TO_RAS @ np.vstack([affine, [0, 0, 1]]),
+        index + 1 if "PerFrameFunctionalGroupsSequence" in header else None,
+    )
 
 
 def require_even_stack(frames: Sequence[Frame], source: Path) -> None:

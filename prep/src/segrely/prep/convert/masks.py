@@ -2,23 +2,25 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import highdicom
 import numpy as np
+import pydicom
 
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.quality import AUTOMATIC_REFERENCES, reference_warnings
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, noting
 from segrely.core.image.formats import read_volume
-from segrely.core.image.volume import Grid, Volume
+from segrely.core.image.volume import Volume
 from segrely.core.task.brats import CORE, ENHANCING, OEDEMA
 from segrely.core.task.datasets import meaning_of_names
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import Scheme
-from segrely.prep.convert.dicom_files import LPS_TO_RAS, reading
+from segrely.prep.convert.dicom_files import reading
+from segrely.prep.convert.seg_placing import Scan, on_own_grid, on_scan
+from segrely.prep.convert.seg_reading import Drawing, Structure, drawing_of, structures_of
 from segrely.prep.convert.series import BRAIN, Series
 from segrely.schemas.mask_notes import read_note
 
@@ -32,16 +34,34 @@ class NativeMask:
 
     labels: Volume
     is_automatic: bool = False
+    # Of a SEG: the codes of the scans that it fits best.
+    scans: Sequence[str] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """The scans that a SEG may have been drawn on, by code."""
+
+    scans: Mapping[str, Scan] = field(default_factory=dict)
+    # Whether it must lie on the slices of one. It need not where the user has named its scan.
+    must_fit: bool = False
+
+
+_ANY_GRID = Candidates()
 
 
 def read_mask(
-    series: Series, files: Sequence[Path], role: str, scheme: Scheme | None
+    series: Series,
+    files: Sequence[Path],
+    role: str,
+    scheme: Scheme | None,
+    candidates: Candidates = _ANY_GRID,
 ) -> NativeMask:
     if len(files) > 1:
         cause = "it holds a series of several SEG files."
         raise InputError(series.source, cause, "Keep the one that is meant.")
     if series.is_dicom:
-        return _read_seg(files[0], role, scheme)
+        return _read_seg(files[0], role, scheme, candidates)
     if role != BRAIN:
         labels, note = read_reference(files[0], scheme)[0], read_note(files[0])
         is_models = note and note.kind != "unknown" and not note.standing and note.is_of(labels)
@@ -53,32 +73,51 @@ def read_mask(
     return NativeMask(Volume((mask.values() >= 0.5).astype(np.uint8), mask.grid))
 
 
-def _read_seg(path: Path, role: str, scheme: Scheme | None) -> NativeMask:
+def _read_seg(
+    path: Path, role: str, scheme: Scheme | None, candidates: Candidates = _ANY_GRID
+) -> NativeMask:
     with reading(path):
-        seg = highdicom.seg.segread(path)
-        described = {number: seg.get_segment_description(number) for number in seg.segment_numbers}
-        meaning = (
-            dict.fromkeys(described, 1) if role == BRAIN else _meaning(described, scheme, path)
-        )
-        labels = np.zeros((), np.uint8)
-        for number in sorted(meaning, key=lambda number: _OUTSIDE_IN.index(meaning[number])):
-            segment = seg.get_volume(segment_numbers=[number])
-            labels = np.where(segment.array[..., 0] >= 0.5, np.uint8(meaning[number]), labels)
-        kinds = {each.get("SegmentAlgorithmType") for each in described.values()}
-        grid = Grid(labels.shape, LPS_TO_RAS @ segment.affine, tuple(segment.spacing))
-    return NativeMask(Volume(labels, grid), is_automatic="AUTOMATIC" in kinds)
+        seg = pydicom.dcmread(path)
+        described = structures_of(seg)
+        meaning = dict.fromkeys(described, 1)
+        if described and role != BRAIN:
+            meaning = _meaning(described, scheme, path)
+        depths = {number: _OUTSIDE_IN.index(label) for number, label in meaning.items()}
+        placed, codes = _placed(drawing_of(seg, depths, path), candidates)
+    labels = Volume(np.array(_OUTSIDE_IN, np.uint8)[placed.stored], placed.grid)
+    return NativeMask(labels, any(each.is_automatic for each in described.values()), codes)
+
+
+def _placed(drawing: Drawing, candidates: Candidates) -> tuple[Volume, list[str]]:
+    """On the scan whose images it refers to, or else whose pixels it has, or else whose slices."""
+    scans = candidates.scans
+    sources = [code for code, scan in scans.items() if scan.is_source_of(drawing)]
+    fitting: dict[str, Volume] = {}
+    misfits: list[InputError] = []
+    for code in sources or scans:
+        with noting(misfits):
+            fitting[code] = on_scan(drawing, scans[code])
+    if fitting:
+        codes = [code for code in fitting if fitting[code].grid is scans[code].grid] or [*fitting]
+        sizes = [np.prod(fitting[code].grid.spacing_mm) for code in codes]
+        if not np.allclose(sizes, sizes[0], rtol=0.01):
+            cause = "its frames fit several scans that differ in the spacing of their slices."
+            raise InputError(drawing.path, cause, "Name its scan under `drawn_on`.")
+        return fitting[codes[0]], codes
+    if candidates.must_fit:
+        raise misfits[0]
+    return on_own_grid(drawing), list(scans)
 
 
 def _meaning(
-    described: Mapping[int, highdicom.seg.SegmentDescription], scheme: Scheme | None, path: Path
+    described: Mapping[int, Structure], scheme: Scheme | None, path: Path
 ) -> dict[int, int]:
     """By the segments' names, since their numbers follow the order of drawing."""
     # `export` ends a label with the model's name, in square brackets.
     labels = {
-        number: re.sub(r"(: .*) \[.*\]$", r"\1", each.segment_label)
-        for number, each in described.items()
+        number: re.sub(r"(: .*) \[.*\]$", r"\1", each.label) for number, each in described.items()
     }
-    types = {number: each.segmented_property_type.meaning for number, each in described.items()}
+    types = {number: each.kind for number, each in described.items()}
     if named := meaning_of_names(labels) or meaning_of_names(types):
         return named
     if scheme and scheme.covers(set(described)):

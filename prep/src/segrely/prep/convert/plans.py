@@ -15,6 +15,10 @@ class MaskPlan:
     series: Series
     # The scan that it was drawn on. None where its grid has to tell.
     scan: Series | None
+    # Those of the four scans that a SEG's header would fit as well.
+    others: Sequence[Series] = ()
+    # Whether `drawn_on` gives the scan.
+    is_named: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ def plan_case(case: str, choices: Sequence[Choice], table: Path) -> CasePlan:
     masks = {}
     for role in (role for role in MASKS if role in chosen and not problems):
         try:
-            masks[role] = MaskPlan(chosen[role].series, _scan_of(chosen[role], scans, choices))
+            masks[role] = _mask_plan(chosen[role], scans, choices)
         except LookupError:
             cause = f"the scan that its {ROLE_WORDS[role]} was drawn on is not among its series."
             fix = f"Export that scan too, or name another under `drawn_on` in {table}."
@@ -71,18 +75,20 @@ def plan_case(case: str, choices: Sequence[Choice], table: Path) -> CasePlan:
     return plan
 
 
-def _scan_of(mask: Choice, scans: Mapping[str, Series], choices: Sequence[Choice]) -> Series | None:
+def _mask_plan(mask: Choice, scans: Mapping[str, Series], choices: Sequence[Choice]) -> MaskPlan:
     """Raises a LookupError if the case has no such scan."""
     # The chosen scans first, and the contrast T1 before all.
     every = [scans[CONTRAST_T1], *scans.values()]
     every += [each.series for each in choices if each.series.modality == MR]
     if mask.drawn_on:
-        return {**scans, **{each.code: each for each in every}}[mask.drawn_on]
+        named = {**scans, **{each.code: each for each in every}}[mask.drawn_on]
+        return MaskPlan(mask.series, named, is_named=True)
     if mask.series.modality != SEG:
-        return None
+        return MaskPlan(mask.series, None)
     if uids := mask.series.drawn_on_uids:
         fitting = [each for each in every if each.identity.series_uid in uids]
     else:
         frame = mask.series.frame_of_reference
         fitting = [each for each in every if each.frame_of_reference == frame]
-    return fitting[0]
+    others = [each for each in scans.values() if each in fitting and each != fitting[0]]
+    return MaskPlan(mask.series, fitting[0], others)

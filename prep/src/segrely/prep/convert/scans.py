@@ -42,7 +42,7 @@ def read_scan(series: Series, files: Sequence[Path], scratch: Path) -> Volume:
     return Volume(values, stored.grid)
 
 
-def _converted(source: Path, files: Sequence[Path], scratch: Path) -> Volume:
+def _converted(source: Path, files: Sequence[Path], scratch: Path | None = None) -> Volume:
     frames = [frame for path in files for frame in _whole_frames(path)]
     require_even_stack(frames, source)
     with TemporaryDirectory(dir=scratch) as name:

@@ -13,18 +13,15 @@ from segrely.core.errors import InputError
 from segrely.core.image.volume import Array, Volume
 from segrely.core.version import VERSION
 from segrely.prep.convert.dicom_files import frames_of, read_header, reading
+from segrely.prep.convert.seg_sources import copy_patient_and_study, refer_to, stand_ins
 from segrely.prep.convert.segments import LONG_STRING, segment_descriptions, segment_labels
 from segrely.schemas.mask_notes import MaskNote
 
 _SERIES_NUMBER = 9900
-# A SEG must have these, if only empty, and anonymisers remove them.
-_COPIED = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
-    *("AccessionNumber", "StudyID", "StudyDate", "StudyTime"),
-)
+_UNKNOWN = MaskNote()
 
 
-def seg_file(mask: Volume, files: Sequence[Path], note: MaskNote) -> bytes:
+def seg_file(mask: Volume, files: Sequence[Path], note: MaskNote = _UNKNOWN) -> bytes:
     """`mask` lies on the grid of the series whose `files` these are."""
     with reading(files[0]):
         images = [read_header(path) for path in files]
@@ -34,13 +31,13 @@ def seg_file(mask: Volume, files: Sequence[Path], note: MaskNote) -> bytes:
     if len(slices) < len(frames) or sum(each.size for each in slices) != mask.stored.size:
         cause = "its series no longer has the slices that were converted."
         raise InputError(files[0], cause, "Restore the series, or run `convert` again.")
-    for image in images:
-        for keyword in (keyword for keyword in _COPIED if keyword not in image):
-            setattr(image, keyword, "")
     content = io.BytesIO()
     try:
         with warnings.catch_warnings(action="ignore"):
-            _segmentation(images, np.array(slices), note).save_as(content)
+            seg = _segmentation(stand_ins(images), np.array(slices), note)
+            refer_to(seg, images)
+            copy_patient_and_study(seg, files[0])
+            seg.save_as(content)
     except (AttributeError, TypeError, ValueError) as error:
         cause = f"no SEG can refer to its series ({error})."
         raise InputError(
@@ -51,7 +48,7 @@ def seg_file(mask: Volume, files: Sequence[Path], note: MaskNote) -> bytes:
 
 def _segmentation(
     images: Sequence[pydicom.Dataset], slices: Array, note: MaskNote
-) -> pydicom.Dataset:
+) -> highdicom.seg.Segmentation:
     return highdicom.seg.Segmentation(
         images,
         np.stack([np.isin(slices, labels) for labels in segment_labels(note)], axis=-1),

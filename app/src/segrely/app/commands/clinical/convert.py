@@ -37,6 +37,8 @@ _BAD_FILE = "one of its files cannot be used. The command's output names it, and
 # The last version that changed a converted case. A new one converts all again, and so is refused
 # where a reference was drawn or corrected on the converted scans.
 _OUTPUT_VERSION = "0.1.0"
+# Likewise, of the cases that have a mask from a SEG.
+_SEG_VERSION = 2
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +170,8 @@ class _CaseJob:
         masks = {r: (m.series.digest, m.scan and m.scan.digest) for r, m in plan.masks.items()}
         has_reference = REFERENCE in plan.masks
         meaning = dict(scheme.meaning) if scheme and has_reference else None
-        return fingerprint(files, self.settings, scans, masks, meaning)
+        seg = [_SEG_VERSION for mask in plan.masks.values() if mask.series.is_dicom]
+        return fingerprint(files, self.settings, scans, masks, meaning, *seg)
 
 
 def _run(
