@@ -219,6 +219,7 @@ def test_a_seg_that_contradicts_itself_is_refused(read, kind, damage, cause):
         read(seg)
 
 
+@pytest.mark.slow
 def test_convert_gives_a_sparse_seg_the_reference_of_the_same_nifti(convert, site, head):
     labels, affine = head.native("t1c", SPACING_MM, "seg")
     labels[..., ::2] = 0
@@ -236,7 +237,6 @@ def test_convert_gives_a_sparse_seg_the_reference_of_the_same_nifti(convert, sit
     assert np.array_equal(load(reference), expected)
 
 
-@pytest.mark.slow
 def test_convert_finds_the_scan_of_a_seg_that_refers_to_none(convert, site, head):
     study = Path("pacs/study")
     (study / "tumour-seg.nii.gz").unlink()

@@ -33,7 +33,7 @@ def put(image, **tags):
 def exported(tmp_path):
     """The SEG and the images, once its voxels have come back by two readers."""
 
-    def run(change, form="classic"):
+    def run(change, form="classic", kind="prediction"):
         values = np.random.RandomState(0).randint(4000, size=SHAPE)
         folder = write_series(tmp_path / "mr", values, affine_of(), form=form, **TAGS["t1c"])
         for path in sorted(folder.iterdir()):
@@ -45,8 +45,12 @@ def exported(tmp_path):
         scan = read_scan(series, files, tmp_path)
         labels = (scan.stored % 4).astype(np.uint8)
         (path := tmp_path / "seg" / "a.dcm").parent.mkdir()
-        path.write_bytes(seg_file(Volume(labels, scan.grid), files, MaskNote("prediction")))
-        assert np.array_equal(seg_labels(path, labels.shape, scan.grid.affine), labels)
+        path.write_bytes(seg_file(Volume(labels, scan.grid), files, MaskNote(kind)))
+        # A bound's segments overlap.
+        numbers = seg_labels(path, labels.shape, scan.grid.affine)
+        assert np.array_equal(
+            *((numbers > 0, labels > 0) if kind == "outer" else (numbers, labels))
+        )
         candidates = Candidates({"a": Scan.of(scan.grid, map(read_header, files))}, must_fit=True)
         back = read_mask(*read_back(path.parent), "seg", None, candidates)
         assert np.array_equal(back.labels.stored, labels)
@@ -93,6 +97,12 @@ def test_the_patients_text_keeps_its_bytes(exported, character_set, text, syntax
     declared = "\\" * (character_set == "ISO 2022 IR 87") + character_set
     assert seg["SpecificCharacterSet"] == DataElement("SpecificCharacterSet", "CS", declared)
     assert seg.get_item("SeriesDescription").value.startswith(b"Prediction, unknown model")
+
+
+@pytest.mark.parametrize("kind", ["unknown", "outer"])
+def test_the_title_in_a_label_does_not_change_the_tissue_that_is_read_back(exported, kind):
+    seg, _ = exported(lambda _: None, kind=kind)
+    assert kind in seg.SegmentSequence[2].SegmentLabel.lower()
 
 
 def rounded_apart(image):

@@ -1,6 +1,5 @@
 """Reading a reference or a brain mask, from a DICOM SEG or an image file."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +20,7 @@ from segrely.core.task.schemes import Scheme
 from segrely.prep.convert.dicom_files import reading
 from segrely.prep.convert.seg_placing import Scan, on_own_grid, on_scan
 from segrely.prep.convert.seg_reading import Drawing, Structure, drawing_of, structures_of
+from segrely.prep.convert.segments import name_in
 from segrely.prep.convert.series import BRAIN, Series
 from segrely.schemas.mask_notes import read_note
 
@@ -113,10 +113,7 @@ def _meaning(
     described: Mapping[int, Structure], scheme: Scheme | None, path: Path
 ) -> dict[int, int]:
     """By the segments' names, since their numbers follow the order of drawing."""
-    # `export` ends a label with the model's name, in square brackets.
-    labels = {
-        number: re.sub(r"(: .*) \[.*\]$", r"\1", each.label) for number, each in described.items()
-    }
+    labels = {number: name_in(each.label) for number, each in described.items()}
     types = {number: each.kind for number, each in described.items()}
     if named := meaning_of_names(labels) or meaning_of_names(types):
         return named

@@ -1,5 +1,6 @@
 """The segments of a SEG, each of which says what it is and which model made it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -80,6 +81,12 @@ def segment_descriptions(note: MaskNote) -> Iterator[highdicom.seg.SegmentDescri
         )
         segment.SegmentDescription = _in_words(note, start, remark)
         yield segment
+
+
+def name_in(label: str) -> str:
+    """Without the mask's title and the model's name, where `export` wrote the label."""
+    names = "|".join([*REGION_NAMES.values(), *(name for name, _ in _TISSUES.values())])
+    return re.sub(rf"^.*?: ({names}) \[.*\]$", r"\1", label)
 
 
 def _in_words(note: MaskNote, start: str, remark: str) -> str:
