@@ -121,6 +121,25 @@ def test_each_kind_would_leak_from_the_exact_cells(features):
     assert not leaks(sent, features, 12)
 
 
+def test_dice_less_lesion_wise_dice_does_not_give_a_partly_annotated_patient():
+    def errors(send):
+        for seed in range(6):
+            levels = np.random.RandomState(seed).uniform(0.5, 0.95, 13)
+
+            def plant(row, number, levels=levels):
+                row["dice"] = levels[number] - 0.013 * REGIONS.index(row["region"]) * (
+                    1 + number % 3
+                )
+                row["lesion_dice"] = row["dice"] if number else np.nan
+
+            cells = sections_of(send(score_rows(13, ("clean",), plant)))["scores"]
+            dice, lesions = (cells["ensemble"]["clean"]["WT"][m] for m in ("dice", "lesion_dice"))
+            yield abs(13 * dice["mean"] - 12 * lesions["mean"] - levels[0])
+
+    assert max(errors(exact)) < 0.002
+    assert np.mean(list(errors(sent))) > 0.01
+
+
 @pytest.mark.parametrize("repeats", [0, 10])
 def test_an_ordinary_cohort_sends_the_cells_of_its_results(repeats):
     def plant(row, number):

@@ -107,13 +107,15 @@ def test_evaluate_leaves_the_voxels_out_of_every_score(cohort, tmp_path):
         assert row.brier == pytest.approx(np.mean((p - true)[relevant] ** 2), abs=1e-4)
         wrong = (p >= 0.5) != true
         assert row.auroc == pytest.approx(roc_auc_score(wrong[relevant], doubt[relevant]), abs=2e-3)
-        near = ndimage.binary_dilation(p >= 0.5, iterations=2)
+        near = ndimage.binary_dilation((p >= 0.5) & known, iterations=2) & known
         assert row.uncertainty_near_prediction == pytest.approx(doubt[near].mean(), abs=1e-4)
     assert "2 cases only partly annotated" in report.read_text()
     sent = yaml.safe_load((tmp_path / "submission.yaml").read_text())
     assert sent["cohort"]["partly_annotated_cases"] == 2
     with pytest.raises(InputError, match=r"partly annotated cases \(2\)"):
         app.calibrate(tmp_path, out=tmp_path / "calibration", alpha=0.25)
+    with pytest.raises(InputError, match="partly annotated cases"):
+        app.flag(cohort.pred, calibration=tmp_path)
 
 
 def test_prepared_labels_keep_it_in_any_orientation(tmp_path):

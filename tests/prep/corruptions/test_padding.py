@@ -48,7 +48,7 @@ def test_a_scanners_fill_stays_and_bleeds_nowhere(fill):
     assert change == pytest.approx(rms((expected - CT)[IN_VIEW]) / 200, abs=1e-5)
 
 
-@pytest.mark.parametrize("fill", [0, -32768])
+@pytest.mark.parametrize("fill", [0, -1, -1024, -32768])
 @pytest.mark.parametrize("channels", [("CT", "PET"), ("CT", "T2"), ("T1", "T2")], ids="+".join)
 def test_noise_takes_its_scale_from_the_measured_voxels(channels, fill):
     small = np.where(BODY, MR, fill).astype(np.float32)

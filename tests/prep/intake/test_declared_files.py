@@ -135,6 +135,10 @@ def patients_of(root, cases):
         (["FLARE22_Tr_1", "FLARE22_Tr_2", "FLARE22_Tr_3"], 3),
         (["site1_1", "site1_2", "site2_1"], 3),
         (["Tooth2F_1", "Tooth2F_2", "Tooth2P_1"], 3),
+        (["TCGA-02-0006", "TCGA-02-0009", "TCGA-06-0119"], 3),
+        (["101-001", "101-002", "102-001"], 3),
+        (["20200103_a", "20200103_b", "20200104_c"], 3),
+        (["2019/pat1", "2019/pat2", "2020/pat3"], 3),
         (["fold1/a", "fold1/b", "fold2/c"], 3),
         ([f"H{n % 2}0_{n}" for n in range(14)], 14),
     ],
@@ -148,6 +152,7 @@ def test_names_that_tell_their_patients(tmp_path, cases, patients):
     "cases",
     [
         ["11054_1001074", "11054_1001075", "10000_1000000"],
+        ["OAS1_0001_MR1", "OAS1_0001_MR2", "OAS1_0002_MR1"],
         ["1_sag", "1_ax", "107_sag"],
         ["PETCT_0011f/03-23 whole body", "PETCT_0011f/05-02 whole body", "PETCT_01140/08-13 neck"],
     ],

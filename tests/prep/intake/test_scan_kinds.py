@@ -30,6 +30,7 @@ def scan(name, seed=0):
         "mr": mr,
         "padded mr": np.where(RADIUS < 13, mr, -32768),
         "ringing mr": ndimage.shift(BODY * mr, 0.1, order=3, mode="nearest"),
+        "ringing pet": ndimage.shift(BODY * mr * 20, 0.4, order=3, mode="nearest"),
         "z-scored mr": (mr - mr.mean()) / mr.std(),
         "pet": np.where(BODY, 1.5, 0.01) * np.exp(0.2 * noise),
     }[name].astype(np.float32)
@@ -62,7 +63,7 @@ def test_a_kind_is_stated_or_else_named(name, kind):
     ("channel", "fitting", "others"),
     [
         ("CT", ["ct", "padded ct", "clipped ct"], ["pet", "mr", "padded mr", "windowed ct"]),
-        ("CT", ["ct"], ["unscaled ct", "z-scored mr"]),
+        ("CT", ["ct"], ["unscaled ct", "z-scored mr", "ringing pet", "ringing mr"]),
         ("zscore", ["mr", "padded mr", "ringing mr", "z-scored mr"], ["ct", "padded ct"]),
         ("PET", ["pet"], ["padded ct", "clipped ct"]),
     ],

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 
 from segrely.core.cases.case_files import CaseFiles, default_patient, without_phase
@@ -10,11 +11,13 @@ from segrely.core.cases.quality import DATED_NAMES, REPEATED_IDS, how_to_accept
 from segrely.core.errors import InputError, listed
 
 _DATED = r"(.+?)[-_ ]((?:19|20)\d\d(?:[-_.]?(?:0\d|1[0-2])(?:[-_.]?[0-3]\d)?)?)"
-# A name up to the end of its first word with a digit.
-_FIRST_NUMBER = r"\D*\d[^-_. ]*"
+# A name up to the end of its first word with a digit, or with three.
+_LEADING_IDS = (r"\D*\d[^-_. ]*", r".*?\d{3}[^-_. ]*")
+# So a hospital or a data set numbers its patients. Visits have fewer digits, and studies more.
+_SERIAL_NUMBER = r".*\d.*[-_. ]\d{3,4}"
 _NO_PATIENT = (
     r"(?i)brats.*|(site|cent(er|re)|hospital|data.?set|task|vendor|scanner|fold|batch|part|set"
-    r"|group|cohort)[-_. ]?\d+|\D*\d\D+"
+    r"|group|cohort)[-_. ]?\d+|\D*\d\D+|(19|20)\d\d(\d{4})?"
 )
 # More cases with one ID are rather a hospital's than a patient's.
 _FEW_VISITS = 6
@@ -31,8 +34,10 @@ def require_distinct_patients(
         return
     plain = {without_phase(case) for case in cases}
     _require_undated(source, sorted(c for c in plain if default_patient(c) == c), accepted)
-    for names in () if REPEATED_IDS in accepted else ({case: case for case in cases}, above):
-        if repeated := _repeated_ids({case: names[case] for case in cases if case in names}):
+    own = {case: case for case in cases if not re.fullmatch(_SERIAL_NUMBER, case)}
+    folders = {case: above[case] for case in cases if case in above}
+    for names, start in () if REPEATED_IDS in accepted else product((own, folders), _LEADING_IDS):
+        if repeated := _repeated_ids(names, start):
             raise InputError(
                 source,
                 f"several cases share each of the IDs {listed(repeated)}, and would count as "
@@ -54,11 +59,11 @@ def folders_above(cases: Iterable[CaseFiles], root: Path) -> dict[str, str]:
     return found
 
 
-def _repeated_ids(names: Mapping[str, str]) -> list[str]:
+def _repeated_ids(names: Mapping[str, str], start: str) -> list[str]:
     """`names` are by case. They start with a patient's ID if most IDs have few cases."""
     patients = defaultdict(set)
     for case, name in names.items():
-        if (match := re.match(_FIRST_NUMBER, name)) and not re.fullmatch(_NO_PATIENT, match[0]):
+        if (match := re.match(start, name)) and not re.fullmatch(_NO_PATIENT, match[0]):
             patients[match[0]].add(default_patient(case))
     mean = sum(map(len, patients.values())) / max(len(patients), 1)
     are_patients = len(patients) > 1 and mean <= max(_FEW_VISITS, len(patients))

@@ -137,6 +137,7 @@ def _rule_of_results(
     folder: Path, signal: str | None, false_alarms: float, good_dice: float | None
 ) -> _Rule:
     labelled = read_local(folder)
+    labelled.require_whole_references()
     study, samples = labelled.sent.study, warning.sample_signals(labelled.cases)
     offered = [name for name in warning.SIGNAL_COLUMNS if samples[name].notna().any()]
     signal = _chosen(folder, signal, offered)

@@ -11,9 +11,15 @@ BELOW_AIR_HU = -1100.0
 
 
 def is_fill(values: Array, *, is_ct: bool) -> Mask:
-    """Mark the values that stand for "not scanned". Only in CT are their blurred edges known."""
-    below: Mask = values < BELOW_AIR_HU
-    return below if is_ct or not below.any() else values == values.min()
+    """Mark the values that stand for "not scanned".
+
+    In CT, that is all that is darker than air. Else it is a negative minimum that stands apart.
+    """
+    if is_ct or (lowest := values.min()) >= 0:
+        return np.asarray(values < BELOW_AIR_HU)
+    is_lowest: Mask = values == lowest
+    stands_apart = lowest < BELOW_AIR_HU or (is_lowest == (values < lowest / 2)).all()
+    return is_lowest & stands_apart
 
 
 def is_measured(scan: Volume, *, is_ct: bool) -> Mask:

@@ -70,24 +70,13 @@ def score_sample(
             totals = maps.bin_totals
         elif isinstance(prediction, Prediction) and prediction.probabilities:
             probability = prediction.probabilities[region]
-            relevant = RelevantVoxels(true, probability, roots := signal_roots(prediction, region))
+            relevant = RelevantVoxels(true, probability, signal_roots(prediction, region))
             maps = reliability_of(relevant, voxels=study.voxels, seed=study.seed)
             values, totals = values | maps.scores, maps.bin_totals
-            if true.ignored:
-                values |= _label_free_signals(true, probability, roots)
             if brain is not None and isinstance(predicted, RegionMask):
                 values |= qu_brats_of_probability(true.mask, predicted.mask, probability, brain)
         scores[region] = RegionScores(values, totals, predicted, relevant)
     return scores
-
-
-def _label_free_signals(
-    true: RegionMask, probability: Crop, roots: Mapping[str, Crop]
-) -> dict[str, float]:
-    """Of the whole prediction, since `flag` compares them with those of unlabelled cases."""
-    whole = RelevantVoxels(RegionMask(true.mask, true.image_shape), probability, roots)
-    scores = reliability_of(whole, voxels=None, seed=0).scores
-    return {name: value for name, value in scores.items() if name.endswith("_near_prediction")}
 
 
 def voxel_counts(

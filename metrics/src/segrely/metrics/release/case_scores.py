@@ -154,13 +154,14 @@ class CaseScores:
         names = [name for name in (_TWINS.get(metric, ""), metric) if name in self._columns]
         values, secrets = map(np.concatenate, zip(*map(self._with_secrets, names), strict=True))
         found = without_lone_differences(values, secrets, self.patients, step, negligible)
-        own = slice(-len(self.runs), None)
-        paired, is_secret = Coarsened(found.values[own], found.is_coarse[own]), secrets[own]
         # Of one model, the cells that would show a missing mask are withheld instead.
-        is_ignored = self.is_missing & (not self._are_models)
+        is_ignored = np.concatenate([self.is_missing & (not self._are_models)] * len(names))
         kin = np.arange(len(self.runs)) % len(self.predictors) * self._are_models
-        alone = without_lone_members(paired, is_secret, is_ignored, self.patients, step, kin)
-        return Metric(exact, is_secret, paired, alone, step)
+        kin = np.concatenate([-1 - kin, kin][-len(names) :])
+        alone = without_lone_members(found, secrets, is_ignored, self.patients, step, kin)
+        own = slice(-len(self.runs), None)
+        paired, alone = (Coarsened(e.values[own], e.is_coarse[own]) for e in (found, alone))
+        return Metric(exact, secrets[own], paired, alone, step)
 
     def _with_secrets(self, metric: str) -> tuple[Array, Mask]:
         """The values of the masks that are there, and which of them nobody knows."""

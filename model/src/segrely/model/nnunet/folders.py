@@ -106,8 +106,8 @@ def _of_one_configuration(paths: Sequence[Path], model: Path) -> list[Path]:
 def _without_fold_all(folds: Sequence[Path]) -> list[Path]:
     """As in nnU-Net, it joins no numbered folds: it saw the cases that each of them held out."""
     numbered = [fold for fold in folds if fold.name != "fold_all"]
-    for fold in (fold for fold in folds if numbered and fold not in numbered):
-        log.info("%s is left out beside numbered folds. To run it, give it as --model.", fold)
+    if 0 < len(numbered) < len(folds):
+        log.warning("fold_all is left out beside numbered folds. To run it, give its own folder.")
     return numbered or list(folds)
 
 

@@ -136,8 +136,9 @@ class Corrupter:
             else:
                 steps, slope = round_intensities(values)
                 altered[channel.number] = Volume(steps, channel.scan.grid, slope)
+        scaled = [change for change, c in zip(changes, suited, strict=True) if c.spread] or [0.0]
         # Rounded, so that the last bits of a sum cannot change the prepared bytes.
-        strength = Strength(round(float(np.mean(changes)), 6), self._swing(condition, seed))
+        strength = Strength(round(float(np.mean(scaled)), 6), self._swing(condition, seed))
         return replace(self._crop, channels=tuple(altered)), strength
 
     def _seed_of(self, condition: Condition) -> int:

@@ -165,7 +165,7 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     measured = (
         list(tissue[0]) if task.is_brats else [*map(_without_padding, tissue[0], task.channels)]
     )
-    if not task.is_brats and (misfit := contradiction(task, measured)):
+    if not task.is_brats and (misfit := contradiction(task, list(tissue[0]))):
         found.guesses.append(QualityWarning(SCAN_KIND, files.paths[misfit[0]], *misfit[1:]))
     centred = [
         channel.role

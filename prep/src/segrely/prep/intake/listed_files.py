@@ -141,11 +141,13 @@ def _of_decathlon(dataset: Mapping[str, Any], folder: Path) -> list[_ListedCase]
         if scans and masks and all(p.is_file() and image_stem(p.name) for p in (*scans, *masks))
     }
     stems = Counter(image_stem(path.name) for path in named.values())
-    return [
-        _ListedCase(stem if stems[stem] == 1 else f"{path.parent.name}_{stem}", *files)
-        for files, path in named.items()
-        if (stem := image_stem(path.name))
-    ]
+    homes = Counter(home_of(path).name for path in named.values())
+
+    def name_of(path: Path) -> str:
+        stem, home = image_stem(path.name) or "", home_of(path).name
+        return stem if stems[stem] == 1 else home if homes[home] == 1 else f"{home}_{stem}"
+
+    return [_ListedCase(name_of(path), *files) for files, path in named.items()]
 
 
 def _by_channel_numbers(names: Any, files: Collection[Path]) -> list[_ListedCase]:

@@ -12,27 +12,27 @@ from segrely.core.task.task import CT, MR, PET, Task
 
 # Fat and air lie well below it. Magnitudes, uptake and z-scores do not.
 _BELOW_WATER_HU = -20
-_LIGHTEST_AIR_HU = -700
+_LIGHTEST_AIR_HU, _ABOVE_ENAMEL_HU = -700, 5000
 
 
 def fits_kind(kind: str, values: Array) -> bool:
-    """Tell whether a scan's values, without its padding, can be of that kind."""
-    lowest, low, high = np.percentile(values, (1, 5, 99))
+    """Tell whether a scan's values can be of that kind."""
+    lowest, low, high = _percentiles(values)
+    # The ringing that a spline leaves in a magnitude is rarer, and faint beside its highest values.
     if kind == CT:
-        return bool(lowest <= _BELOW_WATER_HU)
-    has_air = BELOW_AIR_HU < lowest < _LIGHTEST_AIR_HU and lowest < -0.1 * high
-    # The ringing that a spline leaves in a magnitude is rarer, and far fainter.
+        return bool(lowest <= min(_BELOW_WATER_HU, -0.04 * high) and high <= _ABOVE_ENAMEL_HU)
+    has_air = lowest < min(_LIGHTEST_AIR_HU, -0.1 * high)
     return not (has_air or low < min(_BELOW_WATER_HU, -0.1 * high))
 
 
-def contradiction(task: Task, measured: Sequence[Array]) -> tuple[str, str, str] | None:
+def contradiction(task: Task, channels: Sequence[Array]) -> tuple[str, str, str] | None:
     """Give the role, cause and fix of the first channel whose values do not fit its kind."""
-    pairs = list(zip(task.channels, measured, strict=True))
+    pairs = list(zip(task.channels, channels, strict=True))
     misfits = {channel: values for channel, values in pairs if not fits_kind(channel.kind, values)}
     if not misfits:
         return None
     channel, values = next(iter(misfits.items()))
-    span = " to ".join(f"{value:.4g}" for value in np.percentile(values, (1, 99)))
+    span = " to ".join(f"{value:.4g}" for value in _percentiles(values)[::2])
     taken = f"the task takes its channel {channel.name!r} for {channel.kind.upper()}"
 
     def line(other: str) -> str:
@@ -46,12 +46,21 @@ def contradiction(task: Task, measured: Sequence[Array]) -> tuple[str, str, str]
     if channel.kind == CT:
         cause = f"{taken}, but its values of {span} are no Hounsfield units."
         fix = (
-            f"If it is PET, give {line(PET)}, and if MR, {line(MR)}. {where} If it is CT, give it "
-            "as the scanner rescales it, before any window or normalising."
+            "If it is CT, give it as the scanner rescales it, before any offset, window or "
+            f"normalising. If it is PET, give {line(PET)}, and if MR, {line(MR)}. {where}"
         )
     else:
-        cause = f"{taken}, but its values of {span} look like Hounsfield units."
-        fix = f"If it is CT, give {line(MR)}. {where}"
+        cause = f"{taken}, but its values of {span} reach far below 0, as Hounsfield units do."
+        fix = (
+            f"If it is CT, give {line(MR)}. {where} A subtraction or phase image, or one that is "
+            "padded with -1000, is no CT, and needs only to be accepted."
+        )
     if {each.kind == CT for each in misfits} == {True, False}:
         fix = f"Check first that the files of its channels are not swapped. {fix}"
     return channel.role, cause, fix
+
+
+def _percentiles(values: Array) -> Array:
+    """The 1st, 5th and 99th, without what is padding in any kind of scan."""
+    kept = values[(values != 0) & (values >= BELOW_AIR_HU)]
+    return np.asarray(np.percentile(kept if kept.size else values, (1, 5, 99)))

@@ -36,6 +36,7 @@ class LabelledCohort:
         self.study, self.unit = self.results[0].sent.study, self._counts[0].unit
         for other, counts in zip(self.results, self._counts, strict=True):
             _require_held_out(other)
+            other.require_whole_references()
             _require_alike(self.results[0], other, is_same_unit=counts.unit == self.unit)
         self.conditions = [
             condition.name
@@ -125,12 +126,6 @@ def _counts_of(results: LocalResults) -> VoxelCounts:
             ("release 1 wrote it, so " if is_old else "")
             + f"it lacks {COUNTS_FILE}, which a calibration is fitted on.",
             "Run `segrely evaluate` on the same predictions again, or `segrely study`.",
-        )
-    if partial := results.sent.about["cohort"].get("partly_annotated_cases"):
-        raise InputError(
-            results.folder,
-            f"it has partly annotated cases ({partial}), which bound no whole mask or volume.",
-            "Score the wholly annotated cases into a folder of their own, and calibrate on that.",
         )
     if lost := int(results.cases["status"].isin(NO_PREDICTION).sum()) // len(
         results.sent.study.regions

@@ -42,6 +42,16 @@ class LocalResults:
     def predictor(self) -> str:
         return str(self.cases["predictor"].iloc[0])
 
+    def require_whole_references(self) -> None:
+        """Refuse to be the measure for new cases, which no ignore label crops."""
+        if partial := self.sent.about["cohort"].get("partly_annotated_cases"):
+            raise InputError(
+                self.folder,
+                f"it has partly annotated cases ({partial}), whose signals and volumes are not "
+                "those of whole masks.",
+                "Score the wholly annotated cases into a folder of their own, and give that.",
+            )
+
 
 def read_local(folder: Path) -> LocalResults:
     """`folder` is what `study` or `evaluate` wrote, or MedPerf's local outputs."""
