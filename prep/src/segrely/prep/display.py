@@ -14,10 +14,12 @@ from segrely.core.task.task import CT, CT_WINDOW_HU, Task
 WINDOW_PERCENTILES = (0.5, 99.7)
 
 
-def display_scans(scans: CroppedScans, task: Task) -> dict[str, Crop]:
+def display_scans(
+    scans: CroppedScans, task: Task, *, every_channel: bool = False
+) -> dict[str, Crop]:
     """By role. Grey levels from 1 to 255 in the brain, and 0 outside."""
     pictures = {}
-    for channel in task.displayed:
+    for channel in task.channels if every_channel else task.displayed:
         values = scans.channels[task.channels.index(channel)].values()
         window = CT_WINDOW_HU if channel.kind == CT else _window_of(values, task)
         grey = partial(np.interp, xp=window, fp=(1, 255))

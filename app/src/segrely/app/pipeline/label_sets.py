@@ -8,8 +8,8 @@ from pathlib import Path
 
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.file_names import SECOND_RATER
-from segrely.core.cases.scans import check_grids, read_scans
-from segrely.core.errors import raise_together
+from segrely.core.cases.scans import check_grids, checksum_of, read_scans
+from segrely.core.errors import InputError, raise_together
 from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.formats import read_volume
@@ -113,10 +113,24 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
             ground_truth(reference, found.get(second)),
             brain=Crop(crops[brain].values != 0, crops[brain].origin) if brain in crops else None,
             display={channel: crops[each] for channel, each in displays.items() if each in crops},
+            all_scans=partial(_scans_beside, labels, samples[0], task),
         )
 
     files = [path, brain, second, *displays.values()]
     return LabelledCase(samples[0].info, path, samples, files, read_truth)
+
+
+def _scans_beside(labels: Path, clean: Sample, task: Task) -> dict[str, Crop]:
+    """Labels hold pictures of two scans. The viewer gets all where the site's data are at hand."""
+    data = labels.absolute().parent / prepared.DATA
+    paths = {role: prepared.scan_path(data, clean.name, role) for role in task.roles}
+    try:
+        scans = read_scans(CaseFiles(clean.name, paths, task=task))
+    except (InputError, OSError):  # No score needs them, and the viewer names what it lacks.
+        return {}
+    if checksum_of(scans) != clean.checksum:
+        return {}
+    return display_scans(cropped(scans), task, every_channel=True)
 
 
 def _plain_references(
@@ -174,4 +188,5 @@ def ground_truth(
         display_scans(scans, task) if scans else {},
         Crop(second_rater.stored).trimmed() if second_rater else None,
         reference.ignored,
+        partial(display_scans, scans, task, every_channel=True) if scans else dict,
     )

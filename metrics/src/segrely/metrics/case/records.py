@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -43,6 +43,8 @@ class GroundTruth:
     second_rater: Crop | None = None
     # Where nobody annotated.
     ignored: Crop | None = None
+    # Makes the pictures of every channel, if the scans are at hand. Few cases need them.
+    all_scans: Callable[[], Mapping[str, Crop]] = dict
 
     @cached_property
     def annotated_brain(self) -> Crop | None:
