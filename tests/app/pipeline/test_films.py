@@ -1,22 +1,37 @@
 import gzip
+import json
+import re
+import shutil
+import zipfile
+from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from segrely import app
+from segrely.app import adapter
 from segrely.app.pipeline.film_shelf import FilmShelf
 from segrely.core.image.boxes import Crop
 from segrely.core.task.brats import BRATS
+from segrely.core.task.task import Task, TaskChannel
+from segrely.metrics.case import films as filming
 from segrely.metrics.case.films import MOST_BYTES, FilmMaker, Rank, in_the_running, shown_cases
+from segrely.metrics.case.grain import Grain, packed_smooth, unpacked_smooth
 from segrely.metrics.case.records import GroundTruth
+from segrely.metrics.case.snapshots import worst_slice
+from segrely.prep.phantoms import write_phantoms
 from segrely.report.viewer.interactive import viewer_page
+from segrely.report.viewer.omissions import omissions
+from segrely.report.viewer.overlays import draw_slice
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.study import PRESETS
 from tests.helpers import drawing_figures, volume
 
 SCORE = st.sampled_from([0.1, 0.2, 0.3, 0.4, 0.5])
+SCORED = {"predictor": "ensemble", "region_dice": [0.123456] * 3}
 
 
 def voxels(packed):
@@ -42,24 +57,50 @@ def test_the_surest_failure_is_the_one_that_a_film_opens_on():
     maker = FilmMaker("a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["standard"])
     samples = [("clean", 0.9, 0.01), ("blur", 0.1, 0.3), ("bias", 0.4, 0.02), ("noise", 0.8, 0.0)]
     for condition, dice, uncertainty in samples:
-        maker.add(condition, Prediction(Crop(labels)), dice, uncertainty)
+        maker.add(condition, Prediction(Crop(labels)), dice, uncertainty, **SCORED)
     assert maker.rank() == Rank(0.9, (0, 0.02), "bias", "a")
 
 
+def size_of(film):
+    volumes = [file for frame in film["frames"] for file in frame["volumes"].values()]
+    return sum(file.size for file in [film["reference"], *film["scans"].values(), *volumes])
+
+
+def film_of_noise(side):
+    """Nothing packs worse: the `extended` preset with 16 channels and 100 labels, all noise."""
+    channels = tuple(TaskChannel(f"{n:04d}", f"scan {n}") for n in range(16))
+    names = {n: f"structure number {n}" for n in range(1, 101)}
+    task = Task(channels, names, {name: (n,) for n, name in names.items()})
+    study = replace(PRESETS["extended"], task=task)
+    noise = Crop(np.random.default_rng(0).integers(256, size=(side,) * 3, dtype=np.uint8))
+    labels, maps = Crop(noise.values % 101), {"": Crop(noise.values / np.float32(255))}
+    scans = dict.fromkeys(task.roles, noise)
+    truth = GroundTruth(labels, volume(noise.values).grid, all_scans=lambda: scans)
+    maker, scored = FilmMaker("a", truth, study), {**SCORED, "region_dice": [0.123456] * 100}
+    for condition in study.conditions:
+        maker.add(condition.name, Prediction(labels, maps), 0.1, 0.1, **scored)
+    return maker.film(maker.rank()), study, labels.values
+
+
+def test_a_film_without_room_keeps_every_condition_and_scan_and_says_how_coarse_it_is(monkeypatch):
+    monkeypatch.setattr(filming, "MOST_BYTES", 400_000)
+    film, study, labels = film_of_noise(30)
+    assert size_of(film) < 400_000
+    assert [frame["condition"] for frame in film["frames"]] == [c.name for c in study.conditions]
+    assert tuple(film["scans"]) == study.task.roles
+    assert (voxels(film["frames"][-1]["volumes"]["mask"]) == labels[::2, ::2, ::2]).all()
+    (said,) = omissions(film, study.task)
+    assert "the masks show one voxel in 2 along each axis" in said
+
+
+@pytest.mark.slow
 def test_pure_noise_stays_within_the_size():
-    random, shape = np.random.default_rng(0), (160, 160, 160)
-    noise = Crop(random.integers(256, size=shape, dtype=np.uint8))
-    labels, grid = Crop(noise.values % 4), volume(noise.values).grid
-    maker = FilmMaker("a", GroundTruth(labels, grid, None, {"t2f": noise}), PRESETS["standard"])
-    maker.add("clean", Prediction(labels), 0.1, 0.1)
-    film = maker.film(maker.rank())
-    assert film["step"] == 2
-    assert (voxels(film["scans"][0][1]) == noise.values[::2, ::2, ::2]).all()
+    film, study, _ = film_of_noise(160)
+    assert size_of(film) < MOST_BYTES
     # The largest page: six films, each padded to the limit.
-    volumes = [film["reference"], film["scans"][0][1], film["frames"][0]["volumes"]["mask"]]
-    film["padding"] = np.zeros(MOST_BYTES - sum(each.size for each in volumes), np.uint8)
+    film["padding"] = np.zeros(MOST_BYTES - size_of(film), np.uint8)
     with drawing_figures():
-        assert 30e6 < len(viewer_page({"All": [film] * 6}, BRATS, synthetic=False)) < 40e6
+        assert 30e6 < len(viewer_page({"All": [film] * 6}, study.task, synthetic=False)) < 40e6
 
 
 def test_a_case_gets_its_film_once_worse_ones_have_left(tmp_path):
@@ -87,10 +128,88 @@ def test_a_case_gets_its_film_once_worse_ones_have_left(tmp_path):
     assert len(list(tmp_path.glob("out/local/.work/*.case"))) == 3
 
 
-def test_the_worst_of_many_conditions_is_kept():
+def test_all_of_many_conditions_are_kept():
     labels = np.ones((3, 3, 3), np.uint8)
     maker = FilmMaker("a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["standard"])
     for number in range(50):
-        maker.add(str(number), Prediction(Crop(labels)), 0.9 * (number != 45))
+        maker.add(str(number), Prediction(Crop(labels)), 0.9 * (number != 45), **SCORED)
     assert maker.rank().condition == maker.rank_by_stability().condition == "45"
-    assert len(maker.film(maker.rank())["frames"]) == 40
+    frames = maker.film(maker.rank())["frames"]
+    assert [frame["condition"] for frame in frames] == list(map(str, range(50)))
+
+
+@pytest.mark.parametrize("grain", [Grain(), Grain(4), Grain(2, 2), Grain(4, 3)])
+def test_a_packed_scan_is_within_its_grain_of_the_scan(grain):
+    scan = np.random.default_rng(0).integers(256, size=(7, 8, 9), dtype=np.uint8)
+    back = unpacked_smooth(packed_smooth(scan, grain), scan.shape, grain)
+    kept = (slice(None, None, grain.stride),) * 3
+    assert back.shape == scan.shape
+    assert (
+        np.abs(back[kept] - np.minimum(scan[kept], 256 - grain.unit).astype(int)).max()
+        <= grain.unit / 2
+    )
+    assert back[0, 0, 5] == back[0, 0, {1: 5, 2: 4, 3: 6}[grain.stride]]
+
+
+def test_a_mask_outside_the_pictures_is_counted():
+    brain, mask = np.zeros((2, 20, 5, 5), np.uint8)
+    brain[:5], mask[6:10, 0, 0] = 1, 1
+    inside = Crop(brain).trimmed()
+    maker = FilmMaker("a", GroundTruth(inside, volume(mask).grid, inside), PRESETS["clean"])
+    maker.add("clean", Prediction(Crop(mask)), 0.0, **SCORED)
+    (frame,) = maker.film(maker.rank())["frames"]
+    assert (voxels(frame["volumes"]["mask"]).sum(), frame["outside"]) == (1, 3)
+
+
+def test_prepared_labels_show_every_scan_beside_their_data_and_else_name_what_they_lack(tmp_path):
+    write_phantoms(tmp_path / "raw", 1, seed=0, spacing_mm=6.0)
+    app.prepare(tmp_path / "raw", out=tmp_path / "site", study="clean", workers=1)
+    adapter.predict(
+        tmp_path / "site/data",
+        members=[lambda scans, _: np.stack([0.9 * (scans[3] > scans[3].max() / 2)] * 3)],
+        out=tmp_path / "pred",
+    )
+
+    def film(name):
+        app.evaluate(tmp_path / "pred", labels=tmp_path / "site", out=tmp_path / name, workers=1)
+        page = (tmp_path / name / "local/viewer.html").read_text()
+        return json.loads(re.search('id="data">(.*?)</script>', page)[1])["films"][0]
+
+    whole = film("whole")
+    assert (set(whole["scans"]), whole["omissions"]) == (set(BRATS.roles), [])
+    (t1,), (t2,) = (tmp_path.glob(f"site/data/*/*-{role}.nii.gz") for role in ("t1n", "t2w"))
+    for name, spoil in [
+        ("other", lambda: shutil.copy(t1, t2)),
+        ("absent", lambda: shutil.rmtree(tmp_path / "site/data")),
+    ]:
+        spoil()
+        partial = film(name)
+        assert partial["scans"] == {role: whole["scans"][role] for role in ("t1c", "t2f")}
+        assert partial["omissions"][0].startswith("Not available: T1, T2.")
+
+
+def test_a_film_of_an_earlier_form_is_made_again(tmp_path):
+    labels = np.ones((3, 3, 3), np.uint8)
+    maker = FilmMaker("a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["clean"])
+    maker.add("clean", Prediction(Crop(labels)), 0.5, **SCORED)
+    shelf, finished = FilmShelf(tmp_path, ["key"]), {"key": maker.rank()}
+    shelf.offer("key", maker.rank(), maker)
+    assert shelf.lacking(finished) == []
+    with zipfile.ZipFile(tmp_path / "key.film") as archive:
+        rank = archive.read("rank")
+    with zipfile.ZipFile(tmp_path / "key.film", "w") as archive:
+        archive.writestr("rank", rank)
+        archive.writestr("film", b"")
+    assert shelf.lacking(finished) == ["key"]
+
+
+def test_a_still_picture_names_the_colour_of_each_label_in_it():
+    reference, mask = np.zeros((2, 9, 9, 1), np.uint8)
+    reference[1:4, 1:4], mask[5:8, 5:8] = 2, 3
+    picture = worst_slice(Crop(reference), volume(mask).grid, Prediction(Crop(mask)), {})
+    figure = draw_slice(picture, heading="a $case$")
+    (legend,), drawn = figure.legends, np.asarray(figure.axes[0].images[0].get_array())
+    assert [text.get_text() for text in legend.get_texts()] == ["oedema", "enhancing"]
+    for patch, pixel in zip(legend.get_patches(), (drawn[2, 2], drawn[6, 15]), strict=True):
+        assert pixel == pytest.approx(0.7 * 255 * np.array(patch.get_facecolor()[:3]), abs=1)
+    assert figure.texts[0].get_text() == "a $case$"

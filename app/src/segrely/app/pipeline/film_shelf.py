@@ -12,7 +12,8 @@ from segrely.core.runtime.files import atomic_path
 from segrely.metrics.case.films import FilmMaker, Rank, in_the_running, shown_cases
 from segrely.schemas.packing import packed, unpacked
 
-_RANK, _FILM = "rank", "film"
+# Raise the number whenever the content of a film changes. Older ones are then made again.
+_RANK, _FILM = "rank", "film 2"
 _FILE_NAME = re.compile(r"\.?[0-9a-f]{32}\.film(\.partial)?")
 Film = Mapping[str, Any]
 
@@ -42,7 +43,7 @@ class FilmShelf:
                 suppress(OSError, EOFError, ValueError, RuntimeError, KeyError, zipfile.BadZipFile),
                 zipfile.ZipFile(self._path(key)) as archive,
             ):
-                if archive.testzip() is None:
+                if _FILM in archive.namelist() and archive.testzip() is None:
                     found[key] = as_rank(unpacked(archive.read(_RANK)))
         return found
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -100,7 +101,8 @@ class _StabilityJob:
         assert found is not None
         prediction, overlaps = found.pop(predictor), {}
         clean = prediction.labels.trimmed()
-        truth = GroundTruth(clean, crop.grid, crop.brain, display_scans(crop, task))
+        pictures = partial(display_scans, crop, task, every_channel=True)
+        truth = GroundTruth(clean, crop.grid, crop.brain, all_scans=pictures)
         film = FilmMaker(name, truth, self.study, self.calibration)
         corrupter = Corrupter.for_study(scans, crop, self.study)
         for condition in progress.counting(self.study.conditions):
@@ -108,10 +110,11 @@ class _StabilityJob:
                 sample = corrupter.under(condition)[0]
                 prediction = self.predict(sample, f"{name} under {condition.name}")
             own = region_overlaps(clean, prediction.labels, crop.grid.spacing_mm, task)
+            by_region = [dice for dice, _ in own.values()]
             # A case in which nothing is found is among the first to look at.
-            dice = fmean([dice for dice, _ in own.values() if dice is not None] or [0])
+            dice = fmean([dice for dice in by_region if dice is not None] or [0])
             overlaps[condition.name] = own
-            film.add(condition.name, prediction, dice)
+            film.add(condition.name, prediction, dice, predictor=predictor, region_dice=by_region)
         self.films.offer(self.key, rank := film.rank_by_stability(), film)
         self.receipt.write({"overlaps": overlaps, "rank": rank})
         return overlaps

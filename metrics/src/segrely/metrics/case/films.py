@@ -1,17 +1,17 @@
 """What the viewer shows of a case under each condition, and which few cases it shows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from segrely.core.image.boxes import Crop, box_around, widened
 from segrely.core.image.fractions import all_codes, as_fractions, is_coded
-from segrely.core.image.nifti import packed
-from segrely.core.image.volume import Array, Grid, Volume
+from segrely.core.image.volume import Array
+from segrely.metrics.case.grain import Grain, fitted, packed_bytes, thinned
 from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.snapshots import SHOWN_PER_LIST
 from segrely.metrics.recalibration.bounds import inner_and_outer
@@ -25,7 +25,10 @@ from segrely.schemas.voxel_counts import LOG_ODDS
 UNCERTAINTY_STEPS = 200
 # Six such films, as base64 beside the library, stay under 40 MB.
 MOST_BYTES = 4_300_000
-_MOST_VOXELS, _MOST_FRAMES = 4_500_000, 40
+# Of one volume in the browser, and of all a case's conditions in memory.
+_MOST_VOXELS, _MOST_HELD_VOXELS = 4_500_000, 180_000_000
+# What a condition's name and numbers take on the page, and what each region adds.
+_FRAME_BYTES, _REGION_BYTES = 250, 6
 # Each takes two bits of a voxel.
 MOST_BOUNDED_REGIONS = 4
 
@@ -44,10 +47,30 @@ class Rank(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class _Frame:
     condition: str
+    predictor: str
     dice: float
+    region_dice: Sequence[float | None]
     uncertainty: float
+    is_missing: bool
+    # How many of the mask's voxels lie outside the shown box.
+    outside: int
     # Within the shown voxels, and trimmed to save memory.
     volumes: Mapping[str, Crop]
+
+    @property
+    def has_map(self) -> bool:
+        return "uncertainty" in self.volumes
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "condition": self.condition,
+            "predictor": self.predictor,
+            "dice": _as_shown(self.dice),
+            "regionDice": list(map(_as_shown, self.region_dice)),
+            "uncertainty": _as_shown(self.uncertainty),
+            "isMissing": self.is_missing,
+            "outside": self.outside,
+        }
 
 
 class FilmMaker:
@@ -61,13 +84,23 @@ class FilmMaker:
         boxes = [each.box for each in (truth.brain, truth.reference) if each and each.values.any()]
         self._box = widened(box_around(boxes), 2, shape) if truth.brain else truth.grid.box
         voxels = math.prod(span.stop - span.start for span in self._box)
-        self._step = math.ceil((voxels / _MOST_VOXELS) ** (1 / 3))
+        most = min(_MOST_VOXELS, _MOST_HELD_VOXELS / len(study.conditions))
+        self._step = math.ceil((voxels / most) ** (1 / 3))
         self._frames: list[_Frame] = []
 
     def add(
-        self, condition: str, prediction: Prediction, dice: float, uncertainty: float | None = None
+        self,
+        condition: str,
+        prediction: Prediction | None,
+        dice: float,
+        uncertainty: float | None = None,
+        *,
+        predictor: str,
+        region_dice: Sequence[float | None],
     ) -> None:
         """Without a mean `uncertainty`, it is that of the shown voxels in either mask."""
+        is_missing = prediction is None
+        prediction = prediction or Prediction(Crop(np.zeros((1, 1, 1), np.uint8)))
         volumes = {"mask": self._shown(prediction.labels)}
         if prediction.least_sure:
             volumes["uncertainty"] = _steps(self._shown(prediction.least_sure()))
@@ -87,11 +120,11 @@ class FilmMaker:
             volumes["bounds"] = self._bounds(prediction, self._calibration)
         trimmed = {name: Crop(values).trimmed() for name, values in volumes.items()}
         doubt = math.nan if uncertainty is None else uncertainty
-        self._frames.append(_Frame(condition, dice, doubt, trimmed))
-        if len(self._frames) > _MOST_FRAMES:
-            vital = self.rank().condition
-            spare = [frame for frame in self._frames[1:] if frame.condition != vital]
-            self._frames.remove(max(spare, key=lambda frame: frame.dice))
+        labels = prediction.labels
+        outside = int(np.count_nonzero(labels.values) - np.count_nonzero(labels.within(self._box)))
+        self._frames.append(
+            _Frame(condition, predictor, dice, region_dice, doubt, is_missing, outside, trimmed)
+        )
 
     def rank(self) -> Rank:
         first, limit = self._frames[0], self._study.failed_below
@@ -111,61 +144,71 @@ class FilmMaker:
         least = min(self._frames, key=lambda frame: frame.dice)
         return Rank(least.dice, (0, least.dice), least.condition, self._case)
 
-    def film(self, rank: Rank, thinning: int = 1, *, is_coarse: bool = False) -> dict[str, Any]:
-        """Each volume is a `.nii.gz` file of bytes.
+    def film(self, rank: Rank) -> dict[str, Any]:
+        """Every condition and every scan at hand, each volume as a `.nii.gz` file of bytes.
 
-        To stay within its size, it gives up further scans, then fine steps of grey and of
-        uncertainty, then the mildest conditions, and at last voxels.
+        The masks keep their voxels while they take at most half the room. The scans come next,
+        and the maps of uncertainty get the rest.
         """
-        truth, step = self._truth, self._step * thinning
-        reference, thin = self._shown(truth.reference), (slice(None, None, thinning),) * 3
-        whole = Crop(reference).box
-        still = {"reference": self._packed(reference[thin], step)}
-        for role, scan in reversed(list(truth.display.items())):
-            still[role] = self._packed(
-                self._shown(scan)[thin] & (0xFC if is_coarse else 0xFF), step
-            )
-        size = sum(each.size for each in still.values())
-        frames: dict[_Frame, dict[str, Any]] = {}
-        vital = (self._frames[0].condition, rank.condition)
-        for frame in sorted(self._frames, key=lambda f: (f.condition not in vital, f.dice)):
-            shown = {name: crop.within(whole)[thin] for name, crop in frame.volumes.items()}
-            if is_coarse and "uncertainty" in shown:
-                shown["uncertainty"] = shown["uncertainty"] & 0xFE
-            volumes = {name: self._packed(values, step) for name, values in shown.items()}
-            needed = sum(each.size for each in volumes.values())
-            if size + needed > MOST_BYTES and len(still) > 2:
-                size -= still.popitem()[1].size
-            if size + needed <= MOST_BYTES:
-                size += needed
-                doubt = frame.uncertainty if frame.uncertainty >= 0 else None
-                frames[frame] = {"dice": frame.dice, "uncertainty": doubt, "volumes": volumes}
-            elif not is_coarse:
-                return self.film(rank, thinning, is_coarse=True)
-            elif frame.condition in vital:
-                return self.film(rank, thinning + 1)
+        truth, frames = self._truth, self._frames
+        reference = self._shown(truth.reference)
+        room = MOST_BYTES - sum(_FRAME_BYTES + _REGION_BYTES * len(f.region_dice) for f in frames)
+        thinning, files = self._masks(reference, room / 2)
+        room -= _size(file for each in files for file in each.values())
+
+        fit = partial(fitted, shape=reference.shape, step=thinning)
+        shown = truth.all_scans() or truth.display
+        maps = {n: f.volumes["uncertainty"] for n, f in enumerate(frames) if f.has_map}
+        rough, least = fit(list(maps.values()), rooms={Grain(2, 2): room / 2})
+        # All 256 greys are not worth coarser maps.
+        scan_grain, scans = fit(
+            [Crop(self._shown(scan)) for scan in shown.values()],
+            rooms={Grain(): room / 2, Grain(4): room - _size(least)},
+        )
+        rooms = dict.fromkeys([Grain(), Grain(2), Grain(4), rough], room - _size(scans))
+        map_grain, doubts = fit(list(maps.values()), rooms=rooms)
+        for number, file in zip(maps, doubts, strict=True):
+            files[number]["uncertainty"] = file
         return {
             "case": self._case,
             "opens": rank.condition,
             "first": [int(span.start) for span in self._box],
-            "step": step,
-            "shape": reference[thin].shape,
+            "step": self._step * thinning,
+            "shape": reference[::thinning, ::thinning, ::thinning].shape,
             "affine": truth.grid.affine.tolist(),
-            "reference": still.pop("reference"),
-            "scans": [[role, scan] for role, scan in still.items()],
+            "isPartlyAnnotated": bool(truth.ignored_voxels),
+            "grains": {"scans": scan_grain, "uncertainty": map_grain},
+            "reference": files.pop()["reference"],
+            "scans": dict(zip(shown, scans, strict=True)),
             "frames": [
-                {"condition": f.condition, **frames[f]} for f in self._frames if f in frames
+                {**frame.facts(), "volumes": own} for frame, own in zip(frames, files, strict=True)
             ],
         }
 
-    def _shown(self, crop: Crop) -> Array:
-        return np.asfortranarray(crop.within(self._box)[(slice(None, None, self._step),) * 3])
+    def _masks(self, reference: Array, room: float) -> tuple[int, list[dict[str, Array]]]:
+        """The least thinning that fits, and the files of each frame and at last the reference."""
+        whole, thinning = Crop(reference).box, 1
+        masks = [
+            {name: crop for name, crop in frame.volumes.items() if name != "uncertainty"}
+            for frame in self._frames
+        ]
+        masks.append({"reference": Crop(reference)})
+        while True:
+            spacing = tuple(self._step * thinning * mm for mm in self._truth.grid.spacing_mm)
+            files = [
+                {
+                    name: packed_bytes(thinned(crop.within(whole), thinning), spacing)
+                    for name, crop in each.items()
+                }
+                for each in masks
+            ]
+            size = _size(file for each in files for file in each.values())
+            if size <= room or thinning >= max(reference.shape):
+                return thinning, files
+            thinning = math.ceil(thinning * 1.3)
 
-    def _packed(self, values: Array, step: int) -> Array:
-        """Without the grid's tilt, so that the planes are those of the voxels."""
-        spacing = tuple(step * mm for mm in self._truth.grid.spacing_mm)
-        grid = Grid(values.shape, np.diag([*np.multiply(spacing, (-1, -1, 1)), 1]), spacing)
-        return np.frombuffer(packed(Volume(values.astype(np.uint8, copy=False), grid)), np.uint8)
+    def _shown(self, crop: Crop) -> Array:
+        return thinned(crop.within(self._box), self._step)
 
     def _bounds(self, prediction: Prediction, calibration: Calibration) -> Array:
         """For each of the first regions: 1 in the outer mask, 2 in the mask, 3 in the inner."""
@@ -199,6 +242,15 @@ def _by_dice(ranks: Sequence[Rank]) -> list[Rank]:
 
 def _by_failure(ranks: Sequence[Rank]) -> list[Rank]:
     return sorted(ranks, key=lambda rank: (rank.failure, rank.dice, rank.case))
+
+
+def _size(files: Iterable[Array]) -> int:
+    return sum(file.size for file in files)
+
+
+def _as_shown(score: float | None) -> float | None:
+    """With the places that the page prints, so that it is rounded only once."""
+    return None if score is None or math.isnan(score) else round(float(score), 3)
 
 
 def _larger(first: Array, second: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 
 import numpy as np
@@ -222,9 +222,12 @@ class CaseScorer:
             } or dice
         if sample.condition == CLEAN:
             self._clean_dice = dice
+        region_dice = [scored.values["dice"] for scored in by_region.values()]
+        add_frame = partial(
+            self.film.add, sample.condition.name, predictor=predictor, region_dice=region_dice
+        )
         if isinstance(prediction, str):
-            nothing = Prediction(Crop(np.zeros((1, 1, 1), np.uint8)))
-            self.film.add(sample.condition.name, nothing, 0.0)
+            add_frame(None, 0.0)
             return
         if truth.ignored:  # Or the pictures would show errors that are not scored.
             prediction = replace(prediction, labels=annotated(prediction.labels, truth.ignored))
@@ -234,9 +237,7 @@ class CaseScorer:
         doubts = [
             s.values["uncertainty"] for s in by_region.values() if s.values["uncertainty"] >= 0
         ]
-        self.film.add(
-            sample.condition.name, prediction, fmean(dice.values()), fmean(doubts or [math.nan])
-        )
+        add_frame(prediction, fmean(dice.values()), fmean(doubts or [math.nan]))
         names = self._info.case, sample.condition.name, predictor
         snapshot = CaseSnapshot(*names, dice, self._clean_dice, NO_SLICE)
         # Few are kept, so only those are drawn.

@@ -1,195 +1,266 @@
-"use strict";
-// Volumes are bytes in LPS order. NiiVue counts voxels in RAS order.
-const HEADER_BYTES = 352, DATATYPE_AT = 70, RGBA = 2304, BLOCK = 6, DIMMED = 0.85;
+// The address holds every choice. A control only changes the address, and `show` draws from that alone.
 const data = JSON.parse(document.getElementById("data").textContent);
 const element = (id) => document.getElementById(id);
-const controls = element("controls").elements, slider = element("condition");
+const stage = element("stage"), controls = stage.elements, main = stage.querySelector("main");
 const ERRORS = data.hasReference
   ? { 1: ["correct", "#009E73"], 2: ["missed", "#56B4E9"], 3: ["invented", "#D55E00"], 4: ["another label", "#F0E442"] }
   : { 1: ["unchanged", "#009E73"], 2: ["lost", "#56B4E9"], 3: ["added", "#D55E00"], 4: ["another label", "#F0E442"] };
 const BOUNDS = { 1: ["outer mask", "#56B4E9"], 2: ["the model's mask", "#F0E442"], 3: ["inner mask", "#D55E00"] };
-let views, film, scan, reference, frame, voxel = [0, 0, 0], work = Promise.resolve();
+const MENUS = ["region", "scan", "layer", "plane"];
+// Browsers refuse an address that changes at every move of the mouse, so it is written a little later.
+const WRITTEN_AFTER_MS = 150;
+let address, unwritten, views, shown, isDrawing = false, isSliding = false;
 
-async function unpacked(text) {
-  const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
-  return new Uint8Array(await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer());
-}
+const onGrid = (film, voxel) => voxel.map((index, axis) => film.first[axis] + film.step * index);
+const sliceAxis = (plane) => (PLANES[plane] ?? PLANES.axial)[2];
 
-const voxelsOf = async (text) => (await unpacked(text)).subarray(HEADER_BYTES);
-const placeOf = ([i, j, k]) => i + film.shape[0] * (j + film.shape[1] * k);
-const turned = ([i, j, k]) => [film.shape[0] - 1 - i, film.shape[1] - 1 - j, k];
-
-// For each label, what it counts as within the chosen region.
-function inRegion(merged) {
-  const table = Uint8Array.from({ length: 256 }, (_, label) => label), chosen = data.regions[controls.region.value];
-  return chosen ? table.map((label) => (chosen[1].includes(label) ? (merged ? 1 : label) : 0)) : table;
-}
-
-function errors() {
-  const table = inRegion(true), mask = frame.mask;
-  return reference.map((label, at) => {
-    const [truth, found] = [table[label], table[mask[at]]];
-    return truth === found ? (truth ? 1 : 0) : !found ? 2 : !truth ? 3 : 4;
-  });
-}
-
-function layer() {
-  const name = controls.layer.value, table = inRegion(false), region = Number(controls.region.value);
-  if (name === "errors") return [errors(), ERRORS];
-  if (name === "bounds" && region < data.boundedRegions) return [frame.bounds.map((bits) => (bits >> (2 * region)) & 3), BOUNDS];
-  if (name === "bounds" || name === "none") return [new Uint8Array(reference.length), {}];
-  return [(name === "mask" ? frame.mask : reference).map((label) => table[label]), data.labels];
-}
-
-// The colours are mixed here, since NiiVue's tables blend neighbouring labels.
-function paint(view, values, colourOf) {
-  const mixed = new Uint8Array(256 * 256 * 4);
-  for (let value = 0; value < 256; value++) {
-    const [colour, opacity] = colourOf(value) || ["#000000", 0], parts = colour.match(/\w\w/g).map((part) => parseInt(part, 16));
-    for (let grey = 0; grey < 256; grey++) {
-      mixed.set([...parts.map((part) => opacity * part + (1 - opacity) * DIMMED * grey), 255], 4 * (256 * value + grey));
-    }
-  }
-  const { img } = view.volumes[0], table = new Uint32Array(mixed.buffer), voxels = new Uint32Array(img.buffer, img.byteOffset, scan.length);
-  for (let at = 0; at < scan.length; at++) voxels[at] = table[256 * values[at] + scan[at]];
-  view.updateGLVolume();
-}
-
-function drawLayer() {
-  const [values, key] = layer(), seen = new Uint8Array(256);
-  values.forEach((value) => { seen[value] = 1; });
-  paint(views[0], values, (value) => key[value] && [key[value][1], key === ERRORS && value === 1 ? 0.3 : 0.8]);
-  element("legend").replaceChildren(...Object.entries(key).filter(([value]) => key !== data.labels || seen[value]).slice(0, 24).flatMap(([, [name, colour]]) => {
-    const swatch = Object.assign(document.createElement("span"), { className: "swatch" });
-    swatch.style.background = colour;
-    return [swatch, name];
-  }), key === BOUNDS ? ` of ${data.regions[Number(controls.region.value)][0]}` : "\u00a0");
-}
-
-function describeVoxel() {
-  const at = placeOf(voxel), onGrid = voxel.map((index, axis) => film.first[axis] + film.step * index);
-  const mm = film.affine.slice(0, 3).map((row) => (row[3] + onGrid.reduce((sum, index, axis) => sum + index * row[axis], 0)).toFixed(1));
-  const named = (label) => `${label} (${label ? data.labels[label][0] : "background"})`;
-  element("voxel").textContent = `Voxel ${onGrid.join(", ")}, at ${mm.join(", ")} mm in RAS. ${data.reference}: ${named(reference[at])}. Mask: ${named(frame.mask[at])}.`
-    + (frame.uncertainty ? ` Uncertainty: ${(frame.uncertainty[at] / data.uncertainty.steps).toFixed(3)}.` : "");
-}
-
-function moveTo(place) {
-  voxel = place.map((index, axis) => Math.min(Math.max(Math.round(index), 0), film.shape[axis] - 1));
-  for (const view of views) {
-    view.scene.crosshairPos = view.vox2frac(turned(voxel));
-    view.drawScene();
-  }
-  describeVoxel();
-}
-
-// The wrong voxel nearest to the middle of the block that has the most. Without any, a right one.
-function goToLargestError() {
-  const values = errors(), least = values.some((value) => value > 1) ? 2 : 1, [width, height] = film.shape;
-  const indexOf = (at) => [at % width, Math.floor(at / width) % height, Math.floor(at / (width * height))];
-  const blocks = new Map();
-  values.forEach((value, at) => {
-    if (value < least) return;
-    const block = placeOf(indexOf(at).map((index) => index - (index % BLOCK)));
-    blocks.has(block) ? blocks.get(block).push(at) : blocks.set(block, [at]);
-  });
-  if (!blocks.size) return moveTo(film.shape.map((length) => length / 2));
-  // Of equally full blocks, the one with the fullest neighbours.
-  const steps = [1, width, width * height].flatMap((step) => [BLOCK * step, -BLOCK * step]);
-  const weight = (block) => steps.reduce((sum, step) => sum + (blocks.get(block + step)?.length ?? 0), 2 * blocks.get(block).length);
-  const best = [...blocks.keys()].reduce((a, b) => (weight(b) > weight(a) ? b : a));
-  const places = blocks.get(best).map(indexOf), middle = indexOf(best).map((index) => index + BLOCK / 2);
-  const distance = (place) => Math.hypot(...place.map((index, axis) => index - middle[axis]));
-  moveTo(places.reduce((a, b) => (distance(b) < distance(a) ? b : a)));
-}
-
-async function showCondition() {
-  const shown = film.frames[slider.value], clean = film.frames[0], { colours, steps } = data.uncertainty;
-  frame = {};
-  for (const [name, text] of Object.entries(shown.volumes)) frame[name] = await voxelsOf(text);
-  element("condition-name").value = shown.condition;
-  slider.setAttribute("aria-valuetext", shown.condition);
-  const score = (name, key, places) => (shown[key] === null ? "" : `${name} ${shown[key].toFixed(places)}`
-    + (shown === clean || clean[key] === null ? ". " : `, against ${clean[key].toFixed(places)} under ${clean.condition}. `));
-  element("scores").textContent = score(data.hasReference ? "Mean Dice" : "Dice with the clean mask", "dice", 2) + score("Mean uncertainty", "uncertainty", 3);
-  element("bounds-choice").hidden = !frame.bounds;
-  drawLayer();
-  if (views[1]) paint(views[1], frame.uncertainty ?? new Uint8Array(scan.length), (value) => colours[value] && [colours[value], Math.min(value / (0.15 * steps), 1)]);
-  describeVoxel();
-}
-
-async function showScan() {
-  const text = film.scans[controls.scan.value]?.[1];
-  scan = text ? await voxelsOf(text) : new Uint8Array(reference.length);
-  await showCondition();
-}
-
-async function makeCanvases(header) {
-  for (const view of views) {
-    const file = new Uint8Array(HEADER_BYTES + 4 * reference.length);
-    file.set(header);
-    new Int16Array(file.buffer, DATATYPE_AT).set([RGBA, 32]);
-    while (view.volumes.length) view.removeVolume(view.volumes[0]);
-    view.addVolume(await niivue.NVImage.loadFromUrl({ url: file.buffer, name: "volume.nii" }));
-  }
-}
-
-async function showFilm() {
-  film = data.films[document.querySelector("[name=film]:checked").value];
-  const file = await unpacked(film.reference);
-  reference = file.subarray(HEADER_BYTES);
-  await makeCanvases(file.subarray(0, HEADER_BYTES));
-  voxel = [0, 0, 0];
-  controls.scan.replaceChildren(...film.scans.map(([role], at) => new Option(data.channels[role] ?? role, at)));
-  slider.max = film.frames.length - 1;
-  slider.value = Math.max(film.frames.findIndex((each) => each.condition === film.opens), 0);
-  await showScan();
-  goToLargestError();
-}
-
-// One change at a time, since each waits for its volumes.
-function queued(step) {
-  document.body.dataset.state = "busy";
-  const mine = (work = work.then(step).catch(console.error).then(() => {
-    if (mine === work) document.body.dataset.state = "ready";
-  }));
-}
-
-async function openView(id) {
-  const view = new niivue.Niivue({
-    isRadiologicalConvention: true, isNearestInterpolation: true, dragAndDropEnabled: false, dragMode: niivue.DRAG_MODE.crosshair,
-    sliceType: niivue.SLICE_TYPE.MULTIPLANAR, multiplanarLayout: niivue.MULTIPLANAR_TYPE.ROW, multiplanarShowRender: niivue.SHOW_RENDER.NEVER,
-    crosshairColor: [1, 1, 1, 0.7], crosshairWidth: 0.3, crosshairGap: 6, fontColor: [1, 1, 1, 1], showAllOrientationMarkers: true,
-    multiplanarPadPixels: 16, logLevel: "error", viewModeHotKey: "", clipPlaneHotKey: "", loadingText: "",
-  });
-  await view.attachToCanvas(element(id), false);
-  view.onLocationChange = (location) => {
-    if (document.body.dataset.state === "ready") moveTo(turned([...location.vox]));
+// The choices that an address makes, and the parts of it that cannot be followed.
+function read(text) {
+  const asked = new URLSearchParams(text), choices = {}, refused = [];
+  const choose = (key, known, usual = known[0]) => {
+    const given = asked.getAll(key), isKnown = given.length === 1 && known.includes(given[0]);
+    if (!isKnown) refused.push(...given.map((value) => `${key} “${value}”`));
+    asked.delete(key);
+    choices[key] = isKnown ? given[0] : usual;
   };
-  const keys = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [1, -1], ArrowDown: [1, 1], PageUp: [2, 1], PageDown: [2, -1] };
-  element(id).addEventListener("keydown", (event) => {
-    const [axis, step] = keys[event.key] ?? [];
-    if (!step) return;
-    event.preventDefault();
-    moveTo(voxel.map((index, each) => index + (each === axis ? step : 0)));
+  const offered = (name) => [...controls[name].options].map((option) => option.value);
+  choose("case", data.films.map((each) => each.case));
+  // Another patient's place means nothing in this one.
+  if (refused.length) asked.delete("at");
+  const film = data.films.find((each) => each.case === choices.case), scans = offered("scan").filter((role) => role in film.scans);
+  choose("condition", film.frames.map((each) => each.condition), film.opens);
+  choose("scan", scans.length ? scans : [""], data.firstScan in film.scans ? data.firstScan : scans[0] ?? "");
+  for (const name of ["region", "layer", "plane"]) choose(name, offered(name));
+  const at = asked.get("at") ?? "", place = /^\d+,\d+,\d+$/.test(at) && at.split(",").map((index, axis) => Math.floor((index - film.first[axis]) / film.step));
+  const isInside = place && place.every((index, axis) => index >= 0 && index < film.shape[axis]);
+  choose("at", isInside ? [at] : [], "");
+  refused.push(...[...asked.keys()].map((key) => `“${key}”`));
+  return {
+    choices, refused, film,
+    frame: film.frames.find((each) => each.condition === choices.condition),
+    region: data.regions.find((each) => each.name === choices.region),
+    voxel: choices.at ? place : undefined,
+  };
+}
+
+function write() {
+  if (unwritten) history.replaceState(null, "", `#${address}`);
+  unwritten = clearTimeout(unwritten);
+  tellState();
+}
+
+// A step is a choice that Back undoes. A move of the cross is none.
+function go(changes, isStep) {
+  const { choices, film } = read(address);
+  if (!choices.at && shown?.address === address) choices.at = onGrid(film, shown.voxel).join();
+  const next = new URLSearchParams(Object.entries({ ...choices, ...changes }).filter(([, value]) => value)).toString().replaceAll("%2C", ",");
+  if (next === address) return;
+  if (isStep) {
+    write();
+    history.pushState(null, "", `#${next}`);
+  } else unwritten ??= setTimeout(write, WRITTEN_AFTER_MS);
+  address = next;
+  show();
+}
+
+function follow() {
+  unwritten = clearTimeout(unwritten);
+  address = location.hash.slice(1);
+  show();
+}
+
+function tellState() {
+  document.body.dataset.state = stage.hidden ? "still" : isDrawing || unwritten ? "busy" : "ready";
+}
+
+function setControls({ choices, refused, film, frame }) {
+  for (const radio of stage.querySelectorAll("[name=case]")) radio.checked = radio.value === choices.case;
+  data.channels.forEach(([role, name], at) => {
+    const disabled = !(role in film.scans), option = controls.scan.options[at], text = disabled ? `${name} (not available)` : name;
+    if (option.text !== text) Object.assign(option, { disabled, text });
   });
-  return view;
+  for (const name of MENUS) controls[name].value = choices[name];
+  Object.assign(controls.condition, { max: film.frames.length - 1, value: film.frames.indexOf(frame) });
+  controls.condition.setAttribute("aria-valuetext", (element("condition-name").value = frame.condition));
+  element("fallback").hidden = !refused.length;
+  element("fallback").textContent = `The address asks for what this viewer does not have: ${refused.join(", ")}. It shows ${film.case} under ${frame.condition}, with the choices below.`;
+  main.classList.toggle("stale", film !== shown?.film);
+}
+
+// What is not at hand from the last view is unpacked.
+async function volumesOf({ film, frame, choices }) {
+  const isSameFilm = film === shown?.film, volumes = isSameFilm ? { ...shown.volumes, blanks: undefined } : {};
+  const smooth = (text, kind) => text && smoothVoxelsOf(text, film.shape, film.grains[kind]);
+  if (!isSameFilm) {
+    const file = await unpacked(film.reference);
+    volumes.reference = file.subarray(HEADER_BYTES);
+    volumes.nothing = new Uint8Array(volumes.reference.length);
+    volumes.blanks = await Promise.all(views.map(() => Planes.blank(file)));
+  }
+  if (!isSameFilm || choices.scan !== shown.choices.scan) volumes.scan = (await smooth(film.scans[choices.scan], "scans")) ?? volumes.nothing;
+  if (frame !== shown?.frame) {
+    volumes.mask = await voxelsOf(frame.volumes.mask);
+    volumes.bounds = frame.volumes.bounds && (await voxelsOf(frame.volumes.bounds));
+    volumes.uncertainty = await smooth(frame.volumes.uncertainty, "uncertainty");
+  }
+  return volumes;
+}
+
+// The values to draw over the scan, their names and colours, and what the legend adds.
+function layer({ choices, region, volumes: { reference, mask, bounds, nothing } }) {
+  if (choices.layer === "errors") return [errors(reference, mask, region), ERRORS, ""];
+  if (choices.layer === "none") return [nothing, {}, "Nothing is drawn over the scan."];
+  if (choices.layer === "bounds") {
+    const number = data.regions.indexOf(region);
+    if (number < 0) return [nothing, {}, "Choose a region to see its inner and outer masks."];
+    if (number >= data.boundedRegions) return [nothing, {}, `The viewer has inner and outer masks only for the first ${data.boundedRegions} regions.`];
+    return [bounds.map((bits) => (bits >> (2 * number)) & 3), BOUNDS, ` of ${region.title}. The outer mask is meant to cover the true region, and the inner to lie within it.`];
+  }
+  const table = inRegion(region, false);
+  return [(choices.layer === "mask" ? mask : reference).map((label) => table[label]), data.labels, ""];
+}
+
+function paintMasks(view) {
+  const [values, key, note] = layer(view), seen = new Uint8Array(256);
+  for (let at = 0; at < values.length; at++) seen[values[at]] = 1;
+  views[0].paint(view.volumes.scan, values, (value) => key[value] && [key[value][1], key === ERRORS && value === 1 ? 0.3 : 0.8]);
+  const entries = Object.entries(key).filter(([value]) => key !== data.labels || seen[value]).map(([, [name, colour]]) => {
+    const entry = document.createElement("span"), swatch = Object.assign(document.createElement("span"), { className: "swatch" });
+    swatch.style.background = colour;
+    entry.append(swatch, name);
+    return entry;
+  });
+  element("legend").replaceChildren(...entries, note || (entries.length ? "" : "This mask is empty here."));
+}
+
+function paintDoubts({ volumes: { scan, uncertainty, nothing } }) {
+  const { colours, steps } = data.uncertainty;
+  views[1]?.paint(scan, uncertainty ?? nothing, (value) => colours[value] && [colours[value], Math.min(value / (0.15 * steps), 1)]);
+}
+
+function describeScores({ film, frame, region }) {
+  const clean = film.frames[0], predictor = data.predictors[frame.predictor];
+  const score = (name, of) => (of(frame) === null ? "" : `${name}: ${of(frame).toFixed(3)}`
+    + (frame === clean || of(clean) === null ? ". " : `, against ${of(clean).toFixed(3)} under ${clean.condition}. `));
+  const partner = data.hasReference ? "" : " with the clean mask", isEmpty = frame.regionDice.every((each) => each === null);
+  const dice = region
+    ? score(`Dice of ${region.title}${partner}`, (each) => each.regionDice[data.regions.indexOf(region)]) || `${region.title} has no Dice, as it is in neither mask. `
+    : isEmpty ? "There is no Dice, as both masks are empty. " : score(`Mean Dice of all regions${partner}`, (each) => each.dice);
+  element("scores").textContent = `Predictor: ${predictor}. ${frame.isMissing ? "The prediction is missing, and is drawn as an empty mask. " : ""}${dice}`
+    + score("Mean uncertainty of all regions", (each) => each.uncertainty);
+}
+
+function describePictures({ film, frame, region, choices, volumes }) {
+  const scan = data.channels.find(([role]) => role === choices.scan)?.[1] ?? "no scan";
+  const subjects = [
+    choices.layer === "none" ? scan : `${controls.layer.querySelector(`[value=${choices.layer}]`).text}, ${region?.title ?? "all regions"}, on ${scan}`,
+    volumes.uncertainty ? `Uncertainty, all regions, on ${scan}` : "This prediction has no map of uncertainty",
+  ];
+  main.querySelectorAll("figcaption").forEach((caption, at) => {
+    caption.replaceChildren(Object.assign(document.createElement("b"), { textContent: film.case }), ` · ${frame.condition} · ${subjects[at]}`);
+  });
+  const cut = frame.outside ? [`${frame.outside} of the mask's voxels lie outside the pictures, and count in the scores.`] : [];
+  element("omissions").hidden = !(element("omissions").textContent = [...film.omissions, ...cut].join(" "));
+  document.title = `${film.case}, ${frame.condition}: segrely viewer`;
+}
+
+function describeVoxel({ film, voxel, choices, volumes: { reference, mask, uncertainty } }) {
+  const at = placeOf(film.shape, voxel), place = onGrid(film, voxel), axis = sliceAxis(choices.plane);
+  const mm = film.affine.slice(0, 3).map((row) => (row[3] + place.reduce((sum, index, each) => sum + index * row[each], 0)).toFixed(1));
+  const named = (label) => `${label} (${label ? data.labels[label][0] : "background"})`;
+  const [unit, stride] = film.grains.uncertainty, rough = stride > 1 ? " nearby" : unit > 1 ? ", roughly" : "";
+  element("voxel").textContent = `Voxel ${place.join(", ")}, at ${mm.join(", ")} mm in RAS. ${data.reference}: ${named(reference[at])}. Mask: ${named(mask[at])}.`
+    + (uncertainty ? ` Uncertainty${rough}: ${(uncertainty[at] / data.uncertainty.steps).toFixed(unit > 1 ? 2 : 3)}.` : "");
+  Object.assign(controls.slice, { max: film.shape[axis] - 1, value: voxel[axis] });
+  controls.slice.setAttribute("aria-valuetext", (element("slice-name").value = `${choices.plane === "all" ? "axial" : choices.plane} ${place[axis]}`));
+}
+
+// It never waits, so the pictures, their names and their scores change as one.
+function draw(view) {
+  const { film, choices, volumes } = view, differs = (...keys) => keys.some((key) => choices[key] !== shown?.choices[key]);
+  view.voxel ??= largestError(errors(volumes.reference, volumes.mask, view.region), film.shape);
+  volumes.blanks?.forEach((blank, at) => views[at].hold(blank, film.shape));
+  if (differs("case", "condition", "scan")) paintDoubts(view);
+  if (differs("case", "condition", "scan", "region", "layer")) {
+    paintMasks(view);
+    describeScores(view);
+    describePictures(view);
+  }
+  describeVoxel(view);
+  main.className = choices.plane === "all" ? "" : "one";
+  for (const each of views) each.draw(choices.plane, view.voxel);
+  shown = view;
+}
+
+// While volumes are unpacked the address may move on, and then only the last one is drawn.
+async function show() {
+  if (stage.hidden) return;
+  setControls(read(address));
+  if (isDrawing) return;
+  isDrawing = true;
+  tellState();
+  try {
+    const boxes = element("doubts").hidden ? ["masks"] : ["masks", "uncertainty"];
+    const moved = (voxel) => read(address).film === shown.film && go({ at: onGrid(shown.film, voxel).join() });
+    views ??= await Promise.all(boxes.map((id) => new Planes(element(id), moved).open()));
+    while (shown?.address !== address) {
+      const view = { address, ...read(address) };
+      view.volumes = await volumesOf(view);
+      if (view.address === address) draw(view);
+    }
+  } catch (error) {
+    console.error(error);
+    giveUp("broken");
+  }
+  isDrawing = false;
+  tellState();
+}
+
+function giveUp(notice) {
+  stage.hidden = element("fallback").hidden = element("stills").open = true;
+  element(notice).hidden = !data.films.length;
+  tellState();
+}
+
+function listen() {
+  stage.addEventListener("change", ({ target: { name, value } }) => {
+    isSliding = false;
+    if (name === "case") {
+      const { scans, opens } = data.films.find((each) => each.case === value), { scan } = read(address).choices;
+      go({ case: value, condition: opens, scan: scan in scans ? scan : "", at: "" }, true);
+    } else if (MENUS.includes(name)) go({ [name]: value }, true);
+  });
+  // One drag over many conditions is one step.
+  controls.condition.addEventListener("input", ({ target }) => {
+    go({ condition: read(address).film.frames[target.value].condition }, !isSliding);
+    isSliding = true;
+  });
+  controls.slice.addEventListener("input", ({ target }) => {
+    const axis = sliceAxis(shown.choices.plane);
+    go({ at: onGrid(shown.film, shown.voxel.map((index, each) => (each === axis ? Number(target.value) : index))).join() });
+  });
+  element("largest").addEventListener("click", () => go({ at: "" }, true));
+  stage.addEventListener("submit", (event) => event.preventDefault());
+  // A browser may put old values back into the controls just after it has told of a return.
+  for (const name of ["popstate", "hashchange", "pageshow"]) {
+    addEventListener(name, () => {
+      if (name === "popstate" || !unwritten) follow();
+      setTimeout(show);
+    });
+  }
+  for (const name of ["click", "blur"]) addEventListener(name, write, true);
+  // A page that slept may wake without its pictures.
+  stage.addEventListener("webglcontextlost", (event) => {
+    event.preventDefault();
+    giveUp("broken");
+  }, true);
+  stage.addEventListener("webglcontextrestored", () => location.reload(), true);
 }
 
 if (data.films.length && document.createElement("canvas").getContext("webgl2")) {
-  const hasMaps = data.films.some((each) => each.frames.some((one) => one.volumes.uncertainty));
-  element("stage").hidden = element("stills").open = false;
-  element("doubts").hidden = !hasMaps;
+  stage.hidden = element("stills").open = false;
+  element("doubts").hidden = !data.films.some((each) => each.frames.some((one) => one.volumes.uncertainty));
   element("scale").style.background = `linear-gradient(to right, ${data.uncertainty.colours.join()})`;
-  queued(async () => {
-    views = await Promise.all((hasMaps ? ["masks", "uncertainty"] : ["masks"]).map(openView));
-    await showFilm();
-  });
-  const steps = { film: showFilm, scan: showScan, layer: drawLayer, region: drawLayer };
-  element("controls").addEventListener("change", (event) => queued(steps[event.target.name]));
-  slider.addEventListener("input", () => queued(() => element("condition-name").value === film.frames[slider.value].condition || showCondition()));
-  element("largest").addEventListener("click", () => queued(goToLargestError));
-} else {
-  element("no-webgl").hidden = !data.films.length;
-  document.body.dataset.state = "still";
-}
+  listen();
+  follow();
+} else giveUp("no-webgl");

@@ -1,8 +1,6 @@
 """`viewer.html`: a few cases in three planes, in one file that needs no network."""
 
 import base64
-import gzip
-import math
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -15,11 +13,13 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import Task
 from segrely.metrics.case.films import MOST_BOUNDED_REGIONS, UNCERTAINTY_STEPS
+from segrely.metrics.case.grain import Grain, unpacked_bytes, unpacked_smooth
 from segrely.metrics.case.snapshots import worst_slice
 from segrely.report.drawing import data_uri, saved
 from segrely.report.rendering import rendered
+from segrely.report.viewer.omissions import omissions
 from segrely.report.viewer.overlays import draw_slice, label_colours
-from segrely.report.wording import region_title
+from segrely.report.wording import predictor_name, region_title
 from segrely.schemas.predictions import Prediction
 
 VIEWER_FILE = "viewer.html"
@@ -41,12 +41,19 @@ def viewer_page(
     plasma = colormaps["plasma"].resampled(UNCERTAINTY_STEPS // 2 + 1)
     colours = dict(zip(task.labels, label_colours(task), strict=True))
     reference = "Reference" if has_reference else "Clean mask"
+    films = [film for each in lists.values() for film in each]
+    predictors = {frame["predictor"] for film in films for frame in film["frames"]}
     data = {
-        "films": [_as_text(film) for films in lists.values() for film in films],
+        "films": [{**_as_text(film), "omissions": omissions(film, task)} for film in films],
+        "predictors": {name: predictor_name(name) for name in predictors},
         "labels": {value: [name, colours[value]] for value, name in task.labels.items()},
-        "regions": [[region_title(r, task), task.region_labels[r]] for r in task.regions],
+        "regions": [
+            {"name": name, "title": region_title(name, task), "labels": labels}
+            for name, labels in task.region_labels.items()
+        ],
         "boundedRegions": MOST_BOUNDED_REGIONS,
-        "channels": {channel.role: channel.name for channel in task.channels},
+        "channels": [[channel.role, channel.name] for channel in task.channels],
+        "firstScan": task.displayed[-1].role,
         "uncertainty": {
             "steps": UNCERTAINTY_STEPS,
             "colours": [to_hex(plasma(n)) for n in range(plasma.N)],
@@ -58,7 +65,7 @@ def viewer_page(
         VIEWER_FILE,
         data=data,
         lists=lists,
-        stills=[_still(film, task, reference) for films in lists.values() for film in films],
+        stills=[_still(film, task, reference) for film in films],
         synthetic=synthetic,
         library=(library / "niivue.umd.js").read_text(encoding="utf-8"),
         notices=(library / "NOTICES.txt").read_text(encoding="utf-8"),
@@ -67,24 +74,29 @@ def viewer_page(
 
 def _still(film: Mapping[str, Any], task: Task, reference: str) -> tuple[str, str]:
     """A caption and a picture, for a browser without WebGL."""
+    shape, affine = film["shape"], np.array(film["affine"])
 
-    def crop(packed: Array) -> Crop:
-        voxels = np.frombuffer(gzip.decompress(packed.data), np.uint8)
-        return Crop(voxels[-math.prod(film["shape"]) :].reshape(film["shape"], order="F"))
+    def smooth(file: Array, kind: str) -> Array:
+        return unpacked_smooth(file, shape, Grain(*film["grains"][kind]))
 
     frame = min(film["frames"], key=lambda each: each["condition"] != film["opens"])
-    volumes, affine = frame["volumes"], np.array(film["affine"])
+    volumes = frame["volumes"]
     maps = {
-        name: Crop(crop(volumes[name]).values / np.float32(UNCERTAINTY_STEPS))
+        name: Crop(smooth(volumes[name], name) / np.float32(UNCERTAINTY_STEPS))
         for name in volumes.keys() & {"uncertainty"}
     }
-    grid = Grid(tuple(film["shape"]), affine, tuple(np.linalg.norm(affine[:3, :3], axis=0)))
-    scans = {role: crop(scan) for role, scan in reversed(film["scans"])}
-    picture = worst_slice(
-        crop(film["reference"]), grid, Prediction(crop(volumes["mask"]), maps), scans
-    )
-    drawn = saved(draw_slice(picture, task, reference), "jpeg", dpi=110)
-    return f"{film['case']}, {frame['condition']}", data_uri(drawn, "jpeg")
+    scans = {
+        channel.role: Crop(smooth(film["scans"][channel.role], "scans"))
+        for channel in task.displayed
+        if channel.role in film["scans"]
+    }
+    true, mask = (Crop(unpacked_bytes(f, shape)) for f in (film["reference"], volumes["mask"]))
+    grid = Grid(tuple(shape), affine, tuple(np.linalg.norm(affine[:3, :3], axis=0)))
+    picture = worst_slice(true, grid, Prediction(mask, maps), scans)
+    caption = f"{film['case']}, {frame['condition']}, {predictor_name(frame['predictor'])}"
+    caption += ": the prediction is missing" * frame["isMissing"]
+    drawn = saved(draw_slice(picture, task, reference, caption), "jpeg", dpi=110)
+    return caption, data_uri(drawn, "jpeg")
 
 
 def _as_text(value: Any) -> Any:

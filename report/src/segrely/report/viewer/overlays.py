@@ -1,11 +1,13 @@
 """Drawing a slice with the reference, the prediction and the uncertainty over it."""
 
+import math
 from colorsys import hsv_to_rgb
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from segrely.core.image.volume import Array
 from segrely.core.task.brats import BRATS
@@ -17,6 +19,9 @@ _FEW_COLOURS = ("#D55E00", "#56B4E9", "#F0E442", "#009E73", "#CC79A7", "#0072B2"
 # Both uncertainty and the standard deviation of probabilities end at one half.
 _MAP_END, _OPAQUE_FROM = 0.5, 0.15
 _MAP_COLOURS = colormaps["plasma"]
+# In inches: the figure's width, and the heights of the panels, a title and a row of the legend.
+_WIDTH, _PANELS, _TITLE, _LEGEND_ROW = 12, 2.9, 0.3, 0.22
+_LETTERS_IN_A_ROW, _MOST_LEGEND_ROWS = 130, 6
 
 
 def label_colours(task: Task) -> list[str]:
@@ -28,7 +33,9 @@ def label_colours(task: Task) -> list[str]:
     ]
 
 
-def draw_slice(picture: Slice, task: Task = BRATS, reference: str = "Reference") -> Figure:
+def draw_slice(
+    picture: Slice, task: Task = BRATS, reference: str = "Reference", heading: str = ""
+) -> Figure:
     """As radiologists view it: the front at the top, the patient's right on the left."""
     under = picture.scans.get(task.displayed[-1].role, np.zeros_like(picture.reference))
     palette = np.zeros((LARGEST_LABEL + 1, 4))
@@ -45,9 +52,26 @@ def draw_slice(picture: Slice, task: Task = BRATS, reference: str = "Reference")
             opacity = np.minimum(values / _OPAQUE_FROM, 1)
             panels.append((title, _over(under, _MAP_COLOURS(values / _MAP_END), opacity)))
 
+    key, columns = _legend(picture, task, palette)
+    below = _LEGEND_ROW * math.ceil(len(key) / columns) + 0.1
+    tall = below + _PANELS + _TITLE * bool(heading)
+    figure = Figure(figsize=(_WIDTH, tall), facecolor="black")
+    figure.text(0.005, 1 - 0.06 / tall, heading, color="white", size=12, va="top", parse_math=False)
+    if key:
+        legend = figure.legend(
+            [Patch(color=colour) for _, colour in key],
+            [""] * len(key),
+            loc="lower center",
+            ncols=columns,
+            frameon=False,
+            borderaxespad=0.1,
+        )
+        for text, (name, _) in zip(legend.get_texts(), key, strict=True):
+            text.set(text=name, color="white", parse_math=False)
+
     # One image, since laying out an axes for each panel takes five times as long.
-    figure = Figure(figsize=(12, 2.9), facecolor="black")
-    axes, (width, height) = figure.add_axes((0.005, 0.02, 0.94, 0.87)), under.shape
+    axes = figure.add_axes((0.005, below / tall, 0.925, 0.89 * _PANELS / tall))
+    width, height = under.shape
     mosaic = np.rint(np.concatenate([panel for _, panel in panels]) * 255).astype(np.uint8)
     axes.imshow(mosaic.swapaxes(0, 1), aspect=picture.aspect, interpolation="nearest")
     axes.set_axis_off()
@@ -64,13 +88,27 @@ def draw_slice(picture: Slice, task: Task = BRATS, reference: str = "Reference")
         )
     axes.text(0.02 * width, 0.97 * height, "R", color="white")
     if any(values is not None for values in maps.values()):
-        bar = figure.add_axes((0.955, 0.15, 0.008, 0.6))
+        bar = figure.add_axes((0.955, (below + 0.4) / tall, 0.008, 0.6 * _PANELS / tall))
         steps = np.linspace(1, 0, 64)[:, None]
         bar.imshow(steps, cmap=_MAP_COLOURS, aspect="auto", extent=(0, 1, 0, _MAP_END))
         bar.set(xticks=[], yticks=[0, _MAP_END / 2, _MAP_END])
+        bar.set_ylabel("Largest of all regions", color="white", size=9)
         bar.tick_params(colors="white", left=False, labelleft=False, right=True, labelright=True)
     make_legible(figure)
     return figure
+
+
+def _legend(picture: Slice, task: Task, palette: Array) -> tuple[list[tuple[str, Array]], int]:
+    """The name and colour of each label in the slice, or of the largest, and how many fit a row."""
+    areas = np.bincount(np.ravel([picture.reference, picture.prediction]), minlength=len(palette))
+    present = [label for label in task.labels if areas[label]]
+    longest = max((len(task.labels[label]) for label in present), default=0)
+    columns = max(_LETTERS_IN_A_ROW // (6 + longest), 1)
+    if len(present) <= (most := columns * _MOST_LEGEND_ROWS):
+        return [(task.labels[label], palette[label]) for label in present], columns
+    largest = sorted(sorted(present, key=lambda label: -areas[label])[: most - 1])
+    rest = f"{len(present) - len(largest)} smaller", palette[0]
+    return [*((task.labels[label], palette[label]) for label in largest), rest], columns
 
 
 def _over(scan: Array, colours: Array, opacity: Array) -> Array:
