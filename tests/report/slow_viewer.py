@@ -265,7 +265,7 @@ def test_each_scan_is_the_named_one_of_the_named_case(site):
                 name: np.corrcoef(greys[inside], scan[box][inside])[0, 1]
                 for name, scan in scans.items()
             }
-            assert max(likeness, key=likeness.get) == (case, role)
+            assert max(likeness, key=likeness.get) == (case, role), likeness
             assert likeness[case, role] > 0.9
 
 
@@ -291,7 +291,8 @@ def cross_in(picture):
     return found
 
 
-def test_a_click_tells_the_truth_and_the_cross_is_always_where_it_fell(site):
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_click_tells_the_truth_and_the_cross_is_always_where_it_fell(site, alone):
     with opened(site / VIEWER) as page:
         case = cases_in(page)[0]
         files = {n: nib.load(site / f"raw/{case}/{case}-{n}.nii.gz") for n in ("seg", "t2f")}
@@ -313,6 +314,7 @@ def test_a_click_tells_the_truth_and_the_cross_is_always_where_it_fell(site):
         assert truth[at] != mask[at]
         for plane in PLANES:
             tile, start = f"#masks .{plane}", {"layer": "reference", "at": ",".join(map(str, at))}
+            start["plane"] = plane if alone else "all"
             picture = drawn(visit(page, **start), tile)
             spots = [(2, 2, 0), (picture.shape[0] - 4, picture.shape[1] - 4, 0)]
             for label, colour in LABEL_COLOURS.items():
@@ -325,11 +327,11 @@ def test_a_click_tells_the_truth_and_the_cross_is_always_where_it_fell(site):
                 assert truth[told()[0]] == label
                 for canvas in ("#masks", "#uncertainty"):
                     (y, across), (x, down) = cross_in(drawn(page, f"{canvas} .{plane}"))
-                    assert (y, x) == pytest.approx((row, column), abs=4)
+                    assert (y, x) == pytest.approx((row, column), abs=9 if alone else 4)
                     assert min(across, down) > 50
 
         # The patient's right is on the left.
-        page.click("#masks .axial", position={"x": 40, "y": 80})
+        visit(page).click("#masks .axial", position={"x": 40, "y": 80})
         first, to_the_right = told()
         page.click("#masks .axial", position={"x": 70, "y": 80})
         assert told()[1] < to_the_right
@@ -419,9 +421,9 @@ def test_an_audit_shows_the_stability_and_the_inner_and_outer_masks_that_it_wrot
             visit(page, **{key: row[key] for key in ("case", "condition", "region")})
             said = f"({row['region']}) with the clean mask: {float(row['stability']):.3f}"
             assert said in page.inner_text("#scores")
-        before = drawn(visit(page, condition="clean", region="WT"))
+        before = drawn(visit(page, condition="clean", region="WT"))[5:200]
         page.select_option("[name=layer]", "bounds")
-        assert (drawn(page) != before).any()
+        assert (drawn(page)[5:200] != before).any()
         counts = page.evaluate("[1, 3].map(n => layer(shown)[0].filter(v => v >= n).length)")
         assert "Choose a region" in visit(page, layer="bounds").inner_text("#legend")
     layers = load(out / "calibrated/regions/Phantom-00000-WT.nii.gz")
@@ -431,9 +433,9 @@ def test_an_audit_shows_the_stability_and_the_inner_and_outer_masks_that_it_wrot
 
 def test_the_uncertainty_follows_the_condition(site):
     with opened(site / VIEWER) as page:
-        before = drawn(page, "#uncertainty")
+        before = drawn(page, "#uncertainty")[5:200]
         page.press("#condition", "End")
-        assert (drawn(page, "#uncertainty") != before).any()
+        assert (drawn(page, "#uncertainty")[5:200] != before).any()
 
 
 def test_without_webgl_the_still_pictures_remain(site):

@@ -144,10 +144,8 @@ def test_a_packed_scan_is_within_its_grain_of_the_scan(grain):
     back = unpacked_smooth(packed_smooth(scan, grain), scan.shape, grain)
     kept = (slice(None, None, grain.stride),) * 3
     assert back.shape == scan.shape
-    assert (
-        np.abs(back[kept] - np.minimum(scan[kept], 256 - grain.unit).astype(int)).max()
-        <= grain.unit / 2
-    )
+    error = back[kept] - np.minimum(scan[kept], 256 - grain.unit).astype(int)
+    assert np.abs(error).max() <= grain.unit / 2
     assert back[0, 0, 5] == back[0, 0, {1: 5, 2: 4, 3: 6}[grain.stride]]
 
 

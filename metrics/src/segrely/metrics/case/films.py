@@ -29,6 +29,7 @@ MOST_BYTES = 4_300_000
 _MOST_VOXELS, _MOST_HELD_VOXELS = 4_500_000, 180_000_000
 # What a condition's name and numbers take on the page, and what each region adds.
 _FRAME_BYTES, _REGION_BYTES = 250, 6
+_COARSE_SCANS = Grain(4), Grain(8), Grain(4, 2)
 # Each takes two bits of a voxel.
 MOST_BOUNDED_REGIONS = 4
 
@@ -163,7 +164,7 @@ class FilmMaker:
         # All 256 greys are not worth coarser maps.
         scan_grain, scans = fit(
             [Crop(self._shown(scan)) for scan in shown.values()],
-            rooms={Grain(): room / 2, Grain(4): room - _size(least)},
+            rooms={Grain(): room / 2} | dict.fromkeys(_COARSE_SCANS, room - _size(least)),
         )
         rooms = dict.fromkeys([Grain(), Grain(2), Grain(4), rough], room - _size(scans))
         map_grain, doubts = fit(list(maps.values()), rooms=rooms)

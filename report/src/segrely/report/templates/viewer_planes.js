@@ -94,10 +94,13 @@ class Planes {
     Object.values(PLANES).forEach(([across, down], type) => {
       const tile = this.tiles[type], drawn = view.screenSlices.find((each) => each.axCorSag === type);
       if ((tile.hidden = !drawn)) return;
-      // A mirrored slice has a negative width.
-      const [left, top, width, height] = drawn.leftTopWidthHeight.map((pixels, at) => 100 * pixels / (at % 2 ? this.canvas.height : this.canvas.width));
+      // The slice lies in the middle of its area, which is the whole canvas for a single plane.
+      const area = drawn.leftTopWidthHeight, mm = [across, down].map((axis) => shape[axis] * view.volumes[0].pixDims[1 + axis]);
+      const zoom = Math.min(Math.abs(area[2]) / mm[0], area[3] / mm[1]);
+      const [[left, width], [top, height]] = [this.canvas.width, this.canvas.height].map((whole, at) => (
+        [area[at] + (area[2 + at] - zoom * mm[at]) / 2, zoom * mm[at]].map((pixels) => 100 * pixels / whole)));
       const [x, y] = [across, down].map((axis) => 100 * onScreen(axis, (voxel[axis] + 0.5) / shape[axis]));
-      tile.style.cssText = `left: ${Math.min(left, left + width)}%; top: ${top}%; width: ${Math.abs(width)}%; height: ${height}%; --x: ${x}%; --y: ${y}%`;
+      tile.style.cssText = `left: ${left}%; top: ${top}%; width: ${width}%; height: ${height}%; --x: ${x}%; --y: ${y}%`;
     });
   }
 }

@@ -59,7 +59,7 @@ def draw_slice(
     figure.text(0.005, 1 - 0.06 / tall, heading, color="white", size=12, va="top", parse_math=False)
     if key:
         legend = figure.legend(
-            [Patch(color=colour) for _, colour in key],
+            [Patch(color=tuple(colour)) for _, colour in key],
             [""] * len(key),
             loc="lower center",
             ncols=columns,
