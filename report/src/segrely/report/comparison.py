@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from segrely.report.rendering import rendered
-from segrely.report.tables import Cell, Table, paired_cell
+from segrely.report.tables import Cell, Table, paired_cell, with_regions_down
 from segrely.report.view import rows_where
 from segrely.report.wording import METRIC_STYLES, MOST_REGIONS_SHOWN, UNDEFINED, number, percent
 from segrely.schemas.study import Study
@@ -61,9 +61,8 @@ def render_comparison(
             label, places = METRIC_STYLES[metric]
             by_region = rows_where(pair, metric=metric).to_dict("records")
             rows.append([[label], *(paired_cell(test, places) for test in by_region)])
-        tables[condition].append(
-            Table(f"{first} minus {second}: {condition}", ["", *study.regions], rows)
-        )
+        table = Table(f"{first} minus {second}: {condition}", ["", *study.regions], rows)
+        tables[condition].append(with_regions_down(table))
     return rendered(
         "comparison.html",
         ranking=ranking,

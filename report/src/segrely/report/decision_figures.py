@@ -40,9 +40,10 @@ def draw_figures(view: View) -> Iterator[Plot]:
         )
         if not found.empty:
             caption = (
-                "Partial rank correlations of Dice with features of the reference, with 95% "
-                "intervals. Each is controlled for the volumes that stand before it, and for that "
-                "of the whole reference."
+                f"Partial rank correlations of the {predictor_name(view.headline)}'s mean Dice on "
+                "clean scans with features of the reference, with 95% intervals. Each is "
+                "controlled for the volumes that stand before it, and for that of the whole "
+                "reference."
             )
             figure = correlation_figure(found)
             yield Plot(FIGURE_NAMES[1], caption, "failure_correlations.csv", found, figure)
@@ -108,7 +109,8 @@ def _dice_by_volume(view: View) -> Iterator[Plot]:
     volume_ml = data["reference_volume_mm3"] / 1000
     axes.scatter(volume_ml, data["dice"], 16, BLUE, alpha=0.5)
     caption = (
-        f"The {predictor_name(view.headline)}'s Dice for {name}, against the reference's volume."
+        f"The {predictor_name(view.headline)}'s Dice for {name} on clean scans, against the "
+        "reference's volume."
     )
     if len(data) >= FEWEST_PATIENTS:
         bins = pd.qcut(volume_ml.rank(method="first"), min(_VOLUME_BINS, len(data) // 5))
@@ -142,7 +144,10 @@ def _warning(view: View) -> Plot:
         axes.locator_params(axis="x", nbins=5)
     legend_above(figure)
     caption = (
-        "Each sample's Dice against the signals that need no reference. A useful signal has the "
-        "low points on the right. Samples with an empty mask rank first, and are not drawn."
+        f"The {predictor_name(view.headline)}'s mean Dice in each sample, against the signals that "
+        "need no reference. A useful signal has the low points on the right. Samples with an "
+        "empty mask rank first, and are not drawn."
     )
+    if len(data) < len(samples):
+        caption += f" Of {len(samples):,} samples, a random {len(data):,} are drawn."
     return Plot(FIGURE_NAMES[3], caption, "cases.csv", data.drop(columns="patient"), figure)

@@ -23,8 +23,9 @@ FIGURE_NAMES = (
     "4-signal-rise",
 )
 RISE_CAPTION = (
-    "The rise of each signal, with 95% intervals. The answers judge the solid lines, which need no "
-    "reference. The dotted ones are the paper's signals, in and around the reference too."
+    "The rise of each signal over all regions, with 95% intervals. The answers judge the solid "
+    "lines, which are the submitted mask's and need no reference. The dotted ones are the paper's "
+    "signals, in and around the reference too."
 )
 
 
@@ -110,8 +111,8 @@ def _dice_by_severity(view: View) -> Plot:
             rows.append(_point(predictor, "dice", condition, *values))
     data = pd.DataFrame(rows)
     caption = (
-        "Dice, as the mean of the regions, by severity. Bars are 95% intervals of the "
-        "paired change from clean scans."
+        "Dice over all regions, by severity: that of clean scans plus the paired change. Bars are "
+        "95% intervals of the change."
     )
     figure = severity_figure(view.provenance.study.conditions, data, "mean Dice")
     return Plot(FIGURE_NAMES[2], caption, "change.csv", data, figure)

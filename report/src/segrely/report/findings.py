@@ -21,17 +21,21 @@ from segrely.metrics.statistics.verdicts import (
     UNCLEAR,
     YES,
 )
-from segrely.metrics.summaries.describe import records
+from segrely.metrics.summaries.describe import ALL_REGIONS, records
+from segrely.report.questions import Figures
 from segrely.report.tables import Cell, Table
+from segrely.report.view import CHANGE, RISE
 from segrely.report.wording import (
     UNDEFINED,
     condition_in_words,
     counted,
     number,
     percent,
+    places_apart,
     predictor_name,
 )
-from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conditions import CLEAN, KINDS, parse_condition
+from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictors import ENSEMBLE, kind_of
 from segrely.schemas.results import ALL_SITES
 from segrely.schemas.sections import RARE_REGIONS
@@ -45,6 +49,8 @@ ANSWERS = {
     UNCLEAR: "Unclear",
 }
 SITES_NAMED = 3
+# A standard error is sent with three digits.
+_SENT_PRECISION = 0.005
 _FALL, _HARM = rule.NOTABLE_FALL_IN_DICE, rule.HARM_IN_DICE
 _RISE = f"{rule.NOTABLE_RISE_PERCENT:g}%"
 _SIGNALS = dict(zip(NOTICED, ("uncertainty", "disagreement"), strict=True))
@@ -65,12 +71,17 @@ class Finding:
     question: str
     answer: str
     summary: str
+    # The corruptions under which Dice fell, which say more than a yes.
+    where: str = ""
 
 
 class Findings:
-    """Of the rows of one `site`, which may be the federation."""
+    """Of the rows of one `site`, which may be the federation. `view` holds the page's tables."""
 
-    def __init__(self, judgement: Judgement, site: str, min_cases: int) -> None:
+    def __init__(
+        self, judgement: Judgement, site: str, min_cases: int, view: Figures | None = None
+    ) -> None:
+        self._view = view
         self._judgement, self._is_pooled = judgement, site == ALL_SITES
         self._rows, self._paper = (
             _by_question(t, site) for t in (judgement.verdicts, judgement.paper)
@@ -145,7 +156,7 @@ class Findings:
             is_lacking = row["reason"] == rule.NOT_MEASURED and row["question"] in NOTICED
             answer = NOT_MEASURED if is_lacking else ANSWERS[row["answer"]]
             reason = "" if is_lacking else row["reason"].replace("_", " ")
-            effect = _effect(row) if row["question"] != SILENT_FAILURE else ""
+            effect = self._effect(row) if row["question"] != SILENT_FAILURE else ""
             return [answer, *filter(None, (effect, reason))]
 
         def harmed(row: Row) -> Cell:
@@ -180,10 +191,13 @@ class Findings:
         if answer == YES:
             said = [f"{dice} clearly fell under {len(self._harmful)} of {total}."]
             if worst["reason"] == AT_SOME_SITES:
-                said += ["That is established for single sites, and not for all cases together."]
+                said += [
+                    f"That is established under {listed(self._harmful, 3)} for single sites, and "
+                    "not for all cases together."
+                ]
             else:
                 said += [
-                    f"The worst is {_under(worst)}: {_effect(worst)}.",
+                    f"The worst is {_under(worst)}, with a change of {self._effect(worst)}.",
                     (worst["harmed"] >= 0) * f"There, {_harm(worst)}.",
                 ]
             said += [f"Under {len(unclear)} more it cannot be told."] * bool(unclear)
@@ -194,7 +208,9 @@ class Findings:
                 f"ruled out under {len(unclear)}."
             ]
             if not math.isnan(worst["estimate"]):
-                said += [f"{dice} did least well under {_under(worst)}: {_effect(worst)}."]
+                said += [
+                    f"{dice} did least well under {_under(worst)}, with a change of {self._effect(worst)}."
+                ]
                 absent = [name for name, row in falls.items() if math.isnan(row["estimate"])]
                 said += [f"There is no figure under {listed(absent, 3)}."] * bool(absent)
         else:
@@ -208,7 +224,45 @@ class Findings:
             said += [_harm_at_most(list(falls.values()))]
         if rare := max(row[RARE_REGIONS] for row in falls.values()):
             said += [f"It leaves out {'up to ' * self._is_pooled}{counted(rare, 'rare region')}."]
-        return Finding(question, ANSWERS[answer], " ".join(filter(None, said)))
+        return Finding(question, ANSWERS[answer], " ".join(filter(None, said)), self._where())
+
+    def _where(self) -> str:
+        """The kinds of the harmful corruptions, the worst first. Empty without any."""
+        rows = sorted((self._falls[name] for name in self._harmful), key=_severity)
+        kinds = [*dict.fromkeys(KINDS[parse_condition(r["condition"]).kind].in_words for r in rows)]
+        if len(kinds) > 2:
+            kinds = [kinds[0], f"{len(kinds) - 1} other kinds"]
+        return f"Under {' and '.join(kinds)}" * bool(kinds)
+
+    def _effect(self, row: Row) -> str:
+        """The estimate and its interval. Empty without one."""
+        is_rise = row["question"] in NOTICED
+        places, unit, notable = (1, "%", rule.NOTABLE_RISE_PERCENT) if is_rise else (3, "", -_FALL)
+        # A fall of 0.0096 is no fall of 0.010, and one that is established is none of 0.000.
+        limits = {YES: [], SLIGHTLY: [notable, 0], NONE_SEEN: [notable]}.get(row["answer"], [])
+        values = self._unrounded(row)
+        places = places_apart(values if row["answer"] == NONE_SEEN else values[:1], limits, places)
+        value, low, high = (number(each, places, signed=True, unit=unit) for each in values)
+        return "" if value == UNDEFINED else value + f" ({low} to {high})" * (low != UNDEFINED)
+
+    def _unrounded(self, row: Row) -> list[float]:
+        """A verdict rests on figures as they are sent, and to print those would round twice.
+
+        So the tables' stand in, unless they are others: a sent one may be coarse, or lack a region.
+        """
+        judged = [row[name] for name in ("estimate", "low", "high")]
+        if self._view is None:
+            return judged
+        kind, metric, field = (
+            (RISE, JUDGED_SIGNALS[_SIGNALS[row["question"]]], "percent")
+            if row["question"] in NOTICED
+            else (CHANGE, "dice", "mean")
+        )
+        cell = self._view.look_up(kind, row["predictor"], row["condition"], ALL_REGIONS, metric)
+        exact = [cell[field + end] for end in ("", "_low", "_high")]
+        slack = _SENT_PRECISION * (max(map(abs, judged)) + (kind == RISE))
+        is_same = all(abs(a - b) <= slack for a, b in zip(exact, judged, strict=True))
+        return exact if is_same else judged
 
     def _silence(self) -> Finding:
         rows = self._rows[SILENT_FAILURE]
@@ -250,9 +304,9 @@ class Findings:
         if all(row["reason"] == rule.NOT_MEASURED for row in rows.values()):
             unsent = "No site sent this signal near the prediction."
             return Finding(asked, NOT_MEASURED, unsent if self._is_pooled else _NEEDS[question])
-        effect = _effect(rows[worst])
+        effect = self._effect(rows[worst])
         among = ", over all sites" * (rows[worst]["reason"] == AT_SOME_SITES)
-        said = [effect and f"Under {worst}{among}: {effect}."]
+        said = [effect and f"Under {worst}{among}, {_SIGNALS[question]} changed by {effect}."]
         harmful = [rows[name] for name in self._harmful]
         answers = [row["answer"] for row in harmful]
         if question == NOTICED[0] and CLEAN.name in _answered(self._rows[SILENT_FAILURE], YES):
@@ -275,11 +329,7 @@ class Findings:
 
     def _worst(self) -> Row:
         """Of the harmful corruptions, if there are any."""
-        rows = [self._falls[name] for name in self._harmful or self._falls]
-        return min(
-            rows,
-            key=lambda r: (r["reason"] == AT_SOME_SITES, math.isnan(r["estimate"]), r["estimate"]),
-        )
+        return min((self._falls[name] for name in self._harmful or self._falls), key=_severity)
 
     def _why_unclear(self, rows: Sequence[Row]) -> str:
         """The reason that all these unclear answers share, if there is one."""
@@ -323,18 +373,13 @@ def _listed(conditions: Sequence[str]) -> str:
     return listed([name.replace(CLEAN.name, "some site's own scans") for name in conditions], 3)
 
 
-def _effect(row: Row) -> str:
-    """The estimate and its interval. Empty without one."""
-    places, unit = (0, "%") if row["question"] in NOTICED else (3, "")
-    places += bool(unit) and abs(row["estimate"]) < 20
-    value, low, high = (
-        number(row[name], places, signed=True, unit=unit) for name in ("estimate", "low", "high")
-    )
-    return "" if value == UNDEFINED else value + f" ({low} to {high})" * (low != UNDEFINED)
+def _severity(row: Row) -> tuple[bool, bool, float]:
+    """Least for the worst fall."""
+    return row["reason"] == AT_SOME_SITES, math.isnan(row["estimate"]), row["estimate"]
 
 
 def _harm(row: Row) -> str:
-    return f"{row['harmed']} of {counted(row['patients'], 'patient')} lost over {_HARM}"
+    return f"{row['harmed']} of {counted(row['patients'], 'patient')} lost over {_HARM} of Dice"
 
 
 def _harm_at_most(rows: Sequence[Row]) -> str:

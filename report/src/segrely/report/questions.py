@@ -21,7 +21,6 @@ from segrely.report.wording import (
     region_title,
 )
 from segrely.schemas.metrics import JUDGED_SIGNALS
-from segrely.schemas.submission import TABLES
 
 
 class Figures(Protocol):
@@ -110,21 +109,27 @@ def choices_of(views: Sequence[Figures]) -> dict[str, dict[str, str]]:
     }
 
 
+def predictors_of(views: Sequence[Figures]) -> list[tuple[str, list[str]]]:
+    """Each model's own. The first is its default, the one that its cards speak of."""
+    return [(v.name, list(dict.fromkeys([v.headline, *v.all_predictors]))) for v in views]
+
+
 def accuracy_answer(view: Figures, *sentences: str, is_pooled: bool = False) -> Answer:
     """A pooled bounded interval is approximated from moments, so it differs from a site's."""
     cell = view.look_up(SCORE, view.headline, view.conditions[0], ALL_REGIONS, DICE.metric)
     if math.isnan(cell["mean"]):
         return Answer("Not known", sentences)
     name = predictor_name(view.headline)
-    meaning = f"That is the {name}'s overlap with the reference, where 1 is perfect."
+    meaning = (
+        f"That is the {name}'s overlap with the reference on clean scans, over all regions, "
+        "where 1 is perfect."
+    )
     if usual := interval(cell, "usual", 2):
         meaning += (
             f" The usual 95% interval is {usual}. Allowing for failures too rare to have shown, "
             f"it is {'about ' * is_pooled}{interval(cell, 'mean', 2)}."
         )
-    # Rounded first as it is sent, or a site and its pooled report could differ in the last digit.
-    sent = TABLES["all_regions"].as_sent({"mean": cell["mean"]}, DICE.metric)
-    return Answer(f"Dice {number(sent['mean'], 2)}", [meaning, *sentences])
+    return Answer(f"Dice {number(cell['mean'], 2)}", [meaning, *sentences])
 
 
 def accuracy_table(views: Sequence[Figures]) -> Table:

@@ -14,19 +14,21 @@ from segrely.metrics.summaries.subsets import ALL_CASES, REFERENCE_PRESENT
 from segrely.report.view import Row, View, rows_where
 from segrely.report.wording import (
     METRIC_STYLES,
+    MOST_REGIONS_SHOWN,
+    SIGNIFICANCE,
     UNDEFINED,
     interval,
     mean_intervals,
     number,
     p_value,
     predictor_name,
+    region_scope,
     signal_name,
 )
 from segrely.schemas.conditions import CLEAN, CT_SPREAD_HU
 from segrely.schemas.metrics import DERIVED_METRICS, QU_METRICS
 from segrely.schemas.sections import STRENGTHS
 
-SIGNIFICANCE = 0.05
 SEGMENTATION = (
     *("dice", "hd95_penalty", "hd95_capped", "hd95"),
     *("nsd_1", "nsd_0.5", "nsd", "sensitivity", "precision"),
@@ -85,16 +87,18 @@ def score_table(view: View, predictor: str, metrics: Sequence[str], *, in_full: 
             ]
             rows.append([["ECE, pooled over voxels ↓"], *pooled])
     layout = "mean ± SD, and median, with 95% intervals" if in_full else "mean (median)"
-    return Table(f"{predictor_name(predictor, capital=True)}: {layout}", ["", *columns], rows)
+    title = f"{predictor_name(predictor, capital=True)} on clean scans: {layout}"
+    return Table(title, ["", *columns], rows)
 
 
 def region_table(view: View) -> Table:
     """Empty unless the other tables leave some out."""
     regions = view.task.regions if view.regions != view.task.regions else ()
-    return every_region({r: partial(view.summary, view.headline, CLEAN.name, r) for r in regions})
+    scores = {r: partial(view.summary, view.headline, CLEAN.name, r) for r in regions}
+    return every_region(scores, view.headline)
 
 
-def every_region(scores: Mapping[str, Callable[[str], Mapping[str, Any]]]) -> Table:
+def every_region(scores: Mapping[str, Callable[[str], Mapping[str, Any]]], predictor: str) -> Table:
     """`scores` give each region's cell for a metric."""
     metrics, rows = ("dice", "hd95", "nsd_1", "ece", "auroc"), []
     order = pd.Series(
@@ -107,7 +111,17 @@ def every_region(scores: Mapping[str, Callable[[str], Mapping[str, Any]]]) -> Ta
         ]
         rows.append([[region], [number(cells[0][0]["n"], 0)], *means])
     header = ["", "Cases", *(METRIC_STYLES[metric][0] for metric in metrics)]
-    return Table("Every region on clean scans, from the lowest Dice up", header, rows)
+    title = f"{predictor_name(predictor, capital=True)} on clean scans, from the lowest Dice up"
+    return Table(title, header, rows)
+
+
+def with_regions_down(table: Table) -> Table:
+    """Of a table with a column for each region. Many would run off the paper, so they are rows."""
+    if len(table.header) - 1 <= MOST_REGIONS_SHOWN or not table.rows:
+        return table
+    names, *columns = zip(*table.rows, strict=True)
+    rows = [[[region], *cells] for region, cells in zip(table.header[1:], columns, strict=True)]
+    return Table(table.title, ["", *(name[0] for name in names)], rows)
 
 
 def paired_table(view: View, condition: str) -> Table:
@@ -137,13 +151,13 @@ def shift_table(view: View, predictor: str, region: str) -> Table:
     return Table(f"{predictor_name(predictor, capital=True)} by condition: {scope}", header, rows)
 
 
-def rise_table(view: View, *, near_prediction: bool) -> Table:
+def rise_table(view: View, region: str = ALL_REGIONS, *, near_prediction: bool) -> Table:
     suffix = "_near_prediction" if near_prediction else ""
     rows = [
         [
             [condition],
             *(
-                effect_cell(view.rise(p, condition, ALL_REGIONS, m + suffix), "percent", 1, "%")
+                effect_cell(view.rise(p, condition, region, m + suffix), "percent", 1, "%")
                 for p, m in view.signals
             ),
         ]
@@ -151,7 +165,8 @@ def rise_table(view: View, *, near_prediction: bool) -> Table:
     ]
     where = "the prediction alone" if near_prediction else "the reference and the prediction"
     header = ["", *(signal_name(*signal) for signal in view.signals)]
-    return Table(f"Rise over clean scans, in and around {where}", header, rows)
+    title = f"Rise over clean scans, in and around {where}: {region_scope(region)}"
+    return Table(title, header, rows)
 
 
 def strength_table(view: View) -> Table:
@@ -199,6 +214,13 @@ def paired_cell(test: Row, places: int) -> Cell:
         f"p {p_value(test['p'])}; Holm {p_value(test['p_holm'])}",
         f"better in {test['wins']}, worse in {test['losses']}{left_out}",
     ]
+
+
+def loss_as_change(loss: Mapping[str, Any]) -> dict[str, Any]:
+    """The results hold a loss as positive, and the pages show every one as negative."""
+    fields = {"mean": "mean", "mean_low": "mean_high", "mean_high": "mean_low"}
+    fields["worst_case"] = "worst_case"
+    return {**loss, **{name: 0 - loss[source] for name, source in fields.items()}}
 
 
 def effect_cell(row: Mapping[str, Any], field: str, places: int, unit: str = "") -> list[str]:

@@ -1,15 +1,19 @@
 """Names and number formats that the findings, tables and figures share."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from segrely.core.task.brats import REGION_NAMES
 from segrely.core.task.task import Task
+from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.schemas.conditions import CLEAN, KINDS, parse_condition
 from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
 
 UNDEFINED = "–"
+SIGNIFICANCE = 0.05
+_MOST_EXTRA_PLACES = 3
 # With more, figures and wide tables show a few, and one table lists them all.
 MOST_REGIONS_SHOWN, FEW_REGIONS = 6, 4
 WARNING_NAMES = {
@@ -86,6 +90,11 @@ def region_title(region: str, task: Task) -> str:
     return f"{REGION_NAMES[region].capitalize()} ({region})" if task.is_brats else region
 
 
+def group_title(grouping: str, name: str) -> str:
+    """A population is one of BraTS's codes, which it writes in capitals."""
+    return f"{grouping} {name.upper() if grouping == 'population' else name}"
+
+
 def signal_name(predictor: str, metric: str) -> str:
     if metric in JUDGED_SIGNALS.values():
         return f"{metric.partition('_')[0].capitalize()} near the prediction"
@@ -128,8 +137,21 @@ def mean_intervals(row: Any, places: int) -> list[str]:
     return [f"usual {usual}", f"bounded {bounded}"] if usual not in ("", bounded) else [bounded]
 
 
+def places_apart(values: Sequence[float], limits: Sequence[float], places: int) -> int:
+    """At least `places`, and enough that no value is printed as a limit that it only nears."""
+    pairs = [(v, limit) for v in values for limit in limits if abs(v - limit) > 1e-9]
+    most = places + _MOST_EXTRA_PLACES
+    while places < most and any(round(v, places) == round(limit, places) for v, limit in pairs):
+        places += 1
+    return places
+
+
 def p_value(p: float) -> str:
-    return "<0.001" if p < 0.001 else number(p, 3)
+    return "<0.001" if p < 0.001 else number(p, places_apart([p], [SIGNIFICANCE], 3))
+
+
+def region_scope(region: str) -> str:
+    return "all regions" if region == ALL_REGIONS else region
 
 
 def counted(count: int, noun: str) -> str:

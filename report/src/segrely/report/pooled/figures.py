@@ -139,8 +139,8 @@ def _heat_map(view: ModelView) -> Made:
         axes.set_yticks(range(len(sites)), map(_label, sites), fontsize=9)
     caption = (
         "Each site under each corruption, against its own clean scans, for the "
-        f"{predictor_name(view.headline)}. These are estimates, and a small site's may be "
-        "chance."
+        f"{predictor_name(view.headline)} over all regions. These are estimates, and a small "
+        "site's may be chance."
     )
     return caption + note, data, figure
 
@@ -278,8 +278,8 @@ def _correlations(view: ModelView) -> Made:
     if not rows:
         return None
     caption = (
-        "Partial rank correlations of Dice with features of the reference, within the sites that "
-        "have enough patients."
+        f"Partial rank correlations of the {predictor_name(view.headline)}'s mean Dice on clean "
+        "scans with features of the reference, within the sites that have enough patients."
     )
     return caption, pd.DataFrame(rows), correlation_figure(pd.DataFrame(rows))
 
@@ -294,7 +294,7 @@ def _review(view: ModelView) -> Made:
             "policy": policy,
             "signal": signal.replace(NO_SIGNAL, "uncertainty"),
         }
-        for region in view.regions:
+        for region in view.task.regions:
             cell = view.cell(
                 "deferral",
                 predictor,

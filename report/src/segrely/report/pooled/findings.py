@@ -11,7 +11,7 @@ from segrely.report.findings import SITES_NAMED
 from segrely.report.pooled.view import ModelView
 from segrely.report.questions import DICE, Answer, accuracy_answer
 from segrely.report.view import rows_where
-from segrely.report.wording import counted, number, percent
+from segrely.report.wording import counted, number, percent, predictor_name
 from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import ALL_SITES
@@ -24,8 +24,8 @@ def accuracy(view: ModelView) -> Answer:
         return Answer("Not known", ["Every site withheld its scores."])
     dice = (view.cell("scores", view.headline, CLEAN.name, r, "dice")["mean"] for r in view.regions)
     sentences = [
-        f"On clean scans, its Dice is {' / '.join(number(v, 3) for v in dice)} "
-        f"({' / '.join(view.regions)})."
+        f"By region, it is {' / '.join(number(v, 2) for v in dice)} ({' / '.join(view.regions)}"
+        f"{f', the first of {len(view.task.regions)}' * (view.regions != view.task.regions)})."
     ]
     sites = rows_where(view.by_site, condition=CLEAN.name, region=ALL_REGIONS, metric="dice")
     if len(sites) and len(means := sites.set_index("site")["mean"].dropna()) > 1:
@@ -38,7 +38,8 @@ def accuracy(view: ModelView) -> Answer:
         )
         sent = [cell["mean"] for cell in cells if cell["n"] > 0]
         meaning = (
-            f"That is the mean of {counted(len(sent), 'region')}, where 1 is perfect. Each site "
+            f"That is the {predictor_name(view.headline)}'s mean of "
+            f"{counted(len(sent), 'region')} on clean scans, where 1 is perfect. Each site "
             "withheld its figure for all regions, since too few patients have one of them."
         )
         return Answer(f"Dice {number(fmean(sent), 2)}", [meaning, *sentences])
@@ -69,7 +70,8 @@ def next_steps(view: ModelView, *, is_calibrated: bool) -> Answer:
     able = [
         s
         for s, own in cohorts.items()
-        if s not in small + lacking and not known_count(own["seen_in_training"])
+        if s not in small + lacking
+        and not (known_count(own["seen_in_training"]) or own.get("partly_annotated_cases"))
     ]
     if is_calibrated:
         steps["Calibrate"] = "Give the shared calibration to sites without labels."
@@ -88,10 +90,13 @@ def next_steps(view: ModelView, *, is_calibrated: bool) -> Answer:
 
 
 def review(view: ModelView) -> str:
-    capture = fmean(
-        view.cell("scores", view.headline, CLEAN.name, r, "capture")["mean"] for r in view.regions
+    cells = (
+        view.cell("scores", view.headline, CLEAN.name, r, "capture") for r in view.task.regions
     )
-    return (not math.isnan(capture)) * (
-        f"Reviewing the least certain {percent(HEADLINE_BUDGET)} of voxels around a region "
-        f"would show {percent(capture)} of the errors."
+    if not (sent := [cell["mean"] for cell in cells if cell["n"] > 0]):
+        return ""
+    return (
+        f"On clean scans, reviewing the least certain {percent(HEADLINE_BUDGET)} of voxels around "
+        f"a region would show {percent(fmean(sent))} of the {predictor_name(view.headline)}'s "
+        f"errors, as the mean of {counted(len(sent), 'region')}."
     )

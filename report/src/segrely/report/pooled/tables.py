@@ -7,21 +7,32 @@ from typing import Any
 
 from segrely.core.errors import listed
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
+from segrely.metrics.statistics.verdicts import NOTABLE_RISE_PERCENT, YES
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import PAIRED_METRICS
 from segrely.report.findings import ANSWERS
 from segrely.report.pooled.view import ModelView, cell_at
-from segrely.report.tables import SIGNIFICANCE, Cell, Table, effect_cell, every_region
+from segrely.report.tables import (
+    Cell,
+    Table,
+    effect_cell,
+    every_region,
+    loss_as_change,
+    with_regions_down,
+)
 from segrely.report.wording import (
     METRIC_STYLES,
+    SIGNIFICANCE,
     UNDEFINED,
     WARNING_NAMES,
     counted,
+    group_title,
     interval,
     mean_intervals,
     number,
     p_value,
     percent,
+    places_apart,
     predictor_name,
     signal_name,
 )
@@ -45,12 +56,12 @@ def overview_table(views: Sequence[ModelView]) -> Table:
         sites = view.findings.silent_sites
         rows.append(
             [
-                [view.name],
+                [view.name, predictor_name(view.headline)],
                 [str(len(view.pooled["sites"]))],
                 [str(cohort["cases"])],
                 [str(cohort["missing_predictions"])],
                 *([number(c["mean"], 3), *mean_intervals(c, 3), _lacking(c)] for c in (dice, ece)),
-                effect_cell(loss, "mean", 3),
+                effect_cell(loss_as_change(loss), "mean", 3),
                 [ANSWERS[view.findings.silence], bool(sites) * f"at {counted(len(sites), 'site')}"],
             ]
         )
@@ -59,11 +70,13 @@ def overview_table(views: Sequence[ModelView]) -> Table:
         "Sites",
         "Cases",
         "Missing predictions",
-        "Dice",
-        "ECE",
-        "Loss of Dice under corruption",
+        "Dice, clean",
+        "ECE, clean",
+        "Change in Dice, weighted over the corruptions",
     ]
-    return Table("Each model over its own sites", [*header, "A silent failure"], rows)
+    return Table(
+        "Each model over its own sites and all regions", [*header, "A silent failure"], rows
+    )
 
 
 def silent_tables(silent: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, list[str], Table]]:
@@ -75,8 +88,9 @@ def silent_tables(silent: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, li
     def rise(row: Mapping[str, Any], signal: str) -> Cell:
         if row[f"{signal}_percent"] is None or row[f"{signal}_noticed"] is None:
             return [UNDEFINED]
-        value = number(row[f"{signal}_percent"], 1, signed=True, unit="%")
-        return [value, f"noticed: {ANSWERS[row[f'{signal}_noticed']].lower()}"]
+        rise, answer = row[f"{signal}_percent"], row[f"{signal}_noticed"]
+        places = places_apart([rise], [NOTABLE_RISE_PERCENT] * (answer != YES), 1)
+        return [number(rise, places, signed=True, unit="%"), f"noticed: {ANSWERS[answer].lower()}"]
 
     for model, found in by_model.items():
         rows = [
@@ -92,7 +106,7 @@ def silent_tables(silent: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, li
             ]
             for row in found[:MOST_SILENT_ROWS]
         ]
-        title = model + (
+        title = "Silent failures of the submitted mask, over all regions" + (
             f": the {len(rows)} largest of {len(found)} falls" if len(found) > len(rows) else ""
         )
         header = ["", "Under", "Change in Dice", "Uncertainty", "Disagreement"]
@@ -130,7 +144,8 @@ def region_table(view: ModelView) -> Table:
     """Empty unless the other tables leave some out."""
     regions = view.task.regions if view.regions != view.task.regions else ()
     return every_region(
-        {r: partial(view.cell, "scores", view.headline, CLEAN.name, r) for r in regions}
+        {r: partial(view.cell, "scores", view.headline, CLEAN.name, r) for r in regions},
+        view.headline,
     )
 
 
@@ -165,7 +180,7 @@ def heterogeneity_table(view: ModelView) -> Table:
         "A new site",
         "Without any one site",
     ]
-    return Table("Between sites: random-effects estimates", header, rows)
+    return Table(_titled(view, "on clean scans, between sites: random effects"), header, rows)
 
 
 def shift_table(view: ModelView) -> Table:
@@ -185,7 +200,7 @@ def shift_table(view: ModelView) -> Table:
         for condition in view.corruptions
     ]
     header = ["", "Change in Dice", *(f"Rise: {signal_name(*s).lower()}" for s in signals)]
-    return Table("Under each corruption, over all cases and regions", header, rows)
+    return Table(_titled(view, "under each corruption, over all cases and regions"), header, rows)
 
 
 def paired_table(title: str, tree: Mapping[str, Any], regions: Sequence[str]) -> Table:
@@ -213,7 +228,7 @@ def paired_table(title: str, tree: Mapping[str, Any], regions: Sequence[str]) ->
         if any(cell["n"] > 0 for cell in cells):
             label, places = METRIC_STYLES[metric]
             rows.append([[label], *(test(cell, places) for cell in cells)])
-    return Table(title, ["", *regions], rows)
+    return with_regions_down(Table(title, ["", *regions], rows))
 
 
 def group_table(view: ModelView) -> Table:
@@ -227,9 +242,9 @@ def group_table(view: ModelView) -> Table:
                 for region in view.regions
             ]
             values = ([number(c["mean"], 3), *mean_intervals(c, 3), _coverage(c)] for c in cells)
-            rows.append([[f"{grouping} {name}"], *values])
+            rows.append([[group_title(grouping, name)], *values])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in view.regions)]
-    return Table("By group, on clean scans", header, rows)
+    return Table(_titled(view, "by group, on clean scans"), header, rows)
 
 
 def warning_table(view: ModelView) -> Table:
@@ -245,7 +260,13 @@ def warning_table(view: ModelView) -> Table:
                 [[WARNING_NAMES[signal]], *([number(c["auroc"], 2), _lacking(c)] for c in cells)]
             )
     header = ["", "Failed against good", "Corrupted against clean"]
-    return Table("A warning without labels: AUROC within sites", header, rows)
+    scans = "under all conditions" if view.corruptions else "on clean scans"
+    title = _titled(view, f"{scans}: AUROC of a warning without labels, within sites")
+    return Table(title, header, rows)
+
+
+def _titled(view: ModelView, words: str) -> str:
+    return f"{predictor_name(view.headline, capital=True)} {words}"
 
 
 def _within(cell: Mapping[str, Any], most: float) -> dict[str, Any]:

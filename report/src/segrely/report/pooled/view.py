@@ -30,7 +30,7 @@ class ModelView:
     def __init__(self, name: str, federation: Federation, study: Study) -> None:
         self.name, self.study, pooled = name, study, federation.document["models"][name]
         self.pooled, self.judgement = pooled, federation.judgements[name]
-        self.findings = Findings(self.judgement, ALL_SITES, study.min_cases)
+        self.findings = Findings(self.judgement, ALL_SITES, study.min_cases, self)
         self.absent_from = federation.document["ranking"].get("incomplete", {}).get(name, [])
         self.cohorts = federation.cohorts[name]
         self.task, is_few = study.task, len(study.regions) <= MOST_REGIONS_SHOWN

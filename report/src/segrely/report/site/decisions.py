@@ -20,10 +20,11 @@ from segrely.metrics.decisions.review import (
 from segrely.metrics.decisions.sensitivity import SETTINGS
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED
 from segrely.metrics.summaries.subsets import WITHOUT_TAIL
-from segrely.report.tables import SIGNIFICANCE, Cell, Table
+from segrely.report.tables import Cell, Table
 from segrely.report.view import View, rows_where
 from segrely.report.wording import (
     METRIC_STYLES,
+    SIGNIFICANCE,
     UNDEFINED,
     WARNING_NAMES,
     counted,
@@ -68,7 +69,8 @@ def review_in_words(view: View) -> str:
     budget = percent(HEADLINE_BUDGET)
     patches = capture[PATCH, EACH_CASE, RAW]
     return (
-        f"If a reader checked the {budget} of voxels in and around each region that the "
+        f"On clean scans, if a reader checked the {budget} of voxels in and around each region "
+        "that the "
         f"{predictor_name(view.headline)} is least sure of, they would see "
         f"{percent(voxels[RAW])} of its errors. Random voxels would show "
         f"{percent(voxels[RANDOM])}, and a perfect choice {percent(voxels[ORACLE])}. The same work "
@@ -103,7 +105,7 @@ def policy_table(view: View, domain: str, condition: str = CLEAN.name) -> Table:
             table.append([[name.replace("confidence_", "confidence-")], *cells])
     where = "the reference and the prediction" if domain == RELEVANT else "the prediction alone"
     title = f"Errors captured by reviewing {percent(HEADLINE_BUDGET)} in and around {where}"
-    return Table(title, ["", *UNITS.values()], table)
+    return Table(f"{title}: {condition}, mean of the regions", ["", *UNITS.values()], table)
 
 
 def capture_by_condition(view: View) -> Table:
@@ -118,7 +120,8 @@ def capture_by_condition(view: View) -> Table:
         for condition in view.conditions
     ]
     header = ["", *(estimator_name(*signal) for signal in view.signals)]
-    return Table(f"Errors captured by {percent(HEADLINE_BUDGET)} of voxels", header, table)
+    title = f"Errors captured by {percent(HEADLINE_BUDGET)} of voxels: mean of the regions"
+    return Table(title, header, table)
 
 
 def strata_table(view: View) -> Table:
@@ -142,7 +145,10 @@ def strata_table(view: View) -> Table:
         for name, label in _STRATA.items()
         if name in shares.index.get_level_values("stratum")
     ]
-    title = f"Where the {predictor_name(view.headline)}'s errors lie, and how many review captures"
+    title = (
+        f"Where the {predictor_name(view.headline)}'s errors lie on clean scans, and how many a "
+        f"review of {percent(HEADLINE_BUDGET)} captures"
+    )
     return Table(title, ["", *view.regions], rows)
 
 
@@ -155,7 +161,10 @@ def chow_table(view: View) -> Table:
         [[f"Review costs {review}, a missed voxel {miss}"], *([percent(v)] for v in values)]
         for (miss, review), values in means.iterrows()
     ]
-    title = "Chow's rule: review where an error is expected to cost more. A false voxel costs 1"
+    title = (
+        "Chow's rule: review where an error is expected to cost more. A false voxel costs 1. "
+        f"{predictor_name(view.headline, capital=True)}, clean, mean of the regions"
+    )
     return Table(title, ["", "Voxels deferred", "Errors captured", "ERR"], table)
 
 
@@ -203,7 +212,12 @@ def tail_table(view: View, predictor: str) -> Table:
             view.summary(predictor, CLEAN.name, r, metric, subset)["mean"] for r in view.regions
         ]
 
-    title = f"{predictor_name(predictor, capital=True)}, on clean scans"
+    def totals(metric: str) -> list[int]:
+        """Over the cases that have the count, which a partly annotated one has not."""
+        cells = (view.summary(predictor, CLEAN.name, r, metric) for r in view.regions)
+        return [round(cell["mean"] * cell["n"]) if cell["n"] else 0 for cell in cells]
+
+    title = f"{predictor_name(predictor, capital=True)} on clean scans: large errors"
     rows: list[list[Cell]] = [
         [["Cases with HD95 over 50 mm"], *([percent(v)] for v in means("hd95_over_50"))],
         [["Mean HD95 without them, mm"], *([number(v, 2)] for v in means("hd95", WITHOUT_TAIL))],
@@ -214,12 +228,11 @@ def tail_table(view: View, predictor: str) -> Table:
             *([percent(v)] for v in means("multifocal_miss")),
         ],
     ]
-    count = view.tables.case_count
     if not view.tables.has(predictor, "tp"):
         return Table(title, ["", *view.regions], rows[:2])
     for size, span in (("small", "under 0.1"), ("medium", "of 0.1 to 1"), ("large", "from 1")):
-        pairs = zip(means(f"tp_{size}"), means(f"fn_{size}"), strict=True)
-        cells = [[f"{round(tp * count)} of {round((tp + fn) * count)}"] for tp, fn in pairs]
+        pairs = zip(totals(f"tp_{size}"), totals(f"fn_{size}"), strict=True)
+        cells = [[f"{tp} of {tp + fn}"] for tp, fn in pairs]
         rows.append([[f"Lesions {span} mL that were found"], *cells])
     return Table(title, ["", *view.regions], rows)
 
@@ -235,10 +248,11 @@ def associations_in_words(view: View) -> str:
         f"{'higher' if row['rho'] > 0 else 'lower'} with {FEATURES[row['feature']][1]}"
         for row in rows[rows["p_adjusted"] < SIGNIFICANCE].to_dict("records")
     ]
+    dice = f"the {predictor_name(view.headline)}'s mean Dice on clean scans"
     if not clear:
-        return "No feature of the reference is clearly associated with Dice in this cohort."
+        return f"No feature of the reference is clearly associated with {dice}."
     return (
-        "With the reference's size held fixed for the other features, Dice is "
+        f"With the reference's size held fixed for the other features, {dice} is "
         f"{', and '.join(clear)}."
     )
 
@@ -264,9 +278,11 @@ def association_table(view: View) -> Table:
         ]
         rows.append([[FEATURES[feature][0]], rho, *effects])
     header = ["", "Partial ρ with Dice", *(f"Worst {p}% against the rest" for p in (5, 10, 20))]
-    return Table(
-        "Features of the reference: rank correlation, and rank-biserial effect", header, rows
+    title = (
+        f"Features of the reference against the {predictor_name(view.headline)}'s mean Dice on "
+        "clean scans: rank correlation, and rank-biserial effect"
     )
+    return Table(title, header, rows)
 
 
 def overall_warning(view: View) -> pd.DataFrame:
@@ -281,8 +297,9 @@ def warning_in_words(view: View) -> str:
         return "These predictions give no signal for a whole case."
     first = failed.iloc[0]
     text = (
-        f"Of {counted(first['n'], 'sample')} with maps, {first['positives']} had a mean Dice "
-        f"under {limit}. "
+        f"Of the {predictor_name(view.headline)}'s {counted(first['n'], 'sample')} with maps"
+        f"{', under all conditions' * bool(view.corruptions)}, {first['positives']} had a mean "
+        f"Dice under {limit}. "
     )
     if first["fewest_patients"] < FEWEST_FAILURES:
         text += (
@@ -323,6 +340,6 @@ def warning_table(view: View) -> Table:
     header = [
         f"{task.capitalize()}: {WARNING_NAMES[s]}" for task in (FAILED, CORRUPTED) for s in signals
     ]
-    return Table(
-        "AUROC of failed against good, and of corrupted against clean", ["", *header], table
-    )
+    whose = predictor_name(view.headline, capital=True)
+    title = f"{whose}: AUROC of failed against good, and of corrupted against clean"
+    return Table(title, ["", *header], table)

@@ -8,8 +8,9 @@ from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.shift import ALL_KINDS
 from segrely.report.findings import Findings
 from segrely.report.questions import Answer
+from segrely.report.tables import effect_cell, loss_as_change
 from segrely.report.view import Row, View, rows_where
-from segrely.report.wording import counted, interval, number, predictor_name, region_name
+from segrely.report.wording import UNDEFINED, counted, number, predictor_name, region_name
 from segrely.schemas.calibration import ALPHA
 from segrely.schemas.conditions import CLEAN
 
@@ -36,12 +37,13 @@ def baseline(view: View) -> str:
 def robustness(view: View) -> str:
     """The one figure that sums up the loss across kinds and severities."""
     rows = rows_where(view.tables.robustness, kind=ALL_KINDS).set_index("predictor")
-    losses = " and ".join(
-        f"{_with_interval(dict(rows.loc[name]), 'mean', 3)} for the {predictor_name(name)}"
+    changes = " and ".join(
+        f"{_with_interval(loss_as_change(dict(rows.loc[name])))} for the {predictor_name(name)}"
         for name in view.predictors
     )
     return (
-        f"Over all corruptions, with the milder levels weighing more, the loss of Dice is {losses}."
+        "Over all regions and all corruptions, with the milder levels weighing more, the change "
+        f"in Dice is {changes}."
     )
 
 
@@ -52,17 +54,17 @@ def draws(view: View) -> list[str]:
         change = view.change(view.headline, condition.name, ALL_REGIONS, "dice")
         changes[condition.first_draw.name].append(change["mean"])
     return [
-        f"Over {len(own)} draws of {name}, the change in Dice runs from "
+        f"Over {len(own)} draws of {name}, the {predictor_name(view.headline)}'s change in Dice "
+        "over all regions runs from "
         f"{number(min(own), 3, signed=True)} to {number(max(own), 3, signed=True)}."
         for name, own in changes.items()
         if len(own) > 1
     ]
 
 
-def _with_interval(row: Row, field: str, places: int, unit: str = "") -> str:
-    span = interval(row, field, places, signed=True, unit=unit)
-    value = number(row[field], places, signed=True, unit=unit)
-    return f"{value} ({span})" if span else value
+def _with_interval(row: Row) -> str:
+    value, *more = filter(None, effect_cell(row, "mean", 3))
+    return "not known" if value == UNDEFINED else value + f" ({'; '.join(more)})" * bool(more)
 
 
 def obstacle_to_calibrating(view: View) -> str:
@@ -86,7 +88,8 @@ def next_steps(view: View, found: Findings) -> Answer:
         steps["Check the files"] = "Mend the cases that segrely check warns of."
     steps |= {} if cohort.missing_predictions else found.advice()
     if obstacle := obstacle_to_calibrating(view):
-        steps["Test on new cases" if cohort.seen_in_training else "Label more patients"] = obstacle
+        lacking = "Label whole cases" if cohort.partly_annotated else "Label more patients"
+        steps["Test on new cases" if cohort.seen_in_training else lacking] = obstacle
     elif not cohort.missing_predictions:
         steps["Calibrate"] = "Run segrely calibrate, for ranges that hold for new patients."
     if cohort.patient_count < (least := about.study.min_cases):

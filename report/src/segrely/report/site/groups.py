@@ -1,10 +1,11 @@
 """Tables of parts of a cohort, and of the same cases under other rules."""
 
 from segrely.metrics.summaries.subsets import GROUPINGS
-from segrely.report.tables import Cell, Table, effect_cell
+from segrely.report.tables import Cell, Table, effect_cell, loss_as_change
 from segrely.report.view import View
 from segrely.report.wording import (
     METRIC_STYLES,
+    group_title,
     mean_intervals,
     number,
     predictor_name,
@@ -48,6 +49,13 @@ def group_names(view: View) -> list[str]:
     ]
 
 
+def _as_given(view: View, subset: str) -> str:
+    """Groups are matched in lower case, and shown as most of their cases spell them."""
+    grouping, _, name = subset.partition(":")
+    given = view.tables.cases[grouping].astype(str)
+    return group_title(grouping, given[given.str.lower() == name].mode()[0])
+
+
 def group_table(view: View, predictor: str, metric: str, condition: str = CLEAN.name) -> Table:
     label, places = METRIC_STYLES[metric]
     rows: list[list[Cell]] = []
@@ -55,7 +63,7 @@ def group_table(view: View, predictor: str, metric: str, condition: str = CLEAN.
         found = [view.summary(predictor, condition, r, metric, name) for r in view.regions]
         cells = [[number(row["mean"], places), *mean_intervals(row, places)] for row in found]
         size = max(row["n"] for row in found)
-        rows.append([[name.replace(":", " ", 1)], [str(size)], *cells])
+        rows.append([[_as_given(view, name)], [str(size)], *cells])
     title = f"{label}, {predictor_name(predictor)}: {condition}"
     return Table(title, ["", "Cases", *view.regions], rows)
 
@@ -77,18 +85,17 @@ def fold_tables(view: View) -> list[Table]:
                 kept = [
                     f"{mean['keeps_order']} of {mean['n']}" if region == view.regions[0] else ""
                 ]
-                rows.append(
-                    [[label if region == view.regions[0] else ""], [region], *each, [spread], kept]
-                )
+                rows.append([[f"{label} {region}"], *each, [spread], kept])
         sizes = by_fold.groupby("fold")["n"].max()
-        header = ["", "", *(f"Fold {name}, n = {sizes[name]}" for name in names), "Mean ± SD"]
+        header = ["", *(f"Fold {name}, n = {sizes[name]}" for name in names), "Mean ± SD"]
         title = f"{predictor_name(predictor, capital=True)} by fold, on clean scans"
         tables.append(Table(title, [*header, "Folds that keep the regions' order"], rows))
     return tables
 
 
 def robustness_table(view: View) -> Table:
-    found = {(r["predictor"], r["kind"]): r for r in view.tables.robustness.to_dict("records")}
+    losses = view.tables.robustness.to_dict("records")
+    found = {(r["predictor"], r["kind"]): loss_as_change(r) for r in losses}
     rows = [
         [
             [KINDS[kind].title.capitalize() if kind in KINDS else "All kinds"],
@@ -97,4 +104,4 @@ def robustness_table(view: View) -> Table:
         for kind in view.tables.robustness["kind"].unique()
     ]
     header = ["", *(predictor_name(p, capital=True) for p in view.all_predictors)]
-    return Table("Loss of Dice, weighted over the severities", header, rows)
+    return Table("Change in Dice, weighted over the severities: all regions", header, rows)

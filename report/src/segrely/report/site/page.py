@@ -90,7 +90,7 @@ def render_report(
         decisions=decisions,
         estimators=estimators,
         findings=findings,
-        found=Findings(judgement, THIS_SITE, provenance.study.min_cases),
+        found=Findings(judgement, THIS_SITE, provenance.study.min_cases, view),
         groups=groups,
         guarantees=guarantees,
         promises=guarantees.promises(ALPHA).values(),

@@ -13,7 +13,7 @@ from segrely.core.image.volume import Array
 from segrely.report.drawing import BLUE, GREEN, ORANGE, PINK, RED, SKY, Plot, legend_above
 from segrely.report.guarantees import BOUND_NAMES, NO_BOUND
 from segrely.report.tables import Cell, Table
-from segrely.report.wording import UNDEFINED, condition_in_words, number
+from segrely.report.wording import UNDEFINED, condition_in_words, number, places_apart
 from segrely.schemas.calibration import BOUNDS, DICE, INNER, OUTER, VOLUME, WIDEST_USEFUL
 from segrely.schemas.conditions import CLEAN, parse_condition
 
@@ -75,9 +75,11 @@ def stress_plot(stress: pd.DataFrame, alpha: float) -> Plot:
     all_axes[-1].set_xticks(places, conditions, rotation=45, ha="right", rotation_mode="anchor")
     legend_above(figure)
     caption = (
-        "Each patient is left out in turn, and tried with a calibration on the others. Below the "
-        "dashed line, the promise is not kept. ECE is that of the predicted mask and two voxels "
-        "around it, with each patient weighing the same."
+        "The submitted masks. Each patient is left out in turn, and tried with a calibration on "
+        "the others. Below the dashed line, the promise is not kept."
+    ) + bool(has_maps) * (
+        " ECE is that of the predicted mask and two voxels around it, with each patient weighing "
+        "the same."
     )
     return Plot(FIGURE_NAME, caption, STRESS_FILE, stress, figure)
 
@@ -125,9 +127,11 @@ def finding(stress: pd.DataFrame, alpha: float) -> str:
     if coverage.empty:
         return f"With a patient left out there is {NO_BOUND}, so there is no coverage to test."
     row, name = coverage.idxmin()
+    least = 100 * coverage.min()
+    lowest = number(least, places_apart([least], [100 * (1 - alpha)], 1), unit="%")
     return (
         f"Where {100 * (1 - alpha):g}% is promised, the lowest coverage under a corruption is "
-        f"{_percent(coverage.min())}: that of the {BOUND_NAMES[name]} of "
+        f"{lowest}: that of the {BOUND_NAMES[name]} of "
         f"{corrupted['region'][row]}, under {condition_in_words(corrupted['condition'][row])}. "
         "The lowest of many figures is partly chance."
     )

@@ -1,34 +1,74 @@
 "use strict";
-const picker = document.getElementById("picker");
-const picky = [...document.querySelectorAll("[data-for]")].map((each) => [each, Object.entries(JSON.parse(each.dataset.for))]);
+// The page is drawn from its address alone. The query holds the choices and the open sections,
+// which leaves the fragment to the links to headings.
+(() => {
+  const picker = document.getElementById("picker");
+  const selects = [...(picker?.elements ?? [])];
+  // By model, with the one that it submits first.
+  const predictors = new Map(JSON.parse(picker?.dataset.predictors ?? "[]"));
+  const picky = [...document.querySelectorAll("[data-for]")].map((each) => [each, Object.entries(JSON.parse(each.dataset.for))]);
+  const sections = new Map([...document.querySelectorAll("details")].map((each, number) => [each.id || `${number}`, each]));
+  const openNow = () => [...sections.keys()].filter((name) => sections.get(name).open).join(" ");
+  const openAtFirst = openNow();
+  const target = () => document.getElementById(location.hash.slice(1));
 
-// A model may lack a predictor that another has.
-function offerPredictors() {
-  const { model, predictor } = picker.elements;
-  if (!model || !predictor) return;
-  const own = picky.map(([, needs]) => Object.fromEntries(needs)).filter((needs) => needs.model?.includes(model.value));
-  for (const option of predictor.options) option.disabled = !own.some((needs) => needs.predictor?.includes(option.value));
-  if (predictor.selectedOptions[0].disabled) predictor.value = [...predictor.options].find((option) => !option.disabled)?.value ?? predictor.value;
-}
-
-function showChosen() {
-  offerPredictors();
-  const chosen = Object.fromEntries(new FormData(picker));
-  for (const [each, needs] of picky) each.hidden = !needs.every(([name, values]) => !(name in chosen) || values.includes(chosen[name]));
-  for (const each of document.querySelectorAll("[data-shows]")) {
-    each.textContent = picker.elements[each.dataset.shows]?.selectedOptions[0].text ?? each.textContent;
+  // What the address asks for, where there is such a thing. A model may lack a predictor.
+  function readChoices(query) {
+    const chosen = {};
+    for (const select of selects) {
+      const own = select.name === "predictor" && predictors.get(chosen.model);
+      const offered = own || [...select.options].map((option) => option.value);
+      for (const option of select.options) option.disabled = !offered.includes(option.value);
+      chosen[select.name] = offered.includes(query.get(select.name)) ? query.get(select.name) : offered[0];
+      select.value = chosen[select.name];
+    }
+    return chosen;
   }
-  for (const table of document.querySelectorAll(".question table")) {
+
+  function dropEmptyColumns(table) {
     const rows = [...table.tBodies[0].rows].filter((row) => !row.hidden);
     for (const { cellIndex } of table.rows[0].cells) {
-      const isEmpty = rows.length > 0 && rows.every((row) => row.cells[cellIndex].textContent === "–");
+      const isEmpty = rows.every((row) => row.cells[cellIndex].textContent === "–");
       for (const row of [table.rows[0], ...rows]) row.cells[cellIndex].hidden = isEmpty;
     }
+    table.tFoot.hidden = rows.length > 0;
   }
-  for (const head of document.querySelectorAll("tr[data-for] > th")) {
-    head.parentNode.classList.toggle("chosen", head.textContent === chosen.condition);
-  }
-}
 
-picker.addEventListener("change", showChosen);
-showChosen();
+  function draw() {
+    const query = new URLSearchParams(location.search);
+    const chosen = readChoices(query);
+    for (const [each, needs] of picky) each.hidden = !needs.every(([name, values]) => !(name in chosen) || values.includes(chosen[name]));
+    for (const each of document.querySelectorAll("[data-shows]")) {
+      each.textContent = picker.elements[each.dataset.shows]?.selectedOptions[0].text ?? each.textContent;
+    }
+    document.querySelectorAll(".question table").forEach(dropEmptyColumns);
+    for (const head of document.querySelectorAll("tr[data-for] > th")) {
+      head.parentNode.classList.toggle("chosen", head.textContent === chosen.condition);
+    }
+    const open = (query.get("open") ?? openAtFirst).split(" ");
+    for (const [name, section] of sections) section.open = open.includes(name) || section.contains(target());
+  }
+
+  function withOpenSections() {
+    const address = new URL(location.href);
+    if (openNow() === openAtFirst) address.searchParams.delete("open");
+    else address.searchParams.set("open", openNow());
+    if (target()?.closest("details:not([open])")) address.hash = "";
+    return address;
+  }
+
+  picker?.addEventListener("change", ({ target: select }) => {
+    const address = withOpenSections();
+    address.searchParams.set(select.name, select.value);
+    history.pushState(null, "", address);
+    draw();
+  });
+  // Unfolding is no step of the history. A toggle does not bubble, so it is caught on its way down.
+  document.addEventListener("toggle", () => {
+    const address = withOpenSections();
+    if (address.href !== location.href) history.replaceState(null, "", address);
+  }, true);
+  // A browser may restore a form as late as `pageshow`.
+  for (const event of ["popstate", "pageshow"]) addEventListener(event, draw);
+  draw();
+})();
