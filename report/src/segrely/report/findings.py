@@ -200,7 +200,7 @@ class Findings:
                     f"The worst is {_under(worst)}, with a change of {self._effect(worst)}.",
                     (worst["harmed"] >= 0) * f"There, {_harm(worst)}.",
                 ]
-            said += [f"Under {len(unclear)} more it cannot be told."] * bool(unclear)
+            said += [f"Under {len(unclear)} more, a fall is unclear."] * bool(unclear)
         elif answer == UNCLEAR:
             said = [
                 self._why_unclear([falls[name] for name in unclear])
@@ -208,9 +208,8 @@ class Findings:
                 f"ruled out under {len(unclear)}."
             ]
             if not math.isnan(worst["estimate"]):
-                said += [
-                    f"{dice} did least well under {_under(worst)}, with a change of {self._effect(worst)}."
-                ]
+                change = f"with a change of {self._effect(worst)}"
+                said += [f"{dice} did least well under {_under(worst)}, {change}."]
                 absent = [name for name, row in falls.items() if math.isnan(row["estimate"])]
                 said += [f"There is no figure under {listed(absent, 3)}."] * bool(absent)
         else:

@@ -1,5 +1,7 @@
 """Filling the HTML templates. Every value is escaped."""
 
+import html
+import re
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -15,6 +17,11 @@ def rendered(template: str, **values: object) -> bytes:
     return _environment().get_template(template).render(**values).encode()
 
 
+def _unbroken(text: str) -> str:
+    """Escaped, with each interval marked, so that a narrow column breaks the line around it."""
+    return re.sub(r"\S*\d%? to [+−]?\d\S*", r"<span>\g<0></span>", html.escape(text))
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -26,4 +33,5 @@ def _environment() -> Environment:
     )
     environment.globals |= {"wording": wording, "all_regions": ALL_REGIONS}
     environment.globals |= {"small_cohort": SMALL_COHORT, "listed": listed}
+    environment.filters["unbroken"] = _unbroken
     return environment
