@@ -10,7 +10,7 @@ from segrely.schemas.model_identity import UNKNOWN, differences, names_weights
 
 def require_one_model_each(results: Sequence[Submission], *, allow_unmatched: bool) -> list[str]:
     """Returns what the reader must be told of those that pass."""
-    models, cautions = defaultdict(list), []
+    models, cautions, untied = defaultdict(list), [], defaultdict(list)
     for result in results:
         models[result.model].append(result)
     for model, own in models.items():
@@ -31,11 +31,12 @@ def require_one_model_each(results: Sequence[Submission], *, allow_unmatched: bo
             )
         # MedPerf pins a model's weights itself.
         elif unnamed and own[1:] and not all(each.is_medperf_record for each in own):
-            cautions.append(
-                f"The results of {listed(unnamed)} do not name their weights, so nothing shows "
-                f"that {model} is one model at all sites."
-            )
-    return cautions
+            untied[tuple(unnamed)].append(model)
+    return cautions + [
+        f"The results of {listed(sites)} do not name their weights, so nothing shows that "
+        f"{'each of ' * bool(names[1:])}{', '.join(names)} is one model at all sites."
+        for sites, names in untied.items()
+    ]
 
 
 def mismatches(
