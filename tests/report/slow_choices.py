@@ -188,7 +188,7 @@ def test_every_choice_of_the_pooled_page_shows_the_figures_of_the_csv_files(made
             assert (shown["Dice"], shown["HD95, mm"]) == (printed(row.dice), printed(row.hd95, 1))
             of_all = ("Ranking", "Each model")
             captions = [*tables, *page.locator("figcaption:visible").all_inner_texts()]
-            unnamed = [each for each in captions if not re.search(rf"\b{row.model}[.,]", each)]
+            unnamed = [each for each in captions if not re.search(rf"\b{row.model}[:,]", each)]
             assert [each for each in unnamed if not each.startswith(of_all)] == []
         for row in changes.itertuples():
             pick(page, model=row.model, predictor=row.predictor, region="all")

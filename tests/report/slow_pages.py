@@ -114,6 +114,7 @@ def test_the_pooled_report_shows_one_model_at_a_time(pooled):
         frail = float(shown_rows(page, "Accuracy by region")["All regions"][0][:5])
         assert good - frail == pytest.approx(0.1, abs=0.0011)
         assert "The worst is blurring (blur-1.0)" in page.inner_text("header")
+        assert page.locator(".answer:visible").nth(1).inner_text() == "Under blurring"
         assert all(name in page.inner_text("body") for name in ODD_SITES)
 
 

@@ -267,7 +267,8 @@ class Findings:
         rows = self._rows[SILENT_FAILURE]
         answer, silent, said = self.silence, _answered(rows, YES), []
         if names := listed([name for name in silent if name != CLEAN.name], 3):
-            said += [f"Under {names}, Dice fell and uncertainty rose by under {_RISE}."]
+            where = " at some sites" * any(rows[n]["reason"] == AT_SOME_SITES for n in silent)
+            said += [f"Under {names}, Dice fell{where}, and uncertainty did not rise by {_RISE}."]
         if CLEAN.name in silent:
             said += [f"Some site did worse than the rest, with under {_RISE} more uncertainty."]
         if sites := self.silent_sites:
@@ -336,7 +337,9 @@ class Findings:
         if lacks := reasons & _LACKS.keys():
             return _LACKS[min(lacks)]
         return {
-            rule.TOO_FEW_PATIENTS: f"Fewer than {self._fewest} patients are too few to tell.",
+            rule.TOO_FEW_PATIENTS: (
+                f"Fewer than {self._fewest} patients have figures to compare: too few to tell."
+            ),
             rule.EMPTY_MASKS: "Masks went empty, and an empty mask has no signal near it.",
             AT_SOME_SITES: "The sites differ, so there is no one answer.",
         }.get(reasons.pop() if len(reasons) == 1 else "", "")

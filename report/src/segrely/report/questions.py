@@ -14,6 +14,7 @@ from segrely.report.tables import Cell, Table, effect_cell
 from segrely.report.view import CHANGE, RISE, SCORE
 from segrely.report.wording import (
     UNDEFINED,
+    counted,
     interval,
     mean_intervals,
     number,
@@ -66,9 +67,11 @@ class Column:
         cell = view.look_up(self.kind, place[0], place[1], place[2], self.metric)
         if self.kind != SCORE:
             return list(filter(None, effect_cell(cell, self.field, self.places)))
-        return list(
-            filter(None, [number(cell["mean"], self.places), *mean_intervals(cell, self.places)])
-        )
+        lines = [number(cell["mean"], self.places), *mean_intervals(cell, self.places)]
+        dice = view.look_up(SCORE, place[0], place[1], place[2], DICE.metric)
+        if 0 < cell["patients"] < dice["patients"]:
+            lines.append(f"of {counted(int(cell['patients']), 'patient')}")
+        return list(filter(None, lines))
 
 
 DICE = Column(SCORE, "dice", "Dice")

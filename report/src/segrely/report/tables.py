@@ -100,7 +100,8 @@ def region_table(view: View) -> Table:
 
 def every_region(scores: Mapping[str, Callable[[str], Mapping[str, Any]]], predictor: str) -> Table:
     """`scores` give each region's cell for a metric."""
-    metrics, rows = ("dice", "hd95", "nsd_1", "ece", "auroc"), []
+    metrics, rows = ["dice", "hd95", "nsd_1", "ece", "auroc"], []
+    metrics[1:] = (m for m in metrics[1:] if any(cell(m)["n"] > 0 for cell in scores.values()))
     order = pd.Series(
         {region: cell("dice")["mean"] for region, cell in scores.items()}, dtype=float
     )

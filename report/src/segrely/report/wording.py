@@ -107,7 +107,8 @@ def estimator_name(predictor: str, signal: str) -> str:
 
 
 def percent(share: float) -> str:
-    return number(100 * share, 0, unit="%")
+    """Only none is 0%, and only all is 100%."""
+    return number(100 * share, places_apart([100 * share], [0, 100], 0), unit="%")
 
 
 def condition_in_words(name: str) -> str:

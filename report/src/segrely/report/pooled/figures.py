@@ -30,7 +30,7 @@ WORST_SITES, BEST_SITES = 25, 5
 _HEAT_PANELS = {
     "dice_change": ("Change in Dice", "{:+.2f}"),
     **{
-        f"{near}_rise": (f"Rise in {name} near the prediction, %", "{:+.0f}")
+        f"{near}_rise": (f"Rise in {name}\nnear the prediction, %", "{:+.0f}")
         for name, near in JUDGED_SIGNALS.items()
     },
 }
@@ -140,7 +140,7 @@ def _heat_map(view: ModelView) -> Made:
     caption = (
         "Each site under each corruption, against its own clean scans, for the "
         f"{predictor_name(view.headline)} over all regions. These are estimates, and a small "
-        "site's may be chance."
+        "site's may be chance. The sites stand in the order of their largest fall."
     )
     return caption + note, data, figure
 
