@@ -235,7 +235,8 @@ def test_nothing_is_cut_off_on_a_phone_or_on_paper(made, name):
             is_wide, hint = scroller.evaluate(
                 """async (each) => {
                   each.scrollLeft = 9999;
-                  await new Promise(requestAnimationFrame);
+                  // The hint follows a change of the layout by a frame or two.
+                  for (const _ of [1, 2, 3]) await new Promise(requestAnimationFrame);
                   return [each.scrollLeft > 0, getComputedStyle(each, "::before").height];
                 }"""
             )

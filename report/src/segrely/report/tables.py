@@ -191,7 +191,8 @@ def _summary_cell(view: View, summary: Row, places: int, in_full: bool) -> Cell:
     if summary["metric"] in ("auroc_above_chance", "hd95_penalty"):
         lines = [mean, *mean_intervals(summary, places)] if in_full else [mean]
     elif in_full:
-        lines = [f"{mean} ± {sd}{'†' * summary['rough']}", *mean_intervals(summary, places)]
+        spread = f" ± {sd}{'†' * summary['rough']}" * (sd != UNDEFINED)
+        lines = [mean + spread, *mean_intervals(summary, places)]
         lines += [f"median {median}", interval(summary, "median", places)]
     else:
         lines = [f"{mean} ({median})"]

@@ -120,7 +120,7 @@ def condition_in_words(name: str) -> str:
 def number(value: float, places: int, *, signed: bool = False, unit: str = "") -> str:
     if math.isnan(value):
         return UNDEFINED
-    return f"{value:{'+' if signed else ''}.{places}f}{unit}".replace("-", "−")
+    return f"{value:{'+' if signed else 'z'}.{places}f}{unit}".replace("-", "−")
 
 
 def interval(row: Any, field: str, places: int, *, signed: bool = False, unit: str = "") -> str:
@@ -141,10 +141,8 @@ def mean_intervals(row: Any, places: int) -> list[str]:
 def places_apart(values: Sequence[float], limits: Sequence[float], places: int) -> int:
     """At least `places`, and enough that no value is printed as a limit that it only nears."""
     pairs = [(v, limit) for v in values for limit in limits if abs(v - limit) > 1e-9]
-    most = places + _MOST_EXTRA_PLACES
-    while places < most and any(round(v, places) == round(limit, places) for v, limit in pairs):
-        places += 1
-    return places
+    tried = range(places, places + _MOST_EXTRA_PLACES + 1)
+    return next((n for n in tried if all(round(v, n) != round(x, n) for v, x in pairs)), places)
 
 
 def p_value(p: float) -> str:

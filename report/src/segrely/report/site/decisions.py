@@ -172,7 +172,8 @@ def sensitivity_table(view: View) -> Table:
     winners = rows_where(view.tables.sensitivity, condition=CLEAN.name, winner=True)
     cells = {
         key: [
-            estimator_name(*rows.iloc[0][["predictor", "signal"]]) + ("…" if len(rows) > 1 else ""),
+            estimator_name(*rows.iloc[0][["predictor", "signal"]]),
+            f"tied with {len(rows) - 1} more" * (len(rows) > 1),
             "changed" if rows["changed"].any() else "",
         ]
         for key, rows in winners.groupby(["factor", "setting", "region"])
