@@ -22,9 +22,8 @@ from segrely.metrics.statistics.verdicts import (
     YES,
 )
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
-from segrely.report.questions import Figures
 from segrely.report.tables import Cell, Table
-from segrely.report.view import CHANGE, RISE
+from segrely.report.view import CHANGE, RISE, Figures
 from segrely.report.wording import (
     UNDEFINED,
     condition_in_words,
@@ -267,8 +266,9 @@ class Findings:
         rows = self._rows[SILENT_FAILURE]
         answer, silent, said = self.silence, _answered(rows, YES), []
         if names := listed([name for name in silent if name != CLEAN.name], 3):
-            where = " at some sites" * any(rows[n]["reason"] == AT_SOME_SITES for n in silent)
-            said += [f"Under {names}, Dice fell{where}, and uncertainty did not rise by {_RISE}."]
+            is_local = any(rows[name]["reason"] == AT_SOME_SITES for name in silent)
+            under = "At some sites, under" if is_local else "Under"
+            said += [f"{under} {names}, Dice fell and uncertainty did not rise by {_RISE}."]
         if CLEAN.name in silent:
             said += [f"Some site did worse than the rest, with under {_RISE} more uncertainty."]
         if sites := self.silent_sites:

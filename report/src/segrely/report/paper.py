@@ -19,10 +19,9 @@ from segrely.report.questions import (
     PAPERS_RISES,
     RELIABILITY,
     Column,
-    Figures,
     with_values,
 )
-from segrely.report.view import PAIRED, SCORE, rows_where
+from segrely.report.view import PAIRED, SCORE, Figures, rows_where
 from segrely.report.wording import UNDEFINED, number
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE

@@ -4,14 +4,12 @@ Each holds every combination. A row says which choices of the reader it is for.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-from segrely.core.task.task import Task
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.tables import Cell, Table, effect_cell
-from segrely.report.view import CHANGE, RISE, SCORE
+from segrely.report.view import CHANGE, RISE, SCORE, Figures
 from segrely.report.wording import (
     UNDEFINED,
     counted,
@@ -22,24 +20,6 @@ from segrely.report.wording import (
     region_title,
 )
 from segrely.schemas.metrics import JUDGED_SIGNALS
-
-
-class Figures(Protocol):
-    """One model's aggregates."""
-
-    name: str
-    task: Task
-    headline: str
-    all_predictors: tuple[str, ...]
-    conditions: list[str]
-
-    @property
-    def regions(self) -> tuple[str, ...]: ...
-
-    def look_up(
-        self, kind: str, predictor: str, condition: str, region: str, metric: str
-    ) -> Mapping[str, Any]:
-        """Whatever is lacking is NaN."""
 
 
 @dataclass(frozen=True)

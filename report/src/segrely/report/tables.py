@@ -112,7 +112,7 @@ def every_region(scores: Mapping[str, Callable[[str], Mapping[str, Any]]], predi
         ]
         rows.append([[region], [number(cells[0][0]["n"], 0)], *means])
     header = ["", "Cases", *(METRIC_STYLES[metric][0] for metric in metrics)]
-    title = f"{predictor_name(predictor, capital=True)} on clean scans, from the lowest Dice up"
+    title = f"Every region on clean scans, from the lowest Dice up: {predictor_name(predictor)}"
     return Table(title, header, rows)
 
 

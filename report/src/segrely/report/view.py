@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import pandas as pd
 
+from segrely.core.task.task import Task
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.metrics.summaries.subsets import ALL_CASES
@@ -21,6 +22,24 @@ Row = dict[str, Any]
 # The kinds of aggregate that one site and a federation both have.
 SCORE, CHANGE, RISE, PAIRED = "score", "change", "rise", "paired"
 _KEYS = ("predictor", "condition", "region", "metric")
+
+
+class Figures(Protocol):
+    """One model's aggregates."""
+
+    name: str
+    task: Task
+    headline: str
+    all_predictors: tuple[str, ...]
+    conditions: list[str]
+
+    @property
+    def regions(self) -> tuple[str, ...]: ...
+
+    def look_up(
+        self, kind: str, predictor: str, condition: str, region: str, metric: str
+    ) -> Mapping[str, Any]:
+        """Whatever is lacking is NaN."""
 
 
 class View:
