@@ -4,16 +4,15 @@ Each holds every combination. A row says which choices of the reader it is for.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-from segrely.core.task.task import Task
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.tables import Cell, Table, effect_cell
-from segrely.report.view import CHANGE, RISE, SCORE
+from segrely.report.view import CHANGE, RISE, SCORE, Figures
 from segrely.report.wording import (
     UNDEFINED,
+    counted,
     interval,
     mean_intervals,
     number,
@@ -21,25 +20,6 @@ from segrely.report.wording import (
     region_title,
 )
 from segrely.schemas.metrics import JUDGED_SIGNALS
-from segrely.schemas.submission import TABLES
-
-
-class Figures(Protocol):
-    """One model's aggregates."""
-
-    name: str
-    task: Task
-    headline: str
-    all_predictors: tuple[str, ...]
-    conditions: list[str]
-
-    @property
-    def regions(self) -> tuple[str, ...]: ...
-
-    def look_up(
-        self, kind: str, predictor: str, condition: str, region: str, metric: str
-    ) -> Mapping[str, Any]:
-        """Whatever is lacking is NaN."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +47,11 @@ class Column:
         cell = view.look_up(self.kind, place[0], place[1], place[2], self.metric)
         if self.kind != SCORE:
             return list(filter(None, effect_cell(cell, self.field, self.places)))
-        return list(
-            filter(None, [number(cell["mean"], self.places), *mean_intervals(cell, self.places)])
-        )
+        lines = [number(cell["mean"], self.places), *mean_intervals(cell, self.places)]
+        dice = view.look_up(SCORE, place[0], place[1], place[2], DICE.metric)
+        if 0 < cell["patients"] < dice["patients"]:
+            lines.append(f"of {counted(int(cell['patients']), 'patient')}")
+        return list(filter(None, lines))
 
 
 DICE = Column(SCORE, "dice", "Dice")
@@ -110,21 +92,27 @@ def choices_of(views: Sequence[Figures]) -> dict[str, dict[str, str]]:
     }
 
 
+def predictors_of(views: Sequence[Figures]) -> list[tuple[str, list[str]]]:
+    """Each model's own. The first is its default, the one that its cards speak of."""
+    return [(v.name, list(dict.fromkeys([v.headline, *v.all_predictors]))) for v in views]
+
+
 def accuracy_answer(view: Figures, *sentences: str, is_pooled: bool = False) -> Answer:
     """A pooled bounded interval is approximated from moments, so it differs from a site's."""
     cell = view.look_up(SCORE, view.headline, view.conditions[0], ALL_REGIONS, DICE.metric)
     if math.isnan(cell["mean"]):
         return Answer("Not known", sentences)
     name = predictor_name(view.headline)
-    meaning = f"That is the {name}'s overlap with the reference, where 1 is perfect."
+    meaning = (
+        f"That is the {name}'s overlap with the reference on clean scans, over all regions, "
+        "where 1 is perfect."
+    )
     if usual := interval(cell, "usual", 2):
         meaning += (
             f" The usual 95% interval is {usual}. Allowing for failures too rare to have shown, "
             f"it is {'about ' * is_pooled}{interval(cell, 'mean', 2)}."
         )
-    # Rounded first as it is sent, or a site and its pooled report could differ in the last digit.
-    sent = TABLES["all_regions"].as_sent({"mean": cell["mean"]}, DICE.metric)
-    return Answer(f"Dice {number(sent['mean'], 2)}", [meaning, *sentences])
+    return Answer(f"Dice {number(cell['mean'], 2)}", [meaning, *sentences])
 
 
 def accuracy_table(views: Sequence[Figures]) -> Table:
