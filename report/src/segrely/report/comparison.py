@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from segrely.report.outgoing import Outgoing
 from segrely.report.rendering import rendered
 from segrely.report.tables import Cell, Table, paired_cell
 from segrely.report.view import rows_where
@@ -48,7 +49,7 @@ def render_comparison(
     ranking: Sequence[Mapping[str, Any]],
     study: Study,
     patients: int,
-    outgoing: str,
+    outgoing: Outgoing,
     *,
     synthetic: bool,
 ) -> bytes:
