@@ -3,13 +3,13 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.recalibration.federation import sites_for_useful_masks
 from segrely.report.tables import Cell, Table
-from segrely.report.wording import UNDEFINED, counted
+from segrely.report.wording import UNDEFINED, condition_in_words, counted, predictor_name
 from segrely.schemas.calibration import (
     BOUNDS,
     DICE,
@@ -28,6 +28,12 @@ from segrely.schemas.voxel_counts import LOG_ODDS
 
 NO_BOUND = "no useful bound"
 BOUND_NAMES = {OUTER: "outer mask", INNER: "inner mask", VOLUME: "volume", DICE: "Dice floor"}
+MEANINGS = {
+    OUTER: "the prediction made larger, so that it should miss little of the true region",
+    INNER: "the prediction made smaller, to the part that is most likely right",
+    VOLUME: "given as a range around the predicted one",
+    DICE: "a value that the case's overlap with the truth should reach, where 1 is perfect",
+}
 VOIDED = (
     "Each guarantee is for one region, and is an average over patients and calibrations that says "
     "nothing of one case; another scanner, protocol, kind of patient or model voids it."
@@ -74,6 +80,12 @@ def scope(calibration: Calibration) -> str:
     }[calibration.guarantee]
 
 
+def subject(calibration: Calibration) -> str:
+    """The predictor and the scans that it was fitted on."""
+    conditions = " and ".join(map(condition_in_words, calibration.conditions))
+    return f"{predictor_name(calibration.predictor)}, {conditions}"
+
+
 def statements(calibration: Calibration) -> list[str]:
     unproven = [_UNPROVEN] if calibration.unit == LOG_ODDS else []
     said = [*promises(calibration.alpha).values(), scope(calibration), VOIDED, *unproven]
@@ -85,9 +97,9 @@ def with_statements(calibration: Calibration) -> Calibration:
     return replace(calibration, about=tuple(statements(calibration)))
 
 
-def log_statements(calibration: Calibration) -> None:
-    warnings = set(shortfalls(calibration))
-    for sentence in statements(calibration):
+def log_statements(calibration: Calibration, further_warnings: Sequence[str] = ()) -> None:
+    warnings = {*shortfalls(calibration), *further_warnings}
+    for sentence in (*statements(calibration), *further_warnings):
         log.log(logging.WARNING if sentence in warnings else logging.INFO, "%s", sentence)
 
 
@@ -114,7 +126,7 @@ def shortfalls(calibration: Calibration) -> Iterator[str]:
         if (size := own.outer_size or 0) > WIDEST_USEFUL:
             yield (
                 f"The outer mask of {region} keeps its guarantee but is {NO_BOUND}: it is "
-                f"typically {size:.0f} times the predicted volume; label more patients, or raise "
+                f"typically {size:g} times the predicted volume; label more patients, or raise "
                 "--alpha."
             )
 
@@ -184,6 +196,6 @@ def _in_words(name: str, value: float, has_maps: bool) -> str:
         return f"(V + 1 mL) ×/÷ {math.exp(value):.3g}"
     if name == DICE:
         return (
-            f"d {'−+'[value < 0]} {abs(value):.3g} × (1.05 − d)" if has_maps else f"{1 - value:.3f}"
+            f"d {'−+'[value < 0]} {abs(value):.3g} × (1.05 − d)" if has_maps else f"{1 - value:.2f}"
         )
     return f"{value:.3g}"

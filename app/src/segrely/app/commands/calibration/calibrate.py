@@ -17,6 +17,7 @@ from segrely.core.version import VERSION
 from segrely.metrics.decisions.warning import fewest_for, sample_signals
 from segrely.metrics.recalibration.fitting import fit_region, signal_summaries
 from segrely.metrics.recalibration.stress import stress_table
+from segrely.report.bound_widths import measured_widths, weaknesses
 from segrely.report.drawing import file_names
 from segrely.report.guarantees import log_statements, with_statements
 from segrely.report.rendering import REPORT_FILE
@@ -82,14 +83,15 @@ def calibrate_results(
         )
     )
     trials = stress_table(losses, cohort.losses, cohort.conditions, cohort.unit, alpha)
-    pages, text = render_calibration(calibration, trials), calibration_text(calibration)
+    widths = measured_widths(calibration, losses)
+    pages, text = render_calibration(calibration, widths, trials), calibration_text(calibration)
     with locked(out):
         output.claim(_ENTRIES)
         write_frame(out / STRESS_FILE, trials)
         for name, content in pages.items():
             write_atomically(out / name, content)
         write_atomically(out / CALIBRATION_FILE, text)
-    log_statements(calibration)
+    log_statements(calibration, weaknesses(widths))
     return out / REPORT_FILE
 
 
