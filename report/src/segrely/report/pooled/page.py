@@ -10,7 +10,7 @@ from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.workers import MOST_DEFAULT_WORKERS, forked_pool
 from segrely.metrics.pooling.federation import Federation
 from segrely.metrics.statistics import verdicts
-from segrely.report import guarantees, questions
+from segrely.report import bound_widths, guarantees, questions
 from segrely.report.comparison import ranking_table
 from segrely.report.drawing import figure_files
 from segrely.report.methods import methods_paragraphs
@@ -66,6 +66,7 @@ def render_pooled(
         picker=questions.choices_of(views) if views else {},
         calibrations=calibrations or {},
         guarantees=guarantees,
+        bound_widths=bound_widths,
         verdicts=verdicts,
         ranking=ranking_table(ranked, "sites", study.regions),
     )
