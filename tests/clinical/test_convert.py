@@ -197,7 +197,7 @@ def test_what_was_typed_outlives_a_case_that_is_absent_for_a_while(site):
     (site / "raw" / "cohort.csv").write_text(typed)
     for source, target in ((site / "raw", site), (site, site / "raw")):
         shutil.move(source / CASE, target / CASE)
-        folder.describe({}, "")
+        folder.describe([], "")
     assert (site / "raw" / "cohort.csv").read_text() == typed
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -13,8 +14,10 @@ from segrely.core.image.volume import Grid
 from segrely.core.runtime.files import parse_json, write_atomically
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
+from segrely.schemas.tables import read_table, write_table
 
-CONVERSION_FILE, PICTURE_FILE = "conversion.json", "review.jpg"
+CONVERSION_FILE, PICTURE_FILE, STOPPED_FILE = "conversion.json", "review.jpg", "stopped.csv"
+_STOPPED_COLUMNS = ("case", "patient", "cause", "series")
 _CONVERT_AGAIN = "Run the same `convert` again, with this version of segrely."
 # It holds a fingerprint of the reference as it was converted.
 AS_CONVERTED = ".reference"
@@ -76,6 +79,37 @@ class Conversion(Record):
     doubts: tuple[str, ...]
     # Of the voxels of the converted scans, as in a manifest of predictions.
     checksum: int
+
+
+@dataclass(frozen=True)
+class StoppedCase:
+    """A row of stopped.csv: a case that `convert` met and could not convert."""
+
+    case: str
+    patient: str
+    cause: str
+    # The codes of its scans, by which it is known if it is joined to another case.
+    series: tuple[str, ...] = ()
+
+
+def write_stopped(raw: Path, stopped: Sequence[StoppedCase]) -> None:
+    """Without any, there is no file."""
+    if stopped:
+        rows = (vars(each) | {"series": " ".join(each.series)} for each in stopped)
+        write_table(raw / STOPPED_FILE, _STOPPED_COLUMNS, rows)
+    else:
+        (raw / STOPPED_FILE).unlink(missing_ok=True)
+
+
+def read_stopped(raw: Path) -> list[StoppedCase]:
+    """Without those that a run converted before it was killed."""
+    path = raw / STOPPED_FILE
+    rows = read_table(path, _STOPPED_COLUMNS, is_typed=True) if path.exists() else []
+    return [
+        StoppedCase(row["case"], row["patient"], row["cause"], tuple(row["series"].split()))
+        for row in rows
+        if row["case"] and not (raw / row["case"] / CONVERSION_FILE).exists()
+    ]
 
 
 def write_conversion(folder: Path, conversion: Conversion) -> None:

@@ -19,6 +19,7 @@ from segrely.metrics.summaries.audit import (
 )
 from segrely.report import guarantees
 from segrely.report.audit.verdict import Finding, too_few_to_calibrate, verdict_of
+from segrely.report.bound_widths import stated_widths, weaknesses
 from segrely.report.drawing import data_uri, saved
 from segrely.report.figures import severity_figure
 from segrely.report.rendering import rendered
@@ -27,6 +28,7 @@ from segrely.report.wording import UNDEFINED, WARNING_NAMES, number, region_titl
 from segrely.schemas.audit import AuditedCase
 from segrely.schemas.calibration import Calibration, StabilitySummary
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conversion import StoppedCase
 from segrely.schemas.study import Study
 
 # The CSV files have all.
@@ -48,6 +50,7 @@ def render_audit(
     skipped: Sequence[str],
     synthetic: bool,
     note: str = "",
+    stopped: Sequence[StoppedCase] = (),
 ) -> bytes:
     """`shared` are the calibration's summaries of corruptions that the audit made too."""
     has_corruptions = len(study.conditions) > 1
@@ -57,7 +60,8 @@ def render_audit(
         patients=len({case.info.patient for case in audit.cases}),
         predictor=predictor,
         findings=findings,
-        verdict=verdict_of(audit, findings, note),
+        verdict=verdict_of(audit, findings, note, stopped),
+        stopped=stopped,
         figure=has_corruptions and _figure(audit, study, predictor),
         stability=_stability_table(audit, study),
         baseline=_baseline_table(audit, shared),
@@ -66,6 +70,8 @@ def render_audit(
         groups=_groups_table(audit),
         worst=_worst_table(audit),
         ranges=_ranges_table(ranges, audit, study),
+        meanings=guarantees.MEANINGS,
+        weaknesses=weaknesses(stated_widths(calibration)) if calibration else [],
         statements=guarantees.statements(calibration) if calibration else [],
         is_training_unknown=any(case.seen_in_training is None for case in audit.cases),
         seen=[case.info.case for case in audit.cases if case.seen_in_training],
@@ -90,7 +96,7 @@ def _figure(audit: Audit, study: Study, predictor: str) -> str:
 def _mean_cell(mean: Mean) -> Cell:
     if not mean.patients:
         return [UNDEFINED]
-    return [number(mean.value, 3), f"{number(mean.low, 2)} to {number(mean.high, 2)}"]
+    return [number(mean.value, 3), f"{number(mean.low, 3)} to {number(mean.high, 3)}"]
 
 
 def _stability_table(audit: Audit, study: Study) -> Table:
@@ -104,7 +110,8 @@ def _stability_table(audit: Audit, study: Study) -> Table:
     ]
     titles = (region_title(region, study.task) for region in regions)
     header = ["", "All regions", *titles]
-    return Table("Mean Dice with the clean mask, and its 95% interval", header, rows)
+    title = "Mean Dice with the clean mask, and its 95% interval"
+    return Table(title + _regions_shown(study), header, rows)
 
 
 def _baseline_table(audit: Audit, shared: Sequence[StabilitySummary]) -> Table:
@@ -158,7 +165,7 @@ def _worst_table(audit: Audit) -> Table:
                 or "among the least stable"
             ],
             [number(audit.stability(case), 3)],
-            [number(dice, 2), condition],
+            [number(dice, 3), condition],
             *([[f"{case.signal:.3g}" if math.isfinite(case.signal) else UNDEFINED]] * bool(test)),
             ["yes" if case.info.case in drawn else "no"],
         ]
@@ -187,7 +194,13 @@ def _ranges_table(ranges: Ranges, audit: Audit, study: Study) -> Table:
         for case in (audit.cases[:_MOST_ROWS] if ranges else ())
     ]
     header = ["", *(region_title(region, study.task) for region in regions)]
-    return Table(_first("Predicted volumes, with their ranges", len(audit.cases)), header, rows)
+    title = _first("Predicted volumes on clean scans, with their ranges", len(audit.cases))
+    return Table(title + _regions_shown(study), header, rows)
+
+
+def _regions_shown(study: Study) -> str:
+    count = len(study.regions)
+    return f" (the first {_MOST_REGIONS} of {count} regions)" if count > _MOST_REGIONS else ""
 
 
 def _first(title: str, count: int) -> str:

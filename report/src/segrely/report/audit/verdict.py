@@ -23,6 +23,7 @@ from segrely.report.wording import (
 from segrely.schemas.audit import SiteTest
 from segrely.schemas.calibration import Calibration, StabilitySummary
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conversion import StoppedCase
 
 # What of the calibration's baseline an audit shares, or why nothing.
 Shared = Sequence[StabilitySummary] | NoBaseline
@@ -53,7 +54,9 @@ def findings_of(audit: Audit, calibration: Calibration | None, shared: Shared) -
     ]
 
 
-def verdict_of(audit: Audit, findings: Sequence[Finding], note: str = "") -> str:
+def verdict_of(
+    audit: Audit, findings: Sequence[Finding], note: str = "", stopped: Sequence[StoppedCase] = ()
+) -> str:
     """`note` says why the calibration may not be of this model."""
     alarms, empty = [each.sign for each in findings if each.sign], sum(map(is_empty, audit.cases))
     if signs := alarms + [f"the model finds nothing in {counted(empty, 'case')}"] * bool(empty):
@@ -79,6 +82,12 @@ def verdict_of(audit: Audit, findings: Sequence[Finding], note: str = "") -> str
             f"as the calibration has no threshold for {_share(audit.false_alarms)} false alarms."
         )
     said += [f"There is {note}."] if note else []
+    if stopped:
+        patients = counted(len({each.patient for each in stopped}), "patient")
+        said.append(
+            f"The audit lacks {counted(len(stopped), 'case')} of {patients}, which `convert` "
+            f"stopped: {listed([each.case for each in stopped])}."
+        )
     return " ".join([*said, NO_ACCURACY, _next_step(audit)])
 
 
@@ -142,7 +151,7 @@ def _stability(audit: Audit, mismatch: str) -> Finding:
         worst = min(measured, key=lambda condition: means[condition].value)
         detail = (
             f"They move most under {condition_in_words(worst)}, to a mean Dice of "
-            f"{number(means[worst].value, 2)} with the clean mask. Good masks move too, so only a "
+            f"{number(means[worst].value, 3)} with the clean mask. Good masks move too, so only a "
             "baseline can tell if that is unusual. "
         )
         lack = mismatch or _lack(audit, "A baseline needs a site's own calibration")

@@ -1,23 +1,20 @@
 """The page on which a person checks every converted case."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from segrely.core.cases.case_files import role_names
 from segrely.core.task.brats import BRATS
 from segrely.report.rendering import rendered
 from segrely.report.viewer.review_picture import COLOURS
-from segrely.schemas.conversion import PICTURE_FILE, Conversion
+from segrely.schemas.conversion import PICTURE_FILE, Conversion, StoppedCase
 
 REVIEW_FILE = "review.html"
 
 
 def render_review(
-    cases: Mapping[str, Conversion], stopped: Mapping[str, str], atlas_credit: str
+    cases: Mapping[str, Conversion], stopped: Sequence[StoppedCase], atlas_credit: str
 ) -> bytes:
-    """It links each case's picture, so that a browser opens it for thousands of cases.
-
-    `stopped` gives the cause of each case that was not converted.
-    """
+    """It links each case's picture, so that a browser opens it for thousands of cases."""
 
     def suspicion(case: str) -> tuple[int, float, str]:
         return -len(cases[case].doubts), cases[case].atlas_dice, case

@@ -40,7 +40,7 @@ from segrely.schemas.calibration import (
     read_calibration,
     task_in,
 )
-from segrely.schemas.conversion import CONVERSION_FILE, read_conversion
+from segrely.schemas.conversion import CONVERSION_FILE, StoppedCase, read_conversion, read_stopped
 from segrely.schemas.prediction_files import MANIFEST, MAPS, PredictionFolder
 from segrely.schemas.predictions import Model
 from segrely.schemas.predictors import headline
@@ -94,6 +94,7 @@ def audit_cohort(
     splits = splits_of(model)
     findings = examine_cohort(cohort, workers, references="unread")
     accepted = findings.accept()
+    stopped = _stopped_beside(accepted)
     folder = OutputFolder(
         out,
         _JOURNAL,
@@ -148,7 +149,7 @@ def audit_cohort(
             ranges = read_table(table, ["case", "region"])
         answers = findings_of(audit, calibration, shared)
         write_tables(out, audit, unnamed)
-        write_verdict(out, audit, verdict := verdict_of(audit, answers, unnamed))
+        write_verdict(out, audit, verdict := verdict_of(audit, answers, unnamed, stopped), stopped)
         page = render_audit(
             audit,
             answers,
@@ -158,6 +159,7 @@ def audit_cohort(
             [] if isinstance(shared, NoBaseline) else shared,
             ranges,
             note=unnamed,
+            stopped=stopped,
             skipped=sorted(findings.bad),
             synthetic=findings.site.synthetic,
         )
@@ -194,6 +196,13 @@ def _predictor(engine: Model, calibration: Calibration | None, source: Path) -> 
     note = require_same_model(source, own, calibration.predictor, calibration.inference)
     is_offered = calibration.predictor in engine.inference.passes
     return calibration.predictor if is_offered and calibration.signals else submitted, note
+
+
+def _stopped_beside(cases: Sequence[RawCase]) -> list[StoppedCase]:
+    """Those that `convert` could not add to the folders in which these cases lie."""
+    folders = (case.files.scans[0].parent for case in cases)
+    cohorts = {folder.parent for folder in folders if (folder / CONVERSION_FILE).exists()}
+    return [each for raw in sorted(cohorts) for each in read_stopped(raw)]
 
 
 def _is_doubtful(case: RawCase, findings: Findings) -> bool:

@@ -1,6 +1,7 @@
 """The tables and the verdict that `audit` writes beside its page."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from segrely.schemas.audit import (
     SiteTest,
 )
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.conversion import StoppedCase
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.splits import UNKNOWN
 from segrely.schemas.tables import write_table
@@ -57,7 +59,7 @@ def write_tables(out: Path, audit: Audit, note: str = "") -> None:
     write_table(out / STABILITY_FILE, [*columns, "format_version"], rows)
 
 
-def write_verdict(out: Path, audit: Audit, verdict: str) -> None:
+def write_verdict(out: Path, audit: Audit, verdict: str, stopped: Sequence[StoppedCase]) -> None:
     def as_fields(test: SiteTest | None) -> dict[str, object] | None:
         return None if test is None else asdict(test) | {"differs": test.differs}
 
@@ -65,6 +67,7 @@ def write_verdict(out: Path, audit: Audit, verdict: str) -> None:
         "format_version": AUDIT_VERSION,
         "verdict": verdict,
         "cases": len(audit.cases),
+        "stopped": [each.case for each in stopped],
         "empty": sum(map(is_empty, audit.cases)),
         "unstable": audit.unstable,
         "unstable_below": audit.unstable_below,

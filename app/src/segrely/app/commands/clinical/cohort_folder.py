@@ -1,7 +1,7 @@
 """The folder that `convert` writes: its cases, and the files that describe them all."""
 
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from segrely.core.cases.file_names import REFERENCE
@@ -20,16 +20,21 @@ from segrely.schemas.cohort import COHORT_FILE
 from segrely.schemas.conversion import (
     CONVERSION_FILE,
     PICTURE_FILE,
+    STOPPED_FILE,
     Conversion,
+    StoppedCase,
     converted_cases,
     read_conversion,
+    read_stopped,
     write_conversion,
+    write_stopped,
 )
 from segrely.schemas.tables import read_table, write_table
 
 _JOURNAL, _RECEIPT = ".converted.json", ".receipt.json"
 # A fingerprint of the reference as it was converted, and the rows of cases that are absent for now.
 _AS_CONVERTED, _KEPT_ROWS = ".reference", ".cohort.csv"
+_EDITABLE = SERIES_FILE, COHORT_FILE, STOPPED_FILE
 
 
 class CohortFolder:
@@ -37,10 +42,10 @@ class CohortFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._folder = OutputFolder(root, _JOURNAL, editable=(SERIES_FILE, COHORT_FILE))
+        self._folder = OutputFolder(root, _JOURNAL, editable=_EDITABLE)
 
     def claim(self, cases: Collection[str] = ()) -> None:
-        entries = {SERIES_FILE, COHORT_FILE, REVIEW_FILE, *cases, *self._folder.written()}
+        entries = {*_EDITABLE, REVIEW_FILE, *cases, *self._folder.written()}
         self._folder.require_removable([self.root / REVIEW_FILE])
         self._folder.claim(entries, keep=entries)
 
@@ -88,11 +93,18 @@ class CohortFolder:
         write_conversion(folder, converted.record)
         folder.rename(self.root / case)
 
-    def describe(self, stopped: Mapping[str, str], atlas_credit: str) -> dict[str, Conversion]:
-        """Write `cohort.csv` and the page, of all cases in the folder. Returns their records."""
+    def describe(self, stopped: Sequence[StoppedCase], atlas_credit: str) -> dict[str, Conversion]:
+        """Write the tables and the page, of this run's cases and of all earlier ones.
+
+        Returns the records of those that are converted.
+        """
         cases = {case: read_conversion(self.root / case) for case in converted_cases(self.root)}
         self._write_cohort(cases)
-        write_atomically(self.root / REVIEW_FILE, render_review(cases, stopped, atlas_credit))
+        used = {scan.series for record in cases.values() for scan in record.scans.values()}
+        earlier = (each for each in read_stopped(self.root) if used.isdisjoint(each.series))
+        by_case = {each.case: each for each in (*earlier, *stopped)}
+        write_stopped(self.root, waiting := [by_case[case] for case in sorted(by_case)])
+        write_atomically(self.root / REVIEW_FILE, render_review(cases, waiting, atlas_credit))
         return cases
 
     def _write_cohort(self, cases: Mapping[str, Conversion]) -> None:

@@ -25,15 +25,22 @@ from segrely.prep.convert.atlas import SRI24_CREDIT, atlas_path, read_atlas
 from segrely.prep.convert.case import Converter
 from segrely.prep.convert.choices import SERIES_FILE
 from segrely.prep.convert.inventory import inventory_of
-from segrely.prep.convert.key import Key, key_path
+from segrely.prep.convert.key import Key, key_path, patient_of
 from segrely.prep.convert.plans import CasePlan
 from segrely.prep.convert.unkeyed import replace_digests, was_finished
 from segrely.report.viewer.review import REVIEW_FILE
 from segrely.report.wording import counted
-from segrely.schemas.conversion import CONVERSION_FILE, Conversion, converted_cases, read_conversion
+from segrely.schemas.conversion import (
+    CONVERSION_FILE,
+    Conversion,
+    StoppedCase,
+    converted_cases,
+    read_conversion,
+    read_stopped,
+)
 
 # The page lies in the cohort, and a file's path may name a patient.
-_BAD_FILE = "one of its files cannot be used. The command's output names it, and says why."
+_BAD_FILE = "one of its files cannot be used. Converting its export names the file, and says why."
 # The last version that changed a converted case. A new one converts all again, and so is refused
 # where a reference was drawn or corrected on the converted scans.
 _OUTPUT_VERSION = "0.1.0"
@@ -69,16 +76,19 @@ def convert_export(
         settings = fingerprint([atlas_file], _OUTPUT_VERSION)
         jobs = [_CaseJob(plan, converter, folder, settings, known) for plan in plans]
         stopped = _run(jobs, folder, workers)
-        causes = {
-            case: " ".join(p.cause if p.source == case else _BAD_FILE for p in problems)
-            for case, problems in stopped.items()
-        }
-        cases = folder.describe(causes, "" if atlas else SRI24_CREDIT)
+        records = [_as_stopped(p, stopped[p.case]) for p in plans if p.case in stopped]
+        cases = folder.describe(records, "" if atlas else SRI24_CREDIT)
     if len(stopped) == len(plans):
         fix = f"Mend what the warnings above name. {raw / SERIES_FILE} lists every series."
         raise InputError(sources.root, "none of its cases could be converted.", fix)
     earlier = sorted(cases.keys() - {plan.case for plan in plans})
     return _summary(cases, sorted(stopped), earlier, raw, key)
+
+
+def _as_stopped(plan: CasePlan, problems: Sequence[InputError]) -> StoppedCase:
+    causes = dict.fromkeys(p.cause if p.source == plan.case else _BAD_FILE for p in problems)
+    codes = tuple(series.code for series in plan.scans.values())
+    return StoppedCase(plan.case, patient_of(plan.case), " ".join(causes), codes)
 
 
 def _require_places(sources: Sources, raw: Path, key: Path) -> None:
@@ -203,10 +213,12 @@ def _summary(
         log.warning("Case %s is doubtful. %s", case, " ".join(cases[case].doubts))
     patients = len({record.patient for record in cases.values()})
     references = sum(record.has_reference for record in cases.values())
+    waiting = [each.case for each in read_stopped(raw) if each.case not in stopped]
     lines = [
         f"{raw} holds {counted(len(cases), 'case')} of {counted(patients, 'patient')}, "
         f"{references} with a reference.",
         *([f"Stopped, as the warnings above say: {listed(stopped)}."] if stopped else []),
+        *([f"Still stopped, from an earlier run: {listed(waiting)}."] if waiting else []),
         *(
             [f"Kept from an earlier run, and not in this one: {listed(earlier)}."]
             if earlier
