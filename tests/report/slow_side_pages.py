@@ -17,7 +17,7 @@ from tests.clinical import hospital
 from tests.helpers import DEMO_ENSEMBLE, drawing_figures, load
 from tests.report.browsing import opened
 
-STUDY = "conditions: [bias-0.8]\ngroups: [GE 1.5T, uMR]\nmin_cases: 5\ncalibration_curves: true\n"
+STUDY = "conditions: [bias-0.8]\nmin_cases: 5\ncalibration_curves: true\n"
 PAGES = {
     "privacy": "res/local/privacy.html",
     "comparison": "compared/local/report.html",
@@ -30,9 +30,9 @@ REGIONS = ("WT", "TC", "ET")
 
 
 def convert_two_exports(root):
-    """The first holds a patient with a T2 alone, and the second two whole ones."""
-    head, spacing_mm = hospital.phantom_head(spacing_mm=5.0), (5, 5, 8)
-    atlas = head.save_atlas(root / "atlas.nii.gz")
+    """The first holds a patient with a T2 alone, and a whole one, and the second another whole one."""
+    atlas = hospital.phantom_head(spacing_mm=5.0).save_atlas(root / "atlas.nii.gz")
+    spacing_mm = 5, 5, 8
     hospital.write_series(
         root / "first/C", np.ones((2, 2, 12)), hospital.FLIP, patient="C", **hospital.TAGS["t2w"]
     )

@@ -103,14 +103,18 @@ def log_statements(calibration: Calibration, further_warnings: Sequence[str] = (
         log.log(logging.WARNING if sentence in warnings else logging.INFO, "%s", sentence)
 
 
-def shortfalls(calibration: Calibration) -> Iterator[str]:
-    """Where there is no useful bound, why, and what is needed."""
+def too_few_sites(calibration: Calibration) -> Iterator[str]:
     useful = sites_for_useful_masks(calibration.alpha)
     if calibration.guarantee == NEW_SITE and calibration.sites < useful:
         yield (
             f"With under {useful} sites, this guarantee leaves masks so little room for errors "
             f"that they may be {NO_BOUND}; --guarantee mixture promises less."
         )
+
+
+def shortfalls(calibration: Calibration) -> Iterator[str]:
+    """Where there is no useful bound, why, and what is needed."""
+    yield from too_few_sites(calibration)
     for region, own in calibration.regions.items():
         for name in own.unbounded:
             why = _why_unbounded(calibration, region, name)
