@@ -30,7 +30,7 @@ REGIONS = ("WT", "TC", "ET")
 
 
 def convert_two_exports(root):
-    """The first holds a patient with a T2 alone, and a whole one, and the second another whole one."""
+    """Each has one whole patient, and the first also one with a T2 alone."""
     atlas = hospital.phantom_head(spacing_mm=5.0).save_atlas(root / "atlas.nii.gz")
     spacing_mm = 5, 5, 8
     hospital.write_series(
