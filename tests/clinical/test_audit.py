@@ -145,11 +145,11 @@ def test_many_visits_of_one_patient_raise_no_alarm():
 
 
 def test_without_a_baseline_stability_is_described_and_not_judged():
-    audit = audit_of([case(f"c{n}", (n / 40, 0.9)) for n in range(20)])
+    audit = audit_of([case(f"c{n}", (n / 50, 0.9)) for n in range(20)])
     assert (audit.unstable, {each.is_unstable for each in audit.cases}) == (None, {None})
     assert [each.info.case for each in audit.worst] == ["c0", "c1", "c2"]
     said, stability = verdict(audit), findings(audit)[0]
-    assert (stability.answer, "(bias-0.8), to a mean Dice of 0.24" in stability.detail) == (
+    assert (stability.answer, "(bias-0.8), to a mean Dice of 0.190 " in stability.detail) == (
         "Not judged",
         True,
     )
