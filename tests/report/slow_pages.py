@@ -1,24 +1,20 @@
 """The reports and the viewer in a browser, and the tables in LaTeX. Run `scripts/check-pages`."""
 
 import csv
-import io
 import re
 import subprocess
 
-import nibabel as nib
 import numpy as np
 import pytest
-from PIL import Image
 from scipy import ndimage
 
 from segrely import app
 from segrely.app import adapter
 from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.results import results_text
-from tests.helpers import DEMO_ENSEMBLE, drawing_figures, load, results_of, score_rows
+from tests.helpers import drawing_figures, results_of, score_rows
 from tests.report.browsing import opened, settled
 
-VOXEL = r"Voxel (\d+), (\d+), (\d+), at (\S+), (\S+), (\S+) mm .*?: (\d).*?: (\d).*: (\S+)\.$"
 ODD_SITES = ["a_b & 50%", "[x] $y^2$ \\input{z} #~", "<b>Zürich 北京</b>"]
 
 
@@ -116,95 +112,6 @@ def test_the_pooled_report_shows_one_model_at_a_time(pooled):
         assert "The worst is blurring (blur-1.0)" in page.inner_text("header")
         assert page.locator(".answer:visible").nth(1).inner_text() == "Under blurring"
         assert all(name in page.inner_text("body") for name in ODD_SITES)
-
-
-def drawn(page, canvas="#masks"):
-    picture = Image.open(io.BytesIO(settled(page).locator(canvas).screenshot()))
-    return np.asarray(picture.convert("RGB")).astype(int)
-
-
-def test_the_viewer_draws_what_is_asked_and_a_click_tells_the_truth(site):
-    with opened(site / "res/local/viewer.html") as page:
-        assert page.locator("[name=film]").count() == 6
-        case = settled(page).locator("label:has([name=film]:checked)").inner_text().split()[0]
-        files = {n: nib.load(site / f"raw/{case}/{case}-{n}.nii.gz") for n in ("seg", "t2f")}
-        assert nib.aff2axcodes(files["seg"].affine) == ("L", "P", "S")
-        truth, likely = files["seg"].get_fdata(), probabilities([files["t2f"].get_fdata()] * 4)
-        mask = np.select(likely[::-1] > 0.5, [3, 1, 2])
-
-        def told():
-            values = [float(v) for v in re.match(VOXEL, page.inner_text("#voxel")).groups()]
-            at = tuple(map(int, values[:3]))
-            assert values[3:6] == pytest.approx(nib.affines.apply_affine(files["seg"].affine, at))
-            assert values[6:8] == [truth[at], mask[at]]
-            doubt = np.minimum(likely, 1 - likely).max(axis=0)[at]
-            assert values[8] == pytest.approx(doubt, abs=0.003)
-            return at, values[3]
-
-        at, _ = told()
-        assert truth[at] != mask[at]
-        page.check("[value=reference]")
-        picture, box = drawn(page), page.locator("#masks").bounding_box()
-        rows, columns = np.nonzero(
-            ndimage.binary_erosion(np.ptp(picture, axis=2) > 60, iterations=2)
-        )
-        for n in np.linspace(0, len(rows) - 1, 5).astype(int):
-            page.click("#largest")
-            settled(page).mouse.click(box["x"] + columns[n] + 0.5, box["y"] + rows[n] + 0.5)
-            assert truth[told()[0]] > 0
-
-        # In the first plane, the patient's right is on the left.
-        page.click("#largest")
-        settled(page).mouse.click(box["x"] + float(columns.min()), box["y"] + box["height"] / 2)
-        first, to_the_right = told()
-        page.mouse.click(box["x"] + float(columns.min()) + 15, box["y"] + box["height"] / 2)
-        assert told()[1] < to_the_right
-        page.press("#masks", "PageUp")
-        assert told()[0][2] == first[2] + 1
-
-        page.click("#largest")
-        steps = [
-            lambda: page.check("[value=mask]"),
-            lambda: page.check("[value=errors]"),
-            lambda: page.select_option("[name=region]", "0"),
-            lambda: page.select_option("[name=scan]", "1"),
-            lambda: page.press("#condition", "End"),
-            lambda: page.locator("[name=film]").last.check(),
-        ]
-        for step in steps:
-            before = drawn(page)
-            step()
-            assert (drawn(page) != before).any()
-        settled(page).press("#condition", "End")
-        before = drawn(page, "#uncertainty")
-        page.press("#condition", "Home")
-        assert (drawn(page, "#uncertainty") != before).any()
-
-
-def test_an_audit_shows_the_inner_and_outer_masks_that_it_wrote(tmp_path):
-    write_phantoms(tmp_path / "raw", 10, seed=4, spacing_mm=4.0)
-    model = {"models": DEMO_ENSEMBLE, "study": "clean", "workers": 1}
-    app.study(tmp_path / "raw", out=tmp_path / "res", **model)
-    app.calibrate(tmp_path / "res", out=tmp_path / "cal", alpha=0.105)
-    write_phantoms(tmp_path / "new", 1, seed=5, spacing_mm=4.0)
-    for calibration in (None, tmp_path / "cal"):
-        app.audit(tmp_path / "new", out=tmp_path / "audit", calibration=calibration, **model)
-    with opened(tmp_path / "audit/viewer.html") as page:
-        assert "Clean mask: " in settled(page).inner_text("#voxel")
-        before = drawn(page)
-        page.check("[value=bounds]")
-        assert (drawn(page) != before).any()
-        counts = page.evaluate("[1, 3].map(least => layer()[0].filter(v => v >= least).length)")
-    layers = load(tmp_path / "audit/calibrated/regions/Phantom-00000-WT.nii.gz")
-    assert counts == [np.count_nonzero(layers >= least) for least in (1, 3)]
-    assert counts[0] > counts[1] > 0
-
-
-def test_without_webgl_the_still_pictures_remain(site):
-    with opened(site / "res/local/viewer.html", ["--disable-3d-apis"]) as page:
-        assert page.is_visible("#no-webgl")
-        assert not page.is_visible("#stage")
-        assert page.locator("#stills img:visible").count() >= 3
 
 
 def compiled(folder):

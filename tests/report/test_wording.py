@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from segrely import app
 from segrely.metrics.pooling.judging import judge_site
 from segrely.report import questions
 from segrely.report.findings import Findings
@@ -14,7 +15,7 @@ from segrely.report.site import decisions, findings, groups
 from segrely.report.tables import Table, with_regions_down
 from segrely.report.view import View
 from segrely.report.wording import p_value, percent
-from segrely.schemas.results import Provenance
+from segrely.schemas.results import Provenance, results_text
 from tests.helpers import score_rows, study_of, submission_of_rows, summarised
 from tests.report.test_findings import pooled_view
 
@@ -135,3 +136,15 @@ def test_many_regions_become_rows():
     table = Table("", ["", *"abcdefg"], [[["Dice"], *([name * 2] for name in "abcdefg")]])
     turned = with_regions_down(table)
     assert (turned.header, turned.rows[6]) == (["", "Dice"], [["g"], ["gg"]])
+
+
+def test_pooled_groups_are_spelled_as_in_the_study_whose_hash_knows_no_case(tmp_path):
+    def plant(row, number):
+        row["group"] = ["ge 1.5T", "SIEMENS"][number % 2]
+
+    files = [tmp_path / f"{site}.yaml" for site in "ab"]
+    for seed, groups in enumerate((("GE 1.5T", "Siemens"), ("ge 1.5t", "siemens"))):
+        sent = submission_of_rows(score_rows(20, ["clean"], plant, seed), [seed], groups=groups)
+        files[seed].write_text(results_text(sent, "submission"))
+    page = app.pool(files, out=tmp_path / "pooled").read_text()
+    assert ("group GE 1.5T" in page, "group Siemens" in page) == (True, True)

@@ -98,6 +98,11 @@ class Study(Record):
         return self.task.regions
 
     @property
+    def group_names(self) -> dict[str, str]:
+        """Each group as it was typed, by the lower case in which sites' groups are matched."""
+        return {name.lower(): name for name in self.groups}
+
+    @property
     def shares_patterns(self) -> bool:
         """Whether all cases meet one bias field or the like, which may be lucky or unlucky."""
         is_drawn = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
@@ -168,7 +173,7 @@ class Study(Record):
         return self.in_version(stored.corruptions_version)
 
     def _hash_of(self, *keys: str) -> str:
-        document = self.as_document()
+        document = self.as_document() | {"groups": list(self.group_names)}
         values = json.dumps(
             {key: document[key] for key in (*keys, "task") if key in document}, sort_keys=True
         )
@@ -293,12 +298,13 @@ def study_from_document(
     if merged.get("calibration_curves") and len(task.regions) > MOST_REGIONS_WITH_CURVES:
         cause = f"curves of over {MOST_REGIONS_WITH_CURVES} regions would not fit a submission."
         raise InputError(source, cause, "Leave out calibration_curves, or list fewer regions.")
+    groups = {name.lower(): name for name in (str(each).strip() for each in merged["groups"])}
     resolved = {
         "conditions": conditions,
         "predictors": in_order(merged["predictors"]),
         "voxels": None if merged["voxels"] == "all" else merged["voxels"],
         "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
-        "groups": sorted({str(name).strip().lower() for name in merged["groups"]}),
+        "groups": [name for _, name in sorted(groups.items())],
         "task": task,
         "is_version_fixed": preset.is_version_fixed or "corruptions_version" in document,
     }

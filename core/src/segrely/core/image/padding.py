@@ -19,7 +19,7 @@ def is_fill(values: Array, *, is_ct: bool) -> Mask:
         return np.asarray(values < BELOW_AIR_HU)
     is_lowest: Mask = values == lowest
     stands_apart = lowest < BELOW_AIR_HU or (is_lowest == (values < lowest / 2)).all()
-    return is_lowest & stands_apart
+    return np.asarray(is_lowest & stands_apart)
 
 
 def is_measured(scan: Volume, *, is_ct: bool) -> Mask:

@@ -234,7 +234,7 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     ]
     named = summary["subset"].str.partition(":")
     yield "scores_by_population", summary.assign(population=named[2])[named[0] == "population"]
-    is_listed = (named[0] == "group") & named[2].isin(study.groups)
+    is_listed = (named[0] == "group") & named[2].isin(list(study.group_names))
     yield "scores_by_group", summary.assign(group=named[2])[is_listed]
     yield "pooled_ece", _with_bins(tables.pooled_ece, tables.calibration)
     yield "mirroring", _hiding_totals(tables.mirroring, study.min_cases)

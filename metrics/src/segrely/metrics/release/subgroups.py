@@ -34,7 +34,7 @@ def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ..
     columns, patients = metric_columns(cases, study), patient_numbers(cases)
     subsets = subset_masks(cases)
     is_known = ((cases["status"] == "both_empty") | is_missing(cases)).to_numpy()
-    listed = {f"group:{name}" for name in study.groups}
+    listed = {f"group:{name}" for name in study.group_names}
     groups = [name for name in subsets if name.startswith("population:") or name in listed]
     known: dict[tuple[bytes, ...], list[bool]] = {}
 

@@ -242,7 +242,8 @@ def group_table(view: ModelView) -> Table:
                 for region in view.regions
             ]
             values = ([number(c["mean"], 3), *mean_intervals(c, 3), _coverage(c)] for c in cells)
-            rows.append([[group_title(grouping, name)], *values])
+            typed = view.study.group_names.get(name, name)
+            rows.append([[group_title(grouping, typed)], *values])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in view.regions)]
     return Table(_titled(view, "by group, on clean scans"), header, rows)
 

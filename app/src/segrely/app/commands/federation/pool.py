@@ -159,7 +159,10 @@ def require_one_study(submissions: Sequence[Submission]) -> Study:
     first = submissions[0]
     for other in submissions[1:]:
         require_one_task(first, other)
-        ours, theirs = ({**s.about, **s.about["study"], "min_cases": 0} for s in (first, other))
+        ours, theirs = (
+            {**s.about, **s.about["study"], "min_cases": 0, "groups": list(s.study.group_names)}
+            for s in (first, other)
+        )
         keys = [
             *first.about["study"],
             *other.about["study"],
