@@ -143,8 +143,8 @@ def test_pooled_groups_are_spelled_as_in_the_study_whose_hash_knows_no_case(tmp_
         row["group"] = ["ge 1.5T", "SIEMENS"][number % 2]
 
     files = [tmp_path / f"{site}.yaml" for site in "ab"]
-    for seed, groups in enumerate((("GE 1.5T", "Siemens"), ("ge 1.5t", "siemens"))):
-        sent = submission_of_rows(score_rows(20, ["clean"], plant, seed), [seed], groups=groups)
+    for seed, names in enumerate((("GE 1.5T", "Siemens"), ("ge 1.5t", "siemens"))):
+        sent = submission_of_rows(score_rows(20, ["clean"], plant, seed), [seed], groups=names)
         files[seed].write_text(results_text(sent, "submission"))
     page = app.pool(files, out=tmp_path / "pooled").read_text()
     assert ("group GE 1.5T" in page, "group Siemens" in page) == (True, True)
