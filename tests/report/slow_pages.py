@@ -6,39 +6,19 @@ import subprocess
 
 import numpy as np
 import pytest
-from scipy import ndimage
 
 from segrely import app
-from segrely.app import adapter
-from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.results import results_text
 from tests.helpers import drawing_figures, results_of, score_rows
 from tests.report.browsing import opened, settled
+from tests.report.phantom_site import write_site
 
 ODD_SITES = ["a_b & 50%", "[x] $y^2$ \\input{z} #~", "<b>Zürich 北京</b>"]
 
 
-def probabilities(scans):
-    flair = scans[3] / np.median(scans[3][scans[3] > 0])
-    smooth = ndimage.gaussian_filter(flair, 0.7)
-    return np.stack([np.clip(smooth - limit, 0, 1) for limit in (0.9, 1.2, 1.3)])
-
-
-def member(lean):
-    """Members must differ. The mean of two that lean opposite ways is `probabilities`."""
-    return lambda scans, _: (likely := probabilities(scans)) + lean * likely * (1 - likely)
-
-
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    write_phantoms(folder / "raw", 10, seed=3, spacing_mm=4.0)
-    app.prepare(folder / "raw", out=folder / "site", study="quick")
-    members = [member(-0.1), member(0.1)]
-    adapter.predict(folder / "site/data", members=members, out=folder / "pred")
-    with drawing_figures():
-        app.evaluate(folder / "pred", labels=folder / "site/labels", out=folder / "res")
-    return folder
+    return write_site(tmp_path_factory.mktemp("site"))
 
 
 @pytest.fixture(scope="module")

@@ -16,11 +16,11 @@ from playwright.sync_api import sync_playwright
 from scipy import ndimage
 
 from segrely import app
-from segrely.app import adapter
 from segrely.metrics.case.grain import Grain, packed_smooth, unpacked_smooth
 from segrely.prep.phantoms import write_phantoms
-from tests.helpers import DEMO_ENSEMBLE, drawing_figures, hosting, load
+from tests.helpers import DEMO_ENSEMBLE, hosting, load
 from tests.report.browsing import WEBGL, opened, settled
+from tests.report.phantom_site import probabilities, write_site
 
 VOXEL = r"Voxel (\d+), (\d+), (\d+), at (\S+), (\S+), (\S+) mm .*?: (\d).*?: (\d).*: (\S+)\.$"
 VIEWER = "res/local/viewer.html"
@@ -29,27 +29,9 @@ PLANES = {"axial": (0, 1), "coronal": (0, 2), "sagittal": (1, 2)}
 LABEL_COLOURS = {1: (213, 94, 0), 2: (86, 180, 233), 3: (240, 228, 66)}
 
 
-def probabilities(scans):
-    flair = scans[3] / np.median(scans[3][scans[3] > 0])
-    smooth = ndimage.gaussian_filter(flair, 0.7)
-    return np.stack([np.clip(smooth - limit, 0, 1) for limit in (0.9, 1.2, 1.3)])
-
-
-def member(lean):
-    """Members must differ. The mean of two that lean opposite ways is `probabilities`."""
-    return lambda scans, _: (likely := probabilities(scans)) + lean * likely * (1 - likely)
-
-
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("site")
-    write_phantoms(folder / "raw", 10, seed=3, spacing_mm=4.0)
-    app.prepare(folder / "raw", out=folder / "site", study="quick")
-    members = [member(-0.1), member(0.1)]
-    adapter.predict(folder / "site/data", members=members, out=folder / "pred")
-    with drawing_figures():
-        app.evaluate(folder / "pred", labels=folder / "site/labels", out=folder / "res")
-    return folder
+    return write_site(tmp_path_factory.mktemp("site"))
 
 
 def rows_of(path):
