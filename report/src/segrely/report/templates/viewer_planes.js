@@ -91,6 +91,7 @@ class Planes {
     // NiiVue counts voxels in RAS order.
     view.scene.crosshairPos = view.vox2frac([shape[0] - 1 - voxel[0], shape[1] - 1 - voxel[1], voxel[2]]);
     view.resizeListener();
+    box.style.setProperty("--drawn-as", `${this.canvas.width} / ${this.canvas.height}`);
     Object.values(PLANES).forEach(([across, down], type) => {
       const tile = this.tiles[type], drawn = view.screenSlices.find((each) => each.axCorSag === type);
       if ((tile.hidden = !drawn)) return;
