@@ -270,3 +270,12 @@ def test_a_print_names_the_choices(made, tmp_path):
         page.pdf(path=tmp_path / "page.pdf")
     text = subprocess.check_output(["pdftotext", tmp_path / "page.pdf", "-"], text=True)
     assert "print: one, Enhancing tumour (ET), Single model, clean." in " ".join(text.split())
+
+
+def test_a_choice_that_the_page_lacks_is_named(made):
+    with opened(made.site) as page:
+        assert page.locator("#unknown").is_hidden()
+        page.goto(made.site.as_uri() + "?region=et")
+        assert "has no region “et”" in page.inner_text("#unknown")
+        pick(page, region="ET")
+        assert page.locator("#unknown").is_hidden()

@@ -396,6 +396,8 @@ def test_an_audit_shows_the_stability_and_the_inner_and_outer_masks_that_it_wrot
         app.audit(tmp_path / "new", out=out, calibration=calibration, study="quick", **model)
     with opened(out / "viewer.html") as page:
         assert "Clean mask: " in settled(page).inner_text("#voxel")
+        assert "Stability " in page.inner_text("#cases")
+        assert "wrong" not in page.inner_text("h1")
         assert page.locator("[name=scan] :enabled").count() == 4
         rows = rows_of(out / "stability.csv")
         assert len(rows) == 9

@@ -104,7 +104,7 @@ def test_only_an_established_miss_makes_a_signal_notice_in_part(blurred, answer)
 
     found = first_screen(planted(0.1, rise, 1.5, conditions=CORRUPTIONS))
     assert [finding.answer for finding in found[2:]] == [answer, "Yes"]
-    assert ("nothing shows that its confidence noticed" in found[1].summary) == (
+    assert ("no rise of 10% in uncertainty is established" in found[1].summary) == (
         answer != "In part"
     )
 

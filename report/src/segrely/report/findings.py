@@ -284,7 +284,9 @@ class Findings:
             said += [why]
         elif unnoticed:
             names = listed(unnoticed, 3)
-            said += [f"Under {names} it fell, and nothing shows that its confidence noticed."]
+            said += [
+                f"Under {names} it fell, and no rise of {_RISE} in uncertainty is established."
+            ]
         elif answer == UNCLEAR and not unjudged:
             said += [
                 why or f"None is established, but one is not ruled out under {_listed(unclear)}."

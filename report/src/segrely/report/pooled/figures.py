@@ -97,8 +97,8 @@ def _forest(view: ModelView, metric: str) -> Made:
         [*places, 2, 1, 0], [*labels, "All cases", "A typical site", "A new site"], fontsize=9
     )
     caption = (
-        f"The {predictor_name(view.headline)} on clean scans at each site. Thick lines are "
-        "the usual 95% intervals, and thin ones the bounded. "
+        f"The {predictor_name(view.headline)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
+        "scans at each site. Thick lines are the usual 95% intervals, and thin ones the bounded. "
         "Below are the mean of all cases, the random-effects mean, and the range in which a new "
         "site is expected."
     )

@@ -277,7 +277,7 @@ def _within(cell: Mapping[str, Any], most: float) -> dict[str, Any]:
 
 
 def _coverage(cell: Mapping[str, Any]) -> str:
-    return "; ".join(filter(None, (f"n = {cell['n']}", _lacking(cell))))
+    return "; ".join(filter(None, (f"n = {cell['n']}" * (cell["n"] >= 0), _lacking(cell))))
 
 
 def _lacking(cell: Mapping[str, Any]) -> str:

@@ -14,14 +14,18 @@
 
   // What the address asks for, where there is such a thing. A model may lack a predictor.
   function readChoices(query) {
-    const chosen = {};
+    const chosen = {}, unknown = [];
     for (const select of selects) {
       const own = select.name === "predictor" && predictors.get(chosen.model);
       const offered = own || [...select.options].map((option) => option.value);
       for (const option of select.options) option.disabled = !offered.includes(option.value);
       chosen[select.name] = offered.includes(query.get(select.name)) ? query.get(select.name) : offered[0];
       select.value = chosen[select.name];
+      const asked = query.get(select.name);
+      if (asked !== null && ![...select.options].some((option) => option.value === asked)) unknown.push(`${select.name} “${asked}”`);
     }
+    const notice = document.getElementById("unknown");
+    if (notice) Object.assign(notice, { hidden: !unknown.length, textContent: `This page has no ${unknown.join(" and no ")}. It shows the choices above.` });
     return chosen;
   }
 

@@ -30,6 +30,8 @@ function read(text) {
   const film = data.films.find((each) => each.case === choices.case), scans = offered("scan").filter((role) => role in film.scans);
   choose("condition", film.frames.map((each) => each.condition), film.opens);
   choose("scan", scans.length ? scans : [""], data.firstScan in film.scans ? data.firstScan : scans[0] ?? "");
+  // As the report spells it.
+  if (asked.get("region") === "all") asked.delete("region");
   for (const name of ["region", "layer", "plane"]) choose(name, offered(name));
   const at = asked.get("at") ?? "", place = /^\d+,\d+,\d+$/.test(at) && at.split(",").map((index, axis) => Math.floor((index - film.first[axis]) / film.step));
   const isInside = place && place.every((index, axis) => index >= 0 && index < film.shape[axis]);
