@@ -113,6 +113,9 @@ def test_back_forward_reload_and_a_copied_address_agree(made, name):
             page.goto(address)
             assert state(page) == shown
         page.goto(getattr(made, name).as_uri() + "?region=none&model=__proto__&predictor=%")
+        if name != "comparison":
+            assert "region “none” and no predictor “%”" in page.inner_text("#unknown")
+            page.eval_on_selector("#unknown", "notice => notice.remove()")
         assert state(page) == first
 
 
