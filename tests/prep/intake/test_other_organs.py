@@ -180,8 +180,9 @@ def test_the_offered_line_keeps_the_patterns_that_the_site_has(tmp_path):
     assert 'patterns: {t1n: "*_a", t2f: "*_darkfluid"}' in str(refusal.value)
 
 
-def test_check_offers_the_line_where_masks_pass_for_scans(tmp_path, caplog):
+def test_check_stops_with_the_line_where_masks_would_pass_for_scans(tmp_path):
     write(tmp_path, ["volume-#"], "outline-#")
-    examine_cohort(RawCohort(tmp_path, task=task_with("T2")), 1, "optional")
-    paste(tmp_path, caplog.text)
+    with pytest.raises(InputError, match="as few values as a mask") as refusal:
+        examine_cohort(RawCohort(tmp_path, task=task_with("T2")), 1, "optional")
+    paste(tmp_path, str(refusal.value))
     assert_read_rightly(open_cohort(tmp_path, task=task_with("T2")))

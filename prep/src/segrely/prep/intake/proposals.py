@@ -67,7 +67,7 @@ def tried_patterns(
 def _proposals(paths: Iterable[Path], roles: Sequence[str], task: Task) -> list[dict[str, str]]:
     """Patterns for as many of `roles` as have one, the likeliest first."""
     matches = _shared_patterns(paths)
-    holds_labels = cache(lambda path: _holds_labels(path, task))
+    is_mask = cache(lambda path: holds_labels(path, task))
     found: list[dict[str, str]] = []
     for leading in matches.values():
         case, fellows, taken = min(leading), [], set()
@@ -76,7 +76,7 @@ def _proposals(paths: Iterable[Path], roles: Sequence[str], task: Task) -> list[
             if is_fellow and own[case] not in taken:
                 fellows.append(pattern)
                 taken.add(own[case])
-        masks = [pattern for pattern in fellows if holds_labels(matches[pattern][case])]
+        masks = [pattern for pattern in fellows if is_mask(matches[pattern][case])]
         chosen = _channels(sorted({*fellows} - {*masks}), task)
         masks.sort(key=lambda pattern: (bool(re.search("(?i)pred|auto", pattern)), pattern))
         chosen |= {REFERENCE: masks[0]} if masks else {}
@@ -135,7 +135,8 @@ def _channels(patterns: Sequence[str], task: Task) -> dict[str, str]:
     return chosen | dict(zip((r for r in task.roles if r not in chosen), spare, strict=False))
 
 
-def _holds_labels(path: Path, task: Task) -> bool:
+def holds_labels(path: Path, task: Task) -> bool:
+    """Tell whether an image has as few values as a label map."""
     try:
         return len(np.unique(read_volume(path).stored)) <= len(task.labels) + 2
     except InputError:

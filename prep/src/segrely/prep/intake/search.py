@@ -31,7 +31,7 @@ from segrely.prep.intake.layouts import (
 )
 from segrely.prep.intake.leftovers import Leftovers, account_for, is_of_another_format
 from segrely.prep.intake.listed_files import lay_out_as_declared
-from segrely.prep.intake.proposals import tried_patterns
+from segrely.prep.intake.proposals import holds_labels, tried_patterns
 from segrely.schemas.conversion import CONVERSION_FILE
 
 _OLDER_ENDINGS = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair", REFERENCE: "seg"}
@@ -164,7 +164,10 @@ def survey(
     if found and not any(OFFER in problem.fix for problem in found):
         found[-1].fix += offer()
     elif not (found or task.is_brats) and len(excused) == len(groups) and (line := offer()):
-        # Masks of unknown names pass for the scans of further cases.
+        # Masks of unknown names would pass for the scans of further cases.
+        if mask := next((c.scans[0] for c in cases if holds_labels(c.scans[0], task)), None):
+            cause = "it would be read as a scan, but has as few values as a mask."
+            raise InputError(mask, cause, f"Move the masks out of the folder.{line}")
         log.warning("%s: no reference was found. Go on if there is none.%s", root, line)
     return Survey(sorted(cases, key=lambda case: case.name), problems, leftovers)
 
