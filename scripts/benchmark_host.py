@@ -18,6 +18,7 @@ from segrely.app.pipeline.case_store import CaseStore
 from segrely.app.pipeline.study import study_cases
 from segrely.core.runtime.allocator import reuse_freed_memory
 from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.brats import BRATS
 from segrely.model.opening import open_engine
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.study import PRESETS
@@ -69,7 +70,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     options, study = parser.parse_args(), PRESETS["standard"]
     reuse_freed_memory()
-    cases = examine_cohort(RawCohort(options.data), None).accept()
+    cases = examine_cohort(RawCohort(options.data, task=BRATS), None).accept()
     cases = cases[:: max(len(cases) // options.cases, 1)][: options.cases]
 
     def run(model: Any, copies: int, workers: int | None) -> tuple[float, float, StageTimes]:
@@ -82,7 +83,7 @@ def main() -> None:
         spent = [now - then for now, then in zip(os.times(), before, strict=True)]
         return sum(spent[:4]) / samples, samples / spent[4], times
 
-    with open_engine(options.model, resident=True) as engine:
+    with open_engine(options.model, resident=True, task=BRATS) as engine:
         run(stand_in := StandIn(engine.keeper), 1, None)
         print(f"{'workers':8}{'CPU s a sample':>16}{'samples a second':>18}")
         for workers in options.workers:

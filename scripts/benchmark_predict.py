@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=4, help="the first so many that are LPS")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     options = parser.parse_args()
-    found = find_cases(options.data, with_reference=False)
+    found = find_cases(options.data, BRATS, references="unread").complete_cases()
     cases = [c for c in found if read_grid(c.scans[0]).axis_codes == "LPS"][: options.cases]
     with TemporaryDirectory() as folder:
         data, ours, stock = (Path(folder, name) for name in ("data", "ours", "stock"))

@@ -19,6 +19,7 @@ import numpy as np
 from scipy import ndimage
 
 from segrely.core.cases.case_files import CaseFiles
+from segrely.core.task.brats import BRATS
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.study import PRESETS
 
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("raw", type=Path, help="a folder of BraTS cases")
     parser.add_argument("--cases", type=int, default=4, help="the first so many")
     options = parser.parse_args()
-    cases = find_cases(options.raw, with_reference=True)[: options.cases]
+    cases = find_cases(options.raw, BRATS, references="needed").complete_cases()[: options.cases]
     with TemporaryDirectory() as folder:
         raw = Path(folder, "raw")
         raw.mkdir()

@@ -104,7 +104,9 @@ def with_made_up_maps(path):
 
 def all_scores(paths, prediction, brain):
     reference, _ = map(read, paths)
-    true = region_masks(Crop(reference.stored), reference.grid.shape, reference.grid.spacing_mm)
+    true = region_masks(
+        Crop(reference.stored), reference.grid.shape, reference.grid.spacing_mm, BRATS
+    )
     return score_sample(true, prediction, PRESETS["standard"], population="gli", brain=brain)
 
 

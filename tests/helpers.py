@@ -18,6 +18,7 @@ from segrely.app.commands.federation.submissions import submission_of
 from segrely.core.image.boxes import Crop
 from segrely.core.image.brain import cropped
 from segrely.core.image.volume import Grid, Volume
+from segrely.core.task.brats import BRATS
 from segrely.metrics.case.records import BIN_COLUMNS
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.stacks import SiteResult
@@ -43,12 +44,13 @@ def volume(array, spacing=(1.0, 1.0, 1.0)):
     return Volume(array, Grid(array.shape, LPS @ np.diag([*spacing, 1]), spacing))
 
 
-def open_cohort(raw, *, workers=1, **options):
-    return examine_cohort(RawCohort(raw, **options), workers).accept()
+def open_cohort(raw, *, workers=1, task=BRATS, **options):
+    return examine_cohort(RawCohort(raw, task=task, **options), workers).accept()
 
 
 def corrupt(scans, condition, seed=0, version=CORRUPTIONS_VERSION):
-    return Corrupter(scans, cropped(scans), seed=seed, version=version).on_grid(condition)
+    corrupter = Corrupter(scans, cropped(scans), seed=seed, version=version, task=BRATS)
+    return corrupter.on_grid(condition)
 
 
 def region_of(mask, spacing=(1.0, 1.0, 1.0)):

@@ -21,11 +21,12 @@ from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
 from segrely.core.runtime.outputs import OutputFolder
 from segrely.core.task import datasets
+from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import BRATS2023
 from segrely.prep.intake.inspection import inspect_case
 from segrely.prep.intake.search import find_cases
-from segrely.schemas.cohort import read_cohort, read_site
+from segrely.schemas.cohort import read_cohort
 from segrely.schemas.map_files import read_map
 from segrely.schemas.prediction_files import PredictionFolder
 from segrely.schemas.prepared import read_index
@@ -96,7 +97,7 @@ def test_nifti(tmp_path, kind, role):
             return read_map(path, grid, paths["seg"])
         if role == "seg":
             read_reference(path, BRATS2023)
-        for problem in inspect_case(CaseFiles("P", paths), None).problems:
+        for problem in inspect_case(CaseFiles("P", paths, BRATS), None).problems:
             raise problem
 
     fuzz(path, damaged_nifti, read)
@@ -114,9 +115,7 @@ DATASET = {
         (
             "site.yaml",
             "scheme: core=2,oedema=3,enhancing=1\nmin_cases: 6\npatterns: {t1n: '*_a', seg: b}\n",
-            lambda path: find_cases(
-                path.parent, with_reference=False, patterns=read_site(path.parent).patterns
-            ),
+            lambda path: find_cases(path.parent, BRATS, references="unread").complete_cases(),
         ),
         (
             "study.yaml",
@@ -126,7 +125,7 @@ DATASET = {
         (
             "cohort.csv",
             'case,patient,population,group\nA,"P 1",met,x\n007,P2,,y\n',
-            lambda path: read_cohort([path.parent], ["A", "007"]),
+            lambda path: read_cohort([path.parent], ["A", "007"], BRATS),
         ),
         (
             "dataset.json",
@@ -152,5 +151,9 @@ def test_prepared_labels(tmp_path, name):
 
 def test_manifest(tmp_path):
     out = tmp_path / "out"
-    predict_folder(write_cohort(tmp_path / "raw", 1), out, CountingModel())
-    fuzz(out / "maps/manifest.json", damaged_text, lambda: PredictionFolder(out, ["single"], None))
+    predict_folder(write_cohort(tmp_path / "raw", 1), out, CountingModel(), task=BRATS)
+    fuzz(
+        out / "maps/manifest.json",
+        damaged_text,
+        lambda: PredictionFolder(out, ["single"], None, BRATS),
+    )

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 from scipy import special
 
+from segrely.core.task.brats import BRATS
 from segrely.model.adapter import AdaptedModel
 from segrely.prep.phantoms import make_phantom
 from tests.helpers import save
@@ -48,7 +49,7 @@ class CountingModel:
 
     def __call__(self, times):
         members = [self._member(self.level), self._member(self.level + 0.05)]
-        model = AdaptedModel(members, mutual_information=False, times=times)
+        model = AdaptedModel(members, mutual_information=False, times=times, task=BRATS)
         model.fingerprint, predict = str(self.level), model.predict
         model.predict = lambda scans, name: self.asked.append(name) or predict(scans, name)
         return nullcontext(model)

@@ -18,6 +18,7 @@ from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid, read_occupied, read_volume
 from segrely.core.runtime import resources
 from segrely.core.runtime.workers import worker_count
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.archives import unpacked
 from segrely.schemas.prediction_files import PredictionFolder
 from segrely.schemas.study import load_study
@@ -90,7 +91,7 @@ def test_a_zip_stays_in_its_folder_and_its_size(tmp_path, monkeypatch, name, siz
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("run")
-    predict_folder(write_cohort(root / "raw", 1), root / "out", CountingModel())
+    predict_folder(write_cohort(root / "raw", 1), root / "out", CountingModel(), task=BRATS)
     return root
 
 
@@ -135,7 +136,7 @@ def test_a_models_files_cannot_stall_the_scoring(run, predictions, name, damage,
     damage(predictions / name)
     reference = run / "raw/P0/P0-seg.nii.gz"
     with pytest.raises(InputError, match=f"{name}: .*{cause}"):
-        PredictionFolder(predictions, ["ensemble"], None).read(
+        PredictionFolder(predictions, ["ensemble"], None, BRATS).read(
             "P0", read_grid(reference), reference
         )
 

@@ -62,7 +62,11 @@ def test_a_function_sees_lps_arrays_and_its_maps_return_to_the_inputs_axes(cohor
         return run
 
     out = adapter.predict(
-        case, members=[member(0.5), member(0.7)], out=tmp_path / "out", mutual_information=True
+        case,
+        members=[member(0.5), member(0.7)],
+        out=tmp_path / "out",
+        mutual_information=True,
+        log_odds=False,
     )
     turned = load(case / f"{CASE}-t2f.nii.gz") / flair.max()
     members = special.expit(9 * (turned - np.reshape([0.5, 0.7], (2, 1, 1, 1))))
@@ -73,7 +77,7 @@ def test_a_function_sees_lps_arrays_and_its_maps_return_to_the_inputs_axes(cohor
         "information": np.sqrt(entropies[0] - entropies[1].mean(axis=0)),
     }
     members_again = {"members": [member(0.5), member(0.7)], "mutual_information": True}
-    small = adapter.predict(case, out=tmp_path / "small", log_odds=True, **members_again)
+    small = adapter.predict(case, out=tmp_path / "small", **members_again)
     for kind, values in expected.items():
         found = load(out / f"maps/ensemble/{CASE}-{kind}-TC.nii.gz")
         np.testing.assert_allclose(found, values, atol=1e-4)

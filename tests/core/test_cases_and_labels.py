@@ -5,6 +5,7 @@ import pytest
 
 from segrely.core.cases.case_files import default_patient
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import scheme_of
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import parse_scheme
@@ -28,7 +29,7 @@ def test_finds_the_editions_at_any_depth_and_passes_over_stray_files(tmp_path):
     (tmp_path / "._BraTS-GLI-00001-000-t1c.nii.gz").touch()
     (tmp_path / "survival.csv").touch()
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    new, old, plain = find_cases(tmp_path, with_reference=True)
+    new, old, plain = find_cases(tmp_path, BRATS, references="needed").complete_cases()
     assert plain.name == "Brats17_TCIA_101_1"
     assert [path.name for path in old.scans] == [f"{old.name}{e}.nii" for e in OLD[:4]]
     assert [path.name for path in new.scans] == [f"{new.name}{e}.nii.gz" for e in NEW[:4]]
@@ -39,7 +40,7 @@ def test_lists_every_missing_and_doubled_file(tmp_path):
     touch_case(tmp_path, "B", NEW[:4])
     touch_case(tmp_path, "C", (*NEW, "_flair"))
     with pytest.raises(InputError) as error:
-        find_cases(tmp_path, with_reference=True)
+        find_cases(tmp_path, BRATS, references="needed").complete_cases()
     for words in ("3 problems", "A-t1n.nii.gz", "B has no reference", "C has a second FLAIR"):
         assert words in str(error.value)
 

@@ -113,7 +113,8 @@ def our_prediction(
     models, case_folder, estimation=None, *, mirroring=False, average="probabilities", **options
 ):
     """With arrays on the whole grid in place of crops, and maps before their rounding for files."""
-    (case,) = find_cases(case_folder, with_reference=False, task=options.get("task", BRATS))
+    task = options.setdefault("task", BRATS)
+    (case,) = find_cases(case_folder, task, references="unread").complete_cases()
     running = RunOptions(mirroring, average)
     with (
         mock.patch.object(reduction, "stored_log_odds", _as_counts),

@@ -10,6 +10,7 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from scipy import ndimage, stats
 
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.passes import plan_passes
 from segrely.model.opening import open_engine
@@ -41,7 +42,7 @@ def case(cohort):
 
 
 def scans_of(case):
-    return find_cases(case, with_reference=False)[0].scans
+    return find_cases(case, BRATS, references="unread").complete_cases()[0].scans
 
 
 class PlainRun:
@@ -93,7 +94,7 @@ def test_the_ensemble_and_tta_at_one_budget(case, tmp_path):
     found = our_prediction(models, case, estimation).predictions
     runs = [PlainRun(model, case) for model in models]
     assert_reduces(found["ensemble"], [run.regions() for run in runs], runs[0].in_brain)
-    plan = plan_passes(load_members(models), estimation, mirroring=False)
+    plan = plan_passes(load_members(models, task=BRATS), estimation, mirroring=False)
     assert [len(plan[name]) for name in estimation.predictors] == [1, 3, 3, 9]
     assert len({each.flips for each in plan["tta-9"]}) == 8
     changes = np.array([each.gains_and_shifts for each in plan["tta-9"][1:]]) - (1, 0)
@@ -120,7 +121,9 @@ def test_mc_dropout_with_frozen_batch_norm(case, tmp_path):
         if isinstance(layer, torch.nn.Dropout3d):
             layer.register_forward_hook(drop)
     passes = []
-    for each in plan_passes(load_members([model]), estimation, mirroring=False)["dropout-4"]:
+    for each in plan_passes(load_members([model], task=BRATS), estimation, mirroring=False)[
+        "dropout-4"
+    ]:
         stream = np.random.RandomState(each.dropout_seed)
         passes.append(run.regions())
     assert_reduces(found["dropout-4"], passes, run.in_brain)
@@ -165,7 +168,7 @@ def test_what_would_measure_nothing_is_refused(case, tmp_path, predictors, mirro
 def test_mirroring_on_and_off_in_one_run_with_their_pass_counts(case, tmp_path):
     models = [random_model(tmp_path / str(n), seed=n, patch_size=PATCH) for n in range(2)]
     both = PredictorSettings(("ensemble", "single_mirrored", "ensemble_mirrored", "tta"))
-    with open_engine(models, both, device="cpu") as engine:
+    with open_engine(models, both, device="cpu", task=BRATS) as engine:
         assert list(engine.inference.passes.values()) == [2, 8, 16, 2]
         assert engine.inference.mirroring is False
     found = our_prediction(models, case, both).predictions

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from nnunetv2.inference.sliding_window_prediction import compute_steps_for_sliding_window
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
 
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.resampling import Resampling
 from segrely.model.nnunet.tiles import tile_starts
 from segrely.prep.intake.search import find_cases
@@ -28,7 +29,7 @@ TO_BRATS = np.array([0, 2, 1, 3])
 
 
 def scans_of(folder):
-    return find_cases(folder, with_reference=False)[0].scans
+    return find_cases(folder, BRATS, references="unread").complete_cases()[0].scans
 
 
 def assert_agrees(ours, mask, heads, *, where=..., tolerance=0.01):

@@ -8,6 +8,7 @@ from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
 from segrely.core.image.fractions import as_fractions
 from segrely.core.image.volume import Volume
+from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
 from segrely.model.nnunet.heads import Heads
 from segrely.model.nnunet.members import load_members
@@ -85,6 +86,6 @@ def test_a_model_of_another_task_is_refused_with_both_shown(tmp_path):
     with pytest.raises(InputError, match=r"(?s)dataset.json: .*right=1, left=2.*left=1, right=2"):
         load_members([swapped], task=task)
     with pytest.raises(InputError, match=r"(?s)right=1.*BraTS, has .*FLAIR"):
-        load_members([swapped])
+        load_members([swapped], task=BRATS)
     with pytest.raises(InputError, match=r"(?s)t1n.*left=1"):
         load_members([DEMO_ENSEMBLE], task=task)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from segrely import app
+from segrely.core.task.brats import BRATS
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.phantoms import write_phantoms
 from segrely.prep.samples import release_1_names
@@ -82,7 +83,7 @@ def centre_t2():
 
 def test_a_site_of_z_scored_scans_goes_on_with_its_names_and_voxels(monkeypatch):
     centre_t2()
-    findings = examine_cohort(RawCohort(Path("raw")), 1)
+    findings = examine_cohort(RawCohort(Path("raw"), task=BRATS), 1)
     assert findings.inspections["Phantom-00000"].unmarked_fingerprint == FINGERPRINT
     Path("quick.yaml").write_text("preset: quick\ncorruptions_version: 1")
     with monkeypatch.context() as release_1:

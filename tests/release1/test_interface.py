@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from segrely.core.task.brats import BRATS
 from segrely.metrics.scores.qu_brats import qu_brats
 from segrely.metrics.scores.segmentation import scores_for_tables
 from tests.release1 import client, interface
@@ -105,12 +106,13 @@ def _command_of(line):
     return max((n for n in RECORDED["commands"] if line[: len(n.split())] == n.split()), key=len)
 
 
-def test_functions_on_arrays_take_and_refuse_what_they_did():
+def test_functions_on_arrays_refuse_other_shapes():
     random = np.random.RandomState(0)
     true, predicted, brain = random.uniform(size=(3, 4, 5, 6)) < 0.5
     arrays = true, predicted, random.uniform(0, 100, true.shape), brain
     for shape in ((120,), (20, 6), (2, 2, 5, 6)):
-        assert qu_brats(*(each.reshape(shape) for each in arrays)) == qu_brats(*arrays)
+        with pytest.raises(ValueError, match="not 3-D"):
+            qu_brats(*(each.reshape(shape) for each in arrays))
     settings = {"spacing_mm": (1, 1, 1), "convention": "brats2023", "population": "gli"}
     with pytest.raises(ValueError, match="not one 3-D shape"):
-        scores_for_tables(true, predicted[1:], **settings)
+        scores_for_tables(true, predicted[1:], **settings, task=BRATS)

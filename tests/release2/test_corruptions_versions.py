@@ -9,6 +9,7 @@ import pytest
 from segrely import app
 from segrely.app.benchmark.kit import open_kit
 from segrely.app.pipeline.label_sets import open_labels
+from segrely.core.task.brats import BRATS
 from segrely.schemas.study import load_study
 from tests.helpers import file_bytes
 from tests.release1.client import cube, read
@@ -68,12 +69,14 @@ def test_a_new_standard_site_differs_under_bias_alone():
         "bias-0.8",
     ]
     with pytest.raises(app.InputError, match=r"(?s)with version 2 .*`corruptions_version: 2`"):
-        open_labels(Path("new"), load_study("paper"), None)
+        open_labels(Path("new"), load_study("paper"), None, BRATS)
 
 
 def test_old_labels_take_a_study_that_names_no_version_and_refuse_version_2(version_2):
     assert (
-        open_labels(Path("site-standard"), load_study("standard"), None).study.corruptions_version
+        open_labels(
+            Path("site-standard"), load_study("standard"), None, BRATS
+        ).study.corruptions_version
         == 1
     )
     with pytest.raises(app.InputError, match=r"(?s)with version 1 .*`corruptions_version: 1`"):

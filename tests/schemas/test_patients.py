@@ -3,12 +3,13 @@
 import pytest
 
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.schemas.cohort import read_cohort
 
 
 def patients(folder, first, second, column="patient"):
     (folder / "cohort.csv").write_text(f"case,{column}\nA,{first}\nB,{second}\n", "utf-8")
-    return [info.patient for info in read_cohort([folder], ["A", "B"])]
+    return [info.patient for info in read_cohort([folder], ["A", "B"], BRATS)]
 
 
 @pytest.mark.parametrize("pair", [("AB12", "ab12"), ("007", "7"), ("P01", "P1"), ("", "a")])

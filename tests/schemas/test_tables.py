@@ -1,6 +1,7 @@
 import pytest
 
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.schemas.cohort import read_cohort, read_site
 from segrely.schemas.tables import read_table, write_table
 
@@ -22,7 +23,7 @@ def test_text_stays_text_and_comes_back(tmp_path):
 )
 def test_cohort_csv_as_spreadsheets_save_it(tmp_path, text):
     (tmp_path / "cohort.csv").write_text(text, "utf-8")
-    infos = read_cohort([tmp_path], ["A", "B", "C"])
+    infos = read_cohort([tmp_path], ["A", "B", "C"], BRATS)
     assert [(i.patient, i.population) for i in infos] == [
         ("P1", "met"),
         ("P1", "gli"),
@@ -42,7 +43,7 @@ def test_cohort_csv_as_spreadsheets_save_it(tmp_path, text):
 def test_a_faulty_cohort_csv_is_explained(tmp_path, text, cause):
     (tmp_path / "cohort.csv").write_text(text)
     with pytest.raises(InputError, match=f"cohort.csv: .*{cause}"):
-        read_cohort([tmp_path], ["A"])
+        read_cohort([tmp_path], ["A"], BRATS)
 
 
 @pytest.mark.parametrize(
@@ -52,28 +53,28 @@ def test_a_faulty_cohort_csv_is_explained(tmp_path, text, cause):
 def test_cells_that_would_be_misread_are_refused(tmp_path, text, cause):
     (tmp_path / "cohort.csv").write_text(text)
     with pytest.raises(InputError, match=cause):
-        read_cohort([tmp_path], ["A"])
+        read_cohort([tmp_path], ["A"], BRATS)
 
 
 def test_a_site_file_is_read_in_any_spelling_and_never_overlooked(tmp_path):
     (tmp_path / "cases").mkdir()
     (tmp_path / "cases" / "Site.yml").write_text("min_cases: 010")
-    assert read_site(tmp_path / "cases").min_cases == 10
+    assert read_site(tmp_path / "cases", task=BRATS).min_cases == 10
     with pytest.raises(InputError, match="only at the top"):
-        read_site(tmp_path)
+        read_site(tmp_path, task=BRATS)
 
 
 def test_the_population_comes_from_the_name_unless_a_row_gives_it(tmp_path):
     (tmp_path / "cohort.csv").write_text("case,population\nBraTS-MET-00002-000,gli")
     names = [f"BraTS-{kind}-00001-000" for kind in ("MET", "MEN", "PED", "SSA", "GLI")]
-    infos = read_cohort([tmp_path], [*names, "BraTS-MET-00002-000", "brats-mentor"])
+    infos = read_cohort([tmp_path], [*names, "BraTS-MET-00002-000", "brats-mentor"], BRATS)
     assert [info.population for info in infos] == ["met", "men", "ped", "ssa", "gli", "gli", "gli"]
 
 
 def test_cohort_csv_finds_cases_as_a_spreadsheet_respells_them(tmp_path):
     text = 'sep=;\n"Case ID";"Patient_ID"\n7;a\nZOE\u0308;b\n'
     (tmp_path / "Cohort.CSV").write_text(text, "utf-16")
-    infos = read_cohort([tmp_path], ["007", "Zo\u00eb"])
+    infos = read_cohort([tmp_path], ["007", "Zo\u00eb"], BRATS)
     assert [(info.case, info.patient) for info in infos] == [("007", "a"), ("Zo\u00eb", "b")]
 
 
@@ -92,12 +93,12 @@ def test_cohort_csv_finds_cases_as_a_spreadsheet_respells_them(tmp_path):
 def test_a_cohort_csv_that_would_lose_its_patients_is_refused(tmp_path, text, words):
     (tmp_path / "cohort.csv").write_text(text)
     with pytest.raises(InputError, match=words):
-        read_cohort([tmp_path], ["A", "B"])
+        read_cohort([tmp_path], ["A", "B"], BRATS)
 
 
 def test_site_yaml_as_an_editor_saves_it(tmp_path):
     text = '\ufeffScheme:\u00a0\u201cMSD\u201d\r\n\r\nMin Cases: "7"\r\nSKIP_BAD: TRUE\r\n'
     text += "patterns:\r\n\tseg: drawn"
     (tmp_path / "site.yaml.txt").write_text(text, "utf-8")
-    site = read_site(tmp_path)
+    site = read_site(tmp_path, task=BRATS)
     assert (site.scheme.name, site.min_cases, site.skip_bad) == ("msd", 7, True)

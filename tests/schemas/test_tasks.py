@@ -9,7 +9,7 @@ from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import differences, document_of, task_of
 from segrely.schemas.study import PRESETS, load_study, preset_for
-from segrely.schemas.tasks import read_task, task_hash, task_of_folders, task_text
+from segrely.schemas.tasks import read_task, resolve_task, task_hash, task_of_folders, task_text
 
 HIPPOCAMPUS = {
     "decathlon.json": {
@@ -178,7 +178,7 @@ def test_what_counts_as_brats(tmp_path, channels, labels, file, is_brats):
         tmp_path / "dataset.json",
         {"channel_names": dict(enumerate(channels.split())), "labels": labels},
     )
-    assert (task_of_folders([tmp_path], None, has_scans=False) or BRATS).is_brats == is_brats
+    assert resolve_task(references=tmp_path).is_brats == is_brats
 
 
 def test_a_task_file_counts_from_its_labels_folder_and_other_names_are_warned_of(tmp_path, caplog):
@@ -188,6 +188,27 @@ def test_a_task_file_counts_from_its_labels_folder_and_other_names_are_warned_of
     assert "Check that the numbers mean the same" in caplog.text
     written(tmp_path / "task.yaml", HIPPOCAMPUS["short.yaml"] + "\npenalty_mm: 50")
     assert task_of_folders([written(tmp_path / "labelsTr/a.nii", "").parent], None).penalty_mm == 50
+
+
+def test_each_source_of_the_task_gives_way_to_those_before_it(tmp_path):
+    def task(organ):
+        return task_of({"channels": "CT", "labels": {organ: 1}}, "test")
+
+    def folder(organ):
+        return written(tmp_path / organ / "task.yaml", task_text(task(organ))).parent
+
+    sources = {"read_model": lambda: task("model")}
+    assert resolve_task() is BRATS
+    assert resolve_task(**sources) == task("model")
+    for key, source, expected in (
+        ("has_scheme", True, BRATS),
+        ("cases", [folder("cases")], task("cases")),
+        ("prepared", task("prepared"), task("prepared")),
+        ("named", task("named"), task("named")),
+        ("option", folder("option"), task("option")),
+    ):
+        sources[key] = source
+        assert resolve_task(**sources) == expected
 
 
 def test_an_organ_may_name_both_a_label_and_a_region():

@@ -18,6 +18,7 @@ from segrely import app
 from segrely.app.cubes import tasks
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.schemas import medperf_records
 from segrely.schemas.sections import RESULT_SECTIONS
 from segrely.schemas.submission import sections_of
@@ -61,7 +62,9 @@ def run(tmp_path_factory):
         for model, level in {"high": 0.75, "low": 0.6}.items():
             if (site, model) != ("both", "low"):
                 predictions = root / site / f"{MARKER}-{model}"
-                predict_folder(prepared / "data", predictions, tiny.CountingModel(level))
+                predict_folder(
+                    prepared / "data", predictions, tiny.CountingModel(level), task=BRATS
+                )
                 (predictions / "maps" / MARKER).mkdir()
                 (predictions / f"{MARKER}.txt").write_text(MARKER)
                 app.evaluate(predictions, labels=prepared / "labels", out=root / site / model)
@@ -433,7 +436,7 @@ def test_a_site_that_scored_its_models_on_different_cases_is_not_ranked(run, tmp
     other = app.prepare(
         write_marked_cohort(tmp_path / "raw", range(3, 6)), out=tmp_path / "site", study=run.study
     )
-    predict_folder(other / "data", tmp_path / "masks", tiny.CountingModel(0.6))
+    predict_folder(other / "data", tmp_path / "masks", tiny.CountingModel(0.6), task=BRATS)
     with pytest.raises(InputError, match="no mask in it is named after a sample"):
         app.evaluate(tmp_path / "masks", labels=run.root / "a/labels", out=tmp_path / "low")
     app.evaluate(tmp_path / "masks", labels=other, out=tmp_path / "low")
@@ -455,14 +458,14 @@ def test_a_mended_case_is_renamed_and_predicted_again_alone(run, tmp_path):
     app.prepare(raw, out=tmp_path / "fresh", study=run.study)
     assert file_bytes(site / "data") == file_bytes(tmp_path / "fresh/data")
     model, masks = tiny.CountingModel(0.75), site / f"{MARKER}-high"
-    predict_folder(site / "data", masks, model)
+    predict_folder(site / "data", masks, model, task=BRATS)
     assert len(model.asked) == 2
     before, now = ({path.name for path in root.glob("data/*")} for root in (run.root / "a", site))
     assert {path.name[:19] for path in (masks / ".replaced").rglob("BraTS-REL-*")} == before - now
     shutil.rmtree(masks / ".replaced")
     assert {path.name[:19] for path in masks.rglob("BraTS-REL-*")} == now
     with pytest.raises(InputError, match="predictions of other samples"):
-        predict_folder(min((site / "data").iterdir()), masks, model)
+        predict_folder(min((site / "data").iterdir()), masks, model, task=BRATS)
 
 
 def test_omitting_predictions_improves_no_curve_of_review_nor_the_pooled_ece(run, tmp_path):

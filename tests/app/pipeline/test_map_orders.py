@@ -12,6 +12,7 @@ from scipy import special, stats
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
 from segrely.core.image.fractions import as_fractions
+from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.scores.reliability import reliability
 from segrely.schemas.map_files import read_map
@@ -39,7 +40,7 @@ def write_output(folder, codes, *, is_ras, classes=CLASSES):
 
 def enhancing(folder):
     grid = read_grid(mask := folder / "a.nii.gz").reoriented("LPS")
-    found = PredictionFolder(folder, [SINGLE], BRATS2023).read("a", grid, mask)
+    found = PredictionFolder(folder, [SINGLE], BRATS2023, BRATS).read("a", grid, mask)
     return found[SINGLE].maps[0]["ET"].values
 
 

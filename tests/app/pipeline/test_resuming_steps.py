@@ -12,6 +12,7 @@ from segrely import app
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import locked
+from segrely.core.task.brats import BRATS
 from segrely.prep.intake.cohort import RawCase
 from segrely.schemas import prepared
 from segrely.schemas.prediction_files import PredictionFolder
@@ -69,7 +70,7 @@ def prepare(raw, out, study="clean"):
 
 def predict(raw, out, model=None, **options):
     model = model or CountingModel()
-    predict_folder(raw, out, model, workers=1, **options)
+    predict_folder(raw, out, model, workers=1, **options, task=BRATS)
     return model.asked
 
 
@@ -150,7 +151,7 @@ def test_predict_ends_with_the_same_files_wherever_it_stopped(raw, tmp_path, mas
         stopped = stopped_at(moment, lambda out=out: predict(raw, out, masks_only=masks_only))
         if len(list(out.glob("*.nii.gz"))) == 1:
             with pytest.raises(InputError, match="has not finished"):
-                PredictionFolder(out, ["ensemble"], None)
+                PredictionFolder(out, ["ensemble"], None, BRATS)
         counts.add(len(predict(raw, out, masks_only=masks_only)))
         assert contents(out) == expected
         if masks_only:

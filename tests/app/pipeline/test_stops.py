@@ -16,6 +16,7 @@ from segrely import app
 from segrely.app import adapter
 from segrely.app.cubes import tasks
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.members import load_members
 from segrely.schemas.parameters import read_model_parameters
 from tests.helpers import load, save
@@ -175,12 +176,12 @@ def test_maps_that_are_missing_or_of_other_regions_stop_evaluate(truth, tmp_path
 def test_the_same_weights_twice_are_no_ensemble(tmp_path, saved_as):
     models = [random_model(tmp_path / "a"), shutil.copytree(tmp_path / "a", tmp_path / "b")]
     if saved_as:
-        weights = load_members(models[:1])[0].network.state_dict()
+        weights = load_members(models[:1], task=BRATS)[0].network.state_dict()
         weights = dict(saved_as(*each) for each in weights.items())
         change_checkpoint(models[1], lambda saved: saved.update(network_weights=weights))
     with pytest.raises(InputError, match=r"(?s)same weights.*--allow same-weights"):
-        load_members(models)
-    assert len(load_members(models, allow=["same-weights"])) == 2
+        load_members(models, task=BRATS)
+    assert len(load_members(models, allow=["same-weights"], task=BRATS)) == 2
 
 
 def test_the_command_and_the_cube_take_the_way_on(cli, tmp_path):
@@ -211,7 +212,7 @@ def test_nnunets_own_trainers_need_no_allowance(tmp_path):
     saved = torch.load(path, weights_only=False)
     for name in names:
         torch.save(saved | {"trainer_name": name}, path)
-        assert len(load_members([tmp_path])) == 1
+        assert len(load_members([tmp_path], task=BRATS)) == 1
 
 
 @pytest.mark.parametrize("written", ["pred/maps/manifest.json", "ranges.csv"])

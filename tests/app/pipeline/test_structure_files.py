@@ -11,6 +11,7 @@ from segrely.app.pipeline.training_cases import CaseSource, identify
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.errors import InputError
 from segrely.core.runtime.fingerprints import fingerprint
+from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import scheme_of_task
@@ -96,7 +97,9 @@ def test_a_fingerprint_notices_swapped_names(tmp_path):
 
 def test_a_training_case_is_known_by_the_sizes_of_its_structures(site):
     files = CaseFiles("new", {}, task=TASK)
-    source = CaseSource(case_info({"case": "new"}, site), files, site / "raw/s1/segmentations")
+    source = CaseSource(
+        case_info({"case": "new"}, site, BRATS), files, site / "raw/s1/segmentations"
+    )
     whole = save(site / "whole.nii.gz", slabs(1, 3) + 2 * slabs(4, 8))
     split = MemberSplit(0, None, (CaseIdentity("old", None, sizes=(1, 2, 3)),), ())
     found = identify([source, CaseSource(source.info, files, whole)], [split], 1)

@@ -16,6 +16,7 @@ from segrely.app.pipeline.batches import members_of, plan_batches
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, OUT_OF_FOLD
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.schemas.parameters import RunOptions
 from tests.helpers import DEMO_ENSEMBLE, open_cohort
 from tests.tiny import write_case
@@ -59,7 +60,7 @@ def trained_on(tmp_path):
 
 
 def planned(raw, model, choice=None, allow=()):
-    options = ModelOptions((model,), RunOptions(allow=allow))
+    options = ModelOptions((model,), RunOptions(allow=allow), task=BRATS)
     return plan_batches(open_cohort(raw), options, members_of(options, choice), choice, 1)
 
 

@@ -11,6 +11,7 @@ from scipy import ndimage
 from sklearn.linear_model import LogisticRegression
 
 from segrely.core.image.boxes import Crop
+from segrely.core.task.brats import BRATS
 from segrely.metrics.decisions import learned
 from segrely.metrics.decisions.deferral import deferral_tables, patient_folds
 from segrely.metrics.decisions.evidence import deferral_evidence
@@ -148,7 +149,9 @@ def test_one_patients_curves_do_not_leave_among_cases_without_the_region():
     table = tables_of([make_case(0), *[(nothing > 0, nothing, nothing)] * 5])["deferral"]
     assert table["patients"].max() == 6
     section = RESULT_SECTIONS["deferral_headline"]
-    assert {cell["n"] for _, cell in section.cells(tree_of(table, section, 5))} == {None}
+    assert {cell["n"] for _, cell in section.cells(tree_of(table, section, 5, task=BRATS))} == {
+        None
+    }
 
 
 def captured(signal, domain, sought, budget=0.2):

@@ -6,6 +6,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from statsmodels.stats.multitest import multipletests
 
+from segrely.core.task.brats import BRATS
 from segrely.metrics.decisions import failures, warning
 from tests.helpers import region_of, score_rows
 
@@ -30,11 +31,11 @@ def cohort(count, seed, effect):
 
 def test_a_planted_association_is_found_with_the_values_of_scipy_and_statsmodels():
     cases = cohort(150, 1, effect=1)
-    correlations, contrasts = failures.failure_tables(cases)
+    correlations, contrasts = failures.failure_tables(cases, BRATS)
     found = correlations.set_index("feature")
     assert list(found.index[found["p_adjusted"] < 0.05]) == ["et_volume"]
     assert 0.3 < found.loc["et_volume", "rho_low"] < found.loc["et_volume", "rho"]
-    patients = failures.patient_features(cases, "single")
+    patients = failures.patient_features(cases, "single", BRATS)
     ranks = patients.drop(columns="fold").rank()
     for feature in found.index:
         controls = ["wt_volume", "et_volume"][: 1 + (feature != "et_volume")]
@@ -70,7 +71,7 @@ def test_none_is_found_where_there_is_none(monkeypatch):
 
 
 def test_too_few_patients_give_no_number():
-    correlations, contrasts = failures.failure_tables(cohort(19, 0, effect=5))
+    correlations, contrasts = failures.failure_tables(cohort(19, 0, effect=5), BRATS)
     assert correlations["rho"].isna().all()
     assert contrasts["effect"].isna().all()
 

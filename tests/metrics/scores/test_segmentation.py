@@ -13,6 +13,7 @@ from surface_distance import lookup_tables
 from segrely.app import score
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_volume
+from segrely.core.task.brats import BRATS
 from segrely.metrics.scores.components import Components, components, meeting_pairs
 from segrely.metrics.scores.matching import best_matching
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
@@ -306,7 +307,7 @@ def test_a_reference_that_expects_many_predictions_scores_them_as_any_other(seed
     kept.expect_many_within(Crop(area).trimmed())
     for prediction in (np.roll(reference, 2, 0), reference | blobs(seed + 1, shape, 0.05)):
         found, expected = (
-            averageable_scores(true, region_of(prediction, spacing), "brats2023", population)
+            averageable_scores(true, region_of(prediction, spacing), "brats2023", population, BRATS)
             for true in (kept, region_of(reference, spacing))
         )
         assert found == pytest.approx(expected, abs=1e-12, nan_ok=True)
@@ -318,4 +319,4 @@ def test_a_field_leaves_distances_beyond_its_range_to_the_search():
     reference[:8], prediction[215:] = True, True
     kept = region_of(reference)
     kept.expect_many_within(Crop(np.ones_like(reference)))
-    assert averageable_scores(kept, region_of(prediction), "brats2023", "gli")["hd95"] == 222
+    assert averageable_scores(kept, region_of(prediction), "brats2023", "gli", BRATS)["hd95"] == 222

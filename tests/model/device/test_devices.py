@@ -15,6 +15,7 @@ from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
 from segrely.core.image.brain import cropped
 from segrely.core.runtime.timing import StageTimes
+from segrely.core.task.brats import BRATS
 from segrely.model.device import drivers, replica
 from segrely.model.device.devices import choose_devices, repeatable_torch
 from segrely.model.device.lean import lean_network, norm_in_torch
@@ -49,7 +50,7 @@ def test_all_gpus_that_are_given_are_chosen(monkeypatch, name, indices):
 
 
 def test_each_device_takes_one_sample_at_a_time_while_the_other_is_busy(cohort, model):
-    members, both_busy = load_members([model]), threading.Barrier(2)
+    members, both_busy = load_members([model], task=BRATS), threading.Barrier(2)
 
     class Watched(replica.Replica):
         def logits(self, inputs, passes):
@@ -64,7 +65,7 @@ def test_each_device_takes_one_sample_at_a_time_while_the_other_is_busy(cohort, 
         runner.turn = threading.Lock()
     options = {"running": RunOptions(), "estimation": PredictorSettings(), "times": StageTimes()}
     engine = Engine(members, runners, {"single": [Pass(0)]}, **options)
-    scans = cropped(read_scans(find_cases(cohort, with_reference=False)[0]))
+    scans = cropped(read_scans(find_cases(cohort, BRATS, references="unread").complete_cases()[0]))
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(engine.predict, [scans] * 4, "abcd")
     for output in others:
@@ -95,13 +96,15 @@ def test_out_of_memory_gives_a_message_and_the_same_result(
 
 
 def test_the_last_way_out_is_the_cpu_except_in_a_cube(cohort, model, caplog):
-    runner = replica.Replica(load_members([model]), torch.device("cpu"), "eager")
+    runner = replica.Replica(load_members([model], task=BRATS), torch.device("cpu"), "eager")
     runner.device = torch.device("cuda", 0)
     assert [runner.back_off() for _ in range(3)] == [True, True, False]
     assert runner.device.type == "cpu"
     assert "cuda:0 is too small" in caplog.text
-    crop = cropped(read_scans(find_cases(cohort, with_reference=False)[0]))
-    in_cube = replica.Replica(load_members([model]), runner.device, "eager", may_use_cpu=False)
+    crop = cropped(read_scans(find_cases(cohort, BRATS, references="unread").complete_cases()[0]))
+    in_cube = replica.Replica(
+        load_members([model], task=BRATS), runner.device, "eager", may_use_cpu=False
+    )
     with repeatable_torch():
         found, expected = (
             next(r.logits(ScanTensors.of(crop), [Pass(0)])) for r in (runner, in_cube)
@@ -142,7 +145,7 @@ def no_compiler(network, **_):
 def test_a_variant_is_used_only_if_it_builds_and_is_accurate(
     model, monkeypatch, caplog, variant, compiler, warning
 ):
-    (member,) = load_members([model])
+    (member,) = load_members([model], task=BRATS)
     monkeypatch.setattr(torch, "compile", compiler)
     chosen, tile = CheckedNetwork(member.network, variant), trial_tile(member.patch_size)
     with torch.inference_mode():
@@ -152,7 +155,7 @@ def test_a_variant_is_used_only_if_it_builds_and_is_accurate(
 
 
 def test_a_convolution_and_its_norm_are_exact_on_the_papers_whole_tile(model):
-    block = load_members([model])[0].network.encoder.stages[0][0].convs[0]
+    block = load_members([model], task=BRATS)[0].network.encoder.stages[0][0].convs[0]
     tile = trial_tile(RESENC_L.patch)
     with torch.inference_mode():
         found = lean_network(block, torch.float32, norm_in_torch)(tile)

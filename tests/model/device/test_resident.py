@@ -12,6 +12,7 @@ import yaml
 
 from segrely import app
 from segrely.core.image.brain import cropped
+from segrely.core.task.brats import BRATS
 from segrely.model.device.corruptions import corrupted
 from segrely.model.nnunet.scans import ScanTensors
 from segrely.prep.corruptions.corrupter import Corrupter
@@ -31,7 +32,9 @@ def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored, ve
         brain = scans[0].stored != 0
         scans = [replace(s, stored=brain * (s.values() - s.values()[brain].mean())) for s in scans]
     crop = cropped(scans)
-    on_host, for_device = (Corrupter(scans, crop, seed=3, version=version) for _ in range(2))
+    on_host, for_device = (
+        Corrupter(scans, crop, seed=3, version=version, task=BRATS) for _ in range(2)
+    )
     draw = None
     for condition in PRESETS["standard"].conditions[1:]:
         (expected, strength), (recipe, known) = (

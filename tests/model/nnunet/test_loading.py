@@ -7,6 +7,7 @@ import torch
 from nnunetv2.utilities.label_handling.label_handling import LabelManager
 
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import MSD
 from segrely.model.nnunet.channels import channel_order
 from segrely.model.nnunet.folders import find_checkpoints
@@ -32,7 +33,7 @@ def test_code_in_a_checkpoint_is_not_run(tmp_path):
     model = random_model(tmp_path / "model")
     change_checkpoint(model, lambda checkpoint: checkpoint.update(extra=Trap()))
     with pytest.raises(InputError, match="runs no code"):
-        load_members([model])
+        load_members([model], task=BRATS)
     assert not (tmp_path / "ran").exists()
 
 
@@ -43,7 +44,7 @@ def test_plans_cannot_name_other_classes(tmp_path, name):
     plans = random_model(tmp_path) / "plans.json"
     plans.write_text(plans.read_text().replace(name, "builtins.print"))
     with pytest.raises(InputError, match=r"custom class builtins\.print"):
-        load_members([tmp_path])
+        load_members([tmp_path], task=BRATS)
 
 
 @pytest.mark.parametrize(
@@ -68,18 +69,18 @@ def test_plans_cannot_name_other_classes(tmp_path, name):
 )
 def test_what_cannot_be_run_is_explained(tmp_path, options, cause):
     with pytest.raises(InputError, match=cause):
-        load_members([random_model(tmp_path, **options)])
+        load_members([random_model(tmp_path, **options)], task=BRATS)
 
 
 def test_a_declared_scheme_names_unnamed_labels(tmp_path):
     model = random_model(tmp_path, {"labels": {"background": 0, "a": 1, "b": 2, "c": 3}})
-    assert load_members([model], scheme=MSD)[0].head_order == (0, 2, 1, 3)
+    assert load_members([model], scheme=MSD, task=BRATS)[0].head_order == (0, 2, 1, 3)
 
 
 def test_a_declared_scheme_overrides_label_names_only_if_they_are_said_to_be_wrong(tmp_path):
     with pytest.raises(InputError, match="contradict --pred-scheme"):
-        load_members([random_model(tmp_path)], scheme=MSD)
-    (member,) = load_members([tmp_path], scheme=MSD, allow=["wrong-label-names"])
+        load_members([random_model(tmp_path)], scheme=MSD, task=BRATS)
+    (member,) = load_members([tmp_path], scheme=MSD, allow=["wrong-label-names"], task=BRATS)
     assert member.head_order == (0, 2, 1, 3)
 
 
@@ -92,7 +93,9 @@ def test_members_behind_links_are_found(tmp_path):
 
 def test_members_with_different_heads_are_refused(tmp_path):
     with pytest.raises(InputError, match="cannot be averaged"):
-        load_members([random_model(tmp_path / "a"), random_model(tmp_path / "b", REGIONS)])
+        load_members(
+            [random_model(tmp_path / "a"), random_model(tmp_path / "b", REGIONS)], task=BRATS
+        )
 
 
 def test_weights_must_fit_and_give_finite_output(cohort, tmp_path):
@@ -102,17 +105,17 @@ def test_weights_must_fit_and_give_finite_output(cohort, tmp_path):
         our_prediction([model], cohort / "Phantom-00000")
     change_checkpoint(model, lambda checkpoint: checkpoint["network_weights"].popitem())
     with pytest.raises(InputError, match="do not fit"):
-        load_members([model])
+        load_members([model], task=BRATS)
     (model / "fold_0" / "checkpoint_final.pth").write_bytes(b"half a download")
     with pytest.raises(InputError, match="damaged"):
-        load_members([model])
+        load_members([model], task=BRATS)
 
 
 def test_an_unknown_trainer_loads_only_if_it_is_allowed(tmp_path):
     change_checkpoint(random_model(tmp_path), lambda c: c.update(trainer_name="MyTrainer"))
     with pytest.raises(InputError, match="MyTrainer"):
-        load_members([tmp_path])
-    assert len(load_members([tmp_path], allow=["custom-trainer"])) == 1
+        load_members([tmp_path], task=BRATS)
+    assert len(load_members([tmp_path], allow=["custom-trainer"], task=BRATS)) == 1
 
 
 def test_members_come_in_the_order_given_and_folds_by_number(tmp_path):
@@ -142,7 +145,7 @@ def test_real_plans_old_and_new_give_a_network(test_data, name, order):
     plans, dataset = (json.loads((folder / f).read_text()) for f in ("plans.json", "dataset.json"))
     configuration = resolve_configuration(plans, "3d_fullres", folder)
     channels = channel_order(dataset["channel_names"], folder)
-    assert planned_preprocessing(plans, configuration, channels).channel_order == order
+    assert planned_preprocessing(plans, configuration, channels, BRATS).channel_order == order
     heads, _ = read_heads(dataset, None, folder)
     stock = LabelManager(dataset["labels"], dataset.get("regions_class_order"))
     assert (heads.are_regions, len(heads.labels)) == (
@@ -166,7 +169,7 @@ def test_real_plans_that_cannot_run_are_explained(test_data, tmp_path, name, cau
     model = random_model(tmp_path)
     shutil.copyfile(test_data / "data/plans" / name / "dataset.json", model / "dataset.json")
     with pytest.raises(InputError, match=rf"dataset\.json: .*{cause}"):
-        load_members([model])
+        load_members([model], task=BRATS)
 
 
 def test_an_exported_zip_gives_what_its_folder_does(cohort, tmp_path):

@@ -19,6 +19,7 @@ from scipy import ndimage
 from segrely import app
 from segrely.app.benchmark.tarballs import weight_files
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import STOCK_TRAINER, load_members
 from segrely.model.nnunet.network import build_network
@@ -54,8 +55,8 @@ def test_steps_are_in_the_masks_labels_or_stop_the_run(tmp_path):
             read_steps(tmp_path, meaning)
     next(tmp_path.rglob("*.json")).rename(tmp_path / "postprocessing.pkl")
     with pytest.raises(InputError, match="opens no pickle"):
-        load_members([random_model(tmp_path)])
-    assert load_members([tmp_path], allow=["no-postprocessing"])[0].postprocessing == ()
+        load_members([random_model(tmp_path)], task=BRATS)
+    assert load_members([tmp_path], allow=["no-postprocessing"], task=BRATS)[0].postprocessing == ()
     with pytest.raises(InputError, match="members differ"):
         shared_steps([((1,),), ()])
 
@@ -90,11 +91,13 @@ def test_one_configuration_runs(tmp_path, caplog):
 
 @pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod.", "model.net."])
 def test_a_wrappers_prefix_changes_no_weight(tmp_path, prefix):
-    (plain,) = load_members([random_model(tmp_path)])
+    (plain,) = load_members([random_model(tmp_path)], task=BRATS)
     weights = plain.network.state_dict()
     wrapped = {prefix + key: value for key, value in weights.items()}
     change_checkpoint(tmp_path, lambda saved: saved.update(network_weights=wrapped))
-    torch.testing.assert_close(load_members([tmp_path])[0].network.state_dict(), weights)
+    torch.testing.assert_close(
+        load_members([tmp_path], task=BRATS)[0].network.state_dict(), weights
+    )
 
 
 def test_the_batch_norm_trainers_network_runs(tmp_path):
@@ -106,7 +109,9 @@ def test_the_batch_norm_trainers_network_runs(tmp_path):
         network(tile)
         changes = {"network_weights": network.state_dict(), "trainer_name": "nnUNetTrainerBN"}
         change_checkpoint(tmp_path, lambda saved: saved.update(changes))
-        assert torch.equal(load_members([tmp_path])[0].network(tile), network.eval()(tile))
+        assert torch.equal(
+            load_members([tmp_path], task=BRATS)[0].network(tile), network.eval()(tile)
+        )
 
 
 def test_a_failed_import_is_not_blamed_on_a_missing_trainer(tmp_path, monkeypatch):
@@ -118,7 +123,7 @@ def test_a_failed_import_is_not_blamed_on_a_missing_trainer(tmp_path, monkeypatc
         lambda name: __import__("broken_package"),
     )
     with pytest.raises(InputError, match=r"an import failed in .*broken_package") as refusal:
-        load_stock_members(find_checkpoints([model]), torch.device("cpu"), None)
+        load_stock_members(find_checkpoints([model]), torch.device("cpu"), None, BRATS)
     assert "trainer" not in refusal.value.fix
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.predictors import PredictorSettings
 from tests.model.stock import (
@@ -30,7 +31,7 @@ FLAT = {
 
 @pytest.fixture
 def case(cohort):
-    return find_cases(cohort / "Phantom-00001", with_reference=False)[0]
+    return find_cases(cohort / "Phantom-00001", BRATS, references="unread").complete_cases()[0]
 
 
 def assert_equals_stock(output, mask, heads):

@@ -12,6 +12,7 @@ from scipy import ndimage
 
 from segrely import app
 from segrely.core.image.brain import cropped
+from segrely.core.task.brats import BRATS
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.corruptions.draws import bias_field
 from segrely.schemas.conditions import KINDS, PER_CASE_KINDS, parse_condition
@@ -81,7 +82,7 @@ def test_the_draw_is_blind_to_storage_and_to_earlier_conditions(seed, name, draw
         stored[image == 0] = -0.0
     scan = replace(volume(stored), slope=float(slope), intercept=float(intercept))
     scans = [scan.reoriented(codes).reoriented("LPS")] * 4
-    corrupter = Corrupter(scans, cropped(scans), seed=seed, version=2)
+    corrupter = Corrupter(scans, cropped(scans), seed=seed, version=2, task=BRATS)
     for earlier in ("noise-0.1", "bias-0.3"):
         corrupter.under(parse_condition(earlier))
     found = corrupter.on_grid(parse_condition(f"{name}-draw{draw}"))[0]

@@ -9,6 +9,7 @@ from scipy import ndimage
 from segrely.core.image.brain import brain_of, cropped
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.brats import BRATS
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.corruptions.kinds import CORRUPTIONS
 from segrely.prep.phantoms import make_phantom
@@ -137,7 +138,7 @@ def test_the_crop_is_what_a_model_finds_in_the_files_even_if_the_brain_shrinks(s
     flair = scans[3].stored.copy()
     flair[:, 30, 25] = 500
     scans = (*scans[:3], Volume(flair, scans[3].grid))
-    corrupter = Corrupter(scans, clean := cropped(scans), seed=0, version=2)
+    corrupter = Corrupter(scans, clean := cropped(scans), seed=0, version=2, task=BRATS)
     found, _ = corrupter.under(parse_condition(name))
     expected = cropped(corrupter.on_grid(parse_condition(name))[0])
     assert found.brain.box == expected.brain.box

@@ -117,7 +117,7 @@ def test_score_takes_masks_of_any_name_for_their_cases(tmp_path, name):
 def test_a_format_that_is_not_read_is_named(tmp_path):
     (tmp_path / "Case01.mhd").touch()
     with pytest.raises(InputError, match=r"\.mhd files are not read"):
-        find_cases(tmp_path, with_reference=True, task=T2)
+        find_cases(tmp_path, T2, references="needed").complete_cases()
 
 
 def patients_of(root, cases):

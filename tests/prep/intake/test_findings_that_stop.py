@@ -16,6 +16,7 @@ from segrely.app.pipeline.options import cohort_and_study
 from segrely.core.cases.quality import SWAPPED_SCANS, QualityWarning, refusals
 from segrely.core.errors import InputError
 from segrely.core.image.brain import cropped
+from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import BRATS2023, MSD
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
@@ -109,7 +110,7 @@ def test_a_guess_in_most_cases_stops_and_cannot_be_skipped(raw, kind, spoil):
     spoil(raw / "P1")
     spoil(raw / "P2")
     assert len(follow_the_advice(lambda: open_cohort(raw, skip_bad=True), raw, kind)) == 3
-    assert examine_cohort(RawCohort(raw), 1).doubtful_cases >= 2
+    assert examine_cohort(RawCohort(raw, task=BRATS), 1).doubtful_cases >= 2
 
 
 @pytest.mark.parametrize(
@@ -185,7 +186,10 @@ def test_the_prep_cube_and_plain_references_count_what_is_accepted(raw, tmp_path
     for case in raw.iterdir():
         swap(case)
     follow_the_advice(lambda: prep_cube(raw, tmp_path / "out"), raw, "swapped_scans")
-    assert [open_labels(f, None, None).doubtful_cases for f in (raw, tmp_path / "out")] == [3, 3]
+    assert [open_labels(f, None, None, BRATS).doubtful_cases for f in (raw, tmp_path / "out")] == [
+        3,
+        3,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -264,8 +268,8 @@ def test_a_study_whose_labels_have_other_names_than_the_sites_stops(tmp_path):
     (raw / "task.yaml").write_text("channels: [CT]\nlabels: {spleen: 1}")
     (tmp_path / "liver.yaml").write_text("channels: [CT]\nlabels: {liver: 1}")
     (study := tmp_path / "study.yaml").write_text("task: liver.yaml")
-    assert cohort_and_study(RawCohort(raw), tmp_path / "liver.yaml")[1].regions == ("liver",)
-    settle = lambda: cohort_and_study(RawCohort(raw), None, study)  # noqa: E731
+    assert cohort_and_study(raw, task=tmp_path / "liver.yaml")[1].regions == ("liver",)
+    settle = lambda: cohort_and_study(raw, study=study)  # noqa: E731
     assert follow_the_advice(settle, raw, "other_task_names")[1].regions == ("liver",)
 
 
@@ -290,7 +294,7 @@ def test_names_that_differ_in_a_date_need_their_patients(tmp_path, names):
     ],
 )
 def test_numbers_and_known_visits_are_no_dates(tmp_path, names):
-    assert len(read_cohort([tmp_path], names)) == len(names)
+    assert len(read_cohort([tmp_path], names, BRATS)) == len(names)
 
 
 @pytest.mark.parametrize(
@@ -307,10 +311,10 @@ def test_numbers_and_known_visits_are_no_dates(tmp_path, names):
 def test_a_cohort_file_that_would_lose_a_patient_or_a_population(tmp_path, text, cause):
     (tmp_path / "cohort.csv").write_text(text)
     if cause is None:
-        assert len(read_cohort([tmp_path], "ABC")) == 3
+        assert len(read_cohort([tmp_path], "ABC", BRATS)) == 3
         return
     with pytest.raises(InputError, match=cause):
-        read_cohort([tmp_path], "ABC")
+        read_cohort([tmp_path], "ABC", BRATS)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -318,7 +322,7 @@ def test_the_floor_changes_the_voxels_of_the_listed_kinds_alone(kind):
     scans = [replace(s, stored=z_score(s.values())) for s in make_phantom(1, 0, spacing_mm=8).scans]
     level = {"missing": "t1c", "thick": 20}.get(kind, 0.8)
     first, second = (
-        Corrupter(scans, cropped(scans), seed=0, version=1, floors=floors)
+        Corrupter(scans, cropped(scans), seed=0, version=1, floors=floors, task=BRATS)
         .on_grid(parse_condition(f"{kind}-{level}"))[0][1]
         .values()
         for floors in (True, False)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.scores.segmentation import segmentation_scores
-from segrely.prep.intake.search import find_references
+from segrely.prep.intake.search import find_cases
 from tests.helpers import open_cohort, reorient, save
 from tests.tiny import AFFINE, ROLES, arrays, write_case
 
@@ -98,7 +99,10 @@ def test_folders_name_plain_cases_and_pair_them_with_their_references(tmp_path, 
         save(tmp_path / "truth" / folder / "gt.nii", arrays(number)["seg"], AFFINE)
     cases = open_cohort(tmp_path / "raw", labels=tmp_path / "truth", scheme=BRATS2023)
     assert [case.info.case for case in cases] == names
-    assert [files.name for files in find_references(tmp_path / "truth")] == names
+    assert [
+        files.name
+        for files in find_cases(tmp_path / "truth", BRATS, references="alone").complete_cases()
+    ] == names
     for number, case in enumerate(cases):
         np.testing.assert_array_equal(case.load().reference.stored, arrays(number)["seg"])
 
@@ -305,13 +309,15 @@ def test_a_deeper_mask_does_not_hide_a_plain_reference(tmp_path):
     for name in ("P.nii", "predictions/P-seg.nii"):
         save(tmp_path / name, arrays()["seg"], AFFINE)
     with pytest.raises(InputError, match="second reference"):
-        find_references(tmp_path)
+        find_cases(tmp_path, BRATS, references="alone").complete_cases()
 
 
 def test_upenns_automated_mask_gives_way_from_its_own_folder(tmp_path):
     manual = save(tmp_path / "images_segm/U_segm.nii", arrays()["seg"], AFFINE)
     save(tmp_path / "automated_segm/U_automated_approx_segm.nii", arrays()["seg"], AFFINE)
-    assert [case.reference for case in find_references(tmp_path)] == [manual]
+    assert [
+        case.reference for case in find_cases(tmp_path, BRATS, references="alone").complete_cases()
+    ] == [manual]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from segrely import app
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
 from segrely.core.image.brain import brain_of
+from segrely.core.task.brats import BRATS
 from segrely.prep.intake import suspicions
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases
@@ -105,7 +106,7 @@ def test_a_bad_case_is_named_stops_a_run_and_can_be_skipped(raw, tmp_path, cli, 
     with pytest.raises(InputError):
         app.prepare(raw, out=tmp_path / "site")
     assert not (tmp_path / "site").exists()
-    findings = examine_cohort(RawCohort(raw, skip_bad=True), 1)
+    findings = examine_cohort(RawCohort(raw, skip_bad=True, task=BRATS), 1)
     assert ([case.info.case for case in findings.accept()], len(findings.bad)) == (["P0", "P2"], 1)
     assert file_bytes(raw) == before
 
@@ -133,7 +134,7 @@ def test_site_yaml_skips_bad_cases_and_the_labels_count_them(raw, tmp_path):
 
 def test_two_cases_that_share_one_scan_are_both_bad(raw):
     shutil.copy(file_of(raw, "t2w", "P0"), file_of(raw, "t2w"))
-    assert examine_cohort(RawCohort(raw), 1).bad.keys() == {"P0", "P1"}
+    assert examine_cohort(RawCohort(raw, task=BRATS), 1).bad.keys() == {"P0", "P1"}
 
 
 def test_a_wrong_scheme_is_not_skipped_as_bad_cases(raw):
@@ -153,7 +154,7 @@ def test_dicom_counts_as_one_bad_case_beside_its_mask_and_as_none_beside_its_sca
     as_dicom(raw)
     shutil.copytree(raw / "P1", raw / "dicom" / "P0")
     shutil.copy(file_of(raw, "seg", "P0"), file_of(raw, "seg"))
-    bad = examine_cohort(RawCohort(raw), 1).bad
+    bad = examine_cohort(RawCohort(raw, task=BRATS), 1).bad
     assert (list(bad), "dcm2niix" in bad["P1"][-1].fix) == (["P1"], True)
 
 
@@ -205,7 +206,7 @@ def test_the_estimate_of_the_disk_is_near_what_prepare_writes(cohort, tmp_path):
 
 def test_only_a_prepared_sample_may_have_an_empty_channel_and_only_one(tmp_path):
     paths = write_case(tmp_path, "BraTS-REL-00001-000-{}.nii")
-    (sample,) = find_cases(tmp_path, with_reference=False)
+    (sample,) = find_cases(tmp_path, BRATS, references="unread").complete_cases()
     rewrite(paths["t1c"], np.zeros_like)
     assert [scan.stored.any() for scan in read_scans(sample)] == [True, False, True, True]
     rewrite(paths["t2f"], np.zeros_like)
@@ -229,7 +230,7 @@ def test_one_case_of_another_scheme_is_skipped_only_once_the_scheme_is_declared(
     with pytest.raises(InputError, match=r"(?s)stray label 4.*--scheme"):
         open_cohort(raw, skip_bad=True)
     (raw / "site.yaml").write_text("scheme: brats2023")
-    findings = examine_cohort(RawCohort(raw, skip_bad=True), 1)
+    findings = examine_cohort(RawCohort(raw, skip_bad=True, task=BRATS), 1)
     assert (len(findings.accept()), len(findings.bad)) == (len(findings.inspections) - 1, 1)
 
 
@@ -248,7 +249,7 @@ def test_one_case_of_another_scheme_is_skipped_only_once_the_scheme_is_declared(
 def test_a_name_that_only_starts_like_a_case_is_not_lost_in_silence(raw, caplog, name, warns):
     (raw / name).parent.mkdir(exist_ok=True)
     (raw / name).touch()
-    assert len(find_cases(raw, with_reference=True)) == 3
+    assert len(find_cases(raw, BRATS, references="needed").complete_cases()) == 3
     assert ("belongs to no case" in caplog.text) == warns
 
 
@@ -256,7 +257,7 @@ def test_a_follow_up_in_dicom_is_a_bad_case(raw):
     (raw / "P1_followup/s1").mkdir(parents=True)
     (raw / "P1_followup/s1/1.dcm").write_bytes(bytes(128) + b"DICM")
     with pytest.raises(InputError, match="P1_followup: it holds DICOM"):
-        find_cases(raw, with_reference=True)
+        find_cases(raw, BRATS, references="needed").complete_cases()
 
 
 def test_a_new_prepare_does_not_delete_a_note_in_a_cases_folder(raw, tmp_path):

@@ -11,7 +11,7 @@ import yaml
 from segrely.core.cases.case_files import default_patient, population_of
 from segrely.core.errors import InputError
 from segrely.core.image.brain import brain_of
-from segrely.core.task.brats import CHANNELS
+from segrely.core.task.brats import BRATS, CHANNELS
 from segrely.prep.intake import sequences, suspicions
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.phantoms import make_phantom
@@ -144,20 +144,20 @@ def test_names_tell_patients_and_populations(tmp_path, caplog):
     populations = {"Mets_005": "met", "meningioma7": "men", "helmets_1": None, "specimen-1": None}
     assert {name: population_of(name) for name in populations} == populations
     (folder := tmp_path / "brain_metastases").mkdir()
-    assert read_cohort([folder], ["a"], "met")[0].population == "met"
+    assert read_cohort([folder], ["a"], BRATS, "met")[0].population == "met"
     assert "WARNING" not in caplog.text
     with pytest.raises(InputError, match=r"(?s)names another tumour.*`population: met`"):
-        read_cohort([folder], ["a"])
+        read_cohort([folder], ["a"], BRATS)
     with pytest.raises(InputError, match="differ only in a date"):
-        read_cohort([folder], ["A_2020-01-02", "A_2021-03-04"], "gli")
+        read_cohort([folder], ["A_2020-01-02", "A_2021-03-04"], BRATS, "gli")
 
 
 def test_a_huge_cohort_file_is_refused_but_blank_rows_are_not(tmp_path):
     (tmp_path / "cohort.csv").write_text("case,group\na,x\n" + ",\n" * 150_000)
-    assert read_cohort([tmp_path], ["a"])[0].group == "x"
+    assert read_cohort([tmp_path], ["a"], BRATS)[0].group == "x"
     (tmp_path / "cohort.csv").write_text("case\n" + "a\n" * 150_000)
     with pytest.raises(InputError, match="100,000 rows"):
-        read_cohort([tmp_path], ["a"])
+        read_cohort([tmp_path], ["a"], BRATS)
 
 
 def judge_roles(scans, reference):
@@ -202,5 +202,5 @@ def test_real_cases_get_no_warning_until_scans_are_swapped(test_data, caplog):
 def test_a_doubtful_case_is_counted(tmp_path, caplog, change, said):
     write_case(tmp_path, "P0-{}.nii.gz", **change(arrays()))
     write_case(tmp_path, "P1-{}.nii.gz", 1)
-    assert examine_cohort(RawCohort(tmp_path), 1).doubtful_cases == 1
+    assert examine_cohort(RawCohort(tmp_path, task=BRATS), 1).doubtful_cases == 1
     assert said in caplog.text

@@ -9,13 +9,11 @@ from segrely.app.cubes.description import MODEL
 from segrely.app.cubes.entry import run_task
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.runtime.files import PathLike
-from segrely.core.task.brats import BRATS
 from segrely.model.adapter import AdaptedModel, MemberFunction
 from segrely.schemas.allowances import SAME_WEIGHTS, allowed
-from segrely.schemas.cohort import declares_brats
 from segrely.schemas.documents import read_settings
 from segrely.schemas.parameters import AdapterParameters
-from segrely.schemas.tasks import task_of_folders, task_option
+from segrely.schemas.tasks import resolve_task
 
 __all__ = ["MemberFunction", "main", "predict"]
 
@@ -29,7 +27,7 @@ def predict(
     masks_only: bool = False,
     workers: int | None = None,
     task: PathLike | None = None,
-    log_odds: bool = False,
+    log_odds: bool = True,
     allow: str | Sequence[str] = (),
 ) -> Path:
     """Write masks and maps with a model that you give as functions.
@@ -54,7 +52,7 @@ def predict(
         A `dataset.json` or a task file. By default, the one with the cases, or else BraTS.
     log_odds : bool
         Store the maps as log-odds, which are smaller and rank sure voxels correctly. Without it,
-        maps of BraTS hold 16-bit probabilities. Other tasks always get log-odds.
+        they hold 16-bit probabilities.
     allow : str or sequence of str
         `same-weights` lets two members return the very same probabilities.
 
@@ -81,10 +79,7 @@ def predict(
     >>> min(out.glob("*.nii.gz")).name
     'Phantom-00000.nii.gz'
     """
-    settled = (
-        task_of_folders([Path(data)], task_option(task), has_scheme=declares_brats(Path(data)))
-        or BRATS
-    )
+    settled = resolve_task(task, cases=[Path(data)])
     predict_folder(
         Path(data),
         Path(out),
@@ -94,7 +89,7 @@ def predict(
                 mutual_information=mutual_information,
                 times=times,
                 task=settled,
-                log_odds=log_odds or not settled.is_brats,
+                log_odds=log_odds,
                 allow=allowed(allow, [SAME_WEIGHTS]),
             )
         ),
@@ -144,7 +139,7 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
             out=output_path,
             mutual_information=parameters.get("mutual_information", False),
             masks_only=parameters.get("masks_only", False),
-            log_odds=parameters.get("log_odds", False),
+            log_odds=parameters.get("log_odds", True),
             # The key may also be the author's own, with a value of any type.
             allow=[SAME_WEIGHTS] * (SAME_WEIGHTS in str(parameters.get("allow"))),
         )

@@ -21,7 +21,6 @@ from segrely.core.image.fractions import (
 )
 from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.timing import StageTimes
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task, pairwise_dice
 from segrely.schemas.allowances import SAME_WEIGHTS
 from segrely.schemas.predictions import MAX_MEMBERS, Inference, Prediction, SampleOutput
@@ -48,7 +47,7 @@ class AdaptedModel:
         *,
         mutual_information: bool,
         times: StageTimes,
-        task: Task = BRATS,
+        task: Task,
         log_odds: bool = True,
         allow: Sequence[str] = (),
     ) -> None:

@@ -95,7 +95,7 @@ class Engine:
             self.inference.as_fields(),
             estimation.mutual_information,
             *postprocessing,
-            *([] if self.task.is_brats else [document_of(self.task)]),
+            *([document_of(self.task)] if self.task.needs_document else []),
         )
         self.fingerprint: str | None = fingerprint([], _OUTPUT_VERSION, *settings)
 

@@ -11,7 +11,6 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.timing import StageTimes
-from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.model.device.devices import (
@@ -45,7 +44,7 @@ def open_engine(
     may_use_cpu: bool = True,
     resident: bool | None = None,
     scheme: Scheme | None = None,
-    task: Task = BRATS,
+    task: Task,
     times: StageTimes | None = None,
 ) -> Iterator[Engine]:
     """Load the members, and hold torch's global settings steady while they are in use.

@@ -28,5 +28,5 @@ def display_scans(
 
 
 def _window_of(values: Array, task: Task) -> Array:
-    scanned = values if task.is_brats else values[~is_fill(values, is_ct=False)]
+    scanned = values if task.is_skull_stripped else values[~is_fill(values, is_ct=False)]
     return np.asarray(np.percentile(scanned if scanned.size else values, WINDOW_PERCENTILES))

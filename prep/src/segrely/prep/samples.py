@@ -39,7 +39,7 @@ def sample_names(fingerprints: Sequence[str], study: Study) -> list[list[str]]:
         taken.add(number)
         return f"{prefix}-REL-{number // 1000:05d}-{number % 1000:03d}"
 
-    preparation, prefix = study.preparation_hash, "BraTS" if study.task.is_brats else "Scan"
+    preparation, prefix = study.preparation_hash, study.task.name or "Scan"
     return [[name(case, each.name) for each in study.conditions] for case in fingerprints]
 
 
@@ -93,7 +93,7 @@ class CaseJob:
         self._write_case_folder(case)
         reference = packed(case.reference.with_ignored_as(STORED_IGNORE_LABEL))
         # Most models of other organs know only the orientation that their files come in.
-        codes = "LPS" if self.study.task.is_brats else case.crop.grid.stored_codes or "LPS"
+        codes = self.study.task.orientation or case.crop.grid.stored_codes or "LPS"
         corrupter = Corrupter.for_study(case.scans, case.crop, self.study, floors=self.floors)
         for name, condition in zip(self.names, self.study.conditions, strict=True):
             scans, strength = corrupter.on_grid(condition)

@@ -11,7 +11,6 @@ from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import require_same_grid
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.workers import run_each
-from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import scheme_of_task
 from segrely.core.task.task import Task
@@ -21,12 +20,12 @@ from segrely.schemas.tasks import TASK_FILE
 
 
 def verify_prepared(
-    data: Path, labels: Path, cases: Sequence[Sequence[Sample]], task: Task = BRATS
+    data: Path, labels: Path, cases: Sequence[Sequence[Sample]], task: Task
 ) -> None:
     """Read every file that the index `cases` lists, and raise all problems at once."""
     expected = {data / sample.name for samples in cases for sample in samples}
     expected |= {prepared.scan_path(data, path.name, c) for path in expected for c in task.roles}
-    expected |= set() if task.is_brats else {data / TASK_FILE}
+    expected |= {data / TASK_FILE} if task.needs_document else set()
     problems = [
         InputError(path, "it is no prepared scan, and a model may take it for one.", "Remove it.")
         for path in {*data.glob("*"), *data.glob(f"{SAMPLE_GLOB}/*")} - expected

@@ -11,9 +11,7 @@ import yaml
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 
 from segrely.core.errors import InputError
-from segrely.core.task.brats import BRATS
-from segrely.core.task.descriptions import document_of, task_of
-from segrely.core.task.task import Task
+from segrely.core.task.descriptions import task_in_field
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.documents import record_of, validate
 from segrely.schemas.predictors import Predictor
@@ -158,14 +156,6 @@ class Calibration(Record):
         return max(self.alpha, min(float(allowed / max(present, 1)), 1.0))
 
 
-def task_field(task: Task) -> dict[str, Any]:
-    return {} if task.is_brats else document_of(task)
-
-
-def task_in(calibration: Calibration, source: Path) -> Task:
-    return task_of(calibration.task, source) if calibration.task else BRATS
-
-
 def require_risk(alpha: float) -> None:
     if not 0 < alpha < 1:
         raise InputError("--alpha", f"{alpha} is no share.", "Give one such as 0.1.")
@@ -189,7 +179,7 @@ def read_calibration(path: Path) -> Calibration:
         fix = "Give the --out of `segrely calibrate`, or a calibration that `segrely pool` wrote."
         raise InputError(path, f"it is no {CALIBRATION_FILE}, nor a folder with one.", fix)
     calibration = record_of(validate(document, Calibration.FORMAT, file), Calibration, file)
-    is_whole = calibration.regions.keys() == set(task_in(calibration, file).regions)
+    is_whole = calibration.regions.keys() == set(task_in_field(calibration.task, file).regions)
     summaries = calibration.stability.summaries if calibration.stability else ()
     fits = [*map(_is_possible, calibration.regions.values()), *map(_is_ordered, summaries)]
     if not is_whole or not all(fits):

@@ -77,7 +77,7 @@ class CaseInfo:
 COHORT_COLUMNS = tuple(column.name for column in fields(CaseInfo))
 
 
-def read_site(*roots: Path, task: Task = BRATS, needs_scheme: bool = False) -> Site:
+def read_site(*roots: Path, task: Task, needs_scheme: bool = False) -> Site:
     """`roots` are the raw folder and, if it is another, that of the references.
 
     `needs_scheme` says that references will be read, and that no option gives their scheme.
@@ -116,7 +116,8 @@ def _by_role(patterns: Mapping[str, str], task: Task, source: Path | str) -> dic
     roles = {
         name: role for name, role in zip(names, task.roles, strict=True) if names.count(name) == 1
     }
-    roles |= {str(number): role for number, role in enumerate(task.roles) if not task.is_brats}
+    if not task.has_named_channels:
+        roles |= {str(number): role for number, role in enumerate(task.roles)}
     roles |= {role: role for role in role_names(task)}
     for key in (str(key) for key in patterns if folded(str(key)) not in roles):
         close = difflib.get_close_matches(key.lower()[:100], list(roles), 1)
@@ -140,7 +141,7 @@ def _described(root: Path, is_needed: bool) -> Scheme | None:
     return scheme
 
 
-def read_patterns(root: Path, task: Task = BRATS) -> Mapping[str, str]:
+def read_patterns(root: Path, task: Task) -> Mapping[str, str]:
     """For a step that needs nothing else of `site.yaml`, and may be given several sites' cases."""
     return read_site(root, task=task).patterns if has_site_file(root) else {}
 
@@ -152,8 +153,8 @@ def has_site_file(root: Path) -> bool:
 def read_cohort(
     roots: Sequence[Path],
     cases: Sequence[str],
+    task: Task,
     population: str | None = None,
-    task: Task = BRATS,
     accepted: Collection[str] = (),
     folders_above: Mapping[str, str] | None = None,
 ) -> list[CaseInfo]:
@@ -171,7 +172,7 @@ def read_cohort(
             patients,
             COHORT_FILE,
         )
-    if task.is_brats:
+    if task.has_populations:
         unknown = [case for case in cases if not (given[case] or population_of(case))]
         _require_rows(path, [case for case in unknown if case not in rows], rows)
         review_lesion_rule(roots[0], unknown)
@@ -291,9 +292,9 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", _plainly_spaced(name)).casefold()
 
 
-def case_info(row: Mapping[str, str], source: Path, task: Task = BRATS) -> CaseInfo:
+def case_info(row: Mapping[str, str], source: Path, task: Task) -> CaseInfo:
     population = (row.get("population") or population_of(row["case"]) or DEFAULT_POPULATION).lower()
-    if not task.is_brats:
+    if not task.has_populations:
         population = ""
     elif population not in POPULATIONS:
         raise InputError(

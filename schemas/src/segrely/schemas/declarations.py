@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import (
     description_of,
     followed_scheme,
@@ -18,7 +17,7 @@ from segrely.schemas.tasks import require_same_outputs
 DECLARATION = "predictions.yaml"
 
 
-def declared_scheme(folder: Path, task: Task = BRATS) -> Scheme | None:
+def declared_scheme(folder: Path, task: Task) -> Scheme | None:
     """By `predictions.yaml`, or else by the `dataset.json` that nnU-Net copies beside its masks."""
     if (path := folder / DECLARATION).exists():
         # Only then, so that `score` starts without a schema's validator.
@@ -29,7 +28,7 @@ def declared_scheme(folder: Path, task: Task = BRATS) -> Scheme | None:
             return scheme_under(task, replace(parse_scheme(name, path), source=path))
     if (folder / "maps/manifest.json").is_file() or not (description := description_of(folder)):
         return scheme_under(task, None)
-    if task.is_brats:
+    if task.has_schemes:
         return followed_scheme(description, predicted=True)
     dataset, own = read_description(description), scheme_of_task(task)
     require_same_outputs(description, task_of(dataset, description), task)

@@ -18,7 +18,7 @@ from jsonschema.exceptions import best_match
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import MOST_TEXT_BYTES, parse_json, write_atomically
 from segrely.core.task.brats import BRATS
-from segrely.core.task.descriptions import task_of
+from segrely.core.task.descriptions import task_in_field
 from segrely.schemas.bounded_yaml import parse_yaml
 from segrely.schemas.conditions import NAME_SCHEMAS
 from segrely.schemas.predictors import PATTERN
@@ -137,7 +137,7 @@ def _regions_in(document: Any) -> tuple[str, ...]:
     """Those of the task in the head of a file of results."""
     study = document.get("study") if isinstance(document, dict) else None
     given = study.get("task") if isinstance(study, dict) else None
-    return task_of(given, "study.task").regions if given else BRATS.regions
+    return task_in_field(given, "study.task").regions
 
 
 def _fix_for(error: ValidationError) -> str:

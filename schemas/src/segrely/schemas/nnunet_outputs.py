@@ -103,7 +103,7 @@ class ProbabilityReader:
             )
         else:
             fits = classes.keys() >= {*range(len(heads))} and (
-                task.is_brats or len(heads) == len(classes)
+                task.has_schemes or len(heads) == len(classes)
             )
         if not fits:
             cause = f"its {len(heads)} outputs are not those of the labels {self._scheme}."

@@ -13,7 +13,8 @@ from segrely.schemas.documents import read_record, read_settings
 from segrely.schemas.predictions import AVERAGES, EAGER, PROBABILITIES, VARIANTS
 from segrely.schemas.predictors import PredictorSettings, in_order
 from segrely.schemas.records import Keywords, Record, one_of
-from segrely.schemas.study import Study, StudyFile, study_from_document
+from segrely.schemas.study import Study, StudyFile, study_from_document, task_named_in
+from segrely.schemas.tasks import resolve_task
 
 _SchemeName = Annotated[str | None, Keywords(type=["string", "null"], maxLength=200)]
 _Allowed = tuple[Annotated[str, one_of(*OF_MODELS, *OF_SCORES)], ...]
@@ -77,7 +78,7 @@ class AdapterParameters(Record):
     FORMAT, IS_TYPED = "adapter_parameters", True
     masks_only: bool = False
     mutual_information: bool = False
-    log_odds: bool = False
+    log_odds: bool = True
 
 
 def read_model_parameters(path: Path) -> ModelParameters:
@@ -95,7 +96,7 @@ def read_metrics_parameters(path: Path, prepared_for: Study) -> MetricsSettings:
     """Without a preset, the keys that the file lacks take the values that the labels carry."""
     given = read_settings(path, MetricsParameters)
     defaults = {} if "preset" in given else prepared_for.as_document()
-    study = study_from_document(defaults | given, path, lambda named: named or prepared_for.task)
-    study = study.at_site(prepared_for.min_cases)
+    task = resolve_task(named=task_named_in(defaults | given, path), prepared=prepared_for.task)
+    study = study_from_document(defaults | given, path, task).at_site(prepared_for.min_cases)
     scheme = parse_scheme(given["pred_scheme"], path) if given.get("pred_scheme") else None
     return MetricsSettings(study, scheme, (*given.get("allow", ()),))

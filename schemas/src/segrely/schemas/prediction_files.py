@@ -20,8 +20,7 @@ from segrely.core.image.fractions import (
 )
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Grid, Volume
-from segrely.core.task.brats import BRATS
-from segrely.core.task.descriptions import document_of, task_of
+from segrely.core.task.descriptions import task_field, task_in_field
 from segrely.core.task.labels import read_labels, schemes_of_segments
 from segrely.core.task.schemes import BRATS2023, BRATS2024, Scheme, is_post_treatment, scheme_under
 from segrely.core.task.task import Task
@@ -117,7 +116,7 @@ def write_manifest(
         seen_in_training=tuple(name for name in by_name if seen.get(name)),
         not_seen_in_training=tuple(name for name in by_name if seen.get(name) is False),
         log_odds=any((folder / MAPS).glob(f"*/*{LOG_ODDS}.nii.gz")),
-        task={} if task.is_brats else document_of(task),
+        task=task_field(task),
     )
     write_record(folder / MAPS / MANIFEST, manifest)
 
@@ -130,7 +129,7 @@ class PredictionFolder:
         folder: Path,
         wanted: Sequence[str],
         scheme: Scheme | None,
-        task: Task = BRATS,
+        task: Task,
         *,
         has_cavities: bool = False,
         may_be_unfinished: bool = False,
@@ -182,7 +181,7 @@ class PredictionFolder:
             if lost := sorted(self.inference.passes.keys() - set(written)):
                 cause = "it is missing, though the manifest lists it."
                 raise InputError(folder / MAPS / lost[0], cause, "Restore it, or remove all maps.")
-            if task.is_brats and not declared and scheme not in (None, BRATS2023):
+            if task.has_schemes and not declared and scheme not in (None, BRATS2023):
                 log.warning("--pred-scheme is ignored: `segrely predict` writes brats2023 labels.")
                 scheme = None
         self.is_declared = bool(scheme or declared or is_own)
@@ -322,7 +321,7 @@ class PredictionFolder:
     def _read_manifest(self) -> Inference:
         most_bytes = min(_MANIFEST_BYTES_PER_MASK * (len(self.masks) + 8), MAX_MANIFEST_BYTES)
         manifest = vars(read_record(path := self._folder / MAPS / MANIFEST, Manifest, most_bytes))
-        own = task_of(given, path) if (given := manifest.pop("task")) else BRATS
+        own = task_in_field(manifest.pop("task"), path)
         require_same_outputs(path, own, self.task)
         del manifest["log_odds"]  # Each map's name tells it too.
         self._samples = manifest.pop("samples")

@@ -145,7 +145,7 @@ def has_cavities(labels: Path) -> bool:
         return False
     preparation, cases = read_index(labels)
     is_treated = any(is_post_treatment(case[0].info.case) for case in cases)
-    return preparation.has_cavities or (is_treated and preparation.study.task.is_brats)
+    return preparation.has_cavities or (is_treated and preparation.study.task.has_schemes)
 
 
 def write_index(labels: Path, preparation: Preparation, samples: Sequence[Sample]) -> None:

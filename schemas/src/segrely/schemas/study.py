@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from annotated_types import Ge, Gt, Le, Lt, MaxLen
 
 from segrely.core.errors import InputError
+from segrely.core.runtime.files import PathLike
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import document_of, folded, in_words
 from segrely.core.task.task import Task
@@ -37,7 +38,14 @@ from segrely.schemas.predictors import (
     in_order,
 )
 from segrely.schemas.records import Keywords, NotInFiles, Positive, Record, one_of
-from segrely.schemas.tasks import DEFAULT_TASK, TASK_FILE, read_task, task_hash, typed_task
+from segrely.schemas.tasks import (
+    DEFAULT_TASK,
+    TASK_FILE,
+    read_task,
+    resolve_task,
+    task_hash,
+    typed_task,
+)
 
 PLAIN = "plain"
 CONVENTIONS = ("brats2023", "leaderboard", "paper", PLAIN)
@@ -54,9 +62,6 @@ UNSAFE_MIN_CASES = 5
 _CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
 _ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
 _Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]
-
-# Takes the task that a study file names, if any, and gives the one that holds.
-TaskChoice = Callable[[Task | None], Task | None]
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +94,7 @@ class Study(Record):
     def __post_init__(self) -> None:
         # Where both versions make the same samples, one hash lets all their results pool.
         has_own_draws = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
-        spares_padding = not self.task.is_brats and len(self.conditions) > 1
+        spares_padding = not self.task.is_skull_stripped and len(self.conditions) > 1
         if self.corruptions_version == PER_CASE_DRAWS and not (has_own_draws or spares_padding):
             object.__setattr__(self, "corruptions_version", SHARED_DRAWS)
 
@@ -139,7 +144,7 @@ class Study(Record):
         """Without the default task, so that its files and hashes are those of release 1."""
         fields = super().as_fields() | {"task": document_of(self.task)}
         del fields["is_version_fixed"]
-        return {k: v for k, v in fields.items() if k != "task" or not self.task.is_brats}
+        return {k: v for k, v in fields.items() if k != "task" or self.task.needs_document}
 
     def with_options(self, *, convention: str | None, min_cases: int | None) -> "Study":
         """Apply the command line's overrides."""
@@ -233,12 +238,6 @@ class StudyFile(Study):
     draws: Mapping[str, Annotated[int, Ge(1), Le(MOST_DRAWS)]] = field(default_factory=dict)
 
 
-def read_study_file(path: Path) -> dict[str, Any]:
-    if not (document := read_settings(path, StudyFile)):
-        log.warning("%s: it is empty, so the standard study runs.", path)
-    return document
-
-
 def known_convention(name: str) -> str:
     if name not in CONVENTIONS:
         raise InputError("--convention", f"{name!r} is unknown.", f"Give {', '.join(CONVENTIONS)}.")
@@ -248,18 +247,37 @@ def known_convention(name: str) -> str:
 def preset_for(name: str, task: Task) -> Study:
     """Without the conditions that make no sense for the task."""
     preset = PRESETS[name]
-    if task.is_brats:
+    if task == preset.task:
         return preset
     names = [c.name for c in preset.conditions if c.suits(task)]
     if len(task.roles) > 1 and any(c.role for c in preset.conditions):
         names += [f"{MISSING_CHANNEL}-{task.roles[at]}" for at in (0, -1)]
-    convention = PLAIN if preset.convention == CONVENTIONS[0] else preset.convention
+    convention = (
+        task.convention if preset.convention == preset.task.convention else preset.convention
+    )
     return replace(preset, conditions=_conditions(names), convention=convention, task=task)
 
 
-def load_study(preset_or_file: Path | str, settle_task: TaskChoice = lambda named: named) -> Study:
+@dataclass(frozen=True)
+class StudyDraft:
+    """A preset or a study file, read before the task is settled."""
+
+    source: Path | str
+    # None for a preset.
+    document: Mapping[str, Any] | None = None
+    named_task: Task | None = None
+
+    def for_task(self, task: Task) -> Study:
+        """Complete it with the task that `resolve_task` gave."""
+        if self.document is None:
+            return preset_for(str(self.source), task)
+        return study_from_document(self.document, Path(self.source), task)
+
+
+def read_draft(preset_or_file: PathLike) -> StudyDraft:
+    """Read what --study gives. Only a string can name a preset."""
     if isinstance(preset_or_file, str) and preset_or_file in PRESETS:
-        return preset_for(preset_or_file, settle_task(None) or BRATS)
+        return StudyDraft(preset_or_file)
     path = Path(preset_or_file)
     if not path.is_file():
         raise InputError(
@@ -267,14 +285,29 @@ def load_study(preset_or_file: Path | str, settle_task: TaskChoice = lambda name
             "it is neither a preset nor a file.",
             f"Give --study one of {', '.join(PRESETS)}, or the path of a study file.",
         )
-    return study_from_document(read_study_file(path), path, settle_task)
+    if not (document := read_settings(path, StudyFile)):
+        log.warning("%s: it is empty, so the standard study runs.", path)
+    return StudyDraft(path, document, task_named_in(document, path))
+
+
+def load_study(preset_or_file: PathLike, prepared: Task | None = None) -> Study:
+    """Read a study whose task no option or cohort has a say in."""
+    draft = read_draft(preset_or_file)
+    return draft.for_task(resolve_task(named=draft.named_task, prepared=prepared))
 
 
 def study_from_document(
-    document: Mapping[str, Any], source: Path, settle_task: TaskChoice = lambda named: named
+    document: Mapping[str, Any], source: Path, task: Task | None = None
 ) -> Study:
-    """`document` has passed the schema. Keys that it lacks take the preset's values."""
-    task = _task_in(document, source, settle_task)
+    """`document` has passed the schema. Keys that it lacks take the preset's values.
+
+    Without `task`, it is a stored study, which tells its own.
+    """
+    task = task or resolve_task(named=task_named_in(document, source))
+    if _is_hash(given := document.get("task")) and task_hash(task) != given:
+        cause = "it names its task by a hash, and the cases have no file of that task."
+        fix = f"Put the benchmark's {TASK_FILE} into the folder of the cases."
+        raise InputError(source, cause, fix)
     preset = preset_for(document.get("preset", "standard"), task)
     # A preset's own conditions may need no version 2, and those of the file do.
     version = preset.corruptions_version if preset.is_version_fixed else CORRUPTIONS_VERSION
@@ -311,19 +344,14 @@ def study_from_document(
     return record_of(merged | resolved, Study, source)
 
 
-def _task_in(document: Mapping[str, Any], source: Path, settle_task: TaskChoice) -> Task:
-    """The key holds a task, the path of its file, or its hash where it would not fit."""
-    given = document.get("task")
+def task_named_in(document: Mapping[str, Any], source: Path) -> Task | None:
+    """Read the key `task`: a task, the path of its file, or a hash, which alone tells none."""
+    if (given := document.get("task")) is None or _is_hash(given):
+        return None
     if not isinstance(given, str):
-        return settle_task(None if given is None else typed_task(given, source)) or BRATS
-    if not re.fullmatch("[0-9a-f]{64}", given):
-        return (
-            settle_task(BRATS if given == DEFAULT_TASK else read_task(source.parent / given))
-            or BRATS
-        )
-    if (task := settle_task(None)) is None or task_hash(task) != given:
-        cause = "it names its task by a hash, and the cases have no file of that task."
-        raise InputError(
-            source, cause, f"Put the benchmark's {TASK_FILE} into the folder of the cases."
-        )
-    return task
+        return typed_task(given, source)
+    return BRATS if given == DEFAULT_TASK else read_task(source.parent / given)
+
+
+def _is_hash(given: Any) -> bool:
+    return isinstance(given, str) and bool(re.fullmatch("[0-9a-f]{64}", given))

@@ -1,11 +1,11 @@
-"""Reading a task from its file, and finding the file that a folder of cases has."""
+"""Reading a task from its file, and settling which task a command works on."""
 
 import difflib
 import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -39,19 +39,62 @@ from segrely.core.task.descriptions import (
     document_of,
     folded,
     in_words,
+    task_in_field,
     task_of,
 )
 from segrely.core.task.schemes import Scheme, schemes_of_edition
 from segrely.core.task.spellings import tissue_named
 from segrely.core.task.task import MR, STORED_IGNORE_LABEL, Task
 from segrely.schemas.bounded_yaml import parse_yaml
-from segrely.schemas.cohort import accepted_in
+from segrely.schemas.cohort import accepted_in, declares_brats
 
 TASK_FILE = "task.yaml"
 DEFAULT_TASK = "brats"
 MAX_TASK_BYTES = 2**18
 
 log = logging.getLogger(__name__)
+
+
+def resolve_task(
+    option: PathLike | None = None,
+    named: Task | None = None,
+    *,
+    prepared: Task | None = None,
+    cases: Sequence[Path] = (),
+    references: Path | None = None,
+    predictions: Path | None = None,
+    read_model: Callable[[], Task | None] = lambda: None,
+    has_scheme: bool = False,
+    reads_site: bool = True,
+    is_strict: bool = False,
+) -> Task:
+    """Settle the task of a command, from the sources that it has. The first of these holds:
+
+    1. `option`, the file of --task.
+    2. `named`, the task in the study file.
+    3. `prepared`, the task that the labels were prepared for.
+    4. The task file with the `cases`, or with the `references`. It must not contradict 1 or 2.
+    5. BraTS, if an option (`has_scheme`) or site.yaml (`reads_site`) has a key that only it knows,
+       or if the references are named after one of its editions.
+    6. The task of the `predictions`, or of the model, which is opened only now.
+    7. BraTS.
+
+    With `is_strict`, 4 must also use the names of 2, whose author may never have seen the cases.
+    """
+    given = named if option is None else read_task(Path(option))
+    if prepared:
+        return given or prepared
+    folders = [references] if references else cases
+    has_scheme = has_scheme or (reads_site and declares_brats(*folders))
+    is_strict = is_strict and option is None
+    if task := task_of_folders(
+        folders, given, has_scheme=has_scheme, has_scans=not references, is_strict=is_strict
+    ):
+        return task
+    masks = islice(references.glob("[!.]*"), 3) if references else ()
+    if has_scheme or any(map(schemes_of_edition, masks)):
+        return BRATS
+    return (task_of_predictions(predictions) if predictions else read_model()) or BRATS
 
 
 def read_task(path: Path) -> Task:
@@ -77,16 +120,11 @@ def _with_described_labels(document: Any, path: Path) -> Any:
     return {**document, "labels": read_description(description).get("labels")}
 
 
-def task_option(path: PathLike | None) -> Task | None:
-    return None if path is None else read_task(Path(path))
-
-
 def scheme_in_task_file(path: PathLike | None) -> Scheme | None:
     """A BraTS `dataset.json` that is given as the task still numbers its tissues in its own way."""
-    is_brats = (
-        path is not None and Path(path).suffix.lower() == ".json" and task_option(path) == BRATS
-    )
-    return scheme_of(Path(path)) if path and is_brats else None
+    if path is None or Path(path).suffix.lower() != ".json":
+        return None
+    return scheme_of(Path(path)) if read_task(Path(path)).has_schemes else None
 
 
 def typed_task(document: Any, source: Path | str) -> Task:
@@ -118,12 +156,12 @@ def task_of_folders(
     *,
     has_scheme: bool = False,
     has_scans: bool = True,
-    is_of_study: bool = False,
+    is_strict: bool = False,
 ) -> Task | None:
     """`given`, or else the one that the folders describe. They must not contradict each other.
 
     `has_scheme` says that a BraTS scheme was declared. Without `has_scans`, only labels count.
-    `is_of_study` says that `given` is a study's, which may be written by one who never saw them.
+    With `is_strict`, other names for the same numbers are a stop, and not a warning.
     """
     path = next(filter(None, map(_task_file_in, folders)), None)
     if path is None or (given and given.is_brats):
@@ -143,7 +181,7 @@ def task_of_folders(
             return given
         raise
     if not given:
-        if path.name == DATASET_FILE and (has_scheme or _is_brats(path, own, has_scans)):
+        if path.name == DATASET_FILE and (has_scheme or _describes_brats(path, own, has_scans)):
             return BRATS
         log.info("The task is that of %s.", path)
         return own
@@ -151,7 +189,7 @@ def task_of_folders(
         raise disagreement(path, own, given, conflict, "Make the files and the task agree.")
     if difference := next(differences(given, own), None):
         fix = "Check that the numbers mean the same."
-        if is_of_study and OTHER_NAMES not in (accepted := accepted_in(*folders)):
+        if is_strict and OTHER_NAMES not in (accepted := accepted_in(*folders)):
             fix += f" {how_to_accept([OTHER_NAMES], accepted)}"
             raise disagreement(path, own, given, difference, fix)
         log.warning("%s", disagreement(path, own, given, difference, fix))
@@ -160,34 +198,24 @@ def task_of_folders(
     return given
 
 
-def task_of_masks(
-    references: Path, predictions: Path, given: Task | None, *, has_scheme: bool
-) -> Task:
-    """Of two folders of masks. Where the references do not tell, the predictions may."""
-    found = task_of_folders([references], given, has_scheme=has_scheme, has_scans=False)
-    is_brats = has_scheme or any(map(schemes_of_edition, islice(references.glob("[!.]*"), 3)))
-    return found or (None if is_brats else task_of_predictions(predictions)) or BRATS
-
-
 def task_of_predictions(folder: Path) -> Task | None:
     """By the manifest, or else by the `dataset.json` that nnU-Net copies beside its masks."""
     if not (path := folder / "maps/manifest.json").is_file():
         return task_of_folders([folder], None, has_scans=False)
     manifest = parse_json(path, fix="Run the step that wrote it again.", most_bytes=2**27)
-    given = manifest.get("task") if isinstance(manifest, dict) else None
-    return task_of(given, path) if given else BRATS
+    return task_in_field(manifest.get("task") if isinstance(manifest, dict) else None, path)
 
 
 def require_same_outputs(source: Path, own: Task, task: Task) -> None:
     """`own` is the task that a model, or its predictions, were made for."""
-    what = next(differences(task, own), None if own.is_brats == task.is_brats else "being BraTS")
+    what = next(differences(task, own), None if own.name == task.name else "being BraTS")
     if what:
         fix = (
             "Use a model of this task. If only names differ, and each number means the same, give "
             "--task the model's file."
         )
         pairs = [*zip(task.channels, own.channels, strict=False)]
-        is_comparable = not (task.is_brats or own.is_brats) and task.roles == own.roles
+        is_comparable = not task.has_named_channels and task.roles == own.roles
         if is_comparable and any(ours.kind != theirs.kind for ours, theirs in pairs):
             line = channels_line(replace(ours, name=theirs.name) for ours, theirs in pairs)
             fix += (
@@ -198,9 +226,10 @@ def require_same_outputs(source: Path, own: Task, task: Task) -> None:
 
 
 def disagreement(source: Path, own: Task, task: Task, what: str, fix: str) -> InputError:
+    called = f"The task, {task.name}," if task.name else "The task"
     cause = (
         f"it disagrees with the task in {what}.\n  It has {in_words(own)}.\n"
-        f"  The task{', BraTS,' * task.is_brats} has {in_words(task)}."
+        f"  {called} has {in_words(task)}."
     )
     return InputError(source, cause, fix)
 
@@ -217,8 +246,8 @@ def _task_file_in(folder: Path) -> Path | None:
     return description_of(folder) or (below[0] if len(below) == 1 else None)
 
 
-def _is_brats(path: Path, own: Task, has_scans: bool) -> bool:
-    """Whatever release 1 could read as BraTS stays so, though names may not tell it."""
+def _describes_brats(path: Path, own: Task, has_scans: bool) -> bool:
+    """Whether a `dataset.json` is of BraTS, by its own names or by those of the scans."""
     if len(own.labels) < len(BRATS.labels) or any(channel.kind != MR for channel in own.channels):
         return False
     tell_tissues = all(tissue_named(name) is not None for name in own.regions) and scheme_of(path)

@@ -11,6 +11,7 @@ from segrely.app.pipeline.training_cases import ALLOWED, OUT_OF_FOLD
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
+from segrely.core.task.brats import BRATS
 from segrely.schemas.documents import write_record
 from segrely.schemas.model_card import TrainingSettings
 from segrely.schemas.parameters import RunOptions
@@ -47,7 +48,7 @@ def trained(tmp_path, cases, monkeypatch):
 
 
 def planned(cases, path, choice=None):
-    model = ModelOptions((path,), RunOptions())
+    model = ModelOptions((path,), RunOptions(), task=BRATS)
     return plan_batches(cases, model, members_of(model, choice), choice, 1)
 
 

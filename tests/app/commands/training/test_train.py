@@ -16,6 +16,7 @@ from segrely.app.benchmark.tarballs import weight_files
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import locked
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.archives import unpacked
 from segrely.model.nnunet.folders import find_checkpoints, find_splits
 from segrely.model.nnunet.members import load_members
@@ -55,7 +56,9 @@ def test_the_card_names_the_seeds_and_each_ensemble_is_a_folder(trained):
 
 
 def test_another_seed_gives_other_weights(trained):
-    first, second = (next(member.network.parameters()) for member in load_members([trained]))
+    first, second = (
+        next(member.network.parameters()) for member in load_members([trained], task=BRATS)
+    )
     assert (first - second).abs().max() > 0.1
 
 
@@ -102,7 +105,7 @@ def test_a_training_case_is_known_by_name_patient_or_voxels(trained, cohort):
     _, split = find_splits([trained])[0]
     checksums = {
         files.name: checksum_of(read_scans(files))
-        for files in find_cases(cohort, with_reference=False)
+        for files in find_cases(cohort, BRATS, references="unread").complete_cases()
     }
     seen, unseen = split.training[0], split.held_out[0]
     assert split.trained_on(CaseIdentity("new", "new", checksums[seen.case]))
@@ -153,7 +156,7 @@ def test_stock_nnunet_loads_the_folds(trained):
     predictor = nnUNetPredictor(device=torch.device("cpu"))
     predictor.initialize_from_trained_model_folder(str(next((trained / "folds").iterdir())), None)
     predictor.network.load_state_dict(predictor.list_of_parameters[0])
-    members = load_members([trained / "folds"])
+    members = load_members([trained / "folds"], task=BRATS)
     assert len(predictor.list_of_parameters) == 2
     assert members[0].has_dropout
     tile = torch.randn(1, 4, *members[0].patch_size)
@@ -179,7 +182,7 @@ def test_region_heads_train_on_a_turned_cohort_in_the_older_scheme(raw, cohort, 
     assert "Training fold 0, seed 1: 1/1 epochs" in errors
     ((_, split),) = find_splits([tmp_path / "out"])
     assert (len(split.training), len(split.held_out)) == (1, 1)
-    (member,) = load_members([tmp_path / "out"])
+    (member,) = load_members([tmp_path / "out"], task=BRATS)
     assert (member.heads.are_regions, member.has_dropout) == (True, False)
     (labels,) = tmp_path.glob("out/local/nnUNet_raw/*/labelsTr/case_00000.nii.gz")
     assert nib.aff2axcodes(nib.load(labels).affine) == tuple("LPS")
@@ -243,7 +246,7 @@ def test_bad_options_are_refused_before_anything_is_written(
 
 
 def test_the_paper_recipe_plans_the_papers_network_for_brats_sized_cases(tmp_path, monkeypatch):
-    space = Workspace(tmp_path, training_settings("paper"), (0,) * 1351)
+    space = Workspace(tmp_path, training_settings("paper"), (0,) * 1351, BRATS)
     space.write_dataset_files()
     # A pool of processes hangs in a submitit job.
     monkeypatch.setattr("nnunetv2.utilities.utils.Pool", None)
@@ -277,7 +280,7 @@ def test_the_papers_trainer_runs_with_the_stock_loss_and_batches_that_workers_do
 
     monkeypatch.setattr(trainer, "seeded_batches", recording)
     app.train(cohort, out=out, **OPTIONS)
-    assert len(load_members([out / "folds"])) == 2
+    assert len(load_members([out / "folds"], task=BRATS)) == 2
     (debug,) = out.glob("local/runs/fold1_seed1/**/debug.json")
     used = json.loads(debug.read_text())
     assert "nesterov: True" in used["optimizer"]

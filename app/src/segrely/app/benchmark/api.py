@@ -6,8 +6,6 @@ from pathlib import Path
 
 from segrely.core.runtime.files import PathLike
 
-DEFAULT_DESCRIPTION = "Does a brain-tumour segmentation model know when it is wrong?"
-
 
 def build(
     *,
@@ -90,21 +88,16 @@ def build(
     """
     from segrely.app.benchmark.building import build_kit
     from segrely.app.benchmark.images import Recipe
-    from segrely.app.pipeline.options import model_paths, study_option, task_of_models
+    from segrely.app.pipeline.options import model_paths, model_reader
     from segrely.model.nnunet.archives import unpacked
     from segrely.schemas.allowances import OF_MODELS, allowed
     from segrely.schemas.parameters import ModelParameters, RunOptions
-    from segrely.schemas.tasks import task_option
+    from segrely.schemas.study import read_draft
+    from segrely.schemas.tasks import resolve_task
 
-    given = task_option(task)
-    resolved = study_option(
-        study,
-        convention,
-        min_cases,
-        lambda named: (
-            given or named or task_of_models(model_paths(models), has_scheme=bool(pred_scheme))
-        ),
-    )
+    draft, reader = read_draft(study), model_reader(models, has_scheme=bool(pred_scheme))
+    settled = resolve_task(task, draft.named_task, read_model=reader)
+    resolved = draft.for_task(settled).with_options(convention=convention, min_cases=min_cases)
     model = ModelParameters(
         **vars(resolved.estimation)
         | vars(RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))),
@@ -186,7 +179,7 @@ def register(
     name: str,
     url: str | None = None,
     links: Mapping[str, str] | None = None,
-    description: str = DEFAULT_DESCRIPTION,
+    description: str = "Does a segmentation model know when it is wrong?",
     sif: bool = False,
     model_only: bool = False,
     gpus: bool = False,
@@ -248,11 +241,8 @@ def register(
     from segrely.app.benchmark.kit import open_kit
     from segrely.app.benchmark.registering import register_kit
     from segrely.app.benchmark.submissions import Registration
-    from segrely.app.cubes.description import PREP
 
     opened = open_kit(Path(kit))
-    if description == DEFAULT_DESCRIPTION and "task" in opened.parameters[PREP]:
-        description = description.replace("brain-tumour ", "")
     registration = Registration(
         opened, name, description, url, links or {}, sif=sif, model_only=model_only
     )

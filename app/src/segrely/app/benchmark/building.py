@@ -84,7 +84,7 @@ def build_kit(
         MODEL: model.as_document(),
     }
     texts = _config_files(parameters, tag)
-    texts |= {} if study.task.is_brats else {TASK_FILE: task_text(study.task)}
+    texts |= {TASK_FILE: task_text(study.task)} if study.task.needs_document else {}
     archives = {cube: upload / configs.image_file(cube, tag, sif=False) for cube in parameters}
     sifs = {cube: upload / configs.image_file(cube, tag, sif=True) for cube in parameters}
     images = [f"{UPLOAD}/{path.name}" for path in (*archives.values(), *sifs.values())]

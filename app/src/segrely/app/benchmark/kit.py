@@ -16,8 +16,8 @@ from segrely.schemas.conditions import SHARED_DRAWS
 from segrely.schemas.documents import read_record, read_settings
 from segrely.schemas.parameters import MetricsParameters, ModelParameters, read_metrics_parameters
 from segrely.schemas.records import Keywords, Record, Sha256
-from segrely.schemas.study import StudyFile, load_study
-from segrely.schemas.tasks import task_of_folders
+from segrely.schemas.study import StudyFile, read_draft
+from segrely.schemas.tasks import resolve_task
 
 KIT_FILE, UPLOAD = "kit.json", "upload"
 WEIGHTS, DEMO = "weights.tar.gz", "demo.tar.gz"
@@ -73,7 +73,8 @@ def open_kit(root: Path) -> Kit:
         raise InputError(root, f"it has no {KIT_FILE}, so it is no finished kit.", _BUILD_AGAIN)
     manifest = read_record(root / KIT_FILE, KitManifest)
     paths = {cube: root / cube.name / PARAMETERS for cube in (PREP, MODEL, METRICS)}
-    prepared_for = load_study(paths[PREP], lambda named: task_of_folders([root], named))
+    draft = read_draft(paths[PREP])
+    prepared_for = draft.for_task(resolve_task(named=draft.named_task, cases=[root]))
     if manifest.segrely_version == _WITH_SHARED_DRAWS_ONLY and not prepared_for.is_version_fixed:
         prepared_for = prepared_for.in_version(SHARED_DRAWS)
     scored_by = read_metrics_parameters(paths[METRICS], prepared_for).study.continuing(prepared_for)

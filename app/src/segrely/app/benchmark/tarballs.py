@@ -11,7 +11,6 @@ from typing import Any
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import atomic_path, parse_json
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.model.nnunet.postprocessing import postprocessing_files
 from segrely.prep.phantoms import write_phantoms
@@ -67,7 +66,7 @@ def _without_lists(dataset: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def write_demo(tarball: Path, cases: int, task: Task = BRATS) -> None:
+def write_demo(tarball: Path, cases: int, task: Task) -> None:
     """For BraTS on its grid, since every model of the benchmark is first tested on these cases."""
     with TemporaryDirectory(prefix="segrely-demo-") as scratch:
         root = Path(scratch)

@@ -6,12 +6,9 @@ So `score` starts without pandas, and all but the model's commands run without t
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from segrely.core.runtime.files import PathLike
-
-if TYPE_CHECKING:
-    from segrely.core.task.task import Task
 
 
 def prepare(
@@ -71,12 +68,12 @@ def prepare(
     >>> len(list(site.glob("data/BraTS-REL-*")))
     30
     """
-    from segrely.app.pipeline.options import cohort_and_study, cohort_option
+    from segrely.app.pipeline.options import cohort_and_study
     from segrely.app.pipeline.prepare import prepare_site
     from segrely.schemas.prepared import DATA, LABELS
 
-    cohort = cohort_option(raw, labels, scheme, skip_bad)
-    cohort, resolved = cohort_and_study(cohort, task, study, convention, min_cases)
+    cohort, resolved = cohort_and_study(raw, labels, scheme, task, study, skip_bad=skip_bad)
+    resolved = resolved.with_options(convention=convention, min_cases=min_cases)
     prepare_site(cohort, Path(out, DATA), Path(out, LABELS), resolved, workers=workers)
     return Path(out)
 
@@ -153,28 +150,29 @@ def predict(
     'Phantom-00000.nii.gz'
     """
     from segrely.app.pipeline.batches import splits_of
-    from segrely.app.pipeline.options import model_options, study_option, task_to_predict
+    from segrely.app.pipeline.options import model_options, model_reader, require_model_extra
     from segrely.app.pipeline.predict import predict_folder
     from segrely.schemas.allowances import OF_MODELS, allowed
     from segrely.schemas.parameters import RunOptions
-    from segrely.schemas.tasks import task_option
+    from segrely.schemas.study import read_draft
+    from segrely.schemas.tasks import resolve_task
 
     running = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
-    model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
-    given = task_option(task)
-    resolved = study_option(
-        study, settle_task=lambda named: task_to_predict(Path(data), model.folders, given or named)
+    require_model_extra()
+    draft, reader = read_draft(study), model_reader(models, Path(data))
+    settled = resolve_task(task, draft.named_task, cases=[Path(data)], read_model=reader)
+    model = model_options(
+        models, running, settled, device=device, pred_scheme=pred_scheme, stock=stock
     )
-    opener = replace(model, task=resolved.task).opener(resolved.estimation)
     predict_folder(
         Path(data),
         Path(out),
-        opener,
+        model.opener(draft.for_task(settled).estimation),
         masks_only=masks_only,
         workers=workers,
         splits=splits_of(model),
         refuses_training_cases=masks_only and not allow_training_cases,
-        task=resolved.task,
+        task=settled,
     )
     return Path(out)
 
@@ -245,24 +243,26 @@ def evaluate(
     scored/local/report.html
     """
     from segrely.app.pipeline.evaluate import evaluate_folder
-    from segrely.app.pipeline.label_sets import open_labels, task_to_evaluate
-    from segrely.app.pipeline.options import scheme_option, study_option
+    from segrely.app.pipeline.label_sets import open_labels, prepared_task
+    from segrely.app.pipeline.options import scheme_option
     from segrely.app.pipeline.publish import ResultsFolder
     from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, one_choice
     from segrely.schemas.allowances import OF_SCORES, allowed
-    from segrely.schemas.tasks import scheme_in_task_file, task_option
+    from segrely.schemas.study import read_draft
+    from segrely.schemas.tasks import resolve_task, scheme_in_task_file
 
-    def settle_task(named: "Task | None") -> "Task":
-        has_scheme = bool(scheme or pred_scheme)
-        return task_to_evaluate(
-            Path(labels), Path(predictions), task_option(task) or named, has_scheme=has_scheme
-        )
-
-    given = None if study is None else study_option(study, settle_task=settle_task)
-    declared = scheme_option(scheme) or scheme_in_task_file(task)
-    label_set = open_labels(
-        Path(labels), given, declared, given.task if given else settle_task(None), workers
+    draft = None if study is None else read_draft(study)
+    settled = resolve_task(
+        task,
+        draft.named_task if draft else None,
+        prepared=prepared_task(Path(labels)),
+        references=Path(labels),
+        predictions=Path(predictions),
+        has_scheme=bool(scheme or pred_scheme),
     )
+    given = draft.for_task(settled) if draft else None
+    declared = scheme_option(scheme) or scheme_in_task_file(task)
+    label_set = open_labels(Path(labels), given, declared, settled, workers)
     return evaluate_folder(
         Path(predictions),
         label_set,
@@ -363,7 +363,7 @@ def study(
     True
     """
     from segrely.app.cluster.settings import cluster_option
-    from segrely.app.pipeline.options import cohort_and_study, cohort_option, model_options
+    from segrely.app.pipeline.options import cohort_and_study, model_options, require_model_extra
     from segrely.app.pipeline.study import run_study
     from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, OUT_OF_FOLD, one_choice
     from segrely.core.errors import InputError
@@ -371,9 +371,12 @@ def study(
     from segrely.schemas.parameters import RunOptions
 
     running = RunOptions(mirroring, average, variant, allowed(allow, (*OF_MODELS, *OF_SCORES)))
-    model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
-    cohort = cohort_option(raw, labels, scheme, skip_bad)
-    cohort, resolved = cohort_and_study(cohort, task, study, convention, min_cases)
+    require_model_extra()
+    cohort, resolved = cohort_and_study(raw, labels, scheme, task, study, skip_bad=skip_bad)
+    resolved = resolved.with_options(convention=convention, min_cases=min_cases)
+    model = model_options(
+        models, running, cohort.task, device=device, pred_scheme=pred_scheme, stock=stock
+    )
     choices = {OUT_OF_FOLD: out_of_fold, HELD_OUT: held_out, ALLOWED: allow_training_cases}
     chosen = one_choice(choices)
     if shards is not None and (cluster is None or shards < 1):
@@ -390,7 +393,7 @@ def study(
     return run_study(
         cohort,
         Path(out),
-        replace(model, resident=resident, task=resolved.task),
+        replace(model, resident=resident),
         resolved,
         training_cases=chosen,
         cluster=on_cluster,
@@ -437,10 +440,10 @@ def demo(
     demo/local/report.html
     """
     from segrely.app.commands.demo import run_demo
-    from segrely.app.pipeline.options import study_option
+    from segrely.schemas.study import load_study
 
     return run_demo(
-        Path(out), study_option(study), cases=cases, sites=sites, device=device, workers=workers
+        Path(out), load_study(study), cases=cases, sites=sites, device=device, workers=workers
     )
 
 
@@ -450,7 +453,7 @@ def score(
     *,
     scheme: str | None = None,
     pred_scheme: str | None = None,
-    convention: str = "brats2023",
+    convention: str | None = None,
     population: str | None = None,
     out: PathLike | None = None,
     allow_training_cases: bool = False,
@@ -468,8 +471,8 @@ def score(
         The references' label scheme, such as `brats2021`. By default, it is inferred for each case.
     pred_scheme : str, optional
         The predictions' label scheme. By default, that too is inferred.
-    convention : {"brats2023", "leaderboard", "paper", "plain"}
-        How masks are scored. For another task than BraTS, `plain` takes the place of `brats2023`.
+    convention : {"brats2023", "leaderboard", "paper", "plain"}, optional
+        How masks are scored. By default, `brats2023` for BraTS, and `plain` for other tasks.
     population : {"gli", "ssa", "ped", "men", "met"}, optional
         It picks the lesion rule. By default, the cohort's or the name's, or else `gli`.
     out : path, optional
@@ -504,20 +507,34 @@ def score(
     """
     from segrely.app.pipeline.scoring.mask_pairs import (
         Scoring,
+        may_tell_task,
         require_held_out,
         score_pair,
-        task_to_score,
     )
     from segrely.core.errors import InputError
-    from segrely.core.task.schemes import parse_scheme
+    from segrely.core.task.brats import BRATS
+    from segrely.core.task.datasets import folder_of_cases
+    from segrely.core.task.schemes import parse_scheme, schemes_of_edition
     from segrely.schemas.allowances import OF_FILES, UNFIT_LABELS, allowed
 
     paths, table = (Path(reference), Path(prediction)), None if out is None else Path(out)
-    settled, declared = task_to_score(
-        *paths, task, has_scheme=bool(scheme or pred_scheme or population)
-    )
+    folders = [path if path.is_dir() else folder_of_cases(path) for path in paths]
+    settled, declared = BRATS, None
+    # Only then, so that two plain files are scored without importing a schema's validator.
+    if task is not None or may_tell_task(folders):
+        from segrely.app.pipeline.label_sets import prepared_task
+        from segrely.schemas.tasks import resolve_task, scheme_in_task_file
+
+        settled = resolve_task(
+            task,
+            prepared=prepared_task(folders[0]),
+            references=folders[0],
+            predictions=folders[1],
+            has_scheme=bool(scheme or pred_scheme or population or schemes_of_edition(paths[0])),
+        )
+        declared = scheme_in_task_file(task)
     scoring = Scoring(
-        "plain" if convention == "brats2023" and not settled.is_brats else convention,
+        settled.convention if convention is None else convention,
         population and population.lower(),
         declared if scheme is None else parse_scheme(scheme),
         None if pred_scheme is None else parse_scheme(pred_scheme, "--pred-scheme"),
@@ -643,9 +660,9 @@ def preview(
     preview.png
     """
     from segrely.app.commands.preview import preview_case
-    from segrely.app.pipeline.options import cohort_and_study, cohort_option
+    from segrely.app.pipeline.options import cohort_and_study
 
-    cohort, resolved = cohort_and_study(cohort_option(raw, labels, scheme), task, study)
+    cohort, resolved = cohort_and_study(raw, labels, scheme, task, study)
     return preview_case(cohort, Path(out), resolved, case)
 
 
@@ -700,13 +717,10 @@ def check(
     Estimated time and disk for 120 samples: ...
     """
     from segrely.app.commands.check import check_cohort, check_predictions, holds_predictions
-    from segrely.app.pipeline.options import cohort_and_study, cohort_option, scheme_option
+    from segrely.app.pipeline.options import cohort_and_study, scheme_option
     from segrely.schemas.allowances import UNFIT_LABELS, allowed
-    from segrely.schemas.tasks import task_option
 
-    cohort, resolved = cohort_and_study(
-        cohort_option(folder, labels, scheme, skip_bad), task, study
-    )
+    cohort, resolved = cohort_and_study(folder, labels, scheme, task, study, skip_bad=skip_bad)
     lifted = allowed(allow, [UNFIT_LABELS])
     model_scheme = scheme_option(pred_scheme, "--pred-scheme")
     if data is None and not holds_predictions(Path(folder), resolved.task, bool(labels)):
@@ -716,7 +730,7 @@ def check(
         None if data is None else Path(data),
         model_scheme,
         workers,
-        task_option(task),
+        task,
         labels=cohort.labels,
         scheme=cohort.scheme,
         allow=lifted,

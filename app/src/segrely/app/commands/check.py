@@ -19,8 +19,8 @@ from segrely.core.image.brain import brain_of
 from segrely.core.image.formats import image_stem, read_volume
 from segrely.core.image.fractions import as_fractions
 from segrely.core.image.volume import Array, Volume, require_same_grid
+from segrely.core.runtime.files import PathLike
 from segrely.core.runtime.workers import map_cases, worker_count
-from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
@@ -35,7 +35,7 @@ from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.intake.estimates import estimate_preparation
 from segrely.prep.intake.search import find_cases, holds_scans
 from segrely.prep.phantoms import BRATS_SHAPE
-from segrely.schemas.cohort import has_site_file, read_patterns
+from segrely.schemas.cohort import has_site_file
 from segrely.schemas.prediction_files import (
     KINDS,
     MANIFEST,
@@ -47,12 +47,12 @@ from segrely.schemas.prediction_files import (
 from segrely.schemas.predictions import LOGITS
 from segrely.schemas.prepared import LABELS, has_cavities, is_prepared
 from segrely.schemas.study import Study
-from segrely.schemas.tasks import task_of_folders, task_of_predictions
+from segrely.schemas.tasks import resolve_task
 
 log = logging.getLogger(__name__)
 
 
-def holds_predictions(folder: Path, task: Task = BRATS, has_labels: bool = False) -> bool:
+def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> bool:
     """With `has_labels`, images that are no masks are a cohort's misnamed scans."""
     if (folder / MAPS / MANIFEST).is_file():
         return True
@@ -101,23 +101,20 @@ def check_predictions(
     data: Path | None,
     pred_scheme: Scheme | None,
     workers: int | None,
-    given: Task | None = None,
+    task_file: PathLike | None = None,
     *,
     labels: Path | None = None,
     scheme: Scheme | None = None,
     allow: Collection[str] = (),
 ) -> str:
-    task = task_of_folders([data] if data else [], given) or task_of_predictions(folder) or BRATS
+    folders = [data] if data else []
+    task = resolve_task(task_file, cases=folders, predictions=folder, reads_site=False)
     is_treated = data is not None and has_cavities(data.absolute().parent / LABELS)
     wanted = written_predictors(folder)
     predictions = PredictionFolder(folder, wanted, pred_scheme, task, has_cavities=is_treated)
     if not predictions.masks:
         raise InputError(folder, "it holds no scan and no mask.", "Give cases, or predictions.")
-    cases = (
-        find_cases(data, with_reference=False, patterns=read_patterns(data, task), task=task)
-        if data
-        else []
-    )
+    cases = find_cases(data, task, references="unread").complete_cases() if data else []
     inputs = {case.name: case for case in cases}
     if data is None:
         log.info("Without --data, the masks are not compared with their scans.")

@@ -14,12 +14,12 @@ import numpy as np
 from segrely.app.pipeline.case_store import CaseStore
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.study import study_cases
-from segrely.core.cases.case_files import CaseFiles
 from segrely.core.image.fractions import as_fractions
 from segrely.core.image.volume import Array
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import worker_count
+from segrely.core.task.brats import BRATS
 from segrely.model.device.devices import Device, choose_devices
 from segrely.model.device.probing import busy_share, describe_devices, measure_variants, peak_memory
 from segrely.model.device.trial_models import RESENC_L, SMALL, write_trial_model
@@ -52,7 +52,7 @@ def check_device(
         write_phantoms(
             scratch / "raw", _PHANTOMS, seed=0, spacing_mm=spacing_mm, brats_grid=not small
         )
-        cases = examine_cohort(RawCohort(scratch / "raw"), workers).accept()
+        cases = examine_cohort(RawCohort(scratch / "raw", task=BRATS), workers).accept()
         case = cases[0].load()
         log.info("Making %d untrained networks", MEMBERS)
         models = tuple(scratch / f"seed{seed}" for seed in range(MEMBERS))
@@ -61,7 +61,8 @@ def check_device(
             write_trial_model(model, size, seed, case.crop, case.reference, first)
         log.info("Timing the variants")
         chosen = list(dict.fromkeys([EAGER, *variants]))
-        measured = measure_variants(load_members(models[:1])[0], case.crop, first, chosen)
+        member = load_members(models[:1], task=BRATS)[0]
+        measured = measure_variants(member, case.crop, first, chosen)
         speeds = {
             name: found["ms_per_pass"] or math.inf
             for name, found in measured.items()
@@ -69,7 +70,7 @@ def check_device(
         }
         fastest = min(speeds, key=speeds.__getitem__, default=EAGER)
         runs = {
-            name: ModelOptions(models, RunOptions(variant=name), device)
+            name: ModelOptions(models, RunOptions(variant=name), device, task=BRATS)
             for name in (EAGER, fastest)
         }
         parity = _parity_with_stock(runs, case)
@@ -164,7 +165,7 @@ def _stock_seconds(
     (checkpoint,), seconds = find_checkpoints([model]), {}
     for count in (3, 12):
         log.info("Timing stock nnU-Net on %d samples", count)
-        files = [CaseFiles(f"case{n}", cases[n % len(cases)].files.paths) for n in range(count)]
+        files = [replace(cases[n % len(cases)].files, name=f"case{n}") for n in range(count)]
         out = scratch / f"stock{count}"
         seconds[count] = MEMBERS * stock_predict(checkpoint, files, out, device=str(device))
         seconds[count] += stock_ensemble([out] * MEMBERS, scratch / f"ensemble{count}")

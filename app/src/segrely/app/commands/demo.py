@@ -18,6 +18,7 @@ from segrely.core.image.brain import cropped
 from segrely.core.image.nifti import write_volume
 from segrely.core.runtime.origin import Origin
 from segrely.core.runtime.outputs import output_file
+from segrely.core.task.brats import BRATS
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort
 from segrely.prep.intake.search import find_cases
@@ -50,7 +51,8 @@ def run_demo(
     ensemble = Path(str(resources.files("segrely.model") / "demo_ensemble"))
     models = {"three-networks": ensemble, "one-network": max(ensemble.iterdir())}
     options = {
-        name: model_options(path, RunOptions(), device=device) for name, path in models.items()
+        name: model_options(path, RunOptions(), BRATS, device=device)
+        for name, path in models.items()
     }
     for option, count in (("--cases", cases), ("--sites", sites)):
         if count is not None and count < 1:
@@ -89,11 +91,14 @@ def _phantoms(count: int, seed: int, scanner: str, workers: int | None) -> Itera
     condition = parse_condition(scanner)
     with TemporaryDirectory(prefix="segrely-demo-") as folder:
         write_phantoms(Path(folder), count, seed=seed, workers=workers)
-        for case in find_cases(Path(folder), with_reference=False) if condition != CLEAN else ():
+        found = find_cases(Path(folder), BRATS, references="unread")
+        for case in found.complete_cases() if condition != CLEAN else ():
             scans = read_scans(case)
             # One scanner gives all its cases the same field.
-            corrupter = Corrupter(scans, cropped(scans), seed=seed, version=SHARED_DRAWS)
+            corrupter = Corrupter(
+                scans, cropped(scans), seed=seed, version=SHARED_DRAWS, task=BRATS
+            )
             altered, _ = corrupter.on_grid(condition)
             for path, scan in zip(case.scans, altered, strict=True):
                 write_volume(path, scan)
-        yield RawCohort(Path(folder))
+        yield RawCohort(Path(folder), task=BRATS)

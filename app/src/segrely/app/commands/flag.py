@@ -27,6 +27,7 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid
 from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.workers import map_cases
+from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.metrics.case.sample import signal_roots
@@ -35,7 +36,7 @@ from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.relevant import RelevantVoxels
 from segrely.metrics.scores.reliability import reliability_of
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
-from segrely.schemas.calibration import SITE, holds_calibration, read_calibration, task_in
+from segrely.schemas.calibration import SITE, holds_calibration, read_calibration
 from segrely.schemas.prediction_files import KINDS, PredictionFolder
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results import LOCAL, RESULTS_FILE
@@ -183,7 +184,7 @@ def _rule_of_calibration(
     def p_of(value: float) -> float:
         return min((rate for rate, limit in thresholds.items() if value > limit), default=1.0)
 
-    model = task_in(fitted, path), fitted.predictor, fitted.inference
+    model = task_in_field(fitted.task, path), fitted.predictor, fitted.inference
     return _Rule(signal, thresholds[false_alarms], p_of, patients, fitted.good_dice, *model)
 
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from segrely.app.pipeline.origins import mark
-from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.scans import check_grids
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
@@ -13,7 +12,7 @@ from segrely.core.runtime.progress import Progress
 from segrely.core.task.schemes import scheme_under
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
 from segrely.prep.intake.cohort import RawCase, RawCohort
-from segrely.prep.intake.search import survey
+from segrely.prep.intake.search import find_cases
 from segrely.report.drawing import saved
 from segrely.report.viewer.preview import Viewpoint, preview_figure
 from segrely.schemas.cohort import case_info, read_site
@@ -25,15 +24,10 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
     require_current_version(study)
     path = out if out.suffix.lower() in (".png", ".pdf") else out / "preview.png"
     raw, site = cohort.root, read_site(*cohort.roots, task=study.task)
-    found = survey(
-        raw,
-        (*study.task.roles, REFERENCE),
-        labels=cohort.labels,
-        patterns=site.patterns,
-        task=study.task,
-        may_be_unlabelled=True,
-    ).complete_cases(raw)
-    cases = {case.name: case for case in found}
+    found = find_cases(
+        raw, study.task, references="optional", labels=cohort.labels, patterns=site.patterns
+    )
+    cases = {case.name: case for case in found.complete_cases()}
     name = name or min(cases)
     if name not in cases:
         raise InputError(raw, f"it has no case {name!r}.", f"Give one such as {min(cases)}.")
@@ -42,7 +36,7 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
     saving = output_file(path, Origin({name: marks}))
     case = RawCase(
         cases[name],
-        case_info({"case": name}, raw),
+        case_info({"case": name}, raw, study.task),
         scheme_under(study.task, cohort.scheme) or site.scheme,
     ).load()
     viewpoint, pictures = Viewpoint(case.crop, case.reference, study.task), {}

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from segrely.app.cubes.description import CHALLENGE_PARAMETERS
 from segrely.app.cubes.device import device_of_container
-from segrely.app.pipeline.options import model_options, task_to_predict
+from segrely.app.pipeline.options import model_options, model_reader
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.errors import InputError
 from segrely.schemas.parameters import ModelParameters, read_model_parameters
 from segrely.schemas.predictors import PredictorSettings
+from segrely.schemas.tasks import resolve_task
 
 
 def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
@@ -26,9 +27,9 @@ def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
         given = read_model_parameters(model_path / CHALLENGE_PARAMETERS)
     # Mirroring takes eight times as long, and a challenge limits the time.
     running = replace(given, mirroring=False)
-    task = task_to_predict(input_path, [model_path])
+    task = resolve_task(cases=[input_path], read_model=model_reader(model_path, input_path))
     model = model_options(
-        model_path, running, device=device_of_container(), pred_scheme=given.pred_scheme, task=task
+        model_path, running, task, device=device_of_container(), pred_scheme=given.pred_scheme
     )
     predict_folder(
         input_path, output_path, model.opener(PredictorSettings()), masks_only=True, task=task

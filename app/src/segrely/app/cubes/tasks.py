@@ -15,10 +15,11 @@ from segrely.metrics.release.statistics import prepared_statistics
 from segrely.schemas.confinement import require_confined
 from segrely.schemas.documents import yaml_text
 from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
-from segrely.schemas.prepared import Preparation, is_prepared, read_index
+from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.reports import PrepReport, Stage
-from segrely.schemas.study import PRESETS, Study, load_study
+from segrely.schemas.study import PRESETS, load_study
 from segrely.schemas.submission import SUBMISSION_FILE
+from segrely.schemas.tasks import resolve_task
 
 _SECONDS_BETWEEN_REPORTS = 5.0
 
@@ -36,7 +37,6 @@ def prepare(
 ) -> None:
     from segrely.app.pipeline.options import cohort_and_study
     from segrely.app.pipeline.prepare import prepare_site
-    from segrely.prep.intake.cohort import RawCohort
 
     stages: dict[str, Stage] = {}
     lock, written_at = threading.Lock(), 0.0
@@ -55,7 +55,7 @@ def prepare(
 
     # MedPerf would otherwise send the report of an earlier attempt.
     write_report()
-    cohort, study = cohort_and_study(RawCohort(data_path, labels_path), None, parameters_file)
+    cohort, study = cohort_and_study(data_path, labels_path, study=parameters_file)
     try:
         prepare_site(
             cohort, output_path, output_labels_path, study, on_stage=report, unattended=True
@@ -69,7 +69,7 @@ def sanity_check(*, data_path: Path, labels_path: Path, parameters_file: Path) -
     from segrely.prep.verification import verify_prepared
 
     preparation, cases = read_index(labels_path)
-    preparation.require_for(_study_of(parameters_file, preparation), labels_path)
+    preparation.require_for(load_study(parameters_file, preparation.study.task), labels_path)
     verify_prepared(data_path, labels_path, cases, preparation.study.task)
 
 
@@ -77,7 +77,7 @@ def statistics(
     *, data_path: Path, labels_path: Path, parameters_file: Path, output_path: Path
 ) -> None:
     preparation, cases = read_index(labels_path)
-    study = _study_of(parameters_file, preparation)
+    study = load_study(parameters_file, preparation.study.task)
     preparation.require_for(study, labels_path)
     sent = prepared_statistics(preparation, cases, study.min_cases)
     write_in_place(output_path, yaml_text(sent))
@@ -90,17 +90,13 @@ def infer(
     *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
 ) -> None:
     from segrely.app.pipeline.batches import splits_of
-    from segrely.app.pipeline.options import model_options, task_to_predict
+    from segrely.app.pipeline.options import model_options, model_reader
     from segrely.app.pipeline.predict import predict_folder
 
     given = read_model_parameters(parameters_file)
-    task = task_to_predict(data_path, [additional_files])
+    task = resolve_task(cases=[data_path], read_model=model_reader(additional_files, data_path))
     model = model_options(
-        additional_files,
-        given,
-        device=device_of_container(),
-        pred_scheme=given.pred_scheme,
-        task=task,
+        additional_files, given, task, device=device_of_container(), pred_scheme=given.pred_scheme
     )
     predict_folder(
         data_path,
@@ -149,7 +145,3 @@ def evaluate(
     )
     write_in_place(output_path, read_text(local_outputs_path / SUBMISSION_FILE))
     log.info("The report, the per-case tables and a copy of the results are in the local outputs.")
-
-
-def _study_of(parameters_file: Path, preparation: Preparation) -> Study:
-    return load_study(parameters_file, lambda named: named or preparation.study.task)

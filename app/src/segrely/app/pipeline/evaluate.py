@@ -143,7 +143,7 @@ def evaluate_folder(
         stored = Resumable(jobs, "cases").run(
             "Scoring", worker_count(workers, voxels, len(study.regions))
         )
-        if schemes and study.task.is_brats:
+        if schemes and study.task.has_schemes:
             log_schemes(schemes)
         if not is_vouched_for(predictions, pred_scheme):
             overlaps = summed_overlaps(results.store, stored)

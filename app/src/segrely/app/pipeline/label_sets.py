@@ -15,7 +15,6 @@ from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Volume, require_same_grid
 from segrely.core.task.annotation import LabelVolume
-from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import description_of
 from segrely.core.task.labels import read_second_rater
 from segrely.core.task.schemes import BRATS2023, Scheme, scheme_of_task, scheme_under
@@ -23,14 +22,13 @@ from segrely.core.task.task import Task
 from segrely.metrics.case.records import GroundTruth
 from segrely.prep.display import display_scans
 from segrely.prep.intake.cohort import review_warnings, warnings_of_references
-from segrely.prep.intake.search import find_references
+from segrely.prep.intake.search import find_cases
 from segrely.schemas import prepared
-from segrely.schemas.cohort import CaseInfo, Site, declares_brats, read_cohort, read_site
+from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.patients import folders_above
 from segrely.schemas.prepared import Sample, Strength, has_cavities
 from segrely.schemas.study import Study, preset_for
-from segrely.schemas.tasks import task_of_masks
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +55,7 @@ class LabelSet:
 
 
 def open_labels(
-    folder: Path,
-    study: Study | None,
-    scheme: Scheme | None,
-    task: Task = BRATS,
-    workers: int | None = None,
+    folder: Path, study: Study | None, scheme: Scheme | None, task: Task, workers: int | None = None
 ) -> LabelSet:
     """`folder` may also be the one above prepared labels."""
     if labels := _prepared_in(folder):
@@ -73,14 +67,10 @@ def open_labels(
     return _plain_references(folder, study or preset_for("clean", task), scheme, workers)
 
 
-def task_to_evaluate(
-    folder: Path, predictions: Path, given: Task | None, *, has_scheme: bool
-) -> Task:
-    if labels := _prepared_in(folder):
-        return given or prepared.read_index(labels)[0].study.task
-    return task_of_masks(
-        folder, predictions, given, has_scheme=has_scheme or declares_brats(folder)
-    )
+def prepared_task(folder: Path) -> Task | None:
+    """Read the task of the prepared labels in or below `folder`, if it has any."""
+    labels = _prepared_in(folder)
+    return prepared.read_index(labels)[0].study.task if labels else None
 
 
 def _prepared_in(folder: Path) -> Path | None:
@@ -111,7 +101,7 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
             require_same_grid(other, volume.grid, path, reference.grid)
         crops = {other: Crop(volume.stored).trimmed() for other, volume in found.items()}
         return replace(
-            ground_truth(reference, found.get(second)),
+            ground_truth(reference, found.get(second), None, task),
             brain=Crop(crops[brain].values != 0, crops[brain].origin) if brain in crops else None,
             display={channel: crops[each] for channel, each in displays.items() if each in crops},
             all_scans=partial(_scans_beside, labels, samples[0], task),
@@ -138,10 +128,12 @@ def _plain_references(
     folder: Path, study: Study, scheme: Scheme | None, workers: int | None
 ) -> LabelSet:
     site = read_site(folder, task=study.task, needs_scheme=scheme is None)
-    found = find_references(folder, site.patterns, study.task)
+    found = find_cases(
+        folder, study.task, references="alone", patterns=site.patterns
+    ).complete_cases()
     names = [files.name for files in found]
     above = folders_above(found, folder)
-    infos = read_cohort([folder], names, site.population, study.task, site.accept, above)
+    infos = read_cohort([folder], names, study.task, site.population, site.accept, above)
     cases = [
         LabelledCase(
             info,
@@ -178,10 +170,7 @@ def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) ->
 
 
 def ground_truth(
-    reference: LabelVolume,
-    second_rater: Volume | None,
-    scans: CroppedScans | None = None,
-    task: Task = BRATS,
+    reference: LabelVolume, second_rater: Volume | None, scans: CroppedScans | None, task: Task
 ) -> GroundTruth:
     return GroundTruth(
         Crop(reference.stored).trimmed(),

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,12 +18,11 @@ from segrely.model.nnunet.archives import unpacked
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.prep.intake.cohort import RawCohort
 from segrely.prep.intake.search import holds_scans
-from segrely.schemas.cohort import declares_brats
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions import Model
 from segrely.schemas.predictors import PredictorSettings
-from segrely.schemas.study import Study, TaskChoice, load_study
-from segrely.schemas.tasks import scheme_in_task_file, task_of_folders, task_option
+from segrely.schemas.study import Study, read_draft
+from segrely.schemas.tasks import resolve_task, scheme_in_task_file, task_of_folders
 
 # Loads a model, and is given the record of the run's stages.
 ModelOpener = Callable[[StageTimes], AbstractContextManager[Model]]
@@ -37,7 +36,7 @@ class ModelOptions:
     scheme: Scheme | None = None
     stock: bool = False
     resident: bool | None = None
-    task: Task = BRATS
+    task: Task = field(kw_only=True)
 
     def opener(self, estimation: PredictorSettings, *, may_use_cpu: bool = True) -> ModelOpener:
         """`may_use_cpu` says whether a run that a GPU cannot hold goes on there."""
@@ -65,11 +64,11 @@ class ModelOptions:
 def model_options(
     models: PathLike | Sequence[PathLike],
     running: RunOptions,
+    task: Task,
     *,
     device: str = "auto",
     pred_scheme: str | None = None,
     stock: bool = False,
-    task: Task = BRATS,
 ) -> ModelOptions:
     require_model_extra()
     scheme = scheme_option(pred_scheme, "--pred-scheme")
@@ -91,61 +90,40 @@ def require_model_extra() -> None:
             )
 
 
-def study_option(
-    study: PathLike,
-    convention: str | None = None,
-    min_cases: int | None = None,
-    settle_task: TaskChoice = lambda named: named,
-) -> Study:
-    loaded = load_study(study if isinstance(study, str) else Path(study), settle_task)
-    return loaded.with_options(convention=convention, min_cases=min_cases)
-
-
-def task_of_cohort(task: PathLike | None, cohort: RawCohort) -> TaskChoice:
-    """--task comes first, then the study's, and then the one that lies with the cases."""
-    return lambda named: task_of_folders(
-        cohort.roots,
-        task_option(task) or named,
-        has_scheme=bool(cohort.scheme) or declares_brats(*cohort.roots),
-        is_of_study=task is None,
-    )
-
-
 def cohort_and_study(
-    cohort: RawCohort,
-    task: PathLike | None,
+    raw: PathLike,
+    labels: PathLike | None = None,
+    scheme: str | None = None,
+    task: PathLike | None = None,
     study: PathLike = "clean",
-    convention: str | None = None,
-    min_cases: int | None = None,
+    *,
+    skip_bad: bool = False,
 ) -> tuple[RawCohort, Study]:
-    """Both with the task that holds."""
-    resolved = study_option(study, convention, min_cases, task_of_cohort(task, cohort))
-    return replace(
-        cohort, task=resolved.task, scheme=cohort.scheme or scheme_in_task_file(task)
-    ), resolved
+    """Read a command's cohort and study, both with the task that holds."""
+    root, references = Path(raw), None if labels is None else Path(labels)
+    declared, draft = scheme_option(scheme), read_draft(study)
+    roots = [root, references] if references else [root]
+    settled = resolve_task(
+        task, draft.named_task, cases=roots, has_scheme=bool(declared), is_strict=True
+    )
+    declared = declared or scheme_in_task_file(task)
+    return RawCohort(root, references, declared, skip_bad, task=settled), draft.for_task(settled)
 
 
-def task_to_predict(data: Path, models: Sequence[Path], given: Task | None = None) -> Task:
-    """Where nothing else tells it, the model's own holds, unless the scans are named as BraTS's."""
-    if task := task_of_folders([data], given, has_scheme=declares_brats(data)):
-        return task
-    with suppress(InputError):
-        if holds_scans(data) or declares_brats(data):
-            return BRATS
-    return task_of_models(models)
+def model_reader(
+    models: PathLike | Sequence[PathLike], data: Path | None = None, *, has_scheme: bool = False
+) -> Callable[[], Task | None]:
+    """For `resolve_task`: read the model's task, unless the scans in `data` have BraTS's names."""
 
+    def read() -> Task | None:
+        with suppress(InputError):
+            if data and holds_scans(data, BRATS):
+                return None
+        with unpacked(model_paths(models)) as folders:
+            results = find_checkpoints(folders)[0].parents[1]
+            return task_of_folders([results], None, has_scheme=has_scheme)
 
-def task_of_models(models: Sequence[Path], *, has_scheme: bool = False) -> Task:
-    with unpacked(models) as folders:
-        results = find_checkpoints(folders)[0].parents[1]
-        return task_of_folders([results], None, has_scheme=has_scheme) or BRATS
-
-
-def cohort_option(
-    raw: PathLike, labels: PathLike | None, scheme: str | None, skip_bad: bool = False
-) -> RawCohort:
-    references = None if labels is None else Path(labels)
-    return RawCohort(Path(raw), references, scheme_option(scheme), skip_bad)
+    return read
 
 
 def scheme_option(text: str | None, option: str = "--scheme") -> Scheme | None:

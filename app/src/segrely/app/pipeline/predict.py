@@ -34,10 +34,9 @@ from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import worker_count
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
-from segrely.prep.intake.search import find_cases, find_references
-from segrely.schemas.cohort import CaseInfo, accepted_in, read_cohort, read_patterns
+from segrely.prep.intake.search import find_cases
+from segrely.schemas.cohort import CaseInfo, accepted_in, read_cohort
 from segrely.schemas.prediction_files import MAPS
 from segrely.schemas.predictions import Model, SampleOutput, SampleRecord
 from segrely.schemas.prepared import LABELS, PREPARATION_FILE, read_index, reference_path
@@ -57,7 +56,7 @@ def predict_folder(
     workers: int | None = None,
     splits: Sequence[MemberSplit | None] = (),
     refuses_training_cases: bool = False,
-    task: Task = BRATS,
+    task: Task,
     samples: Sequence[CaseFiles] = (),
 ) -> None:
     """Samples that an earlier run finished from the same scans and model are kept.
@@ -67,13 +66,11 @@ def predict_folder(
     """
     times = StageTimes()
     may_read_references = not samples
-    samples = samples or find_cases(
-        data, with_reference=False, patterns=read_patterns(data, task), task=task
-    )
+    samples = samples or find_cases(data, task, references="unread").complete_cases()
     grids = _grids(data, samples)
     # Prepared samples have passed the checks of their cohort.
     raw = {s.scans[0]: grids[s.name] for s in samples if not is_sample_name(s.name)}
-    require_sound_headers(data, raw, is_turned=task.is_brats)
+    require_sound_headers(data, raw, is_turned=bool(task.orientation))
     workers = worker_count(
         workers, max(math.prod(grid.shape) for grid in grids.values()), len(task.regions)
     )
@@ -167,9 +164,9 @@ def _statuses(
         references = {}
         with suppress(InputError):
             if may_read_references:
-                found = find_references(data, read_patterns(data, task), task)
+                found = find_cases(data, task, references="alone").complete_cases()
                 references = {case.name: case.reference for case in found}
-        infos = read_cohort([data], names, None, task, accepted_in(data))
+        infos = read_cohort([data], names, task, accepted=accepted_in(data))
         sources = [
             CaseSource(info, sample, references.get(info.case))
             for info, sample in zip(infos, samples, strict=True)

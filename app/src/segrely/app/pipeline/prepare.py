@@ -180,7 +180,7 @@ def _claim(
     of_data = OutputFolder(data, str(labels.absolute() / ".written-data.json"), exclusive=True)
     kept_labels = {each for name in kept for each in (f"{prepared.CASES}/{name}", references[name])}
     of_labels.check(entries, keep=kept_labels)
-    described = [] if task.is_brats else [TASK_FILE]
+    described = [TASK_FILE] if task.needs_document else []
     of_data.check([*samples, *described], keep=kept)
     for path in data.glob(f"{SAMPLE_GLOB}/[!.]*"):
         if path not in (prepared.scan_path(data, path.parent.name, c) for c in task.roles):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from segrely.core.cases.file_names import REFERENCE, SECOND_RATER
 from segrely.core.errors import InputError
-from segrely.core.task.brats import BRATS
 from segrely.core.task.spellings import PHASE, VISIT
 from segrely.core.task.task import Task
 
@@ -35,9 +34,9 @@ class CaseFiles:
     name: str
     # A mask's may be a folder, with a file for each structure.
     paths: Mapping[str, Path]
+    task: Task
     # Where the channels share one 4-D file, the volume that holds each.
     volumes: Mapping[str, int] = field(default_factory=dict)
-    task: Task = BRATS
 
     @property
     def scans(self) -> tuple[Path, ...]:

@@ -37,7 +37,7 @@ def structure_files(folders: Mapping[Path, Stems], task: Task) -> dict[Path, lis
 
     Organs that the task lacks count too, so that they are never taken for cases.
     """
-    if task.is_brats:
+    if not task.has_structure_files:
         return {}
     labels = _label_names(task)
     of_scans = (stems for folder, stems in folders.items() if IMAGES_FOLDER.fullmatch(folder.name))
@@ -66,7 +66,7 @@ def masks_among(paths: Collection[Path], task: Task) -> list[Path]:
 
 def predicted_structures(root: Path, task: Task) -> list[tuple[str, Path]]:
     """Each `CASE` or `CASE/segmentations` under `root` that holds structures, with its case."""
-    if task.is_brats:
+    if not task.has_structure_files:
         return []
     below = [each for each in sorted(root.glob("[!.]*")) if each.is_dir() and each.name != "maps"]
     files = (path for folder in below for path in entries_under(folder))
@@ -96,7 +96,7 @@ def require_whole_masks(paths: Iterable[Path], task: Task) -> None:
     """Refuse files that would be read as label maps, though each is one structure of a case."""
     around = _around_label(task)
     for folder, stems in stems_by_folder(paths).items():
-        if task.is_brats:
+        if not task.has_structure_files:
             if len(organs := [path.name for path, stem in stems.items() if is_organ(stem)]) > 1:
                 cause = f"it has one file for each structure ({listed(organs, 3)}), and no task."
                 raise InputError(folder, cause, GIVE_A_TASK)
@@ -118,7 +118,7 @@ def require_whole_masks(paths: Iterable[Path], task: Task) -> None:
 def require_label_map(path: Path, task: Task) -> None:
     """Refuse a lone file of one structure, whose 1 would be read as the task's first label."""
     stem = image_stem(as_text(path.name)) or ""
-    if task.is_brats:
+    if not task.has_structure_files:
         require_whole_masks(path.parent.glob("*") if is_organ(stem) else (), task)
     elif folded(stem) != folded(task.labels.get(1, "")):
         folders = structure_files(stems_by_folder(path.parent.glob("*")), task)

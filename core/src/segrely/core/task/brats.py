@@ -25,6 +25,16 @@ BRATS = Task(
         "men": LesionRule(1, 50),
         "met": LesionRule(1, 2),
     },
+    name="BraTS",
+    region_names=REGION_NAMES,
+    convention="brats2023",
+    needs_document=False,
+    has_schemes=True,
+    has_structure_files=False,
+    is_skull_stripped=True,
+    orientation="LPS",
+    displayed_roles=("t1c", "t2f"),
+    enhancing_role="t1c",
     is_brats=True,
 )
 CHANNELS = BRATS.roles

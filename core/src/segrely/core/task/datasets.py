@@ -120,7 +120,7 @@ def followed_scheme(description: Path, *, predicted: bool = False) -> Scheme | N
 
 def region_heads(description: Path, task: Task) -> list[set[int]] | None:
     """The task's labels of each output of a model of regions. None for any other model."""
-    if scheme := scheme_of(description) if task.is_brats else scheme_of_task(task):
+    if scheme := scheme_of(description) if task.has_schemes else scheme_of_task(task):
         labels = _values_by_name(read_description(description)["labels"])
         labels.pop("ignore", None)
         if are_regions(labels):

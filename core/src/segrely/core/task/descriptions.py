@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError, listed
+from segrely.core.task.brats import BRATS
 from segrely.core.task.task import (
     CT,
     IGNORE,
@@ -77,6 +78,16 @@ def document_of(task: Task) -> dict[str, Any]:
         "lesions": next((dict(vars(rule)) for rule in task.lesion_rules.values()), None),
     }
     return {key: value for key, value in document.items() if value}
+
+
+def task_field(task: Task) -> dict[str, Any]:
+    """Give the value of a stored file's key `task`, which is empty for the default task."""
+    return document_of(task) if task.needs_document else {}
+
+
+def task_in_field(stored: Any, source: Path | str) -> Task:
+    """Read back what `task_field` gave."""
+    return task_of(stored, source) if stored else BRATS
 
 
 def in_words(task: Task) -> str:

@@ -74,12 +74,12 @@ def scheme_of_task(task: Task) -> Scheme:
     """The labels that segrely itself writes."""
     meaning = {value: value for value in task.labels}
     own = Scheme("the task's", meaning, ignored=task.ignore_label, names=task.labels)
-    return BRATS2023 if task.is_brats else own
+    return BRATS2023 if task.has_schemes else own
 
 
 def scheme_under(task: Task, declared: Scheme | None, option: str = "--scheme") -> Scheme | None:
-    """Only BraTS has several."""
-    if task.is_brats:
+    """Give the declared scheme if the task has several, and else the task's own."""
+    if task.has_schemes:
         return declared
     if declared and not declared.names:
         cause = f"{declared} is a label scheme of BraTS, and the task is another."

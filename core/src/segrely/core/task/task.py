@@ -49,11 +49,31 @@ class Task:
     penalty_mm: float | None = None
     # By population. A task without populations has at most the key "".
     lesion_rules: Mapping[str, LesionRule] = field(default_factory=dict, hash=False)
-    # Only BraTS has label schemes, populations, and checks that know a brain.
-    is_brats: bool = False
     # nnU-Net's label for voxels that nobody annotated. It belongs to one site's files, so it is
     # in no document or hash of the task.
     ignore_label: int | None = field(default=None, compare=False)
+
+    # Only a built-in task sets the rest. No document holds them.
+    # What messages and the names of samples call it.
+    name: str = ""
+    # The long name of each region whose own is an abbreviation.
+    region_names: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # How masks are scored where nobody chooses.
+    convention: str = "plain"
+    # Whether stored files must spell it out. Those that hold no task are of the default.
+    needs_document: bool = True
+    # Whether files number its labels in several schemes.
+    has_schemes: bool = False
+    # Whether a mask may be a folder with one file for each label.
+    has_structure_files: bool = True
+    # Whether scans hold a brain and zeros: no padding, and nothing of the body around it.
+    is_skull_stripped: bool = False
+    # The axes' directions in which models get every scan. None is as each is stored.
+    orientation: str | None = None
+    displayed_roles: tuple[str, ...] = ()
+    enhancing_role: str | None = None
+    # For what is defined on BraTS's own regions or scans, such as QU-BraTS and the leaderboard.
+    is_brats: bool = False
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
@@ -68,9 +88,19 @@ class Task:
         return any(channel.kind == MR for channel in self.channels)
 
     @property
+    def has_named_channels(self) -> bool:
+        """Whether files tell a channel by its sequence, as `t1c` does, and not by its number."""
+        return not all(role.isdecimal() for role in self.roles)
+
+    @property
+    def has_populations(self) -> bool:
+        """Whether each case has a population, which picks its lesion rule."""
+        return any(self.lesion_rules)
+
+    @property
     def displayed(self) -> tuple[TaskChannel, ...]:
         """The channels that pictures show. Masks are drawn over the last."""
-        return self.channels[1::2] if self.is_brats else self.channels[:2]
+        return tuple(c for c in self.channels if c.role in (self.displayed_roles or self.roles[:2]))
 
     @cached_property
     def file_names(self) -> dict[str, str]:
@@ -99,7 +129,7 @@ class Task:
         }
 
     def lesion_rule(self, population: str) -> LesionRule | None:
-        return self.lesion_rules[population] if self.is_brats else self.lesion_rules.get("")
+        return self.lesion_rules[population] if self.has_populations else self.lesion_rules.get("")
 
     def mask(self, labels: Array, region: str) -> Mask:
         """`labels` hold no other values than the task's."""

@@ -67,7 +67,7 @@ class CaseScorer:
             self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
         is_asked_often = len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS
         # Each region's distances then take two bytes for each voxel of the brain.
-        if is_asked_often and study.task.is_brats and truth.near_brain:
+        if is_asked_often and study.task.is_skull_stripped and truth.near_brain:
             for true in self._true.values():
                 true.expect_many_within(truth.near_brain)
         self._has_leaderboard = study.task.is_brats and study.convention != LEADERBOARD
@@ -204,9 +204,10 @@ class CaseScorer:
             self._stability[condition] = [dice for dice, _ in overlaps.values()]
 
     def _add_leaderboard(self, predictor: str, by_region: dict[str, RegionScores]) -> None:
+        population, task = self._info.population, self._study.task
         for region, true in self._true.items():
             predicted = by_region[region].predicted
-            scores = averageable_scores(true, predicted, LEADERBOARD, self._info.population)
+            scores = averageable_scores(true, predicted, LEADERBOARD, population, task)
             scores = by_voxels_alone(scores) if true.ignored else scores
             numbers = [scores[name] for name in LEADERBOARD_NUMBERS]
             self._leaderboard.append(LeaderboardRow(predictor, region, numbers))

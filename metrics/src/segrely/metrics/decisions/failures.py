@@ -40,7 +40,7 @@ def reference_shape(reference: RegionMask) -> dict[str, float]:
     }
 
 
-def patient_features(cases: pd.DataFrame, predictor: str, task: Task = BRATS) -> pd.DataFrame:
+def patient_features(cases: pd.DataFrame, predictor: str, task: Task) -> pd.DataFrame:
     """Clean scans, averaged within each patient."""
     rows = cases[(cases["predictor"] == predictor) & (cases["condition"] == CLEAN.name)]
     features = _brats_features(rows) if task.is_brats else _features(rows)
@@ -77,7 +77,7 @@ def _features(rows: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def failure_tables(cases: pd.DataFrame, task: Task = BRATS) -> tuple[pd.DataFrame, pd.DataFrame]:
+def failure_tables(cases: pd.DataFrame, task: Task) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The partial correlations with Dice, and the failures against the rest. NaN with too few."""
     correlations, contrasts = [], []
     for predictor in sorted(cases["predictor"].unique()):

@@ -77,7 +77,8 @@ def pool_results(
     compared = {}
     if comparisons:
         by_site = [comparisons.get(site) for site in sites]
-        compared = pooled_tree(Stack(COMPARISON_SECTIONS["differences"], by_site), sites)
+        differences = Stack(COMPARISON_SECTIONS["differences"], by_site, study.task)
+        compared = pooled_tree(differences, sites)
     ranked = [result for result in results if result.model not in incomplete]
     document = {
         "sites": sites,

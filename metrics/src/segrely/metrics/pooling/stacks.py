@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from segrely.core.image.volume import Array, Mask
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.strata import REVIEW_COSTS
@@ -100,9 +99,7 @@ class SiteResult:
 class Stack:
     """One section over all sites. Arrays are (site, place, ...), and NaN where there is nothing."""
 
-    def __init__(
-        self, section: Section, by_site: Sequence[Cells | None], task: Task = BRATS
-    ) -> None:
+    def __init__(self, section: Section, by_site: Sequence[Cells | None], task: Task) -> None:
         self.section, self._task, self._largest = section, task, largest_values(task)
         self.is_partial = np.array([cells is not None and cells.is_partial for cells in by_site])
         given = [cells for cells in by_site if cells is not None]

@@ -6,7 +6,6 @@ A resampled interval, a rank test and a curve that bends at a patient's value ea
 import numpy as np
 import pandas as pd
 
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.metrics.statistics.intervals import correlation_ends, mean_ends, rise_ends
 from segrely.metrics.statistics.significance import sign_test_p
@@ -18,7 +17,7 @@ from segrely.schemas.sections import Section
 SHARE_RESOLUTION, MM_RESOLUTION = 0.1, 10.0
 
 
-def from_moments(table: pd.DataFrame, section: Section, task: Task = BRATS) -> pd.DataFrame:
+def from_moments(table: pd.DataFrame, section: Section, task: Task) -> pd.DataFrame:
     """With its intervals and tests made anew, from the counts and moments that leave too."""
     if table.empty:
         return table

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.runtime.fingerprints import fingerprint
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.evidence import NO_SIGNAL
@@ -106,7 +105,9 @@ def comparison_document(
     return head_of(study, synthetic).as_document() | {
         "format_version": COMPARISON_VERSION,
         "compared": list(digests.values()),
-        "differences": tree_of(numbered, COMPARISON_SECTIONS["differences"], study.min_cases),
+        "differences": tree_of(
+            numbered, COMPARISON_SECTIONS["differences"], study.min_cases, task=study.task
+        ),
     }
 
 
@@ -142,7 +143,7 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         table = rows.get(name, pd.DataFrame())
         table = table.assign(may_leave=False) if too_small else table
         table = _within_size(table, name, study.regions)
-        document[name] = tree_of(table, section, study.min_cases, why_empty, study.task)
+        document[name] = tree_of(table, section, study.min_cases, why_empty, task=study.task)
     return document
 
 
@@ -182,7 +183,8 @@ def tree_of(
     section: Section,
     min_cases: int,
     why_empty: Callable[[Row], str] = lambda row: "undefined",
-    task: Task = BRATS,
+    *,
+    task: Task,
 ) -> dict[str, Any]:
     """A row is withheld if it has too few `patients`, or a false `may_leave`."""
     tree: dict[str, Any] = {}

@@ -10,7 +10,6 @@ from segrely.core.image.boxes import Crop, overlap
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Spacing
 from segrely.core.task.annotation import annotated
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.metrics.scores.components import Components
 from segrely.metrics.scores.distances import SurfaceDistances
@@ -82,7 +81,7 @@ def region_masks(
     labels: Crop,
     image_shape: tuple[int, ...],
     spacing_mm: Spacing,
-    task: Task = BRATS,
+    task: Task,
     ignored: Crop | None = None,
 ) -> dict[str, RegionMask]:
     labels = annotated(labels, ignored).trimmed()

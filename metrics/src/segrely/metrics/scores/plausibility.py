@@ -7,7 +7,7 @@ import numpy as np
 from segrely.core.image.boxes import bounding_box
 from segrely.core.image.fractions import stored_threshold
 from segrely.core.image.volume import Array, Mask
-from segrely.core.task.brats import BRATS, WHOLE_TUMOUR
+from segrely.core.task.brats import WHOLE_TUMOUR
 from segrely.core.task.task import Task, dice_score
 
 Fault = tuple[str, str]  # The cause, and the fix.
@@ -31,7 +31,7 @@ _KEEP_AXES = "Write each array in the axis order of the input file, with that fi
 
 
 def contradictions(
-    labels: Array, probabilities: Mapping[str, Array], voxel_mm3: float, task: Task = BRATS
+    labels: Array, probabilities: Mapping[str, Array], voxel_mm3: float, task: Task
 ) -> Iterator[tuple[str, Fault, bool]]:
     """By region, each map that disagrees with the mask by more than any decision rule would.
 

@@ -26,7 +26,7 @@ def qu_brats(
     Parameters
     ----------
     reference, prediction : ndarray of bool
-        The region's true and predicted masks.
+        The region's true and predicted masks, in 3-D.
     uncertainty : ndarray
         From 0 (sure) to 100.
     brain : ndarray of bool
@@ -42,7 +42,7 @@ def qu_brats(
     Raises
     ------
     ValueError
-        If the shapes differ, or the uncertainty is NaN or outside 0 to 100.
+        If the arrays are not of one 3-D shape, or the uncertainty is NaN or outside 0 to 100.
 
     Examples
     --------
@@ -50,13 +50,16 @@ def qu_brats(
 
     >>> import numpy as np
     >>> from segrely.metrics.scores.qu_brats import qu_brats
-    >>> reference, prediction = np.array([1, 1, 0, 0], bool), np.array([1, 0, 0, 0], bool)
-    >>> scores = qu_brats(reference, prediction, np.array([0, 100, 0, 0]), np.ones(4, bool))
+    >>> reference, prediction = np.array([[[1, 1, 0, 0]]], bool), np.array([[[1, 0, 0, 0]]], bool)
+    >>> uncertainty, brain = np.array([[[0, 100, 0, 0]]]), np.ones((1, 1, 4), bool)
+    >>> scores = qu_brats(reference, prediction, uncertainty, brain)
     >>> round(scores["qu_score"], 3), round(scores["qu_baseline"], 3)
     (0.999, 0.889)
     """
     if not reference.shape == prediction.shape == uncertainty.shape == brain.shape:
         raise ValueError("the masks and the map differ in shape")
+    if reference.ndim != 3:
+        raise ValueError("the masks and the map are not 3-D")
     if not 0 <= uncertainty.min() <= uncertainty.max() <= 100:
         raise ValueError("the uncertainty holds NaN or values outside 0 to 100")
     true, predicted, inside = (_as_crop(mask != 0) for mask in (reference, prediction, brain))
@@ -73,10 +76,7 @@ def qu_brats_of_probability(
 
 
 def _as_crop(given: Array | Crop) -> Crop:
-    """The score takes no note of neighbours, so any number of axes will do."""
-    if isinstance(given, Crop):
-        return given
-    return Crop(given if given.ndim == 3 else given.reshape(-1, 1, 1))
+    return given if isinstance(given, Crop) else Crop(given)
 
 
 def _steps_of_uncertainty(uncertainty: Array) -> Array:

@@ -18,7 +18,7 @@ _TISSUES = {CORE: "core", OEDEMA: "oedema", ENHANCING: "enhancing"}
 _LEAST_GAIN, _LEAST_FIT = 0.1, 0.8
 
 
-def label_overlaps(reference: Array, prediction: Array, task: Task = BRATS) -> Array:
+def label_overlaps(reference: Array, prediction: Array, task: Task) -> Array:
     """The voxels of each (reference, predicted) pair of the task's labels. Cases add up.
 
     A last column counts those of the reference that were not predicted.

@@ -102,7 +102,7 @@ def scores_for_tables(
     convention: str,
     population: str,
     image_shape: tuple[int, ...] | None = None,
-    task: Task = BRATS,
+    task: Task,
 ) -> ByRegion:
     """`averageable_scores` of each region of two label maps."""
     other = reference if isinstance(prediction, str) else prediction
@@ -124,7 +124,7 @@ def averageable_scores(
     prediction: RegionMask | str,
     convention: str,
     population: str,
-    task: Task = BRATS,
+    task: Task,
 ) -> dict[str, Any]:
     """An infinite distance becomes the convention's penalty.
 
@@ -177,11 +177,10 @@ def _require_scorable(
         raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
     if len(spacing_mm) != 3 or not all(0 < step < math.inf for step in spacing_mm):
         raise ValueError(f"spacing_mm must be three positive lengths, not {spacing_mm}")
-    for name, known in ((convention, CONVENTIONS), (population, BRATS.lesion_rules))[
-        : 1 + task.is_brats
-    ]:
-        if name not in known:
-            raise ValueError(f"{name!r} is not one of {', '.join(known)}")
+    if convention not in CONVENTIONS:
+        raise ValueError(f"{convention!r} is not one of {', '.join(CONVENTIONS)}")
+    if task.has_populations and population not in task.lesion_rules:
+        raise ValueError(f"{population!r} is not one of {', '.join(task.lesion_rules)}")
 
 
 def _as_labels(values: Array, task: Task) -> Array:

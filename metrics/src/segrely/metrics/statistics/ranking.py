@@ -7,7 +7,6 @@ import numpy as np
 from scipy import stats
 
 from segrely.core.image.volume import Array
-from segrely.core.task.brats import BRATS
 from segrely.schemas.metrics import direction
 
 _METRICS = ("dice", "hd95")
@@ -31,7 +30,7 @@ def ranks(means: Array) -> Array:
 
 
 def ranking(
-    names: Sequence[str], means: Array, resampled: Array, regions: Sequence[str] = BRATS.regions
+    names: Sequence[str], means: Array, resampled: Array, regions: Sequence[str]
 ) -> list[dict[str, Any]]:
     """The best first. `resampled` is (draw, model, criterion), and may have no draws."""
     rows = []

@@ -10,7 +10,6 @@ from scipy import stats
 
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
-from segrely.core.task.brats import BRATS
 from segrely.metrics.statistics.bootstrap import central_interval, resampled_means
 from segrely.metrics.summaries.describe import SMALL_COHORT
 
@@ -23,11 +22,7 @@ Moments = Mapping[str, Mapping[str, float]]
 
 
 def gap_of_cases(
-    source: pd.DataFrame,
-    target: pd.DataFrame,
-    regions: Sequence[str] = BRATS.regions,
-    *,
-    is_paired: bool = False,
+    source: pd.DataFrame, target: pd.DataFrame, regions: Sequence[str], *, is_paired: bool = False
 ) -> Gap:
     """Each has one predictor and condition. Patients are resampled on each side independently.
 

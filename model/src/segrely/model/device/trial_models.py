@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from segrely.core.image.brain import CroppedScans
 from segrely.core.image.volume import Volume
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.nnunet.members import read_dataset
 from segrely.model.nnunet.network import build_network
@@ -55,13 +56,13 @@ def write_trial_model(
     _make_residual(configuration["architecture"], size)
     (folder / "plans.json").write_text(json.dumps(plans))
 
-    channels, heads, _ = read_dataset(folder, None)
+    channels, heads, _ = read_dataset(folder, None, BRATS)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = build_network(
             configuration["architecture"], len(channels), len(heads.labels), folder
         )
-    steps = planned_preprocessing(plans, configuration, channels)
+    steps = planned_preprocessing(plans, configuration, channels, BRATS)
     data = steps.resampled(steps.normalised(ScanTensors.of(scans)), scans.grid.spacing_mm)
     target = steps.to_network_axes(torch.tensor(labels.stored[scans.brain.box].T[None]))
     target = functional.interpolate(target[None], data.shape[1:], mode="nearest-exact")[0]

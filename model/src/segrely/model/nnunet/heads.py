@@ -34,7 +34,7 @@ class Heads:
 
     are_regions: bool
     labels: tuple[int, ...]
-    task: Task = BRATS
+    task: Task
     # Of sigmoids, the head of each of the task's regions.
     region_heads: tuple[int, ...] = (0, 1, 2)
 
@@ -136,7 +136,7 @@ def read_heads(
     if any(len(values) > 1 for values in listed):
         regions = [values for values in listed if values != {0}]
         painted = _painted_labels(regions, dataset["regions_class_order"], declared, path)
-        return Heads(True, painted), tuple(range(len(painted)))
+        return Heads(True, painted, BRATS), tuple(range(len(painted)))
     meaning = declared.meaning if declared else _meaning_of_names(dataset["labels"], path)
     named: Mapping[int, int] = {}
     with suppress(InputError):
@@ -156,7 +156,7 @@ def read_heads(
             _DECLARE,
         )
     order = sorted(range(len(labels)), key=labels.__getitem__)
-    return Heads(False, tuple(sorted(labels))), tuple(order)
+    return Heads(False, tuple(sorted(labels)), BRATS), tuple(order)
 
 
 def _meaning_of_names(labels: Mapping[str, Any], path: Path) -> dict[int, int]:

@@ -15,7 +15,7 @@ from torch import nn
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, sha256_of
-from segrely.core.task.brats import BRATS, CHANNELS
+from segrely.core.task.brats import CHANNELS
 from segrely.core.task.descriptions import task_of
 from segrely.core.task.schemes import Scheme, scheme_under
 from segrely.core.task.task import Task
@@ -67,11 +67,7 @@ class Member(Identity):
 
 
 def load_members(
-    models: Sequence[Path],
-    *,
-    scheme: Scheme | None = None,
-    task: Task = BRATS,
-    allow: Collection[str] = (),
+    models: Sequence[Path], *, scheme: Scheme | None = None, task: Task, allow: Collection[str] = ()
 ) -> list[Member]:
     """`scheme` says what the models' label values mean, where their names do not."""
     members = [_load_member(path, scheme, task, allow) for path in find_checkpoints(models)]
@@ -110,13 +106,13 @@ def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> 
 
 
 def read_dataset(
-    folder: Path, scheme: Scheme | None, task: Task = BRATS, allow: Collection[str] = ()
+    folder: Path, scheme: Scheme | None, task: Task, allow: Collection[str] = ()
 ) -> tuple[tuple[int, ...], Heads, tuple[int, ...]]:
     """From `dataset.json`: the order of the channels, the heads, and the order of the heads."""
     path = folder / "dataset.json"
     scheme_under(task, scheme, "--pred-scheme")
     with _description(path) as dataset:
-        if not task.is_brats:
+        if not task.has_schemes:
             return tuple(range(len(task.roles))), *read_task_heads(dataset, task, path)
         if len(dataset["channel_names"]) != len(CHANNELS):
             require_same_outputs(path, task_of(dataset, path), task)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.model.nnunet.preprocessing import FixedScale, Preprocessing
 from segrely.model.nnunet.resampling import Resampling
@@ -59,7 +58,7 @@ def planned_preprocessing(
     plans: Mapping[str, Any],
     configuration: Mapping[str, Any],
     channel_order: tuple[int, ...],
-    task: Task = BRATS,
+    task: Task,
 ) -> Preprocessing:
     """BraTS is distributed in LPS. Any other model gets its cases as nnU-Net would read them."""
 
@@ -84,6 +83,6 @@ def planned_preprocessing(
         spacing_mm=tuple(map(float, configuration["spacing"])),
         input_resampling=resampling("resampling_fn_data_kwargs"),
         output_resampling=resampling("resampling_fn_probabilities_kwargs"),
-        follows_files=not task.is_brats,
+        follows_files=task.orientation is None,
     )
     return steps.oriented("RAS") if READER_TURNS_TO_RAS[plans["image_reader_writer"]] else steps

@@ -18,7 +18,6 @@ from segrely.core.errors import InputError
 from segrely.core.image.brain import CroppedScans
 from segrely.core.image.volume import Array
 from segrely.core.runtime.files import sha256_of
-from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.model.nnunet.members import (
@@ -46,7 +45,7 @@ def load_stock_members(
     checkpoints: Sequence[Path],
     device: torch.device,
     scheme: Scheme | None,
-    task: Task = BRATS,
+    task: Task,
     allow: Collection[str] = (),
 ) -> list[StockMember]:
     log.warning(
@@ -138,7 +137,7 @@ def _probabilities(member: StockMember, crop: CroppedScans, *, mirroring: bool) 
     """(head, k, j, i) on the crop. nnU-Net gets the whole grid, as it may crop in its own way."""
     scans = [crop.on_grid(channel).values().T for channel in member.channel_order]
     is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
-    stored = "LPS" if member.heads.task.is_brats else crop.grid.stored_codes or "LPS"
+    stored = member.heads.task.orientation or crop.grid.stored_codes or "LPS"
     along, flipped = turn_to("RAS" if is_ras else stored)
     turn = tuple(3 - axis for axis in flipped)
     order = (0, *(3 - axis for axis in reversed(along)))

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.errors import InputError
+from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.checkpoint import read_checkpoint
 from segrely.model.nnunet.members import read_dataset
 
@@ -32,7 +33,7 @@ def stock_predict(checkpoint: Path, cases: Sequence[CaseFiles], out: Path, *, de
         images.mkdir()
         results.mkdir()
         (results / f"trainer__plans__{configuration}").symlink_to(folder.resolve())
-        channels = read_dataset(folder, None)[0]
+        channels = read_dataset(folder, None, BRATS)[0]
         for case in cases:
             for place, channel in enumerate(channels):
                 (images / f"{case.name}_{place:04d}.nii.gz").symlink_to(

@@ -54,8 +54,8 @@ class TinyPlanner(ExperimentPlanner):  # type: ignore[misc]
 
 
 def _tiny_spacing(space: Workspace) -> list[float]:
-    """For another task than BraTS, as fine as the scans are, or as a CPU can afford."""
-    if space.task.is_brats:
+    """Brains are of one size. Other scans stay as fine as they are, or as a CPU can afford."""
+    if space.task.is_skull_stripped:
         return [_TINY_SPACING_MM] * 3
     seen = json.loads(read_text(space.preprocessed / _FINGERPRINT))
     extent = np.median(np.multiply(seen["spacings"], seen["shapes_after_crop"]), axis=0)

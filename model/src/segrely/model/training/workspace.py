@@ -14,7 +14,7 @@ from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import read_text, write_atomically
 from segrely.core.task.annotation import LabelVolume
-from segrely.core.task.brats import BRATS, CHANNELS, CORE, ENHANCING, OEDEMA
+from segrely.core.task.brats import CHANNELS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.task import IGNORE, Task
 from segrely.model.training.recipes import RECIPES, Run
 from segrely.schemas.model_card import REGIONS, SOFTMAX, TrainingSettings
@@ -69,7 +69,7 @@ class Workspace:
     root: Path
     settings: TrainingSettings
     folds: tuple[int | None, ...]
-    task: Task = BRATS
+    task: Task
     # Whether some reference is only partly annotated.
     has_ignore_label: bool = False
 
@@ -140,7 +140,7 @@ class Workspace:
             "file_ending": ".nii.gz",
             # SimpleITK, the default, refuses a sheared grid. Other organs come in any orientation.
             "overwrite_image_reader_writer": "NibabelIO"
-            if self.task.is_brats
+            if self.task.orientation
             else "NibabelIOWithReorient",
         }
         if self.has_ignore_label:

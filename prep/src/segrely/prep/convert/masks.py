@@ -13,7 +13,7 @@ from segrely.core.cases.quality import AUTOMATIC_REFERENCES, reference_warnings
 from segrely.core.errors import InputError, noting
 from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Volume
-from segrely.core.task.brats import CORE, ENHANCING, OEDEMA
+from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.datasets import meaning_of_names
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import Scheme
@@ -69,7 +69,7 @@ def read_mask(
         )
         is_models = note and note.kind != "unknown" and not note.standing and note.is_of(labels)
         # Its name is lost in the cohort.
-        by_name = reference_warnings(CaseFiles(series.digest, {REFERENCE: files[0]}))
+        by_name = reference_warnings(CaseFiles(series.digest, {REFERENCE: files[0]}, BRATS))
         is_named = any(each.kind == AUTOMATIC_REFERENCES for each in by_name)
         return NativeMask(labels, is_automatic=bool(is_models or is_named))
     mask = read_volume(files[0])

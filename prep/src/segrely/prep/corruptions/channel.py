@@ -35,8 +35,8 @@ class Channel:
 
     @cached_property
     def measured(self) -> Mask | slice:
-        """Index the brain's values that are no padding. The scans of BraTS have none."""
-        if self.task.is_brats:
+        """Index the brain's values that are no padding. Skull-stripped scans have none."""
+        if self.task.is_skull_stripped:
             return _ALL
         measured = is_measured(self.scan, is_ct=self.kind == CT)[self.box]
         inside = voxels_in(measured, self.case.brain.values)

@@ -12,7 +12,6 @@ from segrely.core.image.boxes import blocks, voxels_in
 from segrely.core.image.brain import CroppedScans, cropped, signal_of
 from segrely.core.image.storage import round_intensities
 from segrely.core.image.volume import Array, Volume
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import CT, MR, WHOLE_IMAGE, Task
 from segrely.prep.corruptions.artefacts import blur_weights
 from segrely.prep.corruptions.channel import Channel
@@ -53,7 +52,7 @@ class Corrupter:
         *,
         seed: int,
         version: int,
-        task: Task = BRATS,
+        task: Task,
         floors: bool = True,
     ) -> None:
         self._task, self._given, self._version = task, crop, version
@@ -93,11 +92,11 @@ class Corrupter:
     def for_device(self, condition: Condition) -> tuple[Recipe | CroppedScans, Strength]:
         """The recipe of a kind that a device can apply, whose change is then still to be found."""
         kind, level, first = condition.kind, condition.level, self._channels[0]
-        is_as_brats = self._crop is self._given and all(
+        is_unpadded_mr = self._crop is self._given and all(
             each.kind == MR and not each.has_padding for each in self._channels
         )
         if kind not in DEVICE_KINDS or not (
-            self._task.is_brats or (is_as_brats and kind != "blur")
+            self._task.is_skull_stripped or (is_unpadded_mr and kind != "blur")
         ):
             return self.under(condition)
         is_new, seed, draw = self._turn_to(condition), self._seed_of(condition), None

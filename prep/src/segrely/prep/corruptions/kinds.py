@@ -39,7 +39,7 @@ def bias(channel: Channel, level: float, seed: int) -> Array:
 
 @corruption
 def blur(channel: Channel, level: float, seed: int) -> Array:
-    if channel.task.is_brats:
+    if channel.task.is_skull_stripped:
         return channel.in_brain(
             artefacts.blurred(channel.values(channel.box), level, channel.case.brain.values)
         )
@@ -105,10 +105,10 @@ def thick(channel: Channel, level: float, seed: int) -> Array:
 @corruption
 def misalign(channel: Channel, level: float, seed: int) -> Array | None:
     task, spacing = channel.task, channel.grid.spacing_mm
-    if task.roles[channel.number] != ("t1c" if task.is_brats else task.roles[-1]):
+    if task.roles[channel.number] != (task.enhancing_role or task.roles[-1]):
         return None
     shift = level * directions(seed, "misalign", ())
-    if task.is_brats:
+    if task.is_skull_stripped:
         return channel.in_brain(artefacts.translated(channel.values(channel.box), shift, spacing))
     move = partial(artefacts.translated, shift_mm=shift, spacing_mm=spacing, mode="nearest")
     return _within_scan(channel, level / min(spacing), move)

@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -24,12 +23,11 @@ from segrely.core.image.brain import CroppedScans, cropped
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.annotation import LabelVolume
-from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import log_schemes, read_reference, read_second_rater
 from segrely.core.task.schemes import OtherSchemeError, Scheme, UndecidedSchemeError, scheme_under
 from segrely.core.task.task import Task
 from segrely.prep.intake.inspection import Inspection, inspect_case, repeated_scans
-from segrely.prep.intake.search import survey
+from segrely.prep.intake.search import References, find_cases
 from segrely.schemas.cohort import CaseInfo, Site, read_cohort, read_site
 from segrely.schemas.conditions import FLOOR_KINDS, SHARED_DRAWS
 from segrely.schemas.patients import folders_above
@@ -48,7 +46,7 @@ class RawCohort:
     labels: Path | None = None
     scheme: Scheme | None = None
     skip_bad: bool = False
-    task: Task = BRATS
+    task: Task = field(kw_only=True)
 
     @property
     def roots(self) -> list[Path]:
@@ -121,7 +119,7 @@ class Findings:
         """Refuse scans that the study's hash does not tie to one set of corrupted voxels."""
         cases = [case for case in self.good if self.inspections[case.info.case].has_floor]
         kinds = [kind for kind in FLOOR_KINDS if any(c.kind == kind for c in study.conditions)]
-        is_ambiguous = study.corruptions_version == SHARED_DRAWS and study.task.is_brats
+        is_ambiguous = study.corruptions_version == SHARED_DRAWS and study.task.is_skull_stripped
         if cases and kinds and is_ambiguous and Z_SCORED_SCANS not in self.site.accept:
             or_version_2 = " Or use a new folder, and a study file with `corruptions_version: 2`."
             or_version_2 *= study.shares_patterns
@@ -138,9 +136,7 @@ class Findings:
 
 
 def examine_cohort(
-    cohort: RawCohort,
-    workers: int | None,
-    references: Literal["needed", "optional", "unread"] = "needed",
+    cohort: RawCohort, workers: int | None, references: References = "needed"
 ) -> Findings:
     """Find the cases and read them all. Guesses are logged, or stop the run."""
     raw, labels, scheme, roots = cohort.root, cohort.labels, cohort.scheme, cohort.roots
@@ -150,14 +146,7 @@ def examine_cohort(
     with noting(general):
         site = read_site(*roots, task=task, needs_scheme=not scheme and references != "unread")
     try:
-        found = survey(
-            raw,
-            task.roles if references == "unread" else (*task.roles, REFERENCE),
-            labels=labels,
-            patterns=site.patterns,
-            task=task,
-            may_be_unlabelled=references == "optional",
-        )
+        found = find_cases(raw, task, references=references, labels=labels, patterns=site.patterns)
     except InputError:
         # The site's patterns may have been all that was missing.
         raise_together(raw, general)
@@ -166,12 +155,12 @@ def examine_cohort(
     general += found.leftovers.dead_links
     infos: dict[str, CaseInfo] = {}
     # Without references no lesion is scored, so the site need not be told of the rule.
-    is_scored = any(REFERENCE in files.paths for files in found.cases) or not task.is_brats
+    is_scored = any(REFERENCE in files.paths for files in found.cases) or not task.has_populations
     population = site.population or (None if is_scored else DEFAULT_POPULATION)
     names = [files.name for files in found.cases]
     with noting(general):
         above = folders_above(found.cases, raw)
-        infos = {i.case: i for i in read_cohort(roots, names, population, task, site.accept, above)}
+        infos = {i.case: i for i in read_cohort(roots, names, task, population, site.accept, above)}
     inspections = _inspect_all(found.cases, scheme or site.scheme, workers)
     problems = {name: found.problems[name] + each.problems for name, each in inspections.items()}
     whole = [files for files in found.cases if not problems[files.name]]
@@ -191,7 +180,7 @@ def examine_cohort(
         for files in found.cases
         if (name := files.name) in infos and name not in bad
     ]
-    if task.is_brats and any(each.scheme for each in inspections.values()):
+    if task.has_schemes and any(each.scheme for each in inspections.values()):
         log_schemes(each.scheme for each in inspections.values() if each.scheme)
     return Findings(cohort, site, good, inspections, bad, [*general, *of_schemes])
 

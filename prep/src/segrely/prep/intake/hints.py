@@ -44,7 +44,7 @@ def patterns_hint(
         patterns = {role: _pattern(stem, case, _TIME) for role, stem in found.items()}
     names = listed([path.name for path in unused], _MOST_LISTED)
     advice = f" To use them, {line_to_paste({**given, **patterns}, task)}"
-    is_offered = bool(patterns) and task.is_brats
+    is_offered = bool(patterns) and task.has_named_channels
     return f"\n  Images beside it that were not used: {names}.{advice * is_offered}"
 
 
@@ -54,7 +54,7 @@ def line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
     keys = {
         channel.role: channel.name if names.count(name) == 1 and _is_key(name) else str(number)
         for number, (channel, name) in enumerate(zip(task.channels, names, strict=True))
-        if not task.is_brats
+        if not task.has_named_channels
     }
     line = ", ".join(
         f"{keys.get(role, role)}: {json.dumps(pattern, ensure_ascii=False)}"

@@ -162,18 +162,20 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         found.digests[role] = _digest(values[inner])
     labels = volumes[REFERENCE].stored if REFERENCE in volumes else np.zeros_like(brain, np.uint8)
     tissue = suspicions.sampled_tissue(scans, labels, brain)
-    measured = (
-        list(tissue[0]) if task.is_brats else [*map(_without_padding, tissue[0], task.channels)]
-    )
-    if not task.is_brats and (misfit := contradiction(task, list(tissue[0]))):
+    measured = list(tissue[0])
+    if not task.has_named_channels and (misfit := contradiction(task, measured)):
         found.guesses.append(QualityWarning(SCAN_KIND, files.paths[misfit[0]], *misfit[1:]))
+    if not task.is_skull_stripped:
+        measured = [*map(_without_padding, measured, task.channels)]
     centred = [
         channel.role
         for channel, values in zip(task.channels, measured, strict=True)
-        if channel.kind == MR and is_centred(values) and (task.is_brats or fits_kind(MR, values))
+        if channel.kind == MR
+        and is_centred(values)
+        and (task.has_named_channels or fits_kind(MR, values))
     ]
     storage = [*map(_storage, volumes.values())]
-    codes = [] if task.is_brats else [scans[0].grid.stored_codes]
+    codes = [] if task.orientation else [scans[0].grid.stored_codes]
     found.fingerprint = fingerprint([], found.digests, str(boxes), *storage, *centred, *codes)
     found.unmarked_fingerprint = fingerprint([], found.digests, str(boxes), *storage, *codes)
     # The sampled voxels only tell which scans are worth a look at all of theirs.
@@ -189,7 +191,7 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     for path, mask in masks.items():
         share = suspicions.share_outside(suspicions.tumour_voxels(mask), brain)
         if share > suspicions.SUSPICIOUSLY_OUTSIDE and task.foreground == NONZERO:
-            guess = suspicions.outside_brain(share, is_brats=task.is_brats)
+            guess = suspicions.outside_brain(share, task)
             if share > suspicions.CERTAINLY_OUTSIDE:
                 found.problems.append(InputError(path, *guess))
             else:

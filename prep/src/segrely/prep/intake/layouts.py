@@ -29,7 +29,6 @@ from segrely.core.cases.structure_folders import (
 from segrely.core.errors import InputError
 from segrely.core.image.formats import SLICER_ENDING, image_stem
 from segrely.core.task import datasets
-from segrely.core.task.brats import BRATS
 from segrely.core.task.spellings import IMAGES_FOLDER, VISIT, is_generic_folder
 from segrely.core.task.task import Task
 
@@ -71,7 +70,7 @@ def lay_out(
     root: Path,
     files: Iterable[Path],
     patterns: Mapping[str, str],
-    task: Task = BRATS,
+    task: Task,
     *,
     of_masks: bool = False,
 ) -> Layout:
@@ -79,7 +78,7 @@ def lay_out(
 
     `of_masks` says that an image whose name and folder tell no role is no scan.
     """
-    if not task.is_brats:
+    if not task.has_named_channels:
         return _lay_out_task(root, files, patterns, task, of_masks=of_masks)
     layout = Layout()
     channels_in = cache(_channels_in)

@@ -53,7 +53,7 @@ def lay_out_as_declared(
         return layout
     own, is_beside = {_plain(p): p for p in kept}, listing.description.parent == root.absolute()
     names = {_plain(each.path): each.name for each in layout.placed}
-    roles = datasets.channels_of(listing.description) if task.is_brats else task.roles
+    roles = datasets.channels_of(listing.description) if task.has_named_channels else task.roles
     listed: list[Placed] = []
     for case in listing.cases:
         parts = [p for p in _placed(case, roles, listing.description) if is_beside or p.path in own]

@@ -120,7 +120,7 @@ def _patterns_of(path: Path, stem: str) -> Iterator[tuple[str, str]]:
 
 def _channels(patterns: Sequence[str], task: Task) -> dict[str, str]:
     """By a channel's name in the pattern. Other tasks than BraTS fill the rest in order."""
-    if task.is_brats:
+    if task.has_named_channels:
         return {
             role: each
             for each in reversed(patterns)

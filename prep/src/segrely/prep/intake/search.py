@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from segrely.core.cases.structure_folders import require_whole_masks
 from segrely.core.errors import InputError, raise_together
 from segrely.core.image.formats import is_nifti, read_occupied
 from segrely.core.runtime.walking import entries_under
-from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.prep.intake.hints import OFFER, patterns_hint
 from segrely.prep.intake.layouts import (
@@ -32,6 +32,7 @@ from segrely.prep.intake.layouts import (
 from segrely.prep.intake.leftovers import Leftovers, account_for, is_of_another_format
 from segrely.prep.intake.listed_files import lay_out_as_declared
 from segrely.prep.intake.proposals import holds_labels, tried_patterns
+from segrely.schemas.cohort import read_patterns
 from segrely.schemas.conversion import CONVERSION_FILE
 
 _OLDER_ENDINGS = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair", REFERENCE: "seg"}
@@ -42,11 +43,13 @@ _NAME_THEM = (
 )
 _LAY_THEM_OUT = (
     "Lay the cases out as imagesTr/CASE_0000.nii.gz and labelsTr/CASE.nii.gz, or give `patterns` "
-    "in "
-    "site.yaml. docs/tasks.md lists the other layouts."
+    "in site.yaml. docs/tasks.md lists the other layouts."
 )
 
 Patterns = Mapping[str, str]
+# "optional" excuses the cases that are meant to have none. "alone" needs no scans, though those
+# that lie with the references are listed, and takes a plain `CASE` where no file has a role.
+References = Literal["needed", "optional", "unread", "alone"]
 
 log = logging.getLogger(__name__)
 
@@ -55,42 +58,17 @@ log = logging.getLogger(__name__)
 class Survey:
     """Every case that a folder seems to hold, sorted by name, whether or not it is complete."""
 
+    root: Path
     cases: list[CaseFiles]
     # By case: its missing and doubled files.
     problems: dict[str, list[InputError]]
     leftovers: Leftovers
 
-    def complete_cases(self, root: Path) -> list[CaseFiles]:
+    def complete_cases(self) -> list[CaseFiles]:
+        """Give the cases, or raise all problems at once."""
         found = [problem for problems in self.problems.values() for problem in problems]
-        raise_together(root, [*self.leftovers.problems, *found])
+        raise_together(self.root, [*self.leftovers.problems, *found])
         return self.cases
-
-
-def find_cases(
-    root: Path,
-    *,
-    with_reference: bool,
-    labels: Path | None = None,
-    patterns: Patterns | None = None,
-    task: Task = BRATS,
-) -> list[CaseFiles]:
-    """Every case under `root`, sorted by name. An incomplete or doubled case is an error."""
-    roles = (*task.roles, REFERENCE) if with_reference else task.roles
-    return survey(root, roles, labels=labels, patterns=patterns or {}, task=task).complete_cases(
-        root
-    )
-
-
-def find_references(
-    root: Path, patterns: Patterns | None = None, task: Task = BRATS
-) -> list[CaseFiles]:
-    """References named as in a cohort or, where no file is, plain `CASE`.
-
-    Scans that lie with them are listed too.
-    """
-    return survey(
-        root, (REFERENCE,), labels=root, patterns=patterns or {}, task=task
-    ).complete_cases(root)
 
 
 def _without_maps(root: Path) -> list[Path]:
@@ -100,26 +78,30 @@ def _without_maps(root: Path) -> list[Path]:
     return [path for path in entries_under(root) if not (is_predicted and maps in path.parents)]
 
 
-def holds_scans(root: Path, task: Task = BRATS) -> bool:
+def holds_scans(root: Path, task: Task) -> bool:
     return any(
         each.name.is_scan
         for each in lay_out(root, entries_under(root), {}, task, of_masks=True).placed
     )
 
 
-def survey(
+def find_cases(
     root: Path,
-    roles: Sequence[str],
+    task: Task,
     *,
-    labels: Path | None,
-    patterns: Patterns,
-    task: Task = BRATS,
-    may_be_unlabelled: bool = False,
+    references: References,
+    labels: Path | None = None,
+    patterns: Patterns | None = None,
 ) -> Survey:
-    """Each case needs `roles`. With `labels`, the references are those under it, and no others.
+    """Find the cases under `root`, and the problems of each.
 
-    `may_be_unlabelled` excuses the cases that are meant to have no reference.
+    With `labels`, the references are those under it, and no others. `patterns` are by default
+    those of the folder's site.yaml.
     """
+    patterns = read_patterns(root, task) if patterns is None else patterns
+    roles = task.roles if references == "unread" else (*task.roles, REFERENCE)
+    if references == "alone":
+        roles, labels = (REFERENCE,), root
     entries = {tree: _without_maps(tree) for tree in dict.fromkeys([root, labels or root])}
     place = partial(_place, entries, roles, labels, task)
     layouts, trees, placed = place(patterns)
@@ -136,7 +118,7 @@ def survey(
         unused[home_of(path)].append(path)
     known.update(*(layout.passed_over for layout in layouts.values()))
     cases, problems = [], {}
-    excused = _unlabelled(groups) if may_be_unlabelled and not labels else set()
+    excused = _unlabelled(groups) if references == "optional" and not labels else set()
     for key, group in groups.items():
         needed = task.roles if key in excused else roles
         files, problems[files.name] = _chosen(group, needed, labels, unused, patterns, task)
@@ -149,27 +131,27 @@ def survey(
     if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
         home, images = next(iter(unused.items()), (root, []))
         lacking = [r for r in roles if not any(r in case.paths for case in cases)]
-        fix = (_NAME_THEM if task.is_brats else _LAY_THEM_OUT) + patterns_hint(
+        fix = (_NAME_THEM if task.has_named_channels else _LAY_THEM_OUT) + patterns_hint(
             home.name, lacking, images, patterns, task
         )
         if other := next(filter(is_of_another_format, entries[root]), None):
             fix = f"{other.suffix} files are not read: save them as NIfTI, .mha or .nrrd. {fix}"
-        none = InputError(
-            root,
-            f"no {'BraTS case' if task.is_brats else 'case of the task'} was found in it.",
-            fix if OFFER in fix else fix + offer(),
-        )
+        sought = f"{task.name} case" if task.name else "case of the task"
+        fix += "" if OFFER in fix else offer()
+        none = InputError(root, f"no {sought} was found in it.", fix)
         raise_together(root, leftovers.problems or [none])
     found = [problem for own in problems.values() for problem in own]
     if found and not any(OFFER in problem.fix for problem in found):
         found[-1].fix += offer()
-    elif not (found or task.is_brats) and len(excused) == len(groups) and (line := offer()):
+    elif (
+        not (found or task.has_named_channels) and len(excused) == len(groups) and (line := offer())
+    ):
         # Masks of unknown names would pass for the scans of further cases.
         if mask := next((c.scans[0] for c in cases if holds_labels(c.scans[0], task)), None):
             cause = "it would be read as a scan, but has as few values as a mask."
             raise InputError(mask, cause, f"Move the masks out of the folder.{line}")
         log.warning("%s: no reference was found. Go on if there is none.%s", root, line)
-    return Survey(sorted(cases, key=lambda case: case.name), problems, leftovers)
+    return Survey(root, sorted(cases, key=lambda case: case.name), problems, leftovers)
 
 
 def _place(
@@ -218,7 +200,7 @@ def _require_whole_masks(
     layout: Layout, placed: Sequence[Placed], patterns: Patterns, task: Task
 ) -> None:
     """Files of single structures may lie about where every case has a label map all the same."""
-    if task.is_brats:
+    if not task.has_structure_files:
         # TotalSegmentator's vertebrae_T1 and _T2 pass for two of the four scans.
         if not {each.name.role for each in layout.placed} >= {*task.roles}:
             require_whole_masks([*(each.path for each in layout.placed), *layout.unplaced], task)
@@ -329,7 +311,7 @@ def _chosen(
                 problems.append(InputError(best.source, cause, fix))
         elif role in roles:
             older = f"{name}_{_OLDER_ENDINGS.get(role, role)}.nii.gz"
-            expected = f"{name}-{role}.nii.gz or {older}" if task.is_brats else older
+            expected = f"{name}-{role}.nii.gz or {older}" if task.has_named_channels else older
             fix = f"Add {expected}, or remove the case."
             if role == REFERENCE and not labels:
                 fix += " If the references lie in another folder, give it with --labels."
@@ -349,9 +331,8 @@ def _chosen(
         own = [p for p in beside if re.match(rf"(?i){re.escape(name)}[-_. ]", as_text(p.name))]
         problems[-1].fix += patterns_hint(name, lacking, own or beside, patterns, task)
     volumes = {role: each.volume for role, each in chosen.items() if each.volume is not None}
-    return CaseFiles(
-        name, {role: each.source for role, each in chosen.items()}, volumes, task
-    ), problems
+    paths = {role: each.source for role, each in chosen.items()}
+    return CaseFiles(name, paths, task, volumes), problems
 
 
 def _masks_differ(first: Path, second: Path) -> bool:

@@ -10,6 +10,7 @@ from scipy import ndimage
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.volume import ONE_FORM, Array, Grid, Mask, Spacing, Volume
 from segrely.core.task.brats import CHANNELS, WHOLE_TUMOUR
+from segrely.core.task.task import Task
 
 Finding = tuple[str, str]
 
@@ -116,11 +117,10 @@ def share_outside(voxels: Sequence[Array], brain: Mask) -> float:
     return float(1 - brain[*voxels].mean()) if len(voxels[0]) else 0.0
 
 
-def outside_brain(share: float, *, is_brats: bool) -> Finding:
-    what = (
-        "its tumour lies outside the brain" if is_brats else "its labels lie where the scans are 0"
-    )
-    return f"{share:.0%} of {what}.", _ALIGN
+def outside_brain(share: float, task: Task) -> Finding:
+    if task.is_skull_stripped:
+        return f"{share:.0%} of its tumour lies outside the brain.", _ALIGN
+    return f"{share:.0%} of its labels lie where the scans are 0.", _ALIGN
 
 
 def mirroring(voxels: Sequence[Array], flair: Array, brain: Mask) -> Finding | None:

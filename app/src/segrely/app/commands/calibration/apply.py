@@ -33,6 +33,7 @@ from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.workers import map_cases
+from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.task import Task
 from segrely.metrics.recalibration import nesting
 from segrely.metrics.recalibration.bounds import (
@@ -52,7 +53,6 @@ from segrely.schemas.calibration import (
     VOLUME,
     Calibration,
     read_calibration,
-    task_in,
 )
 from segrely.schemas.mask_notes import MaskKind, MaskNote, write_mask
 from segrely.schemas.predictions import Prediction
@@ -82,7 +82,8 @@ def apply_calibration(
 ) -> Path:
     """Returns the path of the ranges. Each of their rows gets `note`."""
     fitted = read_calibration(calibration)
-    folder, unnamed = _opened(predictions, fitted, task_in(fitted, calibration), pred_scheme)
+    task = task_in_field(fitted.task, calibration)
+    folder, unnamed = _opened(predictions, fitted, task, pred_scheme)
     if any(predictions.resolve().is_relative_to(out.resolve() / entry) for entry in _ENTRIES):
         cause = f"writing to {out} would replace it."
         raise InputError(predictions, cause, "Choose another output folder.")

@@ -13,6 +13,7 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.allocator import without_cycle_search
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
+from segrely.core.task.descriptions import task_field
 from segrely.core.version import VERSION
 from segrely.metrics.decisions.warning import fewest_for, sample_signals
 from segrely.metrics.recalibration.fitting import fit_region, signal_summaries
@@ -29,7 +30,6 @@ from segrely.schemas.calibration import (
     Calibration,
     calibration_text,
     require_risk,
-    task_field,
 )
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import COMPARISON_FILE, POOLED_FILE

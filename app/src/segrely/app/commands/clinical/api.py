@@ -1,7 +1,6 @@
 """The public functions. The work is imported only when it runs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -228,24 +227,23 @@ def audit(
     'report.html'
     """
     from segrely.app.commands.clinical.audit import AuditOptions, audit_cohort
-    from segrely.app.pipeline.options import model_options, study_option, task_to_predict
+    from segrely.app.pipeline.options import model_options, model_reader, require_model_extra
     from segrely.prep.intake.cohort import RawCohort
     from segrely.schemas.allowances import OF_MODELS, allowed
     from segrely.schemas.parameters import RunOptions
-    from segrely.schemas.tasks import task_option
+    from segrely.schemas.study import read_draft
+    from segrely.schemas.tasks import resolve_task
 
     options = AuditOptions(_path(calibration), false_alarms, site_false_alarms, sample)
-    running, given = (
-        RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS)),
-        task_option(task),
+    running = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
+    require_model_extra()
+    draft, reader = read_draft(study), model_reader(models, Path(raw))
+    settled = resolve_task(task, draft.named_task, cases=[Path(raw)], read_model=reader)
+    model = model_options(
+        models, running, settled, device=device, pred_scheme=pred_scheme, stock=stock
     )
-    model = model_options(models, running, device=device, pred_scheme=pred_scheme, stock=stock)
-    resolved = study_option(
-        study, settle_task=lambda named: task_to_predict(Path(raw), model.folders, given or named)
-    )
-    cohort = RawCohort(Path(raw), skip_bad=skip_bad, task=resolved.task)
-    model = replace(model, task=resolved.task)
-    return audit_cohort(cohort, Path(out), model, resolved, options, workers)
+    cohort = RawCohort(Path(raw), skip_bad=skip_bad, task=settled)
+    return audit_cohort(cohort, Path(out), model, draft.for_task(settled), options, workers)
 
 
 def _path(given: PathLike | None) -> Path | None:

@@ -22,6 +22,7 @@ from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.timing import StageTimes
 from segrely.core.runtime.workers import map_cases
+from segrely.core.task.descriptions import task_in_field
 from segrely.metrics.decisions.warning import SIGNAL_COLUMNS
 from segrely.metrics.recalibration.baseline import NoBaseline, shared_summaries
 from segrely.metrics.recalibration.fitting import FALSE_ALARMS
@@ -38,7 +39,6 @@ from segrely.schemas.calibration import (
     Calibration,
     StabilitySummary,
     read_calibration,
-    task_in,
 )
 from segrely.schemas.conversion import CONVERSION_FILE, StoppedCase, read_conversion, read_stopped
 from segrely.schemas.prediction_files import MANIFEST, MAPS, PredictionFolder
@@ -87,7 +87,7 @@ def audit_cohort(
     calibration = read_calibration(options.calibration) if options.calibration else None
     if calibration and options.calibration:
         require_same_outputs(
-            options.calibration, task_in(calibration, options.calibration), study.task
+            options.calibration, task_in_field(calibration.task, options.calibration), study.task
         )
         _require_fitted_rate(options.calibration, calibration, options.false_alarms)
     predictions = out / files.PREDICTIONS

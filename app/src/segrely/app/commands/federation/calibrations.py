@@ -8,6 +8,7 @@ from typing import Any
 from segrely.app.commands.federation.one_model import mismatches
 from segrely.app.commands.federation.submissions import Submission
 from segrely.core.errors import InputError, listed
+from segrely.core.task.descriptions import task_field
 from segrely.core.version import VERSION
 from segrely.metrics.recalibration.federation import (
     default_guarantee,
@@ -15,7 +16,7 @@ from segrely.metrics.recalibration.federation import (
     without_absent_patients,
 )
 from segrely.report.guarantees import with_statements
-from segrely.schemas.calibration import CALIBRATION_FILE, MIXTURE, NEW_SITE, Calibration, task_field
+from segrely.schemas.calibration import CALIBRATION_FILE, MIXTURE, NEW_SITE, Calibration
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.curves import CURVES, Curve
 from segrely.schemas.model_identity import UNCHECKED_SITES, names_weights

@@ -168,8 +168,10 @@ def _of_group(cases: pd.DataFrame, group: str | None, source: Path) -> pd.DataFr
 
 
 def _moments(sent: Submission, group: str | None, condition: str, metric: str) -> Moments:
+    task = sent.study.task
+
     def cell(section: str, *place: str) -> dict[str, float]:
-        found = Stack(RESULT_SECTIONS[section], [sent.sections[section]]).at((*place, metric))
+        found = Stack(RESULT_SECTIONS[section], [sent.sections[section]], task).at((*place, metric))
         return {name: float(found[name][0]) for name in ("n", "patients", "mean", "se")}
 
     names = (

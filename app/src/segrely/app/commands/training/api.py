@@ -92,7 +92,7 @@ def train(
     """
     from segrely.app.cluster.settings import cluster_option
     from segrely.app.commands.training.train import job_defaults, train_cohort
-    from segrely.app.pipeline.options import cohort_and_study, cohort_option, require_model_extra
+    from segrely.app.pipeline.options import cohort_and_study, require_model_extra
     from segrely.model.training.recipes import training_settings
 
     require_model_extra()
@@ -116,7 +116,7 @@ def train(
         gpus=gpus,
     )
     return train_cohort(
-        cohort_and_study(cohort_option(raw, labels, scheme, skip_bad), task)[0],
+        cohort_and_study(raw, labels, scheme, task, skip_bad=skip_bad)[0],
         Path(out),
         settings,
         device=device,

@@ -3,16 +3,13 @@
 from pathlib import Path
 
 from segrely.core.cases.case_files import CaseFiles
-from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.quality import reference_warnings, refusals
 from segrely.core.errors import raise_together
 
 
-def require_usable_reference(path: Path, prediction: Path) -> None:
+def require_usable_reference(files: CaseFiles, prediction: Path) -> None:
     """The `site.yaml` in its folder, or else in the one above, may accept a finding."""
-    # A name without a number, such as `seg`, leaves the case's name to its folder.
-    case = path.name if any(map(str.isdecimal, path.name)) else path.absolute().parent.name
-    files = CaseFiles(case, {REFERENCE: path})
+    path = files.reference
     is_apart = path.absolute().parent != prediction.absolute().parent
     if warnings := reference_warnings(files, by_folder=is_apart):
         # Only now, so that two plain files are scored without a schema's validator.

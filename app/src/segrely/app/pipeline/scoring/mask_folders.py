@@ -46,7 +46,7 @@ from segrely.metrics.scores.segmentation import (
     by_voxels_alone,
     scores_for_tables,
 )
-from segrely.prep.intake.search import find_references
+from segrely.prep.intake.search import find_cases
 from segrely.schemas.allowances import LOOSE_PAIRS
 from segrely.schemas.cohort import read_cohort, read_site
 from segrely.schemas.prepared import PREPARATION_FILE, has_cavities, read_index
@@ -98,7 +98,7 @@ def score_folders(
     outcomes = list(_run(jobs, workers))
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
     scored = [each for each in outcomes if isinstance(each, _Scored)]
-    for side, name in enumerate(("references", "predictions") if scoring.task.is_brats else ()):
+    for side, name in enumerate(("references", "predictions") if scoring.task.has_schemes else ()):
         if (jobs[0].scoring.scheme, scoring.pred_scheme)[side] is None:
             _require_one_guess(jobs, scored, side)
         used = Counter(str(each.schemes[side]) for each in scored if len(each.schemes) > side)
@@ -147,9 +147,10 @@ def _origin(predictions: Path, jobs: list[_Job]) -> Origin:
 
 def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
     site = read_site(references, task=scoring.task, needs_scheme=scoring.scheme is None)
-    cases = find_references(references, site.patterns, scoring.task)
+    found = find_cases(references, scoring.task, references="alone", patterns=site.patterns)
+    cases = found.complete_cases()
     paths = {case.name: case.reference for case in cases}
-    no_mask = _BESIDE_BRATS_MASKS if scoring.task.is_brats else _BESIDE_MASKS
+    no_mask = _BESIDE_BRATS_MASKS if scoring.task.has_named_channels else _BESIDE_MASKS
     masks = [
         path
         for path in without_originals(list(files_under(predictions)))
@@ -180,7 +181,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         raise_together(references, refusals(warnings, site.accept))
         population = scoring.population or site.population
         # No score here depends on the patients.
-        infos = read_cohort([references], list(paths), population, scoring.task, [DATED_NAMES])
+        infos = read_cohort([references], list(paths), scoring.task, population, [DATED_NAMES])
         populations = {info.case: info.population for info in infos}
     jobs = [
         _Job(

@@ -7,7 +7,13 @@ from pathlib import Path
 
 from segrely.app.pipeline.scoring.lone_reference import require_usable_reference
 from segrely.app.pipeline.scoring.qu_files import qu_brats_scores, require_one_scale
-from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, review_lesion_rule
+from segrely.core.cases.case_files import (
+    DEFAULT_POPULATION,
+    CaseFiles,
+    population_of,
+    review_lesion_rule,
+)
+from segrely.core.cases.file_names import REFERENCE
 from segrely.core.cases.quality import OWN_MANIFEST
 from segrely.core.cases.structure_folders import require_label_map
 from segrely.core.errors import InputError
@@ -15,7 +21,7 @@ from segrely.core.image.boxes import box_around
 from segrely.core.image.formats import image_stem, is_folder_of_images, read_grid, read_occupied
 from segrely.core.image.headers import VoxelSizeError
 from segrely.core.image.volume import Array, Spacing, require_same_grid
-from segrely.core.runtime.files import PathLike, parse_json, read_text
+from segrely.core.runtime.files import parse_json, read_text
 from segrely.core.task.annotation import annotated
 from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import DATASET_FILE, folder_of_cases
@@ -59,9 +65,9 @@ class Scoring:
     population: str | None
     scheme: Scheme | None
     pred_scheme: Scheme | None
+    task: Task
     # Of prepared references, whose names no longer tell it.
     has_cavities: bool = False
-    task: Task = BRATS
     allow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -100,31 +106,11 @@ class Scoring:
         warn_of_labels(source, overlaps, scheme)
 
 
-def task_to_score(
-    reference: Path, prediction: Path, task: PathLike | None, *, has_scheme: bool
-) -> tuple[Task, Scheme | None]:
-    """With the scheme of a BraTS `dataset.json` that was given as the task."""
-    folders = [path if path.is_dir() else folder_of_cases(path) for path in (reference, prediction)]
-    names = (
-        DATASET_FILE,
-        f"../{DATASET_FILE}",
-        f"../../{DATASET_FILE}",
-        f"*/{DATASET_FILE}",
-        "task.yaml",
-        "../task.yaml",
-        "preparation.json",
-        "maps",
-    )
-    if task is None and not any(any(folder.glob(name)) for folder in folders for name in names):
-        return BRATS, None
-    # Only now, so that two plain files are scored without a schema's validator.
-    from segrely.app.pipeline.label_sets import task_to_evaluate
-    from segrely.schemas.tasks import scheme_in_task_file, task_option
-
-    has_scheme = has_scheme or bool(schemes_of_edition(reference))
-    return task_to_evaluate(
-        folders[0], folders[1], task_option(task), has_scheme=has_scheme
-    ), scheme_in_task_file(task)
+def may_tell_task(folders: Sequence[Path]) -> bool:
+    """Whether a file in or near these could name a task."""
+    descriptions = (place + DATASET_FILE for place in ("", "../", "../../", "*/"))
+    names = (*descriptions, "task.yaml", "../task.yaml", "preparation.json", "maps")
+    return any(any(folder.glob(name)) for folder in folders for name in names)
 
 
 def cropped(*maps: LabelMap) -> list[Array]:
@@ -134,19 +120,20 @@ def cropped(*maps: LabelMap) -> list[Array]:
 
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
+    task = scoring.task
     for path in (reference_path, prediction_path):
-        require_label_map(path, scoring.task)
+        require_label_map(path, task)
     reference = scoring.read_reference(reference_path)
-    require_usable_reference(reference_path, prediction_path)
-    prediction = scoring.read_prediction(prediction_path, reference_path, reference)
-    grid, crops = reference.grid, cropped(reference, prediction)
     # A name without a number, such as `seg`, leaves the case's name to its folder.
     is_named = any(map(str.isdecimal, reference_path.name))
     case = reference_path.name if is_named else reference_path.absolute().parent.name
+    require_usable_reference(CaseFiles(case, {REFERENCE: reference_path}, task), prediction_path)
+    prediction = scoring.read_prediction(prediction_path, reference_path, reference)
+    grid, crops = reference.grid, cropped(reference, prediction)
     population = scoring.population or population_of(case) or DEFAULT_POPULATION
-    if (task := scoring.task).is_brats:
-        if not (scoring.population or population_of(case)):
-            review_lesion_rule(reference_path.parent, [case])
+    if task.has_populations and not (scoring.population or population_of(case)):
+        review_lesion_rule(reference_path.parent, [case])
+    if task.has_schemes:
         log.info("Label schemes: reference %s, prediction %s", reference.scheme, prediction.scheme)
     overlaps = label_overlaps(crops[0], crops[1], task)
     scoring.require_fitting(
