@@ -24,13 +24,24 @@ WITHOUT_TORCH = (
 )
 
 
-@pytest.fixture(scope="module")
-def predictions(cohort, tmp_path_factory):
-    out = tmp_path_factory.mktemp("example")
+def run_example(cohort, out, parameters):
     command = [sys.executable, "-c", WITHOUT_TORCH, EXAMPLE / "model.py", "infer"]
     command += [f"--data_path={cohort}", f"--output_path={out}", f"--additional_files={EXAMPLE}"]
-    subprocess.run([*command, f"--parameters_file={EXAMPLE / 'parameters.yaml'}"], check=True)
+    subprocess.run([*command, f"--parameters_file={parameters}"], check=True)
     return out
+
+
+@pytest.fixture(scope="module")
+def predictions(cohort, tmp_path_factory):
+    return run_example(cohort, tmp_path_factory.mktemp("example"), EXAMPLE / "parameters.yaml")
+
+
+@pytest.fixture(scope="module")
+def probabilities(cohort, tmp_path_factory):
+    root = tmp_path_factory.mktemp("probabilities")
+    parameters = root / "parameters.yaml"
+    parameters.write_text((EXAMPLE / "parameters.yaml").read_text() + "log_odds: false\n")
+    return run_example(cohort, root / "out", parameters)
 
 
 def test_the_example_runs_as_a_cube_without_torch_and_earns_every_score(
@@ -128,9 +139,9 @@ WT, TC = (f"maps/ensemble/{CASE}-probability-{region}.nii.gz" for region in ("WT
     ],
 )
 def test_check_finds_each_fault_and_names_its_file(
-    predictions, cohort, tmp_path, cli, name, change, cause
+    probabilities, cohort, tmp_path, cli, name, change, cause
 ):
-    folder = shutil.copytree(predictions, tmp_path / "predictions")
+    folder = shutil.copytree(probabilities, tmp_path / "predictions")
     save(folder / name, change(load(folder / name), folder), nib.load(folder / name).affine)
     (folder / "Phantom-00004.nii.gz").unlink()
     code, _, err = cli("check", folder, "--data", cohort)
@@ -140,9 +151,9 @@ def test_check_finds_each_fault_and_names_its_file(
 
 
 def test_maps_that_would_be_lost_or_misread_do_not_pass_in_silence(
-    predictions, cohort, tmp_path, cli
+    probabilities, cohort, tmp_path, cli
 ):
-    folder = shutil.copytree(predictions, tmp_path / "predictions")
+    folder = shutil.copytree(probabilities, tmp_path / "predictions")
     (folder / "maps/manifest.json").unlink()
     (folder / "maps/single").rename(folder / "maps/mine")
     save(folder / WT, 1 - load(folder / WT), nib.load(folder / WT).affine)

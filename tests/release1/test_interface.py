@@ -3,6 +3,7 @@
 import ast
 import json
 import shlex
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -21,6 +22,16 @@ CALLS = [
     if type(node) is ast.Call
 ]
 POSITIONAL = "POSITIONAL_OR_KEYWORD"
+# CHANGELOG.md gives the upgrade step for each.
+NEW_DEFAULTS = {
+    ("score", "convention"): None,
+    ("benchmark.register", "description"): "Does a segmentation model know when it is wrong?",
+}
+for (command, name), default in NEW_DEFAULTS.items():
+    parameters = RECORDED["functions"][f"segrely.app.{command}"]
+    options = RECORDED["commands"][f"segrely {command.replace('.', ' ')}"]["options"]
+    next(each for each in parameters if each["name"] == name)["default"] = default
+    next(each for each in options if f"--{name}" in each["spellings"])["default"] = default
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +42,14 @@ def today():
 @pytest.mark.usefixtures("in_copy")
 @pytest.mark.parametrize("step", client.STEPS, ids=lambda step: step.__name__)
 def test_the_client_runs(step, monkeypatch):
-    # The client stays as it was written, so its one step of CHANGELOG.md is taken here.
+    # The client stays as it was written, so the steps of CHANGELOG.md are taken here.
     if step in (client.evaluate_masks, client.study_a_cohort):
         read = client.read
         moved = {f"{out}/results.yaml": f"{out}/local/results.yaml" for out in "ab"}
         monkeypatch.setattr(client, "read", lambda path: read(moved.get(path, path)))
+    if step is client.predict_with_functions:
+        predict = partial(client.adapter.predict, log_odds=False)
+        monkeypatch.setattr(client.adapter, "predict", predict)
     step()
 
 
