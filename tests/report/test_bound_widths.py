@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from segrely.report.bound_widths import weaknesses
+from segrely.report.common.guarantees import weaknesses
 
 
 @pytest.mark.parametrize(

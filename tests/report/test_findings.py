@@ -9,12 +9,11 @@ import pytest
 from bs4 import BeautifulSoup
 
 from segrely.metrics.pooling.judging import judge_site
-from segrely.report.findings import Findings
+from segrely.report.common.findings import breaking, knowing, papers_answer
+from segrely.report.common.view import PooledView, SiteView, Verdicts
 from segrely.report.paper import paper_files
-from segrely.report.pooled import findings as across_sites
-from segrely.report.pooled.view import ModelView
+from segrely.report.pooled import page as across_sites
 from segrely.report.site.page import render_report
-from segrely.report.view import View
 from segrely.schemas.results import Provenance
 from tests.helpers import (
     federation_of,
@@ -42,21 +41,21 @@ def planted(fall, uncertainty, disagreement, cases=12, conditions=CORRUPTIONS[1:
     return score_rows(cases, ["clean", *conditions], change)
 
 
-def findings_of(rows):
+def verdicts_of(rows):
     study = study_of(rows)
-    return Findings(
+    return Verdicts(
         judge_site(submission_of_rows(rows, decisions="none"), study), "local", study.min_cases
     )
 
 
 def first_screen(rows):
-    found = findings_of(rows)
-    return [*found.breaking(), *found.knowing()]
+    found = verdicts_of(rows)
+    return [*breaking(found), *knowing(found)]
 
 
 def pooled_view(*cohorts):
     sent = {(f"site {n}", "m"): results_of(r, decisions="none") for n, r in enumerate(cohorts)}
-    return ModelView("m", federation_of(sent, study_of(cohorts[0])), study_of(cohorts[0]))
+    return PooledView("m", federation_of(sent, study_of(cohorts[0])), study_of(cohorts[0]))
 
 
 @pytest.mark.parametrize(
@@ -74,10 +73,10 @@ def pooled_view(*cohorts):
 def test_findings_follow_the_data_and_pooling_one_site_says_the_same(effects, answers):
     own = first_screen(rows := planted(*effects))
     assert [finding.answer for finding in own] == answers
-    pooled = pooled_view(rows).findings
-    for ours, theirs in zip(own, [*pooled.breaking(), *pooled.knowing()], strict=True):
+    pooled = pooled_view(rows).verdicts
+    for ours, theirs in zip(own, [*breaking(pooled), *knowing(pooled)], strict=True):
         assert (ours.question, ours.answer) == (theirs.question, theirs.answer)
-        assert theirs.summary.startswith(ours.summary)
+        assert theirs.detail.startswith(ours.detail)
 
 
 def test_masks_alone_leave_the_signals_unmeasured():
@@ -89,7 +88,7 @@ def test_masks_alone_leave_the_signals_unmeasured():
 
 
 def test_none_seen_comes_with_the_rate_that_is_not_ruled_out():
-    summary = first_screen(planted(0, 1, 1))[0].summary
+    summary = first_screen(planted(0, 1, 1))[0].detail
     assert "0 of 12 patients lost over 0.1" in summary
     assert "26% is not ruled out" in summary
 
@@ -104,7 +103,7 @@ def test_only_an_established_miss_makes_a_signal_notice_in_part(blurred, answer)
 
     found = first_screen(planted(0.1, rise, 1.5, conditions=CORRUPTIONS))
     assert [finding.answer for finding in found[2:]] == [answer, "Yes"]
-    assert ("no rise of 10% in uncertainty is established" in found[1].summary) == (
+    assert ("no rise of 10% in uncertainty is established" in found[1].detail) == (
         answer != "In part"
     )
 
@@ -127,7 +126,7 @@ def test_every_draw_is_counted():
         return 0.1 * (row["condition"] != "bias-0.8")
 
     rows = planted(fall, 1, 1, conditions=["bias-0.8", "bias-0.8-draw2", "bias-0.8-draw3"])
-    assert "under 2 of 3 corruptions." in first_screen(rows)[0].summary
+    assert "under 2 of 3 corruptions." in first_screen(rows)[0].detail
 
 
 def test_the_papers_question_names_its_predictors():
@@ -136,7 +135,7 @@ def test_the_papers_question_names_its_predictors():
             row["dice"] -= 0.1
             row["disagreement"] *= 1.5
 
-    said = findings_of(score_rows(change=change)).papers()
+    said = papers_answer(verdicts_of(score_rows(change=change)))
     assert re.search(
         "single model's uncertainty did not rise.*ensemble's disagreement clearly rose", said
     )
@@ -152,7 +151,7 @@ def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advise
     page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], "")
     text = BeautifulSoup(page["report.html"], "html.parser").get_text()
     assert bool(re.search("segrely (calibrate|flag)", text)) == is_advised
-    steps = " ".join(across_sites.next_steps(pooled_view(rows), is_calibrated=False).sentences)
+    steps = " ".join(across_sites.next_steps(pooled_view(rows), is_calibrated=False).steps)
     # A smaller site withholds its size.
     assert ("segrely calibrate" in steps, "at least 10" in steps) == (patients > 9, patients <= 9)
 
@@ -173,12 +172,12 @@ def test_a_corruption_without_any_mask_stays_in_the_papers_table_at_its_worst():
     rows = planted(0, 1, 1, conditions=CORRUPTIONS)
     for row in (row for row in rows if row["condition"] == "blur-1.0"):
         omit(row)
-    assert "lost over" not in first_screen(rows)[0].summary
+    assert "lost over" not in first_screen(rows)[0].detail
     for view in (
-        View(summarised(rows), Provenance(study_of(rows), None, False)),
+        SiteView(summarised(rows), Provenance(study_of(rows), None, False)),
         pooled_view(rows),
     ):
-        files = paper_files([view], [], "brats2023")
+        files = paper_files([view], [])
         table = pd.read_csv(io.BytesIO(files["tables/corruptions.csv"]))
         assert set(table.query("condition == 'blur-1.0'")["dice_change_worst_case"]) == {-1}
         assert b"at worst $-$1.000" in files["tables/corruptions.tex"]
@@ -189,7 +188,7 @@ def test_the_federations_advice_names_the_sites_that_can_follow_it():
     for row in lacking[:2]:
         omit(row)
     view = pooled_view(planted(0, 1, 1, 6), planted(0, 1, 1, 10), lacking)
-    assert across_sites.next_steps(view, is_calibrated=False).sentences[:3] == [
+    assert across_sites.next_steps(view, is_calibrated=False).steps[:3] == [
         "Have site 2 run the model again.",
         "Have site 1 run segrely calibrate on their own results.",
         "Ask site 0 to label at least 10 patients in all.",
@@ -203,15 +202,15 @@ def test_a_site_whose_own_scans_fail_is_named_and_earns_confidence_no_yes(has_ma
         row["dice"] -= 0.3
         row["uncertainty_near_prediction"] *= 0.6 if has_maps else np.nan
     view = pooled_view(sound, poor)
-    silence, confidence = view.findings.breaking()[1], view.findings.knowing()[0]
+    silence, confidence = breaking(view.verdicts)[1], knowing(view.verdicts)[0]
     expected = ("Yes", "In part") if has_maps else ("Unclear", "Unclear")
     assert (silence.answer, confidence.answer) == expected
-    assert "site 1" in silence.summary
-    assert across_sites.next_steps(view, is_calibrated=False).headline == "Look at the failures"
+    assert "site 1" in silence.detail
+    assert across_sites.next_steps(view, is_calibrated=False).answer == "Look at the failures"
 
 
 def test_a_rare_region_leaves_the_pooled_report_its_headline():
     def plant(row, number):
         row["dice"] = np.nan if row["region"] == "ET" and number else 0.9
 
-    assert across_sites.accuracy(pooled_view(score_rows(change=plant))).headline == "Dice 0.90"
+    assert across_sites.accuracy(pooled_view(score_rows(change=plant))).answer == "Dice 0.90"

@@ -15,8 +15,8 @@ from segrely.metrics.case.snapshots import (
     worst_slice,
 )
 from segrely.metrics.pooling.judging import judge_site
+from segrely.report.site.calibration import stress_plot
 from segrely.report.site.page import REPORT_FILES, render_report
-from segrely.report.site.stress import stress_plot
 from segrely.schemas.calibration import BOUNDS
 from segrely.schemas.conditions import CLEAN, Condition
 from segrely.schemas.predictions import Prediction

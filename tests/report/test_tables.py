@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from segrely.report import tables
-from segrely.report.view import View
+from segrely.report.common.view import SiteView
+from segrely.report.site import tables
 from segrely.schemas.conditions import CLEAN, Condition
 from segrely.schemas.results import Provenance
 from segrely.schemas.study import Study
@@ -21,7 +21,7 @@ def view():
         row["uncertainty"] = 0.15 if is_blurred else 0.1
 
     study = Study((CLEAN, Condition("blur", 1.0)))
-    return View(summarised(score_rows(12, change=plant)), Provenance(study, None, False))
+    return SiteView(summarised(score_rows(12, change=plant)), Provenance(study, None, False))
 
 
 def cell(table, row, column):

@@ -7,26 +7,27 @@ import pytest
 
 from segrely import app
 from segrely.metrics.pooling.judging import judge_site
-from segrely.report import questions
-from segrely.report.findings import Findings
-from segrely.report.pooled import findings as across_sites
+from segrely.report.common.findings import breaking
+from segrely.report.common.rendering import Table
+from segrely.report.common.tables import ACCURACY, verdict_table, with_regions_down
+from segrely.report.common.view import SiteView, Verdicts
+from segrely.report.common.wording import p_value, percent
+from segrely.report.pooled import page as across_sites
 from segrely.report.pooled.tables import overview_table
-from segrely.report.site import decisions, findings, groups
-from segrely.report.tables import Table, with_regions_down
-from segrely.report.view import View
-from segrely.report.wording import p_value, percent
+from segrely.report.site import decisions, tables
+from segrely.report.site.page import accuracy, robustness
 from segrely.schemas.results import Provenance, results_text
 from tests.helpers import score_rows, study_of, submission_of_rows, summarised
 from tests.report.test_findings import pooled_view
 
 
 def view_of(rows):
-    return View(summarised(rows), Provenance(study_of(rows), None, False))
+    return SiteView(summarised(rows), Provenance(study_of(rows), None, False))
 
 
 def found_in(rows):
     judgement = judge_site(submission_of_rows(rows, decisions="none"), study_of(rows))
-    return Findings(judgement, "local", 10, view_of(rows))
+    return Verdicts(judgement, "local", 10, view_of(rows))
 
 
 def falling(falls, rise=1.0, dice=0.8):
@@ -43,10 +44,10 @@ def falling(falls, rise=1.0, dice=0.8):
 def test_a_card_rounds_once():
     # As they are sent, these are 0.6550 and −0.1655.
     rows = falling({"blur-1.0": 0.165496}, dice=0.654951)
-    assert questions.accuracy_answer(view_of(rows)).headline == "Dice 0.65"
+    assert accuracy(view_of(rows)).answer == "Dice 0.65"
     found = found_in(rows)
-    assert "a change of −0.165 (" in found.breaking()[0].summary
-    assert found.table().rows[0][1][1].startswith("−0.165 (")
+    assert "a change of −0.165 (" in breaking(found)[0].detail
+    assert verdict_table(found).rows[0][1][1].startswith("−0.165 (")
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_a_card_rounds_once():
     [(0.0097, 1.0997, ["−0.0097", "+9.97%"]), (0.0004, 1.0004, ["−0.0004", "+0.04%"])],
 )
 def test_a_slight_effect_is_printed_neither_as_a_notable_one_nor_as_none(fall, rise, expected):
-    _, dice, _, uncertainty, *_ = found_in(falling({"blur-1.0": fall}, rise)).table().rows[0]
+    _, dice, _, uncertainty, *_ = verdict_table(found_in(falling({"blur-1.0": fall}, rise))).rows[0]
     assert [dice[0], uncertainty[0]] == ["Only slightly"] * 2
     assert [dice[1].split()[0], uncertainty[1].split()[0]] == expected
 
@@ -79,13 +80,13 @@ def test_a_starred_p_is_printed_below_the_level():
     ],
 )
 def test_where_it_breaks_is_answered_with_the_corruptions(falls, expected):
-    assert found_in(falling(falls)).breaking()[0].where == expected
+    assert breaking(found_in(falling(falls)))[0].where == expected
 
 
 def test_a_loss_of_dice_is_negative_everywhere():
     view = view_of(rows := falling({"blur-1.0": 0.2}))
-    assert re.search(r"Dice is −0\.200 \(−0\.200 to −0\.200\)", findings.robustness(view))
-    assert {cell[0] for row in groups.robustness_table(view).rows for cell in row[1:]} == {"−0.200"}
+    assert re.search(r"Dice is −0\.200 \(−0\.200 to −0\.200\)", robustness(view))
+    assert {cell[0] for row in tables.robustness_table(view).rows for cell in row[1:]} == {"−0.200"}
     assert overview_table([pooled_view(rows)]).rows[0][-2][0] == "−0.200"
 
 
@@ -93,7 +94,7 @@ def test_groups_match_in_any_case_and_are_shown_as_most_cases_spell_them():
     def plant(row, number):
         row["group"] = ["ge 1.5t", "GE 1.5T", "GE 1.5T", "Siemens 3T"][number % 4]
 
-    table = groups.group_table(view_of(score_rows(change=plant)), "ensemble", "dice")
+    table = tables.group_table(view_of(score_rows(change=plant)), "ensemble", "dice")
     assert [(row[0][0], row[1][0]) for row in table.rows] == [
         ("group GE 1.5T", "9"),
         ("group Siemens 3T", "3"),
@@ -115,7 +116,7 @@ def test_lesions_are_counted_in_the_cases_that_have_a_count():
 def test_a_partly_annotated_site_is_not_told_to_calibrate():
     view = pooled_view(falling({"blur-1.0": 0.0}), falling({"blur-1.0": 0.0}, dice=0.81))
     view.cohorts["site 0"]["partly_annotated_cases"] = 2
-    steps = across_sites.next_steps(view, is_calibrated=False).sentences
+    steps = across_sites.next_steps(view, is_calibrated=False).steps
     assert "Have site 1 run segrely calibrate on their own results." in steps
 
 
@@ -124,7 +125,7 @@ def test_a_score_of_fewer_patients_than_dice_says_so():
         row["hd95"] = np.nan if number else 1.0
 
     view = view_of(score_rows(change=plant))
-    dice, hd95 = (each.cell(view, "ensemble", "clean", "WT") for each in questions.ACCURACY[:2])
+    dice, hd95 = (each.cell(view, ("ensemble", "clean", "WT")) for each in ACCURACY[:2])
     assert (hd95, len(dice)) == (["1.0", "of 1 patient"], 3)
 
 

@@ -1,1 +1,1 @@
-"""The findings, figures and HTML page of one site."""
+"""The pages, figures and tables that people read: of a site, a federation and an audit."""

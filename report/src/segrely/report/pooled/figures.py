@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -15,13 +16,10 @@ from matplotlib.transforms import IdentityTransform
 from segrely.core.image.volume import Array
 from segrely.metrics.decisions.evidence import NO_SIGNAL
 from segrely.metrics.decisions.review import EACH_CASE, ORACLE, RANDOM, RAW, RELEVANT, VOXEL
-from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.report.decision_figures import correlation_figure, review_figure
-from segrely.report.drawing import BLUE, RED, Plot, legend_above, panels, style
-from segrely.report.figures import RISE_CAPTION, reliability_figure, severity_figure
-from segrely.report.pooled.view import ModelView, cell_at
-from segrely.report.view import rows_where
-from segrely.report.wording import METRIC_STYLES, predictor_name, region_title
+from segrely.report.common import figures as shared
+from segrely.report.common.drawing import BLUE, RED, Drawn, Plot, legend_above, style
+from segrely.report.common.view import PooledView, cell_at, rows_where
+from segrely.report.common.wording import METRIC_STYLES, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.metrics import HISTOGRAM_EDGES, JUDGED_SIGNALS
 
@@ -34,21 +32,20 @@ _HEAT_PANELS = {
         for name, near in JUDGED_SIGNALS.items()
     },
 }
-_SOURCE = "pooled.yaml"
+_SEVERITY_CAPTION = (
+    "Dice over all cases and regions, by severity. Bars are 95% intervals of the paired change."
+)
 
 
-Made = tuple[str, pd.DataFrame, Figure] | None
-
-
-def draw_figure(view: ModelView, prefix: str, name: str) -> list[Plot]:
-    """One of `FIGURES`, if the results allow it. Its file's name starts with `prefix`."""
-    if not (made := view.has_scores and FIGURES[name](view)):
-        return []
-    return [Plot(prefix + name, made[0], "sites.csv" if name < "d" else _SOURCE, *made[1:])]
+def draw_figure(view: PooledView, prefix: str, name: str) -> list[Plot]:
+    """One of `POOLED_FIGURES`, if the results allow it. Its file's name starts with `prefix`."""
+    source, draw = POOLED_FIGURES[name]
+    drawn = view.has(view.primary, "dice") and draw(view)
+    return [Plot(prefix + name, source, *drawn)] if drawn else []
 
 
 def _shown_sites(order: pd.Series) -> tuple[list[str], str]:
-    """`order` has a value for each site, where less is worse."""
+    """The sites to draw, and a note if those are not all. In `order`, less is worse."""
     sites = list(order.dropna().sort_values(kind="stable").index)
     if len(sites) <= WORST_SITES + BEST_SITES:
         return sites, ""
@@ -60,7 +57,7 @@ def _label(site: str) -> str:
     return (site if len(site) <= 28 else f"…{site[-27:]}").replace("$", r"\$")
 
 
-def _forest(view: ModelView, metric: str) -> Made:
+def _forest(view: PooledView, metric: str) -> Drawn | None:
     data = rows_where(view.by_site, condition=CLEAN.name, metric=metric)
     data = data[data["region"].isin(view.regions)].dropna(subset="mean")
     if data.empty:
@@ -68,16 +65,14 @@ def _forest(view: ModelView, metric: str) -> Made:
     sites, note = _shown_sites(
         data.groupby("site")["mean"].mean() * (1 if metric == "dice" else -1)
     )
-    figure, all_axes = panels(
-        [region_title(r, view.task) for r in view.regions], "", height=1.7 + 0.21 * (len(sites) + 3)
-    )
+    figure, by_region = shared.region_panels(view, "", 1.7 + 0.21 * (len(sites) + 3))
     places = len(sites) + 2.5 - np.arange(len(sites))
-    for region, axes in zip(view.regions, all_axes, strict=True):
+    for region, axes in by_region.items():
         rows = rows_where(data, region=region).set_index("site").reindex(sites)
         axes.hlines(places, rows["mean_low"], rows["mean_high"], color=BLUE, linewidth=0.7)
         axes.hlines(places, rows["usual_low"], rows["usual_high"], color=BLUE, linewidth=2.5)
         axes.plot(rows["mean"], places, "s", color=BLUE, markersize=4)
-        cell = view.cell("scores", view.headline, CLEAN.name, region, metric)
+        cell = view.score(region, metric)
         random = cell_at(cell, "random_effects")
         summaries = [
             (cell["mean"], cell["usual_low"], cell["usual_high"]),
@@ -93,11 +88,11 @@ def _forest(view: ModelView, metric: str) -> Made:
         axes.locator_params(axis="x", nbins=5)
     sizes = data.groupby("site")["n"].max()
     labels = [f"{_label(site)}, n = {sizes[site]}" for site in sites]
-    all_axes[0].set_yticks(
+    figure.axes[0].set_yticks(
         [*places, 2, 1, 0], [*labels, "All cases", "A typical site", "A new site"], fontsize=9
     )
     caption = (
-        f"The {predictor_name(view.headline)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
+        f"The {predictor_name(view.primary)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
         "scans at each site. Thick lines are the usual 95% intervals, and thin ones the bounded. "
         "Below are the mean of all cases, the random-effects mean, and the range in which a new "
         "site is expected."
@@ -105,7 +100,7 @@ def _forest(view: ModelView, metric: str) -> Made:
     return caption + note, data, figure
 
 
-def _heat_map(view: ModelView) -> Made:
+def _heat_map(view: PooledView) -> Drawn | None:
     data = view.by_site[view.by_site["metric"].isin(_HEAT_PANELS)].dropna(subset="mean")
     if rows_where(data, metric="dice_change").empty:
         return None
@@ -139,14 +134,14 @@ def _heat_map(view: ModelView) -> Made:
         axes.set_yticks(range(len(sites)), map(_label, sites), fontsize=9)
     caption = (
         "Each site under each corruption, against its own clean scans, for the "
-        f"{predictor_name(view.headline)} over all regions. These are estimates, and a small "
+        f"{predictor_name(view.primary)} over all regions. These are estimates, and a small "
         "site's may be chance. The sites stand in the order of their largest fall."
     )
     return caption + note, data, figure
 
 
 def _write_values(axes: Axes, values: Array, pattern: str, *, light_from: float) -> None:
-    """As one collection of outlines, since a thousand texts would take seconds to draw."""
+    """Write in each cell, as one collection of outlines: a thousand texts would take seconds."""
     rows, columns = np.nonzero(~np.isnan(values))
     shown = values[rows, columns]
     numbers = PathCollection(
@@ -163,176 +158,81 @@ def _write_values(axes: Axes, values: Array, pattern: str, *, light_from: float)
 
 @cache
 def _centred_outline(text: str) -> Path:
-    """In points."""
+    """The outline of a text around its middle, in points."""
     outline = TextPath((0, 0), text, size=8)
     return Path(outline.vertices - (outline.vertices[:, 0].max() / 2, 2.9), outline.codes)
 
 
-def _distributions(view: ModelView) -> Made:
+def _distributions(view: PooledView) -> Drawn:
     edges, rows = np.array(HISTOGRAM_EDGES["dice"]), []
-    figure, all_axes = panels(
-        [region_title(r, view.task) for r in view.regions], "cases up to this Dice, %", height=3.2
-    )
-    for region, axes in zip(view.regions, all_axes, strict=True):
+    figure, by_region = shared.region_panels(view, "cases up to this Dice, %", 3.2)
+    for region, axes in by_region.items():
         for predictor in view.predictors:
-            if counts := view.cell("scores", predictor, CLEAN.name, region, "dice").get(
-                "histogram"
-            ):
-                colour, marker = style(predictor)
+            if counts := view.score(region, "dice", predictor).get("histogram"):
+                (colour, marker), label = style(predictor), predictor_name(predictor, capital=True)
                 shares = 100 * np.cumsum([0, *counts]) / sum(counts)
-                axes.plot(
-                    edges,
-                    shares,
-                    marker + "-",
-                    c=colour,
-                    ms=4,
-                    label=predictor_name(predictor, capital=True),
-                )
+                axes.plot(edges, shares, marker + "-", c=colour, ms=4, label=label)
                 rows += [
                     {"predictor": predictor, "region": region, "up_to": edge, "cases": count}
                     for edge, count in zip(edges[1:], counts, strict=True)
                 ]
         axes.set_xlabel("Dice")
     legend_above(figure)
-    return (
-        "The distribution of Dice on clean scans, from the sites' histograms.",
-        pd.DataFrame(rows),
-        figure,
-    )
+    caption = "The distribution of Dice on clean scans, from the sites' histograms."
+    return caption, pd.DataFrame(rows), figure
 
 
-def _reliability(view: ModelView) -> Made:
+def _reliability(view: PooledView) -> Drawn | None:
     rows = []
-    for predictor in view.predictors:
-        for region in view.regions:
-            cell = view.cell("pooled_ece", predictor, CLEAN.name, region)
-            bins = zip(
-                *(cell.get(name, ()) for name in ("voxels", "confidence", "correct")), strict=True
-            )
-            rows += [
-                {"predictor": predictor, "region": region, "ece": cell["ece"], "voxels": voxels}
-                | {"confidence": confidence / voxels, "accuracy": correct / voxels}
-                for voxels, confidence, correct in bins
-                if voxels
-            ]
-    if not rows:
-        return None
-    caption = (
-        "Reliability on clean scans over all sites' voxels. Below the dashed line, the model is "
-        "surer than it is right."
-    )
-    return (
-        caption,
-        pd.DataFrame(rows),
-        reliability_figure(pd.DataFrame(rows), view.predictors, view.regions, view.task),
-    )
+    for predictor, region in product(view.predictors, view.regions):
+        cell = view.pooled_ece(predictor, region)
+        totals = (cell.get(name, ()) for name in ("voxels", "confidence", "correct"))
+        rows += [
+            {"predictor": predictor, "region": region, "ece": cell["ece"], "voxels": voxels}
+            | {"confidence": confidence / voxels, "accuracy": correct / voxels}
+            for voxels, confidence, correct in zip(*totals, strict=True)
+            if voxels
+        ]
+    opening = "Reliability on clean scans over all sites' voxels."
+    return shared.reliability_diagrams(view, pd.DataFrame(rows), opening) if rows else None
 
 
-def _lines(
-    view: ModelView, section: str, field: str, starts: dict[tuple[str, str], float]
-) -> pd.DataFrame:
-    rows = []
-    for (predictor, metric), start in starts.items():
-        rows.append([predictor, metric, CLEAN.name, start, np.nan, np.nan])
-        for condition in view.corruptions:
-            cell = view.cell(section, predictor, condition, ALL_REGIONS, metric)
-            values = (start + cell[field + end] for end in ("", "_low", "_high"))
-            rows.append([predictor, metric, condition, *values])
-    return pd.DataFrame(rows, columns=["predictor", "metric", "condition", "value", "low", "high"])
-
-
-def _severity(view: ModelView) -> Made:
-    if not view.corruptions:
-        return None
-    starts = {
-        (p, "dice"): view.cell("scores_all_regions", p, CLEAN.name, "dice")["mean"]
-        for p in view.predictors
-    }
-    data = _lines(view, "change", "mean", starts)
-    caption = (
-        "Dice over all cases and regions, by severity. Bars are 95% intervals of the paired change."
-    )
-    return caption, data, severity_figure(view.study.conditions, data, "mean Dice")
-
-
-def _rise(view: ModelView) -> Made:
-    if not (view.corruptions and view.signals):
-        return None
-    data = _lines(
-        view, "rise", "percent", dict.fromkeys([*view.judged_signals, *view.signals], 0.0)
-    )
-    figure = severity_figure(view.study.conditions, data, "rise over clean scans, %")
-    for axes in figure.axes:
-        axes.axhline(0, color="0.5", linewidth=1, zorder=1)
-    return RISE_CAPTION, data, figure
-
-
-def _correlations(view: ModelView) -> Made:
-    cells = view.cell("failure_correlations", view.headline)
+def _correlations(view: PooledView) -> Drawn | None:
+    cells = view.cell("failure_correlations", view.primary)
     fields = ("n", "rho", "rho_low", "rho_high")
     rows = [
         {"feature": name} | {f: cell[f] for f in fields}
         for name, cell in cells.items()
         if cell["n"]
     ]
-    if not rows:
-        return None
-    caption = (
-        f"Partial rank correlations of the {predictor_name(view.headline)}'s mean Dice on clean "
-        "scans with features of the reference, within the sites that have enough patients."
-    )
-    return caption, pd.DataFrame(rows), correlation_figure(pd.DataFrame(rows))
+    ending = "within the sites that have enough patients."
+    return shared.correlations(view, pd.DataFrame(rows), ending)
 
 
-def _review(view: ModelView) -> Made:
+def _review(view: PooledView) -> Drawn | None:
     lines = [(predictor, RAW, signal) for predictor, signal in view.signals]
-    lines += [(view.headline, policy, NO_SIGNAL) for policy in (RANDOM, ORACLE)]
+    lines += [(view.primary, policy, NO_SIGNAL) for policy in (RANDOM, ORACLE)]
     rows = []
-    for predictor, policy, signal in lines:
-        named = {
-            "predictor": predictor,
-            "policy": policy,
-            "signal": signal.replace(NO_SIGNAL, "uncertainty"),
-        }
-        for region in view.task.regions:
-            cell = view.cell(
-                "deferral",
-                predictor,
-                CLEAN.name,
-                region,
-                RELEVANT,
-                EACH_CASE,
-                VOXEL,
-                policy,
-                signal,
-            )
-            points = zip(
-                view.study.budgets, cell.get("capture", ()), cell.get("err", ()), strict=False
-            )
-            rows += [
-                named | {"budget": b, "capture": capture, "err": err} for b, capture, err in points
-            ]
-    if not rows:
-        return None
-    data = (
-        pd.DataFrame(rows)
-        .groupby(["predictor", "signal", "policy", "budget"], as_index=False)
-        .mean()
+    for (predictor, policy, signal), region in product(lines, view.task.regions):
+        place = predictor, CLEAN.name, region, RELEVANT, EACH_CASE, VOXEL, policy, signal
+        cell, drawn_as = view.cell("deferral", *place), signal.replace(NO_SIGNAL, "uncertainty")
+        points = zip(view.study.budgets, cell.get("capture", ()), cell.get("err", ()), strict=False)
+        rows += [(predictor, policy, drawn_as, *point) for point in points]
+    curves = pd.DataFrame(
+        rows, columns=["predictor", "policy", "signal", "budget", "capture", "err"]
     )
-    caption = (
-        "What review of single voxels buys on clean scans, as the mean over cases and the regions."
-    )
-    return caption, data, review_figure(data, view.signals, view.headline)
+    return shared.review_curves(view, curves, "over cases and the regions.")
 
 
-FIGURES: dict[str, Callable[[ModelView], Made]] = {
-    "a-forest-dice": partial(_forest, metric="dice"),
-    "b-forest-ece": partial(_forest, metric="ece"),
-    "c-sites-by-condition": _heat_map,
-    "d-dice-distributions": _distributions,
-    "e-reliability-diagrams": _reliability,
-    "f-dice-by-severity": _severity,
-    "g-signal-rise": _rise,
-    "h-partial-correlations": _correlations,
-    "i-review": _review,
+# By name: the file that a figure's data come from, and what draws it.
+POOLED_FIGURES: dict[str, tuple[str, Callable[[PooledView], Drawn | None]]] = {
+    "a-forest-dice": ("sites.csv", partial(_forest, metric="dice")),
+    "b-forest-ece": ("sites.csv", partial(_forest, metric="ece")),
+    "c-sites-by-condition": ("sites.csv", _heat_map),
+    "d-dice-distributions": ("pooled.yaml", _distributions),
+    "e-reliability-diagrams": ("pooled.yaml", _reliability),
+    "f-dice-by-severity": ("pooled.yaml", lambda v: shared.dice_by_severity(v, _SEVERITY_CAPTION)),
+    "g-signal-rise": ("pooled.yaml", shared.signal_rise),
+    "h-partial-correlations": ("pooled.yaml", _correlations),
+    "i-review": ("pooled.yaml", _review),
 }

@@ -1,1 +1,1 @@
-"""One site's pages."""
+"""The pages that one site makes of its own results."""

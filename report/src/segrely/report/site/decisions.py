@@ -20,9 +20,9 @@ from segrely.metrics.decisions.review import (
 from segrely.metrics.decisions.sensitivity import SETTINGS
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED
 from segrely.metrics.summaries.subsets import WITHOUT_TAIL
-from segrely.report.tables import Cell, Table
-from segrely.report.view import View, rows_where
-from segrely.report.wording import (
+from segrely.report.common.rendering import Cell, Table
+from segrely.report.common.view import SiteView, rows_where
+from segrely.report.common.wording import (
     METRIC_STYLES,
     SIGNIFICANCE,
     UNDEFINED,
@@ -38,7 +38,7 @@ from segrely.report.wording import (
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.study import HEADLINE_BUDGET
 
-UNITS = {
+_UNITS = {
     (VOXEL, EACH_CASE): "Voxels, in each case",
     (VOXEL, SITE): "Voxels, one threshold",
     (PATCH, EACH_CASE): "8³ patches, in each case",
@@ -53,25 +53,25 @@ _STRATA = {
 }
 
 
-def at_headline(view: View, **chosen: object) -> pd.DataFrame:
+def _at_main_budget(view: SiteView, **chosen: object) -> pd.DataFrame:
     defaults = {"condition": CLEAN.name, "domain": RELEVANT, "budget": HEADLINE_BUDGET}
     return rows_where(view.tables.deferral, **(defaults | chosen))
 
 
-def review_in_words(view: View) -> str:
-    rows = at_headline(view, predictor=view.headline, signal="uncertainty")
+def review_in_words(view: SiteView) -> str:
+    """What a reader would find by reviewing the least certain voxels, patches or cases."""
+    rows = _at_main_budget(view, predictor=view.primary, signal="uncertainty")
     if rows.empty:
         return "The predictions have no errors on clean scans, so review has nothing to capture."
     capture = rows.groupby(["unit", "scope", "policy"])["capture"].mean()
     voxels, whole = capture[VOXEL, EACH_CASE], capture[CASE, SITE]
-    near = at_headline(view, predictor=view.headline, signal="uncertainty", domain="prediction")
+    near = _at_main_budget(view, predictor=view.primary, signal="uncertainty", domain="prediction")
     near = rows_where(near, unit=VOXEL, scope=EACH_CASE, policy=RAW)["capture"].mean()
     budget = percent(HEADLINE_BUDGET)
     patches = capture[PATCH, EACH_CASE, RAW]
     return (
         f"On clean scans, if a reader checked the {budget} of voxels in and around each region "
-        "that the "
-        f"{predictor_name(view.headline)} is least sure of, they would see "
+        f"that the {predictor_name(view.primary)} is least sure of, they would see "
         f"{percent(voxels[RAW])} of its errors. Random voxels would show "
         f"{percent(voxels[RANDOM])}, and a perfect choice {percent(voxels[ORACLE])}. The same work "
         f"in whole patches shows {percent(patches)}, and the {budget} least certain cases hold "
@@ -80,40 +80,37 @@ def review_in_words(view: View) -> str:
     )
 
 
-def policy_table(view: View, domain: str, condition: str = CLEAN.name) -> Table:
-    rows = at_headline(view, domain=domain, condition=condition)
+def policy_table(view: SiteView, domain: str, condition: str = CLEAN.name) -> Table:
+    """The errors that each estimator and policy of review captures, for each unit of review."""
+    rows = _at_main_budget(view, domain=domain, condition=condition)
     keys = ["predictor", "signal", "policy", "unit", "scope"]
     means = rows.groupby(keys)[["capture", "err"]].mean().to_dict("index")
     table: list[list[Cell]] = []
-    for predictor in sorted(view.all_predictors, key=lambda name: name == view.headline):
+    for predictor in sorted(view.all_predictors, key=lambda name: name == view.primary):
         found = {key[1:3] for key in means if key[0] == predictor}
         bounds = [("uncertainty", policy) for policy in (RANDOM, ORACLE)]
         chosen = sorted(
             (key for key in found if key[1] not in (RANDOM, ORACLE)),
             key=lambda key: (key[0] != "uncertainty", key[0], key[1] != RAW, key[1]),
         )
-        for signal, policy in chosen + bounds * (predictor == view.headline and bool(chosen)):
+        for signal, policy in chosen + bounds * (predictor == view.primary and bool(chosen)):
             name = estimator_name(predictor, signal) + ("" if policy == RAW else f", {policy}")
-            is_bound = policy in (RANDOM, ORACLE)
-            name = (
-                f"{policy.capitalize()}, for the {predictor_name(predictor)}" if is_bound else name
-            )
-            values = [means.get((predictor, signal, policy, *unit)) for unit in UNITS]
+            if policy in (RANDOM, ORACLE):
+                name = f"{policy.capitalize()}, for the {predictor_name(predictor)}"
+            values = [means.get((predictor, signal, policy, *unit)) for unit in _UNITS]
             cells = [
                 [percent(v["capture"]), f"ERR {percent(v['err'])}"] if v else [] for v in values
             ]
             table.append([[name.replace("confidence_", "confidence-")], *cells])
     where = "the reference and the prediction" if domain == RELEVANT else "the prediction alone"
     title = f"Errors captured by reviewing {percent(HEADLINE_BUDGET)} in and around {where}"
-    return Table(f"{title}: {condition}, mean of the regions", ["", *UNITS.values()], table)
+    return Table(f"{title}: {condition}, mean of the regions", ["", *_UNITS.values()], table)
 
 
-def capture_by_condition(view: View) -> Table:
-    rows = rows_where(
-        view.tables.deferral,
-        **{"domain": RELEVANT, "budget": HEADLINE_BUDGET, "policy": RAW},
-        **{"unit": VOXEL, "scope": EACH_CASE},
-    )
+def capture_by_condition(view: SiteView) -> Table:
+    """The errors that review of single voxels captures, by condition and estimator."""
+    chosen = {"domain": RELEVANT, "budget": HEADLINE_BUDGET, "policy": RAW}
+    rows = rows_where(view.tables.deferral, **chosen, unit=VOXEL, scope=EACH_CASE)
     means = rows.groupby(["condition", "predictor", "signal"])["capture"].mean()
     table = [
         [[condition], *([percent(means.get((condition, *s), math.nan))] for s in view.signals)]
@@ -124,37 +121,37 @@ def capture_by_condition(view: View) -> Table:
     return Table(title, header, table)
 
 
-def strata_table(view: View) -> Table:
-    chosen = {"condition": CLEAN.name, "predictor": view.headline}
+def strata_table(view: SiteView) -> Table:
+    """Where in the reference the errors lie, and how many of them review captures."""
+    chosen = {"condition": CLEAN.name, "predictor": view.primary}
     shares = rows_where(view.tables.error_shares, **chosen).set_index(["stratum", "region"])
     captures = rows_where(
         view.tables.strata, **chosen, budget=HEADLINE_BUDGET, signal="uncertainty"
     )
     capture = captures.set_index(["stratum", "region"])["capture"]
+
+    def cell(*place: str) -> Cell:
+        share, captured = (
+            percent(each.get(place, math.nan)) for each in (shares["share"], capture)
+        )
+        return [share, f"captured: {captured}"]
+
     rows = [
-        [
-            [label],
-            *(
-                [
-                    percent(shares["share"].get((name, region), math.nan)),
-                    f"captured: {percent(capture.get((name, region), math.nan))}",
-                ]
-                for region in view.regions
-            ),
-        ]
+        [[label], *(cell(name, region) for region in view.regions)]
         for name, label in _STRATA.items()
         if name in shares.index.get_level_values("stratum")
     ]
     title = (
-        f"Where the {predictor_name(view.headline)}'s errors lie on clean scans, and how many a "
+        f"Where the {predictor_name(view.primary)}'s errors lie on clean scans, and how many a "
         f"review of {percent(HEADLINE_BUDGET)} captures"
     )
     return Table(title, ["", *view.regions], rows)
 
 
-def chow_table(view: View) -> Table:
+def chow_table(view: SiteView) -> Table:
+    """What Chow's rule defers and captures, at each cost of a review and of a miss."""
     rows = rows_where(
-        view.tables.chow, condition=CLEAN.name, predictor=view.headline, domain=RELEVANT
+        view.tables.chow, condition=CLEAN.name, predictor=view.primary, domain=RELEVANT
     )
     means = rows.groupby(["miss_cost", "review_cost"])[["deferred", "capture", "err"]].mean()
     table = [
@@ -163,12 +160,13 @@ def chow_table(view: View) -> Table:
     ]
     title = (
         "Chow's rule: review where an error is expected to cost more. A false voxel costs 1. "
-        f"{predictor_name(view.headline, capital=True)}, clean, mean of the regions"
+        f"{predictor_name(view.primary, capital=True)}, clean, mean of the regions"
     )
     return Table(title, ["", "Voxels deferred", "Errors captured", "ERR"], table)
 
 
-def sensitivity_table(view: View) -> Table:
+def sensitivity_table(view: SiteView) -> Table:
+    """The best estimator in each region, as one choice of the protocol changes."""
     winners = rows_where(view.tables.sensitivity, condition=CLEAN.name, winner=True)
     cells = {
         key: [
@@ -192,7 +190,8 @@ def sensitivity_table(view: View) -> Table:
     )
 
 
-def sensitivity_in_words(view: View) -> str:
+def sensitivity_in_words(view: SiteView) -> str:
+    """How often another choice of the protocol changes the best estimator."""
     table = view.tables.sensitivity
     settings = table.drop_duplicates(["condition", "region", "factor", "setting"])
     firsts = settings["factor"].map({factor: names[0] for factor, names in SETTINGS.items()})
@@ -207,7 +206,9 @@ def sensitivity_in_words(view: View) -> str:
     )
 
 
-def tail_table(view: View, predictor: str) -> Table:
+def tail_table(view: SiteView, predictor: str) -> Table:
+    """A predictor's large errors on clean scans: far outlines, and false or missed lesions."""
+
     def means(metric: str, subset: str = "all") -> list[float]:
         return [
             view.summary(predictor, CLEAN.name, r, metric, subset)["mean"] for r in view.regions
@@ -215,7 +216,7 @@ def tail_table(view: View, predictor: str) -> Table:
 
     def totals(metric: str) -> list[int]:
         """Over the cases that have the count, which a partly annotated one has not."""
-        cells = (view.summary(predictor, CLEAN.name, r, metric) for r in view.regions)
+        cells = (view.score(r, metric, predictor) for r in view.regions)
         return [round(cell["mean"] * cell["n"]) if cell["n"] else 0 for cell in cells]
 
     title = f"{predictor_name(predictor, capital=True)} on clean scans: large errors"
@@ -229,7 +230,7 @@ def tail_table(view: View, predictor: str) -> Table:
             *([percent(v)] for v in means("multifocal_miss")),
         ],
     ]
-    if not view.tables.has(predictor, "tp"):
+    if not view.has(predictor, "tp"):
         return Table(title, ["", *view.regions], rows[:2])
     for size, span in (("small", "under 0.1"), ("medium", "of 0.1 to 1"), ("large", "from 1")):
         pairs = zip(totals(f"tp_{size}"), totals(f"fn_{size}"), strict=True)
@@ -238,8 +239,9 @@ def tail_table(view: View, predictor: str) -> Table:
     return Table(title, ["", *view.regions], rows)
 
 
-def associations_in_words(view: View) -> str:
-    rows = rows_where(view.tables.failure_correlations, predictor=view.headline)
+def associations_in_words(view: SiteView) -> str:
+    """The features of the reference that Dice is clearly associated with."""
+    rows = rows_where(view.tables.failure_correlations, predictor=view.primary)
     if rows["n"].max() < FEWEST_PATIENTS:
         return (
             f"There are too few patients to say which kinds of case fail: it takes "
@@ -249,7 +251,7 @@ def associations_in_words(view: View) -> str:
         f"{'higher' if row['rho'] > 0 else 'lower'} with {FEATURES[row['feature']][1]}"
         for row in rows[rows["p_adjusted"] < SIGNIFICANCE].to_dict("records")
     ]
-    dice = f"the {predictor_name(view.headline)}'s mean Dice on clean scans"
+    dice = f"the {predictor_name(view.primary)}'s mean Dice on clean scans"
     if not clear:
         return f"No feature of the reference is clearly associated with {dice}."
     return (
@@ -258,9 +260,10 @@ def associations_in_words(view: View) -> str:
     )
 
 
-def association_table(view: View) -> Table:
-    correlations = rows_where(view.tables.failure_correlations, predictor=view.headline)
-    contrasts = rows_where(view.tables.failure_contrasts, predictor=view.headline)
+def association_table(view: SiteView) -> Table:
+    """Each feature's correlation with Dice, and how the worst cases differ in it."""
+    correlations = rows_where(view.tables.failure_correlations, predictor=view.primary)
+    contrasts = rows_where(view.tables.failure_contrasts, predictor=view.primary)
     by_feature = {row["feature"]: row for row in correlations.dropna().to_dict("records")}
     rows: list[list[Cell]] = []
     for feature, found in contrasts.groupby("feature", sort=False) if by_feature else ():
@@ -280,25 +283,22 @@ def association_table(view: View) -> Table:
         rows.append([[FEATURES[feature][0]], rho, *effects])
     header = ["", "Partial ρ with Dice", *(f"Worst {p}% against the rest" for p in (5, 10, 20))]
     title = (
-        f"Features of the reference against the {predictor_name(view.headline)}'s mean Dice on "
+        f"Features of the reference against the {predictor_name(view.primary)}'s mean Dice on "
         "clean scans: rank correlation, and rank-biserial effect"
     )
     return Table(title, header, rows)
 
 
-def overall_warning(view: View) -> pd.DataFrame:
+def warning_in_words(view: SiteView) -> str:
+    """How well a signal that needs no reference picks out failed and corrupted samples."""
     condition = ALL_CONDITIONS if view.corruptions else CLEAN.name
-    return rows_where(view.tables.warning, predictor=view.headline, condition=condition)
-
-
-def warning_in_words(view: View) -> str:
-    rows, limit = overall_warning(view), view.provenance.study.failed_below
-    failed = rows_where(rows, task=FAILED)
+    rows = rows_where(view.tables.warning, predictor=view.primary, condition=condition)
+    failed, limit = rows_where(rows, task=FAILED), view.study.failed_below
     if failed.empty:
         return "These predictions give no signal for a whole case."
     first = failed.iloc[0]
     text = (
-        f"Of the {predictor_name(view.headline)}'s {counted(first['n'], 'sample')} with maps"
+        f"Of the {predictor_name(view.primary)}'s {counted(first['n'], 'sample')} with maps"
         f"{', under all conditions' * bool(view.corruptions)}, {first['positives']} had a mean "
         f"Dice under {limit}. "
     )
@@ -320,8 +320,9 @@ def warning_in_words(view: View) -> str:
     return text
 
 
-def warning_table(view: View) -> Table:
-    rows = rows_where(view.tables.warning, predictor=view.headline)
+def warning_table(view: SiteView) -> Table:
+    """The AUROC of each signal for failed and for corrupted samples, by condition."""
+    rows = rows_where(view.tables.warning, predictor=view.primary)
     found = {(r["condition"], r["task"], r["signal"]): r for r in rows.to_dict("records")}
     signals = list(rows["signal"].unique())
 
@@ -341,6 +342,6 @@ def warning_table(view: View) -> Table:
     header = [
         f"{task.capitalize()}: {WARNING_NAMES[s]}" for task in (FAILED, CORRUPTED) for s in signals
     ]
-    whose = predictor_name(view.headline, capital=True)
+    whose = predictor_name(view.primary, capital=True)
     title = f"{whose}: AUROC of failed against good, and of corrupted against clean"
     return Table(title, ["", *header], table)

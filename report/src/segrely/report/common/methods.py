@@ -1,6 +1,6 @@
 """A paragraph for a paper's methods, from the study as it was resolved."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from segrely.core.version import VERSION
 from segrely.metrics.scores.calibration import BINS
 from segrely.metrics.scores.relevant import RELEVANT_DILATION
 from segrely.metrics.statistics import verdicts
-from segrely.report.wording import counted, region_name
+from segrely.report.common.view import ResultsView
+from segrely.report.common.wording import counted, region_name
 from segrely.schemas.conditions import CT_SPREAD_HU, KINDS, PER_CASE_KINDS
 from segrely.schemas.study import Study
 
@@ -42,42 +43,35 @@ _REFERENCES = {
 
 
 def methods_paragraphs(
-    study: Study,
+    views: Sequence[ResultsView],
     cohort: str,
     inference: Mapping[str, Any] | None,
     *,
     flaws: Mapping[str, int],
-    has_maps: bool,
-    is_pooled: bool,
     synthetic: bool,
-    has_models: bool = False,
-    is_training_unknown: bool = False,
+    is_training_unknown: bool,
 ) -> list[str]:
     """The methods, and then each work that they cite. `cohort` tells the cases in words."""
-    task = study.task
+    study, task, is_pooled = views[0].study, views[0].task, views[0].is_pooled
+    has_maps, has_models = any(view.signals for view in views), len(views) > 1
+    is_unscored = study.convention in ("plain", "leaderboard")
+    if_both_lack = "was not scored" if is_unscored else "scored a Dice of 1"
     sentences = [
         f"We evaluated {cohort}{', all synthetic,' * synthetic} with segrely {VERSION} (NumPy "
         f"{np.__version__}, SciPy {scipy.__version__}), which follows the "
         'study "Reliability analysis for BraTS-GoAT segmentation" (2026).',
         f"Each case had the scans {', '.join(channel.name for channel in task.channels)}, and the "
-        "regions were "
-        f"{listed([region_name(r, task) for r in task.regions], 12)}"
+        f"regions were {listed([region_name(r, task) for r in task.regions], 12)}"
         f"{' (Baid et al., 2021)' * task.is_brats}.",
         _model(inference),
         _corruptions(study),
         "Dice, the 95th percentile of the Hausdorff distance (HD95) and the normalised surface "
         f"Dice (NSD) were computed {_SURFACES[study.convention]}.",
-        "A region that both masks lack "
-        + (
-            "was not scored."
-            if study.convention in ("plain", "leaderboard")
-            else "scored a Dice of 1."
-        ),
+        f"A region that both masks lack {if_both_lack}.",
         "One that only one mask lacks scored a large penalty for HD95.",
         *(
             f"{'For one model, ' * has_models}{counted(count, noun)} "
-            f"{'was' if count == 1 else 'were'} "
-            f"{what}."
+            f"{'was' if count == 1 else 'were'} {what}."
             for name, (noun, what) in _FLAWS.items()
             if (count := flaws.get(name))
         ),

@@ -9,9 +9,9 @@ from bs4 import BeautifulSoup
 
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.summaries.paired import ABLATION_METRICS, PAIRED_METRICS
-from segrely.report import outgoing_keys as keys
-from segrely.report.site.privacy import privacy_page
-from segrely.report.view import View
+from segrely.report.common.view import SiteView
+from segrely.report.site import disclosure as keys
+from segrely.report.site.disclosure import privacy_page
 from segrely.schemas.curves import curves_table
 from segrely.schemas.documents import schema_of
 from segrely.schemas.results import Provenance, results_text
@@ -48,7 +48,9 @@ def test_every_column_and_score_that_can_leave_has_its_meaning():
 
 def page_of(rows, further=None, **settings):
     text = results_text(submission_of_rows(rows, **settings) | (further or {}), "submission")
-    view = View(summarised(rows, **settings), Provenance(study_of(rows, **settings), None, False))
+    view = SiteView(
+        summarised(rows, **settings), Provenance(study_of(rows, **settings), None, False)
+    )
     return BeautifulSoup(privacy_page(view, text), "html.parser"), text
 
 

@@ -1,4 +1,25 @@
-"""What each key and column of a file that leaves a site means, for a privacy officer."""
+"""The pages that show a file which may leave a site, with the meaning of each of its keys."""
+
+import csv
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import yaml
+
+from segrely.report.common.rendering import Table, rendered
+from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
+from segrely.report.common.view import Row, SiteView, rows_where
+from segrely.schemas.results import COMPARISON_FILE
+from segrely.schemas.sections import COMPARISON_SECTIONS
+from segrely.schemas.study import MIN_CASES, Study
+from segrely.schemas.submission import SUBMISSION_FILE
+
+PRIVACY_FILE = "privacy.html"
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SCORES_HEADING, _FIGURES_HEADING = "The scores", "How a score is summed up"
 
 _CONFIRMS = (
     "No value can be read from it. Someone who already has the references and the predictions can "
@@ -200,3 +221,111 @@ FIGURES = {
     "pairs": "The number of pairs of a bad and a good case behind an AUROC.",
     "sums": "The patients' summed errors at each setting. The last may be one patient's.",
 }
+
+
+@dataclass(frozen=True)
+class DisclosedFile:
+    """A file that may leave a site, as a page shows it."""
+
+    name: str
+    text: str
+    document: Mapping[str, Any]
+    # By heading, the meaning of each key that this file holds.
+    meanings: Mapping[str, Mapping[str, str]]
+
+    @property
+    def sha256(self) -> str:
+        """The hash by which a reader knows that a file is this one."""
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+
+def privacy_page(view: SiteView, submission: str) -> bytes:
+    """The page for the privacy officer. `submission` is the very text that is sent."""
+    study, cohort = view.study, view.tables
+    return rendered(
+        PRIVACY_FILE,
+        study=study,
+        file=_disclosed_submission(submission),
+        is_all_withheld=cohort.patient_count < study.min_cases,
+        lacks_masks=cohort.missing_predictions > 0,
+        usual_min_cases=MIN_CASES,
+    )
+
+
+def render_comparison(
+    tests: pd.DataFrame,
+    ranking: Sequence[Row],
+    study: Study,
+    patients: int,
+    disclosed: DisclosedFile,
+    *,
+    synthetic: bool,
+) -> bytes:
+    """The page of `segrely compare`: the ranking, the paired tests, and the file to send."""
+    tables: dict[str, list[Table]] = {condition.name: [] for condition in study.conditions}
+    pairs = tests.groupby(["condition", "first", "second"], sort=False)
+    for (condition, first, second), pair in pairs:
+        metrics = pair.loc[pair["n"] > 0, "metric"].unique()
+        found = {metric: rows_where(pair, metric=metric).to_dict("records") for metric in metrics}
+        title = f"{first} minus {second}: {condition}"
+        table = metric_table(title, study.regions, found, paired_cell)
+        tables[condition].append(with_regions_down(table))
+    return rendered(
+        "comparison.html",
+        ranking=ranking_table(ranking, "patients", study.regions),
+        tables=tables,
+        study=study,
+        patients=patients,
+        file=disclosed,
+        synthetic=synthetic,
+    )
+
+
+def _disclosed_submission(text: str) -> DisclosedFile:
+    document = yaml.load(text, _Loader) or {}
+    paths = set(_paths(document))
+    tables = [document[name] for name in SUBMISSION_TABLES if name in document]
+    words = {word for table in tables for word in _words_of(table)}
+    meanings = {
+        "Hashes and checks": _held(SUBMISSION_HASHES, paths),
+        "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS, paths).items())),
+        "Tables": _held(SUBMISSION_TABLES, paths)
+        | _held(TABLE_KEYS, {key for table in tables for key in table}),
+        "What a row is of": _held(LEVELS, words),
+        _SCORES_HEADING: _held(SCORES, words),
+        _FIGURES_HEADING: _held(FIGURES, words),
+    }
+    return DisclosedFile(SUBMISSION_FILE, text, document, meanings)
+
+
+def disclosed_comparison(text: str, document: Mapping[str, Any]) -> DisclosedFile:
+    """A comparison's file. `document` is what `text` holds, which may be too large to parse."""
+    paths = set(_paths(document))
+    cells = COMPARISON_SECTIONS["differences"].cells(document["differences"])
+    words = {word for place, cell in cells for word in (place[-1], *cell)}
+    meanings = {
+        "Hashes": _held(COMPARISON_HASHES, paths),
+        "Settings and results": dict(sorted(_held(COMPARISON_KEYS, paths).items())),
+        _SCORES_HEADING: _held(SCORES, words),
+        _FIGURES_HEADING: _held(FIGURES, words),
+    }
+    return DisclosedFile(COMPARISON_FILE, text, document, meanings)
+
+
+def _paths(document: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in document.items():
+        yield key
+        if isinstance(value, Mapping):
+            yield from (f"{key}.{path}" for path in _paths(value))
+
+
+def _words_of(table: Mapping[str, Any]) -> Iterator[str]:
+    """The parts of a table's column names, and the scores that its rows name."""
+    columns = table["columns"].split(",")
+    yield from (word for column in columns for word in column.split("."))
+    if "metric" in columns:
+        yield from (row[columns.index("metric")] for row in csv.reader(table["rows"]))
+
+
+def _held(meanings: Mapping[str, str], held: set[str]) -> dict[str, str]:
+    return {key: meaning for key, meaning in meanings.items() if key in held}

@@ -1,41 +1,45 @@
-"""What all figures share: panels, styles, and the files that each becomes."""
+"""What all figures share: panels, styles, fonts, and the files that each becomes."""
 
 import base64
 import io
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import pandas as pd
+from anyascii import anyascii
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.text import Text
 
-from segrely.report.fonts import make_legible
 from segrely.schemas.documents import json_text
 from segrely.schemas.predictors import ENSEMBLE, SINGLE, kind_of
 from segrely.schemas.reports import FigureData
 
 # Okabe and Ito's colours, with markers that also tell the lines apart in grey.
-BLUE, RED, GREEN, PINK, ORANGE, SKY = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-)
+BLUE, RED, GREEN = "#0072B2", "#D55E00", "#009E73"
+PINK, ORANGE, SKY = "#CC79A7", "#E69F00", "#56B4E9"
 _PREDICTOR_STYLES = {SINGLE: (BLUE, "o"), ENSEMBLE: (RED, "s")}
 _MOST_COLUMNS = 4
+_USUAL_FONT = "DejaVu Sans"
+
+# A caption, the data that are drawn, and their figure.
+Drawn = tuple[str, pd.DataFrame, Figure]
 
 
 @dataclass(frozen=True, eq=False)
 class Plot:
+    """A figure with all that its files hold."""
+
     name: str
-    caption: str
     # The file that the data come from.
     source: str
+    caption: str
     data: pd.DataFrame
     figure: Figure
 
@@ -43,6 +47,7 @@ class Plot:
 def panels(
     titles: Sequence[str], y_label: str, *, height: float = 3.6, share_y: bool = True
 ) -> tuple[Figure, list[Axes]]:
+    """A new figure with a panel for each title, in rows of at most four."""
     columns = min(len(titles), _MOST_COLUMNS)
     rows = math.ceil(len(titles) / columns)
     figure = Figure(figsize=(10, height * (0.25 + 0.75 * rows)), layout="constrained")
@@ -51,15 +56,21 @@ def panels(
         axes.remove()
     for axes, title in zip(grid.flat, titles, strict=False):
         axes.set_title(title, fontsize=11, parse_math=False)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", color="0.92")
-        axes.set_axisbelow(True)
+        lighten(axes)
     for axes in grid[:, 0]:
         axes.set_ylabel(y_label)
     return figure, list(grid.flat[: len(titles)])
 
 
+def lighten(axes: Axes) -> None:
+    """Give a panel half a frame, and a faint grid behind its data."""
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="0.92")
+    axes.set_axisbelow(True)
+
+
 def legend_above(figure: Figure) -> None:
+    """Give a figure one legend for all its panels."""
     found: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -72,6 +83,7 @@ def legend_above(figure: Figure) -> None:
 
 
 def style(predictor: str, signal: str = "uncertainty") -> tuple[str, str]:
+    """The colour and marker of a predictor's signal."""
     if signal.startswith("disagreement"):
         return GREEN, "^"
     return _PREDICTOR_STYLES.get(kind_of(predictor), (PINK, "D"))
@@ -106,10 +118,12 @@ def figure_files(
 
 
 def file_names(figures: Iterable[str]) -> list[str]:
+    """The paths of the files that figures of these names become."""
     return [f"figures/{name}.{ending}" for name in figures for ending in ("png", "pdf", "json")]
 
 
 def saved(figure: Figure, kind: str, *, dpi: int) -> bytes:
+    """A figure as the bytes of a file of that kind, such as "png"."""
     content = io.BytesIO()
     if kind == "jpeg":
         figure.savefig(content, format=kind, dpi=dpi, pil_kwargs={"quality": 92, "subsampling": 0})
@@ -120,4 +134,56 @@ def saved(figure: Figure, kind: str, *, dpi: int) -> bytes:
 
 
 def data_uri(content: bytes, kind: str) -> str:
+    """A picture as an address that holds it, so that a page needs no other file."""
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def make_legible(figure: Figure) -> dict[str, str]:
+    """Give each text an installed font that has its letters, or else Latin letters for them.
+
+    Returns the texts that were so spelled, by their new spelling.
+    """
+    spelled: dict[str, str] = {}
+
+    def legible(text: str) -> str:
+        if _families(text):
+            return text
+        latin = "".join(c if _has(_USUAL_FONT, c) else anyascii(c) or "?" for c in text)
+        spelled[latin] = text
+        return latin
+
+    # A tick's text is made anew from its formatter each time that it is drawn.
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        labels = axis.get_major_formatter().format_ticks(list(places := axis.get_majorticklocs()))
+        if not all(_has(_USUAL_FONT, label) for label in labels):
+            axis.set_ticks(places, list(map(legible, labels)))
+    for each in figure.findobj(Text):
+        if not _has(_USUAL_FONT, text := each.get_text()):
+            each.set_text(text := legible(text))
+            each.set_fontfamily(_families(text))
+    return spelled
+
+
+@cache
+def _families(text: str) -> list[str]:
+    """Empty if no installed font has the letters that the usual one lacks."""
+    if not (lacking := "".join(c for c in text if not _has(_USUAL_FONT, c))):
+        return [_USUAL_FONT]
+    # The last resort has a box for every letter.
+    names = sorted(
+        {f.name for f in font_manager.fontManager.ttflist if "Last Resort" not in f.name}
+    )
+    return next(([_USUAL_FONT, name] for name in names if _has(name, lacking)), [])
+
+
+def _has(family: str, text: str) -> bool:
+    return text.isascii() or all(c == "\n" or ord(c) in _letters_of(family) for c in text)
+
+
+@cache
+def _letters_of(family: str) -> frozenset[int]:
+    font = next(each for each in font_manager.fontManager.ttflist if each.name == family)
+    try:
+        return frozenset(FT2Font(font.fname).get_charmap())
+    except (OSError, RuntimeError):
+        return frozenset()

@@ -1,12 +1,12 @@
 """Names and number formats that the findings, tables and figures share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from segrely.core.task.brats import REGION_NAMES
 from segrely.core.task.task import Task
-from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.statistics.verdicts import IN_PART, NONE_SEEN, SLIGHTLY, UNCLEAR, YES
 from segrely.schemas.conditions import CLEAN, KINDS, parse_condition
 from segrely.schemas.metrics import JUDGED_SIGNALS
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
@@ -73,29 +73,46 @@ METRIC_STYLES = {
     "aurc_mutual_information": ("AURC of mutual information ↓", 3),
     "mutual_information": ("Mean mutual information, bits", 4),
 }
+ANSWERS = {
+    YES: "Yes",
+    IN_PART: "In part",
+    SLIGHTLY: "Only slightly",
+    NONE_SEEN: "None seen",
+    UNCLEAR: "Unclear",
+}
+
+
+def capitalised(text: str) -> str:
+    """The text with a capital first letter, and the rest as it is."""
+    return text[0].upper() + text[1:]
 
 
 def predictor_name(predictor: str, *, capital: bool = False) -> str:
+    """A predictor's name in words, such as "mirrored ensemble"."""
     name = _PREDICTOR_NAMES[kind_of(predictor)]
     name = f"mirrored {name}" if predictor.endswith(MIRRORED) else name
     name += f" ×{passes}" if (passes := passes_in(predictor)) else ""
-    return name[0].upper() + name[1:] if capital else name
+    return capitalised(name) if capital else name
 
 
 def region_name(region: str, task: Task) -> str:
+    """A region's name within a sentence: spelled out, where the task abbreviates it."""
     return REGION_NAMES[region] if task.is_brats else region
 
 
 def region_title(region: str, task: Task) -> str:
-    return f"{REGION_NAMES[region].capitalize()} ({region})" if task.is_brats else region
+    """A region's name as a heading, with its abbreviation if it has one."""
+    name = region_name(region, task)
+    return region if name == region else f"{name.capitalize()} ({region})"
 
 
 def group_title(grouping: str, name: str) -> str:
-    """A population is one of BraTS's codes, which it writes in capitals."""
+    """A group's heading. A population is one of BraTS's codes, which it writes in capitals."""
     return f"{grouping} {name.upper() if grouping == 'population' else name}"
 
 
 def signal_name(predictor: str, metric: str) -> str:
+    """The heading of a signal whose rise is measured."""
     if metric in JUDGED_SIGNALS.values():
         return f"{metric.partition('_')[0].capitalize()} near the prediction"
     fallback = f"{predictor_name(predictor, capital=True)}: {metric}"
@@ -103,21 +120,24 @@ def signal_name(predictor: str, metric: str) -> str:
 
 
 def estimator_name(predictor: str, signal: str) -> str:
+    """The heading of a predictor's signal, such as "Ensemble: disagreement"."""
     return f"{predictor_name(predictor, capital=True)}: {signal.replace('_', ' ')}"
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """A share as a percentage. Only none is 0%, and only all is 100%."""
     return number(100 * share, places_apart([100 * share], [0, 100], 0), unit="%")
 
 
 def condition_in_words(name: str) -> str:
+    """A condition within a sentence, such as "blurring (blur-1.0)"."""
     if name == CLEAN.name:
         return "clean scans"
     return f"{KINDS[parse_condition(name).kind].in_words} ({name})"
 
 
 def number(value: float, places: int, *, signed: bool = False, unit: str = "") -> str:
+    """A number with a true minus sign, or a dash for NaN."""
     if math.isnan(value):
         return UNDEFINED
     return f"{value:{'+' if signed else 'z'}.{places}f}{unit}".replace("-", "−")
@@ -138,20 +158,43 @@ def mean_intervals(row: Any, places: int) -> list[str]:
     return [f"usual {usual}", f"bounded {bounded}"] if usual not in ("", bounded) else [bounded]
 
 
+def mean_cell(row: Any, places: int) -> list[str]:
+    """The lines of a table's cell for a mean: its value, and then its intervals."""
+    return [number(row["mean"], places), *mean_intervals(row, places)]
+
+
+def effect_cell(row: Mapping[str, Any], field: str, places: int, unit: str = "") -> list[str]:
+    """The lines of a cell for a difference: its value, interval and, if masks lack, worst case."""
+    lines = [
+        number(row[field], places, signed=True, unit=unit),
+        interval(row, field, places, signed=True, unit=unit),
+    ]
+    if row.get("missing", 0) > 0:
+        worst = number(row["worst_case"], places, signed=True, unit=unit)
+        lines.append(f"at worst {worst}")
+    return lines
+
+
+def loss_cell(loss: Any) -> list[str]:
+    """The lines of a cell for a loss of Dice: negative, where the results hold it as positive."""
+    fields = {"mean": "mean", "mean_low": "mean_high", "mean_high": "mean_low"}
+    fields["worst_case"] = "worst_case"
+    change = {name: 0 - loss[source] for name, source in fields.items()}
+    return effect_cell({**loss, **change}, "mean", 3)
+
+
 def places_apart(values: Sequence[float], limits: Sequence[float], places: int) -> int:
-    """At least `places`, and enough that no value is printed as a limit that it only nears."""
+    """The decimal places, at least `places`, that print no value as a limit that it only nears."""
     pairs = [(v, limit) for v in values for limit in limits if abs(v - limit) > 1e-9]
     tried = range(places, places + _MOST_EXTRA_PLACES + 1)
     return next((n for n in tried if all(round(v, n) != round(x, n) for v, x in pairs)), places)
 
 
 def p_value(p: float) -> str:
+    """A p-value, with enough digits to tell it from the level of significance."""
     return "<0.001" if p < 0.001 else number(p, places_apart([p], [SIGNIFICANCE], 3))
 
 
-def region_scope(region: str) -> str:
-    return "all regions" if region == ALL_REGIONS else region
-
-
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 case" or "2 cases"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -15,36 +15,31 @@ from segrely.core.task.task import Task
 from segrely.metrics.case.films import MOST_BOUNDED_REGIONS, UNCERTAINTY_STEPS
 from segrely.metrics.case.grain import Grain, unpacked_bytes, unpacked_smooth
 from segrely.metrics.case.snapshots import worst_slice
-from segrely.report.drawing import data_uri, saved
-from segrely.report.rendering import rendered
-from segrely.report.viewer.omissions import omissions
-from segrely.report.viewer.overlays import draw_slice, label_colours
-from segrely.report.wording import predictor_name, region_title
+from segrely.report.common.drawing import data_uri, saved
+from segrely.report.common.rendering import rendered
+from segrely.report.common.wording import predictor_name, region_title
+from segrely.report.viewer.slices import draw_slice, label_colours
 from segrely.schemas.predictions import Prediction
 
 VIEWER_FILE = "viewer.html"
-Films = Sequence[Mapping[str, Any]]
+ViewerCases = Sequence[Mapping[str, Any]]
 
 
 def viewer_page(
-    lists: Mapping[str, Films],
-    task: Task,
-    *,
-    synthetic: bool,
-    has_reference: bool = True,
+    lists: Mapping[str, ViewerCases], task: Task, *, synthetic: bool, has_reference: bool = True
 ) -> bytes:
-    """`lists` hold films by their heading, each with the condition that it `opens` on.
+    """The viewer. `lists` hold cases by heading, each with the condition that it `opens` on.
 
-    Without `has_reference`, a film's reference is the case's own clean mask.
+    Without `has_reference`, a case's reference is its own clean mask.
     """
     library = resources.files("segrely.report.viewer") / "niivue"
     plasma = colormaps["plasma"].resampled(UNCERTAINTY_STEPS // 2 + 1)
     colours = dict(zip(task.labels, label_colours(task), strict=True))
     reference = "Reference" if has_reference else "Clean mask"
-    films = [film for each in lists.values() for film in each]
-    predictors = {frame["predictor"] for film in films for frame in film["frames"]}
+    cases = [case for each in lists.values() for case in each]
+    predictors = {frame["predictor"] for case in cases for frame in case["frames"]}
     data = {
-        "films": [{**_as_text(film), "omissions": omissions(film, task)} for film in films],
+        "films": [{**_as_text(case), "omissions": caveats(case, task)} for case in cases],
         "predictors": {name: predictor_name(name) for name in predictors},
         "labels": {value: [name, colours[value]] for value, name in task.labels.items()},
         "regions": [
@@ -65,35 +60,65 @@ def viewer_page(
         VIEWER_FILE,
         data=data,
         lists=lists,
-        stills=[_still(film, task, reference) for film in films],
+        stills=[_still(case, task, reference) for case in cases],
         synthetic=synthetic,
         library=(library / "niivue.umd.js").read_text(encoding="utf-8"),
         notices=(library / "NOTICES.txt").read_text(encoding="utf-8"),
     )
 
 
-def _still(film: Mapping[str, Any], task: Task, reference: str) -> tuple[str, str]:
+def caveats(case: Mapping[str, Any], task: Task) -> list[str]:
+    """A sentence for each thing that the viewer lacks of a case, or shows coarsely."""
+    said, step = [], case["step"]
+    lacking = [channel.name for channel in task.channels if channel.role not in case["scans"]]
+    if not case["scans"]:
+        said.append("No scan is shown, since only masks were at hand when the case was scored.")
+    elif lacking:
+        said.append(
+            f"Not available: {', '.join(lacking)}. Prepared labels hold only the other scans,"
+            " and the site's data folder did not lie intact beside them when the case was scored."
+        )
+    if case["isPartlyAnnotated"]:
+        said.append("The masks are blank where nobody annotated, since nothing is scored there.")
+
+    coarse = [f"the masks show {_voxels(step)}, so small errors can be hidden"] * (step > 1)
+    scans, maps = (Grain(*case["grains"][kind]) for kind in ("scans", "uncertainty"))
+    if case["scans"] and (step, *scans) != (1, 1, 1):
+        coarse.append(f"the scans show {_voxels(step * scans.stride)} in {256 // scans.unit} greys")
+    if any("uncertainty" in f["volumes"] for f in case["frames"]) and (step, *maps) != (1, 1, 1):
+        size = maps.unit / UNCERTAINTY_STEPS
+        coarse.append(f"the uncertainty shows {_voxels(step * maps.stride)} in steps of {size:g}")
+    if coarse:
+        said.append(f"To keep this file small, {'; '.join(coarse)}. The scores use every voxel.")
+    return said
+
+
+def _voxels(step: int) -> str:
+    return "every voxel" if step == 1 else f"one voxel in {step} along each axis"
+
+
+def _still(case: Mapping[str, Any], task: Task, reference: str) -> tuple[str, str]:
     """A caption and a picture, for a browser without WebGL."""
-    shape, affine = film["shape"], np.array(film["affine"])
+    shape, affine = case["shape"], np.array(case["affine"])
 
     def smooth(file: Array, kind: str) -> Array:
-        return unpacked_smooth(file, shape, Grain(*film["grains"][kind]))
+        return unpacked_smooth(file, shape, Grain(*case["grains"][kind]))
 
-    frame = min(film["frames"], key=lambda each: each["condition"] != film["opens"])
+    frame = min(case["frames"], key=lambda each: each["condition"] != case["opens"])
     volumes = frame["volumes"]
     maps = {
         name: Crop(smooth(volumes[name], name) / np.float32(UNCERTAINTY_STEPS))
         for name in volumes.keys() & {"uncertainty"}
     }
     scans = {
-        channel.role: Crop(smooth(film["scans"][channel.role], "scans"))
+        channel.role: Crop(smooth(case["scans"][channel.role], "scans"))
         for channel in task.displayed
-        if channel.role in film["scans"]
+        if channel.role in case["scans"]
     }
-    true, mask = (Crop(unpacked_bytes(f, shape)) for f in (film["reference"], volumes["mask"]))
+    true, mask = (Crop(unpacked_bytes(f, shape)) for f in (case["reference"], volumes["mask"]))
     grid = Grid(tuple(shape), affine, tuple(np.linalg.norm(affine[:3, :3], axis=0)))
     picture = worst_slice(true, grid, Prediction(mask, maps), scans)
-    caption = f"{film['case']}, {frame['condition']}, {predictor_name(frame['predictor'])}"
+    caption = f"{case['case']}, {frame['condition']}, {predictor_name(frame['predictor'])}"
     caption += ": the prediction is missing" * frame["isMissing"]
     drawn = saved(draw_slice(picture, task, reference, caption), "jpeg", dpi=110)
     return caption, data_uri(drawn, "jpeg")

@@ -1,0 +1,1 @@
+"""What several pages share: words, views of results, tables, findings and figures."""

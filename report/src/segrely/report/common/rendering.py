@@ -1,0 +1,68 @@
+"""Filling the HTML templates, and the tables and findings that they show. All is escaped."""
+
+import html
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from segrely.core.errors import listed
+from segrely.metrics.summaries.describe import ALL_REGIONS, SMALL_COHORT
+from segrely.report.common import wording
+
+REPORT_FILE = "report.html"
+# A cell's first line is its value. Further lines are small print.
+Cell = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table of texts. Each row's first cell is its heading."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    # For each row, the reader's choices under which it shows. Without them, all rows do.
+    shown_for: Sequence[Mapping[str, Sequence[str]]] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One of the cards that a page opens with: a question, its short answer, and the reasons."""
+
+    question: str
+    answer: str
+    detail: str = ""
+    # For advice, the numbered steps that stand in place of `detail`.
+    steps: Sequence[str] = ()
+    # The corruptions under which Dice fell, which say more than a yes.
+    where: str = ""
+    # What it adds to an audit's verdict, if it is a warning sign.
+    sign: str = ""
+
+
+def rendered(template: str, **values: object) -> bytes:
+    """The page that a template gives with these values."""
+    return _environment().get_template(template).render(**values).encode()
+
+
+def _unbroken(text: str) -> str:
+    """Escaped, with each interval marked, so that a narrow column breaks the line around it."""
+    return re.sub(r"\S*\d%? to [+−]?\d\S*", r"<span>\g<0></span>", html.escape(text))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("segrely.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"wording": wording, "all_regions": ALL_REGIONS}
+    environment.globals |= {"small_cohort": SMALL_COHORT, "listed": listed}
+    environment.filters["unbroken"] = _unbroken
+    return environment
