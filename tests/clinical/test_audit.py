@@ -22,8 +22,7 @@ from segrely.metrics.recalibration.conformal import quantile
 from segrely.metrics.recalibration.fitting import cuts_of
 from segrely.metrics.scores.stability import region_overlaps
 from segrely.metrics.summaries import audit as numbers
-from segrely.report.audit.page import render_audit
-from segrely.report.audit.verdict import NO_ACCURACY, findings_of, mismatch_of, verdict_of
+from segrely.report.audit import NO_ACCURACY, findings_of, mismatch_of, render_audit, verdict_of
 from segrely.schemas.audit import AuditedCase
 from segrely.schemas.calibration import Calibration, Cut, SignalSummary, Threshold
 from segrely.schemas.cohort import CaseInfo

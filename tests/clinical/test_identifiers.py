@@ -19,7 +19,7 @@ from segrely import app
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.runtime.scratch import scratch_beside
 from segrely.prep.convert.rules import suggest
-from segrely.report.viewer.review_picture import review_picture
+from segrely.report.viewer.review import review_picture
 from segrely.schemas.tables import read_table
 from tests.clinical import hospital
 from tests.clinical.conftest import CASE, read_back

@@ -23,9 +23,8 @@ from segrely.metrics.case.grain import Grain, packed_smooth, unpacked_smooth
 from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.snapshots import worst_slice
 from segrely.prep.phantoms import write_phantoms
-from segrely.report.viewer.interactive import viewer_page
-from segrely.report.viewer.omissions import omissions
-from segrely.report.viewer.overlays import draw_slice
+from segrely.report.viewer.page import caveats, viewer_page
+from segrely.report.viewer.slices import draw_slice
 from segrely.schemas.predictions import Prediction
 from segrely.schemas.study import PRESETS
 from tests.helpers import drawing_figures, volume
@@ -89,7 +88,7 @@ def test_a_film_without_room_keeps_every_condition_and_scan_and_says_how_coarse_
     assert [frame["condition"] for frame in film["frames"]] == [c.name for c in study.conditions]
     assert tuple(film["scans"]) == study.task.roles
     assert (voxels(film["frames"][-1]["volumes"]["mask"]) == labels[::2, ::2, ::2]).all()
-    (said,) = omissions(film, study.task)
+    (said,) = caveats(film, study.task)
     assert "the masks show one voxel in 2 along each axis" in said
 
 
@@ -205,7 +204,7 @@ def test_a_still_picture_names_the_colour_of_each_label_in_it():
     reference, mask = np.zeros((2, 9, 9, 1), np.uint8)
     reference[1:4, 1:4], mask[5:8, 5:8] = 2, 3
     picture = worst_slice(Crop(reference), volume(mask).grid, Prediction(Crop(mask)), {})
-    figure = draw_slice(picture, heading="a $case$")
+    figure = draw_slice(picture, BRATS, heading="a $case$")
     (legend,), drawn = figure.legends, np.asarray(figure.axes[0].images[0].get_array())
     assert [text.get_text() for text in legend.get_texts()] == ["oedema", "enhancing"]
     for patch, pixel in zip(legend.get_patches(), (drawn[2, 2], drawn[6, 15]), strict=True):

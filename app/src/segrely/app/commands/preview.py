@@ -13,8 +13,8 @@ from segrely.core.task.schemes import scheme_under
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
 from segrely.prep.intake.cohort import RawCase, RawCohort
 from segrely.prep.intake.search import find_cases
-from segrely.report.drawing import saved
-from segrely.report.viewer.preview import Viewpoint, preview_figure
+from segrely.report.common.drawing import saved
+from segrely.report.viewer.slices import Viewpoint, preview_figure
 from segrely.schemas.cohort import case_info, read_site
 from segrely.schemas.study import Study
 

@@ -23,9 +23,9 @@ from segrely.metrics.release.curves import outgoing_curves
 from segrely.metrics.release.outgoing import release
 from segrely.metrics.release.submission import submission_document
 from segrely.metrics.summaries.cohort import TABLE_NAMES
-from segrely.report.rendering import REPORT_FILE
+from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.site.calibration import STRESS
 from segrely.report.site.page import REPORT_FILES, render_report
-from segrely.report.site.stress import STRESS
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.curves import CURVES
 from segrely.schemas.documents import write_record

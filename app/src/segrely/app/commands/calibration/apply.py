@@ -45,7 +45,7 @@ from segrely.metrics.recalibration.bounds import (
 )
 from segrely.metrics.scores.masks import region_masks
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
-from segrely.report import guarantees
+from segrely.report.common import guarantees
 from segrely.schemas import prediction_files as files
 from segrely.schemas.calibration import (
     INNER,

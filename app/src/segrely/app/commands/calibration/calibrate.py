@@ -18,12 +18,15 @@ from segrely.core.version import VERSION
 from segrely.metrics.decisions.warning import fewest_for, sample_signals
 from segrely.metrics.recalibration.fitting import fit_region, signal_summaries
 from segrely.metrics.recalibration.stress import stress_table
-from segrely.report.bound_widths import measured_widths, weaknesses
-from segrely.report.drawing import file_names
-from segrely.report.guarantees import log_statements, with_statements
-from segrely.report.rendering import REPORT_FILE
-from segrely.report.site.calibration import render_calibration
-from segrely.report.site.stress import FIGURE_NAME, STRESS_FILE
+from segrely.report.common.drawing import file_names
+from segrely.report.common.guarantees import (
+    log_statements,
+    measured_widths,
+    weaknesses,
+    with_statements,
+)
+from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.site.calibration import STRESS_FIGURE, STRESS_FILE, render_calibration
 from segrely.schemas.calibration import (
     CALIBRATION_FILE,
     SITE,
@@ -35,7 +38,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results import COMPARISON_FILE, POOLED_FILE
 from segrely.schemas.submission import SUBMISSION_FILE
 
-_ENTRIES = (CALIBRATION_FILE, REPORT_FILE, STRESS_FILE, *file_names([FIGURE_NAME]))
+_ENTRIES = (CALIBRATION_FILE, REPORT_FILE, STRESS_FILE, *file_names([STRESS_FIGURE]))
 
 
 @without_cycle_search()

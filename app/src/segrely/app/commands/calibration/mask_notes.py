@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from segrely.report import guarantees
+from segrely.report.common import guarantees
 from segrely.schemas.calibration import Calibration
 from segrely.schemas.documents import read_record
 from segrely.schemas.mask_notes import BOUND_KINDS, MaskKind, MaskNote

@@ -29,10 +29,9 @@ from segrely.metrics.recalibration.fitting import FALSE_ALARMS
 from segrely.metrics.summaries.audit import Audit, judged, random_sample
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
-from segrely.report.audit.page import render_audit
-from segrely.report.audit.verdict import findings_of, mismatch_of, verdict_of
-from segrely.report.rendering import REPORT_FILE
-from segrely.report.viewer.interactive import VIEWER_FILE, viewer_page
+from segrely.report.audit import findings_of, mismatch_of, render_audit, verdict_of
+from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.viewer.page import VIEWER_FILE, viewer_page
 from segrely.schemas import audit as files
 from segrely.schemas.audit import AuditedCase
 from segrely.schemas.calibration import (

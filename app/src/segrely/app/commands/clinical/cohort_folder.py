@@ -14,8 +14,7 @@ from segrely.core.runtime.receipts import Receipt
 from segrely.prep.convert.case import ConvertedCase
 from segrely.prep.convert.choices import SERIES_FILE
 from segrely.prep.convert.series import SEQUENCES
-from segrely.report.viewer.review import REVIEW_FILE, render_review
-from segrely.report.viewer.review_picture import review_picture
+from segrely.report.viewer.review import REVIEW_FILE, render_review, review_picture
 from segrely.schemas.cohort import COHORT_FILE
 from segrely.schemas.conversion import (
     CONVERSION_FILE,

@@ -28,8 +28,8 @@ from segrely.prep.convert.inventory import inventory_of
 from segrely.prep.convert.key import Key, key_path, patient_of
 from segrely.prep.convert.plans import CasePlan
 from segrely.prep.convert.unkeyed import replace_digests, was_finished
+from segrely.report.common.wording import counted
 from segrely.report.viewer.review import REVIEW_FILE
-from segrely.report.wording import counted
 from segrely.schemas.conversion import (
     CONVERSION_FILE,
     Conversion,

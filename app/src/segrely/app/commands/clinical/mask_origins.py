@@ -13,7 +13,7 @@ from segrely.core.cases.quality import NNUNET_ARGUMENTS
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_volume
 from segrely.core.runtime.files import read_text
-from segrely.report.guarantees import BOUND_NAMES
+from segrely.report.common.guarantees import BOUND_NAMES
 from segrely.schemas.mask_notes import BOUND_KINDS, MaskKind, MaskNote, read_note
 from segrely.schemas.prediction_files import MAPS, mask_name
 from segrely.schemas.tables import read_table

@@ -15,7 +15,7 @@ from segrely.metrics.recalibration.federation import (
     pool_region,
     without_absent_patients,
 )
-from segrely.report.guarantees import with_statements
+from segrely.report.common.guarantees import with_statements
 from segrely.schemas.calibration import CALIBRATION_FILE, MIXTURE, NEW_SITE, Calibration
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.curves import CURVES, Curve

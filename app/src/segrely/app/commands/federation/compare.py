@@ -16,9 +16,8 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.metrics.release.outgoing import comparison_document
 from segrely.metrics.summaries.comparison import comparison_table, local_ranking
 from segrely.metrics.summaries.omissions import counting_omissions
-from segrely.report.comparison import render_comparison
-from segrely.report.outgoing import outgoing_comparison
-from segrely.report.rendering import REPORT_FILE
+from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.site.disclosure import disclosed_comparison, render_comparison
 from segrely.schemas.results import COMPARISON_FILE, LOCAL, RESULTS_VERSION, results_text
 from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES
 
@@ -55,7 +54,7 @@ def compare_folders(
     patients, synthetic = results[0].cases["patient"].nunique(), results[0].sent.about["synthetic"]
     document = comparison_document(tests, models, digests, study, synthetic)
     outgoing = results_text(document, "comparison")
-    shown = outgoing_comparison(outgoing, document)
+    shown = disclosed_comparison(outgoing, document)
     page = render_comparison(tests, ranking, study, patients, shown, synthetic=synthetic)
     with locked(out):
         output.claim(_ENTRIES)

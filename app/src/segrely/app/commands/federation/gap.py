@@ -27,7 +27,7 @@ from segrely.metrics.summaries.gap import (
     gap_of_moments,
 )
 from segrely.metrics.summaries.subsets import GROUPINGS
-from segrely.report.wording import interval, number
+from segrely.report.common.wording import interval, number
 from segrely.schemas.conditions import PER_CASE_KINDS, RANDOM_KINDS, parse_condition
 from segrely.schemas.model_identity import (
     UNKNOWN,

@@ -25,10 +25,10 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.task.descriptions import in_words
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.stacks import SiteResult
-from segrely.report.guarantees import log_statements
+from segrely.report.common.guarantees import log_statements
+from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.paper import TABLES
 from segrely.report.pooled.page import render_pooled
-from segrely.report.rendering import REPORT_FILE
 from segrely.schemas.associations import read_associations
 from segrely.schemas.calibration import ALPHA, calibration_text, require_risk
 from segrely.schemas.results import (
