@@ -185,7 +185,7 @@ def _next_step(audit: Audit) -> str:
 
 
 def _lack(audit: Audit, what: str = "That needs a calibration") -> str:
-    """A cohort that is too small for a calibration is not told to make one."""
+    """The advice to make a calibration, or why this cohort is too small for one."""
     if audit.new_patients >= FEWEST_TO_CALIBRATE:
         # Against their own calibration, patients would pass every test.
         return (

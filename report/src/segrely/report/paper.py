@@ -186,7 +186,7 @@ def _as_latex(name: str, table: _PaperTable) -> str:
 def _latex_table(
     name: str, caption: str, header: Sequence[str], rows: Sequence[Sequence[str]], keys: int
 ) -> str:
-    """The first `keys` columns are text. A long table goes on in further ones, a page each."""
+    """A LaTeX table, or one for each page if it is long. The first `keys` columns are text."""
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(map(_escaped, cells)) + r" \\"

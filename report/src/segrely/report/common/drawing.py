@@ -166,7 +166,7 @@ def make_legible(figure: Figure) -> dict[str, str]:
 
 @cache
 def _families(text: str) -> list[str]:
-    """Empty if no installed font has the letters that the usual one lacks."""
+    """The fonts that together have a text's letters. Empty if the installed ones do not."""
     if not (lacking := "".join(c for c in text if not _has(_USUAL_FONT, c))):
         return [_USUAL_FONT]
     # The last resort has a box for every letter.

@@ -94,7 +94,7 @@ def _lines(view: ResultsView, kind: str, starts: Mapping[tuple[str, str], float]
 
 
 def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_label: str) -> Figure:
-    """A panel per corruption, and a line per predictor and metric, for the first draws."""
+    """A figure of the first draws: a panel per corruption, and a line per predictor and metric."""
     kinds = [kind for kind in KINDS if any(c.kind == kind for c in conditions)]
     kinds.sort(key=lambda kind: kind not in ("bias", "blur"))  # As in the paper.
     titles = [capitalised(KINDS[kind].title) for kind in kinds]

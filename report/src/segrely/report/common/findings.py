@@ -266,7 +266,7 @@ def _listed(conditions: Sequence[str]) -> str:
 
 
 def _severity(row: Row) -> tuple[bool, bool, float]:
-    """Least for the worst fall."""
+    """The key that sorts the worst fall first."""
     return row["reason"] == rule.AT_SOME_SITES, math.isnan(row["estimate"]), row["estimate"]
 
 

@@ -107,7 +107,7 @@ def scope(calibration: Calibration) -> str:
 
 
 def subject(calibration: Calibration) -> str:
-    """The predictor and the scans that it was fitted on."""
+    """A calibration's predictor and the scans that it was fitted on, in words."""
     conditions = " and ".join(map(condition_in_words, calibration.conditions))
     return f"{predictor_name(calibration.predictor)}, {conditions}"
 
@@ -143,7 +143,7 @@ def too_few_sites(calibration: Calibration) -> Iterator[str]:
 
 
 def shortfalls(calibration: Calibration) -> Iterator[str]:
-    """Where there is no useful bound, why, and what is needed."""
+    """A sentence for each bound that is of no use: why, and what is needed."""
     yield from too_few_sites(calibration)
     for region, own in calibration.regions.items():
         for name in own.unbounded:

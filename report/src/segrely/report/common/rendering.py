@@ -49,7 +49,7 @@ def rendered(template: str, **values: object) -> bytes:
 
 
 def _unbroken(text: str) -> str:
-    """Escaped, with each interval marked, so that a narrow column breaks the line around it."""
+    """A text escaped, with each interval marked so that a narrow column breaks around it."""
     return re.sub(r"\S*\d%? to [+−]?\d\S*", r"<span>\g<0></span>", html.escape(text))
 
 

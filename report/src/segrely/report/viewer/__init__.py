@@ -1,1 +1,1 @@
-"""Pictures of cases."""
+"""Pictures of cases: the viewer, still slices, and the review of a conversion."""
