@@ -1,6 +1,6 @@
 """Sphinx's settings. `scripts/check-docs` builds the site, and fails on any warning."""
 
-from segrely.core.version import VERSION
+from segrely.core import VERSION
 
 project, release = "segrely", VERSION
 extensions = ["myst_parser", "sphinx.ext.autodoc", "numpydoc"]

@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from segrely.app.commands.federation.local_results import read_local
-from segrely.schemas.voxel_counts import COUNTS_FILE, read_counts, write_counts
+from segrely.app.federation.local_results import read_local
+from segrely.schemas.results.calibration import COUNTS_FILE, read_counts, write_counts
 
 
 def enlarge(source: Path, target: Path, count: int) -> None:

@@ -16,8 +16,8 @@ from typing import Any
 
 from segrely.app.pipeline.case_store import CaseStore
 from segrely.app.pipeline.study import study_cases
-from segrely.core.runtime.allocator import reuse_freed_memory
-from segrely.core.runtime.timing import StageTimes
+from segrely.core.runtime.progress import StageTimes
+from segrely.core.runtime.resources import reuse_freed_memory
 from segrely.core.task.brats import BRATS
 from segrely.model.opening import open_engine
 from segrely.prep.intake.cohort import RawCohort, examine_cohort

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from segrely.core.image.nifti import write_volume
 from segrely.core.task.descriptions import task_of
 from segrely.core.task.task import Task
-from segrely.prep.task_phantoms import make_task_phantom
+from segrely.prep.phantoms import make_task_phantom
 from segrely.schemas.tasks import TASK_FILE, task_text
 
 

@@ -22,9 +22,9 @@ import numpy as np
 import yaml
 
 from segrely.core.task.brats import BRATS
-from segrely.metrics.release.submission import tabled
-from segrely.schemas.metrics import largest_values
-from segrely.schemas.sections import RESULT_SECTIONS
+from segrely.metrics.disclosure.submission import tabled
+from segrely.schemas.results.metrics import largest_values
+from segrely.schemas.results.sections import RESULT_SECTIONS
 
 KINDS = ("submissions", "results")
 LARGEST_VALUES, REGIONS = largest_values(BRATS), BRATS.regions

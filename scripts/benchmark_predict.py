@@ -16,13 +16,13 @@ import nibabel as nib
 import numpy as np
 
 from segrely.core.image.formats import read_grid
-from segrely.core.image.fractions import as_fractions
+from segrely.core.image.probability_codes import as_fractions
 from segrely.core.task.brats import BRATS
+from segrely.model.gpu_check import stock_ensemble, stock_predict
 from segrely.model.nnunet.folders import find_checkpoints
-from segrely.model.nnunet.stock_commands import stock_ensemble, stock_predict
 from segrely.prep.intake.search import find_cases
-from segrely.schemas.map_files import LOG_ODDS, read_map
-from segrely.schemas.prediction_files import map_path, mask_name
+from segrely.schemas.predictions.folder import map_path, mask_name
+from segrely.schemas.predictions.map_files import LOG_ODDS, read_map
 
 
 def bytes_in(folder: Path) -> int:

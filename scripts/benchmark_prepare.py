@@ -38,26 +38,26 @@ def prepare_plainly(cases: Sequence[CaseFiles], out: Path) -> None:
     for case in cases:
         images = [nib.load(path) for path in case.scans]
         scans = [image.get_fdata(dtype=np.float32) for image in images]
-        brain = ndimage.binary_fill_holes(np.any([scan != 0 for scan in scans], axis=0))
-        if brain.shape not in draws:
-            noise = np.random.default_rng(0).standard_normal((4, *brain.shape), np.float32)
-            draws[brain.shape] = noise, smooth_field(brain.shape)
-        noise, field = draws[brain.shape]
+        foreground = ndimage.binary_fill_holes(np.any([scan != 0 for scan in scans], axis=0))
+        if foreground.shape not in draws:
+            noise = np.random.default_rng(0).standard_normal((4, *foreground.shape), np.float32)
+            draws[foreground.shape] = noise, smooth_field(foreground.shape)
+        noise, field = draws[foreground.shape]
         reference = nib.load(case.reference)
         labels = np.asarray(reference.dataobj).astype(np.uint8)
         for condition in PRESETS["standard"].conditions:
             name, level = f"{case.name}-{condition.name}", condition.level
             for channel, (image, scan) in enumerate(zip(images, scans, strict=True)):
-                altered, inside = scan.copy(order="K"), scan[brain]
+                altered, inside = scan.copy(order="K"), scan[foreground]
                 if condition.kind == "noise":
-                    altered[brain] = inside + level * inside.std() * noise[channel][brain]
+                    altered[foreground] = inside + level * inside.std() * noise[channel][foreground]
                 elif condition.kind == "bias":
-                    altered[brain] = inside * (1 + level * field[brain])
+                    altered[foreground] = inside * (1 + level * field[foreground])
                 elif condition.kind == "blur":
-                    altered[brain] = ndimage.gaussian_filter(scan, level)[brain]
+                    altered[foreground] = ndimage.gaussian_filter(scan, level)[foreground]
                 elif condition.kind == "gamma":
                     low, span = inside.min(), np.ptp(inside)
-                    altered[brain] = low + span * ((inside - low) / span) ** level
+                    altered[foreground] = low + span * ((inside - low) / span) ** level
                 written = nib.Nifti1Image(altered, image.affine, dtype=np.int16)
                 nib.save(written, out / f"{name}-{channel}.nii.gz")
             nib.save(nib.Nifti1Image(labels, reference.affine), out / f"{name}-seg.nii.gz")

@@ -29,15 +29,15 @@ from scipy import ndimage
 
 from segrely import app
 from segrely.core.image.boxes import Crop
-from segrely.core.runtime.allocator import reuse_freed_memory
+from segrely.core.runtime.resources import reuse_freed_memory
 from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import read_labels
 from segrely.core.task.schemes import BRATS2023
-from segrely.metrics.case.sample import score_sample
+from segrely.metrics.case.scorer import score_sample
 from segrely.metrics.scores.masks import region_masks
 from segrely.metrics.scores.segmentation import segmentation_scores
-from segrely.schemas.model_card import REGIONS
-from segrely.schemas.predictions import Prediction
+from segrely.schemas.cohort.training import REGIONS
+from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.study import PRESETS
 
 TOLERANCE = 1e-6
@@ -91,23 +91,27 @@ def without_lesions(paths):
 def with_made_up_maps(path):
     """A prediction whose maps blur its mask, and a ball of a brain's volume around it."""
     mask = read(path)
-    probabilities, deviations = {}, {}
+    probabilities, disagreement_sd = {}, {}
     for region in REGIONS:
         soft = ndimage.gaussian_filter(BRATS.mask(mask.stored, region).T.astype(np.float32), 1).T
         probabilities[region] = Crop(np.rint(soft * 65535).astype(np.uint16))
-        deviations[region] = Crop(np.rint(soft * (1 - soft) * 65535).astype(np.uint16))
+        disagreement_sd[region] = Crop(np.rint(soft * (1 - soft) * 65535).astype(np.uint16))
     centre, spacing = ndimage.center_of_mass(mask.stored > 0), mask.grid.spacing_mm
     axes = zip(np.ix_(*map(np.arange, mask.grid.shape)), centre, spacing, strict=True)
-    brain = np.asfortranarray(sum(((axis - at) * step) ** 2 for axis, at, step in axes) < 70**2)
-    return Prediction(Crop(mask.stored), probabilities, deviations), Crop(brain).trimmed()
+    foreground = np.asfortranarray(
+        sum(((axis - at) * step) ** 2 for axis, at, step in axes) < 70**2
+    )
+    return Prediction(Crop(mask.stored), probabilities, disagreement_sd), Crop(foreground).trimmed()
 
 
-def all_scores(paths, prediction, brain):
+def all_scores(paths, prediction, foreground):
     reference, _ = map(read, paths)
     true = region_masks(
         Crop(reference.stored), reference.grid.shape, reference.grid.spacing_mm, BRATS
     )
-    return score_sample(true, prediction, PRESETS["standard"], population="gli", brain=brain)
+    return score_sample(
+        true, prediction, PRESETS["standard"], population="gli", foreground=foreground
+    )
 
 
 def difference(ours, theirs):

@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from segrely.app.commands.calibration.labelled import LabelledCohort
+from segrely.app.deployment.calibrate import LabelledCohort
+from segrely.metrics.disclosure.submission import curves_to_send
 from segrely.metrics.recalibration.federation import pool_region
 from segrely.metrics.recalibration.fitting import fit_region
 from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.recalibration.stress import for_all, trial
-from segrely.metrics.release.curves import outgoing_curves
-from segrely.schemas.calibration import BOUNDS, MIXTURE, NEW_SITE
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.curves import curves_of
+from segrely.schemas.results.calibration import BOUNDS, MIXTURE, NEW_SITE
+from segrely.schemas.results.submission import curves_of
 
 
 def only_in(losses: PatientLosses, has_it: np.ndarray) -> PatientLosses:
@@ -57,7 +57,7 @@ def trials(cohort: LabelledCohort, options: argparse.Namespace) -> Iterator[dict
                     )
                 )
                 least = options.min_cases
-                sent = [curves_of(outgoing_curves(site, unit, least), new) for site in sites]
+                sent = [curves_of(curves_to_send(site, unit, least), new) for site in sites]
                 for guarantee in (NEW_SITE, MIXTURE):
                     for region, losses in new.items():
                         fitted = pool_region([s[region] for s in sent], unit, alpha, guarantee)

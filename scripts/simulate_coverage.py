@@ -8,7 +8,7 @@ from segrely.core.task.brats import BRATS
 from segrely.metrics.statistics.intervals import gaffke_ends_by_moments
 from segrely.metrics.statistics.significance import sign_test_p, wilcoxon_p
 from segrely.metrics.summaries.describe import Cell, bounded_intervals
-from segrely.schemas.metrics import largest_values
+from segrely.schemas.results.metrics import largest_values
 
 SIZES = (5, 11, 30, 60, 100, 271)
 # Each one's true mean, and how to draw from it. The first two have the paper's mean and median.

@@ -16,14 +16,13 @@ from statistics import fmean
 import numpy as np
 import pandas as pd
 
-from segrely.app.commands.calibration.labelled import read_stability
-from segrely.app.commands.federation.local_results import read_local
+from segrely.app.deployment.calibrate import read_stability
+from segrely.app.federation.local_results import read_local
 from segrely.metrics.decisions.warning import sample_signals
-from segrely.metrics.recalibration.baseline import stability_summary
 from segrely.metrics.recalibration.fitting import signal_summaries
-from segrely.metrics.summaries.audit import judged, site_test, stabilities
-from segrely.schemas.audit import AuditedCase
-from segrely.schemas.cohort import CaseInfo
+from segrely.metrics.summaries.audit import judged, site_test, stabilities, stability_summary
+from segrely.schemas.cohort.site_files import CaseInfo
+from segrely.schemas.results.run_records import AuditedCase
 
 SIZES = ((9, 9), (20, 20), (80, 20), (20, 80), (80, 80))
 FALSE_ALARMS, SITE_FALSE_ALARMS, GOOD_DICE = 0.1, 0.05, 0.7

@@ -14,7 +14,7 @@ import pandas as pd
 
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, SLIGHTLY, YES
-from segrely.schemas.predictors import headline
+from segrely.schemas.predictors import primary
 
 SITES, PATIENTS, CORRUPTIONS = (1, 10, 30), (10, 30, 100), 11
 SIGNAL = "uncertainty_near_prediction"
@@ -56,7 +56,7 @@ def patients_of(folders):
     cases = pd.concat(
         pd.read_csv(folder / "local/cases.csv").assign(site=str(folder)) for folder in folders
     )
-    cases = cases[cases["predictor"] == headline(cases["predictor"])]
+    cases = cases[cases["predictor"] == primary(cases["predictor"])]
     means = cases.groupby(["site", "patient", "condition"])[["dice", SIGNAL]].mean()
     means = means.unstack("condition").dropna()
     dice, signal = (means[name].drop(columns="clean").to_numpy().T for name in ("dice", SIGNAL))
@@ -81,7 +81,7 @@ def claims(dice, change, after, before):
     """By question, where the pooled report claims it: on clean scans, and by corruption."""
     effects = {FELL: moments(change)} | dict.fromkeys(NOTICED, moments(after, before))
     baselines = {FELL: moments(dice[:, 0])} | dict.fromkeys(NOTICED, moments(before[:, 0]))
-    figures = rule.Figures(effects, baselines, np.zeros(len(dice), bool))
+    figures = rule.SiteMoments(effects, baselines, np.zeros(len(dice), bool))
     overall, by_site = rule.federation_verdicts(figures, rule.site_verdicts(figures))
     return {
         name: np.isin(by_site[name].answer, (YES, SLIGHTLY)).any(axis=0)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from segrely.app.cubes.configs import checkout_files
+from segrely.app.cubes.description import checkout_files
 from segrely.core.runtime.files import write_atomically
 
 for name, text in checkout_files().items():

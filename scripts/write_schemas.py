@@ -10,39 +10,39 @@ from pydantic.json_schema import GenerateJsonSchema
 from segrely.app.benchmark.kit import KitManifest
 from segrely.app.cluster.settings import ClusterFile
 from segrely.core.task.task import MOST_LABELS, NONZERO, WHOLE_IMAGE
-from segrely.metrics.decisions import failures, review, sensitivity, strata, warning
-from segrely.metrics.release.outgoing import CHOICES, COHORT_CHECK_BITS, OUTGOING_CHOICES
+from segrely.metrics.decisions import deferral_statistics, failures, strata, warning
+from segrely.metrics.decisions import strata as sensitivity
+from segrely.metrics.disclosure.results_document import CHOICES, COHORT_CHECK_BITS, OUTGOING_CHOICES
 from segrely.schemas import conditions, predictors
-from segrely.schemas.calibration import Calibration
-from segrely.schemas.cohort import POPULATIONS, Site
-from segrely.schemas.curves import CURVES
-from segrely.schemas.metrics import DERIVED_METRICS, METRICS
-from segrely.schemas.model_card import ModelCard, TrainedMember
-from segrely.schemas.model_identity import WEIGHTS_CHECK, WEIGHTS_CHECK_BITS
-from segrely.schemas.parameters import (
-    AdapterParameters,
-    Declaration,
-    MetricsParameters,
-    ModelParameters,
+from segrely.schemas.cohort.site_files import POPULATIONS, Site
+from segrely.schemas.cohort.training import UNKNOWN, ModelCard, Splits, TrainedMember
+from segrely.schemas.parameters import AdapterParameters, MetricsParameters, ModelParameters
+from segrely.schemas.predictions.folder import Declaration
+from segrely.schemas.predictions.records import (
+    VARIANTS,
+    WEIGHTS_CHECK,
+    WEIGHTS_CHECK_BITS,
+    Manifest,
 )
-from segrely.schemas.predictions import VARIANTS, Manifest
 from segrely.schemas.prepared import PreparationFile
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
-from segrely.schemas.reports import CohortStatistics, FigureData, PrepReport, Timings
-from segrely.schemas.results import COMPARISON_VERSION, RESULTS_VERSION, ProvenanceFile
-from segrely.schemas.sections import (
+from segrely.schemas.results.calibration import UNITS, Calibration
+from segrely.schemas.results.metrics import DERIVED_METRICS, METRICS
+from segrely.schemas.results.run_records import CohortStatistics, FigureData, PrepReport, Timings
+from segrely.schemas.results.sections import (
     COMPARISON_SECTIONS,
+    COMPARISON_VERSION,
     REASONS,
     RESULT_SECTIONS,
+    RESULTS_VERSION,
     STRENGTHS,
+    ProvenanceFile,
     Section,
 )
-from segrely.schemas.splits import UNKNOWN, Splits
+from segrely.schemas.results.submission import CURVES, HEAD_KEYS, RESULTS_VERSIONS, TABLES
 from segrely.schemas.study import CONVENTIONS, StudyFile
-from segrely.schemas.submission import HEAD_KEYS, RESULTS_VERSIONS, TABLES
-from segrely.schemas.voxel_counts import UNITS
 
-FOLDER = Path(__file__).parents[1] / "schemas/src/segrely/schemas/json"
+FOLDER = Path(__file__).parents[1] / "schemas/segrely/schemas/json"
 NUMBER = {"type": ["number", "null"]}
 COUNT = {"type": "integer", "minimum": 0}
 COUNT_OR_NULL = {"type": ["integer", "null"], "minimum": 0}
@@ -84,10 +84,16 @@ NAMES = {
     "population": one_of(*POPULATIONS),
     "group": {"type": "string", "maxLength": 60, "description": "One of the study's groups."},
     **conditions.NAME_SCHEMAS,
-    "domain": one_of(review.RELEVANT, review.NEAR_PREDICTION),
-    "scope": one_of(review.EACH_CASE, review.SITE),
+    "domain": one_of(deferral_statistics.RELEVANT, deferral_statistics.NEAR_PREDICTION),
+    "scope": one_of(deferral_statistics.EACH_CASE, deferral_statistics.SITE),
     "unit": one_of(*sensitivity.SETTINGS["unit"]),
-    "policy": one_of(review.RAW, review.AWARE, review.LEARNED, review.RANDOM, review.ORACLE),
+    "policy": one_of(
+        deferral_statistics.RAW,
+        deferral_statistics.AWARE,
+        deferral_statistics.LEARNED,
+        deferral_statistics.RANDOM,
+        deferral_statistics.ORACLE,
+    ),
     "signal": one_of(*warning.SIGNAL_COLUMNS, "mutual_information", "none"),
     "stratum": one_of("thin", "boundary", "rest", "raters_differ"),
     "miss_cost": one_of(*map(str, strata.MISS_COSTS)),
@@ -171,13 +177,13 @@ LATER = {name for kind in RECORDS for name in kind.LATER}
 class Plain(GenerateJsonSchema):
     """Closed objects without references or alternatives, which give the clearest errors."""
 
-    is_typed = False
+    is_user_written = False
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def field_is_required(self, field: Any, total: bool) -> bool:
-        return not self.is_typed and field.get("name") not in LATER
+        return not self.is_user_written and field.get("name") not in LATER
 
     def default_schema(self, schema: Any) -> Any:
         return self.generate_inner(schema["schema"])
@@ -196,7 +202,7 @@ class Plain(GenerateJsonSchema):
 class Typed(Plain):
     """In a typed file a key is left out, and has no empty value."""
 
-    is_typed = True
+    is_user_written = True
 
     def nullable_schema(self, schema: Any) -> Any:
         return self.generate_inner(schema["schema"])
@@ -204,7 +210,8 @@ class Typed(Plain):
 
 def schema_of_record(kind: type[Record]) -> dict[str, Any]:
     generated = adapter_of(kind).json_schema(
-        schema_generator=Typed if kind.IS_TYPED else Plain, union_format="primitive_type_array"
+        schema_generator=Typed if kind.IS_USER_WRITTEN else Plain,
+        union_format="primitive_type_array",
     )
     definitions = generated.pop("$defs", {})
 
@@ -228,7 +235,7 @@ def schema_of_record(kind: type[Record]) -> dict[str, Any]:
         version = one_of(1, 2) if has_two else {"const": FORMAT_VERSION}
         version = one_of(1, 2, 3) if kind in (Manifest, PreparationFile) else version
         schema["properties"] = {"format_version": version} | schema["properties"]
-        if not kind.IS_TYPED:
+        if not kind.IS_USER_WRITTEN:
             schema["required"].insert(0, "format_version")
     return schema
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from segrely.app.cli import main
-from segrely.core.runtime.allocator import reuse_freed_memory
+from segrely.core.runtime.resources import reuse_freed_memory
 from segrely.prep.phantoms import write_phantoms
 from tests.helpers import drawing_figures
 

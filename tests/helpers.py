@@ -14,24 +14,23 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import ndimage, special
 
-from segrely.app.commands.federation.submissions import submission_of
+from segrely.app.federation.submissions import submission_of
 from segrely.core.image.boxes import Crop
-from segrely.core.image.brain import cropped
+from segrely.core.image.foreground import cropped
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.task.brats import BRATS
 from segrely.metrics.case.records import BIN_COLUMNS
+from segrely.metrics.disclosure.results_document import release
+from segrely.metrics.disclosure.submission import submission_document
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.stacks import SiteResult
-from segrely.metrics.release.outgoing import release
-from segrely.metrics.release.submission import submission_document
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.conditions import CORRUPTIONS_VERSION, parse_condition
-from segrely.schemas.metrics import INFORMATION_METRICS, MASK_METRICS, METRICS
-from segrely.schemas.results import Provenance
-from segrely.schemas.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS
+from segrely.schemas.results.metrics import INFORMATION_METRICS, MASK_METRICS, METRICS
+from segrely.schemas.results.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS, Provenance
 from segrely.schemas.study import Study
 
 DEMO_ENSEMBLE = Path(str(resources.files("segrely.model") / "demo_ensemble"))

@@ -26,9 +26,9 @@ from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import BRATS2023
 from segrely.prep.intake.inspection import inspect_case
 from segrely.prep.intake.search import find_cases
-from segrely.schemas.cohort import read_cohort
-from segrely.schemas.map_files import read_map
-from segrely.schemas.prediction_files import PredictionFolder
+from segrely.schemas.cohort.site_files import read_cohort
+from segrely.schemas.predictions.folder import PredictionFolder
+from segrely.schemas.predictions.map_files import read_map
 from segrely.schemas.prepared import read_index
 from segrely.schemas.study import load_study
 from tests.tiny import AFFINE, CountingModel, arrays, write_case, write_cohort

@@ -25,16 +25,16 @@ def classify(
     tissues: dict[str, Any],
     smoothing_mm: float,
 ) -> np.ndarray:
-    brain = scans.any(axis=0)
+    foreground = scans.any(axis=0)
     smooth = ndimage.gaussian_filter(scans, [0, *(smoothing_mm / step for step in spacing_mm)])
-    voxels = smooth[:, brain] / np.median(scans[:, brain], axis=1, keepdims=True)
+    voxels = smooth[:, foreground] / np.median(scans[:, foreground], axis=1, keepdims=True)
     distances = [
         np.min([((voxels.T - typical) ** 2).sum(axis=1) for typical in tissues[name]], axis=0)
         for name in CLASSES
     ]
-    probabilities = np.zeros((len(CLASSES), *brain.shape), np.float32)
+    probabilities = np.zeros((len(CLASSES), *foreground.shape), np.float32)
     probabilities[0] = 1
-    probabilities[:, brain] = special.softmax(-20 * np.array(distances), axis=0)
+    probabilities[:, foreground] = special.softmax(-20 * np.array(distances), axis=0)
     return probabilities
 
 

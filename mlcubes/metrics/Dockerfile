@@ -12,7 +12,7 @@ COPY mlcubes/install-packages mlcubes/requirements.txt /recipe/
 RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
     cd /recipe && sh install-packages ${PIP_OPTIONS} -r requirements.txt
 
-COPY core/src schemas/src prep/src model/src metrics/src report/src app/src /opt/segrely/src/
+COPY src/segrely schemas/segrely prep/segrely model/segrely metrics/segrely /opt/segrely/src/segrely/
 RUN chmod -R a+rX /opt/segrely/src && /opt/segrely/bin/python -m compileall -q /opt/segrely/src
 
 # -I keeps out the host's Python settings and packages, which Singularity lets in.

@@ -15,7 +15,7 @@ COPY mlcubes/model/requirements.txt mlcubes/model/torch.txt /recipe/model/
 RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
     cd /recipe && sh install-packages ${PIP_OPTIONS} ${TORCH} -r model/requirements.txt
 
-COPY core/src schemas/src prep/src model/src metrics/src report/src app/src /opt/segrely/src/
+COPY src/segrely schemas/segrely prep/segrely model/segrely metrics/segrely /opt/segrely/src/segrely/
 RUN chmod -R a+rX /opt/segrely/src && /opt/segrely/bin/python -m compileall -q /opt/segrely/src
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

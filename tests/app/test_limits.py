@@ -19,8 +19,8 @@ from segrely.core.image.formats import read_grid, read_occupied, read_volume
 from segrely.core.runtime import resources
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.brats import BRATS
-from segrely.model.nnunet.archives import unpacked
-from segrely.schemas.prediction_files import PredictionFolder
+from segrely.model.nnunet.folders import unpacked
+from segrely.schemas.predictions.folder import PredictionFolder
 from segrely.schemas.study import load_study
 from tests.helpers import save
 from tests.tiny import AFFINE, CountingModel, write_cohort
@@ -80,7 +80,7 @@ def test_yaml_beyond_the_limits_is_refused(tmp_path, text, cause):
     ],
 )
 def test_a_zip_stays_in_its_folder_and_its_size(tmp_path, monkeypatch, name, size, cause):
-    monkeypatch.setattr("segrely.model.nnunet.archives._FREE_BYTES", 0)
+    monkeypatch.setattr("segrely.model.nnunet.folders._FREE_BYTES", 0)
     with zipfile.ZipFile(tmp_path / "model.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(name.format(tmp_path), bytes(size))
     with pytest.raises(InputError, match=cause), unpacked([tmp_path / "model.zip"]):

@@ -12,14 +12,15 @@ from segrely import app
 from segrely.app import adapter, benchmark
 from segrely.app.benchmark import rehearsing
 from segrely.app.benchmark.kit import open_kit
-from segrely.app.benchmark.submissions import Registration
-from segrely.app.cli.commands import app as command_line
-from segrely.app.cubes import challenge, tasks
+from segrely.app.benchmark.registering import Registration
+from segrely.app.cli import app as command_line
+from segrely.app.cubes import tasks
+from segrely.app.cubes import tasks as challenge
 from segrely.app.cubes.description import CUBES
 from segrely.core.errors import InputError
 from tests.app.benchmark.conftest import build, podman, programs  # noqa: F401
 from tests.helpers import load, rewrite
-from tests.release2.stored import unpack
+from tests.stored.version2.unpacking import unpack
 from tests.tiny import write_case, write_cohort
 from tests.training import OPTIONS
 

@@ -18,8 +18,8 @@ import pytest
 import yaml
 
 from segrely import app
-from segrely.app.benchmark.links import is_loopback
-from segrely.app.benchmark.tarballs import unpack
+from segrely.app.benchmark.building import unpack
+from segrely.app.benchmark.kit import is_loopback
 from tests.helpers import MLCUBES, assert_results_agree, hosting
 
 
@@ -115,6 +115,7 @@ def mean_dice(results):
     reason="no MedPerf: set SEGRELY_MEDPERF to its client, SEGRELY_MEDPERF_CHECKOUT to its source, "
     "and SEGRELY_MEDPERF_SERVER to a fresh server on loopback",
 )
+@pytest.mark.real_cases
 def test_the_owner_pools_the_submissions_of_approved_sites(kit, test_data, cohort, tmp_path):
     cases = sorted(path.parent for path in (test_data / "data/cases").rglob("*seg.nii*"))
     unpack(kit.root / "upload/weights.tar.gz", tmp_path / "weights")

@@ -13,14 +13,14 @@ from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 
 from segrely.core.cases.scans import read_scans
 from segrely.core.image.boxes import Crop
-from segrely.core.image.brain import cropped
-from segrely.core.image.fractions import as_fractions
+from segrely.core.image.foreground import cropped
+from segrely.core.image.probability_codes import as_fractions
 from segrely.core.task.brats import BRATS
 from segrely.model.device import reduction
 from segrely.model.opening import open_engine
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
-from segrely.schemas.predictions import Prediction, SampleOutput
+from segrely.schemas.predictions.records import Prediction, SampleOutput
 from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import DEMO_ENSEMBLE
 
@@ -110,16 +110,22 @@ def _as_counts(inside, *_):
 
 
 def our_prediction(
-    models, case_folder, estimation=None, *, mirroring=False, average="probabilities", **options
+    models,
+    case_folder,
+    predictor_settings=None,
+    *,
+    mirroring=False,
+    average="probabilities",
+    **options,
 ):
     """With arrays on the whole grid in place of crops, and maps before their rounding for files."""
     task = options.setdefault("task", BRATS)
     (case,) = find_cases(case_folder, task, references="unread").complete_cases()
-    running = RunOptions(mirroring, average)
+    run_options = RunOptions(mirroring, average)
     with (
         mock.patch.object(reduction, "stored_log_odds", _as_counts),
         open_engine(
-            models, estimation or PredictorSettings(), running, device="cpu", **options
+            models, predictor_settings or PredictorSettings(), run_options, device="cpu", **options
         ) as engine,
     ):
         output = engine.predict(scans := cropped(read_scans(case)), case.name)

@@ -55,11 +55,11 @@ class PlainRun:
         self.network.load_state_dict(saved["network_weights"])
         self.network.eval()
         scans = np.stack([load(path).T for path in scans_of(case)])
-        self.brain = ndimage.binary_fill_holes(scans.any(axis=0))
-        (box,) = ndimage.find_objects(self.brain.astype(int))
+        self.foreground = ndimage.binary_fill_holes(scans.any(axis=0))
+        (box,) = ndimage.find_objects(self.foreground.astype(int))
         margins = [size - (side.stop - side.start) for size, side in zip(PATCH, box, strict=True)]
-        self.inside = np.pad(self.brain[box], [(m // 2, m - m // 2) for m in margins])
-        self.scores = stats.zscore(scans[:, self.brain], axis=1)
+        self.inside = np.pad(self.foreground[box], [(m // 2, m - m // 2) for m in margins])
+        self.scores = stats.zscore(scans[:, self.foreground], axis=1)
 
     def regions(self, flip=(), gains_and_shifts=None):
         gains, shifts = np.transpose(gains_and_shifts or [(1, 0)] * 4)[..., None]
@@ -70,46 +70,53 @@ class PlainRun:
             logits = self.network(torch.from_numpy(tile)[None].flip(dims)).flip(dims)
         return softmax_regions(logits[0].softmax(0).numpy()[:, self.inside])
 
-    def in_brain(self, counts):
-        return region_maps(counts).transpose(0, 3, 2, 1)[:, self.brain]
+    def in_foreground(self, counts):
+        return region_maps(counts).transpose(0, 3, 2, 1)[:, self.foreground]
 
 
-def assert_reduces(prediction, passes, in_brain):
+def assert_reduces(prediction, passes, in_foreground):
     def bits(p):
         return stats.bernoulli(np.clip(p, 0, 1).astype(float)).entropy() / np.log(2)
 
     mean, variance = np.mean(passes, axis=0), np.var(passes, axis=0)
     assert variance.mean() > 1e-5
-    np.testing.assert_allclose(in_brain(prediction.probabilities), mean, atol=1e-4)
-    np.testing.assert_allclose(in_brain(prediction.deviations), np.sqrt(variance), atol=1e-4)
+    np.testing.assert_allclose(in_foreground(prediction.probabilities), mean, atol=1e-4)
+    np.testing.assert_allclose(
+        in_foreground(prediction.disagreement_sd), np.sqrt(variance), atol=1e-4
+    )
     information = bits(mean) - bits(np.array(passes)).mean(axis=0)
-    np.testing.assert_allclose(in_brain(prediction.information_roots) ** 2, information, atol=1e-4)
+    np.testing.assert_allclose(
+        in_foreground(prediction.sqrt_mutual_information) ** 2, information, atol=1e-4
+    )
 
 
 def test_the_ensemble_and_tta_at_one_budget(case, tmp_path):
     models = [random_model(tmp_path / str(n), seed=n, patch_size=PATCH) for n in range(3)]
-    estimation = PredictorSettings(
+    predictor_settings = PredictorSettings(
         ("single", "ensemble", "tta", "tta-9"), 5, mutual_information=True
     )
-    found = our_prediction(models, case, estimation).predictions
+    found = our_prediction(models, case, predictor_settings).predictions
     runs = [PlainRun(model, case) for model in models]
-    assert_reduces(found["ensemble"], [run.regions() for run in runs], runs[0].in_brain)
-    plan = plan_passes(load_members(models, task=BRATS), estimation, mirroring=False)
-    assert [len(plan[name]) for name in estimation.predictors] == [1, 3, 3, 9]
+    assert_reduces(found["ensemble"], [run.regions() for run in runs], runs[0].in_foreground)
+    plan = plan_passes(load_members(models, task=BRATS), predictor_settings, mirroring=False)
+    assert [len(plan[name]) for name in predictor_settings.predictors] == [1, 3, 3, 9]
     assert len({each.flips for each in plan["tta-9"]}) == 8
     changes = np.array([each.gains_and_shifts for each in plan["tta-9"][1:]]) - (1, 0)
     assert 0.08 < np.abs(changes).max() <= 0.1
     for name in ("tta", "tta-9"):
         passes = [runs[0].regions(*each.flips, each.gains_and_shifts) for each in plan[name]]
-        assert_reduces(found[name], passes, runs[0].in_brain)
+        assert_reduces(found[name], passes, runs[0].in_foreground)
 
 
 def test_mc_dropout_with_frozen_batch_norm(case, tmp_path):
     model = random_model(tmp_path, patch_size=PATCH, network=DROPOUT)
-    estimation = PredictorSettings(("single", "dropout-4"), mutual_information=True)
-    found, run = our_prediction([model], case, estimation).predictions, PlainRun(model, case)
+    predictor_settings = PredictorSettings(("single", "dropout-4"), mutual_information=True)
+    found, run = (
+        our_prediction([model], case, predictor_settings).predictions,
+        PlainRun(model, case),
+    )
     np.testing.assert_allclose(
-        run.in_brain(found["single"].probabilities), run.regions(), atol=1e-4
+        run.in_foreground(found["single"].probabilities), run.regions(), atol=1e-4
     )
 
     def drop(layer, given, output):
@@ -121,12 +128,12 @@ def test_mc_dropout_with_frozen_batch_norm(case, tmp_path):
         if isinstance(layer, torch.nn.Dropout3d):
             layer.register_forward_hook(drop)
     passes = []
-    for each in plan_passes(load_members([model], task=BRATS), estimation, mirroring=False)[
+    for each in plan_passes(load_members([model], task=BRATS), predictor_settings, mirroring=False)[
         "dropout-4"
     ]:
         stream = np.random.RandomState(each.dropout_seed)
         passes.append(run.regions())
-    assert_reduces(found["dropout-4"], passes, run.in_brain)
+    assert_reduces(found["dropout-4"], passes, run.in_foreground)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +145,7 @@ def test_a_seed_repeats_whatever_else_runs_and_another_differs(case, tmp_path, n
     runs = (((name,), 1), (("single", "tta-2", name), 1), ((name,), 2))
     first, again, other = (
         region_maps(
-            our_prediction([model], case, PredictorSettings(*run)).predictions[name].deviations
+            our_prediction([model], case, PredictorSettings(*run)).predictions[name].disagreement_sd
         )
         for run in runs
     )
@@ -174,7 +181,9 @@ def test_mirroring_on_and_off_in_one_run_with_their_pass_counts(case, tmp_path):
     found = our_prediction(models, case, both).predictions
     for name, mirroring in (("ensemble", False), ("ensemble_mirrored", True)):
         alone = our_prediction(models, case, mirroring=mirroring).predictions["ensemble"]
-        assert (region_maps(found[name].deviations) == region_maps(alone.deviations)).all()
+        assert (
+            region_maps(found[name].disagreement_sd) == region_maps(alone.disagreement_sd)
+        ).all()
 
 
 @pytest.mark.parametrize("dataset", [SOFTMAX, REGIONS])
@@ -191,4 +200,4 @@ def test_folds_averaged_as_logits_equal_stocks(case, tmp_path, dataset):
     np.testing.assert_allclose(region_maps(ours.probabilities), expected, atol=1e-4)
     assert np.count_nonzero(ours.labels != mask) <= 0.002 * np.count_nonzero(mask)
     assert np.abs(region_maps(default.probabilities) - expected).max() > 0.01
-    assert (region_maps(ours.deviations) == region_maps(default.deviations)).all()
+    assert (region_maps(ours.disagreement_sd) == region_maps(default.disagreement_sd)).all()

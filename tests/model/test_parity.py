@@ -10,7 +10,7 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
 
 from segrely.core.task.brats import BRATS
-from segrely.model.nnunet.resampling import Resampling
+from segrely.model.nnunet.preprocessing import Resampling
 from segrely.model.nnunet.tiles import tile_starts
 from segrely.prep.intake.search import find_cases
 from tests.helpers import DEMO_ENSEMBLE, load, save
@@ -58,6 +58,7 @@ def assert_random_network_agrees(model, case, *, scans=None, translate=None, mir
 
 
 @pytest.mark.parametrize(("seed", "patch"), [(1, None), (2, None), (3, None), (1, [64, 64, 64])])
+@pytest.mark.real_cases
 def test_each_member_on_a_real_case(test_data, tmp_path, seed, patch):
     case = test_data / "data/cases/brats2021/BraTS2021_00006"
     model = test_data / f"models/tiny/seed{seed}"
@@ -153,8 +154,8 @@ def test_the_ensemble_is_the_mean_and_sd_of_stocks_members(cohort, tmp_path, dat
     output = our_prediction(models, case)
     assert_agrees(output.predictions["single"], masks[0], heads[0], tolerance=1e-4)
     assert_agrees(output.predictions["ensemble"], mask, mean, tolerance=1e-4)
-    deviations = region_maps(output.predictions["ensemble"].deviations)
-    np.testing.assert_allclose(deviations, np.std(members, axis=0), atol=1e-4)
+    disagreement_sd = region_maps(output.predictions["ensemble"].disagreement_sd)
+    np.testing.assert_allclose(disagreement_sd, np.std(members, axis=0), atol=1e-4)
     first, last = masks[0] == 3, masks[2] == 3
     dice = 2 * (first & last).sum() / (first.sum() + last.sum())
     assert output.member_dice["ET"][1] == pytest.approx(dice, abs=0.001)

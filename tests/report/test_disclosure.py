@@ -12,11 +12,9 @@ from segrely.metrics.summaries.paired import ABLATION_METRICS, PAIRED_METRICS
 from segrely.report.common.view import SiteView
 from segrely.report.site import disclosure as keys
 from segrely.report.site.disclosure import privacy_page
-from segrely.schemas.curves import curves_table
 from segrely.schemas.documents import schema_of
-from segrely.schemas.results import Provenance, results_text
-from segrely.schemas.sections import COMPARISON_SECTIONS
-from segrely.schemas.submission import TABLES
+from segrely.schemas.results.sections import COMPARISON_SECTIONS, Provenance, results_text
+from segrely.schemas.results.submission import TABLES, curves_table
 from tests.helpers import omit, score_rows, study_of, submission_of_rows, summarised
 
 CURVES = curves_table({"WT": {"outer": None}}, "mm")

@@ -14,7 +14,7 @@ from segrely.report.common.view import PooledView, SiteView, Verdicts
 from segrely.report.paper import paper_files
 from segrely.report.pooled import page as across_sites
 from segrely.report.site.page import render_report
-from segrely.schemas.results import Provenance
+from segrely.schemas.results.sections import Provenance
 from tests.helpers import (
     federation_of,
     omit,

@@ -17,10 +17,10 @@ from segrely.metrics.case.snapshots import (
 from segrely.metrics.pooling.judging import judge_site
 from segrely.report.site.calibration import stress_plot
 from segrely.report.site.page import REPORT_FILES, render_report
-from segrely.schemas.calibration import BOUNDS
 from segrely.schemas.conditions import CLEAN, Condition
-from segrely.schemas.predictions import Prediction
-from segrely.schemas.results import Provenance
+from segrely.schemas.predictions.records import Prediction
+from segrely.schemas.results.calibration import BOUNDS
+from segrely.schemas.results.sections import Provenance
 from segrely.schemas.study import Study
 from tests.helpers import (
     drawing_figures,

@@ -6,7 +6,7 @@ import pytest
 from segrely.report.common.view import SiteView
 from segrely.report.site import tables
 from segrely.schemas.conditions import CLEAN, Condition
-from segrely.schemas.results import Provenance
+from segrely.schemas.results.sections import Provenance
 from segrely.schemas.study import Study
 from tests.helpers import score_rows, summarised
 

@@ -16,7 +16,7 @@ from segrely.report.pooled import page as across_sites
 from segrely.report.pooled.tables import overview_table
 from segrely.report.site import decisions, tables
 from segrely.report.site.page import accuracy, robustness
-from segrely.schemas.results import Provenance, results_text
+from segrely.schemas.results.sections import Provenance, results_text
 from tests.helpers import score_rows, study_of, submission_of_rows, summarised
 from tests.report.test_findings import pooled_view
 

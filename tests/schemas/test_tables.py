@@ -2,7 +2,7 @@ import pytest
 
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
-from segrely.schemas.cohort import read_cohort, read_site
+from segrely.schemas.cohort.site_files import read_cohort, read_site
 from segrely.schemas.tables import read_table, write_table
 
 

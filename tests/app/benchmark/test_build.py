@@ -12,14 +12,14 @@ import yaml
 
 from segrely import app
 from segrely.app import benchmark
+from segrely.app.benchmark.building import unpack
 from segrely.app.benchmark.kit import open_kit
-from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes.description import PREP
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
-from segrely.model.nnunet.checkpoint import read_checkpoint
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
+from segrely.model.nnunet.network import read_checkpoint
 from segrely.schemas.prepared import read_index
 from tests.helpers import DEMO_ENSEMBLE, MLCUBES, file_bytes
 from tests.model.stock import random_model

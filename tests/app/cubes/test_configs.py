@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from segrely.app.benchmark.kit import MAX_PARAMETER_BYTES
 from segrely.app.cubes import description
-from segrely.app.cubes.configs import checkout_files
+from segrely.app.cubes.description import checkout_files
 from segrely.app.cubes.entry import parser_of
 from segrely.schemas.parameters import read_metrics_parameters, read_model_parameters
 from segrely.schemas.study import PRESETS, load_study

@@ -11,12 +11,12 @@ from scipy import special, stats
 
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
-from segrely.core.image.fractions import as_fractions
+from segrely.core.image.probability_codes import as_fractions
 from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.scores.reliability import reliability
-from segrely.schemas.map_files import read_map
-from segrely.schemas.prediction_files import PredictionFolder
+from segrely.schemas.predictions.folder import PredictionFolder
+from segrely.schemas.predictions.map_files import read_map
 from segrely.schemas.predictors import SINGLE
 from tests.helpers import reorient, save
 

@@ -15,7 +15,7 @@ from segrely.core.runtime.outputs import locked
 from segrely.core.task.brats import BRATS
 from segrely.prep.intake.cohort import RawCase
 from segrely.schemas import prepared
-from segrely.schemas.prediction_files import PredictionFolder
+from segrely.schemas.predictions.folder import PredictionFolder
 from tests.helpers import file_bytes, load, rewrite, save
 from tests.tiny import AFFINE, CountingModel, arrays, write_cohort
 

@@ -261,6 +261,7 @@ def test_the_demo_is_good_enough_small_and_says_that_it_is_synthetic(cli, tmp_pa
     assert sum(map(len, file_bytes(DEMO_ENSEMBLE).values())) <= 5_000_000
 
 
+@pytest.mark.real_cases
 def test_a_real_ras_case_gives_the_same_rows_both_ways(test_data, tmp_path):
     raw = test_data / "data/cases/brats2023-ssa/BraTS-SSA-00002-000"
     model, study = test_data / "models/tiny/seed1", tmp_path / "study.yaml"

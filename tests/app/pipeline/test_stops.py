@@ -22,7 +22,7 @@ from segrely.schemas.parameters import read_model_parameters
 from tests.helpers import load, save
 from tests.model.nnunet.test_loading import change_checkpoint
 from tests.model.stock import random_model
-from tests.release2.stored import unpack
+from tests.stored.version2.unpacking import unpack
 from tests.tiny import AFFINE, CountingModel, arrays, write_cohort
 
 TRUE = np.zeros((20, 20, 20), np.uint8)

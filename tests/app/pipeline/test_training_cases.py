@@ -12,9 +12,14 @@ from nnunetv2.utilities.json_export import recursive_fix_for_json_export
 
 from segrely import app
 from segrely.app.cubes import tasks
-from segrely.app.pipeline.batches import members_of, plan_batches
 from segrely.app.pipeline.options import ModelOptions
-from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, OUT_OF_FOLD
+from segrely.app.pipeline.training_cases import (
+    ALLOWED,
+    HELD_OUT,
+    OUT_OF_FOLD,
+    members_of,
+    plan_batches,
+)
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.schemas.parameters import RunOptions

@@ -5,10 +5,15 @@ from hypothesis import strategies as st
 from scipy import ndimage, special
 
 from segrely.core.image.boxes import Crop, bounding_box, relative
-from segrely.core.image.brain import brain_of
-from segrely.core.image.fractions import OF_PROBABILITIES, OF_SPREADS, as_fractions, as_log_odds
+from segrely.core.image.foreground import foreground_of
 from segrely.core.image.morphology import dilate, erode
-from segrely.core.image.storage import per_value, round_intensities
+from segrely.core.image.probability_codes import (
+    OF_PROBABILITIES,
+    OF_SPREADS,
+    as_fractions,
+    as_log_odds,
+)
+from segrely.prep.corruptions.channel import per_value, round_intensities
 from tests.helpers import blobs, volume
 
 seeds = st.integers(0, 10_000)
@@ -31,7 +36,7 @@ def test_dilation_equals_scipys(seed, element, passes):
 def test_brain_is_any_non_zero_channel_with_holes_filled(seed):
     first, second = -1.0 * blobs(seed, share=0.7), 1.0 * blobs(seed + 1, share=0.5)
     expected = ndimage.binary_fill_holes((first != 0) | (second != 0))
-    np.testing.assert_array_equal(brain_of([volume(first), volume(second)]), expected)
+    np.testing.assert_array_equal(foreground_of([volume(first), volume(second)]), expected)
 
 
 @given(seeds)

@@ -18,7 +18,7 @@ from segrely.core.image.nifti import write_volume
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.scores.segmentation import segmentation_scores
-from segrely.metrics.scores.surface_elements import element_areas
+from segrely.metrics.scores.surfaces import element_areas
 from tests.helpers import LPS
 
 # Slices that are 3 mm apart, and slide by 1.2 mm each: voxels of 1 × 1.5 × 3 mm.

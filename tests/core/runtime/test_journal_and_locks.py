@@ -10,8 +10,8 @@ import pytest
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
-from segrely.core.runtime.origin import MASK, Origin
 from segrely.core.runtime.outputs import OutputFolder, locked
+from segrely.core.runtime.resuming import MASK, Origin
 
 
 def run(root, files, origin=None, kill_at=None):

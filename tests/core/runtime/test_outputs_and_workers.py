@@ -5,9 +5,9 @@ import pytest
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
-from segrely.core.runtime.fingerprints import fingerprint
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.resuming import fingerprint
 from segrely.core.runtime.workers import run_each
 
 

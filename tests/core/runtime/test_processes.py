@@ -8,8 +8,7 @@ import pytest
 from segrely import app
 from segrely.core.errors import InputError
 from segrely.core.runtime import processes
-from segrely.core.runtime.progress import Progress
-from segrely.core.runtime.timing import StageTimes
+from segrely.core.runtime.progress import Progress, StageTimes
 from segrely.core.runtime.workers import run_in_processes
 from segrely.prep.intake.cohort import RawCase
 from tests.helpers import file_bytes

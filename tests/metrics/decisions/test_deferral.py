@@ -12,16 +12,14 @@ from sklearn.linear_model import LogisticRegression
 
 from segrely.core.image.boxes import Crop
 from segrely.core.task.brats import BRATS
-from segrely.metrics.decisions import learned
+from segrely.metrics.decisions import deferral_statistics
 from segrely.metrics.decisions.deferral import deferral_tables, patient_folds
-from segrely.metrics.decisions.evidence import deferral_evidence
-from segrely.metrics.decisions.sensitivity import sensitivity_evidence
-from segrely.metrics.decisions.strata import Strata, chow_evidence
-from segrely.metrics.release.outgoing import tree_of
-from segrely.metrics.scores.relevant import RelevantVoxels
-from segrely.metrics.scores.reliability import reliability
-from segrely.metrics.summaries.winners import with_winners
-from segrely.schemas.sections import RESULT_SECTIONS
+from segrely.metrics.decisions.deferral_statistics import deferral_statistics_of
+from segrely.metrics.decisions.strata import Strata, chow_statistics, sensitivity_statistics
+from segrely.metrics.disclosure.results_document import tree_of
+from segrely.metrics.scores.reliability import RelevantVoxels, reliability
+from segrely.metrics.summaries.cohort import with_winners
+from segrely.schemas.results.sections import RESULT_SECTIONS
 from segrely.schemas.study import BUDGETS
 from tests.helpers import blobs, region_of
 
@@ -49,7 +47,7 @@ def relevant_of(reference, probability, deviation):
 def tables_of(cases, folds=None, second=None):
     def evidence(case):
         relevant = relevant_of(*case)
-        found = deferral_evidence(relevant, BUDGETS, full=True) | chow_evidence(relevant)
+        found = deferral_statistics_of(relevant, BUDGETS, full=True) | chow_statistics(relevant)
         strata = Strata(Crop(case[0]), None if second is None else Crop(second))
         return found | strata.evidence(relevant, BUDGETS)
 
@@ -192,7 +190,7 @@ def test_strata_a_second_rater_and_chows_rule_equal_brute_force():
 
 def test_each_variation_of_the_protocol_equals_brute_force():
     reference, probability, deviation = case = make_case(2)
-    evidence = sensitivity_evidence(
+    evidence = sensitivity_statistics(
         relevant_of(*case),
         region_of(reference),
         Crop(probability),
@@ -251,11 +249,13 @@ def test_the_table_says_when_the_winner_changes():
 
 def test_the_fit_is_scikit_learns():
     random = np.random.RandomState(0)
-    features = learned.features_of_bins(random.randint(32**2, size=400), 32)
+    features = deferral_statistics.features_of_bins(random.randint(32**2, size=400), 32)
     wrong = random.uniform(size=400) < features[0] * features[1]
-    weights = learned.fit(learned.training_table(features, np.ones(400), wrong))
+    weights = deferral_statistics.fit(
+        deferral_statistics.training_table(features, np.ones(400), wrong)
+    )
     peer = LogisticRegression(fit_intercept=False, tol=1e-10).fit(
-        learned.design_of(features).T, wrong
+        deferral_statistics.design_of(features).T, wrong
     )
     np.testing.assert_allclose(weights, peer.coef_[0], atol=1e-4)
 
@@ -265,7 +265,9 @@ def test_the_learned_policy_never_sees_the_labels_of_the_patient_that_it_scores(
         seen, calls = defaultdict(list), []
         with monkeypatch.context() as patch:
             patch.setattr(
-                learned, "error_logits", lambda w, features: calls.append(w) or features[0]
+                deferral_statistics,
+                "error_logits",
+                lambda w, features: calls.append(w) or features[0],
             )
             tables_of(cases, {"0": 0, "1": 1, "2": 2})
         for number, weights in enumerate(calls):

@@ -9,18 +9,28 @@ from hypothesis import strategies as st
 from scipy import ndimage, special
 
 from segrely.core.image.boxes import Crop
-from segrely.core.image.fractions import OF_PROBABILITIES, as_log_odds, map_crop
+from segrely.core.image.probability_codes import OF_PROBABILITIES, as_log_odds, map_crop
 from segrely.core.task.task import Task
-from segrely.metrics.recalibration import bounds, nesting
-from segrely.metrics.recalibration.counting import count_by_distance, count_by_probability
+from segrely.metrics.disclosure.submission import curves_to_send
+from segrely.metrics.recalibration import bounds
+from segrely.metrics.recalibration import bounds as nesting
 from segrely.metrics.recalibration.federation import default_guarantee, pool_region
 from segrely.metrics.recalibration.fitting import fit_region
-from segrely.metrics.recalibration.losses import patient_losses
+from segrely.metrics.recalibration.losses import (
+    count_by_distance,
+    count_by_probability,
+    patient_losses,
+)
 from segrely.metrics.recalibration.stress import for_all, trial, without_each
-from segrely.metrics.release.curves import outgoing_curves
-from segrely.schemas.calibration import BOUNDS, Fitted, RegionCalibration
-from segrely.schemas.curves import curves_of
-from segrely.schemas.voxel_counts import COUNTS_SHAPE, MARGINS, STEPS
+from segrely.schemas.results.calibration import (
+    BOUNDS,
+    COUNTS_SHAPE,
+    MARGINS,
+    STEPS,
+    Fitted,
+    RegionCalibration,
+)
+from segrely.schemas.results.submission import curves_of
 from tests.helpers import blobs, region_of, volume
 
 SHAPE, SEEDS = (18, 15, 12), st.integers(0, 999)
@@ -155,7 +165,7 @@ def test_a_patient_who_is_left_out_gets_the_calibration_of_the_others(cohort_los
 
 def test_coarse_curves_give_the_temperature_and_never_a_narrower_bound(cohort_losses):
     def sent(patients):
-        table = outgoing_curves({"a, b": cohort_losses.of(patients)}, "log_odds", 5)
+        table = curves_to_send({"a, b": cohort_losses.of(patients)}, "log_odds", 5)
         return curves_of(table, ["a, b"])["a, b"]
 
     exact = fit_region(cohort_losses, "log_odds", 0.1)

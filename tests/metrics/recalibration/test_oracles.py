@@ -13,11 +13,11 @@ from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from segrely.metrics.recalibration import conformal
+from segrely.metrics.recalibration import fitting
 from segrely.metrics.recalibration.federation import pool_region
-from segrely.metrics.recalibration.temperature import band_scores, fit_temperatures
-from segrely.schemas.curves import GRIDS, Curve
-from segrely.schemas.voxel_counts import LEVEL_LOG_ODDS, LEVELS
+from segrely.metrics.recalibration.fitting import band_scores, fit_temperatures
+from segrely.schemas.results.calibration import LEVEL_LOG_ODDS, LEVELS
+from segrely.schemas.results.submission import GRIDS, Curve
 
 THRESHOLDS = np.arange(0, 1, 0.01)
 TUMOURS = (np.outer(np.arange(1, 21), np.arange(1, 11)) % 97 + 0.5) / 100
@@ -95,21 +95,21 @@ def test_the_quantile_is_that_of_mapie(scores, alpha, expected):
     zero = DummyRegressor(strategy="constant", constant=0).fit([[0]], [0])
     oracle = SplitConformalRegressor(zero, confidence_level=1 - alpha)
     oracle.conformalize(np.zeros((len(scores), 1)), scores)
-    assert conformal.quantile(scores, alpha) == oracle.predict_interval([[0]])[1].max() == expected
+    assert fitting.quantile(scores, alpha) == oracle.predict_interval([[0]])[1].max() == expected
 
 
 def test_nine_patients_are_the_fewest_and_a_rank_is_exact():
-    assert [conformal.quantile(range(n), 0.1) for n in (0, 8, 9)] == [math.inf, math.inf, 8]
+    assert [fitting.quantile(range(n), 0.1) for n in (0, 8, 9)] == [math.inf, math.inf, 8]
     # In floats, 10 × (1 − 0.7) is above 3.
-    assert conformal.rank_of(9, 0.7) == 3
-    unlucky = [conformal.unlucky_coverage(n, 0.1) for n in (20, 100)]
+    assert fitting.rank_of(9, 0.7) == 3
+    unlucky = [fitting.unlucky_coverage(n, 0.1) for n in (20, 100)]
     assert unlucky == pytest.approx(stats.beta.ppf(0.05, [19, 91], [2, 10]))
     assert np.round(unlucky, 2).tolist() == [0.78, 0.85]
 
 
 @pytest.mark.parametrize(("alpha", "expected"), [(0.1, 0.04), (0.2, 0.10)])
 def test_risk_control_is_that_of_mapie(alpha, expected):
-    step = conformal.controlling_step(missed(TUMOURS, THRESHOLDS[::-1]).sum(axis=0), 20, alpha)
+    step = fitting.controlling_step(missed(TUMOURS, THRESHOLDS[::-1]).sum(axis=0), 20, alpha)
     assert THRESHOLDS[::-1][step] == mapie_threshold(TUMOURS, alpha) == pytest.approx(expected)
 
 
@@ -135,9 +135,9 @@ def test_a_federation_is_mapie_on_the_joined_cases_or_on_the_sites(guarantee):
 def test_leaving_each_out_at_once_equals_doing_so_in_turn(scores, alpha):
     scores, grid = np.array(scores, float), np.arange(8.0)
     others = [np.delete(scores, place) for place in range(len(scores))]
-    expected = [conformal.quantile(each[~np.isnan(each)], alpha) for each in others]
-    assert conformal.quantiles_without_each(scores, alpha).tolist() == expected
+    expected = [fitting.quantile(each[~np.isnan(each)], alpha) for each in others]
+    assert fitting.quantiles_without_each(scores, alpha).tolist() == expected
     # A quantile is risk control with the loss that the score is higher.
     losses = np.where(np.isnan(scores)[:, None], np.nan, scores[:, None] > grid)
-    steps = conformal.controlling_steps_without_each(losses, alpha)
+    steps = fitting.controlling_steps_without_each(losses, alpha)
     assert steps.tolist() == grid.searchsorted(expected).tolist()

@@ -14,8 +14,8 @@ from segrely.metrics.recalibration.federation import (
 from segrely.metrics.recalibration.fitting import fit_region
 from segrely.metrics.recalibration.losses import patient_losses
 from segrely.metrics.recalibration.stress import without_each
-from segrely.schemas.curves import Curve
-from segrely.schemas.voxel_counts import COUNTS_SHAPE, FAR, MIDDLE, PREDICTED
+from segrely.schemas.results.calibration import COUNTS_SHAPE, FAR, MIDDLE, PREDICTED
+from segrely.schemas.results.submission import Curve
 from tests.helpers import region_of
 
 # A voxel has 0.01 mL.

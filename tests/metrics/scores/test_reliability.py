@@ -9,10 +9,15 @@ from hypothesis import strategies as st
 from scipy import ndimage, stats
 from sklearn.metrics import brier_score_loss, log_loss, roc_auc_score
 
-from segrely.metrics.scores.calibration import bin_totals, calibration_error
-from segrely.metrics.scores.detection import aurc, auroc, levels_of
-from segrely.metrics.scores.relevant import stored_uncertainty as uncertainty
-from segrely.metrics.scores.reliability import reliability
+from segrely.metrics.scores.reliability import (
+    aurc,
+    auroc,
+    bin_totals,
+    calibration_error,
+    levels_of,
+    reliability,
+)
+from segrely.metrics.scores.reliability import stored_uncertainty as uncertainty
 from tests.helpers import blobs
 
 VECTORS = json.loads((Path(__file__).parents[2] / "golden/expected.json").read_text())[

@@ -14,12 +14,16 @@ from segrely.app import score
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_volume
 from segrely.core.task.brats import BRATS
-from segrely.metrics.scores.components import Components, components, meeting_pairs
-from segrely.metrics.scores.matching import best_matching
+from segrely.metrics.scores.lesions import best_matching
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
 from segrely.metrics.scores.segmentation import averageable_scores, segmentation_scores
-from segrely.metrics.scores.surface_elements import element_areas
-from segrely.metrics.scores.surfaces import voxel_surface
+from segrely.metrics.scores.surfaces import (
+    Components,
+    components,
+    element_areas,
+    meeting_pairs,
+    voxel_surface,
+)
 from tests.helpers import blobs, region_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
@@ -108,6 +112,7 @@ def test_lesion_scores_agree_with_a_plain_reading_of_the_rule(seed):
     assert_holds(scores, {"WT": expected})
 
 
+@pytest.mark.real_cases
 def test_real_pairs_agree_with_surface_distance(test_data):
     pairs = test_data / "data" / "pairs" / "met_official"
     paths = pairs / "ref/BraTS-MET-00132-000-seg.nii.gz", pairs / "pred/00132-000.nii.gz"
@@ -269,8 +274,10 @@ def test_volumes_and_lesions_by_size_by_hand():
 
 @given(seeds)
 def test_qu_brats_equals_filtering_at_each_threshold(seed):
-    reference, prediction, brain = blobs(seed), blobs(seed + 1), blobs(seed + 2, share=0.8)
-    counts = (np.random.RandomState(seed).beta(0.2, 0.2, brain.shape) * 65535).astype(np.uint16)
+    reference, prediction, foreground = blobs(seed), blobs(seed + 1), blobs(seed + 2, share=0.8)
+    counts = (np.random.RandomState(seed).beta(0.2, 0.2, foreground.shape) * 65535).astype(
+        np.uint16
+    )
     uncertainty = np.rint(200 * np.minimum(counts, 65535 - counts).astype(float) / 65535)
     curves = []
     for threshold in np.arange(0, 101, 2.5):
@@ -280,7 +287,7 @@ def test_qu_brats_equals_filtering_at_each_threshold(seed):
             * (reference & prediction & kept).sum()
             / (reference[kept].sum() + prediction[kept].sum())
         )
-        rights = reference & prediction & brain, ~reference & ~prediction & brain
+        rights = reference & prediction & foreground, ~reference & ~prediction & foreground
         curves.append([dice, *((right & ~kept).sum() / max(right.sum(), 1) for right in rights)])
     dice, ftp, ftn = np.trapezoid(curves, axis=0) / 40
     expected = {
@@ -289,12 +296,14 @@ def test_qu_brats_equals_filtering_at_each_threshold(seed):
         "qu_ftp": ftp,
         "qu_ftn": ftn,
     }
-    expected["qu_baseline"] = qu_brats(reference, prediction, 0 * uncertainty, brain)["qu_score"]
-    assert qu_brats(reference, prediction, uncertainty, brain) == pytest.approx(expected)
+    expected["qu_baseline"] = qu_brats(reference, prediction, 0 * uncertainty, foreground)[
+        "qu_score"
+    ]
+    assert qu_brats(reference, prediction, uncertainty, foreground) == pytest.approx(expected)
     for probability in (counts, counts / 65535):
-        assert qu_brats_of_probability(reference, prediction, probability, brain) == pytest.approx(
-            expected
-        )
+        assert qu_brats_of_probability(
+            reference, prediction, probability, foreground
+        ) == pytest.approx(expected)
 
 
 @given(st.integers(0, 10_000), st.sampled_from([1.0, 0.5, 2.0]), st.sampled_from(["gli", "met"]))

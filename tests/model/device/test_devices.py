@@ -10,22 +10,21 @@ import pytest
 import torch
 
 from segrely.app.cubes.description import NEEDS_GPU
-from segrely.app.cubes.device import device_of_container
+from segrely.app.cubes.tasks import device_of_container
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
-from segrely.core.image.brain import cropped
-from segrely.core.runtime.timing import StageTimes
+from segrely.core.image.foreground import cropped
+from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.brats import BRATS
-from segrely.model.device import drivers, replica
+from segrely.model import opening
+from segrely.model.device import devices
 from segrely.model.device.devices import choose_devices, repeatable_torch
-from segrely.model.device.lean import lean_network, norm_in_torch
-from segrely.model.device.probing import sampling_utilisation
-from segrely.model.device.trial_models import RESENC_L
-from segrely.model.device.variants import CheckedNetwork
+from segrely.model.device.variants import CheckedNetwork, lean_network, norm_in_torch
 from segrely.model.engine import Engine
+from segrely.model.gpu_check import RESENC_L, sampling_utilisation
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.scans import ScanTensors
+from segrely.model.nnunet.preprocessing import ScanTensors
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictors import PredictorSettings
@@ -43,7 +42,7 @@ def model(tmp_path):
 def test_all_gpus_that_are_given_are_chosen(monkeypatch, name, indices):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(drivers, "require_usable", lambda device: None)
+    monkeypatch.setattr(devices, "require_usable", lambda device: None)
     assert choose_devices(name) == [torch.device("cuda", index) for index in indices]
     with pytest.raises(InputError, match="there is no cuda:1,3: torch finds 3 GPUs"):
         choose_devices("cuda:1,3")
@@ -52,7 +51,7 @@ def test_all_gpus_that_are_given_are_chosen(monkeypatch, name, indices):
 def test_each_device_takes_one_sample_at_a_time_while_the_other_is_busy(cohort, model):
     members, both_busy = load_members([model], task=BRATS), threading.Barrier(2)
 
-    class Watched(replica.Replica):
+    class Watched(opening.Replica):
         def logits(self, inputs, passes):
             assert self.turn.acquire(blocking=False)
             both_busy.wait(timeout=60)
@@ -81,7 +80,7 @@ def test_out_of_memory_gives_a_message_and_the_same_result(
 ):
     models = [random_model(tmp_path / str(seed), seed=seed) for seed in range(2)]
     expected = our_prediction(models, cohort / "Phantom-00000").predictions["ensemble"]
-    tiled, calls = replica.tiled_logits, []
+    tiled, calls = opening.tiled_logits, []
 
     def fail_at_the_second_member(*arguments):
         calls.append(arguments)
@@ -89,20 +88,20 @@ def test_out_of_memory_gives_a_message_and_the_same_result(
             raise error
         return tiled(*arguments)
 
-    monkeypatch.setattr(replica, "tiled_logits", fail_at_the_second_member)
+    monkeypatch.setattr(opening, "tiled_logits", fail_at_the_second_member)
     found = our_prediction(models, cohort / "Phantom-00000").predictions["ensemble"]
     assert "out of memory. Going on more slowly" in caplog.text
-    assert (region_maps(found.deviations) == region_maps(expected.deviations)).all()
+    assert (region_maps(found.disagreement_sd) == region_maps(expected.disagreement_sd)).all()
 
 
 def test_the_last_way_out_is_the_cpu_except_in_a_cube(cohort, model, caplog):
-    runner = replica.Replica(load_members([model], task=BRATS), torch.device("cpu"), "eager")
+    runner = opening.Replica(load_members([model], task=BRATS), torch.device("cpu"), "eager")
     runner.device = torch.device("cuda", 0)
     assert [runner.back_off() for _ in range(3)] == [True, True, False]
     assert runner.device.type == "cpu"
     assert "cuda:0 is too small" in caplog.text
     crop = cropped(read_scans(find_cases(cohort, BRATS, references="unread").complete_cases()[0]))
-    in_cube = replica.Replica(
+    in_cube = opening.Replica(
         load_members([model], task=BRATS), runner.device, "eager", may_use_cpu=False
     )
     with repeatable_torch():
@@ -200,7 +199,7 @@ def test_a_fused_norm_equals_its_parts(
 
 
 def test_a_gpu_that_cannot_be_used_is_an_error_that_names_the_driver(monkeypatch, caplog):
-    monkeypatch.setattr(drivers, "driver_version", lambda: "535.183, for CUDA 12.2")
+    monkeypatch.setattr(devices, "driver_version", lambda: "535.183, for CUDA 12.2")
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
@@ -208,7 +207,7 @@ def test_a_gpu_that_cannot_be_used_is_an_error_that_names_the_driver(monkeypatch
         choose_devices(device_of_container())
     assert choose_devices("auto") == [torch.device("cpu")]
     assert "535.183" in caplog.text
-    monkeypatch.setattr(drivers, "driver_version", lambda: None)
+    monkeypatch.setattr(devices, "driver_version", lambda: None)
     assert device_of_container() == "auto"
     monkeypatch.setenv(NEEDS_GPU, "1")
     with pytest.raises(InputError, match="No NVIDIA driver is visible"):
@@ -224,4 +223,4 @@ def test_a_card_that_the_build_lacks_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
     with pytest.raises(InputError, match=r"V100 has compute capability 7\.0.*only for sm_75"):
-        drivers.require_usable(torch.device("cuda", 0))
+        devices.require_usable(torch.device("cuda", 0))

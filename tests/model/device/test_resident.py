@@ -11,10 +11,10 @@ import torch
 import yaml
 
 from segrely import app
-from segrely.core.image.brain import cropped
+from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
-from segrely.model.device.corruptions import corrupted
-from segrely.model.nnunet.scans import ScanTensors
+from segrely.model.device.resident import corrupted
+from segrely.model.nnunet.preprocessing import ScanTensors
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.phantoms import make_phantom
 from segrely.schemas.study import PRESETS
@@ -29,8 +29,11 @@ pytestmark = pytest.mark.slow
 def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored, version):
     scans = make_phantom(0, 0, spacing_mm=4.0).scans
     if is_z_scored:
-        brain = scans[0].stored != 0
-        scans = [replace(s, stored=brain * (s.values() - s.values()[brain].mean())) for s in scans]
+        foreground = scans[0].stored != 0
+        scans = [
+            replace(s, stored=foreground * (s.values() - s.values()[foreground].mean()))
+            for s in scans
+        ]
     crop = cropped(scans)
     on_host, for_device = (
         Corrupter(scans, crop, seed=3, version=version, task=BRATS) for _ in range(2)

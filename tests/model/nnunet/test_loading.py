@@ -9,12 +9,10 @@ from nnunetv2.utilities.label_handling.label_handling import LabelManager
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import MSD
-from segrely.model.nnunet.channels import channel_order
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.heads import read_heads
-from segrely.model.nnunet.members import load_members
-from segrely.model.nnunet.network import build_network
-from segrely.model.nnunet.plans import planned_preprocessing, resolve_configuration
+from segrely.model.nnunet.members import channel_order, load_members
+from segrely.model.nnunet.network import build_network, planned_preprocessing, resolve_configuration
 from tests.model.stock import REGIONS, our_prediction, random_model
 
 
@@ -140,6 +138,7 @@ def test_members_come_in_the_order_given_and_folds_by_number(tmp_path):
         ("goat2026_resenc_m", (0, 1, 2, 3)),
     ],
 )
+@pytest.mark.real_cases
 def test_real_plans_old_and_new_give_a_network(test_data, name, order):
     folder = test_data / "data" / "plans" / name
     plans, dataset = (json.loads((folder / f).read_text()) for f in ("plans.json", "dataset.json"))
@@ -165,6 +164,7 @@ def test_real_plans_old_and_new_give_a_network(test_data, name, order):
         ("gli2023_order_mismatch", "contradicts its regions"),
     ],
 )
+@pytest.mark.real_cases
 def test_real_plans_that_cannot_run_are_explained(test_data, tmp_path, name, cause):
     model = random_model(tmp_path)
     shutil.copyfile(test_data / "data/plans" / name / "dataset.json", model / "dataset.json")

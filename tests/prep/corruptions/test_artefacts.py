@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage, stats
 
 from segrely.core.errors import InputError
-from segrely.prep.corruptions import artefacts
+from segrely.prep.corruptions import kinds
 from segrely.prep.phantoms import make_phantom
 from segrely.schemas.conditions import RANDOM_KINDS, parse_condition
 from segrely.schemas.study import PRESETS, load_study
@@ -20,16 +20,16 @@ def phantom():
     return scans, scans[0].stored != 0
 
 
-def altered(scans, brain, name):
+def altered(scans, foreground, name):
     return np.array([scan.values() for scan in corrupt(scans, parse_condition(name), seed=0)[0]])
 
 
 def test_each_level_is_stronger_than_the_last_and_nothing_leaves_the_brain(phantom):
-    scans, brain = phantom
+    scans, foreground = phantom
     last = {}
     for condition in (c for c in PRESETS["extended"].conditions[12:] if c.draw == 1):
         found, strength = corrupt(scans, condition, seed=0)
-        assert not any(scan.stored[~brain].any() for scan in found)
+        assert not any(scan.stored[~foreground].any() for scan in found)
         assert strength.change > last.get(condition.kind, 0) or condition.kind == "missing"
         last[condition.kind] = strength.change
     assert len(last) >= 8
@@ -40,40 +40,42 @@ def test_motion_takes_each_band_of_k_space_from_a_moved_head():
     image, spacing = np.tile(IMAGE, (1, 4, 1)), (1, 2, 3)
     image[:, :9] += 1
     spectrum, frequencies = np.fft.fftn(image), np.abs(np.fft.fftfreq(64, 2))
-    for start, shift in zip(artefacts.MOTION_BANDS, shifts, strict=True):
+    for start, shift in zip(kinds.MOTION_BANDS, shifts, strict=True):
         moved = np.fft.fftn(np.roll(image, shift // spacing, axis=(0, 1, 2)))
         spectrum[:, frequencies >= start] = moved[:, frequencies >= start]
-    np.testing.assert_allclose(artefacts.moved(image, shifts, spacing), np.fft.ifftn(spectrum).real)
+    np.testing.assert_allclose(kinds.moved(image, shifts, spacing), np.fft.ifftn(spectrum).real)
 
 
 def test_ghosts_are_three_of_four_lines_of_k_space_weakened():
     lines = np.where(np.arange(16) % 4, 1 - 0.3 * 4 / 3, 1)[:, None]
     expected = np.fft.ifft(np.fft.fft(IMAGE, axis=1) * lines, axis=1).real
-    np.testing.assert_allclose(artefacts.ghosted(IMAGE, 0.3), expected)
+    np.testing.assert_allclose(kinds.ghosted(IMAGE, 0.3), expected)
 
 
 def test_thick_slices_are_slab_means_interpolated():
     slabs = IMAGE.reshape(9, 16, 4, 3).mean(axis=3)
     expected = ndimage.zoom(slabs, (1, 1, 3), order=1, mode="nearest", grid_mode=True)
-    np.testing.assert_allclose(artefacts.thickened(IMAGE, 6, 2), expected)
-    assert artefacts.thickened(IMAGE, 3, 5) is IMAGE
+    np.testing.assert_allclose(kinds.thickened(IMAGE, 6, 2), expected)
+    assert kinds.thickened(IMAGE, 3, 5) is IMAGE
 
 
 def test_noises_and_spikes_have_their_stated_size():
-    brain = np.ones((30, 30, 30), bool)
-    image = np.where(np.indices(brain.shape)[0] < 15, 100, 300).astype(np.int16)
+    foreground = np.ones((30, 30, 30), bool)
+    image = np.where(np.indices(foreground.shape)[0] < 15, 100, 300).astype(np.int16)
     scans = [volume(np.asfortranarray(image))] * 4
-    dark = altered(scans, brain, "rician-1.0")[0][:15].ravel()
+    dark = altered(scans, foreground, "rician-1.0")[0][:15].ravel()
     assert stats.kstest(dark, stats.rice(1, scale=100).cdf).pvalue > 0.01
-    assert (altered(scans, brain, "rangenoise-0.02") - image).std() == pytest.approx(4, rel=0.02)
-    wave = altered(scans, brain, "spike-0.5")[0] - image
+    assert (altered(scans, foreground, "rangenoise-0.02") - image).std() == pytest.approx(
+        4, rel=0.02
+    )
+    wave = altered(scans, foreground, "spike-0.5")[0] - image
     assert [wave.std(), np.abs(wave).max()] == pytest.approx([50, 50 * 2**0.5], rel=0.03)
 
 
 def test_one_channel_is_moved_or_lost_and_the_others_keep_their_voxels(phantom):
-    scans, brain = phantom
+    scans, foreground = phantom
     clean = np.array([scan.values() for scan in scans])
-    lost = altered(scans, brain, "missing-t2f")
+    lost = altered(scans, foreground, "missing-t2f")
     assert not lost[3].any()
     np.testing.assert_array_equal(lost[:3], clean[:3])
     dot = np.full((21, 21, 21), 1e-9, np.float32)
@@ -86,9 +88,9 @@ def test_one_channel_is_moved_or_lost_and_the_others_keep_their_voxels(phantom):
 
 @pytest.mark.parametrize("kind", RANDOM_KINDS)
 def test_draws_differ_and_repeat(kind):
-    scans, brain = [volume(IMAGE)] * 4, IMAGE > 0
+    scans, foreground = [volume(IMAGE)] * 4, IMAGE > 0
     first, second, again = (
-        altered(scans, brain, f"{kind}-0.5{end}") for end in ("", "-draw2", "-draw2")
+        altered(scans, foreground, f"{kind}-0.5{end}") for end in ("", "-draw2", "-draw2")
     )
     assert not np.array_equal(first, second)
     np.testing.assert_array_equal(second, again)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from segrely.core.image.brain import brain_of, cropped
+from segrely.core.image.foreground import cropped, foreground_of
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.brats import BRATS
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.corruptions.kinds import CORRUPTIONS
 from segrely.prep.phantoms import make_phantom
-from segrely.schemas.conditions import KINDS, parse_condition
+from segrely.schemas.conditions import CORRUPTION_KINDS, parse_condition
 from segrely.schemas.study import PRESETS
 from tests.helpers import corrupt, volume
 
@@ -25,10 +25,10 @@ def scans():
 
 def apply(scans, name, seed=0, version=2):
     """Clean and corrupted voxels as float64, the brain, and the recorded strength."""
-    brain = brain_of(scans)
+    foreground = foreground_of(scans)
     corrupted, strength = corrupt(scans, parse_condition(name), seed=seed, version=version)
     before, after = (np.array([s.values() for s in group], float) for group in (scans, corrupted))
-    return before, after, brain, strength
+    return before, after, foreground, strength
 
 
 def flat(shape):
@@ -37,10 +37,12 @@ def flat(shape):
 
 @pytest.mark.parametrize("condition", PRESETS["standard"].conditions[1:], ids=lambda c: c.name)
 def test_the_brain_changes_by_the_recorded_amount_and_nothing_else_does(scans, condition):
-    before, after, brain, strength = apply(scans, condition.name)
-    assert not after[:, ~brain].any()
-    assert after[:, brain].all()
-    change = np.sqrt(((after - before)[:, brain] ** 2).mean(axis=1)) / before[:, brain].std(axis=1)
+    before, after, foreground, strength = apply(scans, condition.name)
+    assert not after[:, ~foreground].any()
+    assert after[:, foreground].all()
+    change = np.sqrt(((after - before)[:, foreground] ** 2).mean(axis=1)) / before[
+        :, foreground
+    ].std(axis=1)
     assert change.min() > 0.04
     assert strength.change == pytest.approx(change.mean(), abs=1e-4)
 
@@ -52,8 +54,8 @@ def test_clean_keeps_every_value(scans):
 
 @pytest.mark.parametrize("level", [0.05, 0.1, 0.2])
 def test_noise_has_its_strength_and_is_independent_per_channel(scans, level):
-    before, after, brain, _ = apply(scans, f"noise-{level}")
-    z = (after - before)[:, brain] / before[:, brain].std(axis=1, keepdims=True) / level
+    before, after, foreground, _ = apply(scans, f"noise-{level}")
+    z = (after - before)[:, foreground] / before[:, foreground].std(axis=1, keepdims=True) / level
     np.testing.assert_allclose(z.mean(axis=1), 0, atol=0.02)
     np.testing.assert_allclose(np.cov(z), np.eye(4), atol=0.03)
 
@@ -61,9 +63,13 @@ def test_noise_has_its_strength_and_is_independent_per_channel(scans, level):
 def test_noise_is_one_draw_in_ras_order_for_all_levels_and_cases(scans):
     draw = random_stream(0, "noise").standard_normal((4, *scans[0].grid.shape))[:, ::-1, ::-1]
     for case, level in ((scans, 0.05), (make_phantom(4, 1, spacing_mm=3.0).scans, 0.2)):
-        before, after, brain, _ = apply(case, f"noise-{level}")
-        z = (after - before)[:, brain] / before[:, brain].std(axis=1, keepdims=True) / level
-        np.testing.assert_allclose(z, draw[:, brain], atol=0.005)
+        before, after, foreground, _ = apply(case, f"noise-{level}")
+        z = (
+            (after - before)[:, foreground]
+            / before[:, foreground].std(axis=1, keepdims=True)
+            / level
+        )
+        np.testing.assert_allclose(z, draw[:, foreground], atol=0.005)
 
 
 @pytest.mark.parametrize("level", [0.3, 0.5, 0.8])
@@ -90,10 +96,10 @@ def test_bias_is_a_cubic_with_mean_0_and_peak_1_in_the_ball(level, version):
 
 
 def test_in_version_1_every_case_sees_the_same_bias_field(scans):
-    before, after, brain, strength = apply(scans, "bias-0.8", version=1)
-    gain = apply(flat(brain.shape), "bias-0.8", version=1)[1][0] / 1000
+    before, after, foreground, strength = apply(scans, "bias-0.8", version=1)
+    gain = apply(flat(foreground.shape), "bias-0.8", version=1)[1][0] / 1000
     np.testing.assert_allclose(after, before * gain, atol=0.15)
-    assert strength.bias_swing == pytest.approx(np.abs(gain[brain] - 1).max(), abs=1e-3)
+    assert strength.bias_swing == pytest.approx(np.abs(gain[foreground] - 1).max(), abs=1e-3)
 
 
 @pytest.mark.parametrize("sigma", [0.5, 0.75, 1.0])
@@ -107,16 +113,16 @@ def test_blur_spreads_an_impulse_by_its_sigma(sigma):
 
 
 def test_blur_equals_blurring_the_whole_grid_and_masking_again(scans):
-    before, after, brain, _ = apply(scans, "blur-1.0")
-    expected = ndimage.gaussian_filter(before, (0, 1, 1, 1), mode="constant") * brain
+    before, after, foreground, _ = apply(scans, "blur-1.0")
+    expected = ndimage.gaussian_filter(before, (0, 1, 1, 1), mode="constant") * foreground
     np.testing.assert_allclose(after, expected, atol=0.05)
 
 
 @pytest.mark.parametrize("gamma", [0.8, 1.25])
 def test_gamma_has_its_exponent_between_the_brains_extremes(scans, gamma):
     shifted = [volume(np.where(s.stored, s.stored - 0.5 - s.stored.max() // 2, 0)) for s in scans]
-    before, after, brain, _ = apply(shifted, f"gamma-{gamma}")
-    for clean, altered in zip(before[:, brain], after[:, brain], strict=True):
+    before, after, foreground, _ = apply(shifted, f"gamma-{gamma}")
+    for clean, altered in zip(before[:, foreground], after[:, foreground], strict=True):
         assert clean.min() < 0
         x, y = ((values - clean.min()) / np.ptp(clean) for values in (clean, altered))
         assert (y.min(), y.max()) == pytest.approx((0, 1), abs=1e-4)
@@ -130,7 +136,7 @@ def test_the_seed_changes_the_draw(scans, name):
 
 
 def test_each_kind_has_a_function_and_each_function_a_kind():
-    assert CORRUPTIONS.keys() == KINDS.keys()
+    assert CORRUPTIONS.keys() == CORRUPTION_KINDS.keys()
 
 
 @pytest.mark.parametrize("name", ["clean", "gamma-0.8", "misalign-4.0", "missing-t2f"])
@@ -141,9 +147,9 @@ def test_the_crop_is_what_a_model_finds_in_the_files_even_if_the_brain_shrinks(s
     corrupter = Corrupter(scans, clean := cropped(scans), seed=0, version=2, task=BRATS)
     found, _ = corrupter.under(parse_condition(name))
     expected = cropped(corrupter.on_grid(parse_condition(name))[0])
-    assert found.brain.box == expected.brain.box
-    assert (found.brain.box == clean.brain.box) == (name != "missing-t2f")
-    np.testing.assert_array_equal(found.brain.values, expected.brain.values)
+    assert found.foreground.box == expected.foreground.box
+    assert (found.foreground.box == clean.foreground.box) == (name != "missing-t2f")
+    np.testing.assert_array_equal(found.foreground.values, expected.foreground.values)
     for ours, theirs in zip(found.channels, expected.channels, strict=True):
         np.testing.assert_array_equal(ours.values(), theirs.values())
 
@@ -158,12 +164,18 @@ def test_the_last_digits_of_a_later_scans_voxel_size_change_nothing(scans, name)
 @pytest.mark.parametrize("name", ["bias-0.8", "rician-0.5", "blur-1.0", "motion-4.0", "thick-9.0"])
 def test_z_scores_are_corrupted_as_the_scans_behind_them(name):
     scans = make_phantom(0, 0, spacing_mm=4.0).scans
-    brain = scans[0].stored != 0
-    raw = [replace(s, stored=brain * (s.values() - s.stored[brain].min() + 0.01)) for s in scans]
+    foreground = scans[0].stored != 0
+    raw = [
+        replace(s, stored=foreground * (s.values() - s.stored[foreground].min() + 0.01))
+        for s in scans
+    ]
 
     def z_scored(volumes):
         values = [each.values() for each in volumes]
-        return [brain * (each - each[brain].mean()) / each[brain].std() for each in values]
+        return [
+            foreground * (each - each[foreground].mean()) / each[foreground].std()
+            for each in values
+        ]
 
     centred = [replace(s, stored=z) for s, z in zip(raw, z_scored(raw), strict=True)]
     # Their voxels differ, so only version 1 gives both the same pattern.

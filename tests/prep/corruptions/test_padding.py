@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from segrely.core.image.brain import cropped
+from segrely.core.image.foreground import cropped
 from segrely.core.task.descriptions import task_of
 from segrely.prep.corruptions.corrupter import Corrupter
-from segrely.prep.display import display_scans
+from segrely.prep.samples import display_scans
 from segrely.schemas.conditions import parse_condition
 from segrely.schemas.study import preset_for
 from tests.helpers import volume

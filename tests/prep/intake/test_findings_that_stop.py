@@ -15,14 +15,14 @@ from segrely.app.pipeline.label_sets import open_labels
 from segrely.app.pipeline.options import cohort_and_study
 from segrely.core.cases.quality import SWAPPED_SCANS, QualityWarning, refusals
 from segrely.core.errors import InputError
-from segrely.core.image.brain import cropped
+from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import BRATS2023, MSD
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.phantoms import make_phantom
-from segrely.schemas.cohort import read_cohort
-from segrely.schemas.conditions import FLOOR_KINDS, KINDS, parse_condition
+from segrely.schemas.cohort.site_files import read_cohort
+from segrely.schemas.conditions import CORRUPTION_KINDS, FLOOR_KINDS, parse_condition
 from tests.core.image.test_formats import converted, from_slicer
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, open_cohort, rewrite, save
 from tests.tiny import AFFINE, ROLES, arrays, write_case, write_cohort
@@ -70,8 +70,10 @@ def scaled(factor):
 
 
 def z_score(scan):
-    brain = scan != 0
-    return np.where(brain, (scan - scan[brain].mean()) / scan[brain].std(), 0).astype(np.float32)
+    foreground = scan != 0
+    return np.where(
+        foreground, (scan - scan[foreground].mean()) / scan[foreground].std(), 0
+    ).astype(np.float32)
 
 
 GUESSED = [
@@ -317,7 +319,7 @@ def test_a_cohort_file_that_would_lose_a_patient_or_a_population(tmp_path, text,
         read_cohort([tmp_path], "ABC", BRATS)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", CORRUPTION_KINDS)
 def test_the_floor_changes_the_voxels_of_the_listed_kinds_alone(kind):
     scans = [replace(s, stored=z_score(s.values())) for s in make_phantom(1, 0, spacing_mm=8).scans]
     level = {"missing": "t1c", "thick": 20}.get(kind, 0.8)

@@ -39,7 +39,7 @@ def assert_same(root, name, *, step=0, **options):
         np.testing.assert_allclose(volume.values(), expected[role], rtol=0, atol=step)
         np.testing.assert_allclose(volume.grid.affine, AFFINE, atol=1e-4)
     np.testing.assert_array_equal(
-        case.crop.brain.on_grid(case.crop.grid.shape), expected["t2f"] != 0
+        case.crop.foreground.on_grid(case.crop.grid.shape), expected["t2f"] != 0
     )
     found = scores(np.rint(case.scans[3].values()), case.reference.stored)
     assert found == scores(expected["t2f"].astype(np.float32), expected["seg"])

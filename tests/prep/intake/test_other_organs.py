@@ -10,8 +10,8 @@ from segrely.core.cases.case_files import default_patient
 from segrely.core.errors import InputError
 from segrely.core.task.descriptions import task_of
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
-from segrely.schemas.cohort import read_cohort
-from segrely.schemas.splits import CaseIdentity, MemberSplit
+from segrely.schemas.cohort.site_files import read_cohort
+from segrely.schemas.cohort.training import CaseIdentity, MemberSplit
 from tests.helpers import open_cohort, save
 from tests.tiny import write_case
 

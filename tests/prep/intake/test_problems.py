@@ -11,9 +11,9 @@ from scipy import ndimage
 from segrely import app
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
-from segrely.core.image.brain import brain_of
+from segrely.core.image.foreground import foreground_of
 from segrely.core.task.brats import BRATS
-from segrely.prep.intake import suspicions
+from segrely.prep.intake import quality_checks
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases
 from tests.helpers import file_bytes, open_cohort, rewrite
@@ -166,8 +166,8 @@ def test_a_folder_of_dicom_alone_names_a_converter(tmp_path):
 
 def with_a_head(scan, layers):
     """`layers` are the brightness, against the brain's, of each shell of voxels around it."""
-    brain, level = scan != 0, np.median(scan[scan != 0])
-    distance = np.ceil(ndimage.distance_transform_edt(~brain))
+    foreground, level = scan != 0, np.median(scan[scan != 0])
+    distance = np.ceil(ndimage.distance_transform_edt(~foreground))
     for number, brightness in enumerate(layers, start=1):
         scan[distance == number] = level * brightness
     return scan
@@ -214,14 +214,15 @@ def test_only_a_prepared_sample_may_have_an_empty_channel_and_only_one(tmp_path)
         read_scans(sample)
 
 
+@pytest.mark.real_cases
 def test_real_cases_raise_no_guess_until_one_is_mirrored(test_data, caplog):
     cases = open_cohort(test_data / "data/cases", workers=None)
     assert "WARNING" not in caplog.text
     case = cases[0].load()
-    mirrored = suspicions.tumour_voxels(case.reference.stored[::-1])
+    mirrored = quality_checks.tumour_voxels(case.reference.stored[::-1])
     assert (
         "left to right"
-        in suspicions.mirroring(mirrored, case.scans[3].stored, brain_of(case.scans))[0]
+        in quality_checks.mirroring(mirrored, case.scans[3].stored, foreground_of(case.scans))[0]
     )
 
 

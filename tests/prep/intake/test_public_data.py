@@ -10,12 +10,12 @@ import yaml
 
 from segrely.core.cases.case_files import default_patient, population_of
 from segrely.core.errors import InputError
-from segrely.core.image.brain import brain_of
+from segrely.core.image.foreground import foreground_of
 from segrely.core.task.brats import BRATS, CHANNELS
-from segrely.prep.intake import sequences, suspicions
+from segrely.prep.intake import quality_checks
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.prep.phantoms import make_phantom
-from segrely.schemas.cohort import read_cohort
+from segrely.schemas.cohort.site_files import read_cohort
 from tests.helpers import open_cohort, save
 from tests.tiny import arrays, write_case
 
@@ -161,18 +161,18 @@ def test_a_huge_cohort_file_is_refused_but_blank_rows_are_not(tmp_path):
 
 
 def judge_roles(scans, reference):
-    values, labels = suspicions.sampled_tissue(scans, reference, brain_of(scans))
-    assert sequences.misplaced(values, labels) is None
+    values, labels = quality_checks.sampled_tissue(scans, reference, foreground_of(scans))
+    assert quality_checks.misplaced(values, labels) is None
     for one, other in itertools.combinations(range(4), 2):
         order = np.arange(4)
         order[[one, other]] = other, one
         # Without enhancing tumour, nothing tells the two T1 scans apart.
         if (one, other) != (0, 1) or (labels == 3).any():
-            cause = sequences.misplaced(values[order], labels)[1][0]
+            cause = quality_checks.misplaced(values[order], labels)[1][0]
             assert set(re.findall(r"(\w+) looks", cause)) == {CHANNELS[one], CHANNELS[other]}
         repeated = values.copy()
         repeated[other] = 2 * values[one] + 5
-        assert "repeated" in sequences.misplaced(repeated, labels)[1][0]
+        assert "repeated" in quality_checks.misplaced(repeated, labels)[1][0]
 
 
 @pytest.mark.parametrize("number", range(4))
@@ -181,6 +181,7 @@ def test_swapped_and_repeated_sequences_are_named(number):
     judge_roles(phantom.scans, phantom.reference.stored)
 
 
+@pytest.mark.real_cases
 def test_real_cases_get_no_warning_until_scans_are_swapped(test_data, caplog):
     for case in open_cohort(test_data / "data/cases", workers=2):
         loaded = case.load()

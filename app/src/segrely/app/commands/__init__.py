@@ -1,1 +1,0 @@
-"""The public functions, and the commands that are no step of the study."""

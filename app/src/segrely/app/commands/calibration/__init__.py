@@ -1,1 +1,0 @@
-"""Fitting a calibration at a site, and using it on new predictions."""

@@ -1,1 +1,0 @@
-"""The commands for a hospital's own files."""

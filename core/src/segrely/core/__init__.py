@@ -1,1 +1,0 @@
-"""Volumes, files, cases and labels: what every step shares."""

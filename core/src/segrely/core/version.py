@@ -1,3 +1,0 @@
-"""The version. It is not read from package metadata, since the images hold the bare source."""
-
-VERSION = "0.2.0"

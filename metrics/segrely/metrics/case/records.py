@@ -1,0 +1,114 @@
+"""What goes into the scoring of a case, and what comes out."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from segrely.core.image.boxes import Crop, widened
+from segrely.core.image.morphology import grown
+from segrely.core.image.volume import Array, Grid
+from segrely.core.task.task import annotated
+from segrely.metrics.case.snapshots import CaseSnapshot
+from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
+from segrely.schemas.conditions import Condition
+from segrely.schemas.predictions.records import Prediction
+from segrely.schemas.prepared import Strength
+from segrely.schemas.results.metrics import MASK_METRICS, of_convention
+from segrely.schemas.results.sections import CASE_NUMBERS
+
+# Confidence is at least one half, so the lower bins stay empty.
+FIRST_BIN = BINS // 2
+BIN_ROWS = ("voxels", "confidence", "correct")
+# A row's calibration bins, beside the columns of `cases.csv`.
+BIN_COLUMNS = tuple(f"{row} {index}" for row in BIN_ROWS for index in range(FIRST_BIN, BINS))
+ROW_NUMBERS = (*CASE_NUMBERS, *BIN_COLUMNS)
+LEADERBOARD = "leaderboard"
+LEADERBOARD_NUMBERS = of_convention(LEADERBOARD, MASK_METRICS[: MASK_METRICS.index("f1") + 1])
+
+
+@dataclass(frozen=True, eq=False)
+class GroundTruth:
+    """What a case's predictions are judged by, and shown over. Crops are in LPS order."""
+
+    reference: Crop
+    grid: Grid
+    foreground: Crop | None = None
+    display: Mapping[str, Crop] = field(default_factory=dict)
+    second_rater: Crop | None = None
+    # Where nobody annotated.
+    ignored: Crop | None = None
+    # Makes the pictures of every channel, if the scans are at hand. Few cases need them.
+    all_scans: Callable[[], Mapping[str, Crop]] = dict
+
+    @cached_property
+    def annotated_foreground(self) -> Crop | None:
+        return self.foreground and annotated(self.foreground, self.ignored)
+
+    @cached_property
+    def ignored_voxels(self) -> int:
+        return int(np.count_nonzero(self.ignored.values)) if self.ignored else 0
+
+    @cached_property
+    def near_foreground(self) -> Crop | None:
+        if self.foreground is None:
+            return None
+        near = grown(self.foreground, neighbours=6, passes=RELEVANT_DILATION)
+        return near.part(widened(near.box, 0, self.grid.shape))
+
+    @cached_property
+    def voxels_at_stake(self) -> int:
+        if self.near_foreground is None:
+            return math.prod(self.grid.shape) - self.ignored_voxels
+        return int(np.count_nonzero(annotated(self.near_foreground, self.ignored).values))
+
+    @property
+    def checksum(self) -> int:
+        """Of the reference's labels and their place."""
+        place = str(tuple(map(int, (*self.reference.origin, *self.reference.values.shape))))
+        return zlib.crc32(self.reference.values.tobytes(order="F") + place.encode())
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedSample:
+    condition: Condition
+    strength: Strength
+    # For each predictor its prediction, or the status that says why there is none.
+    predictions: Mapping[str, Prediction | str]
+    # Per region, between the passes behind the headline predictor.
+    member_dice: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+
+class Row(NamedTuple):
+    condition: str
+    predictor: str
+    region: str
+    status: str
+
+
+class LeaderboardRow(NamedTuple):
+    predictor: str
+    region: str
+    # One for each of `LEADERBOARD_NUMBERS`.
+    numbers: list[int | float]
+
+
+@dataclass(frozen=True, eq=False)
+class CaseResult:
+    rows: list[Row]
+    # For each of `rows`, a value for each of `ROW_NUMBERS`.
+    numbers: Array
+    leaderboard: list[LeaderboardRow]
+    # By condition.
+    strengths: dict[str, Strength]
+    # By corruption, each region's Dice with the clean mask. None where both are empty.
+    stability: dict[str, list[float | None]]
+    snapshots: list[CaseSnapshot]
+    label_overlaps: Array
+    spacing_mm: tuple[float, ...]
+    reference_checksum: int
+    ignored_voxels: int = 0

@@ -1,0 +1,349 @@
+"""Scoring a case under all its conditions. `study` and `evaluate` both come through here."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from segrely.core.image.boxes import Crop
+from segrely.core.image.volume import Array
+from segrely.core.runtime.progress import StageTimes
+from segrely.core.task.task import annotated
+from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
+from segrely.metrics.case.records import (
+    FIRST_BIN,
+    LEADERBOARD,
+    LEADERBOARD_NUMBERS,
+    CaseResult,
+    GroundTruth,
+    LeaderboardRow,
+    PredictedSample,
+    Row,
+)
+from segrely.metrics.case.snapshots import NO_SLICE, CaseSnapshot, select_worst_cases, worst_slice
+from segrely.metrics.case.viewer_data import ViewerCaseBuilder
+from segrely.metrics.decisions.deferral_statistics import (
+    DEFERRAL,
+    MEAN,
+    MISSING,
+    RAW,
+    RELEVANT,
+    VOXEL,
+    DeferralStatistics,
+    SampleStatistics,
+    deferral_statistics_of,
+)
+from segrely.metrics.decisions.failures import reference_shape
+from segrely.metrics.decisions.strata import Strata, chow_statistics, sensitivity_statistics
+from segrely.metrics.recalibration.losses import completed, count_by_distance, count_by_probability
+from segrely.metrics.scores.masks import RegionMask, region_masks
+from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
+from segrely.metrics.scores.qu_brats import qu_brats_of_counts, qu_brats_of_probability
+from segrely.metrics.scores.reliability import (
+    BINS,
+    DISAGREEMENT,
+    INFORMATION,
+    RelevantVoxels,
+    reliability_of,
+)
+from segrely.metrics.scores.segmentation import averageable_scores, by_voxels_alone, region_overlaps
+from segrely.schemas.cohort.site_files import CaseInfo
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictions.device_histograms import ScoringPlan
+from segrely.schemas.predictions.records import Prediction
+from segrely.schemas.predictors import primary
+from segrely.schemas.prepared import Strength
+from segrely.schemas.results.calibration import COUNTS_SHAPE
+from segrely.schemas.results.metrics import CAPTURE_METRICS, METRICS
+from segrely.schemas.results.sections import CASE_NUMBERS
+from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, PLAIN, Study
+
+# MERGED sample:
+# All scores of one region of one prediction.
+
+
+@dataclass(frozen=True, eq=False)
+class RegionScores:
+    values: dict[str, Any]
+    bin_totals: Array
+    # The predicted mask, or the status that says why there is none.
+    predicted: RegionMask | str
+    # None without probabilities.
+    relevant: RelevantVoxels | DeviceHistograms | None
+
+
+def score_sample(
+    references: Mapping[str, RegionMask],
+    prediction: Prediction | str,
+    study: Study,
+    *,
+    population: str,
+    foreground: Crop | None,
+) -> dict[str, RegionScores]:
+    """Per region, every metric; NaN where a map that it needs is lacking.
+
+    In place of a prediction, give the status that says why there is none.
+    """
+    masks: Mapping[str, RegionMask | str]
+    if isinstance(prediction, str):
+        masks = dict.fromkeys(references, prediction)
+    else:
+        first = next(iter(references.values()))
+        frame = first.image_shape, first.spacing_mm
+        masks = region_masks(prediction.labels, *frame, study.task, first.ignored)
+    scores = {}
+    for region, true in references.items():
+        values = dict.fromkeys((*METRICS, "relevant_voxels"), math.nan)
+        predicted = masks[region]
+        of_masks = averageable_scores(true, predicted, study.convention, population, study.task)
+        values |= by_voxels_alone(of_masks) if true.ignored else of_masks
+        totals = np.zeros((3, BINS))
+        relevant: RelevantVoxels | DeviceHistograms | None = None
+        if isinstance(prediction, Prediction) and prediction.totals:
+            maps = (relevant := DeviceHistograms(prediction.totals[region])).reliability()
+            values |= maps.scores | qu_brats_of_counts(prediction.totals[region].filtered)
+            totals = maps.bin_totals
+        elif isinstance(prediction, Prediction) and prediction.probabilities:
+            probability = prediction.probabilities[region]
+            relevant = RelevantVoxels(true, probability, signal_roots(prediction, region))
+            maps = reliability_of(relevant, voxels=study.voxels, seed=study.seed)
+            values, totals = values | maps.scores, maps.bin_totals
+            if foreground is not None and isinstance(predicted, RegionMask):
+                values |= qu_brats_of_probability(
+                    true.mask, predicted.mask, probability, foreground
+                )
+        scores[region] = RegionScores(values, totals, predicted, relevant)
+    return scores
+
+
+def voxel_counts(
+    true: RegionMask, predicted: RegionMask | str, prediction: Prediction | str, region: str
+) -> Array:
+    """What a calibration is fitted on. A partly annotated case has nothing to give it."""
+    if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
+        return np.zeros(COUNTS_SHAPE, np.uint32)
+    if prediction.totals:
+        return completed(prediction.totals[region].by_level, true.image_shape)
+    if prediction.probabilities:
+        return count_by_probability(true, predicted, prediction.probabilities[region])
+    return count_by_distance(true, predicted)
+
+
+def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
+    kinds = {
+        DISAGREEMENT: prediction.disagreement_sd,
+        INFORMATION: prediction.sqrt_mutual_information,
+    }
+    return {name: maps[region] for name, maps in kinds.items() if maps}
+
+
+_MANY_PREDICTIONS = 12
+
+
+class CaseScorer:
+    """Give it the samples one at a time, the clean one first, and then take its `result`."""
+
+    def __init__(self, info: CaseInfo, truth: GroundTruth, study: Study, times: StageTimes) -> None:
+        self._info, self._truth, self._study, self._times = info, truth, study, times
+        with times("scoring"):
+            self._true = region_masks(
+                truth.reference, truth.grid.shape, truth.grid.spacing_mm, study.task, truth.ignored
+            )
+            self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
+        is_asked_often = len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS
+        # Each region's distances then take two bytes for each voxel of the brain.
+        if is_asked_often and study.task.is_skull_stripped and truth.near_foreground:
+            for true in self._true.values():
+                true.expect_many_within(truth.near_foreground)
+        self._has_leaderboard = study.task.is_brats and study.convention != LEADERBOARD
+        self._rows: list[Row] = []
+        self._numbers: list[list[float]] = []
+        self._leaderboard: list[LeaderboardRow] = []
+        self._strengths: dict[str, Strength] = {}
+        self._snapshots: list[CaseSnapshot] = []
+        self._clean_dice: dict[str, float] = {}
+        self._clean_labels: Crop | None = None
+        self._stability: dict[str, list[float | None]] = {}
+        # Of the last sample's headline predictor, by region.
+        self.voxel_counts: Array = np.empty(0)
+        self._overlaps = no_overlaps(study.task)
+        self.viewer_case = ViewerCaseBuilder(info.case, truth, study)
+
+    def plan(self) -> ScoringPlan:
+        """For a device that gives totals in place of maps."""
+        assert self._truth.foreground is not None
+        strata = self._strata if self._study.decisions != NONE else {}
+        return scoring_plan(self._true, strata, self._truth.foreground, self._study)
+
+    def add(self, sample: PredictedSample) -> SampleStatistics:
+        """The evidence is not kept, as that of many conditions would fill the memory."""
+        condition, pictured = sample.condition.name, primary(sample.predictions)
+        self._strengths[condition], evidence = sample.strength, {}
+        for predictor, prediction in sample.predictions.items():
+            with self._times("scoring"):
+                by_region = score_sample(
+                    self._true,
+                    prediction,
+                    self._study,
+                    population=self._info.population,
+                    foreground=self._truth.annotated_foreground,
+                )
+                if sample.condition == CLEAN and self._has_leaderboard:
+                    self._add_leaderboard(predictor, by_region)
+            if predictor == pictured:
+                with self._times("viewer"):
+                    self._add_pictures(sample, predictor, by_region)
+                with self._times("calibration"):
+                    self.voxel_counts = np.array(
+                        [
+                            voxel_counts(self._true[region], scored.predicted, prediction, region)
+                            for region, scored in by_region.items()
+                        ]
+                    )
+                    self._add_stability(condition, prediction)
+            for region, scored in by_region.items():
+                values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
+                if predictor == pictured and values["predicted_volume_mm3"]:
+                    values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
+                if scored.relevant and self._study.decisions != NONE:
+                    with self._times("decisions"):
+                        varied = prediction if sample.condition == CLEAN else None
+                        evidence[predictor, region] = self._evidence(
+                            scored.relevant, region, varied
+                        )
+                    values |= self._captures(evidence[predictor, region])
+                if isinstance(prediction, str):
+                    # It counts as sure and wrong in each, since a real one could weigh as much.
+                    scored.bin_totals[0, -1] = self._truth.voxels_at_stake
+                    evidence[predictor, region] = {
+                        (MISSING,): np.array(self._truth.voxels_at_stake)
+                    }
+                self._rows.append(Row(condition, predictor, region, values["status"]))
+                bins = scored.bin_totals[:, FIRST_BIN:].ravel()
+                self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
+        return evidence
+
+    def result(self) -> CaseResult:
+        return CaseResult(
+            self._rows,
+            np.array(self._numbers, np.float64),
+            self._leaderboard,
+            self._strengths,
+            self._stability,
+            self._snapshots,
+            self._overlaps,
+            self._truth.grid.spacing_mm,
+            self._truth.checksum,
+            self._truth.ignored_voxels,
+        )
+
+    @cached_property
+    def _strata(self) -> dict[str, Strata]:
+        second = self._truth.second_rater
+        return {
+            region: Strata(
+                true.mask,
+                second and Crop(self._study.task.mask(second.values, region), second.origin),
+            )
+            for region, true in self._true.items()
+        }
+
+    def _evidence(
+        self,
+        relevant: RelevantVoxels | DeviceHistograms,
+        region: str,
+        varied: Prediction | str | None,
+    ) -> DeferralStatistics:
+        """A full study also scores `varied` under other choices of the protocol."""
+        budgets, is_full, true = (
+            self._study.budgets,
+            self._study.decisions == FULL,
+            self._true[region],
+        )
+        if isinstance(relevant, DeviceHistograms):
+            return relevant.evidence(self._strata[region], budgets)
+        evidence = deferral_statistics_of(relevant, budgets, full=is_full)
+        if is_full:
+            evidence |= chow_statistics(relevant)
+        if true.ignored:
+            return evidence  # The rest asks where the reference's surface lies.
+        evidence |= self._strata[region].evidence(relevant, budgets)
+        if is_full and isinstance(varied, Prediction):
+            probability, roots = varied.maps[0][region], signal_roots(varied, region)
+            evidence |= sensitivity_statistics(relevant, true, probability, roots)
+        return evidence
+
+    def _captures(self, evidence: DeferralStatistics) -> dict[str, float]:
+        place = self._study.budgets.index(HEADLINE_BUDGET)
+        keys = {m: (MEAN, DEFERRAL, s, RAW, VOXEL, RELEVANT) for m, s in CAPTURE_METRICS.items()}
+        return {metric: evidence[key][0, place] for metric, key in keys.items() if key in evidence}
+
+    def _add_stability(self, condition: str, prediction: Prediction | str) -> None:
+        """A missing mask counts as the least stable, as it fails every bound of a calibration."""
+        labels = None if isinstance(prediction, str) else prediction.labels
+        if condition == CLEAN.name:
+            if labels is not None:
+                # A copy, since a view would keep the whole prediction in memory.
+                trimmed = labels.trimmed()
+                self._clean_labels = Crop(trimmed.values.copy(order="F"), trimmed.origin)
+        elif labels is None or self._clean_labels is None:
+            self._stability[condition] = [0.0] * len(self._study.regions)
+        else:
+            spacing_mm, task = self._truth.grid.spacing_mm, self._study.task
+            overlaps = region_overlaps(self._clean_labels, labels, spacing_mm, task)
+            self._stability[condition] = [dice for dice, _ in overlaps.values()]
+
+    def _add_leaderboard(self, predictor: str, by_region: dict[str, RegionScores]) -> None:
+        population, task = self._info.population, self._study.task
+        for region, true in self._true.items():
+            predicted = by_region[region].predicted
+            scores = averageable_scores(true, predicted, LEADERBOARD, population, task)
+            scores = by_voxels_alone(scores) if true.ignored else scores
+            numbers = [scores[name] for name in LEADERBOARD_NUMBERS]
+            self._leaderboard.append(LeaderboardRow(predictor, region, numbers))
+
+    def _add_pictures(
+        self, sample: PredictedSample, predictor: str, by_region: dict[str, RegionScores]
+    ) -> None:
+        prediction, truth = sample.predictions[predictor], self._truth
+        dice = {r: float(np.nan_to_num(s.values["dice"], nan=1.0)) for r, s in by_region.items()}
+        if self._study.convention == PLAIN:
+            dice = {
+                r: dice[r] for r, s in by_region.items() if s.values["status"] != "both_empty"
+            } or dice
+        if sample.condition == CLEAN:
+            self._clean_dice = dice
+        region_dice = [scored.values["dice"] for scored in by_region.values()]
+        add_frame = partial(
+            self.viewer_case.add,
+            sample.condition.name,
+            predictor=predictor,
+            region_dice=region_dice,
+        )
+        if isinstance(prediction, str):
+            add_frame(None, 0.0)
+            return
+        if truth.ignored:  # Or the pictures would show errors that are not scored.
+            prediction = replace(prediction, labels=annotated(prediction.labels, truth.ignored))
+        if sample.condition == CLEAN:
+            predicted = prediction.labels.within(truth.reference.box)
+            self._overlaps = label_overlaps(truth.reference.values, predicted, self._study.task)
+        doubts = [
+            s.values["uncertainty"] for s in by_region.values() if s.values["uncertainty"] >= 0
+        ]
+        add_frame(prediction, fmean(dice.values()), fmean(doubts or [math.nan]))
+        names = self._info.case, sample.condition.name, predictor
+        snapshot = CaseSnapshot(*names, dice, self._clean_dice, NO_SLICE)
+        # Few are kept, so only those are drawn.
+        self._snapshots = [
+            replace(
+                each, picture=worst_slice(truth.reference, truth.grid, prediction, truth.display)
+            )
+            if each is snapshot
+            else each
+            for each in select_worst_cases([*self._snapshots, snapshot])
+        ]

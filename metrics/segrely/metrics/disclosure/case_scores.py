@@ -1,0 +1,301 @@
+"""A cohort's scores as arrays of (run, region, case), and what of each metric may be summed."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from segrely.core.image.volume import Array, Mask
+from segrely.metrics.disclosure.coarsening import (
+    NEGLIGIBLE,
+    SHARE_RESOLUTION,
+    Coarsened,
+    Patients,
+    in_whole_steps,
+    without_lone_differences,
+    without_lone_members,
+)
+from segrely.metrics.disclosure.differencing import releasable
+from segrely.metrics.statistics.verdicts import NOTABLE_RISE_PERCENT
+from segrely.metrics.summaries.describe import error_parts, metric_columns, records, subset_masks
+from segrely.metrics.summaries.missing_predictions import (
+    SIGNAL_LIMITS,
+    counting_missing,
+    is_missing,
+)
+from segrely.schemas.predictors import in_order, primary
+from segrely.schemas.results.metrics import JUDGED_SIGNALS, MASK_METRICS
+from segrely.schemas.results.submission import TABLES
+from segrely.schemas.study import Study
+
+DICE = ("dice", "dice_unless_both_empty")
+DISTANCES, _DISTANCE_STEP_MM = ("hd95", "hd95_capped"), 2.0
+# It counts penalties, and a count may be of one patient.
+_COUNT = "hd95_penalty"
+# Each may equal the other for most patients, as lesion-wise Dice does for a single lesion.
+_TWINS = {
+    "lesion_dice": "dice",
+    "nsd": "nsd_1",
+    **{near: whole for whole, near in JUDGED_SIGNALS.items()},
+}
+# Where the Dice values of a cell add up to less, anyone can guess their sum: the model has failed.
+_GUESSABLE_DICE = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    # With the penalties of missing masks, which the other arrays lack.
+    exact: Array
+    is_secret: Mask
+    # For differences between runs, and for the cells of one run.
+    paired: Coarsened
+    alone: Coarsened
+    step: float
+
+
+def _resolution_of(metric: str) -> tuple[float, float]:
+    """The step of a coarse sum, and the share of one patient's difference that is negligible."""
+    # Distances take few values and jump far, so only equal ones count as tied.
+    if metric in DISTANCES:
+        return _DISTANCE_STEP_MM, 0
+    return SHARE_RESOLUTION * SIGNAL_LIMITS.get(metric, 1), NEGLIGIBLE
+
+
+class CaseScores:
+    """The runs begin with the clean scans, and those with the predictor that is submitted.
+
+    With `models`, the column `predictor` names those, in place of one model's predictors.
+    """
+
+    def __init__(self, cases: pd.DataFrame, study: Study, models: Sequence[str] = ()) -> None:
+        cases, self._are_models = counting_missing(cases), bool(models)
+        scored = models or in_order(cases["predictor"].unique())
+        self.predictors = list(models or dict.fromkeys([primary(scored), *scored]))
+        self.regions, conditions = study.regions, [each.name for each in study.conditions]
+        runs = itertools.product(conditions, self.predictors)
+        self.runs = {(predictor, condition): n for n, (condition, predictor) in enumerate(runs)}
+        listed = cases.drop_duplicates("case").sort_values(["patient", "case"])
+        self.patients = Patients(pd.factorize(listed["patient"])[0], study.min_cases)
+        self.subgroups = subset_masks(listed)
+        keys = {"condition": conditions, "predictor": self.predictors, "region": self.regions}
+        at = [pd.Index(names).get_indexer(pd.Index(cases[key])) for key, names in keys.items()]
+        case = pd.Index(listed["case"]).get_indexer(pd.Index(cases["case"]))
+        self._places = at[0] * len(self.predictors) + at[1], at[2], case
+        self._shape = len(self.runs), len(self.regions), len(listed)
+        self._columns, self._metrics = metric_columns(cases, study), dict[str, Metric]()
+        self.is_missing = self._array(is_missing(cases).to_numpy()) == 1
+        self.is_both_empty, self._is_ok, is_invented = (
+            self._array((cases["status"] == status).to_numpy()) == 1
+            for status in ("both_empty", "ok", "ref_empty")
+        )
+        self.is_predicted = self._is_ok | is_invented
+
+    def of(self, metric: str) -> Metric:
+        if metric not in self._metrics:
+            self._metrics[metric] = self._metric(metric)
+        return self._metrics[metric]
+
+    @cached_property
+    def shows_the_missing(self) -> Mask:
+        """(run, region): whether its sums, set against others, would give those who lack a mask."""
+        shows = self.patients.are_few(~self.is_missing) & self.is_missing.any(axis=-1)
+        # Only the cases with a score of their own hide each other: one of masks, and one of maps.
+        hiding = self._is_ok.any(axis=0), (~self.is_both_empty & ~self.is_missing).any(axis=0)
+        for region, cases in itertools.product(
+            np.flatnonzero(self.is_missing.any(axis=(0, 2))), hiding
+        ):
+            among = cases[region]
+            has_mask = ~self.is_missing[:, region, among]
+            runs = np.flatnonzero(~shows[:, region] & has_mask.any(axis=-1))
+            if distinct := {has_mask[run].tobytes(): has_mask[run] for run in runs}:
+                first, *others = distinct.values()
+                numbers, least = self.patients.numbers[among], self.patients.min_cases
+                answers = [True, *releasable(others, numbers, least, first)]
+                is_safe = dict(zip(distinct, answers, strict=True))
+                shows[runs, region] = [not is_safe[has_mask[run].tobytes()] for run in runs]
+        return np.asarray(shows)
+
+    @cached_property
+    def changes(self) -> Coarsened:
+        """Of Dice, from the clean scans. Two corruptions may do the same to all who have masks."""
+        clean = np.arange(len(self.runs)) % len(self.predictors)
+        found = self.differences("dice", np.arange(len(self.runs)), clean)
+        moved, none = np.nan_to_num(found.values) != 0, np.zeros(self._shape, bool)
+        step, kin = self.of("dice").step, np.arange(len(self.runs))
+        return without_lone_members(found, moved, none, self.patients, step, kin)
+
+    def differences(self, metric: str, first: Array | int, second: Array | int) -> Coarsened:
+        """Between runs, over the complete pairs."""
+        own = self.of(metric)
+        values = own.paired.values[first] - own.paired.values[second]
+        values[np.isnan(own.exact[first]) & np.isnan(own.exact[second])] = np.nan
+        is_coarse = own.paired.is_coarse[first] | own.paired.is_coarse[second]
+        # With the other run's sum, a guess of one's would give those who lack its masks.
+        for side, other in ((first, second), (second, first)) if metric in DICE else ():
+            lacks = self.patients.are_few(self.is_missing[side] & own.is_secret[other])
+            total = np.nansum(own.paired.values[side] * own.is_secret[side], axis=-1)
+            is_shown = lacks & (total < _GUESSABLE_DICE) & ~np.isnan(values).all(axis=-1)
+            for at in map(tuple, np.argwhere(is_shown)):
+                values[at] = in_whole_steps(values[at], ~np.isnan(values[at]), own.step)
+            is_coarse = is_coarse | is_shown
+        return Coarsened(values, is_coarse)
+
+    def between_models(self, metric: str, first: int, second: int) -> Coarsened:
+        """Between runs, where a missing mask keeps its penalty."""
+        own, runs = self.of(metric), [first, second]
+        sides = np.where(self.is_missing[runs], own.exact[runs], own.alone.values[runs])
+        values = np.where(np.isnan(own.exact[runs]).all(axis=0), np.nan, sides[0] - sides[1])
+        return Coarsened(values, np.asarray(own.alone.is_coarse[runs].any(axis=0)))
+
+    def _metric(self, metric: str) -> Metric:
+        exact = self._array(self._columns[metric])
+        if metric == DICE[1]:
+            dice = self.of(DICE[0])
+            return Metric(exact, dice.is_secret, dice.paired, dice.alone, dice.step)
+        step, negligible = _resolution_of(metric)
+        # The twin's cells count as earlier runs.
+        names = [name for name in (_TWINS.get(metric, ""), metric) if name in self._columns]
+        values, secrets = map(np.concatenate, zip(*map(self._with_secrets, names), strict=True))
+        found = without_lone_differences(values, secrets, self.patients, step, negligible)
+        # Of one model, the cells that would show a missing mask are withheld instead.
+        is_ignored = np.concatenate([self.is_missing & (not self._are_models)] * len(names))
+        kin = np.arange(len(self.runs)) % len(self.predictors) * self._are_models
+        kin = np.concatenate([-1 - kin, kin][-len(names) :])
+        alone = without_lone_members(found, secrets, is_ignored, self.patients, step, kin)
+        own = slice(-len(self.runs), None)
+        paired, alone = (Coarsened(e.values[own], e.is_coarse[own]) for e in (found, alone))
+        return Metric(exact, secrets[own], paired, alone, step)
+
+    def _with_secrets(self, metric: str) -> tuple[Array, Mask]:
+        """The values of the masks that are there, and which of them nobody knows."""
+        values = self._array(self._columns[metric])
+        if metric in DICE:
+            # Two empty masks agree, even where the convention gives them no Dice.
+            values[self.is_both_empty & np.isnan(values)] = 1
+        values[self.is_missing] = np.nan
+        is_secret = ~np.isnan(values) & (metric != _COUNT)
+        if metric in (*MASK_METRICS, *DISTANCES):
+            is_secret &= self._is_ok
+        return values, is_secret
+
+    def _array(self, column: Array) -> Array:
+        values = np.full(self._shape, np.nan)
+        values[self._places] = column
+        return values
+
+
+# MERGED sent_moments:
+# The moments of one cell, as they may leave. Values are (region, case), and NaN where none is.
+
+# A few patients with repeat scans count as lying this many variances from the mean, or that and a
+# multiple of the step. So only an outlier among them shows, and no standard error is too small.
+_REPEATS_DISTANCE, _REPEATS_STEP = 2, 4
+# Distances on a grid take few values. With a smaller SD, a finer sum could be solved for them all.
+_CLOSE_MM, _SUM_MM = 3.0, 1.0
+
+
+def moments(
+    values: Array, patients: Patients, step: float | None, *, on_grid: bool = False
+) -> dict[str, float]:
+    """With a `step`, the spreads are rounded up, so that one value moves them in such steps."""
+    own = values[~np.isnan(values)]
+    n, count = own.size, int(patients.count(_cases_in(values)))
+    cell = {"n": n, "mean": math.fsum(own.tolist()) / n}
+    if n > 1:
+        cell["sd"] = _rounded_up(float(own.std(ddof=1)), step and step / math.sqrt(n - 1))
+    if on_grid and patients.min_cases > 1 and 0 < own.std() < _CLOSE_MM:
+        cell["mean"] = round(n * cell["mean"] / _SUM_MM) * _SUM_MM / n
+    if count != n:
+        cell["patients"] = count
+    if 1 < count != n:
+        variance = _covariances([values], patients, np.ones((1, 1)))[0, 0]
+        cell["se"] = _rounded_up(math.sqrt(variance), step and step / n)
+    return cell
+
+
+def rise_moments(
+    after: Array, before: Array, clean: dict[str, float], patients: Patients, step: float | None
+) -> dict[str, float]:
+    """The ratio of the pairs' means and its error, on the scale of the `clean` scans' moments.
+
+    The pairs' own clean mean, set against that one, would give the patients whom they lack.
+    """
+    n, count = int((~np.isnan(after)).sum()), int(patients.count(_cases_in(after)))
+    mean, clean_mean = (math.fsum(each[~np.isnan(each)].tolist()) / n for each in (after, before))
+    cell = {"n": n, "clean_n": n, "patients": count, "mean": mean, "clean_mean": clean_mean}
+    is_scaled = min(clean_mean, clean["mean"]) > 0
+    ratio, scale = (mean / clean_mean, clean["mean"] / clean_mean) if is_scaled else (0, 1)
+    cell |= {"mean": mean * scale, "clean_mean": clean_mean * scale}
+    if count < 2:
+        return cell
+    # The contrasts that verdicts test, in terms of the residual and the clean signal.
+    tested = np.array([(1, ratio - each) for each in (ratio, 1, 1 + NOTABLE_RISE_PERCENT / 100)])
+    own = _covariances([after - ratio * before, before], patients, tested)
+    residual, clean_se = np.sqrt(own.diagonal()).tolist()
+    correlation = own[0, 1] / (residual * clean_se) if residual * clean_se and not step else 0
+    residual = _rounded_up(residual * scale, step and step / n)
+    if is_scaled:
+        clean_se = clean.get("se", clean["sd"] / math.sqrt(clean["n"]))
+    shared = correlation * residual * clean_se
+    variance = residual**2 + 2 * ratio * shared + (ratio * clean_se) ** 2
+    spreads = {"se": math.sqrt(max(variance, 0)), "clean_se": clean_se}
+    return cell | spreads | {"covariance": shared + ratio * clean_se**2}
+
+
+def _covariances(sides: list[Array], patients: Patients, contrasts: Array) -> Array:
+    """Of the sides' means. Where it is coarse, no contrast of them has too small a variance."""
+    is_defined = ~np.isnan(sides[0])
+    cases = np.nonzero(is_defined)[1]
+
+    def by(units: Array) -> Array:
+        index = np.unique(units, return_inverse=True)[1]
+        parts = np.array([error_parts(side[is_defined], index) for side in sides])
+        return np.asarray(parts @ parts.T)
+
+    exact, scans = by(patients.numbers[cases]), patients.sums(_cases_in(sides[0]))
+    if not 0 < (scans > 1).sum() < patients.min_cases:
+        return exact
+    plain, share = by(cases), float(scans @ (scans - 1) / scans.sum())
+    needed, given = (((contrasts @ each) * contrasts).sum(axis=1) for each in (exact, plain))
+    distance = (np.max(needed / given.clip(min=1e-24)) - 1) / share
+    steps = max(math.ceil((distance - _REPEATS_DISTANCE) / _REPEATS_STEP), 0)
+    return plain * (1 + share * (_REPEATS_DISTANCE + steps * _REPEATS_STEP))
+
+
+def _cases_in(values: Array) -> Mask:
+    return np.asarray(~np.isnan(values).all(axis=0))
+
+
+def _rounded_up(value: float, step: float | None) -> float:
+    return math.ceil(round(value / step, 6)) * step if step else value
+
+
+# MERGED sent_differences:
+# The differences between models, as they may leave in `comparison.yaml`.
+
+
+def sent_differences(
+    tests: pd.DataFrame, models: Mapping[str, pd.DataFrame], study: Study
+) -> pd.DataFrame:
+    """`tests` with the moments that may leave, and with `may_leave`. `models` hold their cases."""
+    cases = [own.assign(predictor=name) for name, own in models.items()]
+    scores = CaseScores(pd.concat(cases, ignore_index=True), study, list(models))
+    return pd.DataFrame(row | _sent(scores, row) for row in records(tests))
+
+
+def _sent(scores: CaseScores, row: Mapping[str, Any]) -> dict[str, Any]:
+    runs = [scores.runs[row[side], row["condition"]] for side in ("first", "second")]
+    metric, region = row["metric"], scores.regions.index(row["region"])
+    found = scores.between_models(metric, *runs)
+    is_telling = ~np.isnan(found.values[region]) & ~scores.is_both_empty[runs, region].all(axis=0)
+    if not is_telling.any():
+        return {"may_leave": True}
+    step = scores.of(metric).step if found.is_coarse[region] else None
+    cell = moments(found.values[[region]], scores.patients, step, on_grid=metric in DISTANCES)
+    may_leave = 2 * int(scores.patients.count(is_telling)) >= scores.patients.min_cases
+    return TABLES["ensemble_less_single"].as_sent(cell, metric) | {"may_leave": may_leave}

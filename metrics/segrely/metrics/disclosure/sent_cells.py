@@ -1,0 +1,272 @@
+"""Each cell of a submission, so that no sum or difference of cells gives one patient's value.
+
+Most are those of `results.yaml`. The others are coarser, or withheld.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from segrely.core.image.volume import Array, Mask
+from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
+from segrely.metrics.disclosure.case_scores import DISTANCES, CaseScores, moments, rise_moments
+from segrely.metrics.disclosure.coarsening import Coarsened, in_whole_steps
+from segrely.metrics.scores.reliability import BINS, calibration_error
+from segrely.metrics.statistics.verdicts import HARM_IN_DICE
+from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.shift import ALL_KINDS, severity_weights
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictors import ENSEMBLE, MIRRORED, SINGLE
+from segrely.schemas.results.metrics import largest_values
+from segrely.schemas.results.sections import RARE_REGIONS, Place
+from segrely.schemas.study import Study
+
+# MERGED sent_bins:
+# The totals of calibration bins, as they may leave.
+
+# With more of a bin's voxels, its totals are nearly that patient's own.
+_LARGEST_SHARE = 0.9
+
+
+def merged_bins(cell: dict[str, Any], bins: pd.DataFrame, min_cases: int) -> dict[str, Any] | None:
+    """A bin that a few patients fill joins the nearest that many do. None if there is none.
+
+    `bins` are the cell's rows of `calibration.csv`.
+    """
+    places = (bins["bin_low"] * BINS).round().to_numpy(int) - FIRST_BIN
+    is_shared = (bins["patients"] >= min_cases) & (bins["largest_share"] <= _LARGEST_SHARE)
+    if is_shared.all() or min_cases == 1:
+        return cell
+    if not (shared := places[is_shared]).size:
+        return None
+    totals = np.array([cell[name] for name in BIN_ROWS], float)
+    for place in places[~is_shared]:
+        totals[:, shared[np.abs(shared - place).argmin()]] += totals[:, place]
+        totals[:, place] = 0
+    lost = cell.get("lost", 0)
+    ece = calibration_error(np.column_stack([totals, (lost, lost, 0)]))
+    return cell | dict(zip(BIN_ROWS, totals.tolist(), strict=True)) | {"ece": ece}
+
+
+Cell = dict[str, Any]
+_WITHHELD: Cell = {"n": None}
+_MOMENTS = ("n", "mean", "sd", "patients", "se", "clean_mean", "clean_se", "covariance")
+
+
+class SentCells:
+    def __init__(self, scores: CaseScores, calibration: pd.DataFrame, study: Study) -> None:
+        self._calibration = calibration
+        self._scores, self._patients, self._study = scores, scores.patients, study
+        self._largest = largest_values(study.task)
+        # By section, what takes a cell and its place.
+        self._rules: dict[str, Callable[..., Cell]] = {
+            "scores": self._score,
+            "scores_all_regions": lambda cell, p, c, metric: self._score(
+                cell, p, c, ALL_REGIONS, metric
+            ),
+            "scores_by_group": lambda cell, name, *at: self._subgroup(cell, f"group:{name}", *at),
+            "scores_by_population": (
+                lambda cell, name, *at: self._subgroup(cell, f"population:{name}", *at)
+            ),
+            "baseline": self._baseline,
+            "pooled_ece": self._bins,
+            "deferral": lambda cell, p, c, region, *_: self._of_voxels(
+                cell, p, c, region, "capture"
+            ),
+            "change": self._change,
+            "paired": lambda cell, *at: self._between(cell, ENSEMBLE, SINGLE, *at),
+            "mirroring": lambda cell, name, *at: self._between(cell, name + MIRRORED, name, *at),
+            "rise": self._rise,
+            "robustness": self._robustness,
+            # Its error would tell how far a lone patient with repeat scans lies from the mean.
+            "strength": lambda cell, *_: {k: cell[k] for k in ("n", "mean", "sd") if k in cell},
+            # It counts pairs of cases by their ranks.
+            "warning": lambda cell, *_: cell,
+        }
+
+    def __call__(self, section: str, place: Place, cell: Cell) -> Cell | None:
+        """None where even a withheld cell would show that the site has such a patient."""
+        sent = self._rules[section](cell, *place) if cell["n"] else cell
+        return None if section == "scores_by_population" and not sent["n"] else sent
+
+    def _score(self, cell: Cell, predictor: str, condition: str, region: str, metric: str) -> Cell:
+        run, chosen = self._scores.runs[predictor, condition], self._regions(region)
+        if self._is_hidden(run, chosen, metric):
+            return _WITHHELD
+        exact = self._scores.of(metric).exact[run, chosen]
+        # The capped distance may be coarse already, to hide the few over the cap.
+        if metric == "hd95_capped" and not _has_moments_of(cell, exact):
+            return cell
+        if self._rests_on_few(run, chosen):
+            cell = cell | {"histogram": None}
+        return self._restated(cell, self._values(run, metric), chosen, metric)
+
+    def _baseline(self, cell: Cell, predictor: str, region: str, metric: str) -> Cell:
+        run, chosen = self._scores.runs[predictor, CLEAN.name], self._regions(region)
+        if self._is_hidden(run, chosen, metric):
+            return _WITHHELD
+        return self._restated(cell, self._values(run, metric, missing=False), chosen, metric)
+
+    def _subgroup(
+        self, cell: Cell, name: str, predictor: str, condition: str, region: str, metric: str
+    ) -> Cell:
+        run, chosen = self._scores.runs[predictor, condition], self._regions(region)
+        own = self._values(run, metric)
+        # Two parts of a coarse cell would add up to the exact one.
+        if self._is_hidden(run, chosen, metric) or own.is_coarse[chosen].any():
+            return _WITHHELD
+        values = np.where(self._scores.subgroups[name], own.values, np.nan)
+        return self._restated(cell, Coarsened(values, own.is_coarse), chosen, metric)
+
+    def _bins(self, cell: Cell, predictor: str, condition: str, region: str) -> Cell:
+        if not self._of_voxels(cell, predictor, condition, region, "ece")["n"]:
+            return _WITHHELD
+        if not any(cell["voxels"]):
+            return cell
+        keys = self._calibration[["predictor", "condition", "region"]]
+        bins = self._calibration[(keys == [predictor, condition, region]).all(axis=1)]
+        return merged_bins(cell, bins, self._patients.min_cases) or _WITHHELD
+
+    def _of_voxels(
+        self, cell: Cell, predictor: str, condition: str, region: str, metric: str
+    ) -> Cell:
+        """Totals that cannot be made coarse, and in which a missing mask counts by its size."""
+        run, chosen = self._scores.runs[predictor, condition], self._regions(region)
+        own, lacks = self._scores.of(metric), self._scores.is_missing[run, chosen].any(axis=0)
+        is_changed = ~np.isclose(own.alone.values, own.exact, rtol=0, atol=1e-12)[run, chosen]
+        predicted = self._patients.count(self._scores.is_predicted[run, chosen].any(axis=0))
+        is_hidden = (
+            self._is_hidden(run, chosen, metric)
+            or 0 < 2 * predicted < self._patients.min_cases
+            or self._patients.are_few(lacks)
+            or own.alone.is_coarse[run, chosen].any()
+            or (is_changed & own.is_secret[run, chosen]).any()
+        )
+        return _WITHHELD if is_hidden else cell
+
+    def _change(self, cell: Cell, predictor: str, condition: str, region: str, metric: str) -> Cell:
+        own, run = self._scores.changes, self._scores.runs[predictor, condition]
+        rare = self._rare_in_change(predictor, condition)
+        if not (chosen := self._regions(region) & ~rare).any():
+            return _WITHHELD
+        changes = Coarsened(own.values[run], own.is_coarse[run])
+        if region == ALL_REGIONS and rare.any():
+            by_patient = self._patients.sums(np.nansum(changes.values[chosen], axis=0))
+            counts = self._patients.sums((~np.isnan(changes.values[chosen])).sum(axis=0))
+            clean = self._scores.runs[predictor, CLEAN.name]
+            lacking = self._scores.is_missing[[run, clean]].any(axis=0)[chosen].sum()
+            harmed = (by_patient < -HARM_IN_DICE * counts).sum()
+            cell = cell | {"harmed": harmed, "missing": lacking or None, RARE_REGIONS: rare.sum()}
+        return self._restated(cell, changes, chosen, metric, is_effect=True)
+
+    def _between(
+        self, cell: Cell, first: str, second: str, condition: str, region: str, metric: str
+    ) -> Cell:
+        runs, chosen = (
+            [self._scores.runs[p, condition] for p in (first, second)],
+            self._regions(region),
+        )
+        found = self._scores.differences(metric, *runs)
+        if (self._rare_in(found.values, runs, metric) & chosen).any():
+            return _WITHHELD
+        return self._restated(cell, found, chosen, metric, is_effect=True)
+
+    def _rise(self, cell: Cell, predictor: str, condition: str, region: str, metric: str) -> Cell:
+        own = self._scores.of(metric)
+        runs = [self._scores.runs[predictor, each] for each in (condition, CLEAN.name)]
+        sides = own.paired.values[runs]
+        sides[:, np.isnan(sides).any(axis=0)] = np.nan
+        chosen = self._regions(region) & ~self._patients.are_few(~np.isnan(sides[0]))
+        if np.isnan(sides[0, chosen]).all():
+            return _WITHHELD
+        clean = self._values(runs[1], metric, missing=False)
+        step = own.step if clean.is_coarse[chosen].any() else None
+        of_clean = moments(clean.values[chosen], self._patients, step)
+        step = own.step if own.paired.is_coarse[runs][:, chosen].any() else None
+        return _with(
+            cell, rise_moments(sides[0, chosen], sides[1, chosen], of_clean, self._patients, step)
+        )
+
+    def _robustness(self, cell: Cell, predictor: str, kind: str) -> Cell:
+        kinds, changes = severity_weights(self._study.conditions), self._scores.changes
+        parts = list(kinds.values()) if kind == ALL_KINDS else [kinds[kind]]
+        weights = {name: weight / len(parts) for part in parts for name, weight in part.items()}
+        rare = np.any(
+            [self._rare_in_change(predictor, c) for k in kinds.values() for c in k], axis=0
+        )
+        runs = [self._scores.runs[predictor, name] for name in weights]
+        values = changes.values[runs][:, ~rare]
+        counts = (~np.isnan(values)).sum(axis=1)
+        if not (is_whole := counts.all(axis=0)).any() or self._patients.are_few(is_whole):
+            return _WITHHELD
+        means = np.nansum(values, axis=1) / counts.clip(min=1)
+        losses = np.where(is_whole, -np.array(list(weights.values())) @ means, np.nan)
+        # The changes weigh a case that lacks a level or a region otherwise, and so single it out.
+        lacks = (counts < counts.max(axis=1, keepdims=True)).any(axis=0) & counts.any(axis=0)
+        step, is_coarse = self._scores.of("dice").step, changes.is_coarse[runs][:, ~rare].any()
+        if is_singled_out := bool(self._patients.are_few(lacks)):
+            losses = in_whole_steps(losses, is_whole, step)
+        found = moments(losses[None], self._patients, step if is_coarse or is_singled_out else None)
+        return _with(cell, found) | {RARE_REGIONS: rare.sum() or None}
+
+    def _restated(
+        self, cell: Cell, own: Coarsened, chosen: Mask, metric: str, *, is_effect: bool = False
+    ) -> Cell:
+        if np.isnan(own.values[chosen]).all():
+            return _WITHHELD
+        step = self._scores.of(metric).step if own.is_coarse[chosen].any() else None
+        found = moments(own.values[chosen], self._patients, step, on_grid=metric in DISTANCES)
+        if step and not is_effect:
+            found["mean"] = min(max(found["mean"], 0), self._largest.get(metric, math.inf))
+        return _with(cell, found)
+
+    def _values(self, run: int, metric: str, *, missing: bool = True) -> Coarsened:
+        """Of one run, by region. With `missing`, a missing mask has its penalty."""
+        own = self._scores.of(metric)
+        penalties = own.exact[run] if missing else np.nan
+        values = np.where(self._scores.is_missing[run], penalties, own.alone.values[run])
+        return Coarsened(
+            np.where(np.isnan(own.exact[run]), np.nan, values), own.alone.is_coarse[run]
+        )
+
+    def _is_hidden(self, run: int, chosen: Mask, metric: str) -> bool:
+        """The cell of all regions, less the others, gives the rare ones together."""
+        if self._scores.shows_the_missing[run, chosen].any():
+            return True
+        rare = chosen & self._rare_in(self._scores.of(metric).exact[run], [run], metric)
+        return self._rests_on_few(run, rare)
+
+    def _rests_on_few(self, run: int, regions: Mask) -> bool:
+        return bool(self._patients.are_few(np.asarray(self._is_telling(run)[regions].any(axis=0))))
+
+    def _rare_in_change(self, predictor: str, condition: str) -> Mask:
+        runs = [self._scores.runs[predictor, each] for each in (condition, CLEAN.name)]
+        return self._rare_in(self._scores.changes.values[runs[0]], runs, "dice")
+
+    def _rare_in(self, values: Array, runs: list[int], metric: str) -> Mask:
+        """By region. Rightly empty cases may make up at most half of `min_cases`."""
+        is_defined, is_secret = ~np.isnan(values), self._scores.of(metric).is_secret[runs]
+        telling = self._patients.count(is_defined & self._is_telling(runs).any(axis=0))
+        is_bare = (2 * telling < self._patients.min_cases) & (is_secret & is_defined).any(
+            axis=(0, 2)
+        )
+        return np.asarray(self._patients.are_few(is_defined) | is_bare)
+
+    def _is_telling(self, runs: int | list[int]) -> Mask:
+        """Anyone knows the scores of two empty masks or of a missing one, so they hide no other."""
+        return np.asarray(~self._scores.is_both_empty[runs] & ~self._scores.is_missing[runs])
+
+    def _regions(self, region: str) -> Mask:
+        return np.array([region in (each, ALL_REGIONS) for each in self._scores.regions])
+
+
+def _with(cell: Cell, found: dict[str, float]) -> Cell:
+    return {name: value for name, value in cell.items() if name not in _MOMENTS} | found
+
+
+def _has_moments_of(cell: Cell, values: Array) -> bool:
+    own = values[~np.isnan(values)]
+    return own.size < 2 or np.allclose([cell["mean"], cell["sd"]], [own.mean(), own.std(ddof=1)])

@@ -1,0 +1,174 @@
+"""The content of `submission.yaml`: some cells of `results.yaml`, as they may leave."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from segrely.core import VERSION
+from segrely.metrics.disclosure.case_scores import CaseScores
+from segrely.metrics.disclosure.coarsening import SHARE_RESOLUTION
+from segrely.metrics.disclosure.sent_cells import Cell, SentCells
+from segrely.metrics.recalibration.federation import summed_curves
+from segrely.metrics.recalibration.losses import PatientLosses
+from segrely.metrics.summaries.cohort import CohortTables
+from segrely.schemas.predictors import primary
+from segrely.schemas.prepared import Preparation, Sample
+from segrely.schemas.results.calibration import TEMPERATURE
+from segrely.schemas.results.run_records import BAND_STARTS, Band, CohortStatistics
+from segrely.schemas.results.sections import OF_EVERY_CASE, WITHHELD, Place, digest_of
+from segrely.schemas.results.submission import (
+    ABOUT,
+    COUNTS,
+    CURVES,
+    FIRST_REGION,
+    FURTHER_REGIONS,
+    HEAD_KEYS,
+    HEADLINE,
+    LIST_SEPARATOR,
+    MOST_REGIONS_IN_FULL,
+    SUBMISSION_VERSION,
+    TABLES,
+    Curve,
+    Table,
+    csv_line,
+    curves_table,
+)
+from segrely.schemas.study import Study
+
+# From a section's name, a place and its cell to what is sent of it, if anything.
+Sending = Callable[[str, Place, Cell], Cell | None]
+
+
+def submission_document(
+    results: dict[str, Any], tables: CohortTables, study: Study
+) -> dict[str, Any]:
+    """The `tables` behind the results tell what a cell could give away."""
+    sending = SentCells(CaseScores(tables.cases, study), tables.calibration, study)
+    return tabled(results, study.regions, sending)
+
+
+def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) -> dict[str, Any]:
+    """The keys stand in the order in which MedPerf shows them."""
+    document: dict[str, Any] = {key: results[key] for key in HEAD_KEYS} | {
+        "about": list(ABOUT),
+        "format_version": SUBMISSION_VERSION,
+        # By these, `pool` knows a result in either form, and in a comparison.
+        "digests": {"all": digest_of(results), "masks": digest_of(results, OF_EVERY_CASE)},
+    }
+    further = regions[1:] if len(regions) > MOST_REGIONS_IN_FULL else ()
+    meant = {
+        HEADLINE: [primary(results["scores"])],
+        FIRST_REGION: regions[:1],
+        FURTHER_REGIONS: further,
+    }
+    # One table says that all is withheld.
+    names = list(TABLES) if results["cohort"]["patients"] else ["accuracy_histograms"]
+    for name in names:
+        if rows := _rows(TABLES[name], results, meant, sending):
+            document[name] = _as_text(TABLES[name], rows)
+    if CURVES in results:
+        document[CURVES] = results[CURVES]
+    return dict(sorted(document.items()))
+
+
+def _rows(
+    table: Table, results: Mapping[str, Any], meant: Mapping[str, Sequence[str]], sending: Sending
+) -> dict[Place, dict[str, str]]:
+    """A cell that lacks its map is left out."""
+    is_cut = meant[FURTHER_REGIONS] and "region" in table.section.levels
+    chosen: dict[str, tuple[str, ...]] = {"region": ("all", FIRST_REGION)} if is_cut else {}
+    if is_cut and table.section_name in ("scores", "deferral"):
+        chosen["predictor"] = (HEADLINE,)
+    limits = {**chosen, **table.only}
+    if is_cut and table.section_name == "rise":
+        limits["region"] = ("all",)
+    only = {
+        table.section.levels.index(level): {each for n in names for each in meant.get(n, [n])}
+        for level, names in limits.items()
+    }
+    rows: dict[Place, dict[str, str]] = {}
+    for place, cell in table.section.cells(results[table.section_name]):
+        if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
+            continue
+        if (allowed := sending(table.section_name, place, cell)) is None:
+            continue
+        sent = table.as_sent(allowed, place[-1])
+        texts = {"n": WITHHELD if sent["n"] is None else str(sent["n"])} | {
+            name: _as_cell(sent[name], name) for name in table.fields if sent.get(name) is not None
+        }
+        prefix = f"{place[-1]}." if table.is_wide else ""
+        row = rows.setdefault(place[: len(table.keys)], {})
+        row |= {prefix + name: text for name, text in texts.items()}
+    return rows
+
+
+def _as_cell(value: Any, name: str) -> str:
+    if isinstance(value, list):
+        return LIST_SEPARATOR.join(_as_cell(each, name) for each in value)
+    return str(int(value)) if name in COUNTS else f"{value:.12g}"
+
+
+def _as_text(table: Table, rows: Mapping[Place, Mapping[str, str]]) -> dict[str, Any]:
+    prefixes = [f"{metric}." for metric in table.only["metric"]] if table.is_wide else [""]
+    used = {name for row in rows.values() for name in row}
+    columns = [p + name for p in prefixes for name in ("n", *table.fields) if p + name in used]
+    return {
+        "about": table.about,
+        "columns": csv_line([*table.keys, *columns]),
+        "rows": [
+            csv_line([*keys, *(row.get(c, "") for c in columns)]) for keys, row in rows.items()
+        ],
+    }
+
+
+# MERGED curves:
+# The curves that leave a site where its study asks for them.
+
+
+def curves_to_send(
+    losses: Mapping[str, PatientLosses], unit: str, min_cases: int
+) -> dict[str, Any]:
+    """`losses` are those of clean scans, by region."""
+    curves = {
+        region: {
+            name: _coarsened(name, curve, min_cases)
+            for name, curve in summed_curves(own, unit).items()
+        }
+        for region, own in losses.items()
+    }
+    return curves_table(curves, unit)
+
+
+def _coarsened(name: str, curve: Curve, min_cases: int) -> Curve | None:
+    if 0 < curve.patients < min_cases:
+        return None
+    if name == TEMPERATURE:
+        return Curve(curve.patients, curve.sums.round(3))
+    # A tail may be one patient's. It is rounded up, which keeps the guarantees.
+    steps = np.ceil((curve.sums / SHARE_RESOLUTION).round(10))
+    return Curve(curve.patients, (steps * SHARE_RESOLUTION).round(10))
+
+
+# MERGED statistics:
+# The statistics of a prepared cohort, which every user of a MedPerf server can read.
+
+
+def prepared_statistics(
+    preparation: Preparation, cases: Sequence[Sequence[Sample]], min_cases: int
+) -> CohortStatistics:
+    study = preparation.study.at_site(max(preparation.site["min_cases"], min_cases))
+    patients = {samples[0].info.patient for samples in cases}
+    return cohort_statistics(study, preparation.site["synthetic"], len(cases), len(patients))
+
+
+def cohort_statistics(study: Study, synthetic: bool, cases: int, patients: int) -> CohortStatistics:
+    """They tell no more than a band for the size."""
+    band = _band(cases) if patients >= study.min_cases else None
+    return CohortStatistics(VERSION, study.preparation_hash, len(study.conditions), synthetic, band)
+
+
+def _band(count: int) -> Band:
+    above = bisect_right(BAND_STARTS, count)
+    return {"at_least": BAND_STARTS[above - 1], "below": (*BAND_STARTS, None)[above]}

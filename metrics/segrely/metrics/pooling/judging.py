@@ -1,0 +1,241 @@
+"""From what sites send to the tables of verdicts. A site's own goes the same way, alone."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from segrely.core.image.volume import Array
+from segrely.metrics.pooling.stacks import SiteResult, cells_of
+from segrely.metrics.statistics import verdicts as rule
+from segrely.metrics.statistics.intervals import share_ends
+from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, YES, Verdicts
+from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictors import SINGLE
+from segrely.schemas.results.metrics import JUDGED_SIGNALS
+from segrely.schemas.results.sections import (
+    ALL_SITES,
+    DEFAULT_MODEL,
+    RARE_REGIONS,
+    RESULT_SECTIONS,
+    THIS_SITE,
+    Place,
+)
+from segrely.schemas.results.submission import TABLES, sections_of
+from segrely.schemas.study import Study
+
+COLUMNS = (
+    *("site", "model", "condition", "question", "answer", "estimate", "low", "high", "p_holm"),
+    *("patients", "harmed", "harmed_low", "harmed_high", "predictor", RARE_REGIONS, "reason"),
+)
+_COUNTS = ("n", "patients", "harmed", RARE_REGIONS)
+_FIELDS = (
+    *(*_COUNTS, "missing", "vanished"),
+    *("mean", "sd", "se", "clean_mean", "clean_se", "covariance"),
+)
+_OF_DICE = (FELL, SILENT_FAILURE)
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Judgement:
+    """Of one model. The tables have `COLUMNS`."""
+
+    verdicts: pd.DataFrame
+    # The paper's question, in the same form, for the site alone or the federation as a whole.
+    paper: pd.DataFrame
+    # The sites' falls that survive the correction over sites: the silent ones, and those where
+    # it cannot be told whether the model noticed.
+    silent_failures: Sequence[Row] = ()
+    unjudged_falls: Sequence[Row] = ()
+
+
+def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
+    """`submission` is the content of `submission.yaml`."""
+    trees = sections_of(submission)
+    sections = {
+        name: cells_of(RESULT_SECTIONS[name], trees[name], len(study.budgets))
+        for name in ("scores", "scores_all_regions", "baseline", "change", "rise")
+    }
+    own = [SiteResult(THIS_SITE, DEFAULT_MODEL, submission["cohort"], None, sections)]
+    tables = []
+    for is_papers in (False, True):
+        sent = _Sent(own, study, is_papers=is_papers)
+        tables.append(
+            _table(sent.rows(THIS_SITE, _of_site(rule.site_verdicts(sent.figures), 0), [0]))
+        )
+    return Judgement(*tables)
+
+
+def judge_federation(results: Sequence[SiteResult], study: Study, *, is_whole: bool) -> Judgement:
+    """Of one model's results. It is not whole if it lacks a site that another model has."""
+    sent, paper = (_Sent(results, study, is_papers=each) for each in (False, True))
+    own, everyone = rule.site_verdicts(sent.figures), range(len(results))
+    overall, by_site = rule.federation_verdicts(sent.figures, own, is_whole=is_whole)
+    rows = [row for n in everyone for row in sent.rows(results[n].site, _of_site(own, n), [n])]
+    rows += sent.between_sites(by_site, is_whole=is_whole)
+    rows += sent.rows(ALL_SITES, overall, everyone)
+    papers = rule.site_verdicts(paper.figures)
+    papers_overall, _ = rule.federation_verdicts(paper.figures, papers, is_whole=is_whole)
+    falls = list(sent.falls(own, by_site))
+    return Judgement(
+        _table(rows),
+        _table(paper.rows(ALL_SITES, papers_overall, everyone)),
+        [row for answer, row in falls if answer == YES],
+        [row for answer, row in falls if answer == rule.UNCLEAR],
+    )
+
+
+class _Sent:
+    """The figures that the rule takes, from one model's results."""
+
+    def __init__(self, results: Sequence[SiteResult], study: Study, *, is_papers: bool) -> None:
+        self.results, self.conditions = results, [c.name for c in study.conditions if c != CLEAN]
+        signals = JUDGED_SIGNALS if is_papers else JUDGED_SIGNALS.values()
+        metrics = dict(zip((FELL, *NOTICED), ("dice", *signals), strict=True))
+        submitted = [result.predictor for result in results]
+        lone = [_single_in(result) for result in results] if is_papers else submitted
+        # The paper sets one network's confidence against the ensemble's disagreement.
+        self.predictors = dict.fromkeys(rule.QUESTIONS, lone) | {NOTICED[1]: submitted}
+        effects = {
+            question: _stacked(
+                _effects(result, predictor, self.conditions, metric)
+                for result, predictor in zip(results, self.predictors[question], strict=True)
+            )
+            for question, metric in metrics.items()
+        }
+        # Sites compare over all regions only if none withheld a rare one, and else in the first.
+        for region in (ALL_REGIONS, study.regions[0]):
+            baselines = {
+                question: _stacked(_baseline(result, region, metric) for result in results)
+                for question, metric in metrics.items()
+            }
+            is_sent = [bool(result.cohort["patients"]) for result in results]
+            if not np.isnan([each["n"][is_sent] for each in baselines.values()]).any():
+                break
+        self._regions_left_out = (len(study.regions) - 1) * (region != ALL_REGIONS)
+        if is_papers:  # It compares no sites.
+            baselines = {q: {k: v * np.nan for k, v in own.items()} for q, own in baselines.items()}
+        omits = np.array([bool(result.cohort["missing_predictions"]) for result in results])
+        self.figures = rule.SiteMoments(effects, baselines, omits)
+
+    def rows(self, site: str, verdicts: Verdicts, among: Sequence[int]) -> Iterator[Row]:
+        """By corruption and question. `among` are the sites that the verdicts rest on."""
+        columns = {}
+        for question, verdict in verdicts.items():
+            cells = self.figures.effects[FELL if question in _OF_DICE else question]
+            is_counted = cells["patients"][among] > (len(among) > 1)
+            harmed = np.where(is_counted, cells["harmed"][among], 0).sum(axis=0)
+            harmed = np.where(is_counted.any(axis=0), harmed, np.nan)
+            low, high = share_ends(harmed, verdict.patients)
+            rare = np.nan_to_num(cells[RARE_REGIONS][among]).max(axis=0)
+            found = {"harmed": harmed, "harmed_low": low, "harmed_high": high, RARE_REGIONS: rare}
+            columns[question] = {k: v.tolist() for k, v in (vars(verdict) | found).items()}
+        for number, condition in enumerate(self.conditions):
+            for question in rule.QUESTIONS:
+                values = {name: column[number] for name, column in columns[question].items()}
+                yield self._keys(site, condition, question, among) | values
+
+    def between_sites(self, by_site: Verdicts, *, is_whole: bool) -> Iterator[Row]:
+        """Whether any site's own scans fail silently, with the estimate of the worst such site."""
+        silent = by_site[SILENT_FAILURE]
+        if not (sites := np.flatnonzero(~np.isnan(silent.estimate[:, 0])).tolist()):
+            return
+        omits = self.figures.has_missing.any()
+        lacks = rule.MISSING_MASKS if omits else rule.MISSING_SITES * (not is_whole)
+        answer, reason = rule.at_any_site(silent.answer[sites, 0], silent.reason[sites, 0], lacks)
+        alike = [site for site in sites if silent.answer[site, 0] == answer] or sites
+        worst = min(alike, key=lambda site: silent.estimate[site, 0])
+        values = {name: each.item() for name, each in vars(silent.at(worst, 0)).items()}
+        values["patients"] = self.figures.baselines[FELL]["patients"][worst]
+        keys = self._keys(ALL_SITES, CLEAN.name, SILENT_FAILURE, sites)
+        yield (
+            keys
+            | values
+            | {"answer": answer, "reason": reason, RARE_REGIONS: self._regions_left_out}
+        )
+
+    def falls(self, own: Verdicts, by_site: Verdicts) -> Iterator[tuple[str, Row]]:
+        """Each fall that survives the correction over sites, and whether it was silent."""
+        for column, site in np.argwhere(by_site[FELL].answer.T == YES).tolist():
+            result, condition = self.results[site], (CLEAN.name, *self.conditions)[column]
+            row: Row = {"model": result.model, "site": result.site, "condition": condition}
+            row["dice_change"] = by_site[FELL].estimate[site, column].item()
+            for signal, question in zip(JUDGED_SIGNALS, NOTICED, strict=True):
+                verdict = by_site[question]
+                rise = verdict.estimate[site, column].item()
+                answer = (
+                    own[question].answer[site, column - 1] if column else verdict.answer[site, 0]
+                )
+                row[f"{signal}_percent"] = None if math.isnan(rise) else rise
+                row[question] = str(answer) if verdict.patients[site, column] > 0 else None
+            is_noticed = row[NOTICED[0]] == YES
+            yield (
+                rule.NONE_SEEN if is_noticed else by_site[SILENT_FAILURE].answer[site, column],
+                row,
+            )
+
+    def _keys(self, site: str, condition: str, question: str, among: Sequence[int]) -> Row:
+        predictors = dict.fromkeys(self.predictors[question][number] for number in among)
+        names = site, self.results[0].model, condition, question
+        return dict(zip(COLUMNS, names, strict=False)) | {"predictor": "/".join(predictors)}
+
+
+def _of_site(verdicts: Verdicts, site: int) -> Verdicts:
+    return {question: verdict.at(site) for question, verdict in verdicts.items()}
+
+
+def _table(rows: Iterable[Row]) -> pd.DataFrame:
+    table = pd.DataFrame(list(rows), columns=list(COLUMNS))
+    return table.astype(dict.fromkeys(_COUNTS[1:], "Int64"))
+
+
+def _single_in(result: SiteResult) -> str:
+    has_single = any(place[0] == SINGLE for place in result.sections["change"].places)
+    return SINGLE if has_single and result.cohort["patients"] else result.predictor
+
+
+def _effects(result: SiteResult, predictor: str, conditions: Sequence[str], metric: str) -> Array:
+    places = [(predictor, condition, ALL_REGIONS, metric) for condition in conditions]
+    if metric in JUDGED_SIGNALS.values():
+        return _as_sent(result, "rise_near_prediction", places)
+    return _as_sent(result, "change" if metric == "dice" else "rise", places)
+
+
+def _baseline(result: SiteResult, region: str, metric: str) -> Array:
+    """Before version 3, the scores stand in."""
+    if result.format_version >= 3:
+        table, place = "baseline", [region]
+    elif region == ALL_REGIONS:
+        table, place = "all_regions", [CLEAN.name]
+    else:
+        table, place = "accuracy", [CLEAN.name, region]
+    return np.asarray(_as_sent(result, table, [(result.predictor, *place, metric)])[0])
+
+
+def _as_sent(result: SiteResult, table_name: str, places: Sequence[Place]) -> Array:
+    """(place, field), rounded as in a submission, whichever file the result came in."""
+    table, found = TABLES[table_name], np.full((len(places), len(_FIELDS)), np.nan)
+    if result.cohort["patients"] is None:
+        return found
+    cells = result.sections[table.section_name]
+    index = {} if result.has_penalised_effects else cells.index
+    for row, place in zip(found, places, strict=True):
+        cell = dict.fromkeys(_FIELDS, math.nan) | {"n": 0.0}
+        if place in index:
+            sent = (name for name in _FIELDS if name in cells.values)
+            cell |= {name: float(cells.values[name][index[place]]) for name in sent}
+        cell = table.as_sent(cell, place[-1])
+        if math.isnan(cell["patients"]):
+            cell |= {"patients": cell["n"], "se": cell["sd"] / math.sqrt(max(cell["n"], 1))}
+        row[:] = list(cell.values())
+    return found
+
+
+def _stacked(by_site: Iterable[Array]) -> dict[str, Array]:
+    return dict(zip(_FIELDS, np.moveaxis(np.array(list(by_site)), -1, 0), strict=True))

@@ -1,0 +1,243 @@
+"""What a calibration makes of one region of a new prediction. No reference is needed."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage, special
+
+from segrely.core.image.boxes import Crop, box_around, widened
+from segrely.core.image.probability_codes import LOG_ODDS_STEPS, NEVER, all_codes
+from segrely.core.image.volume import Array, Grid
+from segrely.core.task.task import Task
+from segrely.metrics.recalibration.losses import (
+    dice_floor,
+    expected_dice,
+    levels_inside,
+    levels_of_map,
+    levels_outside,
+    log_odds_codes,
+    volume_range_ml,
+)
+from segrely.schemas.results.calibration import (
+    BOUNDS,
+    DICE,
+    INNER,
+    LEVELS,
+    LOG_ODDS,
+    MARGINS,
+    MIDDLE,
+    MM,
+    OUTER,
+    STEPS,
+    VOLUME,
+    WIDEST_USEFUL,
+    RegionCalibration,
+)
+
+# Ranges are rounded outwards to this many places.
+_PLACES = 4
+
+
+class Ranges(NamedTuple):
+    volume_ml: float
+    volume_low_ml: float
+    volume_high_ml: float
+    dice_floor: float
+
+
+def inner_and_outer(
+    mask: Crop, probability: Crop | None, grid: Grid, fitted: RegionCalibration
+) -> tuple[Crop, Crop]:
+    """Make the masks that lie within a predicted mask, and around it.
+
+    Parameters
+    ----------
+    mask : Crop
+        The region as it was predicted.
+    probability : Crop or None
+        Its raw probability. None for a calibration of masks alone, whose margins are in mm.
+    grid : Grid
+        The image.
+    fitted : RegionCalibration
+        The region's calibration.
+
+    Returns
+    -------
+    inner, outer : Crop
+        Without a useful bound, they are empty and the whole image.
+    """
+    margins, mask = MARGINS[MM if probability is None else LOG_ODDS], mask.trimmed()
+    inward, outward = (
+        STEPS if each.value is None else int(margins.searchsorted(each.value))
+        for each in (fitted.inner, fitted.outer)
+    )
+    if probability is None:
+        levels = _levels_by_distance(mask, grid, margins[outward] if outward < STEPS else 0)
+    else:
+        levels = Crop(levels_of_map(probability.values), probability.origin)
+    inner = Crop(mask.values & (levels.within(mask.box) >= MIDDLE + inward), mask.origin)
+    if outward == STEPS:
+        return inner, Crop(np.ones(grid.shape, bool, order="F"))
+    box = widened(box_around([mask.box, levels.box]), 0, grid.shape)
+    return inner, Crop.at(
+        box, mask.within(box) | (levels.within(box) >= MIDDLE - outward)
+    ).trimmed()
+
+
+def _levels_by_distance(mask: Crop, grid: Grid, reach_mm: float) -> Crop:
+    if not mask.values.any():
+        return Crop(np.zeros_like(mask.values, np.int16), mask.origin)
+    reach = math.ceil(reach_mm / min(grid.spacing_mm))
+    # One voxel beyond the image, which is background.
+    around = mask.part(widened(widened(mask.box, reach, grid.shape), 1))
+    depth, distance = (
+        ndimage.distance_transform_edt(side, grid.spacing_mm)
+        for side in (around.values, ~around.values)
+    )
+    levels = np.where(around.values, levels_inside(depth), levels_outside(distance))
+    return Crop(levels, around.origin)
+
+
+def region_ranges(
+    mask: Crop, probability: Crop | None, voxel_mm3: float, fitted: RegionCalibration
+) -> Ranges:
+    """Bound the true volume, and the Dice of a predicted mask.
+
+    Parameters
+    ----------
+    mask, probability, fitted
+        As for `inner_and_outer`.
+    voxel_mm3 : float
+        The volume of a voxel.
+
+    Returns
+    -------
+    ranges : Ranges
+        Without a useful bound, the volume lies from 0 to infinity, and the floor is 0. An
+        empty mask has none, since it does not tell how large a missed region is.
+    """
+    size, floor = int(np.count_nonzero(mask.values)), 0.0
+    volume_ml, score = size * voxel_mm3 / 1000, fitted.volume.value
+    low, high = volume_range_ml(volume_ml, math.inf if score is None or not size else score)
+    if size and fitted.dice.value is not None:
+        expected = None if probability is None else _expected_dice(mask, probability)
+        floor = float(dice_floor(expected, fitted.dice.value))
+    return Ranges(
+        volume_ml, _rounded_down(low), -_rounded_down(-high, -math.inf), _rounded_down(floor)
+    )
+
+
+def _expected_dice(mask: Crop, probability: Crop) -> Array:
+    inside, everywhere = (
+        np.bincount(levels_of_map(values), minlength=LEVELS)
+        for values in (probability.within(mask.box)[mask.values], probability.values.ravel("K"))
+    )
+    return expected_dice(inside, everywhere - inside)
+
+
+def _rounded_down(value: float, least: float = 0.0) -> float:
+    """Also where a tie lies a rounding error below it."""
+    return max(float(np.floor(value * 10**_PLACES - 1e-6)) / 10**_PLACES, least)
+
+
+def useless_bounds(
+    mask: Crop, inner: Crop, outer: Crop, ranges: Ranges, fitted: RegionCalibration
+) -> list[str]:
+    """Those that are true of this case, but say next to nothing."""
+    size, widest = np.count_nonzero(mask.values), np.count_nonzero(outer.values)
+    is_useless = {
+        OUTER: 0 < size * WIDEST_USEFUL < widest,
+        INNER: size > 0 and not inner.values.any(),
+        VOLUME: math.isinf(ranges.volume_high_ml),
+        DICE: ranges.dice_floor == 0,
+    }
+    return [name for name in BOUNDS if is_useless[name] or name in fitted.unbounded]
+
+
+def scaled(probability: Crop, temperature: float) -> Crop:
+    """σ(z / T), as float32. A probability of 0 stays 0."""
+    codes = all_codes(np.dtype(np.int16))
+    table = np.where(codes == NEVER, 0, special.expit(codes / LOG_ODDS_STEPS / temperature))
+    bits = log_odds_codes(probability.values).view(np.uint16)
+    return Crop(table.astype(np.float32)[bits], probability.origin)
+
+
+# MERGED nesting:
+# Putting the regions' masks into one label map, and their probabilities in order.
+#
+# Regions are sets of labels, and may be nested, disjoint or overlapping. In a label map an outer mask
+# may only grow and an inner mask only shrink, so that no loss rises.
+
+Names = frozenset[str]
+
+
+def shared_label(task: Task) -> int:
+    """In an outer map, the value of a voxel that no one label describes. It is in every region."""
+    return max(task.labels) + 1
+
+
+def outer_labels(masks: Mapping[str, Crop], predicted: Crop, task: Task) -> Crop:
+    """A voxel gets the least label that lies in all the regions whose outer masks hold it."""
+
+    def label_of(names: Names, holding: Mapping[int, Names]) -> int:
+        fitting = {label: own for label, own in holding.items() if own >= names}
+        least = frozenset.intersection(*fitting.values()) if fitting else None
+        return next((n for n, own in fitting.items() if own == least), shared_label(task))
+
+    return _painted(masks, predicted, task, label_of)
+
+
+def inner_labels(masks: Mapping[str, Crop], predicted: Crop, task: Task) -> Crop:
+    """A voxel gets a label that lies only in regions whose inner masks hold it, or else 0."""
+
+    def label_of(names: Names, holding: Mapping[int, Names]) -> int:
+        fitting = [label for label, own in holding.items() if own <= names]
+        return max(fitting, key=lambda label: len(holding[label]), default=0)
+
+    return _painted(masks, predicted, task, label_of)
+
+
+def _painted(
+    masks: Mapping[str, Crop],
+    predicted: Crop,
+    task: Task,
+    label_of: Callable[[Names, Mapping[int, Names]], int],
+) -> Crop:
+    regions = task.region_labels
+    labels = sorted({label for own in regions.values() for label in own})
+    holding = {n: frozenset(name for name, own in regions.items() if n in own) for n in labels}
+    numbers, combinations = _combinations(masks)
+    kind = np.min_scalar_type(shared_label(task))
+    chosen = [label_of(names, holding) if names else 0 for names in combinations]
+    painted = np.array(chosen, kind)[numbers.values]
+    # Where two labels lie in the same regions, the predicted one stays.
+    first = {own: label for label, own in reversed(holding.items())}
+    alike = np.zeros(shared_label(task), kind)
+    alike[labels] = [first[holding[label]] for label in labels]
+    own = predicted.within(numbers.box)
+    return Crop(np.where((painted == alike[own]) & (painted > 0), own, painted), numbers.origin)
+
+
+def _combinations(masks: Mapping[str, Crop]) -> tuple[Crop, list[Names]]:
+    """Each voxel's number in a list of the sets of masks that occur. One pass a mask."""
+    box = box_around(mask.box for mask in masks.values())
+    numbers = Crop.at(box, np.zeros([span.stop - span.start for span in box], np.int32, order="F"))
+    combinations: list[Names] = [frozenset()]
+    for name, mask in masks.items():
+        own, is_held = numbers.within(mask.box).T, mask.values.T
+        occurs = np.bincount(before := own[is_held]) > 0
+        own[is_held] = (len(combinations) - 1 + occurs.cumsum())[before]
+        combinations += [combinations[number] | {name} for number in np.flatnonzero(occurs)]
+    return numbers, combinations
+
+
+def nested_maps(map_of: Callable[[str], Array], task: Task) -> Iterator[tuple[str, Array]]:
+    """Each region's map, raised to those of the regions within it. Few are in memory at once."""
+    regions = task.region_labels
+    for name, labels in regions.items():
+        highest = map_of(name)
+        for other in (r for r, own in regions.items() if r != name and {*own} <= {*labels}):
+            highest = np.maximum(highest, map_of(other))
+        yield name, highest

@@ -1,0 +1,315 @@
+"""Calibration, error detection and mean signals of one region's probability map."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import numpy as np
+from scipy import special
+
+from segrely.core.image.boxes import Crop, box_around, overlap, voxels_in, widened
+from segrely.core.image.morphology import grown
+from segrely.core.image.probability_codes import (
+    FRACTION_STEPS,
+    all_codes,
+    as_fractions,
+    is_coded,
+    stored_threshold,
+)
+from segrely.core.image.volume import Array, Mask
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.task import annotated
+from segrely.metrics.scores.masks import RegionMask
+from segrely.schemas.predictions.device_histograms import SUMMED_UNIT
+
+# MERGED detection:
+# How well a signal ranks wrong voxels above right ones.
+
+
+@dataclass(frozen=True, eq=False)
+class ErrorHistogram:
+    """The voxels that tie at each value of a signal, from the lowest value up."""
+
+    values: Array
+    voxels: Array
+    errors: Array
+
+
+def levels_of(signal: Array, wrong: Array) -> ErrorHistogram:
+    """`wrong` is a mask or, which is faster, the places of the errors."""
+    if is_coded(signal):
+        lowest = int(np.iinfo(signal.dtype).min)
+        places = np.subtract(signal, lowest, dtype=np.intp)
+        voxels = np.bincount(places)
+        used = np.flatnonzero(voxels > 0)
+        errors = np.bincount(places[wrong], minlength=voxels.size)[used]
+        return ErrorHistogram((used + lowest).astype(signal.dtype), voxels[used], errors)
+    values, voxels = np.unique(signal, return_counts=True)
+    found = np.searchsorted(values, np.sort(signal[wrong]))
+    return ErrorHistogram(values, voxels, np.bincount(found, minlength=values.size))
+
+
+def auroc(levels: ErrorHistogram) -> float:
+    """Ties count one half. NaN with no errors, or only errors."""
+    correct = levels.voxels - levels.errors
+    pairs = float(levels.errors.sum()) * float(correct.sum())
+    outranked = np.cumsum(correct) - correct / 2
+    return float((levels.errors * outranked).sum() / pairs) if pairs else math.nan
+
+
+def aurc(levels: ErrorHistogram) -> float:
+    """The mean error rate of the k surest voxels, over all k and all orders of ties."""
+    if not levels.voxels.size:
+        return math.nan
+    ends, rates = np.cumsum(levels.voxels), levels.errors / levels.voxels
+    # Within a level, the errors among the first k are `offsets + rates * k`.
+    offsets = np.cumsum(levels.errors) - rates * ends
+    harmonic_sums = np.diff(special.digamma(np.append(0, ends) + 1.0))
+    return float(((offsets * harmonic_sums).sum() + levels.errors.sum()) / ends[-1])
+
+
+# MERGED relevant:
+# The voxels in and around one region, where reliability is measured.
+
+RELEVANT_DILATION = 2
+UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_information"
+
+
+class RelevantVoxels:
+    """The relevant mask is the reference or P ≥ `threshold`, dilated twice, where annotated.
+
+    Maps are in any form of `core.image.fractions`. `roots` are the square roots of
+    further signals. Masks are those of `box`, and the vectors hold the relevant voxels.
+    """
+
+    def __init__(
+        self,
+        reference: RegionMask,
+        probability: Crop,
+        roots: Mapping[str, Crop],
+        *,
+        threshold: float = 0.5,
+    ) -> None:
+        least = stored_threshold(threshold, probability.values)
+        ignored = reference.ignored
+        predicted = annotated(
+            Crop(probability.values >= least, probability.origin), ignored
+        ).trimmed()
+        near = annotated(grown(predicted, neighbours=6, passes=RELEVANT_DILATION), ignored)
+        around = annotated(reference.grown(neighbours=6, passes=RELEVANT_DILATION).mask, ignored)
+        boxes = [each.box for each in (near, around) if each.values.any()]
+        self.box = box = widened(box_around(boxes or [predicted.box]), 0, reference.image_shape)
+        self.near_prediction = near.part(box).values
+        self.mask = self.near_prediction | around.within(box)
+        self.places = np.flatnonzero(self.mask.T)
+        probabilities = self.vector(probability)
+        self.is_predicted, self.is_true = probabilities >= least, self.vector(reference.mask)
+        self.wrong = self.is_predicted != self.is_true
+        self.is_near = self.near_prediction.T.take(self.places)
+        # The places of the errors, among all voxels and among those near the prediction.
+        self.errors, self.near_errors = map(np.flatnonzero, (self.wrong, self.wrong[self.is_near]))
+        # As stored. Each ranks voxels as its signal does.
+        self.signals = {UNCERTAINTY: stored_uncertainty(probabilities)}
+        self.signals |= {name: self.vector(root) for name, root in roots.items()}
+
+    def vector(self, crop: Crop) -> Array:
+        if overlap(self.box, crop.box) == self.box:
+            return voxels_in(crop.within(self.box), self.mask)
+        return crop.within(self.box).T.take(self.places)
+
+    def at_errors(self, crop: Crop) -> Array:
+        return np.asarray(self.vector(crop).take(self.errors))
+
+    @cached_property
+    def levels(self) -> dict[str, ErrorHistogram]:
+        return {name: levels_of(stored, self.errors) for name, stored in self.signals.items()}
+
+    @cached_property
+    def near_levels(self) -> dict[str, ErrorHistogram]:
+        return {
+            name: levels_of(s[self.is_near], self.near_errors) for name, s in self.signals.items()
+        }
+
+
+def signal_values(name: str, stored: Array) -> Array:
+    return as_fractions(stored) if name == UNCERTAINTY else as_fractions(stored) ** 2
+
+
+def summed_values(name: str, stored: Array) -> Array:
+    """`signal_values`, as the means of patches and components take them."""
+    if stored.dtype != np.int16:
+        return signal_values(name, stored)
+    return np.asarray(_summed_table(name).take(stored.view(np.uint16)))
+
+
+@cache
+def _summed_table(name: str) -> Array:
+    values = signal_values(name, all_codes(np.dtype(np.int16)))
+    return np.asarray(np.rint(values / SUMMED_UNIT) * SUMMED_UNIT)
+
+
+def stored_uncertainty(probability: Array) -> Array:
+    """min(P, 1 - P). Counts are subtracted as integers, so that P and 1 - P tie exactly."""
+    if probability.dtype == np.int16:
+        return np.asarray(-np.abs(probability))
+    if probability.dtype != np.uint16:
+        probability = as_fractions(probability)
+    whole = FRACTION_STEPS if probability.dtype == np.uint16 else 1
+    doubt: Array = np.minimum(probability, whole - probability)
+    return doubt
+
+
+# MERGED calibration:
+# Calibration: bin totals that add up over cases, and the two proper scores.
+
+
+BINS = 15
+# A stored probability of 0 may have been this large, and its logarithm must be finite.
+LEAST_PROBABILITY = 0.5 / FRACTION_STEPS
+
+
+def bin_totals(doubt: ErrorHistogram) -> Array:
+    """Three rows of `BINS` equal bins on [0, 1]: voxels, summed confidence, correct voxels."""
+    confidence = 1 - as_fractions(doubt.values)
+    index = np.minimum((confidence * BINS).astype(np.intp), BINS - 1)
+    rows = doubt.voxels, doubt.voxels * confidence, doubt.voxels - doubt.errors
+    return np.stack([np.bincount(index, weights, BINS) for weights in rows]).astype(np.float64)
+
+
+def calibration_error(totals: Array) -> float:
+    """NaN without voxels."""
+    voxels, confidence, correct = totals
+    return float(np.abs(confidence - correct).sum() / voxels.sum()) if voxels.any() else math.nan
+
+
+def proper_scores(doubt: ErrorHistogram) -> dict[str, float]:
+    """The Brier score, and the log loss in nats."""
+    uncertainty = as_fractions(doubt.values)
+    # The probability that was given to the truth, and how many voxels got it.
+    truth = np.concatenate([1 - uncertainty, uncertainty])
+    voxels = np.concatenate([doubt.voxels - doubt.errors, doubt.errors])
+    losses = {"brier": (1 - truth) ** 2, "log_loss": -np.log(np.maximum(truth, LEAST_PROBABILITY))}
+    return {name: weighted_mean(loss, voxels) for name, loss in losses.items()}
+
+
+def weighted_mean(values: Array, weights: Array) -> float:
+    return float((values * weights).sum() / weights.sum()) if weights.size else math.nan
+
+
+@dataclass(frozen=True, eq=False)
+class Reliability:
+    """How reliable one region's probabilities are.
+
+    Attributes
+    ----------
+    scores : dict of str to float
+        Under the names that `cases.csv` uses, such as `ece` and `auroc`. Undefined ones are NaN.
+    bin_totals : ndarray
+        The totals of the calibration bins. Those of several cases add up.
+    """
+
+    scores: dict[str, float]
+    bin_totals: Array
+
+
+def reliability(
+    reference: Mask,
+    probability: Array,
+    deviation: Array | None = None,
+    information_root: Array | None = None,
+    *,
+    voxels: int | None = None,
+    seed: int = 0,
+) -> Reliability:
+    """Score how well one region's probabilities are calibrated, and how well they find errors.
+
+    Only the relevant mask is scored: the reference and the voxels with P ≥ 0.5, dilated twice.
+
+    Parameters
+    ----------
+    reference : ndarray of bool
+        The region's true mask, in 3-D.
+    probability : ndarray
+        The region's probability P. All maps hold floats from 0 to 1, or uint16 counts of 1/65535.
+    deviation : ndarray, optional
+        The standard deviation of the members' probabilities.
+    information_root : ndarray, optional
+        The square root of their mutual information in bits.
+    voxels : int, optional
+        Score a random sample of at most so many voxels. By default, all.
+    seed : int
+        The seed of that sample.
+
+    Returns
+    -------
+    found : Reliability
+        The scores, and the totals of the calibration bins.
+
+    Raises
+    ------
+    ValueError
+        If the shapes differ, a map holds other values, or the reference is not boolean.
+
+    Examples
+    --------
+    The model misses one face of a cube, and is less sure there than anywhere else. So its
+    uncertainty finds the errors perfectly.
+
+    >>> import numpy as np
+    >>> from segrely.metrics.scores.reliability import reliability
+    >>> reference = np.zeros((20, 20, 20), bool)
+    >>> reference[4:14, 4:14, 4:14] = True
+    >>> probability = np.where(reference, 0.9, 0.1)
+    >>> probability[4, 4:14, 4:14] = 0.4
+    >>> reliability(reference, probability).scores["auroc"]
+    1.0
+    """
+    roots = {DISAGREEMENT: deviation, INFORMATION: information_root}
+    given = {name: root for name, root in roots.items() if root is not None}
+    for values in (probability, *given.values()):
+        if reference.ndim != 3 or values.shape != reference.shape:
+            raise ValueError(f"{reference.shape} and {values.shape} are not one 3-D shape")
+        if values.dtype != np.uint16 and not 0 <= values.min() <= values.max() <= 1:
+            raise ValueError("a map holds NaN or values outside 0 to 1")
+    if reference.dtype != bool:
+        raise ValueError("the reference must be one region's boolean mask")
+    # Here, an int16 is no log-odds.
+    probability, *floats = (
+        m.astype(float) if m.dtype == np.int16 else m for m in (probability, *given.values())
+    )
+    crops = dict(zip(given, map(Crop, floats), strict=True))
+    relevant = RelevantVoxels(
+        RegionMask(Crop(reference), reference.shape), Crop(probability), crops
+    )
+    return reliability_of(relevant, voxels=voxels, seed=seed)
+
+
+def reliability_of(relevant: RelevantVoxels, *, voxels: int | None, seed: int) -> Reliability:
+    wrong = relevant.wrong
+    if voxels is None or wrong.size <= voxels:
+        by_signal = relevant.levels
+    else:
+        drawn = random_stream(seed, "voxels").choice(wrong.size, voxels, replace=False)
+        by_signal = {n: levels_of(s[drawn], wrong[drawn]) for n, s in relevant.signals.items()}
+    return reliability_of_levels(by_signal, relevant.near_levels, wrong.size)
+
+
+def reliability_of_levels(
+    by_signal: Mapping[str, ErrorHistogram],
+    near_prediction: Mapping[str, ErrorHistogram],
+    relevant_voxels: int,
+) -> Reliability:
+    doubt = by_signal[UNCERTAINTY]
+    totals, uncertainty = bin_totals(doubt), as_fractions(doubt.values)
+    scores = {"relevant_voxels": relevant_voxels, "ece": calibration_error(totals)}
+    scores |= proper_scores(doubt)
+    # Entropy ranks voxels exactly as uncertainty does, so only its mean is new.
+    nats = special.entr(uncertainty) + special.entr(1 - uncertainty)
+    scores["entropy"] = weighted_mean(nats, doubt.voxels) / math.log(2)
+    for name, levels in by_signal.items():
+        suffix = "" if name == UNCERTAINTY else f"_{name}"
+        scores[f"auroc{suffix}"], scores[f"aurc{suffix}"] = auroc(levels), aurc(levels)
+        for key, part in ((name, levels), (f"{name}_near_prediction", near_prediction[name])):
+            scores[key] = weighted_mean(signal_values(name, part.values), part.voxels)
+    return Reliability(scores, totals)

@@ -1,0 +1,363 @@
+"""An unlabelled cohort in numbers: its stability, its tests, and the cases to label."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+from scipy.stats import betabinom
+
+from segrely.core.runtime.resuming import fingerprint
+from segrely.metrics.decisions.warning import fewest_for
+from segrely.metrics.recalibration.fitting import FALSE_ALARMS, cuts_of, quantile, rank_of
+from segrely.metrics.scores.segmentation import mean_of_defined
+from segrely.metrics.statistics.intervals import gaffke_ends
+from segrely.metrics.statistics.significance import precedence_test
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.results.calibration import (
+    ALPHA,
+    SITE,
+    Baseline,
+    Calibration,
+    Cut,
+    SignalSummary,
+    StabilitySummary,
+    Threshold,
+)
+from segrely.schemas.results.run_records import CALIBRATE, MEASURE, REVIEW, AuditedCase, SiteTest
+from segrely.schemas.study import PRESETS, Study
+
+# MERGED baseline:
+# How stable a calibration's own patients are, which is what an audit's patients are judged by.
+
+# A case's patient, and its stability by condition. NaN where both masks are empty.
+CaseStability = tuple[str, Mapping[str, float]]
+
+
+class NoBaseline(Enum):
+    """Why an audit's stability cannot be judged."""
+
+    NO_SITE_CALIBRATION = auto()
+    NOT_RECORDED = auto()
+    OTHER_PREDICTOR = auto()
+    OTHER_CORRUPTIONS = auto()
+
+
+def corruption_patterns(study: Study) -> tuple[int, int | None]:
+    """The version and seed that two studies must share for a condition to be as hard in both.
+
+    Version 1 gives all cases one random field, so there the seed decides how hard it is.
+    """
+    return study.corruptions_version, study.seed if study.corruptions_version == 1 else None
+
+
+def overall_stability(by_condition: Mapping[str, float], conditions: Iterable[str]) -> float:
+    """One number for a case, so that many conditions need no correction. NaN without any."""
+    return mean_of_defined(by_condition[name] for name in conditions)
+
+
+def patient_stabilities(cases: Iterable[CaseStability], conditions: Sequence[str]) -> list[float]:
+    """Each patient's lowest `overall_stability`, for those who have one."""
+    lowest: dict[str, float] = {}
+    for patient, by_condition in cases:
+        if not math.isnan(value := overall_stability(by_condition, conditions)):
+            lowest[patient] = min(value, lowest.get(patient, value))
+    return list(lowest.values())
+
+
+def stability_summary(
+    cases: Iterable[CaseStability], conditions: Sequence[str], rates: Iterable[float]
+) -> StabilitySummary:
+    """A new patient like these falls below a threshold with a chance of at most its rate."""
+    values = patient_stabilities(cases, conditions)
+    limits = (Threshold(rate, -quantile([-v for v in values], rate)) for rate in sorted(rates))
+    # Nothing lies below 0, so such a threshold would pass every case as stable.
+    thresholds = tuple(each for each in limits if each.value > 0)
+    return StabilitySummary(tuple(conditions), len(values), thresholds, cuts_of(values))
+
+
+def fit_baseline(
+    cases: Sequence[CaseStability], conditions: Sequence[str], study: Study, alpha: float
+) -> Baseline | None:
+    """Summarise all `conditions` together, those of each preset, and each alone.
+
+    A summary cannot be taken apart later, as it has no row for a patient. So there is one for each
+    set that an audit is likely to share. None if no patient has a stability.
+    """
+    presets = ({c.name for c in preset.conditions} for preset in PRESETS.values())
+    sets = [
+        tuple(conditions),
+        *(tuple(name for name in conditions if name in preset) for preset in presets),
+        *((name,) for name in conditions),
+    ]
+    rates = {*FALSE_ALARMS, alpha}
+    summaries = (stability_summary(cases, each, rates) for each in dict.fromkeys(sets))
+    found = tuple(summary for summary in summaries if summary.patients)
+    return Baseline(*corruption_patterns(study), found) if found else None
+
+
+def shared_summaries(
+    calibration: Calibration | None, study: Study, predictor: str
+) -> list[StabilitySummary] | NoBaseline:
+    """Those whose corruptions `study` makes too. The first has the most conditions."""
+    if calibration is None or calibration.guarantee != SITE:
+        return NoBaseline.NO_SITE_CALIBRATION
+    if (baseline := calibration.stability) is None:
+        return NoBaseline.NOT_RECORDED
+    if calibration.predictor != predictor:
+        return NoBaseline.OTHER_PREDICTOR
+    made = {condition.name for condition in study.conditions if condition != CLEAN}
+    shared = [each for each in baseline.summaries if made.issuperset(each.conditions)]
+    if not shared or (baseline.corruptions_version, baseline.seed) != corruption_patterns(study):
+        return NoBaseline.OTHER_CORRUPTIONS
+    return sorted(shared, key=lambda each: -len(each.conditions))
+
+
+# So many are worth a look even where none is suspect.
+_FEWEST_TO_REVIEW = 3
+FEWEST_TO_CALIBRATE = fewest_for(ALPHA)
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Over patients, with its 95% interval. NaN without any."""
+
+    value: float
+    low: float
+    high: float
+    patients: int
+
+
+def stability_of(case: AuditedCase, condition: str, region: str | None = None) -> float:
+    """Of one region, or the mean of those that either mask has. NaN without any."""
+    overlaps = case.overlaps[condition]
+    return mean_of_defined(dice for r, (dice, _) in overlaps.items() if region in (None, r))
+
+
+def stabilities(case: AuditedCase) -> dict[str, float]:
+    """By corruption."""
+    return {name: stability_of(case, name) for name in case.overlaps if name != CLEAN.name}
+
+
+def least_stable(case: AuditedCase) -> tuple[float, str]:
+    """Its lowest stability, and the corruption that gave it. NaN and "" without any."""
+    found = [(value, name) for name, value in stabilities(case).items()]
+    return min((each for each in found if not math.isnan(each[0])), default=(math.nan, ""))
+
+
+def is_empty(case: AuditedCase) -> bool:
+    return not any(ml for _, ml in case.overlaps[CLEAN.name].values())
+
+
+def mean_over_patients(values: Iterable[tuple[AuditedCase, float]]) -> Mean:
+    """Of values from 0 to 1. A patient counts once, by the mean of those that are not NaN."""
+    by_patient = defaultdict(list)
+    for case, value in values:
+        if not math.isnan(value):
+            by_patient[case.info.patient].append(value)
+    if not by_patient:
+        return Mean(math.nan, math.nan, math.nan, 0)
+    means = np.array([[fmean(own) for own in by_patient.values()]])
+    low, high = gaffke_ends(means)
+    return Mean(float(means.mean()), float(low[0]), float(high[0]), means.size)
+
+
+def mean_stability(cases: Sequence[AuditedCase], condition: str, region: str | None = None) -> Mean:
+    return mean_over_patients((case, stability_of(case, condition, region)) for case in cases)
+
+
+def new_patients_stabilities(
+    cases: Sequence[AuditedCase], conditions: Sequence[str]
+) -> list[float]:
+    """As the calibration has them. Training cases would look too stable."""
+    own = ((c.info.patient, {n: stability_of(c, n) for n in conditions}) for c in _unseen(cases))
+    return patient_stabilities(own, conditions)
+
+
+def site_test(
+    cases: Sequence[AuditedCase], signal: str, calibrated: SignalSummary, false_alarms: float
+) -> SiteTest | None:
+    """None if no patient is new to the model. Training cases would look too certain."""
+    highest: dict[str, float] = defaultdict(float)
+    for case in _unseen(cases):
+        highest[case.info.patient] = max(highest[case.info.patient], case.signal)
+    values = list(highest.values())
+    return _tested(signal, values, calibrated.cuts, calibrated.patients, false_alarms)
+
+
+def stability_test(
+    cases: Sequence[AuditedCase], baseline: StabilitySummary, false_alarms: float
+) -> SiteTest | None:
+    """Whether the patients are less stable than the calibration's. None if none can tell."""
+    values = new_patients_stabilities(cases, baseline.conditions)
+    return _tested(
+        "stability", values, baseline.cuts, baseline.patients, false_alarms, only_lower=True
+    )
+
+
+def _tested(
+    name: str,
+    values: Sequence[float],
+    cuts: Sequence[Cut],
+    calibration_patients: int,
+    false_alarms: float,
+    *,
+    only_lower: bool = False,
+) -> SiteTest | None:
+    if not values or not cuts:
+        return None
+    edges = {cut.rank: math.inf if cut.value is None else cut.value for cut in cuts}
+    found = precedence_test(edges, calibration_patients, values, only_lower=only_lower)
+    counts, has_power = (len(values), calibration_patients), found.least_p <= false_alarms
+    return SiteTest(name, *counts, false_alarms, found.p, found.is_higher, has_power)
+
+
+def random_sample(cases: Sequence[AuditedCase], count: int, seed: int) -> list[AuditedCase]:
+    """One case each of `count` patients, blind to all results, or a calibration would be biased.
+
+    Each patient has a lot of their own, so a cohort that grows keeps most of its sample.
+    """
+    by_patient: dict[str, AuditedCase] = {}
+    for case in sorted(_unseen(cases), key=lambda case: fingerprint([], seed, case.info.case)):
+        by_patient.setdefault(case.info.patient, case)
+    drawn = sorted(by_patient, key=lambda patient: fingerprint([], seed, "patient", patient))
+    return [by_patient[patient] for patient in drawn[:count]]
+
+
+def _unseen(cases: Sequence[AuditedCase]) -> list[AuditedCase]:
+    seen = {case.info.patient for case in cases if case.seen_in_training}
+    return [case for case in cases if case.info.patient not in seen]
+
+
+@dataclass(frozen=True)
+class Audit:
+    cases: Sequence[AuditedCase]
+    sample: Sequence[AuditedCase]
+    # The chance that a case is flagged by mistake, and likewise that it is called unstable.
+    false_alarms: float
+    # The chance that any test of the cohort raises a false alarm, and each test's part of it.
+    site_false_alarms: float
+    false_alarms_per_test: float
+    signal_test: SiteTest | None
+    # How many good patients the threshold for flags rests on. None without that threshold.
+    good_patients: int | None
+    baseline: StabilitySummary | None
+    unstable_below: float | None
+    stability_test: SiteTest | None
+
+    @property
+    def new_patients(self) -> int:
+        """Those that the model was not trained on."""
+        return len({case.info.patient for case in _unseen(self.cases)})
+
+    @property
+    def can_calibrate(self) -> bool:
+        return len(self.sample) >= FEWEST_TO_CALIBRATE
+
+    @property
+    def flagged(self) -> int | None:
+        count = sum(bool(case.is_flagged) for case in self.cases)
+        return None if self.good_patients is None else count
+
+    @property
+    def unstable(self) -> int | None:
+        count = sum(bool(case.is_unstable) for case in self.cases)
+        return None if self.unstable_below is None else count
+
+    @property
+    def has_many_flags(self) -> bool:
+        """More than a cohort of good cases would have, allowing for the threshold's own chance."""
+        return self._are_too_many({case.info.patient for case in self.cases if case.is_flagged})
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether any test of the cohort could have raised an alarm."""
+        tests, everyone = (self.signal_test, self.stability_test), self._patients
+        return any(test and test.has_power for test in tests) or self._are_too_many(everyone)
+
+    def stability(self, case: AuditedCase) -> float:
+        """Its mean over the corruptions of the baseline, or else over all."""
+        own = stabilities(case)
+        return overall_stability(own, self.baseline.conditions if self.baseline else own)
+
+    @cached_property
+    def worst(self) -> list[AuditedCase]:
+        """Empty, flagged and unstable cases, the worst first, and the few least stable."""
+
+        def reasons(case: AuditedCase) -> tuple[bool, ...]:
+            return is_empty(case), bool(case.is_flagged), bool(case.is_unstable)
+
+        def suspicion(case: AuditedCase) -> tuple[object, ...]:
+            signal = case.signal if case.is_flagged else 0
+            return *reasons(case), signal, -np.nan_to_num(self.stability(case), nan=1)
+
+        measured = (case for case in self.cases if not math.isnan(self.stability(case)))
+        least = sorted(measured, key=self.stability)[:_FEWEST_TO_REVIEW]
+        ranked = sorted(self.cases, key=suspicion, reverse=True)
+        return [case for case in ranked if any(reasons(case)) or case in least]
+
+    @property
+    def purposes(self) -> dict[str, str]:
+        """By case, why to label it. One that chance chose stays in the sample, however bad."""
+        drawn = {c.info.case: CALIBRATE if self.can_calibrate else MEASURE for c in self.sample}
+        return drawn | {c.info.case: REVIEW for c in self.worst if c.info.case not in drawn}
+
+    @property
+    def _patients(self) -> set[str]:
+        return {case.info.patient for case in self.cases}
+
+    def _are_too_many(self, flagged_patients: set[str]) -> bool:
+        if self.good_patients is None:
+            return False
+        rank = rank_of(self.good_patients, self.false_alarms)
+        shape = self.good_patients + 1 - rank, rank
+        p = betabinom.sf(len(flagged_patients) - 1, len(self._patients), *shape)
+        return bool(p <= self.false_alarms_per_test)
+
+
+def judged(
+    cases: Sequence[AuditedCase],
+    sample: Sequence[AuditedCase],
+    *,
+    signal: tuple[str, SignalSummary] | None,
+    baseline: StabilitySummary | None,
+    false_alarms: float,
+    site_false_alarms: float,
+) -> Audit:
+    """Judge cases and cohort by what a calibration offers: a signal by its name, and a baseline.
+
+    The tests share `site_false_alarms` equally, so that it bounds the verdict as a whole.
+    """
+    flagged_above = _threshold_at(signal[1].thresholds, false_alarms) if signal else None
+    unstable_below = _threshold_at(baseline.thresholds, false_alarms) if baseline else None
+    offered = sum(each is not None for each in (signal, flagged_above, baseline))
+    per_test = site_false_alarms / max(offered, 1)
+
+    def marked(case: AuditedCase) -> AuditedCase:
+        if flagged_above is not None:
+            case = replace(case, is_flagged=case.signal > flagged_above)
+        if baseline and unstable_below is not None:
+            own = overall_stability(stabilities(case), baseline.conditions)
+            case = replace(case, is_unstable=None if math.isnan(own) else own < unstable_below)
+        return case
+
+    return Audit(
+        cases=[marked(case) for case in cases],
+        sample=sample,
+        false_alarms=false_alarms,
+        site_false_alarms=site_false_alarms,
+        false_alarms_per_test=per_test,
+        signal_test=site_test(cases, *signal, per_test) if signal else None,
+        good_patients=signal[1].good_patients if signal and flagged_above is not None else None,
+        baseline=baseline,
+        unstable_below=unstable_below,
+        stability_test=stability_test(cases, baseline, per_test) if baseline else None,
+    )
+
+
+def _threshold_at(thresholds: Iterable[Threshold], false_alarms: float) -> float | None:
+    return next((each.value for each in thresholds if each.false_alarms == false_alarms), None)

@@ -1,0 +1,166 @@
+"""Reducing passes to a predictor's mask and maps, one at a time and where they were computed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import torch
+
+from segrely.core.image.probability_codes import (
+    OF_PROBABILITIES,
+    OF_SPREADS,
+    TABLE_STEPS,
+    Rounding,
+    rounding_table,
+)
+from segrely.model.nnunet.heads import Heads
+
+# MERGED rounding:
+# Rounding maps to the log-odds that files store, so that they compress well.
+
+# Most of a map is sure background. There, two rows that differ by less than a step share their
+# mean.
+_SURE_BELOW = -4.5
+# In the air, anything less is stored as 0.
+_FAINT_BELOW = -5.25
+
+
+def stored_log_odds(
+    inside: torch.Tensor, outside: torch.Tensor, air: torch.Tensor, rounding: Rounding
+) -> torch.Tensor:
+    """`as_log_odds` of (region, k, j, i), with those two savings."""
+    log_odds = (inside / outside).clamp_(min=1e-14, max=1e14).log_()
+    pairs = log_odds.shape[2] // 2 * 2
+    even, odd = log_odds[:, :, 0:pairs:2], log_odds[:, :, 1:pairs:2]
+    half_gap = (odd - even).mul_(0.5)
+    # `where` and `masked_fill` take several times as long on a CPU.
+    is_shared = (
+        (even + half_gap).lt(_SURE_BELOW).logical_and_(half_gap.abs().lt(rounding[-1][1] / 2))
+    )
+    half_gap.mul_(is_shared)
+    even.add_(half_gap)
+    odd.sub_(half_gap)
+
+    table = _table_on(inside.device, rounding)
+    is_kept = log_odds.ge(_FAINT_BELOW).logical_or_(~air)
+    places = log_odds.mul_(TABLE_STEPS).floor_().nan_to_num_().add_(len(table) // 2)
+    places = places.clamp_(0, len(table) - 1).int().mul_(is_kept)
+    return table.index_select(0, places.view(-1)).view(places.shape)
+
+
+@cache
+def _table_on(device: torch.device, rounding: Rounding) -> torch.Tensor:
+    return torch.from_numpy(rounding_table(rounding)).to(device)
+
+
+_TINY = 1e-300
+# So many values of all heads stay in a CPU's cache through the dozens of steps that they take.
+_VALUES_AT_ONCE = 2**19
+
+
+class PassOutput:
+    """A slab of one pass's logits. What follows from them is computed once, and not changed."""
+
+    def __init__(self, logits: torch.Tensor, heads: Heads, slab: slice) -> None:
+        self.logits, self._heads, self.slab = logits[:, slab], heads, slab
+
+    @cached_property
+    def sides(self) -> torch.Tensor:
+        return self._heads.sides(self.logits)
+
+    @cached_property
+    def regions(self) -> torch.Tensor:
+        return self._heads.inside(self.sides)
+
+    @cached_property
+    def mask(self) -> torch.Tensor:
+        return self._heads.mask(self.sides)
+
+
+def in_slabs(logits: torch.Tensor, heads: Heads) -> Iterator[PassOutput]:
+    depth = logits.shape[1]
+    step = depth if logits.is_cuda else max(_VALUES_AT_ONCE // logits[:, 0].numel(), 1)
+    return (PassOutput(logits, heads, slice(at, at + step)) for at in range(0, depth, step))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced:
+    """On the device. Maps are (region, k, j, i) as files store them, in a prediction's order."""
+
+    mask: torch.Tensor
+    maps: tuple[torch.Tensor, ...]
+
+
+class Reduction:
+    """`air` is the part of the crop that lies far from the brain."""
+
+    def __init__(
+        self, heads: Heads, passes: int, air: torch.Tensor, *, of_logits: bool, information: bool
+    ) -> None:
+        self._heads, self._passes, self._air = heads, passes, air
+        self._of_logits, self._information = of_logits, information
+        self._open: dict[int, _Sums] = {}
+        shape, kinds = (heads.region_count, *air.shape), 1 if passes == 1 else 2 + information
+        maps = (air.new_empty(shape, dtype=torch.int16) for _ in range(kinds))
+        self.result = Reduced(torch.empty_like(air, dtype=torch.uint8), tuple(maps))
+
+    def add(self, output: PassOutput) -> None:
+        """A slab of `result` is filled once its last pass is in."""
+        if self._passes == 1:
+            self._store(output.slab, output.mask, output.regions, output.sides)
+            return
+        averaged, start = output.logits if self._of_logits else output.sides, output.slab.start
+        if start not in self._open:
+            entropy = _entropy(output.regions) if self._information else None
+            mean = output.regions.clone()
+            self._open[start] = _Sums(averaged.clone(), mean, torch.zeros_like(mean), entropy)
+            return
+        sums = self._open[start]
+        sums.count += 1
+        sums.heads += averaged
+        # Welford's update: a sum of squares would lose small variances in float32.
+        step = output.regions - sums.mean
+        sums.mean.add_(step, alpha=1 / sums.count)
+        sums.squares.addcmul_(step, step, value=1 - 1 / sums.count)
+        if sums.entropy is not None:
+            sums.entropy += _entropy(output.regions)
+        if sums.count == self._passes:
+            self._finish(output.slab, self._open.pop(start))
+
+    def _finish(self, slab: slice, sums: "_Sums") -> None:
+        spreads = [sums.squares.div_(self._passes).sqrt_()]
+        if sums.entropy is not None:
+            information = _entropy(sums.mean).sub_(sums.entropy.div_(self._passes))
+            spreads.append(information.clamp_(0, 1).sqrt_().float())
+        for stored, spread in zip(self.result.maps[1:], spreads, strict=True):
+            stored[:, slab] = stored_log_odds(spread, 1 - spread, self._air[slab], OF_SPREADS)
+        sides, regions = sums.heads.div_(self._passes), sums.mean
+        if self._of_logits:
+            regions = self._heads.inside(sides := self._heads.sides(sides))
+        self._store(slab, self._heads.mask(sides), regions, sides)
+
+    def _store(
+        self, slab: slice, mask: torch.Tensor, regions: torch.Tensor, sides: torch.Tensor
+    ) -> None:
+        self.result.mask[slab] = mask
+        outside, air = self._heads.outside(sides), self._air[slab]
+        self.result.maps[0][:, slab] = stored_log_odds(regions, outside, air, OF_PROBABILITIES)
+
+
+@dataclass(eq=False)
+class _Sums:
+    heads: torch.Tensor
+    # Of the regions' probabilities.
+    mean: torch.Tensor
+    squares: torch.Tensor
+    entropy: torch.Tensor | None
+    count: int = 1
+
+
+def _entropy(probabilities: torch.Tensor) -> torch.Tensor:
+    """In bits, and in float64, since mutual information is a small difference of two."""
+    inside = probabilities.double().clamp_(0, 1)
+    # `torch.special.entr` is not vectorised, and took longer than a small network.
+    bits = inside.clamp(min=_TINY).log2_().mul_(inside)
+    outside = inside.neg_().add_(1)
+    return bits.addcmul_(outside.clamp(min=_TINY).log2_(), outside).neg_()

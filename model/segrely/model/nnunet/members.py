@@ -1,0 +1,211 @@
+"""Loading the members of an ensemble from stock nnU-Net v2 results folders."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import read_text, sha256_of
+from segrely.core.task.brats import CHANNELS, channel_named
+from segrely.core.task.descriptions import in_channel_order, task_of
+from segrely.core.task.schemes import Scheme, scheme_under
+from segrely.core.task.task import Task
+from segrely.model.nnunet.folders import find_checkpoints
+from segrely.model.nnunet.heads import Heads, read_heads, read_task_heads
+from segrely.model.nnunet.network import (
+    build_network,
+    make_seeded,
+    planned_preprocessing,
+    read_checkpoint,
+    resolve_configuration,
+)
+from segrely.model.nnunet.postprocessing import Steps, read_steps
+from segrely.model.nnunet.preprocessing import Preprocessing
+from segrely.schemas.parameters import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCESSING, SAME_WEIGHTS
+from segrely.schemas.tasks import require_same_outputs
+
+# MERGED channels:
+# Which scan each input channel of a model expects.
+
+
+def channel_order(channel_names: Mapping[str, str], path: Path) -> tuple[int, ...]:
+    """For each input of the network, the index of its scan in `CHANNELS`."""
+    names = [str(name) for name in in_channel_order(channel_names)]
+    order = tuple(CHANNELS.index(channel) for channel in map(channel_named, names) if channel)
+    if len(names) != len(CHANNELS) or len(set(order)) != len(CHANNELS):
+        raise InputError(
+            path,
+            f"its channel_names {names} are not the four BraTS scans.",
+            f"Use a four-channel model, with each channel named one of {', '.join(CHANNELS)}. For "
+            "another task, give --task.",
+        )
+    return order
+
+
+# nnU-Net's own trainers. They change the schedule, loss or augmentation; BN's norm is known below.
+STOCK_TRAINER = (
+    r"nnUNetTrainer(_?(\d+ep(ochs?)?|NoMirroring|onlyMirror01|NoDA|DA5|(DA)?(Seg)?[oO]rd0|BN"
+    r"|(Vanilla)?Ada[mn](\den\d)?|CosAnneal|(CE|Dice|DiceCE|DiceTopK10|Topk10)Loss(LS01)?|noSmooth"
+    r"|NoDeepSupervision|noDummy2DDA|probabilisticOversampling(_\d+)?|warmup|Benchmark"
+    r"|noDataLoading))*"
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Identity:
+    """What is known of a member, whichever way it runs."""
+
+    checkpoint: Path
+    sha256: str
+    heads: Heads
+    # For each of `heads`, the network's output that gives it.
+    head_order: tuple[int, ...]
+    mirror_axes: tuple[int, ...]
+    has_dropout: bool
+    configuration: str
+    postprocessing: Steps
+    # By `weights_digest`. Unlike the file's hash, it is the same for weights that were saved anew.
+    weights: str
+
+
+@dataclass(frozen=True, eq=False)
+class Member(Identity):
+    network: nn.Module
+    preprocessing: Preprocessing
+    patch_size: tuple[int, ...]
+
+
+def load_members(
+    models: Sequence[Path], *, scheme: Scheme | None = None, task: Task, allow: Collection[str] = ()
+) -> list[Member]:
+    """`scheme` says what the models' label values mean, where their names do not."""
+    members = [_load_member(path, scheme, task, allow) for path in find_checkpoints(models)]
+    require_an_ensemble(members, allow)
+    return members
+
+
+def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
+    """In float16, so that a copy in half precision is still the same."""
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.detach().half().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> None:
+    for member in members[1:]:
+        if member.heads != members[0].heads:
+            raise InputError(
+                member.checkpoint,
+                f"its outputs cannot be averaged with those of {members[0].checkpoint}: "
+                "one has softmax heads and the other region heads, or their classes differ.",
+                "Run them as separate studies.",
+            )
+    if len(names := sorted({member.configuration for member in members})) > 1:
+        log.warning("The ensemble joins the configurations %s.", " and ".join(names))
+    first: dict[str, Identity] = {}
+    for member in () if SAME_WEIGHTS in allow else members:
+        if (twin := first.setdefault(member.weights, member)) is not member:
+            raise InputError(
+                member.checkpoint,
+                f"it has the same weights as the member {twin.checkpoint}, so the ensemble's "
+                "disagreement would be understated.",
+                f"Give each member once. If you mean it, give --allow {SAME_WEIGHTS}.",
+            )
+
+
+def read_dataset(
+    folder: Path, scheme: Scheme | None, task: Task, allow: Collection[str] = ()
+) -> tuple[tuple[int, ...], Heads, tuple[int, ...]]:
+    """From `dataset.json`: the order of the channels, the heads, and the order of the heads."""
+    path = folder / "dataset.json"
+    scheme_under(task, scheme, "--pred-scheme")
+    with _description(path) as dataset:
+        if not task.has_schemes:
+            return tuple(range(len(task.roles))), *read_task_heads(dataset, task, path)
+        if len(dataset["channel_names"]) != len(CHANNELS):
+            require_same_outputs(path, task_of(dataset, path), task)
+        heads = read_heads(dataset, scheme, path, trusts_names=LABEL_NAMES not in allow)
+        return channel_order(dataset["channel_names"], path), *heads
+
+
+def read_postprocessing(
+    folder: Path, heads: Heads, head_order: Sequence[int], allow: Collection[str]
+) -> Steps:
+    if NO_POSTPROCESSING in allow:
+        return ()
+    with _description(folder / "dataset.json") as dataset:
+        values = dataset["regions_class_order"] if heads.are_regions else head_order
+        return read_steps(folder, dict(zip(values, heads.labels, strict=True)))
+
+
+def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collection[str]) -> Member:
+    folder = path.parent.parent
+    channels, heads, head_order = read_dataset(folder, scheme, task, allow)
+    checkpoint = read_checkpoint(path)
+    plans_path = folder / "plans.json"
+    with _description(plans_path) as plans:
+        configuration = resolve_configuration(plans, checkpoint.configuration, plans_path)
+        preprocessing = planned_preprocessing(plans, configuration, channels, task)
+        architecture = configuration["architecture"]
+        # nnUNetTrainerBN changes the network, and leaves the plans as they are.
+        if any(key.endswith(".running_mean") for key in checkpoint.weights):
+            norm = {"norm_op": "torch.nn.BatchNorm3d"}
+            architecture = architecture | {"arch_kwargs": architecture["arch_kwargs"] | norm}
+        network = build_network(architecture, len(channels), len(head_order), plans_path)
+    try:
+        network.load_state_dict(checkpoint.weights)
+    except RuntimeError as error:
+        raise InputError(
+            path,
+            f"its weights do not fit the network that {plans_path} describes: "
+            f"{str(error).splitlines()[1].strip()[:200]}",
+            "Use the plans.json and dataset.json of the same training. A trainer that builds its "
+            "own network needs --stock.",
+        ) from error
+    if CUSTOM_TRAINER not in allow and not re.fullmatch(STOCK_TRAINER, checkpoint.trainer):
+        raise InputError(
+            path,
+            f"its trainer {checkpoint.trainer!r} is not nnU-Net's own. The network is built from "
+            "plans.json, so a change such as another activation would be missed.",
+            f"If that trainer keeps the plans' network, give --allow {CUSTOM_TRAINER}. If not, "
+            "give --stock.",
+        )
+    return Member(
+        checkpoint=path,
+        sha256=sha256_of(path),
+        network=network.eval().requires_grad_(False),
+        preprocessing=preprocessing,
+        patch_size=tuple(configuration["patch_size"]),
+        mirror_axes=checkpoint.mirror_axes,
+        has_dropout=make_seeded(network),
+        heads=heads,
+        head_order=head_order,
+        configuration=checkpoint.configuration,
+        postprocessing=read_postprocessing(folder, heads, head_order, allow),
+        weights=weights_digest(network.state_dict()),
+    )
+
+
+@contextmanager
+def _description(path: Path) -> Iterator[dict[str, Any]]:
+    """A JSON file's content. Whatever nnU-Net's code finds wrong in it is blamed on that file."""
+    try:
+        yield json.loads(read_text(path))
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        raise InputError(
+            path,
+            f"it is not a usable nnU-Net v2 {path.name} ({type(e).__name__}: {e}).",
+            "Use the file that training put in the results folder.",
+        ) from e

@@ -1,0 +1,269 @@
+"""Building a network from the plans, out of listed classes only."""
+
+import math
+import pickle
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from dynamic_network_architectures.architectures import unet
+from torch import nn
+
+from segrely.core.errors import InputError
+from segrely.core.task.task import Task
+from segrely.model.nnunet.preprocessing import FixedScale, Preprocessing, Resampling
+from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
+
+# MERGED plans:
+# Reading `plans.json`, and refusing what the engine would compute differently from nnU-Net.
+
+Z_SCORES, CT_SCALE, _AS_IT_IS = "ZScoreNormalization", "CTNormalization", "NoNormalization"
+
+
+def unsupported(path: Path, what: str) -> InputError:
+    return InputError(
+        path,
+        f"segrely's engine cannot run {what}.",
+        "If you trust its checkpoint, give --stock to run it through nnU-Net's own predictor.",
+    )
+
+
+def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+    """The configuration with its ancestors merged in and old-style plans converted."""
+    configuration: dict[str, Any] = plans["configurations"][name]
+    if "architecture" not in configuration or "inherits_from" in configuration:
+        # Only then, since this import takes longer than a sample does.
+        from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected old nnU-Net plans format")
+            configuration = PlansManager(plans).get_configuration(name).configuration
+    if len(configuration["patch_size"]) != 3:
+        raise unsupported(path, f"the 2-D configuration {name}")
+    if configuration.get("previous_stage"):
+        raise unsupported(path, f"the cascade {name}")
+    stock = {
+        "preprocessor_name": "DefaultPreprocessor",
+        "resampling_fn_data": "resample_data_or_seg_to_shape",
+        "resampling_fn_probabilities": "resample_data_or_seg_to_shape",
+    }
+    for key, expected in stock.items():
+        if configuration[key] != expected:
+            raise unsupported(path, f"the {key} {configuration[key]}")
+    if not set(configuration["normalization_schemes"]) <= {Z_SCORES, CT_SCALE, _AS_IT_IS}:
+        raise unsupported(path, f"the normalisation {configuration['normalization_schemes']}")
+    if plans.get("label_manager", "LabelManager") != "LabelManager":
+        raise unsupported(path, f"the label manager {plans['label_manager']}")
+    if plans["image_reader_writer"] not in READER_TURNS_TO_RAS:
+        raise unsupported(path, f"the image reader {plans['image_reader_writer']}")
+    return configuration
+
+
+def planned_preprocessing(
+    plans: Mapping[str, Any],
+    configuration: Mapping[str, Any],
+    channel_order: tuple[int, ...],
+    task: Task,
+) -> Preprocessing:
+    """BraTS is distributed in LPS. Any other model gets its cases as nnU-Net would read them."""
+
+    def resampling(key: str) -> Resampling:
+        return Resampling(**{k: v for k, v in configuration[key].items() if k != "is_seg"})
+
+    def scale(index: int) -> FixedScale | None:
+        if (scheme := configuration["normalization_schemes"][index]) != CT_SCALE:
+            return FixedScale(-math.inf, math.inf, 0, 1) if scheme == _AS_IT_IS else None
+        seen = plans["foreground_intensity_properties_per_channel"][str(index)]
+        return FixedScale(
+            *(float(seen[key]) for key in ("percentile_00_5", "percentile_99_5", "mean", "std"))
+        )
+
+    in_mask = configuration["use_mask_for_norm"]
+    steps = Preprocessing(
+        channel_order=channel_order,
+        normalise_in_mask=tuple(bool(in_mask[index]) for index in range(len(channel_order))),
+        fixed_scales=tuple(map(scale, range(len(channel_order)))),
+        # nnU-Net reads NIfTI's axes in reverse, and then transposes.
+        axis_order=tuple(2 - axis for axis in plans["transpose_forward"]),
+        spacing_mm=tuple(map(float, configuration["spacing"])),
+        input_resampling=resampling("resampling_fn_data_kwargs"),
+        output_resampling=resampling("resampling_fn_probabilities_kwargs"),
+        follows_files=task.orientation is None,
+    )
+    return steps.oriented("RAS") if READER_TURNS_TO_RAS[plans["image_reader_writer"]] else steps
+
+
+_NETWORKS = {"PlainConvUNet": unet.PlainConvUNet, "ResidualEncoderUNet": unet.ResidualEncoderUNet}
+_LAYER_NAMES = (
+    *("Conv3d", "InstanceNorm3d", "BatchNorm3d", "Dropout", "Dropout3d"),
+    *("LeakyReLU", "ReLU", "PReLU", "ELU", "GELU", "SiLU", "Mish"),
+)
+_LAYERS = {name: getattr(nn, name) for name in _LAYER_NAMES}
+
+
+def build_network(
+    architecture: Mapping[str, Any], channel_count: int, head_count: int, path: Path
+) -> nn.Module:
+    """An untrained network without deep supervision. `path` is named in errors."""
+
+    def listed(name: str, package: str, classes: Mapping[str, Any]) -> Any:
+        short_name = name.rpartition(".")[2]
+        if not name.startswith(package) or short_name not in classes:
+            raise unsupported(path, f"a network with the custom class {name}")
+        return classes[short_name]
+
+    network_class = listed(
+        architecture["network_class_name"], "dynamic_network_architectures.", _NETWORKS
+    )
+    arguments = {**architecture["arch_kwargs"], "deep_supervision": False}
+    for key in architecture["_kw_requires_import"]:
+        if arguments[key] is not None:
+            arguments[key] = listed(arguments[key], "torch.nn.", _LAYERS)
+    network: nn.Module = network_class(
+        input_channels=channel_count, num_classes=head_count, **arguments
+    )
+    if torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        for layer in network.modules():
+            if type(layer) is nn.Conv3d:
+                layer.__class__ = _OneDnnConv3d
+    return network
+
+
+class _OneDnnConv3d(nn.Conv3d):
+    """On a CPU, torch sends a batch of one narrow tile to a convolution several times slower."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        is_eager_cpu = input.device.type == "cpu" and not torch.compiler.is_compiling()
+        if not is_eager_cpu or isinstance(self.padding, str):
+            return super().forward(input)
+        return torch.mkldnn_convolution(
+            input, self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups
+        )
+
+
+# MERGED checkpoint:
+# Reading a checkpoint without running any code from it.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Mapping[str, torch.Tensor]
+    configuration: str
+    trainer: str
+    mirror_axes: tuple[int, ...]
+
+
+def copy_with_dataset(
+    path: Path, copy: Path, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]
+) -> None:
+    """Write `copy` only if `change` alters the `dataset.json` in a checkpoint that was read."""
+    with torch.serialization.safe_globals(_numpy_numbers()):
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    dataset = saved["init_args"].get("dataset_json") or {}
+    if (changed := change(dataset)) != dataset:
+        saved["init_args"]["dataset_json"] = changed
+        # Given a path, torch would put its name into the file.
+        with copy.open("wb") as file:
+            torch.save(saved, file)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        with torch.serialization.safe_globals(_numpy_numbers()):
+            saved = torch.load(path, map_location="cpu", weights_only=True)
+    # A damaged pickle can raise nearly any type.
+    except Exception as error:
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and refused:
+            raise InputError(
+                path,
+                f"opening it would run {refused[1]}, and segrely runs no code from a checkpoint.",
+                "If you trust it, save it again with only network_weights, init_args, "
+                "trainer_name and inference_allowed_mirroring_axes.",
+            ) from error
+        raise InputError(
+            path, "it is damaged, or not a PyTorch checkpoint.", "Copy the file again."
+        ) from error
+    try:
+        mirror_axes = tuple(map(int, saved.get("inference_allowed_mirroring_axes") or ()))
+        return Checkpoint(
+            _unwrapped(saved["network_weights"]),
+            str(saved["init_args"]["configuration"]),
+            str(saved["trainer_name"]),
+            mirror_axes,
+        )
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            path,
+            f"it is not an nnU-Net v2 checkpoint ({type(error).__name__}: {error}).",
+            "Use the file that nnUNetv2_train wrote.",
+        ) from error
+
+
+def _unwrapped(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Without what DDP, torch.compile or any other wrapper of the network put into the keys."""
+    keys = [re.sub(r"\b_orig_mod\.", "", key) for key in weights]
+    prefixes = {re.split(r"\b(?:en|de)coder\.", key, maxsplit=1)[0] for key in keys}
+    start = len(prefixes.pop()) if len(prefixes) == 1 else 0
+    return {key[start:]: value for key, value in zip(keys, weights.values(), strict=True)}
+
+
+def _numpy_numbers() -> list[Any]:
+    """The training log in a checkpoint holds NumPy scalars, pickled by NumPy 1 or 2."""
+    scalar = np.float32(0).__reduce__()[0]
+    kinds = ("float16", "float32", "float64", "int32", "int64", "bool")
+    return [
+        (scalar, "numpy.core.multiarray.scalar"),
+        (scalar, "numpy._core.multiarray.scalar"),
+        np.dtype,
+        *(type(np.dtype(kind)) for kind in kinds),
+    ]
+
+
+# MERGED dropout:
+# MC dropout. The network stays in evaluation mode, so its normalisation stays frozen.
+
+# Workers share the networks, so neither a layer's mode nor torch's global generator will do.
+_stream: ContextVar[np.random.RandomState | None] = ContextVar("dropout", default=None)
+
+
+class _SeededDropout(nn.Dropout):
+    drops_channels = False
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling() or (stream := _stream.get()) is None:
+            return input
+        # A choice of channels is small enough to draw on the CPU, and so is equal on all devices.
+        shape = (*input.shape[:2], 1, 1, 1) if self.drops_channels else input.shape
+        device = torch.device("cpu") if self.drops_channels else input.device
+        generator = torch.Generator(device).manual_seed(int(stream.randint(2**31)))
+        kept = torch.rand(shape, generator=generator, device=device) >= self.p
+        return input * kept.to(input.device, non_blocking=True) / (1 - self.p)
+
+
+def make_seeded(network: nn.Module) -> bool:
+    """Put the network's dropout under the control of `dropping`. False if it has none."""
+    found = False
+    for layer in network.modules():
+        if isinstance(layer, nn.Dropout | nn.Dropout3d) and 0 < layer.p < 1:
+            layer.__dict__["drops_channels"] = isinstance(layer, nn.Dropout3d)
+            layer.__class__ = _SeededDropout
+            found = True
+    return found
+
+
+@contextmanager
+def dropping(seed: int | None) -> Iterator[None]:
+    """In this thread only. None leaves dropout off."""
+    token = _stream.set(None if seed is None else np.random.RandomState(seed))
+    try:
+        yield
+    finally:
+        _stream.reset(token)

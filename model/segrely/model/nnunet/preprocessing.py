@@ -1,0 +1,257 @@
+"""From scans to a network's input, and from its output back to the scans' voxels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.morphology import dilate
+from segrely.core.image.volume import Array, Grid, Spacing
+
+# MERGED resampling:
+# nnU-Net's spline resampling. It is separable, so it runs as one matrix product per axis.
+
+ANISOTROPY_LIMIT = 3
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """The arguments of `resample_data_or_seg_to_shape` in the plans."""
+
+    order: int = 3
+    order_z: int = 0
+    force_separate_z: bool | None = False
+    separate_z_anisotropy_threshold: float = ANISOTROPY_LIMIT
+
+    def apply(
+        self, data: torch.Tensor, shape: tuple[int, ...], spacing: Spacing, new_spacing: Spacing
+    ) -> torch.Tensor:
+        """Resample (channel, z, y, x) to `shape`."""
+        if tuple(data.shape[1:]) == shape:
+            return data
+        coarse = self._coarse_axis(spacing, new_spacing)
+        fine = [axis for axis in range(3) if axis != coarse]
+        source = data
+        # The last axis is the slowest, so it is done where the data are smallest.
+        for axis in fine[:: -1 if math.prod(shape) > data[0].numel() else 1]:
+            data = _along(data, axis, shape[axis], self.order)
+        if self.order > 1:
+            # Splines overshoot. nnU-Net clips each volume, or each slice of a thick-slice one.
+            dims = [axis + 1 for axis in fine]
+            data = data.clamp(source.amin(dims, keepdim=True), source.amax(dims, keepdim=True))
+        return data if coarse is None else _along(data, coarse, shape[coarse], self.order_z)
+
+    def _coarse_axis(self, spacing: Spacing, new_spacing: Spacing) -> int | None:
+        if self.force_separate_z is None:
+            limit = self.separate_z_anisotropy_threshold
+            anisotropic = [s for s in (spacing, new_spacing) if max(s) / min(s) > limit]
+        else:
+            anisotropic = [spacing] if self.force_separate_z else []
+        if not anisotropic:
+            return None
+        steps = anisotropic[0]
+        return steps.index(max(steps)) if steps.count(max(steps)) == 1 else None
+
+
+def _along(data: torch.Tensor, axis: int, length: int, order: int) -> torch.Tensor:
+    old_length = data.shape[axis + 1]
+    if old_length == length:
+        return data
+    weights = _weights_on(data.device, old_length, length, order)
+    if axis == 2:
+        return data @ weights.T
+    rows = data.flatten(axis + 2)
+    if order == 1 and axis == 0 and not data.is_cuda:
+        # Each plane is made of two, so nearly all of a matrix product would be with zeros.
+        resampled = rows.new_empty((len(rows), length, rows.shape[2]))
+        for plane, shares in enumerate(weights.numpy()):
+            first, last = np.flatnonzero(shares)[[0, -1]]
+            torch.lerp(
+                rows[:, first], rows[:, last], 1 - float(shares[first]), out=resampled[:, plane]
+            )
+    else:
+        resampled = weights @ rows
+    return resampled.reshape(*resampled.shape[:-1], *data.shape[axis + 2 :])
+
+
+@lru_cache(maxsize=256)
+def _weights_on(device: torch.device, old_length: int, length: int, order: int) -> torch.Tensor:
+    """Kept there, since a copy from the host would wait for all queued work."""
+    return torch.from_numpy(_weights(old_length, length, order)).to(device)
+
+
+def _weights(old_length: int, length: int, order: int) -> Array:
+    """Column `i` is what scipy makes of an impulse at voxel `i`."""
+    positions = [old_length / length * (np.arange(length) + 0.5) - 0.5]
+    columns = [
+        ndimage.map_coordinates(impulse, positions, order=order, mode="nearest")
+        for impulse in np.eye(old_length)
+    ]
+    weights = np.stack(columns, axis=1)
+    # The spline's far tail would be subnormal in float32, which is very slow on CPUs.
+    weights[np.abs(weights) < 1e-12] = 0
+    return weights.astype(np.float32)
+
+
+# MERGED scans:
+# A sample's scans as tensors, which may lie on any device.
+
+# Beyond the reach of the reliability scores, as a reference may stick out of the brain a little.
+_NEAR_FOREGROUND_VOXELS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class ScanTensors:
+    """Masks are (k, j, i) in the brain's box. `crop` stays on the host, and gives the geometry."""
+
+    crop: CroppedScans
+    # float32 (channel, voxel of the brain), and those voxels' places in the box.
+    values: torch.Tensor
+    places: torch.Tensor
+    foreground: torch.Tensor
+    air: torch.Tensor
+
+    @classmethod
+    def of(cls, crop: CroppedScans, *, pinned: bool = False) -> "ScanTensors":
+        foreground = np.ascontiguousarray(crop.foreground.values.T)
+        air = ~dilate(crop.foreground.values, neighbours=6, passes=_NEAR_FOREGROUND_VOXELS).T
+        values = np.stack([channel.values() for channel in crop.channels])
+        tensors = map(
+            torch.from_numpy, (values, np.flatnonzero(foreground), foreground.copy(), air)
+        )
+        return cls(crop, *(each.pin_memory() if pinned else each for each in tensors))
+
+    def to(self, device: torch.device) -> "ScanTensors":
+        tensors = self.values, self.places, self.foreground, self.air
+        # Towards the host, a copy that is still under way would be read too early.
+        moved = (each.to(device, non_blocking=device.type == "cuda") for each in tensors)
+        return ScanTensors(self.crop, *moved)
+
+    def in_box(self, vector: torch.Tensor, outside: torch.Tensor | None = None) -> torch.Tensor:
+        box = vector.new_zeros(self.foreground.numel())
+        box = box if outside is None else box.add_(outside)
+        return box.index_copy_(0, self.places, vector).view(self.foreground.shape)
+
+
+@dataclass(frozen=True)
+class FixedScale:
+    """nnU-Net's normalisation of CT, by what it saw within the labels of the training cases."""
+
+    low: float
+    high: float
+    mean: float
+    spread: float
+
+    def apply(self, values: torch.Tensor) -> torch.Tensor:
+        return values.clamp(self.low, self.high).sub_(self.mean).div_(max(self.spread, 1e-8))
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Members with equal preprocessing share one input."""
+
+    channel_order: tuple[int, ...]
+    normalise_in_mask: tuple[bool, ...]
+    # None for a channel that is z-scored.
+    fixed_scales: tuple[FixedScale | None, ...]
+    # For each axis of the network, the NIfTI axis that it runs along.
+    axis_order: tuple[int, ...]
+    spacing_mm: Spacing
+    input_resampling: Resampling
+    output_resampling: Resampling
+    # The axes of LPS that run the other way.
+    flipped: tuple[int, ...] = ()
+    # Whether each case must first be turned to the orientation of its own files.
+    follows_files: bool = False
+
+    def oriented(self, axis_codes: str) -> "Preprocessing":
+        """For a network that saw its training cases in that orientation, and not in LPS."""
+        along, flipped = turn_to(axis_codes)
+        return replace(
+            self,
+            axis_order=tuple(along[axis] for axis in self.axis_order),
+            flipped=flipped,
+            follows_files=False,
+        )
+
+    def for_grid(self, grid: Grid) -> "Preprocessing":
+        return self.oriented(grid.stored_codes or "LPS") if self.follows_files else self
+
+    def normalised(self, scans: ScanTensors) -> torch.Tensor:
+        """In the network's order of channels and axes."""
+        channels = []
+        for index, in_mask, scale in zip(
+            self.channel_order, self.normalise_in_mask, self.fixed_scales, strict=True
+        ):
+            values = scans.values[index]
+            if scale:
+                channels.append(scale.apply(scans.in_box(values)))
+                continue
+            # Without a mask, the zeros of the box count too.
+            zeros = 0 if in_mask else scans.foreground.numel() - len(values)
+            centred = values - (mean := values.sum() / (len(values) + zeros))
+            variance = (centred.square().sum() + zeros * mean.square()) / (len(values) + zeros)
+            spread = variance.sqrt().clamp(min=1e-8)
+            channels.append(scans.in_box(centred.div_(spread), None if in_mask else -mean / spread))
+        return self.to_network_axes(torch.stack(channels))
+
+    def resampled(self, normalised: torch.Tensor, spacing_mm: Spacing) -> torch.Tensor:
+        spacing = self._in_network_order(spacing_mm)
+        sizes = zip(spacing, self.spacing_mm, normalised.shape[1:], strict=True)
+        shape = tuple(max(round(old / new * length), 1) for old, new, length in sizes)
+        return self.input_resampling.apply(normalised, shape, spacing, self.spacing_mm)
+
+    def resampled_foreground(self, scans: ScanTensors) -> torch.Tensor:
+        foreground = self.to_network_axes(scans.foreground[None].float())
+        return self.resampled(foreground, scans.crop.grid.spacing_mm)[0] > 0.5
+
+    def with_intensities(
+        self,
+        data: torch.Tensor,
+        inside: torch.Tensor,
+        gains_and_shifts: Sequence[tuple[float, float]],
+    ) -> torch.Tensor:
+        """Scale and shift each channel of a resampled input, inside the brain."""
+        changes = (gains_and_shifts[index] for index in self.channel_order)
+        return torch.stack(
+            [
+                torch.where(inside, channel * gain + shift, channel)
+                for channel, (gain, shift) in zip(data, changes, strict=True)
+            ]
+        )
+
+    def restore(
+        self, logits: torch.Tensor, shape: tuple[int, ...], spacing_mm: Spacing
+    ) -> torch.Tensor:
+        """Logits on the crop of `shape`, with its axes reversed: (head, k, j, i) in LPS order."""
+        logits = self.output_resampling.apply(
+            logits,
+            tuple(shape[axis] for axis in self.axis_order),
+            self.spacing_mm,
+            self._in_network_order(spacing_mm),
+        )
+        logits = logits.permute(0, *(1 + self.axis_order.index(axis) for axis in (2, 1, 0)))
+        return self._flipped(logits).contiguous()
+
+    def to_network_axes(self, channels: torch.Tensor) -> torch.Tensor:
+        """From (channel, k, j, i) in LPS order."""
+        return (
+            self._flipped(channels).permute(0, *(3 - axis for axis in self.axis_order)).contiguous()
+        )
+
+    def _flipped(self, channels: torch.Tensor) -> torch.Tensor:
+        return channels.flip([3 - axis for axis in self.flipped]) if self.flipped else channels
+
+    def _in_network_order(self, spacing_mm: Spacing) -> Spacing:
+        return tuple(spacing_mm[axis] for axis in self.axis_order)
+
+
+def turn_to(axis_codes: str) -> tuple[list[int], tuple[int, ...]]:
+    """For each axis of that orientation, the one of LPS that it runs along; and those reversed."""
+    along = ["LPSRAI".index(code) % 3 for code in axis_codes]
+    return along, tuple(axis for axis, code in zip(along, axis_codes, strict=True) if code in "RAI")

@@ -1,0 +1,152 @@
+"""Running members through nnU-Net's own predictor, for what the engine does not cover."""
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from segrely.core.errors import InputError
+from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.volume import Array
+from segrely.core.runtime.files import sha256_of
+from segrely.core.task.schemes import Scheme
+from segrely.core.task.task import Task
+from segrely.model.nnunet.members import (
+    Identity,
+    read_dataset,
+    read_postprocessing,
+    require_an_ensemble,
+    weights_digest,
+)
+from segrely.model.nnunet.passes import Pass
+from segrely.model.nnunet.preprocessing import ScanTensors, turn_to
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class StockMember(Identity):
+    channel_order: tuple[int, ...]
+    # nnU-Net's predictors: those of a cascade's earlier stages, and then the member's own.
+    stages: tuple[Any, ...]
+
+
+def load_stock_members(
+    checkpoints: Sequence[Path],
+    device: torch.device,
+    scheme: Scheme | None,
+    task: Task,
+    allow: Collection[str] = (),
+) -> list[StockMember]:
+    log.warning(
+        "Stock nnU-Net unpickles each checkpoint, which runs any code in it. "
+        "Use --stock only for models that you trust."
+    )
+    members, earlier_stages = [], set()
+    for path in checkpoints:
+        channels, heads, head_order = read_dataset(path.parent.parent, scheme, task, allow)
+        stages = _stages(path, device)
+        earlier_stages |= {stage.resolve() for stage in list(stages)[:-1]}
+        axes = tuple(stages[path].allowed_mirroring_axes or ())
+        identity = path, sha256_of(path), heads, head_order, axes, False
+        configuration = stages[path].configuration_manager.data_identifier.partition("_")[2]
+        steps = read_postprocessing(path.parent.parent, heads, head_order, allow)
+        weights = weights_digest(stages[path].list_of_parameters[0])
+        members.append(
+            StockMember(*identity, configuration, steps, weights, channels, tuple(stages.values()))
+        )
+    members = [member for member in members if member.checkpoint.resolve() not in earlier_stages]
+    require_an_ensemble(members, allow)
+    return members
+
+
+def _stages(checkpoint: Path, device: torch.device) -> dict[Path, Any]:
+    """By checkpoint, earliest first. nnU-Net keeps a cascade's stages in sibling folders."""
+    folder, fold = checkpoint.parent.parent, checkpoint.parent.name
+    try:
+        from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            predictor = nnUNetPredictor(device=device, allow_tqdm=False)
+            # Its constructor turns autotuning on, and masks would then differ between runs.
+            torch.backends.cudnn.benchmark = False
+            predictor.initialize_from_trained_model_folder(str(folder), [fold.partition("_")[2]])
+    except Exception as error:
+        raise InputError(checkpoint, *_why_not_loaded(error)) from error
+    previous = predictor.configuration_manager.previous_stage_name
+    if previous is None:
+        return {checkpoint: predictor}
+    earlier = folder.with_name(f"{folder.name.rpartition('__')[0]}__{previous}")
+    earlier = earlier / fold / checkpoint.name
+    if not earlier.is_file():
+        cause = f"it is missing, and is the first stage of the cascade {folder.name}."
+        raise InputError(earlier, cause, "Keep both stages' folders side by side.")
+    return _stages(earlier, device) | {checkpoint: predictor}
+
+
+def _why_not_loaded(error: Exception) -> tuple[str, str]:
+    """In its search for a trainer, nnU-Net imports all the others, and any of them may fail."""
+    said = f"{type(error).__name__}: {str(error)[:400]}"
+    modules = [
+        f.filename for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"
+    ]
+    if modules:
+        cause = f"an import failed in {modules[-1]} while stock nnU-Net loaded it ({said})."
+        return cause, "Install or mend that package; torchvision, for one, must match torch."
+    if "state_dict" in said:
+        cause = f"its weights do not fit stock nnU-Net's network, perhaps for a prefix ({said})."
+        return cause, "Leave out --stock, or save the weights of the network without its wrapper."
+    fix = "Check that its folder is whole, and that nnUNetv2_predict runs it."
+    if re.search("trainer|network", said, re.IGNORECASE):
+        fix = "Install its custom trainer or network, or name their folder in nnUNet_extTrainer."
+    return f"stock nnU-Net cannot load it ({said}).", fix
+
+
+class StockRunner:
+    """Stands in for a `Replica`. nnU-Net has its own way around a lack of memory."""
+
+    variant, home = "stock", torch.device("cpu")
+
+    def __init__(self, members: Sequence[StockMember], device: torch.device) -> None:
+        self._members, self.device = members, device
+
+    def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
+        crop = scans.crop
+        for each in passes:
+            member = self._members[each.member]
+            heads = torch.from_numpy(_probabilities(member, crop, mirroring=len(each.flips) > 1))
+            heads = heads[list(member.head_order)].clamp_(min=torch.finfo(heads.dtype).tiny)
+            # Logits that give these probabilities back.
+            yield heads.logit(eps=1e-7) if member.heads.are_regions else heads.log()
+
+    def back_off(self) -> bool:
+        return False
+
+
+def _probabilities(member: StockMember, crop: CroppedScans, *, mirroring: bool) -> Array:
+    """(head, k, j, i) on the crop. nnU-Net gets the whole grid, as it may crop in its own way."""
+    scans = [crop.on_grid(channel).values().T for channel in member.channel_order]
+    is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
+    stored = member.heads.task.orientation or crop.grid.stored_codes or "LPS"
+    along, flipped = turn_to("RAS" if is_ras else stored)
+    turn = tuple(3 - axis for axis in flipped)
+    order = (0, *(3 - axis for axis in reversed(along)))
+    image, mask = np.flip(np.stack(scans), turn).transpose(order), None
+    for stage in member.stages:
+        stage.use_mirroring = mirroring
+        previous = None if mask is None else mask[None].astype(np.int8)
+        properties = {"spacing": [crop.grid.spacing_mm[axis] for axis in reversed(along)]}
+        # It announces its resampling on standard output, which holds only the result's path.
+        with contextlib.redirect_stdout(io.StringIO()):
+            mask, heads = stage.predict_single_npy_array(image, properties, previous, None, True)
+    heads = heads.transpose(np.argsort(order))
+    return np.ascontiguousarray(np.flip(heads, turn)[:, *crop.foreground.box[::-1]], np.float32)

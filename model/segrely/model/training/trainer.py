@@ -1,0 +1,254 @@
+"""Training one member with nnU-Net's trainer: seeded, resumable, and exported bare."""
+
+import json
+import logging
+import platform
+import random
+import signal
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nnunetv2.training.lr_scheduler.polylr import PolyLRScheduler
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from torch.utils.data import DataLoader, Dataset
+
+from segrely.core import VERSION
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import atomic_path, read_text, sha256_of
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.resources import usable_cpus
+from segrely.core.runtime.seeds import random_stream
+from segrely.model.device.devices import choose_devices, repeatable_torch
+from segrely.model.training.workspace import CONFIGURATION, PAPER, RECIPES, TINY, Run, Workspace
+from segrely.schemas.cohort.training import TrainedMember
+from segrely.schemas.documents import write_record
+
+# MERGED batches:
+# nnU-Net's batches, each drawn from a seed of its own.
+#
+# Its own workers are unseeded and deliver in any order. Here a batch depends only on its number, so
+# neither the number of workers nor an interruption changes what the network sees.
+
+Batch = dict[str, Any]
+
+
+@contextmanager
+def seeded(seed: int, purpose: str, device: torch.device | None = None) -> Iterator[None]:
+    """nnU-Net draws from the global generators. The caller gets their states back after."""
+    value = int(random_stream(seed, purpose).randint(2**31))
+    gpus = [device.index] if device is not None and device.type == "cuda" else []
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=gpus):
+        random.seed(value)
+        np.random.seed(value)
+        torch.default_generator.manual_seed(value)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(value)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+class _Batches(Dataset[Batch]):
+    def __init__(self, loader: Any, seed: int, purpose: str) -> None:
+        self._loader, self._seed, self._purpose = loader, seed, purpose
+
+    def __getitem__(self, index: int) -> Batch:
+        with seeded(self._seed, f"{self._purpose}, batch {index}"):
+            batch = self._loader.generate_train_batch()
+        return {"data": batch["data"], "target": batch["target"]}
+
+
+def seeded_batches(
+    loader: Any, numbers: range, *, seed: int, purpose: str, workers: int, pinned: bool = False
+) -> Generator[Batch, None, None]:
+    """The batches of those numbers from an `nnUNetDataLoader`. Workers are processes."""
+    for step in loader.transforms.transforms:
+        transform = getattr(step, "transform", step)
+        # The blur would time two methods, whose last bits differ, and keep the faster.
+        if hasattr(transform, "benchmark"):
+            transform.benchmark = False
+    yield from DataLoader(
+        _Batches(loader, seed, purpose),
+        batch_size=None,
+        sampler=numbers,
+        num_workers=workers,
+        pin_memory=pinned,
+        worker_init_fn=_ignore_requeue_signal,
+        # It draws a seed for its workers, which must not move the global generator.
+        generator=torch.Generator(),
+    )
+
+
+def _ignore_requeue_signal(_: int) -> None:
+    """SLURM warns every process of a job, and only the main one may answer by requeueing it."""
+    if hasattr(signal, "SIGUSR2"):
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+
+
+_LATEST = "checkpoint_latest.pth"
+# nnU-Net's own number.
+_MOST_AUGMENTING_PROCESSES = 12
+_LIBRARIES = ("nnunetv2", "torch", "batchgeneratorsv2", "dynamic_network_architectures", "numpy")
+
+log = logging.getLogger(__name__)
+
+
+class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
+    """The base class breaks on a further argument of its constructor, so `configure` follows it."""
+
+    def configure(self, space: Workspace, run: Run, device: torch.device) -> None:
+        settings, recipe = space.settings, RECIPES[space.settings.recipe]
+        self.member = run
+        # The constructor always takes the first GPU.
+        self.device = device
+        self.num_epochs, self.num_iterations_per_epoch = settings.epochs, settings.steps_per_epoch
+        self.num_val_iterations_per_epoch = recipe.validation_steps
+        self.save_every = recipe.epochs_per_checkpoint
+        # It would draw a figure after each epoch, which takes longer than a small epoch does.
+        self.logger.plot_progress_png = lambda _: None
+        self.closing, self._epoch = ExitStack(), ExitStack()
+
+    def initialize(self) -> None:
+        with seeded(self.member.seed, f"fold {self.fold}, weights"):
+            super().initialize()
+
+    def get_dataloaders(self) -> list[Any]:
+        is_gpu = self.device.type == "cuda"
+        workers = min(usable_cpus() - 1, _MOST_AUGMENTING_PROCESSES) if is_gpu else 0
+        with seeded(self.member.seed, "the batches that nnU-Net discards"):
+            training, validation = super().get_dataloaders()
+        streams = []
+        for stock, use, steps, processes in (
+            (training, "training", self.num_iterations_per_epoch, workers),
+            (validation, "validation", self.num_val_iterations_per_epoch, workers // 2),
+        ):
+            batches = seeded_batches(
+                stock.data_loader,
+                range(self.current_epoch * steps, self.num_epochs * steps),
+                seed=self.member.seed,
+                purpose=f"fold {self.fold}, {use}",
+                workers=processes,
+                pinned=is_gpu,
+            )
+            streams.append(self.closing.enter_context(closing(batches)))
+        return streams
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        left = self.num_epochs - self.current_epoch
+        progress = Progress(f"Training {self.member}", left, "epochs")
+        self._progress = self.closing.enter_context(progress)
+        self.closing.enter_context(self._epoch)
+
+    def on_epoch_start(self) -> None:
+        super().on_epoch_start()
+        purpose = f"fold {self.fold}, dropout in epoch {self.current_epoch}"
+        self._epoch.enter_context(seeded(self.member.seed, purpose, self.device))
+
+    def on_epoch_end(self) -> None:
+        self._epoch.close()
+        if not all(weights.isfinite().all() for weights in self.network.parameters()):
+            raise FloatingPointError(f"{self.member} diverged in epoch {self.current_epoch + 1}")
+        super().on_epoch_end()
+        self._progress.advance()
+
+    def on_train_end(self) -> None:
+        """nnU-Net's final checkpoint would hold the optimiser and the logs."""
+
+    def save_checkpoint(self, filename: str) -> None:
+        """Not the `best` one, which is chosen on the held-out cases and so is never used."""
+        if Path(filename).name == _LATEST:
+            with atomic_path(Path(filename)) as partial:
+                super().save_checkpoint(str(partial))
+
+    def bare_checkpoint(self) -> dict[str, Any]:
+        """What nnU-Net's predictor reads. The network is the stock trainer's, and needs no code."""
+        network: Any = getattr(self.network, "_orig_mod", self.network)
+        return {
+            # Moved as a whole, since tensors that are moved one by one lose their sharing.
+            "network_weights": network.cpu().state_dict(),
+            "init_args": {"configuration": CONFIGURATION, "fold": self.fold},
+            "trainer_name": nnUNetTrainer.__name__,
+            "inference_allowed_mirroring_axes": (0, 1, 2),
+        }
+
+
+class TinyTrainer(SeededTrainer):
+    """AdamW gets much further than nnU-Net's SGD in a thousand steps."""
+
+    def configure(self, space: Workspace, run: Run, device: torch.device) -> None:
+        super().configure(space, run, device)
+        self.enable_deep_supervision = False
+
+    def configure_optimizers(self) -> tuple[Any, Any]:
+        optimiser = torch.optim.AdamW(self.network.parameters(), self.initial_lr)
+        return optimiser, PolyLRScheduler(optimiser, self.initial_lr, self.num_epochs)
+
+    def _do_i_compile(self) -> bool:
+        return False
+
+
+_TRAINERS: dict[str, type[SeededTrainer]] = {PAPER: SeededTrainer, TINY: TinyTrainer}
+
+
+def training_device(name: str, recipe: str) -> torch.device:
+    """A member trains on one device: the first of those that `name` gives."""
+    device = choose_devices(name)[0]
+    if recipe == PAPER and device.type == "cpu" and name != "cpu":
+        raise InputError(
+            "--recipe paper",
+            "torch finds no GPU, and a CPU would take years.",
+            "Give --cluster slurm, or --recipe tiny. --device cpu trains here all the same.",
+        )
+    return device
+
+
+def train_member(space: Workspace, run: Run, device_name: str) -> None:
+    """Go on from the last checkpoint, if there is one, and write the weights and their record."""
+    device = training_device(device_name, space.settings.recipe)
+    # Without processes, nnU-Net hands over its loaders as they are.
+    variables = {"nnUNet_results": str(space.run_folder(run)), "nnUNet_n_proc_DA": "0"}
+    on_device = torch.cuda.device(device.index if device.type == "cuda" else -1)
+    with space.entered(**variables), repeatable_torch(), on_device:
+        # The weights depend on the thread count, which must not follow the machine or the job.
+        torch.set_num_threads(1)
+        # As nnU-Net has them. Some gradients on a GPU do not repeat to the bit in any case.
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = True, False
+        plans = json.loads(read_text(space.plans_file)) | {"continue_training": False}
+        dataset = json.loads(read_text(space.dataset_file))
+        trainer = _TRAINERS[space.settings.recipe](plans, CONFIGURATION, run.fold, dataset, device)
+        trainer.configure(space, run, device)
+        trainer.initialize()
+        latest = Path(trainer.output_folder, _LATEST)
+        if latest.is_file():
+            _resume(trainer, latest)
+        with trainer.closing:
+            trainer.run_training()
+        with atomic_path(space.weights_file(run)) as partial:
+            torch.save(trainer.bare_checkpoint(), partial)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    versions = {"segrely": VERSION, "python": platform.python_version()}
+    versions |= {library: metadata.version(library) for library in _LIBRARIES}
+    record = TrainedMember(sha256_of(space.weights_file(run)), name, versions)
+    write_record(space.finished_file(run), record)
+    latest.unlink(missing_ok=True)
+
+
+def _resume(trainer: SeededTrainer, latest: Path) -> None:
+    try:
+        trainer.load_checkpoint(str(latest))
+    except torch.OutOfMemoryError:
+        raise
+    # A damaged pickle can raise nearly any type.
+    except Exception as error:
+        cause = f"training cannot go on from it ({type(error).__name__}: {error})."
+        raise InputError(latest, cause, "Remove it to train this member from the start.") from error
+    log.info("Resuming %s after epoch %d", trainer.member, trainer.current_epoch)

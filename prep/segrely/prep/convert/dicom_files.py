@@ -1,0 +1,264 @@
+"""Reading DICOM headers, classic or enhanced: what a series is, and where its slices lie."""
+
+import shutil
+import subprocess
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import dcm2niix
+import numpy as np
+import pydicom
+from pydicom.multival import MultiValue
+from pydicom.pixels.utils import get_expected_length
+
+from segrely.core.errors import InputError
+from segrely.core.image.formats import read_volume
+from segrely.core.image.volume import Array, Grid, Volume
+from segrely.prep.convert.series import Identity, Series, digest_of
+
+EXPORT_AGAIN = "Export the series from the PACS again."
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_NO_AGENT = ("", "no", "none", "n", "0", "n/a", "na", "-")
+_LONGEST_TIME_MS = 1e6
+# A longer series number may be a date, or a record number.
+_NUMBER_LIMIT = 1e5
+# Of a voxel: how far a slice may lie from its place on the series' grid.
+_OFF_GRID = 0.1
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """The libraries' warnings and errors quote a header's values, so neither is passed on."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (InputError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise InputError(path, "you may not read it.", "Make the file readable.") from error
+    except Exception as error:  # A damaged header can raise nearly anything.
+        cause = f"it cannot be read as DICOM ({type(error).__name__})."
+        raise InputError(path, cause, EXPORT_AGAIN) from error
+
+
+def read_header(path: Path) -> pydicom.Dataset:
+    return pydicom.dcmread(path, stop_before_pixels=True, force=True)
+
+
+def series_of(header: pydicom.Dataset, path: Path) -> Series:
+    """As far as one file tells it. A second echo, or a locator among the slices, is another."""
+
+    def text(keyword: str) -> str:
+        return str(header.get(keyword) or "").strip()
+
+    def first(*keywords: str) -> float | None:
+        numbers = (_number(attribute(header, keyword)) for keyword in keywords)
+        return next(filter(None, numbers), None)
+
+    identity = Identity(
+        *map(text, ("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate")),
+        *map(text, ("StudyDate", "AccessionNumber")),
+        *map(str, (header.StudyInstanceUID, header.SeriesInstanceUID, text("SeriesDescription"))),
+    )
+    image_type, echo_ms = _words(header.get("ImageType")), first("EffectiveEchoTime", "EchoTime")
+    technique = _words(header.get("ScanningSequence"))
+    technique += ("EP",) * (text("EchoPlanarPulseSequence") == "YES")
+    technique += ("GR",) * (text("EchoPulseSequence") == "GRADIENT")
+    plane = _plane_name(attribute(header, "ImageOrientationPatient"))
+    usage = attribute(header, "ContrastBolusAgentAdministered")
+    number = _number(header.get("SeriesNumber"), _NUMBER_LIMIT)
+    owner = identity.patient_id, identity.study_uid, identity.series_uid
+    return Series(
+        digest_of("s", *owner, echo_ms, image_type, plane),
+        identity,
+        path,
+        text("Modality"),
+        is_dicom=True,
+        number=int(number) if number else None,
+        image_type=image_type,
+        technique=technique,
+        echo_ms=echo_ms,
+        repetition_ms=first("RepetitionTime"),
+        inversion_ms=first("InversionTimes", "InversionTime"),
+        has_agent=text("ContrastBolusAgent").lower() not in _NO_AGENT
+        or (bool(header.get("ContrastBolusAgentSequence")) and usage != "NO"),
+        has_burnt_in_text=text("BurnedInAnnotation").upper() == "YES",
+        plane=plane,
+        manufacturer=text("Manufacturer"),
+        tesla=first("MagneticFieldStrength"),
+        frame_of_reference=text("FrameOfReferenceUID"),
+        drawn_on_uids=tuple(
+            str(each.get("SeriesInstanceUID"))
+            for each in header.get("ReferencedSeriesSequence", ())
+        ),
+    )
+
+
+def attribute(header: pydicom.Dataset, keyword: str, frame: int = 0) -> Any:
+    """An enhanced file keeps it in a functional group: the frame's own, or a shared one."""
+    own, shared = (
+        header.get(f"{whose}FunctionalGroupsSequence") for whose in ("PerFrame", "Shared")
+    )
+    for groups in (own[frame] if own else (), shared[0] if shared else ()):
+        for group in groups:
+            is_standard = group.VR == "SQ" and not group.is_private and group.value
+            if is_standard and keyword in group.value[0]:
+                return group.value[0][keyword].value
+    return header.get(keyword)
+
+
+def length_mm(header: pydicom.Dataset, keyword: str) -> float | None:
+    """None unless the tag holds a positive number."""
+    return _number(attribute(header, keyword))
+
+
+def _words(value: Any) -> tuple[str, ...]:
+    values = value if isinstance(value, MultiValue | list) else [value]
+    return tuple(str(each).strip().upper() for each in values if each)
+
+
+def _number(value: Any, most: float = _LONGEST_TIME_MS) -> float | None:
+    """Philips writes 0 or 1.8e308 for a time that does not apply."""
+    try:
+        number = float(_words(value)[0])
+    except (IndexError, ValueError):
+        return None
+    return number if 0 < number < most else None
+
+
+def _plane_name(orientation: Any) -> str:
+    if not orientation:
+        return ""
+    normal = np.cross(*np.array(orientation, float).reshape(2, 3))
+    return ("sagittal", "coronal", "axial")[int(np.abs(normal).argmax())]
+
+
+def positions_of(header: pydicom.Dataset) -> list[list[float]]:
+    """Of each frame's first pixel, in LPS millimetres. Empty if a frame has none."""
+    count = len(header.get("PerFrameFunctionalGroupsSequence") or [header])
+    found = [attribute(header, "ImagePositionPatient", frame) for frame in range(count)]
+    return [[float(mm) for mm in position] for position in found] if all(found) else []
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """A slice. `affine` maps its (row, column, 1) to RAS millimetres, with a fourth entry of 1."""
+
+    shape: tuple[int, int]
+    affine: Array
+    # In an enhanced file, counted from 1.
+    number: int | None = None
+
+    @property
+    def corners(self) -> Array:
+        """As four columns of (row, column, 1)."""
+        row, column = np.subtract(self.shape, 1)
+        return np.array([[0, 0, 1], [row, 0, 1], [0, column, 1], [row, column, 1]]).T
+
+    def voxels_on(self, grid: Grid, tolerance: float = _OFF_GRID) -> tuple[Array, ...] | None:
+        """For each pixel, the indices of its voxel. None unless each is one voxel of `grid`."""
+        exact = np.linalg.solve(grid.affine, self.affine)[:3]
+        steps = np.rint(exact).astype(int)
+        reached = steps @ self.corners
+        is_inside = reached.min() >= 0 and (reached.max(axis=1) < grid.shape).all()
+        is_as_fine = (np.abs(steps[:, :2]).sum(axis=0) == 1).all()
+        if not (is_inside and is_as_fine) or abs(exact @ self.corners - reached).max() > tolerance:
+            return None
+        rows, columns = np.ogrid[: self.shape[0], : self.shape[1]]
+        return tuple(down * rows + across * columns + at for down, across, at in steps)
+
+
+def frames_of(header: pydicom.Dataset) -> list[Frame]:
+    return [frame_of(header, index) for index in range(len(positions_of(header)))]
+
+
+def frame_of(header: pydicom.Dataset, index: int) -> Frame:
+    position = np.array(attribute(header, "ImagePositionPatient", index), float)
+    orientation = np.array(attribute(header, "ImageOrientationPatient", index), float)
+    along_row, along_column = orientation.reshape(2, 3)
+    row_mm, column_mm = map(float, attribute(header, "PixelSpacing", index))
+    affine = np.column_stack([along_column * row_mm, along_row * column_mm, position])
+    return Frame(
+        (int(header.Rows), int(header.Columns)),
+        LPS_TO_RAS @ np.vstack([affine, [0, 0, 1]]),
+        index + 1 if "PerFrameFunctionalGroupsSequence" in header else None,
+    )
+
+
+def require_even_stack(frames: Sequence[Frame], source: Path) -> None:
+    """A converter would stretch or interpolate the rest over a slice that is lost."""
+    if len(frames) < 2:
+        raise InputError(source, "its headers do not place a stack of slices.", EXPORT_AGAIN)
+    normal = np.cross(*frames[0].affine[:3, :2].T)
+    heights = sorted(normal @ each.affine[:3, 2] / np.linalg.norm(normal) for each in frames)
+    gaps = np.diff(heights)
+    if np.ptp(gaps) > _OFF_GRID * np.median(gaps) or not gaps.min():
+        cause = (
+            f"its slices lie from {gaps.min():.3g} to {gaps.max():.3g} mm apart, so some are "
+            "missing or repeated."
+        )
+        raise InputError(source, cause, EXPORT_AGAIN)
+
+
+# MERGED scans:
+# Reading a native scan. DICOM goes through dcm2niix, and is checked against its own headers.
+
+_FEWEST_VOXELS = 8
+# Ignore the user's defaults, write one plain file and no sidecar, and keep the slices' axes.
+_OPTIONS = ("-g", "i", "-b", "n", "-z", "n", "-m", "y", "-x", "i", "-f", "scan")
+
+
+def read_scan(series: Series, files: Sequence[Path], scratch: Path) -> Volume:
+    """As float32, on its own grid. Copies of DICOM files lie in `scratch` meanwhile."""
+    source = series.source
+    stored = _converted(source, files, scratch) if series.is_dicom else read_volume(source)
+    values = stored.values()
+    if not np.isfinite(values).all() or values.min() == values.max():
+        cause = "its voxels are all alike, or some are not numbers."
+        raise InputError(series.source, cause, "Export the scan again.")
+    if min(values.shape) < _FEWEST_VOXELS:
+        cause = f"its grid ({stored.grid}) is too small to register."
+        raise InputError(series.source, cause, "Give that role to a scan of the whole head.")
+    return Volume(values, stored.grid)
+
+
+def _converted(source: Path, files: Sequence[Path], scratch: Path | None = None) -> Volume:
+    frames = [frame for path in files for frame in _whole_frames(path)]
+    require_even_stack(frames, source)
+    with TemporaryDirectory(dir=scratch) as name:
+        # dcm2niix takes a folder, and the series' own may hold others.
+        folder = Path(name)
+        for number, path in enumerate(files):
+            shutil.copyfile(path, folder / f"{number}.dcm")
+        # What it prints quotes the headers.
+        done = subprocess.run([dcm2niix.bin, *_OPTIONS, name], capture_output=True, check=False)
+        written = list(folder.glob("*.nii"))
+        if done.returncode or len(written) != 1:
+            cause = f"dcm2niix cannot make one volume of it (exit code {done.returncode})."
+            raise InputError(
+                source, cause, f"{EXPORT_AGAIN} If it is compressed, ask for it plain."
+            )
+        try:
+            volume = read_volume(written[0])
+        except InputError as problem:
+            raise InputError(source, problem.cause, EXPORT_AGAIN) from problem
+    pixels = sum(frame.shape[0] * frame.shape[1] for frame in frames)
+    if pixels != volume.stored.size or any(f.voxels_on(volume.grid) is None for f in frames):
+        cause = "its slices do not form one regular grid, or dcm2niix could not read them all."
+        raise InputError(source, cause, EXPORT_AGAIN)
+    return volume
+
+
+def _whole_frames(path: Path) -> list[Frame]:
+    with reading(path):
+        image = pydicom.dcmread(path, force=True)
+        syntax = image.file_meta.get("TransferSyntaxUID")
+        least = 1 if syntax and syntax.is_compressed else get_expected_length(image)
+        if len(image.get("PixelData") or b"") < least:
+            raise InputError(path, "it is damaged: it ends before its last pixel.", EXPORT_AGAIN)
+        return frames_of(image)

@@ -1,0 +1,249 @@
+"""Reading every voxel of a raw case, to find all its problems in one pass."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from isal import isal_zlib
+
+from segrely.core.cases.case_files import REFERENCE, SECOND_RATER, CaseFiles, role_names
+from segrely.core.cases.quality import (
+    BINARY_REFERENCES,
+    DOUBTFUL_CONVERSIONS,
+    MISPLACED_REFERENCES,
+    ORIENTATION,
+    SCAN_KIND,
+    SKULL,
+    SWAPPED_SCANS,
+    VOXEL_SIZE,
+    Z_SCORED_SCANS,
+    QualityWarning,
+    reference_warnings,
+)
+from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_channels
+from segrely.core.errors import InputError, collect_errors
+from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.foreground import foreground_of, is_fill
+from segrely.core.image.volume import Array, Grid, Mask, Volume, require_same_grid
+from segrely.core.runtime.resuming import fingerprint
+from segrely.core.task.brats import CHANNELS, CORE
+from segrely.core.task.labels import read_reference, read_second_rater
+from segrely.core.task.schemes import Scheme
+from segrely.core.task.task import CT, IGNORE, MR, NONZERO, TaskChannel
+from segrely.prep.corruptions.channel import is_centred
+from segrely.prep.intake import quality_checks
+from segrely.prep.intake.quality_checks import contradiction, fits_kind
+from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_doubts
+
+Digest = tuple[int, ...]
+
+
+@dataclass
+class Inspection:
+    # These make the case certainly bad.
+    problems: list[InputError] = field(default_factory=list)
+    warnings: list[QualityWarning] = field(default_factory=list)
+    scheme: Scheme | None = None
+    # By role, of the voxel values alone.
+    digests: dict[str, Digest] = field(default_factory=dict)
+    # Of all that a result depends on, however the files spell it.
+    fingerprint: str = ""
+    # Without the mark of z-scored scans, as in the receipts of sites with numbered samples.
+    unmarked_fingerprint: str = ""
+    # Whether the corruptions measure some scan from its darkest voxel.
+    has_floor: bool = False
+    # Whether its reference holds the ignore label.
+    is_partial: bool = False
+    foreground_voxels: int = 0
+    seconds: float = 0.0
+
+
+def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
+    """`files` may be incomplete. Nothing is raised."""
+    found, started = Inspection(), time.monotonic()
+    readable = _roles_with_headers(files, found.problems)
+    volumes: dict[str, Volume] = {}
+    for path in dict.fromkeys(files.paths[role] for role in readable if role in files.task.roles):
+        with collect_errors(found.problems):
+            volumes |= read_channels(files, path)
+    found.problems += [empty_channel(files, c) for c, scan in volumes.items() if is_empty(scan)]
+    if REFERENCE in readable:
+        with collect_errors(found.problems):
+            folder = next(iter(files.paths.values())).parent
+            reference, found.scheme = read_reference(files.reference, scheme, scans_folder=folder)
+            volumes[REFERENCE], found.is_partial = reference, reference.ignored is not None
+            if ignored := reference.ignored:
+                found.digests[IGNORE] = (*map(int, ignored.origin), *_digest(ignored.values))
+            if SECOND_RATER in readable:
+                volumes[SECOND_RATER] = read_second_rater(files.paths[SECOND_RATER], found.scheme)
+    if not found.problems and volumes.keys() >= set(files.task.roles):
+        found.warnings += reference_warnings(files) if REFERENCE in volumes else []
+        found.warnings += _doubts_of_conversion(files, has_reference=REFERENCE in volumes)
+        _judge_content(files, volumes, found)
+    found.seconds = time.monotonic() - started
+    return found
+
+
+def _doubts_of_conversion(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
+    folder = files.scans[0].parent
+    with suppress(InputError):  # Another program may have left a file of that name.
+        if doubts := grave_doubts(folder, files.reference if has_reference else None):
+            cause = f"`convert` doubts this case. {' '.join(doubts)}"
+            fix = f"Look at its {PICTURE_FILE}, mend what is wrong, and convert it again."
+            return [QualityWarning(DOUBTFUL_CONVERSIONS, folder, cause, fix)]
+    return []
+
+
+def repeated_scans(
+    cases: Sequence[CaseFiles], inspections: Mapping[str, Inspection]
+) -> dict[str, InputError]:
+    """By case. Of two copies the first is kept; where two share only some scans, neither is."""
+    first_with: dict[Digest, tuple[CaseFiles, str]] = {}
+    whole: dict[frozenset[Digest], CaseFiles] = {}
+    repeated: dict[str, InputError] = {}
+    for case in cases:
+        digests = {channel: inspections[case.name].digests[channel] for channel in case.task.roles}
+        if (original := whole.setdefault(frozenset(digests.values()), case)) is not case:
+            cause = f"case {case.name} is a duplicate of {original.name}: they hold the same scans."
+            fix = "Remove one, or the patient counts twice."
+            repeated[case.name] = InputError(case.scans[0], cause, fix)
+            continue
+        for channel, digest in digests.items():
+            here = case, channel
+            if (there := first_with.setdefault(digest, here)) is not here:
+                for one, other in ((here, there), (there, here)):
+                    repeated.setdefault(one[0].name, _same_scan(*one, *other))
+    return repeated
+
+
+def _same_scan(case: CaseFiles, channel: str, other: CaseFiles, other_channel: str) -> InputError:
+    return InputError(
+        case.paths[channel],
+        f"it is the same scan as the {role_names(other.task)[other_channel]} of {other.name}, "
+        f"{other.paths[other_channel]}.",
+        "Replace the duplicate with the scan that belongs there.",
+    )
+
+
+def _roles_with_headers(files: CaseFiles, problems: list[InputError]) -> list[str]:
+    """Those whose header can be read. A grid that differs from most is the one to blame."""
+    grids: dict[str, Grid] = {}
+    by_path: dict[Path, list[str]] = {}
+    for role, path in files.paths.items():
+        by_path.setdefault(path, []).append(role)
+    for roles in by_path.values():
+        with collect_errors(problems):
+            grids |= dict.fromkeys(roles, grid_of(files, roles[0]))
+    lps = {role: grid.reoriented("LPS") for role, grid in grids.items()}
+    usual = max(lps, key=lambda role: sum(map(lps[role].matches, lps.values())), default="")
+    for path, (role, *_) in by_path.items():
+        if role in grids:
+            with collect_errors(problems):
+                require_same_grid(path, grids[role], files.paths[usual], grids[usual])
+    return list(grids)
+
+
+def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspection) -> None:
+    task = files.task
+    scans = [volumes[role] for role in task.roles]
+    foreground = foreground_of(scans)
+    found.foreground_voxels = int(np.count_nonzero(foreground))
+    in_foreground, boxes = bounding_box(foreground), []
+    for role, volume in volumes.items():
+        outer = in_foreground if role in task.roles else bounding_box(volume.stored)
+        values = replace(volume, stored=volume.stored[outer]).values()
+        # Its own box, so that a scan is recognised in the company of any others.
+        boxes += [outer, inner := bounding_box(values != 0)]
+        found.digests[role] = _digest(values[inner])
+    labels = (
+        volumes[REFERENCE].stored if REFERENCE in volumes else np.zeros_like(foreground, np.uint8)
+    )
+    tissue = quality_checks.sampled_tissue(scans, labels, foreground)
+    measured = list(tissue[0])
+    if not task.has_named_channels and (misfit := contradiction(task, measured)):
+        found.warnings.append(QualityWarning(SCAN_KIND, files.paths[misfit[0]], *misfit[1:]))
+    if not task.is_skull_stripped:
+        measured = [*map(_without_padding, measured, task.channels)]
+    centred = [
+        channel.role
+        for channel, values in zip(task.channels, measured, strict=True)
+        if channel.kind == MR
+        and is_centred(values)
+        and (task.has_named_channels or fits_kind(MR, values))
+    ]
+    storage = [*map(_storage, volumes.values())]
+    codes = [] if task.orientation else [scans[0].grid.stored_codes]
+    found.fingerprint = fingerprint([], found.digests, str(boxes), *storage, *centred, *codes)
+    found.unmarked_fingerprint = fingerprint([], found.digests, str(boxes), *storage, *codes)
+    # The sampled voxels only tell which scans are worth a look at all of theirs.
+    found.has_floor = any(
+        is_centred(replace(scan, stored=voxels_in(scan.stored, foreground)).values())
+        for scan, channel, values in zip(scans, task.channels, tissue[0], strict=True)
+        if channel.kind == MR and values.mean(dtype=float) < values.std(dtype=float)
+    )
+    if centred:
+        guess = quality_checks.z_scored(centred)
+        found.warnings.append(QualityWarning(Z_SCORED_SCANS, files.paths[centred[0]], *guess))
+    masks = {files.paths[r]: volumes[r].stored for r in (REFERENCE, SECOND_RATER) if r in volumes}
+    for path, mask in masks.items():
+        share = quality_checks.share_outside(quality_checks.tumour_voxels(mask), foreground)
+        if share > quality_checks.SUSPICIOUSLY_OUTSIDE and task.foreground == NONZERO:
+            guess = quality_checks.outside_brain(share, task)
+            if share > quality_checks.CERTAINLY_OUTSIDE:
+                found.problems.append(InputError(path, *guess))
+            else:
+                found.warnings.append(QualityWarning(MISPLACED_REFERENCES, path, *guess))
+    if task.is_brats:
+        found.warnings += _doubts_of_a_brain(files, scans, masks, foreground, tissue)
+
+
+def _without_padding(values: Array, channel: TaskChannel) -> Array:
+    kept = values[(values != 0) & ~is_fill(values, is_ct=channel.kind == CT)]
+    return kept if kept.size else values
+
+
+def _doubts_of_a_brain(
+    files: CaseFiles,
+    scans: Sequence[Volume],
+    masks: Mapping[Path, Array],
+    foreground: Mask,
+    tissue: tuple[Array, Array],
+) -> Iterator[QualityWarning]:
+    channels = [
+        scan.values() if scan.intercept or scan.slope < 0 else scan.stored for scan in scans
+    ]
+    for path, scan in zip(files.scans, scans, strict=True):
+        if guess := quality_checks.unknown_orientation(scan.grid):
+            yield QualityWarning(ORIENTATION, path, *guess)
+    if guess := quality_checks.oversized(foreground, scans[0].grid.spacing_mm):
+        yield QualityWarning(VOXEL_SIZE, files.scans[0], *guess)
+    elif guess := quality_checks.skull(channels, foreground, scans[0].grid.spacing_mm):
+        yield QualityWarning(SKULL, files.scans[0], *guess)
+    elif blamed := quality_checks.misplaced(*tissue):
+        yield QualityWarning(SWAPPED_SCANS, files.paths[blamed[0]], *blamed[1])
+    for path, mask in masks.items():
+        voxels = quality_checks.tumour_voxels(mask)
+        if guess := quality_checks.mirroring(voxels, channels[CHANNELS.index("t2f")], foreground):
+            yield QualityWarning(MISPLACED_REFERENCES, path, *guess)
+        if len(voxels[0]) and (mask[*voxels] == CORE).all():
+            yield QualityWarning(BINARY_REFERENCES, path, *quality_checks.BINARY)
+        if len(voxels[0]) > 0.8 * np.count_nonzero(foreground):
+            cause = "it covers nearly the whole brain, and may be a brain mask."
+            yield QualityWarning(BINARY_REFERENCES, path, cause, "Give the tumour's labels.")
+
+
+def _digest(values: Array) -> Digest:
+    """Four checksums, as among a few thousand scans two would share a single one by chance."""
+    parts = np.array_split(values.ravel(order="F"), 4)
+    checksums = (isal_zlib.crc32(part.data) for part in parts)
+    return (*values.shape, *checksums)
+
+
+def _storage(volume: Volume) -> list[object]:
+    # Adding 0 turns the -0 that a flip leaves into 0.
+    affine = (volume.grid.affine.astype(np.float32) + 0).tolist()
+    scaling = float(volume.slope), float(volume.intercept)
+    return [volume.stored.dtype.name, *scaling, volume.grid.shape, affine]

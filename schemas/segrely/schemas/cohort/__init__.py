@@ -1,0 +1,1 @@
+"""The files that describe a cohort: raw, converted, or split for training."""

@@ -1,0 +1,169 @@
+"""A condition is a kind of corruption at one level and with one random draw, or `clean`."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from segrely.core.errors import InputError
+from segrely.core.task.brats import CHANNELS
+from segrely.core.task.task import Task
+
+# In version 1, all cases meet the same random patterns. In version 2, each case has its own for
+# the `PER_CASE_KINDS`, and outside BraTS a scan's padding is told from its tissue.
+SHARED_DRAWS, PER_CASE_DRAWS = 1, 2
+# Add one whenever a corruption's voxels change, so that old and new data are never pooled.
+CORRUPTIONS_VERSIONS = (SHARED_DRAWS, PER_CASE_DRAWS)
+CORRUPTIONS_VERSION = CORRUPTIONS_VERSIONS[-1]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of corruption. `prep/corruptions/kinds.py` has the function of the same name."""
+
+    title: str
+    # As in "Dice fell under …".
+    in_words: str
+    # What its level is, for a figure's axis.
+    level_label: str
+    # Levels lie between 0 and this.
+    limit: float
+    is_random: bool = False
+    # Whether a higher level is more severe.
+    is_graded: bool = True
+    # Whether it can happen to CT and PET. If not, it alters MR channels alone.
+    suits_all_scans: bool = False
+    least_channels: int = 1
+
+
+# Its level is the number of the channel, from 1.
+MISSING_CHANNEL = "missing"
+# A study lists its conditions in this order, which is hashed. So a new kind goes last.
+CORRUPTION_KINDS = {
+    "noise": Kind(
+        "noise", "added noise", "noise, in SDs", 10, is_random=True, suits_all_scans=True
+    ),
+    # A bias of 1 or more would make the gain negative.
+    "bias": Kind("bias field", "uneven brightness", "peak swing of the gain", 1, is_random=True),
+    "blur": Kind("blur", "blurring", "σ in voxels", 10, suits_all_scans=True),
+    "gamma": Kind("gamma", "altered contrast", "γ", 10, is_graded=False),
+    "rician": Kind(
+        "Rician noise",
+        "the noise of a weak signal",
+        "noise, in SDs",
+        10,
+        is_random=True,
+    ),
+    "motion": Kind("motion", "motion", "mm", 50, is_random=True),
+    "ghosting": Kind("ghosting", "ghost images", "share of the signal", 1),
+    "spike": Kind("spike", "stripes", "in SDs", 10, is_random=True),
+    "thick": Kind("thick slices", "thick slices", "mm", 50, suits_all_scans=True),
+    "misalign": Kind(
+        "misaligned scan",
+        "one misaligned scan",
+        "mm",
+        50,
+        is_random=True,
+        suits_all_scans=True,
+        least_channels=2,
+    ),
+    "rangenoise": Kind("noise by range", "added noise", "share of the range", 1, is_random=True),
+    MISSING_CHANNEL: Kind(
+        "missing scan",
+        "a missing scan",
+        "the scan that is lost",
+        0,
+        is_graded=False,
+        suits_all_scans=True,
+        least_channels=2,
+    ),
+}
+RANDOM_KINDS = tuple(name for name, kind in CORRUPTION_KINDS.items() if kind.is_random)
+# A few numbers decide their whole pattern, so one draw may be lucky. Noise has one for each voxel.
+PER_CASE_KINDS = ("bias", "motion", "spike", "misalign")
+# Their voxels depend on which value stands for no signal. The other kinds only add or rescale.
+FLOOR_KINDS = ("bias", "blur", "rician", "motion", "ghosting", "thick", "misalign")
+_LEVEL_LIMITS = {
+    name: kind.limit for name, kind in CORRUPTION_KINDS.items() if name != MISSING_CHANNEL
+}
+MOST_DRAWS = 20
+# It stands for a CT scan's SD, which tells only how much air is in view.
+CT_SPREAD_HU = 200.0
+_PATTERN = (
+    f"^(clean|{MISSING_CHANNEL}-({'|'.join(CHANNELS)}|00[01][0-9])|"
+    f"({'|'.join(_LEVEL_LIMITS)})-[0-9][0-9.e-]{{0,24}}(-draw[0-9]{{1,2}})?)$"
+)
+# For the schemas of results.
+NAME_SCHEMAS = {
+    "study_condition": {"type": "string", "pattern": _PATTERN},
+    "kind": {"enum": [*CORRUPTION_KINDS, "all"]},
+}
+
+
+@dataclass(frozen=True)
+class Condition:
+    kind: str
+    level: float = 0.0
+    draw: int = 1
+    # That of the missing channel.
+    role: str = ""
+
+    @property
+    def level_name(self) -> str:
+        return self.role or str(self.level)
+
+    def suits(self, task: Task) -> bool:
+        if self == CLEAN or self.role:
+            return self == CLEAN or (self.role in task.roles and len(task.roles) > 1)
+        kind = CORRUPTION_KINDS[self.kind]
+        return (kind.suits_all_scans or task.has_mr) and len(task.roles) >= kind.least_channels
+
+    @property
+    def name(self) -> str:
+        if self == CLEAN:
+            return self.kind
+        return f"{self.kind}-{self.level_name}" + (f"-draw{self.draw}" if self.draw > 1 else "")
+
+    @property
+    def first_draw(self) -> "Condition":
+        return replace(self, draw=1)
+
+    @property
+    def position(self) -> tuple[int, float, int]:
+        """Sorts `clean` first, and then by kind, level and draw."""
+        return ("clean", *CORRUPTION_KINDS).index(self.kind), self.level, self.draw
+
+
+CLEAN = Condition("clean")
+
+
+def parse_condition(name: str, source: Path | str = "condition") -> Condition:
+    kind, _, digits = name.strip().lower().partition("-")
+    if (kind, digits) == (CLEAN.kind, ""):
+        return CLEAN
+    if kind == MISSING_CHANNEL and digits in CHANNELS:
+        return Condition(kind, CHANNELS.index(digits) + 1.0, role=digits)
+    if kind == MISSING_CHANNEL and re.fullmatch(r"00[01][0-9]", digits):
+        return Condition(kind, int(digits) + 1.0, role=digits)
+    draw = 1
+    if drawn := re.fullmatch(r"(.+)-draw([0-9]{1,9})", digits):
+        digits, draw = drawn[1], int(drawn[2])
+    try:
+        level = float(digits)
+    except ValueError:
+        level = math.nan
+    if not 0 < level < _LEVEL_LIMITS.get(kind, 0):
+        limits = ", ".join(f"{kind} below {limit:g}" for kind, limit in _LEVEL_LIMITS.items())
+        raise InputError(
+            source,
+            f"{name!r} is not a condition.",
+            f"Write clean, {MISSING_CHANNEL}-CHANNEL ({', '.join(CHANNELS)}), or KIND-LEVEL such "
+            f"as blur-0.75, with a level above 0 ({limits}).",
+        )
+    if not 1 <= draw <= (MOST_DRAWS if kind in RANDOM_KINDS else 1):
+        raise InputError(
+            source,
+            f"there is no draw {draw} of {kind}-{level}.",
+            f"Ask for up to {MOST_DRAWS} draws of a random kind: {', '.join(RANDOM_KINDS)}.",
+        )
+    return Condition(kind, level, draw)

@@ -1,0 +1,1 @@
+"""What a model hands to the metrics, in memory and as files."""

@@ -1,0 +1,210 @@
+"""What a model hands to the metrics, in memory."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any, ClassVar, Protocol
+
+from annotated_types import Ge, Le, MaxLen
+from typing_extensions import TypedDict
+
+from segrely.core.image.boxes import Crop
+from segrely.core.image.foreground import CroppedScans
+from segrely.schemas.predictions.device_histograms import (
+    DeviceCorruption,
+    RegionTotals,
+    ScoringPlan,
+)
+from segrely.schemas.predictors import ENSEMBLE, Predictor, Seed, kind_of
+from segrely.schemas.records import Count, Record, Sha256, one_of
+
+MAX_MEMBERS = 100
+# What an ensemble averages.
+AVERAGES = PROBABILITIES, LOGITS = "probabilities", "logits"
+EAGER = "eager"
+VARIANTS = (EAGER, "lean", "graphs", "compiled", "compiled-channels-last")
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """One predictor's output for one sample, as crops of one box in LPS order.
+
+    Maps are per region, in any form of `core.image.fractions`. Where they stay on a device,
+    `totals` stand in for them.
+    """
+
+    labels: Crop
+    probabilities: Mapping[str, Crop] | None = None
+    # The members' standard deviation.
+    disagreement_sd: Mapping[str, Crop] | None = None
+    # The square root of the mutual information in bits.
+    sqrt_mutual_information: Mapping[str, Crop] | None = None
+    _: KW_ONLY
+    totals: Mapping[str, RegionTotals] | None = None
+    # With totals, it fetches the maps of one axial slice.
+    at_slice: Callable[[int], "Prediction"] | None = None
+    # With totals, it fetches the log-odds of each voxel's least sure region, made negative.
+    least_sure: Callable[[], Crop] | None = None
+
+    @property
+    def maps(self) -> tuple[Mapping[str, Crop], ...]:
+        """The three kinds, each empty if it is lacking."""
+        return (
+            self.probabilities or {},
+            self.disagreement_sd or {},
+            self.sqrt_mutual_information or {},
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SampleOutput:
+    predictions: Mapping[str, Prediction]
+    member_dice: Mapping[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Inference(Record):
+    """How the predictions were made. Numbers and listed values only."""
+
+    LATER: ClassVar[tuple[str, ...]] = ("postprocessed",)
+
+    members: Annotated[int, Ge(1), Le(MAX_MEMBERS)]
+    # Per predictor, the forward passes that each tile costs.
+    passes: Mapping[Predictor, Annotated[int, Ge(1), Le(8 * MAX_MEMBERS)]]
+    # None where the model is a function whose insides are not known.
+    mirroring: bool | None
+    device: Annotated[str | None, one_of("cpu", "cuda", None)]
+    average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
+    # The one that really ran.
+    variant: Annotated[str | None, one_of(*VARIANTS, "stock", None)] = None
+    # Of the draws of `tta` and `dropout`; None without them.
+    seed: Seed | None = None
+    weight_hashes: Annotated[tuple[Sha256, ...], MaxLen(MAX_MEMBERS)] = ()
+    # Whether the masks lost components that the probabilities still show.
+    postprocessed: bool = False
+
+
+class SampleRecord(TypedDict):
+    checksum: Count
+    member_dice: Mapping[str, list[Annotated[float, Ge(0), Le(1)]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest(Inference):
+    """maps/manifest.json."""
+
+    FORMAT = "manifest"
+    LATER = (*Inference.LATER, "seen_in_training", "not_seen_in_training", "task", "log_odds")
+    samples: Mapping[str, SampleRecord]
+    # Of the samples in neither, it is unknown. The second is of version 3.
+    seen_in_training: tuple[str, ...] = ()
+    not_seen_in_training: tuple[str, ...] = ()
+    # Whether the maps are log-odds. Those of version 1 are counts of 1/65535.
+    log_odds: bool = False
+    # Empty for BraTS.
+    task: Mapping[str, Any] = field(default_factory=dict)
+
+    def as_document(self) -> dict[str, Any]:
+        return super().as_document() | ({"format_version": 3} if self.not_seen_in_training else {})
+
+
+class CaseKeeper(Protocol):
+    """Holds cases on a device, where their samples are made, predicted and reduced to totals."""
+
+    def keep(self, scans: CroppedScans, floors: Sequence[float], plan: ScoringPlan) -> int:
+        """Returns the case's key. `floors` are each channel's value for no signal."""
+
+    def total(
+        self, key: int, sample: DeviceCorruption | CroppedScans, name: str
+    ) -> tuple[SampleOutput, float | None]:
+        """With the change that a recipe made, as in `Strength`."""
+
+    def maps_at(self, key: int, index: int) -> Prediction:
+        """One axial slice of the last sample's headline predictor."""
+
+    def least_sure(self, key: int) -> Crop:
+        """As in `Prediction`, for the same predictor."""
+
+    def release(self, key: int) -> None: ...
+
+
+class Model(Protocol):
+    """The engine, or an adapted function. `predict` may be called from several threads."""
+
+    samples_at_once: int
+    # Of all that its predictions depend on. None where that is not known.
+    fingerprint: str | None
+
+    @property
+    def keeper(self) -> CaseKeeper | None: ...
+
+    @property
+    def inference(self) -> Inference: ...
+
+    def predict(self, scans: CroppedScans, name: str) -> SampleOutput: ...
+
+
+# MERGED model_identity:
+# Whether two runs are of one model, by their `inference`.
+#
+# At a site it holds the weights' hashes. What leaves a site holds a short check of them.
+
+WEIGHT_HASHES, WEIGHTS_CHECK = "weight_hashes", "weights_check"
+# Enough to notice a mix-up, and too few to carry a patient's data.
+WEIGHTS_CHECK_BITS = 16
+# In a pooled calibration: how many of its sites sent no check.
+UNCHECKED_SITES = "unchecked_sites"
+# The difference of two runs, one of which does not say how it was made.
+UNKNOWN = "unknown"
+
+# None for predictions without a manifest.
+Settings = Mapping[str, Any] | None
+
+
+def weights_check(inference: Settings, predictor: str) -> int | None:
+    """A short hash of the weights behind a predictor. None where they are unnamed."""
+    if not (hashes := _hashes_behind(inference, predictor)):
+        sent: int | None = (inference or {}).get(WEIGHTS_CHECK)
+        return sent
+    digest = hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+    return int(digest, 16) % (1 << WEIGHTS_CHECK_BITS)
+
+
+def names_weights(inference: Settings) -> bool:
+    own = inference or {}
+    has_check = own.get(WEIGHTS_CHECK) is not None and not own.get(UNCHECKED_SITES)
+    return has_check or bool(own.get(WEIGHT_HASHES))
+
+
+def differences(first: Settings, second: Settings, predictor: str) -> list[str]:
+    """What makes two runs of a predictor two models. Weights count where both name them."""
+    if first is None or second is None:
+        return [UNKNOWN]
+
+    def marks(own: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "members": own.get("members"),
+            "passes": (own.get("passes") or {}).get(predictor),
+            "mirroring": own.get("mirroring"),
+            "average": own.get("average"),
+            "postprocessed": bool(own.get("postprocessed")),
+        }
+
+    ours, theirs = marks(first), marks(second)
+    found = [name for name in ours if ours[name] != theirs[name]]
+    hashes = [_hashes_behind(each, predictor) for each in (first, second)]
+    if all(hashes):
+        return found + [WEIGHT_HASHES] * (hashes[0] != hashes[1])
+    checks = {weights_check(each, predictor) for each in (first, second)} - {None}
+    return found + [WEIGHTS_CHECK] * (len(checks) > 1)
+
+
+def _hashes_behind(inference: Settings, predictor: str) -> list[str]:
+    """An ensemble uses all members in any order, and so do the folds of a cross-validation.
+
+    Those run one member at a time. Every other predictor uses the first member alone.
+    """
+    own = inference or {}
+    hashes = list(own.get(WEIGHT_HASHES) or ())
+    uses_all = kind_of(predictor) == ENSEMBLE or len(hashes) != own.get("members")
+    return sorted(hashes) if uses_all else hashes[:1]

@@ -1,0 +1,239 @@
+"""The results: the columns of `cases.csv`, and the aggregates of `results.yaml`."""
+
+import hashlib
+import json
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from segrely.core import VERSION
+from segrely.schemas.documents import validate_large
+from segrely.schemas.predictions.records import Inference
+from segrely.schemas.records import FORMAT_VERSION, Record, Sha256
+from segrely.schemas.results.metrics import METRICS
+from segrely.schemas.study import Study
+
+# MERGED sections:
+# The sections of the files that leave a site: trees of listed names, with aggregates as leaves.
+#
+# The JSON Schemas of those files are written from this description, and pooling follows it.
+
+WITHHELD = "withheld"
+REASONS = (WITHHELD, "no_probabilities", "no_disagreement_map", "no_brain_mask", "undefined")
+# How a section's cells are pooled.
+MOMENTS, BINS, RATIO, WEIGHTED, CORRELATION = "moments", "bins", "ratio", "weighted", "correlation"
+# `patients` and `se` are left out where each patient has one value.
+_MOMENTS = ("mean", "sd", "mean_low", "mean_high", "patients", "se")
+# Where predictions are missing, the cells of Dice count them, and effects the pairs that they lack.
+_COUNTED = (*_MOMENTS, "missing")
+_BARE_MOMENTS = ("mean", "sd", "patients", "se")
+_TESTS = ("wins", "losses", "p", "p_holm")
+# An effect over all regions leaves out those that too few patients have, and counts them so.
+RARE_REGIONS = "rare_regions"
+_CELL = ("predictor", "condition", "region")
+_POLICY = (*_CELL, "domain", "scope", "unit", "policy", "signal")
+
+# What a corruption really did: the fields of `Strength`.
+STRENGTHS = ("change", "bias_swing")
+
+Place = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Section:
+    levels: tuple[str, ...]
+    pooling: str
+    # Numbers beside `n`. The first is null where the cell has no value.
+    numbers: tuple[str, ...]
+    lists: tuple[str, ...] = ()
+    # For `WEIGHTED`: each value, and the fields that may weigh it. The first that it has does.
+    weights: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Its means are of scores, which have bounds, and not of their differences.
+    holds_scores: bool = False
+
+    @cached_property
+    def fields(self) -> tuple[str, ...]:
+        """The cell's main value comes first."""
+        return (*self.weights, *(f for f in (*self.numbers, *self.lists) if f not in self.weights))
+
+    def cells(self, tree: Mapping[str, Any]) -> Iterator[tuple[Place, dict[str, Any]]]:
+        branches: list[tuple[Place, Any]] = [((), tree)]
+        for _ in self.levels:
+            branches = [((*at, key), b) for at, branch in branches for key, b in branch.items()]
+        return iter(branches)
+
+
+def _by_cases(levels: tuple[str, ...], *names: str, lists: bool = False) -> Section:
+    weights = dict.fromkeys(names, ("n",))
+    return Section(levels, WEIGHTED, () if lists else names, names if lists else (), weights)
+
+
+def _of_scores(levels: tuple[str, ...], numbers: tuple[str, ...], *lists: str) -> Section:
+    return Section(levels, MOMENTS, numbers, lists, holds_scores=True)
+
+
+_SCORES = (*_CELL, "metric")
+_BY_ERRORS = dict.fromkeys(("capture", "err"), ("errors", "n"))
+RESULT_SECTIONS = {
+    "scores": _of_scores(_SCORES, _COUNTED, "histogram"),
+    "scores_reference_present": _of_scores(_SCORES, _MOMENTS),
+    "scores_without_tail": _of_scores(_SCORES, _MOMENTS),
+    "scores_all_regions": _of_scores(("predictor", "condition", "metric"), _COUNTED),
+    "scores_by_population": _of_scores(("population", *_SCORES), _BARE_MOMENTS),
+    "scores_by_group": _of_scores(("group", *_SCORES), _BARE_MOMENTS),
+    "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
+    "paired": Section(_SCORES[1:], MOMENTS, (*_COUNTED, *_TESTS)),
+    "mirroring": Section(_SCORES, MOMENTS, _COUNTED),
+    "baseline": Section(
+        ("predictor", "region", "metric"), MOMENTS, (*_BARE_MOMENTS, "missing"), holds_scores=True
+    ),
+    "change": Section(_SCORES, MOMENTS, (*_COUNTED, "harmed", RARE_REGIONS)),
+    "rise": Section(
+        _SCORES,
+        RATIO,
+        (
+            *("percent", "percent_low", "percent_high", "patients"),
+            *("mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
+            *("missing", "vanished", RARE_REGIONS),
+        ),
+    ),
+    "robustness": Section(("predictor", "kind"), MOMENTS, (*_COUNTED, RARE_REGIONS)),
+    "strength": Section(("condition", "measure"), MOMENTS, _BARE_MOMENTS),
+    "deferral": Section(_POLICY, WEIGHTED, ("errors",), ("capture", "err"), _BY_ERRORS),
+    "deferral_headline": Section(_POLICY, WEIGHTED, ("capture", "err", "errors"), (), _BY_ERRORS),
+    "strata": _by_cases((*_CELL, "stratum", "signal"), "capture", lists=True),
+    "error_shares": _by_cases((*_CELL, "stratum"), "share"),
+    "chow": _by_cases((*_CELL, "domain", "miss_cost"), "deferred", "capture", "err", lists=True),
+    "sensitivity": _by_cases((*_CELL, "factor", "setting", "signal"), "value"),
+    "failure_correlations": Section(
+        ("predictor", "feature"), CORRELATION, ("rho", "rho_low", "rho_high", "controls")
+    ),
+    "failure_contrasts": _by_cases(("predictor", "percentile", "feature"), "effect"),
+    "warning": Section(
+        ("predictor", "condition", "task", "signal"),
+        WEIGHTED,
+        ("auroc", "pairs"),
+        weights={"auroc": ("pairs",)},
+    ),
+    "warning_risk": _by_cases(("predictor", "condition", "signal"), "aurc", "aurc_random"),
+}
+# `segrely compare`'s. Models are numbered, and a difference is the first minus the second.
+COMPARISON_SECTIONS = {
+    "differences": Section(("first", "second", *_SCORES[1:]), MOMENTS, (*_MOMENTS, *_TESTS)),
+}
+
+
+def put(tree: dict[str, Any], place: Place, cell: dict[str, Any]) -> None:
+    for key in place[:-1]:
+        tree = tree.setdefault(key, {})
+    tree[place[-1]] = cell
+
+
+RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", "pooled.yaml"
+# The first is also that of `pooled.yaml`. Version 1 has resampled intervals, and lets missing
+# predictions drop out. Version 2 penalises them in effects too, and lacks `baseline` and `harmed`.
+RESULTS_VERSION, COMPARISON_VERSION = 3, 2
+VERDICTS_FILE = "verdicts.csv"
+# In verdicts: the federation, and a site and model that have not been given names.
+ALL_SITES, THIS_SITE, DEFAULT_MODEL = "all", "local", "model"
+LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
+
+# Scores that no site withholds while it sends any.
+OF_EVERY_CASE = ("dice", "hd95", "volume_error_mm3")
+CASE_KEYS = ("case", "condition", "predictor", "region")
+CASE_NUMBERS = (
+    *METRICS,
+    *("member_dice", "reference_volume_mm3", "predicted_volume_mm3", "relevant_voxels"),
+    *("reference_components", "reference_largest_share"),
+)
+CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_version")
+CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
+# A further column, where some reference holds the ignore label.
+IGNORED_VOXELS = "ignored_voxels"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What made a result. `inference` is None for predictions without a manifest."""
+
+    study: Study
+    inference: Inference | None
+    synthetic: bool
+    skipped_cases: int = 0
+    # Those of which the cohort's check warned.
+    doubtful_cases: int = 0
+
+    def as_record(self) -> "ProvenanceFile":
+        return ProvenanceFile(
+            **head_of(self.study, self.synthetic).as_fields(), inference=self.inference
+        )
+
+
+@dataclass(frozen=True)
+class Head(Record):
+    """How each file of results begins."""
+
+    segrely_version: str
+    study: dict[str, Any]
+    preparation_hash: Sha256
+    analysis_hash: Sha256
+    synthetic: bool
+
+
+@dataclass(frozen=True)
+class ProvenanceFile(Head):
+    """local/provenance.json: the head of results.yaml, with the weights' hashes."""
+
+    FORMAT = "provenance"
+    inference: Inference | None
+
+    def as_document(self) -> dict[str, Any]:
+        own = self.inference.as_document() if self.inference else {"format_version": FORMAT_VERSION}
+        inference = self.inference and self.inference.as_fields()
+        return super().as_document() | {
+            "format_version": own["format_version"],
+            "inference": inference,
+        }
+
+
+def results_file_in(folder: Path) -> Path:
+    """In `local`, or else at the top, as in MedPerf's local outputs and in older folders."""
+    inner = folder / LOCAL / RESULTS_FILE
+    return inner if inner.exists() else folder / RESULTS_FILE
+
+
+def head_of(study: Study, synthetic: bool) -> Head:
+    return Head(
+        VERSION, study.as_document(), study.preparation_hash, study.analysis_hash, synthetic
+    )
+
+
+def results_text(document: dict[str, Any], schema: str) -> str:
+    """The closed schema is checked first, so that nothing unforeseen can leave."""
+    return yaml.dump(
+        validate_large(document, schema, f"{schema}.yaml"),
+        Dumper=_Dumper,
+        sort_keys=False,
+        # A submission is for reading, a row to a line.
+        default_flow_style=False if schema == "submission" else None,
+        width=2**16,
+    )
+
+
+def digest_of(results: dict[str, Any], metrics: Container[str] | None = None) -> str:
+    """Of the scores alone, and the same after a trip through MedPerf's database."""
+    cells = sorted(
+        (place, cell["n"], cell["mean"] + 0.0)
+        for place, cell in RESULT_SECTIONS["scores"].cells(results["scores"])
+        if cell["mean"] is not None and (metrics is None or place[-1] in metrics)
+    )
+    return hashlib.sha256(json.dumps(cells).encode()).hexdigest()
+
+
+class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    def ignore_aliases(self, data: object) -> bool:
+        return True

@@ -1,0 +1,357 @@
+"""The study: everything that sites must share for their results to be comparable."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from annotated_types import Ge, Gt, Le, Lt, MaxLen
+
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import PathLike
+from segrely.core.task.brats import BRATS
+from segrely.core.task.descriptions import document_of, folded, in_words
+from segrely.core.task.task import Task
+from segrely.schemas.conditions import (
+    CLEAN,
+    CORRUPTIONS_VERSION,
+    MISSING_CHANNEL,
+    MOST_DRAWS,
+    PER_CASE_DRAWS,
+    PER_CASE_KINDS,
+    SHARED_DRAWS,
+    Condition,
+    parse_condition,
+)
+from segrely.schemas.documents import read_settings, record_of
+from segrely.schemas.predictors import (
+    DEFAULT_PREDICTORS,
+    MIRRORED,
+    TTA,
+    Predictors,
+    PredictorSettings,
+    Seed,
+    in_order,
+)
+from segrely.schemas.records import Keywords, NotInFiles, Positive, Record, one_of
+from segrely.schemas.tasks import (
+    DEFAULT_TASK,
+    TASK_FILE,
+    read_task,
+    resolve_task,
+    task_hash,
+    typed_task,
+)
+
+PLAIN = "plain"
+CONVENTIONS = ("brats2023", "leaderboard", "paper", PLAIN)
+# How much of deferral, failure analysis and the case-level warning a study runs.
+NONE, MINIMUM, FULL = "none", "minimum", "full"
+BUDGETS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.25, 0.5)
+# Every study has this one.
+HEADLINE_BUDGET = 0.2
+MOST_REGIONS_WITH_CURVES = 32
+# With five patients, the histogram, mean and SD of Dice give every value to 0.01.
+MIN_CASES = 10
+# The default of earlier formats. Where they hold it, nobody chose it, so it is raised.
+UNSAFE_MIN_CASES = 5
+_CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
+_ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
+_Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Study(Record):
+    LATER = ("task", "calibration_curves")
+
+    conditions: Annotated[tuple[Condition, ...], _CONDITION_NAMES]
+    seed: Seed = 0
+    corruptions_version: Positive = CORRUPTIONS_VERSION
+    convention: Annotated[str, one_of(*CONVENTIONS)] = CONVENTIONS[0]
+    predictors: Predictors = DEFAULT_PREDICTORS
+    mutual_information: bool = False
+    # At most this many voxels of a relevant mask are scored. None is all.
+    voxels: Annotated[int | None, _ALL_OR_A_NUMBER] = None
+    decisions: Annotated[str, one_of(NONE, MINIMUM, FULL)] = MINIMUM
+    budgets: Annotated[tuple[Annotated[float, Gt(0), Lt(1)], ...], Keywords(maxItems=20)] = BUDGETS
+    # A case whose mean Dice is below this has failed.
+    failed_below: Annotated[float, Gt(0), Le(1)] = 0.7
+    # The groups of `cohort.csv` whose names and results may leave a site.
+    groups: Annotated[tuple[_Group, ...], MaxLen(50)] = ()
+    min_cases: Positive = MIN_CASES
+    task: Annotated[Task, Keywords(alone=True, type=["object", "string"])] = BRATS
+    # Whether sites send the curves from which `pool` fits a calibration.
+    calibration_curves: bool = False
+    # Whether `corruptions_version` was asked for. A default gives way to that of stored work.
+    is_version_fixed: Annotated[bool, NotInFiles()] = field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Where both versions make the same samples, one hash lets all their results pool.
+        has_own_draws = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
+        spares_padding = not self.task.is_skull_stripped and len(self.conditions) > 1
+        if self.corruptions_version == PER_CASE_DRAWS and not (has_own_draws or spares_padding):
+            object.__setattr__(self, "corruptions_version", SHARED_DRAWS)
+
+    @property
+    def regions(self) -> tuple[str, ...]:
+        return self.task.regions
+
+    @property
+    def group_names(self) -> dict[str, str]:
+        """Each group as it was typed, by the lower case in which sites' groups are matched."""
+        return {name.lower(): name for name in self.groups}
+
+    @property
+    def shares_patterns(self) -> bool:
+        """Whether all cases meet one bias field or the like, which may be lucky or unlucky."""
+        is_drawn = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
+        return is_drawn and self.corruptions_version == SHARED_DRAWS
+
+    @property
+    def predictor_settings(self) -> PredictorSettings:
+        return PredictorSettings(self.predictors, self.seed, self.mutual_information)
+
+    @property
+    def preparation_hash(self) -> str:
+        return self._hash_of("conditions", "seed", "corruptions_version")
+
+    @property
+    def analysis_hash(self) -> str:
+        return self._hash_of(
+            "convention",
+            "predictors",
+            "mutual_information",
+            "voxels",
+            "decisions",
+            "budgets",
+            "failed_below",
+            "groups",
+            "calibration_curves",
+        )
+
+    def as_document(self) -> dict[str, Any]:
+        """The resolved values, which are themselves a valid study file."""
+        names = [condition.name for condition in self.conditions]
+        return super().as_document() | {"conditions": names, "voxels": self.voxels or "all"}
+
+    def as_fields(self) -> dict[str, Any]:
+        """Without the default task, so that its files and hashes are those of release 1."""
+        fields = super().as_fields() | {"task": document_of(self.task)}
+        del fields["is_version_fixed"]
+        return {k: v for k, v in fields.items() if k != "task" or self.task.needs_document}
+
+    def with_options(self, *, convention: str | None, min_cases: int | None) -> "Study":
+        """Apply the command line's overrides."""
+        if min_cases is not None and min_cases < 1:
+            raise InputError("--min-cases", f"{min_cases} is too few.", "Give 1 or more.")
+        return replace(
+            self,
+            convention=known_convention(convention or self.convention),
+            min_cases=min_cases or self.min_cases,
+        )
+
+    def at_site(self, site_min_cases: int) -> "Study":
+        """A site may raise `min_cases`, never lower it."""
+        return replace(self, min_cases=max(self.min_cases, site_min_cases))
+
+    def in_version(self, corruptions_version: int) -> "Study":
+        return replace(self, corruptions_version=corruptions_version, is_version_fixed=True)
+
+    def differs_in_version_alone(self, other: "Study") -> bool:
+        """Whether that is all that tells their samples apart."""
+        return (
+            self.corruptions_version != other.corruptions_version
+            and self.in_version(other.corruptions_version).preparation_hash
+            == other.preparation_hash
+        )
+
+    def continuing(self, stored: "Study") -> "Study":
+        """In the version of stored work of the same study, unless it asks for its own."""
+        if self.is_version_fixed or not self.differs_in_version_alone(stored):
+            return self
+        return self.in_version(stored.corruptions_version)
+
+    def _hash_of(self, *keys: str) -> str:
+        document = self.as_document() | {"groups": list(self.group_names)}
+        values = json.dumps(
+            {key: document[key] for key in (*keys, "task") if key in document}, sort_keys=True
+        )
+        return hashlib.sha256(values.encode()).hexdigest()
+
+
+def _conditions(names: Iterable[str], source: Path | str = "preset") -> tuple[Condition, ...]:
+    """Every study has `clean`, since each corruption is measured against it."""
+    conditions = {CLEAN, *(parse_condition(name, source) for name in names)}
+    conditions |= {condition.first_draw for condition in conditions}
+    return tuple(sorted(conditions, key=lambda condition: condition.position))
+
+
+_STANDARD = (
+    *("noise-0.05", "noise-0.1", "noise-0.2"),
+    *("bias-0.3", "bias-0.5", "bias-0.8"),
+    *("blur-0.5", "blur-0.75", "blur-1.0"),
+    *("gamma-0.8", "gamma-1.25"),
+)
+_FURTHER = (
+    *("rician-0.25", "rician-0.5", "rician-1.0"),
+    *("motion-1.0", "motion-2.0", "motion-4.0"),
+    *("ghosting-0.1", "ghosting-0.2", "ghosting-0.4"),
+    *("spike-0.25", "spike-0.5", "spike-1.0"),
+    *("thick-3.0", "thick-5.0", "thick-7.0"),
+    *("misalign-1.0", "misalign-2.0", "misalign-4.0"),
+    *("rangenoise-0.02", "missing-t1c", "missing-t2f"),
+    *("bias-0.8-draw2", "bias-0.8-draw3"),
+)
+PRESETS = {
+    "standard": Study(_conditions(_STANDARD)),
+    "paper": Study(_conditions(_STANDARD), convention="paper", voxels=20_000).in_version(
+        SHARED_DRAWS
+    ),
+    "quick": Study(_conditions(["bias-0.8", "blur-1.0"])),
+    "clean": Study(_conditions([])),
+    "extended": Study(
+        _conditions([*_STANDARD, *_FURTHER]),
+        decisions=FULL,
+        predictors=(*DEFAULT_PREDICTORS, TTA),
+        mutual_information=True,
+    ),
+    # A preset of its own, since under all of `extended` it would cost six times the passes.
+    "mirroring": Study(
+        _conditions([]),
+        predictors=(*DEFAULT_PREDICTORS, *(name + MIRRORED for name in DEFAULT_PREDICTORS)),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class StudyFile(Study):
+    """A study file."""
+
+    FORMAT, IS_USER_WRITTEN = "study", True
+    preset: Annotated[str, one_of(*PRESETS)] = "standard"
+    draws: Mapping[str, Annotated[int, Ge(1), Le(MOST_DRAWS)]] = field(default_factory=dict)
+
+
+def known_convention(name: str) -> str:
+    if name not in CONVENTIONS:
+        raise InputError("--convention", f"{name!r} is unknown.", f"Give {', '.join(CONVENTIONS)}.")
+    return name
+
+
+def preset_for(name: str, task: Task) -> Study:
+    """Without the conditions that make no sense for the task."""
+    preset = PRESETS[name]
+    if task == preset.task:
+        return preset
+    names = [c.name for c in preset.conditions if c.suits(task)]
+    if len(task.roles) > 1 and any(c.role for c in preset.conditions):
+        names += [f"{MISSING_CHANNEL}-{task.roles[at]}" for at in (0, -1)]
+    convention = (
+        task.convention if preset.convention == preset.task.convention else preset.convention
+    )
+    return replace(preset, conditions=_conditions(names), convention=convention, task=task)
+
+
+@dataclass(frozen=True)
+class StudyDraft:
+    """A preset or a study file, read before the task is settled."""
+
+    source: Path | str
+    # None for a preset.
+    document: Mapping[str, Any] | None = None
+    named_task: Task | None = None
+
+    def for_task(self, task: Task) -> Study:
+        """Complete it with the task that `resolve_task` gave."""
+        if self.document is None:
+            return preset_for(str(self.source), task)
+        return study_from_document(self.document, Path(self.source), task)
+
+
+def read_draft(preset_or_file: PathLike) -> StudyDraft:
+    """Read what --study gives. Only a string can name a preset."""
+    if isinstance(preset_or_file, str) and preset_or_file in PRESETS:
+        return StudyDraft(preset_or_file)
+    path = Path(preset_or_file)
+    if not path.is_file():
+        raise InputError(
+            path,
+            "it is neither a preset nor a file.",
+            f"Give --study one of {', '.join(PRESETS)}, or the path of a study file.",
+        )
+    if not (document := read_settings(path, StudyFile)):
+        log.warning("%s: it is empty, so the standard study runs.", path)
+    return StudyDraft(path, document, task_named_in(document, path))
+
+
+def load_study(preset_or_file: PathLike, prepared: Task | None = None) -> Study:
+    """Read a study whose task no option or cohort has a say in."""
+    draft = read_draft(preset_or_file)
+    return draft.for_task(resolve_task(named=draft.named_task, prepared=prepared))
+
+
+def study_from_document(
+    document: Mapping[str, Any], source: Path, task: Task | None = None
+) -> Study:
+    """`document` has passed the schema. Keys that it lacks take the preset's values.
+
+    Without `task`, it is a stored study, which tells its own.
+    """
+    task = task or resolve_task(named=task_named_in(document, source))
+    if _is_hash(given := document.get("task")) and task_hash(task) != given:
+        cause = "it names its task by a hash, and the cases have no file of that task."
+        fix = f"Put the benchmark's {TASK_FILE} into the folder of the cases."
+        raise InputError(source, cause, fix)
+    preset = preset_for(document.get("preset", "standard"), task)
+    # A preset's own conditions may need no version 2, and those of the file do.
+    version = preset.corruptions_version if preset.is_version_fixed else CORRUPTIONS_VERSION
+    merged = {**preset.as_document(), "corruptions_version": version, **document}
+    draws = [
+        f"{name}-draw{number}"
+        for name, count in document.get("draws", {}).items()
+        for number in range(1, int(count) + 1)
+    ]
+    missing = {
+        folded(MISSING_CHANNEL + c.name): f"{MISSING_CHANNEL}-{c.role}" for c in task.channels
+    }
+    conditions = _conditions(
+        (missing.get(folded(n), n) for n in (*merged["conditions"], *draws)), source
+    )
+    for condition in (each for each in conditions if not each.suits(task)):
+        cause = f"{condition.name} makes no sense for a task with {in_words(task)}."
+        raise InputError(
+            source, cause, "Leave it out. docs/tasks.md lists what suits each kind of scan."
+        )
+    if merged.get("calibration_curves") and len(task.regions) > MOST_REGIONS_WITH_CURVES:
+        cause = f"curves of over {MOST_REGIONS_WITH_CURVES} regions would not fit a submission."
+        raise InputError(source, cause, "Leave out calibration_curves, or list fewer regions.")
+    groups = {name.lower(): name for name in (str(each).strip() for each in merged["groups"])}
+    resolved = {
+        "conditions": conditions,
+        "predictors": in_order(merged["predictors"]),
+        "voxels": None if merged["voxels"] == "all" else merged["voxels"],
+        "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
+        "groups": [name for _, name in sorted(groups.items())],
+        "task": task,
+        "is_version_fixed": preset.is_version_fixed or "corruptions_version" in document,
+    }
+    return record_of(merged | resolved, Study, source)
+
+
+def task_named_in(document: Mapping[str, Any], source: Path) -> Task | None:
+    """Read the key `task`: a task, the path of its file, or a hash, which alone tells none."""
+    if (given := document.get("task")) is None or _is_hash(given):
+        return None
+    if not isinstance(given, str):
+        return typed_task(given, source)
+    return BRATS if given == DEFAULT_TASK else read_task(source.parent / given)
+
+
+def _is_hash(given: Any) -> bool:
+    return isinstance(given, str) and bool(re.fullmatch("[0-9a-f]{64}", given))

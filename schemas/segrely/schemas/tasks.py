@@ -1,0 +1,259 @@
+"""Reading a task from its file, and settling which task a command works on."""
+
+import difflib
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from segrely.core.cases.quality import OTHER_NAMES, how_to_accept
+from segrely.core.errors import InputError
+from segrely.core.image.formats import image_stem
+from segrely.core.runtime.files import PathLike, entries_under, parse_json
+from segrely.core.task.brats import BRATS, CHANNELS, tissue_named
+from segrely.core.task.datasets import (
+    DATASET_FILE,
+    channel_names_in,
+    description_of,
+    has_brats_channels,
+    is_images_folder,
+    is_labels_folder,
+    is_nnunet_layout,
+    read_description,
+    scheme_of,
+)
+from segrely.core.task.descriptions import (
+    CHANNEL_KEYS,
+    TASK_KEYS,
+    channels_line,
+    conflicts,
+    differences,
+    document_of,
+    folded,
+    in_words,
+    task_in_field,
+    task_of,
+)
+from segrely.core.task.schemes import Scheme, schemes_of_edition
+from segrely.core.task.task import MR, STORED_IGNORE_LABEL, Task
+from segrely.schemas.cohort.site_files import accepted_in, declares_brats
+from segrely.schemas.documents import parse_yaml
+
+TASK_FILE = "task.yaml"
+DEFAULT_TASK = "brats"
+MAX_TASK_BYTES = 2**18
+
+log = logging.getLogger(__name__)
+
+
+def resolve_task(
+    option: PathLike | None = None,
+    named: Task | None = None,
+    *,
+    prepared: Task | None = None,
+    cases: Sequence[Path] = (),
+    references: Path | None = None,
+    predictions: Path | None = None,
+    read_model: Callable[[], Task | None] = lambda: None,
+    has_scheme: bool = False,
+    reads_site: bool = True,
+    is_strict: bool = False,
+) -> Task:
+    """Settle the task of a command, from the sources that it has. The first of these holds:
+
+    1. `option`, the file of --task.
+    2. `named`, the task in the study file.
+    3. `prepared`, the task that the labels were prepared for.
+    4. The task file with the `cases`, or with the `references`. It must not contradict 1 or 2.
+    5. BraTS, if an option (`has_scheme`) or site.yaml (`reads_site`) has a key that only it knows,
+       or if the references are named after one of its editions.
+    6. The task of the `predictions`, or of the model, which is opened only now.
+    7. BraTS.
+
+    With `is_strict`, 4 must also use the names of 2, whose author may never have seen the cases.
+    """
+    given = named if option is None else read_task(Path(option))
+    if prepared:
+        return given or prepared
+    folders = [references] if references else cases
+    has_scheme = has_scheme or (reads_site and declares_brats(*folders))
+    is_strict = is_strict and option is None
+    if task := task_of_folders(
+        folders, given, has_scheme=has_scheme, has_scans=not references, is_strict=is_strict
+    ):
+        return task
+    masks = islice(references.glob("[!.]*"), 3) if references else ()
+    if has_scheme or any(map(schemes_of_edition, masks)):
+        return BRATS
+    return (task_of_predictions(predictions) if predictions else read_model()) or BRATS
+
+
+def read_task(path: Path) -> Task:
+    """A `dataset.json` of the four BraTS scans and their three tissues is the default task."""
+    if str(path) == DEFAULT_TASK:
+        return BRATS
+    if path.is_dir():
+        path = description_of(path) or path / TASK_FILE
+    if path.suffix.lower() != ".json":
+        return typed_task(_with_described_labels(parse_yaml(path, MAX_TASK_BYTES), path), path)
+    if has_brats_channels(path) and scheme_of(path):
+        return BRATS
+    return task_of(read_description(path), path)
+
+
+def _with_described_labels(document: Any, path: Path) -> Any:
+    """A task file without labels takes those of the `dataset.json` beside it."""
+    description = path.with_name(DATASET_FILE)
+    if not isinstance(document, Mapping) or not description.is_file():
+        return document
+    if {folded(str(key)) for key in document} & {"labels", "regions"}:
+        return document
+    return {**document, "labels": read_description(description).get("labels")}
+
+
+def scheme_in_task_file(path: PathLike | None) -> Scheme | None:
+    """A BraTS `dataset.json` that is given as the task still numbers its tissues in its own way."""
+    if path is None or Path(path).suffix.lower() != ".json":
+        return None
+    return scheme_of(Path(path)) if read_task(Path(path)).has_schemes else None
+
+
+def typed_task(document: Any, source: Path | str) -> Task:
+    """From keys that a person typed, of which a misspelt one must not be passed over."""
+    if not isinstance(document, Mapping):
+        return task_of(document, source)
+    known = {folded(key): key for key in (*TASK_KEYS, *CHANNEL_KEYS, "name", "format_version")}
+    for key in document:
+        if folded(str(key)) not in known:
+            close = difflib.get_close_matches(str(key).lower(), TASK_KEYS, 1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(TASK_KEYS)}."
+            raise InputError(source, f"a task has no key {str(key)[:60]!r}.", fix)
+    if document.get("format_version", 1) != 1:
+        raise InputError(source, "its format_version is not 1.", "Upgrade segrely.")
+    return task_of({known[folded(str(key))]: value for key, value in document.items()}, source)
+
+
+def task_text(task: Task) -> str:
+    return yaml.safe_dump({"format_version": 1, **document_of(task)}, sort_keys=False)
+
+
+def task_hash(task: Task) -> str:
+    return hashlib.sha256(json.dumps(document_of(task), sort_keys=True).encode()).hexdigest()
+
+
+def task_of_folders(
+    folders: Sequence[Path],
+    given: Task | None,
+    *,
+    has_scheme: bool = False,
+    has_scans: bool = True,
+    is_strict: bool = False,
+) -> Task | None:
+    """`given`, or else the one that the folders describe. They must not contradict each other.
+
+    `has_scheme` says that a BraTS scheme was declared. Without `has_scans`, only labels count.
+    With `is_strict`, other names for the same numbers are a stop, and not a warning.
+    """
+    path = next(filter(None, map(_task_file_in, folders)), None)
+    if path is None or (given and given.is_brats):
+        return given
+    try:
+        own = (
+            task_of(read_description(path), path) if path.name == DATASET_FILE else read_task(path)
+        )
+    except InputError:
+        # Other tools give that name to files of their own.
+        if path.name == DATASET_FILE and (
+            given
+            or has_scheme
+            or not (channel_names_in(path) and is_nnunet_layout(path.parent))
+            or has_brats_channels(path)
+        ):
+            return given
+        raise
+    if not given:
+        if path.name == DATASET_FILE and (has_scheme or _describes_brats(path, own, has_scans)):
+            return BRATS
+        log.info("The task is that of %s.", path)
+        return own
+    if conflict := next(conflicts(given, own), None):
+        raise disagreement(path, own, given, conflict, "Make the files and the task agree.")
+    if difference := next(differences(given, own), None):
+        fix = "Check that the numbers mean the same."
+        if is_strict and OTHER_NAMES not in (accepted := accepted_in(*folders)):
+            fix += f" {how_to_accept([OTHER_NAMES], accepted)}"
+            raise disagreement(path, own, given, difference, fix)
+        log.warning("%s", disagreement(path, own, given, difference, fix))
+    if own.ignore_label and given.labels.keys().isdisjoint({own.ignore_label, STORED_IGNORE_LABEL}):
+        return replace(given, ignore_label=own.ignore_label)
+    return given
+
+
+def task_of_predictions(folder: Path) -> Task | None:
+    """By the manifest, or else by the `dataset.json` that nnU-Net copies beside its masks."""
+    if not (path := folder / "maps/manifest.json").is_file():
+        return task_of_folders([folder], None, has_scans=False)
+    manifest = parse_json(path, fix="Run the step that wrote it again.", most_bytes=2**27)
+    return task_in_field(manifest.get("task") if isinstance(manifest, dict) else None, path)
+
+
+def require_same_outputs(source: Path, own: Task, task: Task) -> None:
+    """`own` is the task that a model, or its predictions, were made for."""
+    what = next(differences(task, own), None if own.name == task.name else "being BraTS")
+    if what:
+        fix = (
+            "Use a model of this task. If only names differ, and each number means the same, give "
+            "--task the model's file."
+        )
+        pairs = [*zip(task.channels, own.channels, strict=False)]
+        is_comparable = not task.has_named_channels and task.roles == own.roles
+        if is_comparable and any(ours.kind != theirs.kind for ours, theirs in pairs):
+            line = channels_line(replace(ours, name=theirs.name) for ours, theirs in pairs)
+            fix += (
+                " A name need not tell the kind of scan: if the model did learn from your kinds, "
+                f"in this order, give the task {line}."
+            )
+        raise disagreement(source, own, task, what, fix)
+
+
+def disagreement(source: Path, own: Task, task: Task, what: str, fix: str) -> InputError:
+    called = f"The task, {task.name}," if task.name else "The task"
+    cause = (
+        f"it disagrees with the task in {what}.\n  It has {in_words(own)}.\n"
+        f"  {called} has {in_words(task)}."
+    )
+    return InputError(source, cause, fix)
+
+
+def _task_file_in(folder: Path) -> Path | None:
+    """It may lie one folder down, as when the Decathlon's archive is unpacked."""
+    is_part = is_images_folder(folder.absolute()) or is_labels_folder(folder.absolute())
+    for place in (folder, *[folder.absolute().parent] * is_part):
+        if (place / TASK_FILE).is_file():
+            return place / TASK_FILE
+    below = [
+        path for path in folder.glob(f"*/{DATASET_FILE}") if path.with_name("imagesTr").is_dir()
+    ]
+    return description_of(folder) or (below[0] if len(below) == 1 else None)
+
+
+def _describes_brats(path: Path, own: Task, has_scans: bool) -> bool:
+    """Whether a `dataset.json` is of BraTS, by its own names or by those of the scans."""
+    if len(own.labels) < len(BRATS.labels) or any(channel.kind != MR for channel in own.channels):
+        return False
+    tell_tissues = all(tissue_named(name) is not None for name in own.regions) and scheme_of(path)
+    if has_brats_channels(path) or (
+        tell_tissues and (len(own.roles) == len(CHANNELS) or not has_scans)
+    ):
+        return True
+    stems = (image_stem(each.name) or "" for each in entries_under(path.parent))
+    return not is_nnunet_layout(path.parent) and any(
+        re.search(r"(?i)[-_](t1c|t1ce|t1gd)$", stem) for stem in stems
+    )

@@ -1,0 +1,146 @@
+"""The adapter for models that are not nnU-Nets. See docs/other-models.md."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from segrely.app.cubes.description import MODEL
+from segrely.app.cubes.entry import run_task
+from segrely.app.pipeline.predict import predict_folder
+from segrely.core.runtime.files import PathLike
+from segrely.model.adapter import AdaptedModel, MemberFunction
+from segrely.schemas.documents import read_settings
+from segrely.schemas.parameters import SAME_WEIGHTS, AdapterParameters, allowed
+from segrely.schemas.tasks import resolve_task
+
+__all__ = ["MemberFunction", "main", "predict"]
+
+
+def predict(
+    data: PathLike,
+    *,
+    members: Sequence[MemberFunction],
+    out: PathLike,
+    mutual_information: bool = False,
+    masks_only: bool = False,
+    workers: int | None = None,
+    task: PathLike | None = None,
+    log_odds: bool = True,
+    allow: str | Sequence[str] = (),
+) -> Path:
+    """Write masks and maps with a model that you give as functions.
+
+    Parameters
+    ----------
+    data : path
+        `SITE/data`, or any folder of cases.
+    members : sequence of callable
+        A function ``member(scans, spacing_mm)`` for each member or pass. It gets float32 scans of
+        the shape (channels, i, j, k), in LPS order and not normalised. It returns the probabilities
+        of the regions, or a softmax over the background and the labels, along the first axis.
+    out : path
+        The folder for the predictions.
+    mutual_information : bool
+        Also write maps of the members' mutual information.
+    masks_only : bool
+        Write nothing but masks.
+    workers : int, optional
+        How many cases are in memory at once. Members are still called one at a time.
+    task : path, optional
+        A `dataset.json` or a task file. By default, the one with the cases, or else BraTS.
+    log_odds : bool
+        Store the maps as log-odds, which are smaller and rank sure voxels correctly. Without it,
+        they hold 16-bit probabilities.
+    allow : str or sequence of str
+        `same-weights` lets two members return the very same probabilities.
+
+    Returns
+    -------
+    out : Path
+        The folder that was written.
+
+    Raises
+    ------
+    InputError
+        If a case cannot be read, or a member returns something other than probabilities.
+
+    Examples
+    --------
+    This member calls whatever is bright in FLAIR a tumour, in all three regions.
+
+    >>> import numpy as np
+    >>> from segrely.app import adapter
+    >>> def member(scans, spacing_mm):
+    ...     flair = scans[3] / np.median(scans[3][scans[3] > 0])
+    ...     return np.stack([np.clip(flair - 0.9, 0, 1)] * 3)
+    >>> out = adapter.predict("new-cases", members=[member], out="bright")
+    >>> min(out.glob("*.nii.gz")).name
+    'Phantom-00000.nii.gz'
+    """
+    settled = resolve_task(task, cases=[Path(data)])
+    predict_folder(
+        Path(data),
+        Path(out),
+        lambda times: nullcontext(
+            AdaptedModel(
+                members,
+                mutual_information=mutual_information,
+                times=times,
+                task=settled,
+                log_odds=log_odds,
+                allow=allowed(allow, [SAME_WEIGHTS]),
+            )
+        ),
+        masks_only=masks_only,
+        workers=workers,
+        task=settled,
+    )
+    return Path(out)
+
+
+def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]]) -> None:
+    """Serve as the entry point of a model's container, and run the task in `sys.argv`.
+
+    Parameters
+    ----------
+    load_members : callable
+        It gets the folder of the additional files and the parameters file's mapping, and returns
+        the members, as `predict` takes them. The keys `masks_only`, `mutual_information`,
+        `log_odds` and `allow` of that file are passed on to `predict`.
+
+    Examples
+    --------
+    A container's script ends with ``adapter.main(load_members)``. Here we give it the arguments
+    that MedPerf would.
+
+    >>> import sys
+    >>> from pathlib import Path
+    >>> import numpy as np
+    >>> from segrely.app import adapter
+    >>> def load_members(additional_files, parameters):
+    ...     return [lambda scans, spacing_mm: np.float32(scans[:3] > parameters["brighter_than"])]
+    >>> _ = Path("parameters.yaml").write_text("brighter_than: 900")
+    >>> sys.argv = ["model.py", "infer", "--data_path=new-cases", "--output_path=masks"]
+    >>> sys.argv += ["--parameters_file=parameters.yaml", "--additional_files=model"]
+    >>> adapter.main(load_members)
+    >>> len(list(Path("masks").glob("*.nii.gz")))
+    5
+    """
+
+    def infer(
+        *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
+    ) -> None:
+        parameters = read_settings(parameters_file, AdapterParameters)
+        predict(
+            data_path,
+            members=load_members(additional_files, parameters),
+            out=output_path,
+            mutual_information=parameters.get("mutual_information", False),
+            masks_only=parameters.get("masks_only", False),
+            log_odds=parameters.get("log_odds", True),
+            # The key may also be the author's own, with a value of any type.
+            allow=[SAME_WEIGHTS] * (SAME_WEIGHTS in str(parameters.get("allow"))),
+        )
+
+    run_task(MODEL, None, lambda name: infer)

@@ -1,0 +1,255 @@
+"""The public functions. The work is imported only when it runs."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from segrely.core.runtime.files import PathLike
+
+
+def build(
+    *,
+    models: PathLike | Sequence[PathLike],
+    out: PathLike,
+    study: PathLike = "standard",
+    pred_scheme: str | None = None,
+    convention: str | None = None,
+    min_cases: int | None = None,
+    mirroring: bool = False,
+    average: str = "probabilities",
+    variant: str = "eager",
+    masks_only: bool = False,
+    allow: str | Sequence[str] = (),
+    max_cpu_hours: float = 2.0,
+    demo_cases: int = 2,
+    sif: bool = False,
+    challenge: bool = False,
+    engine: str | None = None,
+    base_image: str | None = None,
+    wheels: PathLike | None = None,
+    torch: str | None = None,
+    task: PathLike | None = None,
+) -> Path:
+    """Make the images, weights, demo data, parameters and hashes of a benchmark.
+
+    It needs Podman or Docker.
+
+    Parameters
+    ----------
+    models : path or sequence of paths
+        The reference model: nnU-Net results folders, folders above them, or exported zips.
+    out : path
+        The folder to write, which is called the kit.
+    study : str or path
+        A preset's name, or a study file.
+    pred_scheme : str, optional
+        The model's label scheme. By default, it is read from the names of its labels.
+    convention : {"brats2023", "leaderboard", "paper", "plain"}, optional
+        How masks are scored. By default, as the study says.
+    min_cases : int, optional
+        Groups of fewer patients do not leave a site. By default, the study file's value, or 10.
+    mirroring, average, variant, masks_only, allow
+        How the model runs, as in `segrely.app.predict`.
+    max_cpu_hours : float
+        At a site without a GPU, the model stops if it would take longer.
+    demo_cases : int
+        How many phantoms MedPerf's compatibility test gets, from 1 to 100.
+    sif : bool
+        Also make SIF files, with Apptainer or Singularity.
+    challenge : bool
+        Also make a BraTS challenge image, which holds the weights.
+    engine : {"podman", "docker"}, optional
+        By default, the first that works.
+    base_image : str, optional
+        Any image with Python 3.11 and its `venv` module.
+    wheels : path, optional
+        Install from this folder of wheels, with no network.
+    torch : str, optional
+        Another build of torch for the model's image, as pip takes it.
+    task : path, optional
+        A `dataset.json` or a task file. By default, the study's task, or else the model's.
+
+    Returns
+    -------
+    kit : Path
+        The same as `out`.
+
+    Raises
+    ------
+    InputError
+        If the model or the study is unusable, no engine works, or an image fails to build.
+
+    Examples
+    --------
+    >>> from segrely.app import benchmark
+    >>> kit = benchmark.build(models="model", out="kit", study="quick", demo_cases=1)
+    >>> (kit / "upload" / "weights.tar.gz").is_file()
+    True
+    """
+    from segrely.app.benchmark.building import build_kit
+    from segrely.app.benchmark.images import ImageOptions
+    from segrely.app.pipeline.options import model_paths, model_reader
+    from segrely.model.nnunet.folders import unpacked
+    from segrely.schemas.parameters import OF_MODELS, ModelParameters, RunOptions, allowed
+    from segrely.schemas.study import read_draft
+    from segrely.schemas.tasks import resolve_task
+
+    draft, reader = read_draft(study), model_reader(models, has_scheme=bool(pred_scheme))
+    settled = resolve_task(task, draft.named_task, read_model=reader)
+    resolved = draft.for_task(settled).with_options(convention=convention, min_cases=min_cases)
+    model = ModelParameters(
+        **vars(resolved.predictor_settings)
+        | vars(RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))),
+        masks_only=masks_only,
+        pred_scheme=pred_scheme,
+        max_cpu_hours=max_cpu_hours,
+    )
+    recipe = ImageOptions(base_image, None if wheels is None else Path(wheels), torch)
+    with unpacked(model_paths(models)) as folders:
+        build_kit(
+            Path(out),
+            resolved,
+            folders,
+            model,
+            recipe,
+            demo_cases=demo_cases,
+            sif=sif,
+            challenge=challenge,
+            engine=engine,
+        )
+    return Path(out)
+
+
+def rehearse(
+    kit: PathLike,
+    *,
+    out: PathLike | None = None,
+    data: PathLike | None = None,
+    engine: str | None = None,
+    gpus: bool = False,
+) -> Path:
+    """Run the five tasks in their containers as MedPerf would, with no server.
+
+    Parameters
+    ----------
+    kit : path
+        The folder that `build` wrote.
+    out : path, optional
+        The folder for the tasks' outputs. By default, `KIT/rehearsal`.
+    data : path, optional
+        A raw cohort, in place of the kit's demo data.
+    engine : {"podman", "docker", "apptainer", "singularity"}, optional
+        By default, the first that works.
+    gpus : bool
+        Give the model all GPUs, and fail if it cannot use them.
+
+    Returns
+    -------
+    report : Path
+        The report that a site would get.
+
+    Raises
+    ------
+    InputError
+        If a file of the kit has changed, or a task fails.
+
+    Examples
+    --------
+    This needs a container engine, and a kit from `build`.
+
+    >>> from segrely.app import benchmark
+    >>> benchmark.rehearse("kit", data="cases").name  # doctest: +SKIP
+    'report.html'
+    """
+    from segrely.app.benchmark.rehearsing import rehearse_kit
+
+    return rehearse_kit(
+        Path(kit),
+        Path(kit, "rehearsal") if out is None else Path(out),
+        raw=None if data is None else Path(data),
+        engine=engine,
+        gpus=gpus,
+    )
+
+
+def register(
+    kit: PathLike,
+    *,
+    name: str,
+    url: str | None = None,
+    links: Mapping[str, str] | None = None,
+    description: str = "Does a segmentation model know when it is wrong?",
+    sif: bool = False,
+    model_only: bool = False,
+    gpus: bool = False,
+    medperf: PathLike = "medperf",
+    dry_run: bool = False,
+    yes: bool = False,
+) -> dict[str, int]:
+    """Submit the containers, the model and the benchmark to the server of medperf's profile.
+
+    A registration is final, and a new client's profile is the public server. After a failure,
+    call it again: it skips what the server has already.
+
+    Parameters
+    ----------
+    kit : path
+        The folder that `build` wrote.
+    name : str
+        The benchmark's name, unique on the server.
+    url : str, optional
+        Where `KIT/upload` is hosted.
+    links : mapping of str to str, optional
+        For a file that is hosted elsewhere, its name and its URL or `synapse:ID`.
+    description : str
+        One line about the benchmark.
+    sif : bool
+        Register the SIF files, which Docker cannot run.
+    model_only : bool
+        Submit the model alone, to associate it with another benchmark.
+    gpus : bool
+        Run MedPerf's compatibility test on the GPUs.
+    medperf : path
+        The `medperf` program.
+    dry_run : bool
+        Only print the plan. The server is not contacted.
+    yes : bool
+        Do not ask before contacting the server.
+
+    Returns
+    -------
+    ids : dict of str to int
+        The server's ids of `prep`, `metrics`, `model` and `benchmark`. A dry run gives none.
+
+    Raises
+    ------
+    InputError
+        If a hash or a link is wrong, a name is taken, or `medperf` fails.
+
+    Examples
+    --------
+    >>> from segrely.app import benchmark
+    >>> kit = benchmark.build(models="model", out="kit", study="quick", demo_cases=1)
+    >>> benchmark.register(kit, name="Trial", url="https://example.org/kit-1", dry_run=True)
+    Server: ...
+    Sites will download:
+      https://example.org/kit-1/...
+    {}
+    """
+    from segrely.app.benchmark.kit import open_kit
+    from segrely.app.benchmark.programs import Client
+    from segrely.app.benchmark.registering import Registration, register_kit
+
+    opened = open_kit(Path(kit))
+    registration = Registration(
+        opened, name, description, url, links or {}, sif=sif, model_only=model_only
+    )
+    client = Client(os.fspath(medperf), gpus)
+    return register_kit(registration, client, dry_run=dry_run, yes=yes)
+
+
+# MERGED benchmark:
+# The `segrely benchmark` commands, as Python functions. See docs/benchmark-owner.md.
+
+
+__all__ = ["build", "register", "rehearse"]

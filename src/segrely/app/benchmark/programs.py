@@ -1,0 +1,201 @@
+"""Running other programs: container engines and the medperf client. No shell is involved."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from segrely.app.cubes.description import NEEDS_GPU, SINGULARITY_LIMITS, CubeTask
+from segrely.core.errors import InputError
+
+DOCKER_ENGINES, SIF_ENGINES = ("podman", "docker"), ("apptainer", "singularity")
+_LAST_LINES_SHOWN = 8
+# Terminal codes, and the Braille characters of the spinner that medperf draws even into a pipe.
+_ANIMATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\u2800-\u28ff]")
+
+Command = Sequence[str | Path]
+
+log = logging.getLogger(__name__)
+
+
+def run_shown(command: Command, *, source: Path | str, fix: str) -> float:
+    """Log the program's output as it comes. Returns its longest silence, in seconds."""
+    last_line, longest, shown = time.monotonic(), 0.0, ""
+    with _start(command) as process:
+        assert process.stdout is not None
+        for line in process.stdout:
+            longest, last_line = max(longest, time.monotonic() - last_line), time.monotonic()
+            text = _ANIMATION.sub("", line).rstrip()
+            if text and text != shown:
+                log.info("  %s", shown := text)
+    if process.returncode:
+        cause = f"{Path(command[0]).name} failed with the status {process.returncode}; see above."
+        raise InputError(source, cause, fix)
+    return max(longest, time.monotonic() - last_line)
+
+
+def run_quietly(command: Command, *, source: Path | str, fix: str) -> str:
+    """The program's output, which is shown only if it fails."""
+    with _start(command) as process:
+        output: str = process.communicate()[0]
+    if process.returncode:
+        ending = "".join(f"\n    {line}" for line in output.splitlines()[-_LAST_LINES_SHOWN:])
+        raise InputError(source, f"{Path(command[0]).name} failed:{ending}", fix)
+    return output
+
+
+def find_engine(asked: str | None, choices: Sequence[str]) -> str:
+    """The first that works. A `docker` command may be installed with no engine behind it."""
+    listed = " or ".join(choices)
+    if asked is not None and asked not in choices:
+        raise InputError("--engine", f"{asked!r} is unknown.", f"Give {listed}.")
+    candidates = [asked] if asked else choices
+    problem = InputError(" and ".join(candidates), "not installed.", f"Install {listed}.")
+    for name in filter(shutil.which, candidates):
+        try:
+            probe = "info" if name in DOCKER_ENGINES else "--version"
+            run_quietly([name, probe], source=name, fix=f"Start it, or install {listed}.")
+        except InputError as error:
+            problem = error
+        else:
+            return name
+    raise problem
+
+
+def _start(command: Command) -> subprocess.Popen[str]:
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            # The Dockerfiles need BuildKit, which Docker before 23 uses only if asked.
+            env=os.environ | {"DOCKER_BUILDKIT": "1"},
+        )
+    except OSError as error:
+        cause = f"it cannot be started ({error.strerror})."
+        raise InputError(command[0], cause, "Install it, and put it on the PATH.") from error
+
+
+# MERGED client:
+# The `medperf` command. Its pins cannot live beside ours, so it is never imported.
+
+
+@dataclass(frozen=True)
+class Client:
+    program: str
+    gpus: bool = False
+
+    @property
+    def is_installed(self) -> bool:
+        return shutil.which(self.program) is not None
+
+    def command(self, arguments: Sequence[str]) -> list[str]:
+        return [self.program, *(["--gpus=all"] if self.gpus else []), *arguments]
+
+    def server_and_platform(self) -> tuple[str, str]:
+        """Those of the active profile. Asking does not contact the server."""
+        fix = "Install the MedPerf client 0.3, and put it on the PATH or give --medperf."
+        if not self.is_installed:
+            raise InputError(self.program, "no such program.", fix)
+        profile = run_quietly([self.program, "profile", "view"], source=self.program, fix=fix)
+        settings = dict(re.findall(r"^(server|platform): (\S+)", profile, re.MULTILINE))
+        if len(settings) < 2:
+            raise InputError(self.program, "its profile names no server and platform.", fix)
+        return settings["server"], settings["platform"]
+
+    def records(self, kind: str, *options: str) -> list[dict[str, Any]]:
+        """The server's records of a `container`, `model` or `benchmark`."""
+        with TemporaryDirectory(prefix="segrely-") as scratch:
+            path = Path(scratch, "records.json")
+            run_quietly(
+                [self.program, kind, "view", "--format=json", f"--output={path}", *options],
+                source=f"medperf {kind} view",
+                fix="Check that the server is up, and log in with `medperf auth login`.",
+            )
+            found: list[dict[str, Any]] = json.loads(path.read_bytes())
+        return found
+
+    def submit(self, arguments: Sequence[str]) -> None:
+        run_shown(
+            self.command(arguments),
+            source=f"medperf {arguments[0]} submit",
+            fix="Mend what it reports, and run the same command again. It goes on from here.",
+        )
+
+
+# MERGED containers:
+# Starting a task's container as MedPerf does, with each restriction of its two platforms.
+
+
+def run_command(
+    engine: str,
+    image: str,
+    task: CubeTask,
+    places: Mapping[str, Path],
+    *,
+    scratch: Path,
+    user: tuple[int, int],
+    gpus: bool,
+) -> list[str]:
+    """`places` gives each mount's path on this machine, by its name. `scratch` becomes /tmp."""
+    volumes = [
+        *(_volume(places[m.name], m.container_path, "ro") for m in task.inputs),
+        *(_volume(places[m.name], m.container_path, "rw") for m in task.outputs),
+        _volume(scratch, "/tmp", "rw"),
+    ]
+    if engine in DOCKER_ENGINES:
+        options = ["--rm", "--pull=never", "--network=none", "--read-only", "--shm-size=64m"]
+        options += ["--user={}:{}".format(*user), *(f"--volume={v}" for v in volumes)]
+        if engine == "podman":
+            # Docker invents no name for an unknown user. Rootless Podman must be told to keep ids.
+            options += ["--passwd=false", *(["--userns=keep-id"] if os.getuid() else [])]
+        if gpus:
+            options += ["--device=nvidia.com/gpu=all" if engine == "podman" else "--gpus=all"]
+    else:
+        options = [*SINGULARITY_LIMITS.split(), *(f"--bind={v}" for v in volumes)]
+        options += ["--nv"] if gpus else []
+        if gpus and (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            # -e would drop a scheduler's choice. The quotes keep the commas from splitting it.
+            options.append(f'--env="CUDA_VISIBLE_DEVICES={chosen}"')
+    if gpus:
+        options.append(f"--env={NEEDS_GPU}=1")
+    return [engine, "run", *options, image, *shlex.split(task.command)]
+
+
+def _volume(path: Path, container_path: str, mode: str) -> str:
+    path = path.resolve()
+    if set(str(path)) & set(":,"):
+        cause = "a container cannot mount a path with a colon or a comma."
+        raise InputError(path, cause, "Rename the folder.")
+    return f"{path}:{container_path}:{mode}"
+
+
+def require_gpus_under_medperf(platform: str) -> None:
+    """Its test would pass on the CPU, since a container cannot know that a GPU was asked for."""
+    if not shutil.which("nvidia-smi"):
+        raise InputError(
+            "--gpus",
+            "no NVIDIA driver is installed: nvidia-smi is missing.",
+            "Install it, or leave the option out.",
+        )
+    if platform != "docker":
+        return
+    version = run_quietly([platform, "--version"], source=platform, fix="Mend its installation.")
+    if (podman := re.search(r"podman version ((\d+)\S*)", version)) and int(podman[2]) < 5:
+        raise InputError(
+            "--gpus",
+            f"docker is Podman {podman[1]}, which ignores the --gpus that MedPerf gives it.",
+            "Use Podman 5, Docker or Singularity.",
+        )

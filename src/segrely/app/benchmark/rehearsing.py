@@ -1,0 +1,177 @@
+"""`segrely benchmark rehearse`."""
+
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory, mkdtemp
+
+import yaml
+
+from segrely.app.benchmark.building import DEMO_COHORT, unpack
+from segrely.app.benchmark.images import convert_to_sif
+from segrely.app.benchmark.kit import DEMO, WEIGHTS, Kit, open_kit
+from segrely.app.benchmark.programs import (
+    DOCKER_ENGINES,
+    SIF_ENGINES,
+    find_engine,
+    run_command,
+    run_quietly,
+    run_shown,
+)
+from segrely.app.cubes.description import (
+    CUBES,
+    MODEL,
+    PARAMETERS_FILE,
+    Cube,
+    CubeTask,
+    Mount,
+    image_name,
+)
+from segrely.app.origins import mark
+from segrely.app.pipeline.prepare import require_apart
+from segrely.core.errors import InputError
+from segrely.core.image.formats import image_stem
+from segrely.core.runtime.files import entries_under
+from segrely.core.runtime.outputs import OutputFolder, locked
+from segrely.core.runtime.resuming import Origin
+from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, validate_large
+from segrely.schemas.results.sections import CASES_FILE, LOCAL
+from segrely.schemas.results.submission import is_submission
+
+# An id that no image knows. Only root can run as another user and still read the outputs.
+STRANGER = (54321, 54321)
+_SCHEMAS = {
+    "report.yaml": "prep_report",
+    "statistics.yaml": "statistics",
+    "results.yaml": "results",
+}
+
+log = logging.getLogger(__name__)
+
+
+def rehearse_kit(
+    root: Path, out: Path, *, raw: Path | None, engine: str | None, gpus: bool
+) -> Path:
+    kit = open_kit(root)
+    if raw is not None and not raw.is_dir():
+        raise InputError(raw, "it is not a folder.", "Give --data a folder of cases.")
+    if raw is not None:
+        require_apart(out, raw)
+    engine = find_engine(engine, DOCKER_ENGINES + SIF_ENGINES)
+    outputs = [_name(m) for cube in CUBES.values() for task in cube.tasks for m in task.outputs]
+    folder = OutputFolder(out, ".written.json", _origin(kit, raw), f"{LOCAL}/{CASES_FILE}")
+    # Someone's own cohort may be closed to a stranger, and MedPerf would run as its owner.
+    as_stranger = os.getuid() == 0 and raw is None and engine in DOCKER_ENGINES
+    with locked(out), TemporaryDirectory(prefix=".scratch-", dir=out) as temporary:
+        folder.claim(outputs)
+        scratch = Path(temporary)
+        unpack(kit.verified(WEIGHTS), scratch / "additional_files")
+        if raw is None:
+            unpack(kit.verified(DEMO), scratch / "demo")
+            raw = scratch / "demo" / DEMO_COHORT
+        places = {"raw": raw, "raw_labels": raw} | {name: out / name for name in outputs}
+        places |= {name: scratch / name for name in ("additional_files", PARAMETERS_FILE)}
+        user = STRANGER if as_stranger else (os.getuid(), os.getgid())
+        stage = _Stage(kit, engine, scratch, places, user, gpus)
+        with folder.adopting():
+            lines = [line for cube in CUBES.values() for line in stage.run_cube(cube)]
+    log.info("All five tasks passed, under %s as the user %d:", engine, user[0])
+    for line in lines:
+        log.info("  %s", line)
+    return out / "local" / "report.html"
+
+
+def _origin(kit: Kit, raw: Path | None) -> Origin:
+    """Results on the demo's phantoms are worth nothing later."""
+    if raw is None:
+        return Origin()
+    images = (path for path in entries_under(raw) if image_stem(path.name))
+    cases = {str(path.relative_to(raw)): {"file": mark(paths=[path])} for path in images}
+    return Origin(cases, [kit.hashes.get(WEIGHTS, "")])
+
+
+@dataclass(frozen=True)
+class _Stage:
+    kit: Kit
+    engine: str
+    scratch: Path
+    # By the last part of the path in the container.
+    places: Mapping[str, Path]
+    user: tuple[int, int]
+    gpus: bool
+
+    def run_cube(self, cube: Cube) -> list[str]:
+        image = self._image(cube)
+        # As the server stores them, and the client writes them again.
+        rewritten = yaml.safe_dump(json.loads(json.dumps(self.kit.parameters[cube])))
+        self.places[PARAMETERS_FILE].write_text(rewritten)
+        return [self._run_task(cube, task, image) for task in cube.tasks]
+
+    def _image(self, cube: Cube) -> str:
+        """From the kit's own file, since that is what sites will get."""
+        archive, sif = (self.kit.image(cube, sif=sif) for sif in (False, True))
+        if self.engine in DOCKER_ENGINES:
+            path = self.kit.verified(archive)
+            run_quietly([self.engine, "load", f"--input={path}"], source=path, fix="Make room.")
+            return image_name(cube, self.kit.image_tag)
+        if sif in self.kit.hashes:
+            return str(self.kit.verified(sif).absolute())
+        convert_to_sif(self.kit.verified(archive), self.scratch / sif, engine=self.engine)
+        return str(self.scratch.absolute() / sif)
+
+    def _run_task(self, cube: Cube, task: CubeTask, image: str) -> str:
+        log.info("Running %s", task.name)
+        places = {mount.name: self.places[_name(mount)] for mount in task.mounts}
+        for mount in task.outputs:
+            (Path.touch if mount.is_file else Path.mkdir)(places[mount.name], exist_ok=True)
+        tmp = Path(mkdtemp(dir=self.scratch))
+        gpus = self.gpus and cube == MODEL
+        command = run_command(
+            self.engine, image, task, places, scratch=tmp, user=self.user, gpus=gpus
+        )
+        started = time.monotonic()
+        with _lent_to(self.user, tmp, *places.values()):
+            silence = run_shown(
+                command,
+                source=f"the task {task.name}",
+                fix="Mend what it reports, build again if need be, and rehearse again.",
+            )
+        seconds = time.monotonic() - started
+        for mount in task.outputs:
+            if mount.is_file:
+                _require_sendable(places[mount.name])
+        return f"{task.name:13}{seconds:6.0f} s, silent for at most {silence:.0f} s"
+
+
+def _name(mount: Mount) -> str:
+    return PurePosixPath(mount.container_path).name
+
+
+def _require_sendable(path: Path) -> None:
+    written = parse_yaml(path, MAX_RESULTS_BYTES) or {}
+    schema = "submission" if is_submission(written) else _SCHEMAS[path.name]
+    document = validate_large(written, schema, path)
+    text = json.dumps(document)
+    if json.loads(text) != document or (path.name != "report.yaml" and "NaN" in text):
+        raise InputError(path, "MedPerf's JSON would change it.", "Report this fault of segrely.")
+
+
+@contextmanager
+def _lent_to(user: tuple[int, int], *roots: Path) -> Iterator[None]:
+    """Under MedPerf, the container's user owns all that is mounted."""
+
+    def give(owner: tuple[int, int]) -> None:
+        for root in roots if user == STRANGER and os.getuid() == 0 else ():
+            for path in (root, *root.rglob("*")):
+                os.chown(path, *owner, follow_symlinks=False)
+
+    give(user)
+    try:
+        yield
+    finally:
+        give((os.getuid(), os.getgid()))

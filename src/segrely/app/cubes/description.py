@@ -1,0 +1,221 @@
+"""The one description of the cubes, from which their command line and both configs come."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from segrely.core import VERSION
+from segrely.schemas.parameters import ModelParameters
+from segrely.schemas.records import FORMAT_VERSION
+from segrely.schemas.study import PRESETS
+
+PARAMETERS_FILE = "parameters.yaml"
+# Set in a container that was given a GPU, it makes running without one an error.
+NEEDS_GPU = "SEGRELY_NEEDS_GPU"
+
+
+@dataclass(frozen=True)
+class Mount:
+    """`name` is fixed by MedPerf. `default` is the place in mlcube's workspace."""
+
+    name: str
+    default: str
+
+    @property
+    def is_file(self) -> bool:
+        return self.default.endswith(".yaml")
+
+    @property
+    def kind(self) -> str:
+        return "file" if self.is_file else "directory"
+
+    @property
+    def container_path(self) -> str:
+        """Under MedPerf. Errors name these paths, so they say what the folder is."""
+        return "/io/" + self.default.rstrip("/").rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class CubeTask:
+    name: str
+    inputs: tuple[Mount, ...]
+    outputs: tuple[Mount, ...] = ()
+
+    @property
+    def mounts(self) -> tuple[Mount, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def command(self) -> str:
+        return " ".join([self.name, *(f"--{m.name}={m.container_path}" for m in self.mounts)])
+
+
+@dataclass(frozen=True)
+class Cube:
+    name: str
+    description: str
+    tasks: tuple[CubeTask, ...]
+
+
+_PARAMETERS = Mount("parameters_file", PARAMETERS_FILE)
+_PREPARED = (Mount("data_path", "data/"), Mount("labels_path", "labels/"), _PARAMETERS)
+
+# mlcube mounts a file's whole folder, and the workspace is read-only, so each output file has
+# a folder of its own.
+PREP = Cube(
+    "prep",
+    "Checks a cohort and adds graded corruptions.",
+    (
+        CubeTask(
+            "prepare",
+            (Mount("data_path", "raw/"), Mount("labels_path", "raw_labels/"), _PARAMETERS),
+            (
+                Mount("output_path", "data/"),
+                Mount("output_labels_path", "labels/"),
+                Mount("report_file", "report/report.yaml"),
+            ),
+        ),
+        CubeTask("sanity_check", _PREPARED),
+        CubeTask("statistics", _PREPARED, (Mount("output_path", "statistics/statistics.yaml"),)),
+    ),
+)
+MODEL = Cube(
+    "model",
+    "Runs an nnU-Net ensemble, and writes masks and uncertainty maps.",
+    (
+        CubeTask(
+            "infer",
+            (
+                Mount("data_path", "data/"),
+                _PARAMETERS,
+                Mount("additional_files", "additional_files/"),
+            ),
+            (Mount("output_path", "predictions/"),),
+        ),
+    ),
+)
+METRICS = Cube(
+    "metrics",
+    "Scores segmentation, calibration and error detection. Only aggregates leave the site.",
+    (
+        CubeTask(
+            "evaluate",
+            (Mount("predictions", "predictions/"), Mount("labels", "labels/"), _PARAMETERS),
+            (Mount("output_path", "results/results.yaml"), Mount("local_outputs_path", "local/")),
+        ),
+    ),
+)
+CUBES = {cube.name: cube for cube in (PREP, MODEL, METRICS)}
+# In /model, beside the weights of a challenge image.
+CHALLENGE_PARAMETERS = "parameters.yaml"
+
+
+# MERGED configs:
+# A cube's configuration: `container_config.yaml` for MedPerf, and `mlcube.yaml` for mlcube.
+
+CONTAINER_CONFIG, MLCUBE_CONFIG = "container_config.yaml", "mlcube.yaml"
+PARAMETERS = f"workspace/{PARAMETERS_FILE}"
+PLACEHOLDER_URL = "https://example.org/segrely"
+
+# mlcube's defaults are root and an open network. It runs these through a shell.
+_DOCKER_LIMITS = "--rm --network none --user $(id -u):$(id -g)"
+SINGULARITY_LIMITS = "-eC --net --network none"
+
+
+def image_name(cube: Cube, tag: str) -> str:
+    """`localhost`, so that no engine ever pulls a stranger's image of this name."""
+    return f"localhost/segrely-{cube.name}:{tag}"
+
+
+def image_file(cube: Cube, tag: str, *, sif: bool) -> str:
+    return f"segrely-{cube.name}-{tag}.{'sif' if sif else 'tar'}"
+
+
+def container_config(cube: Cube, image_url: str, *, sif: bool) -> dict[str, Any]:
+    """It asks for no GPU, or MedPerf's compatibility test would fail on machines without one."""
+
+    def volumes(key: str, mounts: Sequence[Mount]) -> dict[str, Any]:
+        listed = {m.name: {"mount_path": m.container_path, "type": m.kind} for m in mounts}
+        return {key: listed} if listed else {}
+
+    return {
+        "container_type": "SingularityFile" if sif else "DockerArchive",
+        "image": image_url,
+        "tasks": {
+            task.name: {
+                **volumes("input_volumes", task.inputs),
+                **volumes("output_volumes", task.outputs),
+                "run_args": {"command": task.command},
+            }
+            for task in cube.tasks
+        },
+    }
+
+
+def mlcube_config(cube: Cube, tag: str, *, image_dir: str, in_checkout: bool) -> dict[str, Any]:
+    def parameters(mounts: Sequence[Mount], opts: str) -> dict[str, Any]:
+        return {m.name: {"type": m.kind, "default": m.default, "opts": opts} for m in mounts}
+
+    recipe = {
+        "build_strategy": "auto",
+        "build_context": "../..",
+        "build_file": f"mlcubes/{cube.name}/Dockerfile",
+    }
+    return {
+        "name": f"segrely-{cube.name}",
+        "description": cube.description,
+        "platform": {"accelerator_count": 0},
+        "docker": {
+            "image": image_name(cube, tag),
+            **(recipe if in_checkout else {}),
+            "cpu_args": _DOCKER_LIMITS,
+            "gpu_args": f"{_DOCKER_LIMITS} --gpus all",
+        },
+        "singularity": {
+            "image": image_file(cube, tag, sif=True),
+            "image_dir": image_dir,
+            "build_file": f"docker-archive:{image_dir}/{image_file(cube, tag, sif=False)}",
+            # Clusters forbid mlcube's default, --fakeroot, and an archive converts without it.
+            "build_args": "",
+            "run_args": SINGULARITY_LIMITS + (" --nv" if cube == MODEL else ""),
+        },
+        "tasks": {
+            task.name: {
+                "parameters": {
+                    "inputs": parameters(task.inputs, "ro"),
+                    "outputs": parameters(task.outputs, "rw"),
+                }
+            }
+            for task in cube.tasks
+        },
+    }
+
+
+def config_text(document: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(document, sort_keys=False, width=math.inf)
+
+
+def checkout_files() -> dict[str, str]:
+    """The generated files of `mlcubes/`, by path."""
+    defaults = {
+        PREP: PRESETS["standard"].as_document(),
+        MODEL: ModelParameters().as_document(),
+        METRICS: {"format_version": FORMAT_VERSION},
+    }
+    files = {}
+    for cube in CUBES.values():
+        url = f"{PLACEHOLDER_URL}/{image_file(cube, VERSION, sif=False)}"
+        documents = {
+            CONTAINER_CONFIG: container_config(cube, url, sif=False),
+            MLCUBE_CONFIG: mlcube_config(
+                cube, VERSION, image_dir="${runtime.root}/workspace/.image", in_checkout=True
+            ),
+            PARAMETERS: defaults[cube],
+        }
+        for name, document in documents.items():
+            note = "# Written by scripts/write_cube_configs.py.\n"
+            files[f"{cube.name}/{name}"] = note + config_text(document)
+    return files

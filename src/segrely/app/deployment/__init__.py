@@ -1,0 +1,1 @@
+"""Using a model on new cases: `calibrate`, `apply`, `flag` and `audit`."""

@@ -1,0 +1,121 @@
+"""Predicting each case under the corruptions, and comparing those masks with its clean one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from segrely.app.pipeline.case_store import ViewerCase, ViewerStore, as_rank
+from segrely.core import VERSION
+from segrely.core.cases.scans import largest_voxel_count, read_scans
+from segrely.core.image.foreground import CroppedScans, cropped
+from segrely.core.runtime.processes import in_parent
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.resuming import Receipt, Resumable, fingerprint
+from segrely.core.runtime.workers import worker_count
+from segrely.metrics.case.records import GroundTruth
+from segrely.metrics.case.viewer_data import ViewerCaseBuilder
+from segrely.metrics.scores.segmentation import region_overlaps
+from segrely.prep.corruptions.corrupter import Corrupter
+from segrely.prep.intake.cohort import RawCase
+from segrely.prep.samples import display_scans
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictions.folder import PredictionFolder
+from segrely.schemas.predictions.records import Model, Prediction
+from segrely.schemas.results.calibration import LOG_ODDS, Calibration, calibration_text
+from segrely.schemas.results.run_records import Overlaps
+from segrely.schemas.study import Study
+
+
+def measure_stability(
+    cases: Sequence[RawCase],
+    clean: PredictionFolder,
+    model: Model,
+    study: Study,
+    calibration: Calibration | None,
+    store: Path,
+    workers: int | None,
+) -> tuple[list[Overlaps], list[ViewerCase]]:
+    """For each case, and the viewer's films of the least stable.
+
+    `clean` holds the predictions of one predictor, and `store` what is finished.
+    """
+    (predictor,) = clean.predictors
+
+    def predicted(scans: CroppedScans, name: str) -> Prediction:
+        whole = model.predict(scans, name).predictions[predictor]
+        return Prediction(whole.labels, whole.probabilities)
+
+    if calibration and calibration.unit == LOG_ODDS and calibration.predictor != predictor:
+        calibration = None  # Its margins are those of other maps.
+    receipts, bounds = {}, calibration and calibration_text(calibration)
+    for case in cases:
+        settings = VERSION, case.fingerprint, model.fingerprint, predictor, study.preparation_hash
+        path = store / f"{fingerprint([], case.info.case)[:32]}.json"
+        mask = clean.mask_path(predictor, case.info.case)
+        key = fingerprint([], case.info.case, *settings, bounds)
+        receipts[key] = Receipt(path, fingerprint([], *settings, "ranked"), [mask])
+    viewer_cases, predict = ViewerStore(store, list(receipts)), in_parent(predicted)
+    viewer_cases.remove_others()
+    done = {key: found for key, receipt in receipts.items() if (found := receipt.read())}
+    for key in viewer_cases.lacking({key: as_rank(found["rank"]) for key, found in done.items()}):
+        del done[key]
+    jobs = [
+        _StabilityJob(
+            case, clean, predict, study, calibration, viewer_cases, key, receipt, done.get(key)
+        )
+        for case, (key, receipt) in zip(cases, receipts.items(), strict=True)
+    ]
+    voxels = largest_voxel_count(case.files for case in cases)
+    workers = worker_count(workers, voxels, len(study.regions))
+    overlaps = Resumable(jobs, "cases").run("Corrupting and predicting", workers)
+    return overlaps, [viewer_case for shown in viewer_cases.shown() for viewer_case in shown]
+
+
+@dataclass(frozen=True, eq=False)
+class _StabilityJob:
+    case: RawCase
+    clean: PredictionFolder
+    predict: Callable[[CroppedScans, str], Prediction]
+    study: Study
+    calibration: Calibration | None
+    viewer_cases: ViewerStore
+    key: str
+    receipt: Receipt
+    # What the receipt holds, if the case needs no more work.
+    earlier: Mapping[str, Overlaps] | None
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.study.conditions)
+
+    def finished(self) -> Overlaps | None:
+        return self.earlier["overlaps"] if self.earlier else None
+
+    def run(self, progress: Progress) -> Overlaps:
+        name, task, scans = self.case.info.case, self.study.task, read_scans(self.case.files)
+        crop, (predictor,) = cropped(scans), self.clean.predictors
+        found = self.clean.read(name, crop.grid, self.case.files.scans[0])
+        assert found is not None
+        prediction, overlaps = found.pop(predictor), {}
+        clean = prediction.labels.trimmed()
+        pictures = partial(display_scans, crop, task, every_channel=True)
+        truth = GroundTruth(clean, crop.grid, crop.foreground, all_scans=pictures)
+        viewer_case = ViewerCaseBuilder(name, truth, self.study, self.calibration)
+        corrupter = Corrupter.for_study(scans, crop, self.study)
+        for condition in progress.counting(self.study.conditions):
+            if condition != CLEAN:
+                sample = corrupter.under(condition)[0]
+                prediction = self.predict(sample, f"{name} under {condition.name}")
+            own = region_overlaps(clean, prediction.labels, crop.grid.spacing_mm, task)
+            by_region = [dice for dice, _ in own.values()]
+            # A case in which nothing is found is among the first to look at.
+            dice = fmean([dice for dice in by_region if dice is not None] or [0])
+            overlaps[condition.name] = own
+            viewer_case.add(
+                condition.name, prediction, dice, predictor=predictor, region_dice=by_region
+            )
+        self.viewer_cases.offer(self.key, rank := viewer_case.rank_by_stability(), viewer_case)
+        self.receipt.write({"overlaps": overlaps, "rank": rank})
+        return overlaps

@@ -1,0 +1,97 @@
+"""The origin of each kind of output, by which a second run into its folder is judged."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import parse_json, sha256_of
+from segrely.core.runtime.resuming import MASK, Marks, Origin, fingerprint
+from segrely.schemas.tables import read_table
+
+if TYPE_CHECKING:
+    from segrely.prep.intake.cohort import Findings, RawCase
+    from segrely.schemas.predictions.folder import PredictionFolder
+
+
+_MOST_MASK_BYTES = 2**30
+
+
+def mark(*values: object, paths: Iterable[Path] = ()) -> str:
+    return fingerprint(paths, *values)[:16]
+
+
+def model_of(weight_hashes: Iterable[str]) -> list[str]:
+    """Empty where the weights are unknown."""
+    return [mark(hashes)] if (hashes := sorted(set(weight_hashes))) else []
+
+
+def origin_of_cohort(
+    findings: "Findings", cases: Iterable["RawCase"], models: Sequence[Path] = ()
+) -> Origin:
+    """`models` are the folders or archives whose members will run."""
+    marks = {}
+    for case in cases:
+        digests = findings.inspections[case.files.name].digests
+        marks[case.info.case] = {role: mark(digests[role]) for role in case.files.task.roles}
+    return Origin(marks, model_of(_weight_hashes(models)) if models else ())
+
+
+def _weight_hashes(models: Sequence[Path]) -> list[str]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from segrely.model.nnunet.folders import find_checkpoints, unpacked
+
+    with unpacked(models) as folders, ThreadPoolExecutor() as pool:
+        return list(pool.map(sha256_of, find_checkpoints(folders)))
+
+
+def origin_of_masks(
+    place: Path,
+    masks: Mapping[str, Path | None],
+    weight_hashes: Iterable[str] = (),
+    marks: Mapping[str, Marks] | None = None,
+) -> Origin:
+    """`masks` and further `marks` are by case. Without weights, the masks tell the model."""
+    models, cases = model_of(weight_hashes), {}
+    for case, path in masks.items():
+        cases[case] = dict((marks or {}).get(case, {}))
+        if path and not models:
+            cases[case][MASK] = mark_of_mask(path)
+    return Origin(cases, models, "" if models else mark(str(place.resolve())))
+
+
+def mark_of_mask(path: Path) -> str:
+    """A model may have left anything there, which its reader will refuse."""
+    with suppress(InputError, OSError):
+        if path.stat().st_size <= _MOST_MASK_BYTES:
+            return mark(paths=[path])
+    return ""
+
+
+def origin_of_predictions(root: Path, folder: "PredictionFolder") -> Origin:
+    names = folder.expected_samples()
+    scans = {name: {"scans": str(c)} for name, c in _checksums_in(root).items()}
+    hashes = folder.inference.weight_hashes if folder.inference else ()
+    return origin_of_masks(root, {name: folder.masks.get(name) for name in names}, hashes, scans)
+
+
+def _checksums_in(root: Path) -> dict[str, int]:
+    from segrely.schemas.predictions.folder import MANIFEST, MAPS
+
+    with suppress(InputError, LookupError, TypeError, AttributeError):
+        samples = parse_json(root / MAPS / MANIFEST, fix="")["samples"]
+        return {name: sample["checksum"] for name, sample in samples.items()}
+    return {}
+
+
+def stored_origin(table: Path | None, record: Path | None = None) -> Origin:
+    """That of a folder whose journal names none, from a table of its cases and a JSON record."""
+    cases, models = [], []
+    with suppress(InputError):
+        cases = [row["case"] for row in read_table(table, ["case"])] if table else []
+    with suppress(InputError, LookupError, TypeError, AttributeError):
+        document = parse_json(record, fix="") if record else {}
+        models = model_of(document.get("inference", document)["weight_hashes"])
+    return Origin({case: {} for case in cases}, models)

@@ -1,0 +1,269 @@
+"""What `evaluate` scores against: prepared labels, or a plain folder of references."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from segrely.core.cases.case_files import SECOND_RATER, CaseFiles, is_sample_name
+from segrely.core.cases.scans import check_grids, checksum_of, read_scans
+from segrely.core.errors import InputError, raise_together
+from segrely.core.image.boxes import Crop
+from segrely.core.image.foreground import CroppedScans, cropped
+from segrely.core.image.formats import read_volume
+from segrely.core.image.volume import Array, Volume, require_same_grid
+from segrely.core.task.datasets import description_of
+from segrely.core.task.labels import read_second_rater
+from segrely.core.task.schemes import BRATS2023, Scheme, scheme_of_task, scheme_under
+from segrely.core.task.task import LabelVolume, Task
+from segrely.metrics.case.records import GroundTruth
+from segrely.prep.intake.cohort import review_warnings, warnings_of_references
+from segrely.prep.intake.search import find_cases
+from segrely.prep.samples import display_scans, version_1_names
+from segrely.schemas import prepared
+from segrely.schemas.cohort.patients import folders_above
+from segrely.schemas.cohort.site_files import CaseInfo, Site, read_cohort, read_site
+from segrely.schemas.conditions import CLEAN, SHARED_DRAWS
+from segrely.schemas.predictions.folder import PredictionFolder
+from segrely.schemas.prepared import Sample, Strength, has_cavities
+from segrely.schemas.study import Study, preset_for
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LabelledCase:
+    info: CaseInfo
+    reference: Path
+    samples: Sequence[Sample]
+    # All that `read_truth` may read, and the reference.
+    files: Sequence[Path]
+    # Takes the reference and its scheme.
+    read_truth: Callable[[LabelVolume, Scheme], GroundTruth]
+
+
+@dataclass(frozen=True)
+class LabelSet:
+    study: Study
+    site: Site
+    cases: Sequence[LabelledCase]
+    skipped_cases: int = 0
+    doubtful_cases: int = 0
+    has_cavities: bool = False
+
+
+def open_labels(
+    folder: Path, study: Study | None, scheme: Scheme | None, task: Task, workers: int | None = None
+) -> LabelSet:
+    """`folder` may also be the one above prepared labels."""
+    if labels := _prepared_in(folder):
+        if scheme not in (None, BRATS2023):
+            log.warning(
+                "--scheme is ignored: prepared labels are in the task's own, such as brats2023."
+            )
+        return _prepared_labels(labels, study, task)
+    return _plain_references(folder, study or preset_for("clean", task), scheme, workers)
+
+
+def prepared_task(folder: Path) -> Task | None:
+    """Read the task of the prepared labels in or below `folder`, if it has any."""
+    labels = _prepared_in(folder)
+    return prepared.read_index(labels)[0].study.task if labels else None
+
+
+def _prepared_in(folder: Path) -> Path | None:
+    return next(filter(prepared.is_prepared, (folder, folder / prepared.LABELS)), None)
+
+
+def _prepared_labels(labels: Path, study: Study | None, task: Task) -> LabelSet:
+    preparation, cases = prepared.read_index(labels)
+    return LabelSet(
+        preparation.require_for(study or replace(preparation.study, task=task), labels),
+        Site(scheme_of_task(task), **preparation.site),
+        [_prepared_case(labels, samples, task) for samples in cases],
+        preparation.skipped_cases,
+        preparation.doubtful_cases,
+        has_cavities(labels),
+    )
+
+
+def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> LabelledCase:
+    clean = samples[0].name
+    path = prepared.reference_path(labels, clean)
+    foreground, second = (
+        prepared.foreground_path(labels, clean),
+        prepared.second_rater_path(labels, clean),
+    )
+    displays = {c.role: prepared.display_path(labels, clean, c.role) for c in task.displayed}
+
+    def read_truth(reference: LabelVolume, _: Scheme) -> GroundTruth:
+        found = {p: read_volume(p) for p in (foreground, second, *displays.values()) if p.exists()}
+        for other, volume in found.items():
+            require_same_grid(other, volume.grid, path, reference.grid)
+        crops = {other: Crop(volume.stored).trimmed() for other, volume in found.items()}
+        return replace(
+            ground_truth(reference, found.get(second), None, task),
+            foreground=Crop(crops[foreground].values != 0, crops[foreground].origin)
+            if foreground in crops
+            else None,
+            display={channel: crops[each] for channel, each in displays.items() if each in crops},
+            all_scans=partial(_scans_beside, labels, samples[0], task),
+        )
+
+    files = [path, foreground, second, *displays.values()]
+    return LabelledCase(samples[0].info, path, samples, files, read_truth)
+
+
+def _scans_beside(labels: Path, clean: Sample, task: Task) -> dict[str, Crop]:
+    """Labels hold pictures of two scans. The viewer gets all where the site's data are at hand."""
+    data = labels.absolute().parent / prepared.DATA
+    paths = {role: prepared.scan_path(data, clean.name, role) for role in task.roles}
+    try:
+        scans = read_scans(CaseFiles(clean.name, paths, task=task))
+    except (InputError, OSError):  # No score needs them, and the viewer names what it lacks.
+        return {}
+    if checksum_of(scans) != clean.checksum:
+        return {}
+    return display_scans(cropped(scans), task, every_channel=True)
+
+
+def _plain_references(
+    folder: Path, study: Study, scheme: Scheme | None, workers: int | None
+) -> LabelSet:
+    site = read_site(folder, task=study.task, needs_scheme=scheme is None)
+    found = find_cases(
+        folder, study.task, references="alone", patterns=site.patterns
+    ).complete_cases()
+    names = [files.name for files in found]
+    above = folders_above(found, folder)
+    infos = read_cohort([folder], names, study.task, site.population, site.accept, above)
+    cases = [
+        LabelledCase(
+            info,
+            files.reference,
+            [Sample(files.name, CLEAN, info, Strength(), checksum=None)],
+            [*files.paths.values(), *filter(None, [description_of(files.reference.parent)])],
+            partial(_truth_from_raw, files),
+        )
+        for files, info in zip(found, infos, strict=True)
+    ]
+    site, study = (
+        replace(site, scheme=scheme_under(study.task, scheme) or site.scheme),
+        replace(study, conditions=(CLEAN,)),
+    )
+    warnings = warnings_of_references(found, site.scheme, workers)
+    raise_together(folder, review_warnings(warnings, site.accept))
+    return LabelSet(
+        study,
+        site,
+        cases,
+        doubtful_cases=sum(map(bool, warnings.values())),
+        has_cavities=bool(site.scheme and site.scheme.has_cavity),
+    )
+
+
+def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) -> GroundTruth:
+    rated = files.paths.get(SECOND_RATER)
+    if files.has_scans or rated:
+        check_grids(files)
+    second = read_second_rater(rated, scheme) if rated else None
+    return ground_truth(
+        reference, second, cropped(read_scans(files)) if files.has_scans else None, files.task
+    )
+
+
+def ground_truth(
+    reference: LabelVolume, second_rater: Volume | None, scans: CroppedScans | None, task: Task
+) -> GroundTruth:
+    return GroundTruth(
+        Crop(reference.stored).trimmed(),
+        reference.grid.measured_as(scans.grid) if scans else reference.grid,
+        scans.foreground if scans else None,
+        display_scans(scans, task) if scans else {},
+        Crop(second_rater.stored).trimmed() if second_rater else None,
+        reference.ignored,
+        partial(display_scans, scans, task, every_channel=True) if scans else dict,
+    )
+
+
+# MERGED older_predictions:
+# Pairing labels with predictions whose samples an older segrely named by their number.
+
+_OLDER = "its masks were made for a site that an older segrely prepared"
+_OR_PREDICT = "Or run `segrely predict` on the new site, into a new folder."
+_SAMPLED_MM = 3.0
+# A mask is of its case from this Dice on, and of another that it fits better by as much.
+_FITTING_DICE = 0.25
+
+
+def named_as_predicted(labels: LabelSet, folder: PredictionFolder, source: Path) -> LabelSet:
+    """`labels` under the names that the masks have, so that a deleted site can be prepared anew."""
+    written, study = set(filter(is_sample_name, folder.masks)), labels.study
+    samples = [sample for case in labels.cases for sample in case.samples]
+    if not written or samples[0].checksum is None or written & {s.name for s in samples}:
+        return labels
+    older = study.in_version(SHARED_DRAWS)
+    names = version_1_names(len(labels.cases), older)
+    if not written <= {name for row in names for name in row}:
+        # Such names count up, and share their last digits.
+        if len(written) > 1 and len({name[-3:] for name in written}) == 1:
+            raise InputError(
+                source,
+                f"{_OLDER}, with another study or another number of cases than these labels.",
+                "Prepare exactly those cases in a new folder, with that study and the line "
+                f"`corruptions_version: 1` in its file. {_OR_PREDICT}",
+            )
+        return labels
+    if older != study:
+        raise InputError(
+            source,
+            f"{_OLDER}, with version 1 of the corruptions. These labels have version "
+            f"{study.corruptions_version}.",
+            "Prepare the cohort in a new folder, with the line `corruptions_version: 1` in the "
+            f"study file (under `preset: NAME` for a preset), and give those labels. {_OR_PREDICT}",
+        )
+    cases = [
+        replace(case, samples=[replace(s, name=n) for s, n in zip(case.samples, row, strict=True)])
+        for case, row in zip(labels.cases, names, strict=True)
+    ]
+    # Every cohort of one size had these names. A manifest's checksums tell them apart later.
+    if folder.inference is None and not _fit_their_cases(cases, folder):
+        raise InputError(
+            source,
+            f"{_OLDER}, whose names do not tell the case, and they do not fit these references.",
+            f"Prepare exactly the cases of that site, under the same names. {_OR_PREDICT}",
+        )
+    return replace(labels, cases=cases)
+
+
+def _fit_their_cases(cases: Sequence[LabelledCase], folder: PredictionFolder) -> bool:
+    """Whether most clean masks overlap their own reference, and none fits another far better."""
+    masks = [_voxels(folder.masks.get(case.samples[0].name)) for case in cases]
+    both = [*masks, *(_voxels(case.reference) for case in cases)]
+    sizes, count = np.array([len(voxels) for voxels in both]), len(cases)
+    columns = np.unique(np.concatenate(both), return_inverse=True)[1]
+    if not sizes[:count].any():
+        return False
+    table = sparse.csr_array((np.ones(len(columns)), columns, np.r_[0, sizes.cumsum()]))
+    shared = (table[:count] @ table[count:].T).toarray()
+    dice = 2 * shared / np.add.outer(sizes[:count], sizes[count:]).clip(min=1)
+    own, best = dice.diagonal(), dice.max(axis=1)
+    fits = (own >= _FITTING_DICE) & (own == best)
+    is_anothers = (best >= 2 * _FITTING_DICE) & (best > own + _FITTING_DICE)
+    return bool(2 * fits.sum() > np.count_nonzero(sizes[:count]) and not is_anothers.any())
+
+
+def _voxels(path: Path | None) -> Array:
+    """A number for each labelled voxel of a coarse lattice. A lost or damaged mask has none."""
+    with suppress(InputError):
+        if path:
+            mask = read_volume(path).reoriented("LPS")
+            steps = (max(round(_SAMPLED_MM / mm), 1) for mm in mask.grid.spacing_mm)
+            i, j, k = np.nonzero(mask.stored[tuple(slice(None, None, step) for step in steps)])
+            return np.asarray((i << 40) + (j << 20) + k)
+    return np.zeros(0, np.int64)

@@ -1,0 +1,131 @@
+"""Turning the commands' shared options into typed values."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from segrely.core.errors import InputError
+from segrely.core.runtime.files import PathLike
+from segrely.core.runtime.progress import StageTimes
+from segrely.core.runtime.resources import prefer_huge_pages, without_cycle_search
+from segrely.core.task.brats import BRATS
+from segrely.core.task.schemes import Scheme, parse_scheme
+from segrely.core.task.task import Task
+from segrely.model.nnunet.folders import find_checkpoints, unpacked
+from segrely.prep.intake.cohort import RawCohort
+from segrely.prep.intake.search import holds_scans
+from segrely.schemas.parameters import RunOptions
+from segrely.schemas.predictions.records import Model
+from segrely.schemas.predictors import PredictorSettings
+from segrely.schemas.study import Study, read_draft
+from segrely.schemas.tasks import resolve_task, scheme_in_task_file, task_of_folders
+
+# Loads a model, and is given the record of the run's stages.
+ModelOpener = Callable[[StageTimes], AbstractContextManager[Model]]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    folders: tuple[Path, ...]
+    run_options: RunOptions
+    device: str = "auto"
+    scheme: Scheme | None = None
+    stock: bool = False
+    resident: bool | None = None
+    task: Task = field(kw_only=True)
+
+    def opener(
+        self, predictor_settings: PredictorSettings, *, may_use_cpu: bool = True
+    ) -> ModelOpener:
+        """`may_use_cpu` says whether a run that a GPU cannot hold goes on there."""
+
+        def open_model(times: StageTimes) -> AbstractContextManager[Model]:
+            with times("importing torch"), without_cycle_search():
+                from segrely.model.opening import open_engine
+            prefer_huge_pages()
+            return open_engine(
+                self.folders,
+                predictor_settings,
+                self.run_options,
+                device=self.device,
+                stock=self.stock,
+                resident=self.resident,
+                may_use_cpu=may_use_cpu,
+                scheme=self.scheme,
+                task=self.task,
+                times=times,
+            )
+
+        return open_model
+
+
+def model_options(
+    models: PathLike | Sequence[PathLike],
+    run_options: RunOptions,
+    task: Task,
+    *,
+    device: str = "auto",
+    pred_scheme: str | None = None,
+    stock: bool = False,
+) -> ModelOptions:
+    require_model_extra()
+    scheme = scheme_option(pred_scheme, "--pred-scheme")
+    return ModelOptions(model_paths(models), run_options, device, scheme, stock, task=task)
+
+
+def model_paths(models: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
+    return tuple(map(Path, [models] if isinstance(models, str | os.PathLike) else models))
+
+
+def require_model_extra() -> None:
+    for package in ("torch", "nnunetv2"):
+        if find_spec(package) is None:
+            raise InputError(
+                package,
+                "it is not installed, and running a model needs it.",
+                "Install the `model` extra, segrely[model]: in a checkout of segrely, run "
+                '`pip install ".[model]"`.',
+            )
+
+
+def cohort_and_study(
+    raw: PathLike,
+    labels: PathLike | None = None,
+    scheme: str | None = None,
+    task: PathLike | None = None,
+    study: PathLike = "clean",
+    *,
+    skip_bad: bool = False,
+) -> tuple[RawCohort, Study]:
+    """Read a command's cohort and study, both with the task that holds."""
+    root, references = Path(raw), None if labels is None else Path(labels)
+    declared, draft = scheme_option(scheme), read_draft(study)
+    roots = [root, references] if references else [root]
+    settled = resolve_task(
+        task, draft.named_task, cases=roots, has_scheme=bool(declared), is_strict=True
+    )
+    declared = declared or scheme_in_task_file(task)
+    return RawCohort(root, references, declared, skip_bad, task=settled), draft.for_task(settled)
+
+
+def model_reader(
+    models: PathLike | Sequence[PathLike], data: Path | None = None, *, has_scheme: bool = False
+) -> Callable[[], Task | None]:
+    """For `resolve_task`: read the model's task, unless the scans in `data` have BraTS's names."""
+
+    def read() -> Task | None:
+        with suppress(InputError):
+            if data and holds_scans(data, BRATS):
+                return None
+        with unpacked(model_paths(models)) as folders:
+            results = find_checkpoints(folders)[0].parents[1]
+            return task_of_folders([results], None, has_scheme=has_scheme)
+
+    return read
+
+
+def scheme_option(text: str | None, option: str = "--scheme") -> Scheme | None:
+    return None if text is None else parse_scheme(text, option)

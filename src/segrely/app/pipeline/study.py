@@ -1,0 +1,215 @@
+"""The `study` command: the three steps in one pass, with no volume written."""
+
+import logging
+import math
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from segrely.app.cluster.settings import Cluster
+from segrely.app.origins import origin_of_cohort
+from segrely.app.pipeline.case_store import (
+    CaseStore,
+    SampleSource,
+    StoredCase,
+    scoring_jobs,
+    stored_case,
+)
+from segrely.app.pipeline.label_sets import ground_truth
+from segrely.app.pipeline.options import ModelOptions
+from segrely.app.pipeline.prepare import warn_of_kept_version
+from segrely.app.pipeline.publish import ResultsFolder, summed_overlaps
+from segrely.app.pipeline.training_cases import Batch, in_shards, members_of, plan_batches
+from segrely.app.scoring.mask_pairs import require_fitting_labels, require_millimetres
+from segrely.core.cases.scans import largest_voxel_count
+from segrely.core.errors import InputError
+from segrely.core.runtime.processes import in_parent
+from segrely.core.runtime.progress import StageTimes
+from segrely.core.runtime.resuming import Resumable
+from segrely.core.runtime.workers import worker_count
+from segrely.core.task.schemes import scheme_of_task
+from segrely.metrics.case.records import GroundTruth, PredictedSample
+from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
+from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
+from segrely.schemas.documents import read_record, validate
+from segrely.schemas.predictions.device_histograms import ScoringPlan
+from segrely.schemas.predictions.records import Inference, Model
+from segrely.schemas.results.sections import PROVENANCE_FILE, Provenance, ProvenanceFile
+from segrely.schemas.study import FULL, Study, study_from_document
+
+# MERGED sampler:
+# Making a case's samples and their predictions, on the host or on the model's device.
+
+Samples = Generator[PredictedSample, None, None]
+
+
+class Sampler:
+    """Make it before the workers. They run `samples`, and the model stays in this process."""
+
+    def __init__(self, model: Model, study: Study, times: StageTimes) -> None:
+        self._study, self._times, self._predict = study, times, in_parent(model.predict)
+        # The further policies of a full study need single voxels.
+        self._keeper = keeper = model.keeper if study.decisions != FULL else None
+        self._ask = in_parent(lambda name, *arguments: getattr(keeper, name)(*arguments))
+
+    def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> Samples:
+        corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
+        if self._keeper is None or case.reference.ignored:
+            return self._on_host(corrupter, name)
+        return self._on_device(corrupter, case, name, plan)
+
+    def _on_host(self, corrupter: Corrupter, name: str) -> Samples:
+        for condition in self._study.conditions:
+            with self._times("corrupting"):
+                scans, strength = corrupter.under(condition)
+            output = self._predict(scans, f"{name} under {condition.name}")
+            yield PredictedSample(condition, strength, output.predictions, output.member_dice)
+            del output  # Or its maps would stay in memory while the next are made.
+
+    def _on_device(
+        self, corrupter: Corrupter, case: Case, name: str, plan: Callable[[], ScoringPlan]
+    ) -> Samples:
+        with self._times("uploading"):
+            key = self._ask("keep", case.crop, corrupter.floors, plan())
+        for condition in self._study.conditions:
+            with self._times("corrupting"):
+                sample, strength = corrupter.for_device(condition)
+            output, change = self._ask("total", key, sample, f"{name} under {condition.name}")
+            at_slice, least_sure = (partial(self._ask, n, key) for n in ("maps_at", "least_sure"))
+            predictions = {
+                predictor: replace(each, at_slice=at_slice, least_sure=least_sure)
+                for predictor, each in output.predictions.items()
+            }
+            strength = strength if change is None else replace(strength, change=change)
+            yield PredictedSample(condition, strength, predictions, output.member_dice)
+        self._ask("release", key)
+
+
+CASES_PER_SHARD = 25
+
+log = logging.getLogger(__name__)
+
+
+def run_study(
+    cohort: RawCohort,
+    out: Path,
+    model: ModelOptions,
+    study: Study,
+    *,
+    workers: int | None,
+    training_cases: str | None = None,
+    cluster: Cluster | None = None,
+    shards: int | None = None,
+) -> Path:
+    """`training_cases` is one of the options in `training_cases.py`."""
+    require_current_version(study)
+    results, times = ResultsFolder(out), StageTimes()
+    with results.held():
+        study = _as_studied_before(study, results)
+        members = members_of(model, training_cases)
+        with times("checking"):
+            findings = examine_cohort(cohort, workers)
+            accepted = findings.accept()
+            findings.require_one_meaning(study)
+            batches = plan_batches(accepted, model, members, training_cases, workers)
+        studied = [case for batch in batches for case in batch.cases]
+        folders = [*dict.fromkeys(folder for batch in batches for folder in batch.model.folders)]
+        results = results.for_origin(origin_of_cohort(findings, studied, folders))
+        allow = model.run_options.allow
+        references = (case.files.reference for batch in batches for case in batch.cases)
+        require_millimetres(references, study.convention, allow)
+        work = partial(study_batch, study=study, store=results.store, workers=workers)
+        if cluster is None:
+            outcomes = [work(batch, times=times) for batch in batches]
+        else:
+            from segrely.app.cluster.jobs import run_jobs
+
+            if not cluster.gpus and model.device != "cpu":
+                log.warning("The jobs ask for no GPU. For one each, give --gpus 1.")
+            count = shards or math.ceil(sum(len(b.cases) for b in batches) / CASES_PER_SHARD)
+            jobs = {
+                f"shard {n}": partial(work, b) for n, b in enumerate(in_shards(batches, count), 1)
+            }
+            with times("waiting for the cluster"):
+                outcomes = list(run_jobs(jobs, cluster, out / results.local / "jobs").values())
+        site, inference = findings.site, _merged([inference for _, inference in outcomes])
+        provenance = Provenance(
+            study.at_site(site.min_cases),
+            inference,
+            site.synthetic,
+            len(findings.bad),
+            findings.doubtful_cases,
+        )
+        stored = [case for cases, _ in outcomes for case in cases]
+        overlaps = summed_overlaps(results.store, stored)
+        scheme = model.scheme or scheme_of_task(study.task)
+        require_fitting_labels(model.folders[0], overlaps, scheme, allow)
+        return results.publish(
+            stored, provenance, times, source=model.folders[0], pred_scheme=model.scheme
+        )
+
+
+def _as_studied_before(study: Study, results: ResultsFolder) -> Study:
+    """Results keep their version of the corruptions, so that they still pool with other sites'."""
+    path, kept = results.root / results.local / PROVENANCE_FILE, study
+    with suppress(InputError):  # A missing or damaged file is written anew.
+        document = validate(read_record(path, ProvenanceFile).study, "study", path)
+        kept = study.continuing(study_from_document(document, path))
+    if kept != study:
+        require_current_version(kept)
+        warn_of_kept_version(results.root, kept, study)
+    return kept
+
+
+def study_batch(
+    batch: Batch,
+    *,
+    study: Study,
+    store: CaseStore,
+    workers: int | None,
+    times: StageTimes | None = None,
+) -> tuple[list[StoredCase], Inference]:
+    """A shard's whole job. Called again, it goes on from the last finished case."""
+    times = times or StageTimes()
+    with batch.model.opener(study.predictor_settings)(times) as engine:
+        stored = study_cases(batch.cases, engine, study, store, times, workers=workers)
+    marked = [replace(c, seen_in_training=batch.seen_in_training.get(c.info.case)) for c in stored]
+    return marked, engine.inference
+
+
+def _merged(inferences: Sequence[Inference]) -> Inference:
+    """Folds differ in their weights, and shards perhaps in their device."""
+    if len({(each.device, each.variant) for each in inferences}) > 1:
+        log.warning("The cases ran on different devices or variants. The results name the first.")
+    distinct = dict.fromkeys(each.weight_hashes for each in inferences)
+    return replace(inferences[0], weight_hashes=tuple(h for hashes in distinct for h in hashes))
+
+
+def study_cases(
+    cases: Sequence[RawCase],
+    model: Model,
+    study: Study,
+    store: CaseStore,
+    times: StageTimes,
+    *,
+    workers: int | None,
+) -> list[StoredCase]:
+    """Each case is read once, and each of its samples is scored before the next is made."""
+
+    sampler = Sampler(model, study, times)
+
+    def open_case(raw_case: RawCase) -> tuple[GroundTruth, SampleSource]:
+        with times("reading"):
+            case = raw_case.load()
+            truth = ground_truth(case.reference, case.second_rater, case.crop, study.task)
+        return truth, partial(sampler.samples, case, raw_case.info.case)
+
+    stored = [stored_case(case.info, study, case.fingerprint, model.fingerprint) for case in cases]
+    openers = [partial(open_case, case) for case in cases]
+    jobs = scoring_jobs(list(zip(stored, openers, strict=True)), study, store, times)
+    workers = worker_count(
+        workers, largest_voxel_count(case.files for case in cases), len(study.regions)
+    )
+    return Resumable(jobs, "cases").run("Studying", workers)

@@ -1,0 +1,314 @@
+"""A folder of masks against a folder of references."""
+
+import logging
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from segrely.app.origins import mark, origin_of_masks
+from segrely.app.scoring.mask_pairs import (
+    Scoring,
+    cropped,
+    is_unreadable,
+    require_held_out,
+    warn_of_spacing,
+)
+from segrely.app.scoring.pairing import is_loose, pair_files
+from segrely.app.scoring.qu_files import qu_brats_scores, require_one_scale
+from segrely.core.cases.case_files import DEFAULT_POPULATION
+from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
+from segrely.core.cases.structure_folders import masks_among
+from segrely.core.errors import InputError, listed, raise_together
+from segrely.core.image.formats import image_stem, without_originals
+from segrely.core.image.volume import Array, Spacing
+from segrely.core.runtime.files import files_under
+from segrely.core.runtime.outputs import output_file
+from segrely.core.runtime.progress import Progress
+from segrely.core.runtime.resources import usable_cpus
+from segrely.core.runtime.resuming import Origin
+from segrely.core.runtime.workers import forked_pool, worker_count
+from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
+from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
+from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
+from segrely.metrics.scores.qu_brats import WORST_SCORES
+from segrely.metrics.scores.segmentation import (
+    MISSING,
+    PARTLY_SCORED,
+    UNREADABLE,
+    by_voxels_alone,
+    scores_for_tables,
+)
+from segrely.prep.intake.search import find_cases
+from segrely.schemas.cohort.site_files import read_cohort, read_site
+from segrely.schemas.parameters import LOOSE_PAIRS
+from segrely.schemas.prepared import PREPARATION_FILE, has_cavities, read_index
+from segrely.schemas.tables import write_table
+
+_BESIDE_MASKS = rf"(?i).*({'|'.join(QU_ENDINGS.values())}|[-_]brain_?mask)"
+_BESIDE_BRATS_MASKS = rf"{_BESIDE_MASKS}|.*[-_](t1[nc]?|t1ce|t2[wf]?|flair)"
+# Of its reference, a mask of another case seldom finds this much.
+_LEAST_SHARED = 0.25
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Job:
+    case: str
+    reference: Path
+    prediction: Path | None
+    population: str
+    scoring: Scoring
+
+
+@dataclass(frozen=True)
+class _Scored:
+    rows: list[dict[str, Any]]
+    spacing_mm: Spacing
+    schemes: list[Scheme]
+    overlaps: Array
+    map_scale: str | None = None
+    is_partial: bool = False
+
+
+def score_folders(
+    references: Path,
+    predictions: Path,
+    scoring: Scoring,
+    *,
+    out: Path | None,
+    workers: int | None,
+    allow_training_cases: bool = False,
+) -> dict[str, Any]:
+    """The summary, with the rows of the table under `cases`."""
+    if out and (out.is_dir() or out.suffix.lower() != ".csv"):
+        raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
+    jobs, unpaired = _jobs(references, predictions, scoring)
+    if not allow_training_cases:
+        require_held_out(predictions, [job.prediction for job in jobs])
+    saving = output_file(out, _origin(predictions, jobs)) if out else None
+    outcomes = list(_run(jobs, workers))
+    raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
+    scored = [each for each in outcomes if isinstance(each, _Scored)]
+    for side, name in enumerate(("references", "predictions") if scoring.task.has_schemes else ()):
+        if (jobs[0].scoring.scheme, scoring.pred_scheme)[side] is None:
+            _require_one_guess(jobs, scored, side)
+        used = Counter(str(each.schemes[side]) for each in scored if len(each.schemes) > side)
+        log.info(
+            "Label schemes of the %s: %s", name, ", ".join(f"{s} ({n})" for s, n in used.items())
+        )
+    read = [(j, each) for j, each in zip(jobs, scored, strict=True) if len(each.schemes) > 1]
+    if LOOSE_PAIRS not in scoring.allow:
+        _require_right_pairs(predictions, read)
+    if read and (first := read[0][0].prediction):
+        overlaps = np.sum([each.overlaps for _, each in read], axis=0)
+        job, own = read[0]
+        job.scoring.require_fitting(predictions, (job.reference, first), overlaps, own.schemes[1])
+    require_one_scale(predictions, {each.map_scale for each in scored})
+    for job, each in zip(jobs, scored, strict=True):
+        if warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
+            break
+    if partial := [job.case for job, each in zip(jobs, scored, strict=True) if each.is_partial]:
+        log.info("Only partly annotated: %s. %s", listed(partial), PARTLY_SCORED)
+    rows = [row for each in scored for row in each.rows]
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    if "qu_score" in columns:
+        _penalise_without_maps(rows)
+    rows = [{column: row.get(column, math.nan) for column in columns} for row in rows]
+    if out and saving:
+        with saving:
+            write_table(out, columns, rows)
+    statuses = Counter(each.rows[0]["status"] for each in scored)
+    return {
+        "convention": scoring.convention,
+        "n": len(jobs),
+        MISSING: statuses[MISSING],
+        UNREADABLE: statuses[UNREADABLE],
+        "unpaired": len(unpaired),
+        "summary": {
+            r: _summary([row for row in rows if row["region"] == r]) for r in scoring.task.regions
+        },
+        "cases": rows,
+    }
+
+
+def _origin(predictions: Path, jobs: list[_Job]) -> Origin:
+    marks = {job.case: {"reference file": mark(paths=[job.reference])} for job in jobs}
+    return origin_of_masks(predictions, {job.case: job.prediction for job in jobs}, marks=marks)
+
+
+def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_Job], list[Path]]:
+    site = read_site(references, task=scoring.task, needs_scheme=scoring.scheme is None)
+    found = find_cases(references, scoring.task, references="alone", patterns=site.patterns)
+    cases = found.complete_cases()
+    paths = {case.name: case.reference for case in cases}
+    no_mask = _BESIDE_BRATS_MASKS if scoring.task.has_named_channels else _BESIDE_MASKS
+    masks = [
+        path
+        for path in without_originals(list(files_under(predictions)))
+        if (stem := image_stem(path.name))
+        and (stem in paths or not re.fullmatch(no_mask, stem))
+        and path.relative_to(predictions).parts[0] != "maps"
+    ]
+    paired, unpaired = pair_files(paths, masks_among(masks, scoring.task), predictions)
+    if not paired:
+        raise InputError(
+            predictions,
+            f"no mask in it is named after a reference of {references}.",
+            f"Name each after its case, such as {min(paths)}.nii.gz.",
+        )
+    if unpaired:
+        log.warning("Not scored, as no reference fits: %s", listed([p.name for p in unpaired]))
+    if missing := sorted(paths.keys() - paired.keys()):
+        log.warning("Scored as complete failures, as they have no prediction: %s", listed(missing))
+    scoring = replace(scoring, scheme=scoring.scheme or site.scheme)
+    if (references / PREPARATION_FILE).is_file():
+        populations = {
+            s.name: s.info.population for case in read_index(references)[1] for s in case
+        }
+        if has_cavities(references):
+            scoring = replace(scoring, has_cavities=True)
+    else:
+        warnings = {case.name: reference_warnings(case) for case in cases}
+        raise_together(references, refusals(warnings, site.accept))
+        population = scoring.population or site.population
+        # No score here depends on the patients.
+        infos = read_cohort([references], list(paths), scoring.task, population, [DATED_NAMES])
+        populations = {info.case: info.population for info in infos}
+    jobs = [
+        _Job(
+            case,
+            path,
+            paired.get(case),
+            scoring.population or populations.get(case, DEFAULT_POPULATION),
+            scoring,
+        )
+        for case, path in paths.items()
+    ]
+    return jobs, unpaired
+
+
+def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
+    """In order. Scoring is many short NumPy calls, so threads would queue for Python."""
+    count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
+    pool = forked_pool(count) or ThreadPoolExecutor(count)
+    try:
+        with Progress("Scoring", len(jobs), "cases") as progress:
+            yield from progress.counting(pool.map(_scored_or_refused, jobs))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _scored_or_refused(job: _Job) -> _Scored | InputError:
+    try:
+        return _scored(job)
+    except InputError as problem:
+        return problem
+
+
+def _scored(job: _Job) -> _Scored:
+    reference, task = job.scoring.read_reference(job.reference), job.scoring.task
+    grid, (true,) = reference.grid, cropped(reference)
+    scored = _Scored([], grid.spacing_mm, [reference.scheme], no_overlaps(task))
+    labels: Array | str = MISSING
+    filtered: dict[str, dict[str, float]] = {}
+    if job.prediction:
+        try:
+            mask = job.scoring.read_prediction(job.prediction, job.reference, reference)
+        except InputError as error:
+            if not (Path(error.source).is_relative_to(job.prediction) and is_unreadable(error)):
+                raise
+            log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
+            labels = UNREADABLE
+        else:
+            true, labels = cropped(reference, mask)
+            schemes = [reference.scheme, mask.scheme]
+            scored = replace(scored, schemes=schemes, overlaps=label_overlaps(true, labels, task))
+            if task.is_brats:
+                filtered, scale = qu_brats_scores(
+                    job.reference, reference, job.prediction, mask, job.scoring.allow
+                )
+                scored = replace(scored, map_scale=scale)
+    by_region = scores_for_tables(
+        true,
+        labels,
+        spacing_mm=grid.spacing_mm,
+        image_shape=grid.shape,
+        convention=job.scoring.convention,
+        population=job.population,
+        task=task,
+    )
+    if reference.ignored:
+        by_region = {region: by_voxels_alone(own) for region, own in by_region.items()}
+    files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
+    rows = [
+        {"case": job.case, "region": region, "status": scores["status"], **scores}
+        | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
+        for region, scores in by_region.items()
+    ]
+    return replace(scored, rows=rows, is_partial=reference.ignored is not None)
+
+
+def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]) -> None:
+    """Where the names leave doubt, the masks must bear the pairs out."""
+    loose = [
+        (job, each.overlaps)
+        for job, each in read
+        if job.prediction and each.overlaps.any() and is_loose(job.case, job.prediction)
+    ]
+    apart = [job for job, own in loose if own[:, :-1].sum() < _LEAST_SHARED * own.sum()]
+    if len(apart) > len(loose) / 2:
+        raise InputError(
+            predictions,
+            f"{len(apart)} of the {len(loose)} masks that pair by a part of their name hardly "
+            f"touch their reference, such as {apart[0].prediction} with {apart[0].case}. They may "
+            "be of other cases.",
+            f"Name each after its case. If the pairs are right, give --allow {LOOSE_PAIRS}.",
+        )
+
+
+def _require_one_guess(jobs: Sequence[_Job], scored: Sequence[_Scored], side: int) -> None:
+    """Where other files enhance in 3, a 4 is more likely a cavity than that label's older value."""
+    volume = ("reference_volume_mm3", "predicted_volume_mm3")[side]
+    guessed = {
+        each.schemes[side].name: path
+        for job, each in zip(jobs, scored, strict=True)
+        if (path := (job.reference, job.prediction)[side]) and not schemes_of_edition(path)
+        if each.rows[BRATS.regions.index(ENHANCING_TUMOUR)][volume]
+        and not each.schemes[side].source
+    }
+    if BRATS2021.name in guessed and BRATS2023.name in guessed:
+        cause = f"it has the label 4 where {guessed[BRATS2023.name]} has 3, so 4 is ambiguous."
+        fix = f"Give {('--scheme', '--pred-scheme')[side]}, and number all masks alike."
+        raise InputError(guessed[BRATS2021.name], cause, fix)
+
+
+def _penalise_without_maps(rows: Sequence[dict[str, Any]]) -> None:
+    """Or leaving out a bad case's files would raise the mean."""
+    lacking = [row for row in rows if "qu_score" not in row]
+    for row in lacking:
+        row |= WORST_SCORES
+    if cases := sorted({row["case"] for row in lacking}):
+        log.warning("Given the worst QU-BraTS values, as they have no maps: %s", listed(cases))
+
+
+def _summary(rows: Sequence[dict[str, Any]]) -> dict[str, dict[str, float]]:
+    summary = {}
+    for name, first in rows[0].items():
+        if isinstance(first, int | float) and name != "format_version":
+            values = [row[name] for row in rows if not math.isnan(row[name])]
+            summary[name] = {
+                "n": len(values),
+                "mean": statistics.fmean(values) if values else math.nan,
+                "sd": statistics.stdev(values) if len(values) > 1 else math.nan,
+                "median": statistics.median(values) if values else math.nan,
+            }
+    return summary

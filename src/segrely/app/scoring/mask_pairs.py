@@ -1,0 +1,308 @@
+"""One mask file against another."""
+
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from segrely.app.scoring.qu_files import qu_brats_scores, require_one_scale
+from segrely.core.cases.case_files import (
+    DEFAULT_POPULATION,
+    REFERENCE,
+    CaseFiles,
+    population_of,
+    review_lesion_rule,
+)
+from segrely.core.cases.quality import OWN_MANIFEST, reference_warnings, refusals
+from segrely.core.cases.structure_folders import require_label_map
+from segrely.core.errors import InputError, raise_together
+from segrely.core.image.boxes import box_around
+from segrely.core.image.formats import image_stem, is_folder_of_images, read_grid, read_occupied
+from segrely.core.image.headers import VoxelSizeError
+from segrely.core.image.volume import Array, Spacing, require_same_grid
+from segrely.core.runtime.files import parse_json, read_text
+from segrely.core.task.brats import BRATS
+from segrely.core.task.datasets import DATASET_FILE, folder_of_cases
+from segrely.core.task.labels import (
+    LabelMap,
+    described_schemes,
+    read_label_map,
+    schemes_of_segments,
+)
+from segrely.core.task.schemes import (
+    BRATS2021,
+    BRATS2023,
+    BRATS2024,
+    Scheme,
+    scheme_under,
+    schemes_of_edition,
+)
+from segrely.core.task.task import Task, annotated
+from segrely.metrics.scores.plausibility import (
+    has_core_alone,
+    label_overlaps,
+    relabelling_hint,
+    shows_other_labels,
+)
+from segrely.metrics.scores.segmentation import (
+    CONVENTIONS,
+    PARTLY_SCORED,
+    ByRegion,
+    by_voxels_alone,
+    segmentation_scores,
+)
+from segrely.schemas.parameters import UNFIT_LABELS, VOXEL_UNITS
+from segrely.schemas.predictions.folder import DECLARATION, declared_scheme
+
+# MERGED lone_reference:
+# Checking a reference that is given as a file, and so belongs to no cohort.
+
+
+def require_usable_reference(files: CaseFiles, prediction: Path) -> None:
+    """The `site.yaml` in its folder, or else in the one above, may accept a finding."""
+    path = files.reference
+    is_apart = path.absolute().parent != prediction.absolute().parent
+    if warnings := reference_warnings(files, by_folder=is_apart):
+        # Only now, so that two plain files are scored without a schema's validator.
+        from segrely.schemas.cohort.site_files import accepted_in
+
+        errors = refusals({path.name: warnings}, accepted_in(*path.absolute().parents[:2]))
+        for error in errors:
+            error.fix += " For one file, that is read in its folder, or in the one above."
+        raise_together(path, errors)
+
+
+_USUAL = (BRATS2023, BRATS2021)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The options of `score`. None is inferred."""
+
+    convention: str
+    population: str | None
+    scheme: Scheme | None
+    pred_scheme: Scheme | None
+    task: Task
+    # Of prepared references, whose names no longer tell it.
+    has_cavities: bool = False
+    allow: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, known in (("convention", CONVENTIONS), ("population", BRATS.lesion_rules)):
+            if getattr(self, name) not in (None, *known):
+                cause = f"{getattr(self, name)!r} is unknown."
+                raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
+
+    def read_reference(self, path: Path) -> LabelMap:
+        candidates = _candidates(path, scheme_under(self.task, self.scheme))
+        return read_label_map(path, candidates, option="--scheme", may_be_partial=True)
+
+    def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
+        """Read a mask, without the voxels that its reference ignores."""
+        likely = reference.scheme, *schemes_of_edition(reference_path)
+        given = self.pred_scheme and scheme_under(self.task, self.pred_scheme, "--pred-scheme")
+        if _is_own(path) and not (path.parent / DECLARATION).exists():
+            given = None  # The option was meant for `predict`, which has already applied it.
+        declared = given or declared_scheme(folder_of_cases(path), self.task)
+        declared = declared or (BRATS2024 if self.has_cavities else None)
+        candidates = (declared,) if declared else _prediction_candidates(path, likely)
+        prediction = read_label_map(path, candidates, option="--pred-scheme")
+        require_same_grid(path, prediction.grid, reference_path, reference.grid)
+        return replace(prediction, crop=annotated(prediction.crop, reference.ignored))
+
+    def require_fitting(
+        self, source: Path, pair: tuple[Path, Path], overlaps: Array, scheme: Scheme
+    ) -> None:
+        """`overlaps` are those of `source`: the prediction of `pair`, or its whole folder."""
+        reference, path = pair
+        # Some tumours are all core. References of a known scheme are then no binary masks.
+        is_core = has_core_alone(overlaps) and (self.scheme or schemes_of_edition(reference))
+        if not (is_core or is_vouched_for(folder_of_cases(path), self.pred_scheme)):
+            is_declared = _is_own(path) or scheme.source is not None
+            require_fitting_labels(source, overlaps, scheme, self.allow, is_declared=is_declared)
+        warn_of_labels(source, overlaps, scheme)
+
+
+def may_tell_task(folders: Sequence[Path]) -> bool:
+    """Whether a file in or near these could name a task."""
+    descriptions = (place + DATASET_FILE for place in ("", "../", "../../", "*/"))
+    names = (*descriptions, "task.yaml", "../task.yaml", "preparation.json", "maps")
+    return any(any(folder.glob(name)) for folder in folders for name in names)
+
+
+def cropped(*maps: LabelMap) -> list[Array]:
+    """All that scoring needs of them."""
+    box = box_around(each.crop.box for each in maps)
+    return [each.crop.within(box) for each in maps]
+
+
+def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
+    task = scoring.task
+    for path in (reference_path, prediction_path):
+        require_label_map(path, task)
+    reference = scoring.read_reference(reference_path)
+    # A name without a number, such as `seg`, leaves the case's name to its folder.
+    is_named = any(map(str.isdecimal, reference_path.name))
+    case = reference_path.name if is_named else reference_path.absolute().parent.name
+    require_usable_reference(CaseFiles(case, {REFERENCE: reference_path}, task), prediction_path)
+    prediction = scoring.read_prediction(prediction_path, reference_path, reference)
+    grid, crops = reference.grid, cropped(reference, prediction)
+    population = scoring.population or population_of(case) or DEFAULT_POPULATION
+    if task.has_populations and not (scoring.population or population_of(case)):
+        review_lesion_rule(reference_path.parent, [case])
+    if task.has_schemes:
+        log.info("Label schemes: reference %s, prediction %s", reference.scheme, prediction.scheme)
+    overlaps = label_overlaps(crops[0], crops[1], task)
+    scoring.require_fitting(
+        prediction_path, (reference_path, prediction_path), overlaps, prediction.scheme
+    )
+    warn_of_spacing(reference_path, grid.spacing_mm, scoring.convention)
+    scores = segmentation_scores(
+        *crops,
+        spacing_mm=grid.spacing_mm,
+        image_shape=grid.shape,
+        convention=scoring.convention,
+        population=population,
+        task=task,
+    )
+    if reference.ignored:
+        log.info("%s: it is only partly annotated. %s", reference_path, PARTLY_SCORED)
+        scores = {region: by_voxels_alone(own) for region, own in scores.items()}
+    if not task.is_brats:
+        return scores
+    filtered, scale = qu_brats_scores(
+        reference_path, reference, prediction_path, prediction, scoring.allow
+    )
+    require_one_scale(prediction_path.parent, {scale})
+    return {
+        region: {**values, **filtered.get(region, {}), "population": population}
+        for region, values in scores.items()
+    }
+
+
+def is_unreadable(error: InputError) -> bool:
+    """Whether the error is about a damaged file, and not one with the wrong grid or values."""
+    if is_folder_of_images(Path(error.source)):
+        return False
+    try:
+        read_occupied(Path(error.source))
+    except VoxelSizeError:
+        return False
+    except InputError:
+        return True
+    return False
+
+
+def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
+    if hint := relabelling_hint(overlaps, scheme):
+        log.warning("%s: %s", source, hint)
+
+
+def require_held_out(folder: Path, masks: Sequence[Path | None]) -> None:
+    """Not through the manifest's record, so that `score` starts without pydantic."""
+    if not (path := folder / OWN_MANIFEST).is_file():
+        return
+    manifest = parse_json(path, fix="Predict again.")
+    marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
+    names = {image_stem(mask.name) for mask in masks if mask}
+    if seen := sorted(names & set(map(str, marked)) if isinstance(marked, list) else (), key=str):
+        raise InputError(
+            folder,
+            f"the model was trained on {len(seen)} of the {len(masks)} cases, such as {seen[0]}, "
+            "so its scores would be too good.",
+            "Give only the references of the other cases, or --allow-training-cases.",
+        )
+
+
+def is_vouched_for(folder: Path, pred_scheme: Scheme | None) -> bool:
+    """Whether a person has said what the labels of these masks mean."""
+    if (folder / DECLARATION).exists() and "pred_scheme" in read_text(folder / DECLARATION):
+        return True
+    is_own = (folder / OWN_MANIFEST).is_file()
+    return pred_scheme is not None and not (pred_scheme.source or pred_scheme.names or is_own)
+
+
+def require_fitting_labels(
+    source: Path,
+    overlaps: Array,
+    scheme: Scheme,
+    allow: Collection[str],
+    *,
+    is_declared: bool = True,
+) -> None:
+    """Stops where the masks find the anatomy, and call it something else than the references."""
+    if UNFIT_LABELS in allow or not shows_other_labels(overlaps, scheme, is_declared=is_declared):
+        return
+    raise InputError(
+        source,
+        f"its labels do not fit the references: {relabelling_hint(overlaps, scheme)}",
+        "Say what the labels mean: --pred-scheme for the model's, --scheme for the references'. "
+        f"If both are read rightly, give --allow {UNFIT_LABELS}; under MedPerf, that is `allow: "
+        f"[{UNFIT_LABELS}]` in the metrics' parameters.",
+    )
+
+
+def warn_of_spacing(source: Path, spacing_mm: Spacing, convention: str) -> bool:
+    """Returns whether it warned. `score` names no unit, and gives what the convention defines."""
+    if quirk := _quirk_of(convention, spacing_mm):
+        log.warning("%s: %s. For millimetres, use brats2023.", source, quirk)
+    return bool(quirk)
+
+
+def require_millimetres(
+    references: Iterable[Path], convention: str, allow: Collection[str]
+) -> None:
+    """For results, whose reports and tables give every distance as millimetres."""
+    for path in () if VOXEL_UNITS in allow else references:
+        if quirk := _quirk_of(convention, read_grid(path).reoriented("LPS").spacing_mm):
+            raise InputError(
+                path,
+                f"{quirk}, so the report's distances would be no millimetres.",
+                "Give --convention brats2023 or plain. For the package's own numbers, give "
+                f"--allow {VOXEL_UNITS}.",
+            )
+
+
+def _quirk_of(convention: str, spacing_mm: Spacing) -> str | None:
+    if convention == "leaderboard" and any(abs(step - 1) > 1e-3 for step in spacing_mm):
+        quirk = "measures whole regions in voxels, and lesions with the spacing reversed"
+    elif convention == "paper" and abs(spacing_mm[0] - spacing_mm[2]) > 1e-3:
+        quirk = "measures lesions with the spacing reversed"
+    else:
+        return None
+    voxel = "×".join(f"{step:g}" for step in spacing_mm)
+    return (
+        f"its voxels are {voxel} mm, not 1 mm. Like the official package, the convention "
+        f"{convention} {quirk}"
+    )
+
+
+def _is_own(path: Path) -> bool:
+    return (path.parent / OWN_MANIFEST).is_file()
+
+
+def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
+    """Where the name tells no edition, a 4 without a 3 is all that speaks against brats2023."""
+    return (
+        (declared,) if declared else described_schemes(path) or schemes_of_edition(path) or _USUAL
+    )
+
+
+def _prediction_candidates(path: Path, of_reference: tuple[Scheme, ...]) -> tuple[Scheme, ...]:
+    if _is_own(path):
+        return (BRATS2023,)  # `segrely predict` wrote it, whatever the case's edition.
+    if by_segments := schemes_of_segments(path):
+        return by_segments
+    own, source = schemes_of_edition(path), of_reference[0].source
+    if source and source.name == DATASET_FILE:
+        # A model may have learnt these labels, or write those of the edition.
+        return of_reference[0], *(own or _USUAL)
+    if own and own != (BRATS2021,):
+        return own
+    if own or all(scheme in _USUAL for scheme in of_reference):
+        return (*own, *(scheme for scheme in _USUAL if scheme not in own))
+    # Beside such a reference, a 4 may be a cavity or oedema.
+    return tuple({scheme.name: scheme for scheme in (BRATS2023, *of_reference)}.values())

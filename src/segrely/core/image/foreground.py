@@ -1,0 +1,90 @@
+"""A case's foreground, called its brain whatever the organ, and its scans cropped to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import cc3d
+import numpy as np
+
+from segrely.core.image.boxes import Crop, voxels_in
+from segrely.core.image.volume import Array, Grid, Mask, Volume
+
+
+def signal_of(scans: Sequence[Volume]) -> Mask:
+    """Voxels where any channel is not zero."""
+    # Stored voxels are half the size, and without an intercept are zero where the values are.
+    first, *others = (scan.values() if scan.intercept else scan.stored for scan in scans)
+    signal: Mask = first != 0
+    for channel in others:
+        signal |= channel != 0
+    return signal
+
+
+def brain_mask(scans: Sequence[Volume]) -> Crop:
+    """The signal with its holes filled: nnU-Net's mask."""
+    crop = Crop(signal_of(scans)).trimmed()
+    # Equal to scipy's binary_fill_holes, which is ten times slower.
+    gaps = cc3d.connected_components(np.pad(~crop.values, 1, constant_values=True), connectivity=6)
+    return Crop(np.asfortranarray(gaps[1:-1, 1:-1, 1:-1] != gaps[0, 0, 0]), crop.origin)
+
+
+def foreground_of(scans: Sequence[Volume]) -> Mask:
+    """On the whole grid."""
+    return brain_mask(scans).on_grid(scans[0].grid.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class CroppedScans:
+    """The channels within their brain, in LPS order. Beyond it they are 0.
+
+    Each channel stores the brain's voxels alone, as a vector in the order of a NIfTI file.
+    """
+
+    channels: tuple[Volume, ...]
+    foreground: Crop
+    grid: Grid
+
+    def crop(self, vector: Array) -> Crop:
+        """Values for the brain's voxels, in its box."""
+        values = np.zeros_like(self.foreground.values, vector.dtype)
+        values.T[self.foreground.values.T] = vector
+        return Crop(values, self.foreground.origin)
+
+    def on_grid(self, channel: int) -> Volume:
+        scan = self.channels[channel]
+        stored, slope = (scan.values(), 1.0) if scan.intercept else (scan.stored, scan.slope)
+        return Volume(self.crop(stored).on_grid(self.grid.shape), scan.grid, slope)
+
+
+def cropped(scans: Sequence[Volume], *, whole: bool = False) -> CroppedScans:
+    """With `whole`, every voxel counts as brain."""
+    foreground = Crop(np.ones(scans[0].grid.shape, bool, order="F")) if whole else brain_mask(scans)
+    channels = (
+        replace(s, stored=voxels_in(s.stored[foreground.box], foreground.values)) for s in scans
+    )
+    return CroppedScans(tuple(channels), foreground, scans[0].grid)
+
+
+# MERGED padding:
+# The voxels of a scan that nothing measured, which no statistic may count.
+
+AIR_HU = -1000.0
+# Scanners fill what lies beyond their field of view with -2000, -2048, -3024 and the like.
+BELOW_AIR_HU = -1100.0
+
+
+def is_fill(values: Array, *, is_ct: bool) -> Mask:
+    """Mark the values that stand for "not scanned".
+
+    In CT, that is all that is darker than air. Else it is a negative minimum that stands apart.
+    """
+    if is_ct or (lowest := values.min()) >= 0:
+        return np.asarray(values < BELOW_AIR_HU)
+    is_lowest: Mask = values == lowest
+    stands_apart = lowest < BELOW_AIR_HU or (is_lowest == (values < lowest / 2)).all()
+    return np.asarray(is_lowest & stands_apart)
+
+
+def is_measured(scan: Volume, *, is_ct: bool) -> Mask:
+    """Mark the voxels that are neither fill, nor zeros that reach the image's edge."""
+    return foreground_of([scan]) & np.logical_not(is_fill(scan.values(), is_ct=is_ct))
