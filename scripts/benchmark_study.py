@@ -18,7 +18,7 @@ PROJECT = Path(__file__).parents[1]
 
 def measured(checkout: Path, out: Path, arguments: list[str]) -> dict[str, float]:
     """Each stage's seconds, summed over the workers, and the run's totals."""
-    sources = os.pathsep.join(map(str, checkout.glob("*/src")))
+    sources = os.pathsep.join(str(path.parents[1]) for path in checkout.glob("*/segrely/*"))
     command = [Path(sys.executable).with_name("segrely"), "study", *arguments, "--out", out]
     run = subprocess.Popen(command, env=os.environ | {"PYTHONPATH": sources}, stdout=sys.stderr)
     _, status, usage = os.wait4(run.pid, 0)

@@ -1,6 +1,8 @@
 import gc
 import os
 import shutil
+import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,11 +20,38 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "test_data" in item.fixturenames and item.path.name.startswith("test_"):
-            item.add_marker("slow")
+_LEFT_OUT = pytest.StashKey[dict]()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """Count, by marker, the tests that `-m` or `-k` leave out."""
+    collected = list(items)
+    yield
+    left_out = set(collected) - set(items)
+    counts = Counter(name for item in left_out for name in {m.name for m in item.iter_markers()})
+    config.stash[_LEFT_OUT] = dict(counts)
+    # With xdist only the workers collect, and each of them collects everything.
+    getattr(config, "workeroutput", {})["left out"] = dict(counts)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    node.config.stash[_LEFT_OUT] = getattr(node, "workeroutput", {}).get("left out", {})
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    counts = config.stash.get(_LEFT_OUT, {})
+    for line in tomllib.loads(config.inipath.read_text())["tool"]["pytest"]["ini_options"][
+        "markers"
+    ]:
+        if count := counts.get(line.partition(":")[0]):
+            terminalreporter.line(f"Left out {count} tests marked {line}")
+
+
+def pytest_runtest_setup(item):
+    if "test_data" in item.fixturenames and not item.get_closest_marker("real_cases"):
+        pytest.fail("It reads real cases: mark it `real_cases`.")
 
 
 @pytest.fixture(scope="session", autouse=True)

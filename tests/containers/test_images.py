@@ -16,6 +16,8 @@ from segrely.app.cubes.tasks import segment
 from segrely.core.image.formats import read_volume
 from tests.helpers import MLCUBES, assert_results_agree, pinned_packages
 
+pytestmark = pytest.mark.containers
+
 
 def read(path):
     return yaml.safe_load(path.read_text())

@@ -22,6 +22,8 @@ from segrely.app.benchmark.building import unpack
 from segrely.app.benchmark.kit import is_loopback
 from tests.helpers import MLCUBES, assert_results_agree, hosting
 
+pytestmark = pytest.mark.containers
+
 
 class User:
     """One of the test server's accounts, with a home of its own."""

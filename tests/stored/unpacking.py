@@ -1,4 +1,4 @@
-"""Opening the files that release 1 wrote."""
+"""Opening the stored files of a format version. Its `make_files.py` says what each one is."""
 
 import shutil
 import tarfile
@@ -6,11 +6,10 @@ from pathlib import Path
 
 import segrely
 
-FILES = Path(__file__).with_name("files")
 ARCHIVE = "folders.tar.xz"
 
 
-def unpack(folder, files=FILES):
+def unpack(folder, files):
     """The plain files and the archive's in one tree, with the models `pair` and `third`."""
     shutil.copytree(files, folder, ignore=shutil.ignore_patterns(ARCHIVE), dirs_exist_ok=True)
     with tarfile.open(files / ARCHIVE) as archive:

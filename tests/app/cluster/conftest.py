@@ -23,10 +23,3 @@ def kind(monkeypatch):
 def slurm(kind):
     if kind != "slurm":
         pytest.skip("it needs the SLURM of scripts/check-slurm")
-
-
-@pytest.fixture
-def slow():
-    """Each job of these takes seconds just to import its libraries."""
-    if not os.environ.get("SEGRELY_TEST_CLUSTER"):
-        pytest.skip("it is slow: scripts/check-slurm runs it")

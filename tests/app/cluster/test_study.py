@@ -6,7 +6,7 @@ from tests.app.cluster import work
 from tests.helpers import DEMO_ENSEMBLE
 
 
-@pytest.mark.usefixtures("slow")
+@pytest.mark.cluster
 def test_shards_give_the_results_of_one_machine_even_after_a_cancel(
     kind, cohort, tmp_path, monkeypatch
 ):

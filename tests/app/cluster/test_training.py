@@ -6,7 +6,7 @@ from tests.app.cluster import work
 from tests.training import OPTIONS, trained_once, unfinished_copy, weights_in
 
 
-@pytest.mark.usefixtures("slow")
+@pytest.mark.cluster
 def test_jobs_give_the_weights_of_one_machine_even_after_a_cancel(
     kind, cohort, tmp_path, monkeypatch
 ):

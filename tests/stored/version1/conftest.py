@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -7,9 +8,9 @@ from tests.stored.unpacking import unpack
 
 @pytest.fixture(scope="session")
 def stored(tmp_path_factory):
-    """What release 1 wrote. Do not change it."""
-    folder = tmp_path_factory.mktemp("release1")
-    unpack(folder)
+    """What commit a791722 wrote. Do not change it."""
+    folder = tmp_path_factory.mktemp("version1")
+    unpack(folder, Path(__file__).with_name("files"))
     return folder
 
 

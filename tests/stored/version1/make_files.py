@@ -1,7 +1,7 @@
-"""Writes `files/` and `interface.json`, from phantoms and through the public API alone.
+"""Writes `files/`, from phantoms and through the public API alone.
 
-This has to run with release 1 (commit a791722) on the path: `python -m tests.stored.version1.make_files`.
-What a later version writes proves nothing, so never run it to make a test pass.
+Run `python -m tests.stored.version1.make_files` with commit a791722 on the path. What other
+code writes proves nothing, so never run it to make a test pass.
 """
 
 import json
@@ -16,9 +16,10 @@ from tempfile import TemporaryDirectory
 from segrely import app
 from segrely.app import benchmark
 from segrely.prep.phantoms import write_phantoms
-from tests.release1 import interface
 from tests.stored.programs import cube
-from tests.stored.unpacking import ARCHIVE, FILES, copy_demo_ensemble
+from tests.stored.unpacking import ARCHIVE, copy_demo_ensemble
+
+FILES = Path(__file__).with_name("files")
 
 TYPED = {
     "study.yaml": """\
@@ -167,4 +168,3 @@ if __name__ == "__main__":
         with chdir(scratch):
             run_release_1()
         store(Path(scratch))
-    FILES.with_name("interface.json").write_text(json.dumps(interface.describe(), indent=1) + "\n")

@@ -1,15 +1,16 @@
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.stored.version2.unpacking import unpack
+from tests.stored.unpacking import unpack
 
 
 @pytest.fixture(scope="session")
 def stored(tmp_path_factory):
-    """What release 2 wrote. Do not change it."""
-    folder = tmp_path_factory.mktemp("release2")
-    unpack(folder)
+    """What commit cd37583 wrote. Do not change it."""
+    folder = tmp_path_factory.mktemp("version2")
+    unpack(folder, Path(__file__).with_name("files"))
     return folder
 
 

@@ -1,7 +1,7 @@
 """Writes `files/`, from phantoms and through the public API alone.
 
-This has to run with release 2 (commit cd37583) on the path: `python -m tests.stored.version2.make_files`.
-What a later version writes proves nothing, so never run it to make a test pass.
+Run `python -m tests.stored.version2.make_files` with commit cd37583 on the path. What other
+code writes proves nothing, so never run it to make a test pass.
 """
 
 import json
@@ -22,9 +22,10 @@ from segrely.app import benchmark
 from segrely.prep.phantoms import write_phantoms
 from tests.app.conversion import hospital
 from tests.stored.programs import cube
-from tests.stored.unpacking import copy_demo_ensemble
+from tests.stored.unpacking import ARCHIVE, copy_demo_ensemble
 from tests.stored.version1.make_files import STAND_IN_ENGINE
-from tests.stored.version2.unpacking import ARCHIVE, FILES
+
+FILES = Path(__file__).with_name("files")
 
 TYPED = {
     "study.yaml": """\
