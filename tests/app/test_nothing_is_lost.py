@@ -20,7 +20,7 @@ from segrely.app.cubes.description import CUBES
 from segrely.core.errors import InputError
 from tests.app.benchmark.conftest import build, podman, programs  # noqa: F401
 from tests.helpers import load, rewrite
-from tests.stored.version2.unpacking import unpack
+from tests.stored.unpacking import unpack
 from tests.tiny import write_case, write_cohort
 from tests.training import OPTIONS
 
@@ -180,7 +180,7 @@ WITH_A_KIT = {
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    unpack(folder := tmp_path_factory.mktemp("inputs"))
+    unpack(folder := tmp_path_factory.mktemp("inputs"), version=2)
     (folder / "clean.yaml").write_text("preset: clean\n")
     for masks, raw in (("masks", "raw"), ("converted-masks", "hospital/raw")):
         (folder / masks).mkdir()

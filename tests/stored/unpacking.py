@@ -9,8 +9,9 @@ import segrely
 ARCHIVE = "folders.tar.xz"
 
 
-def unpack(folder, files):
+def unpack(folder, version):
     """The plain files and the archive's in one tree, with the models `pair` and `third`."""
+    files = Path(__file__).with_name(f"version{version}") / "files"
     shutil.copytree(files, folder, ignore=shutil.ignore_patterns(ARCHIVE), dirs_exist_ok=True)
     with tarfile.open(files / ARCHIVE) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.

@@ -20,7 +20,7 @@ from segrely.prep.convert.series import LABEL_IMAGE, Identity, Series
 from segrely.schemas.predictions.mask_notes import read_note, write_mask
 from tests.app.conversion.conftest import CASE
 from tests.helpers import load, rewrite
-from tests.stored.version2.unpacking import unpack
+from tests.stored.unpacking import unpack
 
 MASK = f"{CASE}.nii.gz"
 
@@ -29,7 +29,7 @@ MASK = f"{CASE}.nii.gz"
 def applied_once(tmp_path_factory):
     """A stored cohort, its predictions in `pred`, and in `new` what `apply` makes of them."""
     folder = tmp_path_factory.mktemp("stored")
-    unpack(folder)
+    unpack(folder, version=2)
     own = folder / "hospital"
     app.predict(own / "raw", models=folder / "pair", out=own / "pred", device="cpu", workers=1)
     app.apply(own / "pred", calibration=folder / "calibration", out=own / "new", workers=1)

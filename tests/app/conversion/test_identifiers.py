@@ -25,7 +25,7 @@ from tests.app.conversion import hospital
 from tests.app.conversion.conftest import CASE, read_back
 from tests.app.conversion.hospital import CHANNELS, FLIP, MARKER, TAGS, edit_table, write_series
 from tests.helpers import file_bytes, rewrite
-from tests.stored.version2.unpacking import unpack
+from tests.stored.unpacking import unpack
 
 
 def hashes_in(raw):
@@ -51,7 +51,7 @@ def test_one_export_under_two_keys_shares_no_code_and_no_seal(convert, site):
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """A cohort whose series go by their digests, as the working folder."""
-    unpack(tmp_path)
+    unpack(tmp_path, version=2)
     monkeypatch.chdir(tmp_path / "hospital")
     return Path("raw")
 

@@ -22,7 +22,7 @@ from segrely.schemas.parameters import read_model_parameters
 from tests.helpers import load, save
 from tests.model.nnunet.test_loading import change_checkpoint
 from tests.model.stock import random_model
-from tests.stored.version2.unpacking import unpack
+from tests.stored.unpacking import unpack
 from tests.tiny import AFFINE, CountingModel, arrays, write_cohort
 
 TRUE = np.zeros((20, 20, 20), np.uint8)
@@ -245,7 +245,7 @@ def test_predict_stops_for_a_header_that_would_spoil_masks_and_volumes(tmp_path,
 
 
 def test_apply_gives_no_volumes_for_voxels_of_no_clinical_size(tmp_path):
-    unpack(tmp_path)
+    unpack(tmp_path, version=2)
     shutil.copytree(tmp_path / "audited/predictions", masks := tmp_path / "own")
     (masks / "maps/manifest.json").unlink()
     path = min(masks.glob("*.nii.gz"))

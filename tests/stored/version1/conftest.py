@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,7 @@ from tests.stored.unpacking import unpack
 def stored(tmp_path_factory):
     """What commit a791722 wrote. Do not change it."""
     folder = tmp_path_factory.mktemp("version1")
-    unpack(folder, Path(__file__).with_name("files"))
+    unpack(folder, version=1)
     return folder
 
 
