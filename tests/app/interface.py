@@ -7,6 +7,7 @@ import typer
 
 from segrely import app
 from segrely.app import adapter, benchmark, cli
+from segrely.core.task.brats import BRATS
 from segrely.metrics.scores import qu_brats, reliability, segmentation
 from segrely.prep import phantoms
 
@@ -32,8 +33,7 @@ def describe():
         "functions": {n: _parameters(f) for n, f in public.items() if inspect.isfunction(f)},
         "commands": dict(_commands(typer.main.get_command(cli.app), "segrely", None)),
     }
-    # A later default that JSON cannot hold must not hide the others.
-    return json.loads(json.dumps(found, default=repr))
+    return json.loads(json.dumps(found, default=lambda v: "BRATS" if v is BRATS else repr(v)))
 
 
 def _parameters(function):

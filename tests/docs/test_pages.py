@@ -55,6 +55,20 @@ def test_the_table_of_commands_has_each_under_its_job_in_the_help(cli):
         assert job in shown
 
 
-def test_the_readme_links_to_every_page():
-    linked = {ROOT / path for path in re.findall(r"\((docs/[\w/-]+\.md)", PAGES[0].read_text())}
-    assert linked == set(PAGES[1:]) - {DOCS / "index.md"}
+def test_the_index_lists_every_page():
+    names = re.findall(r"^(?:\w+ <)?([a-z/-]+)>?$", (DOCS / "index.md").read_text(), re.MULTILINE)
+    assert {DOCS / f"{name}.md" for name in names} == set(PAGES[1:]) - {DOCS / "index.md"}
+
+
+def test_the_source_that_the_architecture_names_exists():
+    named = re.findall(r"`((?:\w+/)+[\w.]*)`", (DOCS / "architecture.md").read_text())
+    tops = [ROOT, *ROOT.glob("*/segrely")]
+    assert named
+    assert [name for name in named if not any((top / name).exists() for top in tops)] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = [path for path in ROOT.glob("*/segrely/**/*") if path.suffix in (".py", ".html")]
+    named = {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).is_file()] == []
