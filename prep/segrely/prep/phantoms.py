@@ -1,4 +1,4 @@
-"""Synthetic brains with nested tumours in four contrasts. No patient data goes into them."""
+"""Synthetic cases: brains with nested tumours, or blobs for any task. No patient data goes in."""
 
 import math
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from segrely.core.task.task import CT, LARGEST_LABEL, Task
 from segrely.schemas.cohort.site_files import SITE_FILE
 from segrely.schemas.tasks import TASK_FILE, task_text
 
-FIELD_OF_VIEW_MM = (160.0, 192.0, 152.0)
+_FIELD_OF_VIEW_MM = (160.0, 192.0, 152.0)
 BRATS_SHAPE = (240, 240, 155)
 
 # Typical brightness in t1n, t1c, t2w and t2f, with white matter near 1.
@@ -31,6 +31,9 @@ _CONTRASTS = {
     "core": (0.58, 0.60, 1.85, 1.25),
     "enhancing": (0.76, 1.50, 1.35, 1.42),
 }
+
+# Of the phantoms of other tasks, in which each label has a cell.
+_CELL_VOXELS, _LEAST_CELLS, _SPACING_MM = 10, 3, 2.0
 
 
 @dataclass(frozen=True)
@@ -135,11 +138,45 @@ def write_phantoms(
     map_cases("Making phantoms", write, range(count), workers)
 
 
+def make_task_phantom(task: Task, seed: int, index: int) -> Phantom:
+    """Make a body with a blob for each label, of much the same place and brightness in all."""
+    random = random_stream(seed, f"task phantom {index}")
+    cells = max(math.ceil(len(task.labels) ** (1 / 3)), _LEAST_CELLS)
+    shape = (_CELL_VOXELS * (cells + 1),) * 3
+    axes, labels = np.ix_(*map(np.arange, shape)), np.zeros(shape, np.uint8, order="F")
+    for number, value in enumerate(task.labels):
+        cell = np.array(np.unravel_index(number, (cells,) * 3))
+        centre = (cell + 1) * _CELL_VOXELS + random.uniform(-0.7, 0.7, 3)
+        spans = zip(axes, centre, random.uniform(3, 4.3, 3), strict=True)
+        labels[sum(((axis - at) / radius) ** 2 for axis, at, radius in spans) <= 1] = value
+    body = np.pad(np.ones(np.subtract(shape, 4), bool), 2)
+    grid = Grid(shape, np.diag([-_SPACING_MM, -_SPACING_MM, _SPACING_MM, 1]), (_SPACING_MM,) * 3)
+    scans = []
+    for number, channel in enumerate(task.channels):
+        levels = np.zeros(LARGEST_LABEL + 1)
+        ranks = random_stream(0, f"contrast {number}").permutation(len(task.labels))
+        levels[list(task.labels)] = 100 + 900 * (ranks + 0.5) / len(ranks)
+        tissue = levels[labels] + random.normal(0, 3, shape)
+        values = np.where(body, tissue, -1000) if channel.kind == CT else body * (tissue + 200)
+        scans.append(Volume(np.asfortranarray(values.round(), np.int16), grid))
+    return Phantom(tuple(scans), Volume(labels, grid))
+
+
+def write_task_phantoms(folder: Path, task: Task, count: int, *, seed: int) -> None:
+    """Write a raw cohort with its task, declared as synthetic."""
+    write_atomically(folder / SITE_FILE, "synthetic: true\n")
+    write_atomically(folder / TASK_FILE, task_text(task))
+    for index in range(count):
+        name, phantom = f"Phantom-{index:05d}", make_task_phantom(task, seed, index)
+        volumes = (*phantom.scans, phantom.reference)
+        for role, volume in zip((*task.roles, REFERENCE), volumes, strict=True):
+            write_volume(folder / name / f"{name}_{role}.nii.gz", volume)
+
+
 def _on_brats_grid(volume: Volume) -> Volume:
-    """240×240×155 voxels of 1 mm, which BraTS containers take for granted."""
-    fine = ndimage.zoom(
-        volume.stored, volume.grid.spacing_mm, order=0, grid_mode=True, mode="nearest"
-    )
+    """Enlarge and pad to 240×240×155 voxels of 1 mm, which BraTS containers take for granted."""
+    factors = volume.grid.spacing_mm
+    fine = ndimage.zoom(volume.stored, factors, order=0, grid_mode=True, mode="nearest")
     margins = np.subtract(BRATS_SHAPE, fine.shape)
     padded = np.pad(fine, [(margin // 2, margin - margin // 2) for margin in margins])
     affine = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -152,11 +189,11 @@ class _Space:
 
     def __init__(self, random: np.random.RandomState, spacing_mm: float) -> None:
         self.random, self.spacing_mm = random, spacing_mm
-        self.shape = tuple(round(extent / spacing_mm) for extent in FIELD_OF_VIEW_MM)
+        self.shape = tuple(round(extent / spacing_mm) for extent in _FIELD_OF_VIEW_MM)
         self.axes = np.ix_(*((np.arange(n) - (n - 1) / 2) * spacing_mm for n in self.shape))
 
     def texture(self, scale_mm: float) -> Array:
-        """Smooth noise of unit variance."""
+        """Draw smooth noise of unit variance."""
         noise = self.random.standard_normal(self.shape).astype(np.float32)
         smooth: Array = ndimage.gaussian_filter(noise, scale_mm / self.spacing_mm, mode="wrap")
         smooth -= smooth.mean()
@@ -164,10 +201,9 @@ class _Space:
         return smooth
 
     def radius(self, centre_mm: Array, half_axes_mm: Array) -> Array:
-        """1 on the surface of an ellipsoid, 0 at its centre."""
+        """Give each voxel 1 on the surface of an ellipsoid, and 0 at its centre."""
         offsets = zip(self.axes, centre_mm, half_axes_mm, strict=True)
-        radius: Array = np.sqrt(sum(((axis - at) / half) ** 2 for axis, at, half in offsets))
-        return radius
+        return np.asarray(np.sqrt(sum(((axis - at) / half) ** 2 for axis, at, half in offsets)))
 
     def blend(self, image: Array, tissue: str, inside_mm: Array, *, edge_mm: float) -> None:
         """Paint a tissue where `inside_mm` is positive, fading over about `edge_mm`."""
@@ -222,8 +258,7 @@ def _add_tumour(
         shifted = centre + space.random.normal(0, 0.08 * radius_mm, 3)
         radius = space.radius(shifted, size_mm * space.random.uniform(0.8, 1.2, 3))
         lumps = roughness * (space.texture(7) + 0.4 * space.texture(3))
-        depth: Array = (1 - radius + lumps) * size_mm
-        return depth
+        return np.asarray((1 - radius + lumps) * size_mm)
 
     whole = inside_mm(radius_mm, 0.13)
     core = np.minimum(inside_mm(radius_mm * space.random.uniform(0.5, 0.72), 0.11), whole - 1)
@@ -243,45 +278,3 @@ def _scan(space: _Space, channel: Array, brain: Mask) -> Array:
     noisy = textured + space.random.normal(0, space.random.uniform(0.03, 0.06), space.shape)
     counts = np.maximum(noisy * space.random.uniform(300, 900), 1)
     return np.asfortranarray(np.where(brain, counts, 0).astype(np.int16))
-
-
-# MERGED task_phantoms:
-# Synthetic cases of any task: a body with a blob of its own brightness for each label.
-
-_CELL_VOXELS, _LEAST_CELLS, _SPACING_MM = 10, 3, 2.0
-
-
-def make_task_phantom(task: Task, seed: int, index: int) -> Phantom:
-    """A label has the same place and brightness in all phantoms, up to a little chance."""
-    random = random_stream(seed, f"task phantom {index}")
-    cells = max(math.ceil(len(task.labels) ** (1 / 3)), _LEAST_CELLS)
-    shape = (_CELL_VOXELS * (cells + 1),) * 3
-    axes, labels = np.ix_(*map(np.arange, shape)), np.zeros(shape, np.uint8, order="F")
-    for number, value in enumerate(task.labels):
-        cell = np.array(np.unravel_index(number, (cells,) * 3))
-        centre = (cell + 1) * _CELL_VOXELS + random.uniform(-0.7, 0.7, 3)
-        spans = zip(axes, centre, random.uniform(3, 4.3, 3), strict=True)
-        labels[sum(((axis - at) / radius) ** 2 for axis, at, radius in spans) <= 1] = value
-    body = np.pad(np.ones(np.subtract(shape, 4), bool), 2)
-    grid = Grid(shape, np.diag([-_SPACING_MM, -_SPACING_MM, _SPACING_MM, 1]), (_SPACING_MM,) * 3)
-    scans = []
-    for number, channel in enumerate(task.channels):
-        levels = np.zeros(LARGEST_LABEL + 1)
-        ranks = random_stream(0, f"contrast {number}").permutation(len(task.labels))
-        levels[list(task.labels)] = 100 + 900 * (ranks + 0.5) / len(ranks)
-        tissue = levels[labels] + random.normal(0, 3, shape)
-        values = np.where(body, tissue, -1000) if channel.kind == CT else body * (tissue + 200)
-        scans.append(Volume(np.asfortranarray(values.round(), np.int16), grid))
-    return Phantom(tuple(scans), Volume(labels, grid))
-
-
-def write_task_phantoms(folder: Path, task: Task, count: int, *, seed: int) -> None:
-    """Write a raw cohort with its task, declared as synthetic."""
-    write_atomically(folder / SITE_FILE, "synthetic: true\n")
-    write_atomically(folder / TASK_FILE, task_text(task))
-    for index in range(count):
-        name, phantom = f"Phantom-{index:05d}", make_task_phantom(task, seed, index)
-        for role, volume in zip(
-            (*task.roles, REFERENCE), (*phantom.scans, phantom.reference), strict=True
-        ):
-            write_volume(folder / name / f"{name}_{role}.nii.gz", volume)

@@ -1,4 +1,4 @@
-"""Naming samples, and writing a case in the prepared format."""
+"""Prepared samples: naming them, writing a case's, and verifying that they are still whole."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -10,7 +10,7 @@ import numpy as np
 
 from segrely.core.cases.case_files import REFERENCE, SAMPLE_GLOB, CaseFiles
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
-from segrely.core.errors import InputError, raise_together
+from segrely.core.errors import InputError, collect_errors, raise_together
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans, is_fill
 from segrely.core.image.formats import read_volume
@@ -32,16 +32,13 @@ from segrely.schemas.prepared import PREPARE_AGAIN, Sample, Strength
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import TASK_FILE
 
-# MERGED display:
-# Eight-bit copies of the clean scans, for the report's pictures.
-
-WINDOW_PERCENTILES = (0.5, 99.7)
+_WINDOW_PERCENTILES = (0.5, 99.7)
 
 
 def display_scans(
     scans: CroppedScans, task: Task, *, every_channel: bool = False
 ) -> dict[str, Crop]:
-    """By role. Grey levels from 1 to 255 in the brain, and 0 outside."""
+    """Make pictures of the scans, by role: grey from 1 to 255 in the foreground, and 0 outside."""
     pictures = {}
     for channel in task.channels if every_channel else task.displayed:
         values = scans.channels[task.channels.index(channel)].values()
@@ -53,11 +50,11 @@ def display_scans(
 
 def _window_of(values: Array, task: Task) -> Array:
     scanned = values if task.is_skull_stripped else values[~is_fill(values, is_ct=False)]
-    return np.asarray(np.percentile(scanned if scanned.size else values, WINDOW_PERCENTILES))
+    return np.asarray(np.percentile(scanned if scanned.size else values, _WINDOW_PERCENTILES))
 
 
 def sample_names(fingerprints: Sequence[str], study: Study) -> list[list[str]]:
-    """Per case and condition, a name that tells a model neither.
+    """Give each case and condition a name that tells a model neither.
 
     It follows from the case's voxels, so masks of other cases never pair up with it, and a change
     to one case renames no other.
@@ -76,7 +73,7 @@ def sample_names(fingerprints: Sequence[str], study: Study) -> list[list[str]]:
 
 
 def version_1_names(case_count: int, study: Study) -> list[list[str]]:
-    """Those of a site that release 1 prepared. They depend on the cohort's size alone."""
+    """Give the numbered names of format version 1, which depend on the cohort's size alone."""
     count = case_count * len(study.conditions)
     numbers = random_stream(study.seed, "sample names").permutation(count).reshape(case_count, -1)
     first = int(study.preparation_hash, 16) + case_count
@@ -87,25 +84,18 @@ def version_1_names(case_count: int, study: Study) -> list[list[str]]:
 
 
 def case_folder_files(labels: Path, clean: str, task: Task) -> list[Path]:
-    """All that `prepare` may write in a case's folder."""
-    return [*_case_volumes(labels, clean, task), _receipt_path(labels, clean)]
-
-
-def _case_volumes(labels: Path, clean: str, task: Task) -> list[Path]:
+    """List all that `prepare` may write in a case's folder, the receipt last."""
     return [
         *(prepared.display_path(labels, clean, c.role) for c in task.displayed),
         prepared.foreground_path(labels, clean),
         prepared.second_rater_path(labels, clean),
+        prepared.case_folder(labels, clean) / "receipt.json",
     ]
-
-
-def _receipt_path(labels: Path, clean: str) -> Path:
-    return prepared.case_folder(labels, clean) / "receipt.json"
 
 
 @dataclass(frozen=True, eq=False)
 class CaseJob:
-    """One case under each of the study's conditions. `names[0]` is the clean sample."""
+    """Writes one case under each of the study's conditions. `names[0]` is the clean sample."""
 
     case: RawCase
     names: Sequence[str]
@@ -117,10 +107,11 @@ class CaseJob:
 
     @property
     def sample_count(self) -> int:
+        """The number of samples that it writes."""
         return len(self.names)
 
     def run(self, progress: Progress) -> list[Sample]:
-        """The receipt comes last."""
+        """Write the case's files, and last its receipt."""
         case, measures = self.case.load(), []
         self._write_case_folder(case)
         reference = packed(case.reference.with_ignored_as(STORED_IGNORE_LABEL))
@@ -138,14 +129,14 @@ class CaseJob:
         return self._samples(measures)
 
     def finished(self) -> list[Sample] | None:
+        """Give the samples if the case's receipt still holds, or else None."""
         return self._samples(self._receipt().read() or []) or None
 
     def _samples(self, measures: Sequence[tuple[dict[str, Any], int]]) -> list[Sample]:
+        rows = zip(self.names, self.study.conditions, measures, strict=False)
         return [
             Sample(name, condition, self.case.info, Strength(**strength), checksum)
-            for name, condition, (strength, checksum) in zip(
-                self.names, self.study.conditions, measures, strict=False
-            )
+            for name, condition, (strength, checksum) in rows
         ]
 
     def _write_case_folder(self, case: Case) -> None:
@@ -159,23 +150,13 @@ class CaseJob:
             write_volume(prepared.display_path(labels, clean, channel), whole)
 
     def _receipt(self) -> Receipt:
-        """It holds no time, path or version, since MedPerf hashes it with the rest."""
-        labels, clean = self.labels, self.names[0]
-        outputs = [
-            *(
-                prepared.scan_path(self.data, name, c)
-                for name in self.names
-                for c in self.study.task.roles
-            ),
-            *(prepared.reference_path(labels, name) for name in self.names),
-            *_case_volumes(labels, clean, self.study.task),
-        ]
+        """Make the receipt. It holds no time, path or version, since MedPerf hashes it too."""
+        names, task = self.names, self.study.task
+        *volumes, path = case_folder_files(self.labels, names[0], task)
+        scans = [prepared.scan_path(self.data, name, role) for name in names for role in task.roles]
+        references = [prepared.reference_path(self.labels, name) for name in names]
         inputs = self.case.fingerprint + self.study.preparation_hash
-        return Receipt(_receipt_path(labels, clean), inputs, outputs)
-
-
-# MERGED verification:
-# Checking that prepared data are still whole: the prep cube's `sanity_check`.
+        return Receipt(path, inputs, [*scans, *references, *volumes])
 
 
 def verify_prepared(
@@ -192,13 +173,11 @@ def verify_prepared(
     progress = Progress("Verifying", sum(map(len, cases)), "samples")
 
     def problems_of(samples: Sequence[Sample]) -> list[InputError]:
-        found = []
+        found: list[InputError] = []
         for sample in progress.counting(samples):
-            try:
+            with collect_errors(found):
                 _verify_sample(data, labels, sample, task, clean=samples[0])
-            except InputError as problem:
-                found.append(InputError(problem.source, problem.cause, PREPARE_AGAIN))
-        return found
+        return [InputError(problem.source, problem.cause, PREPARE_AGAIN) for problem in found]
 
     problems += [p for found in run_each(problems_of, cases, None, progress) for p in found]
     raise_together(data, sorted(problems, key=str))

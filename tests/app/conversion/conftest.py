@@ -6,7 +6,7 @@ import pytest
 
 from segrely import app
 from segrely.prep.convert import key
-from segrely.prep.convert.inventory import inventory_of
+from segrely.prep.convert.inventory import Inventory
 from tests.app.conversion import hospital
 
 CASE, SPACING_MM = "P4220-0001_visit1", (5, 5, 8)
@@ -14,7 +14,7 @@ CASE, SPACING_MM = "P4220-0001_visit1", (5, 5, 8)
 
 def read_back(folder):
     with TemporaryDirectory() as scratch:
-        inventory = inventory_of(lambda: sorted(folder.iterdir()), Path(scratch))
+        inventory = Inventory(lambda: sorted(folder.iterdir()), Path(scratch))
         (series,) = inventory.dicom_series()
         return series, inventory.files_of(series)
 

@@ -13,12 +13,13 @@ from segrely.app.conversion.convert import CohortFolder
 from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.task.schemes import parse_scheme
-from segrely.prep.convert import case as doubts
+from segrely.prep.convert import case
 from segrely.prep.convert.dicom_files import read_scan
-from segrely.prep.convert.masks import read_mask
+from segrely.prep.convert.masks import Candidates, read_mask
 from segrely.prep.convert.registration import resampled_labels, resampled_scan
+from segrely.prep.convert.roles import suggest
 from segrely.prep.convert.seg_writing import seg_file
-from segrely.prep.convert.series import SEG, Identity, Series, suggest
+from segrely.prep.convert.series import SEG, Identity, Series
 from segrely.schemas.cohort.conversion import grave_doubts, read_conversion, write_conversion
 from segrely.schemas.predictions.mask_notes import MaskNote
 from tests.app.conversion import hospital
@@ -115,7 +116,7 @@ def test_each_form_gives_its_voxels_and_a_seg_that_reads_back(tmp_path, head, fo
     (path := tmp_path / "seg" / "a.dcm").write_bytes(seg)
     assert np.array_equal(hospital.seg_labels(path, labels.shape, scan.grid.affine), labels)
     # The names of the segments outrank a scheme.
-    carried = read_mask(*read_back(path.parent), "seg", parse_scheme("msd")).labels
+    carried = read_mask(*read_back(path.parent), "seg", parse_scheme("msd"), Candidates({})).labels
     assert np.array_equal(resampled_labels(carried, scan.grid).stored, labels)
 
 
@@ -171,17 +172,17 @@ def test_only_signs_of_a_wrong_conversion_are_grave(site):
     record, labels = read_conversion(folder), read_volume(reference)
     empty, t2 = replace(labels, stored=np.zeros_like(labels.stored)), record.scans["t2w"]
     mild = [
-        *doubts.doubts_of_brain(800, 1, 1),
-        *doubts.doubts_of_scans({"t2w": replace(t2, moved_mm=40)}),
-        *doubts.doubts_of_reference(empty, empty, labels),
+        *case.warnings_of_brain(800, 1, 1),
+        *case.warnings_of_scans({"t2w": replace(t2, moved_mm=40)}),
+        *case.warnings_of_reference(empty, empty, labels),
     ]
     of_scans = [
-        *doubts.doubts_of_brain(1400, 0.5, 0.5),
-        *[*doubts.doubts_of_scans({"t2w": replace(t2, sharpness=0, coverage=0.5)})][:2],
+        *case.warnings_of_brain(1400, 0.5, 0.5),
+        *[*case.warnings_of_scans({"t2w": replace(t2, sharpness=0, coverage=0.5)})][:2],
     ]
     of_reference = [
-        *doubts.doubts_of_reference(labels, empty, labels),
-        *doubts.doubts_of_reference(labels, labels, empty),
+        *case.warnings_of_reference(labels, empty, labels),
+        *case.warnings_of_reference(labels, labels, empty),
     ]
     assert list(map(len, (mild, of_scans, of_reference))) == [4, 4, 2]
     write_conversion(folder, replace(record, doubts=(*mild, *of_scans, *of_reference)))

@@ -15,7 +15,7 @@ import SimpleITK
 from segrely import app
 from segrely.core.image.formats import read_volume
 from segrely.core.task.schemes import BRATS2023
-from segrely.prep.convert.masks import read_mask
+from segrely.prep.convert.masks import Candidates, read_mask
 from segrely.prep.convert.series import LABEL_IMAGE, Identity, Series
 from segrely.schemas.predictions.mask_notes import read_note, write_mask
 from tests.app.conversion.conftest import CASE
@@ -33,7 +33,7 @@ def applied_once(tmp_path_factory):
     own = folder / "hospital"
     app.predict(own / "raw", models=folder / "pair", out=own / "pred", device="cpu", workers=1)
     app.apply(own / "pred", calibration=folder / "calibration", out=own / "new", workers=1)
-    # As `apply` used to write it: the same voxels, under a bare header.
+    # As a stored folder may have it: the same voxels, under a bare header.
     old = shutil.copytree(own / "new", own / "old")
     shutil.copy(folder / "applied" / "README.txt", old)
     for path in old.glob("*/*.nii.gz"):
@@ -190,7 +190,7 @@ def test_layers_and_another_cohorts_bound_are_refused(exported):
 def test_an_exported_nifti_is_an_automatic_reference_until_it_is_corrected(exported):
     exported("pred")
     series = Series("s", Identity(), path := Path("back", MASK), LABEL_IMAGE, is_dicom=False)
-    assert read_mask(series, [path], "seg", BRATS2023).is_automatic
+    assert read_mask(series, [path], "seg", BRATS2023, Candidates({})).is_automatic
     image = nib.load(path)
     nib.save(nib.Nifti1Image(np.full(image.shape, 3, np.uint8), image.affine, image.header), path)
-    assert not read_mask(series, [path], "seg", BRATS2023).is_automatic
+    assert not read_mask(series, [path], "seg", BRATS2023, Candidates({})).is_automatic

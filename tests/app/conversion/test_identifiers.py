@@ -18,7 +18,7 @@ from PIL import Image
 from segrely import app
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.runtime.files import scratch_beside
-from segrely.prep.convert.series import suggest
+from segrely.prep.convert.roles import suggest
 from segrely.report.viewer.review import review_picture
 from segrely.schemas.tables import read_table
 from tests.app.conversion import hospital

@@ -12,7 +12,7 @@ import pytest
 from segrely.app import InputError
 from segrely.app.conversion.planning import Sources, plan_cases
 from segrely.core.runtime.files import files_under, scratch_beside
-from segrely.prep.convert.inventory import inventory_of
+from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key, patient_of
 from segrely.schemas.tables import read_table
 from tests.app.conversion.hospital import (
@@ -47,7 +47,7 @@ def pacs(tmp_path):
 def plan(tmp_path, pacs):
     def run(table=None, **folders):
         with scratch_beside(tmp_path / "key.csv") as scratch:
-            inventory = inventory_of(partial(files_under, pacs), scratch)
+            inventory = Inventory(partial(files_under, pacs), scratch)
             key, sources = Key(tmp_path / "key.csv"), Sources(pacs, **folders)
             return {p.case: p for p in plan_cases(sources, inventory, key, tmp_path, table)}
 

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segrely.prep.convert.series import Identity, Series, suggest, words_of
+from segrely.prep.convert.roles import suggest, words_of
+from segrely.prep.convert.series import Identity, Series
 
 
 def series(description="", times=(), **fields):

@@ -13,8 +13,8 @@ from scipy import ndimage
 from segrely import app
 from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
-from segrely.prep.corruptions.channel import bias_field
 from segrely.prep.corruptions.corrupter import Corrupter
+from segrely.prep.corruptions.kinds import bias_field
 from segrely.schemas.conditions import CORRUPTION_KINDS, PER_CASE_KINDS, parse_condition
 from tests import tiny
 from tests.helpers import corrupt, reorient, rewrite, volume

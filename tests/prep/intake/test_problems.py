@@ -219,7 +219,7 @@ def test_real_cases_raise_no_guess_until_one_is_mirrored(test_data, caplog):
     cases = open_cohort(test_data / "data/cases", workers=None)
     assert "WARNING" not in caplog.text
     case = cases[0].load()
-    mirrored = quality_checks.tumour_voxels(case.reference.stored[::-1])
+    mirrored = quality_checks.labelled_voxels(case.reference.stored[::-1])
     assert (
         "left to right"
         in quality_checks.mirroring(mirrored, case.scans[3].stored, foreground_of(case.scans))[0]

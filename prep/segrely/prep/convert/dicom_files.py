@@ -1,4 +1,7 @@
-"""Reading DICOM headers, classic or enhanced: what a series is, and where its slices lie."""
+"""Reading DICOM files, classic or enhanced: what a series is, where its slices lie, its voxels.
+
+The voxels come through dcm2niix, and are checked against the headers.
+"""
 
 import shutil
 import subprocess
@@ -21,8 +24,8 @@ from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Array, Grid, Volume
 from segrely.prep.convert.series import Identity, Series, digest_of
 
-EXPORT_AGAIN = "Export the series from the PACS again."
-LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+_EXPORT_AGAIN = "Export the series from the PACS again."
+_LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 _NO_AGENT = ("", "no", "none", "n", "0", "n/a", "na", "-")
 _LONGEST_TIME_MS = 1e6
 # A longer series number may be a date, or a record number.
@@ -30,10 +33,14 @@ _NUMBER_LIMIT = 1e5
 # Of a voxel: how far a slice may lie from its place on the series' grid.
 _OFF_GRID = 0.1
 
+_FEWEST_VOXELS = 8
+# Ignore the user's defaults, write one plain file and no sidecar, and keep the slices' axes.
+_OPTIONS = ("-g", "i", "-b", "n", "-z", "n", "-m", "y", "-x", "i", "-f", "scan")
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """The libraries' warnings and errors quote a header's values, so neither is passed on."""
+    """Turn the block's errors into ours, and hide its warnings: both quote a header's values."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -43,15 +50,16 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(path, "you may not read it.", "Make the file readable.") from error
     except Exception as error:  # A damaged header can raise nearly anything.
         cause = f"it cannot be read as DICOM ({type(error).__name__})."
-        raise InputError(path, cause, EXPORT_AGAIN) from error
+        raise InputError(path, cause, _EXPORT_AGAIN) from error
 
 
 def read_header(path: Path) -> pydicom.Dataset:
+    """Read a DICOM file without its pixels."""
     return pydicom.dcmread(path, stop_before_pixels=True, force=True)
 
 
 def series_of(header: pydicom.Dataset, path: Path) -> Series:
-    """As far as one file tells it. A second echo, or a locator among the slices, is another."""
+    """Describe the series of one file. A second echo, or a locator among the slices, is another."""
 
     def text(keyword: str) -> str:
         return str(header.get(keyword) or "").strip()
@@ -72,6 +80,7 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
     plane = _plane_name(attribute(header, "ImageOrientationPatient"))
     usage = attribute(header, "ContrastBolusAgentAdministered")
     number = _number(header.get("SeriesNumber"), _NUMBER_LIMIT)
+    drawn_on = header.get("ReferencedSeriesSequence", ())
     owner = identity.patient_id, identity.study_uid, identity.series_uid
     return Series(
         digest_of("s", *owner, echo_ms, image_type, plane),
@@ -92,18 +101,14 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
         manufacturer=text("Manufacturer"),
         tesla=first("MagneticFieldStrength"),
         frame_of_reference=text("FrameOfReferenceUID"),
-        drawn_on_uids=tuple(
-            str(each.get("SeriesInstanceUID"))
-            for each in header.get("ReferencedSeriesSequence", ())
-        ),
+        drawn_on_uids=tuple(str(each.get("SeriesInstanceUID")) for each in drawn_on),
     )
 
 
 def attribute(header: pydicom.Dataset, keyword: str, frame: int = 0) -> Any:
-    """An enhanced file keeps it in a functional group: the frame's own, or a shared one."""
-    own, shared = (
-        header.get(f"{whose}FunctionalGroupsSequence") for whose in ("PerFrame", "Shared")
-    )
+    """Look up a tag. An enhanced file keeps it in the frame's functional group, or a shared one."""
+    own = header.get("PerFrameFunctionalGroupsSequence")
+    shared = header.get("SharedFunctionalGroupsSequence")
     for groups in (own[frame] if own else (), shared[0] if shared else ()):
         for group in groups:
             is_standard = group.VR == "SQ" and not group.is_private and group.value
@@ -113,7 +118,7 @@ def attribute(header: pydicom.Dataset, keyword: str, frame: int = 0) -> Any:
 
 
 def length_mm(header: pydicom.Dataset, keyword: str) -> float | None:
-    """None unless the tag holds a positive number."""
+    """Read a length from a tag. None unless that holds a positive number."""
     return _number(attribute(header, keyword))
 
 
@@ -123,7 +128,7 @@ def _words(value: Any) -> tuple[str, ...]:
 
 
 def _number(value: Any, most: float = _LONGEST_TIME_MS) -> float | None:
-    """Philips writes 0 or 1.8e308 for a time that does not apply."""
+    """Read a tag's first number. Philips writes 0 or 1.8e308 for a time that does not apply."""
     try:
         number = float(_words(value)[0])
     except (IndexError, ValueError):
@@ -139,7 +144,7 @@ def _plane_name(orientation: Any) -> str:
 
 
 def positions_of(header: pydicom.Dataset) -> list[list[float]]:
-    """Of each frame's first pixel, in LPS millimetres. Empty if a frame has none."""
+    """List where each frame's first pixel lies, in LPS millimetres. Empty if a frame has none."""
     count = len(header.get("PerFrameFunctionalGroupsSequence") or [header])
     found = [attribute(header, "ImagePositionPatient", frame) for frame in range(count)]
     return [[float(mm) for mm in position] for position in found] if all(found) else []
@@ -156,12 +161,12 @@ class Frame:
 
     @property
     def corners(self) -> Array:
-        """As four columns of (row, column, 1)."""
+        """The four corners, as columns of (row, column, 1)."""
         row, column = np.subtract(self.shape, 1)
         return np.array([[0, 0, 1], [row, 0, 1], [0, column, 1], [row, column, 1]]).T
 
     def voxels_on(self, grid: Grid, tolerance: float = _OFF_GRID) -> tuple[Array, ...] | None:
-        """For each pixel, the indices of its voxel. None unless each is one voxel of `grid`."""
+        """Give each pixel the indices of its voxel. None unless each is one voxel of `grid`."""
         exact = np.linalg.solve(grid.affine, self.affine)[:3]
         steps = np.rint(exact).astype(int)
         reached = steps @ self.corners
@@ -174,47 +179,24 @@ class Frame:
 
 
 def frames_of(header: pydicom.Dataset) -> list[Frame]:
+    """List the slices of a file. Empty unless each has a position."""
     return [frame_of(header, index) for index in range(len(positions_of(header)))]
 
 
 def frame_of(header: pydicom.Dataset, index: int) -> Frame:
+    """Read the size and the place of one of a file's slices."""
     position = np.array(attribute(header, "ImagePositionPatient", index), float)
     orientation = np.array(attribute(header, "ImageOrientationPatient", index), float)
     along_row, along_column = orientation.reshape(2, 3)
     row_mm, column_mm = map(float, attribute(header, "PixelSpacing", index))
     affine = np.column_stack([along_column * row_mm, along_row * column_mm, position])
-    return Frame(
-        (int(header.Rows), int(header.Columns)),
-        LPS_TO_RAS @ np.vstack([affine, [0, 0, 1]]),
-        index + 1 if "PerFrameFunctionalGroupsSequence" in header else None,
-    )
-
-
-def require_even_stack(frames: Sequence[Frame], source: Path) -> None:
-    """A converter would stretch or interpolate the rest over a slice that is lost."""
-    if len(frames) < 2:
-        raise InputError(source, "its headers do not place a stack of slices.", EXPORT_AGAIN)
-    normal = np.cross(*frames[0].affine[:3, :2].T)
-    heights = sorted(normal @ each.affine[:3, 2] / np.linalg.norm(normal) for each in frames)
-    gaps = np.diff(heights)
-    if np.ptp(gaps) > _OFF_GRID * np.median(gaps) or not gaps.min():
-        cause = (
-            f"its slices lie from {gaps.min():.3g} to {gaps.max():.3g} mm apart, so some are "
-            "missing or repeated."
-        )
-        raise InputError(source, cause, EXPORT_AGAIN)
-
-
-# MERGED scans:
-# Reading a native scan. DICOM goes through dcm2niix, and is checked against its own headers.
-
-_FEWEST_VOXELS = 8
-# Ignore the user's defaults, write one plain file and no sidecar, and keep the slices' axes.
-_OPTIONS = ("-g", "i", "-b", "n", "-z", "n", "-m", "y", "-x", "i", "-f", "scan")
+    shape = int(header.Rows), int(header.Columns)
+    number = index + 1 if "PerFrameFunctionalGroupsSequence" in header else None
+    return Frame(shape, _LPS_TO_RAS @ np.vstack([affine, [0, 0, 1]]), number)
 
 
 def read_scan(series: Series, files: Sequence[Path], scratch: Path) -> Volume:
-    """As float32, on its own grid. Copies of DICOM files lie in `scratch` meanwhile."""
+    """Read a native scan as float32. Copies of DICOM files lie in `scratch` meanwhile."""
     source = series.source
     stored = _converted(source, files, scratch) if series.is_dicom else read_volume(source)
     values = stored.values()
@@ -227,9 +209,9 @@ def read_scan(series: Series, files: Sequence[Path], scratch: Path) -> Volume:
     return Volume(values, stored.grid)
 
 
-def _converted(source: Path, files: Sequence[Path], scratch: Path | None = None) -> Volume:
+def _converted(source: Path, files: Sequence[Path], scratch: Path) -> Volume:
     frames = [frame for path in files for frame in _whole_frames(path)]
-    require_even_stack(frames, source)
+    _require_even_stack(frames, source)
     with TemporaryDirectory(dir=scratch) as name:
         # dcm2niix takes a folder, and the series' own may hold others.
         folder = Path(name)
@@ -240,18 +222,29 @@ def _converted(source: Path, files: Sequence[Path], scratch: Path | None = None)
         written = list(folder.glob("*.nii"))
         if done.returncode or len(written) != 1:
             cause = f"dcm2niix cannot make one volume of it (exit code {done.returncode})."
-            raise InputError(
-                source, cause, f"{EXPORT_AGAIN} If it is compressed, ask for it plain."
-            )
+            fix = f"{_EXPORT_AGAIN} If it is compressed, ask for it plain."
+            raise InputError(source, cause, fix)
         try:
             volume = read_volume(written[0])
         except InputError as problem:
-            raise InputError(source, problem.cause, EXPORT_AGAIN) from problem
+            raise InputError(source, problem.cause, _EXPORT_AGAIN) from problem
     pixels = sum(frame.shape[0] * frame.shape[1] for frame in frames)
     if pixels != volume.stored.size or any(f.voxels_on(volume.grid) is None for f in frames):
         cause = "its slices do not form one regular grid, or dcm2niix could not read them all."
-        raise InputError(source, cause, EXPORT_AGAIN)
+        raise InputError(source, cause, _EXPORT_AGAIN)
     return volume
+
+
+def _require_even_stack(frames: Sequence[Frame], source: Path) -> None:
+    """Refuse uneven slices: a converter would stretch or interpolate over a missing one."""
+    if len(frames) < 2:
+        raise InputError(source, "its headers do not place a stack of slices.", _EXPORT_AGAIN)
+    normal = np.cross(*frames[0].affine[:3, :2].T)
+    gaps = np.diff(sorted(normal @ each.affine[:3, 2] / np.linalg.norm(normal) for each in frames))
+    if np.ptp(gaps) > _OFF_GRID * np.median(gaps) or not gaps.min():
+        apart = f"from {gaps.min():.3g} to {gaps.max():.3g} mm apart"
+        cause = f"its slices lie {apart}, so some are missing or repeated."
+        raise InputError(source, cause, _EXPORT_AGAIN)
 
 
 def _whole_frames(path: Path) -> list[Frame]:
@@ -260,5 +253,5 @@ def _whole_frames(path: Path) -> list[Frame]:
         syntax = image.file_meta.get("TransferSyntaxUID")
         least = 1 if syntax and syntax.is_compressed else get_expected_length(image)
         if len(image.get("PixelData") or b"") < least:
-            raise InputError(path, "it is damaged: it ends before its last pixel.", EXPORT_AGAIN)
+            raise InputError(path, "it is damaged: it ends before its last pixel.", _EXPORT_AGAIN)
         return frames_of(image)

@@ -1,4 +1,7 @@
-"""Listing the series of an export, in any shape of folders."""
+"""Listing the series of an export, in any shape of folders: DICOM, NIfTI, MetaImage or NRRD.
+
+Archives are never unpacked, but are noted, since their patients would be left out.
+"""
 
 import json
 import logging
@@ -26,20 +29,10 @@ from segrely.core.runtime.files import parse_json
 from segrely.core.runtime.progress import Progress
 from segrely.core.task.brats import VISIT, is_generic_folder
 from segrely.prep.convert.dicom_files import positions_of, read_header, reading, series_of
-from segrely.prep.convert.series import (
-    BRAIN,
-    LABEL_IMAGE,
-    MR,
-    SEQUENCES,
-    Identity,
-    Series,
-    digest_of,
-)
+from segrely.prep.convert.roles import BRAIN, SEQUENCES
+from segrely.prep.convert.series import LABEL_IMAGE, MR, Identity, Series, digest_of
 
-# MERGED archives:
-# Archives in an export. They are never unpacked, so their patients would be left out.
-
-_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".dcm.gz", ".7z", ".rar")
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".dcm.gz", ".7z", ".rar")
 _UNREADABLE = (
     *(OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError),
     *(zipfile.BadZipFile, tarfile.TarError),
@@ -47,49 +40,18 @@ _UNREADABLE = (
 _START_BYTES = 512
 
 
-def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(_ENDINGS) and path.is_file()
-
-
-def still_packed(archives: Sequence[Path], export: Iterable[Path]) -> list[Path]:
-    """Those that may hold a scan which is not among the `export`'s files, by name and size."""
-    unpacked = {(path.name, path.stat().st_size) for path in export} if archives else set()
-    return [archive for archive in archives if _holds_more(archive, unpacked)]
-
-
-def _holds_more(archive: Path, unpacked: set[tuple[str, int]]) -> bool:
-    try:
-        for member, size, opened in _members(archive):
-            name = member.replace("\\", "/").rpartition("/")[2]
-            if name.startswith(".") or (name, size) in unpacked or not (file := opened()):
-                continue
-            with file:
-                is_packed = name.lower().endswith(_ENDINGS)
-                if is_packed or image_stem(name) or starts_as_dicom(file.read(_START_BYTES)):
-                    return True
-    except _UNREADABLE:
-        return not archive.with_suffix("").exists()
-    return False
-
-
-def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None]]]:
-    if archive.suffix.lower() == ".zip":
-        with zipfile.ZipFile(archive) as zipped:
-            for info in zipped.infolist():
-                yield info.filename, info.file_size, partial(zipped.open, info)
-    else:
-        with tarfile.open(archive) as tar:
-            for entry in (each for each in tar if each.isfile()):
-                yield entry.name, entry.size, partial(tar.extractfile, entry)
-
+_BRAIN_MASK = r"(brain|bet)[-_. ]?(mask|seg)|(^|[-_. ])bet[-_. ].*mask"
+_LABELS = r"(^|[-_. ])(seg|segmentation|labels?|mask|roi|gt)($|[-_. \d])"
+_DATE = r"(19|20)\d\d[-_.]?(0[1-9]|1[0-2])([-_.]?(0[1-9]|[12]\d|3[01]))?"
 
 log = logging.getLogger(__name__)
 
 
 class Inventory:
-    """Each series' list of files lies on disk, so that a large export takes little memory."""
+    """The files of an export, by kind. Each series' list lies on disk, to save memory."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, files: Callable[[], Iterable[Path]], scratch: Path) -> None:
+        """Read all headers. `files` is called twice, and `scratch` must outlast the inventory."""
         self._scratch = scratch
         self._series: dict[str, Series] = {}
         self._digests_in: dict[Path, set[str]] = defaultdict(set)
@@ -97,13 +59,16 @@ class Inventory:
         # NIfTI and the like.
         self.images: list[Path] = []
         self.archives: list[Path] = []
+        with Progress("Reading headers", sum(1 for _ in files()), "files") as progress:
+            for path in progress.counting(files()):
+                self._add(path)
 
-    def add(self, path: Path) -> None:
+    def _add(self, path: Path) -> None:
         if image_stem(path.name):
             self.images.append(path)
-        elif is_archive(path):
+        elif path.name.lower().endswith(_ARCHIVES) and path.is_file():
             self.archives.append(path)
-        elif is_dicom(path) or _may_be_a_lost_slice(path):
+        elif is_dicom(path) or _may_be_a_missing_slice(path):
             try:
                 self._add_dicom(path)
             except InputError as problem:
@@ -128,7 +93,7 @@ class Inventory:
         self._digests_in[path.parent].add(series.digest)
 
     def dicom_series(self) -> list[Series]:
-        """A damaged file counts against the series of its folder, if those are of one visit."""
+        """List the DICOM series. A damaged file counts against its folder's, if of one visit."""
         damaged: dict[str, Path] = {}
         for folder, problem in self._unreadable.items():
             digests = self._digests_in[folder]
@@ -139,13 +104,13 @@ class Inventory:
         found = []
         for digest, series in self._series.items():
             positions = [tuple(at) for _, frames, _ in self._entries(digest) for at in frames]
-            repeats = len(set(positions)) < len(positions)
-            counts: dict[str, Any] = {"slices": len(set(positions)), "repeats_positions": repeats}
-            found.append(replace(series, damaged=damaged.get(digest), **counts))
+            count, damage = len(set(positions)), damaged.get(digest)
+            repeats = count < len(positions)
+            found.append(replace(series, damaged=damage, slices=count, repeats_positions=repeats))
         return found
 
     def unowned(self, root: Path) -> list[InputError]:
-        """Of folders in which nothing can be read, and that lie in no one visit's own folder."""
+        """List the errors of unreadable folders that lie in no one visit's own folder."""
         visits: dict[Path, set[str]] = defaultdict(set)
         for folder, digests in self._digests_in.items():
             for around in (folder, *folder.parents):
@@ -158,42 +123,57 @@ class Inventory:
         ]
 
     def files_of(self, series: Series) -> list[Path]:
-        """In an order that does not depend on their names."""
+        """List a series' files, in an order that does not depend on their names."""
         if not series.is_dicom:
             return [series.source]
         return [Path(path) for *_, path in self._entries(series.digest)]
 
     def _entries(self, digest: str) -> list[Any]:
-        """A file that was exported twice counts once."""
+        """Read a series' list of files. One that was exported twice counts once."""
         entries = map(json.loads, (self._scratch / digest).read_text().splitlines())
         return sorted({json.dumps(entry[:2]): entry for entry in entries}.values())
 
 
-def _may_be_a_lost_slice(path: Path) -> bool:
+def _may_be_a_missing_slice(path: Path) -> bool:
     """A failed copy leaves an empty file, and nothing in it says DICOM."""
     is_numbered = path.name[-1].isdigit() and path.is_file()
     return is_numbered and not (path.stat().st_size and os.access(path, os.R_OK))
 
 
-def inventory_of(files: Callable[[], Iterable[Path]], scratch: Path) -> Inventory:
-    """`files` is called twice: to count them, and to read them. It lasts as long as `scratch`."""
-    inventory = Inventory(scratch)
-    with Progress("Reading headers", sum(1 for _ in files()), "files") as progress:
-        for path in progress.counting(files()):
-            inventory.add(path)
-    return inventory
+def still_packed(archives: Sequence[Path], export: Iterable[Path]) -> list[Path]:
+    """List the archives that may hold a scan which, by name and size, the `export` lacks."""
+    unpacked = {(path.name, path.stat().st_size) for path in export} if archives else set()
+    return [archive for archive in archives if _holds_more(archive, unpacked)]
 
 
-# MERGED image_files:
-# Native scans and masks that are already NIfTI, MetaImage or NRRD, described as series.
+def _holds_more(archive: Path, unpacked: set[tuple[str, int]]) -> bool:
+    try:
+        for member, size, opened in _members(archive):
+            name = member.replace("\\", "/").rpartition("/")[2]
+            if name.startswith(".") or (name, size) in unpacked or not (file := opened()):
+                continue
+            with file:
+                is_packed = name.lower().endswith(_ARCHIVES)
+                if is_packed or image_stem(name) or starts_as_dicom(file.read(_START_BYTES)):
+                    return True
+    except _UNREADABLE:
+        return not archive.with_suffix("").exists()
+    return False
 
-_BRAIN_MASK = r"(brain|bet)[-_. ]?(mask|seg)|(^|[-_. ])bet[-_. ].*mask"
-_LABELS = r"(^|[-_. ])(seg|segmentation|labels?|mask|roi|gt)($|[-_. \d])"
-_DATE = r"(19|20)\d\d[-_.]?(0[1-9]|1[0-2])([-_.]?(0[1-9]|[12]\d|3[01]))?"
+
+def _members(archive: Path) -> Iterator[tuple[str, int, Callable[[], IO[bytes] | None]]]:
+    if archive.suffix.lower() == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            for info in zipped.infolist():
+                yield info.filename, info.file_size, partial(zipped.open, info)
+    else:
+        with tarfile.open(archive) as tar:
+            for entry in (each for each in tar if each.isfile()):
+                yield entry.name, entry.size, partial(tar.extractfile, entry)
 
 
 def image_series(root: Path, paths: Sequence[Path]) -> list[Series]:
-    """The scans of a folder are one visit, unless their names tell several apart."""
+    """Describe image files as series. A folder is one visit, unless the names tell several."""
     by_folder = defaultdict(list)
     for path in paths:
         parts = map(as_text, path.parent.relative_to(root).parts)
@@ -218,6 +198,7 @@ def image_series(root: Path, paths: Sequence[Path]) -> list[Series]:
 
 
 def mask_series(root: Path, path: Path, role: str) -> Series:
+    """Describe an image file as a mask in the given role."""
     identity = Identity(description=_stem(path))
     digest = digest_of("s", role, path.relative_to(root).as_posix())
     return Series(digest, identity, path, LABEL_IMAGE, is_dicom=False, named_role=role)
@@ -250,7 +231,8 @@ def _described(root: Path, path: Path) -> Series:
         return mask_series(root, path, REFERENCE)
     if role not in SEQUENCES and (role or re.search(_LABELS, stem, re.IGNORECASE)):
         return mask_series(root, path, "")
-    said, shape = _sidecar(path), None
+    said = _sidecar(path)
+    shape: tuple[int, ...] = ()
     with suppress(InputError):
         shape = read_shape(path)
 
@@ -274,8 +256,8 @@ def _described(root: Path, path: Path) -> Series:
         inversion_ms=number("InversionTime"),
         has_agent=bool(said.get("ContrastBolusAgent") or said.get("ContrastBolusIngredient")),
         named_role=role,
-        slices=min(shape[:3]) if shape else 0,
-        repeats_positions=bool(shape) and max((shape or ())[3:], default=1) > 1,
+        slices=min(shape[:3], default=0),
+        repeats_positions=max(shape[3:], default=1) > 1,
         manufacturer=str(said.get("Manufacturer", "")),
         tesla=number("MagneticFieldStrength", 1),
         damaged=None if shape else path,
@@ -283,7 +265,7 @@ def _described(root: Path, path: Path) -> Series:
 
 
 def _sidecar(path: Path) -> dict[str, Any]:
-    """What dcm2niix writes beside a scan, with times in seconds. Without it, the name decides."""
+    """Read what dcm2niix writes beside a scan, with times in seconds. Empty without it."""
     with suppress(InputError):
         said = parse_json(path.with_name(f"{image_stem(path.name)}.json"), fix="")
         return said if isinstance(said, dict) else {}

@@ -1,4 +1,8 @@
-"""The key: which pseudonym stands for which patient, visit and series."""
+"""The key: which pseudonym stands for which patient, visit and series.
+
+A cohort whose key has no secret holds digests, which anyone can compute from a guessed path or ID.
+They are replaced with codes, while its cases stay finished and a person's edits stay as they are.
+"""
 
 import hmac
 import json
@@ -29,21 +33,26 @@ _COLUMNS = (
 _CASE = re.compile(r"(P\d{4}-(\d{4,}))_visit(\d+)")
 _GROUP_AND_OTHERS = 0o077
 
+
+# In a receipt: the keyed form of a seal that was made from digests.
+_FORMER_SEAL = "former_seal"
+
 log = logging.getLogger(__name__)
 
 
 def key_path(raw: Path, given: Path | None) -> Path:
-    """By default it lies beside the cohort, so that no copy of that folder carries it."""
+    """Locate the key. By default it is beside the cohort, so that no copy of that carries it."""
     folder = raw.resolve()
     return given or folder.with_name(f"{folder.name}-key.csv")
 
 
 def patient_of(case: str) -> str:
+    """Give the patient's part of a case's pseudonym."""
     return case.partition("_")[0]
 
 
 class Key:
-    """It only grows, so that a pseudonym never passes to another patient.
+    """The table of pseudonyms. It only grows, so that none ever passes to another patient.
 
     All that the cohort holds of an identifier is made with its random secret.
     """
@@ -68,36 +77,40 @@ class Key:
         for row in (row for row in table if row["visit_code"]):
             who = Identity(**{each.name: row.get(each.name, "") for each in fields(Identity)})
             self._meet(patient_of(row["case"]), row["patient_code"], who)
-        for case in self._cases.values():
-            if not _CASE.fullmatch(case):
-                cause = "one of its cases is no pseudonym that `convert` gives."
-                raise InputError(path, cause, "Restore the key as `convert` wrote it.")
+        if not all(map(_CASE.fullmatch, self._cases.values())):
+            cause = "one of its cases is no pseudonym that `convert` gives."
+            raise InputError(path, cause, "Restore the key as `convert` wrote it.")
 
     @property
     def series(self) -> KeysView[str]:
+        """The codes of all known series."""
         return self._rows.keys()
 
     def keyed(self, text: str) -> str:
+        """Hash a text with the secret."""
         return hmac.new(self._secret.encode(), text.encode(), "sha256").hexdigest()
 
     def _new_code(self, digest: str) -> str:
         return f"s{self.keyed(digest)[:12]}"
 
     def with_code(self, series: Series) -> Series:
+        """Give a series the code that the cohort calls it by."""
         return replace(series, code=self.codes.get(series.digest) or self._new_code(series.digest))
 
     def code_in(self, record: Conversion, role: str) -> str:
-        """A stored record may have a digest in its place."""
+        """Give the code of a record's scan. A stored record may have a digest in its place."""
         return self.codes.get(series := record.scans[role].series, series)
 
     def source_of(self, series: str) -> Path:
+        """Tell where a series lay when it was last converted."""
         return Path(self._rows[series]["source"])
 
     def is_dicom(self, series: str) -> bool:
+        """Whether a series came as DICOM."""
         return bool(self._rows[series].get("series_uid"))
 
     def names_of(self, cases: Collection[str]) -> dict[str, set[str]]:
-        """What a mask of each may be named after."""
+        """List, by case, what its mask may be named after."""
         names, sources = {case: {case} for case in cases}, defaultdict(list)
         for row in (row for row in self._rows.values() if row["case"] in names):
             ids = (row.get(column, "") for column in ("patient_id", "accession", "study_uid"))
@@ -115,14 +128,14 @@ class Key:
         return row.get("content", "") not in ("", self._content_of(series))
 
     def _content_of(self, series: Series) -> str:
-        """Of a file that may be replaced under the same code. Empty for any other series."""
+        """Hash a file that may be replaced under the same code. Empty for any other series."""
         if series.code not in self._contents and (series.is_mask or not series.is_dicom):
             with suppress(InputError):  # It stops its own case later.
                 self._contents[series.code] = digest_of("c", fingerprint([series.source]))
         return self._contents.get(series.code, "")
 
     def name_visits(self, scans: Sequence[Series]) -> dict[str, str]:
-        """The case of each visit's code. The numbers of patients tell nothing of their IDs."""
+        """Give each visit's code its case. The numbers of patients tell nothing of their IDs."""
         self._require_same_files(scans)
         numbers = [found for case in self._cases.values() if (found := _CASE.fullmatch(case))]
         last_patient = max((int(found[2]) for found in numbers), default=0)
@@ -168,10 +181,10 @@ class Key:
             now[series.visit_code].append(series)
         for visit, own in now.items():
             if earlier[visit] and earlier[visit].isdisjoint(map(self._content_of, own)):
+                case = self._cases[visit]
                 raise InputError(
                     own[0].source.parent,
-                    f"its scans would replace {self._cases[visit]}, and none is one of that "
-                    "case's.",
+                    f"its scans would replace {case}, and none is one of that case's.",
                     "For another patient, put them in a folder of a new name, and convert the "
                     "folder above it. For the same patient, choose a new --out.",
                 )
@@ -197,51 +210,38 @@ class Key:
             )
 
     def add(self, series: Iterable[Series], masks: Mapping[str, str]) -> None:
-        """`masks` gives, by series, the case of those that are no visit's own."""
+        """Enter the series. `masks` gives, by series, the case of those that are no visit's own."""
         for each in series:
             is_own = each.code not in masks and each.visit_code in self._cases
             self.codes[each.digest] = each.code
-            self._rows[each.code] = (
-                self._rows.get(each.code, {})
-                | asdict(each.identity)
-                | {
-                    "case": self._cases[each.visit_code] if is_own else masks.get(each.code, ""),
-                    "series": each.code,
-                    "source": as_text(str(each.source.absolute())),
-                    "patient_code": each.patient_code if is_own else "",
-                    "visit_code": each.visit_code if is_own else "",
-                    "content": self._content_of(each),
-                    "digest": each.digest,
-                }
+            self._rows.setdefault(each.code, {}).update(
+                asdict(each.identity),
+                case=self._cases[each.visit_code] if is_own else masks.get(each.code, ""),
+                series=each.code,
+                source=as_text(str(each.source.absolute())),
+                patient_code=each.patient_code if is_own else "",
+                visit_code=each.visit_code if is_own else "",
+                content=self._content_of(each),
+                digest=each.digest,
             )
 
     def write(self) -> None:
-        """Columns that a person has added are kept."""
+        """Save the key for its owner's eyes alone, with the columns that a person has added."""
         rows = sorted(self._rows.values(), key=lambda row: (row["case"], row["series"]))
         empty = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row if name)], "")
+        table = (empty | row | {"secret": self._secret} for row in rows)
         # From its first byte on, since a kill leaves the unfinished file.
         usual = os.umask(_GROUP_AND_OTHERS)
         try:
-            write_table(
-                self.path, list(empty), (empty | r | {"secret": self._secret} for r in rows)
-            )
+            write_table(self.path, list(empty), table)
         finally:
             os.umask(usual)
         with suppress(OSError):  # A default ACL outranks the mask. A Windows share has no modes.
             self.path.chmod(0o600)
 
 
-# MERGED unkeyed:
-# Ridding a stored cohort of digests, which anyone can compute from a guessed path or ID.
-#
-# Its cases stay finished, and all that a person has edited stays as it is.
-
-# In a receipt: the keyed form of a seal that was made from digests.
-_FORMER_SEAL = "former_seal"
-
-
 def replace_digests(texts: Iterable[Path], receipts: Iterable[Path], key: Key) -> None:
-    """In `texts`, and in each receipt with the record beside it. After a kill it can go on."""
+    """Put codes for digests in `texts`, and in each receipt and its record. It can resume."""
     for receipt in receipts:
         record = receipt.with_name(CONVERSION_FILE)
         if (text := _translated(record, key.codes)) is None:
@@ -257,7 +257,7 @@ def replace_digests(texts: Iterable[Path], receipts: Iterable[Path], key: Key) -
 
 
 def was_finished(receipt: Receipt, unkeyed_inputs: str, key: Key, scratch: Path) -> bool:
-    """Whether its former seal holds. That covers the record as it was, with its digests."""
+    """Whether a receipt's former seal holds, which covers the record with its digests."""
     (record,) = (path for path in receipt.outputs if path.name == CONVERSION_FILE)
     try:
         former = parse_json(receipt.path, fix="")[_FORMER_SEAL]
@@ -270,7 +270,7 @@ def was_finished(receipt: Receipt, unkeyed_inputs: str, key: Key, scratch: Path)
 
 
 def _translated(path: Path, codes: Mapping[str, str]) -> str | None:
-    """None if the file holds none of them."""
+    """Read a file with `codes` replaced. None if it holds none of them."""
     text = read_text(path) if path.is_file() else ""
     changed = re.sub(CODE, lambda found: codes.get(found[0].lower(), found[0]), text, flags=re.I)
     return None if changed == text else changed

@@ -1,4 +1,7 @@
-"""Rigid registration by mutual information, with SimpleITK."""
+"""Rigid movements between volumes, with SimpleITK: finding them, and resampling by them.
+
+A *movement* is a 4×4 matrix that takes a point of the target to that of the source, in RAS mm.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,32 +9,35 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import SimpleITK
+from nibabel.affines import from_matvec
 from scipy import interpolate, ndimage, stats
 from scipy.spatial.transform import Rotation
 
 from segrely.core.image.boxes import bounding_box
 from segrely.core.image.volume import Array, Grid, Volume
 
-# MERGED resampling:
-# Moving a volume onto another grid.
-#
-# A *movement* is a 4×4 matrix that takes a point of the target to that of the source, in RAS mm.
+_STILL = np.eye(4)
 
-STILL = np.eye(4)
+_MOST_STEPS, _BINS = 150, 32
+_FINEST_MM, _THICKEST_MM = 1.05, 2.6
+_REGION_VOXEL_MM, _PROBE_MM = 2.0, 6.0
+# ITK's steps have one length, in radians or in its unit of length. In this unit, both move a
+# brain's voxels about as far. In millimetres, the turns would overshoot.
+_UNIT_MM = 50.0
 
 
-def resampled_scan(scan: Volume, grid: Grid, movement: Array = STILL) -> Volume:
-    """Linearly, as float32. It is 0 beyond the scan."""
+def resampled_scan(scan: Volume, grid: Grid, movement: Array = _STILL) -> Volume:
+    """Resample a scan linearly onto `grid`, as float32. It is 0 beyond the scan."""
     return _resampled(Volume(scan.values(), scan.grid), grid, movement, SimpleITK.sitkLinear)
 
 
-def resampled_labels(labels: Volume, grid: Grid, movement: Array = STILL) -> Volume:
-    """Each voxel takes the label that is strongest around it, so thick slices leave no steps."""
+def resampled_labels(labels: Volume, grid: Grid, movement: Array = _STILL) -> Volume:
+    """Resample labels by the strongest around each voxel, so that thick slices leave no steps."""
     stored = np.zeros(grid.shape, np.uint8, order="F")
     if not labels.stored.any():
         return Volume(stored, grid)
     # The interpolator is slow, so it is given just the box that the labels can reach.
-    box = box_reached(labels, grid, movement)
+    box = _box_reached(labels, grid, movement)
     if all(span.stop > span.start for span in box):
         part = _resampled(labels, grid.part(box), movement, SimpleITK.sitkLabelLinear)
         stored[box] = part.stored
@@ -39,7 +45,7 @@ def resampled_labels(labels: Volume, grid: Grid, movement: Array = STILL) -> Vol
 
 
 def upright_grid(grid: Grid, spacing_mm: float) -> Grid:
-    """An LPS grid of cubic voxels around all of `grid`."""
+    """Lay an LPS grid of cubic voxels around all of `grid`."""
     points = grid.affine[:3] @ _corners(np.zeros(3), np.subtract(grid.shape, 1))
     low, high = points.min(axis=1), points.max(axis=1)
     affine = np.diag([-spacing_mm, -spacing_mm, spacing_mm, 1.0])
@@ -48,8 +54,8 @@ def upright_grid(grid: Grid, spacing_mm: float) -> Grid:
     return Grid(shape, affine, (spacing_mm,) * 3)
 
 
-def as_image(volume: Volume) -> Any:
-    """In RAS, which serves as well as ITK's LPS while no file is involved."""
+def _as_image(volume: Volume) -> Any:
+    """Make an ITK image in RAS, which serves as well as ITK's LPS while no file is involved."""
     image = SimpleITK.GetImageFromArray(np.ascontiguousarray(volume.stored.T))
     origin, spacing, direction = _placement(volume.grid)
     image.SetOrigin(origin)
@@ -65,15 +71,14 @@ def _placement(grid: Grid) -> tuple[list[float], ...]:
 
 
 def _resampled(volume: Volume, grid: Grid, movement: Array, interpolator: int) -> Volume:
-    transform = SimpleITK.AffineTransform(
-        movement[:3, :3].ravel().tolist(), movement[:3, 3].tolist()
-    )
+    turn, offset_mm = movement[:3, :3].ravel().tolist(), movement[:3, 3].tolist()
+    transform = SimpleITK.AffineTransform(turn, offset_mm)
     size = [int(length) for length in grid.shape]
-    moved = SimpleITK.Resample(as_image(volume), size, transform, interpolator, *_placement(grid))
+    moved = SimpleITK.Resample(_as_image(volume), size, transform, interpolator, *_placement(grid))
     return Volume(SimpleITK.GetArrayFromImage(moved).T, grid)
 
 
-def box_reached(labels: Volume, grid: Grid, movement: Array = STILL) -> tuple[slice, ...]:
+def _box_reached(labels: Volume, grid: Grid, movement: Array = _STILL) -> tuple[slice, ...]:
     """The box of `grid` around the labels that are not 0."""
     box = bounding_box(labels.stored)
     first, last = np.array([(span.start - 1, span.stop) for span in box]).T
@@ -85,12 +90,14 @@ def box_reached(labels: Volume, grid: Grid, movement: Array = STILL) -> tuple[sl
 
 
 def _corners(first: Array, last: Array) -> Array:
-    """As (4, 8) homogeneous indices."""
+    """List a box's corners as (4, 8) homogeneous indices."""
     is_last = np.indices((2, 2, 2)).reshape(3, -1).astype(bool)
     return np.vstack([np.where(is_last, last[:, None], first[:, None]), np.ones(8)])
 
 
 class _Level(NamedTuple):
+    """The settings of one pass of the registration, from coarse to fine."""
+
     blur_mm: float
     first_step_mm: float
     last_step_mm: float
@@ -106,16 +113,12 @@ _LEVELS = (
     _Level(2.0, 1.0, 0.03, 20_000, 18.0),
     _Level(0.4, 0.4, 0.01, 60_000, 8.0),
 )
-_MOST_STEPS, _BINS = 150, 32
-_FINEST_MM, _THICKEST_MM = 1.05, 2.6
-_REGION_VOXEL_MM, _PROBE_MM = 2.0, 6.0
-# ITK's steps have one length, in radians or in its unit of length. In this unit, both move a
-# brain's voxels about as far. In millimetres, the turns would overshoot.
-_UNIT_MM = 50.0
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
+    """A movement that a registration found, and how clearly it is the best."""
+
     # From a point of the fixed scan to that of the moving one.
     movement: Array
     # The share of the mutual information that is lost `_PROBE_MM` away.
@@ -123,25 +126,23 @@ class Fit:
 
 
 class Target:
-    """A fixed scan, to whose brain others are fitted."""
+    """A fixed scan, to whose brain others are fitted by mutual information."""
 
     def __init__(self, scan: Volume, brain: Volume) -> None:
         coarse = resampled_labels(brain, upright_grid(brain.grid, _REGION_VOXEL_MM))
         distance_mm = ndimage.distance_transform_edt(coarse.stored == 0) * _REGION_VOXEL_MM
         regions = [(distance_mm <= level.margin_mm).astype(np.uint8) for level in _LEVELS]
-        self._regions = [_in_units(as_image(Volume(region, coarse.grid))) for region in regions]
+        self._regions = [_in_units(_as_image(Volume(region, coarse.grid))) for region in regions]
         self._region_mm3 = [np.count_nonzero(each) * _REGION_VOXEL_MM**3 for each in regions]
         # ITK walks through every voxel to pick its points.
-        box = box_reached(Volume(regions[0], coarse.grid), scan.grid)
+        box = _box_reached(Volume(regions[0], coarse.grid), scan.grid)
         self._images = _blurred(Volume(scan.values()[box], scan.grid.part(box)))
-        self._centre, self._points = (
-            centre_of(coarse),
-            points_of(Volume(regions[-1], coarse.grid), 2),
-        )
+        self._centre = centre_of(coarse)
+        self._points = points_of(Volume(regions[-1], coarse.grid), 2)
         self._values = _values_at(scan, self._points)
 
     def fit(self, moving: Volume, starts: Sequence[Array]) -> Fit | None:
-        """From the best of several first guesses. None if the scans do not overlap at any."""
+        """Fit a scan, from the best of several starts. None if the scans overlap at none."""
         images = _blurred(moving)
         tried = [found for start in starts if (found := self._optimised(0, images[0], start))]
         found = min(tried, key=lambda each: each[0], default=None)
@@ -150,7 +151,7 @@ class Target:
         return Fit(found[1], self._sharpness(moving, found[1])) if found else None
 
     def _sharpness(self, moving: Volume, movement: Array) -> float:
-        """Not by ITK's metric, which outside an optimisation reads every voxel."""
+        """Probe a fit. ITK's own metric would read every voxel outside an optimisation."""
         shifts = [shift(sign * _PROBE_MM * axis) for axis in np.eye(3) for sign in (-1, 1)]
         at_fit, *nearby = (
             _mutual_information(self._values, _values_at(moving, movement @ each @ self._points))
@@ -159,30 +160,12 @@ class Target:
         return 1 - max(nearby) / at_fit if at_fit > 0 else 0.0
 
     def nodded(self, degrees: float) -> Array:
-        """A nod of the head about the brain's centre."""
-        turn = np.eye(4)
-        turn[:3, :3] = Rotation.from_euler("x", degrees, degrees=True).as_matrix()
+        """Make the movement of a nod about the brain's centre."""
+        turn = from_matvec(Rotation.from_euler("x", degrees, degrees=True).as_matrix())
         return np.asarray(shift(self._centre) @ turn @ shift(-self._centre))
 
     def _optimised(self, level: int, moving: Any, start: Array) -> tuple[float, Array] | None:
-        method, transform = self._method(level, start)
-        method.SetOptimizerAsRegularStepGradientDescent(
-            _LEVELS[level].first_step_mm / _UNIT_MM,
-            _LEVELS[level].last_step_mm / _UNIT_MM,
-            _MOST_STEPS,
-            relaxationFactor=0.6,
-            gradientMagnitudeTolerance=1e-10,
-        )
-        try:
-            method.Execute(self._images[level], moving)
-        except RuntimeError:  # ITK's word that too few points overlap.
-            return None
-        movement = np.eye(4)
-        movement[:3, :3] = np.reshape(transform.GetMatrix(), (3, 3))
-        movement[:3, 3] = np.multiply(transform.TransformPoint((0.0, 0.0, 0.0)), _UNIT_MM)
-        return method.GetMetricValue(), movement
-
-    def _method(self, level: int, start: Array) -> tuple[Any, Any]:
+        """Run one level, and give its metric and movement. None if too few points overlap."""
         transform = SimpleITK.Euler3DTransform()
         transform.SetCenter((self._centre / _UNIT_MM).tolist())
         transform.SetMatrix(start[:3, :3].ravel().tolist(), 1e-6)
@@ -198,23 +181,35 @@ class Target:
         method.SetMetricUseMovingImageGradientFilter(False)
         method.SetInterpolator(SimpleITK.sitkLinear)
         method.SetInitialTransform(transform, inPlace=True)
-        return method, transform
+        method.SetOptimizerAsRegularStepGradientDescent(
+            _LEVELS[level].first_step_mm / _UNIT_MM,
+            _LEVELS[level].last_step_mm / _UNIT_MM,
+            _MOST_STEPS,
+            relaxationFactor=0.6,
+            gradientMagnitudeTolerance=1e-10,
+        )
+        try:
+            method.Execute(self._images[level], moving)
+        except RuntimeError:
+            return None
+        offset_mm = np.multiply(transform.TransformPoint((0.0, 0.0, 0.0)), _UNIT_MM)
+        movement = from_matvec(np.reshape(transform.GetMatrix(), (3, 3)), offset_mm)
+        return method.GetMetricValue(), movement
 
 
 def shift(offset_mm: Array) -> Array:
-    movement = np.eye(4)
-    movement[:3, 3] = offset_mm
-    return movement
+    """Make the movement of a translation."""
+    return np.asarray(from_matvec(np.eye(3), offset_mm))
 
 
 def centre_of(volume: Volume) -> Array:
-    """Of the voxels that are brighter than the mean, in RAS millimetres."""
+    """Find the centre of the voxels that are brighter than the mean, in RAS millimetres."""
     index = ndimage.center_of_mass(volume.stored > volume.stored.mean())
     return np.asarray(volume.grid.affine[:3] @ [*index, 1])
 
 
 def points_of(mask: Volume, step: int = 3) -> Array:
-    """Evenly spread voxels of it, as (4, n) homogeneous RAS millimetres."""
+    """Pick evenly spread voxels of a mask, as (4, n) homogeneous RAS millimetres."""
     indices = step * np.array(np.nonzero(mask.stored[::step, ::step, ::step]))
     return np.asarray(mask.grid.affine @ np.vstack([indices, np.ones(indices.shape[1])]))
 
@@ -225,7 +220,7 @@ def _values_at(scan: Volume, points: Array) -> Array:
 
 
 def _mutual_information(first: Array, second: Array) -> float:
-    """Of bins that each hold about as many values."""
+    """Estimate it from bins that each hold about as many values."""
     ranks = [stats.rankdata(values) for values in (first, second)]
     joint = np.histogram2d(ranks[0], ranks[1], _BINS // 2)[0]
     apart = stats.entropy(joint.sum(axis=0)) + stats.entropy(joint.sum(axis=1))
@@ -233,17 +228,16 @@ def _mutual_information(first: Array, second: Array) -> float:
 
 
 def _blurred(scan: Volume) -> list[Any]:
-    """For each level, with no more voxels than its blur leaves use for."""
+    """Blur a scan for each level, with no more voxels than that blur leaves use for."""
     values = scan.values()
     # A few very bright voxels, as of vessels, would squeeze all tissue into a few bins.
     brightest = np.percentile(values[values > values.min()][::7], 99.5)
-    image = as_image(Volume(np.minimum(values, brightest), scan.grid))
+    image = _as_image(Volume(np.minimum(values, brightest), scan.grid))
     images: list[Any] = []
     for level in reversed(_LEVELS):
         image = SimpleITK.SmoothingRecursiveGaussian(image, level.blur_mm)
-        factors = [
-            max(int(max(1.3 * level.blur_mm, _FINEST_MM) / mm), 1) for mm in image.GetSpacing()
-        ]
+        voxel_mm = max(1.3 * level.blur_mm, _FINEST_MM)
+        factors = [max(int(voxel_mm / mm), 1) for mm in image.GetSpacing()]
         image = SimpleITK.BinShrink(image, factors)
         images.append(image := image if images else _refined(image))
     return [_in_units(each) for each in reversed(images)]
@@ -256,7 +250,7 @@ def _in_units(image: Any) -> Any:
 
 
 def _refined(image: Any) -> Any:
-    """With spline-interpolated slices between thick ones, across which ITK's gradients err."""
+    """Interpolate slices between thick ones by a spline, since ITK's gradients err across those."""
     values, spacing_mm = SimpleITK.GetArrayFromImage(image).T, np.array(image.GetSpacing())
     factors = np.ceil(spacing_mm / _THICKEST_MM).astype(int)
     for axis in np.flatnonzero(factors > 1):

@@ -1,4 +1,8 @@
-"""What a DICOM SEG declares: its structures, and the pixels and the place of each frame."""
+"""Reading a DICOM SEG, and putting its frames on the slices of the scan that it was drawn on.
+
+A SEG may leave out its empty frames, and its spacing tags are optional and often wrong. So only
+the scan tells how thick a frame is.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,13 +20,24 @@ from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.task.brats import tissue_named
 from segrely.prep.convert.dicom_files import Frame, attribute, frame_of, frames_of, length_mm
 
-SAVE_AGAIN = "Save the SEG again from the program that made it."
+_SAVE_AGAIN = "Save the SEG again from the program that made it."
 _BACKGROUND = ("125040", "DCM")
 _PLACE = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+
+# In voxels. A scan's own slices may lie 0.1 off its grid.
+_OFF_SLICE, _OFF_PIXEL, _SAME_PLANE = 0.15, 0.2, 0.05
+# In slices: a frame that is said to be thicker may stand for several.
+_THICK = 1.5
+_ON_THE_SCAN = (
+    "Save the SEG on the slices of its scan. If it was drawn on another scan, or has a grid of its "
+    "own, name its scan under `drawn_on`."
+)
 
 
 @dataclass(frozen=True)
 class Structure:
+    """A segment, as the SEG describes it."""
+
     label: str
     # The meaning of its property type's code.
     kind: str
@@ -31,6 +46,8 @@ class Structure:
 
 @dataclass(frozen=True)
 class SourceImage:
+    """An image that a frame of a SEG says it was drawn on."""
+
     uid: str
     # Counted from 1. Empty for all its frames.
     frames: tuple[int, ...]
@@ -39,6 +56,8 @@ class SourceImage:
 
 @dataclass(frozen=True, eq=False)
 class SegFrame:
+    """One drawn slice of a SEG."""
+
     # uint8, and 0 where nothing is drawn.
     values: Array
     # None where only its source image tells.
@@ -48,6 +67,8 @@ class SegFrame:
 
 @dataclass(frozen=True, eq=False)
 class Drawing:
+    """All frames of a SEG."""
+
     path: Path
     frames: Sequence[SegFrame]
     # As its tags say. They can stop a reading, but never size a voxel.
@@ -55,19 +76,50 @@ class Drawing:
     thickness_mm: float | None
 
 
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """The slices of a native scan that a SEG may have been drawn on."""
+
+    grid: Grid
+    # By the UID of their image.
+    slices: Mapping[str, Sequence[Frame]]
+    thickness_mm: float = 0.0
+
+    @classmethod
+    def of(cls, grid: Grid, headers: Iterable[pydicom.Dataset]) -> Self:
+        """Describe a scan by its grid and, if it is DICOM, its headers."""
+        slices: dict[str, list[Frame]] = defaultdict(list)
+        thickness_mm = 0.0
+        for header in headers:
+            slices[str(header.SOPInstanceUID)] += frames_of(header)
+            thickness_mm = length_mm(header, "SliceThickness") or 0.0
+        return cls(grid, dict(slices), thickness_mm)
+
+    def sources_of(self, frame: SegFrame) -> list[Frame]:
+        """List those of its slices that the frame refers to."""
+        return [
+            each
+            for source in frame.sources
+            for each in self.slices.get(source.uid, ())
+            if not (source.frames and each.number) or each.number in source.frames
+        ]
+
+    def is_source_of(self, drawing: Drawing) -> bool:
+        """Whether any frame refers to one of its slices."""
+        return any(map(self.sources_of, drawing.frames))
+
+
 def structures_of(seg: pydicom.Dataset) -> dict[int, Structure]:
-    """Its segments by number, without the background."""
+    """List a SEG's segments by number, without the background."""
     found, background = {}, set()
     for each in seg.SegmentSequence:
         number, label = int(each.SegmentNumber), str(each.get("SegmentLabel") or "")
         (kind, *_) = each.get("SegmentedPropertyTypeCodeSequence") or [pydicom.Dataset()]
         is_automatic = each.get("SegmentAlgorithmType") == "AUTOMATIC"
         found[number] = Structure(label, str(kind.get("CodeMeaning") or ""), is_automatic)
-        is_user_written = (kind.get("CodeValue"), kind.get("CodingSchemeDesignator")) == _BACKGROUND
-        is_called = label.strip().lower() == "background" or (
-            is_user_written and not tissue_named(label)
-        )
-        if is_called or number == _padding(seg):
+        code = kind.get("CodeValue"), kind.get("CodingSchemeDesignator")
+        is_coded = code == _BACKGROUND and not tissue_named(label)
+        if is_coded or label.strip().lower() == "background" or number == _padding(seg):
             background.add(number)
     if _is_label_map(seg) and not background and 0 in found and not tissue_named(found[0].label):
         background.add(0)
@@ -75,7 +127,7 @@ def structures_of(seg: pydicom.Dataset) -> dict[int, Structure]:
 
 
 def drawing_of(seg: pydicom.Dataset, values: Mapping[int, int], path: Path) -> Drawing:
-    """Its frames, in which each segment of `values` has that value."""
+    """Read a SEG's frames, in which each segment of `values` has that value."""
     pixels, frames = _pixels(seg, path), []
     known = {int(each.SegmentNumber) for each in seg.SegmentSequence}
     table = np.zeros(2**16, np.uint8)
@@ -89,7 +141,7 @@ def drawing_of(seg: pydicom.Dataset, values: Mapping[int, int], path: Path) -> D
             drawn, held = is_inside * np.uint8(values.get(number, 0)), {number}
         if held - known:
             cause = f"its frame {index + 1} holds a segment that it does not describe."
-            raise InputError(path, cause, SAVE_AGAIN)
+            raise InputError(path, cause, _SAVE_AGAIN)
         is_placed = all(attribute(seg, keyword, index) for keyword in _PLACE)
         place = frame_of(seg, index) if is_placed else None
         frames.append(SegFrame(drawn, place, list(_sources(seg, index))))
@@ -111,20 +163,20 @@ def _full_value(seg: pydicom.Dataset, path: Path) -> int:
     if seg.SegmentationType == "FRACTIONAL" and seg.get("MaximumFractionalValue"):
         return int(seg.MaximumFractionalValue)
     cause = "it is neither binary, nor a label map, nor fractional with a Maximum Fractional Value."
-    raise InputError(path, cause, SAVE_AGAIN)
+    raise InputError(path, cause, _SAVE_AGAIN)
 
 
 def _pixels(seg: pydicom.Dataset, path: Path) -> Array:
-    """As (frame, row, column)."""
+    """Read the pixels as (frame, row, column)."""
     if not seg.file_meta.TransferSyntaxUID.is_compressed:
         spare = len(seg.get("PixelData") or b"") - get_expected_length(seg)
         # A writer that starts each frame at a whole byte shifts all frames but the first.
         if spare < 0 or (spare > 1 and seg.Rows * seg.Columns * seg.BitsAllocated % 8):
             cause = "its pixels are not as many as its header says."
-            raise InputError(path, cause, SAVE_AGAIN)
+            raise InputError(path, cause, _SAVE_AGAIN)
     pixels = seg.pixel_array.reshape(-1, seg.Rows, seg.Columns)
     if len(pixels) != len(seg.get("PerFrameFunctionalGroupsSequence") or [seg]):
-        raise InputError(path, "it does not describe each of its frames once.", SAVE_AGAIN)
+        raise InputError(path, "it does not describe each of its frames once.", _SAVE_AGAIN)
     return pixels
 
 
@@ -134,61 +186,13 @@ def _sources(seg: pydicom.Dataset, index: int) -> Iterator[SourceImage]:
         for derivation in groups.get("DerivationImageSequence") or ():
             for each in derivation.get("SourceImageSequence") or ():
                 numbers = np.ravel(each.get("ReferencedFrameNumber") or [])
-                yield SourceImage(
-                    str(each.get("ReferencedSOPInstanceUID")),
-                    tuple(map(int, numbers)),
-                    each.get("SpatialLocationsPreserved") not in ("NO", "REORIENTED_ONLY"),
-                )
-
-
-# MERGED seg_placing:
-# Putting the frames of a SEG on the slices of the scan that it was drawn on.
-#
-# A SEG may leave out its empty frames, and its spacing tags are optional and often wrong. So only
-# the scan tells how thick a frame is.
-
-
-# In voxels. A scan's own slices may lie 0.1 off its grid.
-_OFF_SLICE, _OFF_PIXEL, _SAME_PLANE = 0.15, 0.2, 0.05
-# In slices: a frame that is said to be thicker may stand for several.
-_THICK = 1.5
-_ON_THE_SCAN = (
-    "Save the SEG on the slices of its scan. If it was drawn on another scan, or has a grid of its "
-    "own, name its scan under `drawn_on`."
-)
-
-
-@dataclass(frozen=True, eq=False)
-class Scan:
-    grid: Grid
-    # By the UID of their image.
-    slices: Mapping[str, Sequence[Frame]]
-    thickness_mm: float = 0.0
-
-    @classmethod
-    def of(cls, grid: Grid, headers: Iterable[pydicom.Dataset]) -> Self:
-        slices: dict[str, list[Frame]] = defaultdict(list)
-        thickness_mm = 0.0
-        for header in headers:
-            slices[str(header.SOPInstanceUID)] += frames_of(header)
-            thickness_mm = length_mm(header, "SliceThickness") or 0.0
-        return cls(grid, dict(slices), thickness_mm)
-
-    def sources_of(self, frame: SegFrame) -> list[Frame]:
-        """Those of its slices that the frame refers to."""
-        return [
-            each
-            for source in frame.sources
-            for each in self.slices.get(source.uid, ())
-            if not (source.frames and each.number) or each.number in source.frames
-        ]
-
-    def is_source_of(self, drawing: Drawing) -> bool:
-        return any(map(self.sources_of, drawing.frames))
+                is_alike = each.get("SpatialLocationsPreserved") not in ("NO", "REORIENTED_ONLY")
+                uid = str(each.get("ReferencedSOPInstanceUID"))
+                yield SourceImage(uid, tuple(map(int, numbers)), is_alike)
 
 
 def on_scan(drawing: Drawing, scan: Scan) -> Volume:
-    """On the scan's grid. Frames with other pixels keep those, and take only its slices."""
+    """Put a drawing on a scan's grid. Frames with other pixels keep those, and take its slices."""
     places, grid = [_place(frame, scan, drawing) for frame in drawing.frames], scan.grid
     corners = np.array([_corners(place, grid.affine) for place in places])
     axis = int(np.ptp(corners[0], axis=1).argmin())
@@ -214,7 +218,7 @@ def on_scan(drawing: Drawing, scan: Scan) -> Volume:
         spans = [_corners(each, grid.affine)[axis] for each in scan.sources_of(frame)]
         if spans and not any(span.min() - 0.5 < height < span.max() + 0.5 for span in spans):
             cause = "a frame refers to one slice of its scan, and has the position of another."
-            raise InputError(drawing.path, cause, SAVE_AGAIN)
+            raise InputError(drawing.path, cause, _SAVE_AGAIN)
 
     if (volume := _painted(drawing, places, grid)) is not None:
         return volume
@@ -224,7 +228,7 @@ def on_scan(drawing: Drawing, scan: Scan) -> Volume:
 
 
 def on_own_grid(drawing: Drawing) -> Volume:
-    """For a SEG that is on no scan's slices."""
+    """Stack the frames of a SEG that is on no scan's slices."""
     places = [frame.place for frame in drawing.frames if frame.place]
     if (step := _own_step(drawing)) is None:
         raise InputError(
@@ -244,11 +248,11 @@ def _place(frame: SegFrame, scan: Scan, drawing: Drawing) -> Frame:
     if is_alike and [each.shape for each in sources] == [frame.values.shape]:
         return sources[0]
     cause = "a frame has neither a position, nor one slice of its scan whose pixels it shares."
-    raise InputError(drawing.path, cause, SAVE_AGAIN)
+    raise InputError(drawing.path, cause, _SAVE_AGAIN)
 
 
 def _corners(frame: Frame, affine: Array) -> Array:
-    """As (3, 4) indices of the grid that has this affine."""
+    """Give a frame's corners as (3, 4) indices of the grid that has this affine."""
     return np.linalg.solve(affine, frame.affine @ frame.corners)[:3]
 
 
@@ -261,7 +265,7 @@ def _may_span_slices(drawing: Drawing, scan: Scan, slices: Array, step_mm: float
 
 
 def _own_step(drawing: Drawing) -> Array | None:
-    """From a frame to its neighbour, if three in a row and the tag all agree on that."""
+    """Find the step between neighbouring frames, if three in a row and the tag agree on it."""
     places = [frame.place for frame in drawing.frames if frame.place]
     said_mm = drawing.spacing_mm or drawing.thickness_mm
     if len(places) < len(drawing.frames) or not said_mm:
@@ -279,7 +283,7 @@ def _own_step(drawing: Drawing) -> Array | None:
 
 
 def _stacked(drawing: Drawing, places: Sequence[Frame], affine: Array) -> Volume:
-    """On a grid with these axes, around all frames. An empty rim ends them as a scan would."""
+    """Paint the frames on a grid with these axes. An empty rim ends them as a scan would."""
     corners = np.rint(np.hstack([_corners(place, affine) for place in places])).astype(int)
     low, high = corners.min(axis=1) - 1, corners.max(axis=1) + 1
     spacing_mm = tuple(np.linalg.norm(affine[:3, :3], axis=0).tolist())
@@ -292,7 +296,7 @@ def _stacked(drawing: Drawing, places: Sequence[Frame], affine: Array) -> Volume
 
 
 def _painted(drawing: Drawing, places: Sequence[Frame], grid: Grid) -> Volume | None:
-    """None unless each pixel is a voxel. Where frames overlap, the highest value counts."""
+    """Paint the frames, the highest value on top. None unless each pixel is a voxel."""
     stored = np.zeros(grid.shape, np.uint8, order="F")
     for frame, place in zip(drawing.frames, places, strict=True):
         if (voxels := place.voxels_on(grid, _OFF_PIXEL)) is None:

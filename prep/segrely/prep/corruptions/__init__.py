@@ -1,1 +1,1 @@
-"""Graded corruptions. Each alters the scans inside the brain, and nothing outside it."""
+"""Graded corruptions. Each alters the scans inside the foreground, and nothing outside it."""

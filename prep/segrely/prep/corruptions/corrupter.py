@@ -6,48 +6,33 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from isal import isal_zlib
 
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import blocks, voxels_in
 from segrely.core.image.foreground import CroppedScans, cropped, signal_of
 from segrely.core.image.volume import Array, Volume
+from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import CT, MR, WHOLE_IMAGE, Task
-from segrely.prep.corruptions.channel import (
-    Channel,
-    case_seed,
-    content_key,
-    draw_seed,
-    round_intensities,
-    unit_noise,
-)
-from segrely.prep.corruptions.kinds import CORRUPTIONS, blur_weights, field_of
-from segrely.schemas.conditions import (
-    CLEAN,
-    CORRUPTION_KINDS,
-    CORRUPTIONS_VERSION,
-    CORRUPTIONS_VERSIONS,
-    MISSING_CHANNEL,
-    PER_CASE_KINDS,
-    SHARED_DRAWS,
-    Condition,
-)
+from segrely.prep.corruptions.channel import Channel, round_intensities
+from segrely.prep.corruptions.kinds import CORRUPTIONS, blur_weights, field_of, unit_noise
+from segrely.schemas import conditions
+from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, MISSING_CHANNEL, Condition
 from segrely.schemas.predictions.device_histograms import DEVICE_KINDS, DeviceCorruption
 from segrely.schemas.prepared import Strength
 from segrely.schemas.study import Study
 
 
 def require_current_version(study: Study) -> None:
-    if study.corruptions_version not in CORRUPTIONS_VERSIONS:
-        raise InputError(
-            "--study",
-            f"it asks for corruptions_version {study.corruptions_version}, and this segrely makes "
-            f"versions 1 to {CORRUPTIONS_VERSION}.",
-            "Use the release of segrely that the study was written for.",
-        )
+    """Refuse a study that asks for a version of the corruptions that is not made here."""
+    if (version := study.corruptions_version) not in conditions.CORRUPTIONS_VERSIONS:
+        made = f"versions 1 to {conditions.CORRUPTIONS_VERSION}"
+        cause = f"it asks for corruptions_version {version}, and this segrely makes {made}."
+        raise InputError("--study", cause, "Use the segrely that the study was written for.")
 
 
 class Corrupter:
-    """`scans` are in LPS order, and `crop` is theirs. Voxels are rounded as files store them."""
+    """Corrupts one case's `scans`, in LPS order, with their `crop`. It rounds as files do."""
 
     def __init__(
         self,
@@ -73,17 +58,18 @@ class Corrupter:
     def for_study(
         cls, scans: Sequence[Volume], crop: CroppedScans, study: Study, *, floors: bool = True
     ) -> "Corrupter":
-        """Without `floors`, 0 stands for no signal even in a z-scored scan."""
+        """Make the one of a study. Without `floors`, 0 is no signal even in a z-scored scan."""
         version = study.corruptions_version
         return cls(scans, crop, seed=study.seed, version=version, task=study.task, floors=floors)
 
     def under(self, condition: Condition) -> tuple[CroppedScans, Strength]:
+        """Give the cropped scans under a condition, and how strongly it changed them."""
         if condition == CLEAN:
             return self._given, Strength()
         crop, strength = self._altered(condition)
         if self._crop is not self._given:
             return cropped(self._on_grid(crop)), strength
-        # A lost signal may shrink the brain, which a model finds in the scans that it is given.
+        # The foreground, which a model finds in the scans that it is given, may shrink.
         has_signal = signal_of(crop.channels)
         if not has_signal.all() and (signal_of(self._crop.channels) > has_signal).any():
             return cropped(self._on_grid(crop)), strength
@@ -91,33 +77,32 @@ class Corrupter:
 
     @property
     def floors(self) -> list[float]:
+        """Each channel's value of no signal."""
         return [channel.floor for channel in self._channels]
 
     def for_device(self, condition: Condition) -> tuple[DeviceCorruption | CroppedScans, Strength]:
-        """The recipe of a kind that a device can apply, whose change is then still to be found."""
+        """Describe a corruption for a device to apply and measure. Apply any other kind here."""
         kind, level, first = condition.kind, condition.level, self._channels[0]
         is_unpadded_mr = self._crop is self._given and all(
             each.kind == MR and not each.has_padding for each in self._channels
         )
-        if kind not in DEVICE_KINDS or not (
-            self._task.is_skull_stripped or (is_unpadded_mr and kind != "blur")
-        ):
+        is_suited = self._task.is_skull_stripped or (is_unpadded_mr and kind != "blur")
+        if kind not in DEVICE_KINDS or not is_suited:
             return self.under(condition)
         is_new, seed, draw = self._turn_to(condition), self._seed_of(condition), None
         if kind == "noise" and is_new:
             draws = unit_noise(seed, first.grid.shape, len(self._channels))
-            draw = np.stack(
-                [voxels_in(each[first.box], self._crop.foreground.values) for each in draws]
-            )
+            foreground = self._crop.foreground.values
+            draw = np.stack([voxels_in(each[first.box], foreground) for each in draws])
         elif kind == "bias" and is_new:
             draw = field_of(first, seed)
         elif kind == "blur":
             draw = blur_weights(level)
-        return DeviceCorruption(kind, level, draw), Strength(
-            bias_swing=self._swing(condition, seed)
-        )
+        strength = Strength(bias_swing=self._swing(condition, seed))
+        return DeviceCorruption(kind, level, draw), strength
 
     def on_grid(self, condition: Condition) -> tuple[tuple[Volume, ...], Strength]:
+        """Give the whole scans under a condition, and how strongly it changed them."""
         crop, strength = self._altered(condition)
         return self._on_grid(crop), strength
 
@@ -126,11 +111,8 @@ class Corrupter:
             return self._crop, Strength()
         self._turn_to(condition)
         seed = self._seed_of(condition)
-        suited = [
-            c
-            for c in self._channels
-            if c.kind == MR or CORRUPTION_KINDS[condition.kind].suits_all_scans
-        ]
+        suits_all = CORRUPTION_KINDS[condition.kind].suits_all_scans
+        suited = [channel for channel in self._channels if suits_all or channel.kind == MR]
         altered, changes = list(self._crop.channels), [0.0] * len(suited)
         for place, channel in enumerate(suited):
             if (values := CORRUPTIONS[condition.kind](channel, condition.level, seed)) is None:
@@ -151,17 +133,26 @@ class Corrupter:
         return replace(self._crop, channels=tuple(altered)), strength
 
     def _seed_of(self, condition: Condition) -> int:
-        seed = draw_seed(self._seed, condition.draw)
-        if self._version == SHARED_DRAWS or condition.kind not in PER_CASE_KINDS:
-            return seed
-        return case_seed(seed, self._content_key)
+        """Derive the seed of a later draw, and from that the case's own, if it has one."""
+        seed = self._seed
+        if condition.draw != 1:
+            seed = int(random_stream(seed, f"draw {condition.draw}").randint(2**31))
+        if self._version != conditions.SHARED_DRAWS and condition.kind in conditions.PER_CASE_KINDS:
+            seed = int(random_stream(seed, f"case {self._content_key}").randint(2**31))
+        return seed
 
     @cached_property
     def _content_key(self) -> int:
-        return content_key(self._given)
+        """A CRC-32 of the clean values in LPS order, which is blind to how files store them."""
+        key = 0
+        for channel in self._given.channels:
+            # The sum turns -0, which no file of integers can hold, into 0.
+            values = (channel.values() + np.float32(0)).astype("<f4", copy=False)
+            key = isal_zlib.crc32(values.data, key)
+        return key
 
     def _turn_to(self, condition: Condition) -> bool:
-        """Whether it has another draw than the last."""
+        """Forget the last condition's draws if this one has others, and tell whether it has."""
         if is_new := (condition.kind, condition.draw) != self._last_draw:
             self._draws.clear()
             self._last_draw = condition.kind, condition.draw
@@ -173,7 +164,7 @@ class Corrupter:
         return round(condition.level * float(np.abs(field_of(self._channels[0], seed)).max()), 6)
 
     def _on_grid(self, crop: CroppedScans) -> tuple[Volume, ...]:
-        """A channel that is not altered keeps the very voxels of its file."""
+        """Put a crop back on the grid. A channel that is not altered keeps its file's voxels."""
         return tuple(
             scan if crop.channels[number] is self._crop.channels[number] else crop.on_grid(number)
             for number, scan in enumerate(self._scans)

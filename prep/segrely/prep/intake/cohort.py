@@ -7,21 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from segrely.core.cases.case_files import (
-    DEFAULT_POPULATION,
-    REFERENCE,
-    SECOND_RATER,
-    CaseFiles,
-    is_sample_name,
-)
-from segrely.core.cases.quality import (
-    EVIDENT,
-    Z_SCORED_SCANS,
-    QualityWarning,
-    how_to_accept,
-    reference_warnings,
-    refusals,
-)
+from segrely.core.cases import case_files, quality
+from segrely.core.cases.case_files import DEFAULT_POPULATION, REFERENCE, SECOND_RATER, CaseFiles
+from segrely.core.cases.quality import EVIDENT, Z_SCORED_SCANS, QualityWarning, how_to_accept
 from segrely.core.cases.scans import largest_voxel_count, read_scans
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.foreground import CroppedScans, cropped
@@ -44,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RawCohort:
-    """`labels` is the folder of the references, if it is not `root`."""
+    """Where a site's cases lie, and how to read them. `labels` holds the references, if apart."""
 
     root: Path
     labels: Path | None = None
@@ -54,6 +42,7 @@ class RawCohort:
 
     @property
     def roots(self) -> list[Path]:
+        """The folder of the scans, and any other of the references."""
         return [self.root, self.labels] if self.labels else [self.root]
 
 
@@ -69,6 +58,8 @@ class Case:
 
 @dataclass(frozen=True)
 class RawCase:
+    """A case that is found and checked, but not in memory."""
+
     files: CaseFiles
     info: CaseInfo
     scheme: Scheme | None
@@ -76,7 +67,7 @@ class RawCase:
     fingerprint: str = ""
 
     def load(self) -> Case:
-        """A case of an unlabelled cohort gets an empty reference."""
+        """Read the case. One of an unlabelled cohort gets an empty reference."""
         scans = read_scans(self.files)
         if REFERENCE not in self.files.paths:
             grid = scans[0].grid
@@ -103,10 +94,11 @@ class Findings:
 
     @property
     def doubtful_cases(self) -> int:
+        """The number of good cases that have a warning."""
         return sum(bool(self.inspections[case.info.case].warnings) for case in self.good)
 
     def accept(self) -> list[RawCase]:
-        """The good cases. A bad one is refused, or skipped with a warning."""
+        """Give the good cases. A bad one is refused, or skipped with a warning."""
         problems = [problem for problems in self.bad.values() for problem in problems]
         if self.general or not self.good:
             raise_together(self.cohort.root, [*self.general, *problems])
@@ -130,9 +122,9 @@ class Findings:
             raise InputError(
                 cases[0].files.scans[0].parent,
                 f"the scans of {listed([case.info.case for case in cases])} centre on 0, as "
-                "z-scored ones do. In version 1 of the corruptions, older releases of segrely "
-                f"gave such scans other voxels under {', '.join(kinds)}, with the same hash, so "
-                "`pool` could not keep the results apart.",
+                "z-scored ones do. In version 1 of the corruptions, two sets of voxels exist "
+                f"for such scans under {', '.join(kinds)}, with the same hash, so `pool` could "
+                "not keep the results apart.",
                 f"Give the scans as they were before normalising.{or_version_2}"
                 " Or go on, if you will pool with no older results of z-scored scans. "
                 + how_to_accept([Z_SCORED_SCANS], self.site.accept),
@@ -142,10 +134,9 @@ class Findings:
 def examine_cohort(
     cohort: RawCohort, workers: int | None, references: References = "needed"
 ) -> Findings:
-    """Find the cases and read them all. Guesses are logged, or stop the run."""
-    raw, labels, scheme, roots = cohort.root, cohort.labels, cohort.scheme, cohort.roots
-    task = cohort.task
-    site, scheme = Site(), scheme_under(task, scheme)
+    """Find the cases and read them all. Warnings are logged, or stop the run."""
+    raw, labels, roots, task = cohort.root, cohort.labels, cohort.roots, cohort.task
+    site, scheme = Site(), scheme_under(task, cohort.scheme)
     general: list[InputError] = []
     with collect_errors(general):
         site = read_site(*roots, task=task, needs_scheme=not scheme and references != "unread")
@@ -155,7 +146,9 @@ def examine_cohort(
         # The site's patterns may have been all that was missing.
         raise_together(raw, general)
         raise
-    _require_unprepared(found.cases)
+    if sample := next((c for c in found.cases if case_files.is_sample_name(c.name)), None):
+        fix = "Give the raw cases alone, or use `predict` and `evaluate`."
+        raise InputError(next(iter(sample.paths.values())).parent, "it is already prepared.", fix)
     general += found.unmatched.dead_links
     infos: dict[str, CaseInfo] = {}
     # Without references no lesion is scored, so the site need not be told of the rule.
@@ -184,8 +177,8 @@ def examine_cohort(
         for files in found.cases
         if (name := files.name) in infos and name not in bad
     ]
-    if task.has_schemes and any(each.scheme for each in inspections.values()):
-        log_schemes(each.scheme for each in inspections.values() if each.scheme)
+    if task.has_schemes and (schemes := [e.scheme for e in inspections.values() if e.scheme]):
+        log_schemes(schemes)
     return Findings(cohort, site, good, inspections, bad, [*general, *of_schemes])
 
 
@@ -195,43 +188,32 @@ def review_warnings(
     *,
     may_skip: bool = False,
 ) -> list[InputError]:
-    """Log them all, and return the errors of those that stop the run."""
+    """Log all warnings, and return the errors of those that stop the run."""
     for warning in (warning for own in by_case.values() for warning in own):
         log.warning("%s", warning.error())
-    return refusals(by_case, accepted, may_skip=may_skip)
+    return quality.refusals(by_case, accepted, may_skip=may_skip)
 
 
 def warnings_of_references(
     cases: Sequence[CaseFiles], scheme: Scheme | None, workers: int | None
 ) -> dict[str, list[QualityWarning]]:
-    """By case. Scans that lie with a reference are taken for those that a model was given."""
+    """List each case's warnings. Scans beside a reference are taken for those a model saw."""
     whole = [files for files in cases if files.has_scans]
     inspections = _inspect_all(whole, scheme, workers) if whole else {}
     return {
-        files.name: inspections[files.name].warnings
-        if files.has_scans
-        else reference_warnings(files)
-        for files in cases
+        c.name: inspections[c.name].warnings if c.has_scans else quality.reference_warnings(c)
+        for c in cases
     }
 
 
 def _evidently_bad(
     by_case: Mapping[str, Sequence[QualityWarning]], accepted: Collection[str]
 ) -> dict[str, list[InputError]]:
-    """A guess skips no case: that would keep just those in which the same fault went unseen."""
+    """Pick the cases to skip. Never by a guess: that would keep those whose fault went unseen."""
     kinds = set(EVIDENT) - set(accepted)
     found = {name: [w for w in own if w.kind in kinds] for name, own in by_case.items()}
     way_on = how_to_accept(kinds & {w.kind for own in found.values() for w in own}, accepted)
     return {name: [w.error(way_on) for w in own] for name, own in found.items() if own}
-
-
-def _require_unprepared(cases: Sequence[CaseFiles]) -> None:
-    if sample := next((files for files in cases if is_sample_name(files.name)), None):
-        raise InputError(
-            next(iter(sample.paths.values())).parent,
-            "it is already prepared.",
-            "Give the raw cases alone, or use `predict` and `evaluate`.",
-        )
 
 
 def _inspect_all(
@@ -245,10 +227,10 @@ def _inspect_all(
 def _problems_of_schemes(
     inspections: dict[str, Inspection], *, is_declared: bool
 ) -> dict[InputError, None]:
-    """Skipping these would keep just the cases that lack some label, and misread even those."""
+    """Pick the problems that no skipping mends: it would keep just the cases that lack a label."""
     problems = [problem for each in inspections.values() for problem in each.problems]
     others = [problem for problem in problems if isinstance(problem, OtherSchemeError)]
     undecided = [problem for problem in problems if isinstance(problem, UndecidedSchemeError)]
     # One misfit refutes a guess from names. The site's own word holds until most cases misfit.
-    is_in_doubt = not is_declared or 2 * len(others) > len(inspections)
-    return dict.fromkeys([*undecided, *(others if is_in_doubt else [])])
+    is_refuted = not is_declared or 2 * len(others) > len(inspections)
+    return dict.fromkeys([*undecided, *(others if is_refuted else [])])

@@ -1,7 +1,7 @@
 """Reading every voxel of a raw case, to find all its problems in one pass."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,40 +9,32 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
+from segrely.core.cases import quality
 from segrely.core.cases.case_files import REFERENCE, SECOND_RATER, CaseFiles, role_names
-from segrely.core.cases.quality import (
-    BINARY_REFERENCES,
-    DOUBTFUL_CONVERSIONS,
-    MISPLACED_REFERENCES,
-    ORIENTATION,
-    SCAN_KIND,
-    SKULL,
-    SWAPPED_SCANS,
-    VOXEL_SIZE,
-    Z_SCORED_SCANS,
-    QualityWarning,
-    reference_warnings,
-)
+from segrely.core.cases.quality import SCAN_KIND, Z_SCORED_SCANS, QualityWarning
 from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_channels
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.foreground import foreground_of, is_fill
 from segrely.core.image.volume import Array, Grid, Mask, Volume, require_same_grid
 from segrely.core.runtime.resuming import fingerprint
-from segrely.core.task.brats import CHANNELS, CORE
 from segrely.core.task.labels import read_reference, read_second_rater
 from segrely.core.task.schemes import Scheme
-from segrely.core.task.task import CT, IGNORE, MR, NONZERO, TaskChannel
+from segrely.core.task.task import CT, IGNORE, MR, NONZERO, Task, TaskChannel
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import quality_checks
-from segrely.prep.intake.quality_checks import contradiction, fits_kind
+from segrely.prep.intake.quality_checks import ALIGN, contradiction, fits_kind
 from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_doubts
 
 Digest = tuple[int, ...]
+# Shares of a reference that lie outside the foreground.
+_CERTAINLY_OUTSIDE, _LIKELY_OUTSIDE = 0.5, 0.1
 
 
 @dataclass
 class Inspection:
+    """What reading one case has shown."""
+
     # These make the case certainly bad.
     problems: list[InputError] = field(default_factory=list)
     warnings: list[QualityWarning] = field(default_factory=list)
@@ -62,7 +54,7 @@ class Inspection:
 
 
 def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
-    """`files` may be incomplete. Nothing is raised."""
+    """Read a case, whose `files` may be incomplete, and note every problem without raising."""
     found, started = Inspection(), time.monotonic()
     readable = _roles_with_headers(files, found.problems)
     volumes: dict[str, Volume] = {}
@@ -80,27 +72,27 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
             if SECOND_RATER in readable:
                 volumes[SECOND_RATER] = read_second_rater(files.paths[SECOND_RATER], found.scheme)
     if not found.problems and volumes.keys() >= set(files.task.roles):
-        found.warnings += reference_warnings(files) if REFERENCE in volumes else []
-        found.warnings += _doubts_of_conversion(files, has_reference=REFERENCE in volumes)
+        found.warnings += quality.reference_warnings(files) if REFERENCE in volumes else []
+        found.warnings += _conversion_warnings(files, has_reference=REFERENCE in volumes)
         _judge_content(files, volumes, found)
     found.seconds = time.monotonic() - started
     return found
 
 
-def _doubts_of_conversion(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
+def _conversion_warnings(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
     folder = files.scans[0].parent
     with suppress(InputError):  # Another program may have left a file of that name.
-        if doubts := grave_doubts(folder, files.reference if has_reference else None):
-            cause = f"`convert` doubts this case. {' '.join(doubts)}"
+        if signs := grave_doubts(folder, files.reference if has_reference else None):
+            cause = f"`convert` doubts this case. {' '.join(signs)}"
             fix = f"Look at its {PICTURE_FILE}, mend what is wrong, and convert it again."
-            return [QualityWarning(DOUBTFUL_CONVERSIONS, folder, cause, fix)]
+            return [QualityWarning(quality.DOUBTFUL_CONVERSIONS, folder, cause, fix)]
     return []
 
 
 def repeated_scans(
     cases: Sequence[CaseFiles], inspections: Mapping[str, Inspection]
 ) -> dict[str, InputError]:
-    """By case. Of two copies the first is kept; where two share only some scans, neither is."""
+    """Find, by case, scans that occur twice. Of two whole copies the first is kept, else none."""
     first_with: dict[Digest, tuple[CaseFiles, str]] = {}
     whole: dict[frozenset[Digest], CaseFiles] = {}
     repeated: dict[str, InputError] = {}
@@ -114,22 +106,16 @@ def repeated_scans(
         for channel, digest in digests.items():
             here = case, channel
             if (there := first_with.setdefault(digest, here)) is not here:
-                for one, other in ((here, there), (there, here)):
-                    repeated.setdefault(one[0].name, _same_scan(*one, *other))
+                for (one, role), (other, its_role) in ((here, there), (there, here)):
+                    scan = f"{role_names(other.task)[its_role]} of {other.name}"
+                    cause = f"it is the same scan as the {scan}, {other.paths[its_role]}."
+                    fix = "Replace the duplicate with the scan that belongs there."
+                    repeated.setdefault(one.name, InputError(one.paths[role], cause, fix))
     return repeated
 
 
-def _same_scan(case: CaseFiles, channel: str, other: CaseFiles, other_channel: str) -> InputError:
-    return InputError(
-        case.paths[channel],
-        f"it is the same scan as the {role_names(other.task)[other_channel]} of {other.name}, "
-        f"{other.paths[other_channel]}.",
-        "Replace the duplicate with the scan that belongs there.",
-    )
-
-
 def _roles_with_headers(files: CaseFiles, problems: list[InputError]) -> list[str]:
-    """Those whose header can be read. A grid that differs from most is the one to blame."""
+    """List the roles whose header can be read. A grid that differs from most is to blame."""
     grids: dict[str, Grid] = {}
     by_path: dict[Path, list[str]] = {}
     for role, path in files.paths.items():
@@ -147,6 +133,7 @@ def _roles_with_headers(files: CaseFiles, problems: list[InputError]) -> list[st
 
 
 def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspection) -> None:
+    """Take the case's fingerprints, and run the quality checks on its voxels."""
     task = files.task
     scans = [volumes[role] for role in task.roles]
     foreground = foreground_of(scans)
@@ -158,9 +145,8 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         # Its own box, so that a scan is recognised in the company of any others.
         boxes += [outer, inner := bounding_box(values != 0)]
         found.digests[role] = _digest(values[inner])
-    labels = (
-        volumes[REFERENCE].stored if REFERENCE in volumes else np.zeros_like(foreground, np.uint8)
-    )
+    has_reference = REFERENCE in volumes
+    labels = volumes[REFERENCE].stored if has_reference else np.zeros_like(foreground, np.uint8)
     tissue = quality_checks.sampled_tissue(scans, labels, foreground)
     measured = list(tissue[0])
     if not task.has_named_channels and (misfit := contradiction(task, measured)):
@@ -185,19 +171,33 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         if channel.kind == MR and values.mean(dtype=float) < values.std(dtype=float)
     )
     if centred:
-        guess = quality_checks.z_scored(centred)
-        found.warnings.append(QualityWarning(Z_SCORED_SCANS, files.paths[centred[0]], *guess))
+        cause = (
+            f"the values of {', '.join(centred)} centre on 0, as z-scored ones do. Corruptions "
+            "take the brain's darkest voxel for no signal, so their strength is only near that on "
+            "raw scans."
+        )
+        fix = "Give the scans as they were before normalising, if you have them."
+        found.warnings.append(QualityWarning(Z_SCORED_SCANS, files.paths[centred[0]], cause, fix))
     masks = {files.paths[r]: volumes[r].stored for r in (REFERENCE, SECOND_RATER) if r in volumes}
-    for path, mask in masks.items():
-        share = quality_checks.share_outside(quality_checks.tumour_voxels(mask), foreground)
-        if share > quality_checks.SUSPICIOUSLY_OUTSIDE and task.foreground == NONZERO:
-            guess = quality_checks.outside_brain(share, task)
-            if share > quality_checks.CERTAINLY_OUTSIDE:
-                found.problems.append(InputError(path, *guess))
-            else:
-                found.warnings.append(QualityWarning(MISPLACED_REFERENCES, path, *guess))
+    if task.foreground == NONZERO:
+        for path, mask in masks.items():
+            _judge_place(path, mask, foreground, task, found)
     if task.is_brats:
-        found.warnings += _doubts_of_a_brain(files, scans, masks, foreground, tissue)
+        found.warnings += quality_checks.brain_warnings(files, scans, masks, foreground, tissue)
+
+
+def _judge_place(path: Path, mask: Array, foreground: Mask, task: Task, found: Inspection) -> None:
+    """Note a reference of which much lies outside the foreground."""
+    voxels = quality_checks.labelled_voxels(mask)
+    share = float(1 - foreground[*voxels].mean()) if len(voxels[0]) else 0.0
+    if task.is_skull_stripped:
+        cause = f"{share:.0%} of its tumour lies outside the brain."
+    else:
+        cause = f"{share:.0%} of its labels lie where the scans are 0."
+    if share > _CERTAINLY_OUTSIDE:
+        found.problems.append(InputError(path, cause, ALIGN))
+    elif share > _LIKELY_OUTSIDE:
+        found.warnings.append(QualityWarning(quality.MISPLACED_REFERENCES, path, cause, ALIGN))
 
 
 def _without_padding(values: Array, channel: TaskChannel) -> Array:
@@ -205,38 +205,8 @@ def _without_padding(values: Array, channel: TaskChannel) -> Array:
     return kept if kept.size else values
 
 
-def _doubts_of_a_brain(
-    files: CaseFiles,
-    scans: Sequence[Volume],
-    masks: Mapping[Path, Array],
-    foreground: Mask,
-    tissue: tuple[Array, Array],
-) -> Iterator[QualityWarning]:
-    channels = [
-        scan.values() if scan.intercept or scan.slope < 0 else scan.stored for scan in scans
-    ]
-    for path, scan in zip(files.scans, scans, strict=True):
-        if guess := quality_checks.unknown_orientation(scan.grid):
-            yield QualityWarning(ORIENTATION, path, *guess)
-    if guess := quality_checks.oversized(foreground, scans[0].grid.spacing_mm):
-        yield QualityWarning(VOXEL_SIZE, files.scans[0], *guess)
-    elif guess := quality_checks.skull(channels, foreground, scans[0].grid.spacing_mm):
-        yield QualityWarning(SKULL, files.scans[0], *guess)
-    elif blamed := quality_checks.misplaced(*tissue):
-        yield QualityWarning(SWAPPED_SCANS, files.paths[blamed[0]], *blamed[1])
-    for path, mask in masks.items():
-        voxels = quality_checks.tumour_voxels(mask)
-        if guess := quality_checks.mirroring(voxels, channels[CHANNELS.index("t2f")], foreground):
-            yield QualityWarning(MISPLACED_REFERENCES, path, *guess)
-        if len(voxels[0]) and (mask[*voxels] == CORE).all():
-            yield QualityWarning(BINARY_REFERENCES, path, *quality_checks.BINARY)
-        if len(voxels[0]) > 0.8 * np.count_nonzero(foreground):
-            cause = "it covers nearly the whole brain, and may be a brain mask."
-            yield QualityWarning(BINARY_REFERENCES, path, cause, "Give the tumour's labels.")
-
-
 def _digest(values: Array) -> Digest:
-    """Four checksums, as among a few thousand scans two would share a single one by chance."""
+    """Take four checksums, as among a few thousand scans two would share a single one by chance."""
     parts = np.array_split(values.ravel(order="F"), 4)
     checksums = (isal_zlib.crc32(part.data) for part in parts)
     return (*values.shape, *checksums)

@@ -7,25 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from segrely.core.cases.case_files import (
-    REFERENCE,
-    UNMARKED,
-    FileName,
-    as_text,
-    by_patterns,
-    numbered_channels,
-    parse_name,
-    parse_task_name,
-    without_phase,
-)
-from segrely.core.cases.structure_folders import (
-    case_of,
-    is_case_of,
-    is_combined,
-    stems_by_folder,
-    structure_files,
-    structure_folders,
-)
+from segrely.core.cases import case_files, structure_folders
+from segrely.core.cases.case_files import REFERENCE, UNMARKED, FileName, as_text, by_patterns
+from segrely.core.cases.structure_folders import case_of, is_case_of, is_combined, stems_by_folder
 from segrely.core.errors import InputError
 from segrely.core.image.formats import SLICER_ENDING, image_stem
 from segrely.core.task import datasets
@@ -39,13 +23,15 @@ _REFERENCES_FOLDER = re.compile(
 _MASKS_FOLDER = re.compile(r"label|masks?|segs?|segmentations?", re.IGNORECASE)
 # KiTS has each rater's outline of each lesion, and in 2021 their union and intersection.
 _OF_RATERS = re.compile(r".+_instance-\d+_annotation-\d+|aggregated_(and|or)_seg", re.IGNORECASE)
-_FILM = re.compile(r"(.+[-_])(4d|cine|(half_)?sequence)(_gt)?", re.IGNORECASE)
+_TIME_SERIES = re.compile(r"(.+[-_])(4d|cine|(half_)?sequence)(_gt)?", re.IGNORECASE)
 
 Trail = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Placed:
+    """A file with the case and the role that it was given."""
+
     path: Path
     name: FileName
     # Which volume of a 4-D file this is.
@@ -55,11 +41,14 @@ class Placed:
 
     @property
     def source(self) -> Path:
+        """What is read: the folder of structures, or else the file."""
         return self.structures or self.path
 
 
 @dataclass
 class Layout:
+    """The images of a tree: those that were given a role, and the rest."""
+
     placed: list[Placed] = field(default_factory=list)
     unplaced: list[Path] = field(default_factory=list)
     # Those that are known to be no case, and so need no warning.
@@ -74,7 +63,7 @@ def lay_out(
     *,
     of_masks: bool = False,
 ) -> Layout:
-    """A plain name such as `t1` still lacks its case: see `named_by_folders`.
+    """Give each image its case and role. A plain `t1` gets its case from `named_by_folders`.
 
     `of_masks` says that an image whose name and folder tell no role is no scan.
     """
@@ -88,23 +77,21 @@ def lay_out(
         folder = path.absolute().parent
         # Kaggle unpacks `CASE_flair.nii.gz` to a folder of that name around a file of another.
         packed = image_stem(as_text(folder.name)) if path.parent != root else None
-        name = parse_name(packed, patterns) if packed else None
-        name = name or parse_name(stem, patterns, [*map(as_text, folder.parts)])
+        name = case_files.parse_name(packed, patterns) if packed else None
+        name = name or case_files.parse_name(stem, patterns, [*map(as_text, folder.parts)])
         if not name and path.name.lower().endswith(SLICER_ENDING) and REFERENCE not in patterns:
             name = FileName(stem, REFERENCE, UNMARKED)
-        numbered = re.fullmatch(r"(.+)_000([0-3])", stem)
-        is_image = datasets.is_images_folder(folder)
+        if not name and _REFERENCES_FOLDER.fullmatch(folder.name):
+            name = FileName(stem, REFERENCE, UNMARKED)
         if name:
             layout.placed.append(Placed(path, name))
-        elif _REFERENCES_FOLDER.fullmatch(folder.name):
-            layout.placed.append(Placed(path, FileName(stem, REFERENCE, UNMARKED)))
-        elif is_image and numbered and not _is_decathlon(stem):
-            channel = (channels_in(folder) or _undescribed(folder))[int(numbered[2])]
-            layout.placed.append(Placed(path, FileName(numbered[1], channel)))
-        elif is_image:
-            known = datasets.DECATHLON_CHANNELS if _is_decathlon(stem) else None
-            stack = channels_in(folder) or known or _undescribed(folder)
-            layout.placed += [Placed(path, FileName(stem, c), n) for n, c in enumerate(stack)]
+        elif datasets.is_images_folder(folder):
+            is_decathlon = re.fullmatch(r"brats_\d{3}", stem, re.IGNORECASE) is not None
+            stack = channels_in(folder, is_decathlon)
+            if numbered := re.fullmatch(r"(.+)_000([0-3])", stem):
+                layout.placed.append(Placed(path, FileName(numbered[1], stack[int(numbered[2])])))
+            else:
+                layout.placed += [Placed(path, FileName(stem, c), n) for n, c in enumerate(stack)]
         else:
             layout.unplaced.append(path)
     return layout
@@ -114,8 +101,10 @@ def _lay_out_task(
     root: Path, files: Iterable[Path], patterns: Mapping[str, str], task: Task, *, of_masks: bool
 ) -> Layout:
     layout, by_folder = Layout(), stems_by_folder(files)
-    structures = structure_folders(by_folder, task)
-    parts = {path for own in structure_files(by_folder, task).values() for path in own}
+    structures = structure_folders.structure_folders(by_folder, task)
+    parts = {
+        path for own in structure_folders.structure_files(by_folder, task).values() for path in own
+    }
     names = {
         path: name
         for folder, stems in by_folder.items()
@@ -130,7 +119,7 @@ def _lay_out_task(
         above = [*map(as_text, folder.absolute().parts)]
         is_image = IMAGES_FOLDER.fullmatch(above[-1]) is not None
         is_in_a_case = any(f in homes and f != root for f in (folder, *folder.parents))
-        is_numbered = bool(numbered_channels(stems.values(), task))
+        is_numbered = bool(case_files.numbered_channels(stems.values(), task))
         for path, stem in stems.items():
             if name := by_patterns(stem, patterns, above):
                 layout.placed.append(Placed(path, name))
@@ -161,9 +150,8 @@ def _lay_out_task(
             if name and name.role not in patterns:
                 layout.placed.append(Placed(path, name))
             elif is_image and not is_numbered and patterns.keys().isdisjoint(task.roles):
-                layout.placed += [
-                    Placed(path, FileName(stem, r), n) for n, r in enumerate(task.roles)
-                ]
+                stack = enumerate(task.roles)
+                layout.placed += [Placed(path, FileName(stem, role), n) for n, role in stack]
             else:
                 layout.unplaced.append(path)
     layout.placed += _as_masks(root, structures, homes, patterns)
@@ -176,7 +164,7 @@ def _as_masks(
     homes: Collection[Path],
     patterns: Mapping[str, str],
 ) -> Iterator[Placed]:
-    """Each folder of structures. One within a case's `homes` is that case's, whatever its name."""
+    """Place each folder of structures. One in a case's home is that case's, whatever its name."""
     for folder, (first, *_) in structures.items():
         *above, own = map(as_text, folder.absolute().parts)
         name = by_patterns(own, patterns, above)
@@ -193,20 +181,18 @@ def _marked(
 ) -> dict[Path, FileName]:
     """The files of a folder whose names tell their role."""
     is_mask, above = _is_of_masks(folder), [*map(as_text, folder.absolute().parts)]
-    numbered = {} if is_mask else numbered_channels(stems.values(), task)
+    numbered = {} if is_mask else case_files.numbered_channels(stems.values(), task)
     # Beside segmentation-3, segmentation-2 is a case and no second rater.
     numbers = (re.fullmatch(r"(\D+)([03-9]|\d\d+)", stem) for stem in stems.values() if is_mask)
     serial = {f"{match[1]}{number}" for match in numbers if match for number in (1, 2)}
     numbered |= {stem: FileName(stem, REFERENCE, UNMARKED) for stem in serial}
-    return {
-        path: name
+    names = {
+        path: by_patterns(stem, patterns, above)
+        or numbered.get(stem)
+        or case_files.parse_task_name(stem, task, has_scans=not is_mask)
         for path, stem in stems.items()
-        if (
-            name := by_patterns(stem, patterns, above)
-            or numbered.get(stem)
-            or parse_task_name(stem, task, has_scans=not is_mask)
-        )
     }
+    return {path: name for path, name in names.items() if name}
 
 
 def _is_of_masks(folder: Path) -> bool:
@@ -215,18 +201,14 @@ def _is_of_masks(folder: Path) -> bool:
 
 
 def _is_by_product(path: Path, stem: str, beside: Iterable[str]) -> bool:
-    """Whether it is what a reference was merged from, or a film that cases were cut from."""
+    """Whether it is what a reference was merged from, or a time series that cases were cut from."""
     if _OF_RATERS.fullmatch(stem) or "segmentation_samples" in path.parts[-3:-1]:
         return True
-    if film := _FILM.fullmatch(stem):
-        return any(each.startswith(film[1]) and without_phase(each) != each for each in beside)
+    if series := _TIME_SERIES.fullmatch(stem):
+        return any(
+            each.startswith(series[1]) and case_files.without_phase(each) != each for each in beside
+        )
     return False
-
-
-def as_references(paths: Iterable[Path]) -> list[Placed]:
-    """Files that are named after their case alone."""
-    stems = ((path, image_stem(as_text(path.name))) for path in paths)
-    return [Placed(path, FileName(stem, REFERENCE, UNMARKED)) for path, stem in stems if stem]
 
 
 def named_by_folders(trees: Mapping[Path, Sequence[Placed]]) -> dict[Path, list[Placed]]:
@@ -234,25 +216,18 @@ def named_by_folders(trees: Mapping[Path, Sequence[Placed]]) -> dict[Path, list[
 
     The first tree that has plain scans sets the rule for all, so that references pair up.
     """
-    trails = {
-        (root, each.path): _trail(root, each.path) or (as_text(next(iter(trees)).resolve().name),)
-        for root, tree in trees.items()
-        for each in tree
-        if not each.name.case
-    }
+    trails: dict[tuple[Path, Path], Trail] = {}
     by_kind: dict[tuple[Path, bool], set[Trail]] = defaultdict(set)
     for root, tree in trees.items():
         for each in (each for each in tree if not each.name.case):
-            by_kind[root, each.name.is_scan].add(trails[root, each.path])
+            trail = _trail(root, each.path) or (as_text(next(iter(trees)).resolve().name),)
+            trails[root, each.path] = trail
+            by_kind[root, each.name.is_scan].add(trail)
     leading = next((by_kind[key] for key in by_kind if key[1]), next(iter(by_kind.values()), set()))
     tail = _shared_tail(leading)
     depth = _telling_depth({_without(trail, tail) for trail in leading})
-    scans = {
-        _name_of(own, depth).casefold(): own
-        for (_, is_scan), kind in by_kind.items()
-        if is_scan
-        for own in (_without(trail, tail) for trail in kind)
-    }
+    of_scans = (trail for (_, is_scan), kind in by_kind.items() if is_scan for trail in kind)
+    scans = {_name_of(own, depth).casefold(): own for own in (_without(t, tail) for t in of_scans)}
 
     def named(root: Path, each: Placed) -> Placed:
         if each.name.case:
@@ -268,12 +243,12 @@ def named_by_folders(trees: Mapping[Path, Sequence[Placed]]) -> dict[Path, list[
 
 
 def home_of(path: Path) -> Path:
-    """A file's folder, passing over those that only sort a case's files."""
+    """Give a file's folder, passing over those that only sort a case's files."""
     return next((each for each in path.parents if not is_generic_folder(each.name)), path.parent)
 
 
 def _name_of(trail: Trail, depth: int) -> str:
-    """A visit keeps the folder above it, which is its patient's."""
+    """Name a case by its last folders. A visit keeps the one above it, which is its patient's."""
     sessions = [len(trail) - n for n, part in enumerate(trail) if part.lower().startswith("ses-")]
     sessions += [1] if trail and re.fullmatch(VISIT, trail[-1], re.IGNORECASE) else []
     return "_".join(trail[-max([depth, *(levels + 1 for levels in sessions)]) :])
@@ -309,18 +284,13 @@ def _telling_depth(trails: Collection[Trail]) -> int:
     return next(depths, deepest)
 
 
-def _is_decathlon(stem: str) -> bool:
-    return re.fullmatch(r"brats_\d{3}", stem, re.IGNORECASE) is not None
-
-
-def _channels_in(folder: Path) -> tuple[str, ...] | None:
+def _channels_in(folder: Path, is_decathlon: bool) -> tuple[str, ...]:
+    """Tell which scan each channel of a folder's images is."""
     description = datasets.description_of(folder)
-    return datasets.channels_of(description) if description else None
-
-
-def _undescribed(folder: Path) -> tuple[str, ...]:
-    raise InputError(
-        folder,
-        f"no {datasets.DATASET_FILE} beside it tells which scan each channel is.",
-        'Put the dataset\'s own there, or give `patterns` in site.yaml, such as t1n: "*_0000".',
-    )
+    if description and (channels := datasets.channels_of(description)):
+        return channels
+    if is_decathlon:
+        return datasets.DECATHLON_CHANNELS
+    cause = f"no {datasets.DATASET_FILE} beside it tells which scan each channel is."
+    fix = 'Put the dataset\'s own there, or give `patterns` in site.yaml, such as t1n: "*_0000".'
+    raise InputError(folder, cause, fix)

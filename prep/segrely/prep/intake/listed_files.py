@@ -21,7 +21,7 @@ _LISTS = ("training", "validation", "test")
 
 @dataclass(frozen=True)
 class _ListedCase:
-    """`scans` has a file for each channel, or one with the channels along a fourth axis."""
+    """A declared case, with a scan for each channel, or one that has them along a fourth axis."""
 
     name: str
     scans: tuple[Path, ...]
@@ -29,40 +29,35 @@ class _ListedCase:
 
     @property
     def files(self) -> tuple[Path, ...]:
+        """Its scans and any reference."""
         return (*self.scans, self.reference) if self.reference else self.scans
-
-
-@dataclass(frozen=True)
-class _Listing:
-    """Its paths are in `_plain` form."""
-
-    description: Path
-    cases: Sequence[_ListedCase]
-    # nnU-Net reads no file beyond its `dataset` key. The Decathlon's lists may be out of date.
-    is_complete: bool = False
 
 
 def lay_out_as_declared(
     root: Path, files: Sequence[Path], patterns: Mapping[str, str], task: Task, *, of_masks: bool
 ) -> Layout:
-    """`lay_out`, where the site's patterns count first, then the description, and then names."""
-    kept = _with_declared_ending(root, files)
+    """Place images by the site's patterns first, then by the description, and then by name."""
+    description = datasets.description_of(root)
+    kept = _with_declared_ending(description, files) if description else files
     layout = lay_out(root, kept, patterns, task, of_masks=of_masks)
     layout.passed_over |= {*files} - {*kept}
-    if patterns or not (listing := _listing_of(root, kept)) or not listing.cases:
+    if patterns or not description:
         return layout
-    own, is_beside = {_plain(p): p for p in kept}, listing.description.parent == root.absolute()
+    own, is_beside = {_plain(path): path for path in kept}, description.parent == root.absolute()
+    cases, is_complete = _listed_cases(description, own, is_beside=is_beside)
+    if not cases:
+        return layout
     names = {_plain(each.path): each.name for each in layout.placed}
-    roles = datasets.channels_of(listing.description) if task.has_named_channels else task.roles
+    roles = datasets.channels_of(description) if task.has_named_channels else task.roles
     listed: list[Placed] = []
-    for case in listing.cases:
-        parts = [p for p in _placed(case, roles, listing.description) if is_beside or p.path in own]
-        if listing.is_complete or not _names_agree(parts, names):
+    for case in cases:
+        parts = [p for p in _placed(case, roles, description) if is_beside or p.path in own]
+        if is_complete or not _names_agree(parts, names):
             listed += [replace(each, path=own.get(each.path, each.path)) for each in parts]
     taken = {each.path for each in listed}
     others = [each for each in layout.placed if each.path not in taken]
     unplaced = [path for path in layout.unplaced if path not in taken]
-    if listing.is_complete:
+    if is_complete:
         others, unplaced = [], [*unplaced, *dict.fromkeys(each.path for each in others)]
     return Layout([*others, *listed], unplaced, layout.passed_over - taken)
 
@@ -92,25 +87,25 @@ def _plain(path: Path) -> Path:
     return Path(os.path.abspath(path))  # noqa: PTH100
 
 
-def _listing_of(root: Path, files: Collection[Path]) -> _Listing | None:
-    """Read what the description says of this folder, which it may only have been copied to."""
-    if (description := datasets.description_of(root)) is None:
-        return None
-    dataset, folder = datasets.read_description(description), description.parent
-    own = {_plain(path) for path in files}
+def _listed_cases(
+    description: Path, own: Collection[Path], *, is_beside: bool
+) -> tuple[list[_ListedCase], bool]:
+    """Read the cases of a description, which may only have been copied to the `own` files' folder.
+
+    Also tells whether they are all: nnU-Net reads no other, but the Decathlon's lists may be stale.
+    """
+    dataset = datasets.read_description(description)
     if isinstance(dataset.get("dataset"), dict):
         cases = [*_of_nnunet(dataset["dataset"], description)]
-        is_beside = folder == root.absolute() and any(p.is_file() for c in cases for p in c.files)
-        if is_beside or any(path in own for case in cases for path in case.files):
-            return _Listing(description, cases, is_complete=True)
+        if any(p in own or (is_beside and p.is_file()) for case in cases for p in case.files):
+            return cases, True
     numbered = _by_channel_numbers(datasets.channel_names_in(description), own)
-    return _Listing(description, [*_of_decathlon(dataset, folder), *numbered])
+    return [*_of_decathlon(dataset, description.parent), *numbered], False
 
 
-def _with_declared_ending(root: Path, files: Sequence[Path]) -> list[Path]:
+def _with_declared_ending(description: Path, files: Sequence[Path]) -> list[Path]:
     """Of one image in several formats, keep that of `file_ending`, as nnU-Net reads no other."""
-    description, known = datasets.description_of(root), set(files)
-    ending = str(datasets.read_description(description).get("file_ending")) if description else ""
+    ending, known = str(datasets.read_description(description).get("file_ending")), set(files)
     if image_stem(f"case{ending}") != "case":
         return list(files)
     twins = ((path, path.with_name(f"{image_stem(path.name)}{ending}")) for path in files)
@@ -121,19 +116,15 @@ def _of_nnunet(by_name: Mapping[str, Any], description: Path) -> Iterator[_Liste
     for name, entry in by_name.items():
         scans, references = (_paths(entry, key, description.parent) for key in ("images", "label"))
         if not scans or len(references) != 1:
-            raise InputError(
-                description,
-                f"its key `dataset` does not give {name[:100]!r} its `images` and one `label`.",
-                'Write each case as "CASE": {"images": ["scan.nii.gz"], "label": "mask.nii.gz"}.',
-            )
+            cause = f"its key `dataset` does not give {name[:100]!r} its `images` and one `label`."
+            fix = 'Write each case as "CASE": {"images": ["scan.nii.gz"], "label": "mask.nii.gz"}.'
+            raise InputError(description, cause, fix)
         yield _ListedCase(name, scans, references[0])
 
 
 def _of_decathlon(dataset: Mapping[str, Any], folder: Path) -> list[_ListedCase]:
-    """Those whose files are there: nnU-Net v1 lists its scans without their channel's number."""
-    entries = (
-        each for key in _LISTS if isinstance(dataset.get(key), list) for each in dataset[key]
-    )
+    """List the cases whose files are there: nnU-Net v1 lists scans without a channel's number."""
+    entries = (e for key in _LISTS if isinstance(dataset.get(key), list) for e in dataset[key])
     pairs = {_paths(entry, "label", folder): _paths(entry, "image", folder) for entry in entries}
     named = {
         (scans, masks[0]): scans[0] if len(scans) == 1 else masks[0]
@@ -166,7 +157,5 @@ def _by_channel_numbers(names: Any, files: Collection[Path]) -> list[_ListedCase
 
 def _paths(entry: Any, key: str, folder: Path) -> tuple[Path, ...]:
     given = entry.get(key) if isinstance(entry, dict) else None
-    texts = [
-        text for text in (given if isinstance(given, list) else [given]) if isinstance(text, str)
-    ]
+    texts = [t for t in (given if isinstance(given, list) else [given]) if isinstance(t, str)]
     return tuple(_plain(folder / os.path.expandvars(text.replace("\0", ""))) for text in texts)

@@ -2,13 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
 
-from segrely.core.cases.case_files import role_names
+from segrely.core.cases import quality
+from segrely.core.cases.case_files import CaseFiles, role_names
+from segrely.core.cases.quality import QualityWarning
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.foreground import BELOW_AIR_HU
 from segrely.core.image.volume import ONE_FORM, Array, Grid, Mask, Spacing, Volume
@@ -18,8 +21,6 @@ from segrely.core.task.task import CT, MR, PET, Task
 
 Finding = tuple[str, str]
 
-# Shares of the reference that lie outside the brain.
-CERTAINLY_OUTSIDE, SUSPICIOUSLY_OUTSIDE = 0.5, 0.1
 _COARSE_MM = 3.0
 # A brain that has more of the grid is the background's too.
 _FILLED = 0.95
@@ -28,10 +29,10 @@ _MIRRORS = {(0,): "left to right", (1,): "front to back", (0, 1): "in both in-pl
 _MIRRORS |= {(2,): "top to bottom"}
 # In robust SDs of the brain's FLAIR.
 _BRIGHT, _CLEARLY_BRIGHTER = 1.0, 0.8
-_ALIGN = "Overlay it on the scans in a viewer. If it is misplaced, export it again on their grid."
+ALIGN = "Overlay it on the scans in a viewer. If it is misplaced, export it again on their grid."
 
 
-BINARY = (
+_BINARY = (
     "it has only one label, which is read as a core without oedema or enhancement, so it may be "
     "a binary mask.",
     "Give a reference with the three tissues, or a --task of one label. Of a whole tumour's mask, "
@@ -39,39 +40,67 @@ BINARY = (
 )
 _SAMPLED_MM = 2.0
 
+# Of an expectation, in robust SDs of the brain. On real cases each is met by 0.4 or more.
+_CLEARLY_UNMET = -0.4
+_SDS_PER_CORRELATION = 3
+# In healthy tissue. Real T1 scans with and without contrast reach 0.89, and other pairs 0.87.
+_SAME_T1, _SAME_SEQUENCE = 0.985, 0.96
+_FEWEST_VOXELS = 10
+_OR_LABELS = " If they are right, the reference may follow another label scheme."
+_LOOK = "Look at the scans, and give each the name of its sequence."
+
+# Fat and air lie well below it. Magnitudes, uptake and z-scores do not.
+_BELOW_WATER_HU = -20
+_LIGHTEST_AIR_HU, _ABOVE_ENAMEL_HU = -700, 5000
+
+
+def brain_warnings(
+    files: CaseFiles,
+    scans: Sequence[Volume],
+    masks: Mapping[Path, Array],
+    foreground: Mask,
+    tissue: tuple[Array, Array],
+) -> Iterator[QualityWarning]:
+    """Run the checks that rest on a brain's anatomy. `tissue` is from `sampled_tissue`."""
+    channels = [s.values() if s.intercept or s.slope < 0 else s.stored for s in scans]
+    for path, scan in zip(files.scans, scans, strict=True):
+        if finding := unknown_orientation(scan.grid):
+            yield QualityWarning(quality.ORIENTATION, path, *finding)
+    litres = np.count_nonzero(foreground) * math.prod(scans[0].grid.spacing_mm) / 1e6
+    if litres > _LARGEST_HEAD_LITRES and foreground.mean() <= _FILLED:
+        cause = f"its brain would fill {litres:.0f} litres, so its voxel size may be wrong."
+        fix = "Correct it in the header: distances and volumes rest on it."
+        yield QualityWarning(quality.VOXEL_SIZE, files.scans[0], cause, fix)
+    elif finding := _skull(channels, foreground, scans[0].grid.spacing_mm):
+        yield QualityWarning(quality.SKULL, files.scans[0], *finding)
+    elif blamed := misplaced(*tissue):
+        yield QualityWarning(quality.SWAPPED_SCANS, files.paths[blamed[0]], *blamed[1])
+    for path, mask in masks.items():
+        voxels = labelled_voxels(mask)
+        if finding := mirroring(voxels, channels[CHANNELS.index("t2f")], foreground):
+            yield QualityWarning(quality.MISPLACED_REFERENCES, path, *finding)
+        if len(voxels[0]) and (mask[*voxels] == CORE).all():
+            yield QualityWarning(quality.BINARY_REFERENCES, path, *_BINARY)
+        if len(voxels[0]) > 0.8 * np.count_nonzero(foreground):
+            cause = "it covers nearly the whole brain, and may be a brain mask."
+            fix = "Give the tumour's labels."
+            yield QualityWarning(quality.BINARY_REFERENCES, path, cause, fix)
+
 
 def sampled_tissue(
     scans: Sequence[Volume], reference: Array, foreground: Mask
 ) -> tuple[Array, Array]:
-    """The (channel, voxel) values and the labels of evenly spread voxels of the brain."""
+    """Take the (channel, voxel) values and the labels of evenly spread foreground voxels."""
     steps = (max(round(_SAMPLED_MM / mm), 1) for mm in scans[0].grid.spacing_mm)
     some = tuple(slice(None, None, step) for step in steps)
     some = some if foreground[some].any() else scans[0].grid.box
-    values = [
-        replace(s, stored=voxels_in(s.stored[some], foreground[some])).values() for s in scans
-    ]
-    return np.array(values, np.float64), voxels_in(reference[some], foreground[some])
-
-
-def z_scored(channels: Sequence[str]) -> Finding:
-    return (
-        f"the values of {', '.join(channels)} centre on 0, as z-scored ones do. Corruptions take "
-        "the brain's darkest voxel for no signal, so their strength is only near that on raw "
-        "scans.",
-        "Give the scans as they were before normalising, if you have them.",
-    )
-
-
-def oversized(foreground: Mask, spacing_mm: Spacing) -> Finding | None:
-    litres = np.count_nonzero(foreground) * math.prod(spacing_mm) / 1e6
-    if litres <= _LARGEST_HEAD_LITRES or foreground.mean() > _FILLED:
-        return None
-    cause = f"its brain would fill {litres:.0f} litres, so its voxel size may be wrong."
-    return cause, "Correct it in the header: distances and volumes rest on it."
+    inside = foreground[some]
+    values = [replace(s, stored=voxels_in(s.stored[some], inside)).values() for s in scans]
+    return np.array(values, np.float64), voxels_in(reference[some], inside)
 
 
 def unknown_orientation(grid: Grid) -> Finding | None:
-    """A brain is turned to LPS by its header, so a model may meet it mirrored."""
+    """Find fault with a header by which a brain, once turned to LPS, may be mirrored."""
     codes = grid.stored_codes or grid.axis_codes
     if grid.lacks_orientation:
         cause = f"its header gives no orientation, so it would be taken for {codes}."
@@ -82,8 +111,8 @@ def unknown_orientation(grid: Grid) -> Finding | None:
     return None
 
 
-def skull(scans: Sequence[Array], foreground: Mask, spacing_mm: Spacing) -> Finding | None:
-    """`scans` are the four channels, as any values that are 0 in the air."""
+def _skull(scans: Sequence[Array], foreground: Mask, spacing_mm: Spacing) -> Finding | None:
+    """Look for signs of a skull in the four channels, as any values that are 0 in the air."""
     fix = "Strip the skull, for example with HD-BET, and set all voxels outside the brain to 0."
     coarse = tuple(slice(None, None, max(round(_COARSE_MM / mm), 1)) for mm in spacing_mm)
     step_mm = [part.step * mm for part, mm in zip(coarse, spacing_mm, strict=True)]
@@ -104,7 +133,7 @@ def skull(scans: Sequence[Array], foreground: Mask, spacing_mm: Spacing) -> Find
 
 
 def _has_scalp(t1: Array, head: Mask, step_mm: Sequence[float]) -> bool:
-    """A stripped brain brightens inwards. Fat is brighter than it, and bone darker than both."""
+    """Whether bright fat or dark bone lies outermost. A stripped brain brightens inwards."""
     box = bounding_box(head, margin=1)
     t1, depth_mm = t1[box], ndimage.distance_transform_edt(head[box], sampling=step_mm)
     layers = np.ceil(depth_mm / max(step_mm)).astype(int)
@@ -120,19 +149,8 @@ def _has_scalp(t1: Array, head: Mask, step_mm: Sequence[float]) -> bool:
     return bool(levels.max() > 1.4 or has_bone.any())
 
 
-def share_outside(voxels: Sequence[Array], foreground: Mask) -> float:
-    """`voxels` are the indices of the reference's tumour, one array for each axis."""
-    return float(1 - foreground[*voxels].mean()) if len(voxels[0]) else 0.0
-
-
-def outside_brain(share: float, task: Task) -> Finding:
-    if task.is_skull_stripped:
-        return f"{share:.0%} of its tumour lies outside the brain.", _ALIGN
-    return f"{share:.0%} of its labels lie where the scans are 0.", _ALIGN
-
-
 def mirroring(voxels: Sequence[Array], flair: Array, foreground: Mask) -> Finding | None:
-    """A tumour is bright in FLAIR. Is the reference's mirror image much brighter than it?"""
+    """Tell whether the reference's mirror image is much brighter in FLAIR, as a tumour is."""
     tissue = flair[::3, ::3, ::3][foreground[::3, ::3, ::3]].astype(np.float32)
     if not (len(voxels[0]) and len(tissue)):
         return None
@@ -141,54 +159,35 @@ def mirroring(voxels: Sequence[Array], flair: Array, foreground: Mask) -> Findin
         return None
 
     def brightness(flipped: Sequence[int]) -> float:
-        at = [
-            foreground.shape[a] - 1 - index if a in flipped else index
-            for a, index in enumerate(voxels)
-        ]
+        at = [foreground.shape[a] - 1 - i if a in flipped else i for a, i in enumerate(voxels)]
         return float((np.median(flair[*at]) - middle) / ((high - low) / 2))
 
     best = max(_MIRRORS, key=brightness)
     if brightness(best) < max(_BRIGHT, brightness(()) + _CLEARLY_BRIGHTER):
         return None
-    return (
-        f"it may be mirrored against the scans: flipped {_MIRRORS[best]}, it fits better.",
-        _ALIGN,
-    )
+    return f"it may be mirrored against the scans: flipped {_MIRRORS[best]}, it fits better.", ALIGN
 
 
-def tumour_voxels(reference: Array) -> tuple[Array, ...]:
+def labelled_voxels(reference: Array) -> tuple[Array, ...]:
+    """List the indices of a reference's labelled voxels, one array for each axis."""
     box = bounding_box(reference)
     inside = np.nonzero(reference[box])
     return tuple(index + span.start for index, span in zip(inside, box, strict=True))
 
 
-# MERGED sequences:
-# Noticing scans in the wrong role, from contrasts that every brain and every tumour has.
-
-
-# Of an expectation, in robust SDs of the brain. On real cases each is met by 0.4 or more.
-_CLEARLY_UNMET = -0.4
-_SDS_PER_CORRELATION = 3
-# In healthy tissue. Real T1 scans with and without contrast reach 0.89, and other pairs 0.87.
-_SAME_T1, _SAME_SEQUENCE = 0.985, 0.96
-_FEWEST_VOXELS = 10
-_OR_LABELS = " If they are right, the reference may follow another label scheme."
-_LOOK = "Look at the scans, and give each the name of its sequence."
-
-
 def misplaced(values: Array, labels: Array) -> tuple[str, Finding] | None:
-    """The channel to blame. `values` are (channel, voxel) in the brain, with their `labels`."""
+    """Find a scan in the wrong role, from contrasts that every brain and every tumour has.
+
+    `values` are (channel, voxel) in the brain, with their `labels`. Returns the channel to blame.
+    """
     low, middle, high = np.percentile(values, (16, 50, 84), axis=1)
     healthy = values[:, labels == 0]
     if (low == high).any() or healthy.shape[1] < _FEWEST_VOXELS or not healthy.std(axis=1).all():
         return None
-    alike = np.corrcoef(healthy)
+    alike, names = np.corrcoef(healthy), role_names(BRATS)
     for first, second in itertools.combinations(range(len(CHANNELS)), 2):
         if alike[first, second] > (_SAME_T1 if second == 1 else _SAME_SEQUENCE):
-            cause = (
-                f"it looks like the same sequence as the {role_names(BRATS)[CHANNELS[first]]}, "
-                "repeated."
-            )
+            cause = f"it looks like the same sequence as the {names[CHANNELS[first]]}, repeated."
             return CHANNELS[second], (cause, _LOOK)
 
     def brightness(chosen: Array) -> Array:
@@ -220,12 +219,8 @@ def misplaced(values: Array, labels: Array) -> tuple[str, Finding] | None:
             key=lambda order: expectations(order).sum() + 0.1 * np.equal(order, given).sum(),
         )
         if expectations(best).min() >= _CLEARLY_UNMET:
-            moves = sorted(
-                (CHANNELS[at], CHANNELS[role]) for role, at in enumerate(best) if at != role
-            )
-            said = ", and ".join(
-                f"{at} looks like a {role_names(BRATS)[role]}" for at, role in moves
-            )
+            moves = sorted((CHANNELS[at], CHANNELS[to]) for to, at in enumerate(best) if at != to)
+            said = ", and ".join(f"{at} looks like a {names[role]}" for at, role in moves)
             return moves[0][0], (f"the case's scans may be swapped: {said}.", _LOOK + _OR_LABELS)
     uptake = [each[1] - each[0] for each in (enhancing, core, oedema)]
     if uptake[0] < -_CLEARLY_UNMET and any(each > uptake[0] + 1 for each in uptake[1:]):
@@ -235,14 +230,6 @@ def misplaced(values: Array, labels: Array) -> tuple[str, Finding] | None:
         cause = "the enhancing tumour does not enhance in it, so the T1 scan may be repeated."
         return "t1c", (cause, _LOOK)
     return None
-
-
-# MERGED scan_kinds:
-# Checking the kind that a task gives each channel against the channel's values.
-
-# Fat and air lie well below it. Magnitudes, uptake and z-scores do not.
-_BELOW_WATER_HU = -20
-_LIGHTEST_AIR_HU, _ABOVE_ENAMEL_HU = -700, 5000
 
 
 def fits_kind(kind: str, values: Array) -> bool:
@@ -257,7 +244,7 @@ def fits_kind(kind: str, values: Array) -> bool:
 
 def contradiction(task: Task, channels: Sequence[Array]) -> tuple[str, str, str] | None:
     """Give the role, cause and fix of the first channel whose values do not fit its kind."""
-    pairs = list(zip(task.channels, channels, strict=True))
+    pairs = zip(task.channels, channels, strict=True)
     misfits = {channel: values for channel, values in pairs if not fits_kind(channel.kind, values)}
     if not misfits:
         return None

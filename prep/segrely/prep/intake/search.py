@@ -12,40 +12,18 @@ from typing import Literal
 
 import numpy as np
 
-from segrely.core.cases.case_files import (
-    DERIVED,
-    REFERENCE,
-    SECOND_RATER,
-    UNMARKED,
-    USUAL,
-    CaseFiles,
-    as_text,
-    role_names,
-)
+from segrely.core.cases import case_files
+from segrely.core.cases.case_files import REFERENCE, UNMARKED, CaseFiles, FileName, as_text
 from segrely.core.cases.quality import is_by_a_rater
 from segrely.core.cases.structure_folders import require_whole_masks
 from segrely.core.errors import InputError, raise_together
-from segrely.core.image.formats import is_nifti, read_occupied
+from segrely.core.image.formats import image_stem, is_nifti, read_occupied
 from segrely.core.runtime.files import entries_under
 from segrely.core.task.task import Task
-from segrely.prep.intake.layouts import (
-    Layout,
-    Placed,
-    as_references,
-    home_of,
-    lay_out,
-    named_by_folders,
-)
+from segrely.prep.intake import unmatched_files
+from segrely.prep.intake.layouts import Layout, Placed, home_of, lay_out, named_by_folders
 from segrely.prep.intake.listed_files import lay_out_as_declared
-from segrely.prep.intake.unmatched_files import (
-    OFFER,
-    UnmatchedFiles,
-    account_for,
-    holds_labels,
-    is_of_another_format,
-    patterns_hint,
-    tried_patterns,
-)
+from segrely.prep.intake.unmatched_files import OFFER, holds_labels, patterns_hint, tried_patterns
 from segrely.schemas.cohort.conversion import CONVERSION_FILE
 from segrely.schemas.cohort.site_files import read_patterns
 
@@ -76,7 +54,7 @@ class Survey:
     cases: list[CaseFiles]
     # By case: its missing and doubled files.
     problems: dict[str, list[InputError]]
-    unmatched: UnmatchedFiles
+    unmatched: unmatched_files.UnmatchedFiles
 
     def complete_cases(self) -> list[CaseFiles]:
         """Give the cases, or raise all problems at once."""
@@ -85,18 +63,10 @@ class Survey:
         return self.cases
 
 
-def _without_maps(root: Path) -> list[Path]:
-    """The files under `root`. Those of `predict`'s maps would pass for further references."""
-    maps = root / "maps"
-    is_predicted = (maps / "manifest.json").is_file()
-    return [path for path in entries_under(root) if not (is_predicted and maps in path.parents)]
-
-
 def holds_scans(root: Path, task: Task) -> bool:
-    return any(
-        each.name.is_scan
-        for each in lay_out(root, entries_under(root), {}, task, of_masks=True).placed
-    )
+    """Whether any image under `root` is named or placed as a scan."""
+    layout = lay_out(root, entries_under(root), {}, task, of_masks=True)
+    return any(each.name.is_scan for each in layout.placed)
 
 
 def find_cases(
@@ -119,7 +89,9 @@ def find_cases(
     entries = {tree: _without_maps(tree) for tree in dict.fromkeys([root, labels or root])}
     place = partial(_place, entries, roles, labels, task)
     layouts, trees, placed = place(patterns)
-    groups = _by_case(placed)
+    groups: dict[str, list[Placed]] = defaultdict(list)
+    for each in placed:
+        groups[each.name.case.casefold()].append(each)
     if REFERENCE in roles:
         _require_whole_masks(layouts[labels or root], placed, patterns, task)
         _adopt_misnamed_references(groups)
@@ -137,7 +109,7 @@ def find_cases(
         needed = task.roles if key in excused else roles
         files, problems[files.name] = _chosen(group, needed, labels, unused, patterns, task)
         cases.append(files)
-    unmatched = account_for(entries, known, {case.name: case.has_scans for case in cases})
+    unmatched = unmatched_files.account_for(entries, known, {c.name: c.has_scans for c in cases})
     offer = partial(tried_patterns, lambda p: place(p)[2], layouts.values(), roles, patterns, task)
     if labels and not any(REFERENCE in case.paths for case in cases):
         fix = "Give a folder of CASE-seg.nii.gz files." + offer()
@@ -145,27 +117,32 @@ def find_cases(
     if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
         home, images = next(iter(unused.items()), (root, []))
         lacking = [r for r in roles if not any(r in case.paths for case in cases)]
-        fix = (_NAME_THEM if task.has_named_channels else _LAY_THEM_OUT) + patterns_hint(
-            home.name, lacking, images, patterns, task
-        )
-        if other := next(filter(is_of_another_format, entries[root]), None):
+        fix = _NAME_THEM if task.has_named_channels else _LAY_THEM_OUT
+        fix += patterns_hint(home.name, lacking, images, patterns, task)
+        if other := next(filter(unmatched_files.is_of_another_format, entries[root]), None):
             fix = f"{other.suffix} files are not read: save them as NIfTI, .mha or .nrrd. {fix}"
         sought = f"{task.name} case" if task.name else "case of the task"
         fix += "" if OFFER in fix else offer()
         none = InputError(root, f"no {sought} was found in it.", fix)
         raise_together(root, unmatched.problems or [none])
     found = [problem for own in problems.values() for problem in own]
+    is_unlabelled = len(excused) == len(groups)
     if found and not any(OFFER in problem.fix for problem in found):
         found[-1].fix += offer()
-    elif (
-        not (found or task.has_named_channels) and len(excused) == len(groups) and (line := offer())
-    ):
+    elif not (found or task.has_named_channels) and is_unlabelled and (line := offer()):
         # Masks of unknown names would pass for the scans of further cases.
         if mask := next((c.scans[0] for c in cases if holds_labels(c.scans[0], task)), None):
             cause = "it would be read as a scan, but has as few values as a mask."
             raise InputError(mask, cause, f"Move the masks out of the folder.{line}")
         log.warning("%s: no reference was found. Go on if there is none.%s", root, line)
     return Survey(root, sorted(cases, key=lambda case: case.name), problems, unmatched)
+
+
+def _without_maps(root: Path) -> list[Path]:
+    """List the files under `root`. Those of `predict`'s maps would pass for further references."""
+    maps = root / "maps"
+    is_predicted = (maps / "manifest.json").is_file()
+    return [path for path in entries_under(root) if not (is_predicted and maps in path.parents)]
 
 
 def _place(
@@ -175,7 +152,7 @@ def _place(
     task: Task,
     patterns: Patterns,
 ) -> tuple[dict[Path, Layout], dict[Path, list[Placed]], list[Placed]]:
-    """Each tree's layout and its files with their cases, and those of all trees that count."""
+    """Give each tree's layout, its files with their cases, and those of all trees that count."""
     root, *_ = entries
     layouts = {
         tree: lay_out_as_declared(
@@ -202,8 +179,10 @@ def _place(
 
 
 def _plain_references(labels: Path, paths: Sequence[Path], masks: Sequence[Placed]) -> list[Placed]:
-    """Those named `CASE`: all if no mask is marked, or else those that a deeper mask would hide."""
-    plain, marked = as_references(paths), [each for each in masks if each.name.role == REFERENCE]
+    """Take files named `CASE`: all if no mask is marked, or else those a deeper mask would hide."""
+    stems = ((path, image_stem(as_text(path.name))) for path in paths)
+    plain = [Placed(path, FileName(stem, REFERENCE, UNMARKED)) for path, stem in stems if stem]
+    marked = [each for each in masks if each.name.role == REFERENCE]
     if not marked:
         return plain
     deeper = {each.name.case.casefold() for each in marked if each.path.parent != labels}
@@ -224,19 +203,8 @@ def _require_whole_masks(
         require_whole_masks((each.path for each in masks or placed), task)
 
 
-def _by_case(placed: Sequence[Placed]) -> dict[str, list[Placed]]:
-    groups = defaultdict(list)
-    for each in placed:
-        groups[each.name.case.casefold()].append(each)
-    return groups
-
-
-def _has_scan(group: Sequence[Placed]) -> bool:
-    return any(each.name.is_scan for each in group)
-
-
 def _unlabelled(groups: Mapping[str, Sequence[Placed]]) -> set[str]:
-    """Among labelled cases a reference is likely lost, unless `convert` wrote the case without."""
+    """Pick the cases that need no reference: all if none has one, or else those of `convert`."""
     bare = {key for key, group in groups.items() if all(each.name.is_scan for each in group)}
     if len(bare) == len(groups):
         return bare
@@ -247,9 +215,8 @@ def _adopt_misnamed_references(groups: dict[str, list[Placed]]) -> None:
     """A lone mask in the folder of one case is that case's, unless it is named like another."""
     owners = defaultdict(set)
     for key, group in groups.items():
-        for each in group:
-            if each.name.is_scan:
-                owners[each.path.parent].add(key)
+        for each in (each for each in group if each.name.is_scan):
+            owners[each.path.parent].add(key)
     for key, (mask, *others) in list(groups.items()):
         if others or mask.name.role != REFERENCE or len(owners[mask.path.parent]) != 1:
             continue
@@ -297,10 +264,10 @@ def _chosen(
     patterns: Patterns,
     task: Task,
 ) -> tuple[CaseFiles, list[InputError]]:
-    """The best file of each role, and the problems of the case. `unused` are images by folder."""
+    """Pick the best file of each role, and list the case's problems. `unused` is by folder."""
     name, folder = _spelling(group), group[0].path.parent
     chosen, problems = {}, []
-    for role, called in role_names(task).items():
+    for role, called in case_files.role_names(task).items():
         candidates = [each for each in group if each.name.role == role]
         files = [each for each in candidates if not each.structures]
         if nifti := next((each.path for each in files if is_nifti(each.path)), None):
@@ -317,7 +284,7 @@ def _chosen(
             chosen[role] = best
             # A link to a file is not a second file.
             doubles = [e.source for e in others if e.source.resolve() != best.source.resolve()]
-            if doubles and (role in roles or role == SECOND_RATER):
+            if doubles and (role in roles or role == case_files.SECOND_RATER):
                 cause = f"case {name} has a second {called}, {doubles[0]}."
                 fix = "Remove one, or rename one case."
                 if role == REFERENCE:
@@ -331,16 +298,13 @@ def _chosen(
                 fix += " If the references lie in another folder, give it with --labels."
             source = labels if labels and role == REFERENCE else folder
             problems.append(InputError(source, f"case {name} has no {called} ({role}).", fix))
-    if task.roles[0] in roles and not _has_scan(group):
+    if task.roles[0] in roles and not any(each.name.is_scan for each in group):
         is_unmarked = group[0].name.rank == UNMARKED
         cause = f"case {name} has no scans{' of that name' if is_unmarked else ''}, only this mask."
         problems = [InputError(group[0].source, cause, "Add its scans, or remove the mask.")]
     if lacking := [role for role in roles if role not in chosen]:
-        beside = [
-            p
-            for home in dict.fromkeys(home_of(e.path) for e in group)
-            for p in unused.get(home, ())
-        ]
+        homes = dict.fromkeys(home_of(each.path) for each in group)
+        beside = [path for home in homes for path in unused.get(home, ())]
         # Cases may share a folder.
         own = [p for p in beside if re.match(rf"(?i){re.escape(name)}[-_. ]", as_text(p.name))]
         problems[-1].fix += patterns_hint(name, lacking, own or beside, patterns, task)
@@ -350,7 +314,7 @@ def _chosen(
 
 
 def _masks_differ(first: Path, second: Path) -> bool:
-    """By the sizes of their labels, which no format, orientation or scheme changes."""
+    """Compare the sizes of their labels, which no format, orientation or scheme changes."""
     with suppress(InputError):
         crops = (read_occupied(path)[0].values for path in (first, second))
         one, other = (sorted(np.unique(c[c != 0], return_counts=True)[1]) for c in crops)
@@ -360,14 +324,14 @@ def _masks_differ(first: Path, second: Path) -> bool:
 
 def _gives_way(other: Placed, best: Placed) -> bool:
     """Whether a data set ships the two together. Any other mask may be a model's prediction."""
-    if (best.name.rank, other.name.rank) != (USUAL, DERIVED):
+    if (best.name.rank, other.name.rank) != (case_files.USUAL, case_files.DERIVED):
         return False
     is_upenn = "automated" in other.path.name.lower() and "_segm." in best.path.name.lower()
     return other.name.role != REFERENCE or other.path.parent == best.path.parent or is_upenn
 
 
 def _spelling(group: Sequence[Placed]) -> str:
-    """Where the files differ in letter case: that of the case's folder, or else of most files."""
+    """Name a case whose files differ in letter case: as its folder, or else as most files."""
     names = [each.name.case for each in group]
     for folder in map(as_text, reversed(group[0].path.parent.parts[-2:])):
         if folder.casefold() == names[0].casefold():

@@ -1,4 +1,7 @@
-"""The files that belong to no case. Most are harmless, but one may be a case that would be lost."""
+"""The files that belong to no case: warning of them, and proposing `patterns` that would use them.
+
+Most are harmless, but one may be a case that would go missing.
+"""
 
 import json
 import logging
@@ -27,11 +30,37 @@ _OTHER_FORMATS = (".nhdr", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc", ".tif", ".tif
 _ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tbz2?|txz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 _NO_CASE_ENDINGS = (".txt", ".md", ".pdf", ".png", ".jpg", ".log", ".html", ".xlsx", ".docx")
 
+
+OFFER = "put this line in site.yaml"
+_MOST_LISTED = 12
+# Only for the hint, which the site must check. The first that fits counts.
+_WORDS = (
+    ("", r"brain.?mask|adc|dwi|dti|localizer|scout|subtraction"),
+    (REFERENCE, r"seg|mask|label|roi|drawn|gtv|tumou?r"),
+    ("t2f", r"(?<!t1.)flair|dark.?fluid|tirm"),
+    ("t1c", r"ct1|(t1|mpr|spgr|bravo).*(?<![a-z])(c|ce|gd|gad[a-z]*|km|post|contrast)(?![a-z])"),
+    ("t1n", r"t1|mpr|spgr|bravo"),
+    ("t2w", r"t2"),
+)
+# dcm2niix ends a name with the study's time and the series' number, which differ between cases.
+_TIME = r"_\d{14}"
+# A name that YAML reads as text, and site.yaml as a channel.
+_KEY = re.compile(r"(?!(seg2?|yes|no|on|off|true|false|null)$)[a-z][a-z\d]*")
+
+_MOST_PATTERNS, _MOST_PROPOSALS = 40, 6
+# The case's name has a number, and what follows it starts with a separator.
+_ENDING = re.compile(r"[-_. ](?=\D)|_(?=\d{4}$)|$")
+
+# A pattern's file of each case.
+Matches = Mapping[str, Path]
+
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class UnmatchedFiles:
+    """Those of the files outside every case that stop a run."""
+
     # Each may have been any number of cases, or the site's settings.
     dead_links: list[InputError]
     # By the name or else the folder of each case that lies there as DICOM alone.
@@ -39,15 +68,16 @@ class UnmatchedFiles:
 
     @property
     def problems(self) -> list[InputError]:
+        """The errors of both kinds."""
         return [*self.dead_links, *self.unconverted.values()]
 
 
 def account_for(
     entries: Mapping[Path, Sequence[Path]], known: Collection[Path], has_scans: Mapping[str, bool]
 ) -> UnmatchedFiles:
-    """`entries` are the files of each tree, the scans' first. `has_scans` is by case.
+    """Warn of images that lie apart from every case, and find the files that stop a run.
 
-    Warns of images that lie apart from every case.
+    `entries` are the files of each tree, the scans' first. `has_scans` is by case.
     """
     others = {path: root for root, paths in entries.items() for path in paths if path not in known}
     dead = [p for p in others if not p.exists() and p.suffix.lower() not in _NO_CASE_ENDINGS]
@@ -108,84 +138,48 @@ def _readings(name: str, cases: Mapping[str, str]) -> list[tuple[str, str]]:
     return [(cases[name[:end]], name[end + 1 :]) for end in ends if name[:end] in cases]
 
 
-# MERGED hints:
-# Telling a site how to name the files that were found, but not used.
-
-OFFER = "put this line in site.yaml"
-_MOST_LISTED = 12
-# Only for the suggestion, which the site must check. The first that fits counts.
-_WORDS = (
-    ("", r"brain.?mask|adc|dwi|dti|localizer|scout|subtraction"),
-    (REFERENCE, r"seg|mask|label|roi|drawn|gtv|tumou?r"),
-    ("t2f", r"(?<!t1.)flair|dark.?fluid|tirm"),
-    ("t1c", r"ct1|(t1|mpr|spgr|bravo).*(?<![a-z])(c|ce|gd|gad[a-z]*|km|post|contrast)(?![a-z])"),
-    ("t1n", r"t1|mpr|spgr|bravo"),
-    ("t2w", r"t2"),
-)
-# dcm2niix ends a name with the study's time and the series' number, which differ between cases.
-_TIME = r"_\d{14}"
-
-
 def patterns_hint(
     case: str, roles: Sequence[str], unused: Sequence[Path], given: Mapping[str, str], task: Task
 ) -> str:
-    """The files and, for BraTS, a line for site.yaml that takes them for the lacking `roles`.
+    """Word a hint: the unused files and, for BraTS, a line that takes them for `roles`.
 
     `given` are the site's patterns, which the line replaces and so must hold.
     """
     if not unused:
         return ""
     stems = [as_text(image_stem(path.name) or "") for path in unused]
-    chosen = {role: next((s for s in stems if likely_role(s) == role), None) for role in roles}
-    spare = (s for s in stems if s not in chosen.values() and likely_role(s) != "")
+    chosen = {role: next((s for s in stems if _likely_role(s) == role), None) for role in roles}
+    spare = (s for s in stems if s not in chosen.values() and _likely_role(s) != "")
     found = {role: each for role, stem in chosen.items() if (each := stem or next(spare, None))}
     patterns = {role: _pattern(stem, case, _TIME + r"_\d+[a-z]?") for role, stem in found.items()}
     if len(set(patterns.values())) < len(patterns):
         patterns = {role: _pattern(stem, case, _TIME) for role, stem in found.items()}
     names = listed([path.name for path in unused], _MOST_LISTED)
-    advice = f" To use them, {line_to_paste({**given, **patterns}, task)}"
+    advice = f" To use them, {_line_to_paste({**given, **patterns}, task)}"
     is_offered = bool(patterns) and task.has_named_channels
     return f"\n  Images beside it that were not used: {names}.{advice * is_offered}"
 
 
-def line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
-    """The end of a sentence, with the line. A channel goes by its name where that is plain."""
+def _line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
+    """Word the end of a sentence, with the line. A channel goes by its name where that is plain."""
     names = [folded(channel.name) for channel in task.channels]
     keys = {
-        channel.role: channel.name if names.count(name) == 1 and _is_key(name) else str(number)
-        for number, (channel, name) in enumerate(zip(task.channels, names, strict=True))
+        c.role: c.name if names.count(name) == 1 and _KEY.fullmatch(name) else str(number)
+        for number, (c, name) in enumerate(zip(task.channels, names, strict=True))
         if not task.has_named_channels
     }
-    line = ", ".join(
-        f"{keys.get(role, role)}: {json.dumps(pattern, ensure_ascii=False)}"
-        for role, pattern in patterns.items()
-    )
+    quoted = {role: json.dumps(pattern, ensure_ascii=False) for role, pattern in patterns.items()}
+    line = ", ".join(f"{keys.get(role, role)}: {pattern}" for role, pattern in quoted.items())
     return f"{OFFER}, once you have checked that each has its right role:\n    patterns: {{{line}}}"
 
 
-def _is_key(name: str) -> bool:
-    """Whether YAML reads it as text, and site.yaml as a channel."""
-    return bool(re.fullmatch(r"(?!(seg2?|yes|no|on|off|true|false|null)$)[a-z][a-z\d]*", name))
-
-
-def likely_role(stem: str) -> str | None:
+def _likely_role(stem: str) -> str | None:
     return next((role for role, words in _WORDS if re.search(words, stem, re.I)), None)
 
 
 def _pattern(stem: str, case: str, varying: str) -> str:
     stem = re.sub(varying, f"_{ANY}", stem)
     return re.sub(rf"(?i)(?<![^\W_]){re.escape(case)}(?![^\W_])", "*", stem, count=1)
-
-
-# MERGED proposals:
-# Proposing `patterns` from the names that a cohort's files share.
-
-_MOST_PATTERNS, _MOST_PROPOSALS = 40, 6
-# The case's name has a number, and what follows it starts with a separator.
-_ENDING = re.compile(r"[-_. ](?=\D)|_(?=\d{4}$)|$")
-
-# A pattern's file of each case.
-Matches = Mapping[str, Path]
 
 
 def tried_patterns(
@@ -195,7 +189,7 @@ def tried_patterns(
     patterns: Mapping[str, str],
     task: Task,
 ) -> str:
-    """The offer of a line that gives more whole cases than `patterns`. Empty without any.
+    """Offer a line that gives more whole cases than `patterns`. Empty if there is none.
 
     `place` gives the files their cases and roles under some patterns.
     """
@@ -223,7 +217,7 @@ def tried_patterns(
                 whole, broken = whole_and_broken(tried)
                 if (whole, -broken) > best_score:
                     best, best_score = tried, (whole, -broken)
-    return f"\n  Or {line_to_paste(best, task)}" if best else ""
+    return f"\n  Or {_line_to_paste(best, task)}" if best else ""
 
 
 def _proposals(paths: Iterable[Path], roles: Sequence[str], task: Task) -> list[dict[str, str]]:
@@ -250,7 +244,7 @@ def _proposals(paths: Iterable[Path], roles: Sequence[str], task: Task) -> list[
 
 
 def _shared_patterns(paths: Iterable[Path]) -> dict[str, Matches]:
-    """Those that fit one file of each case, with the most cases first."""
+    """List the patterns that fit one file of each case, with the most cases first."""
     fitting: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for path in paths:
         if stem := image_stem(as_text(path.name)):
@@ -281,13 +275,10 @@ def _patterns_of(path: Path, stem: str) -> Iterator[tuple[str, str]]:
 
 
 def _channels(patterns: Sequence[str], task: Task) -> dict[str, str]:
-    """By a channel's name in the pattern. Other tasks than BraTS fill the rest in order."""
+    """Give patterns to channels by their names. Other tasks than BraTS fill the rest in order."""
     if task.has_named_channels:
-        return {
-            role: each
-            for each in reversed(patterns)
-            if (role := likely_role(each)) and role != REFERENCE
-        }
+        likely = {_likely_role(each): each for each in reversed(patterns)}
+        return {role: each for role, each in likely.items() if role and role != REFERENCE}
     chosen: dict[str, str] = {}
     spare = list(patterns)
     for channel in sorted(task.channels, key=lambda channel: -len(channel.name)):

@@ -5,8 +5,8 @@ import math
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +28,7 @@ from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
-from segrely.metrics.scores.plausibility import (
-    coarseness,
-    contradictions,
-    impossible_spread,
-    label_overlaps,
-    misplacement,
-    no_overlaps,
-)
+from segrely.metrics.scores import plausibility
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import Findings, RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases, holds_scans
@@ -54,63 +47,15 @@ from segrely.schemas.prepared import LABELS, has_cavities, is_prepared
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import resolve_task
 
-# MERGED estimates:
-# How long `prepare` will take and how much it will write, scaled from a trial on one case.
-
 # Measured on real cases: the masks and maps of `single` and `ensemble`, per prepared byte, with
 # as many regions as channels.
 _PREDICTED_PER_PREPARED = 0.8
-
-
-@dataclass(frozen=True)
-class Estimate:
-    samples: int
-    seconds: float
-    prepared_bytes: float
-    regions_per_channel: float
-
-    def __str__(self) -> str:
-        predicted = self.prepared_bytes * _PREDICTED_PER_PREPARED * self.regions_per_channel
-        return (
-            f"Estimated time and disk for {self.samples} samples: `prepare` takes about "
-            f"{timedelta(seconds=max(round(self.seconds), 1))} here and writes "
-            f"{_size(self.prepared_bytes)}. `predict` writes about {_size(predicted)} for an "
-            "ensemble, and shows its time once it runs. `study` writes no volumes."
-        )
-
-
-def estimate_preparation(findings: Findings, study: Study, workers: int) -> Estimate:
-    """The trial runs in memory, on the median case under its last condition."""
-    inspections = [findings.inspections[case.info.case] for case in findings.good]
-    by_size = sorted(
-        zip(inspections, findings.good, strict=True), key=lambda p: p[0].foreground_voxels
-    )
-    typical, raw_case = by_size[len(by_size) // 2]
-    case, started = raw_case.load(), time.monotonic()
-    scans, _ = Corrupter.for_study(case.scans, case.crop, study).on_grid(study.conditions[-1])
-    corrupted_bytes = sum(len(packed(scan)) for scan in scans)
-    sample_seconds = time.monotonic() - started
-    clean_bytes = sum(len(packed(scan)) for scan in case.scans)
-    cases = sum(each.foreground_voxels for each in inspections) / typical.foreground_voxels
-    # Each case is read twice: to check it, and to corrupt it.
-    seconds = cases * (len(study.conditions) * sample_seconds + 2 * typical.seconds)
-    return Estimate(
-        samples=len(inspections) * len(study.conditions),
-        seconds=seconds / min(workers, usable_cpus(), len(inspections)),
-        prepared_bytes=cases * (clean_bytes + (len(study.conditions) - 1) * corrupted_bytes),
-        regions_per_channel=len(study.regions) / len(study.task.roles),
-    )
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):.0f} MB"
-
 
 log = logging.getLogger(__name__)
 
 
 def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> bool:
-    """With `has_labels`, images that are no masks are a cohort's misnamed scans."""
+    """Tell predictions from a cohort. With `has_labels`, images that are no masks are scans."""
     if (folder / MAPS / MANIFEST).is_file():
         return True
     if not folder.is_dir() or has_site_file(folder) or holds_scans(folder, task):
@@ -124,10 +69,11 @@ def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> boo
 
 
 def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
+    """Read a raw cohort, and raise all its problems or return a summary with an estimate."""
     findings = examine_cohort(cohort, workers, references="optional")
     unlabelled = [case.info.case for case in findings.good if REFERENCE not in case.files.paths]
     can_prepare = len(unlabelled) < len(findings.good)
-    estimate = estimate_preparation(findings, study, worker_count(workers)) if can_prepare else None
+    estimate = _estimate(findings, study, worker_count(workers)) if can_prepare else ""
     try:
         cases = findings.accept()
         findings.require_one_meaning(study)
@@ -150,7 +96,35 @@ def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
             "These cases have no reference, so `study` and `prepare` need --skip-bad to leave "
             f"them out: {listed(unlabelled)}"
         )
-    return "\n".join(str(line) for line in lines if line)
+    return "\n".join(filter(None, lines))
+
+
+def _estimate(findings: Findings, study: Study, workers: int) -> str:
+    """Word the time and disk of `prepare`, from a trial on the median case's last condition."""
+    inspections = [findings.inspections[case.info.case] for case in findings.good]
+    by_size = sorted(range(len(inspections)), key=lambda at: inspections[at].foreground_voxels)
+    typical = inspections[median := by_size[len(by_size) // 2]]
+    case, started = findings.good[median].load(), time.monotonic()
+    scans, _ = Corrupter.for_study(case.scans, case.crop, study).on_grid(study.conditions[-1])
+    corrupted_bytes = sum(len(packed(scan)) for scan in scans)
+    sample_seconds = time.monotonic() - started
+    clean_bytes = sum(len(packed(scan)) for scan in case.scans)
+    cases = sum(each.foreground_voxels for each in inspections) / typical.foreground_voxels
+    # Each case is read twice: to check it, and to corrupt it.
+    seconds = cases * (len(study.conditions) * sample_seconds + 2 * typical.seconds)
+    seconds /= min(workers, usable_cpus(), len(inspections))
+    prepared = cases * (clean_bytes + (len(study.conditions) - 1) * corrupted_bytes)
+    predicted = prepared * _PREDICTED_PER_PREPARED * (len(study.regions) / len(study.task.roles))
+    return (
+        f"Estimated time and disk for {len(inspections) * len(study.conditions)} samples: "
+        f"`prepare` takes about {timedelta(seconds=max(round(seconds), 1))} here and writes "
+        f"{_size(prepared)}. `predict` writes about {_size(predicted)} for an ensemble, and shows "
+        "its time once it runs. `study` writes no volumes."
+    )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):.0f} MB"
 
 
 def check_predictions(
@@ -164,6 +138,7 @@ def check_predictions(
     scheme: Scheme | None = None,
     allow: Collection[str] = (),
 ) -> str:
+    """Read every mask and map, and raise all their problems or return a summary."""
     folders = [data] if data else []
     task = resolve_task(task_file, cases=folders, predictions=folder, reads_site=False)
     is_treated = data is not None and has_cavities(data.absolute().parent / LABELS)
@@ -189,7 +164,7 @@ def check_predictions(
 
     def problems_of(sample: str) -> tuple[list[InputError], Array]:
         found: list[InputError] = []
-        overlaps = no_overlaps(task)
+        overlaps = plausibility.no_overlaps(task)
         if inputs and sample not in inputs:
             cause = f"{data} has no sample of this name."
             found.append(InputError(predictions.masks[sample], cause, "Rename or remove it."))
@@ -202,17 +177,16 @@ def check_predictions(
                 if sample in references and path == predictions.masks[sample]:
                     reference = read_reference(*references[sample])[0]
                     require_same_grid(path, mask.grid, references[sample][0], reference.grid)
-                    overlaps = label_overlaps(reference.stored, mask.stored, task)
+                    overlaps = plausibility.label_overlaps(reference.stored, mask.stored, task)
         return found, overlaps
 
     outcomes = map_cases("Checking", problems_of, predictions.masks, workers, "samples")
     problems += [problem for found, _ in outcomes for problem in found]
     if not is_vouched_for(folder, pred_scheme):
-        overlaps, is_declared = np.sum([own for _, own in outcomes], 0), predictions.is_declared
+        overlaps = np.sum([own for _, own in outcomes], 0)
+        read_as, is_declared = predictions.scheme, predictions.is_declared
         with collect_errors(problems):
-            require_fitting_labels(
-                folder, overlaps, predictions.scheme, allow, is_declared=is_declared
-            )
+            require_fitting_labels(folder, overlaps, read_as, allow, is_declared=is_declared)
     raise_together(folder, sorted(problems, key=str))
     kinds = sorted({kind for _, kind in predictions.kinds})
     maps = f"maps of {', '.join(kinds)}" if kinds else "no maps"
@@ -222,7 +196,7 @@ def check_predictions(
 def _references(
     data: Path | None, labels: Path | None, scheme: Scheme | None, task: Task
 ) -> dict[str, tuple[Path, Scheme | None]]:
-    """Each clean sample's, with its scheme. Without `labels`, those with the scans, if any."""
+    """Find each clean sample's, with its scheme. Without `labels`, those with the scans, if any."""
     if data and not labels and is_prepared(beside := data.resolve().parent / LABELS):
         labels = beside
     with suppress(*() if labels else (InputError,)):
@@ -233,42 +207,36 @@ def _references(
 
 
 def _check_maps(
-    predictions: PredictionFolder,
-    predictor: str,
-    sample: str,
-    mask: Volume,
-    found: list[InputError],
+    folder: PredictionFolder, predictor: str, sample: str, mask: Volume, found: list[InputError]
 ) -> None:
-    mask_path, probabilities = predictions.mask_path(predictor, sample), {}
-    is_their_mean = not predictions.inference or predictions.inference.average != LOGITS
-    for kind in (kind for kind in MAP_KINDS if (predictor, kind) in predictions.kinds):
-        readers = predictions.map_readers(predictor, sample, kind, mask.grid, mask_path)
+    """Add to `found` the faults of a sample's maps, alone and against its mask."""
+    mask_path, probabilities = folder.mask_path(predictor, sample), {}
+    path_of = partial(folder.map_path, predictor, sample)
+    is_their_mean = not folder.inference or folder.inference.average != LOGITS
+    for kind in (kind for kind in MAP_KINDS if (predictor, kind) in folder.kinds):
+        readers = folder.map_readers(predictor, sample, kind, mask.grid, mask_path)
         for region, read in readers.items():
-            path = predictions.map_path(predictor, sample, kind, region)
+            path = path_of(kind, region)
             with collect_errors(found):
                 values = as_fractions(read().on_grid(mask.grid.shape))
-                fault = coarseness(values)
+                fault = plausibility.coarseness(values)
                 if kind == MAP_KINDS[0]:
                     probabilities[region] = values
                 elif kind == MAP_KINDS[1] and region in probabilities and is_their_mean:
-                    fault = fault or impossible_spread(probabilities[region], values)
+                    fault = fault or plausibility.impossible_spread(probabilities[region], values)
                 if fault:
                     raise InputError(path, *fault)
-    voxel_mm3 = math.prod(mask.grid.spacing_mm)
-    is_pruned = bool(predictions.inference and predictions.inference.postprocessed)
-    for region, fault, _ in (
-        () if is_pruned else contradictions(mask.stored, probabilities, voxel_mm3, predictions.task)
-    ):
-        found.append(
-            InputError(predictions.map_path(predictor, sample, MAP_KINDS[0], region), *fault)
-        )
+    if not (folder.inference and folder.inference.postprocessed):
+        voxel_mm3 = math.prod(mask.grid.spacing_mm)
+        faults = plausibility.contradictions(mask.stored, probabilities, voxel_mm3, folder.task)
+        found += [InputError(path_of(MAP_KINDS[0], region), *fault) for region, fault, _ in faults]
 
 
 def _require_in_place(path: Path, mask: Volume, case: CaseFiles | None) -> None:
     if case is not None:
         require_same_grid(path, mask.grid, case.scans[0], grid_of(case, case.task.roles[0]))
         foreground = foreground_of(read_scans(case))
-        if fault := misplacement(mask.stored, foreground):
+        if fault := plausibility.misplacement(mask.stored, foreground):
             raise InputError(path, *fault)
     elif mask.grid.shape == BRATS_SHAPE[::-1]:
         cause = f"its grid ({mask.grid}) is that of BraTS with its axes in reverse order."

@@ -20,7 +20,7 @@ from segrely.schemas.study import Study
 
 
 def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -> Path:
-    """`out` is a PNG or PDF file, or a folder for `preview.png`."""
+    """Draw a case into `out`, which is a PNG or PDF file, or a folder for `preview.png`."""
     require_current_version(study)
     path = out if out.suffix.lower() in (".png", ".pdf") else out / "preview.png"
     raw, site = cohort.root, read_site(*cohort.roots, task=study.task)
@@ -34,11 +34,8 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
     check_grids(cases[name])
     marks = {str(number): mark(paths=[scan]) for number, scan in enumerate(cases[name].scans)}
     saving = output_file(path, Origin({name: marks}))
-    case = RawCase(
-        cases[name],
-        case_info({"case": name}, raw, study.task),
-        scheme_under(study.task, cohort.scheme) or site.scheme,
-    ).load()
+    scheme = scheme_under(study.task, cohort.scheme) or site.scheme
+    case = RawCase(cases[name], case_info({"case": name}, raw, study.task), scheme).load()
     viewpoint, pictures = Viewpoint(case.crop, case.reference, study.task), {}
     corrupter = Corrupter.for_study(case.scans, case.crop, study)
     with Progress("Drawing", len(study.conditions), "conditions") as progress:

@@ -6,18 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from segrely.app.deployment.apply import (
-    CALIBRATED,
-    NOTES_FILE,
-    RANGES_FILE,
-    SELF_DESCRIBING,
-    PredictionNotes,
-    bound_note,
-)
+from segrely.app.deployment import apply
+from segrely.app.deployment.apply import CALIBRATED, NOTES_FILE, RANGES_FILE, PredictionNotes
 from segrely.app.origins import origin_of_masks
 from segrely.core.cases.quality import NNUNET_ARGUMENTS
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
@@ -31,120 +26,22 @@ from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.brats import BRATS
 from segrely.core.task.labels import read_labels
 from segrely.core.task.schemes import BRATS2023, Scheme
-from segrely.prep.convert.inventory import inventory_of
+from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key, key_path
 from segrely.prep.convert.registration import resampled_labels
+from segrely.prep.convert.roles import CONTRAST_T1
 from segrely.prep.convert.seg_writing import seg_file
-from segrely.prep.convert.series import CONTRAST_T1
 from segrely.report.common.guarantees import BOUND_NAMES
 from segrely.schemas.cohort.conversion import Conversion, converted_cases, read_conversion
+from segrely.schemas.predictions import mask_notes
 from segrely.schemas.predictions.folder import MAPS, PredictionFolder, mask_name, written_predictors
-from segrely.schemas.predictions.mask_notes import (
-    BOUND_KINDS,
-    MaskKind,
-    MaskNote,
-    read_note,
-    write_mask,
-)
+from segrely.schemas.predictions.mask_notes import BOUND_KINDS, MaskKind, MaskNote
 from segrely.schemas.predictors import primary
 from segrely.schemas.tables import read_table
-
-# MERGED mask_origins:
-# Telling what each mask of a folder is: by its own header, or else by what lies around it.
 
 _KINDS: dict[str, MaskKind] = {"prediction": "prediction", "outer": "outer", "inner": "inner"}
 # DICOM's Long String, in its default characters. Square brackets mark the model in a label.
 _NAME = r"(?!.*[][\\])[ -~]{1,64}"
-
-
-class MaskOrigins:
-    """`kind` and `model_name` are the user's word. It cannot overrule a header."""
-
-    def __init__(self, folder: Path, kind: str | None, model_name: str | None) -> None:
-        if kind is not None and kind not in _KINDS:
-            raise InputError("--kind", f"{kind!r} is no kind.", f"Give one of {', '.join(_KINDS)}.")
-        if model_name is not None and not re.fullmatch(_NAME, model_name):
-            fix = "Give up to 64 characters of ASCII, without square brackets or backslashes."
-            raise InputError("--model-name", "a SEG cannot hold it.", fix)
-        self._kind, self._model_name = _KINDS.get(kind or ""), model_name or ""
-        self._folder, self._predicted = folder, PredictionNotes.of(folder)
-        self._applied: dict[Path, _Applied | None] = {}
-
-    def note_of(self, case: str, path: Path) -> MaskNote:
-        note = self._in_header(path) or self._from_around(case, path)
-        if note.kind == "layers":
-            cause = "it is one region with its bounds, and its values are no labels."
-            raise InputError(path, cause, "Export the masks in inner/, outer/ or calibrated/.")
-        if self._kind and (note.kind == "unknown" or note.standing == "presumed"):
-            note = MaskNote(self._kind)
-        if self._kind not in (None, note.kind):
-            cause = f"it is known as {note.title!r}, and --kind says {self._kind}."
-            raise InputError(path, cause, "Leave out --kind, or give the masks that you meant.")
-        return replace(note, model_name=self._model_name)
-
-    def scans_checksum(self, case: str) -> int | None:
-        """By the folder's manifest."""
-        return self._predicted.note(case).scans_checksum
-
-    def _in_header(self, path: Path) -> MaskNote | None:
-        note = read_note(path)
-        return note.as_edited() if note and not note.is_of(read_volume(path)) else note
-
-    def _from_around(self, case: str, path: Path) -> MaskNote:
-        # A link may lead back into the folder that `apply` wrote.
-        folder = path.resolve().parent
-        if folder.parent not in self._applied:
-            self._applied[folder.parent] = _Applied.at(folder.parent)
-        if (applied := self._applied[folder.parent]) and (note := applied.note(folder.name, case)):
-            return note
-        if self._predicted.manifest and case in self._predicted.manifest.samples:
-            note = self._predicted.note(case)
-            twin = self._folder / MAPS / note.predictor / mask_name(case)
-            return note.as_edited() if twin.exists() and _differ(path, twin) else note
-        has_maps = (self._folder / MAPS).is_dir() and not self._predicted.manifest
-        if has_maps or (self._folder / NNUNET_ARGUMENTS).exists():
-            return MaskNote("prediction")
-        words = re.findall("[a-z]+", f"{folder.name} {self._folder.resolve().name}".lower())
-        named = {kind for kind in BOUND_KINDS if kind in words}
-        return MaskNote(_KINDS[named.pop()], standing="presumed") if len(named) == 1 else MaskNote()
-
-
-def _differ(*paths: Path) -> bool:
-    first, second = (read_volume(path).reoriented("LPS").stored for path in paths)
-    return not np.array_equal(first, second)
-
-
-class _Applied:
-    """A folder that `apply` wrote. Stored ones have masks without notes."""
-
-    @classmethod
-    def at(cls, root: Path) -> "_Applied | None":
-        is_ours = all((root / name).is_file() for name in (NOTES_FILE, RANGES_FILE))
-        return cls(root) if is_ours else None
-
-    def __init__(self, root: Path) -> None:
-        self._lines = read_text(root / NOTES_FILE).splitlines()
-        self._remarks: dict[str, dict[str, str]] = defaultdict(dict)
-        for row in read_table(root / RANGES_FILE, ["case", "region", "note"]):
-            self._remarks[row["case"]][row["region"]] = row["note"]
-        # Only an audit keeps the predictions in a known place.
-        is_audit = root.name == CALIBRATED and (root.parent / "verdict.json").exists()
-        self._predicted = PredictionNotes.of(root.parent / "predictions" if is_audit else root)
-
-    def note(self, subfolder: str, case: str) -> MaskNote | None:
-        if subfolder not in (*BOUND_KINDS, CALIBRATED):
-            return None
-        kind, predicted = _KINDS.get(subfolder, "prediction"), self._predicted.note(case)
-        if SELF_DESCRIBING in self._lines or case not in self._remarks:
-            return MaskNote(kind, standing="presumed")
-        if kind not in BOUND_KINDS:
-            return predicted
-        # The four promises, whom they are for, and what voids them.
-        promise = next((line for line in self._lines[:4] if BOUND_NAMES[kind] in line), "")
-        if not (percent := re.search(r"outer mask holds at least ([\d.]+)%", "".join(self._lines))):
-            return replace(predicted, kind=kind)
-        guarantee = " ".join([promise, *self._lines[4:6]])
-        return bound_note(predicted, kind, float(percent[1]), guarantee, self._remarks[case])
 
 
 _JOURNAL = ".exported.json"
@@ -164,20 +61,26 @@ def export_masks(
     model_name: str | None,
     workers: int | None,
 ) -> None:
+    """Write each mask on its case's native grid: as NIfTI, and for a DICOM case as a SEG."""
     masks = PredictionFolder(predictions, written_predictors(predictions), pred_scheme, BRATS)
-    origins = MaskOrigins(predictions, kind, model_name)
+    origins = _MaskOrigins(predictions, kind, model_name)
     records = _records(masks, predictions, raw)
     known = Key(key_path(raw, key))
     codes = {case: known.code_in(record, CONTRAST_T1) for case, record in records.items()}
-    _require_known(codes, known)
+    fix = "Give the key that `convert` wrote for this cohort with --key."
+    if not known.path.exists():
+        raise InputError(known.path, "no such file.", fix)
+    if unknown := [case for case, code in codes.items() if code not in known.series]:
+        raise InputError(known.path, f"it does not know the scans of {unknown[0]}.", fix)
     sources = {case: known.source_of(code) for case, code in codes.items() if known.is_dicom(code)}
     _require_apart(out, [raw, *([dicom] if dicom else sources.values())])
     places = sorted({dicom} if dicom and sources else set(sources.values()))
     # A key may be kept read-only, and the SEG files name the patients as well.
     private = known.path if os.access(known.path.parent, os.W_OK) else out / "export"
     with locked(out), scratch_beside(private) as scratch:
-        inventory = inventory_of(lambda: _files_in(places), scratch)
-        entries = [*map(mask_name, records), *map(_seg_name, sources)]
+        inventory = Inventory(lambda: _files_in(places), scratch)
+        segs = {case: f"{case}.dcm" for case in sources}
+        entries = [*map(mask_name, records), *segs.values()]
         folder = OutputFolder(out, _JOURNAL, _origin(predictions, masks, records))
         earlier = folder.written() - set(entries)
         folder.claim([*entries, *earlier], keep=earlier)
@@ -188,14 +91,14 @@ def export_masks(
             problems: list[InputError] = []
             with collect_errors(problems):
                 native, note = _on_native_grid(masks, origins, case, raw, records[case])
-                write_mask(out / mask_name(case), native, note)
+                mask_notes.write_mask(out / mask_name(case), native, note)
                 if case in sources and codes[case] not in series:
                     cause = f"the contrast T1 of {case} is not there, so it has no SEG."
                     fix = "Give the folder of the original export with --dicom."
                     raise InputError(dicom or sources[case], cause, fix)
                 if case in sources:
                     files = inventory.files_of(series[codes[case]])
-                    write_atomically(out / _seg_name(case), seg_file(native, files, note))
+                    write_atomically(out / segs[case], seg_file(native, files, note))
             progress.advance()
             return problems
 
@@ -208,7 +111,7 @@ def export_masks(
 
 
 def _origin(root: Path, masks: PredictionFolder, records: Mapping[str, Conversion]) -> Origin:
-    """Pseudonyms repeat between cohorts."""
+    """Describe the masks with their scans' checksums, since pseudonyms repeat between cohorts."""
     scans = {case: {"scans": str(record.checksum)} for case, record in records.items()}
     hashes = masks.inference.weight_hashes if masks.inference else ()
     return origin_of_masks(root, {case: masks.masks[case] for case in records}, hashes, scans)
@@ -229,14 +132,6 @@ def _records(masks: PredictionFolder, predictions: Path, raw: Path) -> dict[str,
     return {case: read_conversion(raw / case) for case in cases if case in masks.masks}
 
 
-def _require_known(codes: Mapping[str, str], key: Key) -> None:
-    path, fix = key.path, "Give the key that `convert` wrote for this cohort with --key."
-    if not path.exists():
-        raise InputError(path, "no such file.", fix)
-    if unknown := [case for case, code in codes.items() if code not in key.series]:
-        raise InputError(path, f"it does not know the scans of {unknown[0]}.", fix)
-
-
 def _require_apart(out: Path, inputs: Sequence[Path]) -> None:
     for folder in inputs:
         if out.resolve().is_relative_to(folder.resolve()):
@@ -252,13 +147,96 @@ def _files_in(places: Sequence[Path]) -> Iterator[Path]:
             yield place
 
 
+class _MaskOrigins:
+    """Tells what each mask of a folder is: by its own header, or else by what lies around it.
+
+    `kind` and `model_name` are the user's word, which cannot overrule a header.
+    """
+
+    def __init__(self, folder: Path, kind: str | None, model_name: str | None) -> None:
+        if kind is not None and kind not in _KINDS:
+            raise InputError("--kind", f"{kind!r} is no kind.", f"Give one of {', '.join(_KINDS)}.")
+        if model_name is not None and not re.fullmatch(_NAME, model_name):
+            fix = "Give up to 64 characters of ASCII, without square brackets or backslashes."
+            raise InputError("--model-name", "a SEG cannot hold it.", fix)
+        self._kind, self._model_name = _KINDS.get(kind or ""), model_name or ""
+        self._folder, self.predicted = folder, PredictionNotes.of(folder)
+        self._applied = cache(_Applied)
+
+    def note_of(self, case: str, path: Path) -> MaskNote:
+        """Tell what a case's mask is, and refuse one that is not of the kind asked for."""
+        if (note := mask_notes.read_note(path)) and not note.is_of(read_volume(path)):
+            note = note.as_edited()
+        note = note or self._from_around(case, path)
+        if note.kind == "layers":
+            cause = "it is one region with its bounds, and its values are no labels."
+            raise InputError(path, cause, "Export the masks in inner/, outer/ or calibrated/.")
+        if self._kind and (note.kind == "unknown" or note.standing == "presumed"):
+            note = MaskNote(self._kind)
+        if self._kind not in (None, note.kind):
+            cause = f"it is known as {note.title!r}, and --kind says {self._kind}."
+            raise InputError(path, cause, "Leave out --kind, or give the masks that you meant.")
+        return replace(note, model_name=self._model_name)
+
+    def _from_around(self, case: str, path: Path) -> MaskNote:
+        # A link may lead back into the folder that `apply` wrote.
+        folder = path.resolve().parent
+        is_applied = all((folder.parent / name).is_file() for name in (NOTES_FILE, RANGES_FILE))
+        if is_applied and (note := self._applied(folder.parent).note(folder.name, case)):
+            return note
+        if self.predicted.manifest and case in self.predicted.manifest.samples:
+            note = self.predicted.note(case)
+            twin = self._folder / MAPS / note.predictor / mask_name(case)
+            return note.as_edited() if twin.exists() and _differ(path, twin) else note
+        has_maps = (self._folder / MAPS).is_dir() and not self.predicted.manifest
+        if has_maps or (self._folder / NNUNET_ARGUMENTS).exists():
+            return MaskNote("prediction")
+        words = re.findall("[a-z]+", f"{folder.name} {self._folder.resolve().name}".lower())
+        named = {kind for kind in BOUND_KINDS if kind in words}
+        return MaskNote(_KINDS[named.pop()], standing="presumed") if len(named) == 1 else MaskNote()
+
+
+def _differ(*paths: Path) -> bool:
+    first, second = (read_volume(path).reoriented("LPS").stored for path in paths)
+    return not np.array_equal(first, second)
+
+
+class _Applied:
+    """A folder that `apply` wrote. In a stored one, the masks may have no notes of their own."""
+
+    def __init__(self, root: Path) -> None:
+        self._lines = read_text(root / NOTES_FILE).splitlines()
+        self._remarks: dict[str, dict[str, str]] = defaultdict(dict)
+        for row in read_table(root / RANGES_FILE, ["case", "region", "note"]):
+            self._remarks[row["case"]][row["region"]] = row["note"]
+        # Only an audit keeps the predictions in a known place.
+        is_audit = root.name == CALIBRATED and (root.parent / "verdict.json").exists()
+        self._predicted = PredictionNotes.of(root.parent / "predictions" if is_audit else root)
+
+    def note(self, subfolder: str, case: str) -> MaskNote | None:
+        """Tell what a case's mask in a subfolder is. None if `apply` writes no such folder."""
+        if subfolder not in (*BOUND_KINDS, CALIBRATED):
+            return None
+        kind, predicted = _KINDS.get(subfolder, "prediction"), self._predicted.note(case)
+        if apply.SELF_DESCRIBING in self._lines or case not in self._remarks:
+            return MaskNote(kind, standing="presumed")
+        if kind not in BOUND_KINDS:
+            return predicted
+        # The four promises, whom they are for, and what voids them.
+        promise = next((line for line in self._lines[:4] if BOUND_NAMES[kind] in line), "")
+        if not (percent := re.search(r"outer mask holds at least ([\d.]+)%", "".join(self._lines))):
+            return replace(predicted, kind=kind)
+        guarantee = " ".join([promise, *self._lines[4:6]])
+        return apply.bound_note(predicted, kind, float(percent[1]), guarantee, self._remarks[case])
+
+
 def _on_native_grid(
-    masks: PredictionFolder, origins: MaskOrigins, case: str, raw: Path, record: Conversion
+    masks: PredictionFolder, origins: _MaskOrigins, case: str, raw: Path, record: Conversion
 ) -> tuple[Volume, MaskNote]:
     path, scan = masks.masks[case], raw / case / f"{case}-{CONTRAST_T1}.nii.gz"
     require_same_grid(path, read_grid(path), scan, read_grid(scan))
     note = origins.note_of(case, path)
-    if {note.scans_checksum, origins.scans_checksum(case)} - {None, record.checksum}:
+    if {note.scans_checksum, origins.predicted.note(case).scans_checksum} - {None, record.checksum}:
         # Pseudonyms repeat between cohorts, and the mask would land on another patient.
         cause = f"it was predicted from other scans than those in {raw / case}."
         raise InputError(path, cause, "Give the cohort that it is of, or predict again.")
@@ -269,7 +247,3 @@ def _on_native_grid(
         mask = masks.read_mask(primary(masks.predictors), case)
     fit = record.scans[CONTRAST_T1]
     return resampled_labels(mask, fit.native.grid, np.linalg.inv(fit.to_native)), note
-
-
-def _seg_name(case: str) -> str:
-    return f"{case}.dcm"

@@ -1,31 +1,27 @@
-"""What `convert` settles before it reads a voxel: the pseudonyms, and the role of each series."""
+"""What `convert` settles before it reads a voxel: the pseudonyms, and each case's series."""
 
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
-from segrely.core.cases.case_files import REFERENCE
+from segrely.core.cases.case_files import REFERENCE, as_text
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import files_under
-from segrely.prep.convert.choices import (
-    SERIES_FILE,
-    CasePlan,
-    Choice,
-    corrected,
-    plan_case,
-    read_choices,
-    require_known,
-    suggested_choice,
-    write_choices,
-)
+from segrely.prep.convert import roles
+from segrely.prep.convert.case import CasePlan, MaskPlan
 from segrely.prep.convert.inventory import Inventory, image_series, mask_series, still_packed
 from segrely.prep.convert.key import Key
-from segrely.prep.convert.masks import MaskOwners
-from segrely.prep.convert.series import BRAIN, MR, ROLE_WORDS, Series
+from segrely.prep.convert.roles import BRAIN, CONTRAST_T1, MASKS, ROLE_WORDS, SEQUENCES, Choice
+from segrely.prep.convert.series import MR, SEG, Series
 from segrely.schemas.cohort.conversion import converted_cases, read_conversion
+
+# Folders are also named after a sequence, or by a small number.
+_NO_NAME = r"\d\d?|t[12]\w*|flair|seg\w*|labels?|masks?|brain|nii|gz|nifti|dicom"
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +38,7 @@ class Sources:
 
     @property
     def mask_folders(self) -> dict[str, Path]:
+        """The folders of masks that were given, by role."""
         given = {REFERENCE: self.labels, BRAIN: self.brain_masks}
         return {role: folder for role, folder in given.items() if folder}
 
@@ -49,72 +46,126 @@ class Sources:
 def plan_cases(
     sources: Sources, inventory: Inventory, key: Key, raw: Path, table: Path | None
 ) -> list[CasePlan]:
-    """Writes the key and `series.csv`, and prints each choice."""
+    """Plan every case of an export. Writes the key and `series.csv`, and prints each choice."""
     _require_all_read(sources, inventory)
-    own_table = raw / SERIES_FILE
-    rows = read_choices(table or own_table, key.codes) if table or own_table.exists() else {}
+    own_table = raw / roles.SERIES_FILE
+    rows = roles.read_choices(table or own_table, key.codes) if table or own_table.exists() else {}
+    table = table or own_table
     found = [(key.with_code(each), tree) for each, tree in _series_by_tree(sources, inventory)]
     scans = [series for series, _ in found if series.modality == MR]
     if not scans:
         fix = "Give a folder with DICOM or NIfTI files of brain MRI, at any depth."
         raise InputError(sources.root, "it holds no MR scan.", fix)
     cases = key.name_visits(scans)
-    converted = _scans_of_converted(raw)
+    converted = scans_of_converted(raw)
     earlier = key.names_of(converted.keys() - {cases[scan.visit_code] for scan in scans})
-    owners = MaskOwners(sources.root, scans, cases, earlier)
+    owners = _MaskOwners(sources.root, scans, cases, earlier)
     codes = {series.code for series, _ in found}
-    choices = [
-        suggested_choice(
-            series,
-            owners.case_of(series, tree) if series.is_mask else cases.get(series.visit_code, ""),
-        )
-        for series, tree in found
-    ]
-    require_known(rows, codes | key.series, table or own_table)
-    choices = corrected(choices, rows, table or own_table, key.series)
+    choices = []
+    for series, tree in found:
+        case = owners.case_of(series, tree) if series.is_mask else cases.get(series.visit_code, "")
+        role, reason = roles.suggest(series)
+        choices.append(Choice(series, case, role, role, reason))
+    choices = roles.corrected(choices, rows, table, key.series)
     choices.sort(key=lambda each: (each.case, each.series.number or 0, each.series.code))
     by_case = defaultdict(list)
     for choice in choices:
         by_case[choice.case].append(choice)
     strays = [each for each in by_case.pop("", []) if each.role]
     plans = {
-        case: plan_case(case, own, table or own_table)
+        case: _plan_case(case, own, table)
         for case, own in by_case.items()
         # A person may empty a case, to leave it out or to join it to another.
         if any(each.role for each in own) or not any(each.is_listed for each in own)
     }
     # Of these converted cases, the export holds only a part.
-    fragments = [
-        c for c, plan in plans.items() if plan.problems and converted.get(c, codes) - codes
-    ]
+    fragments = [c for c in plans if plans[c].problems and converted.get(c, codes) - codes]
     _require_nothing_new([each for case in fragments for each in by_case[case]], key, raw)
 
     masks = {each.series.code: each.case for each in choices if each.series.is_mask}
     key.add((each.series for each in choices), masks)
     key.write()
-    write_choices(own_table, choices, rows)
+    roles.write_choices(own_table, choices, rows)
     if emptied := [case for case, used in converted.items() if used & codes and case not in plans]:
         cause = (
             f"it leaves out {listed(emptied)}, which {raw} still holds, and a study would score."
         )
         fix = "Move the folder of each out of the cohort, and run again. Or give back its roles."
-        raise InputError(table or own_table, cause, fix)
+        raise InputError(table, cause, fix)
 
     for stray in strays:
         log.warning(
             "%s: this mask is not read, as it fits no single case. Give its `case` in %s, in the "
             "row of the series %s.",
-            *(stray.series.source, table or own_table, stray.series.code),
+            *(stray.series.source, table, stray.series.code),
         )
     for case, own in by_case.items():
-        log.info("%s", _in_words(case, own))
+        lines = (f"  {each.role or '-':5} {each.series}: {each.reason}" for each in own)
+        log.info("%s", "\n".join([case, *lines]))
     for case in fragments:
         log.warning("Case %s stays as it is, since this export holds only a part of it.", case)
     return [plan for case, plan in plans.items() if case not in fragments]
 
 
+def _plan_case(case: str, choices: Sequence[Choice], table: Path) -> CasePlan:
+    """Settle a case's scans and masks. In `table` the user can correct the choices."""
+    chosen: dict[str, Choice] = {}
+    problems = []
+    for role, called in ROLE_WORDS.items():
+        candidates = [each for each in choices if each.role == role]
+        if len(candidates) == 1:
+            chosen[role] = candidates[0]
+        elif candidates:
+            tied = " and ".join(str(each.series) for each in candidates)
+            cause = f"there is a tie for its {called} ({role}), between the series {tied}."
+            fix = f"In {table}, leave that role to one of them, and run again."
+            problems.append(InputError(case, cause, fix))
+    if missing := [role for role in SEQUENCES if all(each.role != role for each in choices)]:
+        said = " and ".join(f"{ROLE_WORDS[role]} ({role})" for role in missing)
+        cause = f"its {said} {'are' if missing[1:] else 'is'} missing."
+        fix = f"Export that too. If it is among the case's series, give it its role in {table}."
+        problems.append(InputError(case, cause, fix))
+    scans = {role: chosen[role].series for role in SEQUENCES if role in chosen}
+    if any(a.identity.is_other_person(b.identity) for a, b in combinations(scans.values(), 2)):
+        cause = "its scans differ in both the patient's name and date of birth."
+        fix = f"In {table}, give the roles to one person's scans. Or correct the headers."
+        problems.append(InputError(case, cause, fix))
+    masks = {}
+    for role in (role for role in MASKS if role in chosen and not problems):
+        try:
+            masks[role] = _mask_plan(chosen[role], scans, choices)
+        except LookupError:
+            cause = f"the scan that its {ROLE_WORDS[role]} was drawn on is not among its series."
+            fix = f"Export that scan too, or name another under `drawn_on` in {table}."
+            problems.append(InputError(case, cause, fix))
+    plan = CasePlan(case, scans, masks, problems)
+    for path in dict.fromkeys(each.damaged for each in plan.used if each.damaged):
+        cause = "a file among the case's scans is damaged, and cannot be read."
+        problems.append(InputError(path, cause, "Export it again, or remove it if it is no scan."))
+    return plan
+
+
+def _mask_plan(mask: Choice, scans: Mapping[str, Series], choices: Sequence[Choice]) -> MaskPlan:
+    """Find the scan that a mask was drawn on. Raises a LookupError if the case lacks it."""
+    # The chosen scans first, and the contrast T1 before all.
+    every = [scans[CONTRAST_T1], *scans.values()]
+    every += [each.series for each in choices if each.series.modality == MR]
+    if mask.drawn_on:
+        named = {**scans, **{each.code: each for each in every}}[mask.drawn_on]
+        return MaskPlan(mask.series, named, is_named=True)
+    if mask.series.modality != SEG:
+        return MaskPlan(mask.series, None)
+    if uids := mask.series.drawn_on_uids:
+        fitting = [each for each in every if each.identity.series_uid in uids]
+    else:
+        frame = mask.series.frame_of_reference
+        fitting = [each for each in every if each.frame_of_reference == frame]
+    others = [each for each in scans.values() if each in fitting and each != fitting[0]]
+    return MaskPlan(mask.series, fitting[0], others)
+
+
 def _require_all_read(sources: Sources, inventory: Inventory) -> None:
-    """A patient who is never seen is not even among the stopped cases."""
+    """Refuse unread files: a patient who is never seen is not even among the stopped cases."""
     unread = inventory.unowned(sources.root) + [
         InputError(path, "it may hold scans, and archives are not read.", "Unpack it where it is.")
         for path in still_packed(inventory.archives, files_under(sources.root))
@@ -125,8 +176,8 @@ def _require_all_read(sources: Sources, inventory: Inventory) -> None:
         raise_together(sources.root, problems)
 
 
-def _scans_of_converted(raw: Path) -> dict[str, set[str]]:
-    """By case, the codes of its four scans."""
+def scans_of_converted(raw: Path) -> dict[str, set[str]]:
+    """List, by converted case, the codes of its four scans."""
     found = {}
     for case in converted_cases(raw):
         with collect_errors([]):  # A damaged case is converted again.
@@ -135,7 +186,7 @@ def _scans_of_converted(raw: Path) -> dict[str, set[str]]:
 
 
 def _require_nothing_new(choices: Sequence[Choice], key: Key, raw: Path) -> None:
-    """A corrected mask or scan would be passed over, and the earlier one scored."""
+    """Refuse a corrected mask or scan, which would be passed over and the earlier one scored."""
     problems = [
         InputError(
             each.series.source,
@@ -151,7 +202,7 @@ def _require_nothing_new(choices: Sequence[Choice], key: Key, raw: Path) -> None
 
 
 def _series_by_tree(sources: Sources, inventory: Inventory) -> list[tuple[Series, Path]]:
-    """Each with the folder that it was found under."""
+    """List all series, each with the folder that it was found under."""
     masks = [
         (mask_series(folder, path, role), folder)
         for role, folder in sources.mask_folders.items()
@@ -163,6 +214,75 @@ def _series_by_tree(sources: Sources, inventory: Inventory) -> list[tuple[Series
     return [(series, sources.root) for series in (*inventory.dicom_series(), *images)] + masks
 
 
-def _in_words(case: str, choices: Sequence[Choice]) -> str:
-    lines = (f"  {each.role or '-':5} {each.series}: {each.reason}" for each in choices)
-    return "\n".join([case, *lines])
+class _MaskOwners:
+    """Finds the case that a mask belongs to, by its references, its name or its place.
+
+    `root` is the export's folder, and `cases` gives the case of each visit's code. `earlier` gives
+    the names of each case that is converted, and is not among these scans.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        scans: Iterable[Series],
+        cases: Mapping[str, str],
+        earlier: Mapping[str, Iterable[str]],
+    ) -> None:
+        self._root, self._cases = root, cases
+        self._by_uid: dict[str, set[str]] = defaultdict(set)
+        self._by_name: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        self._under: dict[Path, set[str]] = defaultdict(set)
+        for scan in scans:
+            case, who = cases[scan.visit_code], scan.identity
+            self._by_uid[who.series_uid].add(case)
+            folders = [at for at in (scan.source, *scan.source.parents) if at.is_relative_to(root)]
+            for folder in folders:
+                self._under[folder].add(case)
+            ids = (each.split("/")[-1] for each in (who.patient_id, who.study_uid))
+            names = [case, who.accession, *ids]
+            names += [folder.name for folder in folders[:-1] if folder.is_dir()]
+            for name in names:
+                self._by_name[_tokens(name)].add(case)
+        taken = set(self._by_name)
+        for case, own in earlier.items():
+            for tokens in set(map(_tokens, own)) - taken:
+                self._by_name[tokens].add(case)
+        self._by_name.pop((), None)
+
+    def case_of(self, mask: Series, tree: Path) -> str:
+        """Give the case of a mask that was found under `tree`. Empty unless just one fits."""
+        if mask.modality == SEG:
+            drawn_on = {case for uid in mask.drawn_on_uids for case in self._by_uid.get(uid, ())}
+            return _only(drawn_on) or self._cases.get(mask.visit_code, "")
+        around = (at for at in mask.source.parents if at in self._under and tree == self._root)
+        folder = next(around, None)
+        below = mask.source.relative_to(folder or tree).as_posix()
+        fitting = self._named_in(_tokens(below))
+        # At the top, P7-seg.nii.gz is not the mask of the export's only case, unless that is P7.
+        is_unknown = folder == self._root and not fitting and re.search(r"(?i)(?<!t)\d", below)
+        if folder and not is_unknown:
+            fitting.append(self._under[folder])
+        return _only(set.intersection(*fitting)) if fitting else ""
+
+    def _named_in(self, tokens: tuple[str, ...]) -> list[set[str]]:
+        """For each of the longest names in a path, such as a patient's, the cases that fit."""
+        spans = [
+            (start, stop)
+            for start in range(len(tokens))
+            for stop in range(start + 1, len(tokens) + 1)
+            if tokens[start:stop] in self._by_name
+        ]
+        return [
+            self._by_name[tokens[start:stop]]
+            for start, stop in spans
+            if not any(a <= start and stop <= b and b - a > stop - start for a, b in spans)
+            and not re.fullmatch(_NO_NAME, " ".join(tokens[start:stop]))
+        ]
+
+
+def _tokens(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", as_text(name).casefold()))
+
+
+def _only(cases: set[str]) -> str:
+    return next(iter(cases)) if len(cases) == 1 else ""
