@@ -204,7 +204,10 @@ def _require_whole_masks(
 
 
 def _unlabelled(groups: Mapping[str, Sequence[Placed]]) -> set[str]:
-    """Pick the cases that need no reference: all if none has one, or else those of `convert`."""
+    """Pick the cases that need no reference.
+
+    Among labelled cases one is likely missing by mistake, unless `convert` wrote the case without.
+    """
     bare = {key for key, group in groups.items() if all(each.name.is_scan for each in group)}
     if len(bare) == len(groups):
         return bare

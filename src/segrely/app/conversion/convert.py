@@ -108,15 +108,11 @@ class CohortFolder:
 
     def describe(self, stopped: Sequence[StoppedCase], atlas_credit: str) -> dict[str, Conversion]:
         """Write the tables and the page of all cases, and return the converted ones' records."""
-        cases = {
-            case: conversion.read_conversion(self.root / case)
-            for case in conversion.converted_cases(self.root)
-        }
+        names = conversion.converted_cases(self.root)
+        cases = {case: conversion.read_conversion(self.root / case) for case in names}
         self._write_cohort(cases)
         used = {scan.series for record in cases.values() for scan in record.scans.values()}
-        earlier = (
-            each for each in conversion.read_stopped(self.root) if used.isdisjoint(each.series)
-        )
+        earlier = (e for e in conversion.read_stopped(self.root) if used.isdisjoint(e.series))
         by_case = {each.case: each for each in (*earlier, *stopped)}
         conversion.write_stopped(self.root, waiting := [by_case[case] for case in sorted(by_case)])
         write_atomically(self.root / REVIEW_FILE, render_review(cases, waiting, atlas_credit))
