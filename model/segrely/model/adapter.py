@@ -10,15 +10,9 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from segrely.core.errors import InputError
+from segrely.core.image import probability_codes
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans
-from segrely.core.image.probability_codes import (
-    FRACTION_STEPS,
-    OF_PROBABILITIES,
-    OF_SPREADS,
-    as_log_odds,
-    map_crop,
-)
 from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.task import Task, pairwise_dice
@@ -35,9 +29,9 @@ _FEW_VALUES = 100
 
 
 class AdaptedModel:
-    """Stands in for the engine. The functions are called one at a time."""
+    """A `Model` whose members are functions. They are called one at a time."""
 
-    samples_at_once, keeper = 1, None
+    samples_at_once = 1
     # Nothing tells whether a function is the one that an earlier run called.
     fingerprint: str | None = None
 
@@ -60,21 +54,18 @@ class AdaptedModel:
         self.inference = Inference(len(members), passes, mirroring=None, device=None)
 
     def predict(self, scans: CroppedScans, name: str) -> SampleOutput:
+        """Call each member on the whole grid, and reduce the outputs as the engine does."""
         grid, task = scans.grid, self._task
         channels = np.stack([scans.on_grid(n).values() for n in range(len(scans.channels))])
         outputs: list[Array] = []
+        heads = sorted({len(task.labels) + 1, *[len(task.regions)] * task.can_be_painted})
         with self._turn, self._times("network"):
             for number, member in enumerate(self._members, start=1):
                 # Copied both ways, since a function may normalise in place or reuse a buffer.
                 output = np.array(member(channels.copy(), grid.spacing_mm), order="C")
-                heads = (
-                    [len(outputs[0])]
-                    if outputs
-                    else sorted({len(task.labels) + 1, *[len(task.regions)] * task.can_be_painted})
-                )
-                outputs.append(
-                    _checked(output, heads, grid.shape, f"member {number} on {name}", task)
-                )
+                source = f"member {number} on {name}"
+                outputs.append(_checked(output, heads, grid.shape, source, task))
+                heads = [len(outputs[0])]
         with self._times("postprocessing"):
             if not self._may_repeat:
                 self._may_repeat = _are_shown_to_differ(outputs, name)
@@ -95,7 +86,7 @@ class AdaptedModel:
 
 
 def _are_shown_to_differ(outputs: Sequence[Array], name: str) -> bool:
-    """Stops for members that are one. Outputs of few values may agree by chance."""
+    """Whether all outputs differ. Equal ones stop the run, unless they may agree by chance."""
     pairs = itertools.combinations(enumerate(outputs, start=1), 2)
     equal = [(a, b, ours) for (a, ours), (b, theirs) in pairs if np.array_equal(ours, theirs)]
     for first, second, output in equal:
@@ -124,19 +115,17 @@ def _checked(
     if output.min() < -_ROUNDING or output.max() > 1 + _ROUNDING:
         cause = f"it returned values from {output.min():.3g} to {output.max():.3g}."
         raise InputError(source, cause, "Return probabilities, not logits.")
-    if not (len(output) == len(task.regions) and task.can_be_painted) and not _is_softmax(
-        output, task
-    ):
+    may_be_regions = len(output) == len(task.regions) and task.can_be_painted
+    if not may_be_regions and not _is_softmax(output, task):
         cause = "its classes do not add up to 1 in every voxel."
         raise InputError(source, cause, "Return a softmax, with background 1 outside a crop.")
     return output.astype(np.float32, copy=False).clip(0, 1)
 
 
 def _is_softmax(heads: Array, task: Task) -> bool:
-    """Its heads are the background and then the labels."""
-    return (
-        len(heads) == len(task.labels) + 1 and np.abs(heads.sum(axis=0) - 1).max() <= _SUM_TOLERANCE
-    )
+    """Whether the heads are the background and then the labels, and add up to 1."""
+    has_classes = len(heads) == len(task.labels) + 1
+    return has_classes and np.abs(heads.sum(axis=0) - 1).max() <= _SUM_TOLERANCE
 
 
 def _regions(heads: Array, task: Task) -> tuple[Array, Array]:
@@ -151,7 +140,7 @@ def _regions(heads: Array, task: Task) -> tuple[Array, Array]:
 
 
 def _mask(heads: Array, task: Task) -> Array:
-    """By nnU-Net's rules: the argmax of classes, or regions painted smaller over larger."""
+    """Label by nnU-Net's rules: the argmax of classes, or regions painted smaller over larger."""
     if _is_softmax(heads, task):
         return np.asfortranarray(np.take([0, *task.labels], heads.argmax(axis=0)), np.uint8)
     labels = np.zeros(heads.shape[1:], np.uint8, order="F")
@@ -171,12 +160,12 @@ def _mutual_information(members: Array) -> Array:
 
 
 def _stored(task: Task, log_odds: bool, maps: Array, rests: Array | None = None) -> dict[str, Crop]:
-    """Probabilities come with their `rests`, and spreads without."""
-    rounding = OF_SPREADS if rests is None else OF_PROBABILITIES
+    """Encode maps as files store them. Probabilities come with their `rests`, spreads without."""
+    rounding = probability_codes.OF_SPREADS if rests is None else probability_codes.OF_PROBABILITIES
     if log_odds:
-        stored = as_log_odds(maps, 1 - maps if rests is None else rests, rounding)
+        stored = probability_codes.as_log_odds(maps, 1 - maps if rests is None else rests, rounding)
     else:
-        stored = np.rint(maps.astype(np.float64) * FRACTION_STEPS).astype(np.uint16)
-    return {
-        r: map_crop(np.asfortranarray(each)) for r, each in zip(task.regions, stored, strict=True)
-    }
+        steps = maps.astype(np.float64) * probability_codes.FRACTION_STEPS
+        stored = np.rint(steps).astype(np.uint16)
+    crops = (probability_codes.map_crop(np.asfortranarray(each)) for each in stored)
+    return dict(zip(task.regions, crops, strict=True))

@@ -13,7 +13,7 @@ _one_at_a_time = threading.Lock()
 
 
 def find_brain(scan: Volume) -> Mask | None:
-    """On the scan's grid. None if nothing in it looks like a brain."""
+    """The brain's mask on the scan's grid. None if nothing in it looks like a brain."""
     from deepbet.bet import BrainExtraction
 
     image = nib.Nifti1Image(scan.values(), scan.grid.affine)

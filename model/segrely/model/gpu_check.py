@@ -1,4 +1,4 @@
-"""Measuring a device: each variant's speed, accuracy and memory, and how busy it is kept."""
+"""Trying a device with untrained networks of the paper's size, beside nnU-Net's own commands."""
 
 import json
 import os
@@ -30,13 +30,16 @@ from segrely.model.device.variants import CheckedNetwork, in_float32
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.nnunet.members import Member, read_dataset
 from segrely.model.nnunet.network import build_network, planned_preprocessing, read_checkpoint
+from segrely.model.nnunet.passes import Network, pad_to_patch
 from segrely.model.nnunet.preprocessing import ScanTensors
-from segrely.model.nnunet.tiles import Network, pad_to_patch
 
 _WARM_UP_PASSES, _TIMED_PASSES = 2, 10
+_FITTED_VOXELS = 100_000
+_DATASET = "Dataset999_Timing"
 
 
 def describe_devices(devices: Sequence[torch.device]) -> dict[str, Any]:
+    """The devices' names and torch's version."""
     names = [torch.cuda.get_device_name(d) if d.type == "cuda" else "cpu" for d in devices]
     return {"devices": names, "torch": str(torch.__version__)}
 
@@ -44,9 +47,8 @@ def describe_devices(devices: Sequence[torch.device]) -> dict[str, Any]:
 def measure_variants(
     member: Member, scans: CroppedScans, device: torch.device, variants: Sequence[str]
 ) -> dict[str, dict[str, float | None] | None]:
-    """On one whole tile, against float32. None for a variant that is not usable here."""
-    steps = member.preprocessing
-    data = steps.resampled(steps.normalised(ScanTensors.of(scans)), scans.grid.spacing_mm)
+    """Each variant's speed, error against float32 and memory on a tile. None if it is unusable."""
+    data = member.preprocessing.network_input(ScanTensors.of(scans))
     with torch.inference_mode():
         tile = pad_to_patch(data, member.patch_size)[0][None].to(device, copy=True)
     network = member.network.to(device)
@@ -76,7 +78,7 @@ def measure_variants(
 
 @contextmanager
 def peak_memory(devices: Sequence[torch.device]) -> Iterator[dict[str, float | None]]:
-    """Afterwards, the most that torch reserved on any of the GPUs; None on a CPU."""
+    """Measure the most that torch reserves on any of the GPUs in the block; None on a CPU."""
     gpus = [device for device in devices if device.type == "cuda"]
     torch.cuda.empty_cache()
     for gpu in gpus:
@@ -89,7 +91,7 @@ def peak_memory(devices: Sequence[torch.device]) -> Iterator[dict[str, float | N
 
 @contextmanager
 def busy_share(device: torch.device) -> Iterator[dict[str, float | None]]:
-    """Afterwards, the driver's mean utilisation; None on a CPU, or without nvidia-smi."""
+    """Measure a GPU's mean utilisation in the block; None on a CPU, or without nvidia-smi."""
     found: dict[str, float | None] = {"busy_share": None}
     if device.type != "cuda" or not shutil.which("nvidia-smi"):
         yield found
@@ -102,6 +104,7 @@ def busy_share(device: torch.device) -> Iterator[dict[str, float | None]]:
 
 @contextmanager
 def sampling_utilisation(gpu: str) -> Iterator[list[int]]:
+    """Give a list that, after the block, holds nvidia-smi's readings in percent."""
     command = ["nvidia-smi", f"--id={gpu}", "--query-gpu=utilization.gpu", "--loop-ms=200"]
     command.append("--format=csv,noheader,nounits")
     percents: list[int] = []
@@ -122,14 +125,10 @@ def _seconds(network: Network, tile: torch.Tensor) -> float:
     return time.perf_counter() - started
 
 
-# MERGED trial_models:
-# Untrained networks of the paper's size, in stock format, to try a GPU with.
-
-_FITTED_VOXELS = 100_000
-
-
 @dataclass(frozen=True)
 class Size:
+    """The shape of a trial network: features and blocks by stage, its patch and its voxel size."""
+
     features: tuple[int, ...]
     blocks: tuple[int, ...]
     patch: tuple[int, ...]
@@ -141,14 +140,9 @@ SMALL = Size((8, 16), (1, 1), (40, 48, 40), 4.0)
 
 
 def write_trial_model(
-    folder: Path,
-    size: Size,
-    seed: int,
-    scans: CroppedScans,
-    labels: Volume,
-    device: torch.device,
+    folder: Path, size: Size, seed: int, scans: CroppedScans, labels: Volume, device: torch.device
 ) -> None:
-    """The weights are random but for the last layer, which is fitted to one case.
+    """Write a results folder whose weights are random but for the last layer, fitted to one case.
 
     Wholly random masks are speckle, which takes far longer to score than any real model's.
     """
@@ -158,17 +152,15 @@ def write_trial_model(
     plans = json.loads(min(template.rglob("plans.json")).read_bytes())
     configuration = plans["configurations"]["3d_fullres"]
     configuration |= {"patch_size": list(size.patch), "spacing": [size.spacing_mm] * 3}
-    _make_residual(configuration["architecture"], size)
+    _make_residual(architecture := configuration["architecture"], size)
     (folder / "plans.json").write_text(json.dumps(plans))
 
     channels, heads, _ = read_dataset(folder, None, BRATS)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network = build_network(
-            configuration["architecture"], len(channels), len(heads.labels), folder
-        )
+        network = build_network(architecture, len(channels), len(heads.labels), folder)
     steps = planned_preprocessing(plans, configuration, channels, BRATS)
-    data = steps.resampled(steps.normalised(ScanTensors.of(scans)), scans.grid.spacing_mm)
+    data = steps.network_input(ScanTensors.of(scans))
     target = steps.to_network_axes(torch.tensor(labels.stored[scans.foreground.box].T[None]))
     target = functional.interpolate(target[None], data.shape[1:], mode="nearest-exact")[0]
     tile, target = (pad_to_patch(tensor, size.patch)[0] for tensor in (data, target))
@@ -198,7 +190,7 @@ def _make_residual(architecture: dict[str, Any], size: Size) -> None:
 
 
 def _fit_last_layer(network: nn.Module, tile: torch.Tensor, target: torch.Tensor) -> None:
-    """A logistic regression on the features of evenly spread voxels."""
+    """Fit it as a logistic regression on the features of evenly spread voxels."""
     last: nn.Conv3d = network.get_submodule("decoder.seg_layers")[-1]  # type: ignore[index]
     step, seen = max(target.numel() // _FITTED_VOXELS, 1) | 1, []
     with torch.no_grad(), last.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
@@ -218,12 +210,6 @@ def _fit_last_layer(network: nn.Module, tile: torch.Tensor, target: torch.Tensor
     optimiser.step(loss)  # type: ignore[no-untyped-call]
 
 
-# MERGED stock_commands:
-# nnU-Net's own commands, run as its users run them, to be timed beside the engine.
-
-_DATASET = "Dataset999_Timing"
-
-
 def stock_predict(checkpoint: Path, cases: Sequence[CaseFiles], out: Path, *, device: str) -> float:
     """The seconds of `nnUNetv2_predict --save_probabilities` for one member, without mirroring."""
     folder = checkpoint.parent.parent
@@ -241,9 +227,8 @@ def stock_predict(checkpoint: Path, cases: Sequence[CaseFiles], out: Path, *, de
         channels = read_dataset(folder, None, BRATS)[0]
         for case in cases:
             for place, channel in enumerate(channels):
-                (images / f"{case.name}_{place:04d}.nii.gz").symlink_to(
-                    case.scans[channel].resolve()
-                )
+                link = images / f"{case.name}_{place:04d}.nii.gz"
+                link.symlink_to(case.scans[channel].resolve())
         options = {"-i": images, "-o": out, "-d": _DATASET, "-tr": "trainer", "-p": "plans"}
         options |= {"-c": configuration, "-f": checkpoint.parent.name.removeprefix("fold_")}
         arguments = [str(word) for pair in (options | {"-device": kind}).items() for word in pair]

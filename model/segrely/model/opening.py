@@ -1,4 +1,4 @@
-"""Loading the members onto their devices."""
+"""Loading the members onto their devices, and falling back when a device's memory is short."""
 
 import copy
 import logging
@@ -14,35 +14,29 @@ from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
-from segrely.model.device.devices import (
-    choose_devices,
-    is_out_of_memory,
-    repeatable_torch,
-    samples_at_once,
-)
+from segrely.model.device import devices
 from segrely.model.device.variants import CheckedNetwork, eager, mixed_precision
 from segrely.model.engine import Engine, Runner
 from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints, unpacked
 from segrely.model.nnunet.members import Identity, Member, load_members
 from segrely.model.nnunet.network import dropping
-from segrely.model.nnunet.passes import Pass, plan_passes
+from segrely.model.nnunet.passes import Pass, central_tile, plan_passes, tiled_logits
 from segrely.model.nnunet.postprocessing import shared_steps
 from segrely.model.nnunet.preprocessing import Preprocessing, ScanTensors
 from segrely.model.nnunet.stock import StockRunner, load_stock_members
-from segrely.model.nnunet.tiles import central_tile, tiled_logits
+from segrely.model.resident import ResidentEngine  # Device path.
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions.records import EAGER, LOGITS
 from segrely.schemas.predictors import DROPOUT, TTA, PredictorSettings, kind_of
 
-# MERGED replica:
-# The members on one device, and the slower ways that they run when its memory is short.
-
-CPU = torch.device("cpu")
+_CPU = torch.device("cpu")
 
 log = logging.getLogger(__name__)
 
 
 class Replica:
+    """The `Runner` of segrely's own engine: a copy of the members on one device."""
+
     def __init__(
         self,
         members: Sequence[Member],
@@ -52,40 +46,38 @@ class Replica:
         may_use_cpu: bool = True,
     ) -> None:
         self._members, self.device, self._may_use_cpu = members, device, may_use_cpu
-        self._left_gpu = False
-        self._is_resident = True
-        self._networks = [m.network if device == CPU else copy.deepcopy(m.network) for m in members]
+        self._left_gpu, self._all_fits = False, True
+        originals = [member.network for member in members]
+        self._networks = originals if device == _CPU else list(map(copy.deepcopy, originals))
         self._fast: list[CheckedNetwork] = []
         try:
             self._fast = [CheckedNetwork(each.to(device), variant) for each in self._networks]
         except RuntimeError as error:
-            if not is_out_of_memory(error):
+            if not devices.is_out_of_memory(error):
                 raise
             self.back_off()
 
     @property
     def variant(self) -> str:
+        """The way in which the networks really run."""
         return next((each.variant for each in self._fast if each.variant != EAGER), EAGER)
 
     @property
     def home(self) -> torch.device:
-        """Where whole samples lie."""
-        return self.device if self._is_resident else CPU
+        """The device on which whole samples lie."""
+        return self.device if self._all_fits else _CPU
 
     def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
         """For each pass, (head, k, j, i) on the crop. `scans` lie at `home`."""
         crop = scans.crop
         if self._left_gpu:
             torch.set_num_threads(usable_cpus())
-        resampled = {
-            steps: steps.resampled(steps.normalised(scans), crop.grid.spacing_mm)
-            for steps in {member.preprocessing.for_grid(crop.grid) for member in self._members}
-        }
+        by_member = [member.preprocessing.for_grid(crop.grid) for member in self._members]
+        inputs = {steps: steps.network_input(scans) for steps in set(by_member)}
         foregrounds: dict[Preprocessing, torch.Tensor] = {}
         for each in passes:
-            member = self._members[each.member]
-            steps = member.preprocessing.for_grid(crop.grid)
-            data = resampled[steps]
+            member, steps = self._members[each.member], by_member[each.member]
+            data = inputs[steps]
             if each.gains_and_shifts:
                 if steps not in foregrounds:
                     foregrounds[steps] = steps.resampled_foreground(scans)
@@ -97,33 +89,32 @@ class Replica:
 
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""
-        if self._is_resident:
-            self._is_resident = False
+        if self._all_fits:
+            self._all_fits = False
             log.warning(
                 "%s is out of memory. Going on more slowly, with one member and one tile on it.",
                 self.device,
             )
-        elif self.device != CPU and not self._may_use_cpu:
+        elif self.device != _CPU and not self._may_use_cpu:
             cause = "it has too little free memory for one tile."
-            raise InputError(
-                str(self.device), cause, "Free it, or give the container a larger GPU."
-            )
-        elif self.device != CPU:
+            fix = "Free it, or give the container a larger GPU."
+            raise InputError(str(self.device), cause, fix)
+        elif self.device != _CPU:
             log.warning(
                 "%s is too small for one tile. Going on far more slowly on the CPU.", self.device
             )
-            self.device, self._left_gpu = CPU, True
+            self.device, self._left_gpu = _CPU, True
         else:
             return False
         self._fast.clear()
         for network in self._networks:
-            network.to(CPU)
+            network.to(_CPU)
         torch.cuda.empty_cache()
         return True
 
     def _tiled(self, each: Pass, data: torch.Tensor) -> torch.Tensor:
         network, patch_size = self._networks[each.member], self._members[each.member].patch_size
-        if self._is_resident and each.dropout_seed is None:
+        if self._all_fits and each.dropout_seed is None:
             self._fast[each.member].choose(lambda: central_tile(data, patch_size))
             return tiled_logits(self._fast[each.member], data, patch_size, each.flips)
         try:
@@ -145,7 +136,7 @@ def open_engine(
     device: str = "auto",
     stock: bool = False,
     may_use_cpu: bool = True,
-    resident: bool | None = None,
+    resident: bool | None = None,  # Device path.
     scheme: Scheme | None = None,
     task: Task,
     times: StageTimes | None = None,
@@ -154,43 +145,41 @@ def open_engine(
 
     `resident` says whether a study's cases stay on the device. By default they do on a GPU.
     """
-    times, devices = times or StageTimes(), choose_devices(device)
+    times, allow, chosen = times or StageTimes(), run_options.allow, devices.choose_devices(device)
     members: Sequence[Identity]
     runners: Sequence[Runner]
-    with repeatable_torch():
+    with devices.repeatable_torch():
         with times("loading"), unpacked(models) as folders:
             if stock:
                 _require_stock_can(predictor_settings, run_options)
-                devices = devices[:1]
-                members = in_stock = load_stock_members(
-                    find_checkpoints(folders), devices[0], scheme, task, run_options.allow
-                )
+                chosen, checkpoints = chosen[:1], find_checkpoints(folders)
+                members = in_stock = load_stock_members(checkpoints, chosen[0], scheme, task, allow)
                 plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
                 steps = shared_steps([member.postprocessing for member in members])
-                runners = [StockRunner(in_stock, devices[0])]
+                runners = [StockRunner(in_stock, chosen[0])]
             else:
-                members = loaded = load_members(
-                    folders, scheme=scheme, task=task, allow=run_options.allow
-                )
+                members = loaded = load_members(folders, scheme=scheme, task=task, allow=allow)
                 plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
                 # From all members, so that `single` is the same whether or not the others run.
                 steps = shared_steps([member.postprocessing for member in members])
-                at_once = samples_at_once(loaded, devices[0])
+                at_once = devices.samples_at_once(loaded, chosen[0])
                 # With a GPU, the workers need the cores.
-                threads = usable_cpus() // at_once if devices[0].type == "cpu" else 1
+                threads = usable_cpus() // at_once if chosen[0].type == "cpu" else 1
                 torch.set_num_threads(max(threads, 1))
                 used = 1 + max(each.member for passes in plan.values() for each in passes)
                 members = loaded = loaded[:used]
                 runners = [
                     Replica(loaded, each, run_options.variant, may_use_cpu=may_use_cpu)
-                    for each in devices
+                    for each in chosen
                 ] * at_once
             beside = [m.checkpoint.parents[1] / name for m in members for name in DESCRIPTIONS]
             descriptions = fingerprint(beside, scheme and dict(scheme.meaning))
-        log.info("Running on %s, with these members in order:", ", ".join(map(str, devices)))
+        log.info("Running on %s, with these members in order:", ", ".join(map(str, chosen)))
         for member in members:
             log.info("  %s", member.checkpoint.parent)
-        yield Engine(
+        # Device path.
+        stays = not stock and (chosen[0].type == "cuda" if resident is None else resident)
+        yield (ResidentEngine if stays else Engine)(
             members,
             runners,
             plan,
@@ -199,7 +188,6 @@ def open_engine(
             times=times,
             descriptions=descriptions,
             postprocessing=steps,
-            is_resident=not stock and (devices[0].type == "cuda" if resident is None else resident),
         )
 
 

@@ -63,10 +63,10 @@ def test_the_gpu_check_at_a_size_that_a_cpu_can_run(cli, monkeypatch):
     # Stock's commands take minutes to start; these take 5 s, and 2 s or 1 s for each sample.
     counts = []
     monkeypatch.setattr(
-        "segrely.app.checks.gpu.stock_predict",
+        "segrely.model.gpu_check.stock_predict",
         lambda _, cases, *__, **___: counts.append(len(cases)) or 5 + 2 * len(cases),
     )
-    monkeypatch.setattr("segrely.app.checks.gpu.stock_ensemble", lambda *_: 5 + counts[-1])
+    monkeypatch.setattr("segrely.model.gpu_check.stock_ensemble", lambda *_: 5 + counts[-1])
     code, out, _ = cli("check-gpu", "--device=cpu", "--small", "--variant=graphs", "--workers=1")
     found = json.loads(out)
     assert (code, found["passed"], found["fastest_accurate_variant"]) == (0, True, "eager")

@@ -46,7 +46,8 @@ def trained(tmp_path, cases, monkeypatch):
     write_record(root / SPLITS_FILE, Splits(settings, seen, tuple(members)))
     (root / "model_card.json").write_text(json.dumps({}))
     monkeypatch.setattr(
-        "segrely.model.nnunet.folders.default_checkpoints", lambda top: sorted(top.rglob("*.pth"))
+        "segrely.schemas.cohort.training.default_checkpoints",
+        lambda top: sorted(top.rglob("*.pth")),
     )
     return root
 

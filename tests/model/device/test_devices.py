@@ -62,8 +62,8 @@ def test_each_device_takes_one_sample_at_a_time_while_the_other_is_busy(cohort, 
     runners = [Watched(members, torch.device("cpu"), "eager") for _ in range(2)]
     for runner in runners:
         runner.turn = threading.Lock()
-    options = {"running": RunOptions(), "estimation": PredictorSettings(), "times": StageTimes()}
-    engine = Engine(members, runners, {"single": [Pass(0)]}, **options)
+    options = {"run_options": RunOptions(), "predictor_settings": PredictorSettings()}
+    engine = Engine(members, runners, {"single": [Pass(0)]}, times=StageTimes(), **options)
     scans = cropped(read_scans(find_cases(cohort, BRATS, references="unread").complete_cases()[0]))
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(engine.predict, [scans] * 4, "abcd")

@@ -1,1 +1,1 @@
-"""The work that runs on a CPU or a GPU, and measuring it."""
+"""Running networks on a CPU or a GPU, and reducing their outputs there."""

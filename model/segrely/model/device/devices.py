@@ -1,4 +1,4 @@
-"""Choosing the device, and sharing it between workers."""
+"""Choosing the device, saying why a GPU cannot be used, and sharing one between workers."""
 
 import ctypes
 import logging
@@ -16,86 +16,22 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.resources import usable_cpus
 from segrely.model.nnunet.members import Member
 
-# MERGED drivers:
-# Why torch cannot use a GPU that is there.
-
 # NVIDIA's least driver for each major version of CUDA.
 _LEAST_DRIVERS = {11: 450, 12: 525, 13: 580}
 _OTHER_BUILD = (
     "use a build of torch for this GPU (docs/models.md lists them; an image takes --torch)"
 )
-
-
-def driver_version() -> str | None:
-    """None without the driver's library, which a container has only if it was given a GPU."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    library.cuDriverGetVersion(ctypes.byref(cuda := ctypes.c_int()))
-    report = Path("/proc/driver/nvidia/version")
-    own = re.search(r"\b\d{3}\.[\d.]+", report.read_text()) if report.exists() else None
-    return f"{own[0] + ', ' if own else ''}for CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10}"
-
-
-def no_gpu(asked: str) -> InputError:
-    """For a run that asked for `asked`, when torch finds no such GPU."""
-    driver, build, torch_is = driver_version(), torch.version.cuda, f"torch {torch.__version__}"
-    found = f"The NVIDIA driver is {driver}" if driver else "No NVIDIA driver is visible"
-    if build is None:
-        needs, fix = "is a build for the CPU", f"To run on a GPU, {_OTHER_BUILD}."
-    else:
-        least = _LEAST_DRIVERS.get(int(build.split(".")[0]), "a current one")
-        needs = f"is built for CUDA {build}, which needs the driver {least} or later"
-        fix = f"Update the driver, or {_OTHER_BUILD}."
-    if driver is None:
-        fix = (
-            "Install the driver, or give --device cpu. Give a container its GPU; Podman before 5 "
-            "ignores --gpus, and takes --device nvidia.com/gpu=all."
-        )
-    return InputError(
-        "GPU", f"{torch_is} finds no {asked} device{_why()}. {found}, and torch {needs}.", fix
-    )
-
-
-def require_usable(device: torch.device) -> None:
-    """torch calls a card available even if the build has no code for it."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            torch.ones(1, device=device).add_(1).item()
-    except RuntimeError as error:
-        if "no kernel image" not in str(error):
-            raise
-        major, minor = torch.cuda.get_device_capability(device)
-        raise InputError(
-            str(device),
-            f"the {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and "
-            f"torch {torch.__version__} has code only for {', '.join(torch.cuda.get_arch_list())}.",
-            f"Choose another GPU, or {_OTHER_BUILD}.",
-        ) from error
-
-
-def _why() -> str:
-    try:
-        if torch.version.cuda:
-            torch.cuda.init()  # type: ignore[no-untyped-call]
-    except (AssertionError, RuntimeError) as error:
-        return f" ({str(error).partition('. ')[0][:200]})"
-    return ""
-
-
+# For callers that may not import torch.
 Device = torch.device
-
 _CPU_ACTIVATION_BUDGET = 2 * 2**30
 # About a dozen float32 feature maps of the first stage are alive at the peak of a pass.
 _BYTES_PER_FEATURE = 12 * 4
-
 
 log = logging.getLogger(__name__)
 
 
 def choose_devices(name: str) -> list[torch.device]:
-    """`cuda` is every GPU that this process is given, and so is `auto` where there is one."""
+    """The devices of `--device`. `cuda` is every GPU, and so is `auto` where there is one."""
     if name == "cpu":
         return [torch.device("cpu")]
     if not re.fullmatch(r"auto|cuda(:\d\d?(,\d\d?)*)?", name):
@@ -104,15 +40,14 @@ def choose_devices(name: str) -> list[torch.device]:
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto" and not count:
         if is_gpu_given():
-            log.warning("The CPU runs, which is far slower. %s", no_gpu("cuda"))
+            log.warning("The CPU runs, which is far slower. %s", _no_gpu("cuda"))
         return [torch.device("cpu")]
     indices = sorted({*map(int, re.findall(r"\d+", name))} or range(count))
     if count and indices[-1] >= count:
-        raise InputError(
-            "--device", f"there is no {name}: torch finds {count} GPUs.", "Count them from 0."
-        )
+        cause = f"there is no {name}: torch finds {count} GPUs."
+        raise InputError("--device", cause, "Count them from 0.")
     if not count:
-        raise no_gpu(name)
+        raise _no_gpu(name)
     in_singularity = os.environ.keys() & {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"}
     if in_singularity and len(indices) > 1 and "CUDA_VISIBLE_DEVICES" not in os.environ:
         log.warning(
@@ -127,13 +62,14 @@ def choose_devices(name: str) -> list[torch.device]:
 
 
 def is_gpu_given() -> bool:
+    """Whether this process sees an NVIDIA driver, and its GPUs are not hidden."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not is_hidden and driver_version() is not None
 
 
 @contextmanager
 def queued_work(device: torch.device) -> Iterator[Callable[[], None]]:
-    """Gives a function that, after the block, waits for all that the block queued on `device`."""
+    """Give a function that, after the block, waits for all that the block queued on `device`."""
     if device.type != "cuda":
         yield lambda: None
         return
@@ -145,13 +81,13 @@ def queued_work(device: torch.device) -> Iterator[Callable[[], None]]:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """The driver and cuDNN report it in their own words, and not as torch's error."""
+    """Whether an error is a lack of memory, which the driver and cuDNN put in their own words."""
     words = r"out of memory|ALLOC_FAILED|unable to find an engine"
     return isinstance(error, torch.OutOfMemoryError) or re.search(words, str(error)) is not None
 
 
 def samples_at_once(members: Sequence[Member], device: torch.device) -> int:
-    """Small networks run best side by side on one CPU thread each; large ones lack the memory.
+    """How many samples run side by side: small networks on one CPU thread each, large ones alone.
 
     This must not depend on --workers: it sets torch's thread count, which changes the last bits.
     """
@@ -174,3 +110,63 @@ def repeatable_torch() -> Iterator[None]:
     finally:
         torch.set_num_threads(before[0])
         cudnn.benchmark, cudnn.deterministic = before[1:]
+
+
+def driver_version() -> str | None:
+    """The NVIDIA driver's version. None without its library, as in a container given no GPU."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    library.cuDriverGetVersion(ctypes.byref(cuda := ctypes.c_int()))
+    report = Path("/proc/driver/nvidia/version")
+    own = re.search(r"\b\d{3}\.[\d.]+", report.read_text()) if report.exists() else None
+    return f"{own[0] + ', ' if own else ''}for CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10}"
+
+
+def _no_gpu(asked: str) -> InputError:
+    """The error of a run that asked for a GPU which torch does not find."""
+    driver, build, torch_is = driver_version(), torch.version.cuda, f"torch {torch.__version__}"
+    found = f"The NVIDIA driver is {driver}" if driver else "No NVIDIA driver is visible"
+    if build is None:
+        needs, fix = "is a build for the CPU", f"To run on a GPU, {_OTHER_BUILD}."
+    else:
+        least = _LEAST_DRIVERS.get(int(build.split(".")[0]), "a current one")
+        needs = f"is built for CUDA {build}, which needs the driver {least} or later"
+        fix = f"Update the driver, or {_OTHER_BUILD}."
+    if driver is None:
+        fix = (
+            "Install the driver, or give --device cpu. Give a container its GPU; Podman before 5 "
+            "ignores --gpus, and takes --device nvidia.com/gpu=all."
+        )
+    return InputError(
+        "GPU",
+        f"{torch_is} finds no {asked} device{_why_cuda_fails()}. {found}, and torch {needs}.",
+        fix,
+    )
+
+
+def require_usable(device: torch.device) -> None:
+    """Stop if torch's build has no code for a card, which it calls available all the same."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        major, minor = torch.cuda.get_device_capability(device)
+        raise InputError(
+            str(device),
+            f"the {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, and "
+            f"torch {torch.__version__} has code only for {', '.join(torch.cuda.get_arch_list())}.",
+            f"Choose another GPU, or {_OTHER_BUILD}.",
+        ) from error
+
+
+def _why_cuda_fails() -> str:
+    try:
+        if torch.version.cuda:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
+    except (AssertionError, RuntimeError) as error:
+        return f" ({str(error).partition('. ')[0][:200]})"
+    return ""

@@ -1,4 +1,4 @@
-"""`lean.norm_in_torch` as two Triton kernels, which read the voxels twice and write them once."""
+"""`norm_in_torch` as two Triton kernels, which read the voxels twice and write them once."""
 
 import torch
 import triton
@@ -11,6 +11,7 @@ _VALUES_AT_ONCE, _MOST_PROGRAMS = 4096, 1024
 def norm_in_triton(
     rows: torch.Tensor, norm: nn.InstanceNorm3d, added: torch.Tensor | None, slope: float
 ) -> None:
+    """Normalise, add and activate in place, as a `FusedNorm`."""
     voxels, channels = rows[..., 0].numel(), rows.shape[2]
     width = triton.next_power_of_2(channels)
     height = max(_VALUES_AT_ONCE // width, 1)

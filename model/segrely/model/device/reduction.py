@@ -6,53 +6,14 @@ from functools import cache, cached_property
 
 import torch
 
-from segrely.core.image.probability_codes import (
-    OF_PROBABILITIES,
-    OF_SPREADS,
-    TABLE_STEPS,
-    Rounding,
-    rounding_table,
-)
+from segrely.core.image import probability_codes
+from segrely.core.image.probability_codes import OF_PROBABILITIES, OF_SPREADS, Rounding
 from segrely.model.nnunet.heads import Heads
 
-# MERGED rounding:
-# Rounding maps to the log-odds that files store, so that they compress well.
-
-# Most of a map is sure background. There, two rows that differ by less than a step share their
-# mean.
+# In sure background, as most of a map is, two rows that differ by under a step share their mean.
 _SURE_BELOW = -4.5
 # In the air, anything less is stored as 0.
 _FAINT_BELOW = -5.25
-
-
-def stored_log_odds(
-    inside: torch.Tensor, outside: torch.Tensor, air: torch.Tensor, rounding: Rounding
-) -> torch.Tensor:
-    """`as_log_odds` of (region, k, j, i), with those two savings."""
-    log_odds = (inside / outside).clamp_(min=1e-14, max=1e14).log_()
-    pairs = log_odds.shape[2] // 2 * 2
-    even, odd = log_odds[:, :, 0:pairs:2], log_odds[:, :, 1:pairs:2]
-    half_gap = (odd - even).mul_(0.5)
-    # `where` and `masked_fill` take several times as long on a CPU.
-    is_shared = (
-        (even + half_gap).lt(_SURE_BELOW).logical_and_(half_gap.abs().lt(rounding[-1][1] / 2))
-    )
-    half_gap.mul_(is_shared)
-    even.add_(half_gap)
-    odd.sub_(half_gap)
-
-    table = _table_on(inside.device, rounding)
-    is_kept = log_odds.ge(_FAINT_BELOW).logical_or_(~air)
-    places = log_odds.mul_(TABLE_STEPS).floor_().nan_to_num_().add_(len(table) // 2)
-    places = places.clamp_(0, len(table) - 1).int().mul_(is_kept)
-    return table.index_select(0, places.view(-1)).view(places.shape)
-
-
-@cache
-def _table_on(device: torch.device, rounding: Rounding) -> torch.Tensor:
-    return torch.from_numpy(rounding_table(rounding)).to(device)
-
-
 _TINY = 1e-300
 # So many values of all heads stay in a CPU's cache through the dozens of steps that they take.
 _VALUES_AT_ONCE = 2**19
@@ -66,18 +27,22 @@ class PassOutput:
 
     @cached_property
     def sides(self) -> torch.Tensor:
+        """The probabilities, as `Heads.sides` gives them."""
         return self._heads.sides(self.logits)
 
     @cached_property
     def regions(self) -> torch.Tensor:
+        """Each region's probability."""
         return self._heads.inside(self.sides)
 
     @cached_property
     def mask(self) -> torch.Tensor:
+        """The labels of this pass alone."""
         return self._heads.mask(self.sides)
 
 
 def in_slabs(logits: torch.Tensor, heads: Heads) -> Iterator[PassOutput]:
+    """Cut a pass's logits into slabs that fit a CPU's cache. A GPU takes them whole."""
     depth = logits.shape[1]
     step = depth if logits.is_cuda else max(_VALUES_AT_ONCE // logits[:, 0].numel(), 1)
     return (PassOutput(logits, heads, slice(at, at + step)) for at in range(0, depth, step))
@@ -85,14 +50,14 @@ def in_slabs(logits: torch.Tensor, heads: Heads) -> Iterator[PassOutput]:
 
 @dataclass(frozen=True, eq=False)
 class Reduced:
-    """On the device. Maps are (region, k, j, i) as files store them, in a prediction's order."""
+    """A predictor's mask, and its maps in `Prediction`'s order: (region, k, j, i), as stored."""
 
     mask: torch.Tensor
     maps: tuple[torch.Tensor, ...]
 
 
 class Reduction:
-    """`air` is the part of the crop that lies far from the brain."""
+    """Averages one predictor's passes. `air` is the part of the crop far from the foreground."""
 
     def __init__(
         self, heads: Heads, passes: int, air: torch.Tensor, *, of_logits: bool, information: bool
@@ -100,12 +65,12 @@ class Reduction:
         self._heads, self._passes, self._air = heads, passes, air
         self._of_logits, self._information = of_logits, information
         self._open: dict[int, _Sums] = {}
-        shape, kinds = (heads.region_count, *air.shape), 1 if passes == 1 else 2 + information
+        shape, kinds = (len(heads.task.regions), *air.shape), 1 if passes == 1 else 2 + information
         maps = (air.new_empty(shape, dtype=torch.int16) for _ in range(kinds))
         self.result = Reduced(torch.empty_like(air, dtype=torch.uint8), tuple(maps))
 
     def add(self, output: PassOutput) -> None:
-        """A slab of `result` is filled once its last pass is in."""
+        """Add one pass's slab. That slab of `result` is filled once its last pass is in."""
         if self._passes == 1:
             self._store(output.slab, output.mask, output.regions, output.sides)
             return
@@ -149,6 +114,8 @@ class Reduction:
 
 @dataclass(eq=False)
 class _Sums:
+    """A slab's running sums over the passes so far."""
+
     heads: torch.Tensor
     # Of the regions' probabilities.
     mean: torch.Tensor
@@ -158,9 +125,38 @@ class _Sums:
 
 
 def _entropy(probabilities: torch.Tensor) -> torch.Tensor:
-    """In bits, and in float64, since mutual information is a small difference of two."""
+    """The entropy in bits. It is float64, since mutual information is a small difference."""
     inside = probabilities.double().clamp_(0, 1)
     # `torch.special.entr` is not vectorised, and took longer than a small network.
     bits = inside.clamp(min=_TINY).log2_().mul_(inside)
     outside = inside.neg_().add_(1)
     return bits.addcmul_(outside.clamp(min=_TINY).log2_(), outside).neg_()
+
+
+def stored_log_odds(
+    inside: torch.Tensor, outside: torch.Tensor, air: torch.Tensor, rounding: Rounding
+) -> torch.Tensor:
+    """`as_log_odds` of (region, k, j, i), with sure rows and air smoothed to compress well."""
+    log_odds = (inside / outside).clamp_(min=1e-14, max=1e14).log_()
+    pairs = log_odds.shape[2] // 2 * 2
+    even, odd = log_odds[:, :, 0:pairs:2], log_odds[:, :, 1:pairs:2]
+    half_gap = (odd - even).mul_(0.5)
+    # `where` and `masked_fill` take several times as long on a CPU.
+    is_close = half_gap.abs().lt(rounding[-1][1] / 2)
+    is_shared = (even + half_gap).lt(_SURE_BELOW).logical_and_(is_close)
+    half_gap.mul_(is_shared)
+    even.add_(half_gap)
+    odd.sub_(half_gap)
+
+    table = _table_on(inside.device, rounding)
+    is_kept = log_odds.ge(_FAINT_BELOW).logical_or_(~air)
+    places = (
+        log_odds.mul_(probability_codes.TABLE_STEPS).floor_().nan_to_num_().add_(len(table) // 2)
+    )
+    places = places.clamp_(0, len(table) - 1).int().mul_(is_kept)
+    return table.index_select(0, places.view(-1)).view(places.shape)
+
+
+@cache
+def _table_on(device: torch.device, rounding: Rounding) -> torch.Tensor:
+    return torch.from_numpy(probability_codes.rounding_table(rounding)).to(device)

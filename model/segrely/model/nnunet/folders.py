@@ -1,4 +1,4 @@
-"""Finding the checkpoints in nnU-Net's results folders."""
+"""Finding the checkpoints in nnU-Net's results folders or zips, and the cases that each saw."""
 
 import json
 import logging
@@ -19,137 +19,18 @@ from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import files_under, parse_json, read_text, scratch_beside
 from segrely.model.nnunet.postprocessing import POSTPROCESSING_FILES
-from segrely.schemas.cohort.training import (
-    CARD_FILE,
-    FOLDS,
-    SEEDS,
-    SPLITS_FILE,
-    CaseIdentity,
-    MemberSplit,
-    default_checkpoints,
-    label_sizes,
-    split_of,
-)
+from segrely.schemas.cohort import training
+from segrely.schemas.cohort.training import CARD_FILE, SPLITS_FILE, CaseIdentity, MemberSplit
 from segrely.schemas.predictions.records import MAX_MEMBERS
 
-# MERGED validation:
-# The cases that a stock nnU-Net was trained on, by what its training left beside the weights.
-#
-# Each fold names the cases that it held out in `validation/`, and those trained the other folds.
-# `fold_all` validates on its own training cases. The whole split is in `splits_final.json`.
-
-VALIDATION, SUMMARY, FINAL_SPLITS = "validation", "summary.json", "splits_final.json"
-
-Cases = dict[str, CaseIdentity]
-
-
-def stock_split(checkpoint: Path, read: dict[Path, Cases]) -> MemberSplit | None:
-    """None if nothing names a case. `read` keeps the folders that other members have read."""
-    fold = checkpoint.parent.absolute()
-    results = fold.parent
-
-    def cases_in(folder: Path) -> Cases:
-        if folder not in read:
-            read[folder] = _validated_in(folder)
-        return read[folder]
-
-    # The configurations and trainers of a dataset share its cases.
-    siblings = results.parent.glob("*__*__*") if results.parent.match("Dataset[0-9]*") else ()
-    everyone: Cases = {}
-    for each in (*sorted(siblings), results):
-        for folder in sorted([*each.glob(f"fold_*/{VALIDATION}"), *each.glob("crossval_results*")]):
-            everyone |= cases_in(folder)
-    with _parsed(results / "dataset.json") as dataset:
-        count = int(dataset.get("numTraining") or 0)
-        everyone = {name: _named(name) for name in _listed_in(dataset)} | everyone
-    own, number = cases_in(fold / VALIDATION), fold.name.removeprefix("fold_")
-    splits = _final_splits(results)
-    if number == "all":
-        # Its summary is written last, so it lists them all.
-        is_listed = bool(own) and (fold / VALIDATION / SUMMARY).is_file()
-        names = {name for split in splits for side in split for name in side}
-        everyone = own if is_listed else {name: _named(name) for name in names} | everyone
-        is_whole = is_listed or 0 < count <= len(everyone)
-        return MemberSplit(None, None, (*everyone.values(),), (), is_whole) if everyone else None
-    # A splits file that disagrees with the fold's own validation is of another training.
-    if int(number) < len(splits) and own.keys() <= set(splits[int(number)][1]):
-        training, held_out = (
-            tuple(everyone.get(name) or _named(name) for name in side)
-            for side in splits[int(number)]
-        )
-        return MemberSplit(int(number), None, training, held_out)
-    training = tuple(case for name, case in everyone.items() if name not in own)
-    is_whole = 0 < count <= len(everyone)
-    return (
-        MemberSplit(int(number), None, training, (*own.values(),), is_whole) if everyone else None
-    )
-
-
-def _validated_in(folder: Path) -> Cases:
-    """An exported zip has the summary alone, and a stopped validation only masks."""
-    stems = (image_stem(path.name) for path in folder.glob("[!.]*"))
-    cases = {name: _named(name) for name in stems if name}
-    with _parsed(folder / SUMMARY) as summary:
-        for row in summary.get("metric_per_case", ()):
-            case = _named(_case_of(row.get("prediction_file") or row["reference_file"]))
-            cases[case.case] = replace(case, sizes=_sizes_in(row.get("metrics", {})))
-    return cases
-
-
-def _sizes_in(metrics: dict[str, dict[str, float]]) -> tuple[int, ...] | None:
-    """The keys are labels, such as `2`, or regions, such as `(1, 2, 3)`."""
-    try:
-        first = next(iter(metrics.values()), {})
-        counts = [int(each["n_ref"]) for each in metrics.values()]
-        voxels = sum(int(first[key]) for key in ("TP", "FP", "FN", "TN"))
-    except LookupError:
-        return None
-    if any("," in key for key in metrics):  # Nested regions differ by one label each.
-        counts = [outer - inner for inner, outer in pairwise([0, *sorted(counts)])]
-    return label_sizes(voxels, counts)
-
-
-def _listed_in(dataset: dict[str, Any]) -> list[str]:
-    """nnU-Net's `dataset` is keyed by case, and the Decathlon's `training` lists files."""
-    by_case, files = dataset.get("dataset"), dataset.get("training")
-    if isinstance(by_case, dict):
-        return list(by_case)
-    rows = files if isinstance(files, list) else []
-    return [_case_of(row["label"]) for row in rows if isinstance(row, dict) and "label" in row]
-
-
-def _final_splits(results: Path) -> list[tuple[list[str], list[str]]]:
-    """From a copy with the model, or from `nnUNet_preprocessed` beside `nnUNet_results`."""
-    dataset = results.parent
-    preprocessed = dataset.parent.parent / "nnUNet_preprocessed" / dataset.name
-    for folder in (results, dataset, preprocessed):
-        if (folder / FINAL_SPLITS).is_file():
-            with _parsed(folder / FINAL_SPLITS) as splits:
-                return [([*map(str, s["train"])], [*map(str, s["val"])]) for s in splits]
-    return []
-
-
-def _named(case: str) -> CaseIdentity:
-    return CaseIdentity(case, default_patient(case))
-
-
-def _case_of(file: str) -> str:
-    name = PureWindowsPath(file).name  # That takes both kinds of slash.
-    return image_stem(name) or name
-
-
-@contextmanager
-def _parsed(path: Path) -> Iterator[Any]:
-    """Empty if there is no such file. nnU-Net writes NaN, which `parse_json` would refuse."""
-    try:
-        yield json.loads(read_text(path)) if path.is_file() else {}
-    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as e:
-        cause = f"it is not a usable nnU-Net v2 {path.name} ({type(e).__name__}: {e})."
-        raise InputError(path, cause, "Restore the file that nnU-Net wrote.") from e
-
-
+_VALIDATION, _SUMMARY, _FINAL_SPLITS = "validation", "summary.json", "splits_final.json"
+_Cases = dict[str, CaseIdentity]
 CHECKPOINT_NAME = "checkpoint_final.pth"
 _USUAL = "3d_fullres"
+DESCRIPTIONS = ("plans.json", "dataset.json")
+_NEEDED = (*DESCRIPTIONS, CARD_FILE, _SUMMARY, _FINAL_SPLITS, *POSTPROCESSING_FILES)
+# Weights hardly shrink, so an archive that grows this much holds something else.
+_MAX_GROWTH, _FREE_BYTES = 100, 2**26
 
 log = logging.getLogger(__name__)
 
@@ -170,17 +51,17 @@ def find_checkpoints(models: Sequence[Path]) -> list[Path]:
 
 def find_splits(models: Sequence[Path]) -> list[tuple[Path, MemberSplit | None]]:
     """Each member's checkpoint, in order, with the cases it saw if anything tells."""
-    read: dict[Path, Cases] = {}
-    return [(path, split_of(path) or stock_split(path, read)) for path in find_checkpoints(models)]
+    read: dict[Path, _Cases] = {}
+    paths = find_checkpoints(models)
+    return [(path, training.split_of(path) or _stock_split(path, read)) for path in paths]
 
 
 def _checkpoints_of(model: Path) -> list[Path]:
     if not model.is_dir():
-        raise InputError(
-            model, "no such folder.", "Give an nnU-Net results folder, or its exported zip."
-        )
+        cause = "no such folder."
+        raise InputError(model, cause, "Give an nnU-Net results folder, or its exported zip.")
     if _is_trained(model):
-        return default_checkpoints(model)
+        return training.default_checkpoints(model)
     # `rglob` finds an empty fold, and `files_under` one behind a link.
     files = list(files_under(model))
     below = {*model.rglob("fold_*"), *(path.parent for path in files)} - {model}
@@ -190,11 +71,8 @@ def _checkpoints_of(model: Path) -> list[Path]:
     folders = (model.resolve(), *(f for f in below if trained.isdisjoint(f.parents)))
     folds = [f for f in folders if f.is_dir() and re.fullmatch(r"fold_(\d+|all)", f.name)]
     if not folds and not trained:
-        raise InputError(
-            model,
-            "it holds no nnU-Net v2 model.",
-            f"Give the folder that holds plans.json, dataset.json and fold_N/{CHECKPOINT_NAME}.",
-        )
+        fix = f"Give the folder that holds plans.json, dataset.json and fold_N/{CHECKPOINT_NAME}."
+        raise InputError(model, "it holds no nnU-Net v2 model.", fix)
     folds = _without_fold_all(_of_one_configuration(folds, model))
     for fold in folds:
         if not (fold / CHECKPOINT_NAME).is_file():
@@ -204,18 +82,15 @@ def _checkpoints_of(model: Path) -> list[Path]:
                     f"it has {other.name} but no {CHECKPOINT_NAME}, as after a stopped training.",
                     f"Finish the training, or copy that file to {CHECKPOINT_NAME} to run it.",
                 )
-            raise InputError(
-                fold,
-                f"it has no {CHECKPOINT_NAME}.",
-                "Finish its training, or give each finished fold folder as a --model of its own.",
-            )
+            fix = "Finish its training, or give each finished fold folder as a --model of its own."
+            raise InputError(fold, f"it has no {CHECKPOINT_NAME}.", fix)
     found = {fold: [fold / CHECKPOINT_NAME] for fold in folds}
-    found |= {root: default_checkpoints(root) for root in trained}
+    found |= {root: training.default_checkpoints(root) for root in trained}
     return [path for folder in sorted(found, key=_numbers_in_order) for path in found[folder]]
 
 
 def _of_one_configuration(paths: Sequence[Path], model: Path) -> list[Path]:
-    """nnU-Net keeps and exports all that were trained side by side, and they are no ensemble."""
+    """Keep one configuration: nnU-Net stores all side by side, and they are no ensemble."""
     found = {
         path: match[1]
         for path in paths
@@ -238,7 +113,7 @@ def _of_one_configuration(paths: Sequence[Path], model: Path) -> list[Path]:
 
 
 def _without_fold_all(folds: Sequence[Path]) -> list[Path]:
-    """As in nnU-Net, it joins no numbered folds: it saw the cases that each of them held out."""
+    """Leave `fold_all` out beside numbered folds: it saw the cases that each of them held out."""
     numbered = [fold for fold in folds if fold.name != "fold_all"]
     if 0 < len(numbered) < len(folds):
         log.warning("fold_all is left out beside numbered folds. To run it, give its own folder.")
@@ -246,7 +121,7 @@ def _without_fold_all(folds: Sequence[Path]) -> list[Path]:
 
 
 def _previous_stage(fold: Path, configuration: str) -> str:
-    """Of a cascade. Plans that are damaged are reported when their member is loaded."""
+    """The stage before this one in a cascade. Damaged plans are reported on loading."""
     with suppress(InputError, LookupError, TypeError):
         plans = parse_json(fold.parent / "plans.json", fix="")
         return str(plans["configurations"][configuration]["previous_stage"])
@@ -259,25 +134,17 @@ def _is_trained(folder: Path) -> bool:
     if (folder / SPLITS_FILE).is_file() and not card.is_file():
         fix = "Repeat the `segrely train` command, which goes on where it stopped."
         raise InputError(folder, "its training has not finished.", fix)
-    return card.is_file() and any((folder / name).exists() for name in (FOLDS, SEEDS, SPLITS_FILE))
+    written = training.FOLDS, training.SEEDS, SPLITS_FILE
+    return card.is_file() and any((folder / name).exists() for name in written)
 
 
 def _numbers_in_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
-# MERGED archives:
-# Models that nnU-Net exported as zip files.
-
-DESCRIPTIONS = ("plans.json", "dataset.json")
-_NEEDED = (*DESCRIPTIONS, CARD_FILE, SUMMARY, FINAL_SPLITS, *POSTPROCESSING_FILES)
-# Weights hardly shrink, so an archive that grows this much holds something else.
-MAX_GROWTH, _FREE_BYTES = 100, 2**26
-
-
 @contextmanager
 def unpacked(models: Sequence[Path]) -> Iterator[list[Path]]:
-    """`models`, with each zip replaced by a temporary folder of the same name."""
+    """Give `models`, with each zip replaced by a temporary folder of the same name."""
     if not any(model.is_file() for model in models):
         yield list(models)
         return
@@ -303,11 +170,8 @@ def _unpack(model: Path, folder: Path) -> Path:
             _require_harmless([archive.getinfo(name) for name in names + masks], model, folder)
             archive.extractall(folder, names + masks)
     except (OSError, EOFError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(
-            model,
-            f"it cannot be unpacked as a zip file ({error}).",
-            "Give an nnU-Net results folder, or the zip of nnUNetv2_export_model_to_zip.",
-        ) from error
+        fix = "Give an nnU-Net results folder, or the zip of nnUNetv2_export_model_to_zip."
+        raise InputError(model, f"it cannot be unpacked as a zip file ({error}).", fix) from error
     if not names:  # A checkpoint is itself a zip file.
         cause = "it holds no nnU-Net v2 model."
         raise InputError(model, cause, "Give the results folder, or its exported zip.")
@@ -319,19 +183,128 @@ def _is_needed(entry: PurePosixPath) -> bool:
 
 
 def _names_a_case(entry: PurePosixPath) -> bool:
-    return entry.match(f"fold_*/{VALIDATION}/*") and bool(image_stem(entry.name))
+    return entry.match(f"fold_*/{_VALIDATION}/*") and bool(image_stem(entry.name))
 
 
 def _require_harmless(members: Sequence[zipfile.ZipInfo], model: Path, folder: Path) -> None:
-    """zipfile makes no links, and writes no more than a member declares."""
+    """Refuse a zip that escapes or is too large. zipfile makes no links, and keeps to sizes."""
     export_again = "Export the model again with nnUNetv2_export_model_to_zip."
     for name in (PurePosixPath(member.filename) for member in members):
         if name.is_absolute() or ".." in name.parts:
             raise InputError(model, f"its entry {name} lies outside its folder.", export_again)
     size = sum(member.file_size for member in members)
-    if size > MAX_GROWTH * model.stat().st_size + _FREE_BYTES:
-        cause = f"it would unpack to {size:,} bytes, over {MAX_GROWTH} times its size."
+    if size > _MAX_GROWTH * model.stat().st_size + _FREE_BYTES:
+        cause = f"it would unpack to {size:,} bytes, over {_MAX_GROWTH} times its size."
         raise InputError(model, cause, export_again)
     if size > shutil.disk_usage(folder).free:
         cause = f"it unpacks to {size:,} bytes, for which the temporary folder has no room."
         raise InputError(model, cause, "Set TMPDIR to a larger disk, or give the unpacked folder.")
+
+
+def _stock_split(checkpoint: Path, read: dict[Path, _Cases]) -> MemberSplit | None:
+    """The cases that a stock training saw, by what it left. None if nothing names a case.
+
+    Each fold names the cases that it held out in `validation/`, and those trained the other folds.
+    `fold_all` validates on its own training cases. `read` keeps the folders already read.
+    """
+    fold = checkpoint.parent.absolute()
+    results = fold.parent
+
+    def cases_in(folder: Path) -> _Cases:
+        if folder not in read:
+            read[folder] = _validated_in(folder)
+        return read[folder]
+
+    # The configurations and trainers of a dataset share its cases.
+    siblings = results.parent.glob("*__*__*") if results.parent.match("Dataset[0-9]*") else ()
+    everyone: _Cases = {}
+    for each in (*sorted(siblings), results):
+        for folder in sorted(
+            [*each.glob(f"fold_*/{_VALIDATION}"), *each.glob("crossval_results*")]
+        ):
+            everyone |= cases_in(folder)
+    with _parsed(results / "dataset.json") as dataset:
+        count = int(dataset.get("numTraining") or 0)
+        everyone = {name: _named(name) for name in _listed_in(dataset)} | everyone
+    own, number = cases_in(fold / _VALIDATION), fold.name.removeprefix("fold_")
+    splits = _final_splits(results)
+    if number == "all":
+        # Its summary is written last, so it lists them all.
+        is_listed = bool(own) and (fold / _VALIDATION / _SUMMARY).is_file()
+        names = {name for split in splits for side in split for name in side}
+        everyone = own if is_listed else {name: _named(name) for name in names} | everyone
+        is_whole = is_listed or 0 < count <= len(everyone)
+        return MemberSplit(None, None, (*everyone.values(),), (), is_whole) if everyone else None
+    # A splits file that disagrees with the fold's own validation is of another training.
+    if int(number) < len(splits) and own.keys() <= set(splits[int(number)][1]):
+        seen, held_out = (
+            tuple(everyone.get(name) or _named(name) for name in side)
+            for side in splits[int(number)]
+        )
+        return MemberSplit(int(number), None, seen, held_out)
+    seen = tuple(case for name, case in everyone.items() if name not in own)
+    is_whole = 0 < count <= len(everyone)
+    return MemberSplit(int(number), None, seen, (*own.values(),), is_whole) if everyone else None
+
+
+def _validated_in(folder: Path) -> _Cases:
+    """The cases of a validation: a zip has only their summary, and a stopped one only masks."""
+    stems = (image_stem(path.name) for path in folder.glob("[!.]*"))
+    cases = {name: _named(name) for name in stems if name}
+    with _parsed(folder / _SUMMARY) as summary:
+        for row in summary.get("metric_per_case", ()):
+            case = _named(_case_of(row.get("prediction_file") or row["reference_file"]))
+            cases[case.case] = replace(case, sizes=_sizes_in(row.get("metrics", {})))
+    return cases
+
+
+def _sizes_in(metrics: dict[str, dict[str, float]]) -> tuple[int, ...] | None:
+    """A case's label sizes. The keys are labels, such as `2`, or regions, such as `(1, 2, 3)`."""
+    try:
+        first = next(iter(metrics.values()), {})
+        counts = [int(each["n_ref"]) for each in metrics.values()]
+        voxels = sum(int(first[key]) for key in ("TP", "FP", "FN", "TN"))
+    except LookupError:
+        return None
+    if any("," in key for key in metrics):  # Nested regions differ by one label each.
+        counts = [outer - inner for inner, outer in pairwise([0, *sorted(counts)])]
+    return training.label_sizes(voxels, counts)
+
+
+def _listed_in(dataset: dict[str, Any]) -> list[str]:
+    """The cases that nnU-Net's `dataset` is keyed by, or whose files the Decathlon lists."""
+    by_case, files = dataset.get("dataset"), dataset.get("training")
+    if isinstance(by_case, dict):
+        return list(by_case)
+    rows = files if isinstance(files, list) else []
+    return [_case_of(row["label"]) for row in rows if isinstance(row, dict) and "label" in row]
+
+
+def _final_splits(results: Path) -> list[tuple[list[str], list[str]]]:
+    """Each fold's two sides, from beside the model or from `nnUNet_preprocessed`."""
+    dataset = results.parent
+    preprocessed = dataset.parent.parent / "nnUNet_preprocessed" / dataset.name
+    for folder in (results, dataset, preprocessed):
+        if (folder / _FINAL_SPLITS).is_file():
+            with _parsed(folder / _FINAL_SPLITS) as splits:
+                return [([*map(str, s["train"])], [*map(str, s["val"])]) for s in splits]
+    return []
+
+
+def _named(case: str) -> CaseIdentity:
+    return CaseIdentity(case, default_patient(case))
+
+
+def _case_of(file: str) -> str:
+    name = PureWindowsPath(file).name  # That takes both kinds of slash.
+    return image_stem(name) or name
+
+
+@contextmanager
+def _parsed(path: Path) -> Iterator[Any]:
+    """A JSON file's content, or {} without it. `parse_json` would refuse nnU-Net's NaN."""
+    try:
+        yield json.loads(read_text(path)) if path.is_file() else {}
+    except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError) as e:
+        cause = f"it is not a usable nnU-Net v2 {path.name} ({type(e).__name__}: {e})."
+        raise InputError(path, cause, "Restore the file that nnU-Net wrote.") from e

@@ -38,6 +38,7 @@ class Heads:
     region_heads: tuple[int, ...] = (0, 1, 2)
 
     def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+        """Each head's probability: a sigmoid of regions, or a softmax of classes."""
         return torch.sigmoid(logits) if self.are_regions else torch.softmax(logits, dim=0)
 
     def sides(self, logits: torch.Tensor) -> torch.Tensor:
@@ -49,6 +50,7 @@ class Heads:
         return _sums(sides, [heads for heads, _ in self._regions])
 
     def outside(self, sides: torch.Tensor) -> torch.Tensor:
+        """The probability of all but each region, with the digits that 1 - inside would lose."""
         if self.are_regions or len(self.labels) <= _FEW_HEADS:
             return _sums(sides, [heads for _, heads in self._regions])
         # Only the likeliest head's region would lose digits in a subtraction from 1.
@@ -58,25 +60,19 @@ class Heads:
         inside = self.inside(sides)
         return torch.where(inside == best, rest, (rest + best - inside).clamp_(min=0))
 
-    @property
-    def region_count(self) -> int:
-        return len(self._regions)
-
     @cached_property
     def _regions(self) -> list[tuple[list[int], list[int]]]:
         count = len(self.labels)
         if self.are_regions:
             return [([head], [count + head]) for head in self.region_heads]
-        return [
-            (
-                [h for h in range(count) if self.labels[h] in r],
-                [h for h in range(count) if self.labels[h] not in r],
-            )
-            for r in self.task.region_labels.values()
-        ]
+        inside = (
+            [head for head in range(count) if self.labels[head] in labels]
+            for labels in self.task.region_labels.values()
+        )
+        return [(heads, [h for h in range(count) if h not in heads]) for heads in inside]
 
     def mask(self, probabilities: torch.Tensor) -> torch.Tensor:
-        """Argmax with the lowest label on ties, or regions painted later over earlier."""
+        """The labels: argmax with the lowest on ties, or regions painted later over earlier."""
         mask = torch.zeros_like(probabilities[0], dtype=torch.uint8)
         best = torch.zeros_like(probabilities[0])
         for head, label in zip(probabilities, self.labels, strict=False):
@@ -89,7 +85,7 @@ class Heads:
 
 
 def _sums(sides: torch.Tensor, groups: Sequence[Sequence[int]]) -> torch.Tensor:
-    """Indexing by a list would make a GPU's queue wait for the list."""
+    """Sum each group of heads. Indexing by a list would make a GPU's queue wait for the list."""
     sums = sides.new_empty((len(groups), *sides.shape[1:]))
     for total, (first, *others) in zip(sums, groups, strict=True):
         if others:
@@ -141,19 +137,14 @@ def read_heads(
     with suppress(InputError):
         named = _meaning_of_names(dataset["labels"], path)
     if trusts_names and named.items() - meaning.items():
-        raise InputError(
-            path,
-            f"its labels {dataset['labels']} contradict --pred-scheme {declared}.",
-            f"Leave that option out. If the names are wrong, give --allow {LABEL_NAMES} too.",
-        )
+        cause = f"its labels {dataset['labels']} contradict --pred-scheme {declared}."
+        fix = f"Leave that option out. If the names are wrong, give --allow {LABEL_NAMES} too."
+        raise InputError(path, cause, fix)
     values = sorted(set().union(*listed))
     labels = [0, *(meaning.get(value, -1) for value in values[1:])]
     if values != list(range(len(values))) or set(labels) != {0, CORE, OEDEMA, ENHANCING}:
-        raise InputError(
-            path,
-            f"its labels {dataset['labels']} do not make core, oedema and enhancing tumour.",
-            _DECLARE,
-        )
+        cause = f"its labels {dataset['labels']} do not make core, oedema and enhancing tumour."
+        raise InputError(path, cause, _DECLARE)
     order = sorted(range(len(labels)), key=labels.__getitem__)
     return Heads(False, tuple(sorted(labels)), BRATS), tuple(order)
 
@@ -174,7 +165,7 @@ def _meaning_of_names(labels: Mapping[str, Any], path: Path) -> dict[int, int]:
 def _painted_labels(
     regions: list[set[int]], class_order: list[int], declared: Scheme | None, path: Path
 ) -> tuple[int, ...]:
-    """The first three regions must nest as those of BraTS; further ones must lie outside them."""
+    """The label that each head paints. Three regions must nest as in BraTS, others lie apart."""
     nested = len(regions) >= 3 and regions[0] > regions[1] > regions[2]
     if not nested or any(region & regions[0] for region in regions[3:]):
         raise InputError(
@@ -195,9 +186,7 @@ def _painted_labels(
             f"If the regions are right, set regions_class_order to {[min(r) for r in rings]}.",
         )
     if declared and any(declared.meaning.get(value) != meaning[value] for value in whole):
-        raise InputError(
-            path,
-            f"its regions {regions} contradict --pred-scheme {declared.name}.",
-            "Leave the option out: the regions tell what each label means.",
-        )
+        cause = f"its regions {regions} contradict --pred-scheme {declared.name}."
+        fix = "Leave the option out: the regions tell what each label means."
+        raise InputError(path, cause, fix)
     return painted

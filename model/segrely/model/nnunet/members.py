@@ -19,37 +19,13 @@ from segrely.core.task.brats import CHANNELS, channel_named
 from segrely.core.task.descriptions import in_channel_order, task_of
 from segrely.core.task.schemes import Scheme, scheme_under
 from segrely.core.task.task import Task
+from segrely.model.nnunet import network
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.heads import Heads, read_heads, read_task_heads
-from segrely.model.nnunet.network import (
-    build_network,
-    make_seeded,
-    planned_preprocessing,
-    read_checkpoint,
-    resolve_configuration,
-)
 from segrely.model.nnunet.postprocessing import Steps, read_steps
 from segrely.model.nnunet.preprocessing import Preprocessing
 from segrely.schemas.parameters import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCESSING, SAME_WEIGHTS
 from segrely.schemas.tasks import require_same_outputs
-
-# MERGED channels:
-# Which scan each input channel of a model expects.
-
-
-def channel_order(channel_names: Mapping[str, str], path: Path) -> tuple[int, ...]:
-    """For each input of the network, the index of its scan in `CHANNELS`."""
-    names = [str(name) for name in in_channel_order(channel_names)]
-    order = tuple(CHANNELS.index(channel) for channel in map(channel_named, names) if channel)
-    if len(names) != len(CHANNELS) or len(set(order)) != len(CHANNELS):
-        raise InputError(
-            path,
-            f"its channel_names {names} are not the four BraTS scans.",
-            f"Use a four-channel model, with each channel named one of {', '.join(CHANNELS)}. For "
-            "another task, give --task.",
-        )
-    return order
-
 
 # nnU-Net's own trainers. They change the schedule, loss or augmentation; BN's norm is known below.
 STOCK_TRAINER = (
@@ -81,6 +57,8 @@ class Identity:
 
 @dataclass(frozen=True, eq=False)
 class Member(Identity):
+    """A member that segrely's own engine runs."""
+
     network: nn.Module
     preprocessing: Preprocessing
     patch_size: tuple[int, ...]
@@ -89,14 +67,14 @@ class Member(Identity):
 def load_members(
     models: Sequence[Path], *, scheme: Scheme | None = None, task: Task, allow: Collection[str] = ()
 ) -> list[Member]:
-    """`scheme` says what the models' label values mean, where their names do not."""
+    """Load and check an ensemble. `scheme` tells what label values mean, where names do not."""
     members = [_load_member(path, scheme, task, allow) for path in find_checkpoints(models)]
     require_an_ensemble(members, allow)
     return members
 
 
 def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
-    """In float16, so that a copy in half precision is still the same."""
+    """Hash weights in float16, so that a copy in half precision is still the same."""
     digest = hashlib.sha256()
     for tensor in weights.values():
         digest.update(tensor.detach().half().cpu().contiguous().numpy().tobytes())
@@ -104,6 +82,7 @@ def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
 
 
 def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> None:
+    """Stop for members whose outputs cannot be averaged, or whose weights are the same."""
     for member in members[1:]:
         if member.heads != members[0].heads:
             raise InputError(
@@ -128,7 +107,7 @@ def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> 
 def read_dataset(
     folder: Path, scheme: Scheme | None, task: Task, allow: Collection[str] = ()
 ) -> tuple[tuple[int, ...], Heads, tuple[int, ...]]:
-    """From `dataset.json`: the order of the channels, the heads, and the order of the heads."""
+    """Read the order of the channels, the heads, and their order from `dataset.json`."""
     path = folder / "dataset.json"
     scheme_under(task, scheme, "--pred-scheme")
     with _description(path) as dataset:
@@ -143,6 +122,7 @@ def read_dataset(
 def read_postprocessing(
     folder: Path, heads: Heads, head_order: Sequence[int], allow: Collection[str]
 ) -> Steps:
+    """The post-processing that nnU-Net chose for a results folder, unless it is turned off."""
     if NO_POSTPROCESSING in allow:
         return ()
     with _description(folder / "dataset.json") as dataset:
@@ -153,19 +133,19 @@ def read_postprocessing(
 def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collection[str]) -> Member:
     folder = path.parent.parent
     channels, heads, head_order = read_dataset(folder, scheme, task, allow)
-    checkpoint = read_checkpoint(path)
+    checkpoint = network.read_checkpoint(path)
     plans_path = folder / "plans.json"
     with _description(plans_path) as plans:
-        configuration = resolve_configuration(plans, checkpoint.configuration, plans_path)
-        preprocessing = planned_preprocessing(plans, configuration, channels, task)
+        configuration = network.resolve_configuration(plans, checkpoint.configuration, plans_path)
+        preprocessing = network.planned_preprocessing(plans, configuration, channels, task)
         architecture = configuration["architecture"]
         # nnUNetTrainerBN changes the network, and leaves the plans as they are.
         if any(key.endswith(".running_mean") for key in checkpoint.weights):
             norm = {"norm_op": "torch.nn.BatchNorm3d"}
             architecture = architecture | {"arch_kwargs": architecture["arch_kwargs"] | norm}
-        network = build_network(architecture, len(channels), len(head_order), plans_path)
+        module = network.build_network(architecture, len(channels), len(head_order), plans_path)
     try:
-        network.load_state_dict(checkpoint.weights)
+        module.load_state_dict(checkpoint.weights)
     except RuntimeError as error:
         raise InputError(
             path,
@@ -185,16 +165,16 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collectio
     return Member(
         checkpoint=path,
         sha256=sha256_of(path),
-        network=network.eval().requires_grad_(False),
+        network=module.eval().requires_grad_(False),
         preprocessing=preprocessing,
         patch_size=tuple(configuration["patch_size"]),
         mirror_axes=checkpoint.mirror_axes,
-        has_dropout=make_seeded(network),
+        has_dropout=network.make_seeded(module),
         heads=heads,
         head_order=head_order,
         configuration=checkpoint.configuration,
         postprocessing=read_postprocessing(folder, heads, head_order, allow),
-        weights=weights_digest(network.state_dict()),
+        weights=weights_digest(module.state_dict()),
     )
 
 
@@ -204,8 +184,20 @@ def _description(path: Path) -> Iterator[dict[str, Any]]:
     try:
         yield json.loads(read_text(path))
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as e:
+        cause = f"it is not a usable nnU-Net v2 {path.name} ({type(e).__name__}: {e})."
+        fix = "Use the file that training put in the results folder."
+        raise InputError(path, cause, fix) from e
+
+
+def channel_order(channel_names: Mapping[str, str], path: Path) -> tuple[int, ...]:
+    """For each input of the network, the index of its scan in `CHANNELS`."""
+    names = [str(name) for name in in_channel_order(channel_names)]
+    order = tuple(CHANNELS.index(channel) for channel in map(channel_named, names) if channel)
+    if len(names) != len(CHANNELS) or len(set(order)) != len(CHANNELS):
         raise InputError(
             path,
-            f"it is not a usable nnU-Net v2 {path.name} ({type(e).__name__}: {e}).",
-            "Use the file that training put in the results folder.",
-        ) from e
+            f"its channel_names {names} are not the four BraTS scans.",
+            f"Use a four-channel model, with each channel named one of {', '.join(CHANNELS)}. For "
+            "another task, give --task.",
+        )
+    return order

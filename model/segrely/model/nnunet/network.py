@@ -1,4 +1,7 @@
-"""Building a network from the plans, out of listed classes only."""
+"""Making a member's network from its plans and checkpoint, without running any code from them.
+
+Whatever the engine would compute differently from nnU-Net is refused.
+"""
 
 import math
 import pickle
@@ -21,13 +24,18 @@ from segrely.core.task.task import Task
 from segrely.model.nnunet.preprocessing import FixedScale, Preprocessing, Resampling
 from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
 
-# MERGED plans:
-# Reading `plans.json`, and refusing what the engine would compute differently from nnU-Net.
-
 Z_SCORES, CT_SCALE, _AS_IT_IS = "ZScoreNormalization", "CTNormalization", "NoNormalization"
+_NETWORKS = {"PlainConvUNet": unet.PlainConvUNet, "ResidualEncoderUNet": unet.ResidualEncoderUNet}
+_LAYER_NAMES = (
+    *("Conv3d", "InstanceNorm3d", "BatchNorm3d", "Dropout", "Dropout3d"),
+    *("LeakyReLU", "ReLU", "PReLU", "ELU", "GELU", "SiLU", "Mish"),
+)
+_LAYERS = {name: getattr(nn, name) for name in _LAYER_NAMES}
+# Workers share the networks, so neither a layer's mode nor torch's global generator will do.
+_stream: ContextVar[np.random.RandomState | None] = ContextVar("dropout", default=None)
 
 
-def unsupported(path: Path, what: str) -> InputError:
+def _unsupported(path: Path, what: str) -> InputError:
     return InputError(
         path,
         f"segrely's engine cannot run {what}.",
@@ -46,9 +54,9 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
             warnings.filterwarnings("ignore", "Detected old nnU-Net plans format")
             configuration = PlansManager(plans).get_configuration(name).configuration
     if len(configuration["patch_size"]) != 3:
-        raise unsupported(path, f"the 2-D configuration {name}")
+        raise _unsupported(path, f"the 2-D configuration {name}")
     if configuration.get("previous_stage"):
-        raise unsupported(path, f"the cascade {name}")
+        raise _unsupported(path, f"the cascade {name}")
     stock = {
         "preprocessor_name": "DefaultPreprocessor",
         "resampling_fn_data": "resample_data_or_seg_to_shape",
@@ -56,13 +64,13 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
     }
     for key, expected in stock.items():
         if configuration[key] != expected:
-            raise unsupported(path, f"the {key} {configuration[key]}")
+            raise _unsupported(path, f"the {key} {configuration[key]}")
     if not set(configuration["normalization_schemes"]) <= {Z_SCORES, CT_SCALE, _AS_IT_IS}:
-        raise unsupported(path, f"the normalisation {configuration['normalization_schemes']}")
+        raise _unsupported(path, f"the normalisation {configuration['normalization_schemes']}")
     if plans.get("label_manager", "LabelManager") != "LabelManager":
-        raise unsupported(path, f"the label manager {plans['label_manager']}")
+        raise _unsupported(path, f"the label manager {plans['label_manager']}")
     if plans["image_reader_writer"] not in READER_TURNS_TO_RAS:
-        raise unsupported(path, f"the image reader {plans['image_reader_writer']}")
+        raise _unsupported(path, f"the image reader {plans['image_reader_writer']}")
     return configuration
 
 
@@ -72,7 +80,7 @@ def planned_preprocessing(
     channel_order: tuple[int, ...],
     task: Task,
 ) -> Preprocessing:
-    """BraTS is distributed in LPS. Any other model gets its cases as nnU-Net would read them."""
+    """The plans' preprocessing. BraTS is in LPS, and other cases are as nnU-Net reads them."""
 
     def resampling(key: str) -> Resampling:
         return Resampling(**{k: v for k, v in configuration[key].items() if k != "is_seg"})
@@ -81,9 +89,8 @@ def planned_preprocessing(
         if (scheme := configuration["normalization_schemes"][index]) != CT_SCALE:
             return FixedScale(-math.inf, math.inf, 0, 1) if scheme == _AS_IT_IS else None
         seen = plans["foreground_intensity_properties_per_channel"][str(index)]
-        return FixedScale(
-            *(float(seen[key]) for key in ("percentile_00_5", "percentile_99_5", "mean", "std"))
-        )
+        keys = "percentile_00_5", "percentile_99_5", "mean", "std"
+        return FixedScale(*(float(seen[key]) for key in keys))
 
     in_mask = configuration["use_mask_for_norm"]
     steps = Preprocessing(
@@ -100,14 +107,6 @@ def planned_preprocessing(
     return steps.oriented("RAS") if READER_TURNS_TO_RAS[plans["image_reader_writer"]] else steps
 
 
-_NETWORKS = {"PlainConvUNet": unet.PlainConvUNet, "ResidualEncoderUNet": unet.ResidualEncoderUNet}
-_LAYER_NAMES = (
-    *("Conv3d", "InstanceNorm3d", "BatchNorm3d", "Dropout", "Dropout3d"),
-    *("LeakyReLU", "ReLU", "PReLU", "ELU", "GELU", "SiLU", "Mish"),
-)
-_LAYERS = {name: getattr(nn, name) for name in _LAYER_NAMES}
-
-
 def build_network(
     architecture: Mapping[str, Any], channel_count: int, head_count: int, path: Path
 ) -> nn.Module:
@@ -116,12 +115,11 @@ def build_network(
     def listed(name: str, package: str, classes: Mapping[str, Any]) -> Any:
         short_name = name.rpartition(".")[2]
         if not name.startswith(package) or short_name not in classes:
-            raise unsupported(path, f"a network with the custom class {name}")
+            raise _unsupported(path, f"a network with the custom class {name}")
         return classes[short_name]
 
-    network_class = listed(
-        architecture["network_class_name"], "dynamic_network_architectures.", _NETWORKS
-    )
+    name = architecture["network_class_name"]
+    network_class = listed(name, "dynamic_network_architectures.", _NETWORKS)
     arguments = {**architecture["arch_kwargs"], "deep_supervision": False}
     for key in architecture["_kw_requires_import"]:
         if arguments[key] is not None:
@@ -137,9 +135,10 @@ def build_network(
 
 
 class _OneDnnConv3d(nn.Conv3d):
-    """On a CPU, torch sends a batch of one narrow tile to a convolution several times slower."""
+    """A convolution that always uses oneDNN on a CPU: torch's choice is several times slower."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Convolve a batch."""
         is_eager_cpu = input.device.type == "cpu" and not torch.compiler.is_compiling()
         if not is_eager_cpu or isinstance(self.padding, str):
             return super().forward(input)
@@ -148,12 +147,10 @@ class _OneDnnConv3d(nn.Conv3d):
         )
 
 
-# MERGED checkpoint:
-# Reading a checkpoint without running any code from it.
-
-
 @dataclass(frozen=True)
 class Checkpoint:
+    """What inference needs of an nnU-Net checkpoint."""
+
     weights: Mapping[str, torch.Tensor]
     configuration: str
     trainer: str
@@ -164,8 +161,7 @@ def copy_with_dataset(
     path: Path, copy: Path, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]
 ) -> None:
     """Write `copy` only if `change` alters the `dataset.json` in a checkpoint that was read."""
-    with torch.serialization.safe_globals(_numpy_numbers()):
-        saved = torch.load(path, map_location="cpu", weights_only=True)
+    saved = _load(path)
     dataset = saved["init_args"].get("dataset_json") or {}
     if (changed := change(dataset)) != dataset:
         saved["init_args"]["dataset_json"] = changed
@@ -175,9 +171,9 @@ def copy_with_dataset(
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint, and refuse one that is damaged or would run code."""
     try:
-        with torch.serialization.safe_globals(_numpy_numbers()):
-            saved = torch.load(path, map_location="cpu", weights_only=True)
+        saved = _load(path)
     # A damaged pickle can raise nearly any type.
     except Exception as error:
         refused = re.search(r"GLOBAL (\S+)", str(error))
@@ -188,56 +184,42 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 "If you trust it, save it again with only network_weights, init_args, "
                 "trainer_name and inference_allowed_mirroring_axes.",
             ) from error
-        raise InputError(
-            path, "it is damaged, or not a PyTorch checkpoint.", "Copy the file again."
-        ) from error
+        cause = "it is damaged, or not a PyTorch checkpoint."
+        raise InputError(path, cause, "Copy the file again.") from error
     try:
         mirror_axes = tuple(map(int, saved.get("inference_allowed_mirroring_axes") or ()))
-        return Checkpoint(
-            _unwrapped(saved["network_weights"]),
-            str(saved["init_args"]["configuration"]),
-            str(saved["trainer_name"]),
-            mirror_axes,
-        )
+        weights, name = _unwrapped(saved["network_weights"]), saved["init_args"]["configuration"]
+        return Checkpoint(weights, str(name), str(saved["trainer_name"]), mirror_axes)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(
-            path,
-            f"it is not an nnU-Net v2 checkpoint ({type(error).__name__}: {error}).",
-            "Use the file that nnUNetv2_train wrote.",
-        ) from error
+        cause = f"it is not an nnU-Net v2 checkpoint ({type(error).__name__}: {error})."
+        raise InputError(path, cause, "Use the file that nnUNetv2_train wrote.") from error
 
 
 def _unwrapped(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Without what DDP, torch.compile or any other wrapper of the network put into the keys."""
+    """The weights, without what DDP, torch.compile or another wrapper put into their keys."""
     keys = [re.sub(r"\b_orig_mod\.", "", key) for key in weights]
     prefixes = {re.split(r"\b(?:en|de)coder\.", key, maxsplit=1)[0] for key in keys}
     start = len(prefixes.pop()) if len(prefixes) == 1 else 0
     return {key[start:]: value for key, value in zip(keys, weights.values(), strict=True)}
 
 
-def _numpy_numbers() -> list[Any]:
-    """The training log in a checkpoint holds NumPy scalars, pickled by NumPy 1 or 2."""
-    scalar = np.float32(0).__reduce__()[0]
+def _load(path: Path) -> Any:
+    """Unpickle only tensors, and the training log's scalars as NumPy 1 or 2 pickled them."""
+    scalar: Any = np.float32(0).__reduce__()[0]
+    scalars = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
     kinds = ("float16", "float32", "float64", "int32", "int64", "bool")
-    return [
-        (scalar, "numpy.core.multiarray.scalar"),
-        (scalar, "numpy._core.multiarray.scalar"),
-        np.dtype,
-        *(type(np.dtype(kind)) for kind in kinds),
-    ]
-
-
-# MERGED dropout:
-# MC dropout. The network stays in evaluation mode, so its normalisation stays frozen.
-
-# Workers share the networks, so neither a layer's mode nor torch's global generator will do.
-_stream: ContextVar[np.random.RandomState | None] = ContextVar("dropout", default=None)
+    types: list[Any] = [np.dtype, *(type(np.dtype(kind)) for kind in kinds)]
+    with torch.serialization.safe_globals([*scalars, *types]):
+        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 class _SeededDropout(nn.Dropout):
+    """MC dropout that works in evaluation mode, so that the normalisation stays frozen."""
+
     drops_channels = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Drop values or channels, if this thread is within `dropping`."""
         if torch.compiler.is_compiling() or (stream := _stream.get()) is None:
             return input
         # A choice of channels is small enough to draw on the CPU, and so is equal on all devices.
@@ -261,7 +243,7 @@ def make_seeded(network: nn.Module) -> bool:
 
 @contextmanager
 def dropping(seed: int | None) -> Iterator[None]:
-    """In this thread only. None leaves dropout off."""
+    """Turn dropout on with that seed, in this thread only. None leaves it off."""
     token = _stream.set(None if seed is None else np.random.RandomState(seed))
     try:
         yield

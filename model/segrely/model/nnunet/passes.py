@@ -1,27 +1,28 @@
-"""The forward passes that make each predictor. All draws come from the study's seed alone."""
+"""The forward passes that make each predictor, and nnU-Net's sliding window that runs one."""
 
 import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch.nn import functional
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.seeds import random_stream
 from segrely.model.nnunet.members import Identity
-from segrely.schemas.predictors import (
-    DROPOUT,
-    ENSEMBLE,
-    MIRRORED,
-    TTA,
-    PredictorSettings,
-    kind_of,
-    passes_in,
-)
+from segrely.schemas import predictors
+from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, TTA, PredictorSettings, kind_of
 
 # Without an ensemble to match: one pass for each flip.
-UNMATCHED_PASSES = 8
-# Of a channel's gain, and of its shift in SDs of the brain.
-LARGEST_INTENSITY_CHANGE = 0.1
+_UNMATCHED_PASSES = 8
+# Of a channel's gain, and of its shift in SDs of the foreground.
+_LARGEST_INTENSITY_CHANGE = 0.1
+Network = Callable[[torch.Tensor], torch.Tensor]
+Flips = tuple[tuple[int, ...], ...]
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Pass:
 
     member: int
     # The logits are averaged over these flips of each tile.
-    flips: tuple[tuple[int, ...], ...] = ((),)
+    flips: Flips = ((),)
     # Per scan, in the task's order.
     gains_and_shifts: tuple[tuple[float, float], ...] | None = None
     dropout_seed: int | None = None
@@ -41,7 +42,7 @@ class Pass:
 def plan_passes(
     members: Sequence[Identity], predictor_settings: PredictorSettings, *, mirroring: bool
 ) -> dict[str, list[Pass]]:
-    """By predictor. With one member, the ensembles are left out."""
+    """Each predictor's passes, drawn from the study's seed. One member makes no ensemble."""
     names = [n for n in predictor_settings.predictors if len(members) > 1 or kind_of(n) != ENSEMBLE]
     if not names:
         cause = "it is the only member, and the study scores only an ensemble."
@@ -58,9 +59,9 @@ def plan_passes(
             log.warning(
                 "%s: its training forbids mirroring, so it runs without.", member.checkpoint
             )
-    plan = {}
+    plan, usual_count = {}, len(members) if len(members) > 1 else _UNMATCHED_PASSES
     for name in names:
-        count = passes_in(name) or (len(members) if len(members) > 1 else UNMATCHED_PASSES)
+        count = predictors.passes_in(name) or usual_count
         if kind_of(name) == TTA:
             plan[name] = _augmented(members[0], count, predictor_settings.seed)
         elif kind_of(name) == DROPOUT:
@@ -74,8 +75,8 @@ def plan_passes(
     return plan
 
 
-def _flips(axes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """No flip first, then each axis alone, then in pairs."""
+def _flips(axes: Sequence[int]) -> Flips:
+    """All flips of those axes: none first, then each axis alone, then in pairs."""
     sizes = range(len(axes) + 1)
     return tuple(flip for size in sizes for flip in itertools.combinations(axes, size))
 
@@ -85,7 +86,7 @@ def _augmented(member: Identity, count: int, seed: int) -> list[Pass]:
     flips, random = _flips(member.mirror_axes), random_stream(seed, "test-time augmentation")
     passes = [Pass(0)]
     for index in range(1, count):
-        draws = random.uniform(-1, 1, (len(member.heads.task.roles), 2)) * LARGEST_INTENSITY_CHANGE
+        draws = random.uniform(-1, 1, (len(member.heads.task.roles), 2)) * _LARGEST_INTENSITY_CHANGE
         changes = tuple((1 + gain, shift) for gain, shift in draws.tolist())
         passes.append(Pass(0, (flips[index % len(flips)],), changes))
     return passes
@@ -93,10 +94,79 @@ def _augmented(member: Identity, count: int, seed: int) -> list[Pass]:
 
 def _with_dropout(member: Identity, count: int, seed: int) -> list[Pass]:
     if not member.has_dropout:
-        raise InputError(
-            member.checkpoint,
-            "its network has no dropout, so all passes of MC dropout would be equal.",
-            "Take `dropout` out of the study's predictors, or train with dropout.",
-        )
+        cause = "its network has no dropout, so all passes of MC dropout would be equal."
+        fix = "Take `dropout` out of the study's predictors, or train with dropout."
+        raise InputError(member.checkpoint, cause, fix)
     random = random_stream(seed, "dropout")
     return [Pass(0, dropout_seed=int(random.randint(2**31))) for _ in range(count)]
+
+
+def tiled_logits(
+    network: Network, data: torch.Tensor, patch_size: tuple[int, ...], flips: Flips
+) -> torch.Tensor:
+    """Logits for (channel, z, y, x) of any size, averaged over `flips` of each tile.
+
+    They are summed in float32, since nnU-Net's float16 underflows in a tile's corners.
+    """
+    padded, original = pad_to_patch(data, patch_size)
+    starts = [tile_starts(*sizes) for sizes in zip(padded.shape[1:], patch_size, strict=True)]
+    if all(len(along_axis) == 1 for along_axis in starts):
+        return _mirrored_logits(network, padded, flips)[:, *original]
+    weights = _tile_weights(patch_size, data.device)
+    weight_sum = padded.new_zeros(padded.shape[1:])
+    logit_sum = None
+    for corner in itertools.product(*starts):
+        tile = tuple(slice(at, at + size) for at, size in zip(corner, patch_size, strict=True))
+        logits = _mirrored_logits(network, padded[:, *tile], flips)
+        if logit_sum is None:
+            logit_sum = padded.new_zeros((len(logits), *padded.shape[1:]))
+        logit_sum[:, *tile] += logits * weights
+        weight_sum[tile] += weights
+    assert logit_sum is not None
+    return (logit_sum / weight_sum)[:, *original]
+
+
+def central_tile(data: torch.Tensor, patch_size: tuple[int, ...]) -> torch.Tensor:
+    """The tile in the middle, as a batch. A corner may be all air."""
+    padded = pad_to_patch(data, patch_size)[0]
+    sizes = zip(padded.shape[1:], patch_size, strict=True)
+    tile = (slice((length - size) // 2, (length + size) // 2) for length, size in sizes)
+    return padded[None, :, *tile].contiguous()
+
+
+def pad_to_patch(
+    data: torch.Tensor, patch_size: tuple[int, ...]
+) -> tuple[torch.Tensor, tuple[slice, ...]]:
+    """Centre the data among zeros, an odd voxel last, and say where it went."""
+    amounts: list[int] = []
+    original = []
+    for length, size in zip(data.shape[1:], patch_size, strict=True):
+        missing = max(size - length, 0)
+        amounts = [missing // 2, missing - missing // 2, *amounts]
+        original.append(slice(missing // 2, missing // 2 + length))
+    return functional.pad(data, amounts), tuple(original)
+
+
+def tile_starts(length: int, size: int) -> list[int]:
+    """The starts of evenly spread tiles that overlap by at least half."""
+    steps = math.ceil((length - size) / (size / 2))
+    return [round((length - size) / steps * step) for step in range(steps + 1)] if steps else [0]
+
+
+def _mirrored_logits(network: Network, tile: torch.Tensor, flips: Flips) -> torch.Tensor:
+    batch = tile[None].contiguous()
+    outputs = (
+        network(batch.flip(dims)).flip(dims) if dims else network(batch)
+        for dims in ([axis + 2 for axis in flip] for flip in flips)
+    )
+    total = next(outputs).float()
+    for output in outputs:
+        total += output
+    return total[0].div_(len(flips))
+
+
+@lru_cache(maxsize=32)
+def _tile_weights(patch_size: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    z, y, x = np.ix_(*((np.arange(size) - size // 2) / (size / 8) for size in patch_size))
+    weights = np.exp(-(z**2 + y**2 + x**2) / 2)
+    return torch.from_numpy(weights.astype(np.float32)).to(device)

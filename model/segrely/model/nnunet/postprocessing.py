@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 
 
 def postprocessing_files(results: Path) -> list[Path]:
-    """The JSON file where there is one. The pickle is never opened."""
+    """The files that record the choice: JSON where there is one. The pickle is never opened."""
     folders = [results, *sorted(results.glob("crossval_results_folds_*"))]
     found = ([f / name for name in POSTPROCESSING_FILES if (f / name).is_file()] for f in folders)
     return [paths[0] for paths in found if paths]
 
 
 def read_steps(results: Path, meaning: Mapping[int, int]) -> Steps:
-    """`meaning` gives the label of each value that the model paints."""
+    """Read a results folder's steps. `meaning` gives the label of each value that it paints."""
     paths = postprocessing_files(results)
     try:
         if len(chosen := {_steps_in(path, meaning) for path in paths}) > 1:
@@ -44,6 +44,7 @@ def read_steps(results: Path, meaning: Mapping[int, int]) -> Steps:
 
 
 def shared_steps(by_member: Sequence[Steps]) -> Steps:
+    """The steps of an ensemble, whose members must all have the same."""
     if len(set(by_member)) > 1:
         cause = "nnU-Net's post-processing cannot be applied, as the members differ in theirs."
         raise InputError("--model", cause, _WITHOUT)
@@ -53,7 +54,7 @@ def shared_steps(by_member: Sequence[Steps]) -> Steps:
 
 
 def postprocessed(labels: Array, steps: Steps) -> Array:
-    """As in nnU-Net, voxels connect at corners, and all components of the largest size stay."""
+    """Keep each step's largest components. As in nnU-Net, corners connect, and ties all stay."""
     labels = labels.copy(order="K") if steps else labels
     for step in steps:
         part = labels[bounding_box(labels)]

@@ -11,22 +11,20 @@ from scipy import ndimage
 
 from segrely.core.image.foreground import CroppedScans
 from segrely.core.image.morphology import dilate
-from segrely.core.image.volume import Array, Grid, Spacing
+from segrely.core.image.volume import Grid, Spacing
 
-# MERGED resampling:
-# nnU-Net's spline resampling. It is separable, so it runs as one matrix product per axis.
-
-ANISOTROPY_LIMIT = 3
+# Beyond the reach of the reliability scores, as a reference may leave the foreground a little.
+_NEAR_FOREGROUND_VOXELS = 3
 
 
 @dataclass(frozen=True)
 class Resampling:
-    """The arguments of `resample_data_or_seg_to_shape` in the plans."""
+    """nnU-Net's `resample_data_or_seg_to_shape`, as one matrix product per axis."""
 
     order: int = 3
     order_z: int = 0
     force_separate_z: bool | None = False
-    separate_z_anisotropy_threshold: float = ANISOTROPY_LIMIT
+    separate_z_anisotropy_threshold: float = 3
 
     def apply(
         self, data: torch.Tensor, shape: tuple[int, ...], spacing: Spacing, new_spacing: Spacing
@@ -79,14 +77,10 @@ def _along(data: torch.Tensor, axis: int, length: int, order: int) -> torch.Tens
     return resampled.reshape(*resampled.shape[:-1], *data.shape[axis + 2 :])
 
 
+# Kept on the device, since a copy from the host would wait for all queued work.
 @lru_cache(maxsize=256)
 def _weights_on(device: torch.device, old_length: int, length: int, order: int) -> torch.Tensor:
-    """Kept there, since a copy from the host would wait for all queued work."""
-    return torch.from_numpy(_weights(old_length, length, order)).to(device)
-
-
-def _weights(old_length: int, length: int, order: int) -> Array:
-    """Column `i` is what scipy makes of an impulse at voxel `i`."""
+    """The resampling matrix, whose column `i` is what scipy makes of an impulse at voxel `i`."""
     positions = [old_length / length * (np.arange(length) + 0.5) - 0.5]
     columns = [
         ndimage.map_coordinates(impulse, positions, order=order, mode="nearest")
@@ -95,22 +89,15 @@ def _weights(old_length: int, length: int, order: int) -> Array:
     weights = np.stack(columns, axis=1)
     # The spline's far tail would be subnormal in float32, which is very slow on CPUs.
     weights[np.abs(weights) < 1e-12] = 0
-    return weights.astype(np.float32)
-
-
-# MERGED scans:
-# A sample's scans as tensors, which may lie on any device.
-
-# Beyond the reach of the reliability scores, as a reference may stick out of the brain a little.
-_NEAR_FOREGROUND_VOXELS = 3
+    return torch.from_numpy(weights.astype(np.float32)).to(device)
 
 
 @dataclass(frozen=True, eq=False)
 class ScanTensors:
-    """Masks are (k, j, i) in the brain's box. `crop` stays on the host, and gives the geometry."""
+    """A sample on any device. Masks are (k, j, i) in the box of `crop`, which stays on the host."""
 
     crop: CroppedScans
-    # float32 (channel, voxel of the brain), and those voxels' places in the box.
+    # float32 (channel, voxel of the foreground), and those voxels' places in the box.
     values: torch.Tensor
     places: torch.Tensor
     foreground: torch.Tensor
@@ -118,21 +105,23 @@ class ScanTensors:
 
     @classmethod
     def of(cls, crop: CroppedScans, *, pinned: bool = False) -> "ScanTensors":
+        """The scans as tensors on the host. `pinned` ones are copied to a GPU sooner."""
         foreground = np.ascontiguousarray(crop.foreground.values.T)
         air = ~dilate(crop.foreground.values, neighbours=6, passes=_NEAR_FOREGROUND_VOXELS).T
         values = np.stack([channel.values() for channel in crop.channels])
-        tensors = map(
-            torch.from_numpy, (values, np.flatnonzero(foreground), foreground.copy(), air)
-        )
+        arrays = values, np.flatnonzero(foreground), foreground.copy(), air
+        tensors = map(torch.from_numpy, arrays)
         return cls(crop, *(each.pin_memory() if pinned else each for each in tensors))
 
     def to(self, device: torch.device) -> "ScanTensors":
+        """The same scans on another device."""
         tensors = self.values, self.places, self.foreground, self.air
         # Towards the host, a copy that is still under way would be read too early.
         moved = (each.to(device, non_blocking=device.type == "cuda") for each in tensors)
         return ScanTensors(self.crop, *moved)
 
     def in_box(self, vector: torch.Tensor, outside: torch.Tensor | None = None) -> torch.Tensor:
+        """Spread the foreground's values over the box, with 0 or `outside` around them."""
         box = vector.new_zeros(self.foreground.numel())
         box = box if outside is None else box.add_(outside)
         return box.index_copy_(0, self.places, vector).view(self.foreground.shape)
@@ -148,12 +137,13 @@ class FixedScale:
     spread: float
 
     def apply(self, values: torch.Tensor) -> torch.Tensor:
+        """Clip and standardise the values."""
         return values.clamp(self.low, self.high).sub_(self.mean).div_(max(self.spread, 1e-8))
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Members with equal preprocessing share one input."""
+    """How a member wants its input. Members that want the same share one."""
 
     channel_order: tuple[int, ...]
     normalise_in_mask: tuple[bool, ...]
@@ -170,20 +160,17 @@ class Preprocessing:
     follows_files: bool = False
 
     def oriented(self, axis_codes: str) -> "Preprocessing":
-        """For a network that saw its training cases in that orientation, and not in LPS."""
+        """These steps for a network that saw its training cases in that orientation, not in LPS."""
         along, flipped = turn_to(axis_codes)
-        return replace(
-            self,
-            axis_order=tuple(along[axis] for axis in self.axis_order),
-            flipped=flipped,
-            follows_files=False,
-        )
+        order = tuple(along[axis] for axis in self.axis_order)
+        return replace(self, axis_order=order, flipped=flipped, follows_files=False)
 
     def for_grid(self, grid: Grid) -> "Preprocessing":
+        """These steps for a case on that grid."""
         return self.oriented(grid.stored_codes or "LPS") if self.follows_files else self
 
-    def normalised(self, scans: ScanTensors) -> torch.Tensor:
-        """In the network's order of channels and axes."""
+    def network_input(self, scans: ScanTensors) -> torch.Tensor:
+        """Normalise and resample the scans, in the network's order of channels and axes."""
         channels = []
         for index, in_mask, scale in zip(
             self.channel_order, self.normalise_in_mask, self.fixed_scales, strict=True
@@ -198,17 +185,18 @@ class Preprocessing:
             variance = (centred.square().sum() + zeros * mean.square()) / (len(values) + zeros)
             spread = variance.sqrt().clamp(min=1e-8)
             channels.append(scans.in_box(centred.div_(spread), None if in_mask else -mean / spread))
-        return self.to_network_axes(torch.stack(channels))
+        return self._resampled(torch.stack(channels), scans)
 
-    def resampled(self, normalised: torch.Tensor, spacing_mm: Spacing) -> torch.Tensor:
-        spacing = self._in_network_order(spacing_mm)
-        sizes = zip(spacing, self.spacing_mm, normalised.shape[1:], strict=True)
+    def _resampled(self, channels: torch.Tensor, scans: ScanTensors) -> torch.Tensor:
+        data = self.to_network_axes(channels)
+        spacing = self._in_network_order(scans.crop.grid.spacing_mm)
+        sizes = zip(spacing, self.spacing_mm, data.shape[1:], strict=True)
         shape = tuple(max(round(old / new * length), 1) for old, new, length in sizes)
-        return self.input_resampling.apply(normalised, shape, spacing, self.spacing_mm)
+        return self.input_resampling.apply(data, shape, spacing, self.spacing_mm)
 
     def resampled_foreground(self, scans: ScanTensors) -> torch.Tensor:
-        foreground = self.to_network_axes(scans.foreground[None].float())
-        return self.resampled(foreground, scans.crop.grid.spacing_mm)[0] > 0.5
+        """The foreground's mask on the voxels of `network_input`."""
+        return self._resampled(scans.foreground[None].float(), scans)[0] > 0.5
 
     def with_intensities(
         self,
@@ -216,33 +204,25 @@ class Preprocessing:
         inside: torch.Tensor,
         gains_and_shifts: Sequence[tuple[float, float]],
     ) -> torch.Tensor:
-        """Scale and shift each channel of a resampled input, inside the brain."""
+        """Scale and shift each channel of a network's input, inside the foreground."""
         changes = (gains_and_shifts[index] for index in self.channel_order)
-        return torch.stack(
-            [
-                torch.where(inside, channel * gain + shift, channel)
-                for channel, (gain, shift) in zip(data, changes, strict=True)
-            ]
-        )
+        changed = [each * gain + shift for each, (gain, shift) in zip(data, changes, strict=True)]
+        return torch.where(inside, torch.stack(changed), data)
 
     def restore(
         self, logits: torch.Tensor, shape: tuple[int, ...], spacing_mm: Spacing
     ) -> torch.Tensor:
         """Logits on the crop of `shape`, with its axes reversed: (head, k, j, i) in LPS order."""
-        logits = self.output_resampling.apply(
-            logits,
-            tuple(shape[axis] for axis in self.axis_order),
-            self.spacing_mm,
-            self._in_network_order(spacing_mm),
-        )
+        shape = tuple(shape[axis] for axis in self.axis_order)
+        spacing = self._in_network_order(spacing_mm)
+        logits = self.output_resampling.apply(logits, shape, self.spacing_mm, spacing)
         logits = logits.permute(0, *(1 + self.axis_order.index(axis) for axis in (2, 1, 0)))
         return self._flipped(logits).contiguous()
 
     def to_network_axes(self, channels: torch.Tensor) -> torch.Tensor:
-        """From (channel, k, j, i) in LPS order."""
-        return (
-            self._flipped(channels).permute(0, *(3 - axis for axis in self.axis_order)).contiguous()
-        )
+        """Turn (channel, k, j, i) in LPS order to the network's axes."""
+        order = (3 - axis for axis in self.axis_order)
+        return self._flipped(channels).permute(0, *order).contiguous()
 
     def _flipped(self, channels: torch.Tensor) -> torch.Tensor:
         return channels.flip([3 - axis for axis in self.flipped]) if self.flipped else channels

@@ -20,13 +20,7 @@ from segrely.core.image.volume import Array
 from segrely.core.runtime.files import sha256_of
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
-from segrely.model.nnunet.members import (
-    Identity,
-    read_dataset,
-    read_postprocessing,
-    require_an_ensemble,
-    weights_digest,
-)
+from segrely.model.nnunet import members
 from segrely.model.nnunet.passes import Pass
 from segrely.model.nnunet.preprocessing import ScanTensors, turn_to
 
@@ -34,7 +28,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class StockMember(Identity):
+class StockMember(members.Identity):
+    """A member that nnU-Net's own predictor runs."""
+
     channel_order: tuple[int, ...]
     # nnU-Net's predictors: those of a cascade's earlier stages, and then the member's own.
     stages: tuple[Any, ...]
@@ -47,30 +43,30 @@ def load_stock_members(
     task: Task,
     allow: Collection[str] = (),
 ) -> list[StockMember]:
+    """Load and check an ensemble with nnU-Net. A cascade's earlier stages are no members."""
     log.warning(
         "Stock nnU-Net unpickles each checkpoint, which runs any code in it. "
         "Use --stock only for models that you trust."
     )
-    members, earlier_stages = [], set()
+    loaded, earlier_stages = [], set()
     for path in checkpoints:
-        channels, heads, head_order = read_dataset(path.parent.parent, scheme, task, allow)
+        channels, heads, head_order = members.read_dataset(path.parent.parent, scheme, task, allow)
         stages = _stages(path, device)
         earlier_stages |= {stage.resolve() for stage in list(stages)[:-1]}
         axes = tuple(stages[path].allowed_mirroring_axes or ())
         identity = path, sha256_of(path), heads, head_order, axes, False
         configuration = stages[path].configuration_manager.data_identifier.partition("_")[2]
-        steps = read_postprocessing(path.parent.parent, heads, head_order, allow)
-        weights = weights_digest(stages[path].list_of_parameters[0])
-        members.append(
-            StockMember(*identity, configuration, steps, weights, channels, tuple(stages.values()))
-        )
-    members = [member for member in members if member.checkpoint.resolve() not in earlier_stages]
-    require_an_ensemble(members, allow)
-    return members
+        steps = members.read_postprocessing(path.parent.parent, heads, head_order, allow)
+        weights = members.weights_digest(stages[path].list_of_parameters[0])
+        own = configuration, steps, weights, channels, tuple(stages.values())
+        loaded.append(StockMember(*identity, *own))
+    loaded = [member for member in loaded if member.checkpoint.resolve() not in earlier_stages]
+    members.require_an_ensemble(loaded, allow)
+    return loaded
 
 
 def _stages(checkpoint: Path, device: torch.device) -> dict[Path, Any]:
-    """By checkpoint, earliest first. nnU-Net keeps a cascade's stages in sibling folders."""
+    """A member's predictors by checkpoint, earliest first. A cascade's lie in sibling folders."""
     folder, fold = checkpoint.parent.parent, checkpoint.parent.name
     try:
         from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
@@ -94,12 +90,10 @@ def _stages(checkpoint: Path, device: torch.device) -> dict[Path, Any]:
 
 
 def _why_not_loaded(error: Exception) -> tuple[str, str]:
-    """In its search for a trainer, nnU-Net imports all the others, and any of them may fail."""
+    """The cause and the fix. In its search for a trainer nnU-Net imports all, and any may fail."""
     said = f"{type(error).__name__}: {str(error)[:400]}"
-    modules = [
-        f.filename for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"
-    ]
-    if modules:
+    frames = traceback.extract_tb(error.__traceback__)
+    if modules := [frame.filename for frame in frames if frame.name == "<module>"]:
         cause = f"an import failed in {modules[-1]} while stock nnU-Net loaded it ({said})."
         return cause, "Install or mend that package; torchvision, for one, must match torch."
     if "state_dict" in said:
@@ -112,14 +106,15 @@ def _why_not_loaded(error: Exception) -> tuple[str, str]:
 
 
 class StockRunner:
-    """Stands in for a `Replica`. nnU-Net has its own way around a lack of memory."""
+    """The `Runner` of nnU-Net's own predictor."""
 
     variant, home = "stock", torch.device("cpu")
 
-    def __init__(self, members: Sequence[StockMember], device: torch.device) -> None:
-        self._members, self.device = members, device
+    def __init__(self, loaded: Sequence[StockMember], device: torch.device) -> None:
+        self._members, self.device = loaded, device
 
     def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
+        """For each pass, (head, k, j, i) on the crop."""
         crop = scans.crop
         for each in passes:
             member = self._members[each.member]
@@ -129,11 +124,12 @@ class StockRunner:
             yield heads.logit(eps=1e-7) if member.heads.are_regions else heads.log()
 
     def back_off(self) -> bool:
+        """Decline, since nnU-Net has its own way around a lack of memory."""
         return False
 
 
 def _probabilities(member: StockMember, crop: CroppedScans, *, mirroring: bool) -> Array:
-    """(head, k, j, i) on the crop. nnU-Net gets the whole grid, as it may crop in its own way."""
+    """Predict (head, k, j, i) on the crop. nnU-Net gets the whole grid, and crops in its way."""
     scans = [crop.on_grid(channel).values().T for channel in member.channel_order]
     is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
     stored = member.heads.task.orientation or crop.grid.stored_codes or "LPS"

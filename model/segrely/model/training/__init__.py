@@ -1,1 +1,1 @@
-"""Training with nnU-Net. `recipes` and `workspace` import neither it nor torch."""
+"""Training with nnU-Net. `workspace` imports neither it nor torch."""

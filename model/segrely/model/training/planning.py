@@ -8,14 +8,10 @@ import json
 from typing import Any
 
 import numpy as np
-from nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor import (
-    DatasetFingerprintExtractor,
-)
-from nnunetv2.experiment_planning.experiment_planners.default_experiment_planner import (
-    ExperimentPlanner,
-)
-from nnunetv2.experiment_planning.experiment_planners.residual_unets.residual_encoder_unet_planners import (  # noqa: E501
-    nnUNetPlannerResEncL,
+from nnunetv2.experiment_planning.dataset_fingerprint import fingerprint_extractor
+from nnunetv2.experiment_planning.experiment_planners import default_experiment_planner
+from nnunetv2.experiment_planning.experiment_planners.residual_unets import (
+    residual_encoder_unet_planners,
 )
 from nnunetv2.imageio.nibabel_reader_writer import NibabelIO
 from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
@@ -35,8 +31,8 @@ _FINGERPRINT = "dataset_fingerprint.json"
 _PERCENTILES = {"min": 0, "percentile_00_5": 0.5, "median": 50, "percentile_99_5": 99.5, "max": 100}
 
 
-class TinyPlanner(ExperimentPlanner):  # type: ignore[misc]
-    """A narrow plain U-Net on coarse voxels."""
+class TinyPlanner(default_experiment_planner.ExperimentPlanner):  # type: ignore[misc]
+    """Plans a narrow plain U-Net on coarse voxels. nnU-Net writes this name into the plans."""
 
     def __init__(self, dataset: str, plans_name: str, spacing: list[float]) -> None:
         super().__init__(dataset, plans_name=plans_name, overwrite_target_spacing=spacing)
@@ -47,13 +43,14 @@ class TinyPlanner(ExperimentPlanner):  # type: ignore[misc]
         self.max_dataset_covered = self.lowres_creation_threshold = 0
 
     def get_plans_for_configuration(self, spacing: Any, median_shape: Any, *others: Any) -> Any:
+        """Plan as if no image were larger than the tiny patch."""
         patch = np.minimum(median_shape, _TINY_PATCH)
         plan = super().get_plans_for_configuration(spacing, patch, *others)
         return plan | {"median_image_size_in_voxels": median_shape}
 
 
 def _tiny_spacing(space: Workspace) -> list[float]:
-    """Brains are of one size. Other scans stay as fine as they are, or as a CPU can afford."""
+    """The tiny recipe's voxel size: fixed for brains, or else as fine as a CPU can afford."""
     if space.task.is_skull_stripped:
         return [_TINY_SPACING_MM] * 3
     seen = json.loads(read_text(space.preprocessed / _FINGERPRINT))
@@ -78,16 +75,16 @@ def planned(space: Workspace) -> dict[str, Any]:
     (space.preprocessed / f"{name}.json").unlink(missing_ok=True)
     with space.entered():
         if settings.recipe == TINY:
-            plans = TinyPlanner(DATASET, name, _tiny_spacing(space)).plan_experiment()
+            planner = TinyPlanner(DATASET, name, _tiny_spacing(space))
         else:
-            plans = nnUNetPlannerResEncL(DATASET, plans_name=name).plan_experiment()
+            planner = residual_encoder_unet_planners.nnUNetPlannerResEncL(DATASET, plans_name=name)
+        plans = planner.plan_experiment()
     configuration = plans["configurations"][CONFIGURATION]
     # nnU-Net goes by a channel's name, and the task by its kind.
     for number, channel in enumerate(space.task.channels):
-        configuration["normalization_schemes"][number] = (
-            CT_SCALE if channel.kind == CT else Z_SCORES
-        )
-        configuration["use_mask_for_norm"][number] &= channel.kind != CT
+        is_ct = channel.kind == CT
+        configuration["normalization_schemes"][number] = CT_SCALE if is_ct else Z_SCORES
+        configuration["use_mask_for_norm"][number] &= not is_ct
     if settings.recipe == TINY:
         # Many small patches hold no tumour, and have no Dice of their own.
         configuration["batch_dice"] = True
@@ -138,13 +135,13 @@ def preprocess(space: Workspace, workers: int | None) -> None:
 
 def _fingerprint(space: Workspace, workers: int | None) -> dict[str, Any]:
     def analyse(number: int) -> Any:
-        return DatasetFingerprintExtractor.analyze_case(*_files_of(space, number), NibabelIO)
+        extractor = fingerprint_extractor.DatasetFingerprintExtractor
+        return extractor.analyze_case(*_files_of(space, number), NibabelIO)
 
     found = map_cases("Measuring", analyse, range(len(space.folds)), workers)
     shapes, spacings, samples, _, shares = zip(*found, strict=True)
-    intensities = np.concatenate(
-        [np.reshape(each, (len(space.task.roles), -1)) for each in samples], 1
-    )
+    channels = len(space.task.roles)
+    intensities = np.concatenate([np.reshape(each, (channels, -1)) for each in samples], 1)
     if not intensities.size:
         raise InputError("the cohort", "no reference holds any label.", "Check the references.")
     return {

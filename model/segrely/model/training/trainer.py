@@ -28,18 +28,18 @@ from segrely.model.training.workspace import CONFIGURATION, PAPER, RECIPES, TINY
 from segrely.schemas.cohort.training import TrainedMember
 from segrely.schemas.documents import write_record
 
-# MERGED batches:
-# nnU-Net's batches, each drawn from a seed of its own.
-#
-# Its own workers are unseeded and deliver in any order. Here a batch depends only on its number, so
-# neither the number of workers nor an interruption changes what the network sees.
-
 Batch = dict[str, Any]
+_LATEST = "checkpoint_latest.pth"
+# nnU-Net's own number.
+_MOST_AUGMENTING_PROCESSES = 12
+_LIBRARIES = ("nnunetv2", "torch", "batchgeneratorsv2", "dynamic_network_architectures", "numpy")
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
-def seeded(seed: int, purpose: str, device: torch.device | None = None) -> Iterator[None]:
-    """nnU-Net draws from the global generators. The caller gets their states back after."""
+def _seeded(seed: int, purpose: str, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, which nnU-Net draws from, and restore their states after."""
     value = int(random_stream(seed, purpose).randint(2**31))
     gpus = [device.index] if device is not None and device.type == "cuda" else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -57,11 +57,13 @@ def seeded(seed: int, purpose: str, device: torch.device | None = None) -> Itera
 
 
 class _Batches(Dataset[Batch]):
+    """Batches that depend only on their number, and not on the workers or an interruption."""
+
     def __init__(self, loader: Any, seed: int, purpose: str) -> None:
         self._loader, self._seed, self._purpose = loader, seed, purpose
 
     def __getitem__(self, index: int) -> Batch:
-        with seeded(self._seed, f"{self._purpose}, batch {index}"):
+        with _seeded(self._seed, f"{self._purpose}, batch {index}"):
             batch = self._loader.generate_train_batch()
         return {"data": batch["data"], "target": batch["target"]}
 
@@ -88,23 +90,16 @@ def seeded_batches(
 
 
 def _ignore_requeue_signal(_: int) -> None:
-    """SLURM warns every process of a job, and only the main one may answer by requeueing it."""
+    """Ignore SLURM's warning, which reaches all processes: only the main one may requeue."""
     if hasattr(signal, "SIGUSR2"):
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
 
-_LATEST = "checkpoint_latest.pth"
-# nnU-Net's own number.
-_MOST_AUGMENTING_PROCESSES = 12
-_LIBRARIES = ("nnunetv2", "torch", "batchgeneratorsv2", "dynamic_network_architectures", "numpy")
-
-log = logging.getLogger(__name__)
-
-
 class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
-    """The base class breaks on a further argument of its constructor, so `configure` follows it."""
+    """nnU-Net's trainer, made to repeat and to resume exactly."""
 
     def configure(self, space: Workspace, run: Run, device: torch.device) -> None:
+        """Follow the constructor, on which the base class allows no further argument."""
         settings, recipe = space.settings, RECIPES[space.settings.recipe]
         self.member = run
         # The constructor always takes the first GPU.
@@ -117,13 +112,15 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
         self.closing, self._epoch = ExitStack(), ExitStack()
 
     def initialize(self) -> None:
-        with seeded(self.member.seed, f"fold {self.fold}, weights"):
+        """Build the network, with weights drawn from the member's seed."""
+        with _seeded(self.member.seed, f"fold {self.fold}, weights"):
             super().initialize()
 
     def get_dataloaders(self) -> list[Any]:
+        """Seeded streams of the remaining epochs' training and validation batches."""
         is_gpu = self.device.type == "cuda"
         workers = min(usable_cpus() - 1, _MOST_AUGMENTING_PROCESSES) if is_gpu else 0
-        with seeded(self.member.seed, "the batches that nnU-Net discards"):
+        with _seeded(self.member.seed, "the batches that nnU-Net discards"):
             training, validation = super().get_dataloaders()
         streams = []
         for stock, use, steps, processes in (
@@ -142,6 +139,7 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
         return streams
 
     def on_train_start(self) -> None:
+        """Start to show progress."""
         super().on_train_start()
         left = self.num_epochs - self.current_epoch
         progress = Progress(f"Training {self.member}", left, "epochs")
@@ -149,11 +147,13 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
         self.closing.enter_context(self._epoch)
 
     def on_epoch_start(self) -> None:
+        """Seed the epoch's dropout."""
         super().on_epoch_start()
         purpose = f"fold {self.fold}, dropout in epoch {self.current_epoch}"
-        self._epoch.enter_context(seeded(self.member.seed, purpose, self.device))
+        self._epoch.enter_context(_seeded(self.member.seed, purpose, self.device))
 
     def on_epoch_end(self) -> None:
+        """Stop if the weights have diverged, before they are saved."""
         self._epoch.close()
         if not all(weights.isfinite().all() for weights in self.network.parameters()):
             raise FloatingPointError(f"{self.member} diverged in epoch {self.current_epoch + 1}")
@@ -161,10 +161,10 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
         self._progress.advance()
 
     def on_train_end(self) -> None:
-        """nnU-Net's final checkpoint would hold the optimiser and the logs."""
+        """Write no final checkpoint, since nnU-Net's would hold the optimiser and the logs."""
 
     def save_checkpoint(self, filename: str) -> None:
-        """Not the `best` one, which is chosen on the held-out cases and so is never used."""
+        """Save only the latest. The `best` is chosen on held-out cases, and so is never used."""
         if Path(filename).name == _LATEST:
             with atomic_path(Path(filename)) as partial:
                 super().save_checkpoint(str(partial))
@@ -182,13 +182,15 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
 
 
 class TinyTrainer(SeededTrainer):
-    """AdamW gets much further than nnU-Net's SGD in a thousand steps."""
+    """The trainer of the tiny recipe. nnU-Net names the checkpoints' folder after the class."""
 
     def configure(self, space: Workspace, run: Run, device: torch.device) -> None:
+        """Configure it without deep supervision."""
         super().configure(space, run, device)
         self.enable_deep_supervision = False
 
     def configure_optimizers(self) -> tuple[Any, Any]:
+        """Use AdamW, which gets much further than nnU-Net's SGD in a thousand steps."""
         optimiser = torch.optim.AdamW(self.network.parameters(), self.initial_lr)
         return optimiser, PolyLRScheduler(optimiser, self.initial_lr, self.num_epochs)
 
@@ -196,18 +198,12 @@ class TinyTrainer(SeededTrainer):
         return False
 
 
-_TRAINERS: dict[str, type[SeededTrainer]] = {PAPER: SeededTrainer, TINY: TinyTrainer}
-
-
 def training_device(name: str, recipe: str) -> torch.device:
-    """A member trains on one device: the first of those that `name` gives."""
+    """The device that a member trains on: the first of those that `name` gives."""
     device = choose_devices(name)[0]
     if recipe == PAPER and device.type == "cpu" and name != "cpu":
-        raise InputError(
-            "--recipe paper",
-            "torch finds no GPU, and a CPU would take years.",
-            "Give --cluster slurm, or --recipe tiny. --device cpu trains here all the same.",
-        )
+        fix = "Give --cluster slurm, or --recipe tiny. --device cpu trains here all the same."
+        raise InputError("--recipe paper", "torch finds no GPU, and a CPU would take years.", fix)
     return device
 
 
@@ -224,7 +220,8 @@ def train_member(space: Workspace, run: Run, device_name: str) -> None:
         torch.backends.cudnn.benchmark, torch.backends.cudnn.deterministic = True, False
         plans = json.loads(read_text(space.plans_file)) | {"continue_training": False}
         dataset = json.loads(read_text(space.dataset_file))
-        trainer = _TRAINERS[space.settings.recipe](plans, CONFIGURATION, run.fold, dataset, device)
+        kind = TinyTrainer if space.settings.recipe == TINY else SeededTrainer
+        trainer = kind(plans, CONFIGURATION, run.fold, dataset, device)
         trainer.configure(space, run, device)
         trainer.initialize()
         latest = Path(trainer.output_folder, _LATEST)

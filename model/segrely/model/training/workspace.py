@@ -1,4 +1,4 @@
-"""nnU-Net's three folders, and the cohort in its layout."""
+"""What a training asks of nnU-Net: its recipe, its members, and the cohort in nnU-Net's folders."""
 
 import io
 import json
@@ -18,15 +18,29 @@ from segrely.core.task.task import IGNORE, LabelVolume, Task
 from segrely.schemas.cohort.training import FOLDS, REGIONS, SEEDS, SOFTMAX, TrainingSettings
 from segrely.schemas.predictions.records import MAX_MEMBERS
 
-# MERGED recipes:
-# The recipes, and the members that a set of options asks for.
-
 PAPER, TINY = "paper", "tiny"
 _MAX_SEED = 2**31
+DATASET, CONFIGURATION = "Dataset001_BrainTumour", "3d_fullres"
+_LABELS: dict[str, dict[str, Any]] = {
+    SOFTMAX: {
+        "labels": {"background": 0, "necrosis": CORE, "oedema": OEDEMA, "enhancing": ENHANCING}
+    },
+    REGIONS: {
+        "labels": {
+            "background": 0,
+            "whole_tumour": [CORE, OEDEMA, ENHANCING],
+            "tumour_core": [CORE, ENHANCING],
+            "enhancing_tumour": [ENHANCING],
+        },
+        "regions_class_order": [OEDEMA, CORE, ENHANCING],
+    },
+}
 
 
 @dataclass(frozen=True)
 class TrainingRecipe:
+    """Which plans a recipe trains, and for how long."""
+
     plans_name: str
     epochs: int
     steps_per_epoch: int
@@ -63,6 +77,7 @@ def training_settings(
     seeds: int = 1,
     seed: int = 1,
 ) -> TrainingSettings:
+    """Check the options of `train`, and fill in the recipe's defaults."""
     for option, given, known in (("recipe", recipe, RECIPES), ("heads", heads, (SOFTMAX, REGIONS))):
         if given not in known:
             raise InputError(f"--{option}", f"{given!r} is unknown.", f"Give {' or '.join(known)}.")
@@ -84,7 +99,7 @@ def training_settings(
 
 
 def ensembles_of(settings: TrainingSettings) -> dict[str, list[Run]]:
-    """The default ensemble comes first. Fold 0 is also the first seed."""
+    """The members of each ensemble, the default one first. Fold 0 is also the first seed."""
     ensembles = {}
     if settings.seeds > 1 or settings.folds is None:
         ensembles[SEEDS] = [Run(0, settings.seed + step) for step in range(settings.seeds)]
@@ -94,32 +109,15 @@ def ensembles_of(settings: TrainingSettings) -> dict[str, list[Run]]:
 
 
 def runs_of(settings: TrainingSettings) -> list[Run]:
+    """The members to train, each once."""
     return list(dict.fromkeys(run for runs in ensembles_of(settings).values() for run in runs))
 
 
-DATASET, CONFIGURATION = "Dataset001_BrainTumour", "3d_fullres"
-_LABELS: dict[str, dict[str, Any]] = {
-    SOFTMAX: {
-        "labels": {"background": 0, "necrosis": CORE, "oedema": OEDEMA, "enhancing": ENHANCING}
-    },
-    REGIONS: {
-        "labels": {
-            "background": 0,
-            "whole_tumour": [CORE, OEDEMA, ENHANCING],
-            "tumour_core": [CORE, ENHANCING],
-            "enhancing_tumour": [ENHANCING],
-        },
-        "regions_class_order": [OEDEMA, CORE, ENHANCING],
-    },
-}
-
-
 def require_trainable(task: Task, heads: str) -> None:
+    """Stop for a task that nnU-Net cannot learn with these heads."""
     if list(task.labels) != list(range(1, len(task.labels) + 1)):
-        cause = (
-            f"nnU-Net needs labels from 1 to {len(task.labels)}, and these reach "
-            f"{max(task.labels)}."
-        )
+        count, last = len(task.labels), max(task.labels)
+        cause = f"nnU-Net needs labels from 1 to {count}, and these reach {last}."
         raise InputError("--task", cause, "Number them anew, in the references too.")
     if heads == REGIONS and not task.can_be_painted:
         cause = (
@@ -132,103 +130,82 @@ def require_trainable(task: Task, heads: str) -> None:
         task.labels.keys() == in_regions and max(map(len, task.region_labels.values())) > 1
     ):
         cause = "it needs a region of several labels, and each label in some region."
-        raise InputError(
-            "--heads regions", cause, "Give --heads softmax, or other regions in the task."
-        )
+        fix = "Give --heads softmax, or other regions in the task."
+        raise InputError("--heads regions", cause, fix)
 
 
-@dataclass(frozen=True)
 class Workspace:
-    """nnU-Net knows a case only by its number: its place in `folds`.
+    """A training's files. nnU-Net knows a case only by its number: its place in `folds`.
 
-    `folds` gives the fold that holds each case out, if any does.
+    `folds` gives the fold that holds each case out, if any does. `has_ignore_label` says whether
+    some reference is only partly annotated.
     """
 
-    root: Path
-    settings: TrainingSettings
-    folds: tuple[int | None, ...]
-    task: Task
-    # Whether some reference is only partly annotated.
-    has_ignore_label: bool = False
-
-    @property
-    def ignore_label(self) -> int:
-        """nnU-Net wants the value after the last label."""
-        return max(self.task.labels) + 1
-
-    @property
-    def raw(self) -> Path:
-        return self.root / "nnUNet_raw" / DATASET
-
-    @property
-    def preprocessed(self) -> Path:
-        return self.root / "nnUNet_preprocessed" / DATASET
-
-    @property
-    def dataset_file(self) -> Path:
-        return self.root / "dataset.json"
-
-    @property
-    def plans_file(self) -> Path:
-        return self.root / "plans.json"
-
-    @property
-    def splits_file(self) -> Path:
-        """Written last, so that it says that all cases are preprocessed."""
-        return self.preprocessed / "splits_final.json"
+    def __init__(
+        self,
+        root: Path,
+        settings: TrainingSettings,
+        folds: tuple[int | None, ...],
+        task: Task,
+        has_ignore_label: bool = False,
+    ) -> None:
+        self.root, self.settings, self.folds, self.task = root, settings, folds, task
+        # nnU-Net wants the value after the last label.
+        self._ignore_label, self._has_ignore_label = max(task.labels) + 1, has_ignore_label
+        self.raw = root / "nnUNet_raw" / DATASET
+        self.preprocessed = root / "nnUNet_preprocessed" / DATASET
+        self.dataset_file, self.plans_file = root / "dataset.json", root / "plans.json"
+        # Written last, so that it says that all cases are preprocessed.
+        self.splits_file = self.preprocessed / "splits_final.json"
+        self.results_name = f"nnUNetTrainer__{RECIPES[settings.recipe].plans_name}__{CONFIGURATION}"
 
     def identifier(self, number: int) -> str:
+        """nnU-Net's name for a case."""
         return f"case_{number:05d}"
 
     def scan_files(self, number: int) -> list[Path]:
-        names = (
-            f"{self.identifier(number)}_{place:04d}.nii.gz" for place in range(len(self.task.roles))
-        )
-        return [self.raw / "imagesTr" / name for name in names]
+        """A case's scans, in the order of the task's channels."""
+        images, name = self.raw / "imagesTr", self.identifier(number)
+        return [images / f"{name}_{place:04d}.nii.gz" for place in range(len(self.task.roles))]
 
     def reference_file(self, number: int) -> Path:
+        """A case's labels."""
         return self.raw / "labelsTr" / f"{self.identifier(number)}.nii.gz"
 
     def run_folder(self, run: Run) -> Path:
+        """The folder in which a member trains."""
         return self.root / "runs" / f"fold{run.fold}_seed{run.seed}"
 
     def weights_file(self, run: Run) -> Path:
+        """A member's exported checkpoint."""
         return self.run_folder(run) / "weights.pth"
 
     def finished_file(self, run: Run) -> Path:
+        """The record that says that a member is trained."""
         return self.run_folder(run) / "finished.json"
 
-    @property
-    def results_name(self) -> str:
-        return f"nnUNetTrainer__{RECIPES[self.settings.recipe].plans_name}__{CONFIGURATION}"
-
     def write_case(self, number: int, scans: Sequence[Volume], reference: LabelVolume) -> None:
-        """The reference goes last, so that a case which has one is whole."""
+        """Write a case. The reference goes last, so that a case which has one is whole."""
         paths = (*self.scan_files(number), self.reference_file(number))
-        volumes = (*scans, reference.with_ignored_as(self.ignore_label))
+        volumes = (*scans, reference.with_ignored_as(self._ignore_label))
         for path, volume in zip(paths, volumes, strict=True):
             # nnU-Net is stricter about equal grids than the cohort's check was.
             write_volume(path, replace(volume, grid=scans[0].grid))
 
     def write_dataset_files(self) -> None:
-        """One to export, and one for the planner that also lists the files."""
-        document: dict[str, Any] = {
-            **self._names(),
-            "numTraining": len(self.folds),
-            "file_ending": ".nii.gz",
-            # SimpleITK, the default, refuses a sheared grid. Other organs come in any orientation.
-            "overwrite_image_reader_writer": "NibabelIO"
-            if self.task.orientation
-            else "NibabelIOWithReorient",
-        }
-        if self.has_ignore_label:
-            document["labels"] = {**document["labels"], IGNORE: self.ignore_label}
+        """Write a `dataset.json` to export, and one for the planner that also lists the files."""
+        # SimpleITK, the default, refuses a sheared grid. Other organs come in any orientation.
+        reader = "NibabelIO" if self.task.orientation else "NibabelIOWithReorient"
+        document = self._names()
+        document |= {"numTraining": len(self.folds), "file_ending": ".nii.gz"}
+        document["overwrite_image_reader_writer"] = reader
+        if self._has_ignore_label:
+            document["labels"] = {**document["labels"], IGNORE: self._ignore_label}
         text = json.dumps(document, indent=1) + "\n"
         if self.dataset_file.is_file() and read_text(self.dataset_file) != text:
             cause = "it is of a training for another task."
-            raise InputError(
-                self.dataset_file, cause, "Give the same task, or another output folder."
-            )
+            fix = "Give the same task, or another output folder."
+            raise InputError(self.dataset_file, cause, fix)
         write_atomically(self.dataset_file, text)
         # Without the list the planner searches with a pool of processes. In a job they inherit
         # submitit's deafness to SIGTERM, and closing the pool then hangs.
@@ -254,7 +231,7 @@ class Workspace:
 
     @contextmanager
     def entered(self, **variables: str) -> Iterator[None]:
-        """nnU-Net takes its folders from the environment, and prints to standard output."""
+        """Point nnU-Net at these folders through the environment, and silence its printing."""
         variables |= {
             "nnUNet_raw": str(self.raw.parent),
             "nnUNet_preprocessed": str(self.preprocessed.parent),

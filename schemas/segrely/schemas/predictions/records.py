@@ -1,8 +1,9 @@
-"""What a model hands to the metrics, in memory."""
+"""What a model hands to the metrics, and how the records of two runs show one model or two."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntFlag
 from typing import Annotated, Any, ClassVar, Protocol
 
 from annotated_types import Ge, Le, MaxLen
@@ -10,11 +11,6 @@ from typing_extensions import TypedDict
 
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans
-from segrely.schemas.predictions.device_histograms import (
-    DeviceCorruption,
-    RegionTotals,
-    ScoringPlan,
-)
 from segrely.schemas.predictors import ENSEMBLE, Predictor, Seed, kind_of
 from segrely.schemas.records import Count, Record, Sha256, one_of
 
@@ -23,14 +19,32 @@ MAX_MEMBERS = 100
 AVERAGES = PROBABILITIES, LOGITS = "probabilities", "logits"
 EAGER = "eager"
 VARIANTS = (EAGER, "lean", "graphs", "compiled", "compiled-channels-last")
+# Maps are summed in whole multiples of this: sums are exact in any order, and equal means tie.
+SUMMED_UNIT = 2.0**-32
+# At a site, a run's record holds the weights' hashes. What leaves holds a short check of them.
+WEIGHT_HASHES, WEIGHTS_CHECK = "weight_hashes", "weights_check"
+# Enough to notice a mix-up, and too few to carry a patient's data.
+WEIGHTS_CHECK_BITS = 16
+# In a pooled calibration: how many of its sites sent no check.
+UNCHECKED_SITES = "unchecked_sites"
+# The difference of two runs, one of which does not say how it was made.
+UNKNOWN = "unknown"
+# An `Inference` as a document. None for predictions without a manifest.
+Settings = Mapping[str, Any] | None
+
+
+class Mark(IntFlag):
+    """What scoring knows of a voxel of a prediction, as the bits of one byte."""
+
+    BOUNDARY, THIN, RATERS_DIFFER, WRONG, NEAR_PREDICTION = 1, 2, 4, 8, 16
+    TRUE, NEAR_TRUE, FOREGROUND = 32, 64, 128
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """One predictor's output for one sample, as crops of one box in LPS order.
 
-    Maps are per region, in any form of `core.image.fractions`. Where they stay on a device,
-    `totals` stand in for them.
+    Maps are per region, in any form of `core.image.probability_codes`.
     """
 
     labels: Crop
@@ -39,25 +53,18 @@ class Prediction:
     disagreement_sd: Mapping[str, Crop] | None = None
     # The square root of the mutual information in bits.
     sqrt_mutual_information: Mapping[str, Crop] | None = None
-    _: KW_ONLY
-    totals: Mapping[str, RegionTotals] | None = None
-    # With totals, it fetches the maps of one axial slice.
-    at_slice: Callable[[int], "Prediction"] | None = None
-    # With totals, it fetches the log-odds of each voxel's least sure region, made negative.
-    least_sure: Callable[[], Crop] | None = None
 
     @property
     def maps(self) -> tuple[Mapping[str, Crop], ...]:
-        """The three kinds, each empty if it is lacking."""
-        return (
-            self.probabilities or {},
-            self.disagreement_sd or {},
-            self.sqrt_mutual_information or {},
-        )
+        """The three kinds of map, each empty if it is lacking."""
+        kinds = self.probabilities, self.disagreement_sd, self.sqrt_mutual_information
+        return tuple(kind or {} for kind in kinds)
 
 
 @dataclass(frozen=True, eq=False)
 class SampleOutput:
+    """A sample's predictions by predictor, and the Dice of each pair of members by region."""
+
     predictions: Mapping[str, Prediction]
     member_dice: Mapping[str, list[float]]
 
@@ -85,6 +92,8 @@ class Inference(Record):
 
 
 class SampleRecord(TypedDict):
+    """What the manifest keeps of one sample."""
+
     checksum: Count
     member_dice: Mapping[str, list[Annotated[float, Ge(0), Le(1)]]]
 
@@ -105,27 +114,8 @@ class Manifest(Inference):
     task: Mapping[str, Any] = field(default_factory=dict)
 
     def as_document(self) -> dict[str, Any]:
+        """The manifest as JSON, of version 3 only if it needs that."""
         return super().as_document() | ({"format_version": 3} if self.not_seen_in_training else {})
-
-
-class CaseKeeper(Protocol):
-    """Holds cases on a device, where their samples are made, predicted and reduced to totals."""
-
-    def keep(self, scans: CroppedScans, floors: Sequence[float], plan: ScoringPlan) -> int:
-        """Returns the case's key. `floors` are each channel's value for no signal."""
-
-    def total(
-        self, key: int, sample: DeviceCorruption | CroppedScans, name: str
-    ) -> tuple[SampleOutput, float | None]:
-        """With the change that a recipe made, as in `Strength`."""
-
-    def maps_at(self, key: int, index: int) -> Prediction:
-        """One axial slice of the last sample's headline predictor."""
-
-    def least_sure(self, key: int) -> Crop:
-        """As in `Prediction`, for the same predictor."""
-
-    def release(self, key: int) -> None: ...
 
 
 class Model(Protocol):
@@ -136,29 +126,11 @@ class Model(Protocol):
     fingerprint: str | None
 
     @property
-    def keeper(self) -> CaseKeeper | None: ...
+    def inference(self) -> Inference:
+        """How it makes its predictions."""
 
-    @property
-    def inference(self) -> Inference: ...
-
-    def predict(self, scans: CroppedScans, name: str) -> SampleOutput: ...
-
-
-# MERGED model_identity:
-# Whether two runs are of one model, by their `inference`.
-#
-# At a site it holds the weights' hashes. What leaves a site holds a short check of them.
-
-WEIGHT_HASHES, WEIGHTS_CHECK = "weight_hashes", "weights_check"
-# Enough to notice a mix-up, and too few to carry a patient's data.
-WEIGHTS_CHECK_BITS = 16
-# In a pooled calibration: how many of its sites sent no check.
-UNCHECKED_SITES = "unchecked_sites"
-# The difference of two runs, one of which does not say how it was made.
-UNKNOWN = "unknown"
-
-# None for predictions without a manifest.
-Settings = Mapping[str, Any] | None
+    def predict(self, scans: CroppedScans, name: str) -> SampleOutput:
+        """Run every predictor on one sample. `name` is for error messages."""
 
 
 def weights_check(inference: Settings, predictor: str) -> int | None:
@@ -171,6 +143,7 @@ def weights_check(inference: Settings, predictor: str) -> int | None:
 
 
 def names_weights(inference: Settings) -> bool:
+    """Whether a run's record tells which weights it used."""
     own = inference or {}
     has_check = own.get(WEIGHTS_CHECK) is not None and not own.get(UNCHECKED_SITES)
     return has_check or bool(own.get(WEIGHT_HASHES))
@@ -200,9 +173,10 @@ def differences(first: Settings, second: Settings, predictor: str) -> list[str]:
 
 
 def _hashes_behind(inference: Settings, predictor: str) -> list[str]:
-    """An ensemble uses all members in any order, and so do the folds of a cross-validation.
+    """The hashes of the weights that a predictor uses.
 
-    Those run one member at a time. Every other predictor uses the first member alone.
+    An ensemble uses all members in any order, and so do the folds of a cross-validation, which run
+    one member at a time. Every other predictor uses the first member alone.
     """
     own = inference or {}
     hashes = list(own.get(WEIGHT_HASHES) or ())

@@ -20,19 +20,9 @@ from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.brats import BRATS
+from segrely.model import gpu_check
 from segrely.model.device.devices import Device, choose_devices
 from segrely.model.device.variants import TOLERANCE
-from segrely.model.gpu_check import (
-    RESENC_L,
-    SMALL,
-    busy_share,
-    describe_devices,
-    measure_variants,
-    peak_memory,
-    stock_ensemble,
-    stock_predict,
-    write_trial_model,
-)
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
@@ -42,8 +32,8 @@ from segrely.schemas.predictions.records import EAGER
 from segrely.schemas.predictors import SINGLE, PredictorSettings
 from segrely.schemas.study import PRESETS
 
-PAPER_CASES, MEMBERS = 271, 3
-LABEL_TOLERANCE = 0.002
+_PAPER_CASES, _MEMBERS = 271, 3
+_LABEL_TOLERANCE = 0.002
 _PHANTOMS = 4
 
 log = logging.getLogger(__name__)
@@ -52,25 +42,25 @@ log = logging.getLogger(__name__)
 def check_device(
     device: str, *, small: bool, variants: Sequence[str], time_stock: bool, workers: int | None
 ) -> dict[str, Any]:
+    """Measure a device on phantoms with untrained networks, and return the command's report."""
     devices = choose_devices(device)
     first = devices[0]
     with TemporaryDirectory(prefix="segrely-gpu-") as folder:
         scratch = Path(folder)
-        spacing_mm = SMALL.spacing_mm if small else 2.0
-        write_phantoms(
-            scratch / "raw", _PHANTOMS, seed=0, spacing_mm=spacing_mm, brats_grid=not small
-        )
-        cases = examine_cohort(RawCohort(scratch / "raw", task=BRATS), workers).accept()
+        spacing_mm = gpu_check.SMALL.spacing_mm if small else 2.0
+        raw = scratch / "raw"
+        write_phantoms(raw, _PHANTOMS, seed=0, spacing_mm=spacing_mm, brats_grid=not small)
+        cases = examine_cohort(RawCohort(raw, task=BRATS), workers).accept()
         case = cases[0].load()
-        log.info("Making %d untrained networks", MEMBERS)
-        models = tuple(scratch / f"seed{seed}" for seed in range(MEMBERS))
+        log.info("Making %d untrained networks", _MEMBERS)
+        models = tuple(scratch / f"seed{seed}" for seed in range(_MEMBERS))
         for seed, model in enumerate(models):
-            size = SMALL if small else RESENC_L
-            write_trial_model(model, size, seed, case.crop, case.reference, first)
+            size = gpu_check.SMALL if small else gpu_check.RESENC_L
+            gpu_check.write_trial_model(model, size, seed, case.crop, case.reference, first)
         log.info("Timing the variants")
         chosen = list(dict.fromkeys([EAGER, *variants]))
         member = load_members(models[:1], task=BRATS)[0]
-        measured = measure_variants(member, case.crop, first, chosen)
+        measured = gpu_check.measure_variants(member, case.crop, first, chosen)
         speeds = {
             name: found["ms_per_pass"] or math.inf
             for name, found in measured.items()
@@ -87,12 +77,14 @@ def check_device(
             for name, options in runs.items()
         }
         stock = _stock_seconds(models[0], cases, first, scratch) if time_stock else None
-    per_sample: dict[str, float | None] = {
-        n: s["seconds"] / s["samples"] for n, s in studies.items()
-    }
-    samples = PAPER_CASES * len(PRESETS["standard"].conditions)
+    per_sample = {name: each["seconds"] / each["samples"] for name, each in studies.items()}
+    is_as_stock = all(
+        found["probability_difference"] <= TOLERANCE and found["changed_labels"] <= _LABEL_TOLERANCE
+        for found in parity.values()
+    )
+    samples = _PAPER_CASES * len(PRESETS["standard"].conditions)
     return {
-        **describe_devices(devices),
+        **gpu_check.describe_devices(devices),
         "cpu_cores": usable_cpus(),
         "network": "small" if small else "ResEnc-L",
         "variants": measured,
@@ -103,33 +95,28 @@ def check_device(
             name: None if seconds is None else seconds * samples / 60
             for name, seconds in (per_sample | {"stock_inference_alone": stock}).items()
         },
-        "passed": EAGER in speeds
-        and all(
-            found["probability_difference"] <= TOLERANCE
-            and found["changed_labels"] <= LABEL_TOLERANCE
-            for found in parity.values()
-        ),
+        "passed": EAGER in speeds and is_as_stock,
     }
 
 
 def _parity_with_stock(runs: Mapping[str, ModelOptions], case: Case) -> dict[str, dict[str, float]]:
-    """Inside the brain: outside it, stock's float16 sums underflow for an untrained network."""
+    """Compare with stock nnU-Net in the foreground, outside which its float16 sums underflow."""
 
     def in_foreground(options: ModelOptions) -> tuple[Array, Array]:
         opener = replace(options, folders=options.folders[:1]).opener(PredictorSettings((SINGLE,)))
         with opener(StageTimes()) as engine:
             prediction = engine.predict(case.crop, "a phantom").predictions[SINGLE]
         foreground = case.crop.foreground.values
-        maps = [counts.values[foreground] for counts in prediction.maps[0].values()]
+        maps = [counts.values[foreground] for counts in (prediction.probabilities or {}).values()]
         return as_fractions(np.stack(maps)), prediction.labels.values[foreground]
 
     stock_maps, stock_labels = in_foreground(replace(runs[EAGER], stock=True))
-    tumour, parity = max(int(np.count_nonzero(stock_labels)), 1), {}
+    labelled, parity = max(int(np.count_nonzero(stock_labels)), 1), {}
     for name, options in runs.items():
         maps, labels = in_foreground(options)
         parity[name] = {
             "probability_difference": float(np.abs(maps - stock_maps).max()),
-            "changed_labels": float(np.count_nonzero(labels != stock_labels) / tumour),
+            "changed_labels": float(np.count_nonzero(labels != stock_labels) / labelled),
         }
     return parity
 
@@ -142,7 +129,7 @@ def _timed_study(
     *,
     small: bool,
 ) -> dict[str, Any]:
-    """Two cases a worker, from reading to scores. Loading and the statistics are left out."""
+    """Time two cases a worker, from reading to scores, without loading and the statistics."""
     study, times = PRESETS["quick" if small else "standard"], StageTimes()
     repeated = [
         replace(case := cases[index % len(cases)], info=replace(case.info, case=str(index)))
@@ -150,9 +137,9 @@ def _timed_study(
     ]
     with (
         TemporaryDirectory(prefix="segrely-") as work,
-        peak_memory(devices) as memory,
+        gpu_check.peak_memory(devices) as memory,
         options.opener(study.predictor_settings)(times) as engine,
-        busy_share(devices[0]) as busy,
+        gpu_check.busy_share(devices[0]) as busy,
     ):
         started = time.monotonic()
         study_cases(repeated, engine, study, CaseStore(Path(work)), times, workers=workers)
@@ -169,12 +156,14 @@ def _timed_study(
 def _stock_seconds(
     model: Path, cases: Sequence[RawCase], device: Device, scratch: Path
 ) -> float | None:
-    """Per sample, for all members. The difference of two runs leaves stock's start-up out."""
+    """Stock's seconds a sample for all members, by two runs' difference, so without start-up."""
     (checkpoint,), seconds = find_checkpoints([model]), {}
     for count in (3, 12):
         log.info("Timing stock nnU-Net on %d samples", count)
         files = [replace(cases[n % len(cases)].files, name=f"case{n}") for n in range(count)]
         out = scratch / f"stock{count}"
-        seconds[count] = MEMBERS * stock_predict(checkpoint, files, out, device=str(device))
-        seconds[count] += stock_ensemble([out] * MEMBERS, scratch / f"ensemble{count}")
+        seconds[count] = _MEMBERS * gpu_check.stock_predict(
+            checkpoint, files, out, device=str(device)
+        )
+        seconds[count] += gpu_check.stock_ensemble([out] * _MEMBERS, scratch / f"ensemble{count}")
     return (seconds[12] - seconds[3]) / (12 - 3) if seconds[12] > seconds[3] else None

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -23,14 +23,25 @@ from segrely.core.errors import InputError, raise_together
 from segrely.core.runtime.progress import console
 from segrely.core.runtime.resources import reuse_freed_memory
 
-# MERGED job:
-# What runs inside a job.
+_Job = submitit.Job[Any]
+# Enough for a month in jobs of four hours, and an end to one that never gets on.
+_MOST_TIME_LIMITS = 200
+_SECONDS_TO_ANSWER = 120
+Outcome = TypeVar("Outcome")
+# The pause between looks at the queue grows with the run, to spare a shared controller.
+SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30.0
+# A shared file system may show a result only after the job has left the queue.
+_LOOKS_FOR_A_RESULT = 3
+_SECONDS_BETWEEN_RELAYED_LINES = 60.0
+_MOST_UNANSWERED_LOOKS = 120
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Failure:
+class _Failure:
+    """Why an attempt at a job failed."""
+
     reason: str
     # Bad input, which another attempt would only meet again.
     problem: InputError | None = None
@@ -38,13 +49,15 @@ class Failure:
 
 @dataclass(frozen=True)
 class ClusterJob:
+    """What runs inside a job: the work, with its environment and logging."""
+
     name: str
     work: Callable[[], Any]
     # None removes a variable.
     environment: Mapping[str, str | None]
 
     def __call__(self) -> Any:
-        """The work's value, or a `Failure`: submitit would keep only the text of an error."""
+        """The work's value, or a `_Failure`: submitit would keep only the text of an error."""
         for name, value in self.environment.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -59,46 +72,18 @@ class ClusterJob:
                 return self.work()
             except InputError as problem:
                 log.info("Error: %s", problem)
-                return Failure(f"{problem.source}: {problem.cause}", problem)
+                return _Failure(f"{problem.source}: {problem.cause}", problem)
             except Exception as error:
                 traceback.print_exc()
-                return Failure(f"{type(error).__name__}: {error}")
+                return _Failure(f"{type(error).__name__}: {error}")
 
     def checkpoint(self) -> DelayedSubmission:
-        """submitit calls this at a time limit or a pre-emption, and requeues what it returns."""
+        """The job to requeue, which submitit asks for at a time limit or a pre-emption."""
         return DelayedSubmission(self)
 
 
-# MERGED schedulers:
-# submitit's two executors, each with a way to tell which of its jobs are still there.
-
-Job = submitit.Job[Any]
-
-# Enough for a month in jobs of four hours, and an end to one that never gets on.
-_MOST_TIME_LIMITS = 200
-_SECONDS_TO_ANSWER = 120
-
-
-class Unanswered(Exception):
+class _Unanswered(Exception):
     """The scheduler did not say what is running, which a busy one often does not."""
-
-
-class Scheduler(Protocol):
-    # How many jobs may be with it at once.
-    room: int | None
-    # The variables that a task sets for itself.
-    environment: dict[str, str | None]
-
-    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[Job]: ...
-
-    def states(self, jobs: Collection[Job]) -> dict[str, str]:
-        """By id, those that are waiting or running, and any that an earlier command left."""
-
-    def cancel(self, jobs: Collection[Job]) -> None: ...
-
-
-def scheduler_of(cluster: Cluster, folder: Path) -> Scheduler:
-    return _Slurm(cluster, folder) if cluster.kind == SLURM else _Local(cluster)
 
 
 def _warning_seconds(cluster: Cluster) -> int:
@@ -107,16 +92,18 @@ def _warning_seconds(cluster: Cluster) -> int:
 
 
 class _Slurm:
-    """It asks squeue, since submitit asks sacct, which fails on a cluster without accounting."""
+    """SLURM's queue. It asks squeue, since submitit's sacct fails without accounting."""
 
     def __init__(self, cluster: Cluster, folder: Path) -> None:
+        # How many jobs may be with it at once, and the variables that a task sets for itself.
         self.room: int | None = None
         self.environment: dict[str, str | None] = {}
         self._cluster = cluster
         # The name finds this folder's jobs again, even after the command that sent them has died.
         self._name = f"segrely-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:8]}"
 
-    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[Job]:
+    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[_Job]:
+        """Send the tasks as one array of jobs."""
         cluster = self._cluster
         executor = submitit.SlurmExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(
@@ -142,13 +129,12 @@ class _Slurm:
                 os.environ.update(own)
                 return executor.submit_array(tasks)
         except (FailedJobError, FailedSubmissionError) as error:
-            raise InputError(
-                "sbatch",
-                f"it refused the jobs: {' '.join(str(error).split())}",
-                "Check --account, --partition, --time and --gpus, or the cluster file.",
-            ) from error
+            cause = f"it refused the jobs: {' '.join(str(error).split())}"
+            fix = "Check --account, --partition, --time and --gpus, or the cluster file."
+            raise InputError("sbatch", cause, fix) from error
 
-    def states(self, jobs: Collection[Job]) -> dict[str, str]:
+    def states(self, jobs: Collection[_Job]) -> dict[str, str]:
+        """The state by id of the folder's queued jobs, even those of an earlier command."""
         command = ["squeue", "--noheader", "--all", "--array", f"--user={os.getuid()}"]
         command += [f"--name={self._name}", "--format=%i|%T|%r"]
         # A user's own filters would hide jobs.
@@ -158,57 +144,56 @@ class _Slurm:
                 command, capture_output=True, text=True, env=environment, timeout=_SECONDS_TO_ANSWER
             )
         except subprocess.TimeoutExpired as error:
-            raise Unanswered("squeue timed out") from error
+            raise _Unanswered("squeue timed out") from error
         if done.returncode:
-            raise Unanswered(" ".join(done.stderr.split()))
+            raise _Unanswered(" ".join(done.stderr.split()))
         rows = (line.split("|", 2) for line in done.stdout.splitlines() if line.count("|") >= 2)
         return {
             number.strip(): f"pending ({reason})" if state == "PENDING" else state.lower()
             for number, state, reason in rows
         }
 
-    def cancel(self, jobs: Collection[Job]) -> None:
+    def cancel(self, jobs: Collection[_Job]) -> None:
+        """Cancel the jobs."""
         for job in jobs:
             job.cancel(check=False)
 
 
 class _Local:
-    """Jobs see the GPUs that this process sees, and so by default run one at a time."""
+    """Jobs as processes here. They share this one's GPUs, and so by default run one at a time."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.room: int | None = cluster.at_once or 1
         self.environment = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
         self._cluster = cluster
 
-    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[Job]:
+    def submit(self, tasks: Sequence[ClusterJob], folder: Path) -> list[_Job]:
+        """Start a process for each task."""
         executor = submitit.LocalExecutor(folder, max_num_timeout=_MOST_TIME_LIMITS)
         executor.update_parameters(
             timeout_min=self._cluster.minutes, signal_delay_s=_warning_seconds(self._cluster)
         )
         return [executor.submit(task) for task in tasks]
 
-    def states(self, jobs: Collection[Job]) -> dict[str, str]:
+    def states(self, jobs: Collection[_Job]) -> dict[str, str]:
+        """The state by id of those jobs that still run."""
         return {job.job_id: "running" for job in jobs if not job.done()}
 
-    def cancel(self, jobs: Collection[Job]) -> None:
+    def cancel(self, jobs: Collection[_Job]) -> None:
+        """Cancel the jobs, and wait for their end."""
         for job in jobs:
             job.cancel()
         for job in jobs:
             job.wait()
 
 
-Outcome = TypeVar("Outcome")
-
-# The pause between looks at the queue grows with the run, to spare a shared controller.
-SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30.0
-# A shared file system may show a result only after the job has left the queue.
-_LOOKS_FOR_A_RESULT = 3
-_SECONDS_BETWEEN_RELAYED_LINES = 60.0
-_MOST_UNANSWERED_LOOKS = 120
+def scheduler_of(cluster: Cluster, folder: Path) -> _Slurm | _Local:
+    """The scheduler that submits, lists and cancels the jobs of a folder."""
+    return _Slurm(cluster, folder) if cluster.kind == SLURM else _Local(cluster)
 
 
 class JobsFailed(RuntimeError):
-    """`reasons` has, by name, why each of the jobs that ran out of attempts last failed."""
+    """Some jobs ran out of attempts. `reasons` has, by name, why each last failed."""
 
     def __init__(self, reasons: Mapping[str, str], total: int) -> None:
         listed = "".join(f"\n- {name}: {reason}" for name, reason in reasons.items())
@@ -234,7 +219,7 @@ def run_jobs(
     scheduler = scheduler_of(cluster, folder)
     tasks = {name: ClusterJob(name, work, scheduler.environment) for name, work in jobs.items()}
     ended = _Watch(tasks, scheduler, folder, cluster.retries).until_all_end()
-    failures = {name: ended[name] for name in jobs if isinstance(ended[name], Failure)}
+    failures = {name: ended[name] for name in jobs if isinstance(ended[name], _Failure)}
     problems = {str(each.problem): each.problem for each in failures.values() if each.problem}
     raise_together(folder, list(problems.values()))
     if failures:
@@ -248,28 +233,33 @@ def require_idle(cluster: Cluster, folder: Path) -> None:
         raise InputError(folder, "SLURM gives % in a path a meaning.", "Choose another folder.")
     try:
         left = scheduler_of(cluster, folder).states([])
-    except Unanswered as error:
+    except _Unanswered as error:
         fix = "Check that `squeue` works here."
         raise InputError("squeue", f"it gave no answer ({error}).", fix) from error
     if left:
-        raise InputError(
-            folder,
-            "jobs of an earlier command are still in the queue.",
-            f"Repeat this one when they have ended, or after `scancel {' '.join(left)}`.",
-        )
+        fix = f"Repeat this one when they have ended, or after `scancel {' '.join(left)}`."
+        raise InputError(folder, "jobs of an earlier command are still in the queue.", fix)
 
 
 @dataclass
 class _Attempt:
-    job: Job
+    """A submitted job, and what was last seen of it."""
+
+    job: _Job
     state: str = "submitted"
     looks_since_it_left: int = 0
     relayed: str = ""
 
 
 class _Watch:
+    """Submits tasks, follows them in the queue, and sends the failed ones again."""
+
     def __init__(
-        self, tasks: Mapping[str, ClusterJob], scheduler: Scheduler, folder: Path, retries: int
+        self,
+        tasks: Mapping[str, ClusterJob],
+        scheduler: _Slurm | _Local,
+        folder: Path,
+        retries: int,
     ) -> None:
         self._tasks, self._scheduler = tasks, scheduler
         self._folder, self._retries = folder, retries
@@ -280,7 +270,7 @@ class _Watch:
         self._unanswered = 0
 
     def until_all_end(self) -> dict[str, Any]:
-        """Each job's value, or its last `Failure`."""
+        """Wait for each job's value, or its last `_Failure`."""
         started = relayed_at = time.monotonic()
         try:
             while self._waiting or self._active:
@@ -309,7 +299,7 @@ class _Watch:
             jobs = self._scheduler.submit([self._tasks[name] for name in names], folder)
         except InputError as problem:
             # The jobs that are running are still seen to their end.
-            self._ended |= dict.fromkeys(names, Failure(problem.cause, problem))
+            self._ended |= dict.fromkeys(names, _Failure(problem.cause, problem))
         else:
             for name, job in zip(names, jobs, strict=True):
                 self._active[name] = _Attempt(job)
@@ -320,7 +310,7 @@ class _Watch:
     def _look(self) -> None:
         try:
             states = self._scheduler.states([attempt.job for attempt in self._active.values()])
-        except Unanswered as error:
+        except _Unanswered as error:
             self._unanswered += 1
             if self._unanswered == 1:
                 log.warning("squeue gave no answer (%s). Still waiting.", error)
@@ -340,11 +330,11 @@ class _Watch:
             elif attempt.looks_since_it_left < _LOOKS_FOR_A_RESULT:
                 attempt.looks_since_it_left += 1
             else:
-                self._end(name, Failure("it was cancelled or killed, and left no result"))
+                self._end(name, _Failure("it was cancelled or killed, and left no result"))
 
     def _end(self, name: str, outcome: Any) -> None:
         job = self._active.pop(name).job
-        if not isinstance(outcome, Failure):
+        if not isinstance(outcome, _Failure):
             self._ended[name] = outcome
             log.info("%s: done (%d/%d jobs ended)", name, len(self._ended), len(self._tasks))
             return
@@ -354,7 +344,7 @@ class _Watch:
             self._waiting.append(name)
         else:
             log.warning("%s: %s. Giving it up.", name, reason)
-            self._ended[name] = Failure(reason, outcome.problem)
+            self._ended[name] = _Failure(reason, outcome.problem)
 
     def _relay(self) -> None:
         """Show each job's latest line, which is its progress."""
@@ -366,7 +356,7 @@ class _Watch:
                 attempt.relayed = line
 
 
-def _result_of(job: Job) -> Any:
-    """As `Job.result`, which on a failure would wait for sacct."""
+def _result_of(job: _Job) -> Any:
+    """Read a job's result. `Job.result` would wait for sacct on a failure."""
     status, value = pickle.loads(job.paths.result_pickle.read_bytes())
-    return value if status == "success" else Failure(value.strip().rpartition("\n")[2])
+    return value if status == "success" else _Failure(value.strip().rpartition("\n")[2])

@@ -43,10 +43,13 @@ class ClusterFile(Record):
 
 @dataclass(frozen=True)
 class Cluster(ClusterFile):
+    """The settings of the jobs, and the `kind` of cluster that runs them."""
+
     kind: str
 
     @property
     def minutes(self) -> int:
+        """A job's time limit."""
         return _minutes(self.time, "--time")
 
 
@@ -57,7 +60,7 @@ def cluster_option(
     defaults: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Cluster | None:
-    """`defaults` and `options` have the file's keys. An option of None was not given."""
+    """The cluster asked for, if any. Options have the file's keys, and are None if not given."""
     given = {key: value for key, value in options.items() if value is not None}
     if kind is None:
         if file is not None or given:
@@ -84,11 +87,8 @@ def _minutes(time: str | int, source: Path | str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mhd])", str(time))
     minutes = math.ceil(float(match[1]) * _MINUTES_PER_UNIT[match[2]]) if match else 0
     if minutes < _LEAST_MINUTES:
-        raise InputError(
-            source,
-            f"{time!r} is no usable time limit.",
-            f"Give at least {_LEAST_MINUTES} minutes, with a unit: 90m, 36h or 2d.",
-        )
+        fix = f"Give at least {_LEAST_MINUTES} minutes, with a unit: 90m, 36h or 2d."
+        raise InputError(source, f"{time!r} is no usable time limit.", fix)
     return minutes
 
 

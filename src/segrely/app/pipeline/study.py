@@ -34,60 +34,13 @@ from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
 from segrely.schemas.documents import read_record, validate
-from segrely.schemas.predictions.device_histograms import ScoringPlan
+from segrely.schemas.predictions.device_histograms import CaseKeeper, DevicePrediction, ScoringPlan
 from segrely.schemas.predictions.records import Inference, Model
 from segrely.schemas.results.sections import PROVENANCE_FILE, Provenance, ProvenanceFile
 from segrely.schemas.study import FULL, Study, study_from_document
 
-# MERGED sampler:
-# Making a case's samples and their predictions, on the host or on the model's device.
-
-Samples = Generator[PredictedSample, None, None]
-
-
-class Sampler:
-    """Make it before the workers. They run `samples`, and the model stays in this process."""
-
-    def __init__(self, model: Model, study: Study, times: StageTimes) -> None:
-        self._study, self._times, self._predict = study, times, in_parent(model.predict)
-        # The further policies of a full study need single voxels.
-        self._keeper = keeper = model.keeper if study.decisions != FULL else None
-        self._ask = in_parent(lambda name, *arguments: getattr(keeper, name)(*arguments))
-
-    def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> Samples:
-        corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
-        if self._keeper is None or case.reference.ignored:
-            return self._on_host(corrupter, name)
-        return self._on_device(corrupter, case, name, plan)
-
-    def _on_host(self, corrupter: Corrupter, name: str) -> Samples:
-        for condition in self._study.conditions:
-            with self._times("corrupting"):
-                scans, strength = corrupter.under(condition)
-            output = self._predict(scans, f"{name} under {condition.name}")
-            yield PredictedSample(condition, strength, output.predictions, output.member_dice)
-            del output  # Or its maps would stay in memory while the next are made.
-
-    def _on_device(
-        self, corrupter: Corrupter, case: Case, name: str, plan: Callable[[], ScoringPlan]
-    ) -> Samples:
-        with self._times("uploading"):
-            key = self._ask("keep", case.crop, corrupter.floors, plan())
-        for condition in self._study.conditions:
-            with self._times("corrupting"):
-                sample, strength = corrupter.for_device(condition)
-            output, change = self._ask("total", key, sample, f"{name} under {condition.name}")
-            at_slice, least_sure = (partial(self._ask, n, key) for n in ("maps_at", "least_sure"))
-            predictions = {
-                predictor: replace(each, at_slice=at_slice, least_sure=least_sure)
-                for predictor, each in output.predictions.items()
-            }
-            strength = strength if change is None else replace(strength, change=change)
-            yield PredictedSample(condition, strength, predictions, output.member_dice)
-        self._ask("release", key)
-
-
-CASES_PER_SHARD = 25
+_Samples = Generator[PredictedSample, None, None]
+_CASES_PER_SHARD = 25
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +56,7 @@ def run_study(
     cluster: Cluster | None = None,
     shards: int | None = None,
 ) -> Path:
-    """`training_cases` is one of the options in `training_cases.py`."""
+    """Study a cohort, and return its results file. For `training_cases`, see that module."""
     require_current_version(study)
     results, times = ResultsFolder(out), StageTimes()
     with results.held():
@@ -128,7 +81,7 @@ def run_study(
 
             if not cluster.gpus and model.device != "cpu":
                 log.warning("The jobs ask for no GPU. For one each, give --gpus 1.")
-            count = shards or math.ceil(sum(len(b.cases) for b in batches) / CASES_PER_SHARD)
+            count = shards or math.ceil(sum(len(b.cases) for b in batches) / _CASES_PER_SHARD)
             jobs = {
                 f"shard {n}": partial(work, b) for n, b in enumerate(in_shards(batches, count), 1)
             }
@@ -152,7 +105,7 @@ def run_study(
 
 
 def _as_studied_before(study: Study, results: ResultsFolder) -> Study:
-    """Results keep their version of the corruptions, so that they still pool with other sites'."""
+    """The study with the corruptions' version of earlier results, so that they still pool."""
     path, kept = results.root / results.local / PROVENANCE_FILE, study
     with suppress(InputError):  # A missing or damaged file is written anew.
         document = validate(read_record(path, ProvenanceFile).study, "study", path)
@@ -171,7 +124,7 @@ def study_batch(
     workers: int | None,
     times: StageTimes | None = None,
 ) -> tuple[list[StoredCase], Inference]:
-    """A shard's whole job. Called again, it goes on from the last finished case."""
+    """Load a batch's model and study its cases, going on from the last finished one."""
     times = times or StageTimes()
     with batch.model.opener(study.predictor_settings)(times) as engine:
         stored = study_cases(batch.cases, engine, study, store, times, workers=workers)
@@ -180,7 +133,7 @@ def study_batch(
 
 
 def _merged(inferences: Sequence[Inference]) -> Inference:
-    """Folds differ in their weights, and shards perhaps in their device."""
+    """One record for all batches: folds differ in their weights, and shards perhaps in device."""
     if len({(each.device, each.variant) for each in inferences}) > 1:
         log.warning("The cases ran on different devices or variants. The results name the first.")
     distinct = dict.fromkeys(each.weight_hashes for each in inferences)
@@ -196,9 +149,8 @@ def study_cases(
     *,
     workers: int | None,
 ) -> list[StoredCase]:
-    """Each case is read once, and each of its samples is scored before the next is made."""
-
-    sampler = Sampler(model, study, times)
+    """Predict and score cases, each read once, and one sample at a time."""
+    sampler = _Sampler(model, study, times)
 
     def open_case(raw_case: RawCase) -> tuple[GroundTruth, SampleSource]:
         with times("reading"):
@@ -213,3 +165,46 @@ def study_cases(
         workers, largest_voxel_count(case.files for case in cases), len(study.regions)
     )
     return Resumable(jobs, "cases").run("Studying", workers)
+
+
+class _Sampler:
+    """Makes and predicts samples for workers that are forked later. The model stays here."""
+
+    def __init__(self, model: Model, study: Study, times: StageTimes) -> None:
+        self._study, self._times, self._predict = study, times, in_parent(model.predict)
+        # Device path. The further policies of a full study need single voxels.
+        self._keeps_cases = isinstance(model, CaseKeeper) and study.decisions != FULL
+        self._ask = in_parent(lambda name, *arguments: getattr(model, name)(*arguments))
+
+    def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> _Samples:
+        """The case under each of the study's conditions, with its predictions."""
+        corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
+        if self._keeps_cases and not case.reference.ignored:  # Device path.
+            return self._on_device(corrupter, case, name, plan)
+        return self._on_host(corrupter, name)
+
+    def _on_host(self, corrupter: Corrupter, name: str) -> _Samples:
+        for condition in self._study.conditions:
+            with self._times("corrupting"):
+                scans, strength = corrupter.under(condition)
+            output = self._predict(scans, f"{name} under {condition.name}")
+            yield PredictedSample(condition, strength, output.predictions, output.member_dice)
+            del output  # Or its maps would stay in memory while the next are made.
+
+    def _on_device(  # Device path.
+        self, corrupter: Corrupter, case: Case, name: str, plan: Callable[[], ScoringPlan]
+    ) -> _Samples:
+        with self._times("uploading"):
+            key = self._ask("keep", case.crop, corrupter.floors, plan())
+        at_slice, least_sure = (partial(self._ask, n, key) for n in ("maps_at", "least_sure"))
+        for condition in self._study.conditions:
+            with self._times("corrupting"):
+                sample, strength = corrupter.for_device(condition)
+            found, dice, change = self._ask("total", key, sample, f"{name} under {condition.name}")
+            predictions = {
+                each: DevicePrediction(mask, totals=sums, at_slice=at_slice, least_sure=least_sure)
+                for each, (mask, sums) in found.items()
+            }
+            strength = strength if change is None else replace(strength, change=change)
+            yield PredictedSample(condition, strength, predictions, dice)
+        self._ask("drop", key)

@@ -1,4 +1,4 @@
-"""The output folder holds one training, which a later command may only go on with."""
+"""A training's output folder: what a later command may go on with, and the exported members."""
 
 import json
 import shutil
@@ -10,34 +10,22 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.files import atomic_path, read_text, sha256_of
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.training.workspace import CONFIGURATION, Run, Workspace, ensembles_of, runs_of
-from segrely.schemas.cohort.training import (
-    CARD_FILE,
-    FOLDS,
-    SEEDS,
-    SPLITS_FILE,
-    CardMember,
-    ModelCard,
-    Network,
-    SplitCase,
-    Splits,
-    TrainedMember,
-    TrainedWeights,
-    TrainingSettings,
-    member_split,
-)
+from segrely.schemas.cohort import training
+from segrely.schemas.cohort.training import CARD_FILE, FOLDS, SEEDS, SPLITS_FILE, SplitCase, Splits
 from segrely.schemas.documents import read_record, write_record
 
 LOCAL = Path(SPLITS_FILE).parent.name
 
 
 def require_outside(out: Path, cohort: Sequence[Path]) -> None:
+    """Refuse an output folder that lies in the cohort."""
     for root in cohort:
         if out.resolve().is_relative_to(root.resolve()):
             cause = f"it lies in the cohort {root}, where its files would pass for cases."
             raise InputError(out, cause, "Choose another output folder.")
 
 
-def earlier_training(out: Path, settings: TrainingSettings) -> Splits | None:
+def earlier_training(out: Path, settings: training.TrainingSettings) -> Splits | None:
     """The training that `out` holds, if it has these settings. Anything else there is refused."""
     if not (out / SPLITS_FILE).is_file():
         for path in (out / name for name in (CARD_FILE, FOLDS, SEEDS, LOCAL)):
@@ -56,6 +44,7 @@ def earlier_training(out: Path, settings: TrainingSettings) -> Splits | None:
 
 
 def require_same_cases(out: Path, earlier: Sequence[SplitCase], now: Sequence[SplitCase]) -> None:
+    """Stop if the cases, or their folds, are not those of the training that `out` holds."""
     before, after = ({case.case: case for case in cases} for cases in (earlier, now))
     changes = [f"case {name} is new" for name in after if name not in before]
     changes += [f"case {name} is gone" for name in before if name not in after]
@@ -72,34 +61,39 @@ def require_same_cases(out: Path, earlier: Sequence[SplitCase], now: Sequence[Sp
         if name in after and getattr(case, key) != getattr(after[name], key)
     ]
     if changes:
-        raise InputError(
-            out,
-            f"it holds a training on another cohort: {changes[0]}.",
-            "Give the same cases, or another output folder.",
+        cause = f"it holds a training on another cohort: {changes[0]}."
+        raise InputError(out, cause, "Give the same cases, or another output folder.")
+
+
+def export(out: Path, space: Workspace, splits: Splits) -> training.ModelCard:
+    """Lay the members out as results folders: their splits first, and their card last."""
+    records = {run: _record_of(space, run) for run in runs_of(space.settings)}
+    weights = (training.TrainedWeights(run.fold, run.seed, records[run].sha256) for run in records)
+    write_record(out / SPLITS_FILE, replace(splits, members=tuple(weights)))
+
+    def listed(ensemble: str, run: Run) -> training.CardMember:
+        split = training.member_split(splits.cases, run.fold, run.seed)
+        return training.CardMember(
+            checkpoint=(ensemble / _checkpoint(ensemble, run, space)).as_posix(),
+            fold=run.fold,
+            seed=run.seed,
+            training_cases=len(split.training),
+            held_out_cases=len(split.held_out),
+            **vars(records[run]),
         )
 
-
-# MERGED export:
-# Laying the trained members out as nnU-Net results folders, with their card.
-
-
-def export(out: Path, space: Workspace, splits: Splits) -> ModelCard:
-    """The splits go first, so that no weights are without them, and the card last."""
-    records = {run: _record_of(space, run) for run in runs_of(space.settings)}
-    weights = (TrainedWeights(run.fold, run.seed, each.sha256) for run, each in records.items())
-    write_record(out / SPLITS_FILE, replace(splits, members=tuple(weights)))
-    ensembles: dict[str, list[CardMember]] = {}
+    ensembles = {}
     for name, runs in ensembles_of(space.settings).items():
-        ensembles[name] = [
-            _member(name / _checkpoint(name, run, space), run, records[run], splits) for run in runs
-        ]
+        ensembles[name] = [listed(name, run) for run in runs]
         _copy_together(_sources(name, runs, space), out / name)
-    card = ModelCard(space.settings, planned_network(space), ensembles, next(iter(ensembles)))
+    default = next(iter(ensembles))
+    card = training.ModelCard(space.settings, planned_network(space), ensembles, default)
     write_record(out / CARD_FILE, card)
     return card
 
 
 def exported_files(out: Path, space: Workspace) -> list[Path]:
+    """The files that `export` writes outside the local folder."""
     ensembles = ensembles_of(space.settings).items()
     copies = (out / name / path for name, runs in ensembles for path in _sources(name, runs, space))
     return [out / CARD_FILE, *copies]
@@ -120,7 +114,8 @@ def _sources(ensemble: str, runs: Iterable[Run], space: Workspace) -> dict[Path,
     return files
 
 
-def planned_network(space: Workspace) -> Network:
+def planned_network(space: Workspace) -> training.Network:
+    """What the model card says of the network in the plans."""
     configuration = json.loads(read_text(space.plans_file))["configurations"][CONFIGURATION]
     architecture = configuration["architecture"]
     return {
@@ -132,28 +127,17 @@ def planned_network(space: Workspace) -> Network:
     }
 
 
-def _record_of(space: Workspace, run: Run) -> TrainedMember:
-    record, path = read_record(space.finished_file(run), TrainedMember), space.weights_file(run)
+def _record_of(space: Workspace, run: Run) -> training.TrainedMember:
+    record = read_record(space.finished_file(run), training.TrainedMember)
+    path = space.weights_file(run)
     if not path.is_file() or sha256_of(path) != record.sha256:
         fix = f"Put it back, or remove {space.run_folder(run)} to train this member again."
         raise InputError(path, "it is missing, or changed since it was trained.", fix)
     return record
 
 
-def _member(checkpoint: Path, run: Run, record: TrainedMember, splits: Splits) -> CardMember:
-    split = member_split(splits.cases, run.fold, run.seed)
-    return CardMember(
-        checkpoint=checkpoint.as_posix(),
-        fold=run.fold,
-        seed=run.seed,
-        training_cases=len(split.training),
-        held_out_cases=len(split.held_out),
-        **vars(record),
-    )
-
-
 def _copy_together(files: Mapping[Path, Path], folder: Path) -> None:
-    """A new folder appears whole, since part of an ensemble would pass for a smaller one."""
+    """Copy files so that a new folder appears whole: part would pass for a smaller ensemble."""
     target = folder if folder.exists() else folder.with_name(f".{folder.name}.partial")
     for name, source in files.items():
         with atomic_path(target / name) as partial:

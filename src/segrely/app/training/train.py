@@ -11,15 +11,7 @@ from typing import Any
 import numpy as np
 
 from segrely.app.cluster.settings import SLURM, Cluster
-from segrely.app.training.folder import (
-    LOCAL,
-    earlier_training,
-    export,
-    exported_files,
-    planned_network,
-    require_outside,
-    require_same_cases,
-)
+from segrely.app.training import folder
 from segrely.core.cases.scans import checksum_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import OutputFolder, locked
@@ -27,29 +19,125 @@ from segrely.core.runtime.workers import map_cases
 from segrely.core.task.task import STORED_IGNORE_LABEL
 from segrely.model.training.workspace import PAPER, Run, Workspace, require_trainable, runs_of
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
+from segrely.schemas.cohort import training
 from segrely.schemas.cohort.site_files import COHORT_FILE
-from segrely.schemas.cohort.training import (
-    CARD_FILE,
-    FOLDS,
-    SEEDS,
-    SPLITS_FILE,
-    SplitCase,
-    Splits,
-    TrainingSettings,
-)
+from segrely.schemas.cohort.training import SplitCase, Splits, TrainingSettings
 from segrely.schemas.documents import write_record
 
-# MERGED cohort:
-# Reading the cohort: first for what identifies its cases, and then into nnU-Net's layout.
+# nnU-Net's own, so that a cohort with one case a patient gets the folds that nnU-Net would make.
+_SPLIT_SEED = 12345
+_HELD_OUT_SHARE = 0.2
+_JOBS = "jobs"
+_EXPORTED = (training.CARD_FILE, training.FOLDS, training.SEEDS)
+
+log = logging.getLogger(__name__)
 
 
-def identify(cases: Sequence[RawCase], workers: int | None) -> list[SplitCase]:
-    return map_cases("Reading", lambda case: _identity(case, case.load()), cases, workers)
+def job_defaults(recipe: str, device: str) -> dict[str, Any]:
+    """What a training job asks for. nnU-Net augments on twelve processes to keep a GPU fed."""
+    if recipe == PAPER:
+        return {"time": "24h", "gpus": int(device != "cpu"), "cpus": 13, "memory_gb": 64}
+    return {"time": "1h", "gpus": int(device.startswith("cuda"))}
 
 
-def convert(
+def train_cohort(
+    cohort: RawCohort,
+    out: Path,
+    settings: TrainingSettings,
+    *,
+    device: str,
+    workers: int | None,
+    cluster: Cluster | None,
+    plan_only: bool,
+) -> Path:
+    """Train and export the members. Each stage skips what an earlier command finished."""
+    folder.require_outside(out, cohort.roots)
+    require_trainable(cohort.task, settings.heads)
+    earlier = folder.earlier_training(out, settings)
+    local = out.absolute() / folder.LOCAL
+    if cluster is not None:
+        _require_ready(cluster, local / _JOBS)
+    elif not plan_only and not (earlier and earlier.members):
+        from segrely.model.training.trainer import training_device
+
+        training_device(device, settings.recipe)
+    cases = (findings := examine_cohort(cohort, workers)).accept()
+    is_partial = any(findings.inspections[case.info.case].is_partial for case in cases)
+    declared = {case.info.case: case.info.fold for case in cases}
+    identities = map_cases("Reading", lambda case: _identity(case, case.load()), cases, workers)
+    splits = Splits(settings, with_folds(identities, declared, settings.folds))
+    folds = tuple(case.fold for case in splits.cases)
+    space = Workspace(local, settings, folds, cohort.task, is_partial)
+    exported = OutputFolder(out, ".written.json", presumed=_EXPORTED if earlier else ())
+    with locked(out):
+        # Again, since another command may have begun here meanwhile.
+        if earlier := folder.earlier_training(out, settings):
+            folder.require_same_cases(out, earlier.cases, splits.cases)
+        else:
+            write_record(out / training.SPLITS_FILE, splits)
+        exported.check(_EXPORTED, keep=_EXPORTED)
+        exported.require_removable(folder.exported_files(out, space))
+        space.write_dataset_files()
+        runs = [run for run in runs_of(settings) if not space.finished_file(run).is_file()]
+        if runs and not space.splits_file.is_file():
+            _convert(cases, splits.cases, space, workers)
+            _run({"preparation": partial(_prepare, space, workers, plan_only)}, cluster, local)
+        network = folder.planned_network(space)
+        log.info("Network: %s", ", ".join(f"{key} {value}" for key, value in network.items()))
+        if plan_only:
+            return space.plans_file
+        _run({str(run): partial(_train, space, run, device) for run in runs}, cluster, local)
+        exported.claim(_EXPORTED, keep=_EXPORTED)
+        card = folder.export(out, space, splits)
+    for name, members in card.ensembles.items():
+        model = out if name == card.default else out / name
+        runs_named = "; ".join(str(Run(member.fold, member.seed)) for member in members)
+        log.info("--model %s runs %s", model, runs_named)
+    return out
+
+
+def _run(jobs: Mapping[str, Callable[[], None]], cluster: Cluster | None, local: Path) -> None:
+    if cluster is None:
+        for job in jobs.values():
+            job()
+    else:
+        from segrely.app.cluster.jobs import run_jobs
+
+        run_jobs(jobs, cluster, local / _JOBS)
+
+
+def _require_ready(cluster: Cluster, jobs: Path) -> None:
+    from segrely.app.cluster.jobs import require_idle
+
+    if cluster.kind == SLURM and cluster.gpus > 1:
+        cause = "a member trains on one GPU, and the rest would idle."
+        raise InputError("--gpus", cause, "Give 1.")
+    require_idle(cluster, jobs)
+
+
+def _prepare(space: Workspace, workers: int | None, plan_only: bool) -> None:
+    from segrely.model.training.planning import plan, preprocess
+
+    # A job may outlive the command that held the output folder.
+    with locked(space.preprocessed):
+        plan(space, workers)
+        if not plan_only:
+            preprocess(space, workers)
+
+
+def _train(space: Workspace, run: Run, device: str) -> None:
+    from segrely.model.training.trainer import train_member
+
+    with locked(space.run_folder(run)):
+        # A job may be requeued just after it has finished.
+        if not space.finished_file(run).is_file():
+            train_member(space, run, device)
+
+
+def _convert(
     cases: Sequence[RawCase], known: Sequence[SplitCase], space: Workspace, workers: int | None
 ) -> None:
+    """Write the cases that are not yet in nnU-Net's layout."""
     missing = [number for number in range(len(cases)) if not space.reference_file(number).is_file()]
     if not missing:
         return
@@ -66,26 +154,15 @@ def convert(
 
 def _identity(raw: RawCase, case: Case) -> SplitCase:
     spacing = repr(case.scans[0].grid.spacing_mm).encode()
-    reference = zlib.crc32(
-        spacing, checksum_of([case.reference.with_ignored_as(STORED_IGNORE_LABEL)])
-    )
+    labels = case.reference.with_ignored_as(STORED_IGNORE_LABEL)
+    reference = zlib.crc32(spacing, checksum_of([labels]))
     return SplitCase(raw.info.case, raw.info.patient, checksum_of(case.scans), reference)
-
-
-# MERGED split:
-# Giving each patient's cases one fold.
-
-# nnU-Net's own, so that a cohort with one case a patient gets the folds that nnU-Net would make.
-_SPLIT_SEED = 12345
-_HELD_OUT_SHARE = 0.2
-
-log = logging.getLogger(__name__)
 
 
 def with_folds(
     cases: Sequence[SplitCase], declared: Mapping[str, str], folds: int | None
 ) -> tuple[SplitCase, ...]:
-    """`declared` is the cohort's `fold` column by case. Without `folds`, only fold 0 is made."""
+    """Give each patient a fold, drawn or `declared` by case. Without `folds`, only 0 is made."""
     groups = _patients(cases)
     if any(declared.values()):
         numbers = _declared_folds(groups, declared, folds)
@@ -109,11 +186,9 @@ def _patients(cases: Sequence[SplitCase]) -> list[list[str]]:
 
 def _drawn_folds(patients: int, folds: int | None) -> list[int]:
     if patients < (folds or 2):
-        raise InputError(
-            "--folds" if folds else "the cohort",
-            f"it needs at least {folds or 2} patients, and there are {patients}.",
-            "Add cases, or give fewer folds." if folds else "Add cases: some are held out.",
-        )
+        cause = f"it needs at least {folds or 2} patients, and there are {patients}."
+        fix = "Add cases, or give fewer folds." if folds else "Add cases: some are held out."
+        raise InputError("--folds" if folds else "the cohort", cause, fix)
     shuffled = np.random.RandomState(_SPLIT_SEED).permutation(patients)
     cuts = folds or [max(round(patients * _HELD_OUT_SHARE), 1)]
     numbers = np.zeros(patients, int)
@@ -140,112 +215,3 @@ def _declared_folds(
         raise InputError(COHORT_FILE, cause, f"Make the column and --folds agree, {remove}")
     log.info("The folds of %s, numbered from 0: %s", COHORT_FILE, ", ".join(names))
     return [names.index(declared[group[0]]) for group in groups]
-
-
-_JOBS = "jobs"
-_EXPORTED = (CARD_FILE, FOLDS, SEEDS)
-
-
-def job_defaults(recipe: str, device: str) -> dict[str, Any]:
-    """nnU-Net augments on twelve processes to keep a GPU fed."""
-    if recipe == PAPER:
-        return {"time": "24h", "gpus": int(device != "cpu"), "cpus": 13, "memory_gb": 64}
-    return {"time": "1h", "gpus": int(device.startswith("cuda"))}
-
-
-def train_cohort(
-    cohort: RawCohort,
-    out: Path,
-    settings: TrainingSettings,
-    *,
-    device: str,
-    workers: int | None,
-    cluster: Cluster | None,
-    plan_only: bool,
-) -> Path:
-    """Each stage skips what an earlier command finished."""
-    require_outside(out, cohort.roots)
-    require_trainable(cohort.task, settings.heads)
-    earlier = earlier_training(out, settings)
-    local = out.absolute() / LOCAL
-    if cluster is not None:
-        _require_ready(cluster, local / _JOBS)
-    elif not plan_only and not (earlier and earlier.members):
-        _require_device(device, settings)
-    cases = (findings := examine_cohort(cohort, workers)).accept()
-    is_partial = any(findings.inspections[case.info.case].is_partial for case in cases)
-    declared = {case.info.case: case.info.fold for case in cases}
-    splits = Splits(settings, with_folds(identify(cases, workers), declared, settings.folds))
-    space = Workspace(
-        local, settings, tuple(case.fold for case in splits.cases), cohort.task, is_partial
-    )
-    exported = OutputFolder(out, ".written.json", presumed=_EXPORTED if earlier else ())
-    with locked(out):
-        # Again, since another command may have begun here meanwhile.
-        if earlier := earlier_training(out, settings):
-            require_same_cases(out, earlier.cases, splits.cases)
-        else:
-            write_record(out / SPLITS_FILE, splits)
-        exported.check(_EXPORTED, keep=_EXPORTED)
-        exported.require_removable(exported_files(out, space))
-        space.write_dataset_files()
-        runs = [run for run in runs_of(settings) if not space.finished_file(run).is_file()]
-        if runs and not space.splits_file.is_file():
-            convert(cases, splits.cases, space, workers)
-            _run({"preparation": partial(_prepare, space, workers, plan_only)}, cluster, local)
-        log.info("Network: %s", ", ".join(f"{k} {v}" for k, v in planned_network(space).items()))
-        if plan_only:
-            return space.plans_file
-        _run({str(run): partial(_train, space, run, device) for run in runs}, cluster, local)
-        exported.claim(_EXPORTED, keep=_EXPORTED)
-        card = export(out, space, splits)
-    for name, members in card.ensembles.items():
-        model = out if name == card.default else out / name
-        runs_named = "; ".join(str(Run(member.fold, member.seed)) for member in members)
-        log.info("--model %s runs %s", model, runs_named)
-    return out
-
-
-def _run(jobs: Mapping[str, Callable[[], None]], cluster: Cluster | None, local: Path) -> None:
-    if cluster is None:
-        for job in jobs.values():
-            job()
-    else:
-        from segrely.app.cluster.jobs import run_jobs
-
-        run_jobs(jobs, cluster, local / _JOBS)
-
-
-def _require_ready(cluster: Cluster, folder: Path) -> None:
-    from segrely.app.cluster.jobs import require_idle
-
-    if cluster.kind == SLURM and cluster.gpus > 1:
-        raise InputError(
-            "--gpus", "a member trains on one GPU, and the rest would idle.", "Give 1."
-        )
-    require_idle(cluster, folder)
-
-
-def _require_device(device: str, settings: TrainingSettings) -> None:
-    from segrely.model.training.trainer import training_device
-
-    training_device(device, settings.recipe)
-
-
-def _prepare(space: Workspace, workers: int | None, plan_only: bool) -> None:
-    from segrely.model.training.planning import plan, preprocess
-
-    # A job may outlive the command that held the output folder.
-    with locked(space.preprocessed):
-        plan(space, workers)
-        if not plan_only:
-            preprocess(space, workers)
-
-
-def _train(space: Workspace, run: Run, device: str) -> None:
-    from segrely.model.training.trainer import train_member
-
-    with locked(space.run_folder(run)):
-        # A job may be requeued just after it has finished.
-        if not space.finished_file(run).is_file():
-            train_member(space, run, device)

@@ -13,8 +13,8 @@ import yaml
 from segrely import app
 from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
-from segrely.model.device.resident import corrupted
 from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.resident import corrupted
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.phantoms import make_phantom
 from segrely.schemas.study import PRESETS
@@ -40,12 +40,12 @@ def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored, ve
     )
     draw = None
     for condition in PRESETS["standard"].conditions[1:]:
-        (expected, strength), (recipe, known) = (
+        (expected, strength), (corruption, known) = (
             on_host.under(condition),
             for_device.for_device(condition),
         )
-        draw = draw if recipe.draw is None else torch.tensor(recipe.draw)
-        found, change = corrupted(ScanTensors.of(crop), for_device.floors, recipe, draw)
+        draw = draw if corruption.draw is None else torch.tensor(corruption.draw)
+        found, change = corrupted(ScanTensors.of(crop), for_device.floors, corruption, draw)
         assert torch.equal(found.values, ScanTensors.of(expected).values), condition
         assert replace(known, change=round(float(change), 6)) == strength
 

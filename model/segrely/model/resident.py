@@ -1,0 +1,285 @@
+"""The device path (`--resident`): a case stays on a device while its samples are made and scored.
+
+`prep.corruptions` and `metrics` define the corruptions and the totals. Tests compare with them.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from segrely.core.image.boxes import Box, Crop, relative
+from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.probability_codes import NEVER, map_crop
+from segrely.core.image.volume import Array
+from segrely.core.runtime.seeds import random_stream
+from segrely.core.task.task import Task
+from segrely.model.device.reduction import Reduced
+from segrely.model.engine import Engine, Runner
+from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictions.device_histograms import (
+    COUNTED_MARKS,
+    DeviceCorruption,
+    RegionTotals,
+    ScoringPlan,
+    Totalled,
+)
+from segrely.schemas.predictions.records import Mark, Prediction
+from segrely.schemas.predictors import primary
+from segrely.schemas.results.calibration import BAND_DILATION, COUNTS_SHAPE, LEVEL_BY_BITS, LEVELS
+
+
+def corrupted(
+    scans: ScanTensors, floors: Sequence[float], corruption: DeviceCorruption, draw: torch.Tensor
+) -> tuple[ScanTensors, torch.Tensor]:
+    """Corrupt and round scans as prepared files are, and give their `Strength.change`."""
+    channels, changes, level = [], [], corruption.level
+    for number, floor in enumerate(floors):
+        clean = scans.values[number].double() - floor
+        spread = clean.std(correction=0)
+        if corruption.kind == "noise":
+            values = clean + level * spread * draw[number].double()
+        elif corruption.kind == "bias":
+            values = clean * (1 + level * draw)
+        elif corruption.kind == "blur":
+            # In float32, as the host takes the floor from its scan.
+            box = scans.in_box(scans.values[number] - floor).double()
+            values = _blurred(box, draw).take(scans.places)
+        else:
+            low, span = clean.min(), clean.max() - clean.min()
+            values = torch.where(span > 0, low + span * ((clean - low) / span) ** level, clean)
+        change = (values - clean).square_().mean().sqrt() / spread
+        changes.append(torch.where(spread > 0, change, 0))
+        channels.append(_rounded(values + floor))
+    return replace(scans, values=torch.stack(channels)), torch.stack(changes).mean()
+
+
+def _blurred(box: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    reach = len(weights) // 2
+    for axis, length in enumerate(box.shape):
+        smooth = box * weights[reach]
+        for shift in range(1, min(reach + 1, length)):
+            for target, source in ((0, shift), (shift, 0)):
+                part = box.narrow(axis, source, length - shift)
+                smooth.narrow(axis, target, length - shift).addcmul_(part, weights[reach + shift])
+        box = smooth
+    return box
+
+
+def _rounded(values: torch.Tensor) -> torch.Tensor:
+    """Round as `round_intensities` does, and go back to float32."""
+    slope = (values.abs().max() / torch.iinfo(torch.int16).max).float()
+    slope = torch.where(slope > 0, slope, 1)
+    steps = (values / slope.double()).round_()
+    return torch.where(steps == 0, values.sign(), steps).float().mul_(slope)
+
+
+def _region_totals(
+    maps: Sequence[torch.Tensor],
+    is_predicted: torch.Tensor,
+    marks: torch.Tensor,
+    box: Box,
+    plan: ScoringPlan,
+    tables: Sequence[torch.Tensor],
+) -> RegionTotals:
+    """Count what a region's scores need. Maps, mask and marks are (k, j, i) in `box`."""
+    bits, (filter_steps, *summed) = _bits(maps[0]).view(-1), tables
+    cells = filter_steps.index_select(0, bits).view(marks.shape) * 8
+    is_true = _has(marks, Mark.TRUE)
+    for factor, chosen in ((1, is_true), (2, is_predicted), (4, _has(marks, Mark.FOREGROUND))):
+        cells.add_(chosen, alpha=factor)
+    filtered = torch.bincount(cells.view(-1), minlength=8 * (int(plan.filter_steps.max()) + 1))
+
+    near = _dilated(maps[0] >= 0, plan.dilation)
+    relevant = near | _has(marks, Mark.NEAR_TRUE)
+    places = relevant.view(-1).nonzero()[:, 0]
+    signals = [each.take(places) for each in maps]
+    own, is_near = marks.take(places), near.take(places)
+    wrong = (signals[0] >= 0) != _has(own, Mark.TRUE)
+    signals[0] = -signals[0].abs()
+    counted = own % int(Mark.WRONG) + wrong * int(Mark.WRONG) + is_near * int(Mark.NEAR_PREDICTION)
+    keys = [signal.long() * COUNTED_MARKS + counted for signal in signals]
+
+    sampled = None
+    if plan.voxels is not None and len(places) > plan.voxels:
+        drawn = random_stream(plan.seed, "voxels").choice(len(places), plan.voxels, replace=False)
+        sampled = [_histogram(each[torch.from_numpy(drawn).to(each.device)]) for each in keys]
+    by_level = _by_level(bits, is_predicted, is_true)
+    counts = [_histogram(each) for each in keys], sampled, filtered.cpu().numpy(), by_level
+    if not plan.has_units:
+        return RegionTotals(*counts, None, (), ())
+
+    summands = (table.take(_bits(s).long()) for table, s in zip(summed, signals, strict=False))
+    rows = torch.stack([torch.ones_like(places), wrong.long(), *summands])
+    by_domain = (places, rows), (places[is_near], rows[:, is_near])
+    domains = Crop.at(box, (relevant.byte() + near).cpu().numpy().T)
+    patches = [_by_patch(*each, box, plan.patch_voxels) for each in by_domain]
+    runs = [_by_run(*each, marks.shape[2]) for each in by_domain]
+    return RegionTotals(*counts, domains, patches, runs)
+
+
+def _by_level(bits: torch.Tensor, is_predicted: torch.Tensor, is_true: torch.Tensor) -> Array:
+    kinds = (_dilated(is_predicted, BAND_DILATION).byte() + is_predicted) * 2 + is_true
+    cells = _levels_on(bits.device).index_select(0, bits).add_(kinds.reshape(-1), alpha=LEVELS)
+    return torch.bincount(cells, minlength=math.prod(COUNTS_SHAPE)).view(COUNTS_SHAPE).cpu().numpy()
+
+
+@cache
+def _levels_on(device: torch.device) -> torch.Tensor:
+    return torch.tensor(LEVEL_BY_BITS, device=device)
+
+
+def _has(marks: torch.Tensor, mark: Mark) -> torch.Tensor:
+    return (marks & int(mark)) > 0
+
+
+def _bits(stored: torch.Tensor) -> torch.Tensor:
+    return stored.int() & 0xFFFF
+
+
+def _dilated(mask: torch.Tensor, passes: int) -> torch.Tensor:
+    for _ in range(passes):
+        wide = mask.clone()
+        for axis, length in enumerate(mask.shape):
+            wide.narrow(axis, 1, length - 1).logical_or_(mask.narrow(axis, 0, length - 1))
+            wide.narrow(axis, 0, length - 1).logical_or_(mask.narrow(axis, 1, length - 1))
+        mask = wide
+    return mask
+
+
+def _histogram(keys: torch.Tensor) -> Array:
+    return torch.stack(torch.unique(keys, return_counts=True)).cpu().numpy()
+
+
+def _by_patch(places: torch.Tensor, rows: torch.Tensor, box: Box, size: int) -> Array:
+    """Sum the rows by patch. Patches tile the whole image from its first voxel."""
+    patch, count = torch.zeros_like(places), 1
+    for span in box:
+        length, offset = span.stop - span.start, span.start % size
+        patch += (places % length + offset) // size * count
+        places, count = places // length, count * ((length + offset) // size + 1)
+    sums = rows.new_zeros((len(rows), count)).index_add_(1, patch, rows)
+    return sums[:, sums[0] > 0].cpu().numpy()
+
+
+def _by_run(places: torch.Tensor, rows: torch.Tensor, row_length: int) -> Array:
+    is_last = (places % row_length == row_length - 1) | (places.roll(-1) != places + 1)
+    totals = rows.cumsum(dim=1)[:, is_last]
+    sums = totals.diff(dim=1, prepend=rows.new_zeros((len(rows), 1)))
+    return torch.cat([sums, places[is_last][None]]).cpu().numpy()
+
+
+class _ResidentCase:
+    """A case's tensors. They follow the device in use, which changes if memory runs short."""
+
+    def __init__(
+        self, scans: ScanTensors, floors: Sequence[float], plan: ScoringPlan, runner: Runner
+    ) -> None:
+        self._scans, self._floors, self._plan = scans, floors, plan
+        self._box = next(iter(plan.marks.values())).box
+        self._marks = {r: torch.tensor(marks.values.T) for r, marks in plan.marks.items()}
+        self._tables = [torch.tensor(plan.filter_steps).int(), *map(torch.tensor, plan.summands)]
+        self.crop, self.runner, self._draw = scans.crop, runner, torch.empty(0)
+
+    def sample(
+        self, corruption: DeviceCorruption, device: torch.device
+    ) -> tuple[ScanTensors, torch.Tensor | None]:
+        """The corrupted scans, and the change that the corruption made."""
+        self._scans = self._scans.to(device)
+        if corruption.kind == CLEAN.kind:
+            return self._scans, None
+        draw = self._draw if corruption.draw is None else torch.tensor(corruption.draw)
+        self._draw = draw.to(device)
+        return corrupted(self._scans, self._floors, corruption, self._draw)
+
+    def totals(
+        self, reduced: Reduced, pruned: Crop | None, box: Box, task: Task
+    ) -> dict[str, RegionTotals]:
+        """Each region's totals of a sample in `box`. `pruned` is any post-processed mask."""
+        labels = reduced.mask if pruned is None else torch.tensor(pruned.values.T).to(reduced.mask)
+        self._marks = {region: each.to(labels.device) for region, each in self._marks.items()}
+        self._tables = tables = [each.to(labels.device) for each in self._tables]
+        within = relative(box, [span.start for span in self._box])
+
+        def widened_with(fill: int, crop: torch.Tensor) -> torch.Tensor:
+            whole = crop.new_full([span.stop - span.start for span in self._box[::-1]], fill)
+            whole[within[::-1]] = crop
+            return whole
+
+        labels, totals = widened_with(0, labels), {}
+        for number, (region, marks) in enumerate(self._marks.items()):
+            maps = [widened_with(NEVER, kind[number]) for kind in reduced.maps]
+            mask = reduce(torch.logical_or, (labels == each for each in task.region_labels[region]))
+            totals[region] = _region_totals(maps, mask, marks, self._box, self._plan, tables)
+        return totals
+
+
+class ResidentEngine(Engine):
+    """An engine that is also a `CaseKeeper`."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._cases: dict[int, _ResidentCase] = {}
+        self._last: dict[int, tuple[Reduced, Crop]] = {}
+        self._keys = itertools.count()
+
+    def keep(self, scans: CroppedScans, floors: Sequence[float], plan: ScoringPlan) -> int:
+        """Take a case in, and return its key. It stays with the runner that has the fewest."""
+        tensors = ScanTensors.of(scans)
+        taken = [case.runner for case in list(self._cases.values())]
+        runner = min(self.runners, key=taken.count)
+        self._cases[key := next(self._keys)] = _ResidentCase(tensors, floors, plan, runner)
+        return key
+
+    def total(
+        self, key: int, sample: DeviceCorruption | CroppedScans, name: str
+    ) -> tuple[dict[str, Totalled], dict[str, list[float]], float | None]:
+        """Run a sample, for each predictor's result, the members' Dice and `Strength.change`."""
+        case, change = self._cases[key], None
+        self._last.pop(key, None)
+
+        def on(device: torch.device) -> ScanTensors:
+            nonlocal change
+            if not isinstance(sample, DeviceCorruption):
+                return ScanTensors.of(sample).to(device)
+            scans, change = case.sample(sample, device)
+            return scans
+
+        outputs, results = self._run(on, name, case.runner), dict[str, Totalled]()
+        crop = case.crop if isinstance(sample, DeviceCorruption) else sample
+        with self.times("totals"), torch.inference_mode():
+            for predictor, reduced in outputs.by_predictor.items():
+                labels = self._labels(reduced, crop)
+                pruned = labels if self._steps else None
+                try:
+                    totals = case.totals(reduced, pruned, crop.foreground.box, self.task)
+                except torch.OutOfMemoryError:
+                    on_host = Reduced(reduced.mask.cpu(), tuple(m.cpu() for m in reduced.maps))
+                    totals = case.totals(on_host, pruned, crop.foreground.box, self.task)
+                results[predictor] = labels.trimmed(), totals
+            self._last[key] = outputs.by_predictor[primary(results)], crop.foreground
+            member_dice = self._member_dice(outputs)
+        return results, member_dice, None if change is None else round(float(change), 6)
+
+    def maps_at(self, key: int, index: int) -> Prediction:
+        """One axial slice of the maps of the last sample's primary predictor."""
+        reduced, foreground = self._last[key]
+        i, j, k = foreground.origin
+        depth = min(max(index - k, 0), foreground.values.shape[2] - 1)
+        labels = Crop(np.zeros((1, 1, 1), np.uint8), (i, j, k + depth))
+        return self._with_maps(labels, [each[:, depth : depth + 1] for each in reduced.maps])
+
+    def least_sure(self, key: int) -> Crop:
+        """The log-odds of each voxel's least sure region in those maps, made negative."""
+        reduced, foreground = self._last[key]
+        return map_crop(reduced.maps[0].abs().amin(0).neg_().cpu().numpy().T, foreground.origin)
+
+    def drop(self, key: int) -> None:
+        """Free the memory of a case."""
+        del self._cases[key], self._last[key]
