@@ -31,7 +31,7 @@ class StandIn:
     fingerprint = "stand-in"
 
     def __init__(self, real: Any) -> None:
-        self.keeper, self._real, self._device = self, real, threading.Lock()
+        self._real, self._device = real, threading.Lock()
         self._answers: dict[Any, Any] = {}
 
     def predict(self, *_: Any) -> None:
@@ -58,7 +58,7 @@ class StandIn:
             self._answers[asked] = self._real.least_sure(self._answers[key])
         return self._answers[asked]
 
-    def release(self, key: int) -> None:
+    def drop(self, key: int) -> None:
         pass
 
 
@@ -84,7 +84,7 @@ def main() -> None:
         return sum(spent[:4]) / samples, samples / spent[4], times
 
     with open_engine(options.model, resident=True, task=BRATS) as engine:
-        run(stand_in := StandIn(engine.keeper), 1, None)
+        run(stand_in := StandIn(engine), 1, None)
         print(f"{'workers':8}{'CPU s a sample':>16}{'samples a second':>18}")
         for workers in options.workers:
             seconds, rate, times = run(stand_in, 2, workers)

@@ -53,7 +53,7 @@ from segrely.metrics.scores.reliability import (
 from segrely.metrics.scores.segmentation import averageable_scores, by_voxels_alone, region_overlaps
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.predictions.device_histograms import ScoringPlan
+from segrely.schemas.predictions.device_histograms import DevicePrediction, ScoringPlan
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.predictors import primary
 from segrely.schemas.prepared import Strength
@@ -103,7 +103,7 @@ def score_sample(
         values |= by_voxels_alone(of_masks) if true.ignored else of_masks
         totals = np.zeros((3, BINS))
         relevant: RelevantVoxels | DeviceHistograms | None = None
-        if isinstance(prediction, Prediction) and prediction.totals:
+        if isinstance(prediction, DevicePrediction):  # Device path.
             maps = (relevant := DeviceHistograms(prediction.totals[region])).reliability()
             values |= maps.scores | qu_brats_of_counts(prediction.totals[region].filtered)
             totals = maps.bin_totals
@@ -126,7 +126,7 @@ def voxel_counts(
     """What a calibration is fitted on. A partly annotated case has nothing to give it."""
     if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
         return np.zeros(COUNTS_SHAPE, np.uint32)
-    if prediction.totals:
+    if isinstance(prediction, DevicePrediction):  # Device path.
         return completed(prediction.totals[region].by_level, true.image_shape)
     if prediction.probabilities:
         return count_by_probability(true, predicted, prediction.probabilities[region])
@@ -173,7 +173,7 @@ class CaseScorer:
         self._overlaps = no_overlaps(study.task)
         self.viewer_case = ViewerCaseBuilder(info.case, truth, study)
 
-    def plan(self) -> ScoringPlan:
+    def plan(self) -> ScoringPlan:  # Device path.
         """For a device that gives totals in place of maps."""
         assert self._truth.foreground is not None
         strata = self._strata if self._study.decisions != NONE else {}
@@ -264,7 +264,7 @@ class CaseScorer:
             self._study.decisions == FULL,
             self._true[region],
         )
-        if isinstance(relevant, DeviceHistograms):
+        if isinstance(relevant, DeviceHistograms):  # Device path.
             return relevant.evidence(self._strata[region], budgets)
         evidence = deferral_statistics_of(relevant, budgets, full=is_full)
         if is_full:

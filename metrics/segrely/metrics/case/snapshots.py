@@ -11,6 +11,7 @@ from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Array, Grid
 from segrely.metrics.scores.reliability import stored_uncertainty
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.predictions.device_histograms import DevicePrediction
 from segrely.schemas.predictions.records import Prediction
 
 SHOWN_PER_LIST = 3
@@ -66,7 +67,9 @@ def worst_slice(
     def cut(crop: Crop) -> Array:
         return crop.within((rows, columns, plane[2]))[:, :, 0].copy()
 
-    maps = (prediction.at_slice(index) if prediction.at_slice else prediction).maps
+    maps = prediction.maps
+    if isinstance(prediction, DevicePrediction):  # Device path.
+        maps = prediction.at_slice(index).maps
     doubt = [as_fractions(stored_uncertainty(cut(each))) for each in maps[0].values()]
     spread = [as_fractions(cut(each)) for each in maps[1].values()]
     return Slice(

@@ -17,6 +17,7 @@ from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.snapshots import SHOWN_PER_LIST
 from segrely.metrics.recalibration.bounds import inner_and_outer
 from segrely.metrics.scores.reliability import stored_uncertainty
+from segrely.schemas.predictions.device_histograms import DevicePrediction
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.results.calibration import LOG_ODDS, Calibration
 from segrely.schemas.study import Study
@@ -169,7 +170,7 @@ class ViewerCaseBuilder:
         is_missing = prediction is None
         prediction = prediction or Prediction(Crop(np.zeros((1, 1, 1), np.uint8)))
         volumes = {"mask": self._shown(prediction.labels)}
-        if prediction.least_sure:
+        if isinstance(prediction, DevicePrediction):  # Device path.
             volumes["uncertainty"] = _steps(self._shown(prediction.least_sure()))
         elif prediction.probabilities:
             doubts = (

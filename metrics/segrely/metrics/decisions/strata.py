@@ -18,7 +18,7 @@ from segrely.metrics.decisions.deferral_statistics import (
 )
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.reliability import UNCERTAINTY, ErrorHistogram, RelevantVoxels
-from segrely.schemas.predictions.device_histograms import Mark
+from segrely.schemas.predictions.records import Mark
 from segrely.schemas.study import HEADLINE_BUDGET
 
 BOUNDARY_VOXELS = 2

@@ -21,7 +21,7 @@ from segrely.core.image.volume import Array, Mask
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import annotated
 from segrely.metrics.scores.masks import RegionMask
-from segrely.schemas.predictions.device_histograms import SUMMED_UNIT
+from segrely.schemas.predictions.records import SUMMED_UNIT
 
 # MERGED detection:
 # How well a signal ranks wrong voxels above right ones.

@@ -93,6 +93,7 @@ class Corrupter:
     def floors(self) -> list[float]:
         return [channel.floor for channel in self._channels]
 
+    # Device path.
     def for_device(self, condition: Condition) -> tuple[DeviceCorruption | CroppedScans, Strength]:
         """The recipe of a kind that a device can apply, whose change is then still to be found."""
         kind, level, first = condition.kind, condition.level, self._channels[0]
