@@ -77,6 +77,6 @@ def test_both_ways_agree_on_channels_orientation_region_heads_and_mirroring(case
     ours = our_prediction(models, case.scans[0].parent, mirroring=True).predictions["ensemble"]
     with stock_in_float32():
         output = our_prediction(models, case.scans[0].parent, mirroring=True, stock=True)
-    for maps in ("probabilities", "deviations"):
+    for maps in ("probabilities", "disagreement_sd"):
         found, expected = (getattr(p, maps) for p in (output.predictions["ensemble"], ours))
         np.testing.assert_allclose(region_maps(found), region_maps(expected), atol=1e-4)

@@ -219,9 +219,8 @@ def _stock_split(checkpoint: Path, read: dict[Path, _Cases]) -> MemberSplit | No
     siblings = results.parent.glob("*__*__*") if results.parent.match("Dataset[0-9]*") else ()
     everyone: _Cases = {}
     for each in (*sorted(siblings), results):
-        for folder in sorted(
-            [*each.glob(f"fold_*/{_VALIDATION}"), *each.glob("crossval_results*")]
-        ):
+        validated = [*each.glob(f"fold_*/{_VALIDATION}"), *each.glob("crossval_results*")]
+        for folder in sorted(validated):
             everyone |= cases_in(folder)
     with _parsed(results / "dataset.json") as dataset:
         count = int(dataset.get("numTraining") or 0)
