@@ -80,6 +80,7 @@ class Corrupter:
         """Each channel's value of no signal."""
         return [channel.floor for channel in self._channels]
 
+    # Device path.
     def for_device(self, condition: Condition) -> tuple[DeviceCorruption | CroppedScans, Strength]:
         """Describe a corruption for a device to apply and measure. Apply any other kind here."""
         kind, level, first = condition.kind, condition.level, self._channels[0]
