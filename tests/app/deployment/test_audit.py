@@ -12,7 +12,7 @@ from scipy.spatial import distance
 from segrely.core.image.boxes import Crop
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
-from segrely.metrics.recalibration.fitting import cuts_of, quantile
+from segrely.metrics.decisions.warning import cuts_of, quantile
 from segrely.metrics.scores.segmentation import region_overlaps
 from segrely.metrics.summaries import audit as numbers
 from segrely.metrics.summaries.audit import (

@@ -94,6 +94,10 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
     assert verdict["unstable_below"] == pytest.approx(cases["mean_stability"].min())
     assert (verdict["unstable"], verdict["stability_test"]["differs"]) == (0, False)
     assert len(pd.read_csv(tmp_path / "same" / "calibrated" / "ranges.csv")) == 30
+    # Finished cases are kept, and their signals are read again.
+    before = (tmp_path / "same" / "cases.csv").read_bytes()
+    assert audited(tmp_path / "labelled", "same") == (test, page)
+    assert (tmp_path / "same" / "cases.csv").read_bytes() == before
 
     for path in (tmp_path / "labelled").rglob("*-t*.nii.gz"):
         random = np.random.RandomState(zlib.crc32(path.name.encode()))

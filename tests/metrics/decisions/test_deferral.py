@@ -49,7 +49,7 @@ def tables_of(cases, folds=None, second=None):
         relevant = relevant_of(*case)
         found = deferral_statistics_of(relevant, BUDGETS, full=True) | chow_statistics(relevant)
         strata = Strata(Crop(case[0]), None if second is None else Crop(second))
-        return found | strata.evidence(relevant, BUDGETS)
+        return found | strata.statistics(relevant, BUDGETS)
 
     found = [(str(n), {("ensemble", "WT"): evidence(case)}) for n, case in enumerate(cases)]
     return deferral_tables(lambda _: found, ["clean"], BUDGETS, folds)
@@ -251,7 +251,7 @@ def test_the_fit_is_scikit_learns():
     random = np.random.RandomState(0)
     features = deferral_statistics.features_of_bins(random.randint(32**2, size=400), 32)
     wrong = random.uniform(size=400) < features[0] * features[1]
-    weights = deferral_statistics.fit(
+    weights = deferral_statistics.fit_weights(
         deferral_statistics.training_table(features, np.ones(400), wrong)
     )
     peer = LogisticRegression(fit_intercept=False, tol=1e-10).fit(

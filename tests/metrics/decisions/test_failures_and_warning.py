@@ -117,14 +117,13 @@ def test_a_prediction_without_tumour_is_the_most_suspect():
 @pytest.mark.parametrize(("count", "bound"), [(9, 0.1), (19, 0.05), (50, 0.2), (24, 0.1)])
 def test_the_threshold_keeps_its_bound_on_false_alarms_and_wastes_little(count, bound):
     values = np.random.RandomState(count).lognormal(size=(20_000, count + 1)).tolist()
-    rate = np.mean([new > warning.conformal_threshold(old, bound) for *old, new in values])
+    rate = np.mean([warning.rule_of_values(old, bound).flags(new) for *old, new in values])
     assert bound - 1 / (count + 1) < rate < bound + 0.007
     for *old, new in values[:200]:
-        assert (new > warning.conformal_threshold(old, bound)) == (
-            warning.conformal_p(old, new) <= bound
-        )
+        rule = warning.rule_of_values(old, bound)
+        assert rule.flags(new) == (rule.p_of(new) <= bound)
 
 
 def test_too_few_for_the_bound_are_refused():
     with pytest.raises(ValueError, match="too few"):
-        warning.conformal_threshold(range(8), 0.1)
+        warning.rule_of_values(range(8), 0.1)

@@ -13,9 +13,7 @@ from segrely.core.image.probability_codes import OF_PROBABILITIES, as_log_odds, 
 from segrely.core.task.task import Task
 from segrely.metrics.disclosure.submission import curves_to_send
 from segrely.metrics.recalibration import bounds
-from segrely.metrics.recalibration import bounds as nesting
-from segrely.metrics.recalibration.federation import default_guarantee, pool_region
-from segrely.metrics.recalibration.fitting import fit_region
+from segrely.metrics.recalibration.fitting import default_guarantee, fit_region, pool_region
 from segrely.metrics.recalibration.losses import (
     count_by_distance,
     count_by_probability,
@@ -206,13 +204,13 @@ def test_in_a_label_map_an_outer_mask_only_grows_and_an_inner_one_only_shrinks(t
         crops = {region: Crop(mask).trimmed() for region, mask in own.items()}
         return paint(crops, Crop(labels), task).on_grid(labels.shape)
 
-    around, within = painted(nesting.outer_labels, outer), painted(nesting.inner_labels, inner)
+    around, within = painted(bounds.outer_labels, outer), painted(bounds.inner_labels, inner)
     for region, own in task.region_labels.items():
         assert (np.isin(around, [*own, 5]) >= outer[region]).all()
         assert (np.isin(within, own) <= inner[region]).all()
     anywhere = np.any([*masks.values()], axis=0)
     assert np.array_equal(around > 0, np.any([*outer.values()], axis=0))
-    assert np.array_equal(painted(nesting.inner_labels, masks), labels * anywhere)
+    assert np.array_equal(painted(bounds.inner_labels, masks), labels * anywhere)
 
 
 def test_nested_regions_are_united_and_intersected_and_disjoint_ones_share_a_label():
@@ -225,11 +223,11 @@ def test_nested_regions_are_united_and_intersected_and_disjoint_ones_share_a_lab
         (replace(nested, region_labels={"a": (1,), "b": (2,), "c": (3,)}), [0, 1, 2, 4, 3, 4], [0]),
     ):
         found = (
-            nesting.outer_labels(masks, nothing, task),
-            nesting.inner_labels(masks, nothing, task),
+            bounds.outer_labels(masks, nothing, task),
+            bounds.inner_labels(masks, nothing, task),
         )
         assert found[0].values.ravel().tolist()[: len(outer)] == outer
         assert found[1].values.ravel().tolist()[: len(inner)] == inner
     maps = dict(zip("abc", np.array([[0.9, 0.1], [0.2, 0.3], [0.5, 0.1]]), strict=True))
-    raised = [values.tolist() for _, values in nesting.nested_maps(maps.get, nested)]
+    raised = [values.tolist() for _, values in bounds.nested_maps(maps.get, nested)]
     assert raised == [[0.9, 0.3], [0.5, 0.3], [0.5, 0.1]]

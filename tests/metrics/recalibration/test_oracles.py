@@ -13,9 +13,10 @@ from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from segrely.metrics.recalibration import fitting
-from segrely.metrics.recalibration.federation import pool_region
-from segrely.metrics.recalibration.fitting import band_scores, fit_temperatures
+from segrely.metrics.decisions import warning
+from segrely.metrics.recalibration import fitting, stress
+from segrely.metrics.recalibration.fitting import fit_temperatures, pool_region
+from segrely.metrics.recalibration.stress import band_scores
 from segrely.schemas.results.calibration import LEVEL_LOG_ODDS, LEVELS
 from segrely.schemas.results.submission import GRIDS, Curve
 
@@ -95,13 +96,13 @@ def test_the_quantile_is_that_of_mapie(scores, alpha, expected):
     zero = DummyRegressor(strategy="constant", constant=0).fit([[0]], [0])
     oracle = SplitConformalRegressor(zero, confidence_level=1 - alpha)
     oracle.conformalize(np.zeros((len(scores), 1)), scores)
-    assert fitting.quantile(scores, alpha) == oracle.predict_interval([[0]])[1].max() == expected
+    assert warning.quantile(scores, alpha) == oracle.predict_interval([[0]])[1].max() == expected
 
 
 def test_nine_patients_are_the_fewest_and_a_rank_is_exact():
-    assert [fitting.quantile(range(n), 0.1) for n in (0, 8, 9)] == [math.inf, math.inf, 8]
+    assert [warning.quantile(range(n), 0.1) for n in (0, 8, 9)] == [math.inf, math.inf, 8]
     # In floats, 10 × (1 − 0.7) is above 3.
-    assert fitting.rank_of(9, 0.7) == 3
+    assert warning.rank_of(9, 0.7) == 3
     unlucky = [fitting.unlucky_coverage(n, 0.1) for n in (20, 100)]
     assert unlucky == pytest.approx(stats.beta.ppf(0.05, [19, 91], [2, 10]))
     assert np.round(unlucky, 2).tolist() == [0.78, 0.85]
@@ -135,9 +136,9 @@ def test_a_federation_is_mapie_on_the_joined_cases_or_on_the_sites(guarantee):
 def test_leaving_each_out_at_once_equals_doing_so_in_turn(scores, alpha):
     scores, grid = np.array(scores, float), np.arange(8.0)
     others = [np.delete(scores, place) for place in range(len(scores))]
-    expected = [fitting.quantile(each[~np.isnan(each)], alpha) for each in others]
-    assert fitting.quantiles_without_each(scores, alpha).tolist() == expected
+    expected = [warning.quantile(each[~np.isnan(each)], alpha) for each in others]
+    assert stress.quantiles_without_each(scores, alpha).tolist() == expected
     # A quantile is risk control with the loss that the score is higher.
     losses = np.where(np.isnan(scores)[:, None], np.nan, scores[:, None] > grid)
-    steps = fitting.controlling_steps_without_each(losses, alpha)
+    steps = stress.controlling_steps_without_each(losses, alpha)
     assert steps.tolist() == grid.searchsorted(expected).tolist()

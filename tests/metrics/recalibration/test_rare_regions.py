@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from segrely.metrics.recalibration import bounds
-from segrely.metrics.recalibration.federation import (
+from segrely.metrics.recalibration.fitting import (
+    fit_region,
     pool_region,
     summed_curves,
     without_absent_patients,
 )
-from segrely.metrics.recalibration.fitting import fit_region
 from segrely.metrics.recalibration.losses import patient_losses
 from segrely.metrics.recalibration.stress import without_each
 from segrely.schemas.results.calibration import COUNTS_SHAPE, FAR, MIDDLE, PREDICTED

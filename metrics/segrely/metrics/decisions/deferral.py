@@ -1,4 +1,4 @@
-"""The deferral tables of a site, from its cases' evidence. One case is in memory at a time."""
+"""The deferral tables of a site, from its cases' statistics. One case is in memory at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ import pandas as pd
 
 from segrely.core.image.probability_codes import FRACTION_STEPS
 from segrely.core.image.volume import Array
-from segrely.metrics.decisions import deferral_statistics
+from segrely.metrics.decisions import deferral_statistics, strata
 from segrely.metrics.decisions.deferral_statistics import (
     CASE,
     DEFERRAL,
@@ -34,50 +34,46 @@ from segrely.metrics.decisions.deferral_statistics import (
     SampleStatistics,
     Units,
     errors_and_the_rest,
+    feature,
     measures,
     review,
 )
-from segrely.metrics.decisions.strata import (
-    CHOW,
-    ERROR_SHARES,
-    FIX_RATE,
-    REVIEW_COSTS,
-    SENSITIVITY,
-    STRATA,
-)
 from segrely.metrics.scores.reliability import UNCERTAINTY
 
-# A case's patient, and its evidence. A patient's cases come together.
+# A case's patient, and its statistics. A patient's cases come together.
 CaseStatistics = tuple[str, SampleStatistics]
 Row = dict[str, Any]
-# Per table: the columns of an evidence key, those of its rows, and that of its positions.
+# Per table: the columns of a statistic's key, those of its rows, and that of its positions.
 _LAYOUTS: dict[str, tuple[Sequence[str], Sequence[str], str | None]] = {
     DEFERRAL: (("signal", "policy", "unit", "domain"), MEASURES, "budget"),
-    STRATA: (("signal", "stratum"), ("capture",), "budget"),
-    ERROR_SHARES: (("stratum",), ("share",), None),
-    CHOW: (("domain", "miss_cost"), ("deferred", "capture", "err"), "review_cost"),
-    SENSITIVITY: (("signal", "factor", "setting"), ("value",), None),
+    strata.STRATA: (("signal", "stratum"), ("capture",), "budget"),
+    strata.ERROR_SHARES: (("stratum",), ("share",), None),
+    strata.CHOW: (("domain", "miss_cost"), ("deferred", "capture", "err"), "review_cost"),
+    strata.SENSITIVITY: (("signal", "factor", "setting"), ("value",), None),
 }
 
 
 @dataclass
 class _Sum:
+    """A running total over cases, with their patients."""
+
     total: Any = 0
     n: int = 0
     patients: set[str] = field(default_factory=set)
 
     def add(self, values: Array, patient: str) -> None:
+        """Add one case."""
         self.total, self.n = self.total + values, self.n + 1
         self.patients.add(patient)
 
 
 @dataclass
 class _Cell:
-    """One predictor and region under one condition."""
+    """The totals of one predictor and region under one condition."""
 
     means: dict[Key, _Sum] = field(default_factory=lambda: defaultdict(_Sum))
     totals: _Sum = field(default_factory=_Sum)
-    lost: _Sum = field(default_factory=_Sum)
+    missing: _Sum = field(default_factory=_Sum)
     # By domain, of the cases that have errors in it. No other case adds to a capture.
     with_errors: dict[str, _Sum] = field(default_factory=lambda: defaultdict(_Sum))
     # By (domain, signal): the voxels and errors at each 16-bit level.
@@ -88,12 +84,13 @@ class _Cell:
     # By (domain, unit, signal): each fold's training table.
     training: dict[Key, Array] = field(default_factory=dict)
 
-    def add(self, evidence: DeferralStatistics, patient: str, fold: int | None) -> None:
-        if (MISSING,) in evidence:
-            self.lost.add(evidence[MISSING,], patient)
+    def add(self, statistics: DeferralStatistics, patient: str, fold: int | None) -> None:
+        """Add one case. With its fold, it also trains the learned policy."""
+        if (MISSING,) in statistics:
+            self.missing.add(statistics[MISSING,], patient)
             return
-        self.totals.add(evidence[TOTALS,], patient)
-        for (kind, *key), values in evidence.items():
+        self.totals.add(statistics[TOTALS,], patient)
+        for (kind, *key), values in statistics.items():
             if kind == MEAN:
                 self.means[*key,].add(values, patient)
             elif kind == LEVELS:
@@ -109,29 +106,30 @@ class _Cell:
                 self.units[*key,].append(np.vstack([values, owners]))
             elif kind == SCORES and key[1] != PATCH:
                 self.scores[*key,].append(values.copy())
-        for place, features, units in _learnable(evidence) if fold is not None else ():
+        for place, features, units in _learnable(statistics) if fold is not None else ():
             table = deferral_statistics.training_table(features, units.voxels, units.errors)
             if place not in self.training:
                 self.training[place] = np.zeros((deferral_statistics.FOLDS, *table.shape))
             self.training[place][fold] += table
 
     def with_missing(self, found: _Sum) -> int:
-        """Its patients, and those with a missing prediction."""
-        return len(found.patients | self.lost.patients)
+        """Count a sum's patients, and those with a missing prediction."""
+        return len(found.patients | self.missing.patients)
 
     def add_learned(
         self,
-        evidence: DeferralStatistics,
+        statistics: DeferralStatistics,
         patient: str,
         weights: Mapping[Key, Array],
         budgets: Sequence[float],
     ) -> None:
-        for (domain, unit, signal), features, units in _learnable(evidence):
+        """Rank one case by the weights that were fitted without its fold."""
+        for (domain, unit, signal), features, units in _learnable(statistics):
             logits = deferral_statistics.error_logits(weights[domain, unit, signal], features)
             if unit not in (VOXEL, PATCH):
                 self.scores[domain, unit, signal, LEARNED].append(logits)
-            elif evidence[TOTALS,][0]:
-                outcome = measures(*review(logits, units, budgets), *evidence[TOTALS,])
+            elif statistics[TOTALS,][0]:
+                outcome = measures(*review(logits, units, budgets), *statistics[TOTALS,])
                 self.means[DEFERRAL, signal, LEARNED, unit, domain].add(outcome, patient)
 
 
@@ -141,13 +139,13 @@ def deferral_tables(
     budgets: Sequence[float],
     folds: Mapping[str, int] | None,
 ) -> dict[str, pd.DataFrame]:
-    """`read` gives a condition's evidence. With each patient's fold, a policy is learned."""
+    """Make the tables from each condition's statistics. With `folds`, a policy is learned."""
     frames = defaultdict(list)
     for condition in conditions:
         cells: dict[tuple[str, str], _Cell] = defaultdict(_Cell)
         for patient, by_cell in read(condition):
-            for place, evidence in by_cell.items():
-                cells[place].add(evidence, patient, folds[patient] if folds else None)
+            for place, statistics in by_cell.items():
+                cells[place].add(statistics, patient, folds[patient] if folds else None)
         if folds:
             fitted = {
                 place: {
@@ -157,9 +155,9 @@ def deferral_tables(
                 for place, cell in cells.items()
             }
             for patient, by_cell in read(condition):
-                for place, evidence in by_cell.items():
+                for place, statistics in by_cell.items():
                     weights = {key: each[folds[patient]] for key, each in fitted[place].items()}
-                    cells[place].add_learned(evidence, patient, weights, budgets)
+                    cells[place].add_learned(statistics, patient, weights, budgets)
         rows = defaultdict(list)
         for (predictor, region), cell in cells.items():
             keys = {"condition": condition, "predictor": predictor, "region": region}
@@ -175,28 +173,23 @@ def deferral_tables(
 
 
 def patient_folds(label_free: Mapping[str, Sequence[float]]) -> dict[str, int] | None:
-    """Dealt in the order of values that depend on neither names nor references."""
+    """Deal patients into folds, by values that depend on neither names nor references."""
     order = sorted(label_free, key=lambda patient: tuple(label_free[patient]))
     folds = {patient: place % deferral_statistics.FOLDS for place, patient in enumerate(order)}
     return folds if len(order) > 1 else None
 
 
-def _learnable(evidence: DeferralStatistics) -> Iterator[tuple[Key, Array, Units]]:
+def _learnable(statistics: DeferralStatistics) -> Iterator[tuple[Key, Array, Units]]:
     """By (domain, unit, signal), the units' two features."""
-    for (kind, *key), values in evidence.items():
+    for (kind, *key), values in statistics.items():
         if kind == JOINT:
             features = deferral_statistics.features_of_bins(np.cumsum(values[0], dtype=np.intp))
             yield (key[0], VOXEL, key[1]), features, _units(VOXEL, *values[1:].astype(np.intp))
         elif kind == SCORES and key[3] == RAW:
             domain, unit, signal, _ = key
-            doubt = evidence[SCORES, domain, unit, UNCERTAINTY, RAW]
-            features = np.stack(
-                [
-                    deferral_statistics.feature(signal, values),
-                    deferral_statistics.feature(UNCERTAINTY, doubt),
-                ]
-            )
-            yield (domain, unit, signal), features, _units(unit, *evidence[UNITS, domain, unit])
+            u = statistics[SCORES, domain, unit, UNCERTAINTY, RAW]
+            features = np.stack([feature(signal, values), feature(UNCERTAINTY, u)])
+            yield (domain, unit, signal), features, _units(unit, *statistics[UNITS, domain, unit])
 
 
 def _units(unit: str, voxels: Array, errors: Array) -> Units:
@@ -209,12 +202,12 @@ def _mean_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row
         shared: Row = dict(zip(names, key, strict=True))
         shared |= {"n": found.n, "patients": len(found.patients)}
         shared |= {"scope": EACH_CASE} if table == DEFERRAL else {}
-        places = REVIEW_COSTS if table == CHOW else budgets
+        places = strata.REVIEW_COSTS if table == strata.CHOW else budgets
         total = found.total
-        if table != ERROR_SHARES and cell.lost.n:
-            worst = cell.lost.n * np.array([[name in ("risk", "deferred")] for name in fields])
-            total = total + (cell.lost.total if FIX_RATE in key else worst)
-            shared |= {"n": found.n + cell.lost.n, "patients": cell.with_missing(found)}
+        if table != strata.ERROR_SHARES and cell.missing.n:
+            worst = cell.missing.n * np.array([[name in ("risk", "deferred")] for name in fields])
+            total = total + (cell.missing.total if strata.FIX_RATE in key else worst)
+            shared |= {"n": found.n + cell.missing.n, "patients": cell.with_missing(found)}
         for place, means in zip(places, (total / shared["n"]).T.tolist(), strict=False):
             row = shared | dict(zip(fields, means, strict=True))
             yield table, row | ({position: place} if position else {})
@@ -223,8 +216,8 @@ def _mean_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row
 def _site_rows(cell: _Cell, budgets: Sequence[float]) -> Iterator[tuple[str, Row]]:
     if not cell.totals.n:
         return
-    errors, voxels = map(int, cell.totals.total + cell.lost.total)
-    n = cell.totals.n + cell.lost.n
+    errors, voxels = map(int, cell.totals.total + cell.missing.total)
+    n = cell.totals.n + cell.missing.n
     shared = {"scope": SITE, "n": n, "patients": cell.with_missing(cell.totals), "errors": errors}
     for key, scores, units, owners in _site_rankings(cell) if errors else ():
         outcome = measures(*review(scores, units, budgets), errors, voxels)
@@ -255,7 +248,7 @@ def _site_rankings(cell: _Cell) -> Iterator[tuple[Key, Array, Units, Array | Non
 
 
 def _patients_deferred(scores: Array, units: Units, owners: Array, budget: float) -> int:
-    """Of those with an error in a unit that is deferred, wholly or in part."""
+    """Count the patients with an error in a unit that is deferred, wholly or in part."""
     if not scores.size:
         return 0
     order = np.argsort(scores)[::-1]
@@ -270,7 +263,6 @@ def _sorted(name: str, frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
     keys += [position] if position else []
     counts = ["n", "patients", *(["errors", "patients_deferred"] if name == DEFERRAL else [])]
     counts += ["patients_with_errors"] if "domain" in names else []
-    table = (pd.concat(frames) if frames else pd.DataFrame()).reindex(
-        columns=[*keys, *fields, *counts]
-    )
+    table = pd.concat(frames) if frames else pd.DataFrame()
+    table = table.reindex(columns=[*keys, *fields, *counts])
     return table.astype(dict.fromkeys(counts, "Int64")).sort_values(keys, ignore_index=True)

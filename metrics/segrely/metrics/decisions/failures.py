@@ -19,7 +19,7 @@ from segrely.schemas.conditions import CLEAN
 FEWEST_PATIENTS, FEWEST_FAILURES = 20, 5
 PERCENTILES = (5, 10, 20)
 DRAWS = 2000
-SMALLEST_COMPONENT_VOXELS = 10
+_SMALLEST_COMPONENT_VOXELS = 10
 # As `brats.FAILURE_FEATURES`, for any other task.
 _FEATURES = {
     "volume": ("Volume of all regions", "larger regions", ()),
@@ -32,16 +32,16 @@ _VALUES_AT_ONCE = 200_000
 
 
 def reference_shape(reference: RegionMask) -> dict[str, float]:
-    """Its components of ten voxels or more, and the largest one's share."""
+    """Count a reference's components of ten voxels or more, and find the largest one's share."""
     sizes = reference.components.sizes
     return {
-        "reference_components": int((sizes >= SMALLEST_COMPONENT_VOXELS).sum()),
+        "reference_components": int((sizes >= _SMALLEST_COMPONENT_VOXELS).sum()),
         "reference_largest_share": sizes.max() / sizes.sum() if reference.size else math.nan,
     }
 
 
 def patient_features(cases: pd.DataFrame, predictor: str, task: Task) -> pd.DataFrame:
-    """Clean scans, averaged within each patient."""
+    """Each patient's Dice and features of the reference, averaged over their clean scans."""
     rows = cases[(cases["predictor"] == predictor) & (cases["condition"] == CLEAN.name)]
     features = _brats_features(rows) if task.is_brats else _features(rows)
     facts = rows.drop_duplicates("case").set_index("case").loc[features.index]
@@ -52,29 +52,25 @@ def patient_features(cases: pd.DataFrame, predictor: str, task: Task) -> pd.Data
 
 
 def _brats_features(rows: pd.DataFrame) -> pd.DataFrame:
-    """Cases with a both-empty region drop out."""
+    """The features of BraTS. Cases with a both-empty region drop out."""
     rows = rows[~rows["case"].isin(rows.loc[rows["status"] == "both_empty", "case"])]
     regions = [rows[rows["region"] == region].set_index("case") for region in BRATS.regions]
     volumes, inner = [each["reference_volume_mm3"] for each in regions], regions[-1]
     values = [np.log10(1 + volume) for volume in volumes]
-    values += [
-        volumes[-1] / volumes[0],
-        inner["reference_components"],
-        inner["reference_largest_share"],
-    ]
+    values.append(volumes[-1] / volumes[0])
+    values += [inner[f"reference_{name}"] for name in ("components", "largest_share")]
     dice = sum(each["dice"] for each in regions) / len(regions)
     return pd.DataFrame({"dice": dice, **dict(zip(FAILURE_FEATURES, values, strict=True))})
 
 
 def _features(rows: pd.DataFrame) -> pd.DataFrame:
-    """Of the regions that the reference has."""
+    """The features of any other task, over the regions that the reference has."""
     present = rows[rows["reference_volume_mm3"] > 0].groupby("case")
     volumes = present["reference_volume_mm3"]
     values = [np.log10(1 + volumes.sum()), np.log10(1 + volumes.min())]
     values += [present[f"reference_{name}"].mean() for name in ("components", "largest_share")]
-    return pd.DataFrame(
-        {"dice": present["dice"].mean(), **dict(zip(_FEATURES, values, strict=True))}
-    )
+    features = dict(zip(_FEATURES, values, strict=True))
+    return pd.DataFrame({"dice": present["dice"].mean(), **features})
 
 
 def failure_tables(cases: pd.DataFrame, task: Task) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -97,7 +93,7 @@ def failure_tables(cases: pd.DataFrame, task: Task) -> tuple[pd.DataFrame, pd.Da
     return pd.concat(correlations, ignore_index=True), pd.concat(contrasts, ignore_index=True)
 
 
-def partial_spearman(samples: Array) -> Array:
+def _partial_spearman(samples: Array) -> Array:
     """For (..., variable, observation): the first two's rank correlation, given the others."""
     ranks = stats.rankdata(samples, axis=-1)
     ranks -= ranks.mean(axis=-1, keepdims=True)
@@ -115,7 +111,7 @@ def _correlation(patients: pd.DataFrame, feature: str) -> dict[str, Any]:
     patients = patients.dropna(subset=columns)
     values, count = patients[columns].to_numpy(float).T, len(patients)
     row = {"n": count, "patients": count, "controls": len(columns) - 2}
-    rho = float(partial_spearman(values)) if count >= FEWEST_PATIENTS else math.nan
+    rho = float(_partial_spearman(values)) if count >= FEWEST_PATIENTS else math.nan
     if math.isnan(rho):
         return row | dict.fromkeys(("rho", "rho_low", "rho_high", "p"), math.nan)
     random = random_stream(0, "failure analysis")
@@ -124,7 +120,7 @@ def _correlation(patients: pd.DataFrame, feature: str) -> dict[str, Any]:
     for done in range(0, DRAWS, at_once):
         draws = min(at_once, DRAWS - done)
         drawn = np.hstack([random.choice(members, (draws, members.size)) for members in strata])
-        resampled.append(partial_spearman(values[:, drawn].swapaxes(0, 1)))
+        resampled.append(_partial_spearman(values[:, drawn].swapaxes(0, 1)))
     low, high = np.nanpercentile(np.concatenate(resampled), (2.5, 97.5))
     freedom = count - len(columns)
     p = 2 * stats.t.sf(abs(rho) * math.sqrt(freedom / max(1 - rho**2, 1e-300)), freedom)
@@ -134,9 +130,7 @@ def _correlation(patients: pd.DataFrame, feature: str) -> dict[str, Any]:
 def _contrasts(patients: pd.DataFrame, percentile: int) -> Iterator[dict[str, Any]]:
     has_failed = patients["dice"] <= patients["dice"].quantile(percentile / 100)
     for feature in (name for name in patients if name in FEATURES):
-        failed, rest = (
-            patients.loc[chosen, feature].dropna() for chosen in (has_failed, ~has_failed)
-        )
+        failed, rest = (patients.loc[side, feature].dropna() for side in (has_failed, ~has_failed))
         row = {"feature": feature, "n": failed.size + rest.size, "failures": failed.size}
         values = dict.fromkeys(("effect", "p", "median_failures", "median_rest"), math.nan)
         if min(failed.size, rest.size) >= FEWEST_FAILURES and len(patients) >= FEWEST_PATIENTS:

@@ -1,4 +1,4 @@
-"""Where the errors lie, how well review of single voxels reaches each kind, and Chow's rule."""
+"""Review of single voxels: the errors it reaches by stratum, by Chow's rule, and by protocol."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,13 +21,27 @@ from segrely.metrics.scores.reliability import UNCERTAINTY, ErrorHistogram, Rele
 from segrely.schemas.predictions.device_histograms import Mark
 from segrely.schemas.study import HEADLINE_BUDGET
 
-BOUNDARY_VOXELS = 2
+_BOUNDARY_VOXELS = 2
 STRATA, ERROR_SHARES, CHOW = "strata", "error_shares", "chow"
 # The cost of reviewing a voxel and of a missed one, where a false one costs 1.
 REVIEW_COSTS, MISS_COSTS = (0.05, 0.1, 0.2, 0.4), (1, 3)
+SENSITIVITY = "sensitivity"
+# Each factor's settings. The others are compared with the first.
+SETTINGS = {
+    "measure": ("capture", "auroc"),
+    "unit": ("voxel", "patch", "component", "case"),
+    "target": ("all", "missed", "false"),
+    "fix_rate": ("1.0", "0.9", "0.75"),
+    "miss_cost": ("1", "3"),
+    "threshold": ("0.5", "0.3", "0.7"),
+    "boundary_width": ("2", "1", "3"),
+    "reference": ("as_drawn", "eroded", "dilated"),
+}
+# Its value is the errors that are left, so less is better. All others are captures, or AUROC.
+FIX_RATE = "fix_rate"
 
 
-class VoxelReview:
+class _VoxelReview:
     """Review of single voxels in the relevant mask, ranked by one signal."""
 
     def __init__(self, levels: ErrorHistogram, budgets: Sequence[float]) -> None:
@@ -46,21 +60,20 @@ class VoxelReview:
         above, tied = (
             [count(test(values, cut)) for cut in self._cuts] for test in (np.greater, np.equal)
         )
-        found: Array = above + self._shares * tied
-        return found
+        return np.asarray(above + self._shares * tied)
 
 
 def boundary(reference: Crop, width: int) -> Crop:
-    """Within `width` steps of a voxel on the other side of the reference's surface."""
+    """The voxels within `width` steps of one on the other side of the reference's surface."""
     wide = grown(reference, neighbours=6, passes=width)
     return Crop(wide.values > erode(reference.within(wide.box), passes=width), wide.origin)
 
 
 class Strata:
-    """Of one region's reference. `thin`, `boundary` and `rest` divide the errors."""
+    """The strata of one region's reference. `thin`, `boundary` and `rest` divide the errors."""
 
     def __init__(self, reference: Crop, second_rater: Crop | None) -> None:
-        edge = boundary(reference, BOUNDARY_VOXELS)
+        edge = boundary(reference, _BOUNDARY_VOXELS)
         box = box_around([edge.box, *([second_rater.box] if second_rater else [])])
         true, self._has_raters = reference.within(box), second_rater is not None
         thin = true > dilate(erode(true, passes=1), neighbours=6, passes=1)
@@ -69,7 +82,8 @@ class Strata:
             marks |= (true != second_rater.within(box)) * np.uint8(Mark.RATERS_DIFFER)
         self.marks = Crop.at(box, marks)
 
-    def evidence(self, relevant: RelevantVoxels, budgets: Sequence[float]) -> DeferralStatistics:
+    def statistics(self, relevant: RelevantVoxels, budgets: Sequence[float]) -> DeferralStatistics:
+        """Each stratum's share of a prediction's errors, and how many of them review captures."""
         marks = relevant.at_errors(self.marks)
         errors = {n: (s.take(relevant.errors), marks, None) for n, s in relevant.signals.items()}
         return self.statistics_of_errors(relevant.levels, errors, budgets)
@@ -80,30 +94,25 @@ class Strata:
         errors: Mapping[str, tuple[Array, Array, Array | None]],
         budgets: Sequence[float],
     ) -> DeferralStatistics:
-        """`errors` are by signal: values, marks, and how many errors each pair stands for."""
-        evidence: DeferralStatistics = {}
+        """The same from each signal's errors: values, marks, and how many each pair stands for."""
+        found: DeferralStatistics = {}
         for name, (values, marks, counts) in errors.items():
             if not (total := levels[name].errors.sum()):
                 break
-            place, review = (
-                marks & int(Mark.THIN | Mark.BOUNDARY),
-                VoxelReview(levels[name], budgets),
-            )
-            strata = {
-                "thin": place == Mark.THIN,
-                "boundary": place == Mark.BOUNDARY,
-                "rest": place == 0,
-            }
+            place = marks & int(Mark.THIN | Mark.BOUNDARY)
+            review = _VoxelReview(levels[name], budgets)
+            places = {"thin": Mark.THIN, "boundary": Mark.BOUNDARY, "rest": 0}
+            strata = {stratum: place == mark for stratum, mark in places.items()}
             if self._has_raters:
                 strata["raters_differ"] = marks & int(Mark.RATERS_DIFFER) > 0
             for stratum, sought in strata.items():
                 weights = None if counts is None else counts[sought]
                 count = np.count_nonzero(sought) if weights is None else weights.sum()
-                evidence[MEAN, ERROR_SHARES, stratum] = np.array([[count / total]])
+                found[MEAN, ERROR_SHARES, stratum] = np.array([[count / total]])
                 if count:
                     captured = review.captured(values[sought], weights)
-                    evidence[MEAN, STRATA, name, stratum] = captured[None] / count
-        return evidence
+                    found[MEAN, STRATA, name, stratum] = captured[None] / count
+        return found
 
 
 def chow_statistics(relevant: RelevantVoxels) -> DeferralStatistics:
@@ -111,64 +120,38 @@ def chow_statistics(relevant: RelevantVoxels) -> DeferralStatistics:
     wrong = relevant.wrong
     if not wrong.any():
         return {}
-    doubt = as_fractions(relevant.signals[UNCERTAINTY])
+    uncertainty = as_fractions(relevant.signals[UNCERTAINTY])
     could_be_missed = ~relevant.is_predicted
     domains = {RELEVANT: np.ones_like(wrong), NEAR_PREDICTION: relevant.is_near}
-    evidence: DeferralStatistics = {}
+    found: DeferralStatistics = {}
     for (domain, inside), miss_cost in itertools.product(domains.items(), MISS_COSTS):
-        expected = doubt * (1 + (miss_cost - 1) * could_be_missed) * inside
+        expected = uncertainty * (1 + (miss_cost - 1) * could_be_missed) * inside
         deferred, captured = (
             np.array([np.count_nonzero(costs > limit) for limit in REVIEW_COSTS], float)
             for costs in (expected, expected[wrong])
         )
         outcome = measures(captured, deferred, int(wrong.sum()), wrong.size)[:2]
         share = deferred / max(int(np.count_nonzero(inside)), 1)
-        evidence[MEAN, CHOW, domain, str(miss_cost)] = np.vstack([share, outcome])
-    return evidence
-
-
-# MERGED sensitivity:
-# One sample's captures when one choice of the protocol changes.
-
-SENSITIVITY = "sensitivity"
-# Each factor's settings. The others are compared with the first.
-SETTINGS = {
-    "measure": ("capture", "auroc"),
-    "unit": ("voxel", "patch", "component", "case"),
-    "target": ("all", "missed", "false"),
-    "fix_rate": ("1.0", "0.9", "0.75"),
-    "miss_cost": ("1", "3"),
-    "threshold": ("0.5", "0.3", "0.7"),
-    "boundary_width": ("2", "1", "3"),
-    "reference": ("as_drawn", "eroded", "dilated"),
-}
-# Its value is the errors that are left, so less is better. All others are captures, or AUROC.
-FIX_RATE = "fix_rate"
+        found[MEAN, CHOW, domain, str(miss_cost)] = np.vstack([share, outcome])
+    return found
 
 
 def sensitivity_statistics(
     relevant: RelevantVoxels, reference: RegionMask, probability: Crop, roots: Mapping[str, Crop]
 ) -> DeferralStatistics:
-    """At the headline budget, for single voxels of the relevant mask."""
+    """One sample's captures at the primary budget, as each choice of the protocol changes."""
     true, shape = reference.mask, reference.image_shape
     dilated = grown(true, neighbours=6, passes=1)
     redrawn = {
         "eroded": Crop(erode(true.values, passes=1), true.origin),
         "dilated": dilated.part(widened(dilated.box, 0, shape)),
     }
-    variations = {
-        **{(f, SETTINGS[f][0]): relevant for f in ("threshold", "reference")},
-        **{
-            ("threshold", level): RelevantVoxels(
-                reference, probability, roots, threshold=float(level)
-            )
-            for level in SETTINGS["threshold"][1:]
-        },
-        **{
-            ("reference", name): RelevantVoxels(RegionMask(mask, shape), probability, roots)
-            for name, mask in redrawn.items()
-        },
-    }
+    variations = {(factor, SETTINGS[factor][0]): relevant for factor in ("threshold", "reference")}
+    for level in SETTINGS["threshold"][1:]:
+        varied = RelevantVoxels(reference, probability, roots, threshold=float(level))
+        variations["threshold", level] = varied
+    for name, mask in redrawn.items():
+        variations["reference", name] = RelevantVoxels(RegionMask(mask, shape), probability, roots)
     values = {
         (name, *key): _captured(varied, name, np.ones(errors, bool)) / errors
         for key, varied in variations.items()
@@ -181,9 +164,9 @@ def sensitivity_statistics(
 
 
 def _captured(relevant: RelevantVoxels, signal: str, sought: Mask) -> float:
-    """Of the `sought` among the errors."""
+    """How many of the `sought` errors are deferred."""
     values = relevant.signals[signal].take(relevant.errors)[sought]
-    return float(VoxelReview(relevant.levels[signal], [HEADLINE_BUDGET]).captured(values)[0])
+    return float(_VoxelReview(relevant.levels[signal], [HEADLINE_BUDGET]).captured(values)[0])
 
 
 def _by_kind_of_error(
@@ -196,8 +179,7 @@ def _by_kind_of_error(
     kinds = {("target", "all"): missed | ~missed, ("target", "missed"): missed}
     kinds["target", "false"] = ~missed
     for width in SETTINGS["boundary_width"]:
-        edge = boundary(reference, int(width))
-        kinds["boundary_width", width] = relevant.at_errors(edge)
+        kinds["boundary_width", width] = relevant.at_errors(boundary(reference, int(width)))
     for key, sought in kinds.items():
         if sought.any():
             yield key, _captured(relevant, signal, sought) / sought.sum()

@@ -1,7 +1,8 @@
-"""A warning for a whole case, from its prediction alone."""
+"""A warning for a whole case from its prediction alone: its signals, and when they flag it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -12,8 +13,9 @@ from segrely.core.image.volume import Array, Mask
 from segrely.metrics.scores.reliability import ErrorHistogram, aurc, auroc, levels_of
 from segrely.metrics.scores.segmentation import NO_PREDICTION
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.results.calibration import Cut, SignalSummary, Threshold
 
-# Each signal's column in `cases.csv`.
+# Each signal's column in `cases.csv`. The first that is on offer is the one to flag by.
 SIGNAL_COLUMNS = {
     "disagreement": "disagreement_near_prediction",
     "uncertainty": "uncertainty_near_prediction",
@@ -22,10 +24,13 @@ SIGNAL_COLUMNS = {
 ALL_CONDITIONS = "all"
 # What a signal should tell apart: corrupted from clean, and failed from good.
 CORRUPTED, FAILED = "corrupted", "failed"
+# Few, since each threshold and cut is one patient's value.
+FALSE_ALARMS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+_CUT_SHARES = (0.1, 0.25, 0.5, 0.75, 0.9)
 
 
 def case_signal(name: str, by_region: Array) -> Array:
-    """From (..., region), the mean over the predicted regions; higher is more suspect.
+    """Average a signal of (..., region) over the predicted regions. Higher is more suspect.
 
     A prediction without any region is the most suspect of all.
     """
@@ -45,15 +50,15 @@ def sample_signals(cases: pd.DataFrame) -> pd.DataFrame:
     # Dice is undefined only where both masks are rightly empty.
     samples["dice"] = samples["dice"].fillna(1.0)
     for name, column in SIGNAL_COLUMNS.items():
-        values = case_signal(
-            name, cases[column].to_numpy(float).reshape(len(samples), -1 if len(samples) else 1)
-        )
+        by_region = cases[column].to_numpy(float).reshape(len(samples), -1 if len(samples) else 1)
         offered = cases.loc[cases[column].notna(), "predictor"].unique()
-        samples[name] = np.where(samples["predictor"].isin(offered), values, np.nan)
+        is_offered = samples["predictor"].isin(offered)
+        samples[name] = np.where(is_offered, case_signal(name, by_region), np.nan)
     return samples
 
 
 def warning_table(cases: pd.DataFrame, failed_below: float) -> pd.DataFrame:
+    """How well each signal tells failed from good samples, and corrupted from clean."""
     rows = []
     for predictor, samples in sample_signals(cases).groupby("predictor"):
         for name in (name for name in SIGNAL_COLUMNS if samples[name].notna().all()):
@@ -93,9 +98,9 @@ def _separation(
     }
     risks = np.bincount(np.searchsorted(levels.values, signal), 1 - samples["dice"].to_numpy())
     by_risk = ErrorHistogram(levels.values, levels.voxels, risks)
-    if with_aurc and (lost := int(samples["missing"].sum())):
+    if with_aurc and (missing := int(samples["missing"].sum())):
         # It may have been a false alarm, so it counts among the good cases too.
-        both = np.append(signal, [np.inf] * lost), np.append(positive, [False] * lost)
+        both = np.append(signal, [np.inf] * missing), np.append(positive, [False] * missing)
         row |= {"auroc": auroc(levels_of(*both)), "pairs": int(positive.sum() * (~both[1]).sum())}
     return row | {
         "aurc": aurc(by_risk) if with_aurc else math.nan,
@@ -108,22 +113,83 @@ def fewest_for(false_alarms: float) -> int:
     return math.ceil(1 / Fraction(str(false_alarms))) - 1
 
 
-def conformal_threshold(calibration: Sequence[float], false_alarms: float) -> float:
-    """A new value like these is larger with a chance of at most `false_alarms`."""
-    if len(calibration) < fewest_for(false_alarms):
-        raise ValueError(f"{len(calibration)} values are too few for {false_alarms}")
-    rank = math.ceil((len(calibration) + 1) * (1 - Fraction(str(false_alarms))))
-    return sorted(calibration)[rank - 1]
+def rank_of(count: int, alpha: float) -> int:
+    """The rank, from 1, of the split-conformal quantile among `count` scores."""
+    return math.ceil((count + 1) * (1 - Fraction(str(alpha))))
 
 
-def conformal_p(calibration: Sequence[float], value: float) -> float:
-    return (1 + sum(each >= value for each in calibration)) / (len(calibration) + 1)
+def quantile(scores: Sequence[float] | Array, alpha: float) -> float:
+    """Find the split-conformal quantile, which a new score passes with a chance of at most `alpha`.
+
+    There is one score for each patient. Where they are too few, it is infinite.
+
+    >>> quantile(range(1, 21), 0.1)
+    19.0
+    """
+    return float([*sorted(scores), math.inf][rank_of(len(scores), alpha) - 1])
 
 
-def calibration_values(
-    samples: pd.DataFrame, name: str, failed_below: float
-) -> Mapping[str, float]:
+@dataclass(frozen=True)
+class FlagRule:
+    """When a case is flagged for review, and the good patients that this rests on."""
+
+    threshold: float
+    patients: int
+    p_of: Callable[[float], float]
+
+    def flags(self, signal: float) -> bool:
+        """Whether a case with this signal is flagged."""
+        return signal > self.threshold
+
+
+def rule_of_values(good: Sequence[float], false_alarms: float) -> FlagRule:
+    """The rule from each good patient's signal, with the conformal p-value."""
+    if len(good) < fewest_for(false_alarms):
+        raise ValueError(f"{len(good)} values are too few for {false_alarms}")
+
+    def p_of(value: float) -> float:
+        return (1 + sum(each >= value for each in good)) / (len(good) + 1)
+
+    return FlagRule(quantile(good, false_alarms), len(good), p_of)
+
+
+def rule_of_summary(summary: SignalSummary, false_alarms: float) -> FlagRule | None:
+    """The rule from a calibration's few thresholds, or None if it has none for this rate."""
+
+    def lowest_rate(value: float) -> float:
+        return min((t.false_alarms for t in summary.thresholds if value > t.value), default=1.0)
+
+    threshold = threshold_at(summary.thresholds, false_alarms)
+    return None if threshold is None else FlagRule(threshold, summary.good_patients, lowest_rate)
+
+
+def threshold_at(thresholds: Sequence[Threshold], false_alarms: float) -> float | None:
+    """The threshold that was fitted for this rate, if one was."""
+    return next((each.value for each in thresholds if each.false_alarms == false_alarms), None)
+
+
+def good_signals(samples: pd.DataFrame, name: str, good_dice: float) -> list[float]:
     """For each patient with a good clean case, the highest signal among those cases."""
-    good = samples[(samples["condition"] == CLEAN.name) & (samples["dice"] >= failed_below)]
-    good = good[~good["missing"]]
-    return dict(good.groupby("patient")[name].max())
+    good = samples[(samples["condition"] == CLEAN.name) & (samples["dice"] >= good_dice)]
+    return list(good[~good["missing"]].groupby("patient")[name].max())
+
+
+def signal_summaries(
+    samples: pd.DataFrame, good_dice: float, alpha: float
+) -> dict[str, SignalSummary]:
+    """What a calibration keeps of each signal, from the rows of `sample_signals`."""
+    clean, summaries = samples[(samples["condition"] == CLEAN.name) & ~samples["missing"]], {}
+    for name in (name for name in SIGNAL_COLUMNS if len(clean) and clean[name].notna().all()):
+        good = good_signals(clean, name, good_dice)
+        limits = (Threshold(rate, quantile(good, rate)) for rate in sorted({*FALSE_ALARMS, alpha}))
+        thresholds = tuple(each for each in limits if math.isfinite(each.value))
+        everyone = clean.groupby("patient")[name].max().tolist()
+        summaries[name] = SignalSummary(len(good), thresholds, len(everyone), cuts_of(everyone))
+    return summaries
+
+
+def cuts_of(values: Sequence[float]) -> tuple[Cut, ...]:
+    """The few order statistics that a calibration keeps of its patients' values."""
+    ascending = [float(value) if math.isfinite(value) else None for value in sorted(values)]
+    ranks = {math.ceil(share * len(values)) for share in _CUT_SHARES}
+    return tuple(Cut(rank, ascending[rank - 1]) for rank in sorted(ranks - {0}))

@@ -1,4 +1,8 @@
-"""What a calibration makes of one region of a new prediction. No reference is needed."""
+"""The masks, ranges and probabilities that a calibration makes of a new prediction.
+
+Regions are sets of labels, and may be nested, disjoint or overlapping. In a label map an outer mask
+may only grow and an inner mask only shrink, so that no loss rises.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -11,64 +15,42 @@ from segrely.core.image.boxes import Crop, box_around, widened
 from segrely.core.image.probability_codes import LOG_ODDS_STEPS, NEVER, all_codes
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import Task
-from segrely.metrics.recalibration.losses import (
-    dice_floor,
-    expected_dice,
-    levels_inside,
-    levels_of_map,
-    levels_outside,
-    log_odds_codes,
-    volume_range_ml,
-)
-from segrely.schemas.results.calibration import (
-    BOUNDS,
-    DICE,
-    INNER,
-    LEVELS,
-    LOG_ODDS,
-    MARGINS,
-    MIDDLE,
-    MM,
-    OUTER,
-    STEPS,
-    VOLUME,
-    WIDEST_USEFUL,
-    RegionCalibration,
-)
+from segrely.metrics.recalibration import losses
+from segrely.schemas.results import calibration
+from segrely.schemas.results.calibration import MIDDLE, STEPS, RegionCalibration
 
 # Ranges are rounded outwards to this many places.
 _PLACES = 4
+_Names = frozenset[str]
 
 
 class Ranges(NamedTuple):
+    """A region's predicted volume, the range of its true one, and the least Dice."""
+
     volume_ml: float
     volume_low_ml: float
     volume_high_ml: float
     dice_floor: float
 
 
+class RangesRow(NamedTuple):
+    """The ranges of one region of one case, and what weakens their guarantee."""
+
+    case: str
+    region: str
+    ranges: Ranges
+    note: str
+
+
 def inner_and_outer(
     mask: Crop, probability: Crop | None, grid: Grid, fitted: RegionCalibration
 ) -> tuple[Crop, Crop]:
-    """Make the masks that lie within a predicted mask, and around it.
+    """Make the masks within a predicted mask and around it: at worst empty, and the whole image.
 
-    Parameters
-    ----------
-    mask : Crop
-        The region as it was predicted.
-    probability : Crop or None
-        Its raw probability. None for a calibration of masks alone, whose margins are in mm.
-    grid : Grid
-        The image.
-    fitted : RegionCalibration
-        The region's calibration.
-
-    Returns
-    -------
-    inner, outer : Crop
-        Without a useful bound, they are empty and the whole image.
+    `probability` is raw. It is None for a calibration of masks alone, whose margins are in mm.
     """
-    margins, mask = MARGINS[MM if probability is None else LOG_ODDS], mask.trimmed()
+    unit = calibration.MM if probability is None else calibration.LOG_ODDS
+    margins, mask = calibration.MARGINS[unit], mask.trimmed()
     inward, outward = (
         STEPS if each.value is None else int(margins.searchsorted(each.value))
         for each in (fitted.inner, fitted.outer)
@@ -76,14 +58,13 @@ def inner_and_outer(
     if probability is None:
         levels = _levels_by_distance(mask, grid, margins[outward] if outward < STEPS else 0)
     else:
-        levels = Crop(levels_of_map(probability.values), probability.origin)
+        levels = Crop(losses.levels_of_map(probability.values), probability.origin)
     inner = Crop(mask.values & (levels.within(mask.box) >= MIDDLE + inward), mask.origin)
     if outward == STEPS:
         return inner, Crop(np.ones(grid.shape, bool, order="F"))
     box = widened(box_around([mask.box, levels.box]), 0, grid.shape)
-    return inner, Crop.at(
-        box, mask.within(box) | (levels.within(box) >= MIDDLE - outward)
-    ).trimmed()
+    outer = mask.within(box) | (levels.within(box) >= MIDDLE - outward)
+    return inner, Crop.at(box, outer).trimmed()
 
 
 def _levels_by_distance(mask: Crop, grid: Grid, reach_mm: float) -> Crop:
@@ -96,7 +77,7 @@ def _levels_by_distance(mask: Crop, grid: Grid, reach_mm: float) -> Crop:
         ndimage.distance_transform_edt(side, grid.spacing_mm)
         for side in (around.values, ~around.values)
     )
-    levels = np.where(around.values, levels_inside(depth), levels_outside(distance))
+    levels = np.where(around.values, losses.levels_inside(depth), losses.levels_outside(distance))
     return Crop(levels, around.origin)
 
 
@@ -105,83 +86,63 @@ def region_ranges(
 ) -> Ranges:
     """Bound the true volume, and the Dice of a predicted mask.
 
-    Parameters
-    ----------
-    mask, probability, fitted
-        As for `inner_and_outer`.
-    voxel_mm3 : float
-        The volume of a voxel.
-
-    Returns
-    -------
-    ranges : Ranges
-        Without a useful bound, the volume lies from 0 to infinity, and the floor is 0. An
-        empty mask has none, since it does not tell how large a missed region is.
+    Without a useful bound, the volume lies from 0 to infinity, and the floor is 0. An empty mask
+    has none, since it does not tell how large a missed region is.
     """
     size, floor = int(np.count_nonzero(mask.values)), 0.0
     volume_ml, score = size * voxel_mm3 / 1000, fitted.volume.value
-    low, high = volume_range_ml(volume_ml, math.inf if score is None or not size else score)
+    low, high = losses.volume_range_ml(volume_ml, math.inf if score is None or not size else score)
     if size and fitted.dice.value is not None:
         expected = None if probability is None else _expected_dice(mask, probability)
-        floor = float(dice_floor(expected, fitted.dice.value))
-    return Ranges(
-        volume_ml, _rounded_down(low), -_rounded_down(-high, -math.inf), _rounded_down(floor)
-    )
+        floor = float(losses.dice_floor(expected, fitted.dice.value))
+    low, high = _rounded_down(low), -_rounded_down(-high, -math.inf)
+    return Ranges(volume_ml, low, high, _rounded_down(floor))
 
 
 def _expected_dice(mask: Crop, probability: Crop) -> Array:
     inside, everywhere = (
-        np.bincount(levels_of_map(values), minlength=LEVELS)
+        np.bincount(losses.levels_of_map(values), minlength=calibration.LEVELS)
         for values in (probability.within(mask.box)[mask.values], probability.values.ravel("K"))
     )
-    return expected_dice(inside, everywhere - inside)
+    return losses.expected_dice(inside, everywhere - inside)
 
 
 def _rounded_down(value: float, least: float = 0.0) -> float:
-    """Also where a tie lies a rounding error below it."""
+    """Round down, also where a tie lies a rounding error below the value."""
     return max(float(np.floor(value * 10**_PLACES - 1e-6)) / 10**_PLACES, least)
 
 
 def useless_bounds(
     mask: Crop, inner: Crop, outer: Crop, ranges: Ranges, fitted: RegionCalibration
 ) -> list[str]:
-    """Those that are true of this case, but say next to nothing."""
+    """Name the bounds that are true of this case, but say next to nothing."""
     size, widest = np.count_nonzero(mask.values), np.count_nonzero(outer.values)
     is_useless = {
-        OUTER: 0 < size * WIDEST_USEFUL < widest,
-        INNER: size > 0 and not inner.values.any(),
-        VOLUME: math.isinf(ranges.volume_high_ml),
-        DICE: ranges.dice_floor == 0,
+        calibration.OUTER: 0 < size * calibration.WIDEST_USEFUL < widest,
+        calibration.INNER: size > 0 and not inner.values.any(),
+        calibration.VOLUME: math.isinf(ranges.volume_high_ml),
+        calibration.DICE: ranges.dice_floor == 0,
     }
-    return [name for name in BOUNDS if is_useless[name] or name in fitted.unbounded]
+    return [name for name in calibration.BOUNDS if is_useless[name] or name in fitted.unbounded]
 
 
 def scaled(probability: Crop, temperature: float) -> Crop:
-    """σ(z / T), as float32. A probability of 0 stays 0."""
+    """Apply a temperature: σ(z / T), as float32. A probability of 0 stays 0."""
     codes = all_codes(np.dtype(np.int16))
     table = np.where(codes == NEVER, 0, special.expit(codes / LOG_ODDS_STEPS / temperature))
-    bits = log_odds_codes(probability.values).view(np.uint16)
+    bits = losses.log_odds_codes(probability.values).view(np.uint16)
     return Crop(table.astype(np.float32)[bits], probability.origin)
 
 
-# MERGED nesting:
-# Putting the regions' masks into one label map, and their probabilities in order.
-#
-# Regions are sets of labels, and may be nested, disjoint or overlapping. In a label map an outer mask
-# may only grow and an inner mask only shrink, so that no loss rises.
-
-Names = frozenset[str]
-
-
 def shared_label(task: Task) -> int:
-    """In an outer map, the value of a voxel that no one label describes. It is in every region."""
+    """The value in an outer map of a voxel that no one label describes. It is in every region."""
     return max(task.labels) + 1
 
 
 def outer_labels(masks: Mapping[str, Crop], predicted: Crop, task: Task) -> Crop:
-    """A voxel gets the least label that lies in all the regions whose outer masks hold it."""
+    """Give each voxel the least label that lies in all the regions whose outer masks hold it."""
 
-    def label_of(names: Names, holding: Mapping[int, Names]) -> int:
+    def label_of(names: _Names, holding: Mapping[int, _Names]) -> int:
         fitting = {label: own for label, own in holding.items() if own >= names}
         least = frozenset.intersection(*fitting.values()) if fitting else None
         return next((n for n, own in fitting.items() if own == least), shared_label(task))
@@ -190,9 +151,9 @@ def outer_labels(masks: Mapping[str, Crop], predicted: Crop, task: Task) -> Crop
 
 
 def inner_labels(masks: Mapping[str, Crop], predicted: Crop, task: Task) -> Crop:
-    """A voxel gets a label that lies only in regions whose inner masks hold it, or else 0."""
+    """Give each voxel a label that lies only in regions whose inner masks hold it, or else 0."""
 
-    def label_of(names: Names, holding: Mapping[int, Names]) -> int:
+    def label_of(names: _Names, holding: Mapping[int, _Names]) -> int:
         fitting = [label for label, own in holding.items() if own <= names]
         return max(fitting, key=lambda label: len(holding[label]), default=0)
 
@@ -203,7 +164,7 @@ def _painted(
     masks: Mapping[str, Crop],
     predicted: Crop,
     task: Task,
-    label_of: Callable[[Names, Mapping[int, Names]], int],
+    label_of: Callable[[_Names, Mapping[int, _Names]], int],
 ) -> Crop:
     regions = task.region_labels
     labels = sorted({label for own in regions.values() for label in own})
@@ -220,11 +181,11 @@ def _painted(
     return Crop(np.where((painted == alike[own]) & (painted > 0), own, painted), numbers.origin)
 
 
-def _combinations(masks: Mapping[str, Crop]) -> tuple[Crop, list[Names]]:
+def _combinations(masks: Mapping[str, Crop]) -> tuple[Crop, list[_Names]]:
     """Each voxel's number in a list of the sets of masks that occur. One pass a mask."""
     box = box_around(mask.box for mask in masks.values())
     numbers = Crop.at(box, np.zeros([span.stop - span.start for span in box], np.int32, order="F"))
-    combinations: list[Names] = [frozenset()]
+    combinations: list[_Names] = [frozenset()]
     for name, mask in masks.items():
         own, is_held = numbers.within(mask.box).T, mask.values.T
         occurs = np.bincount(before := own[is_held]) > 0

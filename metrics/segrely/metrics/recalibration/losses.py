@@ -1,4 +1,4 @@
-"""From one region's counts to each patient's losses and scores.
+"""Counting a region's voxels by level, and turning the counts into each patient's losses.
 
 A patient counts once: by the mean loss and the worst score of their scans. A missing prediction
 fails every bound.
@@ -34,11 +34,13 @@ from segrely.schemas.results.calibration import (
 
 # Keeps the scale of the error in Dice above 0 where the model is sure.
 _LEAST_SCALE = 0.05
+# So that a distance of a whole number of steps is that number, however it was computed.
+_ROUNDING_STEPS = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class PatientLosses:
-    """Each array has a row for each patient, which is NaN where that patient does not count."""
+    """One region's losses and scores: a row for each patient, NaN for one that does not count."""
 
     # By step: the share of the reference beyond the outer mask, where there is a reference.
     outer: Array
@@ -62,6 +64,7 @@ class PatientLosses:
         return [np.where(counts_in(each), self.volume, np.nan) for each in (self.outer, self.inner)]
 
     def of(self, patients: Array) -> "PatientLosses":
+        """The rows of these patients."""
         return PatientLosses(*(getattr(self, field.name)[patients] for field in fields(self)))
 
 
@@ -71,13 +74,14 @@ def counted(values: Array) -> Array:
 
 
 def counts_in(values: Array) -> Mask:
+    """Whether each row's patient counts."""
     return np.asarray(~np.isnan(values).any(axis=tuple(range(1, values.ndim))))
 
 
 def losses_by_region(
     counts: Array, voxel_mm3: Array, patients: Array, unit: str, regions: Sequence[str]
 ) -> dict[str, PatientLosses]:
-    """`counts` are (sample, region, zone, truth, level)."""
+    """Each region's `patient_losses`, from counts of (sample, region, zone, truth, level)."""
     return {
         region: patient_losses(counts[:, number], voxel_mm3, patients, unit)
         for number, region in enumerate(regions)
@@ -85,23 +89,22 @@ def losses_by_region(
 
 
 def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) -> PatientLosses:
-    """`counts` are (sample, zone, truth, level). `patients` numbers the samples' from 0."""
-    inside, outside = (
-        counts[:, PREDICTED].astype(float),
-        counts[:, :PREDICTED].sum(axis=1, dtype=float),
-    )
-    is_lost, has_maps = counts.sum(axis=(1, 2, 3)) == 0, unit == LOG_ODDS
+    """The losses from counts of (sample, zone, truth, level). `patients` are numbers from 0."""
+    inside = counts[:, PREDICTED].astype(float)
+    outside = counts[:, :PREDICTED].sum(axis=1, dtype=float)
+    is_missing, has_maps = counts.sum(axis=(1, 2, 3)) == 0, unit == LOG_ODDS
     predicted, both = inside.sum(axis=(1, 2)), inside[:, 1].sum(axis=1)
     true = both + outside[:, 1].sum(axis=1)
     # By truth and step, the voxels that an outer mask adds and those that an inner mask keeps.
     added = _from_level_on(outside)[..., MIDDLE - np.arange(STEPS)]
     kept = _from_level_on(inside)[..., MIDDLE:]
-    band = inside + counts[:, RIM]
+    band, beyond = inside + counts[:, RIM], (true - both)[:, None] - added[:, 1]
     expected = expected_dice(inside.sum(axis=1), outside.sum(axis=1))
-    estimate = expected if has_maps else None
     dice = np.where(predicted > 0, _shares(2 * both, predicted + true), np.nan)
+    # How far Dice fell short of its estimate, or without probabilities of 1.
+    shortfall = (expected - dice) / (1 + _LEAST_SCALE - expected) if has_maps else 1 - dice
     # Where both masks are empty the score is 0, and many such would leave the range no width.
-    volume = volume_score(true * voxel_mm3 / 1000, predicted * voxel_mm3 / 1000)
+    volume = np.abs(np.log1p(true * voxel_mm3 / 1000) - np.log1p(predicted * voxel_mm3 / 1000))
     volume = np.where(true + predicted > 0, volume, np.nan)
     unknown = 0 if has_maps else np.nan
 
@@ -113,14 +116,14 @@ def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) 
 
     def worst(scores: Array) -> Array:
         highest = np.full(patients.max() + 1, np.nan)
-        np.fmax.at(highest, patients, np.where(is_lost, np.inf, scores))
+        np.fmax.at(highest, patients, np.where(is_missing, np.inf, scores))
         return highest
 
     return PatientLosses(
-        mean(np.where(is_lost[:, None], 1, _shares((true - both)[:, None] - added[:, 1], true))),
-        mean(np.where(is_lost[:, None], 1, _shares(kept[:, 0], predicted))),
+        mean(np.where(is_missing[:, None], 1, _shares(beyond, true))),
+        mean(np.where(is_missing[:, None], 1, _shares(kept[:, 0], predicted))),
         worst(volume),
-        worst(shortfall_score(dice, estimate)),
+        worst(shortfall),
         mean(_shares(band, band.sum(axis=(1, 2))) + unknown),
         mean(1 + _shares(added.sum(axis=1), predicted) + unknown),
         mean(_shares(kept.sum(axis=1), predicted) + unknown),
@@ -129,29 +132,20 @@ def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) 
 
 
 def expected_dice(inside: Array, outside: Array) -> Array:
-    """From the voxels by level in the mask and beyond it (arXiv 2402.10665)."""
+    """Estimate Dice from the voxels by level in the mask and beyond it (arXiv 2402.10665)."""
     probabilities = special.expit(LEVEL_LOG_ODDS[1:])
     held, beyond = inside[..., 1:] @ probabilities, outside[..., 1:] @ probabilities
     return _shares(2 * held, held + beyond + inside.sum(axis=-1))
 
 
-def volume_score(true_ml: Array, predicted_ml: Array) -> Array:
-    return np.asarray(np.abs(np.log1p(true_ml) - np.log1p(predicted_ml)))
-
-
 def volume_range_ml(predicted_ml: float, score: float) -> tuple[float, float]:
-    """The volumes whose score is at most this."""
+    """The volumes whose log(1 + mL) lies within `score` of the prediction's."""
     low, high = np.expm1(np.log1p(predicted_ml) + np.array([-score, score]))
     return max(float(low), 0.0), float(high)
 
 
-def shortfall_score(dice: Array, expected: Array | None) -> Array:
-    """How far Dice fell short of its estimate, or without probabilities of 1."""
-    return 1 - dice if expected is None else (expected - dice) / (1 + _LEAST_SCALE - expected)
-
-
 def dice_floor(expected: Array | None, score: Array | float) -> Array:
-    """The least Dice whose score is at most this."""
+    """The least Dice whose shortfall is at most `score`."""
     floor = 1 - score if expected is None else expected - score * (1 + _LEAST_SCALE - expected)
     return np.asarray(np.clip(floor, 0, 1))
 
@@ -161,19 +155,12 @@ def _from_level_on(counts: Array) -> Array:
 
 
 def _shares(parts: Array, wholes: Array) -> Array:
-    """Row by row. NaN where the whole is 0."""
+    """Divide row by row. NaN where the whole is 0."""
     return np.asarray((np.transpose(parts) / np.where(wholes > 0, wholes, np.nan).T).T)
 
 
-# MERGED levels:
-# How surely a prediction holds each voxel, as the levels of `schemas.voxel_counts`.
-
-# So that a distance of a whole number of steps is that number, however it was computed.
-_ROUNDING_STEPS = 1e-6
-
-
 def log_odds_codes(probability: Array) -> Array:
-    """A map in any form of `core.image.fractions`, as int16 log-odds."""
+    """A map in any form of `core.image.probability_codes`, as int16 log-odds."""
     if probability.dtype == np.int16:
         return probability
     # A stored 1 tells only that the rest was too small for its data type.
@@ -183,16 +170,17 @@ def log_odds_codes(probability: Array) -> Array:
 
 
 def levels_of_map(probability: Array) -> Array:
+    """Each voxel's level, which says how surely the prediction holds it, from its probability."""
     return np.asarray(LEVEL_BY_BITS[log_odds_codes(probability).view(np.uint16)])
 
 
 def levels_outside(distance_mm: Array) -> Array:
-    """Of voxels that far from the nearest voxel of the mask."""
+    """The levels of voxels that far from the nearest voxel of the mask."""
     return MIDDLE - _steps(distance_mm)
 
 
 def levels_inside(depth_mm: Array) -> Array:
-    """Of voxels that far from the nearest voxel that is not in the mask."""
+    """The levels of voxels that far from the nearest voxel that is not in the mask."""
     return MIDDLE - 1 + _steps(depth_mm)
 
 
@@ -201,30 +189,25 @@ def _steps(distance_mm: Array) -> Array:
     return np.asarray(steps.clip(1, STEPS).astype(np.int16))
 
 
-# MERGED counting:
-# Counting one region of one sample, so that a calibration needs no image again.
-
-
 def count_by_probability(true: RegionMask, predicted: RegionMask, probability: Crop) -> Array:
-    """The counts of `schemas.voxel_counts`, by log-odds."""
+    """Count voxels by zone, truth and log-odds, so that a calibration needs no image again."""
     band = grown(predicted.mask, neighbours=6, passes=BAND_DILATION)
     boxes = [each.box for each in (true.mask, band) if each.values.any()] or [band.box]
     box = widened(box_around(boxes), 0, true.image_shape)
     is_true, is_in_band = true.mask.within(box), band.within(box)
-    chosen = is_true | is_in_band
-    zones = voxels_in(is_in_band, chosen) + voxels_in(predicted.mask.within(box), chosen).astype(
-        int
-    )
+    chosen, shape = is_true | is_in_band, COUNTS_SHAPE
+    zones = voxels_in(predicted.mask.within(box), chosen).astype(int)
+    zones += voxels_in(is_in_band, chosen)
     cells = (2 * zones + voxels_in(is_true, chosen)) * LEVELS
     cells += levels_of_map(voxels_in(probability.within(box), chosen))
-    counts = np.bincount(cells, minlength=math.prod(COUNTS_SHAPE)).reshape(COUNTS_SHAPE)
+    counts = np.bincount(cells, minlength=math.prod(shape)).reshape(shape)
     on_image = probability.within(widened(probability.box, 0, true.image_shape))
     counts[FAR, 0] = _by_level(on_image) - counts.sum(axis=(0, 1))
     return completed(counts, true.image_shape)
 
 
 def count_by_distance(true: RegionMask, predicted: RegionMask) -> Array:
-    """The counts of `schemas.voxel_counts`, by distance. Only the errors need a level."""
+    """Count voxels by zone, truth and distance from the mask. Only the errors need a level."""
     counts, mask = np.zeros(COUNTS_SHAPE, int), predicted.mask
     if not predicted.size:
         counts[FAR, 1, 0] = true.size
@@ -242,24 +225,25 @@ def count_by_distance(true: RegionMask, predicted: RegionMask) -> Array:
 
 
 def completed(counts: Array, image_shape: tuple[int, ...]) -> Array:
-    """With all voxels that were not counted as background of the lowest level."""
+    """Add all voxels that were not counted, as background of the lowest level."""
     counts = counts.copy()
     counts[FAR, 0, 0] += math.prod(image_shape) - counts.sum()
     return counts.astype(np.uint32)
 
 
 def _by_level(probability: Array) -> Array:
-    """Level 0 is left out: it holds most voxels, and follows from the rest."""
+    """Count a map's voxels by level, but for level 0: it holds most, and follows from the rest."""
     flat, counts = probability.ravel(order="K"), np.zeros(LEVELS, int)
     for block in blocks(flat.size):
         part = flat[block]
         codes = log_odds_codes(part[part != (NEVER if part.dtype == np.int16 else 0)])
-        counts += np.bincount(LEVEL_BY_BITS.take(codes.view(np.uint16)), minlength=LEVELS)
+        levels = LEVEL_BY_BITS.take(codes.view(np.uint16))
+        counts += np.bincount(levels, minlength=LEVELS)
     return counts
 
 
 def _distances_mm(source: Crop, target: Crop, spacing_mm: Spacing) -> Array:
-    """From each voxel of one mask to the nearest of another."""
+    """The distance from each voxel of one mask to the nearest of another."""
     if not source.values.any():
         return np.empty(0)
     first = np.minimum(source.origin, target.origin)

@@ -14,7 +14,7 @@ LARGEST_SHORT = 2**16 // 3
 
 
 class FarField:
-    """Points and spacing are (k, j, i). No coordinate of a query may pass `extent`."""
+    """Distances to a set of points, in (k, j, i). No coordinate of a query may pass `extent`."""
 
     def __init__(self, target: Array, spacing_mm: Spacing, extent: int) -> None:
         self._spacing = spacing_mm
@@ -68,7 +68,7 @@ class FarField:
         )
 
     def _search(self, points: Array, square_of: list[Array]) -> Array:
-        """`square_of` holds, for each axis, the square of each number of steps."""
+        """Find squared distances. `square_of` has each axis's square of each number of steps."""
         k, j, i = points
         width, kind = int(j.max()) + 1, square_of[0].dtype
         # Points in one row share the search along k and j.

@@ -1,4 +1,9 @@
-"""HD95 and NSD between two surfaces, in each of their definitions."""
+"""HD95 and NSD between two surfaces, from distances that are computed only as far as needed.
+
+NSD needs those within its tolerance, and HD95 one order statistic. So the search widens in rings
+until they are settled. If it would grow too wide, distances on a coarse lattice bound the rest, and
+only the points whose bounds hold the order statistic are measured. Distances are kept squared.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,13 +16,6 @@ from segrely.core.image.volume import Array, ShearedSpacing, Spacing
 from segrely.metrics.scores.distance_transform import LARGEST_SHORT, FarField
 from segrely.metrics.scores.surfaces import Surface
 
-# MERGED nearest:
-# Exact distances from one surface to another, computed only as far as a score needs them.
-#
-# NSD needs those within its tolerance, and HD95 one order statistic. So the search widens in rings
-# until they are settled. If it would grow too wide, distances on a coarse lattice bound the rest,
-# and only the points whose bounds hold the order statistic are measured. Distances are kept squared.
-
 _RING_RADII = (0, 1, 2, 3, 5, 7, 10, 14)
 _COLUMN_REACH, _UNREACHED = 15, 128
 # Past this many look-ups in one ring, the far field is cheaper.
@@ -26,13 +24,19 @@ _MOST_LOOKUPS = 1_000_000
 _MOST_PAIRS = 20_000
 _LATTICE_STEP = 5
 _BOUND_SLACK_MM = 1e-6
+# Decimals of a millimetre that are kept, so that a rounded header's step of 1 mm is within 1 mm.
+_DECIMALS = 5
+
+_PERCENTILE = 0.95
+# So that a share of exactly 95% counts as reached, in whichever order the areas were added.
+_ROUNDING = 1 - 1e-11
 
 # A squared length, and the steps (j, i) of that length.
-Steps = tuple[float, list[tuple[int, int]]]
+_Steps = tuple[float, list[tuple[int, int]]]
 
 
-class Direction:
-    """From each point of `source` to the nearest of `target`. `spacing_mm` is (i, j, k)."""
+class _Direction:
+    """The search from each point of `source` for the nearest of `target`. Spacing is (i, j, k)."""
 
     def __init__(self, source: Surface, target: Surface, spacing_mm: Spacing) -> None:
         self.weights, self.counts_points = source.weights, bool((source.weights == 1).all())
@@ -43,7 +47,7 @@ class Direction:
         # The pending points that lie close enough to the target's box for a ring to reach it.
         self._searched = self._pending
         self._total, self._beyond_reach = float(self.weights.sum()), 0.0
-        self._rings: Iterator[tuple[list[Steps], float]] = iter(_rings(self._spacing[1:]))
+        self._rings: Iterator[tuple[list[_Steps], float]] = iter(_rings(self._spacing[1:]))
         if self.weights.size * target.weights.size <= _MOST_PAIRS:
             axes = zip(self._source, self._target, self._spacing, strict=True)
             squares = np.sum([((a[:, None] - b) * step) ** 2 for a, b, step in axes], axis=0)
@@ -56,21 +60,21 @@ class Direction:
         (k, j, i), (_, rows, row) = self._source - first[:, None], shape
         steps = field.values.T.take((k * rows + j) * row + i, mode="clip")
         self.squares = steps * self._spacing[0] ** 2
-        self._keep_pending(
-            ~_between(self._source, first, first + shape - 1) | (steps >= LARGEST_SHORT)
-        )
+        is_beyond = ~_between(self._source, first, first + shape - 1)
+        self._keep_pending(is_beyond | (steps >= LARGEST_SHORT))
         self.measure(np.ones(steps.size, bool))
 
     def weight_within(self, tolerance_mm: float) -> float:
+        """The weight of the points within this distance of the target."""
         while math.sqrt(self.floor) <= tolerance_mm:
             if not self.widen(at_any_cost=True):
                 self.measure(np.ones(self.weights.size, bool))
         return self.weight_of(np.sqrt(self.squares) <= tolerance_mm)
 
     def weight_of(self, chosen: Array) -> float:
-        return float(
-            np.count_nonzero(chosen) if self.counts_points else (self.weights * chosen).sum()
-        )
+        """The weight of the chosen points."""
+        weight = np.count_nonzero(chosen) if self.counts_points else (self.weights * chosen).sum()
+        return float(weight)
 
     def widen(self, *, at_any_cost: bool = False) -> bool:
         """Search the next ring of columns. False if there is none worth searching."""
@@ -94,6 +98,7 @@ class Direction:
         return True
 
     def weight_in_reach(self) -> float:
+        """The weight of the points that a ring may still settle."""
         return self._total - self._beyond_reach
 
     def bounds(self) -> tuple[Array, Array]:
@@ -153,8 +158,7 @@ class Direction:
 
         def places(points: Array) -> Array:
             k, j, i = points - low[:, None]
-            flat: Array = k * np.intp(plane) + (j * row + i)
-            return flat
+            return np.asarray(k * np.intp(plane) + (j * row + i))
 
         heights = np.full(origin + depth * plane, _UNREACHED, np.uint8)
         volume = heights[origin:]
@@ -172,7 +176,7 @@ def _between(points: Array, low: Array, high: Array) -> Array:
     return np.asarray(((points >= low[:, None]) & (points <= high[:, None])).all(axis=0))
 
 
-def covering_distances(directions: Sequence[Direction], needed: Sequence[float]) -> list[float]:
+def _covering_distances(directions: Sequence[_Direction], needed: Sequence[float]) -> list[float]:
     """For each weight, the shortest distance within which the points of all directions reach it."""
     while True:
         least = min(directions, key=lambda direction: direction.floor)
@@ -187,15 +191,15 @@ def covering_distances(directions: Sequence[Direction], needed: Sequence[float])
     (shortest,) = _order_statistics(directions, lows, [min(needed)])
     (longest,) = _order_statistics(directions, highs, [max(needed)])
     for direction, low, high in zip(directions, lows, highs, strict=True):
-        in_doubt = (np.sqrt(high) >= shortest) & (np.sqrt(low) <= longest)
-        direction.measure(in_doubt)
+        is_open = (np.sqrt(high) >= shortest) & (np.sqrt(low) <= longest)
+        direction.measure(is_open)
         # The others stay on their side of the answer.
-        np.copyto(high, direction.squares, where=in_doubt)
+        np.copyto(high, direction.squares, where=is_open)
     return _order_statistics(directions, highs, needed)
 
 
 def _order_statistics(
-    directions: Sequence[Direction], by_direction: Sequence[Array], needed: Sequence[float]
+    directions: Sequence[_Direction], by_direction: Sequence[Array], needed: Sequence[float]
 ) -> list[float]:
     squares = np.concatenate(by_direction)
     if all(direction.counts_points for direction in directions):
@@ -222,7 +226,7 @@ def _squared_heights(step_mm: float) -> Array:
 
 
 @lru_cache
-def _rings(spacing_mm: Spacing) -> list[tuple[list[Steps], float]]:
+def _rings(spacing_mm: Spacing) -> list[tuple[list[_Steps], float]]:
     """Each ring's steps by length, and the squared length of the first step beyond it."""
     span = range(-_RING_RADII[-1] - 1, _RING_RADII[-1] + 2)
     by_square: dict[float, list[tuple[int, int]]] = {}
@@ -238,35 +242,25 @@ def _rings(spacing_mm: Spacing) -> list[tuple[list[Steps], float]]:
     return rings
 
 
-# MERGED sheared_nearest:
-# Distances between surfaces on a sheared grid, where `nearest`'s searches along axes fail.
+class _ShearedDirection(_Direction):
+    """A direction on a sheared grid, where searches along axes fail: all is measured at once."""
 
-# Decimals of a millimetre that are kept, so that a rounded header's step of 1 mm is within 1 mm.
-_DECIMALS = 5
+    def __init__(self, source: Surface, target: Surface, spacing_mm: Spacing) -> None:
+        from scipy.spatial import KDTree  # Slow to import, and few grids are sheared.
 
-
-class ShearedDirection(Direction):
-    """Every point is measured at once, so nothing is left to search."""
-
-    def __init__(self, source: Surface, target: Surface, spacing_mm: ShearedSpacing) -> None:
-        from scipy.spatial import KDTree
-
+        assert isinstance(spacing_mm, ShearedSpacing)
         super().__init__(source, target, spacing_mm)
         ours, theirs = ((spacing_mm.steps @ each.points[::-1]).T for each in (source, target))
         self.squares = np.round(KDTree(theirs).query(ours)[0], _DECIMALS) ** 2
         self._pending, self.floor = self._pending[:0], np.inf
 
 
-PERCENTILE = 0.95
-# So that a share of exactly 95% counts as reached, in whichever order the areas were added.
-_ROUNDING = 1 - 1e-11
-
-
 class SurfaceDistances:
-    """Neither surface may be empty. Ask for NSD first: HD95 goes on from its search."""
+    """The scores of two surfaces, neither empty. Ask NSD first: HD95 goes on from its search."""
 
     def __init__(self, first: Surface, second: Surface, spacing_mm: Spacing) -> None:
-        self._both = _direction(first, second, spacing_mm), _direction(second, first, spacing_mm)
+        kind = _ShearedDirection if isinstance(spacing_mm, ShearedSpacing) else _Direction
+        self._both = kind(first, second, spacing_mm), kind(second, first, spacing_mm)
         self._totals = [float(direction.weights.sum()) for direction in self._both]
         self._covering: dict[int, float] = {}
 
@@ -278,8 +272,8 @@ class SurfaceDistances:
 
         def covering(side: int) -> float:
             if side not in self._covering:
-                needed = PERCENTILE * _ROUNDING * self._totals[side]
-                (self._covering[side],) = covering_distances([self._both[side]], [needed])
+                needed = _PERCENTILE * _ROUNDING * self._totals[side]
+                (self._covering[side],) = _covering_distances([self._both[side]], [needed])
             return self._covering[side]
 
         second = covering(1)
@@ -287,8 +281,8 @@ class SurfaceDistances:
 
     def pooled_hd95(self) -> float:
         """The interpolated percentile of both directions' distances, each of weight 1."""
-        between, below = math.modf(PERCENTILE * (sum(self._totals) - 1))
-        low, high = covering_distances(self._both, [below + 1, below + 2])
+        between, below = math.modf(_PERCENTILE * (sum(self._totals) - 1))
+        low, high = _covering_distances(self._both, [below + 1, below + 2])
         return low + (high - low) * between
 
     def pooled_nsd(self, tolerance_mm: float) -> float:
@@ -299,9 +293,3 @@ class SurfaceDistances:
         """The mean of each surface's share."""
         pairs = zip(self._both, self._totals, strict=True)
         return sum(each.weight_within(tolerance_mm) / total for each, total in pairs) / 2
-
-
-def _direction(source: Surface, target: Surface, spacing_mm: Spacing) -> Direction:
-    if isinstance(spacing_mm, ShearedSpacing):
-        return ShearedDirection(source, target, spacing_mm)
-    return Direction(source, target, spacing_mm)

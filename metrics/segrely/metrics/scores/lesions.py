@@ -1,4 +1,4 @@
-"""Lesion-wise scores by the rule of BraTS 2023, and the counts that all conventions give."""
+"""Lesion-wise scores: by the rule of BraTS 2023, and matched one to one as in brats-evaluation."""
 
 import math
 from collections import defaultdict
@@ -13,13 +13,14 @@ from segrely.metrics.scores.masks import MaskPair
 from segrely.metrics.scores.surfaces import SurfaceParts, meeting_pairs
 
 # Where each class of lesion size starts.
-SIZES_FROM_MM3 = {"small": 0.0, "medium": 100.0, "large": 1000.0}
+_SIZES_FROM_MM3 = {"small": 0.0, "medium": 100.0, "large": 1000.0}
+_LEAST_DICE = 1e-6
 
 
 def lesion_scores(
     pair: MaskPair, rule: LesionRule, penalty_mm: float
 ) -> tuple[dict[str, float], float]:
-    """The scores, and a bound on the 95th percentile from the whole reference to the prediction."""
+    """Score by the rule of 2023. Also bound the HD95 from the whole reference to the prediction."""
     lesions = pair.reference.lesions(rule.dilation)
     zones, parts = lesions.zones.components, pair.prediction.components
     lesion_sizes, part_sizes = lesions.sizes, parts.sizes
@@ -42,12 +43,10 @@ def lesion_scores(
         predicted = SurfaceParts(pair.prediction.elements, parts)
         for number, touching, overlap in zip(found, matches, dice, strict=True):
             surfaces = lesions.surfaces.of([int(number)]), predicted.of(touching.tolist())
-            hd95.append(
-                overlap < 1 and SurfaceDistances(*surfaces, pair.spacing_mm).directed_hd95()
-            )
-    counts = lesion_counts(
-        lesion_sizes[found], lesion_sizes[is_scored & ~is_touched], false_sizes, pair.voxel_mm3
-    )
+            distances = SurfaceDistances(*surfaces, pair.spacing_mm) if overlap < 1 else None
+            hd95.append(distances.directed_hd95() if distances else 0.0)
+    missed_sizes = lesion_sizes[is_scored & ~is_touched]
+    counts = _lesion_counts(lesion_sizes[found], missed_sizes, false_sizes, pair.voxel_mm3)
     failures = counts["fp"] + counts["fn"]
     total = found.size + failures
     scores = {
@@ -59,8 +58,8 @@ def lesion_scores(
     return scores, hd95[0] if hd95 and zones.count == 1 else math.inf
 
 
-def lesion_counts(found: Array, missed: Array, false: Array, voxel_mm3: float) -> dict[str, float]:
-    """From the voxels of each lesion that was found, missed or invented."""
+def _lesion_counts(found: Array, missed: Array, false: Array, voxel_mm3: float) -> dict[str, float]:
+    """Count lesions, from the voxels of each that was found, missed or invented."""
     total = 2 * found.size + missed.size + false.size
     counts = {
         "tp": found.size,
@@ -70,25 +69,19 @@ def lesion_counts(found: Array, missed: Array, false: Array, voxel_mm3: float) -
         "fp_volume_mm3": int(false.sum()) * voxel_mm3,
     }
     for outcome, sizes in (("tp", found), ("fn", missed)):
-        classes = np.searchsorted([*SIZES_FROM_MM3.values()], sizes * voxel_mm3, side="right") - 1
-        for index, name in enumerate(SIZES_FROM_MM3):
+        classes = np.searchsorted([*_SIZES_FROM_MM3.values()], sizes * voxel_mm3, side="right") - 1
+        for index, name in enumerate(_SIZES_FROM_MM3):
             counts[f"{outcome}_{name}"] = int(np.count_nonzero(classes == index))
     return counts
 
 
-# MERGED matching:
-# Lesion-wise scores as brats-evaluation gives them: components matched one to one.
-
-LEAST_DICE = 1e-6
-
-
 def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dict[str, float]:
-    """Means are over matched pairs only. `in_mm` are the whole masks' distances, if at hand."""
+    """Score the matched components. `in_mm` are the whole masks' distances, if at hand."""
     lesions, parts = pair.reference.components, pair.prediction.components
     lesion_sizes, part_sizes = lesions.sizes, parts.sizes
     lesion, part, overlap = meeting_pairs(lesions, parts, pair.both)
     dice = 2 * overlap / (lesion_sizes[lesion] + part_sizes[part])
-    lesion, part, dice = (values[dice >= LEAST_DICE] for values in (lesion, part, dice))
+    lesion, part, dice = (values[dice >= _LEAST_DICE] for values in (lesion, part, dice))
     chosen = best_matching(lesion, part, dice)
     lesion, part, dice = lesion[chosen], part[chosen], dice[chosen]
     # The official package applies the spacing in reverse order, and so we do.
@@ -112,10 +105,8 @@ def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dic
         means = [0.0, 0.0, math.inf] if any(pair.sizes) else [math.nan] * 3
     missed = np.delete(lesion_sizes, np.append(lesion, 0))
     false = np.delete(part_sizes, np.append(part, 0))
-    return {
-        **{"lesion_dice": means[0], "lesion_hd95": means[2], "lesion_nsd": means[1]},
-        **lesion_counts(lesion_sizes[lesion], missed, false, pair.voxel_mm3),
-    }
+    scores = {"lesion_dice": means[0], "lesion_hd95": means[2], "lesion_nsd": means[1]}
+    return scores | _lesion_counts(lesion_sizes[lesion], missed, false, pair.voxel_mm3)
 
 
 def best_matching(rows: Array, columns: Array, weights: Array) -> Array:

@@ -10,18 +10,13 @@ from segrely.core.image.boxes import Crop, overlap
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Spacing
 from segrely.core.task.task import Task, annotated
+from segrely.metrics.scores import surfaces
 from segrely.metrics.scores.distances import SurfaceDistances
-from segrely.metrics.scores.surfaces import (
-    Components,
-    Surface,
-    SurfaceParts,
-    element_surface,
-    voxel_surface,
-)
+from segrely.metrics.scores.surfaces import Components, Surface, SurfaceParts
 
 
 class RegionMask:
-    """It keeps what is derived from it, so a reference's work serves all its predictions."""
+    """A mask that keeps what is derived from it, so that this serves all predictions."""
 
     def __init__(
         self,
@@ -39,35 +34,41 @@ class RegionMask:
         self._asked_within: Crop | None = None
 
     def expect_many_within(self, area: Crop) -> None:
-        """Predictions, that is. It changes no score, but how distances are found."""
+        """Prepare for many predictions in an area. It changes only how distances are found."""
         if len(set(self.spacing_mm)) == 1:
             self._asked_within = area
 
     @cached_property
     def elements(self) -> Surface:
-        return replace(element_surface(self.mask, self.spacing_mm), asked_within=self._asked_within)
+        """Its surface elements, weighted by area."""
+        surface = surfaces.element_surface(self.mask, self.spacing_mm)
+        return replace(surface, asked_within=self._asked_within)
 
     @cached_property
     def border(self) -> Surface:
-        return voxel_surface(self.mask)
+        """Its surface as voxels."""
+        return surfaces.voxel_surface(self.mask)
 
     @cached_property
     def components(self) -> Components:
+        """Its connected components."""
         return Components(self.mask)
 
     def grown(self, *, neighbours: int, passes: int) -> "RegionMask":
-        """It may reach beyond the image."""
+        """Its dilation, which may reach beyond the image."""
         if (neighbours, passes) not in self._grown:
             wide = grown(self.mask, neighbours=neighbours, passes=passes)
             self._grown[neighbours, passes] = RegionMask(wide, self.image_shape, self.spacing_mm)
         return self._grown[neighbours, passes]
 
     def lesions(self, dilation: int) -> "Lesions":
+        """Its lesions: the parts that touch once they are dilated so far."""
         if dilation not in self._lesions:
             self._lesions[dilation] = Lesions(self, dilation)
         return self._lesions[dilation]
 
     def shared_with(self, other: "RegionMask") -> Crop:
+        """The voxels that both masks have."""
         box = overlap(self.mask.box, other.mask.box)
         return Crop.at(box, self.mask.within(box) & other.mask.within(box))
 
@@ -88,12 +89,15 @@ def region_masks(
     task: Task,
     ignored: Crop | None = None,
 ) -> dict[str, RegionMask]:
+    """Each region's mask in a label map, less the ignored voxels."""
     labels = annotated(labels, ignored).trimmed()
     masks = ((r, Crop(task.mask(labels.values, r), labels.origin)) for r in task.regions)
     return {region: RegionMask(mask, image_shape, spacing_mm, ignored) for region, mask in masks}
 
 
 class MaskPair:
+    """One region's reference and prediction, and their overlap."""
+
     def __init__(self, reference: RegionMask, prediction: RegionMask) -> None:
         self.reference, self.prediction = reference, prediction
         self.spacing_mm, self.voxel_mm3 = reference.spacing_mm, math.prod(reference.spacing_mm)
@@ -103,12 +107,15 @@ class MaskPair:
 
     @property
     def dice(self) -> float:
+        """Their Dice. One mask at least must have a voxel."""
         return 2 * self.overlap / sum(self.sizes)
 
     @cached_property
     def element_distances(self) -> SurfaceDistances:
+        """The distances between their surface elements."""
         return SurfaceDistances(self.reference.elements, self.prediction.elements, self.spacing_mm)
 
     @property
     def borders(self) -> tuple[Surface, Surface]:
+        """Their two surfaces as voxels."""
         return self.reference.border, self.prediction.border

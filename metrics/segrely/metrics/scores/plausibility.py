@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import permutations
 from statistics import fmean
 
 import numpy as np
@@ -33,12 +32,21 @@ _TURNS: dict[str, Callable[[Array], Array]] = {
     "flipped between RAS and LPS": lambda array: array[::-1, ::-1],
 }
 _KEEP_AXES = "Write each array in the axis order of the input file, with that file's affine."
+_TISSUES = {CORE: "core", OEDEMA: "oedema", ENHANCING: "enhancing"}
+# In mean Dice over the regions, within the voxels that both masks call tumour.
+_LEAST_GAIN, _LEAST_FIT = 0.1, 0.8
+
+# Masks that find less of the references say nothing of their labels.
+_LEAST_FOUND = 0.25
+# A label of fewer of the voxels that both masks have is a stray, and no witness.
+_LEAST_SHARE = 0.02
+_MOSTLY = 2 / 3
 
 
 def contradictions(
     labels: Array, probabilities: Mapping[str, Array], voxel_mm3: float, task: Task
 ) -> Iterator[tuple[str, Fault, bool]]:
-    """By region, each map that disagrees with the mask by more than any decision rule would.
+    """Find each region whose map disagrees with the mask by more than any decision rule would.
 
     The last value says that no post-processing could explain it either.
     """
@@ -52,9 +60,7 @@ def contradictions(
         cause = f"it contradicts the mask in {share:.0%} of the region's voxels"
         is_large = count * voxel_mm3 > _TOLERATED_MM3
         others = [r for r in masks if masks[r].any() and _fits(masks[r], probability, least)]
-        turns = [
-            name for name, turned in _turned(probability) if _fits(masks[region], turned, least)
-        ]
+        turns = [name for name, own in _turned(probability) if _fits(masks[region], own, least)]
         is_whole = task.is_brats and region == WHOLE_TUMOUR
         if turns:
             yield region, (f"{cause}, but fits it {turns[0]}.", _KEEP_AXES), True
@@ -69,7 +75,7 @@ def contradictions(
 
 
 def impossible_spread(probability: Array, deviation: Array) -> Fault | None:
-    """Values from 0 to 1 with the mean P have a variance of at most P(1 - P)."""
+    """Find an SD that is too large: values from 0 to 1 with the mean P vary by at most P(1 - P)."""
     wide = deviation > 0.05
     excess = (_ROUNDED_UP * deviation[wide]) ** 2 - probability[wide] * (1 - probability[wide])
     if wide.any() and np.mean(excess > 0.001) > _TOLERATED_SHARE:
@@ -79,7 +85,7 @@ def impossible_spread(probability: Array, deviation: Array) -> Fault | None:
 
 
 def coarseness(probability: Array) -> Fault | None:
-    """For a map that passed through 8 bits before it was saved in more."""
+    """Find a map that passed through 8 bits before it was saved in more, or holds only 0 and 1."""
     levels = np.unique(probability[(probability > 0) & (probability < 1)])
     for steps in (100, 255, 256):
         is_on_steps = np.allclose(levels * steps, np.rint(levels * steps), rtol=0, atol=0.01)
@@ -92,10 +98,10 @@ def coarseness(probability: Array) -> Fault | None:
 
 
 def misplacement(labels: Array, foreground: Mask) -> Fault | None:
-    """For a mask that lies outside the brain, but would lie in it if it were turned."""
+    """Find a mask that lies outside the foreground, and a turn that would bring it in."""
 
-    def share_outside(tumour: Mask) -> float:
-        return float(np.mean(~foreground[tumour])) if tumour.any() else 0.0
+    def share_outside(mask: Mask) -> float:
+        return float(np.mean(~foreground[mask])) if mask.any() else 0.0
 
     outside = share_outside(labels > 0)
     if outside <= _TOLERATED_SHARE:
@@ -114,7 +120,7 @@ def _at_odds(mask: Mask, probability: Array, least: float) -> tuple[int, float]:
 
 
 def _fits(mask: Mask, probability: Array, least: float) -> bool:
-    """A map of one half everywhere would be at odds with no mask, and fits none."""
+    """Whether a map clearly shows a mask. One half everywhere contradicts none, and fits none."""
     is_clear = dice_score(mask, probability > stored_threshold(0.501, probability)) > 0.5
     return is_clear and _at_odds(mask, probability, least)[1] <= _TOLERATED_SHARE / 10
 
@@ -125,14 +131,6 @@ def _turned(array: Array) -> Iterator[tuple[str, Array]]:
             yield name, turn(array)
 
 
-# MERGED relabelling:
-# Noticing that a prediction numbers its tissues in another order than declared.
-
-_TISSUES = {CORE: "core", OEDEMA: "oedema", ENHANCING: "enhancing"}
-# In mean Dice over the regions, within the voxels that both masks call tumour.
-_LEAST_GAIN, _LEAST_FIT = 0.1, 0.8
-
-
 def label_overlaps(reference: Array, prediction: Array, task: Task) -> Array:
     """The voxels of each (reference, predicted) pair of the task's labels. Cases add up.
 
@@ -140,28 +138,24 @@ def label_overlaps(reference: Array, prediction: Array, task: Task) -> Array:
     """
     box, width = bounding_box(reference), max(task.labels) + 1
     inside = reference[box] != 0
-    true, predicted = (
-        voxels_in(each[box], inside).astype(np.intp) for each in (reference, prediction)
-    )
+    true, predicted = (voxels_in(a[box], inside).astype(np.intp) for a in (reference, prediction))
     counts = np.bincount(true * width + predicted, minlength=width**2).reshape(width, width)
     return np.asarray(counts[np.ix_([*task.labels], [*task.labels, 0])])
 
 
 def no_overlaps(task: Task) -> Array:
+    """The `label_overlaps` of no case, to add others to."""
     return np.zeros((len(task.labels), len(task.labels) + 1), int)
 
 
 def _swap_hint(overlaps: Array, names: Sequence[str]) -> str | None:
-    """Left and right, for one."""
-    found = overlaps[:, :-1]
-    is_taken = (found > _LEAST_FIT * overlaps.sum(axis=1, keepdims=True)) & ~np.eye(
-        len(names), dtype=bool
-    )
+    """A warning, if a label is mostly predicted as another, such as left as right."""
+    is_taken = overlaps[:, :-1] > _LEAST_FIT * overlaps.sum(axis=1, keepdims=True)
+    np.fill_diagonal(is_taken, False)
     if not (pairs := [f"{names[a]!r} as {names[b]!r}" for a, b in np.argwhere(is_taken)]):
         return None
-    return (
-        f"it mostly predicts {listed(pairs, 4)}. Check that it numbers its labels as the task does."
-    )
+    fix = "Check that it numbers its labels as the task does."
+    return f"it mostly predicts {listed(pairs, 4)}. {fix}"
 
 
 def relabelling_hint(overlaps: Array, scheme: Scheme) -> str | None:
@@ -208,17 +202,6 @@ def relabelling_hint(overlaps: Array, scheme: Scheme) -> str | None:
     )
 
 
-# MERGED misfits:
-# Telling labels and maps that mean something else from a model that is merely bad.
-
-
-# Masks that find less of the references say nothing of their labels.
-_LEAST_FOUND = 0.25
-# A label of fewer of the voxels that both masks have is a stray, and no witness.
-_LEAST_SHARE = 0.02
-_MOSTLY = 2 / 3
-
-
 def shows_other_labels(overlaps: Array, scheme: Scheme, *, is_declared: bool) -> bool:
     """Whether `relabelling_hint` has a hint that bad segmentation does not explain.
 
@@ -244,7 +227,7 @@ def shows_other_labels(overlaps: Array, scheme: Scheme, *, is_declared: bool) ->
 
 
 def has_core_alone(overlaps: Array) -> bool:
-    """Of the references. That is how a binary mask is read."""
+    """Whether the references have only the core, which is how a binary mask is read."""
     return bool((np.flatnonzero(overlaps.sum(axis=1)) + 1).tolist() == [CORE])
 
 
@@ -253,7 +236,7 @@ def misnested(maps: Mapping[str, Array], voxel_mm3: float, task: Task) -> bool:
 
     Post-processing changes masks, and not maps. So these are maps of other regions.
     """
-    for inner, outer in permutations(maps, 2):
+    for inner, outer in itertools.permutations(maps, 2):
         if set(task.region_labels[inner]) < set(task.region_labels[outer]):
             inside = maps[inner] > stored_threshold(0.8, maps[inner])
             lacking = maps[outer][inside] < stored_threshold(0.2, maps[outer])

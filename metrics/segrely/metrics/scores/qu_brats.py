@@ -46,7 +46,7 @@ def qu_brats(
 
     Examples
     --------
-    A map that doubts only the one error beats the baseline.
+    A map that is unsure of the one error alone beats the baseline.
 
     >>> import numpy as np
     >>> from segrely.metrics.scores.qu_brats import qu_brats
@@ -69,7 +69,7 @@ def qu_brats(
 def qu_brats_of_probability(
     reference: Mask | Crop, prediction: Mask | Crop, probability: Array | Crop, brain: Mask | Crop
 ) -> dict[str, float]:
-    """With the uncertainty round(200 × min(P, 1 − P))."""
+    """Compute `qu_brats` with the uncertainty round(200 × min(P, 1 − P))."""
     true, predicted, values, inside = map(_as_crop, (reference, prediction, probability, brain))
     negligible = stored_threshold(_NEGLIGIBLE, values.values)
     return _scores(true, predicted, inside, values, negligible, filter_steps)
@@ -80,7 +80,7 @@ def _as_crop(given: Array | Crop) -> Crop:
 
 
 def _steps_of_uncertainty(uncertainty: Array) -> Array:
-    """The first threshold that keeps each."""
+    """The first threshold that keeps each voxel."""
     return np.asarray(np.searchsorted(THRESHOLDS, uncertainty))
 
 
@@ -90,6 +90,7 @@ def _steps_of_probabilities(stored: Array) -> Array:
 
 
 def filter_steps(probability: Array) -> Array:
+    """The first threshold that keeps each voxel, from its stored probability."""
     if is_coded(probability):
         return np.asarray(_steps_of_codes(probability.dtype).take(probability.view(np.uint16)))
     return _steps_of_probabilities(probability)
@@ -108,7 +109,7 @@ def _scores(
     negligible: float,
     steps_of: Callable[[Array], Array],
 ) -> dict[str, float]:
-    """Most of the brain has `negligible` values, which every threshold keeps."""
+    """Count and score the voxels. Most have `negligible` values, which every threshold keeps."""
     box = box_around([reference.box, prediction.box])
     kinds = prediction.within(box) * np.uint8(2) + reference.within(box)
     tumour = kinds != 0
@@ -116,19 +117,19 @@ def _scores(
     cells += voxels_in(kinds, tumour) + voxels_in(brain.within(box), tumour) * np.uint8(4)
     found = np.bincount(cells, minlength=8 * THRESHOLDS.size).reshape(-1, 8)
     in_brain = values.within(brain.box)
-    doubted = voxels_in(in_brain, (in_brain > negligible) & brain.values)
-    levels, voxels = doubted, None
-    if is_coded(doubted):
-        used = np.flatnonzero((counts := np.bincount(doubted.view(np.uint16))) > 0)
-        levels, voxels = used.astype(np.uint16).view(doubted.dtype), counts.take(used)
+    uncertain = voxels_in(in_brain, (in_brain > negligible) & brain.values)
+    levels, voxels = uncertain, None
+    if is_coded(uncertain):
+        used = np.flatnonzero((counts := np.bincount(uncertain.view(np.uint16))) > 0)
+        levels, voxels = used.astype(np.uint16).view(uncertain.dtype), counts.take(used)
     steps = np.bincount(steps_of(levels), voxels, THRESHOLDS.size)
-    steps[0] += np.count_nonzero(brain.values) - doubted.size
+    steps[0] += np.count_nonzero(brain.values) - uncertain.size
     found[:, 4] = steps - found[:, 5:].sum(axis=1)
     return qu_brats_of_counts(found)
 
 
 def qu_brats_of_counts(found: Array) -> dict[str, float]:
-    """From the voxels by (threshold, in the brain, predicted, in the reference)."""
+    """Compute `qu_brats` from voxels by (threshold, in the brain, predicted, in the reference)."""
     kept = found.reshape(-1, 2, 2, 2).cumsum(axis=0)
     sizes = kept[:, :, 1].sum(axis=(1, 2)) + kept[..., 1].sum(axis=(1, 2))
     dice = np.where(sizes > 0, 2 * kept[:, :, 1, 1].sum(axis=1) / np.maximum(sizes, 1), 1.0)

@@ -23,8 +23,12 @@ from segrely.core.task.task import annotated
 from segrely.metrics.scores.masks import RegionMask
 from segrely.schemas.predictions.device_histograms import SUMMED_UNIT
 
-# MERGED detection:
-# How well a signal ranks wrong voxels above right ones.
+RELEVANT_DILATION = 2
+UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_information"
+
+BINS = 15
+# A stored probability of 0 may have been this large, and its logarithm must be finite.
+LEAST_PROBABILITY = 0.5 / FRACTION_STEPS
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +41,7 @@ class ErrorHistogram:
 
 
 def levels_of(signal: Array, wrong: Array) -> ErrorHistogram:
-    """`wrong` is a mask or, which is faster, the places of the errors."""
+    """Count voxels and errors by value. `wrong` is a mask or, faster, the places of the errors."""
     if is_coded(signal):
         lowest = int(np.iinfo(signal.dtype).min)
         places = np.subtract(signal, lowest, dtype=np.intp)
@@ -51,7 +55,7 @@ def levels_of(signal: Array, wrong: Array) -> ErrorHistogram:
 
 
 def auroc(levels: ErrorHistogram) -> float:
-    """Ties count one half. NaN with no errors, or only errors."""
+    """The chance that an error outranks a right voxel, ties counting half. NaN without both."""
     correct = levels.voxels - levels.errors
     pairs = float(levels.errors.sum()) * float(correct.sum())
     outranked = np.cumsum(correct) - correct / 2
@@ -69,18 +73,11 @@ def aurc(levels: ErrorHistogram) -> float:
     return float(((offsets * harmonic_sums).sum() + levels.errors.sum()) / ends[-1])
 
 
-# MERGED relevant:
-# The voxels in and around one region, where reliability is measured.
-
-RELEVANT_DILATION = 2
-UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_information"
-
-
 class RelevantVoxels:
-    """The relevant mask is the reference or P ≥ `threshold`, dilated twice, where annotated.
+    """The voxels where reliability is measured: the reference or P ≥ `threshold`, dilated twice.
 
-    Maps are in any form of `core.image.fractions`. `roots` are the square roots of
-    further signals. Masks are those of `box`, and the vectors hold the relevant voxels.
+    Maps are in any form of `core.image.probability_codes`. `roots` are the square roots of
+    further signals. Masks are those of `box`, and vectors hold the relevant, annotated voxels.
     """
 
     def __init__(
@@ -93,9 +90,8 @@ class RelevantVoxels:
     ) -> None:
         least = stored_threshold(threshold, probability.values)
         ignored = reference.ignored
-        predicted = annotated(
-            Crop(probability.values >= least, probability.origin), ignored
-        ).trimmed()
+        predicted = Crop(probability.values >= least, probability.origin)
+        predicted = annotated(predicted, ignored).trimmed()
         near = annotated(grown(predicted, neighbours=6, passes=RELEVANT_DILATION), ignored)
         around = annotated(reference.grown(neighbours=6, passes=RELEVANT_DILATION).mask, ignored)
         boxes = [each.box for each in (near, around) if each.values.any()]
@@ -114,25 +110,28 @@ class RelevantVoxels:
         self.signals |= {name: self.vector(root) for name, root in roots.items()}
 
     def vector(self, crop: Crop) -> Array:
+        """An image's values at the relevant voxels."""
         if overlap(self.box, crop.box) == self.box:
             return voxels_in(crop.within(self.box), self.mask)
         return crop.within(self.box).T.take(self.places)
 
     def at_errors(self, crop: Crop) -> Array:
+        """An image's values at the errors."""
         return np.asarray(self.vector(crop).take(self.errors))
 
     @cached_property
     def levels(self) -> dict[str, ErrorHistogram]:
+        """Each signal's histogram."""
         return {name: levels_of(stored, self.errors) for name, stored in self.signals.items()}
 
     @cached_property
     def near_levels(self) -> dict[str, ErrorHistogram]:
-        return {
-            name: levels_of(s[self.is_near], self.near_errors) for name, s in self.signals.items()
-        }
+        """Each signal's histogram near the prediction, which needs no reference."""
+        return {n: levels_of(s[self.is_near], self.near_errors) for n, s in self.signals.items()}
 
 
 def signal_values(name: str, stored: Array) -> Array:
+    """A signal's values from 0 to 1. All but the uncertainty are stored as square roots."""
     return as_fractions(stored) if name == UNCERTAINTY else as_fractions(stored) ** 2
 
 
@@ -150,50 +149,30 @@ def _summed_table(name: str) -> Array:
 
 
 def stored_uncertainty(probability: Array) -> Array:
-    """min(P, 1 - P). Counts are subtracted as integers, so that P and 1 - P tie exactly."""
+    """Compute min(P, 1 - P). Counts are subtracted as integers, so that P and 1 - P tie exactly."""
     if probability.dtype == np.int16:
         return np.asarray(-np.abs(probability))
     if probability.dtype != np.uint16:
         probability = as_fractions(probability)
     whole = FRACTION_STEPS if probability.dtype == np.uint16 else 1
-    doubt: Array = np.minimum(probability, whole - probability)
-    return doubt
+    return np.asarray(np.minimum(probability, whole - probability))
 
 
-# MERGED calibration:
-# Calibration: bin totals that add up over cases, and the two proper scores.
-
-
-BINS = 15
-# A stored probability of 0 may have been this large, and its logarithm must be finite.
-LEAST_PROBABILITY = 0.5 / FRACTION_STEPS
-
-
-def bin_totals(doubt: ErrorHistogram) -> Array:
+def bin_totals(histogram: ErrorHistogram) -> Array:
     """Three rows of `BINS` equal bins on [0, 1]: voxels, summed confidence, correct voxels."""
-    confidence = 1 - as_fractions(doubt.values)
+    confidence = 1 - as_fractions(histogram.values)
     index = np.minimum((confidence * BINS).astype(np.intp), BINS - 1)
-    rows = doubt.voxels, doubt.voxels * confidence, doubt.voxels - doubt.errors
+    rows = histogram.voxels, histogram.voxels * confidence, histogram.voxels - histogram.errors
     return np.stack([np.bincount(index, weights, BINS) for weights in rows]).astype(np.float64)
 
 
 def calibration_error(totals: Array) -> float:
-    """NaN without voxels."""
+    """The expected calibration error of `bin_totals`. NaN without voxels."""
     voxels, confidence, correct = totals
     return float(np.abs(confidence - correct).sum() / voxels.sum()) if voxels.any() else math.nan
 
 
-def proper_scores(doubt: ErrorHistogram) -> dict[str, float]:
-    """The Brier score, and the log loss in nats."""
-    uncertainty = as_fractions(doubt.values)
-    # The probability that was given to the truth, and how many voxels got it.
-    truth = np.concatenate([1 - uncertainty, uncertainty])
-    voxels = np.concatenate([doubt.voxels - doubt.errors, doubt.errors])
-    losses = {"brier": (1 - truth) ** 2, "log_loss": -np.log(np.maximum(truth, LEAST_PROBABILITY))}
-    return {name: weighted_mean(loss, voxels) for name, loss in losses.items()}
-
-
-def weighted_mean(values: Array, weights: Array) -> float:
+def _weighted_mean(values: Array, weights: Array) -> float:
     return float((values * weights).sum() / weights.sum()) if weights.size else math.nan
 
 
@@ -279,13 +258,12 @@ def reliability(
         m.astype(float) if m.dtype == np.int16 else m for m in (probability, *given.values())
     )
     crops = dict(zip(given, map(Crop, floats), strict=True))
-    relevant = RelevantVoxels(
-        RegionMask(Crop(reference), reference.shape), Crop(probability), crops
-    )
-    return reliability_of(relevant, voxels=voxels, seed=seed)
+    true = RegionMask(Crop(reference), reference.shape)
+    return reliability_of(RelevantVoxels(true, Crop(probability), crops), voxels=voxels, seed=seed)
 
 
 def reliability_of(relevant: RelevantVoxels, *, voxels: int | None, seed: int) -> Reliability:
+    """Score the relevant voxels, or a random sample of at most `voxels` of them."""
     wrong = relevant.wrong
     if voxels is None or wrong.size <= voxels:
         by_signal = relevant.levels
@@ -300,16 +278,21 @@ def reliability_of_levels(
     near_prediction: Mapping[str, ErrorHistogram],
     relevant_voxels: int,
 ) -> Reliability:
-    doubt = by_signal[UNCERTAINTY]
-    totals, uncertainty = bin_totals(doubt), as_fractions(doubt.values)
+    """Score each signal's histograms: that of all voxels, and that near the prediction."""
+    histogram = by_signal[UNCERTAINTY]
+    totals, uncertainty = bin_totals(histogram), as_fractions(histogram.values)
     scores = {"relevant_voxels": relevant_voxels, "ece": calibration_error(totals)}
-    scores |= proper_scores(doubt)
+    # The probability that was given to the truth, and how many voxels got it.
+    truth = np.concatenate([1 - uncertainty, uncertainty])
+    voxels = np.concatenate([histogram.voxels - histogram.errors, histogram.errors])
+    scores["brier"] = _weighted_mean((1 - truth) ** 2, voxels)
+    scores["log_loss"] = _weighted_mean(-np.log(np.maximum(truth, LEAST_PROBABILITY)), voxels)
     # Entropy ranks voxels exactly as uncertainty does, so only its mean is new.
     nats = special.entr(uncertainty) + special.entr(1 - uncertainty)
-    scores["entropy"] = weighted_mean(nats, doubt.voxels) / math.log(2)
+    scores["entropy"] = _weighted_mean(nats, histogram.voxels) / math.log(2)
     for name, levels in by_signal.items():
         suffix = "" if name == UNCERTAINTY else f"_{name}"
         scores[f"auroc{suffix}"], scores[f"aurc{suffix}"] = auroc(levels), aurc(levels)
         for key, part in ((name, levels), (f"{name}_near_prediction", near_prediction[name])):
-            scores[key] = weighted_mean(signal_values(name, part.values), part.voxels)
+            scores[key] = _weighted_mean(signal_values(name, part.values), part.voxels)
     return Reliability(scores, totals)

@@ -1,4 +1,4 @@
-"""The scores of a mask, by region."""
+"""The scores of a mask by region, in each convention of surfaces, lesions and empty masks."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -17,32 +17,42 @@ from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import lesion_scores, matched_lesion_scores
 from segrely.metrics.scores.masks import MaskPair, RegionMask, region_masks
 
-# MERGED conventions:
-# The conventions: which surfaces, which lesions, and what an empty mask scores.
-
 NSD_TOLERANCES_MM = {"nsd_1": 1.0, "nsd_0.5": 0.5}
 # What brats-evaluation's tables put for an infinite HD95, and for a missing prediction.
 LEADERBOARD_PENALTY_MM = 373.0
 _VOXEL = (1.0, 1.0, 1.0)
 
+_STATUS = {
+    (True, True): "ok",
+    (True, False): "pred_empty",
+    (False, True): "ref_empty",
+    (False, False): "both_empty",
+}
+NO_PREDICTION = MISSING, UNREADABLE = "missing", "unreadable"
+_DISTANCES = ("hd95", "lesion_hd95")
+_AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
+_BY_VOXELS = ("dice", "sensitivity", "precision", "status", "convention")
+PARTLY_SCORED = "Ignored voxels are left out, and no surface or lesion is scored."
+
 Scores = dict[str, float]
+ByRegion = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Convention:
+    """One definition of the scores: which surfaces, which lesions, what an empty mask earns."""
+
     # Takes the masks, the penalty for an empty one, and the lesion rule or None for no lesions.
     score: Callable[[MaskPair, float, LesionRule | None], Scores]
     # None stands for the image's diagonal, unless `is_of_task` and the task has one.
     fixed_penalty_mm: float | None
     is_of_task: bool = False
 
-    def penalty_mm(
-        self, shape: tuple[int, ...], spacing_mm: tuple[float, ...], task: Task
-    ) -> float:
+    def penalty_mm(self, shape: tuple[int, ...], spacing_mm: Spacing, task: Task) -> float:
+        """The distance that stands in where a mask is empty."""
         extents = (length * step for length, step in zip(shape, spacing_mm, strict=True))
-        return (
-            self.fixed_penalty_mm or (self.is_of_task and task.penalty_mm) or math.hypot(*extents)
-        )
+        of_task = self.is_of_task and task.penalty_mm
+        return self.fixed_penalty_mm or of_task or math.hypot(*extents)
 
 
 def _brats2023(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores:
@@ -50,26 +60,16 @@ def _brats2023(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Sc
     lesions, bound = lesion_scores(pair, rule, penalty_mm) if rule else ({}, math.inf)
     if not nsd:
         return _with_an_empty_mask(pair, penalty_mm) | lesions
-    return {
-        "dice": pair.dice,
-        "hd95": pair.element_distances.directed_hd95(bound),
-        **nsd,
-        **lesions,
-    }
+    return {"dice": pair.dice, "hd95": pair.element_distances.directed_hd95(bound)} | nsd | lesions
 
 
 def _plain(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores:
-    """As in nnU-Net, a rightly absent region is not scored. No distance passes the penalty."""
+    """Score as nnU-Net, which skips a rightly absent region. No distance passes the penalty."""
     scores = _brats2023(pair, penalty_mm, rule)
     if not any(pair.sizes):
-        return scores | {
-            name: math.nan
-            for name in scores
-            if name.startswith(("dice", "hd95", "nsd", "lesion", "f1"))
-        }
-    return scores | {
-        name: min(value, penalty_mm) for name, value in scores.items() if "hd95" in name
-    }
+        undefined = ("dice", "hd95", "nsd", "lesion", "f1")
+        return scores | {name: math.nan for name in scores if name.startswith(undefined)}
+    return scores | {name: min(scores[name], penalty_mm) for name in scores if "hd95" in name}
 
 
 def _paper(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores:
@@ -83,7 +83,7 @@ def _paper(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores
 
 
 def _leaderboard(pair: MaskPair, penalty_mm: float, rule: LesionRule | None) -> Scores:
-    """Its quirks: distances are in voxels, and masks that do not overlap are infinitely apart."""
+    """Score with its quirks: distances in voxels, and infinite where masks do not overlap."""
     distances = SurfaceDistances(*pair.borders, _VOXEL) if pair.overlap else None
     if distances:
         nsd = distances.balanced_nsd(0.5)
@@ -111,20 +111,6 @@ CONVENTIONS = {
     "paper": Convention(_paper, None),
     "plain": Convention(_plain, None, is_of_task=True),
 }
-
-_STATUS = {
-    (True, True): "ok",
-    (True, False): "pred_empty",
-    (False, True): "ref_empty",
-    (False, False): "both_empty",
-}
-NO_PREDICTION = MISSING, UNREADABLE = "missing", "unreadable"
-_DISTANCES = ("hd95", "lesion_hd95")
-_AGREEMENTS = ("dice", "nsd", "nsd_1", "nsd_0.5", "lesion_dice", "lesion_nsd", "f1", "precision")
-_BY_VOXELS = ("dice", "sensitivity", "precision", "status", "convention")
-PARTLY_SCORED = "Ignored voxels are left out, and no surface or lesion is scored."
-
-ByRegion = dict[str, dict[str, Any]]
 
 
 def segmentation_scores(
@@ -206,14 +192,13 @@ def scores_for_tables(
     _require_scorable(reference, other, spacing_mm, convention, population, task)
     shape, spacing_mm = image_shape or reference.shape, as_spacing(spacing_mm)
     true = region_masks(Crop(_as_labels(reference, task)), shape, spacing_mm, task)
-    if isinstance(prediction, str):
-        return {
-            r: averageable_scores(true[r], prediction, convention, population, task) for r in true
-        }
-    predicted = region_masks(Crop(_as_labels(prediction, task)), shape, spacing_mm, task)
-    return {
-        r: averageable_scores(true[r], predicted[r], convention, population, task) for r in true
-    }
+    predicted: Mapping[str, RegionMask | str] = (
+        dict.fromkeys(true, prediction)
+        if isinstance(prediction, str)
+        else region_masks(Crop(_as_labels(prediction, task)), shape, spacing_mm, task)
+    )
+    settings = convention, population, task
+    return {r: averageable_scores(true[r], predicted[r], *settings) for r in true}
 
 
 def averageable_scores(
@@ -223,7 +208,7 @@ def averageable_scores(
     population: str,
     task: Task,
 ) -> dict[str, Any]:
-    """An infinite distance becomes the convention's penalty.
+    """Score one region for a table: an infinite distance becomes the convention's penalty.
 
     In place of a prediction, `MISSING` or `UNREADABLE` earns the worst scores, even where the
     region is absent: writing nothing must never pay.
@@ -252,12 +237,17 @@ def by_voxels_alone(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _scores(pair: MaskPair, convention: str, rule: LesionRule | None, task: Task) -> dict[str, Any]:
-    rules = CONVENTIONS[convention]
+    rules, (true, predicted) = CONVENTIONS[convention], pair.sizes
     penalty_mm = rules.penalty_mm(pair.reference.image_shape, pair.spacing_mm, task)
     return {
         **rules.score(pair, penalty_mm, rule),
-        **_volume_scores(pair),
-        "status": _STATUS[pair.sizes[0] > 0, pair.sizes[1] > 0],
+        "sensitivity": pair.overlap / true if true else math.nan,
+        "precision": pair.overlap / predicted if predicted else math.nan,
+        "reference_volume_mm3": true * pair.voxel_mm3,
+        "predicted_volume_mm3": predicted * pair.voxel_mm3,
+        "volume_error_mm3": (predicted - true) * pair.voxel_mm3,
+        "absolute_volume_error_mm3": abs(predicted - true) * pair.voxel_mm3,
+        "status": _STATUS[true > 0, predicted > 0],
         "convention": convention,
     }
 
@@ -292,26 +282,10 @@ def _as_labels(values: Array, task: Task) -> Array:
     raise ValueError(f"labels must be 0, {named}")
 
 
-def _volume_scores(pair: MaskPair) -> dict[str, float]:
-    true, predicted = pair.sizes
-    return {
-        "sensitivity": pair.overlap / true if true else math.nan,
-        "precision": pair.overlap / predicted if predicted else math.nan,
-        "reference_volume_mm3": true * pair.voxel_mm3,
-        "predicted_volume_mm3": predicted * pair.voxel_mm3,
-        "volume_error_mm3": (predicted - true) * pair.voxel_mm3,
-        "absolute_volume_error_mm3": abs(predicted - true) * pair.voxel_mm3,
-    }
-
-
-# MERGED stability:
-# How far a mask moves from the same case's clean mask. It needs no reference.
-
-
 def region_overlaps(
     clean: Crop, labels: Crop, spacing_mm: Spacing, task: Task
 ) -> dict[str, tuple[float | None, float]]:
-    """By region, Dice and the mL of `labels`.
+    """By region, the Dice of `labels` with the same case's clean mask, and their mL.
 
     Two empty masks have no Dice, or a model that finds nothing would be perfectly stable.
     """
@@ -325,5 +299,5 @@ def region_overlaps(
 
 
 def mean_of_defined(values: Iterable[float | None]) -> float:
-    """Of those that are neither None nor NaN, whatever their order. NaN without any."""
+    """The mean of what is neither None nor NaN, whatever the order. NaN without any."""
     return fmean([v for v in values if v is not None and not math.isnan(v)] or [math.nan])

@@ -1,4 +1,7 @@
-"""The two kinds of surface, as points with weights."""
+"""A mask's connected components, and its two kinds of surface as points with weights.
+
+The areas of surface elements are those of marching cubes, derived here from the cube's geometry.
+"""
 
 import itertools
 import math
@@ -13,92 +16,22 @@ from segrely.core.image.boxes import Crop, unravelled
 from segrely.core.image.volume import Array, Mask, ShearedSpacing, Spacing
 from segrely.metrics.scores.distance_transform import FarField
 
-# MERGED surface_elements:
-# Surface elements: voxel corners where inside and outside meet, weighted by their area.
-#
-# The areas are those of marching cubes, derived here from the cube's geometry.
-
-Vertex = tuple[int, ...]
-Vector = tuple[float, ...]
+_Vertex = tuple[int, ...]
+_Vector = tuple[float, ...]
 # An edge of the cube that the surface cuts: its enclosed end, then its other end.
-Cut = tuple[Vertex, Vertex]
+_Cut = tuple[_Vertex, _Vertex]
 
 # A corner's code has a bit for each voxel that meets there: bit 7 for the first of these (i, j, k).
-_VERTICES: list[Vertex] = list(itertools.product((0, 1), repeat=3))
-
-
-@lru_cache
-def element_areas(spacing_mm: Spacing) -> Array:
-    """The area in mm² of each of the 256 codes."""
-    # Each row is the area vector of one of a voxel's faces.
-    faces = np.diag(np.prod(spacing_mm) / np.array(spacing_mm))
-    if isinstance(spacing_mm, ShearedSpacing):
-        faces = np.linalg.det(spacing_mm.steps) * np.linalg.inv(spacing_mm.steps)
-    return np.array(
-        [np.linalg.norm(_area_vectors(code) @ faces, axis=1).sum() for code in range(256)]
-    )
-
-
-@cache
-def _area_vectors(code: int) -> Array:
-    """One vector per triangle, normal to it and as long as its area, in a unit cube."""
-    if code.bit_count() > 4:
-        return _area_vectors(255 - code)
-    enclosed = [vertex for bit, vertex in enumerate(_VERTICES) if code & 128 >> bit]
-    vectors = []
-    for polygon in _polygons(enclosed):
-        # Where a polygon is not flat, the classic table has its largest triangulation.
-        vectors += max(_triangulations(polygon), key=lambda ts: sum(math.hypot(*t) for t in ts))
-    return np.reshape(vectors, (-1, 3))
-
-
-def _polygons(enclosed: list[Vertex]) -> Iterator[list[Vector]]:
-    """Rings through the midpoints of the cut edges. Diagonal vertices are cut off separately."""
-    cuts = [(a, b) for a in enclosed for b in _VERTICES if b not in enclosed and _adjacent(a, b)]
-    while cuts:
-        ring = [cuts.pop()]
-        while following := [cut for cut in cuts if _joined(ring[-1], cut, enclosed)]:
-            ring.append(following[0])
-            cuts.remove(following[0])
-        yield [tuple((a + b) / 2 for a, b in zip(*cut, strict=True)) for cut in ring]
-
-
-def _joined(first: Cut, second: Cut, enclosed: list[Vertex]) -> bool:
-    """Whether the surface runs from one cut to the other across a face of the cube."""
-    if all(len(set(axis)) > 1 for axis in zip(*first, *second, strict=True)):
-        return False
-    (a, a_end), (b, b_end) = first, second
-    bridged = any(_adjacent(a, vertex) and _adjacent(b, vertex) for vertex in enclosed)
-    return a == b or _adjacent(a, b) or (a_end == b_end and bridged)
-
-
-@cache
-def _adjacent(a: Vertex, b: Vertex) -> bool:
-    return sum(x != y for x, y in zip(a, b, strict=True)) == 1
-
-
-def _triangulations(polygon: list[Vector]) -> Iterator[list[Vector]]:
-    if len(polygon) < 3:
-        yield []
-    for apex in range(1, len(polygon) - 1):
-        triangle = _area_vector(polygon[0], polygon[apex], polygon[-1])
-        sides = _triangulations(polygon[: apex + 1]), _triangulations(polygon[apex:])
-        for before, after in itertools.product(*sides):
-            yield [*before, triangle, *after]
-
-
-def _area_vector(a: Vector, b: Vector, c: Vector) -> Vector:
-    # `np.cross` would add a fifth of a second to every start.
-    u, v = ([end - start for start, end in zip(a, other, strict=True)] for other in (b, c))
-    return tuple((u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2]) / 2 for n in range(3))
-
-
-# MERGED components:
-# The connected components of a mask.
+_VERTICES: list[_Vertex] = list(itertools.product((0, 1), repeat=3))
+# For each corner code, the step from the corner to one of the mask's voxels there, as (k, j, i).
+_TO_A_VOXEL = np.array(
+    [[-(max(code.bit_length() - 1, 0) >> axis & 1) for code in range(256)] for axis in range(3)],
+    np.int32,
+)
 
 
 class Components:
-    """Voxels are given as (3, n) arrays of (k, j, i) on the grid."""
+    """A mask's numbered components. Voxels are given as (3, n) arrays of (k, j, i) on the grid."""
 
     def __init__(self, mask: Crop) -> None:
         self._mask = mask
@@ -106,6 +39,7 @@ class Components:
 
     @cached_property
     def sizes(self) -> Array:
+        """Each number's voxels."""
         return self.sizes_of(self._mask)
 
     def sizes_of(self, part: Crop) -> Array:
@@ -119,8 +53,7 @@ class Components:
         """The number at each of some voxels of the mask."""
         k, j, i = (axis - at for axis, at in zip(voxels, self._mask.origin[::-1], strict=True))
         row, rows, _ = self._numbers.shape
-        numbers: Array = self._numbers.ravel(order="F").take((k * rows + j) * row + i)
-        return numbers
+        return np.asarray(self._numbers.ravel(order="F").take((k * rows + j) * row + i))
 
 
 def components(mask: Mask) -> tuple[Array, int]:
@@ -158,16 +91,9 @@ def _runs(mask: Crop) -> tuple[Array, Array]:
     return starts, np.diff(breaks)[inside]
 
 
-# For each corner code, the step from the corner to one of the mask's voxels there, as (k, j, i).
-_TO_A_VOXEL = np.array(
-    [[-(max(code.bit_length() - 1, 0) >> axis & 1) for code in range(256)] for axis in range(3)],
-    np.int32,
-)
-
-
 @dataclass(frozen=True, eq=False)
 class Surface:
-    """`points` is (3, n), as (k, j, i) on the grid: the order of a NIfTI file's memory."""
+    """Weighted points, as (3, n) of (k, j, i) on the grid: the order of a NIfTI file's memory."""
 
     points: Array
     weights: Array
@@ -187,10 +113,10 @@ class Surface:
         """A voxel of the mask at each point. All voxels at a point are of one component."""
         if self.codes is None:
             return self.points
-        voxels: Array = self.points + _TO_A_VOXEL.take(self.codes, axis=1)
-        return voxels
+        return np.asarray(self.points + _TO_A_VOXEL.take(self.codes, axis=1))
 
     def part(self, indices: Array) -> "Surface":
+        """The surface of these points alone."""
         if indices.size == self.weights.size:
             return self
         # A field for each of many small lesions would not pay.
@@ -208,6 +134,7 @@ class SurfaceParts:
         self._made: dict[tuple[int, ...], Surface] = {}
 
     def of(self, numbers: Sequence[int]) -> Surface:
+        """The surface of these components together."""
         if (key := tuple(numbers)) not in self._made:
             runs = [self._order[self._ends[number - 1] : self._ends[number]] for number in numbers]
             self._made[key] = self._surface.part(np.concatenate(runs))
@@ -221,13 +148,13 @@ def voxel_surface(mask: Crop) -> Surface:
     packed = np.packbits(flat, bitorder="little")
     row, plane = shape[2] // 8, shape[1] * shape[2] // 8
 
-    def moved(step: int) -> Array:
+    def shifted(step: int) -> Array:
         return packed[plane + step : packed.size - plane + step]
 
-    centre = moved(0)
-    inner = (centre << 1 | moved(-1) >> 7) & (centre >> 1 | moved(1) << 7)
+    centre = shifted(0)
+    inner = (centre << 1 | shifted(-1) >> 7) & (centre >> 1 | shifted(1) << 7)
     for step in (row, -row, plane, -plane):
-        inner &= moved(step)
+        inner &= shifted(step)
     border = centre & ~inner
     occupied = np.flatnonzero(border != 0)
     bits = np.flatnonzero(np.unpackbits(border.take(occupied), bitorder="little").view(bool))
@@ -246,14 +173,77 @@ def element_surface(mask: Crop, spacing_mm: Spacing) -> Surface:
     # Adding one turns the codes of no voxel and of all eight into 1 and 0.
     places = np.flatnonzero(codes + np.uint8(1) > 1)
     codes = codes[places]
-    return Surface(
-        unravelled(places, shape, mask.origin[::-1]), element_areas(spacing_mm).take(codes), codes
-    )
+    points = unravelled(places, shape, mask.origin[::-1])
+    return Surface(points, element_areas(spacing_mm).take(codes), codes)
 
 
 def _padded(mask: Mask) -> tuple[Mask, tuple[int, ...]]:
-    """Flat, so that a neighbour is one contiguous shift away. A row packs into whole bytes."""
+    """Pad and flatten a mask, so that a neighbour is one shift away and a row is whole bytes."""
     depth, rows, row = mask.T.shape
     padded = np.zeros((depth + 2, rows + 2, row + 2 + -(row + 2) % 8), bool)
     padded[1:-1, 1:-1, 1 : row + 1] = mask.T
     return padded.ravel(), padded.shape
+
+
+@lru_cache
+def element_areas(spacing_mm: Spacing) -> Array:
+    """The area in mm² of each of the 256 codes."""
+    # Each row is the area vector of one of a voxel's faces.
+    faces = np.diag(np.prod(spacing_mm) / np.array(spacing_mm))
+    if isinstance(spacing_mm, ShearedSpacing):
+        faces = np.linalg.det(spacing_mm.steps) * np.linalg.inv(spacing_mm.steps)
+    return np.array([np.linalg.norm(_area_vectors(n) @ faces, axis=1).sum() for n in range(256)])
+
+
+@cache
+def _area_vectors(code: int) -> Array:
+    """One vector per triangle, normal to it and as long as its area, in a unit cube."""
+    if code.bit_count() > 4:
+        return _area_vectors(255 - code)
+    enclosed = [vertex for bit, vertex in enumerate(_VERTICES) if code & 128 >> bit]
+    vectors = []
+    for polygon in _polygons(enclosed):
+        # Where a polygon is not flat, the classic table has its largest triangulation.
+        vectors += max(_triangulations(polygon), key=lambda ts: sum(math.hypot(*t) for t in ts))
+    return np.reshape(vectors, (-1, 3))
+
+
+def _polygons(enclosed: list[_Vertex]) -> Iterator[list[_Vector]]:
+    """Rings through the midpoints of the cut edges. Diagonal vertices are cut off separately."""
+    cuts = [(a, b) for a in enclosed for b in _VERTICES if b not in enclosed and _adjacent(a, b)]
+    while cuts:
+        ring = [cuts.pop()]
+        while following := [cut for cut in cuts if _joined(ring[-1], cut, enclosed)]:
+            ring.append(following[0])
+            cuts.remove(following[0])
+        yield [tuple((a + b) / 2 for a, b in zip(*cut, strict=True)) for cut in ring]
+
+
+def _joined(first: _Cut, second: _Cut, enclosed: list[_Vertex]) -> bool:
+    """Whether the surface runs from one cut to the other across a face of the cube."""
+    if all(len(set(axis)) > 1 for axis in zip(*first, *second, strict=True)):
+        return False
+    (a, a_end), (b, b_end) = first, second
+    bridged = any(_adjacent(a, vertex) and _adjacent(b, vertex) for vertex in enclosed)
+    return a == b or _adjacent(a, b) or (a_end == b_end and bridged)
+
+
+@cache
+def _adjacent(a: _Vertex, b: _Vertex) -> bool:
+    return sum(x != y for x, y in zip(a, b, strict=True)) == 1
+
+
+def _triangulations(polygon: list[_Vector]) -> Iterator[list[_Vector]]:
+    if len(polygon) < 3:
+        yield []
+    for apex in range(1, len(polygon) - 1):
+        triangle = _area_vector(polygon[0], polygon[apex], polygon[-1])
+        sides = _triangulations(polygon[: apex + 1]), _triangulations(polygon[apex:])
+        for before, after in itertools.product(*sides):
+            yield [*before, triangle, *after]
+
+
+def _area_vector(a: _Vector, b: _Vector, c: _Vector) -> _Vector:
+    # `np.cross` would add a fifth of a second to every start.
+    u, v = ([end - start for start, end in zip(a, other, strict=True)] for other in (b, c))
+    return tuple((u[n - 2] * v[n - 1] - u[n - 1] * v[n - 2]) / 2 for n in range(3))

@@ -1,4 +1,4 @@
-"""An unlabelled cohort in numbers: its stability, its tests, and the cases to label."""
+"""An unlabelled cohort in numbers: its stability against a baseline, its tests, what to label."""
 
 import math
 from collections import defaultdict
@@ -12,8 +12,7 @@ import numpy as np
 from scipy.stats import betabinom
 
 from segrely.core.runtime.resuming import fingerprint
-from segrely.metrics.decisions.warning import fewest_for
-from segrely.metrics.recalibration.fitting import FALSE_ALARMS, cuts_of, quantile, rank_of
+from segrely.metrics.decisions import warning
 from segrely.metrics.scores.segmentation import mean_of_defined
 from segrely.metrics.statistics.intervals import gaffke_ends
 from segrely.metrics.statistics.significance import precedence_test
@@ -23,7 +22,6 @@ from segrely.schemas.results.calibration import (
     SITE,
     Baseline,
     Calibration,
-    Cut,
     SignalSummary,
     StabilitySummary,
     Threshold,
@@ -31,11 +29,11 @@ from segrely.schemas.results.calibration import (
 from segrely.schemas.results.run_records import CALIBRATE, MEASURE, REVIEW, AuditedCase, SiteTest
 from segrely.schemas.study import PRESETS, Study
 
-# MERGED baseline:
-# How stable a calibration's own patients are, which is what an audit's patients are judged by.
-
 # A case's patient, and its stability by condition. NaN where both masks are empty.
 CaseStability = tuple[str, Mapping[str, float]]
+# So many are worth a look even where none is suspect.
+_FEWEST_TO_REVIEW = 3
+FEWEST_TO_CALIBRATE = warning.fewest_for(ALPHA)
 
 
 class NoBaseline(Enum):
@@ -55,16 +53,16 @@ def corruption_patterns(study: Study) -> tuple[int, int | None]:
     return study.corruptions_version, study.seed if study.corruptions_version == 1 else None
 
 
-def overall_stability(by_condition: Mapping[str, float], conditions: Iterable[str]) -> float:
-    """One number for a case, so that many conditions need no correction. NaN without any."""
+def _overall_stability(by_condition: Mapping[str, float], conditions: Iterable[str]) -> float:
+    """A case's mean stability: one number, so that many conditions need no correction."""
     return mean_of_defined(by_condition[name] for name in conditions)
 
 
-def patient_stabilities(cases: Iterable[CaseStability], conditions: Sequence[str]) -> list[float]:
-    """Each patient's lowest `overall_stability`, for those who have one."""
+def _patient_stabilities(cases: Iterable[CaseStability], conditions: Sequence[str]) -> list[float]:
+    """Each patient's lowest overall stability, for those who have one."""
     lowest: dict[str, float] = {}
     for patient, by_condition in cases:
-        if not math.isnan(value := overall_stability(by_condition, conditions)):
+        if not math.isnan(value := _overall_stability(by_condition, conditions)):
             lowest[patient] = min(value, lowest.get(patient, value))
     return list(lowest.values())
 
@@ -72,12 +70,14 @@ def patient_stabilities(cases: Iterable[CaseStability], conditions: Sequence[str
 def stability_summary(
     cases: Iterable[CaseStability], conditions: Sequence[str], rates: Iterable[float]
 ) -> StabilitySummary:
-    """A new patient like these falls below a threshold with a chance of at most its rate."""
-    values = patient_stabilities(cases, conditions)
-    limits = (Threshold(rate, -quantile([-v for v in values], rate)) for rate in sorted(rates))
+    """Fit thresholds that a new patient like these falls below with at most each rate's chance."""
+    values = _patient_stabilities(cases, conditions)
+    limits = (
+        Threshold(rate, -warning.quantile([-v for v in values], rate)) for rate in sorted(rates)
+    )
     # Nothing lies below 0, so such a threshold would pass every case as stable.
     thresholds = tuple(each for each in limits if each.value > 0)
-    return StabilitySummary(tuple(conditions), len(values), thresholds, cuts_of(values))
+    return StabilitySummary(tuple(conditions), len(values), thresholds, warning.cuts_of(values))
 
 
 def fit_baseline(
@@ -94,7 +94,7 @@ def fit_baseline(
         *(tuple(name for name in conditions if name in preset) for preset in presets),
         *((name,) for name in conditions),
     ]
-    rates = {*FALSE_ALARMS, alpha}
+    rates = {*warning.FALSE_ALARMS, alpha}
     summaries = (stability_summary(cases, each, rates) for each in dict.fromkeys(sets))
     found = tuple(summary for summary in summaries if summary.patients)
     return Baseline(*corruption_patterns(study), found) if found else None
@@ -103,7 +103,7 @@ def fit_baseline(
 def shared_summaries(
     calibration: Calibration | None, study: Study, predictor: str
 ) -> list[StabilitySummary] | NoBaseline:
-    """Those whose corruptions `study` makes too. The first has the most conditions."""
+    """The baseline's summaries whose corruptions `study` makes too, the largest set first."""
     if calibration is None or calibration.guarantee != SITE:
         return NoBaseline.NO_SITE_CALIBRATION
     if (baseline := calibration.stability) is None:
@@ -117,14 +117,9 @@ def shared_summaries(
     return sorted(shared, key=lambda each: -len(each.conditions))
 
 
-# So many are worth a look even where none is suspect.
-_FEWEST_TO_REVIEW = 3
-FEWEST_TO_CALIBRATE = fewest_for(ALPHA)
-
-
 @dataclass(frozen=True)
 class Mean:
-    """Over patients, with its 95% interval. NaN without any."""
+    """A mean over patients, with its 95% interval. NaN without any."""
 
     value: float
     low: float
@@ -132,29 +127,30 @@ class Mean:
     patients: int
 
 
-def stability_of(case: AuditedCase, condition: str, region: str | None = None) -> float:
-    """Of one region, or the mean of those that either mask has. NaN without any."""
+def _stability_of(case: AuditedCase, condition: str, region: str | None = None) -> float:
+    """The stability of one region, or the mean of those that either mask has. NaN without any."""
     overlaps = case.overlaps[condition]
     return mean_of_defined(dice for r, (dice, _) in overlaps.items() if region in (None, r))
 
 
 def stabilities(case: AuditedCase) -> dict[str, float]:
-    """By corruption."""
-    return {name: stability_of(case, name) for name in case.overlaps if name != CLEAN.name}
+    """A case's stability under each corruption."""
+    return {name: _stability_of(case, name) for name in case.overlaps if name != CLEAN.name}
 
 
 def least_stable(case: AuditedCase) -> tuple[float, str]:
-    """Its lowest stability, and the corruption that gave it. NaN and "" without any."""
+    """A case's lowest stability, and the corruption that gave it. NaN and "" without any."""
     found = [(value, name) for name, value in stabilities(case).items()]
     return min((each for each in found if not math.isnan(each[0])), default=(math.nan, ""))
 
 
 def is_empty(case: AuditedCase) -> bool:
+    """Whether the case's clean mask has no region."""
     return not any(ml for _, ml in case.overlaps[CLEAN.name].values())
 
 
 def mean_over_patients(values: Iterable[tuple[AuditedCase, float]]) -> Mean:
-    """Of values from 0 to 1. A patient counts once, by the mean of those that are not NaN."""
+    """Average values from 0 to 1. A patient counts once, by the mean of those that are not NaN."""
     by_patient = defaultdict(list)
     for case, value in values:
         if not math.isnan(value):
@@ -167,57 +163,46 @@ def mean_over_patients(values: Iterable[tuple[AuditedCase, float]]) -> Mean:
 
 
 def mean_stability(cases: Sequence[AuditedCase], condition: str, region: str | None = None) -> Mean:
-    return mean_over_patients((case, stability_of(case, condition, region)) for case in cases)
+    """The cohort's mean stability under one condition."""
+    return mean_over_patients((case, _stability_of(case, condition, region)) for case in cases)
 
 
 def new_patients_stabilities(
     cases: Sequence[AuditedCase], conditions: Sequence[str]
 ) -> list[float]:
-    """As the calibration has them. Training cases would look too stable."""
-    own = ((c.info.patient, {n: stability_of(c, n) for n in conditions}) for c in _unseen(cases))
-    return patient_stabilities(own, conditions)
+    """The patients' stabilities as in a baseline, less training cases, which look too stable."""
+    own = ((c.info.patient, {n: _stability_of(c, n) for n in conditions}) for c in _unseen(cases))
+    return _patient_stabilities(own, conditions)
 
 
 def site_test(
     cases: Sequence[AuditedCase], signal: str, calibrated: SignalSummary, false_alarms: float
 ) -> SiteTest | None:
-    """None if no patient is new to the model. Training cases would look too certain."""
+    """Test the patients' signals against the calibration's, less the too certain training cases."""
     highest: dict[str, float] = defaultdict(float)
     for case in _unseen(cases):
         highest[case.info.patient] = max(highest[case.info.patient], case.signal)
-    values = list(highest.values())
-    return _tested(signal, values, calibrated.cuts, calibrated.patients, false_alarms)
-
-
-def stability_test(
-    cases: Sequence[AuditedCase], baseline: StabilitySummary, false_alarms: float
-) -> SiteTest | None:
-    """Whether the patients are less stable than the calibration's. None if none can tell."""
-    values = new_patients_stabilities(cases, baseline.conditions)
-    return _tested(
-        "stability", values, baseline.cuts, baseline.patients, false_alarms, only_lower=True
-    )
+    return _tested(signal, list(highest.values()), calibrated, false_alarms)
 
 
 def _tested(
     name: str,
     values: Sequence[float],
-    cuts: Sequence[Cut],
-    calibration_patients: int,
+    calibrated: SignalSummary | StabilitySummary,
     false_alarms: float,
-    *,
-    only_lower: bool = False,
 ) -> SiteTest | None:
-    if not values or not cuts:
+    """Test patients' values against the calibration's cuts. Of stability, only a fall counts."""
+    if not values or not calibrated.cuts:
         return None
-    edges = {cut.rank: math.inf if cut.value is None else cut.value for cut in cuts}
-    found = precedence_test(edges, calibration_patients, values, only_lower=only_lower)
-    counts, has_power = (len(values), calibration_patients), found.least_p <= false_alarms
+    edges = {cut.rank: math.inf if cut.value is None else cut.value for cut in calibrated.cuts}
+    only_lower = isinstance(calibrated, StabilitySummary)
+    found = precedence_test(edges, calibrated.patients, values, only_lower=only_lower)
+    counts, has_power = (len(values), calibrated.patients), found.least_p <= false_alarms
     return SiteTest(name, *counts, false_alarms, found.p, found.is_higher, has_power)
 
 
 def random_sample(cases: Sequence[AuditedCase], count: int, seed: int) -> list[AuditedCase]:
-    """One case each of `count` patients, blind to all results, or a calibration would be biased.
+    """Draw one case each of `count` patients, blind to results, or a calibration would be biased.
 
     Each patient has a lot of their own, so a cohort that grows keeps most of its sample.
     """
@@ -235,6 +220,8 @@ def _unseen(cases: Sequence[AuditedCase]) -> list[AuditedCase]:
 
 @dataclass(frozen=True)
 class Audit:
+    """A cohort's judged cases, the tests of the whole, and the sample to label."""
+
     cases: Sequence[AuditedCase]
     sample: Sequence[AuditedCase]
     # The chance that a case is flagged by mistake, and likewise that it is called unstable.
@@ -251,26 +238,29 @@ class Audit:
 
     @property
     def new_patients(self) -> int:
-        """Those that the model was not trained on."""
+        """How many patients the model was not trained on."""
         return len({case.info.patient for case in _unseen(self.cases)})
 
     @property
     def can_calibrate(self) -> bool:
+        """Whether the sample is large enough for a calibration."""
         return len(self.sample) >= FEWEST_TO_CALIBRATE
 
     @property
     def flagged(self) -> int | None:
+        """How many cases are flagged. None without a threshold."""
         count = sum(bool(case.is_flagged) for case in self.cases)
         return None if self.good_patients is None else count
 
     @property
     def unstable(self) -> int | None:
+        """How many cases are unstable. None without a threshold."""
         count = sum(bool(case.is_unstable) for case in self.cases)
         return None if self.unstable_below is None else count
 
     @property
     def has_many_flags(self) -> bool:
-        """More than a cohort of good cases would have, allowing for the threshold's own chance."""
+        """Whether more are flagged than among good cases, allowing for the threshold's chance."""
         return self._are_too_many({case.info.patient for case in self.cases if case.is_flagged})
 
     @property
@@ -280,9 +270,9 @@ class Audit:
         return any(test and test.has_power for test in tests) or self._are_too_many(everyone)
 
     def stability(self, case: AuditedCase) -> float:
-        """Its mean over the corruptions of the baseline, or else over all."""
+        """A case's mean stability over the corruptions of the baseline, or else over all."""
         own = stabilities(case)
-        return overall_stability(own, self.baseline.conditions if self.baseline else own)
+        return _overall_stability(own, self.baseline.conditions if self.baseline else own)
 
     @cached_property
     def worst(self) -> list[AuditedCase]:
@@ -291,13 +281,13 @@ class Audit:
         def reasons(case: AuditedCase) -> tuple[bool, ...]:
             return is_empty(case), bool(case.is_flagged), bool(case.is_unstable)
 
-        def suspicion(case: AuditedCase) -> tuple[object, ...]:
+        def urgency(case: AuditedCase) -> tuple[object, ...]:
             signal = case.signal if case.is_flagged else 0
             return *reasons(case), signal, -np.nan_to_num(self.stability(case), nan=1)
 
         measured = (case for case in self.cases if not math.isnan(self.stability(case)))
         least = sorted(measured, key=self.stability)[:_FEWEST_TO_REVIEW]
-        ranked = sorted(self.cases, key=suspicion, reverse=True)
+        ranked = sorted(self.cases, key=urgency, reverse=True)
         return [case for case in ranked if any(reasons(case)) or case in least]
 
     @property
@@ -313,7 +303,7 @@ class Audit:
     def _are_too_many(self, flagged_patients: set[str]) -> bool:
         if self.good_patients is None:
             return False
-        rank = rank_of(self.good_patients, self.false_alarms)
+        rank = warning.rank_of(self.good_patients, self.false_alarms)
         shape = self.good_patients + 1 - rank, rank
         p = betabinom.sf(len(flagged_patients) - 1, len(self._patients), *shape)
         return bool(p <= self.false_alarms_per_test)
@@ -332,16 +322,17 @@ def judged(
 
     The tests share `site_false_alarms` equally, so that it bounds the verdict as a whole.
     """
-    flagged_above = _threshold_at(signal[1].thresholds, false_alarms) if signal else None
-    unstable_below = _threshold_at(baseline.thresholds, false_alarms) if baseline else None
-    offered = sum(each is not None for each in (signal, flagged_above, baseline))
+    rule = warning.rule_of_summary(signal[1], false_alarms) if signal else None
+    unstable_below = warning.threshold_at(baseline.thresholds, false_alarms) if baseline else None
+    offered = sum(each is not None for each in (signal, rule, baseline))
     per_test = site_false_alarms / max(offered, 1)
+    values = new_patients_stabilities(cases, baseline.conditions) if baseline else []
 
     def marked(case: AuditedCase) -> AuditedCase:
-        if flagged_above is not None:
-            case = replace(case, is_flagged=case.signal > flagged_above)
+        if rule:
+            case = replace(case, is_flagged=rule.flags(case.signal))
         if baseline and unstable_below is not None:
-            own = overall_stability(stabilities(case), baseline.conditions)
+            own = _overall_stability(stabilities(case), baseline.conditions)
             case = replace(case, is_unstable=None if math.isnan(own) else own < unstable_below)
         return case
 
@@ -352,12 +343,8 @@ def judged(
         site_false_alarms=site_false_alarms,
         false_alarms_per_test=per_test,
         signal_test=site_test(cases, *signal, per_test) if signal else None,
-        good_patients=signal[1].good_patients if signal and flagged_above is not None else None,
+        good_patients=rule.patients if rule else None,
         baseline=baseline,
         unstable_below=unstable_below,
-        stability_test=stability_test(cases, baseline, per_test) if baseline else None,
+        stability_test=_tested("stability", values, baseline, per_test) if baseline else None,
     )
-
-
-def _threshold_at(thresholds: Iterable[Threshold], false_alarms: float) -> float | None:
-    return next((each.value for each in thresholds if each.false_alarms == false_alarms), None)

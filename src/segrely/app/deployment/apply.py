@@ -1,26 +1,19 @@
-"""The `apply` command."""
+"""The `apply` command: bounds, ranges and scaled probabilities, and what each mask's note says."""
 
 import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from segrely.app.deployment.flag import (
-    AS_CALIBRATED,
-    SEEN_IN_TRAINING,
-    joined,
-    require_same_model,
-    require_same_task,
-)
+from segrely.app.deployment import flag
+from segrely.app.deployment.flag import joined
 from segrely.app.origins import origin_of_predictions, stored_origin
-from segrely.app.pipeline.evaluate import read_consistent
 from segrely.app.pipeline.options import scheme_option
 from segrely.app.pipeline.predict import require_sound_headers
-from segrely.app.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.formats import read_grid
 from segrely.core.image.nifti import write_volume
@@ -31,15 +24,8 @@ from segrely.core.runtime.workers import map_cases
 from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.task import Task
 from segrely.metrics.recalibration import bounds
-from segrely.metrics.recalibration.bounds import (
-    Ranges,
-    inner_and_outer,
-    region_ranges,
-    scaled,
-    useless_bounds,
-)
+from segrely.metrics.recalibration.bounds import Ranges, RangesRow
 from segrely.metrics.scores.masks import region_masks
-from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.report.common import guarantees
 from segrely.schemas.documents import read_record
 from segrely.schemas.predictions import folder as files
@@ -56,14 +42,19 @@ from segrely.schemas.results.calibration import (
     Calibration,
     read_calibration,
 )
-from segrely.schemas.tables import write_table
-
-# MERGED mask_notes:
-# The notes of the masks that `predict` and `apply` make.
+from segrely.schemas.tables import as_cell, write_cells
 
 # In README.txt. Where it stands, that file does not vouch for a mask without a note.
 SELF_DESCRIBING = "Each mask's header says what it is, with its guarantee and its model."
 _NO_GUARANTEE = "no guarantee"
+RANGES_FILE, NOTES_FILE = "ranges.csv", "README.txt"
+BY_REGION, CALIBRATED = "regions", "calibrated"
+_ENTRIES = (RANGES_FILE, NOTES_FILE, INNER, OUTER, BY_REGION, CALIBRATED)
+_COLUMNS = ("case", "region", *Ranges._fields, "note", "format_version")
+# It lies among probabilities that must not be scaled a second time.
+_MARKER = f"{files.MAPS}/.calibrated"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,7 +66,7 @@ class PredictionNotes:
 
     @classmethod
     def of(cls, folder: Path, predictor: str = "") -> Self:
-        """By default, of the masks at its top."""
+        """Read what is known of a predictor's masks: by default, those at the folder's top."""
         if not (path := folder / MAPS / MANIFEST).exists():
             return cls(None, "")
         manifest = read_record(path, Manifest)
@@ -83,6 +74,7 @@ class PredictionNotes:
         return cls(manifest, (written and predictor) or primary(written or manifest.passes))
 
     def note(self, case: str) -> MaskNote:
+        """The note of a case's predicted mask."""
         if self.manifest is None or case not in self.manifest.samples:
             return MaskNote("prediction")
         hashes = self.manifest.weight_hashes
@@ -96,20 +88,10 @@ class PredictionNotes:
         )
 
 
-def calibrated_note(
-    predicted: MaskNote, kind: MaskKind, calibration: Calibration, remarks: Mapping[str, str]
-) -> MaskNote:
-    """`remarks` are the case's notes in `ranges.csv`, by region."""
-    if kind not in BOUND_KINDS:
-        return replace(predicted, kind=kind)
-    said = guarantees.promises(calibration.alpha)[kind], guarantees.scope(calibration)
-    guarantee = " ".join([*said, guarantees.VOIDED])
-    return bound_note(predicted, kind, 100 * (1 - calibration.alpha), guarantee, remarks)
-
-
 def bound_note(
     predicted: MaskNote, kind: MaskKind, percent: float, guarantee: str, remarks: Mapping[str, str]
 ) -> MaskNote:
+    """The note of an inner or outer mask. `remarks` are the case's notes in `ranges.csv`."""
     level = f"{percent:g}%"
     if any(f"{_NO_GUARANTEE}:" in remark for remark in remarks.values()):
         level, guarantee = _NO_GUARANTEE, ""
@@ -117,16 +99,6 @@ def bound_note(
         level = f"unverified {level}"  # It holds on a condition, which the remark gives.
     remarks = {region: remark for region, remark in remarks.items() if remark}
     return replace(predicted, kind=kind, level=level, guarantee=guarantee, remarks=remarks)
-
-
-RANGES_FILE, NOTES_FILE = "ranges.csv", "README.txt"
-BY_REGION, CALIBRATED = "regions", "calibrated"
-_ENTRIES = (RANGES_FILE, NOTES_FILE, INNER, OUTER, BY_REGION, CALIBRATED)
-_COLUMNS = ("case", "region", *Ranges._fields, "note", "format_version")
-# It lies among probabilities that must not be scaled a second time.
-_MARKER = f"{files.MAPS}/.calibrated"
-
-log = logging.getLogger(__name__)
 
 
 def apply_calibration(
@@ -137,8 +109,8 @@ def apply_calibration(
     pred_scheme: str | None,
     workers: int | None,
     note: str = "",
-) -> Path:
-    """Returns the path of the ranges. Each of their rows gets `note`."""
+) -> list[RangesRow]:
+    """Write each case's bounds and ranges, and return the latter. Each row gets `note`."""
     fitted = read_calibration(calibration)
     task = task_in_field(fitted.task, calibration)
     folder, unnamed = _opened(predictions, fitted, task, pred_scheme)
@@ -160,21 +132,22 @@ def apply_calibration(
         if fitted.unit == LOG_ODDS:
             write_atomically(out / CALIBRATED / _MARKER, "")
         by_case = map_cases("Applying", job.run, folder.expected_samples(), workers)
-        write_atomically(out / NOTES_FILE, _notes(fitted, folder.task, joined(note, unnamed)))
-        rows = (r | {"note": joined(r["note"], note, unnamed)} for own in by_case for r in own)
-        write_table(out / RANGES_FILE, _COLUMNS, rows)
+        write_atomically(out / NOTES_FILE, _notes(fitted, folder.task, job.caveat))
+        rows = [row for own in by_case for row in own]
+        cells = ((r.case, r.region, *r.ranges, r.note, FORMAT_VERSION) for r in rows)
+        write_cells(out / RANGES_FILE, _COLUMNS, (map(as_cell, each) for each in cells))
     guarantees.log_statements(fitted)
-    return out / RANGES_FILE
+    return rows
 
 
 def _opened(
     root: Path, fitted: Calibration, task: Task, pred_scheme: str | None
 ) -> tuple[files.PredictionFolder, str]:
-    """With the note of `require_same_model`."""
+    """Open predictions that fit the calibration, with the note of `require_same_model`."""
     if (root / _MARKER).exists():
         cause = "its probabilities are calibrated already."
         raise InputError(root, cause, "Give the predictions as the model wrote them.")
-    require_same_task(root, task)
+    flag.require_same_task(root, task)
     written = files.written_predictors(root) or (SINGLE,)
     # A calibration of masks alone is of the mask that the model submits.
     predictor = fitted.predictor if fitted.unit == LOG_ODDS else primary(written)
@@ -184,7 +157,7 @@ def _opened(
         raise InputError(root, "it holds no mask.", "Give the --out of `segrely predict`.")
     if fitted.unit == LOG_ODDS and (predictor, files.MAP_KINDS[0]) not in folder.kinds:
         cause = f"it has no probabilities of the predictor {predictor}, as the calibration had."
-        raise InputError(root, cause, f"{AS_CALIBRATED} Or calibrate on masks alone.")
+        raise InputError(root, cause, f"{flag.AS_CALIBRATED} Or calibrate on masks alone.")
     if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
         grids = {}
         for path in folder.masks.values():
@@ -192,11 +165,13 @@ def _opened(
                 grids[path] = read_grid(path)
         require_sound_headers(root, grids, is_turned=False)
     own = folder.inference.as_fields() if folder.inference else None
-    return folder, require_same_model(root, own, predictor, fitted.inference)
+    return folder, flag.require_same_model(root, own, predictor, fitted.inference)
 
 
 @dataclass(frozen=True)
 class _Application:
+    """The work on each case of one folder of predictions."""
+
     folder: files.PredictionFolder
     calibration: Calibration
     out: Path
@@ -204,66 +179,57 @@ class _Application:
     # What holds for every case.
     caveat: str
 
-    def run(self, case: str) -> list[dict[str, Any]]:
+    def run(self, case: str) -> list[RangesRow]:
         """Write a case's images, and return its rows."""
-        if (path := self.folder.masks.get(case)) is None:
-            return self._lost(case, MISSING)
-        try:
-            stored = read_grid(path)
-            found = read_consistent(self.folder, case, stored.reoriented("LPS"), path) or {}
-        except InputError as error:
-            if error.source != path or not is_unreadable(error):
-                raise
-            return self._lost(case, UNREADABLE)
-        ((predictor, prediction),) = found.items()
+        if isinstance(found := flag.read_prediction(self.folder, case), str):
+            log.warning("%s: its mask is %s, so it gets no masks and no ranges.", case, found)
+            ranges, note = Ranges(*[math.nan] * 4), joined(f"the mask is {found}", self.caveat)
+            return [RangesRow(case, region, ranges, note) for region in self.calibration.regions]
+        prediction, stored = found
         if self.calibration.unit != LOG_ODDS:
             return self._bound(case, Prediction(prediction.labels), stored)
-        self._write_probabilities(case, predictor, prediction, stored)
+        self._write_probabilities(case, prediction, stored)
         return self._bound(case, prediction, stored)
 
-    def _bound(self, case: str, prediction: Prediction, stored: Grid) -> list[dict[str, Any]]:
+    def _bound(self, case: str, prediction: Prediction, stored: Grid) -> list[RangesRow]:
         grid, inner, outer, rows = stored.reoriented("LPS"), {}, {}, []
         task, labels = self.folder.task, prediction.labels.trimmed()
+        maps = prediction.probabilities or {}
         for region, own in region_masks(labels, grid.shape, grid.spacing_mm, task).items():
-            fitted, probability = self.calibration.regions[region], prediction.maps[0].get(region)
-            inner[region], outer[region] = inner_and_outer(own.mask, probability, grid, fitted)
+            mask, fitted, probability = own.mask, self.calibration.regions[region], maps.get(region)
+            inner[region], outer[region] = bounds.inner_and_outer(mask, probability, grid, fitted)
             layers = np.zeros(grid.shape, np.uint8, order="F")
-            for layer in (outer[region], own.mask, inner[region]):
+            for layer in (outer[region], mask, inner[region]):
                 layers[layer.box] += layer.values
-            _write(
-                self.out / BY_REGION / files.mask_name(f"{case}-{task.file_names[region]}"),
-                layers,
-                stored,
-                self._mask_note(case, "layers"),
-            )
-            ranges = region_ranges(own.mask, probability, math.prod(grid.spacing_mm), fitted)
-            useless = useless_bounds(own.mask, inner[region], outer[region], ranges, fitted)
-            rows.append(_row(case, region, ranges, self._note(case, region, useless)))
+            name = files.mask_name(f"{case}-{task.file_names[region]}")
+            _write(self.out / BY_REGION / name, layers, stored, self._mask_note(case, "layers"))
+            ranges = bounds.region_ranges(mask, probability, math.prod(grid.spacing_mm), fitted)
+            useless = bounds.useless_bounds(mask, inner[region], outer[region], ranges, fitted)
+            rows.append(RangesRow(case, region, ranges, self._note(case, region, useless)))
         for name, painted in (
-            (INNER, bounds.inner_labels(inner, labels, task)),
-            (OUTER, bounds.outer_labels(outer, labels, task)),
+            (INNER, bounds.inner_labels(inner, labels, task).on_grid(grid.shape)),
+            (OUTER, bounds.outer_labels(outer, labels, task).on_grid(grid.shape)),
         ):
             note = self._mask_note(case, "outer" if name == OUTER else "inner", rows)
-            _write(
-                self.out / name / files.mask_name(case), painted.on_grid(grid.shape), stored, note
-            )
+            _write(self.out / name / files.mask_name(case), painted, stored, note)
         return rows
 
-    def _mask_note(
-        self, case: str, kind: MaskKind, rows: Sequence[dict[str, Any]] = ()
-    ) -> MaskNote:
-        remarks = {row["region"]: joined(row["note"], self.caveat) for row in rows}
-        return calibrated_note(self.predicted.note(case), kind, self.calibration, remarks)
+    def _mask_note(self, case: str, kind: MaskKind, rows: Sequence[RangesRow] = ()) -> MaskNote:
+        predicted, alpha = self.predicted.note(case), self.calibration.alpha
+        if kind not in BOUND_KINDS:
+            return replace(predicted, kind=kind)
+        said = guarantees.promises(alpha)[kind], guarantees.scope(self.calibration)
+        guarantee, remarks = " ".join([*said, guarantees.VOIDED]), {r.region: r.note for r in rows}
+        return bound_note(predicted, kind, 100 * (1 - alpha), guarantee, remarks)
 
-    def _write_probabilities(
-        self, case: str, predictor: str, prediction: Prediction, stored: Grid
-    ) -> None:
-        """As a folder of predictions, which `evaluate` can score. The mask is copied."""
+    def _write_probabilities(self, case: str, prediction: Prediction, stored: Grid) -> None:
+        """Write the scaled maps and the mask as a folder of predictions, for `evaluate`."""
         root, shape = self.out / CALIBRATED, stored.reoriented("LPS").shape
+        (predictor,), maps = self.folder.predictors, prediction.probabilities or {}
 
         def map_of(region: str) -> Array:
             temperature = self.calibration.regions[region].temperature.value or 1.0
-            return scaled(prediction.maps[0][region], temperature).on_grid(shape)
+            return bounds.scaled(maps[region], temperature).on_grid(shape)
 
         for region, values in bounds.nested_maps(map_of, self.folder.task):
             name = self.folder.task.file_names[region]
@@ -273,23 +239,14 @@ class _Application:
 
     def _note(self, case: str, region: str, useless: Sequence[str]) -> str:
         if case in self.folder.seen_in_training:
-            return SEEN_IN_TRAINING
+            return joined(flag.SEEN_IN_TRAINING, self.caveat)
         said = ", ".join(guarantees.BOUND_NAMES[name] for name in useless)
         weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
-        return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker)
-
-    def _lost(self, case: str, status: str) -> list[dict[str, Any]]:
-        log.warning("%s: its mask is %s, so it gets no masks and no ranges.", case, status)
-        ranges = Ranges(math.nan, math.nan, math.nan, math.nan)
-        return [_row(case, r, ranges, f"the mask is {status}") for r in self.calibration.regions]
-
-
-def _row(case: str, region: str, ranges: Ranges, note: str) -> dict[str, Any]:
-    return dict(zip(_COLUMNS, (case, region, *ranges, note, FORMAT_VERSION), strict=True))
+        return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, self.caveat)
 
 
 def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None) -> None:
-    """From LPS order to the orientation of the prediction's file."""
+    """Write an image of LPS order in the orientation of the prediction's file."""
     volume = Volume(values, stored.reoriented("LPS")).reoriented(stored.axis_codes)
     if note:
         write_mask(path, volume, note)
@@ -304,10 +261,7 @@ def _notes(calibration: Calibration, task: Task, note: str) -> str:
         *guarantees.statements(calibration),
         "",
         f"In {INNER}/ and {OUTER}/, a region is these labels:",
-        *(
-            f"  {name}: {', '.join(map(str, labels))}"
-            for name, labels in task.region_labels.items()
-        ),
+        *(f"  {name}: {', '.join(map(str, own))}" for name, own in task.region_labels.items()),
         f"In {OUTER}/, the label {shared} marks voxels that may have any of several labels. Count "
         "it in every region, or the guarantee is void.",
         f"{BY_REGION}/ has each region on its own: 1 and above is the outer mask, 2 and above the "

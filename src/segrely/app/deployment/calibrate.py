@@ -1,4 +1,4 @@
-"""The `calibrate` command."""
+"""The `calibrate` command: one calibration from the labelled patients of some results folders."""
 
 import logging
 import math
@@ -18,19 +18,14 @@ from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.task.descriptions import task_field
-from segrely.metrics.decisions.warning import fewest_for, sample_signals
-from segrely.metrics.recalibration.fitting import fit_region, signal_summaries
+from segrely.metrics.decisions.warning import fewest_for, sample_signals, signal_summaries
+from segrely.metrics.recalibration.fitting import fit_region
 from segrely.metrics.recalibration.losses import PatientLosses, losses_by_region
 from segrely.metrics.recalibration.stress import stress_table
 from segrely.metrics.scores.segmentation import NO_PREDICTION, mean_of_defined
 from segrely.metrics.summaries.audit import CaseStability, corruption_patterns, fit_baseline
+from segrely.report.common import guarantees
 from segrely.report.common.drawing import file_names
-from segrely.report.common.guarantees import (
-    log_statements,
-    measured_widths,
-    weaknesses,
-    with_statements,
-)
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.site.calibration import STRESS_FIGURE, STRESS_FILE, render_calibration
 from segrely.schemas.conditions import CLEAN, parse_condition
@@ -51,14 +46,13 @@ from segrely.schemas.results.sections import COMPARISON_FILE, POOLED_FILE
 from segrely.schemas.results.submission import SUBMISSION_FILE
 from segrely.schemas.tables import read_table
 
-# MERGED labelled:
-# The labelled patients of one or more results folders, as one cohort.
+_ENTRIES = (CALIBRATION_FILE, REPORT_FILE, STRESS_FILE, *file_names([STRESS_FIGURE]))
 
 log = logging.getLogger(__name__)
 
 
 class LabelledCohort:
-    """A patient's name means the same person in every folder."""
+    """The patients of some results folders. A name means the same person in every folder."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         if not folders:
@@ -84,6 +78,7 @@ class LabelledCohort:
         self.patient_count = len(names)
 
     def among_conditions(self, names: Sequence[str]) -> tuple[str, ...]:
+        """The conditions of these names, in the study's order. All results must hold them."""
         asked = {parse_condition(name, "--condition").name for name in names}
         if lacking := sorted(asked - set(self.conditions)):
             cause = f"not all of the results hold {lacking[0]}."
@@ -91,7 +86,7 @@ class LabelledCohort:
         return tuple(name for name in self.conditions if name in asked)
 
     def losses(self, *conditions: str) -> dict[str, PatientLosses]:
-        """By region, over each patient's scans under all these."""
+        """Each region's losses, over each patient's scans under all these conditions."""
         return losses_by_region(
             np.concatenate([each.under(name) for name in conditions for each in self._counts]),
             np.concatenate([each.voxel_mm3 for each in self._counts] * len(conditions)),
@@ -101,11 +96,9 @@ class LabelledCohort:
         )
 
     def baseline(self, alpha: float) -> Baseline | None:
-        """None, with the reason logged, unless all results measured the same corruptions."""
+        """Fit the baseline of stability, or log why these results give none."""
         corruptions = [name for name in self.conditions if name != CLEAN.name]
-        lacking = [
-            each.folder for each in self.results if not (each.local / STABILITY_FILE).exists()
-        ]
+        lacking = [r.folder for r in self.results if not (r.local / STABILITY_FILE).exists()]
         if not corruptions:
             why = "the results share no corruption. For one, run a study with corruptions"
         elif lacking:
@@ -117,22 +110,20 @@ class LabelledCohort:
             if baseline := fit_baseline(cases, corruptions, self.study, alpha):
                 return baseline
             why = "every mask is empty"
-        log.info(
-            "`audit` cannot judge stability by this calibration. It has no baseline, as %s.", why
-        )
+        message = "`audit` cannot judge stability by this calibration. It has no baseline, as %s."
+        log.info(message, why)
         return None
 
 
 def read_stability(results: LocalResults) -> dict[str, CaseStability]:
-    """By case."""
+    """Read each case's patient and stabilities from a results folder."""
     path, study = results.local / STABILITY_FILE, results.sent.study
     patients = dict(zip(results.cases["case"], results.cases["patient"], strict=True))
     corruptions = [condition.name for condition in study.conditions if condition != CLEAN]
     rows, regions = read_table(path, STABILITY_COLUMNS), results.cases["region"].unique()
     try:
-        dice = {
-            (r["case"], r["condition"], r["region"]): float(r["stability"] or "nan") for r in rows
-        }
+        keys = ((row["case"], row["condition"], row["region"]) for row in rows)
+        dice = dict(zip(keys, (float(row["stability"] or "nan") for row in rows), strict=True))
         expected = set(product(patients, corruptions, regions))
         if len(rows) != len(dice) or dice.keys() != expected:
             raise ValueError("its rows do not fit the results beside it")
@@ -142,11 +133,8 @@ def read_stability(results: LocalResults) -> dict[str, CaseStability]:
         fix = "Run the command that wrote it again; it keeps finished work."
         raise InputError(path, f"it is damaged ({error}).", fix) from error
     return {
-        case: (
-            patient,
-            {c: mean_of_defined(dice[case, c, r] for r in regions) for c in corruptions},
-        )
-        for case, patient in patients.items()
+        case: (who, {c: mean_of_defined(dice[case, c, r] for r in regions) for c in corruptions})
+        for case, who in patients.items()
     }
 
 
@@ -155,15 +143,15 @@ def _counts_of(results: LocalResults) -> VoxelCounts:
         is_old = results.sent.about["format_version"] == 1
         raise InputError(
             results.folder,
-            ("release 1 wrote it, so " if is_old else "")
+            ("it is of format version 1, so " if is_old else "")
             + f"it lacks {COUNTS_FILE}, which a calibration is fitted on.",
             "Run `segrely evaluate` on the same predictions again, or `segrely study`.",
         )
-    if lost := int(results.cases["status"].isin(NO_PREDICTION).sum()) // len(
-        results.sent.study.regions
-    ):
-        log.warning("%s: %d predictions are missing. Each fails every bound.", results.folder, lost)
-    return read_counts(path, results.cases["case"], len(results.sent.study.regions))
+    regions = len(results.sent.study.regions)
+    if missing := int(results.cases["status"].isin(NO_PREDICTION).sum()) // regions:
+        message = "%s: %d predictions are missing. Each fails every bound."
+        log.warning(message, results.folder, missing)
+    return read_counts(path, results.cases["case"], regions)
 
 
 def _require_held_out(results: LocalResults) -> None:
@@ -188,7 +176,7 @@ def _require_alike(first: LocalResults, other: LocalResults, *, is_same_unit: bo
 
 
 def _require_known_patients(results: Sequence[LocalResults]) -> None:
-    """The references' volumes tell whether cases of one name in several folders are one scan."""
+    """Stop if cases of one name are unclear. The references' volumes tell if they are one scan."""
     seen: dict[str, list[tuple[LocalResults, str, tuple[float, ...]]]] = defaultdict(list)
     for each in results:
         clean = each.cases[each.cases["condition"] == CLEAN.name].sort_values("region")
@@ -210,9 +198,6 @@ def _require_known_patients(results: Sequence[LocalResults]) -> None:
             seen[str(case)].append((each, str(patient), volumes))
 
 
-_ENTRIES = (CALIBRATION_FILE, REPORT_FILE, STRESS_FILE, *file_names([STRESS_FIGURE]))
-
-
 @without_cycle_search()
 def calibrate_results(
     folders: Sequence[Path],
@@ -222,7 +207,7 @@ def calibrate_results(
     conditions: Sequence[str],
     good_dice: float | None,
 ) -> Path:
-    """Returns the path of the report."""
+    """Fit, stress and write a calibration. Return the path of its report."""
     require_risk(alpha)
     if good_dice is not None and not 0 <= good_dice <= 1:
         raise InputError("--good-dice", f"{good_dice} is no Dice.", "Give one such as 0.7.")
@@ -236,7 +221,7 @@ def calibrate_results(
     losses, first = cohort.losses(*chosen), cohort.results[0]
     good_dice = cohort.study.failed_below if good_dice is None else good_dice
     samples = pd.concat(sample_signals(each.cases) for each in cohort.results)
-    calibration = with_statements(
+    calibration = guarantees.with_statements(
         Calibration(
             about=(),
             segrely_version=VERSION,
@@ -258,7 +243,7 @@ def calibrate_results(
         )
     )
     trials = stress_table(losses, cohort.losses, cohort.conditions, cohort.unit, alpha)
-    widths = measured_widths(calibration, losses)
+    widths = guarantees.measured_widths(calibration, losses)
     pages, text = render_calibration(calibration, widths, trials), calibration_text(calibration)
     with locked(out):
         output.claim(_ENTRIES)
@@ -266,7 +251,7 @@ def calibrate_results(
         for name, content in pages.items():
             write_atomically(out / name, content)
         write_atomically(out / CALIBRATION_FILE, text)
-    log_statements(calibration, weaknesses(widths))
+    guarantees.log_statements(calibration, guarantees.weaknesses(widths))
     return out / REPORT_FILE
 
 

@@ -1,9 +1,9 @@
-"""The `flag` command: ranking unlabelled cases for review, by a calibrated threshold."""
+"""The `flag` command, and how it, `apply` and `audit` match predictions with a calibration."""
 
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from segrely.app.scoring.mask_pairs import is_unreadable
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid
+from segrely.core.image.volume import Grid
 from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.descriptions import task_in_field
@@ -30,29 +31,32 @@ from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.reliability import RelevantVoxels, reliability_of
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.schemas.predictions.folder import MAP_KINDS, PredictionFolder
-from segrely.schemas.predictions.records import Settings, differences, names_weights
+from segrely.schemas.predictions.records import Prediction, Settings, differences, names_weights
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results.calibration import SITE, holds_calibration, read_calibration
 from segrely.schemas.results.sections import LOCAL, RESULTS_FILE
 from segrely.schemas.tables import write_table
 from segrely.schemas.tasks import require_same_outputs, task_of_predictions
 
-# MERGED matching:
-# Whether predictions come from the model that a calibration is of.
-
 AS_CALIBRATED = "Predict with the model and options of the calibration."
 UNNAMED_WEIGHTS = "no guarantee unless this is the calibration's model: the weights are unnamed"
 SEEN_IN_TRAINING = "no guarantee: the model was trained on this case"
+_CAVEAT = (
+    "The bound holds only for cases like the calibration's: the same scanners, kinds of case and "
+    "model. It is an average over calibrations, and says nothing of how many failures are missed."
+)
+_READ = "ok"
 
 log = logging.getLogger(__name__)
 
 
 def joined(*notes: str) -> str:
+    """Join the notes that are not empty."""
     return "; ".join(filter(None, notes))
 
 
 def require_same_task(predictions: Path, task: Task) -> None:
-    """Where the predictions tell theirs."""
+    """Stop if the predictions tell their task, and it is not the calibration's."""
     try:
         require_same_outputs(predictions, task_of_predictions(predictions) or task, task)
     except InputError as error:
@@ -63,7 +67,7 @@ def require_same_task(predictions: Path, task: Task) -> None:
 
 
 def require_same_model(source: Path, own: Settings, predictor: str, calibrated: Settings) -> str:
-    """Returns the note for each row: empty where both name their weights."""
+    """Stop if the settings differ. Return each row's note: empty if both name their weights."""
     if own and calibrated and (unmatched := differences(own, calibrated, predictor)):
         cause = f"it was not made as the calibration was ({', '.join(unmatched)})."
         raise InputError(source, cause, AS_CALIBRATED)
@@ -73,26 +77,16 @@ def require_same_model(source: Path, own: Settings, predictor: str, calibrated: 
     return UNNAMED_WEIGHTS
 
 
-CAVEAT = (
-    "The bound holds only for cases like the calibration's: the same scanners, kinds of case and "
-    "model. It is an average over calibrations, and says nothing of how many failures are missed."
-)
-
-_READ = "ok"
-
-
 @dataclass(frozen=True)
-class _Rule:
-    """When a case is flagged, and the model that this is for."""
+class _Calibrated:
+    """A rule for one signal, and the model that it is for."""
 
     signal: str
-    threshold: float
-    p_of: Callable[[float], float]
-    patients: int
+    rule: warning.FlagRule
     good_dice: float
     task: Task
     predictor: str
-    inference: dict[str, Any] | None
+    inference: Settings
 
 
 def flag_cases(
@@ -106,47 +100,39 @@ def flag_cases(
     pred_scheme: Scheme | None,
     workers: int | None,
 ) -> dict[str, Any]:
+    """Rank unlabelled cases for review, and flag those over a calibrated threshold."""
     if not 0 < false_alarms < 1:
         raise InputError("--false-alarms", f"{false_alarms} is no share.", "Give one such as 0.1.")
     if out and (out.is_dir() or out.suffix.lower() != ".csv"):
         raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
     is_results = any((calibration / name).exists() for name in (LOCAL, RESULTS_FILE))
     is_fitted = holds_calibration(calibration) and not is_results
-    rule_of = _rule_of_calibration if is_fitted else _rule_of_results
-    rule = rule_of(calibration, signal, false_alarms, good_dice)
-    signal, threshold = rule.signal, rule.threshold
-    require_same_task(predictions, rule.task)
-    folder = PredictionFolder(predictions, [rule.predictor], pred_scheme, rule.task)
-    unnamed = _require_same_model(predictions, folder, rule)
+    read = _of_calibration if is_fitted else _of_results
+    calibrated = read(calibration, signal, false_alarms, good_dice)
+    signal, rule = calibrated.signal, calibrated.rule
+    require_same_task(predictions, calibrated.task)
+    folder = PredictionFolder(predictions, [calibrated.predictor], pred_scheme, calibrated.task)
+    unnamed = _require_as_calibrated(predictions, folder, calibrated)
     saving = output_file(out, origin_of_predictions(predictions, folder)) if out else None
     names = folder.expected_samples()
     measured = map_cases("Reading", partial(signal_and_status, folder, signal), names, workers)
     ranked = sorted(zip(measured, names, strict=True), key=lambda each: (-each[0][0], each[1]))
-    about = {"signal": signal, "threshold": threshold, "false_alarms": false_alarms}
+    about = {"signal": signal, "threshold": rule.threshold, "false_alarms": false_alarms}
     rows = [
-        {"rank": rank, "case": name, "flagged": value > threshold}
-        | {
-            "status": status,
-            "value": value,
-            "p": rule.p_of(value),
-            **about,
-            "format_version": FORMAT_VERSION,
-            "note": joined(SEEN_IN_TRAINING * (name in folder.seen_in_training), unnamed),
-        }
+        {"rank": rank, "case": name, "flagged": rule.flags(value), "status": status}
+        | {"value": value, "p": rule.p_of(value), **about, "format_version": FORMAT_VERSION}
+        | {"note": joined(SEEN_IN_TRAINING * (name in folder.seen_in_training), unnamed)}
         for rank, ((value, status), name) in enumerate(ranked, start=1)
     ]
     if out and saving:
         with saving:
             write_table(out, list(rows[0]), rows)
-    return about | {
-        "patients": rule.patients,
-        "good_dice": rule.good_dice,
-        "caveat": CAVEAT,
-        "cases": rows,
-    }
+    about |= {"patients": rule.patients, "good_dice": calibrated.good_dice}
+    return about | {"caveat": _CAVEAT, "cases": rows}
 
 
 def flags_text(found: dict[str, Any]) -> str:
+    """Put what `flag_cases` found into lines for the terminal."""
     flagged = [row for row in found["cases"] if row["flagged"]]
     lines = [
         f"{len(flagged)} of {len(found['cases'])} cases are flagged, as their {found['signal']} "
@@ -158,16 +144,16 @@ def flags_text(found: dict[str, Any]) -> str:
         ),
         f"The threshold comes from {found['patients']} patients with a mean Dice of at least "
         f"{found['good_dice']:g}. At most {found['false_alarms']:.1%} of such good cases are "
-        f"expected to be flagged. {CAVEAT}",
+        f"expected to be flagged. {_CAVEAT}",
     ]
     notes = Counter(row["note"] for row in found["cases"] if row["note"])
     lines += [f"For {count} of the cases, there is {note}." for note, count in notes.items()]
     return "\n".join(lines)
 
 
-def _rule_of_results(
+def _of_results(
     folder: Path, signal: str | None, false_alarms: float, good_dice: float | None
-) -> _Rule:
+) -> _Calibrated:
     labelled = read_local(folder)
     labelled.require_whole_references()
     study, samples = labelled.sent.study, warning.sample_signals(labelled.cases)
@@ -177,20 +163,26 @@ def _rule_of_results(
         cause = "the model was trained on some of its cases, so new ones would look more suspect."
         raise InputError(folder, cause, "Calibrate on held-out cases.")
     good_dice = study.failed_below if good_dice is None else good_dice
-    values = list(warning.calibration_values(samples, signal, good_dice).values())
-    _require_enough(folder, len(values), false_alarms, good_dice)
-    if math.isinf(threshold := warning.conformal_threshold(values, false_alarms)):
+    values = warning.good_signals(samples, signal, good_dice)
+    if len(values) < (needed := warning.fewest_for(false_alarms)):
+        looser = math.ceil(100 / (len(values) + 1)) / 100
+        raise InputError(
+            folder,
+            f"too few patients: {len(values)} have a clean case with a mean Dice of at least "
+            f"{good_dice:g}, and a bound of {false_alarms:g} on false alarms needs {needed}.",
+            "Label more patients, or lower --good-dice"
+            + (f", or give --false-alarms {looser:g}." if values else "."),
+        )
+    rule = warning.rule_of_values(values, false_alarms)
+    if math.isinf(rule.threshold):
         cause = "so many of its good cases have an empty mask that nothing could be flagged."
         raise InputError(folder, cause, "Calibrate on cases with a region, or raise --good-dice.")
-    model = study.task, labelled.predictor, labelled.inference
-    p_of = partial(warning.conformal_p, values)
-    return _Rule(signal, threshold, p_of, len(values), good_dice, *model)
+    return _Calibrated(signal, rule, good_dice, study.task, labelled.predictor, labelled.inference)
 
 
-def _rule_of_calibration(
+def _of_calibration(
     path: Path, signal: str | None, false_alarms: float, good_dice: float | None
-) -> _Rule:
-    """It has a few thresholds, so p is the lowest rate at which a case would be flagged."""
+) -> _Calibrated:
     fitted = read_calibration(path)
     if fitted.guarantee != SITE:
         cause = "`segrely pool` wrote it, and sites send nothing that a threshold could come from."
@@ -199,24 +191,19 @@ def _rule_of_calibration(
     if good_dice not in (None, fitted.good_dice):
         cause = f"its thresholds are of cases with a mean Dice of at least {fitted.good_dice:g}."
         raise InputError(path, cause, f"Calibrate again with --good-dice {good_dice:g}.")
-    patients = fitted.signals[signal].good_patients
-    thresholds = {each.false_alarms: each.value for each in fitted.signals[signal].thresholds}
-    if false_alarms not in thresholds:
-        rates = " or ".join(f"{rate:g}" for rate in thresholds)
+    summary = fitted.signals[signal]
+    if not (rule := warning.rule_of_summary(summary, false_alarms)):
+        rates = " or ".join(f"{each.false_alarms:g}" for each in summary.thresholds)
         raise InputError(
             path,
             f"it has no threshold for {false_alarms:g} false alarms. That needs "
             f"{warning.fewest_for(false_alarms)} patients with a mean Dice of at least "
-            f"{fitted.good_dice:g}, and {patients} had one.",
+            f"{fitted.good_dice:g}, and {summary.good_patients} had one.",
             (f"Give --false-alarms {rates}. " if rates else "")
             + "For any rate or --good-dice, give --calibration the results folder.",
         )
-
-    def p_of(value: float) -> float:
-        return min((rate for rate, limit in thresholds.items() if value > limit), default=1.0)
-
-    model = task_in_field(fitted.task, path), fitted.predictor, fitted.inference
-    return _Rule(signal, thresholds[false_alarms], p_of, patients, fitted.good_dice, *model)
+    task = task_in_field(fitted.task, path)
+    return _Calibrated(signal, rule, fitted.good_dice, task, fitted.predictor, fitted.inference)
 
 
 def _chosen(source: Path, signal: str | None, offered: Sequence[str]) -> str:
@@ -229,65 +216,55 @@ def _chosen(source: Path, signal: str | None, offered: Sequence[str]) -> str:
     return signal or offered[0]
 
 
-def _require_enough(source: Path, patients: int, false_alarms: float, good_dice: float) -> None:
-    if patients < (needed := warning.fewest_for(false_alarms)):
-        looser = math.ceil(100 / (patients + 1)) / 100
-        raise InputError(
-            source,
-            f"too few patients: {patients} have a clean case with a mean Dice of at least "
-            f"{good_dice:g}, and a bound of {false_alarms:g} on false alarms needs {needed}.",
-            "Label more patients, or lower --good-dice"
-            + (f", or give --false-alarms {looser:g}." if patients else "."),
-        )
-
-
-def _require_same_model(root: Path, folder: PredictionFolder, rule: _Rule) -> str:
-    kind = MAP_KINDS[rule.signal == "disagreement"]
-    if not folder.masks or (rule.predictor, kind) not in folder.kinds:
-        cause = f"it has no {kind} maps of the predictor {rule.predictor}."
+def _require_as_calibrated(root: Path, folder: PredictionFolder, calibrated: _Calibrated) -> str:
+    kind = MAP_KINDS[calibrated.signal == "disagreement"]
+    if not folder.masks or (calibrated.predictor, kind) not in folder.kinds:
+        cause = f"it has no {kind} maps of the predictor {calibrated.predictor}."
         raise InputError(root, cause, AS_CALIBRATED)
-    if rule.signal == "member_dice" and not folder.inference:
+    if calibrated.signal == "member_dice" and not folder.inference:
         raise InputError(root, "it has no manifest, which holds member_dice.", AS_CALIBRATED)
     own = folder.inference.as_fields() if folder.inference else None
-    return require_same_model(root, own, rule.predictor, rule.inference)
+    return require_same_model(root, own, calibrated.predictor, calibrated.inference)
 
 
-def signal_and_status(folder: PredictionFolder, signal: str, name: str) -> tuple[float, str]:
-    """A case whose mask is lost is the most suspect."""
-    if name not in folder.masks:
-        return math.inf, MISSING
+def read_prediction(folder: PredictionFolder, case: str) -> tuple[Prediction, Grid] | str:
+    """Read a case's one prediction and its file's grid, or say that it is missing or unreadable."""
+    if (path := folder.masks.get(case)) is None:
+        return MISSING
     try:
-        return _signal_of(folder, name, signal), _READ
+        stored = read_grid(path)
+        found = read_consistent(folder, case, stored.reoriented("LPS"), path) or {}
     except InputError as error:
-        if error.source != folder.masks[name] or not is_unreadable(error):
+        if error.source != path or not is_unreadable(error):
             raise
-        return math.inf, UNREADABLE
-
-
-def _signal_of(folder: PredictionFolder, name: str, signal: str) -> float:
-    """Exactly as in `cases.csv`, since no signal looks at the reference."""
-    grid = read_grid(path := folder.masks[name]).reoriented("LPS")
-    found = read_consistent(folder, name, grid, path) or {}
+        return UNREADABLE
     (prediction,) = found.values()
+    return prediction, stored
+
+
+def signal_and_status(folder: PredictionFolder, signal: str, case: str) -> tuple[float, str]:
+    """Read a case's signal. One without a readable mask is the most suspect."""
+    if isinstance(found := read_prediction(folder, case), str):
+        return math.inf, found
+    return signal_of(folder, signal, case, found[0], found[1].reoriented("LPS")), _READ
+
+
+def signal_of(
+    folder: PredictionFolder, signal: str, case: str, prediction: Prediction, grid: Grid
+) -> float:
+    """Compute a case's signal exactly as in `cases.csv`: no signal looks at the reference."""
+    task = folder.task
     if signal == "member_dice":
-        if not all(folder.member_dice(name).get(region) for region in folder.task.regions):
-            raise InputError(path, "the manifest lacks it.", "Predict it again.")
-        by_region = [
-            fmean(folder.member_dice(name)[r])
-            if folder.task.mask(prediction.labels.values, r).any()
-            else np.nan
-            for r in folder.task.regions
-        ]
+        dice, labels = folder.member_dice(case), prediction.labels.values
+        if not all(dice.get(region) for region in task.regions):
+            raise InputError(folder.masks[case], "the manifest lacks it.", "Predict it again.")
+        by_region = [fmean(dice[r]) if task.mask(labels, r).any() else np.nan for r in task.regions]
     else:
-        nothing = RegionMask(Crop(np.zeros((1, 1, 1), bool)), grid.shape)
-        by_region = [
-            reliability_of(
-                RelevantVoxels(nothing, probability, signal_roots(prediction, region)),
-                voxels=None,
-                seed=0,
-            ).scores[warning.SIGNAL_COLUMNS[signal]]
-            for region, probability in (prediction.probabilities or {}).items()
-        ]
+        nothing, by_region = RegionMask(Crop(np.zeros((1, 1, 1), bool)), grid.shape), []
+        for region, probability in (prediction.probabilities or {}).items():
+            relevant = RelevantVoxels(nothing, probability, signal_roots(prediction, region))
+            scores = reliability_of(relevant, voxels=None, seed=0).scores
+            by_region.append(scores[warning.SIGNAL_COLUMNS[signal]])
     # In the order of `cases.csv`, so that the sum is the same to the last bit.
-    ordered = [value for _, value in sorted(zip(folder.task.regions, by_region, strict=True))]
+    ordered = [value for _, value in sorted(zip(task.regions, by_region, strict=True))]
     return float(warning.case_signal(signal, np.array(ordered)))

@@ -1,19 +1,22 @@
 """Predicting each case under the corruptions, and comparing those masks with its clean one."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from segrely.app.deployment.flag import signal_and_status, signal_of
 from segrely.app.pipeline.case_store import ViewerCase, ViewerStore, as_rank
+from segrely.app.pipeline.evaluate import read_consistent
 from segrely.core import VERSION
 from segrely.core.cases.scans import largest_voxel_count, read_scans
 from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Receipt, Resumable, fingerprint
-from segrely.core.runtime.workers import worker_count
+from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.viewer_data import ViewerCaseBuilder
 from segrely.metrics.scores.segmentation import region_overlaps
@@ -27,6 +30,9 @@ from segrely.schemas.results.calibration import LOG_ODDS, Calibration, calibrati
 from segrely.schemas.results.run_records import Overlaps
 from segrely.schemas.study import Study
 
+# A case's overlaps, and its signal on the clean scan: NaN if none is asked for.
+Measured = tuple[Overlaps, float]
+
 
 def measure_stability(
     cases: Sequence[RawCase],
@@ -34,10 +40,11 @@ def measure_stability(
     model: Model,
     study: Study,
     calibration: Calibration | None,
+    signal: str | None,
     store: Path,
     workers: int | None,
-) -> tuple[list[Overlaps], list[ViewerCase]]:
-    """For each case, and the viewer's films of the least stable.
+) -> tuple[list[Measured], list[ViewerCase]]:
+    """Measure each case, and return the viewer's data of the least stable too.
 
     `clean` holds the predictions of one predictor, and `store` what is finished.
     """
@@ -61,25 +68,33 @@ def measure_stability(
     done = {key: found for key, receipt in receipts.items() if (found := receipt.read())}
     for key in viewer_cases.lacking({key: as_rank(found["rank"]) for key, found in done.items()}):
         del done[key]
+    shared = clean, predict, study, calibration, signal, viewer_cases
     jobs = [
-        _StabilityJob(
-            case, clean, predict, study, calibration, viewer_cases, key, receipt, done.get(key)
-        )
+        _StabilityJob(case, *shared, key, receipt, done.get(key))
         for case, (key, receipt) in zip(cases, receipts.items(), strict=True)
     ]
     voxels = largest_voxel_count(case.files for case in cases)
-    workers = worker_count(workers, voxels, len(study.regions))
-    overlaps = Resumable(jobs, "cases").run("Corrupting and predicting", workers)
-    return overlaps, [viewer_case for shown in viewer_cases.shown() for viewer_case in shown]
+    at_once = worker_count(workers, voxels, len(study.regions))
+    measured = Resumable(jobs, "cases").run("Corrupting and predicting", at_once)
+    # A receipt holds no signal, so the cases that were kept are read for it.
+    if signal and (kept := {n: job.case.info.case for n, job in enumerate(jobs) if job.earlier}):
+        read = partial(signal_and_status, clean, signal)
+        signals = map_cases("Reading", read, list(kept.values()), workers)
+        for number, (value, _) in zip(kept, signals, strict=True):
+            measured[number] = measured[number][0], value
+    return measured, [viewer_case for shown in viewer_cases.shown() for viewer_case in shown]
 
 
 @dataclass(frozen=True, eq=False)
 class _StabilityJob:
+    """One case's resumable work, which reads its clean prediction once."""
+
     case: RawCase
     clean: PredictionFolder
     predict: Callable[[CroppedScans, str], Prediction]
     study: Study
     calibration: Calibration | None
+    signal: str | None
     viewer_cases: ViewerStore
     key: str
     receipt: Receipt
@@ -88,17 +103,23 @@ class _StabilityJob:
 
     @property
     def sample_count(self) -> int:
+        """How many samples the case has."""
         return len(self.study.conditions)
 
-    def finished(self) -> Overlaps | None:
-        return self.earlier["overlaps"] if self.earlier else None
+    def finished(self) -> Measured | None:
+        """What an earlier run measured, if that still holds."""
+        return (self.earlier["overlaps"], math.nan) if self.earlier else None
 
-    def run(self, progress: Progress) -> Overlaps:
+    def run(self, progress: Progress) -> Measured:
+        """Predict the case under each corruption, and write its receipt."""
         name, task, scans = self.case.info.case, self.study.task, read_scans(self.case.files)
         crop, (predictor,) = cropped(scans), self.clean.predictors
-        found = self.clean.read(name, crop.grid, self.case.files.scans[0])
-        assert found is not None
-        prediction, overlaps = found.pop(predictor), {}
+        # Maps that give a signal must fit their mask, as for `flag`.
+        read = read_consistent if self.signal else PredictionFolder.read
+        prediction = (read(self.clean, name, crop.grid, self.case.files.scans[0]) or {})[predictor]
+        signal, overlaps = math.nan, {}
+        if self.signal:
+            signal = signal_of(self.clean, self.signal, name, prediction, crop.grid)
         clean = prediction.labels.trimmed()
         pictures = partial(display_scans, crop, task, every_channel=True)
         truth = GroundTruth(clean, crop.grid, crop.foreground, all_scans=pictures)
@@ -118,4 +139,4 @@ class _StabilityJob:
             )
         self.viewer_cases.offer(self.key, rank := viewer_case.rank_by_stability(), viewer_case)
         self.receipt.write({"overlaps": overlaps, "rank": rank})
-        return overlaps
+        return overlaps, signal
