@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from statistics import median_low
 
 import pandas as pd
 
 from segrely.core.errors import listed
+from segrely.metrics.recalibration.bounds import RangesRow
 from segrely.metrics.summaries.audit import (
     FEWEST_TO_CALIBRATE,
     Audit,
@@ -42,8 +43,6 @@ from segrely.schemas.study import Study
 
 # What of the calibration's baseline an audit shares, or why nothing.
 Shared = Sequence[StabilitySummary] | NoBaseline
-# Rows of `ranges.csv`.
-Ranges = Sequence[Mapping[str, str]]
 
 NO_ACCURACY = (
     "Accuracy was not measured. A model can be stable, confident and wrong, and only labelled "
@@ -61,7 +60,7 @@ def render_audit(
     predictor: str,
     calibration: Calibration | None,
     shared: Sequence[StabilitySummary],
-    ranges: Ranges,
+    ranges: Sequence[RangesRow],
     *,
     skipped: Sequence[str],
     synthetic: bool,
@@ -375,16 +374,12 @@ def _worst_table(audit: Audit) -> Table:
     )
 
 
-def _ranges_table(ranges: Ranges, audit: Audit, study: Study) -> Table:
+def _ranges_table(ranges: Sequence[RangesRow], audit: Audit, study: Study) -> Table:
     regions, cells = study.regions[:_MOST_REGIONS], {}
-    for row in ranges:
-        ml, low, high, floor = (
-            float(row[column] or math.nan)
-            for column in ("volume_ml", "volume_low_ml", "volume_high_ml", "dice_floor")
-        )
+    for name, region, (ml, low, high, floor), note in ranges:
         bounds = [f"{number(low, 1)} to {number(high, 1)} mL"] if math.isfinite(high) else []
         bounds += [f"Dice floor {number(floor, 2)}"] if floor > 0 else []
-        cells[row["case"], row["region"]] = [f"{number(ml, 1)} mL", *bounds, row["note"]]
+        cells[name, region] = [f"{number(ml, 1)} mL", *bounds, note]
     rows = [
         [[case.info.case], *(cells[case.info.case, region] for region in regions)]
         for case in (audit.cases[:_MOST_ROWS] if ranges else ())

@@ -102,11 +102,12 @@ def apply(
     >>> print(ranges.eval("volume_low_ml <= volume_ml <= volume_high_ml").all())
     True
     """
-    from segrely.app.deployment.apply import apply_calibration
+    from segrely.app.deployment.apply import RANGES_FILE, apply_calibration
 
-    return apply_calibration(
+    apply_calibration(
         Path(predictions), Path(calibration), Path(out), pred_scheme=pred_scheme, workers=workers
     )
+    return Path(out) / RANGES_FILE
 
 
 def flag(
