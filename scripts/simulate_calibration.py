@@ -14,8 +14,7 @@ import pandas as pd
 
 from segrely.app.deployment.calibrate import LabelledCohort
 from segrely.metrics.disclosure.submission import curves_to_send
-from segrely.metrics.recalibration.federation import pool_region
-from segrely.metrics.recalibration.fitting import fit_region
+from segrely.metrics.recalibration.fitting import fit_region, pool_region
 from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.recalibration.stress import for_all, trial
 from segrely.schemas.conditions import CLEAN

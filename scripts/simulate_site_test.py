@@ -18,8 +18,7 @@ import pandas as pd
 
 from segrely.app.deployment.calibrate import read_stability
 from segrely.app.federation.local_results import read_local
-from segrely.metrics.decisions.warning import sample_signals
-from segrely.metrics.recalibration.fitting import signal_summaries
+from segrely.metrics.decisions.warning import sample_signals, signal_summaries
 from segrely.metrics.summaries.audit import judged, site_test, stabilities, stability_summary
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.results.run_records import AuditedCase

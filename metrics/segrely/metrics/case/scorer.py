@@ -271,7 +271,7 @@ class CaseScorer:
             evidence |= chow_statistics(relevant)
         if true.ignored:
             return evidence  # The rest asks where the reference's surface lies.
-        evidence |= self._strata[region].evidence(relevant, budgets)
+        evidence |= self._strata[region].statistics(relevant, budgets)
         if is_full and isinstance(varied, Prediction):
             probability, roots = varied.maps[0][region], signal_roots(varied, region)
             evidence |= sensitivity_statistics(relevant, true, probability, roots)

@@ -10,7 +10,7 @@ from segrely.core import VERSION
 from segrely.metrics.disclosure.case_scores import CaseScores
 from segrely.metrics.disclosure.coarsening import SHARE_RESOLUTION
 from segrely.metrics.disclosure.sent_cells import Cell, SentCells
-from segrely.metrics.recalibration.federation import summed_curves
+from segrely.metrics.recalibration.fitting import summed_curves
 from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.schemas.predictors import primary

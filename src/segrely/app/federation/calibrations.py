@@ -9,7 +9,7 @@ from segrely.app.federation.submissions import SiteFile, mismatches
 from segrely.core import VERSION
 from segrely.core.errors import InputError, listed
 from segrely.core.task.descriptions import task_field
-from segrely.metrics.recalibration.federation import (
+from segrely.metrics.recalibration.fitting import (
     default_guarantee,
     pool_region,
     without_absent_patients,

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from segrely.core.errors import listed
 from segrely.metrics.decisions.warning import fewest_for
-from segrely.metrics.recalibration.federation import sites_for_useful_masks
+from segrely.metrics.recalibration.fitting import sites_for_useful_masks
 from segrely.metrics.recalibration.losses import dice_floor
 from segrely.metrics.recalibration.stress import Losses, for_all, trial
 from segrely.report.common.rendering import Cell, Table
