@@ -31,6 +31,7 @@ LARGEST_VALUES, REGIONS = largest_values(BRATS), BRATS.regions
 
 
 def simulated(template, quality, fragility, random):
+    """The results in `template`, with their means moved at random."""
     results = json.loads(template)
     for name in ("scores", "scores_all_regions", "change"):
         for place, cell in RESULT_SECTIONS[name].cells(results[name]):
@@ -46,11 +47,12 @@ def simulated(template, quality, fragility, random):
 
 
 def as_submission(results):
-    """Made-up results have no patient to hide."""
+    """The submission of made-up results, which have no patient to hide."""
     return tabled(results, REGIONS, lambda section, place, cell: cell)
 
 
 def write_federation(paths, template, sites, models):
+    """Write MedPerf's export of a federation twice: as submissions, and as whole results."""
     random = np.random.RandomState(0)
     ease, skill = -random.exponential(0.02, sites), -random.uniform(0.03, 0.08, models)
     with ExitStack() as stack:
@@ -67,6 +69,7 @@ def write_federation(paths, template, sites, models):
 
 
 def timed_pool(path, out):
+    """Run `segrely pool`, print its time and memory, and return the seconds."""
     started = time.monotonic()
     command = [Path(sys.executable).with_name("segrely"), "pool", path, "--out", out]
     command.append("--all-approved")
@@ -79,7 +82,7 @@ def timed_pool(path, out):
 
 
 def largest_difference(small, full):
-    """Between the pooled means that both have. It is relative for distances."""
+    """The largest gap between the pooled means that both have. It is relative for distances."""
     gaps = []
     for model, trees in small["models"].items():
         for name, section in RESULT_SECTIONS.items():
@@ -92,10 +95,12 @@ def largest_difference(small, full):
 
 
 def read(path):
+    """Parse a YAML file."""
     return yaml.load(path.read_text(), yaml.CSafeLoader)
 
 
 def main():
+    """Time both kinds of file, and compare what they pool to."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--out", type=Path, required=True)

@@ -37,15 +37,12 @@ def coverage(name, size, cohorts):
     """The share of intervals that hold the mean, and their width: at a site, and from moments."""
     (mean, draw), random = DISTRIBUTIONS[name], np.random.RandomState(size)
     metric = "hd95_capped" if "capped" in name else name.partition(",")[0].lower()
-    largest, values = (
-        largest_values(BRATS)[metric],
-        np.array([draw(random, size) for _ in range(cohorts)]),
-    )
+    largest = largest_values(BRATS)[metric]
+    values = np.array([draw(random, size) for _ in range(cohorts)])
     moments = np.full(cohorts, size), values.mean(axis=1), values.std(axis=1, ddof=1)
+    at_site = bounded_intervals([(each, np.arange(size)) for each in values], largest)
     ends = {
-        "at a site": np.transpose(
-            bounded_intervals([(v, np.arange(size)) for v in values], largest)
-        ),
+        "at a site": np.transpose(at_site),
         "from moments": gaffke_ends_by_moments(*moments, largest),
     }
     return {
@@ -55,7 +52,7 @@ def coverage(name, size, cohorts):
 
 
 def false_positives(size, scans, cohorts):
-    """Two equally good models, on patients whose `scans` repeat scans are nearly alike."""
+    """How often each test tells two equal models apart, on `scans` alike scans a patient."""
     random, patients = np.random.RandomState(size), np.repeat(np.arange(size), scans)
     found = {"Wilcoxon": [], "sign test": []}
     for _ in range(cohorts):

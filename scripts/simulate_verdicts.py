@@ -18,6 +18,7 @@ from segrely.schemas.predictors import primary
 
 SITES, PATIENTS, CORRUPTIONS = (1, 10, 30), (10, 30, 100), 11
 SIGNAL = "uncertainty_near_prediction"
+THREE = np.arange(CORRUPTIONS) < 3
 
 
 def made_up(random, sites, patients, *, fall=0.0, sd=0.03, rise=0.0, tails=None, link=0.0):
@@ -65,6 +66,7 @@ def patients_of(folders):
 
 
 def moments(after, before=None):
+    """The moments that a site would send of these patients, who are the last axis."""
     count = after.shape[-1]
     n = np.full(after.shape[:-1], float(count))
     found = {"n": n, "patients": n, "mean": after.mean(axis=-1)}
@@ -98,22 +100,24 @@ def rates(draw, sites, patients, runs, where=slice(None)):
 
 
 def at_one_site(random, sites, patients):
+    """Draw patients of whom one site's fall under the first corruption."""
     fall = np.zeros((sites, CORRUPTIONS))
     fall[0, 0] = 0.05
     return made_up(random, sites, patients, fall=fall, sd=0.05)
 
 
 def at_every_site(random, sites, patients):
+    """Draw patients who all fall under the first corruption."""
     return made_up(random, sites, patients, fall=0.05 * (np.arange(CORRUPTIONS) == 0), sd=0.05)
 
 
 def noticed_at_some_sites(random, sites, patients):
+    """Draw patients with three noticed falls at every tenth site."""
     only = np.zeros((sites, CORRUPTIONS))
     only[::10] = THREE
     return made_up(random, sites, patients, fall=0.2 * only, rise=0.2 * only)
 
 
-THREE = np.arange(CORRUPTIONS) < 3
 # Each with the questions to which any yes is false.
 NULLS = {
     "No effect": (made_up, (FELL, SILENT_FAILURE)),
@@ -135,6 +139,7 @@ NULLS = {
 
 
 def real_nulls(folders):
+    """Scenarios as in `NULLS`, from the patients of these results folders."""
     real = partial(resampled, patients_of(folders))
     return {
         "Real changes, centred": (real, (FELL, SILENT_FAILURE)),
@@ -144,7 +149,7 @@ def real_nulls(folders):
 
 
 def print_table(corner, rows, sizes):
-    """`rows` give by name, for each number of sites, the shares at those `sizes`."""
+    """Print Markdown. `rows` give by name, for each number of sites, the shares at `sizes`."""
     print(f"\n| {corner}; {' / '.join(map(str, sizes))} patients a site |", end="")
     print(*(f" {count} site{'s' * (count > 1)} |" for count in SITES), sep="")
     print("|---" * (len(SITES) + 1) + "|")
@@ -154,6 +159,7 @@ def print_table(corner, rows, sizes):
 
 
 def rows_of(scenarios, sizes, runs, where=slice(None)):
+    """A row for each scenario and question, as `print_table` takes them."""
     for name, (draw, questions) in scenarios.items():
         found = [[rates(draw, sites, n, runs, where) for n in sizes] for sites in SITES]
         for question in questions:

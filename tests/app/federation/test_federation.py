@@ -21,9 +21,15 @@ from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.schemas.results import medperf
 from segrely.schemas.results.sections import RESULT_SECTIONS
-from segrely.schemas.results.submission import sections_of
 from tests import tiny
-from tests.helpers import as_plain_maps, assert_pooled_exactly, drawing_figures, file_bytes, rewrite
+from tests.helpers import (
+    as_plain_maps,
+    assert_pooled_exactly,
+    drawing_figures,
+    file_bytes,
+    rewrite,
+    sections_of,
+)
 
 MARKER = "Zebedee"
 

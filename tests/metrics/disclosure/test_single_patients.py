@@ -16,8 +16,7 @@ from segrely.metrics.summaries.describe import error_parts
 from segrely.metrics.summaries.paired import comparison_table
 from segrely.schemas.results.metrics import MASK_METRICS, METRICS
 from segrely.schemas.results.sections import RESULT_SECTIONS
-from segrely.schemas.results.submission import sections_of
-from tests.helpers import omit, results_of, score_rows, study_of, submission_of_rows
+from tests.helpers import omit, results_of, score_rows, sections_of, study_of, submission_of_rows
 
 REGIONS, CONDITIONS = ("WT", "TC", "ET"), ("clean", "noise-0.05", "noise-0.1")
 WATCHED = ("dice", "ece", "uncertainty", "uncertainty_near_prediction")

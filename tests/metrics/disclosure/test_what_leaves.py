@@ -12,22 +12,28 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from segrely.app.federation.submissions import submission_of
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.disclosure.coarsening import coarsened
-from segrely.metrics.disclosure.results_document import release
+from segrely.metrics.disclosure.results_document import disclose
 from segrely.metrics.disclosure.submission import tabled
 from segrely.metrics.pooling.federation import pool_results
-from segrely.metrics.pooling.stacks import SiteResult
+from segrely.metrics.pooling.reading import site_file_of
 from segrely.metrics.statistics.intervals import gaffke_ends, gaffke_ends_by_moments
 from segrely.schemas.cohort.site_files import POPULATIONS
 from segrely.schemas.predictions.records import Inference
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
 from segrely.schemas.results.sections import RESULT_SECTIONS, Provenance, put, results_text
-from segrely.schemas.results.submission import GRIDS, TABLES, Curve, curves_table, sections_of
+from segrely.schemas.results.submission import GRIDS, TABLES, Curve, curves_table
 from segrely.schemas.study import MOST_REGIONS_WITH_CURVES, preset_for
-from tests.helpers import results_of, score_rows, study_of, submission_of_rows, summarised
+from tests.helpers import (
+    results_of,
+    score_rows,
+    sections_of,
+    study_of,
+    submission_of_rows,
+    summarised,
+)
 
 REGIONS = ("WT", "TC", "ET")
 
@@ -102,7 +108,7 @@ def test_of_a_models_numbers_only_those_of_scored_predictors_and_of_a_few_values
     rows = score_rows(5, ["clean"])
     passes = {"single": 77, "ensemble": 24, "tta-9": 65}
     provenance = Provenance(study_of(rows), Inference(3, passes, True, "cpu", seed=4), False)
-    sent = release(summarised(rows, decisions="none"), provenance, ())[1]["inference"]
+    sent = disclose(summarised(rows, decisions="none"), provenance, ())[1]["inference"]
     assert sent["passes"] == {"single": None, "ensemble": 24}
     assert sent.keys() == {"members", "passes", "mirroring", "device", "average", "variant"}
 
@@ -198,8 +204,7 @@ def site_results(seed):
 
 def test_submissions_pool_to_the_figures_of_the_results():
     def pooled(convert):
-        sent = [submission_of(convert(site_results(n)), "test", str(n), "m") for n in range(3)]
-        results = [SiteResult(s.site, "m", s.about["cohort"], None, s.sections) for s in sent]
+        results = [site_file_of(convert(site_results(n)), "test", str(n), "m") for n in range(3)]
         return pool_results(results, {}, study_of(score_rows(1))).document["models"]["m"]
 
     def as_stored(results):

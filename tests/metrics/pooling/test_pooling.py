@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.meta_analysis import combine_effects
 
-from segrely.metrics.disclosure.differencing import releasable
+from segrely.metrics.disclosure.differencing import disclosable
 from segrely.metrics.statistics.intervals import leave_one_out, random_effects
 from segrely.schemas.results.sections import RESULT_SECTIONS
 from tests.helpers import (
@@ -235,7 +235,7 @@ def test_one_sites_pooled_intervals_are_its_own_and_near_its_local_ones():
 
 
 @pytest.mark.parametrize(
-    ("groups", "released"),
+    ("groups", "disclosed"),
     [
         ([range(6), range(6, 12)], [True, True]),
         ([range(6), range(6, 11), [11]], [True, False, False]),
@@ -245,12 +245,12 @@ def test_one_sites_pooled_intervals_are_its_own_and_near_its_local_ones():
         ([[]], [True]),
     ],
 )
-def test_which_subgroups_of_twelve_may_leave(groups, released):
-    assert releasable([np.isin(np.arange(12), g) for g in groups], np.arange(12), 5) == released
+def test_which_subgroups_of_twelve_may_leave(groups, disclosed):
+    assert disclosable([np.isin(np.arange(12), g) for g in groups], np.arange(12), 5) == disclosed
 
 
 def test_a_subgroup_is_counted_in_patients():
-    assert releasable([np.arange(12) < 6], np.array([0, 0, 1, 2, 3, 3, *range(4, 10)]), 5) == [
+    assert disclosable([np.arange(12) < 6], np.array([0, 0, 1, 2, 3, 3, *range(4, 10)]), 5) == [
         False
     ]
 

@@ -15,14 +15,14 @@ from statsmodels.stats.multitest import multipletests
 
 from segrely.metrics.disclosure.submission import tabled
 from segrely.metrics.pooling.judging import judge_site
-from segrely.metrics.summaries.shift import change_table, rise_table
+from segrely.metrics.summaries.paired import change_table, rise_table
 from segrely.schemas.results.sections import results_text
-from segrely.schemas.results.submission import sections_of
 from tests.helpers import (
     federation_of,
     omit,
     results_of,
     score_rows,
+    sections_of,
     study_of,
     submission_of_rows,
     summarised,

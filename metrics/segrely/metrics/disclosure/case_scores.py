@@ -1,4 +1,7 @@
-"""A cohort's scores as arrays of (run, region, case), and what of each metric may be summed."""
+"""A cohort's scores as they may be summed, and the moments that may leave.
+
+Arrays are (run, region, case), or (region, case) for one cell, and NaN where there is no value.
+"""
 
 import itertools
 import math
@@ -20,20 +23,16 @@ from segrely.metrics.disclosure.coarsening import (
     without_lone_differences,
     without_lone_members,
 )
-from segrely.metrics.disclosure.differencing import releasable
+from segrely.metrics.disclosure.differencing import disclosable
 from segrely.metrics.statistics.verdicts import NOTABLE_RISE_PERCENT
+from segrely.metrics.summaries import missing_predictions
 from segrely.metrics.summaries.describe import error_parts, metric_columns, records, subset_masks
-from segrely.metrics.summaries.missing_predictions import (
-    SIGNAL_LIMITS,
-    counting_missing,
-    is_missing,
-)
 from segrely.schemas.predictors import in_order, primary
 from segrely.schemas.results.metrics import JUDGED_SIGNALS, MASK_METRICS
 from segrely.schemas.results.submission import TABLES
 from segrely.schemas.study import Study
 
-DICE = ("dice", "dice_unless_both_empty")
+_DICE = ("dice", "dice_unless_both_empty")
 DISTANCES, _DISTANCE_STEP_MM = ("hd95", "hd95_capped"), 2.0
 # It counts penalties, and a count may be of one patient.
 _COUNT = "hd95_penalty"
@@ -45,10 +44,17 @@ _TWINS = {
 }
 # Where the Dice values of a cell add up to less, anyone can guess their sum: the model has failed.
 _GUESSABLE_DICE = 1.0
+# A few patients with repeat scans count as lying this many variances from the mean, or that and a
+# multiple of the step. So only an outlier among them shows, and no standard error is too small.
+_REPEATS_DISTANCE, _REPEATS_STEP = 2, 4
+# Distances on a grid take few values. With a smaller SD, a finer sum could be solved for them all.
+_CLOSE_MM, _SUM_MM = 3.0, 1.0
 
 
 @dataclass(frozen=True, eq=False)
-class Metric:
+class _Metric:
+    """One metric's values, exact and as they may be summed."""
+
     # With the penalties of missing masks, which the other arrays lack.
     exact: Array
     is_secret: Mask
@@ -58,22 +64,14 @@ class Metric:
     step: float
 
 
-def _resolution_of(metric: str) -> tuple[float, float]:
-    """The step of a coarse sum, and the share of one patient's difference that is negligible."""
-    # Distances take few values and jump far, so only equal ones count as tied.
-    if metric in DISTANCES:
-        return _DISTANCE_STEP_MM, 0
-    return SHARE_RESOLUTION * SIGNAL_LIMITS.get(metric, 1), NEGLIGIBLE
-
-
 class CaseScores:
-    """The runs begin with the clean scans, and those with the predictor that is submitted.
+    """All scores of a cohort. The runs begin with clean scans and the submitted predictor.
 
     With `models`, the column `predictor` names those, in place of one model's predictors.
     """
 
     def __init__(self, cases: pd.DataFrame, study: Study, models: Sequence[str] = ()) -> None:
-        cases, self._are_models = counting_missing(cases), bool(models)
+        cases, self._are_models = missing_predictions.counting_missing(cases), bool(models)
         scored = models or in_order(cases["predictor"].unique())
         self.predictors = list(models or dict.fromkeys([primary(scored), *scored]))
         self.regions, conditions = study.regions, [each.name for each in study.conditions]
@@ -87,15 +85,16 @@ class CaseScores:
         case = pd.Index(listed["case"]).get_indexer(pd.Index(cases["case"]))
         self._places = at[0] * len(self.predictors) + at[1], at[2], case
         self._shape = len(self.runs), len(self.regions), len(listed)
-        self._columns, self._metrics = metric_columns(cases, study), dict[str, Metric]()
-        self.is_missing = self._array(is_missing(cases).to_numpy()) == 1
+        self._columns, self._metrics = metric_columns(cases, study), dict[str, _Metric]()
+        self.is_missing = self._array(missing_predictions.is_missing(cases).to_numpy()) == 1
         self.is_both_empty, self._is_ok, is_invented = (
             self._array((cases["status"] == status).to_numpy()) == 1
             for status in ("both_empty", "ok", "ref_empty")
         )
         self.is_predicted = self._is_ok | is_invented
 
-    def of(self, metric: str) -> Metric:
+    def of(self, metric: str) -> _Metric:
+        """The values of that metric, which are worked out once."""
         if metric not in self._metrics:
             self._metrics[metric] = self._metric(metric)
         return self._metrics[metric]
@@ -106,23 +105,22 @@ class CaseScores:
         shows = self.patients.are_few(~self.is_missing) & self.is_missing.any(axis=-1)
         # Only the cases with a score of their own hide each other: one of masks, and one of maps.
         hiding = self._is_ok.any(axis=0), (~self.is_both_empty & ~self.is_missing).any(axis=0)
-        for region, cases in itertools.product(
-            np.flatnonzero(self.is_missing.any(axis=(0, 2))), hiding
-        ):
+        regions = np.flatnonzero(self.is_missing.any(axis=(0, 2)))
+        for region, cases in itertools.product(regions, hiding):
             among = cases[region]
             has_mask = ~self.is_missing[:, region, among]
             runs = np.flatnonzero(~shows[:, region] & has_mask.any(axis=-1))
             if distinct := {has_mask[run].tobytes(): has_mask[run] for run in runs}:
                 first, *others = distinct.values()
                 numbers, least = self.patients.numbers[among], self.patients.min_cases
-                answers = [True, *releasable(others, numbers, least, first)]
+                answers = [True, *disclosable(others, numbers, least, first)]
                 is_safe = dict(zip(distinct, answers, strict=True))
                 shows[runs, region] = [not is_safe[has_mask[run].tobytes()] for run in runs]
         return np.asarray(shows)
 
     @cached_property
     def changes(self) -> Coarsened:
-        """Of Dice, from the clean scans. Two corruptions may do the same to all who have masks."""
+        """The changes in Dice. Two corruptions may do the same to all who have masks."""
         clean = np.arange(len(self.runs)) % len(self.predictors)
         found = self.differences("dice", np.arange(len(self.runs)), clean)
         moved, none = np.nan_to_num(found.values) != 0, np.zeros(self._shape, bool)
@@ -130,13 +128,13 @@ class CaseScores:
         return without_lone_members(found, moved, none, self.patients, step, kin)
 
     def differences(self, metric: str, first: Array | int, second: Array | int) -> Coarsened:
-        """Between runs, over the complete pairs."""
+        """The differences between runs, over the complete pairs."""
         own = self.of(metric)
         values = own.paired.values[first] - own.paired.values[second]
         values[np.isnan(own.exact[first]) & np.isnan(own.exact[second])] = np.nan
         is_coarse = own.paired.is_coarse[first] | own.paired.is_coarse[second]
         # With the other run's sum, a guess of one's would give those who lack its masks.
-        for side, other in ((first, second), (second, first)) if metric in DICE else ():
+        for side, other in ((first, second), (second, first)) if metric in _DICE else ():
             lacks = self.patients.are_few(self.is_missing[side] & own.is_secret[other])
             total = np.nansum(own.paired.values[side] * own.is_secret[side], axis=-1)
             is_shown = lacks & (total < _GUESSABLE_DICE) & ~np.isnan(values).all(axis=-1)
@@ -146,17 +144,17 @@ class CaseScores:
         return Coarsened(values, is_coarse)
 
     def between_models(self, metric: str, first: int, second: int) -> Coarsened:
-        """Between runs, where a missing mask keeps its penalty."""
+        """The differences between runs, where a missing mask keeps its penalty."""
         own, runs = self.of(metric), [first, second]
         sides = np.where(self.is_missing[runs], own.exact[runs], own.alone.values[runs])
         values = np.where(np.isnan(own.exact[runs]).all(axis=0), np.nan, sides[0] - sides[1])
         return Coarsened(values, np.asarray(own.alone.is_coarse[runs].any(axis=0)))
 
-    def _metric(self, metric: str) -> Metric:
+    def _metric(self, metric: str) -> _Metric:
         exact = self._array(self._columns[metric])
-        if metric == DICE[1]:
-            dice = self.of(DICE[0])
-            return Metric(exact, dice.is_secret, dice.paired, dice.alone, dice.step)
+        if metric == _DICE[1]:
+            dice = self.of(_DICE[0])
+            return _Metric(exact, dice.is_secret, dice.paired, dice.alone, dice.step)
         step, negligible = _resolution_of(metric)
         # The twin's cells count as earlier runs.
         names = [name for name in (_TWINS.get(metric, ""), metric) if name in self._columns]
@@ -169,12 +167,12 @@ class CaseScores:
         alone = without_lone_members(found, secrets, is_ignored, self.patients, step, kin)
         own = slice(-len(self.runs), None)
         paired, alone = (Coarsened(e.values[own], e.is_coarse[own]) for e in (found, alone))
-        return Metric(exact, secrets[own], paired, alone, step)
+        return _Metric(exact, secrets[own], paired, alone, step)
 
     def _with_secrets(self, metric: str) -> tuple[Array, Mask]:
         """The values of the masks that are there, and which of them nobody knows."""
         values = self._array(self._columns[metric])
-        if metric in DICE:
+        if metric in _DICE:
             # Two empty masks agree, even where the convention gives them no Dice.
             values[self.is_both_empty & np.isnan(values)] = 1
         values[self.is_missing] = np.nan
@@ -189,20 +187,18 @@ class CaseScores:
         return values
 
 
-# MERGED sent_moments:
-# The moments of one cell, as they may leave. Values are (region, case), and NaN where none is.
-
-# A few patients with repeat scans count as lying this many variances from the mean, or that and a
-# multiple of the step. So only an outlier among them shows, and no standard error is too small.
-_REPEATS_DISTANCE, _REPEATS_STEP = 2, 4
-# Distances on a grid take few values. With a smaller SD, a finer sum could be solved for them all.
-_CLOSE_MM, _SUM_MM = 3.0, 1.0
+def _resolution_of(metric: str) -> tuple[float, float]:
+    """The step of a coarse sum, and the share of one patient's difference that is negligible."""
+    # Distances take few values and jump far, so only equal ones count as tied.
+    if metric in DISTANCES:
+        return _DISTANCE_STEP_MM, 0
+    return SHARE_RESOLUTION * missing_predictions.SIGNAL_LIMITS.get(metric, 1), NEGLIGIBLE
 
 
 def moments(
     values: Array, patients: Patients, step: float | None, *, on_grid: bool = False
 ) -> dict[str, float]:
-    """With a `step`, the spreads are rounded up, so that one value moves them in such steps."""
+    """A cell's count, mean and spreads. With a `step`, the spreads are rounded up to such steps."""
     own = values[~np.isnan(values)]
     n, count = own.size, int(patients.count(_cases_in(values)))
     cell = {"n": n, "mean": math.fsum(own.tolist()) / n}
@@ -275,14 +271,10 @@ def _rounded_up(value: float, step: float | None) -> float:
     return math.ceil(round(value / step, 6)) * step if step else value
 
 
-# MERGED sent_differences:
-# The differences between models, as they may leave in `comparison.yaml`.
-
-
 def sent_differences(
     tests: pd.DataFrame, models: Mapping[str, pd.DataFrame], study: Study
 ) -> pd.DataFrame:
-    """`tests` with the moments that may leave, and with `may_leave`. `models` hold their cases."""
+    """The `tests` between `models`, with the moments that may leave, and with `may_leave`."""
     cases = [own.assign(predictor=name) for name, own in models.items()]
     scores = CaseScores(pd.concat(cases, ignore_index=True), study, list(models))
     return pd.DataFrame(row | _sent(scores, row) for row in records(tests))

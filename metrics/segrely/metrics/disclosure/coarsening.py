@@ -1,6 +1,8 @@
-"""Leaving out what would be one more equation for the patients' values.
+"""Coarsening what would be one more equation for the patients' values.
 
-A resampled interval, a rank test and a curve that bends at a patient's value each are one.
+A resampled interval, a rank test and a curve that bends at a patient's value each are one. So is a
+cell that differs from an earlier one in only a few patients. Arrays are (run, region, case), where
+a run is a predictor under a condition. Earlier runs and regions keep their exact values.
 """
 
 from dataclasses import dataclass
@@ -19,10 +21,14 @@ from segrely.schemas.results.sections import Section
 
 # How finely one patient's part in a coarsened mean can be told.
 SHARE_RESOLUTION, MM_RESOLUTION = 0.1, 10.0
+# A mean and an SD can be solved for the values of this many patients.
+_SOLVABLE = 2
+# Differences of the others that are this small, beside the largest, hide nothing.
+NEGLIGIBLE = 0.02
 
 
 def from_moments(table: pd.DataFrame, section: Section, task: Task) -> pd.DataFrame:
-    """With its intervals and tests made anew, from the counts and moments that leave too."""
+    """The table with intervals and tests made anew, from the counts and moments that leave too."""
     if table.empty:
         return table
     names = [name for name in ("n", "patients", *section.numbers) if name in table]
@@ -55,21 +61,9 @@ def coarsened(
     return table.assign(**{name: np.where(chosen, rounded[name], table[name]) for name in columns})
 
 
-# MERGED near_duplicates:
-# Coarsening the cells that differ from an earlier one in only a few patients.
-#
-# The difference of their sums would be those patients' own. Arrays are (run, region, case), where a
-# run is a predictor under a condition. Earlier runs and regions keep their exact values.
-
-# A mean and an SD can be solved for the values of this many patients.
-SOLVABLE = 2
-# Differences of the others that are this small, beside the largest, hide nothing.
-NEGLIGIBLE = 0.02
-
-
 @dataclass(frozen=True, eq=False)
 class Patients:
-    """`numbers` has each case's patient, in rising order."""
+    """The patients of a cohort. `numbers` has each case's, in rising order."""
 
     numbers: Array
     min_cases: int
@@ -79,20 +73,22 @@ class Patients:
         return np.flatnonzero(np.diff(self.numbers, prepend=-1))
 
     def sums(self, values: Array) -> Array:
-        """By patient, along the last axis."""
+        """Add up each patient's cases, along the last axis."""
         return np.asarray(np.add.reduceat(values, self._starts, axis=-1, dtype=float))
 
     def count(self, cases: Mask) -> Array:
+        """How many patients have any of these cases."""
         return np.asarray((self.sums(cases) > 0).sum(axis=-1))
 
     def are_few(self, cases: Mask) -> Mask:
+        """Whether some patients have these cases, but fewer than `min_cases`."""
         count = self.count(cases)
         return np.asarray((count > 0) & (count < self.min_cases))
 
     def are_tied(self, differences: Array, negligible: float) -> Mask:
         """Whether all but the solvable few differ by nothing to speak of."""
         squares = np.sort(self.sums(differences**2), axis=-1)
-        others = squares[..., : -min(SOLVABLE, self.min_cases - 1) or None].sum(axis=-1)
+        others = squares[..., : -min(_SOLVABLE, self.min_cases - 1) or None].sum(axis=-1)
         return np.asarray(others <= negligible**2 * squares[..., -1] + 1e-24)
 
 
@@ -107,7 +103,7 @@ class Coarsened:
 def without_lone_differences(
     values: Array, is_secret: Mask, patients: Patients, step: float, negligible: float
 ) -> Coarsened:
-    """Where one or two patients make all the difference, the sums differ by a multiple of `step`.
+    """Make sums differ by a multiple of `step`, where a patient or two make all the difference.
 
     A value is not secret if anyone knows it, as the Dice of an empty mask. Those never move.
     """
@@ -120,7 +116,7 @@ def without_lone_differences(
         is_near = patients.are_tied(differences, negligible)
         # Masks that are emptied while all else stays would give any sum that a model chooses.
         is_near |= np.abs(differences * both).sum(-1) <= negligible * np.abs(differences).max(-1)
-        is_near &= patients.count(both) > SOLVABLE
+        is_near &= patients.count(both) > _SOLVABLE
         if is_near.any():
             nearest = np.where(is_near, np.abs(differences).sum(axis=-1), np.inf).argmin()
             other, difference = (earlier[0][nearest], earlier[1][nearest]), differences[nearest]
@@ -131,7 +127,7 @@ def without_lone_differences(
             moved = np.where(np.isnan(own), 0, np.nan_to_num(sent[other] - values[other])).sum()
         else:
             # Where all the others have one value, a cell needs no second one to give a patient's.
-            usual = np.median(own[secret]) if patients.count(secret) > SOLVABLE else 0
+            usual = np.median(own[secret]) if patients.count(secret) > _SOLVABLE else 0
             shared, difference, moved = secret, np.where(secret, own - usual, 0), 0
             if not difference.any() or not patients.are_tied(difference, 0):
                 continue
@@ -148,7 +144,7 @@ def without_lone_members(
     step: float,
     kin: Array,
 ) -> Coarsened:
-    """Where a few patients have a value in one cell and none in another, a sum is rounded.
+    """Round a sum, where a few patients have a value in one cell and none in another.
 
     In runs of one `kin`, a region's cells need not be tied: a mild corruption hardly moves them.
     """
@@ -169,7 +165,7 @@ def without_lone_members(
 
 
 def in_whole_steps(values: Array, is_moved: Mask, step: float) -> Array:
-    """Shifted alike, so that their sum is a multiple of `step`."""
+    """Shift the values that `is_moved` alike, so that the sum is a multiple of `step`."""
     return np.asarray(values + is_moved * _rounding(np.nansum(values), step) / is_moved.sum())
 
 

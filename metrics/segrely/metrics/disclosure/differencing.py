@@ -1,4 +1,4 @@
-"""Which subgroups may leave a site beside the whole cohort."""
+"""Which subgroups may leave a site: those from which no sum or difference isolates a few."""
 
 import itertools
 import math
@@ -9,35 +9,29 @@ import pandas as pd
 from scipy import linalg
 
 from segrely.core.image.volume import Array, Mask
-from segrely.metrics.summaries.describe import (
-    ALL_CASES,
-    REFERENCE_PRESENT,
-    WITHOUT_TAIL,
-    by_cell,
-    metric_columns,
-    patient_numbers,
-    subset_masks,
-)
+from segrely.metrics.summaries import describe
+from segrely.metrics.summaries.describe import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.metrics.summaries.missing_predictions import is_missing
 from segrely.schemas.results.metrics import HEADLINE_METRICS
 from segrely.schemas.study import Study
 
 # Beyond this many combinations of small parts, a subgroup is withheld without trying them all.
 _MOST_COMBINATIONS = 5000
+_KEYS = ["predictor", "condition", "region", "subset", "metric"]
 
 
-def releasable(
+def disclosable(
     subgroups: Sequence[Mask], patients: Array, min_cases: int, whole: Mask | None = None
 ) -> list[bool]:
-    """In order of preference. No sums or differences of those released isolate a small group.
+    """Whether each subgroup may leave beside those before it, without isolating a small group.
 
     The masks and `patients` have an entry for each case. `whole` leaves anyway, and is all cases
     unless it is given.
     """
-    released, answers = [np.ones(patients.size, bool) if whole is None else whole], []
+    disclosed, answers = [np.ones(patients.size, bool) if whole is None else whole], []
     for subgroup in subgroups:
-        answers.append(not _isolates_few([*released, subgroup], patients, min_cases))
-        released += [subgroup] if answers[-1] else []
+        answers.append(not _isolates_few([*disclosed, subgroup], patients, min_cases))
+        disclosed += [subgroup] if answers[-1] else []
     return answers
 
 
@@ -73,14 +67,8 @@ def _isolates_few(groups: Sequence[Mask], patients: Array, min_cases: int) -> bo
     return False
 
 
-# MERGED subgroups:
-# Marking the rows of `summary.csv` that may leave a site.
-
-_KEYS = ["predictor", "condition", "region", "subset", "metric"]
-
-
 def marked(summary: pd.DataFrame, cases: pd.DataFrame, study: Study) -> pd.DataFrame:
-    """With the column `may_leave`. A subgroup may if no sum or difference isolates a few cases."""
+    """`summary.csv` with the column `may_leave`, which is false for the subgroups that may not."""
     safe = set(_safe_subgroups(cases, study))
     places = summary[_KEYS].itertuples(index=False, name=None)
     may_leave = (summary["subset"] == ALL_CASES) | np.array([place in safe for place in places])
@@ -88,8 +76,8 @@ def marked(summary: pd.DataFrame, cases: pd.DataFrame, study: Study) -> pd.DataF
 
 
 def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ...]]:
-    columns, patients = metric_columns(cases, study), patient_numbers(cases)
-    subsets = subset_masks(cases)
+    columns, patients = describe.metric_columns(cases, study), describe.patient_numbers(cases)
+    subsets = describe.subset_masks(cases)
     is_known = ((cases["status"] == "both_empty") | is_missing(cases)).to_numpy()
     listed = {f"group:{name}" for name in study.group_names}
     groups = [name for name in subsets if name.startswith("population:") or name in listed]
@@ -100,12 +88,12 @@ def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ..
         masks = [subsets[name][rows] for name in names]
         key = tuple(np.packbits(mask).tobytes() for mask in (among, *masks))
         if key not in known:
-            known[key] = releasable(
-                [m[among] for m in masks], patients[rows][among], study.min_cases
-            )
+            subgroups = [mask[among] for mask in masks]
+            known[key] = disclosable(subgroups, patients[rows][among], study.min_cases)
         return [name for name, is_safe in zip(names, known[key], strict=True) if is_safe]
 
-    for cell, rows in by_cell(cases, ["predictor", "condition"], study.regions, all_regions=False):
+    keys = ["predictor", "condition"]
+    for cell, rows in describe.by_cell(cases, keys, study.regions, all_regions=False):
         for metric in (metric for metric in HEADLINE_METRICS if metric in columns):
             asked = [REFERENCE_PRESENT, *groups, *([WITHOUT_TAIL] if metric == "hd95" else [])]
             # Anyone knows the scores of two empty masks or a missing one, so they hide no other.

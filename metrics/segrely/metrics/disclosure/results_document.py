@@ -10,58 +10,25 @@ import pandas as pd
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.task import Task
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
-from segrely.metrics.decisions.deferral_statistics import (
-    CASE,
-    COMPONENT,
-    EACH_CASE,
-    NO_SIGNAL,
-    ORACLE,
-    RANDOM,
-    RAW,
-)
+from segrely.metrics.decisions import deferral_statistics
+from segrely.metrics.decisions.deferral_statistics import EACH_CASE, ORACLE, RANDOM, RAW
 from segrely.metrics.decisions.warning import FAILED
+from segrely.metrics.disclosure import coarsening
 from segrely.metrics.disclosure.case_scores import sent_differences
-from segrely.metrics.disclosure.coarsening import (
-    MM_RESOLUTION,
-    SHARE_RESOLUTION,
-    coarsened,
-    from_moments,
-)
+from segrely.metrics.disclosure.coarsening import MM_RESOLUTION, SHARE_RESOLUTION, coarsened
 from segrely.metrics.disclosure.differencing import marked
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.intervals import DRAWS
+from segrely.metrics.summaries import describe, paired
 from segrely.metrics.summaries.cohort import CELL_KEYS, CohortTables
-from segrely.metrics.summaries.describe import (
-    ALL_CASES,
-    ALL_REGIONS,
-    REFERENCE_PRESENT,
-    WITHOUT_TAIL,
-    records,
-)
+from segrely.metrics.summaries.describe import ALL_CASES, ALL_REGIONS, WITHOUT_TAIL
 from segrely.metrics.summaries.missing_predictions import counting_missing, is_missing
-from segrely.metrics.summaries.shift import (
-    baseline_table,
-    change_table,
-    rise_table,
-    robustness_table,
-)
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.records import WEIGHTS_CHECK, Inference, weights_check
 from segrely.schemas.predictors import SINGLE, in_order, kind_of, passes_in, primary
-from segrely.schemas.results import metrics
-from segrely.schemas.results.sections import (
-    COMPARISON_SECTIONS,
-    COMPARISON_VERSION,
-    RARE_REGIONS,
-    RESULT_SECTIONS,
-    RESULTS_VERSION,
-    WITHHELD,
-    Provenance,
-    Section,
-    head_of,
-    put,
-)
+from segrely.schemas.results import metrics, sections
+from segrely.schemas.results.sections import RARE_REGIONS, RESULT_SECTIONS, Provenance, Section
 from segrely.schemas.study import HEADLINE_BUDGET, Study
 
 # What the paper leaves open, as this code settles it.
@@ -75,10 +42,10 @@ CHOICES = {
     "rise": "ratio_of_means",
 }
 # No resampled interval and no rank test leaves.
-OUTGOING_CHOICES = CHOICES | {"test": "sign_two_sided", "intervals": "from_moments"}
+SENT_CHOICES = CHOICES | {"test": "sign_two_sided", "intervals": "from_moments"}
 # Enough to tell cohorts apart, and too few to find a reference by trying.
 COHORT_CHECK_BITS = 24
-MOST_REGIONS_IN_RESULTS = 12
+_MOST_REGIONS_IN_RESULTS = 12
 # Pooled means, SDs and ECE are exact only with every digit of these.
 _EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
 _DIGITS = 7
@@ -89,7 +56,7 @@ _SHIFTED_BY_GROUP = ("dice", "dice_unless_both_empty", "ece", "uncertainty", "di
 Row = Mapping[str, Any]
 
 
-def release(
+def disclose(
     tables: CohortTables, provenance: Provenance, reference_checksums: Sequence[int]
 ) -> tuple[CohortTables, dict[str, Any]]:
     """The tables with what may leave marked, and the content of `results.yaml`."""
@@ -106,7 +73,7 @@ def comparison_document(
     study: Study,
     synthetic: bool,
 ) -> dict[str, Any]:
-    """`digests` are those of the models' results, by name. The names stay at the site."""
+    """The content of `comparison.yaml`. `digests` are by the models' names, which stay behind."""
     numbers = {name: str(number) for number, name in enumerate(digests, start=1)}
     tests = sent_differences(tests, models, study)
     patients = next(iter(models.values()))["patient"].nunique()
@@ -115,12 +82,11 @@ def comparison_document(
         second=tests["second"].map(numbers),
         may_leave=tests["may_leave"] & (patients >= study.min_cases),
     )
-    return head_of(study, synthetic).as_document() | {
-        "format_version": COMPARISON_VERSION,
+    section = sections.COMPARISON_SECTIONS["differences"]
+    return sections.head_of(study, synthetic).as_document() | {
+        "format_version": sections.COMPARISON_VERSION,
         "compared": list(digests.values()),
-        "differences": tree_of(
-            numbered, COMPARISON_SECTIONS["differences"], study.min_cases, task=study.task
-        ),
+        "differences": tree_of(numbered, section, study.min_cases, task=study.task),
     }
 
 
@@ -128,27 +94,22 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
     """Medians stay behind, since a median is one patient's value."""
     study, inference = provenance.study, provenance.inference
     too_small = tables.patient_count < study.min_cases
-    counts = {
-        "cases": tables.case_count,
-        "patients": tables.patient_count,
-        "missing_predictions": tables.missing_predictions,
-    }
-    seldom = {
-        "doubtful_cases": provenance.doubtful_cases,
-        "partly_annotated_cases": tables.partly_annotated,
-    }
+    cohort: dict[str, Any] = {"cases": tables.case_count, "patients": tables.patient_count}
+    cohort["missing_predictions"] = tables.missing_predictions
+    cohort = dict.fromkeys(cohort) if too_small else cohort
+    cohort["skipped_cases"] = provenance.skipped_cases
+    none_seen = UNKNOWN if tables.is_training_unknown else 0
+    cohort["seen_in_training"] = tables.seen_in_training or none_seen
+    if provenance.doubtful_cases:
+        cohort["doubtful_cases"] = provenance.doubtful_cases
+    if tables.partly_annotated:
+        cohort["partly_annotated_cases"] = tables.partly_annotated
     scored = in_order(tables.cases["predictor"].unique())
-    document = head_of(study, provenance.synthetic).as_document() | {
-        "format_version": RESULTS_VERSION,
+    document = sections.head_of(study, provenance.synthetic).as_document() | {
+        "format_version": sections.RESULTS_VERSION,
         "inference": inference and _model_settings(inference, scored),
-        "choices": dict(OUTGOING_CHOICES),
-        "cohort": (dict.fromkeys(counts) if too_small else counts)
-        | {
-            "skipped_cases": provenance.skipped_cases,
-            "seen_in_training": tables.seen_in_training
-            or (UNKNOWN if tables.is_training_unknown else 0),
-        }
-        | {name: count for name, count in seldom.items() if count},
+        "choices": dict(SENT_CHOICES),
+        "cohort": cohort,
         "cohort_check": None if too_small else check,
     }
     rows, why_empty = dict(_section_rows(tables, study)), _reasons(tables)
@@ -162,7 +123,7 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
 
 def _within_size(table: pd.DataFrame, section: str, regions: Sequence[str]) -> pd.DataFrame:
     """Of many regions, all but the first keep their main scores alone."""
-    if len(regions) <= MOST_REGIONS_IN_RESULTS or "region" not in table:
+    if len(regions) <= _MOST_REGIONS_IN_RESULTS or "region" not in table:
         return table
     is_main = table["metric"].isin(metrics.HEADLINE_METRICS) if section == "scores" else False
     return table[table["region"].isin([ALL_REGIONS, regions[0]]) | is_main]
@@ -179,16 +140,13 @@ def _model_settings(inference: Inference, scored: Sequence[str]) -> dict[str, An
         given = inference.passes.get(predictor)
         return given if given in (draws, 2 * draws, 4 * draws, 8 * draws) else None
 
-    listed = {
-        name: getattr(inference, name) for name in ("mirroring", "device", "average", "variant")
-    }
+    listed: dict[str, Any] = {"members": inference.members}
+    listed["passes"] = {name: passes(name) for name in scored}
+    listed |= {n: getattr(inference, n) for n in ("mirroring", "device", "average", "variant")}
     listed |= {"postprocessed": True} if inference.postprocessed else {}
     if (check := weights_check(inference.as_fields(), primary(scored))) is not None:
         listed[WEIGHTS_CHECK] = check
-    return {
-        "members": inference.members,
-        "passes": {name: passes(name) for name in scored},
-    } | listed
+    return listed
 
 
 def tree_of(
@@ -199,13 +157,13 @@ def tree_of(
     *,
     task: Task,
 ) -> dict[str, Any]:
-    """A row is withheld if it has too few `patients`, or a false `may_leave`."""
+    """Nest a table's rows. One is withheld if it has too few `patients`, or a false `may_leave`."""
     tree: dict[str, Any] = {}
     main = section.fields[0]
-    for row in records(from_moments(table, section, task)):
+    for row in describe.records(coarsening.from_moments(table, section, task)):
         sizes = row["patients"], row.get("patients_with_errors", 0)
         if not row.get("may_leave", True) or any(0 < size < min_cases for size in sizes):
-            cell: dict[str, Any] = {"n": None, main: None, "reason": WITHHELD}
+            cell: dict[str, Any] = {"n": None, main: None, "reason": sections.WITHHELD}
         else:
             cell = {"n": int(row["n"])} | {
                 field: value
@@ -218,7 +176,7 @@ def tree_of(
             if main not in cell:
                 kept = {k: v for k, v in cell.items() if k in ("n", "missing") or "clean_n" in cell}
                 cell = kept | {main: None, "reason": why_empty(row)}
-        put(tree, tuple(str(row[level]) for level in section.levels), cell)
+        sections.put(tree, tuple(str(row[level]) for level in section.levels), cell)
     return tree
 
 
@@ -236,17 +194,16 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     summary = _hiding_tails(_hiding_totals(tables.summary, study.min_cases))
     summary = _with_missing(summary, tables.cases)
     is_total, subset = summary["region"] == ALL_REGIONS, summary["subset"]
-    primary = summary["metric"].isin(metrics.HEADLINE_METRICS)
+    is_main = summary["metric"].isin(metrics.HEADLINE_METRICS)
     scores = summary[(subset == ALL_CASES) & ~is_total]
     cases = counting_missing(tables.cases)
     yield "scores", _with_histograms(scores, cases)
-    yield "scores_all_regions", summary[is_total & primary]
-    yield "scores_reference_present", summary[(subset == REFERENCE_PRESENT) & primary]
+    yield "scores_all_regions", summary[is_total & is_main]
+    yield "scores_reference_present", summary[(subset == describe.REFERENCE_PRESENT) & is_main]
     yield "scores_without_tail", summary[subset == WITHOUT_TAIL]
     # All of them for each group would pass 2 MB.
-    summary = summary[
-        (summary["condition"] == CLEAN.name) | summary["metric"].isin(_SHIFTED_BY_GROUP)
-    ]
+    is_clean = summary["condition"] == CLEAN.name
+    summary = summary[is_clean | summary["metric"].isin(_SHIFTED_BY_GROUP)]
     named = summary["subset"].str.partition(":")
     yield "scores_by_population", summary.assign(population=named[2])[named[0] == "population"]
     is_listed = (named[0] == "group") & named[2].isin(list(study.group_names))
@@ -263,12 +220,12 @@ def _effect_rows(
     tables: CohortTables, cases: pd.DataFrame, study: Study
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     """The verdicts rest on the cells of all regions, so a rare region gives way, and not those."""
-    baseline = baseline_table(cases, study.regions, study.min_cases)
+    baseline = paired.baseline_table(cases, study.regions, study.min_cases)
     baseline = baseline[baseline["region"].isin([ALL_REGIONS, study.regions[0]])]
     yield "baseline", baseline.assign(may_leave=baseline["is_whole"])
     if tables.change.empty:
         return
-    for name, table_of in (("change", change_table), ("rise", rise_table)):
+    for name, table_of in (("change", paired.change_table), ("rise", paired.rise_table)):
         table = getattr(tables, name)
         if table["patients"].between(1, study.min_cases - 1).any():
             common = table_of(cases, study.regions, study.min_cases)
@@ -279,7 +236,9 @@ def _effect_rows(
     table, dice = tables.robustness, tables.change[tables.change["metric"] == "dice"]
     rare = set(dice.loc[dice["patients"].between(1, study.min_cases - 1), "region"])
     if rare and ALL_REGIONS not in rare:
-        table = robustness_table(cases[~cases["region"].isin(rare)], study.conditions, study.task)
+        table = paired.robustness_table(
+            cases[~cases["region"].isin(rare)], study.conditions, study.task
+        )
         table = table.assign(rare_regions=len(rare))
     elif rare:
         table = table.assign(may_leave=False)
@@ -298,9 +257,9 @@ def _decision_rows(tables: CohortTables, min_cases: int) -> Iterator[tuple[str, 
         # The further policies under every condition would double the file.
         is_sent = is_bound | (table["policy"] == RAW) | (table["condition"] == CLEAN.name)
         table = table[is_sent & (~is_bound | (table["signal"] == UNCERTAINTY))]
-        table = table.assign(signal=table["signal"].mask(is_bound, NO_SIGNAL))
+        table = table.assign(signal=table["signal"].mask(is_bound, deferral_statistics.NO_SIGNAL))
         # A step from one budget to the next could be a single patient's component or case.
-        is_coarse = table["unit"].isin([COMPONENT, CASE])
+        is_coarse = table["unit"].isin([deferral_statistics.COMPONENT, deferral_statistics.CASE])
         yield "deferral", _as_curves(table[~is_coarse], RESULT_SECTIONS["deferral"])
         table = table[is_coarse & (table["budget"] == HEADLINE_BUDGET)]
         yield "deferral_headline", table.assign(may_leave=table["patients_deferred"] >= min_cases)
@@ -333,13 +292,10 @@ def _hiding_totals(table: pd.DataFrame, min_cases: int) -> pd.DataFrame:
     """The cell of all regions, less the others, would give the last."""
     if table.empty:
         return table
-    is_few = table["patients"].between(1, min_cases - 1) & (
-        table.get("subset", ALL_CASES) == ALL_CASES
-    )
-    has_few = is_few.groupby([table[k] for k in ("predictor", "condition", "metric")]).transform(
-        "any"
-    )
-    hidden = has_few & (table["region"] == ALL_REGIONS)
+    is_whole = table.get("subset", ALL_CASES) == ALL_CASES
+    is_few = table["patients"].between(1, min_cases - 1) & is_whole
+    keys = [table[name] for name in ("predictor", "condition", "metric")]
+    hidden = is_few.groupby(keys).transform("any") & (table["region"] == ALL_REGIONS)
     return table.assign(may_leave=table.get("may_leave", True) & ~hidden)
 
 
@@ -357,8 +313,8 @@ def _hiding_tails(summary: pd.DataFrame) -> pd.DataFrame:
 
 def _with_missing(summary: pd.DataFrame, cases: pd.DataFrame) -> pd.DataFrame:
     """How many of each Dice's values are those of missing predictions."""
-    lost = cases.loc[is_missing(cases), list(CELL_KEYS)]
-    counts = pd.concat([lost, lost.assign(region=ALL_REGIONS)]).value_counts().to_dict()
+    missing = cases.loc[is_missing(cases), list(CELL_KEYS)]
+    counts = pd.concat([missing, missing.assign(region=ALL_REGIONS)]).value_counts().to_dict()
     places = summary[[*CELL_KEYS, "metric"]].itertuples(index=False, name=None)
     return summary.assign(missing=[counts.get(p[:3], 0) * (p[3] == "dice") for p in places])
 

@@ -5,6 +5,7 @@ Most are those of `results.yaml`. The others are coarser, or withheld.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,46 +18,23 @@ from segrely.metrics.disclosure.coarsening import Coarsened, in_whole_steps
 from segrely.metrics.scores.reliability import BINS, calibration_error
 from segrely.metrics.statistics.verdicts import HARM_IN_DICE
 from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.metrics.summaries.shift import ALL_KINDS, severity_weights
+from segrely.metrics.summaries.paired import ALL_KINDS, severity_weights
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE, MIRRORED, SINGLE
 from segrely.schemas.results.metrics import largest_values
 from segrely.schemas.results.sections import RARE_REGIONS, Place
 from segrely.schemas.study import Study
 
-# MERGED sent_bins:
-# The totals of calibration bins, as they may leave.
-
 # With more of a bin's voxels, its totals are nearly that patient's own.
 _LARGEST_SHARE = 0.9
-
-
-def merged_bins(cell: dict[str, Any], bins: pd.DataFrame, min_cases: int) -> dict[str, Any] | None:
-    """A bin that a few patients fill joins the nearest that many do. None if there is none.
-
-    `bins` are the cell's rows of `calibration.csv`.
-    """
-    places = (bins["bin_low"] * BINS).round().to_numpy(int) - FIRST_BIN
-    is_shared = (bins["patients"] >= min_cases) & (bins["largest_share"] <= _LARGEST_SHARE)
-    if is_shared.all() or min_cases == 1:
-        return cell
-    if not (shared := places[is_shared]).size:
-        return None
-    totals = np.array([cell[name] for name in BIN_ROWS], float)
-    for place in places[~is_shared]:
-        totals[:, shared[np.abs(shared - place).argmin()]] += totals[:, place]
-        totals[:, place] = 0
-    lost = cell.get("lost", 0)
-    ece = calibration_error(np.column_stack([totals, (lost, lost, 0)]))
-    return cell | dict(zip(BIN_ROWS, totals.tolist(), strict=True)) | {"ece": ece}
-
-
 Cell = dict[str, Any]
 _WITHHELD: Cell = {"n": None}
 _MOMENTS = ("n", "mean", "sd", "patients", "se", "clean_mean", "clean_se", "covariance")
 
 
 class SentCells:
+    """Gives what a submission may hold of each cell of the results."""
+
     def __init__(self, scores: CaseScores, calibration: pd.DataFrame, study: Study) -> None:
         self._calibration = calibration
         self._scores, self._patients, self._study = scores, scores.patients, study
@@ -64,18 +42,12 @@ class SentCells:
         # By section, what takes a cell and its place.
         self._rules: dict[str, Callable[..., Cell]] = {
             "scores": self._score,
-            "scores_all_regions": lambda cell, p, c, metric: self._score(
-                cell, p, c, ALL_REGIONS, metric
-            ),
-            "scores_by_group": lambda cell, name, *at: self._subgroup(cell, f"group:{name}", *at),
-            "scores_by_population": (
-                lambda cell, name, *at: self._subgroup(cell, f"population:{name}", *at)
-            ),
+            "scores_all_regions": lambda cell, p, c, m: self._score(cell, p, c, ALL_REGIONS, m),
+            "scores_by_group": partial(self._subgroup, "group"),
+            "scores_by_population": partial(self._subgroup, "population"),
             "baseline": self._baseline,
             "pooled_ece": self._bins,
-            "deferral": lambda cell, p, c, region, *_: self._of_voxels(
-                cell, p, c, region, "capture"
-            ),
+            "deferral": lambda cell, *place: self._of_voxels(cell, "capture", *place),
             "change": self._change,
             "paired": lambda cell, *at: self._between(cell, ENSEMBLE, SINGLE, *at),
             "mirroring": lambda cell, name, *at: self._between(cell, name + MIRRORED, name, *at),
@@ -110,30 +82,28 @@ class SentCells:
             return _WITHHELD
         return self._restated(cell, self._values(run, metric, missing=False), chosen, metric)
 
-    def _subgroup(
-        self, cell: Cell, name: str, predictor: str, condition: str, region: str, metric: str
-    ) -> Cell:
+    def _subgroup(self, grouping: str, cell: Cell, *place: str) -> Cell:
+        name, predictor, condition, region, metric = place
         run, chosen = self._scores.runs[predictor, condition], self._regions(region)
         own = self._values(run, metric)
         # Two parts of a coarse cell would add up to the exact one.
         if self._is_hidden(run, chosen, metric) or own.is_coarse[chosen].any():
             return _WITHHELD
-        values = np.where(self._scores.subgroups[name], own.values, np.nan)
+        values = np.where(self._scores.subgroups[f"{grouping}:{name}"], own.values, np.nan)
         return self._restated(cell, Coarsened(values, own.is_coarse), chosen, metric)
 
     def _bins(self, cell: Cell, predictor: str, condition: str, region: str) -> Cell:
-        if not self._of_voxels(cell, predictor, condition, region, "ece")["n"]:
+        if not self._of_voxels(cell, "ece", predictor, condition, region)["n"]:
             return _WITHHELD
         if not any(cell["voxels"]):
             return cell
         keys = self._calibration[["predictor", "condition", "region"]]
         bins = self._calibration[(keys == [predictor, condition, region]).all(axis=1)]
-        return merged_bins(cell, bins, self._patients.min_cases) or _WITHHELD
+        return _merged_bins(cell, bins, self._patients.min_cases)
 
-    def _of_voxels(
-        self, cell: Cell, predictor: str, condition: str, region: str, metric: str
-    ) -> Cell:
+    def _of_voxels(self, cell: Cell, metric: str, *place: str) -> Cell:
         """Totals that cannot be made coarse, and in which a missing mask counts by its size."""
+        predictor, condition, region, *_ = place
         run, chosen = self._scores.runs[predictor, condition], self._regions(region)
         own, lacks = self._scores.of(metric), self._scores.is_missing[run, chosen].any(axis=0)
         is_changed = ~np.isclose(own.alone.values, own.exact, rtol=0, atol=1e-12)[run, chosen]
@@ -165,11 +135,8 @@ class SentCells:
     def _between(
         self, cell: Cell, first: str, second: str, condition: str, region: str, metric: str
     ) -> Cell:
-        runs, chosen = (
-            [self._scores.runs[p, condition] for p in (first, second)],
-            self._regions(region),
-        )
-        found = self._scores.differences(metric, *runs)
+        runs = [self._scores.runs[each, condition] for each in (first, second)]
+        found, chosen = self._scores.differences(metric, *runs), self._regions(region)
         if (self._rare_in(found.values, runs, metric) & chosen).any():
             return _WITHHELD
         return self._restated(cell, found, chosen, metric, is_effect=True)
@@ -186,17 +153,15 @@ class SentCells:
         step = own.step if clean.is_coarse[chosen].any() else None
         of_clean = moments(clean.values[chosen], self._patients, step)
         step = own.step if own.paired.is_coarse[runs][:, chosen].any() else None
-        return _with(
-            cell, rise_moments(sides[0, chosen], sides[1, chosen], of_clean, self._patients, step)
-        )
+        found = rise_moments(sides[0, chosen], sides[1, chosen], of_clean, self._patients, step)
+        return _with(cell, found)
 
     def _robustness(self, cell: Cell, predictor: str, kind: str) -> Cell:
         kinds, changes = severity_weights(self._study.conditions), self._scores.changes
         parts = list(kinds.values()) if kind == ALL_KINDS else [kinds[kind]]
         weights = {name: weight / len(parts) for part in parts for name, weight in part.items()}
-        rare = np.any(
-            [self._rare_in_change(predictor, c) for k in kinds.values() for c in k], axis=0
-        )
+        conditions = [name for own in kinds.values() for name in own]
+        rare = np.any([self._rare_in_change(predictor, name) for name in conditions], axis=0)
         runs = [self._scores.runs[predictor, name] for name in weights]
         values = changes.values[runs][:, ~rare]
         counts = (~np.isnan(values)).sum(axis=1)
@@ -228,9 +193,8 @@ class SentCells:
         own = self._scores.of(metric)
         penalties = own.exact[run] if missing else np.nan
         values = np.where(self._scores.is_missing[run], penalties, own.alone.values[run])
-        return Coarsened(
-            np.where(np.isnan(own.exact[run]), np.nan, values), own.alone.is_coarse[run]
-        )
+        values = np.where(np.isnan(own.exact[run]), np.nan, values)
+        return Coarsened(values, own.alone.is_coarse[run])
 
     def _is_hidden(self, run: int, chosen: Mask, metric: str) -> bool:
         """The cell of all regions, less the others, gives the rare ones together."""
@@ -250,9 +214,8 @@ class SentCells:
         """By region. Rightly empty cases may make up at most half of `min_cases`."""
         is_defined, is_secret = ~np.isnan(values), self._scores.of(metric).is_secret[runs]
         telling = self._patients.count(is_defined & self._is_telling(runs).any(axis=0))
-        is_bare = (2 * telling < self._patients.min_cases) & (is_secret & is_defined).any(
-            axis=(0, 2)
-        )
+        has_secret = (is_secret & is_defined).any(axis=(0, 2))
+        is_bare = (2 * telling < self._patients.min_cases) & has_secret
         return np.asarray(self._patients.are_few(is_defined) | is_bare)
 
     def _is_telling(self, runs: int | list[int]) -> Mask:
@@ -261,6 +224,26 @@ class SentCells:
 
     def _regions(self, region: str) -> Mask:
         return np.array([region in (each, ALL_REGIONS) for each in self._scores.regions])
+
+
+def _merged_bins(cell: Cell, bins: pd.DataFrame, min_cases: int) -> Cell:
+    """Join each bin that few patients fill to the nearest that many do, or else withhold all.
+
+    `bins` are the cell's rows of `calibration.csv`.
+    """
+    places = (bins["bin_low"] * BINS).round().to_numpy(int) - FIRST_BIN
+    is_shared = (bins["patients"] >= min_cases) & (bins["largest_share"] <= _LARGEST_SHARE)
+    if is_shared.all() or min_cases == 1:
+        return cell
+    if not (shared := places[is_shared]).size:
+        return _WITHHELD
+    totals = np.array([cell[name] for name in BIN_ROWS], float)
+    for place in places[~is_shared]:
+        totals[:, shared[np.abs(shared - place).argmin()]] += totals[:, place]
+        totals[:, place] = 0
+    missing = cell.get("lost", 0)
+    ece = calibration_error(np.column_stack([totals, (missing, missing, 0)]))
+    return cell | dict(zip(BIN_ROWS, totals.tolist(), strict=True)) | {"ece": ece}
 
 
 def _with(cell: Cell, found: dict[str, float]) -> Cell:

@@ -1,4 +1,4 @@
-"""The content of `submission.yaml`: some cells of `results.yaml`, as they may leave."""
+"""What a site sends: `submission.yaml` with its curves, and the statistics of its cohort."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
@@ -15,26 +15,11 @@ from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.schemas.predictors import primary
 from segrely.schemas.prepared import Preparation, Sample
+from segrely.schemas.results import submission
 from segrely.schemas.results.calibration import TEMPERATURE
 from segrely.schemas.results.run_records import BAND_STARTS, Band, CohortStatistics
 from segrely.schemas.results.sections import OF_EVERY_CASE, WITHHELD, Place, digest_of
-from segrely.schemas.results.submission import (
-    ABOUT,
-    COUNTS,
-    CURVES,
-    FIRST_REGION,
-    FURTHER_REGIONS,
-    HEAD_KEYS,
-    HEADLINE,
-    LIST_SEPARATOR,
-    MOST_REGIONS_IN_FULL,
-    SUBMISSION_VERSION,
-    TABLES,
-    Curve,
-    Table,
-    csv_line,
-    curves_table,
-)
+from segrely.schemas.results.submission import CURVES, FIRST_REGION, TABLES, Curve, Table, csv_line
 from segrely.schemas.study import Study
 
 # From a section's name, a place and its cell to what is sent of it, if anything.
@@ -44,25 +29,22 @@ Sending = Callable[[str, Place, Cell], Cell | None]
 def submission_document(
     results: dict[str, Any], tables: CohortTables, study: Study
 ) -> dict[str, Any]:
-    """The `tables` behind the results tell what a cell could give away."""
+    """The content of `submission.yaml`. The `tables` tell what a cell could give away."""
     sending = SentCells(CaseScores(tables.cases, study), tables.calibration, study)
     return tabled(results, study.regions, sending)
 
 
 def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) -> dict[str, Any]:
-    """The keys stand in the order in which MedPerf shows them."""
-    document: dict[str, Any] = {key: results[key] for key in HEAD_KEYS} | {
-        "about": list(ABOUT),
-        "format_version": SUBMISSION_VERSION,
+    """The results as a submission, with its keys in the order in which MedPerf shows them."""
+    document: dict[str, Any] = {key: results[key] for key in submission.HEAD_KEYS} | {
+        "about": list(submission.ABOUT),
+        "format_version": submission.SUBMISSION_VERSION,
         # By these, `pool` knows a result in either form, and in a comparison.
         "digests": {"all": digest_of(results), "masks": digest_of(results, OF_EVERY_CASE)},
     }
-    further = regions[1:] if len(regions) > MOST_REGIONS_IN_FULL else ()
-    meant = {
-        HEADLINE: [primary(results["scores"])],
-        FIRST_REGION: regions[:1],
-        FURTHER_REGIONS: further,
-    }
+    further = regions[1:] if len(regions) > submission.MOST_REGIONS_IN_FULL else ()
+    meant = {FIRST_REGION: regions[:1], submission.FURTHER_REGIONS: further}
+    meant[submission.HEADLINE] = [primary(results["scores"])]
     # One table says that all is withheld.
     names = list(TABLES) if results["cohort"]["patients"] else ["accuracy_histograms"]
     for name in names:
@@ -77,10 +59,10 @@ def _rows(
     table: Table, results: Mapping[str, Any], meant: Mapping[str, Sequence[str]], sending: Sending
 ) -> dict[Place, dict[str, str]]:
     """A cell that lacks its map is left out."""
-    is_cut = meant[FURTHER_REGIONS] and "region" in table.section.levels
+    is_cut = meant[submission.FURTHER_REGIONS] and "region" in table.section.levels
     chosen: dict[str, tuple[str, ...]] = {"region": ("all", FIRST_REGION)} if is_cut else {}
     if is_cut and table.section_name in ("scores", "deferral"):
-        chosen["predictor"] = (HEADLINE,)
+        chosen["predictor"] = (submission.HEADLINE,)
     limits = {**chosen, **table.only}
     if is_cut and table.section_name == "rise":
         limits["region"] = ("all",)
@@ -106,39 +88,27 @@ def _rows(
 
 def _as_cell(value: Any, name: str) -> str:
     if isinstance(value, list):
-        return LIST_SEPARATOR.join(_as_cell(each, name) for each in value)
-    return str(int(value)) if name in COUNTS else f"{value:.12g}"
+        return submission.LIST_SEPARATOR.join(_as_cell(each, name) for each in value)
+    return str(int(value)) if name in submission.COUNTS else f"{value:.12g}"
 
 
 def _as_text(table: Table, rows: Mapping[Place, Mapping[str, str]]) -> dict[str, Any]:
     prefixes = [f"{metric}." for metric in table.only["metric"]] if table.is_wide else [""]
     used = {name for row in rows.values() for name in row}
     columns = [p + name for p in prefixes for name in ("n", *table.fields) if p + name in used]
-    return {
-        "about": table.about,
-        "columns": csv_line([*table.keys, *columns]),
-        "rows": [
-            csv_line([*keys, *(row.get(c, "") for c in columns)]) for keys, row in rows.items()
-        ],
-    }
-
-
-# MERGED curves:
-# The curves that leave a site where its study asks for them.
+    lines = [csv_line([*keys, *(row.get(c, "") for c in columns)]) for keys, row in rows.items()]
+    return {"about": table.about, "columns": csv_line([*table.keys, *columns]), "rows": lines}
 
 
 def curves_to_send(
     losses: Mapping[str, PatientLosses], unit: str, min_cases: int
 ) -> dict[str, Any]:
-    """`losses` are those of clean scans, by region."""
-    curves = {
-        region: {
-            name: _coarsened(name, curve, min_cases)
-            for name, curve in summed_curves(own, unit).items()
-        }
-        for region, own in losses.items()
-    }
-    return curves_table(curves, unit)
+    """The curves that leave where the study asks for them, from the clean `losses` by region."""
+    curves = {}
+    for region, own in losses.items():
+        summed = summed_curves(own, unit)
+        curves[region] = {name: _coarsened(name, summed[name], min_cases) for name in summed}
+    return submission.curves_table(curves, unit)
 
 
 def _coarsened(name: str, curve: Curve, min_cases: int) -> Curve | None:
@@ -151,21 +121,14 @@ def _coarsened(name: str, curve: Curve, min_cases: int) -> Curve | None:
     return Curve(curve.patients, (steps * SHARE_RESOLUTION).round(10))
 
 
-# MERGED statistics:
-# The statistics of a prepared cohort, which every user of a MedPerf server can read.
-
-
 def prepared_statistics(
     preparation: Preparation, cases: Sequence[Sequence[Sample]], min_cases: int
 ) -> CohortStatistics:
+    """What every user of a MedPerf server can read of a cohort: no more than a band of sizes."""
     study = preparation.study.at_site(max(preparation.site["min_cases"], min_cases))
     patients = {samples[0].info.patient for samples in cases}
-    return cohort_statistics(study, preparation.site["synthetic"], len(cases), len(patients))
-
-
-def cohort_statistics(study: Study, synthetic: bool, cases: int, patients: int) -> CohortStatistics:
-    """They tell no more than a band for the size."""
-    band = _band(cases) if patients >= study.min_cases else None
+    band = _band(len(cases)) if len(patients) >= study.min_cases else None
+    synthetic = preparation.site["synthetic"]
     return CohortStatistics(VERSION, study.preparation_hash, len(study.conditions), synthetic, band)
 
 

@@ -1,5 +1,6 @@
 """All that is pooled from many sites' results."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,9 @@ import pandas as pd
 
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
-from segrely.metrics.pooling.combining import pooled_tree, site_variances
+from segrely.metrics.pooling.combining import Stack, pooled_tree, site_variances
 from segrely.metrics.pooling.judging import Judgement, judge_federation
-from segrely.metrics.pooling.stacks import Cells, SiteResult, Stack
+from segrely.metrics.pooling.reading import Cells, SiteFile
 from segrely.metrics.statistics.intervals import leave_one_out
 from segrely.metrics.statistics.significance import criteria_of, ranking, ranks
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
@@ -23,16 +24,18 @@ from segrely.schemas.results.metrics import JUDGED_SIGNALS
 from segrely.schemas.results.sections import ALL_SITES, COMPARISON_SECTIONS, RESULT_SECTIONS
 from segrely.schemas.study import Study
 
-RANKING_DRAWS = 2000
-_MODEL_SETTINGS = ("members", "passes", "mirroring", "average", "postprocessed")
+_RANKING_DRAWS = 2000
+_SETTINGS = ("members", "passes", "mirroring", "average", "postprocessed")
 _SITE_METRICS = ("dice", "hd95", "ece", "auroc")
 
 
 @dataclass(frozen=True, eq=False)
 class Federation:
+    """The pooled results of all models at all sites."""
+
     # The part of `pooled.yaml` after its head.
     document: dict[str, Any]
-    # A row for each model, site, condition, region and main metric of the headline predictor.
+    # A row for each model, site, condition, region and main metric of the primary predictor.
     by_site: pd.DataFrame
     # By model.
     judgements: dict[str, Judgement]
@@ -41,26 +44,24 @@ class Federation:
 
 
 def pool_results(
-    results: Sequence[SiteResult],
+    results: Sequence[SiteFile],
     comparisons: Mapping[str, Cells],
     study: Study,
     *,
     failed: Sequence[tuple[str, str]] = (),
 ) -> Federation:
-    """`comparisons` are by site, with the models' names in their places.
+    """Pool, judge and rank. `comparisons` are by site, with the models' names in their places.
 
     `failed` holds the site and model of each run that is known to have broken off.
     """
     sites = list(dict.fromkeys([*(result.site for result in results), *comparisons]))
-    conditions = [condition.name for condition in study.conditions]
     models, judgements, site_rows, criteria = {}, {}, [], {}
     incomplete = _absences(results, failed)
     for model in dict.fromkeys(result.model for result in results):
         own = {result.site: result for result in results if result.model == model}
+        given = [own[site].sections if site in own else {} for site in sites]
         stacks = {
-            name: Stack(
-                section, [own[s].sections[name] if s in own else None for s in sites], study.task
-            )
+            name: Stack(section, [each.get(name) for each in given], study.task)
             for name, section in RESULT_SECTIONS.items()
         }
         trees = {name: pooled_tree(stack, sites) for name, stack in stacks.items()}
@@ -69,9 +70,7 @@ def pool_results(
         submitted = [own[site].predictor if site in own else predictor for site in sites]
         in_order = [own[site] for site in sites if site in own]
         judgements[model] = judge_federation(in_order, study, is_whole=model not in incomplete)
-        site_rows.append(
-            _site_table(stacks, predictor, conditions, study.regions, sites).assign(model=model)
-        )
+        site_rows.append(_site_table(stacks, predictor, study, sites).assign(model=model))
         criteria[model] = _criteria(stacks["scores"], submitted, study.regions)
     compared = {}
     if comparisons:
@@ -102,7 +101,7 @@ def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def _absences(
-    results: Sequence[SiteResult], failed: Sequence[tuple[str, str]]
+    results: Sequence[SiteFile], failed: Sequence[tuple[str, str]]
 ) -> dict[str, list[str]]:
     """By model, the sites where it failed, or has no scores though another model has."""
     scored = {(each.site, each.model) for each in results if each.cohort["patients"]}
@@ -115,42 +114,29 @@ def _absences(
     return {model: own for model, own in lacking.items() if own}
 
 
-def _about(results: Sequence[SiteResult]) -> dict[str, Any]:
+def _about(results: Sequence[SiteFile]) -> dict[str, Any]:
     """`inference` lists each way in which the model ran, so more than one is a mismatch."""
     settings: list[Any] = []
     for result in results:
-        own = result.inference and {
-            name: value for name, value in result.inference.items() if name in _MODEL_SETTINGS
-        }
+        own = result.inference and {k: v for k, v in result.inference.items() if k in _SETTINGS}
         settings += [] if own in settings else [own]
     counts = dict.fromkeys(name for result in results for name in result.cohort)
     cohort: dict[str, Any] = {
         name: sum(known_count(r.cohort.get(name)) for r in results) for name in counts
     }
-    # Before version 3, a 0 also stood for that.
-    if any(
-        isinstance(r.cohort.get("seen_in_training"), str) or r.format_version < 3 for r in results
-    ):
+    # Before version 3, a 0 also stood for unknown.
+    if any(r.cohort.get("seen_in_training") == UNKNOWN or r.format_version < 3 for r in results):
         cohort["seen_in_training"] = cohort.get("seen_in_training") or UNKNOWN
     return {"sites": [result.site for result in results], "inference": settings, "cohort": cohort}
 
 
 def _site_table(
-    stacks: Mapping[str, Stack],
-    predictor: str,
-    conditions: Sequence[str],
-    regions: Sequence[str],
-    sites: Sequence[str],
+    stacks: Mapping[str, Stack], predictor: str, study: Study, sites: Sequence[str]
 ) -> pd.DataFrame:
-    """`without_it` is the random-effects mean of the other sites."""
-    cells = {
-        (condition, region, metric): stacks["scores"].with_intervals(
-            (predictor, condition, region, metric)
-        )
-        for condition in conditions
-        for region in regions
-        for metric in _SITE_METRICS
-    }
+    """Each site's main cells. `without_it` is the random-effects mean of the other sites."""
+    conditions = [condition.name for condition in study.conditions]
+    places = itertools.product(conditions, study.regions, _SITE_METRICS)
+    cells = {place: stacks["scores"].with_intervals((predictor, *place)) for place in places}
     for condition in conditions:
         total = stacks["scores_all_regions"].with_intervals((predictor, condition, "dice"))
         cells[condition, ALL_REGIONS, "dice"] = total
@@ -179,16 +165,12 @@ def _criteria(
     criteria = []
     for region, metric in criteria_of(regions):
         cells = {name: scores.at((name, CLEAN.name, region, metric)) for name in set(submitted)}
-        criteria.append(
-            {
-                field: np.array([cells[name][field][site] for site, name in enumerate(submitted)])
-                for field in ("n", "mean")
-            }
-        )
+        by_site = [(cells[name], site) for site, name in enumerate(submitted)]
+        criteria.append({k: np.array([c[k][site] for c, site in by_site]) for k in ("n", "mean")})
     return criteria
 
 
-def _unlike_sites(results: Sequence[SiteResult]) -> list[str]:
+def _unlike_sites(results: Sequence[SiteFile]) -> list[str]:
     """Those that scored their models on different cases, by the counts or the check."""
     seen: dict[tuple[str, str], set[int]] = defaultdict(set)
     for result in results:
@@ -236,7 +218,7 @@ def _ranking(
         )
         return np.asarray(np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0))
 
-    draws = RANKING_DRAWS if count > 1 else 0
+    draws = _RANKING_DRAWS if count > 1 else 0
     drawn = random_stream(0, "ranking").multinomial(count, [1 / count] * count, draws)
     overall = pooled(np.ones(count))
     found["models"] = ranking(list(criteria), overall, pooled(drawn.astype(float)), regions)

@@ -9,23 +9,17 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
-from segrely.metrics.pooling.stacks import SiteResult, cells_of
+from segrely.metrics.pooling.reading import SiteFile, cells_of
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.statistics.intervals import share_ends
 from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, YES, Verdicts
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import SINGLE
+from segrely.schemas.results import sections
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
-from segrely.schemas.results.sections import (
-    ALL_SITES,
-    DEFAULT_MODEL,
-    RARE_REGIONS,
-    RESULT_SECTIONS,
-    THIS_SITE,
-    Place,
-)
-from segrely.schemas.results.submission import TABLES, sections_of
+from segrely.schemas.results.sections import ALL_SITES, RARE_REGIONS, THIS_SITE, Place
+from segrely.schemas.results.submission import TABLES, cells_in
 from segrely.schemas.study import Study
 
 COLUMNS = (
@@ -37,14 +31,13 @@ _FIELDS = (
     *(*_COUNTS, "missing", "vanished"),
     *("mean", "sd", "se", "clean_mean", "clean_se", "covariance"),
 )
-_OF_DICE = (FELL, SILENT_FAILURE)
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
 class Judgement:
-    """Of one model. The tables have `COLUMNS`."""
+    """The verdicts on one model, in tables that have `COLUMNS`."""
 
     verdicts: pd.DataFrame
     # The paper's question, in the same form, for the site alone or the federation as a whole.
@@ -56,28 +49,26 @@ class Judgement:
 
 
 def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
-    """`submission` is the content of `submission.yaml`."""
-    trees = sections_of(submission)
-    sections = {
-        name: cells_of(RESULT_SECTIONS[name], trees[name], len(study.budgets))
+    """The verdicts of one site, from the content of its `submission.yaml`."""
+    cells = cells_in(submission)
+    arrays = {
+        name: cells_of(sections.RESULT_SECTIONS[name], cells[name], len(study.budgets))
         for name in ("scores", "scores_all_regions", "baseline", "change", "rise")
     }
-    own = [SiteResult(THIS_SITE, DEFAULT_MODEL, submission["cohort"], None, sections)]
+    head = sections.head_of(study, submission["synthetic"])
+    own = SiteFile("", THIS_SITE, sections.DEFAULT_MODEL, head, arrays, submission["cohort"])
     tables = []
-    for is_papers in (False, True):
-        sent = _Sent(own, study, is_papers=is_papers)
-        tables.append(
-            _table(sent.rows(THIS_SITE, _of_site(rule.site_verdicts(sent.figures), 0), [0]))
-        )
+    for sent in (_Sent([own], study, is_papers=each) for each in (False, True)):
+        tables.append(_table(sent.own_rows(rule.site_verdicts(sent.figures))))
     return Judgement(*tables)
 
 
-def judge_federation(results: Sequence[SiteResult], study: Study, *, is_whole: bool) -> Judgement:
-    """Of one model's results. It is not whole if it lacks a site that another model has."""
+def judge_federation(results: Sequence[SiteFile], study: Study, *, is_whole: bool) -> Judgement:
+    """The verdicts on one model. It is not whole if it lacks a site that another model has."""
     sent, paper = (_Sent(results, study, is_papers=each) for each in (False, True))
     own, everyone = rule.site_verdicts(sent.figures), range(len(results))
     overall, by_site = rule.federation_verdicts(sent.figures, own, is_whole=is_whole)
-    rows = [row for n in everyone for row in sent.rows(results[n].site, _of_site(own, n), [n])]
+    rows = list(sent.own_rows(own))
     rows += sent.between_sites(by_site, is_whole=is_whole)
     rows += sent.rows(ALL_SITES, overall, everyone)
     papers = rule.site_verdicts(paper.figures)
@@ -94,7 +85,7 @@ def judge_federation(results: Sequence[SiteResult], study: Study, *, is_whole: b
 class _Sent:
     """The figures that the rule takes, from one model's results."""
 
-    def __init__(self, results: Sequence[SiteResult], study: Study, *, is_papers: bool) -> None:
+    def __init__(self, results: Sequence[SiteFile], study: Study, *, is_papers: bool) -> None:
         self.results, self.conditions = results, [c.name for c in study.conditions if c != CLEAN]
         signals = JUDGED_SIGNALS if is_papers else JUDGED_SIGNALS.values()
         metrics = dict(zip((FELL, *NOTICED), ("dice", *signals), strict=True))
@@ -121,14 +112,14 @@ class _Sent:
         self._regions_left_out = (len(study.regions) - 1) * (region != ALL_REGIONS)
         if is_papers:  # It compares no sites.
             baselines = {q: {k: v * np.nan for k, v in own.items()} for q, own in baselines.items()}
-        omits = np.array([bool(result.cohort["missing_predictions"]) for result in results])
-        self.figures = rule.SiteMoments(effects, baselines, omits)
+        has_missing = np.array([bool(result.cohort["missing_predictions"]) for result in results])
+        self.figures = rule.SiteMoments(effects, baselines, has_missing)
 
     def rows(self, site: str, verdicts: Verdicts, among: Sequence[int]) -> Iterator[Row]:
-        """By corruption and question. `among` are the sites that the verdicts rest on."""
+        """A row for each corruption and question. `among` are the sites that they rest on."""
         columns = {}
         for question, verdict in verdicts.items():
-            cells = self.figures.effects[FELL if question in _OF_DICE else question]
+            cells = self.figures.effects[FELL if question == SILENT_FAILURE else question]
             is_counted = cells["patients"][among] > (len(among) > 1)
             harmed = np.where(is_counted, cells["harmed"][among], 0).sum(axis=0)
             harmed = np.where(is_counted.any(axis=0), harmed, np.nan)
@@ -141,24 +132,26 @@ class _Sent:
                 values = {name: column[number] for name, column in columns[question].items()}
                 yield self._keys(site, condition, question, among) | values
 
+    def own_rows(self, own: Verdicts) -> Iterator[Row]:
+        """Each site's rows, from its own verdicts."""
+        for n, result in enumerate(self.results):
+            yield from self.rows(result.site, {q: each.at(n) for q, each in own.items()}, [n])
+
     def between_sites(self, by_site: Verdicts, *, is_whole: bool) -> Iterator[Row]:
         """Whether any site's own scans fail silently, with the estimate of the worst such site."""
         silent = by_site[SILENT_FAILURE]
         if not (sites := np.flatnonzero(~np.isnan(silent.estimate[:, 0])).tolist()):
             return
-        omits = self.figures.has_missing.any()
-        lacks = rule.MISSING_MASKS if omits else rule.MISSING_SITES * (not is_whole)
+        lacks = rule.MISSING_SITES * (not is_whole)
+        lacks = rule.MISSING_MASKS if self.figures.has_missing.any() else lacks
         answer, reason = rule.at_any_site(silent.answer[sites, 0], silent.reason[sites, 0], lacks)
         alike = [site for site in sites if silent.answer[site, 0] == answer] or sites
         worst = min(alike, key=lambda site: silent.estimate[site, 0])
         values = {name: each.item() for name, each in vars(silent.at(worst, 0)).items()}
         values["patients"] = self.figures.baselines[FELL]["patients"][worst]
         keys = self._keys(ALL_SITES, CLEAN.name, SILENT_FAILURE, sites)
-        yield (
-            keys
-            | values
-            | {"answer": answer, "reason": reason, RARE_REGIONS: self._regions_left_out}
-        )
+        values |= {"answer": answer, "reason": reason, RARE_REGIONS: self._regions_left_out}
+        yield keys | values
 
     def falls(self, own: Verdicts, by_site: Verdicts) -> Iterator[tuple[str, Row]]:
         """Each fall that survives the correction over sites, and whether it was silent."""
@@ -169,16 +162,12 @@ class _Sent:
             for signal, question in zip(JUDGED_SIGNALS, NOTICED, strict=True):
                 verdict = by_site[question]
                 rise = verdict.estimate[site, column].item()
-                answer = (
-                    own[question].answer[site, column - 1] if column else verdict.answer[site, 0]
-                )
+                answers, at = (own[question], column - 1) if column else (verdict, 0)
+                answer = answers.answer[site, at]
                 row[f"{signal}_percent"] = None if math.isnan(rise) else rise
                 row[question] = str(answer) if verdict.patients[site, column] > 0 else None
-            is_noticed = row[NOTICED[0]] == YES
-            yield (
-                rule.NONE_SEEN if is_noticed else by_site[SILENT_FAILURE].answer[site, column],
-                row,
-            )
+            silent = by_site[SILENT_FAILURE].answer[site, column]
+            yield rule.NONE_SEEN if row[NOTICED[0]] == YES else silent, row
 
     def _keys(self, site: str, condition: str, question: str, among: Sequence[int]) -> Row:
         predictors = dict.fromkeys(self.predictors[question][number] for number in among)
@@ -186,29 +175,25 @@ class _Sent:
         return dict(zip(COLUMNS, names, strict=False)) | {"predictor": "/".join(predictors)}
 
 
-def _of_site(verdicts: Verdicts, site: int) -> Verdicts:
-    return {question: verdict.at(site) for question, verdict in verdicts.items()}
-
-
 def _table(rows: Iterable[Row]) -> pd.DataFrame:
     table = pd.DataFrame(list(rows), columns=list(COLUMNS))
     return table.astype(dict.fromkeys(_COUNTS[1:], "Int64"))
 
 
-def _single_in(result: SiteResult) -> str:
+def _single_in(result: SiteFile) -> str:
     has_single = any(place[0] == SINGLE for place in result.sections["change"].places)
     return SINGLE if has_single and result.cohort["patients"] else result.predictor
 
 
-def _effects(result: SiteResult, predictor: str, conditions: Sequence[str], metric: str) -> Array:
+def _effects(result: SiteFile, predictor: str, conditions: Sequence[str], metric: str) -> Array:
     places = [(predictor, condition, ALL_REGIONS, metric) for condition in conditions]
     if metric in JUDGED_SIGNALS.values():
         return _as_sent(result, "rise_near_prediction", places)
     return _as_sent(result, "change" if metric == "dice" else "rise", places)
 
 
-def _baseline(result: SiteResult, region: str, metric: str) -> Array:
-    """Before version 3, the scores stand in."""
+def _baseline(result: SiteFile, region: str, metric: str) -> Array:
+    """A site's figures on clean scans. Before version 3, the scores stand in."""
     if result.format_version >= 3:
         table, place = "baseline", [region]
     elif region == ALL_REGIONS:
@@ -218,13 +203,15 @@ def _baseline(result: SiteResult, region: str, metric: str) -> Array:
     return np.asarray(_as_sent(result, table, [(result.predictor, *place, metric)])[0])
 
 
-def _as_sent(result: SiteResult, table_name: str, places: Sequence[Place]) -> Array:
+def _as_sent(result: SiteFile, table_name: str, places: Sequence[Place]) -> Array:
     """(place, field), rounded as in a submission, whichever file the result came in."""
     table, found = TABLES[table_name], np.full((len(places), len(_FIELDS)), np.nan)
     if result.cohort["patients"] is None:
         return found
     cells = result.sections[table.section_name]
-    index = {} if result.has_penalised_effects else cells.index
+    # Before version 3, changes count missing masks as falls.
+    is_distorted = result.format_version < 3 and result.cohort["missing_predictions"]
+    index = {} if is_distorted else cells.index
     for row, place in zip(found, places, strict=True):
         cell = dict.fromkeys(_FIELDS, math.nan) | {"n": 0.0}
         if place in index:

@@ -1,7 +1,6 @@
-"""95% intervals of a mean that need no resampling.
+"""95% intervals: from bounds or moments, by the percentile bootstrap, and by random effects.
 
-Gaffke's holds for any independent values within known bounds, however few or skewed. The others
-use moments alone, and so tell nothing more about a patient than those do. Where a function takes
+Those from moments tell nothing more about a patient than the moments do. Where a function takes
 `Fields`, each is an array over cells, and NaN gives NaN.
 """
 
@@ -20,10 +19,20 @@ Ends = tuple[Array, Array]
 TAIL = 0.025
 # Fisher's z of a rank correlation varies this much more than that of Pearson's.
 RANK_VARIANCE = 1.06
+DRAWS = 10_000
+Interval = tuple[float, float]
+# Values, and the patient of each.
+Sample = tuple[Array, Array]
+_UNDEFINED = (math.nan, math.nan)
+_COUNTS_AT_ONCE = 250_000
+_MOST_PATIENTS_KEPT = 300
 
 
 def gaffke_ends(values: Array) -> Ends:
-    """For (cell, patient) values from 0 to 1. On zeros and ones it is Clopper and Pearson's."""
+    """Gaffke's interval of the mean, for (cell, patient) values from 0 to 1.
+
+    It holds however few or skewed they are. On zeros and ones it is Clopper and Pearson's.
+    """
     ranked = np.sort(values, axis=1)
     return _gaffke_low(ranked), 1 - _gaffke_low(1 - ranked)
 
@@ -49,7 +58,7 @@ def _gaffke_low(values: Array) -> Array:
 
 
 def gaffke_ends_by_moments(patients: Array, mean: Array, sd: Array, largest: Array) -> Ends:
-    """`sd` is that of the patients' values, which lie from 0 to `largest`."""
+    """Gaffke's interval from moments. `sd` is of the patients' values, from 0 to `largest`."""
     with np.errstate(divide="ignore", invalid="ignore"):
         variance = sd**2 * (patients - 1) / patients
         largest = np.maximum(largest, mean)  # A distance passes its bound on a very large grid.
@@ -67,7 +76,7 @@ def _beta_low(n: Array, mean: Array, variance: Array) -> Array:
 
 
 def mean_ends(fields: Fields, largest: Array) -> Ends:
-    """From `patients`, `mean` and `se`: Gaffke's, or Student's where `largest` is NaN."""
+    """The interval from `patients`, `mean` and `se`: Gaffke's, or Student's without a `largest`."""
     patients, mean, se = fields["patients"], fields["mean"], fields["se"]
     margin = student_factor(patients - 1) * se
     low, high = gaffke_ends_by_moments(patients, mean, se * np.sqrt(patients), largest)
@@ -76,23 +85,21 @@ def mean_ends(fields: Fields, largest: Array) -> Ends:
 
 
 def usual_ends(fields: Fields, largest: Array) -> Ends:
-    """Student's, from `patients`, `mean` and `se`, and cut to the range of a bounded score."""
+    """Student's interval, from `patients`, `mean` and `se`, cut to the range of a bounded score."""
     (low, high), is_free = mean_ends(fields, np.array(np.nan)), np.isnan(largest)
-    least, most = (
-        np.where(is_free, -np.inf, 0),
-        np.where(is_free, np.inf, np.fmax(largest, fields["mean"])),
-    )
+    least = np.where(is_free, -np.inf, 0)
+    most = np.where(is_free, np.inf, np.fmax(largest, fields["mean"]))
     return np.maximum(low, least), np.minimum(high, most)
 
 
 def share_ends(count: Array, total: Array) -> Ends:
-    """Clopper and Pearson's, which holds at any size."""
+    """Clopper and Pearson's interval of a share, which holds at any size."""
     low = np.where(count == 0, 0, special.betaincinv(count, total - count + 1, TAIL))
     return low, np.where(count == total, 1, special.betaincinv(count + 1, total - count, 1 - TAIL))
 
 
 def rise_ends(fields: Fields) -> Ends:
-    """In percent, by the delta method on the logarithm of `mean` / `clean_mean`."""
+    """The interval of a rise in percent, by the delta method on log(`mean` / `clean_mean`)."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         above, below = fields["mean"], fields["clean_mean"]
         variance = variance_of_difference(fields, 1 / above, 1 / below)
@@ -101,13 +108,13 @@ def rise_ends(fields: Fields) -> Ends:
 
 
 def variance_of_difference(fields: Fields, first: Array, second: Array) -> Array:
-    """Of `first` × `mean` − `second` × `clean_mean`."""
+    """The variance of `first` × `mean` − `second` × `clean_mean`."""
     parts = (first * fields["se"]) ** 2 + (second * fields["clean_se"]) ** 2
     return np.asarray(np.maximum(parts - 2 * first * second * fields["covariance"], 0))
 
 
 def correlation_ends(fields: Fields) -> Ends:
-    """From `rho`, `n` and `controls`, by Fisher's z."""
+    """The interval of a rank correlation, from `rho`, `n` and `controls`, by Fisher's z."""
     with np.errstate(divide="ignore", invalid="ignore"):
         z, freedom = np.arctanh(fields["rho"]), fields["n"] - 3 - fields["controls"]
         margin = special.ndtri(1 - TAIL) * np.sqrt(RANK_VARIANCE / freedom)
@@ -115,25 +122,12 @@ def correlation_ends(fields: Fields) -> Ends:
 
 
 def student_factor(freedom: Array) -> Array:
+    """How many standard errors make half of Student's interval."""
     return np.asarray(special.stdtrit(freedom, 1 - TAIL))
 
 
-# MERGED bootstrap:
-# Percentile bootstrap intervals. Patients are resampled, each with all of their values.
-#
-# Patients are numbered by their values, so that no draw depends on their names.
-
-DRAWS = 10_000
-Interval = tuple[float, float]
-# Values, and the patient of each.
-Sample = tuple[Array, Array]
-_UNDEFINED = (math.nan, math.nan)
-_COUNTS_AT_ONCE = 250_000
-_MOST_PATIENTS_KEPT = 300
-
-
 def resampled_means(columns: Sequence[Array], patients: Array) -> Array:
-    """(column, draw), each over its values that are not NaN. No draws with under two patients."""
+    """The (column, draw) means of resampled patients, without NaN. Under two have no draws."""
     table = _patient_totals(columns, patients)[1]
     if len(table) < 2:
         return np.empty((len(columns), 0))
@@ -142,6 +136,7 @@ def resampled_means(columns: Sequence[Array], patients: Array) -> Array:
 
 
 def median_interval(values: Array, patients: Array) -> Interval:
+    """The bootstrap interval of the median. A patient is drawn with all of their values."""
     count = np.unique(patients).size
     if count < 2:
         return _UNDEFINED
@@ -163,11 +158,7 @@ def median_interval(values: Array, patients: Array) -> Interval:
     for patient in index[np.argsort(values)]:
         seen += times_drawn[patient]
         position += seen < middle
-    return _central(ranked[position].mean(axis=0))
-
-
-def central_interval(estimates: Array) -> Interval:
-    return _central(estimates[~np.isnan(estimates)])
+    return central_interval(ranked[position].mean(axis=0))
 
 
 @lru_cache(maxsize=256)
@@ -199,6 +190,7 @@ def _exact_products(rows: Array) -> Array:
 
 def _patient_totals(columns: Sequence[Array], patients: Array) -> tuple[Array, Array]:
     """Each value's patient, and per patient each column's sum and then each column's count."""
+    # Patients are numbered by their values, so that no draw depends on their names.
     _, index = np.unique(patients, return_inverse=True)
     parts = [np.where(np.isnan(c), 0, c) for c in columns] + [~np.isnan(c) for c in columns]
     totals = np.column_stack([np.bincount(index, part) for part in parts])
@@ -228,24 +220,23 @@ def _draws(patients: int) -> Iterator[tuple[slice, Array]]:
         yield slice(first, first + draws), counts
 
 
-def _central(estimates: Array) -> Interval:
-    if not estimates.size:
+def central_interval(estimates: Array) -> Interval:
+    """The central 95% of the estimates that are not NaN."""
+    if not (estimates := estimates[~np.isnan(estimates)]).size:
         return _UNDEFINED
     places = np.array([0.025, 0.975]) * (estimates.size - 1)
     low, high = np.interp(places, np.arange(estimates.size), np.sort(estimates))
     return float(low), float(high)
 
 
-# MERGED random_effects:
-# Random-effects estimates: DerSimonian and Laird's, with the modified Hartung-Knapp interval.
-#
-# Arrays are (site, ...), so that many cells are estimated at once. NaN is a site that is lacking.
-
-
 def random_effects(estimates: Array, variances: Array) -> dict[str, Array]:
-    """The interval needs two sites, and the prediction interval for a new site three."""
+    """DerSimonian and Laird's estimate, with the modified Hartung-Knapp interval.
+
+    Arrays are (site, ...), and NaN where a site is lacking. The interval needs two sites, and the
+    prediction interval for a new site three.
+    """
     with np.errstate(divide="ignore", invalid="ignore"):
-        fit = _fit(estimates, variances)
+        fit = _random_effects_fit(estimates, variances)
         sites, mean, se, tau = fit["sites"], fit["mean"], fit["se"], fit["tau"]
         margin = stats.t.ppf(0.975, sites - 1) * se
         # Higgins, Thompson and Spiegelhalter's.
@@ -273,11 +264,13 @@ def leave_one_out(estimates: Array, variances: Array) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         for site in range(len(estimates)):
             others = np.delete(estimates, site, axis=0), np.delete(variances, site, axis=0)
-            means[site] = _fit(*others, mean_only=True)["mean"]
+            means[site] = _random_effects_fit(*others, mean_only=True)["mean"]
     return np.where(np.isnan(estimates + variances), np.nan, means)
 
 
-def _fit(estimates: Array, variances: Array, *, mean_only: bool = False) -> dict[str, Array]:
+def _random_effects_fit(
+    estimates: Array, variances: Array, *, mean_only: bool = False
+) -> dict[str, Array]:
     present = ~np.isnan(estimates + variances)
     sites = present.sum(axis=0)
     values, variances = np.where(present, estimates, 0), np.where(present, variances, np.inf)

@@ -1,4 +1,4 @@
-"""Paired tests, and corrections for making many."""
+"""Tests that rest on ranks, corrections for making many, and the ranking of models."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,16 +14,18 @@ from segrely.core.runtime.seeds import random_stream
 from segrely.schemas.results.metrics import direction
 
 # scipy's own limits, fixed here so that a new default of theirs cannot change a published p.
-MOST_FOR_EXACT, MOST_FOR_EXACT_WITH_TIES = 50, 13
+_MOST_FOR_EXACT, _MOST_FOR_EXACT_WITH_TIES = 50, 13
+_NULL_DRAWS = 200_000
+_RANKED_BY = ("dice", "hd95")
 
 
 def wilcoxon_p(differences: Array) -> float:
-    """Two-sided, zeros dropped; 1 if all are zero, NaN if there are no pairs."""
+    """Wilcoxon's two-sided p, with zeros dropped: 1 if all are zero, and NaN without pairs."""
     if not differences.size:
         return math.nan
     nonzero = differences[differences != 0]
     has_ties = np.unique(np.abs(nonzero)).size < nonzero.size
-    if nonzero.size > (MOST_FOR_EXACT_WITH_TIES if has_ties else MOST_FOR_EXACT):
+    if nonzero.size > (_MOST_FOR_EXACT_WITH_TIES if has_ties else _MOST_FOR_EXACT):
         return float(stats.wilcoxon(nonzero, method="asymptotic", correction=False).pvalue)
     # Count all patterns of signs. scipy's permutation method does the same in seconds per test.
     doubled_ranks = (2 * stats.rankdata(np.abs(nonzero))).astype(int)
@@ -35,7 +37,7 @@ def wilcoxon_p(differences: Array) -> float:
 
 
 def holm(p_values: Array) -> Array:
-    """Adjusted p-values, for each family along the last axis. A NaN is no test, and stays NaN."""
+    """Holm's p-values, for each family along the last axis. A NaN is no test, and stays NaN."""
     tests = np.count_nonzero(~np.isnan(p_values), axis=-1, keepdims=True)
     order, adjusted = np.argsort(p_values, axis=-1), np.empty(p_values.shape)
     stepped = np.take_along_axis(p_values, order, -1) * (tests - np.arange(p_values.shape[-1]))
@@ -44,29 +46,22 @@ def holm(p_values: Array) -> Array:
 
 
 def benjamini_hochberg(p_values: Array) -> Array:
-    """Adjusted for the false discovery rate. A NaN is no test, and stays NaN."""
+    """The p-values, adjusted for the false discovery rate. A NaN is no test, and stays NaN."""
     tested, adjusted = ~np.isnan(p_values), np.full(p_values.shape, np.nan)
     adjusted[tested] = stats.false_discovery_control(p_values[tested])
     return adjusted
 
 
 def sign_test_p(wins: Array, losses: Array) -> Array:
-    """Exact and two-sided; 1 where all are ties."""
+    """The sign test's exact, two-sided p, which is 1 where all are ties."""
     tail: Array = stats.binom.cdf(np.minimum(wins, losses), wins + losses, 0.5)
     return (2 * tail).clip(max=1)
 
 
-# MERGED precedence:
-# Testing whether new values are drawn like earlier ones, of which a few order statistics remain.
-#
-# If all are exchangeable, the counts of new values between those order statistics follow a
-# Dirichlet-multinomial law, whatever the values' own distribution and however few they are.
-
-_DRAWS = 200_000
-
-
 @dataclass(frozen=True)
 class Precedence:
+    """The outcome of `precedence_test`."""
+
     p: float
     is_higher: bool
     # The least p that so many values could give.
@@ -76,7 +71,10 @@ class Precedence:
 def precedence_test(
     cuts: Mapping[int, float], earlier: int, values: Sequence[float], *, only_lower: bool = False
 ) -> Precedence:
-    """`cuts` gives, by rank from 1, some of the `earlier` values. Any may be infinite.
+    """Test whether new values are drawn like the `earlier` ones, of which only `cuts` remain.
+
+    Those are by rank from 1, and may be infinite. If all are exchangeable, the counts between them
+    follow a Dirichlet-multinomial law, whatever the values' distribution and however few they are.
 
     The statistic counts the pairs of a cut and a new value above it. A tie counts against the
     finding in each direction, so ties only lower the rate of false alarms. The test is two-sided,
@@ -87,7 +85,7 @@ def precedence_test(
     null = _null_counts(ranks, earlier, len(values))
 
     def p_of(as_extreme: Array) -> float:
-        return min((1 if only_lower else 2) * (1 + int(as_extreme.sum())) / (1 + _DRAWS), 1.0)
+        return min((1 if only_lower else 2) * (1 + int(as_extreme.sum())) / (1 + _NULL_DRAWS), 1.0)
 
     higher, lower = p_of(null[(new > edges).sum() :]), p_of(null[: (new >= edges).sum() + 1])
     if only_lower:
@@ -99,44 +97,39 @@ def precedence_test(
 def _null_counts(ranks: tuple[int, ...], earlier: int, count: int) -> Array:
     """How often each value of the statistic comes up in seeded draws from its law."""
     random = random_stream(0, "precedence")
-    above, total = np.full(_DRAWS, count), np.zeros(_DRAWS, int)
+    above, total = np.full(_NULL_DRAWS, count), np.zeros(_NULL_DRAWS, int)
     for before, rank in zip((0, *ranks), ranks, strict=False):
-        above = random.binomial(above, random.beta(earlier + 1 - rank, rank - before, _DRAWS))
+        above = random.binomial(above, random.beta(earlier + 1 - rank, rank - before, _NULL_DRAWS))
         total += above
     return np.bincount(total, minlength=count * len(ranks) + 1)
 
 
-# MERGED ranking:
-# Ranking models by their mean Dice and HD95 in each region, and how stable that is.
-
-_METRICS = ("dice", "hd95")
-
-
 def criteria_of(regions: Sequence[str]) -> list[tuple[str, str]]:
-    return [(region, metric) for metric in _METRICS for region in regions]
+    """The regions and metrics by whose means models are ranked."""
+    return [(region, metric) for metric in _RANKED_BY for region in regions]
 
 
-def mean_ranks(means: Array) -> Array:
+def _mean_ranks(means: Array) -> Array:
     """From (..., model, criterion), each model's mean rank. A criterion with a NaN is a tie."""
-    losses = -means * np.repeat([*map(direction, _METRICS)], means.shape[-1] // len(_METRICS))
+    losses = -means * np.repeat([*map(direction, _RANKED_BY)], means.shape[-1] // len(_RANKED_BY))
     # Rounded, so that equal models tie in whichever order their scores were added.
     losses = np.where(np.isnan(losses).any(axis=-2, keepdims=True), 0, losses.round(12))
     return np.asarray(stats.rankdata(losses, axis=-2).mean(axis=-1))
 
 
 def ranks(means: Array) -> Array:
-    """1 is best. Tied models share the better rank."""
-    return np.asarray(stats.rankdata(mean_ranks(means).round(9), method="min", axis=-1), int)
+    """Each model's rank, where 1 is best. Tied models share the better one."""
+    return np.asarray(stats.rankdata(_mean_ranks(means).round(9), method="min", axis=-1), int)
 
 
 def ranking(
     names: Sequence[str], means: Array, resampled: Array, regions: Sequence[str]
 ) -> list[dict[str, Any]]:
-    """The best first. `resampled` is (draw, model, criterion), and may have no draws."""
+    """A row for each model, the best first. `resampled` is (draw, model, criterion), or empty."""
     rows = []
     drawn = ranks(resampled) if len(resampled) else None
     for model, (name, rank) in enumerate(zip(names, ranks(means).tolist(), strict=True)):
-        row = {"model": name, "rank": rank, "mean_rank": float(mean_ranks(means)[model])}
+        row = {"model": name, "rank": rank, "mean_rank": float(_mean_ranks(means)[model])}
         row |= dict.fromkeys(("first_share", "rank_low", "rank_high"))
         if drawn is not None:
             low, high = np.quantile(drawn[:, model], (0.025, 0.975), method="inverted_cdf")

@@ -19,90 +19,7 @@ from segrely.metrics.statistics.intervals import (
 )
 from segrely.metrics.statistics.significance import holm
 
-# MERGED site_means:
-# A mean and the clean mean beside it, from sites' moments: each site's, or several sites'.
-#
-# In `Fields`, `n` and `patients` are 0 where nothing was measured, and NaN where it is withheld.
-
 _MOMENTS = ("mean", "se", "clean_mean", "clean_se", "covariance")
-
-
-@dataclass(frozen=True, eq=False)
-class Means:
-    """Each is a weighted sum over independent sites, which are the first axis of `parts`."""
-
-    parts: Fields
-    patients: Array
-    # Further patients, who have a value on their clean scans only.
-    vanished: Array
-
-    def total(self, name: str) -> Array:
-        return np.where(self.patients > 1, self.parts[name].sum(axis=0), np.nan)
-
-    def contrast(self, first: Array | float, second: Array | float) -> tuple[Array, Array, Array]:
-        """Of `first` × mean − `second` × clean mean: the value, its error and Welch's freedom."""
-        variances = variance_of_difference(self.parts, np.asarray(first), np.asarray(second))
-        variance = variances.sum(axis=0)
-        squares = (variances**2 / np.maximum(self.parts["patients"] - 1, 1)).sum(axis=0)
-        freedom = np.where(squares > 0, variance**2 / squares, self.patients - 1)
-        value = first * self.total("mean") - second * self.total("clean_mean")
-        return value, np.sqrt(variance), freedom
-
-
-def each_alone(fields: Fields) -> Means:
-    """From (site, condition), for each of those."""
-    whole = np.ones((1, *fields["n"].shape))
-    return Means(_weighted(fields, whole, whole), fields["patients"], _count(fields, "vanished"))
-
-
-def together(fields: Fields, weights: Array) -> Means:
-    """From (site, condition), for each condition. Each case has its site's weight, or 0."""
-    among = weights > 0
-    own = np.where(among, fields["patients"], 0)
-    n = np.where(own > 1, fields["n"] * weights, 0)
-    shares, patients = n / np.maximum(n.sum(axis=0), 1e-300), np.where(n > 0, own, 0).sum(axis=0)
-    vanished = (_count(fields, "vanished") * among).sum(axis=0)
-    # Without any site that counts, a lone patient or a withheld figure is the cause.
-    patients = np.where(patients > 0, patients, own.max(axis=0))
-    return Means(_weighted(fields, shares, shares), patients, vanished)
-
-
-def against_others(fields: Fields) -> Means:
-    """From (site,), as (site, 1): its mean, and as the clean mean that of all other sites' cases.
-
-    The others' `missing` values count as 0, or leaving out hard cases would accuse this site.
-    A site's patients vary at least as the others' do, since a few may be alike by chance.
-    """
-    is_known, own = fields["patients"] > 1, np.eye(fields["n"].size)[:, :, None]
-    others = np.where(is_known, fields["n"], 0)[:, None, None] * (1 - own)
-    missing = (_count(fields, "missing")[:, None, None] * (others > 0)).sum(axis=0)
-    parts = {name: each[:, None, None] for name, each in fields.items()}
-    parts |= {"clean_mean": parts["mean"], "clean_se": parts["se"]}
-    patients = np.where(is_known, fields["patients"], 0)
-    squares = np.nan_to_num((patients * fields["se"]) ** 2)
-    variance = (squares.sum() - squares).clip(min=0) / np.maximum(patients.sum() - patients, 1)
-    least = np.sqrt(variance / np.maximum(patients, 1))
-    parts["se"] = np.maximum(fields["se"], least)[:, None, None]
-    return Means(
-        _weighted(parts, own, others / np.maximum(others.sum(axis=0) + missing, 1)),
-        np.minimum(fields["patients"], patients.sum() - patients)[:, None],
-        np.zeros((patients.size, 1)),
-    )
-
-
-def _weighted(fields: Fields, shares: Array, clean_shares: Array) -> dict[str, Array]:
-    scales = shares, shares, clean_shares, clean_shares, shares * clean_shares
-    parts = {
-        name: np.nan_to_num(fields.get(name, 0.0) * scale)
-        for name, scale in zip(_MOMENTS, scales, strict=True)
-    }
-    return parts | {"patients": np.nan_to_num(fields["patients"])}
-
-
-def _count(fields: Fields, name: str) -> Array:
-    return np.nan_to_num(fields.get(name, np.zeros(fields["n"].shape)))
-
-
 FELL, SILENT_FAILURE = "fell", "silent_failure"
 UNCERTAINTY_NOTICED, DISAGREEMENT_NOTICED = "uncertainty_noticed", "disagreement_noticed"
 NOTICED = (UNCERTAINTY_NOTICED, DISAGREEMENT_NOTICED)
@@ -132,7 +49,10 @@ _RESOLUTION = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class SiteMoments:
-    """One model's, by the question that they answer, in the form that `site_means` takes."""
+    """One model's figures at each site, by the question that they answer.
+
+    `n` and `patients` are 0 where nothing was measured, and NaN where it is withheld.
+    """
 
     # Arrays are (site, corruption). For `FELL` the `mean` and `se` of the change in Dice, and for
     # a signal also the `clean_mean`, `clean_se` and `covariance` of the same pairs, and the
@@ -157,6 +77,7 @@ class Verdict:
     patients: Array
 
     def at(self, *place: int) -> "Verdict":
+        """The part of the answers at that index."""
         return Verdict(*(each[place] for each in vars(self).values()))
 
 
@@ -165,7 +86,7 @@ Verdicts = dict[str, Verdict]
 
 def site_verdicts(figures: SiteMoments) -> Verdicts:
     """Each site's own answers, as (site, corruption), corrected for the corruptions."""
-    tests = {name: _Test.of(name, each_alone(each)) for name, each in figures.effects.items()}
+    tests = {name: _Test.of(name, _each_alone(each)) for name, each in figures.effects.items()}
     return _judged(tests, figures.has_missing[:, None], holm)
 
 
@@ -175,11 +96,11 @@ def federation_verdicts(
     """The federation's answers by corruption, and each site's, corrected for the sites too.
 
     The second are (site, 1 + corruption), where the first column sets a site's clean scans against
-    those of the others. A claim may rest on all sites' patients together, or on one site's. Each
+    those of the others. A claim may rest on all sites' patients _together, or on one site's. Each
     way gets half the level, unless there is only one site to judge. A model is not whole if it
     sent nothing from some site, which counts as leaving out masks.
     """
-    omits, falls = figures.has_missing, figures.effects[FELL]["mean"]
+    has_missing, falls = figures.has_missing, figures.effects[FELL]["mean"]
     is_judged = ~np.isnan(falls).all(axis=1) | ~np.isnan(figures.baselines[FELL]["mean"])
     share = 0.5 if is_judged.sum() > 1 else 1.0
 
@@ -187,17 +108,17 @@ def federation_verdicts(
         return np.asarray(np.minimum(holm(p.ravel()).reshape(p.shape) / share, 1))
 
     def of_sites(weights: Array) -> Verdicts:
-        tests = {q: _Test.of(q, together(each, weights)) for q, each in figures.effects.items()}
-        lacks = MISSING_MASKS if omits.any() else MISSING_SITES
-        return _judged(tests, omits.any() | (not is_whole), corrected, lacks)
+        tests = {q: _Test.of(q, _together(each, weights)) for q, each in figures.effects.items()}
+        lacks = MISSING_MASKS if has_missing.any() else MISSING_SITES
+        return _judged(tests, has_missing.any() | (not is_whole), corrected, lacks)
 
     anywhere = {
-        name: _Test.of(name, against_others(figures.baselines[name])).beside(
-            _Test.of(name, each_alone(effects))
+        name: _Test.of(name, _against_others(figures.baselines[name])).beside(
+            _Test.of(name, _each_alone(effects))
         )
         for name, effects in figures.effects.items()
     }
-    by_site = _judged(anywhere, omits[:, None], corrected)
+    by_site = _judged(anywhere, has_missing[:, None], corrected)
     is_proven = {name: each.answer[:, 1:] == YES for name, each in by_site.items()}
     everywhere = of_sites(np.ones(falls.shape))
     answers = {FELL: np.where(is_proven[FELL].any(axis=0), YES, everywhere[FELL].answer)}
@@ -210,10 +131,10 @@ def federation_verdicts(
     )
     for name in NOTICED:
         usual, there = everywhere[name].answer, where_it_fell[name].answer
-        is_doubted = (is_proven[FELL] & np.isnan(own[name].p_holm)).any(axis=0)
-        is_doubted |= is_silent & (name == UNCERTAINTY_NOTICED)
+        is_unsure = (is_proven[FELL] & np.isnan(own[name].p_holm)).any(axis=0)
+        is_unsure |= is_silent & (name == UNCERTAINTY_NOTICED)
         is_missed = np.isin(there, _MISSED) & (np.isin(usual, _MISSED) | is_silent)
-        cases = [~is_harmful, is_missed, (there == YES) & ~is_doubted]
+        cases = [~is_harmful, is_missed, (there == YES) & ~is_unsure]
         answers[name] = np.select(cases, [usual, there, YES], UNCLEAR)
     answers[SILENT_FAILURE] = np.select(
         [is_silent, ~is_harmful, answers[UNCERTAINTY_NOTICED] == YES],
@@ -250,7 +171,84 @@ def overall_notice(answers: Sequence[str]) -> str:
     return overall(answers)
 
 
-def _p_below(means: Means, factor: float, sign: int = 1) -> Array:
+@dataclass(frozen=True, eq=False)
+class _Means:
+    """A mean and the clean mean: weighted sums over sites, which are the first axis of `parts`."""
+
+    parts: Fields
+    patients: Array
+    # Further patients, who have a value on their clean scans only.
+    vanished: Array
+
+    def total(self, name: str) -> Array:
+        """The sum of that part over the sites, or NaN with under two patients."""
+        return np.where(self.patients > 1, self.parts[name].sum(axis=0), np.nan)
+
+    def contrast(self, first: Array | float, second: Array | float) -> tuple[Array, Array, Array]:
+        """The value, error and Welch's freedom of `first` × mean − `second` × clean mean."""
+        variances = variance_of_difference(self.parts, np.asarray(first), np.asarray(second))
+        variance = variances.sum(axis=0)
+        squares = (variances**2 / np.maximum(self.parts["patients"] - 1, 1)).sum(axis=0)
+        freedom = np.where(squares > 0, variance**2 / squares, self.patients - 1)
+        value = first * self.total("mean") - second * self.total("clean_mean")
+        return value, np.sqrt(variance), freedom
+
+
+def _each_alone(fields: Fields) -> _Means:
+    """The means of each site and condition on its own, from (site, condition)."""
+    whole = np.ones((1, *fields["n"].shape))
+    return _Means(_weighted(fields, whole, whole), fields["patients"], _count(fields, "vanished"))
+
+
+def _together(fields: Fields, weights: Array) -> _Means:
+    """The sites' joint means, from (site, condition). Each case has its site's weight, or 0."""
+    among = weights > 0
+    own = np.where(among, fields["patients"], 0)
+    n = np.where(own > 1, fields["n"] * weights, 0)
+    shares, patients = n / np.maximum(n.sum(axis=0), 1e-300), np.where(n > 0, own, 0).sum(axis=0)
+    vanished = (_count(fields, "vanished") * among).sum(axis=0)
+    # Without any site that counts, a lone patient or a withheld figure is the cause.
+    patients = np.where(patients > 0, patients, own.max(axis=0))
+    return _Means(_weighted(fields, shares, shares), patients, vanished)
+
+
+def _against_others(fields: Fields) -> _Means:
+    """From (site,), as (site, 1): its mean, and as the clean mean that of all other sites' cases.
+
+    The others' `missing` values count as 0, or leaving out hard cases would accuse this site.
+    A site's patients vary at least as the others' do, since a few may be alike by chance.
+    """
+    is_known, own = fields["patients"] > 1, np.eye(fields["n"].size)[:, :, None]
+    others = np.where(is_known, fields["n"], 0)[:, None, None] * (1 - own)
+    missing = (_count(fields, "missing")[:, None, None] * (others > 0)).sum(axis=0)
+    parts = {name: each[:, None, None] for name, each in fields.items()}
+    parts |= {"clean_mean": parts["mean"], "clean_se": parts["se"]}
+    patients = np.where(is_known, fields["patients"], 0)
+    squares = np.nan_to_num((patients * fields["se"]) ** 2)
+    variance = (squares.sum() - squares).clip(min=0) / np.maximum(patients.sum() - patients, 1)
+    least = np.sqrt(variance / np.maximum(patients, 1))
+    parts["se"] = np.maximum(fields["se"], least)[:, None, None]
+    return _Means(
+        _weighted(parts, own, others / np.maximum(others.sum(axis=0) + missing, 1)),
+        np.minimum(fields["patients"], patients.sum() - patients)[:, None],
+        np.zeros((patients.size, 1)),
+    )
+
+
+def _weighted(fields: Fields, shares: Array, clean_shares: Array) -> dict[str, Array]:
+    scales = shares, shares, clean_shares, clean_shares, shares * clean_shares
+    parts = {
+        name: np.nan_to_num(fields.get(name, 0.0) * scale)
+        for name, scale in zip(_MOMENTS, scales, strict=True)
+    }
+    return parts | {"patients": np.nan_to_num(fields["patients"])}
+
+
+def _count(fields: Fields, name: str) -> Array:
+    return np.nan_to_num(fields.get(name, np.zeros(fields["n"].shape)))
+
+
+def _p_below(means: _Means, factor: float, sign: int = 1) -> Array:
     """One-sided: that the mean is under `factor` × the clean one, or with sign −1 over it."""
     value, se, freedom = means.contrast(1, factor)
     least = _RESOLUTION * (abs(means.total("mean")) + abs(means.total("clean_mean"))) + 1e-12
@@ -260,7 +258,7 @@ def _p_below(means: Means, factor: float, sign: int = 1) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class _Test:
-    """Of one effect: a fall in Dice, or the rise of a signal."""
+    """The test of one effect: a fall in Dice, or the rise of a signal."""
 
     estimate: Array
     low: Array
@@ -271,12 +269,13 @@ class _Test:
     p_small: Array
     is_notable: Mask
     is_small: Mask
-    # Whether a notable rise, or any value at all, is lost if the vanished masks count as sure.
+    # Whether a notable rise, or any value at all, is gone if the vanished masks count as sure.
     is_undone: Mask
 
     @staticmethod
     @np.errstate(divide="ignore", invalid="ignore", over="ignore")
-    def of(question: str, means: Means) -> "_Test":
+    def of(question: str, means: _Means) -> "_Test":
+        """Test the effect that the question asks about."""
         if question == FELL:
             change, se, freedom = means.contrast(1, 1)
             low, high = (change + sign * student_factor(freedom) * se for sign in (-1, 1))
@@ -300,26 +299,27 @@ class _Test:
         return _Test(rise, low, high, means.patients, p_effect, p_small, *flags)
 
     def beside(self, other: "_Test") -> "_Test":
+        """The two tests' columns, side by side."""
         return _Test(*map(np.hstack, zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 def _judged(
     tests: Mapping[str, _Test],
-    omits: Mask | np.bool_,
+    has_missing: Mask | np.bool_,
     corrected: Callable[[Array], Array],
     lacks: str = MISSING_MASKS,
 ) -> Verdicts:
-    """`corrected` adjusts one question's p-values for their family. `lacks` is what it `omits`."""
+    """`corrected` adjusts one question's p-values for their family. `lacks` is what is missing."""
 
     def verdict(test: _Test, p_holm: Array, whole: Array, cautious: Array, p: Array) -> Verdict:
         """`whole` would be the answer if no mask were missing, and `cautious` is it otherwise."""
-        answer = np.where(omits, cautious, whole)
+        answer = np.where(has_missing, cautious, whole)
         reason = np.select(
             [
                 answer != UNCLEAR,
                 test.is_undone,
                 ~(test.patients >= FEWEST_PATIENTS) & (test.patients != 0),
-                omits & (~np.isnan(p) | (tests[FELL].patients == 0)),
+                has_missing & (~np.isnan(p) | (tests[FELL].patients == 0)),
                 np.isnan(p),
             ],
             ["", EMPTY_MASKS, TOO_FEW_PATIENTS, lacks, NOT_MEASURED],

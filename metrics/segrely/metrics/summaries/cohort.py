@@ -14,121 +14,27 @@ from segrely.metrics.decisions.failures import failure_tables
 from segrely.metrics.decisions.strata import FIX_RATE, SENSITIVITY, SETTINGS
 from segrely.metrics.decisions.warning import warning_table
 from segrely.metrics.scores.reliability import BINS, UNCERTAINTY, calibration_error
+from segrely.metrics.summaries import paired
 from segrely.metrics.summaries.describe import ALL_CASES, summary_table
 from segrely.metrics.summaries.missing_predictions import counting_missing, is_missing
-from segrely.metrics.summaries.paired import mirroring_table, paired_table
-from segrely.metrics.summaries.shift import change_table, rise_table, robustness_table
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.metrics import of_convention
 from segrely.schemas.results.sections import CASE_KEYS, IGNORED_VOXELS
 from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, Study
 
-# MERGED folds:
-# Cross-validation: each fold's means, their spread, and whether the regions keep their order.
-
-FOLD_METRICS = ("dice", "hd95", "nsd_1", "nsd", "ece", "auroc", "aurc")
-_KEYS = ["predictor", "condition", "metric"]
-
-
-def fold_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
-    """A row per fold, then its `mean` and `sd`, with a column for each region.
-
-    `keeps_order` says whether a fold ranks the regions as the mean of the folds does. In the row
-    `mean`, it counts the folds that do. Empty with fewer than two folds.
-    """
-    cases = cases[cases["fold"] != ""]
-    if cases["fold"].nunique() < 2:
-        return pd.DataFrame()
-    grouped = cases.groupby(["predictor", "condition", "fold", "region"])
-    means = grouped[list(of_convention(study.convention, FOLD_METRICS))].mean()
-    means = means.rename_axis(columns="metric").stack().unstack("region")
-    folds = means.reindex(columns=list(study.regions)).dropna(how="all")
-    sizes, table = cases.groupby("fold")["case"].nunique(), []
-    for keys, rows in folds.groupby(_KEYS):
-        named, mean = dict(zip(_KEYS, keys, strict=True)), rows.mean()
-        keeps = (rows.rank(axis=1) == mean.rank()).all(axis=1)
-        for place, values in rows.iterrows():
-            fold = place[rows.index.names.index("fold")]
-            table.append(
-                {
-                    **named,
-                    "fold": fold,
-                    "n": sizes[fold],
-                    **values,
-                    "keeps_order": int(keeps[place]),
-                }
-            )
-        table.append(
-            {**named, "fold": "mean", "n": len(rows), **mean, "keeps_order": int(keeps.sum())}
-        )
-        table.append({**named, "fold": "sd", "n": len(rows), **rows.std(), "keeps_order": None})
-    return pd.DataFrame(table).astype({"keeps_order": "Int64"})
-
-
-# MERGED winners:
-# Whether the best estimator stays the best when one choice of the protocol changes.
-
+_FOLD_METRICS = ("dice", "hd95", "nsd_1", "nsd", "ece", "auroc", "aurc")
+_FOLD_KEYS = ["predictor", "condition", "metric"]
 _CELL = ["condition", "region"]
 _ESTIMATOR = ["predictor", "signal"]
-
-
-def sensitivity_table(
-    varied: pd.DataFrame, deferral: pd.DataFrame, summary: pd.DataFrame
-) -> pd.DataFrame:
-    """Each estimator's value under each setting, the winner, and whether that is another one.
-
-    `varied` holds the means of `sensitivity_evidence`. The unit and the measure need none.
-    """
-    columns = [*_CELL, *_ESTIMATOR, "factor", "setting", "n", "patients", "value"]
-    raw = deferral.query(
-        "policy == @RAW and domain == @RELEVANT and budget == @HEADLINE_BUDGET",
-        local_dict={"RAW": RAW, "RELEVANT": RELEVANT, "HEADLINE_BUDGET": HEADLINE_BUDGET},
-    )
-    raw = raw[(raw["unit"] != VOXEL) | (raw["scope"] == EACH_CASE)].assign(value=raw["capture"])
-    aurocs = summary[(summary["subset"] == ALL_CASES) & summary["metric"].str.startswith("auroc")]
-    signals = aurocs["metric"].str.removeprefix("auroc").str.removeprefix("_")
-    aurocs = aurocs.assign(signal=signals.replace("", UNCERTAINTY), value=aurocs["mean"])
-    parts = [
-        raw.assign(factor="unit", setting=raw["unit"]),
-        raw[raw["unit"] == VOXEL].assign(factor="measure", setting="capture"),
-        aurocs.merge(raw[[*_CELL, *_ESTIMATOR]].drop_duplicates()).assign(
-            factor="measure", setting="auroc"
-        ),
-        varied,
-    ]
-    table = pd.concat([part[columns] for part in parts if not part.empty] or [raw[[]]])
-    return with_winners(table.reindex(columns=columns).dropna(subset="value"))
-
-
-def with_winners(table: pd.DataFrame) -> pd.DataFrame:
-    """Tied estimators all win, and the winner has `changed` only if none of them won before."""
-    if table.empty:
-        return table
-    keys = [*_CELL, "factor", "setting"]
-    table = table.sort_values([*keys, *_ESTIMATOR], ignore_index=True)
-    gain = table["value"].where(table["factor"] != FIX_RATE, -table["value"]).astype(float)
-    table["winner"] = gain >= gain.groupby([table[key] for key in keys]).transform("max") - 1e-12
-    winners = {
-        key: set(zip(rows["predictor"], rows["signal"], strict=True))
-        for key, rows in table[table["winner"]].groupby(keys)
-    }
-    table["changed"] = [
-        not winners[key] & winners.get((*key[:3], SETTINGS[key[2]][0]), winners[key])
-        for key in table[keys].itertuples(index=False, name=None)
-    ]
-    return table
-
-
 CELL_KEYS = ("predictor", "condition", "region")
 _TOP_BIN = f"voxels {BINS - 1}"
-
 StatisticsReader = Callable[[str], Iterable[CaseStatistics]]
 
 
 @dataclass(frozen=True, eq=False)
 class CohortTables:
-    """Each is a CSV file. A table is empty without the predictors or conditions that it needs."""
+    """A cohort's CSV files. A table is empty without the predictors or conditions that it needs."""
 
     cases: pd.DataFrame
     summary: pd.DataFrame
@@ -154,24 +60,28 @@ class CohortTables:
 
     @property
     def case_count(self) -> int:
+        """How many cases were scored."""
         return int(self.cases["case"].nunique())
 
     @property
     def patient_count(self) -> int:
+        """How many patients those cases are of."""
         return int(self.cases["patient"].nunique())
 
     @property
     def missing_predictions(self) -> int:
-        """Unreadable ones too."""
+        """How many samples have no prediction, or an unreadable one."""
         missing = self.cases[is_missing(self.cases)]
         return len(missing.drop_duplicates(["case", "condition"]))
 
     @property
     def seen_in_training(self) -> int:
+        """How many cases the model is known to have been trained on."""
         return int(self.cases.loc[self.cases["seen_in_training"].eq(True), "case"].nunique())
 
     @property
     def partly_annotated(self) -> int:
+        """How many references hold the ignore label."""
         return int(self.cases.loc[_is_partly_annotated(self.cases), "case"].nunique())
 
     @property
@@ -193,9 +103,9 @@ def _is_partly_annotated(cases: pd.DataFrame) -> pd.Series:
 
 
 def summarise_cohort(
-    cases: pd.DataFrame, study: Study, evidence: StatisticsReader = lambda condition: ()
+    cases: pd.DataFrame, study: Study, statistics: StatisticsReader = lambda condition: ()
 ) -> CohortTables:
-    """`cases` has the columns of `cases.csv` and `BIN_COLUMNS`. Its order changes nothing."""
+    """Make all tables from the columns of `cases.csv` and `BIN_COLUMNS`, in any order of rows."""
     if not pd.MultiIndex.from_frame(cases[list(CASE_KEYS)]).is_monotonic_increasing:
         cases = cases.sort_values(list(CASE_KEYS), ignore_index=True)
     pooled_ece, calibration = _calibration(counting_missing(cases))
@@ -203,12 +113,12 @@ def summarise_cohort(
     cases = counting_missing(measured)
     summary, decisions = summary_table(cases, study), {}
     if study.decisions != NONE:
-        folds = _folds(cases) if study.decisions == FULL else None
+        folds = _deferral_folds(cases) if study.decisions == FULL else None
         names = [condition.name for condition in study.conditions]
-        decisions = deferral_tables(evidence, names, study.budgets, folds)
+        decisions = deferral_tables(statistics, names, study.budgets, folds)
         if not decisions["deferral"].empty:
             varied = decisions[SENSITIVITY]
-            decisions[SENSITIVITY] = sensitivity_table(varied, decisions["deferral"], summary)
+            decisions[SENSITIVITY] = _sensitivity_table(varied, decisions["deferral"], summary)
         if not (partial := _is_partly_annotated(cases)).all():
             failures = failure_tables(cases[~partial] if partial.any() else cases, study.task)
             decisions["failure_correlations"], decisions["failure_contrasts"] = failures
@@ -218,12 +128,12 @@ def summarise_cohort(
         summary=summary,
         pooled_ece=pooled_ece,
         calibration=calibration,
-        paired=paired_table(cases, study),
-        mirroring=mirroring_table(cases, study),
-        change=change_table(cases, study.regions),
-        rise=rise_table(cases, study.regions),
-        robustness=robustness_table(cases, study.conditions, study.task),
-        folds=fold_table(cases, study),
+        paired=paired.paired_table(cases, study),
+        mirroring=paired.mirroring_table(cases, study),
+        change=paired.change_table(cases, study.regions),
+        rise=paired.rise_table(cases, study.regions),
+        robustness=paired.robustness_table(cases, study.conditions, study.task),
+        folds=_fold_table(cases, study),
         **decisions,
     )
 
@@ -235,27 +145,97 @@ def _calibration(cases: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
         keys = dict(zip(CELL_KEYS, cell, strict=True))
         scored = group[group["ece"].notna()]
         # Apart from the bins, where their errors could cancel too low a confidence.
-        found, lost = scored[~is_missing(scored)], scored.loc[is_missing(scored), _TOP_BIN].sum()
+        found, missing = scored[~is_missing(scored)], scored.loc[is_missing(scored), _TOP_BIN].sum()
         totals = np.reshape([math.fsum(found[name]) for name in BIN_COLUMNS], (len(BIN_ROWS), -1))
         counts = {"n": len(scored), "patients": scored["patient"].nunique()}
-        ece = calibration_error(np.column_stack([totals, (lost, lost, 0)]) if lost else totals)
-        pooled.append({**keys, **counts, "ece": ece, "lost": int(lost)})
+        with_missing = np.column_stack([totals, (missing, missing, 0)]) if missing else totals
+        pooled.append(
+            {**keys, **counts, "ece": calibration_error(with_missing), "lost": int(missing)}
+        )
         patients = pd.factorize(found["patient"])[0]
         shares = np.zeros((patients.max(initial=0) + 1, totals.shape[1]))
         np.add.at(shares, patients, found[list(BIN_COLUMNS[: totals.shape[1]])].to_numpy(float))
-        bins += [
-            {**keys, "bin_low": index / BINS, "bin_high": (index + 1) / BINS, "voxels": int(voxels)}
-            | {"confidence": confidence / voxels, "accuracy": correct / voxels}
-            | {"patients": np.count_nonzero(own), "largest_share": own.max() / voxels}
-            for index, ((voxels, confidence, correct), own) in enumerate(
-                zip(totals.T, shares.T, strict=True), start=FIRST_BIN
-            )
-            if voxels
-        ]
+        for at in np.flatnonzero(totals[0]).tolist():
+            (voxels, confidence, correct), own = totals[:, at], shares[:, at]
+            row = {"bin_low": (FIRST_BIN + at) / BINS, "bin_high": (FIRST_BIN + at + 1) / BINS}
+            row |= {"voxels": int(voxels), "confidence": confidence / voxels}
+            fill = {"patients": np.count_nonzero(own), "largest_share": own.max() / voxels}
+            bins.append({**keys, **row, "accuracy": correct / voxels, **fill})
     return pd.DataFrame(pooled), pd.DataFrame(bins)
 
 
-def _folds(cases: pd.DataFrame) -> dict[str, int] | None:
+def _deferral_folds(cases: pd.DataFrame) -> dict[str, int] | None:
     clean = cases[cases["condition"] == CLEAN.name]
     label_free = clean.groupby("patient")[["uncertainty_near_prediction", "predicted_volume_mm3"]]
     return patient_folds({row[0]: row[1:] for row in label_free.sum().itertuples()})
+
+
+def _fold_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
+    """A row per fold of a cross-validation, then `mean` and `sd`, with a column for each region.
+
+    `keeps_order` says whether a fold ranks the regions as the mean of the folds does. In the row
+    `mean`, it counts the folds that do. Empty with fewer than two folds.
+    """
+    cases = cases[cases["fold"] != ""]
+    if cases["fold"].nunique() < 2:
+        return pd.DataFrame()
+    grouped = cases.groupby(["predictor", "condition", "fold", "region"])
+    means = grouped[list(of_convention(study.convention, _FOLD_METRICS))].mean()
+    means = means.rename_axis(columns="metric").stack().unstack("region")
+    folds = means.reindex(columns=list(study.regions)).dropna(how="all")
+    sizes, table = cases.groupby("fold")["case"].nunique(), []
+    for keys, rows in folds.groupby(_FOLD_KEYS):
+        named, mean = dict(zip(_FOLD_KEYS, keys, strict=True)), rows.mean()
+        keeps = (rows.rank(axis=1) == mean.rank()).all(axis=1)
+        for place, values in rows.iterrows():
+            fold = place[rows.index.names.index("fold")]
+            row = {"fold": fold, "n": sizes[fold], **values, "keeps_order": int(keeps[place])}
+            table.append(named | row)
+        named |= {"fold": "mean", "n": len(rows)}
+        table.append({**named, **mean, "keeps_order": int(keeps.sum())})
+        table.append({**named, "fold": "sd", **rows.std(), "keeps_order": None})
+    return pd.DataFrame(table).astype({"keeps_order": "Int64"})
+
+
+def _sensitivity_table(
+    varied: pd.DataFrame, deferral: pd.DataFrame, summary: pd.DataFrame
+) -> pd.DataFrame:
+    """Each estimator's value under each setting, the winner, and whether that is another one.
+
+    `varied` holds the means under the varied settings. The unit and the measure need none.
+    """
+    columns = [*_CELL, *_ESTIMATOR, "factor", "setting", "n", "patients", "value"]
+    raw = deferral[(deferral["policy"] == RAW) & (deferral["domain"] == RELEVANT)]
+    raw = raw[raw["budget"] == HEADLINE_BUDGET]
+    raw = raw[(raw["unit"] != VOXEL) | (raw["scope"] == EACH_CASE)].assign(value=raw["capture"])
+    aurocs = summary[(summary["subset"] == ALL_CASES) & summary["metric"].str.startswith("auroc")]
+    signals = aurocs["metric"].str.removeprefix("auroc").str.removeprefix("_")
+    aurocs = aurocs.assign(signal=signals.replace("", UNCERTAINTY), value=aurocs["mean"])
+    aurocs = aurocs.merge(raw[[*_CELL, *_ESTIMATOR]].drop_duplicates())
+    parts = [
+        raw.assign(factor="unit", setting=raw["unit"]),
+        raw[raw["unit"] == VOXEL].assign(factor="measure", setting="capture"),
+        aurocs.assign(factor="measure", setting="auroc"),
+        varied,
+    ]
+    table = pd.concat([part[columns] for part in parts if not part.empty] or [raw[[]]])
+    return with_winners(table.reindex(columns=columns).dropna(subset="value"))
+
+
+def with_winners(table: pd.DataFrame) -> pd.DataFrame:
+    """Mark the best estimators. Ties all win, and it has `changed` only if none won before."""
+    if table.empty:
+        return table
+    keys = [*_CELL, "factor", "setting"]
+    table = table.sort_values([*keys, *_ESTIMATOR], ignore_index=True)
+    gain = table["value"].where(table["factor"] != FIX_RATE, -table["value"]).astype(float)
+    table["winner"] = gain >= gain.groupby([table[key] for key in keys]).transform("max") - 1e-12
+    winners = {
+        key: set(zip(rows["predictor"], rows["signal"], strict=True))
+        for key, rows in table[table["winner"]].groupby(keys)
+    }
+    table["changed"] = [
+        not winners[key] & winners.get((*key[:3], SETTINGS[key[2]][0]), winners[key])
+        for key in table[keys].itertuples(index=False, name=None)
+    ]
+    return table

@@ -1,4 +1,4 @@
-"""Mean, median, SD and intervals of many cells of a table."""
+"""Mean, median, SD and intervals of many cells of a table, for all cases and for subgroups."""
 
 import hashlib
 import math
@@ -13,22 +13,19 @@ import pandas as pd
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.case.records import LEADERBOARD
 from segrely.metrics.scores.segmentation import LEADERBOARD_PENALTY_MM
-from segrely.metrics.statistics.intervals import (
-    Interval,
-    Sample,
-    gaffke_ends,
-    mean_ends,
-    median_interval,
-    usual_ends,
-)
+from segrely.metrics.statistics import intervals
+from segrely.metrics.statistics.intervals import Interval, Sample
 from segrely.schemas.results import metrics
 from segrely.schemas.study import NONE, Study
 
 # The "region" that takes the values of all regions together.
 ALL_REGIONS = "all"
 # With fewer patients, or more skew than Cochran's rule allows, Student's interval is too narrow.
-SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW = 100, 25
+SMALL_COHORT, _PATIENTS_PER_SQUARED_SKEW = 100, 25
 _CELLS_AT_ONCE = 64
+ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL = "all", "reference_present", "without_tail"
+# A subset of these is named `population:ssa`.
+GROUPINGS = ("population", "group")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +45,7 @@ class Cell:
         return self.column[defined], self.patients[defined]
 
     def patient_means(self) -> Array:
+        """One value for each patient."""
         return _patient_means(*self.sample())
 
 
@@ -76,14 +74,14 @@ def described(cells: Iterable[Cell]) -> pd.DataFrame:
         _, has_median_interval, largest = key
         row["rough"] &= not largest
         if has_median_interval:
-            row["median_low"], row["median_high"] = median_interval(values, patients)
+            row["median_low"], row["median_high"] = intervals.median_interval(values, patients)
         bound = np.array(largest or math.nan)
-        row["usual_low"], row["usual_high"] = map(float, usual_ends(row, bound))
+        row["usual_low"], row["usual_high"] = map(float, intervals.usual_ends(row, bound))
         # The patients' means need not average as the values do, if some have more.
         if largest and not np.ptp(np.unique(patients, return_counts=True)[1]):
             alike[row["patients"], largest].append(key)
         else:
-            row["mean_low"], row["mean_high"] = map(float, mean_ends(row, bound))
+            row["mean_low"], row["mean_high"] = map(float, intervals.mean_ends(row, bound))
     for (_, largest), keys in alike.items():
         for first in range(0, len(keys), _CELLS_AT_ONCE):
             batch = keys[first : first + _CELLS_AT_ONCE]
@@ -94,10 +92,10 @@ def described(cells: Iterable[Cell]) -> pd.DataFrame:
 
 
 def bounded_intervals(samples: Sequence[Sample], largest: float) -> list[Interval]:
-    """Gaffke's, of the patients' means, for samples of equally many patients."""
+    """Gaffke's intervals of the patients' means, for samples of equally many patients."""
     means = np.array([_patient_means(*sample) for sample in samples])
     scales = np.array([max(largest, values.max()) for values, _ in samples])
-    low, high = gaffke_ends((means / scales[:, None]).clip(0, 1))
+    low, high = intervals.gaffke_ends((means / scales[:, None]).clip(0, 1))
     return list(zip((low * scales).tolist(), (high * scales).tolist(), strict=True))
 
 
@@ -127,6 +125,7 @@ def records(table: pd.DataFrame) -> list[dict[str, Any]]:
 
 
 def patient_numbers(table: pd.DataFrame) -> Array:
+    """Each row's patient, as a number from 0."""
     return np.asarray(pd.factorize(table["patient"])[0])
 
 
@@ -151,35 +150,25 @@ def error_parts(values: Array, index: Array) -> Array:
 def _moments(values: Array, patients: Array) -> dict[str, Any]:
     found, index = np.unique(patients, return_inverse=True)
     row: dict[str, Any] = {"n": values.size, "patients": found.size}
-    row |= dict.fromkeys(("mean", "mean_low", "mean_high", "sd", "se"), math.nan)
-    row |= dict.fromkeys(("usual_low", "usual_high"), math.nan)
-    row |= dict.fromkeys(("median", "median_low", "median_high"), math.nan) | {"rough": True}
+    names = "mean", "mean_low", "mean_high", "sd", "se", "usual_low", "usual_high"
+    row |= dict.fromkeys((*names, "median", "median_low", "median_high"), math.nan)
+    row["rough"] = True
     if not values.size:
         return row
     ranked, mean = np.sort(values), math.fsum(values.tolist()) / values.size
-    row |= {
-        "mean": mean,
-        "median": float(ranked[(values.size - 1) // 2 :][: 2 - values.size % 2].mean()),
-    }
+    middle = ranked[(values.size - 1) // 2 :][: 2 - values.size % 2]
+    row |= {"mean": mean, "median": float(middle.mean())}
     if values.size > 1:
         squares, cubes = (float(((ranked - mean) ** power).sum()) for power in (2, 3))
         row["sd"] = math.sqrt(squares / (values.size - 1))
         row["se"] = math.sqrt(np.sort(error_parts(values, index) ** 2).sum())
         skew_squared = values.size * (cubes / squares) ** 2 / squares if squares > 1e-100 else 0
-        row["rough"] = found.size < max(SMALL_COHORT, PATIENTS_PER_SQUARED_SKEW * skew_squared)
+        row["rough"] = found.size < max(SMALL_COHORT, _PATIENTS_PER_SQUARED_SKEW * skew_squared)
     return row
 
 
-# MERGED subsets:
-# The summary of every metric, for all cases and for subgroups.
-
-ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL = "all", "reference_present", "without_tail"
-# A subset of these is named `population:ssa`.
-GROUPINGS = ("population", "group")
-
-
 def metric_columns(cases: pd.DataFrame, study: Study) -> dict[str, Array]:
-    """Those of `cases` that the study defines, and those derived from them."""
+    """The columns of scores that the study defines, and those derived from them."""
     names = metrics.of_convention(study.convention, metrics.METRICS)
     unused = metrics.CAPTURE_METRICS if study.decisions == NONE else ()
     columns = {name: cases[name].to_numpy(float) for name in names if name not in unused}
@@ -187,22 +176,18 @@ def metric_columns(cases: pd.DataFrame, study: Study) -> dict[str, Array]:
     def share(is_true: Mask, where: str) -> Array:
         return np.where(np.isnan(columns[where]), np.nan, is_true)
 
-    lesions = columns["tp"] + columns["fn"]
+    lesions, is_both_empty = columns["tp"] + columns["fn"], cases["status"] == "both_empty"
     is_penalty = ~cases["status"].isin(["ok", "both_empty"]).to_numpy()
     if study.convention == LEADERBOARD:
         is_penalty |= columns["hd95"] == LEADERBOARD_PENALTY_MM
+    aurocs = "auroc", "auroc_disagreement"
     return columns | {
-        "dice_unless_both_empty": np.where(
-            cases["status"] == "both_empty", np.nan, columns["dice"]
-        ),
+        "dice_unless_both_empty": np.where(is_both_empty, np.nan, columns["dice"]),
         "hd95_penalty": share(is_penalty, "hd95"),
         "hd95_capped": np.minimum(columns["hd95"], metrics.TAIL_MM),
         "hd95_over_50": share(columns["hd95"] > metrics.TAIL_MM, "hd95"),
         "multifocal_miss": share((lesions >= 2) & (columns["fn"] >= 1), "fn"),
-        "auroc_above_chance": share(columns["auroc"] > 0.5, "auroc"),
-        "auroc_disagreement_above_chance": share(
-            columns["auroc_disagreement"] > 0.5, "auroc_disagreement"
-        ),
+        **{f"{name}_above_chance": share(columns[name] > 0.5, name) for name in aurocs},
     }
 
 
@@ -217,12 +202,17 @@ def summary_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
 
 
 def subset_masks(cases: pd.DataFrame) -> dict[str, Mask]:
-    """The rows of each subset but that of all cases."""
-    return {
+    """The rows of each subset but that of all cases. Of the groups, the larger come first."""
+    subsets = {
         REFERENCE_PRESENT: (cases["reference_volume_mm3"] > 0).to_numpy(),
         WITHOUT_TAIL: cases["hd95"].to_numpy(float) <= metrics.TAIL_MM,
-        **_groups(cases),
     }
+    # Groups are named in lower case, as the study lists them.
+    for grouping in GROUPINGS:
+        names = cases[grouping].astype(str).str.lower()
+        sizes = sorted(names[names != ""].value_counts().items(), key=lambda s: (-s[1], s[0]))
+        subsets |= {f"{grouping}:{name}": (names == name).to_numpy() for name, _ in sizes}
+    return subsets
 
 
 def _cells(cases: pd.DataFrame, study: Study) -> Iterator[Cell]:
@@ -246,13 +236,3 @@ def _is_given(subset: str, metric: str) -> bool:
     if subset == WITHOUT_TAIL:
         return metric == "hd95"
     return subset in (ALL_CASES, REFERENCE_PRESENT) or metric in metrics.HEADLINE_METRICS
-
-
-def _groups(cases: pd.DataFrame) -> dict[str, Mask]:
-    """The larger ones first. Groups are named in lower case, as the study lists them."""
-    groups: dict[str, Mask] = {}
-    for grouping in GROUPINGS:
-        names = cases[grouping].astype(str).str.lower()
-        sizes = sorted(names[names != ""].value_counts().items(), key=lambda s: (-s[1], s[0]))
-        groups |= {f"{grouping}:{name}": (names == name).to_numpy() for name, _ in sizes}
-    return groups

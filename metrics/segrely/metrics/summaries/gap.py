@@ -24,7 +24,7 @@ Moments = Mapping[str, Mapping[str, float]]
 def gap_of_cases(
     source: pd.DataFrame, target: pd.DataFrame, regions: Sequence[str], *, is_paired: bool = False
 ) -> Gap:
-    """Each has one predictor and condition. Patients are resampled on each side independently.
+    """The gap between cases of one predictor and condition, resampling each side's patients.
 
     With `is_paired` the sides share patients, who are then drawn for both at once.
     """
@@ -42,17 +42,17 @@ def gap_of_cases(
 
 
 def gap_of_moments(source: Moments, target: Moments) -> Gap:
-    """With Welch's interval."""
+    """The gap between two sides' aggregates, with Welch's interval."""
     gap = {}
     for region in source:
         sides = source[region], target[region]
-        margin = welch_margin([s["se"] ** 2 for s in sides], [s["patients"] for s in sides])
+        margin = _welch_margin([s["se"] ** 2 for s in sides], [s["patients"] for s in sides])
         difference = sides[1]["mean"] - sides[0]["mean"]
         gap[region] = _row(*sides, difference - margin, difference + margin)
     return gap
 
 
-def welch_margin(variances: list[float], patients: list[float]) -> float:
+def _welch_margin(variances: list[float], patients: list[float]) -> float:
     """Half the 95% interval of a sum or difference of independent means."""
     total = sum(variances)
     if not total > 0 or min(patients) < 2:
@@ -77,9 +77,7 @@ def _dice_by_case(cases: pd.DataFrame, regions: Sequence[str]) -> pd.DataFrame:
 
 def _side(cases: pd.DataFrame, regions: Sequence[str]) -> tuple[Moments, Array]:
     wide = _dice_by_case(cases, regions)
-    moments = {
-        region: {"n": wide[region].count(), "mean": wide[region].mean()} for region in regions
-    }
+    moments = {name: {"n": wide[name].count(), "mean": wide[name].mean()} for name in regions}
     moments[REGION_MEAN] = {"n": len(wide), "mean": wide.mean().mean(skipna=False)}
     for region, found in moments.items():
         scored = wide if region == REGION_MEAN else wide[region].dropna()

@@ -34,6 +34,7 @@ _WORST = {
 
 
 def is_missing(cases: pd.DataFrame) -> pd.Series:
+    """Mark the rows that have no prediction, or an unreadable one."""
     return cases["status"].isin(NO_PREDICTION)
 
 
@@ -62,7 +63,7 @@ def worst_mean(fields: Fields, worst: Array) -> Array:
 
 @np.errstate(divide="ignore", invalid="ignore")
 def worst_rise(fields: Fields, limit: Array) -> Array:
-    """In percent, if in each missing pair the signal fell from its `limit` to nothing."""
+    """The rise in percent, if in each missing pair the signal fell from its `limit` to nothing."""
     after, before = (fields["n"] * np.nan_to_num(fields[name]) for name in ("mean", "clean_mean"))
     before = before + np.nan_to_num(fields["missing"]) * limit
     return np.where(before > 0, 100 * (after / before - 1), np.nan)

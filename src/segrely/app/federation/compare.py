@@ -1,12 +1,12 @@
-"""The `compare` command."""
+"""The `compare` command: paired tests and a ranking of models on one site's cases."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
+from segrely.app.federation.checks import require_one_study
 from segrely.app.federation.local_results import LocalResults, origin_of_results, read_local
-from segrely.app.federation.pool import require_one_study
 from segrely.app.federation.submissions import distinct_names
 from segrely.app.pipeline.publish import write_frame
 from segrely.core.errors import InputError
@@ -21,16 +21,15 @@ from segrely.schemas.results.sections import COMPARISON_FILE, LOCAL, RESULTS_VER
 from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES
 
 MOST_MODELS = 30
-_REPORT, _TESTS, _RANKING = (
-    f"{LOCAL}/{name}" for name in (REPORT_FILE, "comparison.csv", "ranking.csv")
-)
+_REPORT = f"{LOCAL}/{REPORT_FILE}"
+_TESTS, _RANKING = f"{LOCAL}/comparison.csv", f"{LOCAL}/ranking.csv"
 _ENTRIES = (COMPARISON_FILE, _REPORT, _TESTS, _RANKING)
 
 
 def compare_folders(
     folders: Sequence[Path], out: Path, *, names: Sequence[str], min_cases: int | None
 ) -> Path:
-    """Returns the path of the report."""
+    """Compare the models of these results folders in `out`, and return the report's path."""
     if not 2 <= len(folders) <= MOST_MODELS:
         raise InputError("compare", f"it got {len(folders)} results.", f"Give 2 to {MOST_MODELS}.")
     names = list(names) or distinct_names(folders)
@@ -48,24 +47,23 @@ def compare_folders(
     models = {name: counting_missing(each.cases) for name, each in zip(names, results, strict=True)}
     tests, ranking = comparison_table(models, study), local_ranking(models, study.regions)
     digests = {name: each.digest for name, each in zip(names, results, strict=True)}
-    patients, synthetic = results[0].cases["patient"].nunique(), results[0].sent.about["synthetic"]
+    patients, synthetic = results[0].cases["patient"].nunique(), results[0].sent.head.synthetic
     document = comparison_document(tests, models, digests, study, synthetic)
-    outgoing = results_text(document, "comparison")
-    shown = disclosed_comparison(outgoing, document)
+    text = results_text(document, "comparison")
+    shown = disclosed_comparison(text, document)
     page = render_comparison(tests, ranking, study, patients, shown, synthetic=synthetic)
     with locked(out):
         output.claim(_ENTRIES)
         write_frame(out / _TESTS, tests)
         write_frame(out / _RANKING, pd.DataFrame(ranking))
         write_atomically(out / _REPORT, page)
-        write_atomically(out / COMPARISON_FILE, outgoing)
+        write_atomically(out / COMPARISON_FILE, text)
     return out / _REPORT
 
 
 def _min_cases(results: LocalResults, given: int | None) -> int:
-    about = results.sent.about
-    own: int = about["study"]["min_cases"]
-    is_unchosen = own == UNSAFE_MIN_CASES and about["format_version"] < RESULTS_VERSION
+    own: int = results.sent.head.study["min_cases"]
+    is_unchosen = own == UNSAFE_MIN_CASES and results.sent.format_version < RESULTS_VERSION
     return max(own, given or (MIN_CASES if is_unchosen else own))
 
 

@@ -1,4 +1,4 @@
-"""The `gap` command."""
+"""The `gap` command: how Dice changes from one cohort or group to another."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,30 +8,19 @@ from typing import Any
 
 import pandas as pd
 
+from segrely.app.federation.checks import require_one_task
 from segrely.app.federation.local_results import read_local
-from segrely.app.federation.pool import require_one_task
-from segrely.app.federation.submissions import SiteFile, file_in, read_results, submission_of
+from segrely.app.federation.submissions import file_in
 from segrely.core.errors import InputError
-from segrely.metrics.pooling.stacks import Stack
+from segrely.metrics.pooling.combining import Stack
+from segrely.metrics.pooling.reading import SiteFile, site_file_of
+from segrely.metrics.summaries import gap
 from segrely.metrics.summaries.describe import GROUPINGS, SMALL_COHORT
-from segrely.metrics.summaries.gap import (
-    METRIC,
-    REGION_MEAN,
-    Moments,
-    gap_of_cases,
-    gap_of_moments,
-)
 from segrely.report.common.wording import interval, number
 from segrely.schemas.conditions import PER_CASE_KINDS, RANDOM_KINDS, parse_condition
-from segrely.schemas.predictions.records import (
-    UNKNOWN,
-    WEIGHT_HASHES,
-    WEIGHTS_CHECK,
-    Settings,
-    differences,
-    names_weights,
-    weights_check,
-)
+from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml
+from segrely.schemas.predictions import records
+from segrely.schemas.predictions.records import UNKNOWN, WEIGHT_HASHES, WEIGHTS_CHECK, Settings
 from segrely.schemas.results.sections import RESULT_SECTIONS
 
 
@@ -41,21 +30,20 @@ def gap_between(
     condition: str,
     allow_unmatched: bool,
 ) -> dict[str, Any]:
-    """With two results folders, patients are resampled. Otherwise the aggregates have to do."""
+    """The gap: by resampling patients if both are results folders, and else from aggregates."""
     condition = parse_condition(condition, "--condition").name
     is_one_run = paths[0].resolve() == paths[1].resolve()
     if is_one_run and (None in groups or groups[0] == groups[1]):
         fix = "Give two results, or two groups with --source-group and --target-group."
         raise InputError(paths[0], "it is both the source and the target.", fix)
-    files = [file_in(path) for path in paths]
-    sent = [submission_of(read_results(file), str(file), "", "") for file in files]
+    sent = [site_file_of(parse_yaml(f, MAX_RESULTS_BYTES), str(f)) for f in map(file_in, paths)]
     for each in sent:
-        if each.is_comparison or condition not in each.about["study"]["conditions"]:
-            raise InputError(
-                each.source, f"it has no scores for {condition}.", "Check --condition."
-            )
+        if each.is_comparison or condition not in each.head.study["conditions"]:
+            cause = f"it has no scores for {condition}."
+            raise InputError(each.source, cause, "Check --condition.")
     require_one_task(*sent)
-    metric = METRIC
+    metric = gap.METRIC
+    inferences: list[Settings]
     if all(path.is_dir() and any(path.glob("**/cases.csv")) for path in paths):
         local = [read_local(path) for path in paths]
         sides = [
@@ -64,16 +52,16 @@ def gap_between(
         ]
         # In two runs, patients of one name may be strangers.
         is_paired = is_one_run and bool(set(sides[0]["patient"]) & set(sides[1]["patient"]))
-        regions = gap_of_cases(sides[0], sides[1], sent[0].study.regions, is_paired=is_paired)
+        regions = gap.gap_of_cases(sides[0], sides[1], sent[0].study.regions, is_paired=is_paired)
         inferences, method = [each.inference for each in local], "bootstrap"
     else:
         # Version 1 of a submission has plain Dice alone.
-        if not all(any(at[-1] == METRIC for at in s.sections["scores"].places) for s in sent):
+        if not all(any(at[-1] == gap.METRIC for at in s.sections["scores"].places) for s in sent):
             metric = "dice"
         summaries = zip(sent, groups, strict=True)
         moments = [_moments(*side, condition, metric) for side in summaries]
-        regions, method = gap_of_moments(*moments), "welch"
-        inferences = [each.about["inference"] for each in sent]
+        regions, method = gap.gap_of_moments(*moments), "welch"
+        inferences = [each.inference for each in sent]
     unmatched, refused = ([], []) if is_one_run else _unmatched(sent, inferences, condition)
     if refused and not allow_unmatched:
         raise InputError(
@@ -94,10 +82,11 @@ def gap_between(
     }
 
 
-def gap_text(gap: dict[str, Any]) -> str:
-    title = f"Dice, {gap['condition']}"
+def gap_text(found: dict[str, Any]) -> str:
+    """What `gap_between` found, as a table for the terminal."""
+    title = f"Dice, {found['condition']}"
     lines = [f"{title}{'source':>18}{'target':>18}   target − source (95% interval)"]
-    for region, row in gap["regions"].items():
+    for region, row in found["regions"].items():
         sides = (
             "none or withheld" if math.isnan(row[s]) else f"{row[s]:.3f} (n={row[f'{s}_n']})"
             for s in ("source", "target")
@@ -106,15 +95,15 @@ def gap_text(gap: dict[str, Any]) -> str:
         if span := interval(row, "gap", 3, signed=True):
             effect += f" ({span}){'†' * row['rough']}"
         lines.append(region.ljust(len(title)) + "".join(f"{s:>18}" for s in sides) + f"   {effect}")
-    if any(row["rough"] for row in gap["regions"].values()):
+    if any(row["rough"] for row in found["regions"].values()):
         lines.append(f"† With under {SMALL_COHORT} patients on a side, the interval is too narrow.")
-    if gap["metric"] != METRIC:
+    if found["metric"] != gap.METRIC:
         lines.append("A region that both masks rightly lack is scored as its convention says.")
-    if UNKNOWN in gap["unmatched"]:
+    if UNKNOWN in found["unmatched"]:
         lines.append("Unmatched: the predictions do not say how they were made.")
-    if differing := [name for name in gap["unmatched"] if name != UNKNOWN]:
+    if differing := [name for name in found["unmatched"] if name != UNKNOWN]:
         lines.append(f"Unmatched: the two sides differ in {', '.join(differing)}.")
-    return "\n".join([*lines, *gap["cautions"]])
+    return "\n".join([*lines, *found["cautions"]])
 
 
 def _unmatched(
@@ -125,16 +114,16 @@ def _unmatched(
         own and {**own, "passes": {sent[0].predictor: own["passes"].get(each.predictor)}}
         for each, own in zip(sent, inferences, strict=True)
     )
-    found = differences(ours, theirs, sent[0].predictor)
+    found = records.differences(ours, theirs, sent[0].predictor)
     found += ["predictor"] * (sent[0].predictor != sent[1].predictor)
-    checks = {weights_check(i, s.predictor) for i, s in zip(inferences, sent, strict=True)}
+    checks = {records.weights_check(i, s.predictor) for i, s in zip(inferences, sent, strict=True)}
     # Masks alone count as `single`, whatever made them.
     excused = {UNKNOWN, "predictor"} if UNKNOWN in found else set()
     if "members" in found and len(checks) == 1 and None not in checks:
         # A cross-validation against the ensemble of its folds, which is how a gap is usually taken.
         found = [name for name in found if name not in (WEIGHT_HASHES, WEIGHTS_CHECK)]
         excused |= {"members", "passes", "predictor", "mirroring", "average"}
-    kind, studies = parse_condition(condition).kind, [each.about["study"] for each in sent]
+    kind, studies = parse_condition(condition).kind, [each.head.study for each in sent]
     keys = ["convention"] + ["seed"] * (kind in RANDOM_KINDS)
     keys += ["corruptions_version"] * (kind in PER_CASE_KINDS)
     found += [key for key in keys if studies[0][key] != studies[1][key]]
@@ -143,7 +132,7 @@ def _unmatched(
 
 def _cautions(sent: Sequence[SiteFile], inferences: Sequence[Settings]) -> Iterator[str]:
     for each, inference in zip(sent, inferences, strict=True):
-        if inference and not names_weights(inference):
+        if inference and not records.names_weights(inference):
             yield f"{each.source} does not name its weights, so they may not be the other side's."
         if each.lacks_masks:
             yield f"{each.source} lacks masks, which count as Dice 0."
@@ -161,23 +150,16 @@ def _of_group(cases: pd.DataFrame, group: str | None, source: Path) -> pd.DataFr
     raise InputError(source, f"it has no group {group!r}.", f"Give one of {', '.join(known)}.")
 
 
-def _moments(sent: SiteFile, group: str | None, condition: str, metric: str) -> Moments:
+def _moments(sent: SiteFile, group: str | None, condition: str, metric: str) -> gap.Moments:
     task = sent.study.task
 
     def cell(section: str, *place: str) -> dict[str, float]:
         found = Stack(RESULT_SECTIONS[section], [sent.sections[section]], task).at((*place, metric))
         return {name: float(found[name][0]) for name in ("n", "patients", "mean", "se")}
 
-    names = (
-        [("scores",)]
-        if group is None
-        else [(f"scores_by_{g}", group.lower()) for g in reversed(GROUPINGS)]
-    )
-    for prefix in names:
-        moments = {
-            region: cell(*prefix, sent.predictor, condition, region)
-            for region in sent.study.regions
-        }
+    by_group = [(f"scores_by_{g}", (group or "").lower()) for g in reversed(GROUPINGS)]
+    for prefix in [("scores",)] if group is None else by_group:
+        moments = {r: cell(*prefix, sent.predictor, condition, r) for r in sent.study.regions}
         if any(each["n"] > 0 for each in moments.values()):
             break
     else:
@@ -185,9 +167,7 @@ def _moments(sent: SiteFile, group: str | None, condition: str, metric: str) -> 
         raise InputError(sent.source, cause, "Run this at the site, on the results folder.")
     # The regions of a case go together, which only the cell of all regions tells.
     total = cell("scores_all_regions", sent.predictor, condition)
-    size = {
-        name: max(m[name] for m in moments.values() if m["n"] > 0) for name in ("n", "patients")
-    }
+    size = {k: max(m[k] for m in moments.values() if m["n"] > 0) for k in ("n", "patients")}
     se = total["se"] if group is None else fmean(each["se"] for each in moments.values())
-    moments[REGION_MEAN] = size | {"mean": fmean(m["mean"] for m in moments.values()), "se": se}
+    moments[gap.REGION_MEAN] = size | {"mean": fmean(m["mean"] for m in moments.values()), "se": se}
     return {r: m | {"n": 0 if math.isnan(m["n"]) else m["n"]} for r, m in moments.items()}

@@ -1,7 +1,7 @@
 """A results folder at its own site, with the scores of each case."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,31 +9,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from segrely.app.federation.submissions import SiteFile, read_results, submission_of
 from segrely.app.origins import mark, model_of
 from segrely.core.errors import InputError
-from segrely.core.runtime.resuming import ALIAS, MASK, Origin
+from segrely.core.runtime.resuming import MASK, Origin
+from segrely.metrics.pooling.reading import SiteFile, site_file_of
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.documents import read_record
-from segrely.schemas.predictions.records import WEIGHTS_CHECK
+from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, read_record
 from segrely.schemas.predictors import primary
-from segrely.schemas.results.sections import (
-    CASE_COLUMNS,
-    CASE_KEYS,
-    CASE_NUMBERS,
-    CASES_FILE,
-    LOCAL,
-    PROVENANCE_FILE,
-    RESULTS_FILE,
-    ProvenanceFile,
-    digest_of,
-    results_file_in,
-)
+from segrely.schemas.results import sections
+from segrely.schemas.results.sections import CASE_COLUMNS, CASE_KEYS, CASES_FILE, LOCAL
 from segrely.schemas.tables import read_table
 
 
 @dataclass(frozen=True, eq=False)
 class LocalResults:
+    """One model's results as the site keeps them."""
+
     folder: Path
     # Where its tables lie.
     local: Path
@@ -46,11 +37,12 @@ class LocalResults:
 
     @property
     def predictor(self) -> str:
+        """The predictor whose mask the model submits."""
         return str(self.cases["predictor"].iloc[0])
 
     def require_whole_references(self) -> None:
         """Refuse to be the measure for new cases, which no ignore label crops."""
-        if partial := self.sent.about["cohort"].get("partly_annotated_cases"):
+        if partial := self.sent.cohort.get("partly_annotated_cases"):
             raise InputError(
                 self.folder,
                 f"it has partly annotated cases ({partial}), whose signals and volumes are not "
@@ -60,46 +52,37 @@ class LocalResults:
 
 
 def read_local(folder: Path) -> LocalResults:
-    """`folder` is what `study` or `evaluate` wrote, or MedPerf's local outputs."""
+    """Read what `study` or `evaluate` wrote, or MedPerf's local outputs."""
     local = folder / LOCAL if (folder / LOCAL).is_dir() else folder
-    results = results_file_in(folder)
+    results = sections.results_file_in(folder)
     if not (local / CASES_FILE).is_file() or not results.is_file():
         raise InputError(
             folder,
-            f"it is not a folder with {LOCAL}/{RESULTS_FILE} and {LOCAL}/{CASES_FILE}.",
+            f"it is not a folder with {LOCAL}/{sections.RESULTS_FILE} and {LOCAL}/{CASES_FILE}.",
             "Give the --out of `segrely study` or `evaluate`, or MedPerf's local outputs.",
         )
-    document = read_results(results)
-    sent = submission_of(document, str(results), "", "")
+    document = parse_yaml(results, MAX_RESULTS_BYTES)
+    sent = site_file_of(document, str(results))
     cases = pd.DataFrame(read_table(local / CASES_FILE, CASE_COLUMNS), columns=list(CASE_COLUMNS))
     try:
-        for name in CASE_NUMBERS:
+        for name in sections.CASE_NUMBERS:
             cases[name] = np.array([cell or "nan" for cell in cases[name]], float)
         cases = cases[cases["predictor"] == primary(cases["predictor"])]
         sizes = [cases[key].nunique() for key in CASE_KEYS]
-        expected = (
-            sent.about["cohort"]["cases"] or sizes[0],
-            len(sent.about["study"]["conditions"]),
-            1,
-            len(sent.study.regions),
-        )
-        if tuple(sizes) != expected or not len(cases) == len(
-            cases.drop_duplicates(list(CASE_KEYS))
-        ) == np.prod(sizes):
+        count, conditions = sent.cohort["cases"] or sizes[0], sent.head.study["conditions"]
+        is_whole = len(cases) == len(cases.drop_duplicates(list(CASE_KEYS))) == np.prod(sizes)
+        if sizes != [count, len(conditions), 1, len(sent.study.regions)] or not is_whole:
             raise ValueError("rows are missing or doubled")
     except ValueError as error:
         fix = "Run the command that wrote it again, and keep the file as it is written."
         raise InputError(local / CASES_FILE, f"it is damaged ({error}).", fix) from error
-    inference = read_record(local / PROVENANCE_FILE, ProvenanceFile).as_document()["inference"]
-    return LocalResults(folder, local, sent, digest_of(document), inference, cases)
-
-
-# MERGED origins:
-# The origins of what is made from results.
+    provenance = read_record(local / sections.PROVENANCE_FILE, sections.ProvenanceFile)
+    inference = provenance.as_document()["inference"]
+    return LocalResults(folder, local, sent, sections.digest_of(document), inference, cases)
 
 
 def origin_of_results(results: Sequence[LocalResults], *, is_one_model: bool) -> Origin:
-    """The volumes of the references tell the cases, and those of the masks an unnamed model."""
+    """What results were made from: volumes tell the cases, and an unnamed model by its masks."""
     cases: dict[str, dict[str, str]] = defaultdict(dict)
     models: set[str] = set()
     for number, each in enumerate(results):
@@ -114,17 +97,3 @@ def origin_of_results(results: Sequence[LocalResults], *, is_one_model: bool) ->
                 kind = MASK if is_one_model else f"{MASK} {number}"
                 cases[case][kind] = mark(sorted(str(predicted) for _, predicted in pairs))
     return Origin(dict(cases), sorted(models), mark(str(results[0].folder.resolve())))
-
-
-def origin_of_submissions(submissions: Iterable[SiteFile]) -> Origin:
-    """Each file stands for a case. A site that evaluates again is known by its cohort's check."""
-    files, models = {}, set()
-    for each in submissions:
-        name = f"{'the comparison' if each.is_comparison else each.model} at {each.site}"
-        marks = {"scores": each.digest, "masks' scores": each.mask_digest}
-        if cohort := each.about.get("cohort_check"):
-            marks["cohort"] = mark(cohort, each.model)
-        files[name] = {f"{ALIAS}: {kind}": value[:16] for kind, value in marks.items() if value}
-        if (check := (each.about.get("inference") or {}).get(WEIGHTS_CHECK)) is not None:
-            models.add(mark(check))
-    return Origin(files, sorted(models))

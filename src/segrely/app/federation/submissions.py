@@ -1,102 +1,30 @@
-"""Reading what sites have sent, and telling whose each file is."""
+"""Finding the files that sites have sent, and telling whose each is."""
 
-import csv
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segrely.core.errors import InputError, collect_errors, listed, raise_together
-from segrely.metrics.disclosure.results_document import OUTGOING_CHOICES
-from segrely.metrics.pooling.stacks import Cells, cells_of
-from segrely.schemas.cohort.training import known_count
-from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, validate_large
-from segrely.schemas.predictions.records import UNKNOWN, differences, names_weights
-from segrely.schemas.predictors import primary
+from segrely.core.errors import InputError, collect_errors, raise_together
+from segrely.metrics.pooling.reading import Cells, SiteFile, site_file_of
+from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml
+from segrely.schemas.results import sections
 from segrely.schemas.results.medperf import Associations, json_objects, model_failed
-from segrely.schemas.results.sections import (
-    ALL_SITES,
-    COMPARISON_FILE,
-    COMPARISON_SECTIONS,
-    DEFAULT_MODEL,
-    LOCAL,
-    OF_EVERY_CASE,
-    RESULT_SECTIONS,
-    RESULTS_FILE,
-    digest_of,
-    results_file_in,
-)
-from segrely.schemas.results.submission import (
-    CURVES,
-    HEAD_KEYS,
-    RESULTS_VERSIONS,
-    SUBMISSION_FILE,
-    Curve,
-    curves_of,
-    is_submission,
-    sections_of,
-)
-from segrely.schemas.study import Study, study_from_document
+from segrely.schemas.results.sections import COMPARISON_FILE, DEFAULT_MODEL, LOCAL, RESULTS_FILE
+from segrely.schemas.results.submission import SUBMISSION_FILE
 from segrely.schemas.tables import read_table
 
-_ASK_AGAIN = "Ask the site for the file as segrely wrote it."
 # Why a record is left out.
 PARTIAL = "MedPerf marks it as partial, since the model failed there"
 # By site and model. Of several records, the one with the highest key counts.
-_Records = dict[tuple[str, str], tuple[tuple[bool, str, int], "SiteFile | InputError"]]
-
-
-@dataclass(frozen=True, eq=False)
-class SiteFile:
-    """A `submission.yaml`, `results.yaml` or `comparison.yaml`. `about` is all but its cells."""
-
-    source: str
-    site: str
-    model: str
-    about: Mapping[str, Any]
-    sections: Mapping[str, Cells]
-    # Of its content. None if all is withheld, when any two sites look alike.
-    digest: str | None
-    # Of scores that every case has, and so the same whatever else a site withholds.
-    mask_digest: str | None = None
-    is_medperf_record: bool = False
-    # Whether MedPerf marks it as partial.
-    model_failed: bool = False
-    # By region and name, where the study asks for them.
-    curves: Mapping[str, Mapping[str, Curve]] = field(default_factory=dict)
-
-    @cached_property
-    def study(self) -> Study:
-        return study_from_document(self.about["study"], Path(self.source))
-
-    @cached_property
-    def predictor(self) -> str:
-        """The one whose mask the model submits."""
-        return primary(place[0] for place in self.sections["scores"].places)
-
-    @property
-    def has_training_cases(self) -> bool:
-        return known_count(self.about["cohort"]["seen_in_training"]) > 0
-
-    @property
-    def lacks_masks(self) -> bool:
-        return self.model_failed or bool(self.about["cohort"]["missing_predictions"])
-
-    @property
-    def is_comparison(self) -> bool:
-        return "compared" in self.about
-
-    @property
-    def is_partial(self) -> bool:
-        return any(cells.is_partial for cells in self.sections.values())
+_Records = dict[tuple[str, str], tuple[tuple[bool, str, int], SiteFile | InputError]]
 
 
 def read_submissions(
     files: Sequence[Path], manifest: Path | None, associations: Associations, *, allow_partial: bool
 ) -> tuple[list[SiteFile], list[dict[str, str]]]:
-    """Those that count, and the site, model and reason of each of MedPerf's that does not."""
+    """Read the files that count, and list the site, model and reason of MedPerf's others."""
     objections: dict[tuple[str, str], str] = {}
     named = _manifest_rows(manifest) if manifest else {}
     paths = [file_in(path) for path in files] or list(named)
@@ -110,7 +38,7 @@ def read_submissions(
     problems: list[InputError] = []
     records: _Records = {}
     models: set[tuple[str, str]] = set()
-    for path, site in zip(paths, _site_names(paths), strict=True):
+    for path, site in zip(paths, distinct_names([*map(_owner, paths)]), strict=True):
         with collect_errors(problems):
             for document in _documents(path):
                 if "dataset" in document and "results" in document:
@@ -129,10 +57,9 @@ def read_submissions(
                     raise InputError(path, f"{manifest} does not list it.", "Add a row for it.")
                 else:
                     names = named.get(path.resolve(), (site, DEFAULT_MODEL))
-                    submissions.append(submission_of(document, str(path), *names))
-    for _, found in (
-        records[key] for key in sorted(records, key=lambda k: [(len(n), n) for n in k])
-    ):
+                    submissions.append(site_file_of(document, str(path), *names))
+    for key in sorted(records, key=lambda names: [(len(name), name) for name in names]):
+        found = records[key][1]
         (problems if isinstance(found, InputError) else submissions).append(found)  # type: ignore[arg-type]
     raise_together(paths[0].parent, problems)
     if not submissions:
@@ -146,74 +73,19 @@ def read_submissions(
     if unnamed and any(each.model and not each.is_comparison for each in submissions):
         cause = f"it names no model for {unnamed[0].source}, though other results have one."
         raise InputError(str(manifest), cause, "Fill in the column `model`.")
-    submissions = [s if s.model else replace(s, model=DEFAULT_MODEL) for s in submissions]
-    # That name is the federation's, in the verdicts.
-    submissions = [
-        replace(s, site=f"{s.site} (site)") if s.site == ALL_SITES else s for s in submissions
-    ]
+    for at, each in enumerate(submissions):
+        # That name is the federation's, in the verdicts.
+        site = f"{each.site} (site)" if each.site == sections.ALL_SITES else each.site
+        submissions[at] = replace(each, site=site, model=each.model or DEFAULT_MODEL)
     left_out = sorted(objections.keys() - records.keys())
     return submissions, [{"site": s, "model": m, "reason": objections[s, m]} for s, m in left_out]
-
-
-def submission_of(document: Any, source: str, site: str, model: str) -> SiteFile:
-    if (
-        not isinstance(document, dict)
-        or not {"study", "analysis_hash"} <= document.keys()
-        or "sites" in document
-    ):
-        raise InputError(source, "it is no site's result.", f"Give each site's {SUBMISSION_FILE}.")
-    is_comparison, is_partial = "compared" in document, is_submission(document)
-    sent = document.get("digests") if is_partial else None
-    if is_partial:
-        document = _as_results(document, source)
-    about = validate_large(document, "comparison" if is_comparison else "results", source)
-    if is_comparison:
-        digest = masks = "".join(about["compared"])
-    elif sent:
-        digest, masks = sent["all"], sent["masks"]
-    else:
-        digest, masks = digest_of(about), digest_of(about, OF_EVERY_CASE)
-    sections = {}
-    for name, section in (COMPARISON_SECTIONS if is_comparison else RESULT_SECTIONS).items():
-        try:
-            budgets = len(about["study"]["budgets"])
-            sections[name] = cells_of(section, about.pop(name, {}), budgets, is_partial=is_partial)
-        except ValueError as error:
-            raise InputError(source, f"in {name}, {error}.", _ASK_AGAIN) from error
-    main = next(iter(sections.values()))
-    if not main.places:
-        raise InputError(source, "it holds no scores.", _ASK_AGAIN)
-    digests = (None, None) if main.is_lacking.all() else (digest, masks)
-    found = SiteFile(source, site, model, about, sections, *digests)
-    if CURVES not in about:
-        return found
-    try:
-        return replace(found, curves=curves_of(about[CURVES], found.study.regions))
-    except (ValueError, csv.Error) as error:
-        raise InputError(source, f"it is damaged: {error}.", _ASK_AGAIN) from error
-
-
-def _as_results(document: dict[str, Any], source: str) -> dict[str, Any]:
-    """A submission's cells in the form of `results.yaml`, whose schema then checks their names."""
-    validate_large(document, "submission", source)
-    try:
-        sections = sections_of(document)
-    except (ValueError, csv.Error) as error:
-        raise InputError(source, f"it is damaged: {error}.", _ASK_AGAIN) from error
-    head = {key: document[key] for key in (*HEAD_KEYS, CURVES) if key in document}
-    version = RESULTS_VERSIONS[document["format_version"]]
-    return head | {"format_version": version, "choices": OUTGOING_CHOICES} | sections
-
-
-def read_results(path: Path) -> Any:
-    return parse_yaml(path, MAX_RESULTS_BYTES)
 
 
 def _documents(path: Path) -> Iterator[dict[str, Any]]:
     if path.suffix.lower() == ".json":
         yield from json_objects(path)
         return
-    document = read_results(path)
+    document = parse_yaml(path, MAX_RESULTS_BYTES)
     for each in document if isinstance(document, list) else [document]:
         yield each if isinstance(each, dict) else {}
 
@@ -226,14 +98,11 @@ def _keep_newest(records: _Records, record: Mapping[str, Any], path: Path) -> No
     """A damaged record matters only if no newer one replaces it. A whole one beats a partial."""
     names = _names_of(record)
     number = record["id"] if isinstance(record.get("id"), int) else 0
-    age = (
-        not model_failed(record),
-        str(record.get("finalized_at") or record.get("created_at") or "").replace(" ", "T"),
-        number,
-    )
+    date = str(record.get("finalized_at") or record.get("created_at") or "").replace(" ", "T")
+    age = not model_failed(record), date, number
     if names not in records or records[names][0] < age:
         try:
-            found = submission_of(record["results"], f"{path}, result {number}", *names)
+            found = site_file_of(record["results"], f"{path}, result {number}", *names)
             found = replace(found, is_medperf_record=True, model_failed=model_failed(record))
             records[names] = age, found
         except InputError as problem:
@@ -241,9 +110,10 @@ def _keep_newest(records: _Records, record: Mapping[str, Any], path: Path) -> No
 
 
 def file_in(path: Path) -> Path:
+    """The file of results that a path stands for, which may be a folder."""
     if not path.is_dir():
         return path
-    files = path / COMPARISON_FILE, results_file_in(path), path / SUBMISSION_FILE
+    files = path / COMPARISON_FILE, sections.results_file_in(path), path / SUBMISSION_FILE
     return next(filter(Path.exists, files), files[-1])
 
 
@@ -267,13 +137,11 @@ def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
     return named
 
 
-def _site_names(paths: Sequence[Path]) -> list[str]:
-    def owner(path: Path) -> Path:
-        if path.name not in (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE):
-            return path.with_suffix("")
-        return path.parent.parent if path.parent.name == LOCAL else path.parent
-
-    return distinct_names([*map(owner, paths)])
+def _owner(path: Path) -> Path:
+    """The part of a file's path that names its site."""
+    if path.name not in (COMPARISON_FILE, RESULTS_FILE, SUBMISSION_FILE):
+        return path.with_suffix("")
+    return path.parent.parent if path.parent.name == LOCAL else path.parent
 
 
 def distinct_names(paths: Sequence[Path]) -> list[str]:
@@ -288,9 +156,9 @@ def distinct_names(paths: Sequence[Path]) -> list[str]:
 
 
 def with_model_names(comparison: SiteFile, results: Sequence[SiteFile]) -> SiteFile:
-    """Its models are found among the results by their digests, which also tells its site."""
+    """Name a comparison's models and its site, by finding its digests among the results."""
     by_digest = {result.digest: result for result in results}
-    matches = [by_digest.get(digest) for digest in comparison.about["compared"]]
+    matches = [by_digest.get(digest) for digest in comparison.compared or ()]
     found = [match for match in matches if match]
     if len(found) == len(matches):
         site, names = found[0].site, [match.model for match in found]
@@ -303,75 +171,17 @@ def with_model_names(comparison: SiteFile, results: Sequence[SiteFile]) -> SiteF
     else:
         site, names = comparison.site, [f"model {n}" for n in range(1, len(matches) + 1)]
     cells = comparison.sections["differences"]
-    if len(set(names)) < len(names) or max(int(n) for p in cells.places for n in p[:2]) > len(
-        names
-    ):
-        cause = "its models cannot be told apart."
-        raise InputError(
-            comparison.source, cause, "Name each result's site and model with --manifest."
-        )
+    most = max(int(number) for place in cells.places for number in place[:2])
+    if len(set(names)) < len(names) or most > len(names):
+        fix = "Name each result's site and model with --manifest."
+        raise InputError(comparison.source, "its models cannot be told apart.", fix)
     pairs = [(names[int(place[0]) - 1], names[int(place[1]) - 1]) for place in cells.places]
     # Sites may have compared the models in another order.
     turned = [first > second for first, second in pairs]
     values = {name: each.copy() for name, each in cells.values.items()}
     values["mean"][turned] *= -1
-    values["wins"][turned], values["losses"][turned] = (
-        cells.values[n][turned] for n in ("losses", "wins")
-    )
+    for name, other in (("wins", "losses"), ("losses", "wins")):
+        values[name][turned] = cells.values[other][turned]
     places = [(*sorted(pair), *place[2:]) for pair, place in zip(pairs, cells.places, strict=True)]
-    return replace(
-        comparison, site=site, sections={"differences": Cells(places, values, cells.is_lacking)}
-    )
-
-
-# MERGED one_model:
-# Whether the results that are pooled under one name are of one model.
-
-
-def require_one_model_each(results: Sequence[SiteFile], *, allow_unmatched: bool) -> list[str]:
-    """Returns what the reader must be told of those that pass."""
-    models, cautions, untied = defaultdict(list), [], defaultdict(list)
-    for result in results:
-        models[result.model].append(result)
-    for model, own in models.items():
-        unnamed = [each.site for each in own if not names_weights(each.about["inference"])]
-        if mismatch := next(mismatches(own), None):
-            first, other, names = mismatch
-            if not allow_unmatched:
-                raise InputError(
-                    other.source,
-                    f"it is of another model than {first.source} ({', '.join(names)}), and both "
-                    f"would be pooled as {model!r}.",
-                    "Have the sites run the same weights with the same options, or name the models "
-                    "apart with --manifest. To pool them as one, give --allow-unmatched.",
-                )
-            cautions.append(
-                f"The figures of {model} mix several models: {first.site} and {other.site} differ "
-                f"in {', '.join(names)}."
-            )
-        # MedPerf pins a model's weights itself.
-        elif unnamed and own[1:] and not all(each.is_medperf_record for each in own):
-            untied[tuple(unnamed)].append(model)
-    return cautions + [
-        f"The results of {listed(sites)} do not name their weights, so nothing shows that "
-        f"{'each of ' * bool(names[1:])}{', '.join(names)} is one model at all sites."
-        for sites, names in untied.items()
-    ]
-
-
-def mismatches(
-    results: Sequence[SiteFile],
-) -> Iterator[tuple[SiteFile, SiteFile, list[str]]]:
-    """Pairs that are known to be of two models, and in what they differ."""
-    # A run that broke off may have left neither a manifest nor the maps that tell its predictor.
-    telling = [each for each in results if each.about["inference"] or not each.lacks_masks]
-    # The one that tells most comes first, so that no two hide behind one that tells nothing.
-    telling.sort(key=lambda r: (not names_weights(r.about["inference"]), not r.about["inference"]))
-    for other in telling[1:]:
-        first = telling[0]
-        if first.predictor != other.predictor:
-            yield first, other, ["predictor"]
-            continue
-        found = differences(first.about["inference"], other.about["inference"], first.predictor)
-        if found and found != [UNKNOWN]:
-            yield first, other, found
+    named = Cells(places, values, cells.is_lacking)
+    return replace(comparison, site=site, sections={"differences": named})
