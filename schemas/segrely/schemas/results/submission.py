@@ -25,7 +25,14 @@ from segrely.schemas.results.calibration import (
     VOLUME,
 )
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
-from segrely.schemas.results.sections import RARE_REGIONS, RATIO, RESULT_SECTIONS, WITHHELD, Section
+from segrely.schemas.results.sections import (
+    RARE_REGIONS,
+    RATIO,
+    RESULT_SECTIONS,
+    WITHHELD,
+    Place,
+    Section,
+)
 
 SUBMISSION_FILE = "submission.yaml"
 SUBMISSION_VERSION = 2
@@ -232,16 +239,16 @@ def is_submission(document: Mapping[str, Any]) -> bool:
     return "about" in document
 
 
-def sections_of(submission: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Its cells, as `results.yaml` holds them. Raises ValueError or csv.Error if it is damaged."""
-    trees: dict[str, dict[str, Any]] = {name: {} for name in RESULT_SECTIONS}
+def cells_in(submission: Mapping[str, Any]) -> dict[str, dict[Place, dict[str, Any]]]:
+    """Its cells, by section and place. Raises ValueError or csv.Error if it is damaged."""
+    cells: dict[str, dict[Place, dict[str, Any]]] = {name: {} for name in RESULT_SECTIONS}
     for name, table in TABLES.items():
         if name in submission:
-            _read_table(name, table, submission[name], trees[table.section_name])
-    return trees
+            _read_table(name, table, submission[name], cells[table.section_name])
+    return cells
 
 
-def _read_table(name: str, table: Table, given: Mapping[str, Any], tree: dict[str, Any]) -> None:
+def _read_table(name: str, table: Table, given: Mapping[str, Any], cells: dict[Place, Any]) -> None:
     header, start = given["columns"].split(","), len(table.keys)
     columns = [(*each.split(".")[:-1], each.rpartition(".")[2]) for each in header[start:]]
     metrics = [(metric,) for metric in table.only["metric"]] if table.is_wide else [()]
@@ -258,16 +265,14 @@ def _read_table(name: str, table: Table, given: Mapping[str, Any], tree: dict[st
     for row in rows:
         if len(row) != len(header):
             raise ValueError(f"a row of {name} does not fit its columns")
-        branch, texts = tree, row[start:]
-        for key in row[: len(table.section.levels) - 1]:
-            branch = branch.setdefault(key, {})
+        keys, texts = row[:start], row[start:]
         for metric, own in by_metric.items():
             if not (fields := {c: read(texts[at]) for at, c, read in own if texts[at]}):
                 continue
             if "n" not in fields:
                 raise ValueError(f"a row of {name} lacks a count")
             # Two tables may hold parts of one cell.
-            (cell := branch.setdefault(metric[0] if metric else row[start - 1], {})).update(fields)
+            (cell := cells.setdefault((*keys, *metric), {})).update(fields)
             if is_rise and cell.get("clean_mean") and "mean" in cell:
                 cell["percent"] = 100 * (cell["mean"] / cell["clean_mean"] - 1)
             if main not in cell:
