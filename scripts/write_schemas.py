@@ -12,7 +12,7 @@ from segrely.app.cluster.settings import ClusterFile
 from segrely.core.task.task import MOST_LABELS, NONZERO, WHOLE_IMAGE
 from segrely.metrics.decisions import deferral_statistics, failures, strata, warning
 from segrely.metrics.decisions import strata as sensitivity
-from segrely.metrics.disclosure.results_document import CHOICES, COHORT_CHECK_BITS, OUTGOING_CHOICES
+from segrely.metrics.disclosure.results_document import CHOICES, COHORT_CHECK_BITS, SENT_CHOICES
 from segrely.schemas import conditions, predictors
 from segrely.schemas.cohort.site_files import POPULATIONS, Site
 from segrely.schemas.cohort.training import UNKNOWN, ModelCard, Splits, TrainedMember
@@ -246,7 +246,7 @@ def schemas() -> dict[str, str]:
     results = closed(
         **HEAD,
         inference=INFERENCE,
-        choices={"enum": [OUTGOING_CHOICES, CHOICES]},
+        choices={"enum": [SENT_CHOICES, CHOICES]},
         cohort=closed(
             **counts, skipped_cases=COUNT, seen_in_training={"anyOf": [COUNT, one_of(UNKNOWN)]}
         ),

@@ -14,23 +14,23 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import ndimage, special
 
-from segrely.app.federation.submissions import submission_of
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import cropped
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.task.brats import BRATS
 from segrely.metrics.case.records import BIN_COLUMNS
-from segrely.metrics.disclosure.results_document import release
+from segrely.metrics.disclosure.results_document import disclose
 from segrely.metrics.disclosure.submission import submission_document
 from segrely.metrics.pooling.federation import pool_results
-from segrely.metrics.pooling.stacks import SiteResult
+from segrely.metrics.pooling.reading import site_file_of
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.summaries.cohort import summarise_cohort
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.conditions import CORRUPTIONS_VERSION, parse_condition
 from segrely.schemas.results.metrics import INFORMATION_METRICS, MASK_METRICS, METRICS
-from segrely.schemas.results.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS, Provenance
+from segrely.schemas.results.sections import BINS, MOMENTS, RATIO, RESULT_SECTIONS, Provenance, put
+from segrely.schemas.results.submission import cells_in
 from segrely.schemas.study import Study
 
 DEMO_ENSEMBLE = Path(str(resources.files("segrely.model") / "demo_ensemble"))
@@ -162,14 +162,24 @@ def summarised(rows, **settings):
 def results_of(rows, checksums=(), **settings):
     """The content of `results.yaml` for these rows."""
     provenance = Provenance(study_of(rows, **settings), None, False)
-    return release(summarised(rows, **settings), provenance, checksums)[1]
+    return disclose(summarised(rows, **settings), provenance, checksums)[1]
 
 
 def submission_of_rows(rows, checksums=(), **settings):
     """What a site with these rows would send."""
     provenance = Provenance(study_of(rows, **settings), None, False)
-    tables, results = release(summarised(rows, **settings), provenance, checksums)
+    tables, results = disclose(summarised(rows, **settings), provenance, checksums)
     return submission_document(results, tables, provenance.study)
+
+
+def sections_of(submission):
+    """A submission's cells, nested as `results.yaml` holds them."""
+    trees = {}
+    for name, cells in cells_in(submission).items():
+        trees[name] = {}
+        for place, cell in cells.items():
+            put(trees[name], place, cell)
+    return trees
 
 
 def omit(row):
@@ -180,19 +190,7 @@ def omit(row):
 
 def federation_of(documents, study):
     """`documents` are results or submissions, by (site, model)."""
-    sent = (submission_of(copy.deepcopy(d), "test", *names) for names, d in documents.items())
-    results = [
-        SiteResult(
-            s.site,
-            s.model,
-            s.about["cohort"],
-            None,
-            s.sections,
-            s.about.get("cohort_check"),
-            s.about["format_version"],
-        )
-        for s in sent
-    ]
+    results = [site_file_of(copy.deepcopy(d), "test", *names) for names, d in documents.items()]
     return pool_results(results, {}, study)
 
 

@@ -22,8 +22,7 @@ from segrely.app.cubes.entry import heartbeat
 from segrely.core.errors import InputError
 from segrely.metrics.disclosure.submission import _band
 from segrely.schemas.prepared import read_index
-from segrely.schemas.results.submission import sections_of
-from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite
+from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite, sections_of
 
 pytestmark = pytest.mark.slow
 

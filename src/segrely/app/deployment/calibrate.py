@@ -152,7 +152,7 @@ def read_stability(results: LocalResults) -> dict[str, CaseStability]:
 
 def _counts_of(results: LocalResults) -> VoxelCounts:
     if not (path := results.local / COUNTS_FILE).exists():
-        is_old = results.sent.about["format_version"] == 1
+        is_old = results.sent.format_version == 1
         raise InputError(
             results.folder,
             ("release 1 wrote it, so " if is_old else "")
@@ -178,7 +178,7 @@ def _require_alike(first: LocalResults, other: LocalResults, *, is_same_unit: bo
         "task": first.sent.study.task != other.sent.study.task,
         "predictor": first.predictor != other.predictor,
         "probabilities": not is_same_unit,
-        "synthetic": first.sent.about["synthetic"] != other.sent.about["synthetic"],
+        "synthetic": first.sent.head.synthetic != other.sent.head.synthetic,
     }
     names = [name for name, differs in unlike.items() if differs]
     names += differences(first.inference, other.inference, first.predictor) if has_settings else []
@@ -244,7 +244,7 @@ def calibrate_results(
             alpha=alpha,
             patients=cohort.patient_count,
             sites=1,
-            synthetic=first.sent.about["synthetic"],
+            synthetic=first.sent.head.synthetic,
             conditions=chosen,
             task=task_field(cohort.study.task),
             predictor=first.predictor,

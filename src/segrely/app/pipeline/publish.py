@@ -28,14 +28,14 @@ from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
 from segrely.metrics.case.snapshots import CaseSnapshot, select_worst_cases
 from segrely.metrics.decisions.deferral import CaseStatistics
 from segrely.metrics.decisions.warning import fewest_for
-from segrely.metrics.disclosure.results_document import release
+from segrely.metrics.disclosure.results_document import disclose
 from segrely.metrics.disclosure.submission import curves_to_send, submission_document
 from segrely.metrics.pooling.judging import judge_site
 from segrely.metrics.recalibration.losses import PatientLosses, losses_by_region
 from segrely.metrics.recalibration.stress import stress_table
 from segrely.metrics.scores.plausibility import no_overlaps
 from segrely.metrics.summaries.cohort import TABLE_NAMES, CohortTables, summarise_cohort
-from segrely.metrics.summaries.shift import strength_table
+from segrely.metrics.summaries.paired import strength_table
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.site.calibration import STRESS
 from segrely.report.site.page import REPORT_FILES, render_report
@@ -226,7 +226,7 @@ class ResultsFolder:
             found = gather(
                 self.store, cases, study, source, pred_scheme or scheme_of_task(study.task)
             )
-            marked, document = release(found.tables, provenance, found.reference_checksums)
+            marked, document = disclose(found.tables, provenance, found.reference_checksums)
             has_curves = study.calibration_curves and not found.tables.partly_annotated
             if has_curves and document["cohort"]["patients"]:
                 losses = found.losses(study.regions, CLEAN.name)

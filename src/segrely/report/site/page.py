@@ -14,7 +14,7 @@ from segrely.metrics.pooling.judging import Judgement
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.metrics.summaries.shift import ALL_KINDS
+from segrely.metrics.summaries.paired import ALL_KINDS
 from segrely.report.common import findings, guarantees
 from segrely.report.common import tables as shared
 from segrely.report.common.drawing import data_uri, figure_files, file_names, saved
