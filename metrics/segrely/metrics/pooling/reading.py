@@ -159,7 +159,9 @@ def _require_known_names(cells: Mapping[str, Mapping[Place, Any]], head: Head, s
         if error := next(_row_validator(name, regions).iter_errors(rows), None):
             row, depth, *in_cell = error.instance_path
             place = ".".join(map(str, [name, *rows[row][:depth], *in_cell]))
-            raise InputError(source, f"at {place[:300]}: {error.message[-300:]}.", _ASK_AGAIN)
+            is_name = depth < len(rows[row]) - 1
+            said = f"{error.instance!r} is not one of the known names" if is_name else error.message
+            raise InputError(source, f"at {place[:300]}: {said[-300:]}.", _ASK_AGAIN)
 
 
 @cache
