@@ -15,8 +15,9 @@ _TEXT_OPTIONS = ("--scheme", "--pred-scheme", "--convention", "--population", "-
 
 
 def main() -> None:
+    """Run the command in `sys.argv`."""
     reuse_freed_memory()
-    if options := plain_score_options(sys.argv[1:]):
+    if options := _plain_score_options(sys.argv[1:]):
         as_text = printing.as_json if options.pop("json", False) else printing.as_table
         with console(debug=False):
             print(as_text(score(*options.pop("files"), **options)))
@@ -29,8 +30,8 @@ def main() -> None:
             gc.freeze()  # Or the exit would search all of torch's objects for cycles.
 
 
-def plain_score_options(arguments: list[str]) -> dict[str, Any] | None:
-    """None unless it is a well-formed `score` of two files: typer gives all help and errors."""
+def _plain_score_options(arguments: list[str]) -> dict[str, Any] | None:
+    """Parse a well-formed `score` of two files. All else, help and errors too, is typer's."""
     if arguments[:1] != ["score"]:
         return None
     parser = argparse.ArgumentParser(

@@ -1,6 +1,7 @@
 """The origin of each kind of output, by which a second run into its folder is judged."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,29 +9,29 @@ from typing import TYPE_CHECKING
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json, sha256_of
 from segrely.core.runtime.resuming import MASK, Marks, Origin, fingerprint
+from segrely.schemas.predictions.folder import MANIFEST, MAPS, PredictionFolder
 from segrely.schemas.tables import read_table
 
 if TYPE_CHECKING:
     from segrely.prep.intake.cohort import Findings, RawCase
-    from segrely.schemas.predictions.folder import PredictionFolder
-
 
 _MOST_MASK_BYTES = 2**30
 
 
 def mark(*values: object, paths: Iterable[Path] = ()) -> str:
+    """Hash `values` and the files at `paths` into a short mark."""
     return fingerprint(paths, *values)[:16]
 
 
 def model_of(weight_hashes: Iterable[str]) -> list[str]:
-    """Empty where the weights are unknown."""
+    """Give the mark of a model's weights in a list, which is empty where they are unknown."""
     return [mark(hashes)] if (hashes := sorted(set(weight_hashes))) else []
 
 
 def origin_of_cohort(
     findings: "Findings", cases: Iterable["RawCase"], models: Sequence[Path] = ()
 ) -> Origin:
-    """`models` are the folders or archives whose members will run."""
+    """Mark the files of raw cases, and the weights in `models`, which are folders or archives."""
     marks = {}
     for case in cases:
         digests = findings.inspections[case.files.name].digests
@@ -39,8 +40,6 @@ def origin_of_cohort(
 
 
 def _weight_hashes(models: Sequence[Path]) -> list[str]:
-    from concurrent.futures import ThreadPoolExecutor
-
     from segrely.model.nnunet.folders import find_checkpoints, unpacked
 
     with unpacked(models) as folders, ThreadPoolExecutor() as pool:
@@ -53,7 +52,7 @@ def origin_of_masks(
     weight_hashes: Iterable[str] = (),
     marks: Mapping[str, Marks] | None = None,
 ) -> Origin:
-    """`masks` and further `marks` are by case. Without weights, the masks tell the model."""
+    """Mark `masks`, which like further `marks` are by case. Without weights they tell the model."""
     models, cases = model_of(weight_hashes), {}
     for case, path in masks.items():
         cases[case] = dict((marks or {}).get(case, {}))
@@ -63,14 +62,15 @@ def origin_of_masks(
 
 
 def mark_of_mask(path: Path) -> str:
-    """A model may have left anything there, which its reader will refuse."""
+    """Mark a mask's file, unless it is huge or unreadable: its reader will refuse it then."""
     with suppress(InputError, OSError):
         if path.stat().st_size <= _MOST_MASK_BYTES:
             return mark(paths=[path])
     return ""
 
 
-def origin_of_predictions(root: Path, folder: "PredictionFolder") -> Origin:
+def origin_of_predictions(root: Path, folder: PredictionFolder) -> Origin:
+    """Mark a folder of predictions by its weights or masks, and by the scans behind them."""
     names = folder.expected_samples()
     scans = {name: {"scans": str(c)} for name, c in _checksums_in(root).items()}
     hashes = folder.inference.weight_hashes if folder.inference else ()
@@ -78,8 +78,6 @@ def origin_of_predictions(root: Path, folder: "PredictionFolder") -> Origin:
 
 
 def _checksums_in(root: Path) -> dict[str, int]:
-    from segrely.schemas.predictions.folder import MANIFEST, MAPS
-
     with suppress(InputError, LookupError, TypeError, AttributeError):
         samples = parse_json(root / MAPS / MANIFEST, fix="")["samples"]
         return {name: sample["checksum"] for name, sample in samples.items()}
@@ -87,7 +85,7 @@ def _checksums_in(root: Path) -> dict[str, int]:
 
 
 def stored_origin(table: Path | None, record: Path | None = None) -> Origin:
-    """That of a folder whose journal names none, from a table of its cases and a JSON record."""
+    """Read the origin of a folder whose journal names none from its cases' table and a record."""
     cases, models = [], []
     with suppress(InputError):
         cases = [row["case"] for row in read_table(table, ["case"])] if table else []

@@ -101,14 +101,16 @@ def test_evaluate_leaves_the_voxels_out_of_every_score(cohort, tmp_path):
     for row in cases.itertuples():
         labels = load(cohort.raw / f"labelsTr/{row.case}.nii.gz")
         p = load(cohort.pred / f"maps/single/{row.case}-probability-{row.region}.nii.gz")
-        true, known, doubt = labels == LABELS[row.region], labels != 3, np.minimum(p, 1 - p)
+        true, known, uncertainty = labels == LABELS[row.region], labels != 3, np.minimum(p, 1 - p)
         relevant = ndimage.binary_dilation(true | (p >= 0.5) & known, iterations=2) & known
         assert (row.ignored_voxels, row.relevant_voxels) == ((~known).sum(), relevant.sum())
         assert row.brier == pytest.approx(np.mean((p - true)[relevant] ** 2), abs=1e-4)
         wrong = (p >= 0.5) != true
-        assert row.auroc == pytest.approx(roc_auc_score(wrong[relevant], doubt[relevant]), abs=2e-3)
+        assert row.auroc == pytest.approx(
+            roc_auc_score(wrong[relevant], uncertainty[relevant]), abs=2e-3
+        )
         near = ndimage.binary_dilation((p >= 0.5) & known, iterations=2) & known
-        assert row.uncertainty_near_prediction == pytest.approx(doubt[near].mean(), abs=1e-4)
+        assert row.uncertainty_near_prediction == pytest.approx(uncertainty[near].mean(), abs=1e-4)
     assert "2 cases only partly annotated" in report.read_text()
     sent = yaml.safe_load((tmp_path / "submission.yaml").read_text())
     assert sent["cohort"]["partly_annotated_cases"] == 2

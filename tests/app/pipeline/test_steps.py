@@ -132,12 +132,12 @@ def test_scores_can_be_recomputed_from_the_files_with_other_tools(run):
     variance = deviation**2
     relevant = ndimage.binary_dilation(reference | (probability >= 0.5), iterations=2)
     wrong = ((probability >= 0.5) != reference)[relevant]
-    doubt = np.minimum(probability, 1 - probability)[relevant].round(12)
+    uncertainty = np.minimum(probability, 1 - probability)[relevant].round(12)
     expected = {
         "dice": 2 * (mask & reference).sum() / (mask.sum() + reference.sum()),
-        "uncertainty": doubt.mean(),
+        "uncertainty": uncertainty.mean(),
         "disagreement": variance[relevant].mean(),
-        "auroc": roc_auc_score(wrong, doubt),
+        "auroc": roc_auc_score(wrong, uncertainty),
         "auroc_disagreement": roc_auc_score(wrong, variance[relevant]),
     }
     assert row[list(expected)].to_dict() == pytest.approx(expected, abs=1e-9)

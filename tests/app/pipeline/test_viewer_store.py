@@ -17,19 +17,16 @@ from segrely.app.pipeline.case_store import ViewerStore
 from segrely.core.image.boxes import Crop
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task, TaskChannel
-from segrely.metrics.case import viewer_data as filming
+from segrely.metrics.case import viewer_data
 from segrely.metrics.case.records import GroundTruth
-from segrely.metrics.case.snapshots import worst_slice
 from segrely.metrics.case.viewer_data import (
     MOST_BYTES,
     Grain,
-    Rank,
     ViewerCaseBuilder,
-    in_the_running,
     packed_smooth,
-    shown_cases,
     unpacked_smooth,
 )
+from segrely.metrics.case.worst_cases import Rank, in_the_running, shown_cases, worst_slice
 from segrely.prep.phantoms import write_phantoms
 from segrely.report.viewer.page import caveats, viewer_page
 from segrely.report.viewer.slices import draw_slice
@@ -51,7 +48,7 @@ def shelved(results):
 
 
 @given(st.lists(st.tuples(SCORE, st.integers(0, 1), SCORE), max_size=40))
-def test_dropping_films_on_the_way_loses_none_that_is_shown(scores):
+def test_dropping_cases_on_the_way_loses_none_that_is_shown(scores):
     ranks, kept = [Rank(s[0], s[1:], "clean", str(n)) for n, s in enumerate(scores)], set()
     for rank in ranks:
         kept = in_the_running([*kept, rank])
@@ -59,15 +56,15 @@ def test_dropping_films_on_the_way_loses_none_that_is_shown(scores):
     assert shown_cases(list(kept)) == shown_cases(ranks)
 
 
-def test_the_surest_failure_is_the_one_that_a_film_opens_on():
+def test_the_surest_failure_is_the_one_that_a_case_opens_on():
     labels = np.ones((3, 3, 3), np.uint8)
-    maker = ViewerCaseBuilder(
+    builder = ViewerCaseBuilder(
         "a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["standard"]
     )
     samples = [("clean", 0.9, 0.01), ("blur", 0.1, 0.3), ("bias", 0.4, 0.02), ("noise", 0.8, 0.0)]
     for condition, dice, uncertainty in samples:
-        maker.add(condition, Prediction(Crop(labels)), dice, uncertainty, **SCORED)
-    assert maker.rank() == Rank(0.9, (0, 0.02), "bias", "a")
+        builder.add(condition, Prediction(Crop(labels)), dice, uncertainty, **SCORED)
+    assert builder.rank() == Rank(0.9, (0, 0.02), "bias", "a")
 
 
 def size_of(viewer_case):
@@ -77,7 +74,7 @@ def size_of(viewer_case):
     )
 
 
-def film_of_noise(side):
+def case_of_noise(side):
     """Nothing packs worse: the `extended` preset with 16 channels and 100 labels, all noise."""
     channels = tuple(TaskChannel(f"{n:04d}", f"scan {n}") for n in range(16))
     names = {n: f"structure number {n}" for n in range(1, 101)}
@@ -87,18 +84,18 @@ def film_of_noise(side):
     labels, maps = Crop(noise.values % 101), {"": Crop(noise.values / np.float32(255))}
     scans = dict.fromkeys(task.roles, noise)
     truth = GroundTruth(labels, volume(noise.values).grid, all_scans=lambda: scans)
-    maker, scored = (
+    builder, scored = (
         ViewerCaseBuilder("a", truth, study),
         {**SCORED, "region_dice": [0.123456] * 100},
     )
     for condition in study.conditions:
-        maker.add(condition.name, Prediction(labels, maps), 0.1, 0.1, **scored)
-    return maker.viewer_case(maker.rank()), study, labels.values
+        builder.add(condition.name, Prediction(labels, maps), 0.1, 0.1, **scored)
+    return builder.viewer_case(builder.rank()), study, labels.values
 
 
-def test_a_film_without_room_keeps_every_condition_and_scan_and_says_how_coarse_it_is(monkeypatch):
-    monkeypatch.setattr(filming, "MOST_BYTES", 400_000)
-    viewer_case, study, labels = film_of_noise(30)
+def test_a_case_without_room_keeps_every_condition_and_scan_and_says_how_coarse_it_is(monkeypatch):
+    monkeypatch.setattr(viewer_data, "MOST_BYTES", 400_000)
+    viewer_case, study, labels = case_of_noise(30)
     assert size_of(viewer_case) < 400_000
     assert [frame["condition"] for frame in viewer_case["frames"]] == [
         c.name for c in study.conditions
@@ -111,9 +108,9 @@ def test_a_film_without_room_keeps_every_condition_and_scan_and_says_how_coarse_
 
 @pytest.mark.slow
 def test_pure_noise_stays_within_the_size():
-    viewer_case, study, _ = film_of_noise(160)
+    viewer_case, study, _ = case_of_noise(160)
     assert size_of(viewer_case) < MOST_BYTES
-    # The largest page: six films, each padded to the limit.
+    # The largest page: six cases, each padded to the limit.
     viewer_case["padding"] = np.zeros(MOST_BYTES - size_of(viewer_case), np.uint8)
     with drawing_figures():
         assert (
@@ -121,7 +118,7 @@ def test_pure_noise_stays_within_the_size():
         )
 
 
-def test_a_case_gets_its_film_once_worse_ones_have_left(tmp_path):
+def test_a_case_gets_its_case_once_worse_ones_have_left(tmp_path):
     references, masks = tmp_path / "references", tmp_path / "masks"
     for folder in (references, masks):
         folder.mkdir()
@@ -141,7 +138,7 @@ def test_a_case_gets_its_film_once_worse_ones_have_left(tmp_path):
         ]
 
     assert shown() == list("012")
-    assert len(list(tmp_path.glob("out/local/.work/*.film"))) == 6
+    assert len(list(tmp_path.glob("out/local/.work/*.packed"))) == 6
     for path in tmp_path.glob("*/case[0-4].nii.gz"):
         path.unlink()
     (masks / "case7.nii.gz").unlink()
@@ -152,13 +149,13 @@ def test_a_case_gets_its_film_once_worse_ones_have_left(tmp_path):
 
 def test_all_of_many_conditions_are_kept():
     labels = np.ones((3, 3, 3), np.uint8)
-    maker = ViewerCaseBuilder(
+    builder = ViewerCaseBuilder(
         "a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["standard"]
     )
     for number in range(50):
-        maker.add(str(number), Prediction(Crop(labels)), 0.9 * (number != 45), **SCORED)
-    assert maker.rank().condition == maker.rank_by_stability().condition == "45"
-    frames = maker.viewer_case(maker.rank())["frames"]
+        builder.add(str(number), Prediction(Crop(labels)), 0.9 * (number != 45), **SCORED)
+    assert builder.rank().condition == builder.rank_by_stability().condition == "45"
+    frames = builder.viewer_case(builder.rank())["frames"]
     assert [frame["condition"] for frame in frames] == list(map(str, range(50)))
 
 
@@ -177,9 +174,11 @@ def test_a_mask_outside_the_pictures_is_counted():
     foreground, mask = np.zeros((2, 20, 5, 5), np.uint8)
     foreground[:5], mask[6:10, 0, 0] = 1, 1
     inside = Crop(foreground).trimmed()
-    maker = ViewerCaseBuilder("a", GroundTruth(inside, volume(mask).grid, inside), PRESETS["clean"])
-    maker.add("clean", Prediction(Crop(mask)), 0.0, **SCORED)
-    (frame,) = maker.viewer_case(maker.rank())["frames"]
+    builder = ViewerCaseBuilder(
+        "a", GroundTruth(inside, volume(mask).grid, inside), PRESETS["clean"]
+    )
+    builder.add("clean", Prediction(Crop(mask)), 0.0, **SCORED)
+    (frame,) = builder.viewer_case(builder.rank())["frames"]
     assert (voxels(frame["volumes"]["mask"]).sum(), frame["outside"]) == (1, 3)
 
 
@@ -210,19 +209,21 @@ def test_prepared_labels_show_every_scan_beside_their_data_and_else_name_what_th
         assert partial["omissions"][0].startswith("Not available: T1, T2.")
 
 
-def test_a_film_of_an_earlier_form_is_made_again(tmp_path):
+def test_a_case_of_an_earlier_form_is_made_again(tmp_path):
     labels = np.ones((3, 3, 3), np.uint8)
-    maker = ViewerCaseBuilder("a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["clean"])
-    maker.add("clean", Prediction(Crop(labels)), 0.5, **SCORED)
-    shelf, finished = ViewerStore(tmp_path, ["key"]), {"key": maker.rank()}
-    shelf.offer("key", maker.rank(), maker)
-    assert shelf.lacking(finished) == []
-    with zipfile.ZipFile(tmp_path / "key.film") as archive:
+    builder = ViewerCaseBuilder(
+        "a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["clean"]
+    )
+    builder.add("clean", Prediction(Crop(labels)), 0.5, **SCORED)
+    store, finished = ViewerStore(tmp_path, ["key"]), {"key": builder.rank()}
+    store.offer("key", builder.rank(), builder)
+    assert store.lacking(finished) == []
+    with zipfile.ZipFile(tmp_path / "key.packed") as archive:
         rank = archive.read("rank")
-    with zipfile.ZipFile(tmp_path / "key.film", "w") as archive:
+    with zipfile.ZipFile(tmp_path / "key.packed", "w") as archive:
         archive.writestr("rank", rank)
-        archive.writestr("film", b"")
-    assert shelf.lacking(finished) == ["key"]
+        archive.writestr("packed", b"")
+    assert store.lacking(finished) == ["key"]
 
 
 def test_a_still_picture_names_the_colour_of_each_label_in_it():

@@ -13,7 +13,7 @@ from segrely.core.image.boxes import Crop, widened
 from segrely.core.image.morphology import grown
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import annotated
-from segrely.metrics.case.snapshots import CaseSnapshot
+from segrely.metrics.case.worst_cases import CaseSnapshot
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
 from segrely.schemas.conditions import Condition
 from segrely.schemas.predictions.records import Prediction
@@ -47,14 +47,17 @@ class GroundTruth:
 
     @cached_property
     def annotated_foreground(self) -> Crop | None:
+        """The foreground, without the voxels that nobody annotated."""
         return self.foreground and annotated(self.foreground, self.ignored)
 
     @cached_property
     def ignored_voxels(self) -> int:
+        """The number of voxels that nobody annotated."""
         return int(np.count_nonzero(self.ignored.values)) if self.ignored else 0
 
     @cached_property
     def near_foreground(self) -> Crop | None:
+        """The foreground, grown by the margin of the relevant voxels."""
         if self.foreground is None:
             return None
         near = grown(self.foreground, neighbours=6, passes=RELEVANT_DILATION)
@@ -62,28 +65,33 @@ class GroundTruth:
 
     @cached_property
     def voxels_at_stake(self) -> int:
+        """The number of voxels that a missing prediction counts as wrong in."""
         if self.near_foreground is None:
             return math.prod(self.grid.shape) - self.ignored_voxels
         return int(np.count_nonzero(annotated(self.near_foreground, self.ignored).values))
 
     @property
     def checksum(self) -> int:
-        """Of the reference's labels and their place."""
+        """A checksum of the reference's labels and their place."""
         place = str(tuple(map(int, (*self.reference.origin, *self.reference.values.shape))))
         return zlib.crc32(self.reference.values.tobytes(order="F") + place.encode())
 
 
 @dataclass(frozen=True, eq=False)
 class PredictedSample:
+    """What a model made of a case under one condition."""
+
     condition: Condition
     strength: Strength
     # For each predictor its prediction, or the status that says why there is none.
     predictions: Mapping[str, Prediction | str]
-    # Per region, between the passes behind the headline predictor.
+    # Per region, between the passes behind the primary predictor.
     member_dice: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 class Row(NamedTuple):
+    """The names of one row of a case's scores."""
+
     condition: str
     predictor: str
     region: str
@@ -91,6 +99,8 @@ class Row(NamedTuple):
 
 
 class LeaderboardRow(NamedTuple):
+    """One region's scores on clean scans, as the BraTS leaderboard computes them."""
+
     predictor: str
     region: str
     # One for each of `LEADERBOARD_NUMBERS`.
@@ -99,6 +109,8 @@ class LeaderboardRow(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CaseResult:
+    """All that the cohort's results need of one case, but for its statistics and counts."""
+
     rows: list[Row]
     # For each of `rows`, a value for each of `ROW_NUMBERS`.
     numbers: Array

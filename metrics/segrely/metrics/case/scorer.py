@@ -13,19 +13,11 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.task import annotated
+from segrely.metrics.case import records
 from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
-from segrely.metrics.case.records import (
-    FIRST_BIN,
-    LEADERBOARD,
-    LEADERBOARD_NUMBERS,
-    CaseResult,
-    GroundTruth,
-    LeaderboardRow,
-    PredictedSample,
-    Row,
-)
-from segrely.metrics.case.snapshots import NO_SLICE, CaseSnapshot, select_worst_cases, worst_slice
+from segrely.metrics.case.records import CaseResult, GroundTruth, PredictedSample, Row
 from segrely.metrics.case.viewer_data import ViewerCaseBuilder
+from segrely.metrics.case.worst_cases import NO_SLICE, CaseSnapshot, select_worst_cases, worst_slice
 from segrely.metrics.decisions.deferral_statistics import (
     DEFERRAL,
     MEAN,
@@ -62,12 +54,13 @@ from segrely.schemas.results.metrics import CAPTURE_METRICS, METRICS
 from segrely.schemas.results.sections import CASE_NUMBERS
 from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, PLAIN, Study
 
-# MERGED sample:
-# All scores of one region of one prediction.
+_MANY_PREDICTIONS = 12
 
 
 @dataclass(frozen=True, eq=False)
-class RegionScores:
+class _RegionScores:
+    """All scores of one region of one prediction."""
+
     values: dict[str, Any]
     bin_totals: Array
     # The predicted mask, or the status that says why there is none.
@@ -83,8 +76,8 @@ def score_sample(
     *,
     population: str,
     foreground: Crop | None,
-) -> dict[str, RegionScores]:
-    """Per region, every metric; NaN where a map that it needs is lacking.
+) -> dict[str, _RegionScores]:
+    """Compute every metric of each region; NaN where a map that it needs is lacking.
 
     In place of a prediction, give the status that says why there is none.
     """
@@ -116,14 +109,14 @@ def score_sample(
                 values |= qu_brats_of_probability(
                     true.mask, predicted.mask, probability, foreground
                 )
-        scores[region] = RegionScores(values, totals, predicted, relevant)
+        scores[region] = _RegionScores(values, totals, predicted, relevant)
     return scores
 
 
-def voxel_counts(
+def _voxel_counts(
     true: RegionMask, predicted: RegionMask | str, prediction: Prediction | str, region: str
 ) -> Array:
-    """What a calibration is fitted on. A partly annotated case has nothing to give it."""
+    """Count what a calibration is fitted on. A partly annotated case has nothing to give it."""
     if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
         return np.zeros(COUNTS_SHAPE, np.uint32)
     if prediction.totals:
@@ -134,6 +127,7 @@ def voxel_counts(
 
 
 def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
+    """Give a region's maps of disagreement and mutual information, as their square roots."""
     kinds = {
         DISAGREEMENT: prediction.disagreement_sd,
         INFORMATION: prediction.sqrt_mutual_information,
@@ -141,11 +135,8 @@ def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
     return {name: maps[region] for name, maps in kinds.items() if maps}
 
 
-_MANY_PREDICTIONS = 12
-
-
 class CaseScorer:
-    """Give it the samples one at a time, the clean one first, and then take its `result`."""
+    """Scores a case. Give it the samples one at a time, the clean one first, then take `result`."""
 
     def __init__(self, info: CaseInfo, truth: GroundTruth, study: Study, times: StageTimes) -> None:
         self._info, self._truth, self._study, self._times = info, truth, study, times
@@ -155,34 +146,34 @@ class CaseScorer:
             )
             self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
         is_asked_often = len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS
-        # Each region's distances then take two bytes for each voxel of the brain.
+        # Each region's distances then take two bytes for each voxel of the foreground.
         if is_asked_often and study.task.is_skull_stripped and truth.near_foreground:
             for true in self._true.values():
                 true.expect_many_within(truth.near_foreground)
-        self._has_leaderboard = study.task.is_brats and study.convention != LEADERBOARD
+        self._has_leaderboard = study.task.is_brats and study.convention != records.LEADERBOARD
         self._rows: list[Row] = []
         self._numbers: list[list[float]] = []
-        self._leaderboard: list[LeaderboardRow] = []
+        self._leaderboard: list[records.LeaderboardRow] = []
         self._strengths: dict[str, Strength] = {}
         self._snapshots: list[CaseSnapshot] = []
         self._clean_dice: dict[str, float] = {}
         self._clean_labels: Crop | None = None
         self._stability: dict[str, list[float | None]] = {}
-        # Of the last sample's headline predictor, by region.
+        # Of the last sample's primary predictor, by region.
         self.voxel_counts: Array = np.empty(0)
         self._overlaps = no_overlaps(study.task)
         self.viewer_case = ViewerCaseBuilder(info.case, truth, study)
 
     def plan(self) -> ScoringPlan:
-        """For a device that gives totals in place of maps."""
+        """Make the plan for a device that gives totals in place of maps."""
         assert self._truth.foreground is not None
         strata = self._strata if self._study.decisions != NONE else {}
         return scoring_plan(self._true, strata, self._truth.foreground, self._study)
 
     def add(self, sample: PredictedSample) -> SampleStatistics:
-        """The evidence is not kept, as that of many conditions would fill the memory."""
+        """Score a sample, and return its statistics: those of all would fill the memory."""
         condition, pictured = sample.condition.name, primary(sample.predictions)
-        self._strengths[condition], evidence = sample.strength, {}
+        self._strengths[condition], statistics = sample.strength, {}
         for predictor, prediction in sample.predictions.items():
             with self._times("scoring"):
                 by_region = score_sample(
@@ -198,36 +189,33 @@ class CaseScorer:
                 with self._times("viewer"):
                     self._add_pictures(sample, predictor, by_region)
                 with self._times("calibration"):
-                    self.voxel_counts = np.array(
-                        [
-                            voxel_counts(self._true[region], scored.predicted, prediction, region)
-                            for region, scored in by_region.items()
-                        ]
-                    )
+                    counts = [
+                        _voxel_counts(self._true[region], scored.predicted, prediction, region)
+                        for region, scored in by_region.items()
+                    ]
+                    self.voxel_counts = np.array(counts)
                     self._add_stability(condition, prediction)
             for region, scored in by_region.items():
                 values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
                 if predictor == pictured and values["predicted_volume_mm3"]:
                     values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
+                cell = predictor, region
                 if scored.relevant and self._study.decisions != NONE:
                     with self._times("decisions"):
                         varied = prediction if sample.condition == CLEAN else None
-                        evidence[predictor, region] = self._evidence(
-                            scored.relevant, region, varied
-                        )
-                    values |= self._captures(evidence[predictor, region])
+                        statistics[cell] = self._statistics(scored.relevant, region, varied)
+                    values |= self._captures(statistics[cell])
                 if isinstance(prediction, str):
                     # It counts as sure and wrong in each, since a real one could weigh as much.
                     scored.bin_totals[0, -1] = self._truth.voxels_at_stake
-                    evidence[predictor, region] = {
-                        (MISSING,): np.array(self._truth.voxels_at_stake)
-                    }
+                    statistics[cell] = {(MISSING,): np.array(self._truth.voxels_at_stake)}
                 self._rows.append(Row(condition, predictor, region, values["status"]))
-                bins = scored.bin_totals[:, FIRST_BIN:].ravel()
+                bins = scored.bin_totals[:, records.FIRST_BIN :].ravel()
                 self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
-        return evidence
+        return statistics
 
     def result(self) -> CaseResult:
+        """Give the scores of all samples so far."""
         return CaseResult(
             self._rows,
             np.array(self._numbers, np.float64),
@@ -252,38 +240,37 @@ class CaseScorer:
             for region, true in self._true.items()
         }
 
-    def _evidence(
+    def _statistics(
         self,
         relevant: RelevantVoxels | DeviceHistograms,
         region: str,
         varied: Prediction | str | None,
     ) -> DeferralStatistics:
-        """A full study also scores `varied` under other choices of the protocol."""
-        budgets, is_full, true = (
-            self._study.budgets,
-            self._study.decisions == FULL,
-            self._true[region],
-        )
+        """Compute the deferral statistics. A full study also scores `varied` by other protocols."""
+        budgets, true = self._study.budgets, self._true[region]
+        is_full = self._study.decisions == FULL
         if isinstance(relevant, DeviceHistograms):
             return relevant.evidence(self._strata[region], budgets)
-        evidence = deferral_statistics_of(relevant, budgets, full=is_full)
+        statistics = deferral_statistics_of(relevant, budgets, full=is_full)
         if is_full:
-            evidence |= chow_statistics(relevant)
+            statistics |= chow_statistics(relevant)
         if true.ignored:
-            return evidence  # The rest asks where the reference's surface lies.
-        evidence |= self._strata[region].evidence(relevant, budgets)
+            return statistics  # The rest asks where the reference's surface lies.
+        statistics |= self._strata[region].evidence(relevant, budgets)
         if is_full and isinstance(varied, Prediction):
             probability, roots = varied.maps[0][region], signal_roots(varied, region)
-            evidence |= sensitivity_statistics(relevant, true, probability, roots)
-        return evidence
+            statistics |= sensitivity_statistics(relevant, true, probability, roots)
+        return statistics
 
-    def _captures(self, evidence: DeferralStatistics) -> dict[str, float]:
+    def _captures(self, statistics: DeferralStatistics) -> dict[str, float]:
         place = self._study.budgets.index(HEADLINE_BUDGET)
         keys = {m: (MEAN, DEFERRAL, s, RAW, VOXEL, RELEVANT) for m, s in CAPTURE_METRICS.items()}
-        return {metric: evidence[key][0, place] for metric, key in keys.items() if key in evidence}
+        return {
+            metric: statistics[key][0, place] for metric, key in keys.items() if key in statistics
+        }
 
     def _add_stability(self, condition: str, prediction: Prediction | str) -> None:
-        """A missing mask counts as the least stable, as it fails every bound of a calibration."""
+        """Compare with the clean mask. A missing one is the least stable, as it fails any bound."""
         labels = None if isinstance(prediction, str) else prediction.labels
         if condition == CLEAN.name:
             if labels is not None:
@@ -297,53 +284,42 @@ class CaseScorer:
             overlaps = region_overlaps(self._clean_labels, labels, spacing_mm, task)
             self._stability[condition] = [dice for dice, _ in overlaps.values()]
 
-    def _add_leaderboard(self, predictor: str, by_region: dict[str, RegionScores]) -> None:
+    def _add_leaderboard(self, predictor: str, by_region: dict[str, _RegionScores]) -> None:
         population, task = self._info.population, self._study.task
         for region, true in self._true.items():
             predicted = by_region[region].predicted
-            scores = averageable_scores(true, predicted, LEADERBOARD, population, task)
+            scores = averageable_scores(true, predicted, records.LEADERBOARD, population, task)
             scores = by_voxels_alone(scores) if true.ignored else scores
-            numbers = [scores[name] for name in LEADERBOARD_NUMBERS]
-            self._leaderboard.append(LeaderboardRow(predictor, region, numbers))
+            numbers = [scores[name] for name in records.LEADERBOARD_NUMBERS]
+            self._leaderboard.append(records.LeaderboardRow(predictor, region, numbers))
 
     def _add_pictures(
-        self, sample: PredictedSample, predictor: str, by_region: dict[str, RegionScores]
+        self, sample: PredictedSample, predictor: str, by_region: dict[str, _RegionScores]
     ) -> None:
-        prediction, truth = sample.predictions[predictor], self._truth
+        condition, truth = sample.condition.name, self._truth
+        prediction = sample.predictions[predictor]
         dice = {r: float(np.nan_to_num(s.values["dice"], nan=1.0)) for r, s in by_region.items()}
         if self._study.convention == PLAIN:
-            dice = {
-                r: dice[r] for r, s in by_region.items() if s.values["status"] != "both_empty"
-            } or dice
+            present = [r for r, s in by_region.items() if s.values["status"] != "both_empty"]
+            dice = {region: dice[region] for region in present} or dice
         if sample.condition == CLEAN:
             self._clean_dice = dice
         region_dice = [scored.values["dice"] for scored in by_region.values()]
-        add_frame = partial(
-            self.viewer_case.add,
-            sample.condition.name,
-            predictor=predictor,
-            region_dice=region_dice,
-        )
+        add_frame = partial(self.viewer_case.add, predictor=predictor, region_dice=region_dice)
         if isinstance(prediction, str):
-            add_frame(None, 0.0)
+            add_frame(condition, None, 0.0)
             return
         if truth.ignored:  # Or the pictures would show errors that are not scored.
             prediction = replace(prediction, labels=annotated(prediction.labels, truth.ignored))
         if sample.condition == CLEAN:
             predicted = prediction.labels.within(truth.reference.box)
             self._overlaps = label_overlaps(truth.reference.values, predicted, self._study.task)
-        doubts = [
-            s.values["uncertainty"] for s in by_region.values() if s.values["uncertainty"] >= 0
-        ]
-        add_frame(prediction, fmean(dice.values()), fmean(doubts or [math.nan]))
-        names = self._info.case, sample.condition.name, predictor
+        uncertainties = [scored.values["uncertainty"] for scored in by_region.values()]
+        known = [each for each in uncertainties if each >= 0]
+        add_frame(condition, prediction, fmean(dice.values()), fmean(known or [math.nan]))
+        names = self._info.case, condition, predictor
         snapshot = CaseSnapshot(*names, dice, self._clean_dice, NO_SLICE)
-        # Few are kept, so only those are drawn.
-        self._snapshots = [
-            replace(
-                each, picture=worst_slice(truth.reference, truth.grid, prediction, truth.display)
-            )
-            if each is snapshot
-            else each
-            for each in select_worst_cases([*self._snapshots, snapshot])
-        ]
+        self._snapshots = select_worst_cases([*self._snapshots, snapshot])
+        if snapshot in self._snapshots:  # Few are kept, so only those are drawn.
+            picture = worst_slice(truth.reference, truth.grid, prediction, truth.display)
+            self._snapshots[self._snapshots.index(snapshot)] = replace(snapshot, picture=picture)

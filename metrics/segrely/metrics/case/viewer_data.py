@@ -1,4 +1,4 @@
-"""What the viewer shows of a case under each condition, and which few cases it shows."""
+"""What the viewer shows of a case under each condition, packed as finely as its room allows."""
 
 import gzip
 import math
@@ -14,50 +14,62 @@ from segrely.core.image.nifti import packed
 from segrely.core.image.probability_codes import all_codes, as_fractions, is_coded
 from segrely.core.image.volume import Array, Grid, Spacing, Volume
 from segrely.metrics.case.records import GroundTruth
-from segrely.metrics.case.snapshots import SHOWN_PER_LIST
+from segrely.metrics.case.worst_cases import Rank
 from segrely.metrics.recalibration.bounds import inner_and_outer
 from segrely.metrics.scores.reliability import stored_uncertainty
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.results.calibration import LOG_ODDS, Calibration
 from segrely.schemas.study import Study
 
-# MERGED grain:
-# Packing the viewer's smooth volumes, its scans and maps, as finely as their room allows.
+# Uncertainty runs from 0 to one half, in so many steps to 1.
+UNCERTAINTY_STEPS = 200
+# Six such cases, as base64 beside the library, stay under 40 MB.
+MOST_BYTES = 4_300_000
+# Of one volume in the browser, and of all a case's conditions in memory.
+_MOST_VOXELS, _MOST_HELD_VOXELS = 4_500_000, 180_000_000
+# What a condition's name and numbers take on the page, and what each region adds.
+_FRAME_BYTES, _REGION_BYTES = 250, 6
+# Each takes two bits of a voxel.
+MOST_BOUNDED_REGIONS = 4
 
 
 class Grain(NamedTuple):
-    """Values are multiples of `unit`, at every `stride`-th voxel along each axis."""
+    """How finely a volume is kept: in multiples of `unit`, at every `stride`-th voxel."""
 
     unit: int = 1
     stride: int = 1
 
 
-def packed_bytes(values: Array, spacing_mm: Spacing = (1, 1, 1)) -> Array:
-    """A `.nii.gz` file without the grid's tilt, so that the planes are those of the voxels."""
+_COARSE_SCANS = Grain(4), Grain(8), Grain(4, 2)
+
+
+def _packed_bytes(values: Array, spacing_mm: Spacing = (1, 1, 1)) -> Array:
+    """Pack as a `.nii.gz` file without the grid's tilt, so that the planes are the voxels'."""
     grid = Grid(values.shape, np.diag([*np.multiply(spacing_mm, (-1, -1, 1)), 1]), spacing_mm)
     return np.frombuffer(packed(Volume(values.astype(np.uint8, copy=False), grid)), np.uint8)
 
 
 def unpacked_bytes(file: Array, shape: Sequence[int]) -> Array:
+    """Read the voxels of a packed mask."""
     voxels = np.frombuffer(gzip.decompress(file.data), np.uint8)
     return voxels[-math.prod(shape) :].reshape(shape, order="F")
 
 
-def thinned(values: Array, stride: int) -> Array:
+def _thinned(values: Array, stride: int) -> Array:
     return np.asfortranarray(values[::stride, ::stride, ::stride])
 
 
 def packed_smooth(values: Array, grain: Grain) -> Array:
-    """As differences along the first two axes, modulo 256, which take a third less room."""
+    """Pack a scan or map as differences along two axes, modulo 256, in a third less room."""
     half = grain.unit // 2
-    units = (np.minimum(thinned(values, grain.stride), 255 - half) + half) // grain.unit
+    units = (np.minimum(_thinned(values, grain.stride), 255 - half) + half) // grain.unit
     for axis in (0, 1):
         units = np.diff(units, axis=axis, prepend=np.uint8(0))
-    return packed_bytes(units)
+    return _packed_bytes(units)
 
 
 def unpacked_smooth(file: Array, shape: Sequence[int], grain: Grain) -> Array:
-    """Each voxel takes the value of the nearest that was kept. `viewer.js` does the same."""
+    """Unpack a scan or map, each voxel as the nearest that was kept. `viewer.js` does the same."""
     kept = [math.ceil(length / grain.stride) for length in shape]
     units = unpacked_bytes(file, kept).cumsum(0, np.uint8).cumsum(1, np.uint8)
     for axis, length in enumerate(shape):
@@ -66,7 +78,7 @@ def unpacked_smooth(file: Array, shape: Sequence[int], grain: Grain) -> Array:
     return np.asarray(units * np.uint8(grain.unit))
 
 
-def fitted(
+def _fitted(
     volumes: Sequence[Crop], shape: Sequence[int], step: int, rooms: Mapping[Grain, float]
 ) -> tuple[Grain, list[Array]]:
     """Pack every `step`-th voxel of all `volumes` at the first grain that fits in its room.
@@ -81,36 +93,14 @@ def fitted(
         expected = sum(file.size for file in files) * max(0.8 * len(volumes) / len(files), 1)
         if expected > room and step * grain.stride < max(shape):
             wider = grain._replace(stride=math.ceil(grain.stride * 1.3))
-            return fitted(volumes, shape, step, dict(coarser) or {wider: room})
+            return _fitted(volumes, shape, step, dict(coarser) or {wider: room})
     return grain, files
-
-
-# Uncertainty runs from 0 to one half, in so many steps to 1.
-UNCERTAINTY_STEPS = 200
-# Six such films, as base64 beside the library, stay under 40 MB.
-MOST_BYTES = 4_300_000
-# Of one volume in the browser, and of all a case's conditions in memory.
-_MOST_VOXELS, _MOST_HELD_VOXELS = 4_500_000, 180_000_000
-# What a condition's name and numbers take on the page, and what each region adds.
-_FRAME_BYTES, _REGION_BYTES = 250, 6
-_COARSE_SCANS = Grain(4), Grain(8), Grain(4, 2)
-# Each takes two bits of a voxel.
-MOST_BOUNDED_REGIONS = 4
-
-
-class Rank(NamedTuple):
-    """Less is worse. `case` breaks ties."""
-
-    dice: float
-    # 0 with the uncertainty of its surest failure, or else 1 with its largest change in Dice.
-    failure: tuple[int, float]
-    # The condition of that.
-    condition: str
-    case: str
 
 
 @dataclass(frozen=True, eq=False)
 class _Frame:
+    """What the viewer shows of a case under one condition."""
+
     condition: str
     predictor: str
     dice: float
@@ -122,11 +112,8 @@ class _Frame:
     # Within the shown voxels, and trimmed to save memory.
     volumes: Mapping[str, Crop]
 
-    @property
-    def has_map(self) -> bool:
-        return "uncertainty" in self.volumes
-
     def facts(self) -> dict[str, Any]:
+        """Give its names and numbers, under the keys that `viewer.js` reads."""
         return {
             "condition": self.condition,
             "predictor": self.predictor,
@@ -139,16 +126,15 @@ class _Frame:
 
 
 class ViewerCaseBuilder:
-    """Give it a case's samples, the clean one first."""
+    """Collects what the viewer shows of a case. Give it the samples, the clean one first."""
 
     def __init__(
         self, case: str, truth: GroundTruth, study: Study, calibration: Calibration | None = None
     ) -> None:
         self._case, self._truth, self._study, self._calibration = case, truth, study, calibration
         shape = truth.grid.shape
-        boxes = [
-            each.box for each in (truth.foreground, truth.reference) if each and each.values.any()
-        ]
+        crops = truth.foreground, truth.reference
+        boxes = [each.box for each in crops if each and each.values.any()]
         self._box = widened(box_around(boxes), 2, shape) if truth.foreground else truth.grid.box
         voxels = math.prod(span.stop - span.start for span in self._box)
         most = min(_MOST_VOXELS, _MOST_HELD_VOXELS / len(study.conditions))
@@ -165,54 +151,47 @@ class ViewerCaseBuilder:
         predictor: str,
         region_dice: Sequence[float | None],
     ) -> None:
-        """Without a mean `uncertainty`, it is that of the shown voxels in either mask."""
+        """Add a sample. Its mean `uncertainty` is by default that of the voxels in either mask."""
         is_missing = prediction is None
         prediction = prediction or Prediction(Crop(np.zeros((1, 1, 1), np.uint8)))
         volumes = {"mask": self._shown(prediction.labels)}
         if prediction.least_sure:
             volumes["uncertainty"] = _steps(self._shown(prediction.least_sure()))
         elif prediction.probabilities:
-            doubts = (
-                stored_uncertainty(self._shown(each)) for each in prediction.probabilities.values()
-            )
-            volumes["uncertainty"] = _steps(reduce(_larger, doubts))
+            maps = map(self._shown, prediction.probabilities.values())
+            volumes["uncertainty"] = _steps(reduce(_larger, map(stored_uncertainty, maps)))
         if uncertainty is None and "uncertainty" in volumes:
             inside = (volumes["mask"] | self._shown(self._truth.reference)) != 0
-            uncertainty = float(
-                volumes["uncertainty"][inside].sum()
-                / UNCERTAINTY_STEPS
-                / (inside.sum() or math.nan)
-            )
+            total = volumes["uncertainty"][inside].sum() / UNCERTAINTY_STEPS
+            uncertainty = float(total / (inside.sum() or math.nan))
         if self._calibration:
             volumes["bounds"] = self._bounds(prediction, self._calibration)
         trimmed = {name: Crop(values).trimmed() for name, values in volumes.items()}
-        doubt = math.nan if uncertainty is None else uncertainty
+        mean = math.nan if uncertainty is None else uncertainty
         labels = prediction.labels
         outside = int(np.count_nonzero(labels.values) - np.count_nonzero(labels.within(self._box)))
         self._frames.append(
-            _Frame(condition, predictor, dice, region_dice, doubt, is_missing, outside, trimmed)
+            _Frame(condition, predictor, dice, region_dice, mean, is_missing, outside, trimmed)
         )
 
     def rank(self) -> Rank:
+        """Rank the case by its clean Dice, and by its surest failure or else its largest fall."""
         first, limit = self._frames[0], self._study.failed_below
-        failure, condition = min(
-            (
-                (0, f.uncertainty)
-                if f.dice < limit and f.uncertainty >= 0
-                else (1, f.dice - first.dice),
-                f.condition,
-            )
-            for f in self._frames
-        )
+
+        def failure_of(frame: _Frame) -> tuple[int, float]:
+            has_failed = frame.dice < limit and frame.uncertainty >= 0
+            return (0, frame.uncertainty) if has_failed else (1, frame.dice - first.dice)
+
+        failure, condition = min((failure_of(frame), frame.condition) for frame in self._frames)
         return Rank(first.dice, failure, condition, self._case)
 
     def rank_by_stability(self) -> Rank:
-        """Where the reference is the clean mask: by the lowest Dice under any condition."""
+        """Rank a case whose reference is its clean mask, by its lowest Dice under any condition."""
         least = min(self._frames, key=lambda frame: frame.dice)
         return Rank(least.dice, (0, least.dice), least.condition, self._case)
 
     def viewer_case(self, rank: Rank) -> dict[str, Any]:
-        """Every condition and every scan at hand, each volume as a `.nii.gz` file of bytes.
+        """Pack every condition and every scan at hand, each volume as a `.nii.gz` of bytes.
 
         The masks keep their voxels while they take at most half the room. The scans come next,
         and the maps of uncertainty get the rest.
@@ -223,9 +202,10 @@ class ViewerCaseBuilder:
         thinning, files = self._masks(reference, room / 2)
         room -= _size(file for each in files for file in each.values())
 
-        fit = partial(fitted, shape=reference.shape, step=thinning)
+        fit = partial(_fitted, shape=reference.shape, step=thinning)
         shown = truth.all_scans() or truth.display
-        maps = {n: f.volumes["uncertainty"] for n, f in enumerate(frames) if f.has_map}
+        volumes = [frame.volumes for frame in frames]
+        maps = {n: own["uncertainty"] for n, own in enumerate(volumes) if "uncertainty" in own}
         rough, least = fit(list(maps.values()), rooms={Grain(2, 2): room / 2})
         # All 256 greys are not worth coarser maps.
         scan_grain, scans = fit(
@@ -233,8 +213,8 @@ class ViewerCaseBuilder:
             rooms={Grain(): room / 2} | dict.fromkeys(_COARSE_SCANS, room - _size(least)),
         )
         rooms = dict.fromkeys([Grain(), Grain(2), Grain(4), rough], room - _size(scans))
-        map_grain, doubts = fit(list(maps.values()), rooms=rooms)
-        for number, file in zip(maps, doubts, strict=True):
+        map_grain, map_files = fit(list(maps.values()), rooms=rooms)
+        for number, file in zip(maps, map_files, strict=True):
             files[number]["uncertainty"] = file
         return {
             "case": self._case,
@@ -264,7 +244,7 @@ class ViewerCaseBuilder:
             spacing = tuple(self._step * thinning * mm for mm in self._truth.grid.spacing_mm)
             files = [
                 {
-                    name: packed_bytes(thinned(crop.within(whole), thinning), spacing)
+                    name: _packed_bytes(_thinned(crop.within(whole), thinning), spacing)
                     for name, crop in each.items()
                 }
                 for each in masks
@@ -275,7 +255,7 @@ class ViewerCaseBuilder:
             thinning = math.ceil(thinning * 1.3)
 
     def _shown(self, crop: Crop) -> Array:
-        return thinned(crop.within(self._box), self._step)
+        return _thinned(crop.within(self._box), self._step)
 
     def _bounds(self, prediction: Prediction, calibration: Calibration) -> Array:
         """For each of the first regions: 1 in the outer mask, 2 in the mask, 3 in the inner."""
@@ -291,46 +271,26 @@ class ViewerCaseBuilder:
         return np.asarray(reduce(np.add, layers))
 
 
-def in_the_running(ranks: Sequence[Rank]) -> set[Rank]:
-    """Whatever further cases come, no other of these can be shown."""
-    return {*_by_dice(ranks)[:SHOWN_PER_LIST], *_by_failure(ranks)[: 2 * SHOWN_PER_LIST]}
-
-
-def shown_cases(ranks: Sequence[Rank]) -> tuple[list[Rank], list[Rank]]:
-    """Those with the lowest Dice, and then the most confident failures or the largest falls."""
-    lowest = _by_dice(ranks)[:SHOWN_PER_LIST]
-    others = [rank for rank in _by_failure(ranks) if rank not in lowest and rank.failure < (1, 0)]
-    return lowest, others[:SHOWN_PER_LIST]
-
-
-def _by_dice(ranks: Sequence[Rank]) -> list[Rank]:
-    return sorted(ranks, key=lambda rank: (rank.dice, rank.case))
-
-
-def _by_failure(ranks: Sequence[Rank]) -> list[Rank]:
-    return sorted(ranks, key=lambda rank: (rank.failure, rank.dice, rank.case))
-
-
 def _size(files: Iterable[Array]) -> int:
     return sum(file.size for file in files)
 
 
 def _as_shown(score: float | None) -> float | None:
-    """With the places that the page prints, so that it is rounded only once."""
+    """Round to the places that the page prints, so that a score is rounded only once."""
     return None if score is None or math.isnan(score) else round(float(score), 3)
 
 
 def _larger(first: Array, second: Array) -> Array:
-    """A model may store its regions' maps in different forms."""
+    """Take the larger of two maps, which a model may have stored in different forms."""
     if first.dtype != second.dtype:
         first, second = as_fractions(first), as_fractions(second)
     return np.asarray(np.maximum(first, second))
 
 
-def _steps(doubt: Array) -> Array:
-    if is_coded(doubt):
-        return np.asarray(_steps_of_codes(doubt.dtype).take(doubt.T.view(np.uint16)).T)
-    return np.asarray(np.rint(doubt * UNCERTAINTY_STEPS).astype(np.uint8))
+def _steps(uncertainty: Array) -> Array:
+    if is_coded(uncertainty):
+        return np.asarray(_steps_of_codes(uncertainty.dtype).take(uncertainty.T.view(np.uint16)).T)
+    return np.asarray(np.rint(uncertainty * UNCERTAINTY_STEPS).astype(np.uint8))
 
 
 @cache

@@ -1,12 +1,10 @@
 """The public functions that use a model on new cases, from `convert` to `export`."""
 
-import os
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from segrely.core.errors import InputError
+from segrely.app.api import optional_path, path_list
 from segrely.core.runtime.files import PathLike
 
 
@@ -42,7 +40,7 @@ def calibrate(
     Raises
     ------
     InputError
-        If the patients are too few, or the results are of several models or of release 1.
+        If the patients are too few, or the results are of several models or of format version 1.
 
     Examples
     --------
@@ -53,10 +51,9 @@ def calibrate(
     """
     from segrely.app.deployment.calibrate import calibrate_results
 
-    folders = [results] if isinstance(results, str | os.PathLike) else results
     names = [conditions] if isinstance(conditions, str) else conditions
     return calibrate_results(
-        [*map(Path, folders)], Path(out), alpha=alpha, conditions=names, good_dice=good_dice
+        path_list(results), Path(out), alpha=alpha, conditions=names, good_dice=good_dice
     )
 
 
@@ -73,7 +70,7 @@ def apply(
     Parameters
     ----------
     predictions : path
-        A folder of masks, with their maps if the calibration was fitted on maps.
+        The masks of unlabelled cases, with their maps if the calibration was fitted on maps.
     calibration : path
         What `calibrate` or `pool` wrote: the folder, or its `calibration.yaml`.
     out : path
@@ -81,7 +78,7 @@ def apply(
     pred_scheme : str, optional
         The model's labels, where its folder does not declare them.
     workers : int, optional
-        Cases in memory at once.
+        How many cases are in memory at once. It never changes a result.
 
     Returns
     -------
@@ -167,7 +164,7 @@ def flag(
     return flag_cases(
         Path(predictions),
         Path(calibration),
-        None if out is None else Path(out),
+        optional_path(out),
         signal=signal,
         false_alarms=false_alarms,
         good_dice=good_dice,
@@ -176,8 +173,88 @@ def flag(
     )
 
 
-# MERGED api:
-# The public functions. The work is imported only when it runs.
+def audit(
+    raw: PathLike,
+    *,
+    models: PathLike | Sequence[PathLike],
+    out: PathLike,
+    calibration: PathLike | None = None,
+    study: PathLike = "standard",
+    false_alarms: float = 0.1,
+    site_false_alarms: float = 0.05,
+    sample: int = 20,
+    pred_scheme: str | None = None,
+    mirroring: bool = False,
+    average: str = "probabilities",
+    variant: str = "eager",
+    stock: bool = False,
+    allow: str | Sequence[str] = (),
+    device: str = "auto",
+    skip_bad: bool = False,
+    workers: int | None = None,
+    task: PathLike | None = None,
+) -> Path:
+    """Look for signs that a model fails on unlabelled cases, and choose the cases to label.
+
+    It cannot measure accuracy. Repeat the call to resume.
+
+    Parameters
+    ----------
+    raw : path
+        A folder with cases of any task, at any depth. References are not read.
+    models : path or sequence of paths
+        nnU-Net results folders, as for `predict`.
+    out : path
+        The folder for ``report.html``, its tables, and ``predictions/``.
+    calibration : path, optional
+        What `calibrate` or `pool` wrote for this model. It adds ranges, flags, the site test and
+        a baseline of stability. Without one, the masks are described and not judged.
+    study : path or preset, default "standard"
+        Gives the corruptions and the seed. Give that of the calibration's results.
+    false_alarms : float, default 0.1
+        The share of good cases to flag, and of cases like the calibration's to call unstable.
+    site_false_alarms : float, default 0.05
+        The share of cohorts like the calibration's for which any of the tests raises a false alarm.
+    sample : int, default 20
+        How many patients to draw for labelling. A calibration needs at least 9.
+    pred_scheme, mirroring, average, variant, stock, allow, device, workers, task
+        As for `predict`. They must be those of the calibration.
+    skip_bad : bool, default False
+        Leave out the cases that `check` refuses. The page names them.
+
+    Returns
+    -------
+    report : Path
+        That of ``report.html``.
+
+    Raises
+    ------
+    InputError
+        For a bad case, or a calibration of another model or task.
+
+    Examples
+    --------
+    >>> from segrely import app
+    >>> app.audit("new-cases", models="model", study="quick", out="audit").name
+    'report.html'
+    """
+    from segrely.app.deployment.audit import AuditOptions, audit_cohort
+    from segrely.app.pipeline.options import model_options, model_reader, require_model_extra
+    from segrely.prep.intake.cohort import RawCohort
+    from segrely.schemas.parameters import OF_MODELS, RunOptions, allowed
+    from segrely.schemas.study import read_draft
+    from segrely.schemas.tasks import resolve_task
+
+    options = AuditOptions(optional_path(calibration), false_alarms, site_false_alarms, sample)
+    run_options = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
+    require_model_extra()
+    draft, reader = read_draft(study), model_reader(models, Path(raw))
+    settled = resolve_task(task, draft.named_task, cases=[Path(raw)], read_model=reader)
+    model = model_options(
+        models, run_options, settled, device=device, pred_scheme=pred_scheme, stock=stock
+    )
+    cohort = RawCohort(Path(raw), skip_bad=skip_bad, task=settled)
+    return audit_cohort(cohort, Path(out), model, draft.for_task(settled), options, workers)
 
 
 def convert(
@@ -238,20 +315,19 @@ def convert(
     >>> Path("converted/review.html").is_file()
     True
     """
-    from segrely.app.pipeline.options import scheme_option
+    from segrely.app.pipeline.options import require_clinical_extra, scheme_option
 
-    _require_clinical_extra("dcm2niix", "deepbet", "torch")
+    require_clinical_extra("dcm2niix", "deepbet", "torch")
     from segrely.app.conversion.convert import convert_export
     from segrely.app.conversion.planning import Sources
 
-    sources = Sources(Path(dicom), _path(labels), _path(brain_masks), skip_unread)
     return convert_export(
-        sources,
+        Sources(Path(dicom), optional_path(labels), optional_path(brain_masks), skip_unread),
         Path(out),
-        table=_path(series),
+        table=optional_path(series),
         scheme=scheme_option(scheme),
-        atlas=_path(atlas),
-        key=_path(key),
+        atlas=optional_path(atlas),
+        key=optional_path(key),
         workers=workers,
     )
 
@@ -284,7 +360,7 @@ def export(
     key : path, optional
         The key that `convert` wrote, if it is not ``CONVERTED-key.csv``.
     dicom : path, optional
-        The original export, if it is no longer where the key says.
+        The original export, if it has moved from where the key says.
     pred_scheme : str, optional
         What the masks' values mean, if segrely did not write them.
     kind : {"prediction", "outer", "inner"}, optional
@@ -314,119 +390,20 @@ def export(
     >>> sorted({path.suffix for path in native.glob("P*")})
     ['.dcm', '.gz']
     """
-    from segrely.app.pipeline.options import scheme_option
+    from segrely.app.pipeline.options import require_clinical_extra, scheme_option
 
-    _require_clinical_extra()
+    require_clinical_extra()
     from segrely.app.conversion.export import export_masks
 
     export_masks(
         Path(predictions),
         Path(converted),
         Path(out),
-        key=_path(key),
-        dicom=_path(dicom),
+        key=optional_path(key),
+        dicom=optional_path(dicom),
         pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
         kind=kind,
         model_name=model_name,
         workers=workers,
     )
     return Path(out)
-
-
-def audit(
-    raw: PathLike,
-    *,
-    models: PathLike | Sequence[PathLike],
-    out: PathLike,
-    calibration: PathLike | None = None,
-    study: PathLike = "standard",
-    false_alarms: float = 0.1,
-    site_false_alarms: float = 0.05,
-    sample: int = 20,
-    pred_scheme: str | None = None,
-    mirroring: bool = False,
-    average: str = "probabilities",
-    variant: str = "eager",
-    stock: bool = False,
-    allow: str | Sequence[str] = (),
-    device: str = "auto",
-    skip_bad: bool = False,
-    workers: int | None = None,
-    task: PathLike | None = None,
-) -> Path:
-    """Look for signs that a model fails on unlabelled cases, and choose the cases to label.
-
-    It cannot measure accuracy. Repeat the call to resume.
-
-    Parameters
-    ----------
-    raw : path
-        A cohort of any task. References are not read.
-    models : path or sequence of paths
-        nnU-Net results folders, as for `predict`.
-    out : path
-        The folder for ``report.html``, its tables, and ``predictions/``.
-    calibration : path, optional
-        What `calibrate` or `pool` wrote for this model. It adds ranges, flags, the site test and
-        a baseline of stability. Without one, the masks are described and not judged.
-    study : path or preset, default "standard"
-        Gives the corruptions and the seed. Give that of the calibration's results.
-    false_alarms : float, default 0.1
-        The share of good cases to flag, and of cases like the calibration's to call unstable.
-    site_false_alarms : float, default 0.05
-        The share of cohorts like the calibration's for which any of the tests raises a false alarm.
-    sample : int, default 20
-        How many patients to draw for labelling. A calibration needs at least 9.
-    pred_scheme, mirroring, average, variant, stock, allow, device, workers, task
-        As for `predict`. They must be those of the calibration.
-    skip_bad : bool, default False
-        Leave out the cases that `check` refuses.
-
-    Returns
-    -------
-    report : Path
-        That of ``report.html``.
-
-    Raises
-    ------
-    InputError
-        For a bad case, or a calibration of another model or task.
-
-    Examples
-    --------
-    >>> from segrely import app
-    >>> app.audit("new-cases", models="model", study="quick", out="audit").name
-    'report.html'
-    """
-    from segrely.app.deployment.audit import AuditOptions, audit_cohort
-    from segrely.app.pipeline.options import model_options, model_reader, require_model_extra
-    from segrely.prep.intake.cohort import RawCohort
-    from segrely.schemas.parameters import OF_MODELS, RunOptions, allowed
-    from segrely.schemas.study import read_draft
-    from segrely.schemas.tasks import resolve_task
-
-    options = AuditOptions(_path(calibration), false_alarms, site_false_alarms, sample)
-    run_options = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
-    require_model_extra()
-    draft, reader = read_draft(study), model_reader(models, Path(raw))
-    settled = resolve_task(task, draft.named_task, cases=[Path(raw)], read_model=reader)
-    model = model_options(
-        models, run_options, settled, device=device, pred_scheme=pred_scheme, stock=stock
-    )
-    cohort = RawCohort(Path(raw), skip_bad=skip_bad, task=settled)
-    return audit_cohort(cohort, Path(out), model, draft.for_task(settled), options, workers)
-
-
-def _path(given: PathLike | None) -> Path | None:
-    return None if given is None else Path(given)
-
-
-def _require_clinical_extra(*further: str) -> None:
-    for package in ("pydicom", "highdicom", *further):
-        if find_spec(package) is None:
-            raise InputError(
-                package,
-                "it is not installed, and a hospital's files need it.",
-                "Install the `clinical` extra, segrely[clinical]: in a checkout of segrely, run "
-                '`pip install ".[clinical]"`.',
-            )

@@ -1,10 +1,10 @@
-"""The public functions that work on results. Each imports its step only when it runs."""
+"""The public functions that compare sites and models: `pool`, `compare` and `gap`."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from segrely.app.api import optional_path, path_list
 from segrely.core.runtime.files import PathLike
 
 
@@ -74,17 +74,12 @@ def pool(
     """
     from segrely.app.federation.pool import pool_files
 
-    paths, lists = (
-        [Path(file) for file in ([given] if isinstance(given, str | os.PathLike) else given)]
-        for given in (files, associations)
-    )
-    listed = None if manifest is None else Path(manifest)
     return pool_files(
-        paths,
+        path_list(files),
         Path(out),
-        manifest=listed,
+        manifest=optional_path(manifest),
         show=show,
-        associations=lists,
+        associations=path_list(associations),
         alpha=alpha,
         guarantee=guarantee,
         all_approved=all_approved,

@@ -114,7 +114,7 @@ def predict(
     stock : bool
         Use nnU-Net's own predictor. It unpickles the checkpoints, which runs any code in them.
     masks_only : bool
-        Write nothing but masks.
+        Write nothing but masks, as the BraTS metrics container demands.
     device : str
         `auto`, `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,1`.
     allow_training_cases : bool
@@ -203,16 +203,12 @@ def evaluate(
         The label scheme of plain references. By default, it is inferred for each case.
     pred_scheme : str, optional
         The label scheme of the predicted masks, if their folder does not declare it.
-    convention : {"brats2023", "leaderboard", "paper", "plain"}, optional
-        How masks are scored. By default, as the study says.
-    min_cases : int, optional
-        Groups of fewer patients do not leave the site. By default, as the study says.
+    convention, min_cases, workers
+        How the cases are scored, as in `prepare`.
     held_out, allow_training_cases : bool
         What to do about the model's training cases, as in `study`.
     allow : str or sequence of str
         The stops to lift: `unfit-labels` or `voxel-units`.
-    workers : int, optional
-        How many cases are in memory at once. It never changes a result.
     task : path, optional
         A `dataset.json` or a task file, if the labels and predictions do not carry their task.
 
@@ -240,7 +236,7 @@ def evaluate(
     from segrely.app.pipeline.label_sets import open_labels, prepared_task
     from segrely.app.pipeline.options import scheme_option
     from segrely.app.pipeline.publish import ResultsFolder
-    from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, one_choice
+    from segrely.app.pipeline.training_cases import one_choice
     from segrely.schemas.parameters import OF_SCORES, allowed
     from segrely.schemas.study import read_draft
     from segrely.schemas.tasks import resolve_task, scheme_in_task_file
@@ -264,6 +260,6 @@ def evaluate(
         label_set.study.with_options(convention=convention, min_cases=min_cases),
         pred_scheme=scheme_option(pred_scheme, "--pred-scheme"),
         workers=workers,
-        training_cases=one_choice({HELD_OUT: held_out, ALLOWED: allow_training_cases}),
+        training_cases=one_choice(held_out=held_out, allowed=allow_training_cases),
         allow=allowed(allow, OF_SCORES),
     )

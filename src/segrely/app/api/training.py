@@ -42,7 +42,7 @@ def train(
     out : path
         The folder for the weights. Give it to other commands as their model.
     recipe : {"paper", "tiny"}
-        `paper` is nnU-Net's ResEnc-L, for a GPU. `tiny` takes minutes on a CPU.
+        `paper` is nnU-Net's ResEnc-L, and needs a GPU. `tiny` takes minutes on a CPU.
     folds : int, optional
         How many cross-validation folds. Without it, a fifth of the patients are held out.
     seeds : int
@@ -52,27 +52,27 @@ def train(
     heads : {"softmax", "regions"}
         A softmax over the labels, or a sigmoid for each region.
     dropout : float
-        The share of channels to drop in every stage, for the predictor `dropout`.
+        The share of channels to drop in every stage, for MC dropout, the predictor `dropout`.
     epochs, steps_per_epoch : int, optional
         A schedule in place of the recipe's.
     plan_only : bool
         Stop once the network is planned.
-    labels, scheme, skip_bad
-        How the cohort is read, as in `segrely.app.prepare`.
+    labels, scheme, workers, task
+        How the cohort is read, as in `prepare`.
+    skip_bad : bool
+        Leave out bad cases, where they would stop the run.
     device : str
         `auto`, `cpu`, `cuda` or `cuda:1`. Members train in turn, on one device.
-    workers : int, optional
-        How many cases are in memory at once.
     cluster : {"slurm", "local"}, optional
         Run as jobs, on SLURM or as processes of this machine.
     cluster_file : path, optional
         A YAML file with the cluster's settings.
-    account, partition, time : str, optional
-        These override that file. `time` is a job's limit, such as `36h`.
+    account, partition : str, optional
+        The account to charge and the partition to run on, in place of the cluster file's.
+    time : str, optional
+        A job's limit, such as `36h`, in place of the cluster file's. The job then resumes.
     gpus : int, optional
         GPUs for each job.
-    task : path, optional
-        A `dataset.json` or a task file. By default, the one with the cases, or else BraTS.
 
     Returns
     -------
@@ -108,15 +108,9 @@ def train(
         seeds=seeds,
         seed=seed,
     )
-    on_cluster = cluster_option(
-        cluster,
-        cluster_file,
-        defaults=job_defaults(recipe, device),
-        account=account,
-        partition=partition,
-        time=time,
-        gpus=gpus,
-    )
+    given = {"account": account, "partition": partition, "time": time, "gpus": gpus}
+    defaults = job_defaults(recipe, device)
+    on_cluster = cluster_option(cluster, cluster_file, defaults=defaults, **given)
     return train_cohort(
         cohort_and_study(raw, labels, scheme, task, skip_bad=skip_bad)[0],
         Path(out),

@@ -1,10 +1,13 @@
-"""The public functions. The work is imported only when it runs."""
+"""The `segrely benchmark` commands, as Python functions. Each imports its work when it runs."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from segrely.app.api import optional_path
 from segrely.core.runtime.files import PathLike
+
+__all__ = ["build", "register", "rehearse"]
 
 
 def build(
@@ -42,13 +45,11 @@ def build(
         The folder to write, which is called the kit.
     study : str or path
         A preset's name, or a study file.
-    pred_scheme : str, optional
-        The model's label scheme. By default, it is read from the names of its labels.
     convention : {"brats2023", "leaderboard", "paper", "plain"}, optional
         How masks are scored. By default, as the study says.
     min_cases : int, optional
         Groups of fewer patients do not leave a site. By default, the study file's value, or 10.
-    mirroring, average, variant, masks_only, allow
+    pred_scheme, mirroring, average, variant, masks_only, allow
         How the model runs, as in `segrely.app.predict`.
     max_cpu_hours : float
         At a site without a GPU, the model stops if it would take longer.
@@ -104,14 +105,14 @@ def build(
         pred_scheme=pred_scheme,
         max_cpu_hours=max_cpu_hours,
     )
-    recipe = ImageOptions(base_image, None if wheels is None else Path(wheels), torch)
+    image_options = ImageOptions(base_image, optional_path(wheels), torch)
     with unpacked(model_paths(models)) as folders:
         build_kit(
             Path(out),
             resolved,
             folders,
             model,
-            recipe,
+            image_options,
             demo_cases=demo_cases,
             sif=sif,
             challenge=challenge,
@@ -163,13 +164,8 @@ def rehearse(
     """
     from segrely.app.benchmark.rehearsing import rehearse_kit
 
-    return rehearse_kit(
-        Path(kit),
-        Path(kit, "rehearsal") if out is None else Path(out),
-        raw=None if data is None else Path(data),
-        engine=engine,
-        gpus=gpus,
-    )
+    folder = Path(kit, "rehearsal") if out is None else Path(out)
+    return rehearse_kit(Path(kit), folder, raw=optional_path(data), engine=engine, gpus=gpus)
 
 
 def register(
@@ -240,16 +236,8 @@ def register(
     from segrely.app.benchmark.programs import Client
     from segrely.app.benchmark.registering import Registration, register_kit
 
-    opened = open_kit(Path(kit))
     registration = Registration(
-        opened, name, description, url, links or {}, sif=sif, model_only=model_only
+        open_kit(Path(kit)), name, description, url, links or {}, sif=sif, model_only=model_only
     )
     client = Client(os.fspath(medperf), gpus)
     return register_kit(registration, client, dry_run=dry_run, yes=yes)
-
-
-# MERGED benchmark:
-# The `segrely benchmark` commands, as Python functions. See docs/benchmark-owner.md.
-
-
-__all__ = ["build", "register", "rehearse"]

@@ -1,4 +1,4 @@
-"""`segrely benchmark build`."""
+"""Building a kit: its weights, demo data, parameters and images."""
 
 import gzip
 import json
@@ -10,25 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from segrely.app.benchmark.images import (
-    ImageOptions,
-    build_archive,
-    build_challenge_archive,
-    convert_to_sif,
-)
-from segrely.app.benchmark.kit import (
-    DEMO,
-    KIT_FILE,
-    UPLOAD,
-    WEIGHTS,
-    KitManifest,
-    is_storable,
-    kit_folder,
-    require_storable,
-)
+from segrely.app.benchmark import images, kit
+from segrely.app.benchmark.kit import DEMO, KIT_FILE, UPLOAD, WEIGHTS
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
 from segrely.app.cubes import description
-from segrely.app.cubes.description import CHALLENGE_PARAMETERS, METRICS, MODEL, PREP, Cube
+from segrely.app.cubes.description import METRICS, MODEL, PARAMETERS, PARAMETERS_FILE, PREP
 from segrely.app.pipeline.options import require_model_extra, scheme_option
 from segrely.core import VERSION
 from segrely.core.errors import InputError
@@ -50,18 +36,144 @@ from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import TASK_FILE, task_hash, task_text
 
-# MERGED tarballs:
-# The weights and demo tarballs. The same content gives the same bytes, and so the same hash.
-
 DEMO_COHORT = "cases"
-_DEMO_SEED = 0
+_DEMO_SEED, _MAX_DEMO_CASES = 0, 100
+_CHALLENGE_IMAGE = "challenge.tar"
 _NEEDED_TO_PREDICT = ("channel_names", "modality", "labels", "regions_class_order")
 
 log = logging.getLogger(__name__)
 
 
+def build_kit(
+    root: Path,
+    study: Study,
+    models: Sequence[Path],
+    model: ModelParameters,
+    options: images.ImageOptions,
+    *,
+    demo_cases: int,
+    sif: bool,
+    challenge: bool,
+    engine: str | None,
+) -> None:
+    """Check everything, then write the kit. Images of the same source and options are kept."""
+    require_current_version(study)
+    preparing = study.as_document()
+    # A task of many labels travels as a file of its own.
+    if "task" in preparing and not kit.is_storable(preparing):
+        preparing["task"] = task_hash(study.task)
+        log.warning(
+            "The task is too large for MedPerf's parameters. Give each site %s.", root / TASK_FILE
+        )
+    kit.require_storable(preparing, "--study")
+    if not 1 <= demo_cases <= _MAX_DEMO_CASES:
+        raise InputError("--demo-cases", f"it is {demo_cases}.", f"Give 1 to {_MAX_DEMO_CASES}.")
+    weights = weight_files(_checked_members(models, model, study.task))
+    tag, upload = options.tag(), root / UPLOAD
+    # The model goes last, so that a fault of the build shows in a small image.
+    parameters = {PREP: preparing, METRICS: preparing, MODEL: model.as_document()}
+    image_dir = f"${{runtime.root}}/../{UPLOAD}"
+    texts = description.cube_files(parameters, tag, image_dir=image_dir, in_checkout=False)
+    texts |= {TASK_FILE: task_text(study.task)} if study.task.needs_document else {}
+    archives = {cube: upload / description.image_file(cube, tag, sif=False) for cube in parameters}
+    sifs = {cube: upload / description.image_file(cube, tag, sif=True) for cube in parameters}
+    image_files = [f"{UPLOAD}/{path.name}" for path in (*archives.values(), *sifs.values())]
+    entries = [KIT_FILE, *texts, *image_files, f"{UPLOAD}/{WEIGHTS}", f"{UPLOAD}/{DEMO}"]
+    entries += [_CHALLENGE_IMAGE] if challenge else []
+    folder, made = kit.kit_folder(root), _Ledger(root)
+    for path in (root / cube.name / PARAMETERS for cube in parameters):
+        if path.exists() and made.knows(path) and not made.is_unchanged(path):
+            fix = "Give its values as options, and remove the file."
+            raise InputError(path, "it was edited, and a build would replace it.", fix)
+    folder.check(entries, keep=image_files)
+    unbuilt = [cube for cube, path in archives.items() if not made.is_unchanged(path)]
+    unconverted = [
+        cube
+        for cube, path in sifs.items()
+        if sif and (cube in unbuilt or not made.is_unchanged(path))
+    ]
+    replaced = [*(archives[c] for c in unbuilt), *(sifs[c] for c in {*unbuilt, *unconverted})]
+    folder.require_removable(replaced)
+    builder = find_engine(engine, DOCKER_ENGINES) if unbuilt or challenge else ""
+    converter = find_engine(None, SIF_ENGINES) if unconverted else ""
+
+    with locked(root), TemporaryDirectory(prefix=".weights-", dir=root) as scratch:
+        for path in sorted(upload.glob("*")):
+            # The ledger vouches for these gigabytes, also where the journal is of version 1.
+            if f"{UPLOAD}/{path.name}" not in image_files and made.is_unchanged(path):
+                path.unlink()
+        folder.claim(entries, keep=image_files)
+        folder.remove(replaced)
+        for name, text in texts.items():
+            write_atomically(root / name, text)
+            made.record(root / name)
+        log.info("Packing the weights")
+        weights = _without_case_names(weights, Path(scratch))
+        _write_tarball(upload / WEIGHTS, weights)
+        write_demo(upload / DEMO, demo_cases, study.task)
+        made.record(upload / WEIGHTS, upload / DEMO)
+        for cube in unbuilt:
+            images.build_archive(cube, options, tag, archives[cube], engine=builder)
+            made.record(archives[cube])
+        for cube in unconverted:
+            images.convert_to_sif(archives[cube], sifs[cube], engine=converter)
+            made.record(sifs[cube])
+        if challenge:
+            files = weights | {PARAMETERS_FILE: root / MODEL.name / PARAMETERS}
+            images.build_challenge_archive(
+                archives[MODEL], tag, files, root / _CHALLENGE_IMAGE, engine=builder
+            )
+        uploads = [upload / WEIGHTS, upload / DEMO, *archives.values()]
+        uploads += sifs.values() if sif else ()
+        for path in uploads:
+            log.info("%s  %7.1f MB  %s", made.hash_of(path), path.stat().st_size / 1e6, path.name)
+        hashes = {path.name: made.hash_of(path) for path in uploads}
+        write_record(root / KIT_FILE, kit.KitManifest(VERSION, tag, hashes))
+
+
+class _Ledger:
+    """Each file's hash as it was made, which tells a later build what was damaged or edited."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def record(self, *paths: Path) -> None:
+        """Note the hash of each file."""
+        for path in paths:
+            write_atomically(self._entry(path), sha256_of(path))
+
+    def hash_of(self, path: Path) -> str:
+        """Read the hash that was noted."""
+        return read_text(self._entry(path))
+
+    def is_unchanged(self, path: Path) -> bool:
+        """Whether the file is there, and has the hash that was noted."""
+        return path.is_file() and self.knows(path) and sha256_of(path) == self.hash_of(path)
+
+    def knows(self, path: Path) -> bool:
+        """Whether a hash was noted."""
+        return self._entry(path).is_file()
+
+    def _entry(self, path: Path) -> Path:
+        return self._root / ".hashes" / path.relative_to(self._root)
+
+
+def _checked_members(models: Sequence[Path], model: ModelParameters, task: Task) -> list[Path]:
+    if not 0 <= model.max_cpu_hours < math.inf:
+        raise InputError("--max-cpu-hours", f"it is {model.max_cpu_hours}.", "Give 0 or more.")
+    scheme = scheme_option(model.pred_scheme, "--pred-scheme")
+    checkpoints = find_checkpoints(models)
+    require_model_extra()
+    from segrely.model.nnunet.members import load_members
+    from segrely.model.nnunet.passes import plan_passes
+
+    members = load_members(models, scheme=scheme, task=task, allow=model.allow)
+    plan_passes(members, model, mirroring=model.mirroring)
+    return checkpoints
+
+
 def weight_files(checkpoints: Sequence[Path]) -> dict[str, Path]:
-    """A results folder for each member, in order, without the logs and masks that name cases."""
+    """List a results folder for each member, without the logs and masks that name cases."""
     files = {}
     for number, checkpoint in enumerate(checkpoints, start=1):
         results = checkpoint.parent.parent
@@ -73,8 +185,8 @@ def weight_files(checkpoints: Sequence[Path]) -> dict[str, Path]:
     return files
 
 
-def without_case_names(files: Mapping[str, Path], scratch: Path) -> dict[str, Path]:
-    """`files`, with a copy in `scratch` for each that may list cases, since all will be public.
+def _without_case_names(files: Mapping[str, Path], scratch: Path) -> dict[str, Path]:
+    """Replace each of `files` that may list cases by a copy in `scratch`, as all will be public.
 
     A `dataset.json` may, and nnU-Net saves the one that it trained with in each checkpoint.
     """
@@ -104,7 +216,7 @@ def _without_lists(dataset: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_demo(tarball: Path, cases: int, task: Task) -> None:
-    """For BraTS on its grid, since every model of the benchmark is first tested on these cases."""
+    """Pack phantoms, for BraTS on its grid, since MedPerf first tests every model on them."""
     with TemporaryDirectory(prefix="segrely-demo-") as scratch:
         root = Path(scratch)
         if task.is_brats:
@@ -113,10 +225,11 @@ def write_demo(tarball: Path, cases: int, task: Task) -> None:
             write_task_phantoms(root / DEMO_COHORT, task, cases, seed=_DEMO_SEED)
         (root / "paths.yaml").write_text(f"data_path: {DEMO_COHORT}\nlabels_path: {DEMO_COHORT}\n")
         files = [path for path in root.rglob("*") if path.is_file()]
-        write_tarball(tarball, {path.relative_to(root).as_posix(): path for path in files})
+        _write_tarball(tarball, {path.relative_to(root).as_posix(): path for path in files})
 
 
-def write_tarball(tarball: Path, files: Mapping[str, Path]) -> None:
+def _write_tarball(tarball: Path, files: Mapping[str, Path]) -> None:
+    """Pack `files`. The same content gives the same bytes, and so the same hash."""
     with (
         atomic_path(tarball) as partial,
         partial.open("wb") as file,
@@ -132,158 +245,7 @@ def write_tarball(tarball: Path, files: Mapping[str, Path]) -> None:
 
 
 def unpack(tarball: Path, folder: Path) -> None:
+    """Unpack one of a kit's tarballs into `folder`."""
     with tarfile.open(tarball) as tar:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
         tar.extractall(folder)
-
-
-MAX_DEMO_CASES = 100
-CHALLENGE_IMAGE = "challenge.tar"
-
-
-def build_kit(
-    root: Path,
-    study: Study,
-    models: Sequence[Path],
-    model: ModelParameters,
-    recipe: ImageOptions,
-    *,
-    demo_cases: int,
-    sif: bool,
-    challenge: bool,
-    engine: str | None,
-) -> None:
-    """All is checked before the long work. Images of the same source and recipe are kept."""
-    require_current_version(study)
-    preparing = study.as_document()
-    # A task of many labels travels as a file of its own.
-    if "task" in preparing and not is_storable(preparing):
-        preparing["task"] = task_hash(study.task)
-        log.warning(
-            "The task is too large for MedPerf's parameters. Give each site %s.", root / TASK_FILE
-        )
-    require_storable(preparing, "--study")
-    if not 1 <= demo_cases <= MAX_DEMO_CASES:
-        raise InputError("--demo-cases", f"it is {demo_cases}.", f"Give 1 to {MAX_DEMO_CASES}.")
-    weights = weight_files(_checked_members(models, model, study.task))
-    tag, upload = recipe.tag(), root / UPLOAD
-    # The model goes last, so that a fault of the recipe shows in a small image.
-    parameters = {
-        PREP: preparing,
-        METRICS: preparing,
-        MODEL: model.as_document(),
-    }
-    texts = _config_files(parameters, tag)
-    texts |= {TASK_FILE: task_text(study.task)} if study.task.needs_document else {}
-    archives = {cube: upload / description.image_file(cube, tag, sif=False) for cube in parameters}
-    sifs = {cube: upload / description.image_file(cube, tag, sif=True) for cube in parameters}
-    images = [f"{UPLOAD}/{path.name}" for path in (*archives.values(), *sifs.values())]
-    entries = [KIT_FILE, *texts, *images, f"{UPLOAD}/{WEIGHTS}", f"{UPLOAD}/{DEMO}"]
-    entries += [CHALLENGE_IMAGE] if challenge else []
-    folder, made = kit_folder(root), _Ledger(root)
-    for path in (root / cube.name / description.PARAMETERS for cube in parameters):
-        if path.exists() and made.knows(path) and not made.is_unchanged(path):
-            fix = "Give its values as options, and remove the file."
-            raise InputError(path, "it was edited, and a build would replace it.", fix)
-    folder.check(entries, keep=images)
-    unbuilt = [cube for cube, path in archives.items() if not made.is_unchanged(path)]
-    unconverted = [
-        cube
-        for cube, path in sifs.items()
-        if sif and (cube in unbuilt or not made.is_unchanged(path))
-    ]
-    replaced = [*(archives[c] for c in unbuilt), *(sifs[c] for c in {*unbuilt, *unconverted})]
-    folder.require_removable(replaced)
-    builder = find_engine(engine, DOCKER_ENGINES) if unbuilt or challenge else ""
-    converter = find_engine(None, SIF_ENGINES) if unconverted else ""
-
-    with locked(root), TemporaryDirectory(prefix=".weights-", dir=root) as scratch:
-        for path in sorted(upload.glob("*")):
-            # The ledger vouches for these gigabytes, also where the journal is of version 1.
-            if f"{UPLOAD}/{path.name}" not in images and made.is_unchanged(path):
-                path.unlink()
-        folder.claim(entries, keep=images)
-        folder.remove(replaced)
-        for name, text in texts.items():
-            write_atomically(root / name, text)
-            made.record(root / name)
-        log.info("Packing the weights")
-        weights = without_case_names(weights, Path(scratch))
-        write_tarball(upload / WEIGHTS, weights)
-        write_demo(upload / DEMO, demo_cases, study.task)
-        made.record(upload / WEIGHTS, upload / DEMO)
-        for cube in unbuilt:
-            build_archive(cube, recipe, tag, archives[cube], engine=builder)
-            made.record(archives[cube])
-        for cube in unconverted:
-            convert_to_sif(archives[cube], sifs[cube], engine=converter)
-            made.record(sifs[cube])
-        if challenge:
-            files = weights | {CHALLENGE_PARAMETERS: root / MODEL.name / description.PARAMETERS}
-            build_challenge_archive(
-                archives[MODEL], tag, files, root / CHALLENGE_IMAGE, engine=builder
-            )
-        uploads = [
-            upload / WEIGHTS,
-            upload / DEMO,
-            *archives.values(),
-            *(sifs.values() if sif else ()),
-        ]
-        for path in uploads:
-            log.info("%s  %7.1f MB  %s", made.hash_of(path), path.stat().st_size / 1e6, path.name)
-        hashes = {path.name: made.hash_of(path) for path in uploads}
-        write_record(root / KIT_FILE, KitManifest(VERSION, tag, hashes))
-
-
-class _Ledger:
-    """Each file's hash as it was made, which tells a later build what was damaged or edited."""
-
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def record(self, *paths: Path) -> None:
-        for path in paths:
-            write_atomically(self._entry(path), sha256_of(path))
-
-    def hash_of(self, path: Path) -> str:
-        return read_text(self._entry(path))
-
-    def is_unchanged(self, path: Path) -> bool:
-        return path.is_file() and self.knows(path) and sha256_of(path) == self.hash_of(path)
-
-    def knows(self, path: Path) -> bool:
-        return self._entry(path).is_file()
-
-    def _entry(self, path: Path) -> Path:
-        return self._root / ".hashes" / path.relative_to(self._root)
-
-
-def _checked_members(models: Sequence[Path], model: ModelParameters, task: Task) -> list[Path]:
-    if not 0 <= model.max_cpu_hours < math.inf:
-        raise InputError("--max-cpu-hours", f"it is {model.max_cpu_hours}.", "Give 0 or more.")
-    scheme = scheme_option(model.pred_scheme, "--pred-scheme")
-    checkpoints = find_checkpoints(models)
-    require_model_extra()
-    from segrely.model.nnunet.members import load_members
-    from segrely.model.nnunet.passes import plan_passes
-
-    members = load_members(models, scheme=scheme, task=task, allow=model.allow)
-    plan_passes(members, model, mirroring=model.mirroring)
-    return checkpoints
-
-
-def _config_files(parameters: Mapping[Cube, dict[str, Any]], tag: str) -> dict[str, str]:
-    files: dict[str, str] = {}
-    for cube, document in parameters.items():
-        link = f"{description.PLACEHOLDER_URL}/{description.image_file(cube, tag, sif=False)}"
-        documents = {
-            description.PARAMETERS: document,
-            description.CONTAINER_CONFIG: description.container_config(cube, link, sif=False),
-            description.MLCUBE_CONFIG: description.mlcube_config(
-                cube, tag, image_dir=f"${{runtime.root}}/../{UPLOAD}", in_checkout=False
-            ),
-        }
-        files |= {
-            f"{cube.name}/{name}": description.config_text(d) for name, d in documents.items()
-        }
-    return files

@@ -1,4 +1,4 @@
-"""A kit: the folder that `build` writes, and `rehearse` and `register` read."""
+"""A kit, which `build` writes and `rehearse` and `register` read, and the links to its files."""
 
 import ipaddress
 import json
@@ -31,6 +31,7 @@ WEIGHTS, DEMO = "weights.tar.gz", "demo.tar.gz"
 MAX_PARAMETER_BYTES = 1000
 # The images of such a kit know only version 1 of the corruptions, so that is their default.
 _WITH_SHARED_DRAWS_ONLY = "0.1.0"
+_MAX_LINK_LENGTH, _TIMEOUT_SECONDS = 256, 30
 _BUILD_AGAIN = "Run `segrely benchmark build` again."
 _Name = Annotated[str, Keywords(pattern="^[0-9a-z][0-9a-z._-]*$")]
 
@@ -50,16 +51,19 @@ class KitManifest(Record):
 
 @dataclass(frozen=True)
 class Kit:
+    """A finished kit: its images' tag, the hashes of its uploads, and each cube's parameters."""
+
     root: Path
     image_tag: str
     hashes: Mapping[str, str]
     parameters: Mapping[Cube, dict[str, Any]]
 
     def image(self, cube: Cube, *, sif: bool) -> str:
+        """Name the file of a cube's image."""
         return image_file(cube, self.image_tag, sif=sif)
 
     def verified(self, name: str) -> Path:
-        """The path of a file to upload, if it still has the hash that was recorded."""
+        """Give the path of a file to upload, if it still has the hash that was recorded."""
         path = self.root / UPLOAD / name
         log.info("Checking the hash of %s", name)
         if not path.is_file() or sha256_of(path) != self.hashes.get(name):
@@ -68,12 +72,12 @@ class Kit:
 
 
 def kit_folder(root: Path, presumed: Collection[str] = ()) -> OutputFolder:
-    """`build` and `register` share its journal."""
+    """Give the kit as an output folder. `build` and `register` share its journal."""
     return OutputFolder(root, ".written.json", presumed=presumed)
 
 
 def open_kit(root: Path) -> Kit:
-    """The parameter files may have been edited, so they are checked again."""
+    """Read a kit, and check its parameter files again, since they may have been edited."""
     if not (root / KIT_FILE).is_file():
         raise InputError(root, f"it has no {KIT_FILE}, so it is no finished kit.", _BUILD_AGAIN)
     manifest = read_record(root / KIT_FILE, KitManifest)
@@ -88,7 +92,7 @@ def open_kit(root: Path) -> Kit:
         keys = "corruptions_version differs" if is_version else "conditions or seed differ"
         cause = f"its {keys} from what {paths[PREP]} says."
         raise InputError(paths[METRICS], cause, _BUILD_AGAIN)
-    # As written, since the kit's images may be older than this segrely, and refuse newer keys.
+    # As written, since the kit's images refuse any key that they do not know.
     kinds = {PREP: StudyFile, MODEL: ModelParameters, METRICS: MetricsParameters}
     parameters = {
         cube: {"format_version": 1} | read_settings(path, kinds[cube])
@@ -100,10 +104,12 @@ def open_kit(root: Path) -> Kit:
 
 
 def is_storable(parameters: Mapping[str, Any]) -> bool:
+    """Whether a MedPerf server is sure to store these parameters."""
     return len(json.dumps(parameters)) <= MAX_PARAMETER_BYTES
 
 
 def require_storable(parameters: Mapping[str, Any], source: Path | str) -> None:
+    """Refuse parameters that a MedPerf server may not store."""
     if not is_storable(parameters):
         size = len(json.dumps(parameters))
         raise InputError(
@@ -114,17 +120,10 @@ def require_storable(parameters: Mapping[str, Any], source: Path | str) -> None:
         )
 
 
-# MERGED links:
-# Where a kit's files are hosted.
-
-MAX_LINK_LENGTH = 256
-_TIMEOUT_SECONDS = 30
-
-
 def resolve_links(
     files: Sequence[str], url: str | None, given: Mapping[str, str]
 ) -> dict[str, str]:
-    """Each file's link: the one `given` for it, or else its name under `url`."""
+    """Give each file's link: the one `given` for it, or else its name under `url`."""
     if unknown := sorted(given.keys() - set(files)):
         cause = f"the kit submits no file {unknown[0]}."
         raise InputError("--link", cause, f"Name one of {', '.join(files)}.")
@@ -134,17 +133,16 @@ def resolve_links(
             raise InputError("--url", f"{file} has no link.", "Say where KIT/upload is hosted.")
         links[file] = link = given.get(file) or f"{(url or '').rstrip('/')}/{file}"
         if not re.fullmatch(r"https?://[\w.:@\[\]-]+/\S+|synapse:syn\d+", link):
-            cause = "MedPerf cannot download from it."
-            raise InputError(
-                link, cause, "Give an http or https URL without spaces, or synapse:ID."
-            )
-        if len(link) > MAX_LINK_LENGTH:
-            cause = f"MedPerf stores only {MAX_LINK_LENGTH} characters of a link."
+            fix = "Give an http or https URL without spaces, or synapse:ID."
+            raise InputError(link, "MedPerf cannot download from it.", fix)
+        if len(link) > _MAX_LINK_LENGTH:
+            cause = f"MedPerf stores only {_MAX_LINK_LENGTH} characters of a link."
             raise InputError(link, cause, "Host the file at a shorter address.")
     return links
 
 
 def is_loopback(url: str) -> bool:
+    """Whether only this machine can reach the URL."""
     host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -153,7 +151,7 @@ def is_loopback(url: str) -> bool:
 
 
 def require_hosted(path: Path, link: str) -> None:
-    """MedPerf skips the download of a file that it has cached, and so would accept a dead link."""
+    """Refuse a dead link, which MedPerf would accept for a file that it has cached."""
     if link.startswith("synapse:"):
         return
     fix = f"Upload {path} there, for anyone to download."

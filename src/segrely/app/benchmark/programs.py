@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def run_shown(command: Command, *, source: Path | str, fix: str) -> float:
-    """Log the program's output as it comes. Returns its longest silence, in seconds."""
+    """Run a program, and log its output as it comes. Returns its longest silence, in seconds."""
     last_line, longest, shown = time.monotonic(), 0.0, ""
     with _start(command) as process:
         assert process.stdout is not None
@@ -44,7 +44,7 @@ def run_shown(command: Command, *, source: Path | str, fix: str) -> float:
 
 
 def run_quietly(command: Command, *, source: Path | str, fix: str) -> str:
-    """The program's output, which is shown only if it fails."""
+    """Run a program, and return its output, which is shown only if it fails."""
     with _start(command) as process:
         output: str = process.communicate()[0]
     if process.returncode:
@@ -54,7 +54,7 @@ def run_quietly(command: Command, *, source: Path | str, fix: str) -> str:
 
 
 def find_engine(asked: str | None, choices: Sequence[str]) -> str:
-    """The first that works. A `docker` command may be installed with no engine behind it."""
+    """Find the first engine that works. A `docker` command may have no engine behind it."""
     listed = " or ".join(choices)
     if asked is not None and asked not in choices:
         raise InputError("--engine", f"{asked!r} is unknown.", f"Give {listed}.")
@@ -88,24 +88,24 @@ def _start(command: Command) -> subprocess.Popen[str]:
         raise InputError(command[0], cause, "Install it, and put it on the PATH.") from error
 
 
-# MERGED client:
-# The `medperf` command. Its pins cannot live beside ours, so it is never imported.
-
-
 @dataclass(frozen=True)
 class Client:
+    """The `medperf` program. Its pins cannot live beside ours, so it is never imported."""
+
     program: str
     gpus: bool = False
 
     @property
     def is_installed(self) -> bool:
+        """Whether the program is found."""
         return shutil.which(self.program) is not None
 
     def command(self, arguments: Sequence[str]) -> list[str]:
+        """Put the program and its own options before `arguments`."""
         return [self.program, *(["--gpus=all"] if self.gpus else []), *arguments]
 
     def server_and_platform(self) -> tuple[str, str]:
-        """Those of the active profile. Asking does not contact the server."""
+        """Read the active profile's server and platform, which does not contact the server."""
         fix = "Install the MedPerf client 0.3, and put it on the PATH or give --medperf."
         if not self.is_installed:
             raise InputError(self.program, "no such program.", fix)
@@ -116,7 +116,7 @@ class Client:
         return settings["server"], settings["platform"]
 
     def records(self, kind: str, *options: str) -> list[dict[str, Any]]:
-        """The server's records of a `container`, `model` or `benchmark`."""
+        """Fetch the server's records of a `container`, `model` or `benchmark`."""
         with TemporaryDirectory(prefix="segrely-") as scratch:
             path = Path(scratch, "records.json")
             run_quietly(
@@ -128,15 +128,12 @@ class Client:
         return found
 
     def submit(self, arguments: Sequence[str]) -> None:
+        """Run a submission, and show its output."""
         run_shown(
             self.command(arguments),
             source=f"medperf {arguments[0]} submit",
             fix="Mend what it reports, and run the same command again. It goes on from here.",
         )
-
-
-# MERGED containers:
-# Starting a task's container as MedPerf does, with each restriction of its two platforms.
 
 
 def run_command(
@@ -149,7 +146,10 @@ def run_command(
     user: tuple[int, int],
     gpus: bool,
 ) -> list[str]:
-    """`places` gives each mount's path on this machine, by its name. `scratch` becomes /tmp."""
+    """Give the command that starts a task's container as MedPerf does, with each restriction.
+
+    `places` gives each mount's path on this machine, by its name. `scratch` becomes /tmp.
+    """
     volumes = [
         *(_volume(places[m.name], m.container_path, "ro") for m in task.inputs),
         *(_volume(places[m.name], m.container_path, "rw") for m in task.outputs),
@@ -183,19 +183,13 @@ def _volume(path: Path, container_path: str, mode: str) -> str:
 
 
 def require_gpus_under_medperf(platform: str) -> None:
-    """Its test would pass on the CPU, since a container cannot know that a GPU was asked for."""
+    """Refuse --gpus where MedPerf would give none, as its test would then pass on the CPU."""
     if not shutil.which("nvidia-smi"):
-        raise InputError(
-            "--gpus",
-            "no NVIDIA driver is installed: nvidia-smi is missing.",
-            "Install it, or leave the option out.",
-        )
+        cause = "no NVIDIA driver is installed: nvidia-smi is missing."
+        raise InputError("--gpus", cause, "Install it, or leave the option out.")
     if platform != "docker":
         return
     version = run_quietly([platform, "--version"], source=platform, fix="Mend its installation.")
     if (podman := re.search(r"podman version ((\d+)\S*)", version)) and int(podman[2]) < 5:
-        raise InputError(
-            "--gpus",
-            f"docker is Podman {podman[1]}, which ignores the --gpus that MedPerf gives it.",
-            "Use Podman 5, Docker or Singularity.",
-        )
+        cause = f"docker is Podman {podman[1]}, which ignores the --gpus that MedPerf gives it."
+        raise InputError("--gpus", cause, "Use Podman 5, Docker or Singularity.")

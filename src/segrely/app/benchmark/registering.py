@@ -1,4 +1,4 @@
-"""`segrely benchmark register`.
+"""Submitting a kit's two containers, its model and its benchmark to a MedPerf server.
 
 What is done already is read from the server, not from a file, so an attempt may stop anywhere.
 """
@@ -22,35 +22,28 @@ from segrely.app.benchmark.kit import (
     resolve_links,
 )
 from segrely.app.benchmark.programs import SIF_ENGINES, Client, require_gpus_under_medperf
-from segrely.app.cubes.description import (
-    CONTAINER_CONFIG,
-    CUBES,
-    METRICS,
-    MODEL,
-    PREP,
-    Cube,
-    config_text,
-    container_config,
-)
+from segrely.app.cubes import description
+from segrely.app.cubes.description import CONTAINER_CONFIG, CUBES, METRICS, MODEL, PREP, Cube
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import locked
 
-# MERGED submissions:
-# The four submissions of a benchmark: their commands, and how to know each on the server.
-
 # The server's limit is 128, and the containers' names add an ending.
-MAX_NAME_LENGTH, MAX_DESCRIPTION_LENGTH = 120, 256
+_MAX_NAME_LENGTH, _MAX_DESCRIPTION_LENGTH = 120, 256
 _SUBMITTED_PARAMETERS = "submitted_parameters.yaml"
+_UNKNOWN_IDS = {name: f"{name.upper()}_ID" for name in CUBES}
 
 Record = Mapping[str, Any]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MedPerfEntry:
-    """`content` is the fields by which the server's record of it is known.
+    """A container, model or benchmark to submit, and how to know it on the server.
 
-    `links` are further fields, which the server leaves out when it compares two records.
+    `content` is the fields by which its record is known. `links` are further fields, which the
+    server leaves out when it compares two records.
     """
 
     kind: str
@@ -61,11 +54,12 @@ class MedPerfEntry:
 
     @property
     def arguments(self) -> list[str]:
+        """The arguments of `medperf` that submit it."""
         options = [f"--{key}={value}" for key, value in self.options.items()]
         return [self.kind, "submit", f"--name={self.name}", *options, "--operational"]
 
     def find_in(self, records: Sequence[Record]) -> Record | None:
-        """A container of any name will do, since the server refuses the same content twice."""
+        """Find its record, under any name, since the server refuses the same content twice."""
         for record in records:
             fields = record["container"] or {} if self.kind == "model" else record
             # The server gives null or "" for a field that was left out.
@@ -87,6 +81,7 @@ class MedPerfEntry:
                 raise InputError(self.name, cause, f"Keep that link, or {anew}")
 
     def require_free_name(self, records: Sequence[Record]) -> None:
+        """Refuse a name that one of `records` has."""
         if any(record["name"] == self.name for record in records):
             cause = f"the server has the name {self.name!r} already, for other content or links."
             raise InputError("--name", cause, "A submission is final. Give another name.")
@@ -99,7 +94,7 @@ class Registration:
         self,
         kit: Kit,
         name: str,
-        description: str,
+        summary: str,
         url: str | None,
         links: Mapping[str, str],
         *,
@@ -108,8 +103,8 @@ class Registration:
     ) -> None:
         self.kit, self.sif, self.model_only = kit, sif, model_only
         self.cubes = (MODEL,) if model_only else (PREP, METRICS, MODEL)
-        self.name = _line(name, "--name", MAX_NAME_LENGTH)
-        self._description = _line(description, "--description", MAX_DESCRIPTION_LENGTH)
+        self.name = _line(name, "--name", _MAX_NAME_LENGTH)
+        self._summary = _line(summary, "--description", _MAX_DESCRIPTION_LENGTH)
         files = [*(kit.image(cube, sif=sif) for cube in self.cubes), WEIGHTS]
         files += [] if model_only else [DEMO]
         if missing := [file for file in files if file not in kit.hashes]:
@@ -118,11 +113,12 @@ class Registration:
         self.links = resolve_links(files, url, links)
 
     def write_configs(self) -> None:
-        """With the real links, and the parameters as they were checked."""
+        """Write the configs with the real links, and the parameters as they were checked."""
         texts = {}
         for cube in self.cubes:
-            texts[f"{cube.name}/{CONTAINER_CONFIG}"] = config_text(self._config(cube))
-            texts[f"{cube.name}/{_SUBMITTED_PARAMETERS}"] = config_text(self.kit.parameters[cube])
+            config, parameters = self._config(cube), self.kit.parameters[cube]
+            texts[f"{cube.name}/{CONTAINER_CONFIG}"] = description.config_text(config)
+            texts[f"{cube.name}/{_SUBMITTED_PARAMETERS}"] = description.config_text(parameters)
         folder = kit_folder(self.kit.root, presumed=texts)
         with locked(self.kit.root):
             entries = {*folder.written(), *texts}
@@ -131,6 +127,7 @@ class Registration:
                 write_atomically(self.kit.root / name, text)
 
     def container(self, cube: Cube) -> MedPerfEntry:
+        """Describe the submission of a cube."""
         image_hash = self.kit.hashes[self.kit.image(cube, sif=self.sif)]
         weights_hash = self.kit.hashes[WEIGHTS] if cube == MODEL else None
         options: dict[str, object] = {
@@ -151,9 +148,9 @@ class Registration:
         return MedPerfEntry(kind, f"{self.name}-{cube.name}", options, content, links)
 
     def benchmark(self, ids: Mapping[str, object]) -> MedPerfEntry:
-        """`ids` are by cube. The model's is that of the model, not of its container."""
+        """Describe the benchmark's submission. `ids` are by cube, with the model's own id."""
         options = {
-            "description": self._description,
+            "description": self._summary,
             "demo-url": self.links[DEMO],
             "demo-hash": self.kit.hashes[DEMO],
             "data-preparation-container": ids[PREP.name],
@@ -172,28 +169,23 @@ class Registration:
 
     def _config(self, cube: Cube) -> dict[str, Any]:
         link = self.links[self.kit.image(cube, sif=self.sif)]
-        return container_config(cube, link, sif=self.sif)
+        return description.container_config(cube, link, sif=self.sif)
 
     def _path(self, cube: Cube, name: str) -> Path:
         return self.kit.root.absolute() / cube.name / name
 
 
 def _line(text: str, option: str, limit: int) -> str:
-    """Stripped, as the server would store it."""
+    """Check a line of text, and strip it as the server would."""
     if not 0 < len(text.strip()) <= limit or not text.isprintable():
         raise InputError(option, "MedPerf cannot store it.", f"Give 1 to {limit} characters.")
     return text.strip()
 
 
-_UNKNOWN_IDS = {name: f"{name.upper()}_ID" for name in CUBES}
-
-log = logging.getLogger(__name__)
-
-
 def register_kit(
     registration: Registration, client: Client, *, dry_run: bool, yes: bool
 ) -> dict[str, int]:
-    """The server is contacted once the user agrees, and written to once all is checked."""
+    """Submit what the server lacks, once the user agrees and all is checked. Returns the ids."""
     if dry_run and not client.is_installed:
         print(_plan(registration, client, f"unknown, as {client.program} is not installed"))
         return {}
@@ -214,9 +206,9 @@ def register_kit(
     records = {kind: client.records(kind) for kind in ("container", "model")}
     containers = {cube.name: registration.container(cube) for cube in registration.cubes}
     found = {name: each.find_in(records[each.kind]) for name, each in containers.items()}
-    for name, submission in containers.items():
+    for name, entry in containers.items():
         if found[name] is None:
-            submission.require_free_name(records["container"] + records[submission.kind])
+            entry.require_free_name(records["container"] + records[entry.kind])
     ids = {name: record["id"] for name, record in found.items() if record}
     registered = None
     if not registration.model_only:
@@ -233,7 +225,7 @@ def register_kit(
 
 
 def _earlier_benchmark(benchmark: MedPerfEntry, client: Client) -> Record | None:
-    """None if it is new, and the server will take it."""
+    """Find the benchmark on the server. None if it is new, and the server will take it."""
     mine = client.records("benchmark", "--mine")
     if registered := benchmark.find_in(mine):
         return registered
@@ -249,7 +241,7 @@ def _earlier_benchmark(benchmark: MedPerfEntry, client: Client) -> Record | None
 
 
 def _require_runnable(platform: str, *, sif: bool) -> None:
-    """By medperf on this machine, for its compatibility test."""
+    """Stop unless medperf can run its compatibility test on this machine."""
     fix = "Run `medperf profile set --platform singularity`"
     if platform == "docker" and sif:
         raise InputError("--sif", "medperf's platform is docker.", f"{fix}, or leave it out.")
@@ -258,30 +250,30 @@ def _require_runnable(platform: str, *, sif: bool) -> None:
         raise InputError(platform, "it is medperf's platform, and is not installed.", fix)
 
 
-def _ensure(submission: MedPerfEntry, record: Record | None, client: Client) -> Record:
+def _ensure(entry: MedPerfEntry, record: Record | None, client: Client) -> Record:
     if record is not None:
-        log.info("Already registered: %s %d, %s", submission.kind, record["id"], record["name"])
+        log.info("Already registered: %s %d, %s", entry.kind, record["id"], record["name"])
         return record
-    log.info("Submitting the %s %s", submission.kind, submission.name)
-    client.submit(submission.arguments)
-    record = submission.find_in(client.records(submission.kind))
+    log.info("Submitting the %s %s", entry.kind, entry.name)
+    client.submit(entry.arguments)
+    record = entry.find_in(client.records(entry.kind))
     if record is None:
         cause = "medperf reported success, but the server does not list it."
-        raise InputError(submission.name, cause, "Run the same command again.")
+        raise InputError(entry.name, cause, "Run the same command again.")
     return record
 
 
 def _plan(registration: Registration, client: Client, server: str) -> str:
-    submissions = [*map(registration.container, registration.cubes)]
+    entries = [*map(registration.container, registration.cubes)]
     if not registration.model_only:
-        submissions.append(registration.benchmark(_UNKNOWN_IDS))
+        entries.append(registration.benchmark(_UNKNOWN_IDS))
     return "\n".join(
         [
             f"Server: {server}",
             "Sites will download:",
             *(f"  {link}" for link in registration.links.values()),
             "Commands, once the links are written into the configs. Those done before are skipped:",
-            *(f"  {shlex.join(client.command(each.arguments))}" for each in submissions),
+            *(f"  {shlex.join(client.command(each.arguments))}" for each in entries),
         ]
     )
 

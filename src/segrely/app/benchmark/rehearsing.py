@@ -1,4 +1,4 @@
-"""`segrely benchmark rehearse`."""
+"""Running a kit's five tasks in their containers as MedPerf would, with no server."""
 
 import json
 import logging
@@ -12,26 +12,13 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import yaml
 
+from segrely.app.benchmark import programs
 from segrely.app.benchmark.building import DEMO_COHORT, unpack
 from segrely.app.benchmark.images import convert_to_sif
 from segrely.app.benchmark.kit import DEMO, WEIGHTS, Kit, open_kit
-from segrely.app.benchmark.programs import (
-    DOCKER_ENGINES,
-    SIF_ENGINES,
-    find_engine,
-    run_command,
-    run_quietly,
-    run_shown,
-)
-from segrely.app.cubes.description import (
-    CUBES,
-    MODEL,
-    PARAMETERS_FILE,
-    Cube,
-    CubeTask,
-    Mount,
-    image_name,
-)
+from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, run_quietly, run_shown
+from segrely.app.cubes import description
+from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, CubeTask, Mount
 from segrely.app.origins import mark
 from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
@@ -57,12 +44,13 @@ log = logging.getLogger(__name__)
 def rehearse_kit(
     root: Path, out: Path, *, raw: Path | None, engine: str | None, gpus: bool
 ) -> Path:
+    """Run all tasks on `raw`, or else on the demo data. Returns the path of the report."""
     kit = open_kit(root)
-    if raw is not None and not raw.is_dir():
-        raise InputError(raw, "it is not a folder.", "Give --data a folder of cases.")
     if raw is not None:
+        if not raw.is_dir():
+            raise InputError(raw, "it is not a folder.", "Give --data a folder of cases.")
         require_apart(out, raw)
-    engine = find_engine(engine, DOCKER_ENGINES + SIF_ENGINES)
+    engine = programs.find_engine(engine, DOCKER_ENGINES + SIF_ENGINES)
     outputs = [_name(m) for cube in CUBES.values() for task in cube.tasks for m in task.outputs]
     folder = OutputFolder(out, ".written.json", _origin(kit, raw), f"{LOCAL}/{CASES_FILE}")
     # Someone's own cohort may be closed to a stranger, and MedPerf would run as its owner.
@@ -87,7 +75,7 @@ def rehearse_kit(
 
 
 def _origin(kit: Kit, raw: Path | None) -> Origin:
-    """Results on the demo's phantoms are worth nothing later."""
+    """Mark the cases of `raw`. Results on the demo's phantoms need no such guard."""
     if raw is None:
         return Origin()
     images = (path for path in entries_under(raw) if image_stem(path.name))
@@ -97,6 +85,8 @@ def _origin(kit: Kit, raw: Path | None) -> Origin:
 
 @dataclass(frozen=True)
 class _Stage:
+    """What the tasks of one rehearsal share: the engine, the folders and the user."""
+
     kit: Kit
     engine: str
     scratch: Path
@@ -106,6 +96,7 @@ class _Stage:
     gpus: bool
 
     def run_cube(self, cube: Cube) -> list[str]:
+        """Run a cube's tasks, and return a line about the time that each took."""
         image = self._image(cube)
         # As the server stores them, and the client writes them again.
         rewritten = yaml.safe_dump(json.loads(json.dumps(self.kit.parameters[cube])))
@@ -113,12 +104,12 @@ class _Stage:
         return [self._run_task(cube, task, image) for task in cube.tasks]
 
     def _image(self, cube: Cube) -> str:
-        """From the kit's own file, since that is what sites will get."""
+        """Load or convert the image from the kit's own file, since that is what sites will get."""
         archive, sif = (self.kit.image(cube, sif=sif) for sif in (False, True))
         if self.engine in DOCKER_ENGINES:
             path = self.kit.verified(archive)
             run_quietly([self.engine, "load", f"--input={path}"], source=path, fix="Make room.")
-            return image_name(cube, self.kit.image_tag)
+            return description.image_name(cube, self.kit.image_tag)
         if sif in self.kit.hashes:
             return str(self.kit.verified(sif).absolute())
         convert_to_sif(self.kit.verified(archive), self.scratch / sif, engine=self.engine)
@@ -131,16 +122,13 @@ class _Stage:
             (Path.touch if mount.is_file else Path.mkdir)(places[mount.name], exist_ok=True)
         tmp = Path(mkdtemp(dir=self.scratch))
         gpus = self.gpus and cube == MODEL
-        command = run_command(
+        command = programs.run_command(
             self.engine, image, task, places, scratch=tmp, user=self.user, gpus=gpus
         )
         started = time.monotonic()
+        fix = "Mend what it reports, build again if need be, and rehearse again."
         with _lent_to(self.user, tmp, *places.values()):
-            silence = run_shown(
-                command,
-                source=f"the task {task.name}",
-                fix="Mend what it reports, build again if need be, and rehearse again.",
-            )
+            silence = run_shown(command, source=f"the task {task.name}", fix=fix)
         seconds = time.monotonic() - started
         for mount in task.outputs:
             if mount.is_file:
@@ -163,7 +151,7 @@ def _require_sendable(path: Path) -> None:
 
 @contextmanager
 def _lent_to(user: tuple[int, int], *roots: Path) -> Iterator[None]:
-    """Under MedPerf, the container's user owns all that is mounted."""
+    """Give `roots` to `user` for a while, as under MedPerf that user owns all that is mounted."""
 
     def give(owner: tuple[int, int]) -> None:
         for root in roots if user == STRANGER and os.getuid() == 0 else ():

@@ -12,49 +12,64 @@ from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.study import PRESETS
 
+# In a workspace, and in /model beside the weights of a challenge image.
 PARAMETERS_FILE = "parameters.yaml"
 # Set in a container that was given a GPU, it makes running without one an error.
 NEEDS_GPU = "SEGRELY_NEEDS_GPU"
+CONTAINER_CONFIG, _MLCUBE_CONFIG = "container_config.yaml", "mlcube.yaml"
+PARAMETERS = f"workspace/{PARAMETERS_FILE}"
+_PLACEHOLDER_URL = "https://example.org/segrely"
+# mlcube's defaults are root and an open network. It runs these through a shell.
+_DOCKER_LIMITS = "--rm --network none --user $(id -u):$(id -g)"
+SINGULARITY_LIMITS = "-eC --net --network none"
 
 
 @dataclass(frozen=True)
 class Mount:
-    """`name` is fixed by MedPerf. `default` is the place in mlcube's workspace."""
+    """A task's file or folder. MedPerf fixes `name`; `default` is its place for mlcube."""
 
     name: str
     default: str
 
     @property
     def is_file(self) -> bool:
+        """Whether it is a file, and not a folder."""
         return self.default.endswith(".yaml")
 
     @property
     def kind(self) -> str:
+        """Its type, as both configs spell it."""
         return "file" if self.is_file else "directory"
 
     @property
     def container_path(self) -> str:
-        """Under MedPerf. Errors name these paths, so they say what the folder is."""
+        """Its path in the container under MedPerf. Errors name it, so it says what it holds."""
         return "/io/" + self.default.rstrip("/").rpartition("/")[2]
 
 
 @dataclass(frozen=True)
 class CubeTask:
+    """A task of a cube, with what it reads and writes."""
+
     name: str
     inputs: tuple[Mount, ...]
     outputs: tuple[Mount, ...] = ()
 
     @property
     def mounts(self) -> tuple[Mount, ...]:
+        """Its inputs and its outputs."""
         return self.inputs + self.outputs
 
     @property
     def command(self) -> str:
+        """The arguments that start it in the container."""
         return " ".join([self.name, *(f"--{m.name}={m.container_path}" for m in self.mounts)])
 
 
 @dataclass(frozen=True)
 class Cube:
+    """One of the three containers of a benchmark."""
+
     name: str
     description: str
     tasks: tuple[CubeTask, ...]
@@ -109,33 +124,20 @@ METRICS = Cube(
     ),
 )
 CUBES = {cube.name: cube for cube in (PREP, MODEL, METRICS)}
-# In /model, beside the weights of a challenge image.
-CHALLENGE_PARAMETERS = "parameters.yaml"
-
-
-# MERGED configs:
-# A cube's configuration: `container_config.yaml` for MedPerf, and `mlcube.yaml` for mlcube.
-
-CONTAINER_CONFIG, MLCUBE_CONFIG = "container_config.yaml", "mlcube.yaml"
-PARAMETERS = f"workspace/{PARAMETERS_FILE}"
-PLACEHOLDER_URL = "https://example.org/segrely"
-
-# mlcube's defaults are root and an open network. It runs these through a shell.
-_DOCKER_LIMITS = "--rm --network none --user $(id -u):$(id -g)"
-SINGULARITY_LIMITS = "-eC --net --network none"
 
 
 def image_name(cube: Cube, tag: str) -> str:
-    """`localhost`, so that no engine ever pulls a stranger's image of this name."""
+    """Name a cube's image, under `localhost` so that no engine pulls a stranger's in its place."""
     return f"localhost/segrely-{cube.name}:{tag}"
 
 
 def image_file(cube: Cube, tag: str, *, sif: bool) -> str:
+    """Name the file of a cube's image: a SIF file, or a Docker archive."""
     return f"segrely-{cube.name}-{tag}.{'sif' if sif else 'tar'}"
 
 
 def container_config(cube: Cube, image_url: str, *, sif: bool) -> dict[str, Any]:
-    """It asks for no GPU, or MedPerf's compatibility test would fail on machines without one."""
+    """Describe a cube to MedPerf, with no GPU: its test would fail on machines without one."""
 
     def volumes(key: str, mounts: Sequence[Mount]) -> dict[str, Any]:
         listed = {m.name: {"mount_path": m.container_path, "type": m.kind} for m in mounts}
@@ -156,10 +158,12 @@ def container_config(cube: Cube, image_url: str, *, sif: bool) -> dict[str, Any]
 
 
 def mlcube_config(cube: Cube, tag: str, *, image_dir: str, in_checkout: bool) -> dict[str, Any]:
+    """Describe a cube to mlcube. Only `in_checkout` can mlcube build the image itself."""
+
     def parameters(mounts: Sequence[Mount], opts: str) -> dict[str, Any]:
         return {m.name: {"type": m.kind, "default": m.default, "opts": opts} for m in mounts}
 
-    recipe = {
+    building = {
         "build_strategy": "auto",
         "build_context": "../..",
         "build_file": f"mlcubes/{cube.name}/Dockerfile",
@@ -170,7 +174,7 @@ def mlcube_config(cube: Cube, tag: str, *, image_dir: str, in_checkout: bool) ->
         "platform": {"accelerator_count": 0},
         "docker": {
             "image": image_name(cube, tag),
-            **(recipe if in_checkout else {}),
+            **(building if in_checkout else {}),
             "cpu_args": _DOCKER_LIMITS,
             "gpu_args": f"{_DOCKER_LIMITS} --gpus all",
         },
@@ -195,27 +199,35 @@ def mlcube_config(cube: Cube, tag: str, *, image_dir: str, in_checkout: bool) ->
 
 
 def config_text(document: Mapping[str, Any]) -> str:
+    """Write a config or parameters as YAML, in their order and with no line folded."""
     return yaml.safe_dump(document, sort_keys=False, width=math.inf)
 
 
+def cube_files(
+    parameters: Mapping[Cube, Mapping[str, Any]], tag: str, *, image_dir: str, in_checkout: bool
+) -> dict[str, str]:
+    """Give the text of each cube's parameters and of its two configs, by path."""
+    files = {}
+    for cube, document in parameters.items():
+        url = f"{_PLACEHOLDER_URL}/{image_file(cube, tag, sif=False)}"
+        documents = {
+            PARAMETERS: document,
+            CONTAINER_CONFIG: container_config(cube, url, sif=False),
+            _MLCUBE_CONFIG: mlcube_config(cube, tag, image_dir=image_dir, in_checkout=in_checkout),
+        }
+        for name, each in documents.items():
+            files[f"{cube.name}/{name}"] = config_text(each)
+    return files
+
+
 def checkout_files() -> dict[str, str]:
-    """The generated files of `mlcubes/`, by path."""
+    """Give the text of the generated files of `mlcubes/`, by path."""
     defaults = {
         PREP: PRESETS["standard"].as_document(),
         MODEL: ModelParameters().as_document(),
         METRICS: {"format_version": FORMAT_VERSION},
     }
-    files = {}
-    for cube in CUBES.values():
-        url = f"{PLACEHOLDER_URL}/{image_file(cube, VERSION, sif=False)}"
-        documents = {
-            CONTAINER_CONFIG: container_config(cube, url, sif=False),
-            MLCUBE_CONFIG: mlcube_config(
-                cube, VERSION, image_dir="${runtime.root}/workspace/.image", in_checkout=True
-            ),
-            PARAMETERS: defaults[cube],
-        }
-        for name, document in documents.items():
-            note = "# Written by scripts/write_cube_configs.py.\n"
-            files[f"{cube.name}/{name}"] = note + config_text(document)
-    return files
+    image_dir = "${runtime.root}/workspace/.image"
+    files = cube_files(defaults, VERSION, image_dir=image_dir, in_checkout=True)
+    note = "# Written by scripts/write_cube_configs.py.\n"
+    return {name: note + text for name, text in files.items()}

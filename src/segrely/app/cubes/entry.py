@@ -19,56 +19,9 @@ from segrely.core.runtime.processes import cpu_seconds_of_workers
 from segrely.core.runtime.progress import console
 from segrely.core.runtime.resources import reuse_freed_memory
 
-# MERGED heartbeat:
-# A line in long silences, since MedPerf's time limits measure silence.
-
 # Just over the gap between progress lines, so that steady progress needs no heartbeat.
-SECONDS_OF_SILENCE = 6.0
+_SECONDS_OF_SILENCE = 6.0
 _LEAST_CPU_SHARE = 0.01
-
-log = logging.getLogger(__name__)
-
-
-def _cpu_seconds() -> float:
-    return time.process_time() + cpu_seconds_of_workers()
-
-
-class _LastLine(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.at, self.cpu_at = time.monotonic(), _cpu_seconds()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.at, self.cpu_at = time.monotonic(), _cpu_seconds()
-
-
-@contextmanager
-def heartbeat(seconds: float = SECONDS_OF_SILENCE) -> Iterator[None]:
-    """A task that uses no CPU time stays silent, so that the limits still catch one that hangs."""
-    last, done = _LastLine(), threading.Event()
-    started = last.at
-
-    def beat() -> None:
-        while not done.wait(seconds / 6):
-            silence = time.monotonic() - last.at
-            if (
-                silence >= seconds
-                and abs(_cpu_seconds() - last.cpu_at) > _LEAST_CPU_SHARE * silence
-            ):
-                elapsed = timedelta(seconds=round(time.monotonic() - started))
-                log.info("Still working, after %s", elapsed)
-
-    thread = threading.Thread(target=beat, daemon=True)
-    logging.getLogger("segrely").addHandler(last)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-        logging.getLogger("segrely").removeHandler(last)
-
-
 # Left alone, these libraries want a home, or the user's name, and a container may have neither.
 _CACHE_VARIABLES = (
     *("MPLCONFIGDIR", "XDG_CACHE_HOME"),
@@ -77,8 +30,11 @@ _CACHE_VARIABLES = (
 CHALLENGE = "challenge"
 _CHALLENGE_PATHS = {"input_path": "/input", "output_path": "/output", "model_path": "/model"}
 
+log = logging.getLogger(__name__)
+
 
 def parser_of(cube: Cube) -> argparse.ArgumentParser:
+    """Make the parser of a cube's tasks and their paths."""
     parser = argparse.ArgumentParser(prog=f"{cube.name} cube", description=cube.description)
     tasks = parser.add_subparsers(dest="task", required=True)
     for task in cube.tasks:
@@ -93,7 +49,7 @@ def parser_of(cube: Cube) -> argparse.ArgumentParser:
 def run_task(
     cube: Cube, arguments: Sequence[str] | None, find_task: Callable[[str], Callable[..., None]]
 ) -> None:
-    """`find_task` is called once the caches are set, so that it can import what needs them."""
+    """Run the task in `arguments`. `find_task` may import it, as the caches are set by then."""
     paths = vars(parser_of(cube).parse_args(arguments))
     task = paths.pop("task")
     with _in_container(cube, task, debug_option="`medperf --container-loglevel debug`"):
@@ -101,7 +57,7 @@ def run_task(
 
 
 def run_challenge(arguments: Sequence[str]) -> None:
-    """A challenge gives no arguments. These move its three folders, to try it outside an image."""
+    """Run the model for a challenge. `arguments` move its folders, to try it outside an image."""
     parser = argparse.ArgumentParser(prog=f"{MODEL.name} cube {CHALLENGE}", allow_abbrev=False)
     for name, default in _CHALLENGE_PATHS.items():
         parser.add_argument(f"--{name}", type=Path, default=default, help=f"By default, {default}.")
@@ -129,3 +85,47 @@ def _in_container(cube: Cube, task: str, *, debug_option: str) -> Iterator[None]
             if re.search(r"--(pred-scheme|device|model|study|stock)", error.fix):
                 error.fix += " A container takes no such option: tell the model's owner."
             raise
+
+
+def _cpu_seconds() -> float:
+    return time.process_time() + cpu_seconds_of_workers()
+
+
+class _LastLine(logging.Handler):
+    """A handler that notes when the last line was logged, by the clock and in CPU time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.at, self.cpu_at = time.monotonic(), _cpu_seconds()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Note the time of a line."""
+        self.at, self.cpu_at = time.monotonic(), _cpu_seconds()
+
+
+@contextmanager
+def heartbeat(seconds: float = _SECONDS_OF_SILENCE) -> Iterator[None]:
+    """Log a line in long silences, since MedPerf's time limits measure silence.
+
+    A task that uses no CPU time stays silent, so that the limits still catch one that hangs.
+    """
+    last, done = _LastLine(), threading.Event()
+    started = last.at
+
+    def beat() -> None:
+        while not done.wait(seconds / 6):
+            silence = time.monotonic() - last.at
+            least_cpu = _LEAST_CPU_SHARE * silence
+            if silence >= seconds and abs(_cpu_seconds() - last.cpu_at) > least_cpu:
+                elapsed = timedelta(seconds=round(time.monotonic() - started))
+                log.info("Still working, after %s", elapsed)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    logging.getLogger("segrely").addHandler(last)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        logging.getLogger("segrely").removeHandler(last)

@@ -1,7 +1,4 @@
-"""The five tasks. Arguments are named as MedPerf names the mounts.
-
-Like the commands, each imports its step only when it runs.
-"""
+"""The cubes' five tasks and a challenge's one. Arguments are named as MedPerf names the mounts."""
 
 import logging
 import os
@@ -11,36 +8,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from segrely.app.cubes.description import CHALLENGE_PARAMETERS, NEEDS_GPU
-from segrely.app.pipeline.options import model_options, model_reader
+from segrely.app.cubes.description import NEEDS_GPU, PARAMETERS_FILE
+from segrely.app.pipeline.options import ModelOptions, cohort_and_study, model_options, model_reader
 from segrely.app.pipeline.predict import predict_folder
+from segrely.app.pipeline.training_cases import ALLOWED, splits_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, write_in_place
 from segrely.metrics.disclosure.submission import prepared_statistics
+from segrely.schemas import parameters
 from segrely.schemas.documents import yaml_text
-from segrely.schemas.parameters import (
-    ModelParameters,
-    read_metrics_parameters,
-    read_model_parameters,
-)
-from segrely.schemas.predictions.folder import require_confined
+from segrely.schemas.parameters import ModelParameters
+from segrely.schemas.predictions.folder import declared_scheme, require_confined
 from segrely.schemas.predictors import PredictorSettings
 from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.results.run_records import PrepReport, Stage
 from segrely.schemas.results.submission import SUBMISSION_FILE
 from segrely.schemas.study import PRESETS, load_study
 from segrely.schemas.tasks import resolve_task
-
-# MERGED device:
-# The device of a model's container.
-
-
-def device_of_container() -> str:
-    """MedPerf does not say whether it asked for a GPU, but only then is the driver mounted."""
-    from segrely.model.device.devices import is_gpu_given
-
-    return "cuda" if os.environ.get(NEEDS_GPU) or is_gpu_given() else "auto"
-
 
 _SECONDS_BETWEEN_REPORTS = 5.0
 
@@ -56,7 +40,7 @@ def prepare(
     output_labels_path: Path,
     report_file: Path,
 ) -> None:
-    from segrely.app.pipeline.options import cohort_and_study
+    """Prepare a cohort, and keep a report of each case's stage for MedPerf to send."""
     from segrely.app.pipeline.prepare import prepare_site
 
     stages: dict[str, Stage] = {}
@@ -87,6 +71,7 @@ def prepare(
 
 
 def sanity_check(*, data_path: Path, labels_path: Path, parameters_file: Path) -> None:
+    """Check that the prepared data are whole, and of the benchmark's study."""
     from segrely.prep.samples import verify_prepared
 
     preparation, cases = read_index(labels_path)
@@ -97,6 +82,7 @@ def sanity_check(*, data_path: Path, labels_path: Path, parameters_file: Path) -
 def statistics(
     *, data_path: Path, labels_path: Path, parameters_file: Path, output_path: Path
 ) -> None:
+    """Write the counts of the prepared data, which every user of the server can read."""
     preparation, cases = read_index(labels_path)
     study = load_study(parameters_file, preparation.study.task)
     preparation.require_for(study, labels_path)
@@ -110,15 +96,9 @@ def statistics(
 def infer(
     *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
 ) -> None:
-    from segrely.app.pipeline.options import model_options, model_reader
-    from segrely.app.pipeline.predict import predict_folder
-    from segrely.app.pipeline.training_cases import splits_of
-
-    given = read_model_parameters(parameters_file)
-    task = resolve_task(cases=[data_path], read_model=model_reader(additional_files, data_path))
-    model = model_options(
-        additional_files, given, task, device=device_of_container(), pred_scheme=given.pred_scheme
-    )
+    """Predict every sample with the weights in `additional_files`."""
+    given = parameters.read_model_parameters(parameters_file)
+    model = _model_in(additional_files, given, data_path)
     predict_folder(
         data_path,
         output_path,
@@ -127,7 +107,7 @@ def infer(
         masks_only=given.masks_only,
         max_cpu_hours=given.max_cpu_hours,
         splits=splits_of(model),
-        task=task,
+        task=model.task,
     )
 
 
@@ -139,15 +119,14 @@ def evaluate(
     output_path: Path,
     local_outputs_path: Path,
 ) -> None:
+    """Score the predictions, and write the submission to `output_path`. All else stays local."""
     from segrely.app.pipeline.evaluate import evaluate_folder
     from segrely.app.pipeline.label_sets import open_labels
     from segrely.app.pipeline.publish import ResultsFolder
-    from segrely.app.pipeline.training_cases import ALLOWED
-    from segrely.schemas.predictions.folder import declared_scheme
 
     require_confined(predictions)
     prepared_for = read_index(labels)[0].study if is_prepared(labels) else PRESETS["clean"]
-    given = read_metrics_parameters(parameters_file, prepared_for)
+    given = parameters.read_metrics_parameters(parameters_file, prepared_for)
     label_set = open_labels(labels, given.study, None, given.study.task)
     results = ResultsFolder(local_outputs_path, local=".")
     # With --ignore-model-errors, MedPerf asks for the scores of a model that stopped halfway.
@@ -168,10 +147,6 @@ def evaluate(
     log.info("The report, the per-case tables and a copy of the results are in the local outputs.")
 
 
-# MERGED challenge:
-# The model image as a BraTS challenge container: no arguments, `/input` to `/output`.
-
-
 def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
     """Write `CASE.nii.gz` for each case, and nothing else: the mask of all members together."""
     if not model_path.is_dir():
@@ -182,14 +157,22 @@ def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
             "benchmark build --challenge`.",
         )
     given = ModelParameters()
-    if (model_path / CHALLENGE_PARAMETERS).is_file():
-        given = read_model_parameters(model_path / CHALLENGE_PARAMETERS)
+    if (model_path / PARAMETERS_FILE).is_file():
+        given = parameters.read_model_parameters(model_path / PARAMETERS_FILE)
     # Mirroring takes eight times as long, and a challenge limits the time.
-    run_options = replace(given, mirroring=False)
-    task = resolve_task(cases=[input_path], read_model=model_reader(model_path, input_path))
-    model = model_options(
-        model_path, run_options, task, device=device_of_container(), pred_scheme=given.pred_scheme
-    )
-    predict_folder(
-        input_path, output_path, model.opener(PredictorSettings()), masks_only=True, task=task
-    )
+    model = _model_in(model_path, replace(given, mirroring=False), input_path)
+    opener = model.opener(PredictorSettings())
+    predict_folder(input_path, output_path, opener, masks_only=True, task=model.task)
+
+
+def _model_in(folder: Path, given: ModelParameters, data: Path) -> ModelOptions:
+    task = resolve_task(cases=[data], read_model=model_reader(folder, data))
+    device = device_of_container()
+    return model_options(folder, given, task, device=device, pred_scheme=given.pred_scheme)
+
+
+def device_of_container() -> str:
+    """Choose the device. MedPerf mounts the driver only if it asked for a GPU, and says no more."""
+    from segrely.model.device.devices import is_gpu_given
+
+    return "cuda" if os.environ.get(NEEDS_GPU) or is_gpu_given() else "auto"

@@ -20,99 +20,100 @@ from segrely.core.runtime.progress import Progress, StageTimes
 from segrely.core.runtime.resuming import fingerprint
 from segrely.metrics.case.records import CaseResult, GroundTruth, PredictedSample
 from segrely.metrics.case.scorer import CaseScorer
-from segrely.metrics.case.viewer_data import Rank, ViewerCaseBuilder, in_the_running, shown_cases
+from segrely.metrics.case.viewer_data import ViewerCaseBuilder
+from segrely.metrics.case.worst_cases import Rank, in_the_running, shown_cases
 from segrely.metrics.decisions.deferral_statistics import SampleStatistics
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.predictions.device_histograms import ScoringPlan
 from segrely.schemas.records import packed, unpacked
 from segrely.schemas.study import Study
 
-# MERGED film_shelf:
-# The viewer's films on disk. Only those of cases that may yet be among the worst are kept.
+# Raise this whenever the content changes. Older files are then made again.
+_STORE_VERSION = 10
+_RESULT, _COUNTS, _RANK = "result", "counts of ", "rank"
+_PUBLISHED = "published.keys"
+# A list, since pydantic takes no settings for a dataclass itself.
+_AS_RESULT = TypeAdapter(list[CaseResult], config=ConfigDict(arbitrary_types_allowed=True))
+# Raise the number whenever a viewer's case changes in content. Older ones are then made again.
+_VIEWER_CASE = "film 2"
+_VIEWER_FILE = re.compile(r"\.?[0-9a-f]{32}\.film(\.partial)?")
+_DAMAGE = OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile
 
-# Raise the number whenever the content of a film changes. Older ones are then made again.
-_VIEWER_RANK, _VIEWER_CASE = "rank", "film 2"
-_FILE_NAME = re.compile(r"\.?[0-9a-f]{32}\.film(\.partial)?")
 ViewerCase = Mapping[str, Any]
+# Gives a case's samples, the clean one first. If it wants, it can ask for a plan of their totals.
+SampleSource = Callable[[Callable[[], ScoringPlan]], Generator[PredictedSample, None, None]]
+# Reads a case, and gives its truth and its samples.
+Opener = Callable[[], tuple[GroundTruth, SampleSource]]
 
 
 @dataclass(frozen=True)
 class ViewerStore:
-    """`keys` are those of one run's cases. Other films in the folder are left alone."""
+    """The viewer's cases on disk. Only those that may yet be among the worst are kept.
+
+    `keys` are those of one run's cases. Other files in the folder are left alone.
+    """
 
     folder: Path
     keys: Collection[str]
 
-    def offer(self, key: str, rank: Rank, maker: ViewerCaseBuilder) -> None:
+    def offer(self, key: str, rank: Rank, builder: ViewerCaseBuilder) -> None:
+        """Store a case if it is among the worst so far, and remove those that it beats."""
         ranks = self.ranks() | {key: rank}
         running = in_the_running(list(ranks.values()))
         if rank in running:
             with atomic_path(self._path(key)) as partial, zipfile.ZipFile(partial, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(_VIEWER_RANK), packed(list(rank)))
-                archive.writestr(zipfile.ZipInfo(_VIEWER_CASE), packed(maker.viewer_case(rank)))
+                archive.writestr(zipfile.ZipInfo(_RANK), packed(list(rank)))
+                archive.writestr(zipfile.ZipInfo(_VIEWER_CASE), packed(builder.viewer_case(rank)))
         for beaten in (each for each, own in ranks.items() if own not in running):
             self._path(beaten).unlink(missing_ok=True)
 
     def ranks(self) -> dict[str, Rank]:
-        """Of the films that are whole. Another worker may remove one at any time."""
+        """Read the ranks of the files that are whole. Another worker may remove one any time."""
         present, found = {path.stem for path in self.folder.glob("*.film")}, {}
         for key in (key for key in self.keys if key[:32] in present):
-            with (
-                suppress(OSError, EOFError, ValueError, RuntimeError, KeyError, zipfile.BadZipFile),
-                zipfile.ZipFile(self._path(key)) as archive,
-            ):
+            with suppress(*_DAMAGE, KeyError), zipfile.ZipFile(self._path(key)) as archive:
                 if _VIEWER_CASE in archive.namelist() and archive.testzip() is None:
-                    found[key] = as_rank(unpacked(archive.read(_VIEWER_RANK)))
+                    found[key] = as_rank(unpacked(archive.read(_RANK)))
         return found
 
     def lacking(self, finished: Mapping[str, Rank]) -> list[str]:
-        """The finished cases that need a film again, as once worse ones have left the cohort."""
+        """List the finished cases that are needed again, as when worse ones left the cohort."""
         running, kept = in_the_running(list(finished.values())), self.ranks()
         return [key for key, rank in finished.items() if rank in running and key not in kept]
 
     def shown(self) -> tuple[list[ViewerCase], list[ViewerCase]]:
-        """As in `shown_cases`."""
+        """Read the two lists of cases that `shown_cases` chooses."""
         keys = {rank: key for key, rank in self.ranks().items()}
-        lowest, failures = shown_cases(list(keys))
-        return [self._viewer_case(keys[r]) for r in lowest], [
-            self._viewer_case(keys[r]) for r in failures
-        ]
+        lowest, failures = (
+            [_read(self._path(keys[rank]), _VIEWER_CASE) for rank in ranks]
+            for ranks in shown_cases(list(keys))
+        )
+        return lowest, failures
 
     def remove(self) -> None:
+        """Remove the files of this run's cases."""
         for key in self.keys:
             self._path(key).unlink(missing_ok=True)
 
     def remove_others(self) -> None:
-        found = {p for p in self.folder.glob("*.film*") if _FILE_NAME.fullmatch(p.name)}
+        """Remove the files of all other cases, finished or not."""
+        found = {p for p in self.folder.glob("*.film*") if _VIEWER_FILE.fullmatch(p.name)}
         for path in found - set(map(self._path, self.keys)):
             path.unlink()
-
-    def _viewer_case(self, key: str) -> ViewerCase:
-        with zipfile.ZipFile(self._path(key)) as archive:
-            return dict(unpacked(archive.read(_VIEWER_CASE)))
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key[:32]}.film"
 
 
 def as_rank(stored: list[Any]) -> Rank:
+    """Make a `Rank` of the list that it was stored as."""
     return Rank(stored[0], tuple(stored[1]), *stored[2:])
-
-
-# Raise this whenever the content changes. Older files are then made again.
-_STORE_VERSION = 9
-_RESULT, _COUNTS, _RANK = "result", "counts of ", "rank"
-_PUBLISHED = "published.keys"
-# A list, since pydantic takes no settings for a dataclass itself.
-_AS_RESULT = TypeAdapter(list[CaseResult], config=ConfigDict(arbitrary_types_allowed=True))
-
-
-# Gives a case's samples, the clean one first. If it wants, it can ask for a plan of their totals.
-SampleSource = Callable[[Callable[[], ScoringPlan]], Generator[PredictedSample, None, None]]
 
 
 @dataclass(frozen=True)
 class StoredCase:
+    """A case, and the key under which its scores are stored."""
+
     info: CaseInfo
     key: str
     # None if nothing tells.
@@ -120,18 +121,19 @@ class StoredCase:
 
 
 def stored_case(info: CaseInfo, study: Study, *inputs: object) -> StoredCase:
-    """`inputs` are fingerprints. Of `cohort.csv`, only the population changes a case's scores."""
+    """Key a case by the fingerprints `inputs`. Of `cohort.csv`, only the population counts."""
     settings = VERSION, _STORE_VERSION, study.preparation_hash, study.analysis_hash
     return StoredCase(info, fingerprint([], settings, info.case, info.population, inputs))
 
 
 @dataclass(frozen=True)
 class CaseStore:
-    """A case's file holds its `CaseResult`, and for each condition its evidence and counts."""
+    """A file for each case: its `CaseResult`, and each condition's statistics and counts."""
 
     folder: Path
 
     def viewer_cases(self, cases: Iterable[StoredCase]) -> ViewerStore:
+        """Give the store of the viewer's data of these cases."""
         return ViewerStore(self.folder, [case.key for case in cases])
 
     def write(
@@ -142,11 +144,12 @@ class CaseStore:
         viewer_cases: ViewerStore,
         times: StageTimes,
     ) -> None:
+        """Score and store a case's samples one by one, and offer the case to the viewer."""
         with atomic_path(self._path(key)) as partial, zipfile.ZipFile(partial, "w") as archive:
             for sample in samples:
                 by_cell = scorer.add(sample)
                 with times("decisions"):
-                    pairs = [(cell, list(evidence.items())) for cell, evidence in by_cell.items()]
+                    pairs = [(cell, list(found.items())) for cell, found in by_cell.items()]
                     archive.writestr(zipfile.ZipInfo(sample.condition.name), packed(pairs))
                 with times("calibration"):
                     name = zipfile.ZipInfo(_COUNTS + sample.condition.name)
@@ -158,19 +161,23 @@ class CaseStore:
                 viewer_cases.offer(key, rank, scorer.viewer_case)
 
     def finished(self, viewer_cases: ViewerStore) -> set[str]:
-        """Of its keys, those whose case needs no more work."""
-        ranks = {key: self._read(key, _RANK) for key in viewer_cases.keys if self._is_whole(key)}
-        return set(ranks) - set(viewer_cases.lacking({k: as_rank(r) for k, r in ranks.items()}))
+        """Find those keys of `viewer_cases` whose case needs no more work."""
+        whole = filter(self._is_whole, viewer_cases.keys)
+        ranks = {key: as_rank(_read(self._path(key), _RANK)) for key in whole}
+        return set(ranks) - set(viewer_cases.lacking(ranks))
 
     def result(self, key: str) -> CaseResult:
-        return _AS_RESULT.validate_python([self._read(key, _RESULT)])[0]
+        """Read a case's scores."""
+        return _AS_RESULT.validate_python([_read(self._path(key), _RESULT)])[0]
 
-    def evidence(self, key: str, condition: str) -> SampleStatistics:
-        pairs = self._read(key, condition)
+    def statistics(self, key: str, condition: str) -> SampleStatistics:
+        """Read a sample's deferral statistics."""
+        pairs = _read(self._path(key), condition)
         return {tuple(cell): {tuple(k): array for k, array in found} for cell, found in pairs}
 
     def voxel_counts(self, key: str, condition: str) -> Array:
-        counts: Array = self._read(key, _COUNTS + condition)
+        """Read a sample's counts, on which a calibration is fitted."""
+        counts: Array = _read(self._path(key), _COUNTS + condition)
         return counts
 
     def keep_only(self, cases: Collection[StoredCase]) -> None:
@@ -186,27 +193,18 @@ class CaseStore:
         write_atomically(listing, "\n".join(sorted(keys)))
 
     def _is_whole(self, key: str) -> bool:
-        try:
-            with zipfile.ZipFile(self._path(key)) as archive:
-                return archive.testzip() is None
-        except (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile):
-            return False
-
-    def _read(self, key: str, name: str) -> Any:
-        with zipfile.ZipFile(self._path(key)) as archive:
-            return unpacked(archive.read(name))
+        with suppress(*_DAMAGE), zipfile.ZipFile(self._path(key)) as archive:
+            return archive.testzip() is None
+        return False
 
     def _path(self, key: str) -> Path:
         return self.folder / f"{key[:32]}.case"
 
 
-# Reads a case, and gives its truth and its samples.
-Opener = Callable[[], tuple[GroundTruth, SampleSource]]
-
-
 def scoring_jobs(
     cases: Sequence[tuple[StoredCase, Opener]], study: Study, store: CaseStore, times: StageTimes
 ) -> list["ScoringJob"]:
+    """Make a job for each case, which knows whether the store has it already."""
     viewer_cases = store.viewer_cases(case for case, _ in cases)
     done = store.finished(viewer_cases)
     return [
@@ -216,6 +214,8 @@ def scoring_jobs(
 
 @dataclass(frozen=True, eq=False)
 class ScoringJob:
+    """Scoring one case into the store, as a job of `Resumable`."""
+
     case: StoredCase
     open_case: Opener
     is_finished: bool
@@ -226,16 +226,23 @@ class ScoringJob:
 
     @property
     def sample_count(self) -> int:
+        """The number of the case's samples."""
         return len(self.study.conditions)
 
     def finished(self) -> StoredCase | None:
+        """Give the case if an earlier run finished it."""
         return self.case if self.is_finished else None
 
     def run(self, progress: Progress) -> StoredCase:
+        """Read the case, and score and store its samples."""
         truth, samples = self.open_case()
         scorer = CaseScorer(self.case.info, truth, self.study, self.times)
         with closing(samples(scorer.plan)) as made:
-            self.store.write(
-                self.case.key, scorer, progress.counting(made), self.viewer_cases, self.times
-            )
+            counted = progress.counting(made)
+            self.store.write(self.case.key, scorer, counted, self.viewer_cases, self.times)
         return self.case
+
+
+def _read(path: Path, name: str) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        return unpacked(archive.read(name))

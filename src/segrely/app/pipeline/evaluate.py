@@ -1,4 +1,4 @@
-"""The `evaluate` step."""
+"""The `evaluate` step: scoring a folder of predictions against labels."""
 
 import logging
 import math
@@ -12,12 +12,7 @@ from segrely.app.pipeline.case_store import SampleSource, StoredCase, scoring_jo
 from segrely.app.pipeline.label_sets import LabelledCase, LabelSet, named_as_predicted
 from segrely.app.pipeline.publish import ResultsFolder, summed_overlaps
 from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, cases_to_score, of_whole_patients
-from segrely.app.scoring.mask_pairs import (
-    is_unreadable,
-    is_vouched_for,
-    require_fitting_labels,
-    require_millimetres,
-)
+from segrely.app.scoring import mask_pairs
 from segrely.core.cases.case_files import is_sample_name
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid, read_shape
@@ -58,7 +53,7 @@ def evaluate_folder(
     training_cases: str | None = None,
     allow: Collection[str] = (),
 ) -> Path:
-    """`training_cases` is one of the options in `training_cases.py`."""
+    """Score and publish. `training_cases` is one of the options in `training_cases.py`."""
     times = StageTimes()
     folder = PredictionFolder(
         predictions,
@@ -85,7 +80,9 @@ def evaluate_folder(
     statuses = cases_to_score(statuses, training_cases, predictions, ways_on)
     labels = replace(labels, cases=[case for case in labels.cases if case.info.case in statuses])
     folder.require_all_maps(sample.name for case in labels.cases for sample in case.samples)
-    require_millimetres((case.reference for case in labels.cases), study.convention, allow)
+    mask_pairs.require_millimetres(
+        (case.reference for case in labels.cases), study.convention, allow
+    )
     if not folder.is_declared:
         own = labels.site.scheme
         of_first = (own,) if own else described_schemes(labels.cases[0].reference)
@@ -109,19 +106,10 @@ def evaluate_folder(
         files = [path for path, size in zip(files, sizes, strict=True) if (size or 0) <= most_bytes]
         declared = [each and sorted(each.meaning.items()) for each in (site.scheme, folder.scheme)]
         notes = [(s.checksum, folder.member_dice(s.name)) for s in case.samples]
-        settings = (
-            folder.predictors,
-            sorted(folder.kinds),
-            folder.inference is None,
-            declared,
-            notes,
-        )
-        entry = stored_case(
-            case.info,
-            study,
-            case.reference.name,
-            fingerprint([*files, *arrays, *case.files], sizes, settings),
-        )
+        kinds = sorted(folder.kinds)
+        settings = folder.predictors, kinds, folder.inference is None, declared, notes
+        inputs = fingerprint([*files, *arrays, *case.files], sizes, settings)
+        entry = stored_case(case.info, study, case.reference.name, inputs)
         return replace(entry, seen_in_training=statuses[case.info.case])
 
     def open_case(case: LabelledCase) -> tuple[GroundTruth, SampleSource]:
@@ -135,14 +123,13 @@ def evaluate_folder(
         cases = [(entry_of(case), partial(open_case, case)) for case in labels.cases]
         jobs = scoring_jobs(cases, study, results.store, times)
         voxels = max(math.prod(read_shape(case.reference)) for case in labels.cases)
-        stored = Resumable(jobs, "cases").run(
-            "Scoring", worker_count(workers, voxels, len(study.regions))
-        )
+        workers = worker_count(workers, voxels, len(study.regions))
+        stored = Resumable(jobs, "cases").run("Scoring", workers)
         if schemes and study.task.has_schemes:
             log_schemes(schemes)
-        if not is_vouched_for(predictions, pred_scheme):
+        if not mask_pairs.is_vouched_for(predictions, pred_scheme):
             overlaps = summed_overlaps(results.store, stored)
-            require_fitting_labels(
+            mask_pairs.require_fitting_labels(
                 predictions, overlaps, folder.scheme, allow, is_declared=folder.is_declared
             )
         provenance = Provenance(
@@ -159,11 +146,8 @@ def evaluate_folder(
 
 def _require_unambiguous(source: Path, assumed: Scheme, of_references: Iterable[Scheme]) -> None:
     for scheme in of_references:
-        if (
-            scheme.source
-            and scheme.source.name == DATASET_FILE
-            and scheme.meaning != assumed.meaning
-        ):
+        is_of_dataset = scheme.source and scheme.source.name == DATASET_FILE
+        if is_of_dataset and scheme.meaning != assumed.meaning:
             raise InputError(
                 source,
                 f"its masks declare no labels, and so are ambiguous: they may be in {assumed}, or "
@@ -175,12 +159,13 @@ def _require_unambiguous(source: Path, assumed: Scheme, of_references: Iterable[
 def read_consistent(
     folder: PredictionFolder, sample: str, grid: Grid, reference: Path
 ) -> Mapping[str, Prediction] | None:
-    """As `folder.read`, but maps that do not line up with their mask are refused."""
+    """Read a sample's predictions, and refuse maps that do not line up with their mask."""
     found = folder.read(sample, grid, reference)
     if folder.inference and folder.inference.postprocessed:
         return found
     for predictor, prediction in (found or {}).items():
-        maps = {region: each.on_grid(grid.shape) for region, each in prediction.maps[0].items()}
+        probabilities = prediction.probabilities or {}
+        maps = {region: each.on_grid(grid.shape) for region, each in probabilities.items()}
         labels, voxel_mm3 = prediction.labels.on_grid(grid.shape), math.prod(grid.spacing_mm)
         for region, fault, is_certain in contradictions(labels, maps, voxel_mm3, folder.task):
             path = folder.map_path(predictor, sample, MAP_KINDS[0], region)
@@ -201,7 +186,7 @@ def _predicted_samples(
         except InputError as error:
             masks = [folder.mask_path(predictor, name) for predictor in folder.predictors]
             is_of_a_mask = error.source in masks or Path(error.source).parent in masks
-            if not (is_of_a_mask and is_unreadable(error)):
+            if not (is_of_a_mask and mask_pairs.is_unreadable(error)):
                 raise
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             return dict.fromkeys(folder.predictors, UNREADABLE)
@@ -218,8 +203,8 @@ def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> Non
             folder,
             "no mask in it is named after a sample of the labels.",
             "Give the labels of the same preparation, and name each mask after its sample, such "
-            f"as {mask_name(min(expected))}. If an older segrely prepared their site, prepare it "
-            "again in a new folder, with `corruptions_version: 1` in the study file.",
+            f"as {mask_name(min(expected))}. If their site has version 1 of the corruptions, "
+            "prepare it again in a new folder, with `corruptions_version: 1` in the study file.",
         )
     if expected - written and (others := sorted(filter(is_sample_name, written - expected))):
         raise InputError(
@@ -243,12 +228,12 @@ def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> Non
 
 def _origin(root: Path, folder: PredictionFolder, labels: LabelSet) -> Origin:
     masks, marks = {}, {}
+    hashes = folder.inference.weight_hashes if folder.inference else ()
     for case in labels.cases:
         name, clean = case.info.case, case.samples[0]
         masks[name] = folder.masks.get(clean.name)
         marks[name] = {"reference file": mark(paths=[case.reference])}
         marks[name] |= {} if clean.checksum is None else {"scans": str(clean.checksum)}
-        if masks[name] and folder.inference and folder.inference.weight_hashes:
+        if masks[name] and hashes:
             marks[name]["predicted"] = mark_of_mask(folder.masks[clean.name])
-    hashes = folder.inference.weight_hashes if folder.inference else ()
     return origin_of_masks(root, masks, hashes, marks)

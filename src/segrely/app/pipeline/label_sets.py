@@ -30,14 +30,22 @@ from segrely.schemas.cohort.patients import folders_above
 from segrely.schemas.cohort.site_files import CaseInfo, Site, read_cohort, read_site
 from segrely.schemas.conditions import CLEAN, SHARED_DRAWS
 from segrely.schemas.predictions.folder import PredictionFolder
-from segrely.schemas.prepared import Sample, Strength, has_cavities
+from segrely.schemas.prepared import Sample, Strength
 from segrely.schemas.study import Study, preset_for
+
+_NUMBERED = "its masks were made for a site with numbered samples"
+_OR_PREDICT = "Or run `segrely predict` on the new site, into a new folder."
+_SAMPLED_MM = 3.0
+# A mask is of its case from this Dice on, and of another that it fits better by as much.
+_FITTING_DICE = 0.25
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LabelledCase:
+    """A case's reference and samples, and how to read the rest of its ground truth."""
+
     info: CaseInfo
     reference: Path
     samples: Sequence[Sample]
@@ -49,6 +57,8 @@ class LabelledCase:
 
 @dataclass(frozen=True)
 class LabelSet:
+    """The labelled cases of a site, with the study that they are scored by."""
+
     study: Study
     site: Site
     cases: Sequence[LabelledCase]
@@ -60,7 +70,7 @@ class LabelSet:
 def open_labels(
     folder: Path, study: Study | None, scheme: Scheme | None, task: Task, workers: int | None = None
 ) -> LabelSet:
-    """`folder` may also be the one above prepared labels."""
+    """Open prepared labels in or below `folder`, or else its plain references."""
     if labels := _prepared_in(folder):
         if scheme not in (None, BRATS2023):
             log.warning(
@@ -88,17 +98,15 @@ def _prepared_labels(labels: Path, study: Study | None, task: Task) -> LabelSet:
         [_prepared_case(labels, samples, task) for samples in cases],
         preparation.skipped_cases,
         preparation.doubtful_cases,
-        has_cavities(labels),
+        prepared.has_cavities(labels),
     )
 
 
 def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> LabelledCase:
     clean = samples[0].name
     path = prepared.reference_path(labels, clean)
-    foreground, second = (
-        prepared.foreground_path(labels, clean),
-        prepared.second_rater_path(labels, clean),
-    )
+    foreground = prepared.foreground_path(labels, clean)
+    second = prepared.second_rater_path(labels, clean)
     displays = {c.role: prepared.display_path(labels, clean, c.role) for c in task.displayed}
 
     def read_truth(reference: LabelVolume, _: Scheme) -> GroundTruth:
@@ -106,11 +114,10 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
         for other, volume in found.items():
             require_same_grid(other, volume.grid, path, reference.grid)
         crops = {other: Crop(volume.stored).trimmed() for other, volume in found.items()}
+        mask = crops.get(foreground)
         return replace(
             ground_truth(reference, found.get(second), None, task),
-            foreground=Crop(crops[foreground].values != 0, crops[foreground].origin)
-            if foreground in crops
-            else None,
+            foreground=None if mask is None else Crop(mask.values != 0, mask.origin),
             display={channel: crops[each] for channel, each in displays.items() if each in crops},
             all_scans=partial(_scans_beside, labels, samples[0], task),
         )
@@ -120,7 +127,7 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
 
 
 def _scans_beside(labels: Path, clean: Sample, task: Task) -> dict[str, Crop]:
-    """Labels hold pictures of two scans. The viewer gets all where the site's data are at hand."""
+    """Read all scans for the viewer, if the site's data are at hand. Labels hold only two."""
     data = labels.absolute().parent / prepared.DATA
     paths = {role: prepared.scan_path(data, clean.name, role) for role in task.roles}
     try:
@@ -136,9 +143,8 @@ def _plain_references(
     folder: Path, study: Study, scheme: Scheme | None, workers: int | None
 ) -> LabelSet:
     site = read_site(folder, task=study.task, needs_scheme=scheme is None)
-    found = find_cases(
-        folder, study.task, references="alone", patterns=site.patterns
-    ).complete_cases()
+    search = find_cases(folder, study.task, references="alone", patterns=site.patterns)
+    found = search.complete_cases()
     names = [files.name for files in found]
     above = folders_above(found, folder)
     infos = read_cohort([folder], names, study.task, site.population, site.accept, above)
@@ -152,19 +158,13 @@ def _plain_references(
         )
         for files, info in zip(found, infos, strict=True)
     ]
-    site, study = (
-        replace(site, scheme=scheme_under(study.task, scheme) or site.scheme),
-        replace(study, conditions=(CLEAN,)),
-    )
+    site = replace(site, scheme=scheme_under(study.task, scheme) or site.scheme)
+    study = replace(study, conditions=(CLEAN,))
     warnings = warnings_of_references(found, site.scheme, workers)
     raise_together(folder, review_warnings(warnings, site.accept))
-    return LabelSet(
-        study,
-        site,
-        cases,
-        doubtful_cases=sum(map(bool, warnings.values())),
-        has_cavities=bool(site.scheme and site.scheme.has_cavity),
-    )
+    warned_of = sum(map(bool, warnings.values()))
+    has_cavity = site.scheme and site.scheme.has_cavity
+    return LabelSet(study, site, cases, doubtful_cases=warned_of, has_cavities=bool(has_cavity))
 
 
 def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) -> GroundTruth:
@@ -172,14 +172,14 @@ def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) ->
     if files.has_scans or rated:
         check_grids(files)
     second = read_second_rater(rated, scheme) if rated else None
-    return ground_truth(
-        reference, second, cropped(read_scans(files)) if files.has_scans else None, files.task
-    )
+    scans = cropped(read_scans(files)) if files.has_scans else None
+    return ground_truth(reference, second, scans, files.task)
 
 
 def ground_truth(
     reference: LabelVolume, second_rater: Volume | None, scans: CroppedScans | None, task: Task
 ) -> GroundTruth:
+    """Gather what a case's predictions are judged by, from its volumes."""
     return GroundTruth(
         Crop(reference.stored).trimmed(),
         reference.grid.measured_as(scans.grid) if scans else reference.grid,
@@ -191,38 +191,31 @@ def ground_truth(
     )
 
 
-# MERGED older_predictions:
-# Pairing labels with predictions whose samples an older segrely named by their number.
-
-_OLDER = "its masks were made for a site that an older segrely prepared"
-_OR_PREDICT = "Or run `segrely predict` on the new site, into a new folder."
-_SAMPLED_MM = 3.0
-# A mask is of its case from this Dice on, and of another that it fits better by as much.
-_FITTING_DICE = 0.25
-
-
 def named_as_predicted(labels: LabelSet, folder: PredictionFolder, source: Path) -> LabelSet:
-    """`labels` under the names that the masks have, so that a deleted site can be prepared anew."""
+    """Give the samples their numbered names of format version 1, if the masks have those.
+
+    A site that was deleted can so be prepared anew, and still pair with its predictions.
+    """
     written, study = set(filter(is_sample_name, folder.masks)), labels.study
     samples = [sample for case in labels.cases for sample in case.samples]
     if not written or samples[0].checksum is None or written & {s.name for s in samples}:
         return labels
-    older = study.in_version(SHARED_DRAWS)
-    names = version_1_names(len(labels.cases), older)
+    first_version = study.in_version(SHARED_DRAWS)
+    names = version_1_names(len(labels.cases), first_version)
     if not written <= {name for row in names for name in row}:
         # Such names count up, and share their last digits.
         if len(written) > 1 and len({name[-3:] for name in written}) == 1:
             raise InputError(
                 source,
-                f"{_OLDER}, with another study or another number of cases than these labels.",
+                f"{_NUMBERED}, with another study or another number of cases than these labels.",
                 "Prepare exactly those cases in a new folder, with that study and the line "
                 f"`corruptions_version: 1` in its file. {_OR_PREDICT}",
             )
         return labels
-    if older != study:
+    if first_version != study:
         raise InputError(
             source,
-            f"{_OLDER}, with version 1 of the corruptions. These labels have version "
+            f"{_NUMBERED}, with version 1 of the corruptions. These labels have version "
             f"{study.corruptions_version}.",
             "Prepare the cohort in a new folder, with the line `corruptions_version: 1` in the "
             f"study file (under `preset: NAME` for a preset), and give those labels. {_OR_PREDICT}",
@@ -235,7 +228,7 @@ def named_as_predicted(labels: LabelSet, folder: PredictionFolder, source: Path)
     if folder.inference is None and not _fit_their_cases(cases, folder):
         raise InputError(
             source,
-            f"{_OLDER}, whose names do not tell the case, and they do not fit these references.",
+            f"{_NUMBERED}, whose names do not tell the case, and they do not fit these references.",
             f"Prepare exactly the cases of that site, under the same names. {_OR_PREDICT}",
         )
     return replace(labels, cases=cases)
@@ -259,7 +252,7 @@ def _fit_their_cases(cases: Sequence[LabelledCase], folder: PredictionFolder) ->
 
 
 def _voxels(path: Path | None) -> Array:
-    """A number for each labelled voxel of a coarse lattice. A lost or damaged mask has none."""
+    """Number each labelled voxel of a coarse lattice. A missing or damaged mask has none."""
     with suppress(InputError):
         if path:
             mask = read_volume(path).reoriented("LPS")

@@ -29,6 +29,8 @@ ModelOpener = Callable[[StageTimes], AbstractContextManager[Model]]
 
 @dataclass(frozen=True)
 class ModelOptions:
+    """Which nnU-Net model a command runs, and how."""
+
     folders: tuple[Path, ...]
     run_options: RunOptions
     device: str = "auto"
@@ -40,7 +42,7 @@ class ModelOptions:
     def opener(
         self, predictor_settings: PredictorSettings, *, may_use_cpu: bool = True
     ) -> ModelOpener:
-        """`may_use_cpu` says whether a run that a GPU cannot hold goes on there."""
+        """Give what loads the model. With `may_use_cpu`, a run too big for a GPU goes on there."""
 
         def open_model(times: StageTimes) -> AbstractContextManager[Model]:
             with times("importing torch"), without_cycle_search():
@@ -71,23 +73,35 @@ def model_options(
     pred_scheme: str | None = None,
     stock: bool = False,
 ) -> ModelOptions:
+    """Check and gather a command's options about its model."""
     require_model_extra()
     scheme = scheme_option(pred_scheme, "--pred-scheme")
     return ModelOptions(model_paths(models), run_options, device, scheme, stock, task=task)
 
 
 def model_paths(models: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
+    """Make paths of one model or many."""
     return tuple(map(Path, [models] if isinstance(models, str | os.PathLike) else models))
 
 
 def require_model_extra() -> None:
-    for package in ("torch", "nnunetv2"):
+    """Stop unless the packages that run a model are installed."""
+    _require_extra("model", ("torch", "nnunetv2"), "running a model needs it")
+
+
+def require_clinical_extra(*further: str) -> None:
+    """Stop unless the packages for DICOM are installed, and the `further` ones."""
+    _require_extra("clinical", ("pydicom", "highdicom", *further), "a hospital's files need it")
+
+
+def _require_extra(extra: str, packages: Sequence[str], reason: str) -> None:
+    for package in packages:
         if find_spec(package) is None:
             raise InputError(
                 package,
-                "it is not installed, and running a model needs it.",
-                "Install the `model` extra, segrely[model]: in a checkout of segrely, run "
-                '`pip install ".[model]"`.',
+                f"it is not installed, and {reason}.",
+                f"Install the `{extra}` extra, segrely[{extra}]: in a checkout of segrely, run "
+                f'`pip install ".[{extra}]"`.',
             )
 
 
@@ -114,7 +128,7 @@ def cohort_and_study(
 def model_reader(
     models: PathLike | Sequence[PathLike], data: Path | None = None, *, has_scheme: bool = False
 ) -> Callable[[], Task | None]:
-    """For `resolve_task`: read the model's task, unless the scans in `data` have BraTS's names."""
+    """Give `resolve_task` a reader of the model's task, unless `data` has BraTS's names."""
 
     def read() -> Task | None:
         with suppress(InputError):
@@ -128,4 +142,5 @@ def model_reader(
 
 
 def scheme_option(text: str | None, option: str = "--scheme") -> Scheme | None:
+    """Parse the label scheme that `option` gave, if it was given."""
     return None if text is None else parse_scheme(text, option)

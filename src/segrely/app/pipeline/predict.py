@@ -1,4 +1,4 @@
-"""The `predict` step."""
+"""The `predict` step: running a model over a folder of samples."""
 
 import logging
 import math
@@ -11,17 +11,10 @@ from pathlib import Path
 
 from isal import isal_zlib
 
+from segrely.app.pipeline import training_cases
 from segrely.app.pipeline.options import ModelOpener
 from segrely.app.pipeline.prediction_output import PredictionOutput
-from segrely.app.pipeline.training_cases import (
-    ALLOWED,
-    HELD_OUT,
-    CaseSource,
-    Statuses,
-    cases_to_score,
-    identify,
-    training_statuses,
-)
+from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, CaseSource, Statuses
 from segrely.core.cases.case_files import CaseFiles, is_sample_name
 from segrely.core.cases.quality import ORIENTATION, VOXEL_SIZE, QualityWarning, refusals
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
@@ -44,23 +37,6 @@ from segrely.schemas.predictions.records import Model, SampleOutput, SampleRecor
 from segrely.schemas.prepared import LABELS, PREPARATION_FILE, read_index, reference_path
 from segrely.schemas.results.run_records import record_timings
 
-# MERGED headers:
-# Stopping for headers that would spoil masks and volumes, where no cohort is examined.
-
-
-def require_sound_headers(folder: Path, grids: Mapping[Path, Grid], *, is_turned: bool) -> None:
-    """`grids` has one file of each case. `is_turned` says that a model gets them in LPS."""
-    found: dict[str, list[QualityWarning]] = {}
-    for path, grid in grids.items():
-        own = found[str(path)] = []
-        if cause := odd_voxel_size(grid):
-            own.append(QualityWarning(VOXEL_SIZE, path, cause, CORRECT_UNITS))
-        if is_turned and (guess := unknown_orientation(grid)):
-            own.append(QualityWarning(ORIENTATION, path, *guess))
-    if any(found.values()):
-        raise_together(folder, refusals(found, accepted_in(folder)))
-
-
 log = logging.getLogger(__name__)
 
 
@@ -77,7 +53,7 @@ def predict_folder(
     task: Task,
     samples: Sequence[CaseFiles] = (),
 ) -> None:
-    """Samples that an earlier run finished from the same scans and model are kept.
+    """Predict each sample, but for those that a run finished from the same scans and model.
 
     With `max_cpu_hours`, a CPU first times a few samples, and stops if the rest is too long.
     `splits` tell which cases each member was trained on. `samples` are by default all in `data`.
@@ -89,13 +65,12 @@ def predict_folder(
     # Prepared samples have passed the checks of their cohort.
     raw = {s.scans[0]: grids[s.name] for s in samples if not is_sample_name(s.name)}
     require_sound_headers(data, raw, is_turned=bool(task.orientation))
-    workers = worker_count(
-        workers, max(math.prod(grid.shape) for grid in grids.values()), len(task.regions)
-    )
+    voxels = max(math.prod(grid.shape) for grid in grids.values())
+    workers = worker_count(workers, voxels, len(task.regions))
     statuses = _statuses(data, samples, splits, may_read_references, workers)
     if refuses_training_cases:
         fix = f"Leave out --masks-only, which cannot mark them, or give {ALLOWED}."
-        cases_to_score(statuses, None, data, fix)
+        training_cases.cases_to_score(statuses, None, data, fix)
     if seen := sum(map(bool, statuses.values())):
         log.warning(
             "The model was trained on the patients of %d of the %d samples. To score them, "
@@ -124,6 +99,8 @@ def predict_folder(
 
 @dataclass(frozen=True, eq=False)
 class _SampleJob:
+    """Predicting one sample, as a job of `Resumable`."""
+
     sample: CaseFiles
     model: Model
     predict: Callable[[CroppedScans, str], SampleOutput]
@@ -132,9 +109,13 @@ class _SampleJob:
     sample_count: int = 1
 
     def finished(self) -> SampleRecord | None:
-        return self.output.earlier_record(self.sample, self.model)
+        """Give the sample's record if an earlier run finished it."""
+        if found := self.output.earlier_values(self.sample, self.model):
+            return SampleRecord(checksum=found["checksum"], member_dice=found["member_dice"])
+        return None
 
     def run(self, progress: Progress) -> SampleRecord:
+        """Read the sample, predict it, and write its files and its receipt."""
         with self.times("reading"):
             receipt, whole = self.output.receipt(self.sample, self.model), read_scans(self.sample)
             checksum, scans = checksum_of(whole), cropped(whole)
@@ -148,7 +129,7 @@ class _SampleJob:
 
 
 def _repeats_earlier_work(jobs: Iterable[_SampleJob]) -> bool:
-    """Nothing but its output tells whether a function is the one that an earlier run called."""
+    """Whether a function repeats its output, which alone tells that it is an earlier run's."""
     for job in jobs:
         if earlier := job.output.earlier_values(job.sample, job.model):
             again = job.model.predict(cropped(read_scans(job.sample)), job.sample.name)
@@ -174,9 +155,14 @@ def _statuses(
     may_read_references: bool,
     workers: int | None,
 ) -> Statuses:
-    """By sample. They are settled here, so that no training patient's name leaves the model."""
+    """Tell which samples were trained on. It is done here, so that no patient's name leaves."""
     if not any(splits):
         return {}
+
+    def statuses_of(sources: Sequence[CaseSource]) -> Statuses:
+        identities = training_cases.identify(sources, splits, workers)
+        return training_cases.training_statuses(identities, splits)
+
     names, task = [sample.name for sample in samples], samples[0].task
     if not any(map(is_sample_name, names)):
         references = {}
@@ -189,7 +175,7 @@ def _statuses(
             CaseSource(info, sample, references.get(info.case))
             for info, sample in zip(infos, samples, strict=True)
         ]
-        return training_statuses(identify(sources, splits, workers), splits)
+        return statuses_of(sources)
     # The index of the labels knows the names that those of the samples hide.
     labels = data.resolve().parent / LABELS
     cases = read_index(labels)[1] if (labels / PREPARATION_FILE).is_file() else []
@@ -198,13 +184,28 @@ def _statuses(
             CaseSource(clean.info, clean.checksum, reference_path(labels, clean.name))
             for clean, *_ in cases
         ]
-        by_case = training_statuses(identify(sources, splits, workers), splits)
+        by_case = statuses_of(sources)
         by_sample = {sample.name: by_case[sample.info.case] for case in cases for sample in case}
         return {name: by_sample[name] for name in names}
     # Without it, voxels can show that a sample was seen, and nothing that its patient was not.
     sources = [CaseSource(CaseInfo(s.name, s.name, "", "", ""), s, None) for s in samples]
-    found_by_voxels = training_statuses(identify(sources, splits, workers), splits)
-    return {name: status or None for name, status in found_by_voxels.items()}
+    return {name: status or None for name, status in statuses_of(sources).items()}
+
+
+def require_sound_headers(folder: Path, grids: Mapping[Path, Grid], *, is_turned: bool) -> None:
+    """Stop for headers that would spoil masks and volumes, where no cohort is examined.
+
+    `grids` has one file of each case. `is_turned` says that a model gets them in LPS.
+    """
+    found: dict[str, list[QualityWarning]] = {}
+    for path, grid in grids.items():
+        own = found[str(path)] = []
+        if cause := odd_voxel_size(grid):
+            own.append(QualityWarning(VOXEL_SIZE, path, cause, CORRECT_UNITS))
+        if is_turned and (problem := unknown_orientation(grid)):
+            own.append(QualityWarning(ORIENTATION, path, *problem))
+    if any(found.values()):
+        raise_together(folder, refusals(found, accepted_in(folder)))
 
 
 def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class PredictionOutput:
-    """`grids` are those of all samples, by name."""
+    """The output folder of one run of `predict`. `grids` are those of all samples, by name."""
 
     def __init__(
         self, root: Path, grids: Mapping[str, Grid], task: Task, *, masks_only: bool
@@ -54,24 +54,17 @@ class PredictionOutput:
         is_mended = len(others) <= len(masks.keys() - written) < len(masks)
         is_mended &= all(map(is_sample_name, self._outdated))
         if others and not is_mended:
-            cause = (
-                f"it holds predictions of other samples, such as {others[0]}, which would be lost."
-            )
-            raise InputError(root, cause, "Choose another output folder, or empty this one.")
+            raise self._refusal(f"predictions of other samples, such as {others[0]}")
         # A finished run of masks alone leaves no journal. Its masks are compared, never replaced.
         self.unclaimed = {
             name
             for mask, name in masks.items()
             if masks_only and mask not in written and (root / mask).is_file()
         }
-        self._entries = {
-            MAPS,
-            *(mask for mask, name in masks.items() if name not in self.unclaimed),
-        }
+        self._entries = {MAPS, *masks} - set(map(mask_name, self.unclaimed))
         # Another model's word on its labels would be taken for these masks.
-        self._folder.check(
-            [*self._entries, DECLARATION, *([DATASET_FILE] if masks_only else [])], keep=written
-        )
+        declarations = [DECLARATION, DATASET_FILE] if masks_only else [DECLARATION]
+        self._folder.check([*self._entries, *declarations], keep=written)
 
     def require_same_origin(self, samples: Sequence[CaseFiles], model: Model) -> None:
         """Refuse to replace the predictions of another model, or of other scans of these names."""
@@ -91,7 +84,7 @@ class PredictionOutput:
                 self._require_same_masks(samples, model)
 
     def _require_same_masks(self, samples: Sequence[CaseFiles], model: Model) -> None:
-        """A few are tried, since a scan may have been mended, and any model may find nothing."""
+        """Predict a few again: a scan may have been mended, and any model may find nothing."""
         differing = 0
         for sample in (s for s in samples if s.name not in self.unclaimed):
             if differing < _TRIED_MASKS and (self._root / mask_name(sample.name)).is_file():
@@ -101,8 +94,11 @@ class PredictionOutput:
                 elif output[primary(output)].labels.values.any():
                     return
         if differing:
-            cause = "it holds masks that this model does not repeat, which would be lost."
-            raise InputError(self._root, cause, "Choose another output folder, or empty this one.")
+            raise self._refusal("masks that this model does not repeat")
+
+    def _refusal(self, held: str) -> InputError:
+        cause = f"it holds {held}, which would be lost."
+        return InputError(self._root, cause, "Choose another output folder, or empty this one.")
 
     def _older_origin(self) -> Origin:
         manifest = self._root / MAPS / files.MANIFEST
@@ -117,16 +113,10 @@ class PredictionOutput:
                 return np.array_equal(in_place.values(), labels)
         return False
 
-    def earlier_record(self, sample: CaseFiles, model: Model) -> SampleRecord | None:
-        values = self.earlier_values(sample, model)
-        return values and SampleRecord(
-            checksum=values["checksum"], member_dice=values["member_dice"]
-        )
-
     def earlier_values(self, sample: CaseFiles, model: Model) -> Any:
-        may_be_kept = (
-            model.fingerprint or self.trusts_receipts
-        ) and sample.name not in self.unclaimed
+        """Read a sample's receipt, or give None if no earlier prediction can be kept."""
+        is_trusted = model.fingerprint or self.trusts_receipts
+        may_be_kept = is_trusted and sample.name not in self.unclaimed
         has_receipt = may_be_kept and self._receipt_path(sample.name).exists()
         return self.receipt(sample, model).read() if has_receipt else None
 
@@ -156,11 +146,11 @@ class PredictionOutput:
             _remove_if_empty(self._root / MAPS / predictor)
 
     def receipt(self, sample: CaseFiles, model: Model) -> Receipt:
+        """Give the receipt that ties a sample's files to its scans and to the model."""
         settings = model.fingerprint, dict(sample.volumes), self._masks_only
         outputs = self._files_of(sample.name, () if self._masks_only else model.inference.passes)
-        return Receipt(
-            self._receipt_path(sample.name), fingerprint(sample.scans, *settings), outputs
-        )
+        inputs = fingerprint(sample.scans, *settings)
+        return Receipt(self._receipt_path(sample.name), inputs, outputs)
 
     def write(
         self,
@@ -169,6 +159,7 @@ class PredictionOutput:
         receipt: Receipt,
         record: Mapping[str, Any],
     ) -> None:
+        """Write a sample's files and then its receipt. An unclaimed mask is only compared."""
         grid = self._grids[name]
         if name in self.unclaimed:
             if not self._holds_mask(name, predictions):
@@ -185,6 +176,7 @@ class PredictionOutput:
         records: Mapping[str, SampleRecord],
         seen: Mapping[str, bool | None],
     ) -> None:
+        """Mark the folder as whole: with its manifest, or else with nothing but masks."""
         if not self._masks_only:
             files.write_manifest(self._root, inference, records, seen, self._task)
         (self._root / MAPS / files.UNFINISHED).unlink()

@@ -1,4 +1,4 @@
-"""The `prepare` step."""
+"""The `prepare` step: from a raw cohort to a site's data and labels."""
 
 import itertools
 import logging
@@ -42,7 +42,7 @@ def prepare_site(
     on_stage: StageListener = lambda stage, cases: None,
     unattended: bool = False,
 ) -> None:
-    """Cases that an earlier run finished from the same input are kept.
+    """Check the cohort and write its samples, but for cases finished from the same input.
 
     `on_stage` is told, from any thread, which cases have reached a stage.
     An `unattended` run, as under MedPerf, drops the cases that have left the cohort.
@@ -61,7 +61,7 @@ def prepare_site(
         pairs = zip(cases, names, strict=True)
         return [_ReportedJob(*pair, study, data, labels, on_stage) for pair in pairs]
 
-    # A site of release 1 keeps its names, or its predictions would no longer pair up.
+    # A site with numbered samples keeps them, or its predictions would not pair up.
     jobs = [_as_numbered(job, findings) for job in jobs_named(version_1_names(len(cases), study))]
     if not (study.task.is_brats and any(job.finished() for job in jobs)):
         jobs = jobs_named(sample_names([case.fingerprint for case in cases], study))
@@ -83,18 +83,17 @@ def prepare_site(
 
 
 def _as_numbered(job: CaseJob, findings: Findings) -> CaseJob:
-    """In such a site, z-scored scans were corrupted like any others, unless they were redone."""
+    """Fit a job to a site of numbered samples, whose z-scored scans have no floor until redone."""
     found = findings.inspections[job.case.info.case]
     is_alike = not found.has_floor and found.unmarked_fingerprint == found.fingerprint
     if is_alike or job.finished():
         return job
-    return replace(
-        job, case=replace(job.case, fingerprint=found.unmarked_fingerprint), floors=False
-    )
+    case = replace(job.case, fingerprint=found.unmarked_fingerprint)
+    return replace(job, case=case, floors=False)
 
 
 def _as_prepared_before(study: Study, cases: Sequence[RawCase], labels: Path) -> Study:
-    """A site keeps its version of the corruptions, or its predictions would no longer pair up.
+    """Keep a site's version of the corruptions, or its predictions would not pair up.
 
     The names of its samples tell the version, also where a run was stopped before the index.
     """
@@ -121,6 +120,7 @@ def _as_prepared_before(study: Study, cases: Sequence[RawCase], labels: Path) ->
 
 
 def warn_of_kept_version(folder: Path, kept: Study, default: Study) -> None:
+    """Warn that `folder` keeps its version of the corruptions, and not the default's."""
     log.warning(
         "%s was made with version %d of the corruptions, and keeps it. Its results do not pool "
         "with those of version %d, which a new output folder would get.",
@@ -129,6 +129,7 @@ def warn_of_kept_version(folder: Path, kept: Study, default: Study) -> None:
 
 
 def require_apart(out: Path, raw: Path) -> None:
+    """Refuse an output folder that lies in the raw one, or holds it."""
     if out.resolve().is_relative_to(raw.resolve()) or raw.resolve().is_relative_to(out.resolve()):
         raise InputError(
             out,
@@ -139,9 +140,12 @@ def require_apart(out: Path, raw: Path) -> None:
 
 @dataclass(frozen=True, eq=False)
 class _ReportedJob(CaseJob):
+    """A case's job that tells `on_stage` how it ended."""
+
     on_stage: StageListener
 
     def run(self, progress: Progress) -> list[Sample]:
+        """Prepare the case, and report it as prepared or failed."""
         try:
             samples = super().run(progress)
         except InputError:
@@ -160,7 +164,7 @@ def _claim(
     origin: Origin,
     unattended: bool,
 ) -> None:
-    """Both journals lie with the labels, since models take every entry of `data` for a sample."""
+    """Claim both folders. The journals lie in `labels`: models take all in `data` for samples."""
     samples = [name for job in jobs for name in job.names]
     kept = {name for job in finished for name in job.names}
     references = {name: prepared.reference_path(labels, name).name for name in samples}

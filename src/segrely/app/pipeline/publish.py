@@ -1,4 +1,4 @@
-"""Writing the results folder."""
+"""From the stored cases to the results folder: its tables, its report and the file to send."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import Origin
 from segrely.core.task.schemes import Scheme, scheme_of_task
 from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
-from segrely.metrics.case.snapshots import CaseSnapshot, select_worst_cases
+from segrely.metrics.case.worst_cases import CaseSnapshot, select_worst_cases
 from segrely.metrics.decisions.deferral import CaseStatistics
 from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.disclosure.results_document import release
@@ -43,70 +43,58 @@ from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import write_record
 from segrely.schemas.records import FORMAT_VERSION
-from segrely.schemas.results.calibration import (
-    ALPHA,
-    COUNTS_FILE,
-    LOG_ODDS,
-    MM,
-    VoxelCounts,
-    write_counts,
-)
+from segrely.schemas.results import calibration, sections
 from segrely.schemas.results.metrics import LESION_COUNTS
 from segrely.schemas.results.run_records import STABILITY_COLUMNS, record_timings
-from segrely.schemas.results.sections import (
-    CASE_COLUMNS,
-    CASES_FILE,
-    IGNORED_VOXELS,
-    LOCAL,
-    PROVENANCE_FILE,
-    RESULTS_FILE,
-    VERDICTS_FILE,
-    Provenance,
-    results_text,
-)
+from segrely.schemas.results.sections import CASES_FILE, PROVENANCE_FILE, Provenance
 from segrely.schemas.results.submission import CURVES, SUBMISSION_FILE
 from segrely.schemas.study import Study
 from segrely.schemas.tables import as_cell, write_cells
 
-# MERGED gather:
-# From the stored cases to the tables of the cohort.
-
 _COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_components")
+_ROWS_AT_ONCE = 5000
+_VERDICTS = Path(sections.VERDICTS_FILE).stem
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class Gathered:
+class _Gathered:
+    """What the results need of all cases together."""
+
     tables: CohortTables
     snapshots: list[CaseSnapshot]
     reference_checksums: list[int]
-    counts: VoxelCounts
+    counts: calibration.VoxelCounts
     # For each case of `counts`, the number of its patient.
     patients: Array
 
     def losses(self, regions: Sequence[str], condition: str) -> dict[str, PatientLosses]:
-        own = self.counts
-        return losses_by_region(
-            own.under(condition), own.voxel_mm3, self.patients, own.unit, regions
-        )
+        """Give each patient's losses under one condition, by region."""
+        own, under = self.counts, self.counts.under(condition)
+        return losses_by_region(under, own.voxel_mm3, self.patients, own.unit, regions)
 
 
-def stress_test(found: Gathered, study: Study) -> pd.DataFrame:
-    """Empty without corruptions, or where no calibration could be valid with a patient left out."""
-    is_enough = found.tables.patient_count > fewest_for(ALPHA) and len(study.conditions) > 1
+def _stress_test(found: _Gathered, study: Study) -> pd.DataFrame:
+    """Test the guarantees under corruption, if a calibration is valid with a patient left out."""
+    is_enough = (
+        found.tables.patient_count > fewest_for(calibration.ALPHA) and len(study.conditions) > 1
+    )
     if not is_enough or found.tables.seen_in_training or found.tables.partly_annotated:
         return pd.DataFrame()
     under, conditions = partial(found.losses, study.regions), [c.name for c in study.conditions]
-    return stress_table(under(CLEAN.name), under, conditions, found.counts.unit, ALPHA)
+    return stress_table(under(CLEAN.name), under, conditions, found.counts.unit, calibration.ALPHA)
 
 
 def summed_overlaps(store: CaseStore, cases: Sequence[StoredCase]) -> Array:
+    """Add up the cases' overlaps between true and predicted labels."""
     return np.asarray(sum(store.result(case.key).label_overlaps for case in cases))
 
 
-def gather(
+def _gather(
     store: CaseStore, cases: Sequence[StoredCase], study: Study, source: Path, scheme: Scheme
-) -> Gathered:
-    """`source` and `scheme` are those of the predictions, for a warning about their labels."""
+) -> _Gathered:
+    """Make the cohort's tables. The predictions' `source` and `scheme` are for a warning."""
     cases = sorted(cases, key=lambda case: case.info.case)
     rows_each = len(store.result(cases[0].key).rows)
     # Filled in place and in order, so that the table is never held twice.
@@ -116,15 +104,13 @@ def gather(
     strengths = defaultdict(list)
     overlaps = no_overlaps(study.task)
     for number, case in enumerate(cases):
-        found = store.result(case.key)
+        name, found = case.info.case, store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
         names += [tuple(map(intern, found.rows[row])) for row in order]
         numbers[number * rows_each : (number + 1) * rows_each] = found.numbers[order]
-        leaderboard += [
-            (case.info.case, *map(intern, r[:2]), *r.numbers) for r in found.leaderboard
-        ]
+        leaderboard += [(name, *map(intern, r[:2]), *r.numbers) for r in found.leaderboard]
         stability += [
-            (case.info.case, intern(condition), region, dice)
+            (name, intern(condition), region, dice)
             for condition, by_region in found.stability.items()
             for region, dice in zip(study.regions, by_region, strict=True)
         ]
@@ -141,7 +127,7 @@ def gather(
         UNKNOWN if case.seen_in_training is None else case.seen_in_training for case in cases
     ]
     if any(ignored):
-        facts[IGNORED_VOXELS] = ignored
+        facts[sections.IGNORED_VOXELS] = ignored
     parts = [
         facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
         pd.DataFrame(names, columns=Row._fields),
@@ -150,14 +136,13 @@ def gather(
     del names, numbers
     table = pd.concat(parts, axis=1).astype(dict.fromkeys(_COUNTS, "Int64"))
     table = table.assign(convention=study.convention, format_version=FORMAT_VERSION)
-    official = pd.DataFrame(
-        leaderboard, columns=["case", "predictor", "region", *LEADERBOARD_NUMBERS]
-    )
+    columns = ["case", "predictor", "region", *LEADERBOARD_NUMBERS]
+    official = pd.DataFrame(leaderboard, columns=columns)
     del parts, leaderboard
-    tables = summarise_cohort(table, study, partial(_evidence, store, cases))
+    tables = summarise_cohort(table, study, partial(_statistics, store, cases))
     strength = strength_table(strengths, [case.info.patient for case in cases])
-    counts = VoxelCounts(
-        LOG_ODDS if table["relevant_voxels"].notna().any() else MM,
+    counts = calibration.VoxelCounts(
+        calibration.LOG_ODDS if table["relevant_voxels"].notna().any() else calibration.MM,
         [case.info.case for case in cases],
         np.array(voxel_mm3),
         lambda condition: np.array([store.voxel_counts(case.key, condition) for case in cases]),
@@ -165,39 +150,33 @@ def gather(
     stability_table = pd.DataFrame(stability, columns=STABILITY_COLUMNS)
     stability_table = stability_table.assign(format_version=FORMAT_VERSION)
     tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
-    return Gathered(
-        tables, snapshots, checksums, counts, pd.factorize(facts["patient"], sort=True)[0]
-    )
+    patients = pd.factorize(facts["patient"], sort=True)[0]
+    return _Gathered(tables, snapshots, checksums, counts, patients)
 
 
-def _evidence(
+def _statistics(
     store: CaseStore, cases: Sequence[StoredCase], condition: str
 ) -> Iterator[CaseStatistics]:
     for case in sorted(cases, key=lambda case: case.info.patient):
-        yield case.info.patient, store.evidence(case.key, condition)
-
-
-_ROWS_AT_ONCE = 5000
-_VERDICTS = Path(VERDICTS_FILE).stem
-
-log = logging.getLogger(__name__)
+        yield case.info.patient, store.statistics(case.key, condition)
 
 
 @dataclass(frozen=True)
 class ResultsFolder:
-    """`local` is the subfolder for what stays at the site. In a cube, the whole folder stays."""
+    """A folder of results. What stays at the site lies in `local`; in a cube, that is all."""
 
     root: Path
-    local: str = LOCAL
+    local: str = sections.LOCAL
     origin: Origin | None = None
 
     @property
     def store(self) -> CaseStore:
+        """The store of the finished cases."""
         return CaseStore(self.root / self.local / ".work")
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Enter this before the long work. Earlier results stay until the new ones are ready."""
+        """Check and lock the folder for the long work. Earlier results stay until it is done."""
         self._folder().check(self._entries())
         with locked(self.root):
             yield
@@ -218,14 +197,13 @@ class ResultsFolder:
         source: Path,
         pred_scheme: Scheme | None,
     ) -> Path:
-        """Returns the path of the report. `source` is the model, or its predictions."""
+        """Write all results, and return the report. `source` is the model, or its predictions."""
         log.info("Computing the statistics")
         local, study = self.root / self.local, provenance.study
         self.store.keep_only(cases)
         with times("statistics"):
-            found = gather(
-                self.store, cases, study, source, pred_scheme or scheme_of_task(study.task)
-            )
+            scheme = pred_scheme or scheme_of_task(study.task)
+            found = _gather(self.store, cases, study, source, scheme)
             marked, document = release(found.tables, provenance, found.reference_checksums)
             has_curves = study.calibration_curves and not found.tables.partly_annotated
             if has_curves and document["cohort"]["patients"]:
@@ -234,8 +212,8 @@ class ResultsFolder:
             found = replace(found, tables=marked)
             submission = submission_document(document, marked, study)
             judgement = judge_site(submission, study)
-            submission_text = results_text(submission, "submission")
-            results = results_text(document, "results")
+            to_send = sections.results_text(submission, "submission")
+            results = sections.results_text(document, "results")
         if found.tables.patient_count < study.min_cases:
             log.warning(
                 "%s withholds every score, as min_cases is %d and the patients number %d. "
@@ -249,36 +227,36 @@ class ResultsFolder:
                 SUBMISSION_FILE,
             )
         with times("calibration"):
-            stress = stress_test(found, study)
+            stress = _stress_test(found, study)
         log.info("Drawing the report")
         with times("viewer"):
             viewer_cases = self.store.viewer_cases(cases).shown()
         with times("report"):
             files = render_report(
-                found.tables,
-                provenance,
-                judgement,
-                found.snapshots,
-                submission_text,
-                stress,
-                viewer_cases,
+                marked, provenance, judgement, found.snapshots, to_send, stress, viewer_cases
             )
         tables = {name: getattr(found.tables, name) for name in TABLE_NAMES}
         tables |= {STRESS: stress, _VERDICTS: judgement.verdicts}
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
-            columns = (*CASE_COLUMNS, IGNORED_VOXELS) if name == "cases" else table.columns
+            columns = (
+                (*sections.CASE_COLUMNS, sections.IGNORED_VOXELS)
+                if name == "cases"
+                else table.columns
+            )
             write_frame(local / f"{name}.csv", table.filter(items=columns))
         for name, content in files.items():
             write_atomically(local / name, content)
         with times("calibration"):
-            write_counts(local / COUNTS_FILE, found.counts, (c.name for c in study.conditions))
+            calibration.write_counts(
+                local / calibration.COUNTS_FILE, found.counts, (c.name for c in study.conditions)
+            )
         write_record(local / PROVENANCE_FILE, provenance.as_record())
         record_timings(local, times)
-        write_atomically(self.root / SUBMISSION_FILE, submission_text)
+        write_atomically(self.root / SUBMISSION_FILE, to_send)
         # Last, so that a folder with it is whole.
-        write_atomically(local / RESULTS_FILE, results)
+        write_atomically(local / sections.RESULTS_FILE, results)
         return local / REPORT_FILE
 
     def _entries(
@@ -286,8 +264,14 @@ class ResultsFolder:
         tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS),
         pages: Iterable[str] = REPORT_FILES,
     ) -> list[str]:
-        names = [*(f"{t}.csv" for t in tables), *pages, COUNTS_FILE, PROVENANCE_FILE, TIMINGS_FILE]
-        local = [str(PurePosixPath(self.local, name)) for name in (*names, RESULTS_FILE)]
+        names = [
+            *(f"{t}.csv" for t in tables),
+            *pages,
+            calibration.COUNTS_FILE,
+            PROVENANCE_FILE,
+            TIMINGS_FILE,
+        ]
+        local = [str(PurePosixPath(self.local, name)) for name in (*names, sections.RESULTS_FILE)]
         return [SUBMISSION_FILE, *local]
 
     def _folder(self) -> OutputFolder:
@@ -303,7 +287,7 @@ class ResultsFolder:
 
 
 def write_frame(path: Path, table: pd.DataFrame) -> None:
-    """An empty table gets no file."""
+    """Write a table as CSV, in parts to save memory. An empty table gets no file."""
 
     def cells(column: pd.Series) -> list[object]:
         values = column.astype(object).where(column.notna(), None).tolist()

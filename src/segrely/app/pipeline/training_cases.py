@@ -1,4 +1,4 @@
-"""Which cases a model saw in training, and which of them are then scored.
+"""Which cases a model saw in training, and which members therefore predict which cases.
 
 A case's status is True if a member saw it or its patient, False if none did, and else None.
 """
@@ -34,8 +34,13 @@ from segrely.schemas.parameters import UNRELATED_NAMES
 OUT_OF_FOLD, HELD_OUT, ALLOWED = "--out-of-fold", "--held-out", "--allow-training-cases"
 # For the demo, which knows that its phantoms are new to its ensemble.
 ALL_NEW = "all new"
+_WAYS_ON = (
+    f"Give {HELD_OUT} for the other cases, {OUT_OF_FOLD} for cross-validation, or {ALLOWED} to "
+    "score and mark them."
+)
 
 Statuses = dict[str, bool | None]
+Members = Sequence[tuple[Path, MemberSplit | None]]
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +55,9 @@ class CaseSource:
     reference: Path | None
 
 
-def one_choice(given: Mapping[str, bool]) -> str | None:
+def one_choice(*, out_of_fold: bool = False, held_out: bool, allowed: bool) -> str | None:
+    """Give the option that says what to do about training cases, if any. Two are refused."""
+    given = {OUT_OF_FOLD: out_of_fold, HELD_OUT: held_out, ALLOWED: allowed}
     chosen = [option for option, is_given in given.items() if is_given]
     if len(chosen) > 1:
         raise InputError(chosen[0], f"it cannot go with {chosen[1]}.", "Give one of them.")
@@ -60,7 +67,7 @@ def one_choice(given: Mapping[str, bool]) -> str | None:
 def identify(
     cases: Sequence[CaseSource], splits: Sequence[MemberSplit | None], workers: int | None
 ) -> list[CaseIdentity]:
-    """Reads only what the splits can be compared with."""
+    """Give each case what `splits` can know it by, and read no more of it than that needs."""
     known = [each for split in splits if split for each in (*split.training, *split.held_out)]
     has_checksums = any(each.checksum is not None for each in known)
     has_sizes = any(isinstance(each, CaseIdentity) and each.sizes for each in known)
@@ -88,7 +95,7 @@ def identify(
 def training_statuses(
     cases: Sequence[CaseIdentity], splits: Sequence[MemberSplit | None]
 ) -> Statuses:
-    """By case. `splits` has an entry for each member."""
+    """Give each case its status. `splits` has an entry for each member."""
 
     def status(case: CaseIdentity) -> bool | None:
         if any(split and split.trained_on(case) for split in splits):
@@ -103,7 +110,7 @@ def training_statuses(
 
 
 def of_whole_patients(statuses: Statuses, patients: Mapping[str, str]) -> Statuses:
-    """Each visit gets the worst status of its patient."""
+    """Give each visit the worst status of its patient."""
     seen = {patients[case] for case, status in statuses.items() if status}
     unknown = {patients[case] for case, status in statuses.items() if status is None}
     return {
@@ -113,7 +120,7 @@ def of_whole_patients(statuses: Statuses, patients: Mapping[str, str]) -> Status
 
 
 def cases_to_score(statuses: Statuses, choice: str | None, source: Path, ways_on: str) -> Statuses:
-    """Stops for training cases, unless `choice` says what to do. `ways_on` names the options."""
+    """Stop for training cases, unless `choice` says what to do. `ways_on` names the options."""
     seen = sorted(case for case, status in statuses.items() if status)
     new = {case: status for case, status in statuses.items() if status is False}
     if choice == HELD_OUT and not new:
@@ -145,26 +152,17 @@ def cases_to_score(statuses: Statuses, choice: str | None, source: Path, ways_on
     return statuses
 
 
-# MERGED batches:
-# Which members predict which cases, so that none is scored on its own training cases unasked.
-
-_WAYS_ON = (
-    f"Give {HELD_OUT} for the other cases, {OUT_OF_FOLD} for cross-validation, or {ALLOWED} to "
-    "score and mark them."
-)
-
-Members = Sequence[tuple[Path, MemberSplit | None]]
-
-
 @dataclass(frozen=True)
 class Batch:
+    """Cases, and the members that predict them."""
+
     model: ModelOptions
     cases: Sequence[RawCase]
     seen_in_training: Statuses = field(default_factory=dict)
 
 
 def members_of(model: ModelOptions, choice: str | None) -> Members:
-    """Call this before the long work."""
+    """Find each member's checkpoint and split, and refuse a `choice` that they cannot serve."""
     folders = list(model.folders)
     if choice == OUT_OF_FOLD:
         # Each fold is opened by its own folder, which a zip has only while it is unpacked.
@@ -191,6 +189,7 @@ def members_of(model: ModelOptions, choice: str | None) -> Members:
 
 
 def splits_of(model: ModelOptions) -> list[MemberSplit | None]:
+    """Find each member's split, or None where it is unknown."""
     return [split for _, split in members_of(model, None)]
 
 
@@ -201,6 +200,7 @@ def plan_batches(
     choice: str | None,
     workers: int | None,
 ) -> list[Batch]:
+    """Give the cases to the members, so that none is scored on its own training cases unasked."""
     if choice == ALL_NEW:
         return [Batch(model, cases, {case.info.case: False for case in cases})]
     splits = [split for _, split in members]
@@ -214,7 +214,7 @@ def plan_batches(
 
 
 def in_shards(batches: Sequence[Batch], count: int) -> list[Batch]:
-    """About `count` batches of like size. Each fold has at least one."""
+    """Cut `batches` into about `count` of like size. Each fold has at least one."""
     total, shards = sum(len(batch.cases) for batch in batches), []
     for batch in batches:
         own = min(max(round(count * len(batch.cases) / total), 1), len(batch.cases))

@@ -1,4 +1,4 @@
-"""A folder of masks against a folder of references."""
+"""Scoring a folder of masks against a folder of references."""
 
 import logging
 import math
@@ -14,15 +14,9 @@ from typing import Any
 import numpy as np
 
 from segrely.app.origins import mark, origin_of_masks
-from segrely.app.scoring.mask_pairs import (
-    Scoring,
-    cropped,
-    is_unreadable,
-    require_held_out,
-    warn_of_spacing,
-)
+from segrely.app.scoring import mask_pairs
+from segrely.app.scoring.mask_pairs import Scoring
 from segrely.app.scoring.pairing import is_loose, pair_files
-from segrely.app.scoring.qu_files import qu_brats_scores, require_one_scale
 from segrely.core.cases.case_files import DEFAULT_POPULATION
 from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.cases.structure_folders import masks_among
@@ -37,15 +31,10 @@ from segrely.core.runtime.resuming import Origin
 from segrely.core.runtime.workers import forked_pool, worker_count
 from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
+from segrely.metrics.scores import segmentation
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
 from segrely.metrics.scores.qu_brats import WORST_SCORES
-from segrely.metrics.scores.segmentation import (
-    MISSING,
-    PARTLY_SCORED,
-    UNREADABLE,
-    by_voxels_alone,
-    scores_for_tables,
-)
+from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort.site_files import read_cohort, read_site
 from segrely.schemas.parameters import LOOSE_PAIRS
@@ -62,6 +51,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Job:
+    """One reference to score, with its prediction if it has one."""
+
     case: str
     reference: Path
     prediction: Path | None
@@ -71,6 +62,8 @@ class _Job:
 
 @dataclass(frozen=True)
 class _Scored:
+    """A case's rows, and what the checks of the whole folder need of it."""
+
     rows: list[dict[str, Any]]
     spacing_mm: Spacing
     schemes: list[Scheme]
@@ -86,25 +79,24 @@ def score_folders(
     *,
     out: Path | None,
     workers: int | None,
-    allow_training_cases: bool = False,
+    allow_training_cases: bool,
 ) -> dict[str, Any]:
-    """The summary, with the rows of the table under `cases`."""
+    """Score all pairs, and return the summary, with the rows of the table under `cases`."""
     if out and (out.is_dir() or out.suffix.lower() != ".csv"):
         raise InputError(out, "it is not the name of a CSV file.", "Give --out FILE.csv.")
     jobs, unpaired = _jobs(references, predictions, scoring)
     if not allow_training_cases:
-        require_held_out(predictions, [job.prediction for job in jobs])
+        mask_pairs.require_held_out(predictions, [job.prediction for job in jobs])
     saving = output_file(out, _origin(predictions, jobs)) if out else None
     outcomes = list(_run(jobs, workers))
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
     scored = [each for each in outcomes if isinstance(each, _Scored)]
     for side, name in enumerate(("references", "predictions") if scoring.task.has_schemes else ()):
         if (jobs[0].scoring.scheme, scoring.pred_scheme)[side] is None:
-            _require_one_guess(jobs, scored, side)
+            _require_one_inferred_scheme(jobs, scored, side)
         used = Counter(str(each.schemes[side]) for each in scored if len(each.schemes) > side)
-        log.info(
-            "Label schemes of the %s: %s", name, ", ".join(f"{s} ({n})" for s, n in used.items())
-        )
+        counts = ", ".join(f"{scheme} ({count})" for scheme, count in used.items())
+        log.info("Label schemes of the %s: %s", name, counts)
     read = [(j, each) for j, each in zip(jobs, scored, strict=True) if len(each.schemes) > 1]
     if LOOSE_PAIRS not in scoring.allow:
         _require_right_pairs(predictions, read)
@@ -112,12 +104,12 @@ def score_folders(
         overlaps = np.sum([each.overlaps for _, each in read], axis=0)
         job, own = read[0]
         job.scoring.require_fitting(predictions, (job.reference, first), overlaps, own.schemes[1])
-    require_one_scale(predictions, {each.map_scale for each in scored})
+    mask_pairs.require_one_scale(predictions, {each.map_scale for each in scored})
     for job, each in zip(jobs, scored, strict=True):
-        if warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
+        if mask_pairs.warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
             break
     if partial := [job.case for job, each in zip(jobs, scored, strict=True) if each.is_partial]:
-        log.info("Only partly annotated: %s. %s", listed(partial), PARTLY_SCORED)
+        log.info("Only partly annotated: %s. %s", listed(partial), segmentation.PARTLY_SCORED)
     rows = [row for each in scored for row in each.rows]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     if "qu_score" in columns:
@@ -171,9 +163,8 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         log.warning("Scored as complete failures, as they have no prediction: %s", listed(missing))
     scoring = replace(scoring, scheme=scoring.scheme or site.scheme)
     if (references / PREPARATION_FILE).is_file():
-        populations = {
-            s.name: s.info.population for case in read_index(references)[1] for s in case
-        }
+        samples = [sample for case in read_index(references)[1] for sample in case]
+        populations = {sample.name: sample.info.population for sample in samples}
         if has_cavities(references):
             scoring = replace(scoring, has_cavities=True)
     else:
@@ -183,21 +174,15 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         # No score here depends on the patients.
         infos = read_cohort([references], list(paths), scoring.task, population, [DATED_NAMES])
         populations = {info.case: info.population for info in infos}
-    jobs = [
-        _Job(
-            case,
-            path,
-            paired.get(case),
-            scoring.population or populations.get(case, DEFAULT_POPULATION),
-            scoring,
-        )
-        for case, path in paths.items()
-    ]
+    jobs = []
+    for case, path in paths.items():
+        population = scoring.population or populations.get(case, DEFAULT_POPULATION)
+        jobs.append(_Job(case, path, paired.get(case), population, scoring))
     return jobs, unpaired
 
 
 def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
-    """In order. Scoring is many short NumPy calls, so threads would queue for Python."""
+    """Score in order, in processes: threads would queue for Python between short NumPy calls."""
     count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
     pool = forked_pool(count) or ThreadPoolExecutor(count)
     try:
@@ -216,7 +201,7 @@ def _scored_or_refused(job: _Job) -> _Scored | InputError:
 
 def _scored(job: _Job) -> _Scored:
     reference, task = job.scoring.read_reference(job.reference), job.scoring.task
-    grid, (true,) = reference.grid, cropped(reference)
+    grid, (true,) = reference.grid, mask_pairs.cropped(reference)
     scored = _Scored([], grid.spacing_mm, [reference.scheme], no_overlaps(task))
     labels: Array | str = MISSING
     filtered: dict[str, dict[str, float]] = {}
@@ -224,20 +209,23 @@ def _scored(job: _Job) -> _Scored:
         try:
             mask = job.scoring.read_prediction(job.prediction, job.reference, reference)
         except InputError as error:
-            if not (Path(error.source).is_relative_to(job.prediction) and is_unreadable(error)):
+            if not (
+                Path(error.source).is_relative_to(job.prediction)
+                and mask_pairs.is_unreadable(error)
+            ):
                 raise
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             labels = UNREADABLE
         else:
-            true, labels = cropped(reference, mask)
+            true, labels = mask_pairs.cropped(reference, mask)
             schemes = [reference.scheme, mask.scheme]
             scored = replace(scored, schemes=schemes, overlaps=label_overlaps(true, labels, task))
             if task.is_brats:
-                filtered, scale = qu_brats_scores(
+                filtered, scale = mask_pairs.qu_brats_scores(
                     job.reference, reference, job.prediction, mask, job.scoring.allow
                 )
                 scored = replace(scored, map_scale=scale)
-    by_region = scores_for_tables(
+    by_region = segmentation.scores_for_tables(
         true,
         labels,
         spacing_mm=grid.spacing_mm,
@@ -247,7 +235,7 @@ def _scored(job: _Job) -> _Scored:
         task=task,
     )
     if reference.ignored:
-        by_region = {region: by_voxels_alone(own) for region, own in by_region.items()}
+        by_region = {region: segmentation.by_voxels_alone(own) for region, own in by_region.items()}
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
         {"case": job.case, "region": region, "status": scores["status"], **scores}
@@ -258,7 +246,7 @@ def _scored(job: _Job) -> _Scored:
 
 
 def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]) -> None:
-    """Where the names leave doubt, the masks must bear the pairs out."""
+    """Stop unless the masks bear out those pairs that the names leave unsure."""
     loose = [
         (job, each.overlaps)
         for job, each in read
@@ -275,24 +263,26 @@ def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]
         )
 
 
-def _require_one_guess(jobs: Sequence[_Job], scored: Sequence[_Scored], side: int) -> None:
-    """Where other files enhance in 3, a 4 is more likely a cavity than that label's older value."""
+def _require_one_inferred_scheme(
+    jobs: Sequence[_Job], scored: Sequence[_Scored], side: int
+) -> None:
+    """Stop where some files enhance in 3 and others in 4, which is then more likely a cavity."""
     volume = ("reference_volume_mm3", "predicted_volume_mm3")[side]
-    guessed = {
+    inferred = {
         each.schemes[side].name: path
         for job, each in zip(jobs, scored, strict=True)
         if (path := (job.reference, job.prediction)[side]) and not schemes_of_edition(path)
         if each.rows[BRATS.regions.index(ENHANCING_TUMOUR)][volume]
         and not each.schemes[side].source
     }
-    if BRATS2021.name in guessed and BRATS2023.name in guessed:
-        cause = f"it has the label 4 where {guessed[BRATS2023.name]} has 3, so 4 is ambiguous."
+    if BRATS2021.name in inferred and BRATS2023.name in inferred:
+        cause = f"it has the label 4 where {inferred[BRATS2023.name]} has 3, so 4 is ambiguous."
         fix = f"Give {('--scheme', '--pred-scheme')[side]}, and number all masks alike."
-        raise InputError(guessed[BRATS2021.name], cause, fix)
+        raise InputError(inferred[BRATS2021.name], cause, fix)
 
 
 def _penalise_without_maps(rows: Sequence[dict[str, Any]]) -> None:
-    """Or leaving out a bad case's files would raise the mean."""
+    """Give cases without maps the worst scores, or leaving out a bad one's would raise the mean."""
     lacking = [row for row in rows if "qu_score" not in row]
     for row in lacking:
         row |= WORST_SCORES

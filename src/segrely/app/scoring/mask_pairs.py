@@ -1,27 +1,24 @@
-"""One mask file against another."""
+"""Scoring one mask file against another, with the QU-BraTS maps that may lie beside it."""
 
 import logging
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from segrely.app.scoring.qu_files import qu_brats_scores, require_one_scale
-from segrely.core.cases.case_files import (
-    DEFAULT_POPULATION,
-    REFERENCE,
-    CaseFiles,
-    population_of,
-    review_lesion_rule,
-)
+import numpy as np
+
+from segrely.core.cases import case_files
 from segrely.core.cases.quality import OWN_MANIFEST, reference_warnings, refusals
 from segrely.core.cases.structure_folders import require_label_map
 from segrely.core.errors import InputError, raise_together
-from segrely.core.image.boxes import box_around
-from segrely.core.image.formats import image_stem, is_folder_of_images, read_grid, read_occupied
+from segrely.core.image import formats
+from segrely.core.image.boxes import Crop, box_around
 from segrely.core.image.headers import VoxelSizeError
 from segrely.core.image.volume import Array, Spacing, require_same_grid
 from segrely.core.runtime.files import parse_json, read_text
-from segrely.core.task.brats import BRATS
+from segrely.core.task import schemes
+from segrely.core.task.brats import BRATS, QU_ENDINGS
 from segrely.core.task.datasets import DATASET_FILE, folder_of_cases
 from segrely.core.task.labels import (
     LabelMap,
@@ -29,81 +26,55 @@ from segrely.core.task.labels import (
     read_label_map,
     schemes_of_segments,
 )
-from segrely.core.task.schemes import (
-    BRATS2021,
-    BRATS2023,
-    BRATS2024,
-    Scheme,
-    scheme_under,
-    schemes_of_edition,
-)
+from segrely.core.task.schemes import BRATS2021, BRATS2023, BRATS2024, Scheme
 from segrely.core.task.task import Task, annotated
-from segrely.metrics.scores.plausibility import (
-    has_core_alone,
-    label_overlaps,
-    relabelling_hint,
-    shows_other_labels,
-)
-from segrely.metrics.scores.segmentation import (
-    CONVENTIONS,
-    PARTLY_SCORED,
-    ByRegion,
-    by_voxels_alone,
-    segmentation_scores,
-)
-from segrely.schemas.parameters import UNFIT_LABELS, VOXEL_UNITS
+from segrely.metrics.scores import plausibility, segmentation
+from segrely.metrics.scores.qu_brats import THRESHOLDS, qu_brats
+from segrely.metrics.scores.segmentation import ByRegion
+from segrely.schemas.parameters import MAP_SCALE, UNFIT_LABELS, VOXEL_UNITS
 from segrely.schemas.predictions.folder import DECLARATION, declared_scheme
 
-# MERGED lone_reference:
-# Checking a reference that is given as a file, and so belongs to no cohort.
-
-
-def require_usable_reference(files: CaseFiles, prediction: Path) -> None:
-    """The `site.yaml` in its folder, or else in the one above, may accept a finding."""
-    path = files.reference
-    is_apart = path.absolute().parent != prediction.absolute().parent
-    if warnings := reference_warnings(files, by_folder=is_apart):
-        # Only now, so that two plain files are scored without a schema's validator.
-        from segrely.schemas.cohort.site_files import accepted_in
-
-        errors = refusals({path.name: warnings}, accepted_in(*path.absolute().parents[:2]))
-        for error in errors:
-            error.fix += " For one file, that is read in its folder, or in the one above."
-        raise_together(path, errors)
-
-
 _USUAL = (BRATS2023, BRATS2021)
+_BRAIN_ENDINGS = ("_brainmask", "_brain_mask", "-brainmask", "_t1", "-t1n")
+# How far the maps of one case reach.
+_FRACTIONS, _LOW, _PERCENT = "fractions", "low", "percent"
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """The options of `score`. None is inferred."""
+    """The options of `score`, and how they read its files. What is None is inferred."""
 
     convention: str
     population: str | None
     scheme: Scheme | None
     pred_scheme: Scheme | None
     task: Task
-    # Of prepared references, whose names no longer tell it.
+    # Of prepared references, whose names do not tell it.
     has_cavities: bool = False
     allow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, known in (("convention", CONVENTIONS), ("population", BRATS.lesion_rules)):
+        choices = {"convention": segmentation.CONVENTIONS, "population": BRATS.lesion_rules}
+        for name, known in choices.items():
             if getattr(self, name) not in (None, *known):
                 cause = f"{getattr(self, name)!r} is unknown."
                 raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
 
     def read_reference(self, path: Path) -> LabelMap:
-        candidates = _candidates(path, scheme_under(self.task, self.scheme))
+        """Read a reference, which may be only partly annotated."""
+        if declared := schemes.scheme_under(self.task, self.scheme):
+            candidates: tuple[Scheme, ...] = (declared,)
+        else:  # Where no edition is named, a 4 without a 3 is all that speaks against brats2023.
+            candidates = described_schemes(path) or schemes.schemes_of_edition(path) or _USUAL
         return read_label_map(path, candidates, option="--scheme", may_be_partial=True)
 
     def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
         """Read a mask, without the voxels that its reference ignores."""
-        likely = reference.scheme, *schemes_of_edition(reference_path)
-        given = self.pred_scheme and scheme_under(self.task, self.pred_scheme, "--pred-scheme")
+        likely = reference.scheme, *schemes.schemes_of_edition(reference_path)
+        given = self.pred_scheme
+        given = given and schemes.scheme_under(self.task, given, "--pred-scheme")
         if _is_own(path) and not (path.parent / DECLARATION).exists():
             given = None  # The option was meant for `predict`, which has already applied it.
         declared = given or declared_scheme(folder_of_cases(path), self.task)
@@ -116,10 +87,11 @@ class Scoring:
     def require_fitting(
         self, source: Path, pair: tuple[Path, Path], overlaps: Array, scheme: Scheme
     ) -> None:
-        """`overlaps` are those of `source`: the prediction of `pair`, or its whole folder."""
+        """Check labels by the `overlaps` of `source`: the prediction of `pair`, or its folder."""
         reference, path = pair
         # Some tumours are all core. References of a known scheme are then no binary masks.
-        is_core = has_core_alone(overlaps) and (self.scheme or schemes_of_edition(reference))
+        is_known = self.scheme or schemes.schemes_of_edition(reference)
+        is_core = plausibility.has_core_alone(overlaps) and is_known
         if not (is_core or is_vouched_for(folder_of_cases(path), self.pred_scheme)):
             is_declared = _is_own(path) or scheme.source is not None
             require_fitting_labels(source, overlaps, scheme, self.allow, is_declared=is_declared)
@@ -134,33 +106,34 @@ def may_tell_task(folders: Sequence[Path]) -> bool:
 
 
 def cropped(*maps: LabelMap) -> list[Array]:
-    """All that scoring needs of them."""
+    """Crop label maps to the one box that holds all their labels."""
     box = box_around(each.crop.box for each in maps)
     return [each.crop.within(box) for each in maps]
 
 
 def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) -> ByRegion:
-    task = scoring.task
-    for path in (reference_path, prediction_path):
+    """Score one mask against its reference, by region."""
+    task, paths = scoring.task, (reference_path, prediction_path)
+    for path in paths:
         require_label_map(path, task)
     reference = scoring.read_reference(reference_path)
     # A name without a number, such as `seg`, leaves the case's name to its folder.
     is_named = any(map(str.isdecimal, reference_path.name))
     case = reference_path.name if is_named else reference_path.absolute().parent.name
-    require_usable_reference(CaseFiles(case, {REFERENCE: reference_path}, task), prediction_path)
+    files = case_files.CaseFiles(case, {case_files.REFERENCE: reference_path}, task)
+    _require_usable_reference(files, prediction_path)
     prediction = scoring.read_prediction(prediction_path, reference_path, reference)
     grid, crops = reference.grid, cropped(reference, prediction)
-    population = scoring.population or population_of(case) or DEFAULT_POPULATION
-    if task.has_populations and not (scoring.population or population_of(case)):
-        review_lesion_rule(reference_path.parent, [case])
+    known = scoring.population or case_files.population_of(case)
+    population = known or case_files.DEFAULT_POPULATION
+    if task.has_populations and not known:
+        case_files.review_lesion_rule(reference_path.parent, [case])
     if task.has_schemes:
         log.info("Label schemes: reference %s, prediction %s", reference.scheme, prediction.scheme)
-    overlaps = label_overlaps(crops[0], crops[1], task)
-    scoring.require_fitting(
-        prediction_path, (reference_path, prediction_path), overlaps, prediction.scheme
-    )
+    overlaps = plausibility.label_overlaps(crops[0], crops[1], task)
+    scoring.require_fitting(prediction_path, paths, overlaps, prediction.scheme)
     warn_of_spacing(reference_path, grid.spacing_mm, scoring.convention)
-    scores = segmentation_scores(
+    scores = segmentation.segmentation_scores(
         *crops,
         spacing_mm=grid.spacing_mm,
         image_shape=grid.shape,
@@ -169,8 +142,8 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         task=task,
     )
     if reference.ignored:
-        log.info("%s: it is only partly annotated. %s", reference_path, PARTLY_SCORED)
-        scores = {region: by_voxels_alone(own) for region, own in scores.items()}
+        log.info("%s: it is only partly annotated. %s", reference_path, segmentation.PARTLY_SCORED)
+        scores = {region: segmentation.by_voxels_alone(own) for region, own in scores.items()}
     if not task.is_brats:
         return scores
     filtered, scale = qu_brats_scores(
@@ -183,12 +156,26 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
     }
 
 
+def _require_usable_reference(files: case_files.CaseFiles, prediction: Path) -> None:
+    """Check a reference of no cohort. A `site.yaml` beside or above it may accept a finding."""
+    path = files.reference
+    is_apart = path.absolute().parent != prediction.absolute().parent
+    if warnings := reference_warnings(files, by_folder=is_apart):
+        # Only now, so that two plain files are scored without a schema's validator.
+        from segrely.schemas.cohort.site_files import accepted_in
+
+        errors = refusals({path.name: warnings}, accepted_in(*path.absolute().parents[:2]))
+        for error in errors:
+            error.fix += " For one file, that is read in its folder, or in the one above."
+        raise_together(path, errors)
+
+
 def is_unreadable(error: InputError) -> bool:
     """Whether the error is about a damaged file, and not one with the wrong grid or values."""
-    if is_folder_of_images(Path(error.source)):
+    if formats.is_folder_of_images(Path(error.source)):
         return False
     try:
-        read_occupied(Path(error.source))
+        formats.read_occupied(Path(error.source))
     except VoxelSizeError:
         return False
     except InputError:
@@ -197,17 +184,18 @@ def is_unreadable(error: InputError) -> bool:
 
 
 def warn_of_labels(source: Path | str, overlaps: Array, scheme: Scheme) -> None:
-    if hint := relabelling_hint(overlaps, scheme):
+    """Warn where the masks would fit their references better under other labels."""
+    if hint := plausibility.relabelling_hint(overlaps, scheme):
         log.warning("%s: %s", source, hint)
 
 
 def require_held_out(folder: Path, masks: Sequence[Path | None]) -> None:
-    """Not through the manifest's record, so that `score` starts without pydantic."""
+    """Refuse the masks of training cases. It reads plain JSON, so `score` needs no pydantic."""
     if not (path := folder / OWN_MANIFEST).is_file():
         return
     manifest = parse_json(path, fix="Predict again.")
     marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
-    names = {image_stem(mask.name) for mask in masks if mask}
+    names = {formats.image_stem(mask.name) for mask in masks if mask}
     if seen := sorted(names & set(map(str, marked)) if isinstance(marked, list) else (), key=str):
         raise InputError(
             folder,
@@ -233,12 +221,14 @@ def require_fitting_labels(
     *,
     is_declared: bool = True,
 ) -> None:
-    """Stops where the masks find the anatomy, and call it something else than the references."""
-    if UNFIT_LABELS in allow or not shows_other_labels(overlaps, scheme, is_declared=is_declared):
+    """Stop where the masks find the anatomy, and call it something else than the references."""
+    if UNFIT_LABELS in allow or not plausibility.shows_other_labels(
+        overlaps, scheme, is_declared=is_declared
+    ):
         return
     raise InputError(
         source,
-        f"its labels do not fit the references: {relabelling_hint(overlaps, scheme)}",
+        f"its labels do not fit the references: {plausibility.relabelling_hint(overlaps, scheme)}",
         "Say what the labels mean: --pred-scheme for the model's, --scheme for the references'. "
         f"If both are read rightly, give --allow {UNFIT_LABELS}; under MedPerf, that is `allow: "
         f"[{UNFIT_LABELS}]` in the metrics' parameters.",
@@ -246,7 +236,7 @@ def require_fitting_labels(
 
 
 def warn_of_spacing(source: Path, spacing_mm: Spacing, convention: str) -> bool:
-    """Returns whether it warned. `score` names no unit, and gives what the convention defines."""
+    """Warn where the convention's distances are no millimetres. Returns whether it warned."""
     if quirk := _quirk_of(convention, spacing_mm):
         log.warning("%s: %s. For millimetres, use brats2023.", source, quirk)
     return bool(quirk)
@@ -255,9 +245,9 @@ def warn_of_spacing(source: Path, spacing_mm: Spacing, convention: str) -> bool:
 def require_millimetres(
     references: Iterable[Path], convention: str, allow: Collection[str]
 ) -> None:
-    """For results, whose reports and tables give every distance as millimetres."""
+    """Refuse a convention whose distances are no millimetres, as reports and tables call them."""
     for path in () if VOXEL_UNITS in allow else references:
-        if quirk := _quirk_of(convention, read_grid(path).reoriented("LPS").spacing_mm):
+        if quirk := _quirk_of(convention, formats.read_grid(path).reoriented("LPS").spacing_mm):
             raise InputError(
                 path,
                 f"{quirk}, so the report's distances would be no millimetres.",
@@ -284,19 +274,12 @@ def _is_own(path: Path) -> bool:
     return (path.parent / OWN_MANIFEST).is_file()
 
 
-def _candidates(path: Path, declared: Scheme | None) -> tuple[Scheme, ...]:
-    """Where the name tells no edition, a 4 without a 3 is all that speaks against brats2023."""
-    return (
-        (declared,) if declared else described_schemes(path) or schemes_of_edition(path) or _USUAL
-    )
-
-
 def _prediction_candidates(path: Path, of_reference: tuple[Scheme, ...]) -> tuple[Scheme, ...]:
     if _is_own(path):
         return (BRATS2023,)  # `segrely predict` wrote it, whatever the case's edition.
     if by_segments := schemes_of_segments(path):
         return by_segments
-    own, source = schemes_of_edition(path), of_reference[0].source
+    own, source = schemes.schemes_of_edition(path), of_reference[0].source
     if source and source.name == DATASET_FILE:
         # A model may have learnt these labels, or write those of the edition.
         return of_reference[0], *(own or _USUAL)
@@ -306,3 +289,72 @@ def _prediction_candidates(path: Path, of_reference: tuple[Scheme, ...]) -> tupl
         return (*own, *(scheme for scheme in _USUAL if scheme not in own))
     # Beside such a reference, a 4 may be a cavity or oedema.
     return tuple({scheme.name: scheme for scheme in (BRATS2023, *of_reference)}.values())
+
+
+def qu_brats_scores(
+    reference_path: Path,
+    reference: LabelMap,
+    prediction_path: Path,
+    prediction: LabelMap,
+    allow: Collection[str],
+) -> tuple[dict[str, dict[str, float]], str | None]:
+    """Score the maps beside a prediction, if any: one from 0 to 100 for each region.
+
+    Returns the scores by region, and the maps' scale.
+    """
+    stem = formats.image_stem(prediction_path.name) or prediction_path.name
+    folder = prediction_path.parent
+    maps = {region: formats.image_named(folder, stem + end) for region, end in QU_ENDINGS.items()}
+    if not any(maps.values()):
+        return {}, None
+    case = re.sub(r"(?i)[-_](seg|gt)$", "", formats.image_stem(reference_path.name) or "")
+    beside = (formats.image_named(reference_path.parent, case + end) for end in _BRAIN_ENDINGS)
+    if (brain_path := next(filter(None, beside), None)) is None:
+        raise InputError(
+            reference_path,
+            f"{prediction_path} has uncertainty maps, whose QU-BraTS score needs a brain mask.",
+            f"Put {case}_t1.nii.gz or {case}_brainmask.nii.gz beside it.",
+        )
+
+    def read(path: Path) -> Array:
+        volume = formats.read_volume(path)
+        require_same_grid(path, volume.grid, reference_path, reference.grid)
+        return volume.reoriented("LPS").values()
+
+    brain = annotated(Crop(read(brain_path) > 0), reference.ignored).values
+    scores, values = {}, {}
+    for region, path in maps.items():
+        if path is None:
+            lacking = prediction_path.with_name(f"{stem}{QU_ENDINGS[region]}.nii.gz")
+            raise InputError(lacking, "it is missing.", "Give all three uncertainty maps, or none.")
+        values[region] = read(path)
+    scale = None if MAP_SCALE in allow else _scale_of(values.values())
+    for region, stored in values.items():
+        uncertainty = np.round(100 * stored.astype(float), 4) if scale == _FRACTIONS else stored
+        masks = [BRATS.mask(labels.volume().stored, region) for labels in (reference, prediction)]
+        try:
+            scores[region] = qu_brats(masks[0], masks[1], uncertainty, brain)
+        except ValueError as error:
+            fix = "Scale it from 0 (certain) to 100."
+            raise InputError(str(maps[region]), f"{error}.", fix) from error
+    return scores, scale
+
+
+def require_one_scale(folder: Path, scales: set[str | None]) -> None:
+    """Refuse maps of unclear scale: all nearly certain, or only some of them fractions."""
+    if scales >= {_FRACTIONS, _PERCENT}:
+        cause = "some of its uncertainty maps run from 0 to 1, and others to 100."
+    elif _LOW in scales and _PERCENT not in scales:
+        cause = f"its uncertainty maps end at {THRESHOLDS[1]:g} or less, so all count as certain."
+    else:
+        return
+    fix = f"Scale them from 0 to 100. To take them as they are, give --allow {MAP_SCALE}."
+    raise InputError(folder, cause, fix)
+
+
+def _scale_of(maps: Collection[Array]) -> str | None:
+    """Tell the maps' scale. QU-BraTS asks for whole numbers, so fractions are shares of 100."""
+    highest = max(float(values.max()) for values in maps)
+    if highest <= 1 and any((values % 1).any() for values in maps):
+        return _FRACTIONS
+    return _PERCENT if highest > THRESHOLDS[1] else _LOW if highest else None

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Name:
+    """The name of a case or a file, in the parts by which it is compared."""
+
     tokens: tuple[str, ...]
     # The year that follows "BraTS", as two digits.
     edition: str
@@ -34,7 +36,7 @@ class _Name:
 def pair_files(
     references: Mapping[str, Path], predictions: Sequence[Path], root: Path | None = None
 ) -> tuple[dict[str, Path], list[Path]]:
-    """Each case's prediction, if it has one, and the predictions that belong to no case.
+    """Find each case's prediction, if it has one, and the predictions that belong to no case.
 
     Equal names pair, whatever their separators, words such as `seg`, and what all predictions add
     at either end. Other names pair by their numbers, unless their words name another case.
@@ -109,13 +111,11 @@ def _name_of(path: Path) -> _Name:
 
 
 def _common_length(names: Sequence[tuple[str, ...]]) -> int:
-    return sum(
-        1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*names, strict=False))
-    )
+    return len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*names, strict=False))))
 
 
 def _trimmed(tokens: tuple[str, ...], front: int, back: int) -> list[tuple[str, ...]]:
-    """Without up to so many tokens at each end. Bare numbers stay: they may be a time point."""
+    """Cut up to so many tokens off each end. Bare numbers stay: they may be a time point."""
     count = len(tokens)
     starts = [0, *(n for n in range(1, front + 1) if not tokens[0].isdecimal())]
     stops = [count, *(n for n in range(count - back, count) if not tokens[n].isdecimal())]

@@ -9,7 +9,7 @@ _MOST_COLUMNS = 7
 
 
 def as_json(scores: dict[str, Any]) -> str:
-    """What is undefined or infinite is null."""
+    """Write scores as JSON, without their rows. What is undefined or infinite is null."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, dict):
@@ -20,6 +20,7 @@ def as_json(scores: dict[str, Any]) -> str:
 
 
 def as_table(scores: dict[str, Any]) -> str:
+    """Write the scores of two files, or the summary of two folders, as a table."""
     if "summary" not in scores:
         first = next(iter(scores.values()))
         names = [name for name in first if name != "convention"]
@@ -48,7 +49,7 @@ def _number(value: object) -> str:
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    """Many regions get a row each, with the first few scores."""
+    """Align the columns. Many regions get a row each, with the first few scores."""
     if len(rows[0]) > _MOST_COLUMNS:
         rows = list(zip(*rows[: _MOST_COLUMNS - 2], strict=True))
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))

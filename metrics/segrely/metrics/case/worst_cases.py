@@ -1,8 +1,9 @@
-"""The worst cases: choosing a slice of each sample, and keeping the few that the page shows."""
+"""Choosing the few worst cases that the report and its viewer show, and a slice of each."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +35,8 @@ NO_SLICE = Slice(0, 1.0, {}, np.empty(0), np.empty(0), None, None)
 
 @dataclass(frozen=True, eq=False)
 class CaseSnapshot:
+    """A sample's Dice by region beside that of its clean scans, and its worst slice."""
+
     case: str
     condition: str
     predictor: str
@@ -43,17 +46,33 @@ class CaseSnapshot:
 
     @property
     def mean_dice(self) -> float:
+        """The mean Dice over the regions."""
         return fmean(self.dice.values())
 
     @property
     def clean_mean_dice(self) -> float:
+        """The mean Dice of the case's clean scans."""
         return fmean(self.clean_dice.values())
+
+
+class Rank(NamedTuple):
+    """How bad a case is, for the viewer. Less is worse, and `case` breaks ties."""
+
+    mean_dice: float
+    # 0 with the uncertainty of its surest failure, or else 1 with its largest change in Dice.
+    failure: tuple[int, float]
+    # The condition of that.
+    condition: str
+    case: str
+
+
+_Ranked = TypeVar("_Ranked", CaseSnapshot, Rank)
 
 
 def worst_slice(
     reference: Crop, grid: Grid, prediction: Prediction, scans: Mapping[str, Crop]
 ) -> Slice:
-    """The slice with the most wrong labels; on a tie, the one with the most labelled voxels."""
+    """Cut the slice with the most wrong labels; on a tie, the one with the most labelled voxels."""
     masks = reference.trimmed(), prediction.labels.trimmed()
     box = box_around([m.box for m in masks if m.values.any()] or [(slice(0, 1),) * 3])
     true, predicted = (mask.within(box) for mask in masks)
@@ -67,7 +86,7 @@ def worst_slice(
         return crop.within((rows, columns, plane[2]))[:, :, 0].copy()
 
     maps = (prediction.at_slice(index) if prediction.at_slice else prediction).maps
-    doubt = [as_fractions(stored_uncertainty(cut(each))) for each in maps[0].values()]
+    uncertainty = [as_fractions(stored_uncertainty(cut(each))) for each in maps[0].values()]
     spread = [as_fractions(cut(each)) for each in maps[1].values()]
     return Slice(
         index=index,
@@ -75,31 +94,46 @@ def worst_slice(
         scans={channel: cut(scan) for channel, scan in scans.items()},
         reference=cut(reference),
         prediction=cut(prediction.labels),
-        uncertainty=_largest(doubt),
-        deviation=_largest(spread),
+        uncertainty=np.max(uncertainty, axis=0) if uncertainty else None,
+        deviation=np.max(spread, axis=0) if spread else None,
     )
 
 
-def _largest(maps: Sequence[Array]) -> Array | None:
-    return np.max(maps, axis=0) if maps else None
-
-
 def lowest_on_clean(snapshots: Sequence[CaseSnapshot]) -> list[CaseSnapshot]:
-    clean = [snapshot for snapshot in snapshots if snapshot.condition == CLEAN.name]
-    return sorted(clean, key=lambda snapshot: (snapshot.mean_dice, snapshot.case))[:SHOWN_PER_LIST]
+    """Choose the clean samples with the lowest Dice."""
+    return _lowest([snapshot for snapshot in snapshots if snapshot.condition == CLEAN.name])
 
 
 def largest_falls(snapshots: Sequence[CaseSnapshot]) -> list[CaseSnapshot]:
-    """At most one corruption of each case."""
+    """Choose the corrupted samples whose Dice fell most, at most one of each case."""
     fell = [snapshot for snapshot in snapshots if snapshot.mean_dice < snapshot.clean_mean_dice]
     by_case: dict[str, CaseSnapshot] = {}
-    for snapshot in sorted(
-        fell, key=lambda e: (e.mean_dice - e.clean_mean_dice, e.case, e.condition)
-    ):
+    fell.sort(key=lambda each: (each.mean_dice - each.clean_mean_dice, each.case, each.condition))
+    for snapshot in fell:
         by_case.setdefault(snapshot.case, snapshot)
     return list(by_case.values())[:SHOWN_PER_LIST]
 
 
 def select_worst_cases(snapshots: Sequence[CaseSnapshot]) -> list[CaseSnapshot]:
-    """Apply this as cases finish, so that memory does not grow with the cohort."""
+    """Keep the snapshots that the report may yet show, so that memory does not grow with cases."""
     return lowest_on_clean(snapshots) + largest_falls(snapshots)
+
+
+def in_the_running(ranks: Sequence[Rank]) -> set[Rank]:
+    """Keep the ranks that the viewer may yet show, whatever further cases come."""
+    return {*_lowest(ranks), *_by_failure(ranks)[: 2 * SHOWN_PER_LIST]}
+
+
+def shown_cases(ranks: Sequence[Rank]) -> tuple[list[Rank], list[Rank]]:
+    """Choose for the viewer: the lowest Dice, then the surest failures or the largest falls."""
+    lowest = _lowest(ranks)
+    others = [rank for rank in _by_failure(ranks) if rank not in lowest and rank.failure < (1, 0)]
+    return lowest, others[:SHOWN_PER_LIST]
+
+
+def _lowest(cases: Sequence[_Ranked]) -> list[_Ranked]:
+    return sorted(cases, key=lambda each: (each.mean_dice, each.case))[:SHOWN_PER_LIST]
+
+
+def _by_failure(ranks: Sequence[Rank]) -> list[Rank]:
+    return sorted(ranks, key=lambda rank: (rank.failure, rank.mean_dice, rank.case))
