@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from segrely.core.image.boxes import Crop
-from segrely.metrics.case.snapshots import (
+from segrely.metrics.case.worst_cases import (
     CaseSnapshot,
     largest_falls,
     lowest_on_clean,

@@ -45,7 +45,7 @@ def test_predictions_for_a_deleted_site_are_scored_as_before(has_maps):
 
 def test_a_site_of_the_new_corruptions_is_told_the_line_that_it_needs():
     app.prepare("raw", out="new", study="study.yaml", workers=1)
-    with pytest.raises(app.InputError, match=r"(?s)older segrely.*`corruptions_version: 1`"):
+    with pytest.raises(app.InputError, match=r"(?s)numbered samples.*`corruptions_version: 1`"):
         evaluate()
 
 
@@ -68,7 +68,7 @@ def test_another_cohort_of_that_size_is_not_paired(has_maps, cause, change):
 def test_a_cohort_of_another_size_is_told_so():
     shutil.rmtree("raw/Phantom-00004")
     prepare()
-    with pytest.raises(app.InputError, match=r"older segrely.*another number of cases"):
+    with pytest.raises(app.InputError, match=r"numbered samples.*another number of cases"):
         evaluate()
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 import pandas as pd
 
-from segrely.metrics.case.snapshots import CaseSnapshot, largest_falls, lowest_on_clean
+from segrely.metrics.case.worst_cases import CaseSnapshot, largest_falls, lowest_on_clean
 from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.disclosure.results_document import CHOICES
 from segrely.metrics.pooling.judging import Judgement

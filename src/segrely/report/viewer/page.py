@@ -12,7 +12,6 @@ from matplotlib.colors import to_hex
 from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import Task
-from segrely.metrics.case.snapshots import worst_slice
 from segrely.metrics.case.viewer_data import (
     MOST_BOUNDED_REGIONS,
     UNCERTAINTY_STEPS,
@@ -20,6 +19,7 @@ from segrely.metrics.case.viewer_data import (
     unpacked_bytes,
     unpacked_smooth,
 )
+from segrely.metrics.case.worst_cases import worst_slice
 from segrely.report.common.drawing import data_uri, saved
 from segrely.report.common.rendering import rendered
 from segrely.report.common.wording import predictor_name, region_title

@@ -16,7 +16,7 @@ from scipy import ndimage
 from segrely.core.image.foreground import CroppedScans
 from segrely.core.image.volume import Array, Volume
 from segrely.core.task.task import CT, CT_WINDOW_HU, LARGEST_LABEL, Task
-from segrely.metrics.case.snapshots import Slice
+from segrely.metrics.case.worst_cases import Slice
 from segrely.report.common.drawing import make_legible
 from segrely.report.common.wording import capitalised
 
