@@ -13,11 +13,6 @@ from tests.app import interface
 
 RECORDED = json.loads(Path(__file__).with_name("interface.json").read_text())
 POSITIONAL = "POSITIONAL_OR_KEYWORD"
-# CHANGELOG.md gives the upgrade step for each.
-NEW_DEFAULTS = {
-    ("score", "convention"): None,
-    ("benchmark.register", "description"): "Does a segmentation model know when it is wrong?",
-}
 
 
 @pytest.fixture(scope="module")

@@ -118,7 +118,7 @@ def test_pure_noise_stays_within_the_size():
         )
 
 
-def test_a_case_gets_its_case_once_worse_ones_have_left(tmp_path):
+def test_a_case_is_stored_again_once_worse_ones_have_left(tmp_path):
     references, masks = tmp_path / "references", tmp_path / "masks"
     for folder in (references, masks):
         folder.mkdir()
@@ -138,7 +138,7 @@ def test_a_case_gets_its_case_once_worse_ones_have_left(tmp_path):
         ]
 
     assert shown() == list("012")
-    assert len(list(tmp_path.glob("out/local/.work/*.packed"))) == 6
+    assert len(list(tmp_path.glob("out/local/.work/*.film"))) == 6
     for path in tmp_path.glob("*/case[0-4].nii.gz"):
         path.unlink()
     (masks / "case7.nii.gz").unlink()
@@ -209,7 +209,7 @@ def test_prepared_labels_show_every_scan_beside_their_data_and_else_name_what_th
         assert partial["omissions"][0].startswith("Not available: T1, T2.")
 
 
-def test_a_case_of_an_earlier_form_is_made_again(tmp_path):
+def test_a_case_in_another_format_is_made_again(tmp_path):
     labels = np.ones((3, 3, 3), np.uint8)
     builder = ViewerCaseBuilder(
         "a", GroundTruth(Crop(labels), volume(labels).grid), PRESETS["clean"]
@@ -218,11 +218,11 @@ def test_a_case_of_an_earlier_form_is_made_again(tmp_path):
     store, finished = ViewerStore(tmp_path, ["key"]), {"key": builder.rank()}
     store.offer("key", builder.rank(), builder)
     assert store.lacking(finished) == []
-    with zipfile.ZipFile(tmp_path / "key.packed") as archive:
+    with zipfile.ZipFile(tmp_path / "key.film") as archive:
         rank = archive.read("rank")
-    with zipfile.ZipFile(tmp_path / "key.packed", "w") as archive:
+    with zipfile.ZipFile(tmp_path / "key.film", "w") as archive:
         archive.writestr("rank", rank)
-        archive.writestr("packed", b"")
+        archive.writestr("film", b"")
     assert store.lacking(finished) == ["key"]
 
 

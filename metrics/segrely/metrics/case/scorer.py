@@ -265,9 +265,7 @@ class CaseScorer:
     def _captures(self, statistics: DeferralStatistics) -> dict[str, float]:
         place = self._study.budgets.index(HEADLINE_BUDGET)
         keys = {m: (MEAN, DEFERRAL, s, RAW, VOXEL, RELEVANT) for m, s in CAPTURE_METRICS.items()}
-        return {
-            metric: statistics[key][0, place] for metric, key in keys.items() if key in statistics
-        }
+        return {name: statistics[key][0, place] for name, key in keys.items() if key in statistics}
 
     def _add_stability(self, condition: str, prediction: Prediction | str) -> None:
         """Compare with the clean mask. A missing one is the least stable, as it fails any bound."""
