@@ -18,9 +18,9 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import ALIAS, Origin
 from segrely.core.task.descriptions import task_field
+from segrely.metrics.pooling import federation
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.reading import SiteFile
-from segrely.metrics.recalibration import federation
 from segrely.report.common.guarantees import log_statements, with_statements
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.paper import TABLES_FOLDER
