@@ -11,7 +11,6 @@ from segrely.app.benchmark.kit import KitManifest
 from segrely.app.cluster.settings import ClusterFile
 from segrely.core.task.task import MOST_LABELS, NONZERO, WHOLE_IMAGE
 from segrely.metrics.decisions import deferral_statistics, failures, strata, warning
-from segrely.metrics.decisions import strata as sensitivity
 from segrely.metrics.disclosure.results_document import CHOICES, COHORT_CHECK_BITS, OUTGOING_CHOICES
 from segrely.schemas import conditions, predictors
 from segrely.schemas.cohort.site_files import POPULATIONS, Site
@@ -86,7 +85,7 @@ NAMES = {
     **conditions.NAME_SCHEMAS,
     "domain": one_of(deferral_statistics.RELEVANT, deferral_statistics.NEAR_PREDICTION),
     "scope": one_of(deferral_statistics.EACH_CASE, deferral_statistics.SITE),
-    "unit": one_of(*sensitivity.SETTINGS["unit"]),
+    "unit": one_of(*strata.SETTINGS["unit"]),
     "policy": one_of(
         deferral_statistics.RAW,
         deferral_statistics.AWARE,
@@ -97,8 +96,8 @@ NAMES = {
     "signal": one_of(*warning.SIGNAL_COLUMNS, "mutual_information", "none"),
     "stratum": one_of("thin", "boundary", "rest", "raters_differ"),
     "miss_cost": one_of(*map(str, strata.MISS_COSTS)),
-    "factor": one_of(*sensitivity.SETTINGS),
-    "setting": one_of(*(name for names in sensitivity.SETTINGS.values() for name in names)),
+    "factor": one_of(*strata.SETTINGS),
+    "setting": one_of(*(name for names in strata.SETTINGS.values() for name in names)),
     "feature": one_of(*failures.FEATURES),
     "percentile": one_of(*map(str, failures.PERCENTILES)),
     "task": one_of(warning.CORRUPTED, warning.FAILED),
@@ -252,7 +251,7 @@ def schemas() -> dict[str, str]:
         ),
         **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
     )
-    # Earlier versions lack these.
+    # Format versions before 3 may lack these.
     later = ("strength", "baseline")
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):

@@ -3,6 +3,7 @@ import pytest
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.schemas.cohort.site_files import read_cohort, read_site
+from segrely.schemas.documents import parse_yaml
 from segrely.schemas.tables import read_table, write_table
 
 
@@ -102,3 +103,15 @@ def test_site_yaml_as_an_editor_saves_it(tmp_path):
     (tmp_path / "site.yaml.txt").write_text(text, "utf-8")
     site = read_site(tmp_path, task=BRATS)
     assert (site.scheme.name, site.min_cases, site.skip_bad) == ("msd", 7, True)
+
+
+def test_only_the_files_that_people_write_are_repaired(tmp_path):
+    table, document = tmp_path / "a.csv", tmp_path / "a.yaml"
+    table.write_text("case;fold\nA;1\n")
+    for by_people in ({"is_user_written": True}, {"may_be_resaved": True}):
+        assert read_table(table, ["case"], **by_people) == [{"case": "A", "fold": "1"}]
+    with pytest.raises(InputError, match="no line names the columns"):
+        read_table(table, ["case"])
+    document.write_text("name: \u201ca\u201d", "utf-8")
+    assert parse_yaml(document, 100, is_user_written=True) == {"name": "a"}
+    assert parse_yaml(document, 100) == {"name": "\u201ca\u201d"}

@@ -48,11 +48,7 @@ CORRUPTION_KINDS = {
     "blur": Kind("blur", "blurring", "σ in voxels", 10, suits_all_scans=True),
     "gamma": Kind("gamma", "altered contrast", "γ", 10, is_graded=False),
     "rician": Kind(
-        "Rician noise",
-        "the noise of a weak signal",
-        "noise, in SDs",
-        10,
-        is_random=True,
+        "Rician noise", "the noise of a weak signal", "noise, in SDs", 10, is_random=True
     ),
     "motion": Kind("motion", "motion", "mm", 50, is_random=True),
     "ghosting": Kind("ghosting", "ghost images", "share of the signal", 1),
@@ -83,9 +79,7 @@ RANDOM_KINDS = tuple(name for name, kind in CORRUPTION_KINDS.items() if kind.is_
 PER_CASE_KINDS = ("bias", "motion", "spike", "misalign")
 # Their voxels depend on which value stands for no signal. The other kinds only add or rescale.
 FLOOR_KINDS = ("bias", "blur", "rician", "motion", "ghosting", "thick", "misalign")
-_LEVEL_LIMITS = {
-    name: kind.limit for name, kind in CORRUPTION_KINDS.items() if name != MISSING_CHANNEL
-}
+_LEVEL_LIMITS = {name: kind.limit for name, kind in CORRUPTION_KINDS.items() if kind.limit}
 MOST_DRAWS = 20
 # It stands for a CT scan's SD, which tells only how much air is in view.
 CT_SPREAD_HU = 200.0
@@ -102,6 +96,8 @@ NAME_SCHEMAS = {
 
 @dataclass(frozen=True)
 class Condition:
+    """One way in which a study presents each case."""
+
     kind: str
     level: float = 0.0
     draw: int = 1
@@ -110,9 +106,11 @@ class Condition:
 
     @property
     def level_name(self) -> str:
+        """The level, or the missing channel, as the name spells it."""
         return self.role or str(self.level)
 
     def suits(self, task: Task) -> bool:
+        """Whether it makes sense for the task's channels."""
         if self == CLEAN or self.role:
             return self == CLEAN or (self.role in task.roles and len(task.roles) > 1)
         kind = CORRUPTION_KINDS[self.kind]
@@ -120,17 +118,19 @@ class Condition:
 
     @property
     def name(self) -> str:
+        """Its name in files, such as `bias-0.8-draw2`."""
         if self == CLEAN:
             return self.kind
         return f"{self.kind}-{self.level_name}" + (f"-draw{self.draw}" if self.draw > 1 else "")
 
     @property
     def first_draw(self) -> "Condition":
+        """The same corruption with its first random pattern."""
         return replace(self, draw=1)
 
     @property
     def position(self) -> tuple[int, float, int]:
-        """Sorts `clean` first, and then by kind, level and draw."""
+        """A key that sorts `clean` first, and then by kind, level and draw."""
         return ("clean", *CORRUPTION_KINDS).index(self.kind), self.level, self.draw
 
 
@@ -138,6 +138,7 @@ CLEAN = Condition("clean")
 
 
 def parse_condition(name: str, source: Path | str = "condition") -> Condition:
+    """Read a condition from its name. An error names `source`."""
     kind, _, digits = name.strip().lower().partition("-")
     if (kind, digits) == (CLEAN.kind, ""):
         return CLEAN
@@ -161,9 +162,6 @@ def parse_condition(name: str, source: Path | str = "condition") -> Condition:
             f"as blur-0.75, with a level above 0 ({limits}).",
         )
     if not 1 <= draw <= (MOST_DRAWS if kind in RANDOM_KINDS else 1):
-        raise InputError(
-            source,
-            f"there is no draw {draw} of {kind}-{level}.",
-            f"Ask for up to {MOST_DRAWS} draws of a random kind: {', '.join(RANDOM_KINDS)}.",
-        )
+        fix = f"Ask for up to {MOST_DRAWS} draws of a random kind: {', '.join(RANDOM_KINDS)}."
+        raise InputError(source, f"there is no draw {draw} of {kind}-{level}.", fix)
     return Condition(kind, level, draw)

@@ -1,4 +1,4 @@
-"""The cubes' parameter files. That of prep is a study file."""
+"""What users set for a run: the cubes' parameter files, and the values of `--allow`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,18 +16,18 @@ from segrely.schemas.records import Keywords, Record, SchemeName, one_of
 from segrely.schemas.study import Study, StudyFile, study_from_document, task_named_in
 from segrely.schemas.tasks import resolve_task
 
-# MERGED allowances:
 # The values of `--allow`. Each lifts one stop, for a user who means what it guards against.
-
-OF_MODELS = SAME_WEIGHTS, CUSTOM_TRAINER, NO_POSTPROCESSING, LABEL_NAMES, UNRELATED_NAMES = (
-    "same-weights",
-    "custom-trainer",
-    "no-postprocessing",
-    "wrong-label-names",
-    "unrelated-names",
-)
+SAME_WEIGHTS, CUSTOM_TRAINER = "same-weights", "custom-trainer"
+NO_POSTPROCESSING = "no-postprocessing"
+LABEL_NAMES, UNRELATED_NAMES = "wrong-label-names", "unrelated-names"
+OF_MODELS = SAME_WEIGHTS, CUSTOM_TRAINER, NO_POSTPROCESSING, LABEL_NAMES, UNRELATED_NAMES
 OF_SCORES = UNFIT_LABELS, VOXEL_UNITS = "unfit-labels", "voxel-units"
 OF_FILES = LOOSE_PAIRS, MAP_SCALE = "loose-pairs", "map-scale"
+
+_Allowed = tuple[Annotated[str, one_of(*OF_MODELS, *OF_SCORES)], ...]
+_NUMBER_OR_TEXT = Keywords(
+    type=["number", "string"], pattern=r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"
+)
 
 
 def allowed(given: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -37,10 +37,6 @@ def allowed(given: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]
         cause = f"{name!r} is unknown to this command."
         raise InputError("--allow", cause, f"Give {', '.join(known)}.")
     return tuple(name for name in known if name in names)
-
-
-_Allowed = tuple[Annotated[str, one_of(*OF_MODELS, *OF_SCORES)], ...]
-_NUMBER = r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"
 
 
 @dataclass(frozen=True)
@@ -68,9 +64,7 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
     masks_only: bool = False
     pred_scheme: SchemeName = None
     # PyYAML, and so MedPerf, reads 1e-3 as a string.
-    max_cpu_hours: Annotated[float, Ge(0), Keywords(type=["number", "string"], pattern=_NUMBER)] = (
-        2.0
-    )
+    max_cpu_hours: Annotated[float, Ge(0), _NUMBER_OR_TEXT] = 2.0
 
 
 @dataclass(frozen=True)
@@ -96,18 +90,21 @@ class AdapterParameters(Record):
 
 
 def read_model_parameters(path: Path) -> ModelParameters:
+    """Read the model cube's parameters, with the predictors in their usual order."""
     given = read_record(path, ModelParameters)
     return replace(given, predictors=in_order(given.predictors))
 
 
 class MetricsSettings(NamedTuple):
+    """The metrics cube's parameters, resolved."""
+
     study: Study
     pred_scheme: Scheme | None
     allow: tuple[str, ...] = ()
 
 
 def read_metrics_parameters(path: Path, prepared_for: Study) -> MetricsSettings:
-    """Without a preset, the keys that the file lacks take the values that the labels carry."""
+    """Read the metrics cube's parameters. Without a preset, the labels' study fills the gaps."""
     given = read_settings(path, MetricsParameters)
     defaults = {} if "preset" in given else prepared_for.as_document()
     task = resolve_task(named=task_named_in(defaults | given, path), prepared=prepared_for.task)

@@ -34,23 +34,26 @@ class PredictorSettings:
 
 
 def is_predictor(name: str) -> bool:
+    """Whether the name is one of the closed set."""
     return re.fullmatch(PATTERN, name) is not None
 
 
 def kind_of(name: str) -> str:
+    """The name without its mirroring or number of passes."""
     return name.partition("-")[0].removesuffix(MIRRORED)
 
 
 def passes_in(name: str) -> int | None:
+    """The number of passes that the name asks for, if any."""
     return int(name.partition("-")[2] or 0) or None
 
 
 def in_order(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(
-        sorted(set(names), key=lambda n: (_ORDER.index(n.partition("-")[0]), passes_in(n) or 0))
-    )
+    """The distinct names in the order of tables."""
+    by_passes = sorted(set(names), key=lambda name: passes_in(name) or 0)
+    return tuple(sorted(by_passes, key=lambda name: _ORDER.index(name.partition("-")[0])))
 
 
 def primary(names: Iterable[str]) -> str:
-    """The one whose mask is `SAMPLE.nii.gz`: the ensemble where there is one."""
+    """The predictor whose mask is `SAMPLE.nii.gz`: the ensemble where there is one."""
     return min(in_order(names), key=lambda name: kind_of(name) != ENSEMBLE)

@@ -35,12 +35,14 @@ class Strength:
     # Root-mean-square change in the foreground without padding, in its clean SDs. It is the mean
     # over the channels of the kinds that the corruption suits.
     change: float = 0.0
-    # The largest |gain - 1| in the brain. Only a bias field has one.
+    # The largest |gain - 1| in the foreground. Only a bias field has one.
     bias_swing: float | None = None
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One case under one condition: a row of samples.csv."""
+
     name: str
     condition: Condition
     info: CaseInfo
@@ -50,6 +52,8 @@ class Sample:
 
 
 class SiteSettings(TypedDict):
+    """What the metrics need of site.yaml."""
+
     min_cases: Positive
     synthetic: bool
 
@@ -69,12 +73,15 @@ class PreparationFile(Record):
     has_cavities: bool = False
 
     def as_document(self) -> dict[str, Any]:
+        """The file's content, whose version tells whether a low `min_cases` was chosen."""
         is_chosen = self.study["min_cases"] == UNSAFE_MIN_CASES
         return super().as_document() | ({"format_version": _CHOSE_FEW_CASES} if is_chosen else {})
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """What a prepared folder was made with."""
+
     study: Study
     site: SiteSettings
     skipped_cases: int = 0
@@ -83,7 +90,7 @@ class Preparation:
     has_cavities: bool = False
 
     def require_for(self, study: Study, labels: Path) -> Study:
-        """Returns `study`, in the labels' version of the corruptions if it asks for none."""
+        """Give `study` if the labels fit it, in their version of corruptions if it fixes none."""
         study = study.continuing(self.study)
         if study.differs_in_version_alone(self.study):
             version = self.study.corruptions_version
@@ -99,66 +106,65 @@ class Preparation:
                 fix = "Leave out --task, or prepare the cohort again for it."
                 raise disagreement(labels, self.study.task, study.task, "some of its keys", fix)
             names = ", ".join(condition.name for condition in self.study.conditions)
-            raise InputError(
-                labels,
-                f"it was prepared for another study (seed {self.study.seed}; {names}).",
-                "Use that study, or prepare the cohort again with this one.",
-            )
+            cause = f"it was prepared for another study (seed {self.study.seed}; {names})."
+            fix = "Use that study, or prepare the cohort again with this one."
+            raise InputError(labels, cause, fix)
         return study
 
 
 def scan_path(data: Path, sample: str, channel: str) -> Path:
-    """A numbered channel is named as nnU-Net names it."""
+    """Where a sample's channel lies. A numbered one is named as nnU-Net names it."""
     return data / sample / f"{sample}{'_' if channel.isdecimal() else '-'}{channel}.nii.gz"
 
 
 def reference_path(labels: Path, sample: str) -> Path:
+    """Where a sample's reference lies."""
     return labels / f"{sample}-seg.nii.gz"
 
 
 def case_folder(labels: Path, clean_sample: str) -> Path:
+    """The folder of the files that all samples of a case share."""
     return labels / CASES / clean_sample
 
 
 def foreground_path(labels: Path, clean_sample: str) -> Path:
+    """Where a case's foreground mask lies."""
     return case_folder(labels, clean_sample) / "brain.nii.gz"
 
 
 def second_rater_path(labels: Path, clean_sample: str) -> Path:
-    """It exists only for a case that has a second rater."""
+    """Where the second rater's mask lies, for a case that has one."""
     return case_folder(labels, clean_sample) / "second-rater.nii.gz"
 
 
 def display_path(labels: Path, clean_sample: str, channel: str) -> Path:
+    """Where a channel lies as pictures show it."""
     return case_folder(labels, clean_sample) / f"{channel}-display.nii.gz"
 
 
 def is_prepared(labels: Path) -> bool:
-    """Also true of a half-prepared folder, whose corrupted samples must not pass as clean cases."""
+    """Whether `prepare` wrote here, if only half: corrupted samples must not pass as clean."""
     named = (labels / PREPARATION_FILE, labels / SAMPLES_FILE)
     return any(path.exists() for path in named) or any(labels.glob(f"{SAMPLE_GLOB}-seg.nii.gz"))
 
 
 def has_cavities(labels: Path) -> bool:
-    """Whether these are prepared labels of a post-treatment cohort. Release 1 did not record it."""
+    """Whether these are prepared labels of a post-treatment cohort."""
     if not (labels / PREPARATION_FILE).is_file():
         return False
     preparation, cases = read_index(labels)
+    # Version 1 of the format does not record it.
     is_treated = any(is_post_treatment(case[0].info.case) for case in cases)
     return preparation.has_cavities or (is_treated and preparation.study.task.has_schemes)
 
 
 def write_index(labels: Path, preparation: Preparation, samples: Sequence[Sample]) -> None:
-    """Call this last: `preparation.json` says that the folder is complete."""
+    """Write the list of samples. Call this last: preparation.json marks the folder as complete."""
     rows = [
-        {
-            "sample": sample.name,
-            "condition": sample.condition.name,
-            "checksum": sample.checksum,
-            **asdict(sample.info),
-            **asdict(sample.strength),
-        }
-        for sample in sorted(samples, key=lambda sample: sample.name)
+        {"sample": each.name, "condition": each.condition.name, "checksum": each.checksum}
+        | asdict(each.info)
+        | asdict(each.strength)
+        for each in sorted(samples, key=lambda sample: sample.name)
     ]
     write_table(labels / SAMPLES_FILE, _SAMPLE_COLUMNS, rows)
     study = preparation.study
@@ -184,9 +190,8 @@ def read_index(labels: Path) -> tuple[Preparation, list[list[Sample]]]:
     by_case: dict[str, list[Sample]] = {}
     for sample in sorted(samples, key=lambda s: (s.info.case, s.condition.position)):
         by_case.setdefault(sample.info.case, []).append(sample)
-    if len({sample.name for sample in samples}) != record.samples or any(
-        tuple(sample.condition for sample in case) != study.conditions for case in by_case.values()
-    ):
+    orders = {tuple(sample.condition for sample in case) for case in by_case.values()}
+    if orders - {study.conditions} or len({sample.name for sample in samples}) != record.samples:
         raise InputError(table, "it does not list each case once per condition.", PREPARE_AGAIN)
     cases = record.skipped_cases, record.doubtful_cases, record.has_cavities
     return Preparation(study, record.site, *cases), list(by_case.values())

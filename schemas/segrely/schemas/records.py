@@ -1,4 +1,4 @@
-"""A file's content is defined once, as a dataclass.
+"""How data is serialised: as records, each defined once by a dataclass, or as packed arrays.
 
 pydantic reads and writes it, and gives its JSON Schema: see scripts/write_schemas.py. It is
 imported only then, so that `score` starts without it.
@@ -6,6 +6,7 @@ imported only then, so that `score` starts without it.
 
 import json
 import math
+from functools import cache
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -13,7 +14,8 @@ from annotated_types import Ge
 from isal import isal_zlib
 
 FORMAT_VERSION = 1
-_adapters: dict[type, Any] = {}
+_ARRAY = "$array"
+_LENGTH_BYTES = 8
 
 
 class Keywords:
@@ -36,6 +38,7 @@ class NotInFiles:
 
 
 def one_of(*values: object) -> Keywords:
+    """In `Annotated`, allows only these values."""
     return Keywords(alone=True, enum=list(values))
 
 
@@ -46,7 +49,7 @@ SchemeName = Annotated[str | None, Keywords(type=["string", "null"], maxLength=2
 
 
 class Record:
-    """`FORMAT` names its schema, and the docstring's first line is that schema's title."""
+    """A file's content. `FORMAT` names its schema, whose title is the docstring's first line."""
 
     FORMAT: ClassVar[str]
     # People type it, so any key may be left out or spelled loosely.
@@ -55,30 +58,26 @@ class Record:
     LATER: ClassVar[tuple[str, ...]] = ()
 
     def as_document(self) -> dict[str, Any]:
+        """The fields, after the lowest format version that holds them."""
         fields = self.as_fields()
         return {"format_version": FORMAT_VERSION + any(map(fields.get, self.LATER)), **fields}
 
     def as_fields(self) -> dict[str, Any]:
+        """The fields as JSON's types."""
         fields = adapter_of(type(self)).dump_python(self, mode="json", warnings=False)
         return {name: value for name, value in fields.items() if value or name not in self.LATER}
 
 
+@cache
 def adapter_of(kind: Any) -> Any:
+    """pydantic's reader and writer of a type."""
     from pydantic import TypeAdapter
 
-    if kind not in _adapters:
-        _adapters[kind] = TypeAdapter(kind)
-    return _adapters[kind]
-
-
-# MERGED packing:
-# JSON with arrays in it, as compressed bytes. Unlike a pickle, it can run no code.
-
-_ARRAY = "$array"
-_LENGTH_BYTES = 8
+    return TypeAdapter(kind)
 
 
 def packed(tree: Any) -> bytes:
+    """Compress JSON with arrays in it. Unlike a pickle, it can run no code."""
     buffers: list[bytes] = []
 
     def stand_in(value: Any) -> Any:
@@ -92,6 +91,7 @@ def packed(tree: Any) -> bytes:
 
 
 def unpacked(content: bytes) -> Any:
+    """Read back what `packed` gave."""
     raw = isal_zlib.decompress(content)
     start = _LENGTH_BYTES + int.from_bytes(raw[:_LENGTH_BYTES])
 

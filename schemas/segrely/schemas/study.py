@@ -16,36 +16,11 @@ from segrely.core.runtime.files import PathLike
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import document_of, folded, in_words
 from segrely.core.task.task import Task
-from segrely.schemas.conditions import (
-    CLEAN,
-    CORRUPTIONS_VERSION,
-    MISSING_CHANNEL,
-    MOST_DRAWS,
-    PER_CASE_DRAWS,
-    PER_CASE_KINDS,
-    SHARED_DRAWS,
-    Condition,
-    parse_condition,
-)
+from segrely.schemas import conditions, predictors, tasks
+from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, MISSING_CHANNEL, Condition
 from segrely.schemas.documents import read_settings, record_of
-from segrely.schemas.predictors import (
-    DEFAULT_PREDICTORS,
-    MIRRORED,
-    TTA,
-    Predictors,
-    PredictorSettings,
-    Seed,
-    in_order,
-)
+from segrely.schemas.predictors import DEFAULT_PREDICTORS, Predictors, PredictorSettings, Seed
 from segrely.schemas.records import Keywords, NotInFiles, Positive, Record, one_of
-from segrely.schemas.tasks import (
-    DEFAULT_TASK,
-    TASK_FILE,
-    read_task,
-    resolve_task,
-    task_hash,
-    typed_task,
-)
 
 PLAIN = "plain"
 CONVENTIONS = ("brats2023", "leaderboard", "paper", PLAIN)
@@ -57,10 +32,11 @@ HEADLINE_BUDGET = 0.2
 MOST_REGIONS_WITH_CURVES = 32
 # With five patients, the histogram, mean and SD of Dice give every value to 0.01.
 MIN_CASES = 10
-# The default of earlier formats. Where they hold it, nobody chose it, so it is raised.
+# The default before version 3 of preparation.json. Nobody chose it there, so it is raised.
 UNSAFE_MIN_CASES = 5
 _CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
 _ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
+_Draws = Annotated[int, Ge(1), Le(conditions.MOST_DRAWS)]
 _Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]
 
 log = logging.getLogger(__name__)
@@ -68,6 +44,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Study(Record):
+    """The conditions, predictors and scoring of a benchmark."""
+
     LATER = ("task", "calibration_curves")
 
     conditions: Annotated[tuple[Condition, ...], _CONDITION_NAMES]
@@ -93,13 +71,14 @@ class Study(Record):
 
     def __post_init__(self) -> None:
         # Where both versions make the same samples, one hash lets all their results pool.
-        has_own_draws = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
         spares_padding = not self.task.is_skull_stripped and len(self.conditions) > 1
-        if self.corruptions_version == PER_CASE_DRAWS and not (has_own_draws or spares_padding):
-            object.__setattr__(self, "corruptions_version", SHARED_DRAWS)
+        versions_differ = self._has_patterns or spares_padding
+        if self.corruptions_version == conditions.PER_CASE_DRAWS and not versions_differ:
+            object.__setattr__(self, "corruptions_version", conditions.SHARED_DRAWS)
 
     @property
     def regions(self) -> tuple[str, ...]:
+        """The task's regions."""
         return self.task.regions
 
     @property
@@ -110,30 +89,27 @@ class Study(Record):
     @property
     def shares_patterns(self) -> bool:
         """Whether all cases meet one bias field or the like, which may be lucky or unlucky."""
-        is_drawn = any(condition.kind in PER_CASE_KINDS for condition in self.conditions)
-        return is_drawn and self.corruptions_version == SHARED_DRAWS
+        return self._has_patterns and self.corruptions_version == conditions.SHARED_DRAWS
+
+    @property
+    def _has_patterns(self) -> bool:
+        return any(each.kind in conditions.PER_CASE_KINDS for each in self.conditions)
 
     @property
     def predictor_settings(self) -> PredictorSettings:
+        """What it asks of a model."""
         return PredictorSettings(self.predictors, self.seed, self.mutual_information)
 
     @property
     def preparation_hash(self) -> str:
+        """A hash of all that decides the prepared samples."""
         return self._hash_of("conditions", "seed", "corruptions_version")
 
     @property
     def analysis_hash(self) -> str:
-        return self._hash_of(
-            "convention",
-            "predictors",
-            "mutual_information",
-            "voxels",
-            "decisions",
-            "budgets",
-            "failed_below",
-            "groups",
-            "calibration_curves",
-        )
+        """A hash of all that decides how predictions are scored."""
+        scoring = ("convention", "predictors", "mutual_information", "voxels", "groups")
+        return self._hash_of(*scoring, "decisions", "budgets", "failed_below", "calibration_curves")
 
     def as_document(self) -> dict[str, Any]:
         """The resolved values, which are themselves a valid study file."""
@@ -141,7 +117,7 @@ class Study(Record):
         return super().as_document() | {"conditions": names, "voxels": self.voxels or "all"}
 
     def as_fields(self) -> dict[str, Any]:
-        """Without the default task, so that its files and hashes are those of release 1."""
+        """The fields as JSON's types. Files and hashes leave out the default task."""
         fields = super().as_fields() | {"task": document_of(self.task)}
         del fields["is_version_fixed"]
         return {k: v for k, v in fields.items() if k != "task" or self.task.needs_document}
@@ -150,46 +126,42 @@ class Study(Record):
         """Apply the command line's overrides."""
         if min_cases is not None and min_cases < 1:
             raise InputError("--min-cases", f"{min_cases} is too few.", "Give 1 or more.")
-        return replace(
-            self,
-            convention=known_convention(convention or self.convention),
-            min_cases=min_cases or self.min_cases,
-        )
+        if (convention := convention or self.convention) not in CONVENTIONS:
+            fix = f"Give {', '.join(CONVENTIONS)}."
+            raise InputError("--convention", f"{convention!r} is unknown.", fix)
+        return replace(self, convention=convention, min_cases=min_cases or self.min_cases)
 
     def at_site(self, site_min_cases: int) -> "Study":
-        """A site may raise `min_cases`, never lower it."""
+        """The study under a site's `min_cases`, which may raise its own but never lower it."""
         return replace(self, min_cases=max(self.min_cases, site_min_cases))
 
     def in_version(self, corruptions_version: int) -> "Study":
+        """The study, fixed to that version of the corruptions."""
         return replace(self, corruptions_version=corruptions_version, is_version_fixed=True)
 
     def differs_in_version_alone(self, other: "Study") -> bool:
-        """Whether that is all that tells their samples apart."""
-        return (
-            self.corruptions_version != other.corruptions_version
-            and self.in_version(other.corruptions_version).preparation_hash
-            == other.preparation_hash
-        )
+        """Whether the version of the corruptions is all that tells their samples apart."""
+        version = other.corruptions_version
+        is_other = self.corruptions_version != version
+        return is_other and self.in_version(version).preparation_hash == other.preparation_hash
 
     def continuing(self, stored: "Study") -> "Study":
-        """In the version of stored work of the same study, unless it asks for its own."""
+        """The study in the version of its stored work, unless it asks for its own."""
         if self.is_version_fixed or not self.differs_in_version_alone(stored):
             return self
         return self.in_version(stored.corruptions_version)
 
     def _hash_of(self, *keys: str) -> str:
         document = self.as_document() | {"groups": list(self.group_names)}
-        values = json.dumps(
-            {key: document[key] for key in (*keys, "task") if key in document}, sort_keys=True
-        )
-        return hashlib.sha256(values.encode()).hexdigest()
+        values = {key: document[key] for key in (*keys, "task") if key in document}
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
 def _conditions(names: Iterable[str], source: Path | str = "preset") -> tuple[Condition, ...]:
     """Every study has `clean`, since each corruption is measured against it."""
-    conditions = {CLEAN, *(parse_condition(name, source) for name in names)}
-    conditions |= {condition.first_draw for condition in conditions}
-    return tuple(sorted(conditions, key=lambda condition: condition.position))
+    found = {CLEAN, *(conditions.parse_condition(name, source) for name in names)}
+    found |= {condition.first_draw for condition in found}
+    return tuple(sorted(found, key=lambda condition: condition.position))
 
 
 _STANDARD = (
@@ -208,23 +180,25 @@ _FURTHER = (
     *("rangenoise-0.02", "missing-t1c", "missing-t2f"),
     *("bias-0.8-draw2", "bias-0.8-draw3"),
 )
+_PAPER = Study(_conditions(_STANDARD), convention="paper", voxels=20_000)
 PRESETS = {
     "standard": Study(_conditions(_STANDARD)),
-    "paper": Study(_conditions(_STANDARD), convention="paper", voxels=20_000).in_version(
-        SHARED_DRAWS
-    ),
+    "paper": _PAPER.in_version(conditions.SHARED_DRAWS),
     "quick": Study(_conditions(["bias-0.8", "blur-1.0"])),
     "clean": Study(_conditions([])),
     "extended": Study(
         _conditions([*_STANDARD, *_FURTHER]),
         decisions=FULL,
-        predictors=(*DEFAULT_PREDICTORS, TTA),
+        predictors=(*DEFAULT_PREDICTORS, predictors.TTA),
         mutual_information=True,
     ),
     # A preset of its own, since under all of `extended` it would cost six times the passes.
     "mirroring": Study(
         _conditions([]),
-        predictors=(*DEFAULT_PREDICTORS, *(name + MIRRORED for name in DEFAULT_PREDICTORS)),
+        predictors=(
+            *DEFAULT_PREDICTORS,
+            *(name + predictors.MIRRORED for name in DEFAULT_PREDICTORS),
+        ),
     ),
 }
 
@@ -235,26 +209,19 @@ class StudyFile(Study):
 
     FORMAT, IS_USER_WRITTEN = "study", True
     preset: Annotated[str, one_of(*PRESETS)] = "standard"
-    draws: Mapping[str, Annotated[int, Ge(1), Le(MOST_DRAWS)]] = field(default_factory=dict)
-
-
-def known_convention(name: str) -> str:
-    if name not in CONVENTIONS:
-        raise InputError("--convention", f"{name!r} is unknown.", f"Give {', '.join(CONVENTIONS)}.")
-    return name
+    draws: Mapping[str, _Draws] = field(default_factory=dict)
 
 
 def preset_for(name: str, task: Task) -> Study:
-    """Without the conditions that make no sense for the task."""
+    """The preset of that name, without the conditions that make no sense for the task."""
     preset = PRESETS[name]
     if task == preset.task:
         return preset
     names = [c.name for c in preset.conditions if c.suits(task)]
     if len(task.roles) > 1 and any(c.role for c in preset.conditions):
         names += [f"{MISSING_CHANNEL}-{task.roles[at]}" for at in (0, -1)]
-    convention = (
-        task.convention if preset.convention == preset.task.convention else preset.convention
-    )
+    is_usual = preset.convention == preset.task.convention
+    convention = task.convention if is_usual else preset.convention
     return replace(preset, conditions=_conditions(names), convention=convention, task=task)
 
 
@@ -280,11 +247,8 @@ def read_draft(preset_or_file: PathLike) -> StudyDraft:
         return StudyDraft(preset_or_file)
     path = Path(preset_or_file)
     if not path.is_file():
-        raise InputError(
-            path,
-            "it is neither a preset nor a file.",
-            f"Give --study one of {', '.join(PRESETS)}, or the path of a study file.",
-        )
+        fix = f"Give --study one of {', '.join(PRESETS)}, or the path of a study file."
+        raise InputError(path, "it is neither a preset nor a file.", fix)
     if not (document := read_settings(path, StudyFile)):
         log.warning("%s: it is empty, so the standard study runs.", path)
     return StudyDraft(path, document, task_named_in(document, path))
@@ -293,48 +257,42 @@ def read_draft(preset_or_file: PathLike) -> StudyDraft:
 def load_study(preset_or_file: PathLike, prepared: Task | None = None) -> Study:
     """Read a study whose task no option or cohort has a say in."""
     draft = read_draft(preset_or_file)
-    return draft.for_task(resolve_task(named=draft.named_task, prepared=prepared))
+    return draft.for_task(tasks.resolve_task(named=draft.named_task, prepared=prepared))
 
 
 def study_from_document(
     document: Mapping[str, Any], source: Path, task: Task | None = None
 ) -> Study:
-    """`document` has passed the schema. Keys that it lacks take the preset's values.
+    """Resolve a document that has passed the schema. The preset fills what it lacks.
 
     Without `task`, it is a stored study, which tells its own.
     """
-    task = task or resolve_task(named=task_named_in(document, source))
-    if _is_hash(given := document.get("task")) and task_hash(task) != given:
+    task = task or tasks.resolve_task(named=task_named_in(document, source))
+    if _is_hash(given := document.get("task")) and tasks.task_hash(task) != given:
         cause = "it names its task by a hash, and the cases have no file of that task."
-        fix = f"Put the benchmark's {TASK_FILE} into the folder of the cases."
+        fix = f"Put the benchmark's {tasks.TASK_FILE} into the folder of the cases."
         raise InputError(source, cause, fix)
     preset = preset_for(document.get("preset", "standard"), task)
     # A preset's own conditions may need no version 2, and those of the file do.
     version = preset.corruptions_version if preset.is_version_fixed else CORRUPTIONS_VERSION
     merged = {**preset.as_document(), "corruptions_version": version, **document}
-    draws = [
-        f"{name}-draw{number}"
-        for name, count in document.get("draws", {}).items()
-        for number in range(1, int(count) + 1)
-    ]
-    missing = {
-        folded(MISSING_CHANNEL + c.name): f"{MISSING_CHANNEL}-{c.role}" for c in task.channels
-    }
-    conditions = _conditions(
-        (missing.get(folded(n), n) for n in (*merged["conditions"], *draws)), source
-    )
-    for condition in (each for each in conditions if not each.suits(task)):
+    counts = document.get("draws", {}).items()
+    draws = [f"{name}-draw{at + 1}" for name, count in counts for at in range(int(count))]
+    missing = f"{MISSING_CHANNEL}-"
+    by_name = {folded(missing + channel.name): missing + channel.role for channel in task.channels}
+    names = (by_name.get(folded(name), name) for name in (*merged["conditions"], *draws))
+    chosen = _conditions(names, source)
+    for condition in (each for each in chosen if not each.suits(task)):
         cause = f"{condition.name} makes no sense for a task with {in_words(task)}."
-        raise InputError(
-            source, cause, "Leave it out. docs/tasks.md lists what suits each kind of scan."
-        )
+        fix = "Leave it out. docs/tasks.md lists what suits each kind of scan."
+        raise InputError(source, cause, fix)
     if merged.get("calibration_curves") and len(task.regions) > MOST_REGIONS_WITH_CURVES:
         cause = f"curves of over {MOST_REGIONS_WITH_CURVES} regions would not fit a submission."
         raise InputError(source, cause, "Leave out calibration_curves, or list fewer regions.")
     groups = {name.lower(): name for name in (str(each).strip() for each in merged["groups"])}
     resolved = {
-        "conditions": conditions,
-        "predictors": in_order(merged["predictors"]),
+        "conditions": chosen,
+        "predictors": predictors.in_order(merged["predictors"]),
         "voxels": None if merged["voxels"] == "all" else merged["voxels"],
         "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
         "groups": [name for _, name in sorted(groups.items())],
@@ -349,8 +307,8 @@ def task_named_in(document: Mapping[str, Any], source: Path) -> Task | None:
     if (given := document.get("task")) is None or _is_hash(given):
         return None
     if not isinstance(given, str):
-        return typed_task(given, source)
-    return BRATS if given == DEFAULT_TASK else read_task(source.parent / given)
+        return tasks.typed_task(given, source)
+    return BRATS if given == tasks.DEFAULT_TASK else tasks.read_task(source.parent / given)
 
 
 def _is_hash(given: Any) -> bool:

@@ -22,12 +22,12 @@ _NEEDS_APOSTROPHE = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
-    """Floats keep every digit. None and NaN become empty cells."""
+    """Write rows as CSV. Floats keep every digit, and None and NaN become empty cells."""
     write_cells(path, columns, ([as_cell(row[column]) for column in columns] for row in rows))
 
 
 def write_cells(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """Any text among them must have gone through `as_cell`."""
+    """Write rows of ready cells, in which any text has gone through `as_cell`."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(map(as_cell, columns))
@@ -40,19 +40,21 @@ def read_table(
     column_of: Callable[[str], str] = str.lower,
     *,
     is_user_written: bool = False,
+    may_be_resaved: bool = False,
 ) -> list[dict[str, str]]:
     """Rows under the first line that names the `required` columns, which may follow a title.
 
     `column_of` gives the column that a header cell stands for. A table that people type is smaller.
+    Only that, or one that a spreadsheet may have saved again, can have another delimiter.
     """
-    text = read_text(path, MAX_TYPED_BYTES if is_user_written else MAX_TABLE_BYTES).replace(
-        "\0", ""
-    )
+    most_bytes = MAX_TYPED_BYTES if is_user_written else MAX_TABLE_BYTES
+    text = read_text(path, most_bytes).replace("\0", "")
     if text.startswith(_WORKBOOK_STARTS):
         raise InputError(path, "it is a spreadsheet's workbook, not CSV.", "Save it as CSV.")
     failure = None
     cells_seen: set[str] = set()
-    for delimiter in sorted(",;\t|", key=text.count, reverse=True):
+    delimiters = ",;\t|" if is_user_written or may_be_resaved else ","
+    for delimiter in sorted(delimiters, key=text.count, reverse=True):
         lines = _lines(text, delimiter, path)
         try:
             for line in islice(lines, _MOST_TITLE_LINES):
@@ -98,16 +100,14 @@ def _lines(text: str, delimiter: str, path: Path) -> Iterator[list[str]]:
 
 def _row(header: list[str], cells: list[str], path: Path) -> dict[str, str]:
     if any(cell.strip() for cell in cells[len(header) :]):
-        raise InputError(
-            path,
-            f"the row {str(cells)[:200]} has more cells than the header.",
-            "Put quotes around text that holds the separator.",
-        )
+        cause = f"the row {str(cells)[:200]} has more cells than the header."
+        raise InputError(path, cause, "Put quotes around text that holds the separator.")
     texts = [cell.strip().removeprefix("'") for cell in cells] + [""] * len(header)
     return dict(zip(header, texts, strict=False))
 
 
 def as_cell(value: object) -> object:
+    """A value as CSV holds it, so that no spreadsheet runs it as a formula."""
     if isinstance(value, str):
         return f"'{value}" if value.lstrip(" \n").startswith(_NEEDS_APOSTROPHE) else value
     if isinstance(value, float):

@@ -17,30 +17,10 @@ from segrely.core.cases.quality import OTHER_NAMES, how_to_accept
 from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import PathLike, entries_under, parse_json
+from segrely.core.task import datasets, descriptions
 from segrely.core.task.brats import BRATS, CHANNELS, tissue_named
-from segrely.core.task.datasets import (
-    DATASET_FILE,
-    channel_names_in,
-    description_of,
-    has_brats_channels,
-    is_images_folder,
-    is_labels_folder,
-    is_nnunet_layout,
-    read_description,
-    scheme_of,
-)
-from segrely.core.task.descriptions import (
-    CHANNEL_KEYS,
-    TASK_KEYS,
-    channels_line,
-    conflicts,
-    differences,
-    document_of,
-    folded,
-    in_words,
-    task_in_field,
-    task_of,
-)
+from segrely.core.task.datasets import DATASET_FILE
+from segrely.core.task.descriptions import TASK_KEYS, document_of, folded, in_words, task_of
 from segrely.core.task.schemes import Scheme, schemes_of_edition
 from segrely.core.task.task import MR, STORED_IGNORE_LABEL, Task
 from segrely.schemas.cohort.site_files import accepted_in, declares_brats
@@ -96,16 +76,17 @@ def resolve_task(
 
 
 def read_task(path: Path) -> Task:
-    """A `dataset.json` of the four BraTS scans and their three tissues is the default task."""
+    """Read a task's file. A `dataset.json` of BraTS's scans and tissues is the default task."""
     if str(path) == DEFAULT_TASK:
         return BRATS
     if path.is_dir():
-        path = description_of(path) or path / TASK_FILE
+        path = datasets.description_of(path) or path / TASK_FILE
     if path.suffix.lower() != ".json":
-        return typed_task(_with_described_labels(parse_yaml(path, MAX_TASK_BYTES), path), path)
-    if has_brats_channels(path) and scheme_of(path):
+        document = parse_yaml(path, MAX_TASK_BYTES, is_user_written=True)
+        return typed_task(_with_described_labels(document, path), path)
+    if datasets.has_brats_channels(path) and datasets.scheme_of(path):
         return BRATS
-    return task_of(read_description(path), path)
+    return task_of(datasets.read_description(path), path)
 
 
 def _with_described_labels(document: Any, path: Path) -> Any:
@@ -115,21 +96,24 @@ def _with_described_labels(document: Any, path: Path) -> Any:
         return document
     if {folded(str(key)) for key in document} & {"labels", "regions"}:
         return document
-    return {**document, "labels": read_description(description).get("labels")}
+    return {**document, "labels": datasets.read_description(description).get("labels")}
 
 
 def scheme_in_task_file(path: PathLike | None) -> Scheme | None:
-    """A BraTS `dataset.json` that is given as the task still numbers its tissues in its own way."""
+    """The scheme of a BraTS `dataset.json` that is given as the task, and numbers its own way."""
     if path is None or Path(path).suffix.lower() != ".json":
         return None
-    return scheme_of(Path(path)) if read_task(Path(path)).has_schemes else None
+    return datasets.scheme_of(Path(path)) if read_task(Path(path)).has_schemes else None
 
 
 def typed_task(document: Any, source: Path | str) -> Task:
-    """From keys that a person typed, of which a misspelt one must not be passed over."""
+    """Build a task from keys that a person typed, and refuse a misspelt one."""
     if not isinstance(document, Mapping):
         return task_of(document, source)
-    known = {folded(key): key for key in (*TASK_KEYS, *CHANNEL_KEYS, "name", "format_version")}
+    known = {
+        folded(key): key
+        for key in (*TASK_KEYS, *descriptions.CHANNEL_KEYS, "name", "format_version")
+    }
     for key in document:
         if folded(str(key)) not in known:
             close = difflib.get_close_matches(str(key).lower(), TASK_KEYS, 1)
@@ -141,10 +125,12 @@ def typed_task(document: Any, source: Path | str) -> Task:
 
 
 def task_text(task: Task) -> str:
+    """The task as a task file."""
     return yaml.safe_dump({"format_version": 1, **document_of(task)}, sort_keys=False)
 
 
 def task_hash(task: Task) -> str:
+    """The hash by which a study file may name the task."""
     return hashlib.sha256(json.dumps(document_of(task), sort_keys=True).encode()).hexdigest()
 
 
@@ -164,28 +150,22 @@ def task_of_folders(
     path = next(filter(None, map(_task_file_in, folders)), None)
     if path is None or (given and given.is_brats):
         return given
+    is_dataset = path.name == DATASET_FILE
     try:
-        own = (
-            task_of(read_description(path), path) if path.name == DATASET_FILE else read_task(path)
-        )
+        own = task_of(datasets.read_description(path), path) if is_dataset else read_task(path)
     except InputError:
         # Other tools give that name to files of their own.
-        if path.name == DATASET_FILE and (
-            given
-            or has_scheme
-            or not (channel_names_in(path) and is_nnunet_layout(path.parent))
-            or has_brats_channels(path)
-        ):
+        if is_dataset and (given or has_scheme or not _is_of_another_task(path)):
             return given
         raise
     if not given:
-        if path.name == DATASET_FILE and (has_scheme or _describes_brats(path, own, has_scans)):
+        if is_dataset and (has_scheme or _describes_brats(path, own, has_scans)):
             return BRATS
         log.info("The task is that of %s.", path)
         return own
-    if conflict := next(conflicts(given, own), None):
+    if conflict := next(descriptions.conflicts(given, own), None):
         raise disagreement(path, own, given, conflict, "Make the files and the task agree.")
-    if difference := next(differences(given, own), None):
+    if difference := next(descriptions.differences(given, own), None):
         fix = "Check that the numbers mean the same."
         if is_strict and OTHER_NAMES not in (accepted := accepted_in(*folders)):
             fix += f" {how_to_accept([OTHER_NAMES], accepted)}"
@@ -197,17 +177,18 @@ def task_of_folders(
 
 
 def task_of_predictions(folder: Path) -> Task | None:
-    """By the manifest, or else by the `dataset.json` that nnU-Net copies beside its masks."""
+    """The task in the manifest, or in the `dataset.json` that nnU-Net copies beside its masks."""
     if not (path := folder / "maps/manifest.json").is_file():
         return task_of_folders([folder], None, has_scans=False)
     manifest = parse_json(path, fix="Run the step that wrote it again.", most_bytes=2**27)
-    return task_in_field(manifest.get("task") if isinstance(manifest, dict) else None, path)
+    stored = manifest.get("task") if isinstance(manifest, dict) else None
+    return descriptions.task_in_field(stored, path)
 
 
 def require_same_outputs(source: Path, own: Task, task: Task) -> None:
-    """`own` is the task that a model, or its predictions, were made for."""
-    what = next(differences(task, own), None if own.name == task.name else "being BraTS")
-    if what:
+    """Refuse a model, or its predictions, whose `own` task differs from `task`."""
+    otherwise = None if own.name == task.name else "being BraTS"
+    if what := next(descriptions.differences(task, own), otherwise):
         fix = (
             "Use a model of this task. If only names differ, and each number means the same, give "
             "--task the model's file."
@@ -215,15 +196,16 @@ def require_same_outputs(source: Path, own: Task, task: Task) -> None:
         pairs = [*zip(task.channels, own.channels, strict=False)]
         is_comparable = not task.has_named_channels and task.roles == own.roles
         if is_comparable and any(ours.kind != theirs.kind for ours, theirs in pairs):
-            line = channels_line(replace(ours, name=theirs.name) for ours, theirs in pairs)
+            renamed = (replace(ours, name=theirs.name) for ours, theirs in pairs)
             fix += (
                 " A name need not tell the kind of scan: if the model did learn from your kinds, "
-                f"in this order, give the task {line}."
+                f"in this order, give the task {descriptions.channels_line(renamed)}."
             )
         raise disagreement(source, own, task, what, fix)
 
 
 def disagreement(source: Path, own: Task, task: Task, what: str, fix: str) -> InputError:
+    """The error for a file whose `own` task differs from `task` in `what`."""
     called = f"The task, {task.name}," if task.name else "The task"
     cause = (
         f"it disagrees with the task in {what}.\n  It has {in_words(own)}.\n"
@@ -234,26 +216,29 @@ def disagreement(source: Path, own: Task, task: Task, what: str, fix: str) -> In
 
 def _task_file_in(folder: Path) -> Path | None:
     """It may lie one folder down, as when the Decathlon's archive is unpacked."""
-    is_part = is_images_folder(folder.absolute()) or is_labels_folder(folder.absolute())
+    is_part = datasets.is_layout_folder(folder.absolute())
     for place in (folder, *[folder.absolute().parent] * is_part):
         if (place / TASK_FILE).is_file():
             return place / TASK_FILE
-    below = [
-        path for path in folder.glob(f"*/{DATASET_FILE}") if path.with_name("imagesTr").is_dir()
-    ]
-    return description_of(folder) or (below[0] if len(below) == 1 else None)
+    below = [p for p in folder.glob(f"*/{DATASET_FILE}") if p.with_name("imagesTr").is_dir()]
+    return datasets.description_of(folder) or (below[0] if len(below) == 1 else None)
+
+
+def _is_of_another_task(path: Path) -> bool:
+    """Whether a `dataset.json` lies in nnU-Net's layout, and names other channels than BraTS's."""
+    is_nnunet = bool(datasets.channel_names_in(path)) and datasets.is_nnunet_layout(path.parent)
+    return is_nnunet and not datasets.has_brats_channels(path)
 
 
 def _describes_brats(path: Path, own: Task, has_scans: bool) -> bool:
     """Whether a `dataset.json` is of BraTS, by its own names or by those of the scans."""
     if len(own.labels) < len(BRATS.labels) or any(channel.kind != MR for channel in own.channels):
         return False
-    tell_tissues = all(tissue_named(name) is not None for name in own.regions) and scheme_of(path)
-    if has_brats_channels(path) or (
-        tell_tissues and (len(own.roles) == len(CHANNELS) or not has_scans)
-    ):
+    are_tissues = all(tissue_named(name) is not None for name in own.regions)
+    tell_tissues = are_tissues and datasets.scheme_of(path)
+    has_four = len(own.roles) == len(CHANNELS)
+    if datasets.has_brats_channels(path) or (tell_tissues and (has_four or not has_scans)):
         return True
     stems = (image_stem(each.name) or "" for each in entries_under(path.parent))
-    return not is_nnunet_layout(path.parent) and any(
-        re.search(r"(?i)[-_](t1c|t1ce|t1gd)$", stem) for stem in stems
-    )
+    contrasted = (stem for stem in stems if re.search(r"(?i)[-_](t1c|t1ce|t1gd)$", stem))
+    return not datasets.is_nnunet_layout(path.parent) and any(contrasted)

@@ -1,7 +1,4 @@
 """Volumes, files, cases and labels: what every step shares."""
 
-
-# MERGED version:
-# The version. It is not read from package metadata, since the images hold the bare source.
-
+# It is not read from package metadata, since the images hold the bare source.
 VERSION = "0.2.0"

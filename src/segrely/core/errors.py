@@ -41,5 +41,11 @@ def collect_errors(problems: list[InputError]) -> Iterator[None]:
         problems.append(type(problem)(problem.source, problem.cause, problem.fix))
 
 
+def cannot_read(path: Path, error: OSError, fix: str = "Check the path.") -> InputError:
+    """Explain the system's refusal to read a file."""
+    return InputError(path, f"it cannot be read ({error.strerror}).", fix)
+
+
 def listed(names: Sequence[str], most: int = 10) -> str:
+    """The first names, and how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

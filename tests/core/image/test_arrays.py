@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage, special
 
-from segrely.core.image.boxes import Crop, bounding_box, relative
+from segrely.core.image.boxes import Crop, bounding_box, dilate, erode, relative
 from segrely.core.image.foreground import foreground_of
-from segrely.core.image.morphology import dilate, erode
 from segrely.core.image.probability_codes import (
     OF_PROBABILITIES,
     OF_SPREADS,

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_volume
+from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import write_volume
-from segrely.core.image.volume import Volume, require_same_grid
+from segrely.core.image.volume import Volume
 from tests.helpers import LPS, reorient, save, volume
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)

@@ -21,7 +21,7 @@ _STOPPED_COLUMNS = ("case", "patient", "cause", "series")
 _CONVERT_AGAIN = "Run the same `convert` again, with this version of segrely."
 # It holds a fingerprint of the reference as it was converted.
 AS_CONVERTED = ".reference"
-# How the doubts begin that are true of a good conversion too: of a child, say, or of thick slices.
+# How the warnings begin that a good conversion gives too: of a child, say, or of thick slices.
 _MILD = r"The brain has|Its slices lie|The reference was drawn empty|The .* had to be moved"
 
 Row = tuple[float, float, float, float]
@@ -30,18 +30,22 @@ Matrix = tuple[Row, Row, Row, Row]
 
 @dataclass(frozen=True)
 class StoredGrid:
+    """A grid as JSON holds it."""
+
     shape: tuple[int, int, int]
     affine: Matrix
     spacing_mm: tuple[float, float, float]
 
     @classmethod
     def of(cls, grid: Grid) -> Self:
+        """Store a grid."""
         fields = {"shape": grid.shape, "affine": grid.affine.tolist()}
         stored: Self = adapter_of(cls).validate_python(fields | {"spacing_mm": grid.spacing_mm})
         return stored
 
     @property
     def grid(self) -> Grid:
+        """The grid that was stored."""
         return Grid(self.shape, np.array(self.affine), self.spacing_mm)
 
 
@@ -93,7 +97,7 @@ class StoppedCase:
 
 
 def write_stopped(raw: Path, stopped: Sequence[StoppedCase]) -> None:
-    """Without any, there is no file."""
+    """Write stopped.csv, or remove it if no case stopped."""
     if stopped:
         rows = (vars(each) | {"series": " ".join(each.series)} for each in stopped)
         write_table(raw / STOPPED_FILE, _STOPPED_COLUMNS, rows)
@@ -102,7 +106,7 @@ def write_stopped(raw: Path, stopped: Sequence[StoppedCase]) -> None:
 
 
 def read_stopped(raw: Path) -> list[StoppedCase]:
-    """Without those that a run converted before it was killed."""
+    """The stopped cases, without those that a run converted before it was killed."""
     path = raw / STOPPED_FILE
     rows = read_table(path, _STOPPED_COLUMNS, is_user_written=True) if path.exists() else []
     return [
@@ -113,24 +117,24 @@ def read_stopped(raw: Path) -> list[StoppedCase]:
 
 
 def write_conversion(folder: Path, conversion: Conversion) -> None:
+    """Write conversion.json into a case's folder."""
     write_atomically(folder / CONVERSION_FILE, json.dumps(conversion.as_document(), indent=1))
 
 
 def read_conversion(folder: Path) -> Conversion:
-    from pydantic import ValidationError
-
+    """Read conversion.json from a case's folder."""
     path = folder / CONVERSION_FILE
     document = parse_json(path, fix=_CONVERT_AGAIN)
     try:
         conversion: Conversion = adapter_of(Conversion).validate_python(document)
-    except ValidationError as error:
+    except ValueError as error:
         raise InputError(path, "it is damaged.", _CONVERT_AGAIN) from error
     if document.get("format_version") != FORMAT_VERSION:
         raise InputError(path, "it is of another format_version.", _CONVERT_AGAIN)
     return conversion
 
 
-def grave_doubts(folder: Path, reference: Path | None) -> list[str]:
+def grave_warnings(folder: Path, reference: Path | None) -> list[str]:
     """Signs that a case was converted wrongly. Empty for one that `convert` did not write.
 
     Those of its reference count only if `reference`, which is to be scored, is still that one.
@@ -138,17 +142,13 @@ def grave_doubts(folder: Path, reference: Path | None) -> list[str]:
     if not (folder / CONVERSION_FILE).is_file():
         return []
     note = folder / AS_CONVERTED
-    is_as_converted = reference is not None and (
-        note.read_text() == fingerprint([reference])
-        if note.exists()
-        else reference.parent == folder
-    )
-    return [
-        doubt
-        for doubt in read_conversion(folder).doubts
-        if not re.match(_MILD, doubt) and (is_as_converted or "reference" not in doubt)
-    ]
+    is_as_converted = reference is not None and reference.parent == folder
+    if reference is not None and note.exists():
+        is_as_converted = note.read_text() == fingerprint([reference])
+    grave = (each for each in read_conversion(folder).doubts if not re.match(_MILD, each))
+    return [warning for warning in grave if is_as_converted or "reference" not in warning]
 
 
 def converted_cases(raw: Path) -> list[str]:
+    """The names of the cases that `convert` finished."""
     return sorted(path.parent.name for path in raw.glob(f"[!.]*/{CONVERSION_FILE}"))

@@ -21,6 +21,7 @@ _NO_PATIENT = (
 )
 # More cases with one ID are rather a hospital's than a patient's.
 _FEW_VISITS = 6
+_DECLARE = "Give each case its `patient` in this file. Or are they different patients? "
 
 
 def require_distinct_patients(
@@ -43,8 +44,7 @@ def require_distinct_patients(
                 f"several cases share each of the IDs {listed(repeated)}, and would count as "
                 "different patients. If they are not, intervals would be too narrow, and groups "
                 "smaller than they seem.",
-                "Give each case its `patient` in this file. Or are they different patients? "
-                + how_to_accept([REPEATED_IDS], accepted),
+                _DECLARE + how_to_accept([REPEATED_IDS], accepted),
             )
 
 
@@ -83,6 +83,5 @@ def _require_undated(path: Path, cases: Sequence[str], accepted: Collection[str]
             f"the cases that start with {listed(repeated)} differ only in a date, and would count "
             "as different patients. If they are visits, intervals would be too narrow, and groups "
             "smaller than they seem.",
-            "Give each case its `patient` in this file. Or are they different patients? "
-            + how_to_accept([DATED_NAMES], accepted),
+            _DECLARE + how_to_accept([DATED_NAMES], accepted),
         )

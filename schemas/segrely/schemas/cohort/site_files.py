@@ -11,13 +11,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated
 
-from segrely.core.cases.case_files import (
-    DEFAULT_POPULATION,
-    default_patient,
-    population_of,
-    review_lesion_rule,
-    role_names,
-)
+from segrely.core.cases import case_files
+from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, role_names
 from segrely.core.cases.quality import ACCEPTABLE
 from segrely.core.errors import InputError, listed
 from segrely.core.runtime.files import dead_link, entries_under
@@ -41,9 +36,8 @@ _LIKE_PATIENT = (
     r"|mrn|pid|pseudonym"
 )
 _PATTERN = {"type": "string", "minLength": 1, "maxLength": 200}
-_PATTERNS = Keywords(
-    properties=dict.fromkeys(role_names(BRATS), _PATTERN), additionalProperties=_PATTERN
-)
+_BRATS_PATTERNS = dict.fromkeys(role_names(BRATS), _PATTERN)
+_PATTERNS = Keywords(properties=_BRATS_PATTERNS, additionalProperties=_PATTERN)
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +61,8 @@ class Site(Record):
 
 @dataclass(frozen=True)
 class CaseInfo:
+    """A case's row of cohort.csv, with the defaults filled in."""
+
     case: str
     patient: str
     group: str
@@ -78,7 +74,7 @@ COHORT_COLUMNS = tuple(column.name for column in fields(CaseInfo))
 
 
 def read_site(*roots: Path, task: Task, needs_scheme: bool = False) -> Site:
-    """`roots` are the raw folder and, if it is another, that of the references.
+    """Read site.yaml in `roots`: the raw folder and, if it is another, that of the references.
 
     `needs_scheme` says that references will be read, and that no option gives their scheme.
     """
@@ -96,7 +92,7 @@ def read_site(*roots: Path, task: Task, needs_scheme: bool = False) -> Site:
 
 
 def accepted_in(*folders: Path) -> tuple[str, ...]:
-    """By the first `site.yaml` at the top of these, for a step that needs nothing else of it."""
+    """The findings that the first site.yaml at the top of these accepts."""
     paths = (path for each in folders for path in each.glob("*") if _is_named(_SITE_NAME, path))
     path = next(paths, None)
     return tuple(read_settings(path, Site).get("accept", ())) if path else ()
@@ -113,19 +109,14 @@ def declares_brats(*roots: Path) -> bool:
 def _by_role(patterns: Mapping[str, str], task: Task, source: Path | str) -> dict[str, str]:
     """A channel may be given by its name, or by its number."""
     names = [folded(channel.name) for channel in task.channels]
-    roles = {
-        name: role for name, role in zip(names, task.roles, strict=True) if names.count(name) == 1
-    }
+    roles = {n: role for n, role in zip(names, task.roles, strict=True) if names.count(n) == 1}
     if not task.has_named_channels:
         roles |= {str(number): role for number, role in enumerate(task.roles)}
     roles |= {role: role for role in role_names(task)}
     for key in (str(key) for key in patterns if folded(str(key)) not in roles):
-        close = difflib.get_close_matches(key.lower()[:100], list(roles), 1)
-        fix = (
-            f"Did you mean {close[0]!r} for {key!r}?"
-            if close
-            else f"Use only the keys {', '.join(roles)}."
-        )
+        fix = f"Use only the keys {', '.join(roles)}."
+        if close := difflib.get_close_matches(key.lower()[:100], list(roles), 1):
+            fix = f"Did you mean {close[0]!r} for {key!r}?"
         raise InputError(source, f"at patterns: the task has no file {key[:100]!r}.", fix)
     return {roles[folded(str(key))]: pattern for key, pattern in patterns.items()}
 
@@ -142,11 +133,12 @@ def _described(root: Path, is_needed: bool) -> Scheme | None:
 
 
 def read_patterns(root: Path, task: Task) -> Mapping[str, str]:
-    """For a step that needs nothing else of `site.yaml`, and may be given several sites' cases."""
+    """Read only site.yaml's patterns, for a step that may be given several sites' cases."""
     return read_site(root, task=task).patterns if has_site_file(root) else {}
 
 
 def has_site_file(root: Path) -> bool:
+    """Whether a site.yaml lies at the top."""
     return any(_is_named(_SITE_NAME, path) for path in root.glob("*"))
 
 
@@ -162,29 +154,22 @@ def read_cohort(
     path = _own_file(r"cohort\.csv", roots) or roots[0] / COHORT_FILE
     rows = _rows_by_case(path, cases) if path.exists() else {}
     given = {c: rows.get(c, {}).get("population") or population or "" for c in cases}
-    infos = [
-        case_info({**rows.get(c, {}), "case": c, "population": given[c]}, path, task) for c in cases
-    ]
+    filled = ({**rows.get(case, {}), "case": case, "population": given[case]} for case in cases)
+    infos = [case_info(row, path, task) for row in filled]
     if (patients := len({info.patient for info in infos})) < len(infos):
-        log.info(
-            "The %d cases count as %d patients. `patient` in %s sets that.",
-            len(infos),
-            patients,
-            COHORT_FILE,
-        )
+        counts = f"The {len(infos)} cases count as {patients} patients."
+        log.info("%s `patient` in %s sets that.", counts, COHORT_FILE)
     if task.has_populations:
         unknown = [case for case in cases if not (given[case] or population_of(case))]
         _require_rows(path, [case for case in unknown if case not in rows], rows)
-        review_lesion_rule(roots[0], unknown)
+        case_files.review_lesion_rule(roots[0], unknown)
     undeclared = [case for case in cases if not rows.get(case, {}).get("patient")]
     require_distinct_patients(path, undeclared, folders_above or {}, accepted)
-    if declared := {case for case in cases if rows.get(case, {}).get("patient")}:
+    if declared := set(cases) - set(undeclared):
         _require_one_spelling(infos, declared, path)
-        if blank := [case for case in cases if case in rows and case not in declared]:
-            log.warning(
-                "%s: these cases have no patient, so their names stand for it: %s",
-                *(path, listed(blank)),
-            )
+        if blank := listed([case for case in undeclared if case in rows]):
+            what = "these cases have no patient, so their names stand for it"
+            log.warning("%s: %s: %s", path, what, blank)
     return infos
 
 
@@ -207,11 +192,9 @@ def _require_one_spelling(infos: Sequence[CaseInfo], declared: set[str], path: P
     for group in alike.values():
         first, *others = sorted({info.patient for info in group})
         if others and any(info.case in declared for info in group):
-            raise InputError(
-                path,
-                f"the patients {first!r} and {others[0]!r} differ only in letter case or zeros.",
-                "Spell one patient in one way, and give two patients clearly different IDs.",
-            )
+            cause = f"the patients {first!r} and {others[0]!r} differ only in letter case or zeros."
+            fix = "Spell one patient in one way, and give two patients clearly different IDs."
+            raise InputError(path, cause, fix)
 
 
 def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -293,37 +276,23 @@ def _folded(name: str) -> str:
 
 
 def case_info(row: Mapping[str, str], source: Path, task: Task) -> CaseInfo:
+    """Check a row of cohort.csv, and fill in its defaults."""
     population = (row.get("population") or population_of(row["case"]) or DEFAULT_POPULATION).lower()
     if not task.has_populations:
         population = ""
     elif population not in POPULATIONS:
-        raise InputError(
-            source,
-            f"case {row['case']} has the unknown population {row['population']!r}.",
-            f"Use one of {', '.join(POPULATIONS)}.",
-        )
-    patient = row.get("patient", "").lower()
-    if re.fullmatch(r"\d([.,]\d+)?e\+\d+", patient):
-        raise InputError(
-            source,
-            f"case {row['case']} has the patient {row['patient']!r}, a number that a spreadsheet "
-            "has shortened.",
-            "Format that column as text, and enter the numbers again.",
-        )
-    if patient in _NO_PATIENT:
-        raise InputError(
-            source,
-            f"case {row['case']} has the patient {row['patient']!r}, which would join all such "
-            "cases into one patient.",
-            "Leave the cell empty.",
-        )
-    return CaseInfo(
-        case=row["case"],
-        patient=row.get("patient") or default_patient(row["case"]),
-        group=row.get("group", ""),
-        population=population,
-        fold=row.get("fold", ""),
-    )
+        cause = f"case {row['case']} has the unknown population {row['population']!r}."
+        raise InputError(source, cause, f"Use one of {', '.join(POPULATIONS)}.")
+    given = row.get("patient", "")
+    has = f"case {row['case']} has the patient {given!r}"
+    if re.fullmatch(r"\d([.,]\d+)?e\+\d+", given.lower()):
+        cause = f"{has}, a number that a spreadsheet has shortened."
+        raise InputError(source, cause, "Format that column as text, and enter the numbers again.")
+    if given.lower() in _NO_PATIENT:
+        cause = f"{has}, which would join all such cases into one patient."
+        raise InputError(source, cause, "Leave the cell empty.")
+    patient = given or case_files.default_patient(row["case"])
+    return CaseInfo(row["case"], patient, row.get("group", ""), population, row.get("fold", ""))
 
 
 def _own_file(pattern: str, roots: Sequence[Path]) -> Path | None:

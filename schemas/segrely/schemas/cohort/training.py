@@ -1,4 +1,4 @@
-"""`local/splits.json`: which cases each trained member saw. It names patients, so it stays."""
+"""What `train` records: the model card, and the splits, which name patients and so stay."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,14 +15,15 @@ from segrely.core.runtime.files import sha256_of
 from segrely.schemas.documents import read_record
 from segrely.schemas.records import Count, Keywords, Positive, Record, Sha256, one_of
 
-# MERGED model_card:
-# `model_card.json`: how the weights beside it were trained. It names no case.
-
 CARD_FILE = "model_card.json"
 # The two ensembles, and the folders that hold them.
 FOLDS, SEEDS = "folds", "seeds"
 SOFTMAX, REGIONS = "softmax", "regions"
 _Ensemble = Annotated[str, one_of(FOLDS, SEEDS)]
+
+SPLITS_FILE = "local/splits.json"
+# How files say that nothing tells whether a case was seen in training. In memory that is None.
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class TrainedMember(Record):
 
 @dataclass(frozen=True)
 class CardMember:
+    """One trained network, as the model card lists it."""
+
     # Relative to the card's folder.
     checkpoint: Annotated[str, Keywords(pattern=r"^(folds|seeds)(/\w+)+/checkpoint_final\.pth$")]
     sha256: Sha256
@@ -63,6 +66,8 @@ class CardMember:
 
 
 class Network(TypedDict):
+    """The architecture and plan that all members share."""
+
     architecture: str
     features_per_stage: list[int]
     patch_size: list[int]
@@ -83,18 +88,12 @@ class ModelCard(Record):
     default: _Ensemble
 
 
-def read_card(root: Path) -> ModelCard:
-    card = read_record(root / CARD_FILE, ModelCard)
-    if card.default not in card.ensembles:
-        cause = f"its default, {card.default}, was not trained."
-        raise InputError(root / CARD_FILE, cause, f"Set it to {' or '.join(card.ensembles)}.")
-    return card
-
-
 def default_checkpoints(root: Path) -> list[Path]:
     """The members that the card in `root` names as its default, if they are still the same."""
-    card = read_card(root)
-    members = card.ensembles[card.default]
+    card = read_record(root / CARD_FILE, ModelCard)
+    if not (members := card.ensembles.get(card.default)):
+        cause = f"its default, {card.default}, was not trained."
+        raise InputError(root / CARD_FILE, cause, f"Set it to {' or '.join(card.ensembles)}.")
     for member in members:
         path = root / member.checkpoint
         if not path.is_file() or sha256_of(path) != member.sha256:
@@ -104,11 +103,6 @@ def default_checkpoints(root: Path) -> list[Path]:
     return [root / member.checkpoint for member in members]
 
 
-SPLITS_FILE = "local/splits.json"
-# How files say that nothing tells whether a case was seen in training. In memory that is None.
-UNKNOWN = "unknown"
-
-
 def known_count(seen_in_training: int | str | None) -> int:
     """Of the training cases in a cohort's results, those that were recognised."""
     return seen_in_training if isinstance(seen_in_training, int) else 0
@@ -116,6 +110,8 @@ def known_count(seen_in_training: int | str | None) -> int:
 
 @dataclass(frozen=True)
 class SplitCase:
+    """A case of the training cohort, and what recognises it."""
+
     case: str
     patient: str
     # `checksum_of` its scans, which finds it under another name.
@@ -128,6 +124,8 @@ class SplitCase:
 
 @dataclass(frozen=True)
 class TrainedWeights:
+    """Ties a member's weights to its fold and seed."""
+
     fold: Count
     seed: Count
     sha256: Sha256
@@ -166,6 +164,8 @@ def label_sizes(voxels: int, counts: Iterable[int]) -> tuple[int, ...] | None:
 
 @dataclass(frozen=True)
 class MemberSplit:
+    """The cases that one member trained on, and those that it held out."""
+
     # None for nnU-Net's `fold_all`.
     fold: int | None
     # None unless `train` made the member.
@@ -186,6 +186,7 @@ class MemberSplit:
         return not self._seen.isdisjoint(marks)
 
     def holds_out(self, case: CaseIdentity) -> bool:
+        """Whether the case itself is among those that it held out."""
         return any(mark in self._held for mark in self._marks(case) if mark[0] != "patient")
 
     def _marks(self, case: SplitCase | CaseIdentity) -> set[tuple[str, object]]:
@@ -206,12 +207,13 @@ class MemberSplit:
 
 
 def member_split(cases: Sequence[SplitCase], fold: int, seed: int) -> MemberSplit:
+    """The split of the member that holds out `fold`."""
     training = tuple(case for case in cases if case.fold != fold)
     return MemberSplit(fold, seed, training, tuple(case for case in cases if case.fold == fold))
 
 
 def split_of(checkpoint: Path) -> MemberSplit | None:
-    """From the splits file of a folder above it. Weights are known by their hash alone."""
+    """Find a member's split in a folder above it. Weights are known by their hash alone."""
     roots = dict.fromkeys((*checkpoint.absolute().parents, *checkpoint.resolve().parents))
     for root in (root for root in roots if (root / SPLITS_FILE).is_file()):
         splits, sha256 = read_record(root / SPLITS_FILE, Splits), sha256_of(checkpoint)
@@ -219,9 +221,7 @@ def split_of(checkpoint: Path) -> MemberSplit | None:
             if member.sha256 == sha256:
                 return member_split(splits.cases, member.fold, member.seed)
         if root / FOLDS in roots or root / SEEDS in roots:
-            raise InputError(
-                checkpoint,
-                f"{root / SPLITS_FILE} does not list it, so its training cases are unknown.",
-                "Repeat the `segrely train` command, which restores the weights.",
-            )
+            cause = f"{root / SPLITS_FILE} does not list it, so its training cases are unknown."
+            fix = "Repeat the `segrely train` command, which restores the weights."
+            raise InputError(checkpoint, cause, fix)
     return None

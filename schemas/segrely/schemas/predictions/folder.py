@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,52 +19,31 @@ from segrely.core.image.formats import image_stem, read_grid, without_originals
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.probability_codes import map_volume
 from segrely.core.image.volume import Grid, Volume
-from segrely.core.task.datasets import (
-    description_of,
-    followed_scheme,
-    painted_labels,
-    read_description,
-)
+from segrely.core.task import datasets, schemes
 from segrely.core.task.descriptions import task_field, task_in_field, task_of
 from segrely.core.task.labels import read_labels, schemes_of_segments
-from segrely.core.task.schemes import (
-    BRATS2023,
-    BRATS2024,
-    Scheme,
-    is_post_treatment,
-    parse_scheme,
-    scheme_of_task,
-    scheme_under,
-)
+from segrely.core.task.schemes import BRATS2023, BRATS2024, Scheme
 from segrely.core.task.task import Task
+from segrely.schemas import predictors
 from segrely.schemas.documents import read_record, read_settings, write_record
-from segrely.schemas.predictions.map_files import (
-    LOG_ODDS,
-    ProbabilityReader,
-    has_probabilities,
-    npz_path,
-    read_map,
-    require_fitting,
-)
+from segrely.schemas.predictions import map_files
+from segrely.schemas.predictions.map_files import LOG_ODDS
 from segrely.schemas.predictions.records import Inference, Manifest, Prediction, SampleRecord
-from segrely.schemas.predictors import (
-    DEFAULT_PREDICTORS,
-    DROPOUT,
-    SINGLE,
-    TTA,
-    PredictorSettings,
-    in_order,
-    is_predictor,
-    kind_of,
-    primary,
-)
+from segrely.schemas.predictors import SINGLE, PredictorSettings, primary
 from segrely.schemas.records import Record, SchemeName
 from segrely.schemas.tasks import require_same_outputs
 
-# MERGED declarations:
-# What a folder of predictions says of its own labels.
-
 DECLARATION = "predictions.yaml"
+
+MAPS = "maps"
+MANIFEST = "manifest.json"
+# It lies under `maps/` while `predict` runs.
+UNFINISHED = ".unfinished"
+MAX_MANIFEST_BYTES, _MANIFEST_BYTES_PER_MASK = 2**27, 2**19
+# In the order of the fields of `Prediction`.
+MAP_KINDS = PROBABILITY, DISAGREEMENT, INFORMATION = ("probability", "disagreement", "information")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -77,39 +55,37 @@ class Declaration(Record):
 
 
 def declared_scheme(folder: Path, task: Task) -> Scheme | None:
-    """By `predictions.yaml`, or else by the `dataset.json` that nnU-Net copies beside its masks."""
+    """The masks' scheme by predictions.yaml, or else by the `dataset.json` beside them."""
     path = folder / DECLARATION
     if path.exists() and (name := read_settings(path, Declaration).get("pred_scheme")):
-        return scheme_under(task, replace(parse_scheme(name, path), source=path))
-    if (folder / "maps/manifest.json").is_file() or not (description := description_of(folder)):
-        return scheme_under(task, None)
+        return schemes.scheme_under(task, replace(schemes.parse_scheme(name, path), source=path))
+    if (folder / MAPS / MANIFEST).is_file() or not (description := datasets.description_of(folder)):
+        return schemes.scheme_under(task, None)
     if task.has_schemes:
-        return followed_scheme(description, predicted=True)
-    dataset, own = read_description(description), scheme_of_task(task)
+        return datasets.followed_scheme(description, predicted=True)
+    dataset, own = datasets.read_description(description), schemes.scheme_of_task(task)
     require_same_outputs(description, task_of(dataset, description), task)
-    painted = painted_labels(dataset, description) or {}
+    painted = datasets.painted_labels(dataset, description) or {}
     is_as_references = all(value == label for value, label in painted.items())
     return own if is_as_references else replace(own, meaning=painted, source=description)
 
 
-MAPS = "maps"
-MANIFEST = "manifest.json"
-# It lies under `maps/` while `predict` runs.
-UNFINISHED = ".unfinished"
-MAX_MANIFEST_BYTES, _MANIFEST_BYTES_PER_MASK = 2**27, 2**19
-# In the order of the fields of `Prediction`.
-MAP_KINDS = ("probability", "disagreement", "information")
-
-log = logging.getLogger(__name__)
-
-
 def mask_name(sample: str) -> str:
+    """The file name of a sample's mask."""
     return f"{sample}.nii.gz"
 
 
+def map_path(
+    folder: Path, predictor: str, sample: str, kind: str, region: str, form: str = ""
+) -> Path:
+    """Where a map lies. `region` is spelled as in file names, and `form` may be `LOG_ODDS`."""
+    return folder / MAPS / predictor / f"{sample}-{kind}-{region}{form}.nii.gz"
+
+
 def written_predictors(folder: Path) -> tuple[str, ...]:
+    """The predictors that have a folder of maps."""
     names = (path.name for path in (folder / MAPS).glob("*") if path.is_dir())
-    return in_order(filter(is_predictor, names))
+    return predictors.in_order(filter(predictors.is_predictor, names))
 
 
 def possible_files(folder: Path, sample: str, predictors: Sequence[str], task: Task) -> list[Path]:
@@ -159,6 +135,7 @@ def write_manifest(
     seen: Mapping[str, bool | None],
     task: Task,
 ) -> None:
+    """Record how the predictions were made. `seen` tells which samples were trained on."""
     by_name = dict(sorted(samples.items()))
     manifest = Manifest(
         **vars(inference),
@@ -203,19 +180,12 @@ class PredictionFolder:
         self._primary = primary(written)
         self.predictors = tuple(name for name in written if name in wanted)
         if not self.predictors:
-            raise InputError(
-                folder,
-                f"it holds {', '.join(written)}, but the study scores only {', '.join(wanted)}.",
-                "Predict again with the same --study.",
-            )
-        self.kinds = {
-            (predictor, kind)
-            for predictor in written
-            for kind in MAP_KINDS
-            if any((folder / MAPS / predictor).glob(f"*-{kind}-*.nii.gz"))
-        }
+            cause = f"it holds {', '.join(written)}, but the study scores only {', '.join(wanted)}."
+            raise InputError(folder, cause, "Predict again with the same --study.")
+        pairs = itertools.product(written, MAP_KINDS)
+        self.kinds = {(p, k) for p, k in pairs if any((folder / MAPS / p).glob(f"*-{k}-*.nii.gz"))}
         for predictor, kind in sorted(self.kinds):
-            if (predictor, MAP_KINDS[0]) not in self.kinds:
+            if (predictor, PROBABILITY) not in self.kinds:
                 cause = f"it has {kind} maps, but no probabilities to judge them by."
                 raise InputError(folder / MAPS / predictor, cause, "Write those too.")
         self.inference: Inference | None = None
@@ -223,38 +193,39 @@ class PredictionFolder:
         self.seen_in_training: frozenset[str] = frozenset()
         self._not_seen: frozenset[str] = frozenset()
         is_own = (folder / MAPS / MANIFEST).exists()
-        scheme = scheme_under(task, scheme, "--pred-scheme")
+        scheme = schemes.scheme_under(task, scheme, "--pred-scheme")
         scheme = None if scheme and scheme.names else scheme  # The folder's own word counts.
         declared = declared_scheme(folder, task) if is_own or scheme is None else None
         if is_own:
             self.inference = self._read_manifest()
-            if lost := sorted(self.inference.passes.keys() - set(written)):
+            if missing := sorted(self.inference.passes.keys() - set(written)):
                 cause = "it is missing, though the manifest lists it."
-                raise InputError(folder / MAPS / lost[0], cause, "Restore it, or remove all maps.")
+                fix = "Restore it, or remove all maps."
+                raise InputError(folder / MAPS / missing[0], cause, fix)
             if task.has_schemes and not declared and scheme not in (None, BRATS2023):
                 log.warning("--pred-scheme is ignored: `segrely predict` writes brats2023 labels.")
                 scheme = None
         self.is_declared = bool(scheme or declared or is_own)
-        has_cavities = not is_own and (has_cavities or any(map(is_post_treatment, self.masks)))
-        self.scheme = scheme or declared or (BRATS2024 if has_cavities else BRATS2023)
+        is_treated = has_cavities or any(map(schemes.is_post_treatment, self.masks))
+        self.scheme = scheme or declared or (BRATS2024 if is_treated and not is_own else BRATS2023)
         self._npz = None
-        if not self.kinds and has_probabilities(folder, self.masks):
-            self._npz = ProbabilityReader(folder, self.scheme, task)
-            self.kinds = {(self._primary, MAP_KINDS[0])}
+        if not self.kinds and map_files.has_probabilities(folder, self.masks):
+            self._npz = map_files.ProbabilityReader(folder, self.scheme, task)
+            self.kinds = {(self._primary, PROBABILITY)}
 
-    def require_made_for(self, predictor_settings: PredictorSettings) -> None:
-        """The results name the study, so say where the predictions do not follow it."""
+    def require_made_for(self, settings: PredictorSettings) -> None:
+        """Refuse predictions of another seed than the study's, and warn of what they lack."""
         seed = self.inference.seed if self.inference else None
-        is_drawn = any(kind_of(name) in (TTA, DROPOUT) for name in self.predictors)
-        if is_drawn and seed not in (None, predictor_settings.seed):
-            cause = f"it was predicted with the seed {seed}, and the study's is {predictor_settings.seed}."
-            raise InputError(self._folder, cause, "Predict again with the same --study.")
-        absent = sorted(
-            set(predictor_settings.predictors) - {*self.predictors, *DEFAULT_PREDICTORS}
+        is_drawn = any(
+            predictors.kind_of(name) in (predictors.TTA, predictors.DROPOUT)
+            for name in self.predictors
         )
-        if predictor_settings.mutual_information and all(
-            kind != MAP_KINDS[2] for _, kind in self.kinds
-        ):
+        if is_drawn and seed not in (None, settings.seed):
+            cause = f"it was predicted with the seed {seed}, and the study's is {settings.seed}."
+            raise InputError(self._folder, cause, "Predict again with the same --study.")
+        asked = set(settings.predictors) - set(predictors.DEFAULT_PREDICTORS)
+        absent = sorted(asked - set(self.predictors))
+        if settings.mutual_information and all(kind != INFORMATION for _, kind in self.kinds):
             absent.append("mutual information")
         if absent:
             log.warning("%s: it lacks the study's %s.", self._folder, ", ".join(absent))
@@ -265,25 +236,20 @@ class PredictionFolder:
         """NIfTI files under `maps/` that the contract has no place for."""
         regions = "|".join(self.task.file_names.values())
         name = rf"(.+?)(-({'|'.join(MAP_KINDS)})-({regions})({LOG_ODDS})?)?\.nii\.gz"
-        return [
-            path
-            for path in sorted((self._folder / MAPS).rglob("*"))
-            if image_stem(path.name)
-            and not (
-                is_predictor(path.parent.relative_to(self._folder / MAPS).as_posix())
-                and (match := re.fullmatch(name, path.name))
-                and (match[2] or match[1] in self.masks)
-            )
-        ]
+        maps, unread = self._folder / MAPS, []
+        for path in (path for path in sorted(maps.rglob("*")) if image_stem(path.name)):
+            is_placed = predictors.is_predictor(path.parent.relative_to(maps).as_posix())
+            match = re.fullmatch(name, path.name)
+            if not (is_placed and match and (match[2] or match[1] in self.masks)):
+                unread.append(path)
+        return unread
 
     def require_made_from(self, sample: str, checksum: int) -> None:
-        """Release 1's sample names repeat between cohorts, so a mix-up would go unnoticed."""
+        """Refuse a mask of other scans, since stored sample names may repeat between cohorts."""
         if sample in self._samples and self._samples[sample]["checksum"] != checksum:
-            raise InputError(
-                self._folder / mask_name(sample),
-                "it was predicted from other scans than these labels belong to.",
-                "Give the labels of the same preparation, or run `segrely predict` again.",
-            )
+            cause = "it was predicted from other scans than these labels belong to."
+            fix = "Give the labels of the same preparation, or run `segrely predict` again."
+            raise InputError(self._folder / mask_name(sample), cause, fix)
 
     def training_status(self, samples: Sequence[str]) -> bool | None:
         """Whether the model saw the case that has these samples. None if nothing tells."""
@@ -292,15 +258,12 @@ class PredictionFolder:
         return None if self._not_seen.isdisjoint(samples) else False
 
     def require_all_maps(self, samples: Iterable[str]) -> None:
-        """Scores of the maps that a model chose to write would flatter it."""
+        """Refuse missing maps, since scores of those that a model chose would flatter it."""
         written = [sample for sample in samples if sample in self.masks]
         paths = {self.mask_path(each, sample) for each in self.predictors for sample in written}
-        paths |= {
-            self.map_path(predictor, sample, kind, region)
-            for predictor, kind in self.kinds
-            if predictor in self.predictors
-            for sample, region in itertools.product(written, self.task.regions)
-        }
+        for predictor, kind in (pair for pair in self.kinds if pair[0] in self.predictors):
+            maps = itertools.product(written, self.task.regions)
+            paths |= {self.map_path(predictor, sample, kind, region) for sample, region in maps}
         if missing := sorted(path for path in paths if not path.exists()):
             more = f", and so are {len(missing) - 1} more," if missing[1:] else ","
             raise InputError(
@@ -311,41 +274,35 @@ class PredictionFolder:
             )
 
     def member_dice(self, sample: str) -> dict[str, list[float]]:
-        """Empty unless the manifest has it, and the predictor that it is of is scored."""
+        """The members' pairwise Dice, if the manifest has it and its predictor is scored."""
         is_known = sample in self._samples and self._primary in self.predictors
         return dict(self._samples[sample]["member_dice"]) if is_known else {}
 
     def expected_samples(self) -> list[str]:
-        """Those with a mask, and those that the manifest lists."""
+        """The samples with a mask, and those that the manifest lists."""
         return sorted({*self.masks, *self._samples})
 
     def mask_path(self, predictor: str, sample: str) -> Path:
+        """Where a predictor's mask of the sample lies."""
         own = self._folder / MAPS / predictor / mask_name(sample)
         return self.masks[sample] if predictor == self._primary else own
 
     def read(self, sample: str, grid: Grid, reference: Path) -> dict[str, Prediction] | None:
-        """None if the sample has no mask. `grid` is that of the file `reference`, in LPS order."""
+        """Each predictor's output, or None without a mask. `grid` is `reference`'s, as LPS."""
         if sample not in self.masks:
             return None
         predictions = {}
         for predictor in self.predictors:
-            path = self.mask_path(predictor, sample)
-            require_fitting(path, grid, reference)
-            mask = self.read_mask(predictor, sample)
-            maps = {
-                kind: {
-                    region: read()
-                    for region, read in self.map_readers(
-                        predictor, sample, kind, grid, reference
-                    ).items()
-                }
-                for kind in MAP_KINDS
-                if (predictor, kind) in self.kinds
-            }
+            map_files.require_fitting(self.mask_path(predictor, sample), grid, reference)
+            mask, maps = self.read_mask(predictor, sample), {}
+            for kind in (kind for kind in MAP_KINDS if (predictor, kind) in self.kinds):
+                readers = self.map_readers(predictor, sample, kind, grid, reference)
+                maps[kind] = {region: read() for region, read in readers.items()}
             predictions[predictor] = Prediction(Crop(mask.stored), *map(maps.get, MAP_KINDS))
         return predictions
 
     def read_mask(self, predictor: str, sample: str) -> Volume:
+        """Read a predictor's mask as the task's labels."""
         path = self.mask_path(predictor, sample)
         candidates = (not self.is_declared and schemes_of_segments(path)) or (self.scheme,)
         return read_labels(path, candidates, option="--pred-scheme")[0]
@@ -353,19 +310,21 @@ class PredictionFolder:
     def map_readers(
         self, predictor: str, sample: str, kind: str, grid: Grid, reference: Path
     ) -> dict[str, Callable[[], Crop]]:
-        """By region, so that a check can go on after a bad file."""
+        """A function that reads each region's map, so that a check can go on after a bad file."""
         if self._npz:
             mask = partial(self.read_mask, predictor, sample)
             found = self._npz.read(sample, read_grid(self.masks[sample]), mask)
             return {region: partial(Crop, values) for region, values in found.items()}
-        paths = {
-            region: self.map_path(predictor, sample, kind, region) for region in self.task.regions
+        paths = {each: self.map_path(predictor, sample, kind, each) for each in self.task.regions}
+        return {
+            region: partial(map_files.read_map, path, grid, reference)
+            for region, path in paths.items()
         }
-        return {region: partial(read_map, path, grid, reference) for region, path in paths.items()}
 
     def map_path(self, predictor: str, sample: str, kind: str, region: str) -> Path:
+        """The file that holds a map, in whichever form was written."""
         if self._npz:
-            return npz_path(self._folder, sample)
+            return map_files.npz_path(self._folder, sample)
         name = self.task.file_names[region]
         paths = [map_path(self._folder, predictor, sample, kind, name, f) for f in (LOG_ODDS, "")]
         if all(path.exists() for path in paths):
@@ -382,28 +341,3 @@ class PredictionFolder:
         self.seen_in_training = frozenset(manifest.pop("seen_in_training"))
         self._not_seen = frozenset(manifest.pop("not_seen_in_training"))
         return Inference(**manifest)
-
-
-def map_path(
-    folder: Path, predictor: str, sample: str, kind: str, region: str, form: str = ""
-) -> Path:
-    return folder / MAPS / predictor / f"{sample}-{kind}-{region}{form}.nii.gz"
-
-
-# MERGED confinement:
-# Keeping the metrics cube inside the folder that a model wrote.
-
-MAX_DEPTH = 8
-_TELL = "The model must write plain files inside its output folder: tell its owner."
-
-
-def require_confined(root: Path) -> None:
-    """Refuse a link out of `root`, since a model could pass the references off as its masks."""
-    real_root = root.resolve()
-    for folder, subfolders, names in os.walk(root):
-        if len(Path(folder).relative_to(root).parts) > MAX_DEPTH:
-            raise InputError(folder, f"it lies more than {MAX_DEPTH} folders deep.", _TELL)
-        for path in (Path(folder, name) for name in (*subfolders, *names)):
-            # Unlike `resolve`, this does not fail on a loop.
-            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(real_root):
-                raise InputError(path, "it is a link that leads out of the predictions.", _TELL)

@@ -1,7 +1,8 @@
-"""Reading one map that a model wrote: its size, its grid, and its values."""
+"""Reading a model's files within bounds: its maps, or the `.npz` files that nnU-Net saves."""
 
 import logging
 import math
+import os
 import pickletools
 import zipfile
 import zlib
@@ -13,16 +14,12 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.errors import InputError
+from segrely.core.image import probability_codes
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid, read_volume
-from segrely.core.image.probability_codes import (
-    LOG_ODDS_STEPS,
-    TABLE_REACH,
-    holds_fraction_counts,
-    map_crop,
-    ordered_fractions,
-)
-from segrely.core.image.volume import Array, Grid, Volume, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.probability_codes import LOG_ODDS_STEPS, TABLE_REACH
+from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.runtime.files import require_plain_file
 from segrely.core.task.datasets import description_of, read_description, region_heads
 from segrely.core.task.schemes import Scheme
@@ -33,76 +30,10 @@ LOG_ODDS = "-logodds"
 # A float32 slope or sum can overshoot 0 and 1 by this much.
 _RANGE_TOLERANCE = 1e-6
 
+_MAX_DEPTH = 8
+_TELL = "The model must write plain files inside its output folder: tell its owner."
 
-def most_bytes_on(grid: Grid) -> int:
-    """For a mask or a map. Nine bytes a voxel hold float64 that gzip could not shrink."""
-    return 9 * math.prod(grid.shape) + 2**20
-
-
-def require_fitting(path: Path, grid: Grid, reference: Path) -> None:
-    """Before any voxel is read, so that a model's file costs no more than the reference's grid."""
-    most_bytes = most_bytes_on(grid)
-    if path.is_file() and path.stat().st_size > most_bytes:
-        cause = f"it has over {most_bytes:,} bytes, too many for the grid of {reference} ({grid})."
-        raise InputError(path, cause, "Save one 3-D volume on that grid.")
-    require_same_grid(path, read_grid(path), reference, grid)
-
-
-def read_map(path: Path, grid: Grid, reference: Path) -> Crop:
-    """Log-odds may cover a box of the grid alone, beyond which the value is 0."""
-    is_log_odds = path.name.endswith(f"{LOG_ODDS}.nii.gz")
-    box = (is_log_odds and grid.box_of(read_grid(path).reoriented("LPS"))) or grid.box
-    require_fitting(path, grid.part(box), reference)
-    volume = read_volume(path).reoriented("LPS")
-    values = (_log_odds_of if is_log_odds else _fractions_of)(volume, path)
-    return map_crop(values, tuple(span.start for span in box))
-
-
-def _fractions_of(volume: Volume, path: Path) -> Array:
-    if holds_fraction_counts(volume):
-        return volume.stored
-    if volume.stored.itemsize < 2:
-        raise InputError(
-            path,
-            "it has 8 bits, too few to rank voxels by.",
-            "Save it as float32, or as uint16 with a slope of 1/65535.",
-        )
-    values = _values_of(volume)
-    if np.isnan(values).any():
-        raise InputError(path, "it holds NaN.", "Mend the model, and write 0 outside the brain.")
-    if not -_RANGE_TOLERANCE <= values.min() <= values.max() <= 1 + _RANGE_TOLERANCE:
-        raise InputError(
-            path,
-            f"it holds values outside 0 to 1, from {values.min():.3g} to {values.max():.3g}.",
-            f"Save probabilities, not logits; or end the name of log-odds in {LOG_ODDS}.",
-        )
-    return np.clip(values, 0, 1)
-
-
-def _log_odds_of(volume: Volume, path: Path) -> Array:
-    if volume.stored.dtype == np.int16 and (volume.slope * LOG_ODDS_STEPS, volume.intercept) == (
-        1,
-        0,
-    ):
-        return volume.stored
-    if np.isnan(values := _values_of(volume)).any():
-        raise InputError(path, "it holds NaN.", "Mend the model, and write -32 outside the brain.")
-    if values.max() > TABLE_REACH or np.isfinite(values[values < -TABLE_REACH]).any():
-        return ordered_fractions(values)
-    within = values.astype(np.float32, copy=False).clip(-32, 31.999)
-    return np.asarray(np.floor(within * LOG_ODDS_STEPS).astype(np.int16))
-
-
-def _values_of(volume: Volume) -> Array:
-    is_double = volume.stored.dtype == np.float64 and not volume.is_scaled
-    return volume.stored if is_double else volume.values()
-
-
-# MERGED nnunet_readers:
-# The axis order of nnU-Net's probabilities, as the files beside them declare it.
-#
-# Two of its readers turn a scan to RAS. They turn only the mask back.
-
+# Two of nnU-Net's readers turn a scan to RAS. They turn its mask back, but not its probabilities.
 READER_TURNS_TO_RAS = {
     "SimpleITKIO": False,
     "NibabelIO": False,
@@ -114,20 +45,96 @@ _KEYS_OF_TURNING = {"reoriented_affine", "original_orientation"}
 _KEYS_OF_ALL = {"nibabel_stuff", "sitk_stuff"}
 _MOST_PICKLE_BYTES = 2**20
 
+_ENTRY, _ENTRY_OF_VERSION_1 = "probabilities.npy", "softmax.npy"
+_SPARE_HEADS = 5
+_DAMAGE = (OSError, EOFError, KeyError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error)
+_PREDICT_AGAIN = (
+    "Write it again with nnUNetv2_predict --save_probabilities, or remove all .npz files."
+)
 
-def folder_is_ras(folder: Path, description: Path | None) -> bool | None:
+log = logging.getLogger(__name__)
+
+
+def most_bytes_on(grid: Grid) -> int:
+    """The largest size of a mask or map: nine bytes a voxel hold float64 that gzip can't shrink."""
+    return 9 * math.prod(grid.shape) + 2**20
+
+
+def require_fitting(path: Path, grid: Grid, reference: Path) -> None:
+    """Refuse a file that is off the reference's grid or too large, before any voxel is read."""
+    most_bytes = most_bytes_on(grid)
+    if path.is_file() and path.stat().st_size > most_bytes:
+        cause = f"it has over {most_bytes:,} bytes, too many for the grid of {reference} ({grid})."
+        raise InputError(path, cause, "Save one 3-D volume on that grid.")
+    require_same_grid(path, read_grid(path), reference, grid)
+
+
+def require_confined(root: Path) -> None:
+    """Refuse a link out of `root`, since a model could pass the references off as its masks."""
+    real_root = root.resolve()
+    for folder, subfolders, names in os.walk(root):
+        if len(Path(folder).relative_to(root).parts) > _MAX_DEPTH:
+            raise InputError(folder, f"it lies more than {_MAX_DEPTH} folders deep.", _TELL)
+        for path in (Path(folder, name) for name in (*subfolders, *names)):
+            # Unlike `resolve`, this does not fail on a loop.
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(real_root):
+                raise InputError(path, "it is a link that leads out of the predictions.", _TELL)
+
+
+def read_map(path: Path, grid: Grid, reference: Path) -> Crop:
+    """Read a map in LPS order. Log-odds may cover a box alone, beyond which the value is 0."""
+    is_log_odds = path.name.endswith(f"{LOG_ODDS}.nii.gz")
+    box = (is_log_odds and grid.box_of(read_grid(path).reoriented("LPS"))) or grid.box
+    require_fitting(path, grid.part(box), reference)
+    volume = read_volume(path).reoriented("LPS")
+    values = (_log_odds_of if is_log_odds else _fractions_of)(volume, path)
+    return probability_codes.map_crop(values, tuple(span.start for span in box))
+
+
+def _fractions_of(volume: Volume, path: Path) -> Array:
+    if probability_codes.holds_fraction_counts(volume):
+        return volume.stored
+    if volume.stored.itemsize < 2:
+        cause = "it has 8 bits, too few to rank voxels by."
+        raise InputError(path, cause, "Save it as float32, or as uint16 with a slope of 1/65535.")
+    values = _values_of(volume)
+    if np.isnan(values).any():
+        raise InputError(path, "it holds NaN.", "Mend the model, and write 0 outside the brain.")
+    if not -_RANGE_TOLERANCE <= values.min() <= values.max() <= 1 + _RANGE_TOLERANCE:
+        cause = f"it holds values outside 0 to 1, from {values.min():.3g} to {values.max():.3g}."
+        fix = f"Save probabilities, not logits; or end the name of log-odds in {LOG_ODDS}."
+        raise InputError(path, cause, fix)
+    return np.clip(values, 0, 1)
+
+
+def _log_odds_of(volume: Volume, path: Path) -> Array:
+    is_so_scaled = (volume.slope * LOG_ODDS_STEPS, volume.intercept) == (1, 0)
+    if volume.stored.dtype == np.int16 and is_so_scaled:
+        return volume.stored
+    if np.isnan(values := _values_of(volume)).any():
+        raise InputError(path, "it holds NaN.", "Mend the model, and write -32 outside the brain.")
+    if values.max() > TABLE_REACH or np.isfinite(values[values < -TABLE_REACH]).any():
+        return probability_codes.ordered_fractions(values)
+    within = values.astype(np.float32, copy=False).clip(-32, 31.999)
+    return np.asarray(np.floor(within * LOG_ODDS_STEPS).astype(np.int16))
+
+
+def _values_of(volume: Volume) -> Array:
+    is_double = volume.stored.dtype == np.float64 and not volume.is_scaled
+    return volume.stored if is_double else volume.values()
+
+
+def _folder_is_ras(folder: Path, description: Path | None) -> bool | None:
     """None if no known reader is named. `nnUNetv2_ensemble` leaves no plans."""
     places = [(folder / "plans.json", "image_reader_writer")]
     if description:
-        places += [
-            (description.with_name("plans.json"), "image_reader_writer"),
-            (description, "overwrite_image_reader_writer"),
-        ]
+        places.append((description.with_name("plans.json"), "image_reader_writer"))
+        places.append((description, "overwrite_image_reader_writer"))
     named = (read_description(path).get(key) for path, key in places if path.is_file())
     return READER_TURNS_TO_RAS.get(str(next(filter(None, named), None)))
 
 
-def case_is_ras(properties: Path) -> bool | None:
+def _case_is_ras(properties: Path) -> bool | None:
     """None if the `.pkl` does not tell. Its words are listed, and nothing in it is run."""
     if properties.is_file():
         with suppress(OSError, ValueError), properties.open("rb") as file:
@@ -137,24 +144,13 @@ def case_is_ras(properties: Path) -> bool | None:
     return None
 
 
-# MERGED nnunet_outputs:
-# The probabilities that `nnUNetv2_predict --save_probabilities` writes beside each mask.
-
-
-_ENTRY, _ENTRY_OF_VERSION_1 = "probabilities.npy", "softmax.npy"
-_SPARE_HEADS = 5
-_PREDICT_AGAIN = (
-    "Write it again with nnUNetv2_predict --save_probabilities, or remove all .npz files."
-)
-
-log = logging.getLogger(__name__)
-
-
 def npz_path(folder: Path, sample: str) -> Path:
+    """Where nnU-Net saves a sample's probabilities."""
     return folder / f"{sample}.npz"
 
 
 def has_probabilities(folder: Path, samples: Iterable[str]) -> bool:
+    """Whether the first `.npz` file of these samples holds nnU-Net v2's probabilities."""
     first = next((path for name in samples if (path := npz_path(folder, name)).is_file()), None)
     if first is None:
         return False
@@ -173,19 +169,19 @@ def has_probabilities(folder: Path, samples: Iterable[str]) -> bool:
 
 
 class ProbabilityReader:
-    """`scheme` is that of the masks."""
+    """Reads nnU-Net's `.npz` files as maps of regions. `scheme` is that of the masks."""
 
     def __init__(self, folder: Path, scheme: Scheme, task: Task) -> None:
         description = description_of(folder)
         self._folder, self._scheme, self._task = folder, scheme, task
         self._regions = region_heads(description, task) if description else None
         self._is_described = description is not None
-        self._is_ras = folder_is_ras(folder, description)
+        self._is_ras = _folder_is_ras(folder, description)
 
     def read(self, sample: str, mask_grid: Grid, mask: Callable[[], Volume]) -> dict[str, Array]:
-        """Each region's, in LPS order. `mask_grid` is as that file stores it."""
+        """Each region's probabilities in LPS order. `mask_grid` is as that file stores it."""
         path, ras = npz_path(self._folder, sample), mask_grid.reoriented("RAS")
-        is_ras = case_is_ras(path.with_suffix(".pkl"))
+        is_ras = _case_is_ras(path.with_suffix(".pkl"))
         is_ras = self._is_ras if is_ras is None else is_ras
         grids = [mask_grid, ras] if is_ras is None else [ras if is_ras else mask_grid]
         stored = self._stored(path, [grid.shape[::-1] for grid in grids])
@@ -217,17 +213,14 @@ class ProbabilityReader:
         """Each region's, with NIfTI's axes."""
         task, classes = self._task, {0: 0, **self._scheme.meaning}
         heads = _loaded(path, shapes, max(len(task.labels), len(task.regions)) + _SPARE_HEADS)
-        regions = self._regions
+        regions, wanted = self._regions, [set(labels) for labels in task.region_labels.values()]
         if not self._is_described and len(heads) == len(task.regions) != len(task.labels) + 1:
-            regions = [set(labels) for labels in task.region_labels.values()]
+            regions = wanted
         if regions:
-            fits = len(heads) == len(regions) and all(
-                {*own} in regions for own in task.region_labels.values()
-            )
+            fits = len(heads) == len(regions) and all(own in regions for own in wanted)
         else:
-            fits = classes.keys() >= {*range(len(heads))} and (
-                task.has_schemes or len(heads) == len(classes)
-            )
+            is_whole = task.has_schemes or len(heads) == len(classes)
+            fits = is_whole and classes.keys() >= {*range(len(heads))}
         if not fits:
             cause = f"its {len(heads)} outputs are not those of the labels {self._scheme}."
             raise InputError(path, cause, "Put the model's own dataset.json beside it.")
@@ -253,23 +246,13 @@ def _loaded(path: Path, shapes: list[tuple[int, ...]], most_heads: int) -> Array
                 cause = f"it holds {dtype} of the shape {claimed}, and its mask has {shape}."
                 raise InputError(path, cause, _PREDICT_AGAIN)
             entry.seek(0)
-            heads: Array = np.lib.format.read_array(entry).astype(
-                np.promote_types(dtype, np.float32), copy=False
-            )
+            wide = np.promote_types(dtype, np.float32)
+            heads: Array = np.lib.format.read_array(entry).astype(wide, copy=False)
     except FileNotFoundError as error:
-        raise InputError(
-            path, "it is missing, though other masks have one.", _PREDICT_AGAIN
-        ) from error
-    except (
-        OSError,
-        EOFError,
-        KeyError,
-        RuntimeError,
-        ValueError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as e:
-        raise InputError(path, f"it cannot be read ({e}).", _PREDICT_AGAIN) from e
-    if not -1e-6 <= heads.min() <= heads.max() <= 1 + 1e-6:
+        cause = "it is missing, though other masks have one."
+        raise InputError(path, cause, _PREDICT_AGAIN) from error
+    except _DAMAGE as error:
+        raise InputError(path, f"it cannot be read ({error}).", _PREDICT_AGAIN) from error
+    if not -_RANGE_TOLERANCE <= heads.min() <= heads.max() <= 1 + _RANGE_TOLERANCE:
         raise InputError(path, "it holds NaN, or values outside 0 to 1.", _PREDICT_AGAIN)
     return heads.clip(0, 1, out=heads)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
@@ -32,7 +33,7 @@ _DESCRIPTION_LENGTH = 79
 
 @dataclass(frozen=True)
 class MaskNote(Record):
-    """What is not known is empty."""
+    """What a mask's header says of it. What is not known is empty."""
 
     kind: MaskKind = "unknown"
     # A name that the user gave.
@@ -52,7 +53,7 @@ class MaskNote(Record):
 
     @property
     def title(self) -> str:
-        """Such as `Outer bound (90%)`."""
+        """Its kind in words, such as `Outer bound (90%)`."""
         if self.standing:
             return f"{self.standing} {_TITLES[self.kind]}".capitalize()
         level = f" ({self.level or 'level unknown'})" if self.kind in BOUND_KINDS else ""
@@ -60,34 +61,35 @@ class MaskNote(Record):
 
     @property
     def model(self) -> str:
-        """Such as `model 1a2b3c4d`."""
+        """Its model in words, such as `model 1a2b3c4d`."""
         if not self.weight_hashes:
             return self.model_name or "unknown model"
         digest = hashlib.sha256(" ".join(self.weight_hashes).encode()).hexdigest()
         return self.model_name or f"model {digest[-8:]}"
 
     def description(self, length: int) -> str:
+        """The line that viewers show, in at most `length` characters."""
         start, end = f"{self.title}, ", f", {RESEARCH_ONLY}"
         return start + self.model[: length - len(start + end)] + end
 
     def as_edited(self) -> Self:
+        """The note for a mask that was changed, and so has lost its guarantee."""
         return replace(self, standing="edited", level="", guarantee="", remarks={})
 
     def is_of(self, mask: Volume) -> bool:
+        """Whether the voxels are still those that it was written for."""
         return self.checksum == _checksum(mask)
 
 
 def write_mask(path: Path, mask: Volume, note: MaskNote) -> None:
-    """Viewers show the header's description. The whole note is a comment after the header."""
+    """Write a mask with its note as a comment, and in short as the header's description."""
     comment = _MARK + json.dumps(replace(note, checksum=_checksum(mask)).as_document())
     description = note.description(_DESCRIPTION_LENGTH)
     write_atomically(path, packed(mask, description=description, comment=comment))
 
 
 def read_note(path: Path) -> MaskNote | None:
-    """An editor may keep the description alone, which then gives the kind."""
-    from pydantic import ValidationError
-
+    """Read a mask's note. An editor may keep the description alone, which then gives the kind."""
     if not path.name.lower().endswith((".nii", ".nii.gz")):
         return None
     description, extensions = header_texts(path)
@@ -95,12 +97,10 @@ def read_note(path: Path) -> MaskNote | None:
         title = description.lower().partition(",")[0] * description.endswith(RESEARCH_ONLY)
         kinds = (kind for kind, words in _TITLES.items() if words in title and kind != "unknown")
         return next((MaskNote(kind, standing="edited") for kind in kinds), None)
-    try:
+    with suppress(ValueError):
         note: MaskNote = adapter_of(MaskNote).validate_json(found[1])
         if json.loads(found[1]).get("format_version") == FORMAT_VERSION:
             return note
-    except ValidationError:
-        pass
     cause = "the note in its header is damaged, or of a later version of segrely."
     raise InputError(path, cause, "Upgrade segrely, or write the mask again.")
 

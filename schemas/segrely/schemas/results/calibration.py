@@ -1,4 +1,4 @@
-"""`calibration.yaml`: what `calibrate` or `pool` fitted. It holds no row for a patient."""
+"""The files of a calibration: the voxel counts that it learns from, and `calibration.yaml`."""
 
 import io
 import math
@@ -15,26 +15,14 @@ import yaml
 from annotated_types import Ge, Gt, Le, Lt, MinLen
 
 from segrely.core.errors import InputError
-from segrely.core.image.probability_codes import (
-    LOG_ODDS_STEPS,
-    OF_PROBABILITIES,
-    TABLE_REACH,
-    TABLE_STEPS,
-    all_codes,
-    rounding_table,
-)
+from segrely.core.image import probability_codes
+from segrely.core.image.probability_codes import LOG_ODDS_STEPS, TABLE_REACH, TABLE_STEPS
 from segrely.core.image.volume import Array
 from segrely.core.runtime.files import atomic_path
 from segrely.core.task.descriptions import task_in_field
 from segrely.schemas.documents import parse_yaml, record_of, validate
 from segrely.schemas.predictors import Predictor
 from segrely.schemas.records import Count, Positive, Record, one_of
-
-# MERGED voxel_counts:
-# What `calibrate` learns from: a region's voxels, counted by zone, truth and level.
-#
-# A level says how surely the prediction holds a voxel. With probabilities, the levels are the steps
-# in which log-odds are stored. With masks alone, they are steps of distance from the mask's surface.
 
 COUNTS_FILE = "voxel_counts.npz"
 UNITS = LOG_ODDS, MM = "log_odds", "mm"
@@ -43,13 +31,18 @@ ZONES = FAR, RIM, PREDICTED = range(3)
 BAND_DILATION = 2
 
 _CODES, _FIRST_PLACES, _LEVEL_AT = np.unique(
-    rounding_table(OF_PROBABILITIES), return_index=True, return_inverse=True
+    probability_codes.rounding_table(probability_codes.OF_PROBABILITIES),
+    return_index=True,
+    return_inverse=True,
 )
+# A level says how surely the prediction holds a voxel: it is a step in which log-odds are stored
+# or, with masks alone, a step of distance from the mask's surface.
 # Level 0 is a probability of exactly 0, and `MIDDLE` the first of at least one half.
 LEVELS, MIDDLE = len(_CODES), int(np.searchsorted(_CODES, 0))
 LEVEL_LOG_ODDS = _CODES / LOG_ODDS_STEPS
 LEVEL_BY_BITS = _LEVEL_AT.astype(np.int16)[
-    all_codes(np.dtype(np.int16)) // (LOG_ODDS_STEPS // TABLE_STEPS) + TABLE_REACH * TABLE_STEPS
+    probability_codes.all_codes(np.dtype(np.int16)) // (LOG_ODDS_STEPS // TABLE_STEPS)
+    + TABLE_REACH * TABLE_STEPS
 ]
 # One region of one sample. All are 0 where the prediction is missing.
 COUNTS_SHAPE = (len(ZONES), 2, LEVELS)
@@ -64,10 +57,23 @@ MARGINS = {
 
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
+CALIBRATION_FILE = "calibration.yaml"
+# Whose new patients the guarantees are for: the calibrating site's, those of all pooled sites
+# together, or those of a further site that is drawn like them.
+GUARANTEES = SITE, MIXTURE, NEW_SITE = "site", "mixture", "new_site"
+BOUNDS = OUTER, INNER, VOLUME, DICE = "outer", "inner", "volume", "dice"
+TEMPERATURE = "temperature"
+# The risk that a guarantee allows by default.
+ALPHA = 0.1
+# An outer mask of more times the predicted volume is no useful bound.
+WIDEST_USEFUL = 10
+_MOST_BYTES = 2**21
+_Share = Annotated[float, Gt(0), Lt(1)]
+
 
 @dataclass(frozen=True, eq=False)
 class VoxelCounts:
-    """A cohort's counts, which are read one condition at a time."""
+    """A cohort's voxels by zone, truth and level, which are read one condition at a time."""
 
     unit: str
     cases: list[str]
@@ -83,13 +89,12 @@ def write_counts(path: Path, counts: VoxelCounts, conditions: Iterable[str]) -> 
         for name in (*head, *conditions):
             content = io.BytesIO()
             np.save(content, np.array(head[name]) if name in head else counts.under(name))
-            archive.writestr(
-                zipfile.ZipInfo(f"{name}.npy"), content.getbuffer(), zipfile.ZIP_DEFLATED, 1
-            )
+            entry = zipfile.ZipInfo(f"{name}.npy")
+            archive.writestr(entry, content.getbuffer(), zipfile.ZIP_DEFLATED, 1)
 
 
 def read_counts(path: Path, cases: Iterable[str], region_count: int) -> VoxelCounts:
-    """`cases` are those that the results beside it hold."""
+    """Open the counts, which must be of the `cases` that the results beside them hold."""
 
     def damaged(cause: object) -> InputError:
         fix = "Run the command that wrote it again; it keeps finished work."
@@ -107,33 +112,17 @@ def read_counts(path: Path, cases: Iterable[str], region_count: int) -> VoxelCou
 
     # A table loses the spaces around a name.
     expected = sorted(set(cases))
-    names, unit = (
-        [name.strip() for name in read("cases", len(expected)).tolist()],
-        str(read("unit")),
-    )
+    names = [name.strip() for name in read("cases", len(expected)).tolist()]
+    unit = str(read("unit"))
     if sorted(names) != expected or unit not in UNITS:
         raise damaged("it is of other cases than the results beside it")
     shape = len(names), region_count, *COUNTS_SHAPE
     return VoxelCounts(unit, names, read("voxel_mm3", len(names)), lambda name: read(name, *shape))
 
 
-CALIBRATION_FILE = "calibration.yaml"
-# Whose new patients the guarantees are for: the calibrating site's, those of all pooled sites
-# together, or those of a further site that is drawn like them.
-GUARANTEES = SITE, MIXTURE, NEW_SITE = "site", "mixture", "new_site"
-BOUNDS = OUTER, INNER, VOLUME, DICE = "outer", "inner", "volume", "dice"
-TEMPERATURE = "temperature"
-# The risk that a guarantee allows by default.
-ALPHA = 0.1
-# An outer mask of more times the predicted volume is no useful bound.
-WIDEST_USEFUL = 10
-_MOST_BYTES = 2**21
-_Share = Annotated[float, Gt(0), Lt(1)]
-
-
 @dataclass(frozen=True)
 class Fitted:
-    """`value` is None where there is no useful bound, or no temperature."""
+    """One fitted number. `value` is None where there is no useful bound, or no temperature."""
 
     patients: Count
     sites: Count
@@ -142,6 +131,8 @@ class Fitted:
 
 @dataclass(frozen=True)
 class RegionCalibration:
+    """All that was fitted for one region."""
+
     temperature: Fitted
     # Margins, in the calibration's unit.
     outer: Fitted
@@ -154,6 +145,7 @@ class RegionCalibration:
 
     @property
     def unbounded(self) -> list[str]:
+        """The bounds that have no useful value."""
         return [name for name in BOUNDS if getattr(self, name).value is None]
 
     @property
@@ -162,11 +154,14 @@ class RegionCalibration:
         return 2 * min(self.outer.patients, self.inner.patients) < self.volume.patients
 
     def without_volume(self) -> "RegionCalibration":
+        """A copy that gives no range of the volume."""
         return replace(self, volume=replace(self.volume, value=None))
 
 
 @dataclass(frozen=True)
 class Threshold:
+    """The value that flags a case at one rate of false alarms."""
+
     false_alarms: _Share
     value: Annotated[float, Ge(0)]
 
@@ -181,7 +176,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class SignalSummary:
-    """Of each patient's highest signal on clean scans: among good cases, and among all."""
+    """A summary of each patient's highest signal on clean scans: among good cases, and all."""
 
     good_patients: Count
     thresholds: tuple[Threshold, ...]
@@ -191,7 +186,7 @@ class SignalSummary:
 
 @dataclass(frozen=True)
 class StabilitySummary:
-    """Of each patient's least stable case, by its mean Dice with the clean mask under these."""
+    """A summary of each patient's least stable case, by its mean Dice with its clean mask."""
 
     conditions: Annotated[tuple[str, ...], MinLen(1)]
     patients: Positive
@@ -201,7 +196,7 @@ class StabilitySummary:
 
     @property
     def median(self) -> float | None:
-        """The lower one, where there are two."""
+        """The patients' median, or the lower one where there are two."""
         return next((c.value for c in self.cuts if c.rank == (self.patients + 1) // 2), None)
 
 
@@ -256,22 +251,25 @@ class Calibration(Record):
 
 
 def require_risk(alpha: float) -> None:
+    """Refuse an --alpha that is not between 0 and 1."""
     if not 0 < alpha < 1:
         raise InputError("--alpha", f"{alpha} is no share.", "Give one such as 0.1.")
 
 
 def calibration_text(calibration: Calibration) -> str:
+    """The text of calibration.yaml, with its guarantees in words first."""
     document = validate(calibration.as_document(), Calibration.FORMAT, CALIBRATION_FILE)
     sentences = yaml.safe_dump({"about": document.pop("about")}, width=100)
     return sentences + yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=100)
 
 
 def holds_calibration(path: Path) -> bool:
+    """Whether it is a file, or a folder with a calibration.yaml."""
     return path.is_file() or (path / CALIBRATION_FILE).exists()
 
 
 def read_calibration(path: Path) -> Calibration:
-    """`path` is the file, or its folder."""
+    """Read and check a calibration. `path` is the file, or its folder."""
     file = path / CALIBRATION_FILE if path.is_dir() else path
     document = parse_yaml(file, _MOST_BYTES) if file.is_file() else None
     if not isinstance(document, dict) or "guarantee" not in document:

@@ -1,4 +1,4 @@
-"""The JSON of `medperf result view`, read one record at a time: it can hold gigabytes."""
+"""What MedPerf's client prints: a benchmark's results, and the associations that count."""
 
 import codecs
 import json
@@ -6,14 +6,19 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, TextIO
 
-from segrely.core.errors import InputError, listed
-from segrely.core.runtime.files import read_text, require_plain_file
+from segrely.core.errors import InputError, cannot_read, listed
+from segrely.core.runtime.files import read_text, refuse_constant, require_plain_file
 
 _CHUNK, MOST_RECORD_CHARACTERS = 2**22, 2**26
 _BETWEEN = re.compile(r"[\s,]*")
 _EXPORT_AGAIN = "Export it again with `medperf result view -b B -f json -o FILE`."
+
+HOW_TO_LIST = "Save the output of `medperf association ls -b -d`, and of the same with -m."
+_APPROVED, _REJECTED = "APPROVED", "REJECTED"
+_HEADER = re.compile(r"\s*(Dataset|Model) UID\s+Benchmark UID\s.*Status\s*")
+_ROW = re.compile(rf"\s*(\d+)\s+(\d+)\s+\d+\s+({_APPROVED}|{_REJECTED}|PENDING)\s*")
 
 
 def model_failed(record: Mapping[str, Any]) -> bool:
@@ -23,7 +28,7 @@ def model_failed(record: Mapping[str, Any]) -> bool:
 
 
 def json_objects(path: Path) -> Iterator[dict[str, Any]]:
-    """Each object of a JSON list, or the one object that the file holds."""
+    """Each object of a JSON list, or the file's only one, read in turn: it can hold gigabytes."""
     try:
         require_plain_file(path)
         with path.open("rb") as file:
@@ -31,18 +36,13 @@ def json_objects(path: Path) -> Iterator[dict[str, Any]]:
         with path.open(encoding="utf-16" if is_wide else "utf-8-sig") as text:
             yield from _objects(text)
     except OSError as error:
-        raise InputError(
-            path, f"it cannot be read ({error.strerror}).", "Check the path."
-        ) from error
+        raise cannot_read(path, error) from error
     except (ValueError, RecursionError) as error:
         raise InputError(path, f"it is not valid JSON ({error}).", _EXPORT_AGAIN) from error
 
 
 def _objects(file: TextIO) -> Iterator[dict[str, Any]]:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not a number")
-
-    decoder, text = json.JSONDecoder(parse_constant=refuse), file.read(_CHUNK).lstrip()
+    decoder, text = json.JSONDecoder(parse_constant=refuse_constant), file.read(_CHUNK).lstrip()
     is_list = text.startswith("[")
     start = int(is_list)
     while True:
@@ -70,26 +70,17 @@ def _objects(file: TextIO) -> Iterator[dict[str, Any]]:
             text += " "
 
 
-# MERGED associations:
-# Which datasets and models a benchmark's owner approved, as `medperf association ls` prints it.
-#
-# MedPerf's export of results holds those of rejected sites too, and does not mark them.
-
-HOW_TO_LIST = "Save the output of `medperf association ls -b -d`, and of the same with -m."
-_APPROVED, _REJECTED = "APPROVED", "REJECTED"
-_HEADER = re.compile(r"\s*(Dataset|Model) UID\s+Benchmark UID\s.*Status\s*")
-_ROW = re.compile(rf"\s*(\d+)\s+(\d+)\s+\d+\s+({_APPROVED}|{_REJECTED}|PENDING)\s*")
-
-
 @dataclass(frozen=True)
 class Associations:
+    """The datasets and models that the owner approved, which an export does not mark."""
+
     # By `dataset` or `model`, where that list was given: the status of each (id, benchmark).
     statuses: Mapping[str, Mapping[tuple[str, str], str]] = field(default_factory=dict)
     # The owner's word for what no list tells.
     all_approved: bool = False
 
     def require_known(self, export: Path, models: Collection[tuple[str, str]]) -> None:
-        """`models` are the (id, benchmark) of the export's results so far."""
+        """Stop unless approval is known for all sites and `models`, each an (id, benchmark)."""
         if self.all_approved:
             return
         # Only the reference model has results without an association.
@@ -123,6 +114,7 @@ class Associations:
 
 
 def read_associations(paths: Sequence[Path], *, all_approved: bool) -> Associations:
+    """Read saved outputs of `medperf association ls`."""
     statuses: dict[str, dict[tuple[str, str], str]] = {}
     for path in paths:
         own = None

@@ -22,7 +22,7 @@ INFORMATION_METRICS = (
     *("auroc_mutual_information", "aurc_mutual_information"),
     *("mutual_information", "mutual_information_near_prediction"),
 )
-# The share of errors that review of the headline budget captures, by each signal.
+# The share of errors that review of `HEADLINE_BUDGET` captures, by each signal.
 CAPTURE_METRICS = {"capture": "uncertainty", "capture_disagreement": "disagreement"}
 METRICS = (
     *(*MASK_METRICS, *PROBABILITY_METRICS, *QU_METRICS),
@@ -64,13 +64,13 @@ LOWER_IS_BETTER = ("hd95", "lesion_hd95", "ece", "aurc")
 
 
 def largest_values(task: Task) -> dict[str, float]:
-    """A distance has a bound only where the task gives its penalty."""
+    """The upper bound of each score that has one. A distance's is the task's penalty."""
     distances = dict.fromkeys(("hd95", "lesion_hd95"), task.penalty_mm) if task.penalty_mm else {}
     return _LARGEST_VALUES | distances
 
 
 def of_convention(convention: str, metrics: tuple[str, ...]) -> tuple[str, ...]:
-    """Without those that the convention does not define."""
+    """The metrics, without those that the convention does not define."""
     lacking = {
         "brats2023": ("nsd", "lesion_nsd"),
         "leaderboard": ("nsd_1", "nsd_0.5"),
@@ -81,5 +81,5 @@ def of_convention(convention: str, metrics: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def direction(metric: str) -> int:
-    """+1 where higher is better."""
+    """+1 where higher is better, and else -1."""
     return -1 if metric in LOWER_IS_BETTER else 1

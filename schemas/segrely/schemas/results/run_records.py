@@ -1,4 +1,4 @@
-"""The small files that tell of a run: timings, a figure's data, and the prep cube's reports."""
+"""The small records that runs leave: timings, figures' data, prep's reports, audits' findings."""
 
 import logging
 import math
@@ -11,13 +11,25 @@ from typing import Annotated, Any
 from annotated_types import Ge
 from typing_extensions import TypedDict
 
-from segrely.core.runtime.progress import TIMINGS_FILE as TIMINGS_FILE
-from segrely.core.runtime.progress import StageTimes
+from segrely.core.runtime.progress import TIMINGS_FILE, StageTimes
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.documents import write_record
 from segrely.schemas.records import Keywords, Positive, Record, Sha256, one_of
 
 BAND_STARTS = (1, 5, 10, 20, 50, 100, 200, 500, 1000)
+
+# An audit's files.
+CASES_FILE, STABILITY_FILE, TO_LABEL_FILE = "cases.csv", "stability.csv", "to_label.csv"
+VERDICT_FILE, PREDICTIONS, CALIBRATED = "verdict.json", "predictions", "calibrated"
+# How `stability.csv` begins, in an audit and in the results of a study.
+STABILITY_COLUMNS = ("case", "condition", "region", "stability")
+# Of all its files but `stability.csv`. In version 1, a case was unstable below a fixed Dice.
+AUDIT_VERSION = 2
+# Why a case is to be labelled. A random sample that is too small to calibrate on is to measure.
+CALIBRATE, MEASURE, REVIEW = "calibrate", "measure", "review"
+
+# By condition and region: Dice with the case's clean mask, None where both are empty, and mL.
+Overlaps = Mapping[str, Mapping[str, tuple[float | None, float]]]
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +44,7 @@ class Timings(Record):
 
 
 def record_timings(folder: Path | None, times: StageTimes) -> None:
-    """In a file of their own, so that all others are the same in each run."""
+    """Log the times, and write them to a file of their own, so that all others repeat exactly."""
     log.info("Time per stage, summed over the workers: %s", times)
     if folder is not None:
         write_record(folder / TIMINGS_FILE, Timings(**times.as_document()))
@@ -51,6 +63,8 @@ class FigureData(Record):
 
 
 class Stage(IntEnum):
+    """How far the prep cube got with a case."""
+
     FAILED = -1
     CHECKED = 1
     PREPARED = 2
@@ -66,15 +80,18 @@ class PrepReport(Record):
 
     @classmethod
     def of(cls, stages: Mapping[str, Stage]) -> "PrepReport":
+        """The report of each case's stage."""
         names = {case: stage.name.lower() for case, stage in stages.items()}
         return cls({case: stage.value for case, stage in stages.items()}, names)
 
     def as_document(self) -> dict[str, Any]:
-        """MedPerf reads it as a table, so it has no scalar."""
+        """The fields without a version: MedPerf reads it as a table, so it has no scalar."""
         return self.as_fields()
 
 
 class Band(TypedDict):
+    """A range that stands for the number of cases."""
+
     at_least: Annotated[int, one_of(*BAND_STARTS)]
     below: Annotated[int | None, one_of(*BAND_STARTS[1:], None)]
 
@@ -91,24 +108,10 @@ class CohortStatistics(Record):
     cases: Band | None
 
 
-# MERGED audit:
-# What `audit` finds of a cohort that has no references.
-
-CASES_FILE, STABILITY_FILE, TO_LABEL_FILE = "cases.csv", "stability.csv", "to_label.csv"
-VERDICT_FILE, PREDICTIONS, CALIBRATED = "verdict.json", "predictions", "calibrated"
-# How `stability.csv` begins, in an audit and in the results of a study.
-STABILITY_COLUMNS = ("case", "condition", "region", "stability")
-# Of all its files but `stability.csv`. In version 1, a case was unstable below a fixed Dice.
-AUDIT_VERSION = 2
-# Why a case is to be labelled. A random sample that is too small to calibrate on is to measure.
-CALIBRATE, MEASURE, REVIEW = "calibrate", "measure", "review"
-
-# By condition and region: Dice with the case's clean mask, None where both are empty, and mL.
-Overlaps = Mapping[str, Mapping[str, tuple[float | None, float]]]
-
-
 @dataclass(frozen=True)
 class AuditedCase:
+    """What `audit` finds of a case that has no reference."""
+
     info: CaseInfo
     overlaps: Overlaps
     # None if nothing tells.
@@ -124,7 +127,7 @@ class AuditedCase:
 
 @dataclass(frozen=True)
 class SiteTest:
-    """Of this cohort's patients against the calibration's, each by their most suspect case."""
+    """A test of this cohort's patients against the calibration's, each by their worst case."""
 
     signal: str
     patients: int
@@ -137,4 +140,5 @@ class SiteTest:
 
     @property
     def differs(self) -> bool:
+        """Whether the test gives an alarm."""
         return self.p <= self.false_alarms

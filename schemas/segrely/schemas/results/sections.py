@@ -1,4 +1,4 @@
-"""The results: the columns of `cases.csv`, and the aggregates of `results.yaml`."""
+"""The shape of results: the columns of `cases.csv`, and the sections of `results.yaml`."""
 
 import hashlib
 import json
@@ -17,11 +17,6 @@ from segrely.schemas.records import FORMAT_VERSION, Record, Sha256
 from segrely.schemas.results.metrics import METRICS
 from segrely.schemas.study import Study
 
-# MERGED sections:
-# The sections of the files that leave a site: trees of listed names, with aggregates as leaves.
-#
-# The JSON Schemas of those files are written from this description, and pooling follows it.
-
 WITHHELD = "withheld"
 REASONS = (WITHHELD, "no_probabilities", "no_disagreement_map", "no_brain_mask", "undefined")
 # How a section's cells are pooled.
@@ -34,6 +29,10 @@ _BARE_MOMENTS = ("mean", "sd", "patients", "se")
 _TESTS = ("wins", "losses", "p", "p_holm")
 # An effect over all regions leaves out those that too few patients have, and counts them so.
 RARE_REGIONS = "rare_regions"
+RISE_FIELDS = (
+    *("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
+    *("missing", "vanished", RARE_REGIONS),
+)
 _CELL = ("predictor", "condition", "region")
 _POLICY = (*_CELL, "domain", "scope", "unit", "policy", "signal")
 
@@ -42,9 +41,33 @@ STRENGTHS = ("change", "bias_swing")
 
 Place = tuple[str, ...]
 
+RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", "pooled.yaml"
+# The first is also that of `pooled.yaml`. Version 1 has resampled intervals, and lets missing
+# predictions drop out. Version 2 penalises them in effects too, and lacks `baseline` and `harmed`.
+RESULTS_VERSION, COMPARISON_VERSION = 3, 2
+VERDICTS_FILE = "verdicts.csv"
+# In verdicts: the federation, and a site and model that have not been given names.
+ALL_SITES, THIS_SITE, DEFAULT_MODEL = "all", "local", "model"
+LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
+
+# Scores that no site withholds while it sends any.
+OF_EVERY_CASE = ("dice", "hd95", "volume_error_mm3")
+CASE_KEYS = ("case", "condition", "predictor", "region")
+CASE_NUMBERS = (
+    *METRICS,
+    *("member_dice", "reference_volume_mm3", "predicted_volume_mm3", "relevant_voxels"),
+    *("reference_components", "reference_largest_share"),
+)
+CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_version")
+CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
+# A further column, where some reference holds the ignore label.
+IGNORED_VOXELS = "ignored_voxels"
+
 
 @dataclass(frozen=True)
 class Section:
+    """A tree of listed names with aggregates as leaves. The JSON Schemas and pooling follow it."""
+
     levels: tuple[str, ...]
     pooling: str
     # Numbers beside `n`. The first is null where the cell has no value.
@@ -57,10 +80,11 @@ class Section:
 
     @cached_property
     def fields(self) -> tuple[str, ...]:
-        """The cell's main value comes first."""
+        """The names in a cell, with its main value first."""
         return (*self.weights, *(f for f in (*self.numbers, *self.lists) if f not in self.weights))
 
     def cells(self, tree: Mapping[str, Any]) -> Iterator[tuple[Place, dict[str, Any]]]:
+        """Each leaf of the tree, with the names that lead to it."""
         branches: list[tuple[Place, Any]] = [((), tree)]
         for _ in self.levels:
             branches = [((*at, key), b) for at, branch in branches for key, b in branch.items()]
@@ -88,19 +112,9 @@ RESULT_SECTIONS = {
     "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, (*_COUNTED, *_TESTS)),
     "mirroring": Section(_SCORES, MOMENTS, _COUNTED),
-    "baseline": Section(
-        ("predictor", "region", "metric"), MOMENTS, (*_BARE_MOMENTS, "missing"), holds_scores=True
-    ),
+    "baseline": _of_scores(("predictor", "region", "metric"), (*_BARE_MOMENTS, "missing")),
     "change": Section(_SCORES, MOMENTS, (*_COUNTED, "harmed", RARE_REGIONS)),
-    "rise": Section(
-        _SCORES,
-        RATIO,
-        (
-            *("percent", "percent_low", "percent_high", "patients"),
-            *("mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
-            *("missing", "vanished", RARE_REGIONS),
-        ),
-    ),
+    "rise": Section(_SCORES, RATIO, ("percent", "percent_low", "percent_high", *RISE_FIELDS)),
     "robustness": Section(("predictor", "kind"), MOMENTS, (*_COUNTED, RARE_REGIONS)),
     "strength": Section(("condition", "measure"), MOMENTS, _BARE_MOMENTS),
     "deferral": Section(_POLICY, WEIGHTED, ("errors",), ("capture", "err"), _BY_ERRORS),
@@ -122,38 +136,15 @@ RESULT_SECTIONS = {
     "warning_risk": _by_cases(("predictor", "condition", "signal"), "aurc", "aurc_random"),
 }
 # `segrely compare`'s. Models are numbered, and a difference is the first minus the second.
-COMPARISON_SECTIONS = {
-    "differences": Section(("first", "second", *_SCORES[1:]), MOMENTS, (*_MOMENTS, *_TESTS)),
-}
+_PAIR = ("first", "second", *_SCORES[1:])
+COMPARISON_SECTIONS = {"differences": Section(_PAIR, MOMENTS, (*_MOMENTS, *_TESTS))}
 
 
 def put(tree: dict[str, Any], place: Place, cell: dict[str, Any]) -> None:
+    """Set a leaf of a tree, and make the branches that lead to it."""
     for key in place[:-1]:
         tree = tree.setdefault(key, {})
     tree[place[-1]] = cell
-
-
-RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", "pooled.yaml"
-# The first is also that of `pooled.yaml`. Version 1 has resampled intervals, and lets missing
-# predictions drop out. Version 2 penalises them in effects too, and lacks `baseline` and `harmed`.
-RESULTS_VERSION, COMPARISON_VERSION = 3, 2
-VERDICTS_FILE = "verdicts.csv"
-# In verdicts: the federation, and a site and model that have not been given names.
-ALL_SITES, THIS_SITE, DEFAULT_MODEL = "all", "local", "model"
-LOCAL, CASES_FILE, PROVENANCE_FILE = "local", "cases.csv", "provenance.json"
-
-# Scores that no site withholds while it sends any.
-OF_EVERY_CASE = ("dice", "hd95", "volume_error_mm3")
-CASE_KEYS = ("case", "condition", "predictor", "region")
-CASE_NUMBERS = (
-    *METRICS,
-    *("member_dice", "reference_volume_mm3", "predicted_volume_mm3", "relevant_voxels"),
-    *("reference_components", "reference_largest_share"),
-)
-CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_version")
-CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
-# A further column, where some reference holds the ignore label.
-IGNORED_VOXELS = "ignored_voxels"
 
 
 @dataclass(frozen=True)
@@ -168,9 +159,9 @@ class Provenance:
     doubtful_cases: int = 0
 
     def as_record(self) -> "ProvenanceFile":
-        return ProvenanceFile(
-            **head_of(self.study, self.synthetic).as_fields(), inference=self.inference
-        )
+        """The content of provenance.json."""
+        head = head_of(self.study, self.synthetic)
+        return ProvenanceFile(**head.as_fields(), inference=self.inference)
 
 
 @dataclass(frozen=True)
@@ -192,28 +183,26 @@ class ProvenanceFile(Head):
     inference: Inference | None
 
     def as_document(self) -> dict[str, Any]:
+        """The file's content, in the format version that its inference needs."""
         own = self.inference.as_document() if self.inference else {"format_version": FORMAT_VERSION}
-        inference = self.inference and self.inference.as_fields()
-        return super().as_document() | {
-            "format_version": own["format_version"],
-            "inference": inference,
-        }
+        version, inference = own["format_version"], self.inference and self.inference.as_fields()
+        return super().as_document() | {"format_version": version, "inference": inference}
 
 
 def results_file_in(folder: Path) -> Path:
-    """In `local`, or else at the top, as in MedPerf's local outputs and in older folders."""
+    """Where results.yaml lies: in `local`, or else at the top, as in MedPerf's local outputs."""
     inner = folder / LOCAL / RESULTS_FILE
     return inner if inner.exists() else folder / RESULTS_FILE
 
 
 def head_of(study: Study, synthetic: bool) -> Head:
-    return Head(
-        VERSION, study.as_document(), study.preparation_hash, study.analysis_hash, synthetic
-    )
+    """The head of the results of a study."""
+    hashes = study.preparation_hash, study.analysis_hash
+    return Head(VERSION, study.as_document(), *hashes, synthetic)
 
 
 def results_text(document: dict[str, Any], schema: str) -> str:
-    """The closed schema is checked first, so that nothing unforeseen can leave."""
+    """Results as YAML. The closed schema is checked first, so that nothing unforeseen can leave."""
     return yaml.dump(
         validate_large(document, schema, f"{schema}.yaml"),
         Dumper=_Dumper,
@@ -225,7 +214,7 @@ def results_text(document: dict[str, Any], schema: str) -> str:
 
 
 def digest_of(results: dict[str, Any], metrics: Container[str] | None = None) -> str:
-    """Of the scores alone, and the same after a trip through MedPerf's database."""
+    """A hash of the scores alone, which is the same after a trip through MedPerf's database."""
     cells = sorted(
         (place, cell["n"], cell["mean"] + 0.0)
         for place, cell in RESULT_SECTIONS["scores"].cells(results["scores"])
@@ -235,5 +224,7 @@ def digest_of(results: dict[str, Any], metrics: Container[str] | None = None) ->
 
 
 class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[misc]
+    """Writes a repeated value out each time, without YAML's aliases."""
+
     def ignore_aliases(self, data: object) -> bool:
         return True

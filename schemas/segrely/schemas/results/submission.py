@@ -1,4 +1,4 @@
-"""`submission.yaml`: the part of the results that answers a study's headline questions.
+"""`submission.yaml`: the part of the results that answers a study's main questions.
 
 MedPerf shows it to a site for consent, with its keys sorted and a line for each item of a list. So
 the cells stand in tables of comma-separated rows, and each part opens with the key `about`.
@@ -15,17 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from segrely.core.image.volume import Array
-from segrely.schemas.results.calibration import (
-    DICE,
-    INNER,
-    LOG_ODDS,
-    MM,
-    OUTER,
-    TEMPERATURE,
-    VOLUME,
-)
+from segrely.schemas.results import calibration, sections
+from segrely.schemas.results.calibration import DICE, INNER, OUTER, TEMPERATURE, VOLUME
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
-from segrely.schemas.results.sections import RARE_REGIONS, RATIO, RESULT_SECTIONS, WITHHELD, Section
+from segrely.schemas.results.sections import RARE_REGIONS, RESULT_SECTIONS, WITHHELD, Section
 
 SUBMISSION_FILE = "submission.yaml"
 SUBMISSION_VERSION = 2
@@ -47,15 +40,11 @@ ABOUT = (
     "In the tables, n counts values, sd is their spread and se that of their mean.",
 )
 # In `only`: the predictor whose mask the model submits, and the task's first region.
-HEADLINE, FIRST_REGION, FURTHER_REGIONS = "headline predictor", "first region", "further regions"
+PRIMARY, FIRST_REGION, FURTHER_REGIONS = "primary predictor", "first region", "further regions"
 # With more, only the first is sent in detail, and each other as a row of `further_regions`.
 MOST_REGIONS_IN_FULL = 3
 LIST_SEPARATOR = "/"
 _MOMENTS = ("mean", "sd", "patients", "se", "missing")
-_RISE = (
-    *("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
-    *("missing", "vanished", RARE_REGIONS),
-)
 COUNTS = (
     *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
     *("harmed", "vanished", RARE_REGIONS),
@@ -63,6 +52,29 @@ COUNTS = (
 _SPREAD_DIGITS = 3
 # Distances on a grid take few values, so a finer spread could be solved for all of them.
 _DISTANCE_SPREAD_DIGITS = 2
+
+CURVES = "curves"
+_CURVES_ABOUT = "Losses summed over patients at a few settings, to fit a shared calibration."
+_CURVES_COLUMNS = "region,curve,n,sums"
+_LOG_ODDS = (0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 30)
+_MM = (0, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50)
+_VOLUME = (0.02, 0.04, 0.06, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1, 1.5, 2, 3)
+# By unit, where each curve is taken. Sites' curves add up only while these stay as they are.
+GRIDS: dict[str, dict[str, tuple[float, ...]]] = {
+    calibration.LOG_ODDS: {
+        TEMPERATURE: tuple(2 ** (half / 2) for half in range(-8, 9)),
+        OUTER: _LOG_ODDS,
+        INNER: _LOG_ODDS,
+        VOLUME: _VOLUME,
+        DICE: (-0.25, 0, 0.125, 0.25, 0.375, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12),
+    },
+    calibration.MM: {
+        OUTER: _MM,
+        INNER: _MM,
+        VOLUME: _VOLUME,
+        DICE: (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -81,10 +93,12 @@ class Table:
 
     @property
     def section(self) -> Section:
+        """The section that its cells come from."""
         return RESULT_SECTIONS[self.section_name]
 
     @property
     def keys(self) -> tuple[str, ...]:
+        """The columns that name a row."""
         return self.section.levels[:-1] if self.is_wide else self.section.levels
 
     def as_sent(self, cell: Mapping[str, Any], metric: str) -> dict[str, Any]:
@@ -97,7 +111,7 @@ class Table:
 
     def _digits_of(self, name: str, metric: str) -> int:
         # The spread of a rise is a small difference of its parts' spreads.
-        if name not in ("sd", "se") or self.section.pooling == RATIO:
+        if name not in ("sd", "se") or self.section.pooling == sections.RATIO:
             return self.digits
         return _DISTANCE_SPREAD_DIGITS if metric in ("hd95", "hd95_capped") else _SPREAD_DIGITS
 
@@ -114,7 +128,7 @@ def _wide(section: str, about: str, *metrics: str, **only: tuple[str, ...]) -> T
 
 _CLEAN: dict[str, tuple[str, ...]] = {"condition": ("clean",)}
 _OVERALL = {"region": ("all", FIRST_REGION)}
-_SUBMITTED = {"predictor": (HEADLINE,)}
+_SUBMITTED = {"predictor": (PRIMARY,)}
 # `gap` takes the second.
 _DICE = ("dice", "dice_unless_both_empty")
 TABLES = {
@@ -194,14 +208,14 @@ TABLES = {
         "rise",
         "The paper's signals under a corruption, and on the same clean scans.",
         {"metric": tuple(JUDGED_SIGNALS), **_OVERALL},
-        _RISE,
+        sections.RISE_FIELDS,
         digits=6,
     ),
     "rise_near_prediction": Table(
         "rise",
         "The same near the prediction alone. The verdicts judge these.",
         {"metric": tuple(JUDGED_SIGNALS.values()), "region": ("all",), **_SUBMITTED},
-        _RISE,
+        sections.RISE_FIELDS,
         digits=6,
         is_wide=True,
     ),
@@ -223,12 +237,14 @@ TABLES = {
 
 
 def csv_line(cells: Iterable[str]) -> str:
+    """One row of a table as text."""
     text = io.StringIO()
     csv.writer(text).writerow(cells)
     return text.getvalue().removesuffix("\r\n")
 
 
 def is_submission(document: Mapping[str, Any]) -> bool:
+    """Whether a document is a submission, and not the full results."""
     return "about" in document
 
 
@@ -254,7 +270,7 @@ def _read_table(name: str, table: Table, given: Mapping[str, Any], tree: dict[st
     rows = list(csv.reader(given["rows"]))
     if len({tuple(row[:start]) for row in rows}) < len(rows):
         raise ValueError(f"{name} has a row twice")
-    main, is_rise = table.section.fields[0], table.section.pooling == RATIO
+    main, is_rise = table.section.fields[0], table.section.pooling == sections.RATIO
     for row in rows:
         if len(row) != len(header):
             raise ValueError(f"a row of {name} does not fit its columns")
@@ -288,58 +304,27 @@ def _number(text: str) -> float:
     return number
 
 
-# MERGED curves:
-# The coarse curves that a site may send, from which `pool` fits a calibration.
-
-CURVES = "curves"
-_ABOUT = "Losses summed over patients at a few settings, to fit a shared calibration."
-_COLUMNS = "region,curve,n,sums"
-_LOG_ODDS = (0, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 30)
-_MM = (0, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50)
-_VOLUME = (0.02, 0.04, 0.06, 0.08, 0.1, 0.125, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.7, 1, 1.5, 2, 3)
-# By unit, where each curve is taken. Sites' curves add up only while these stay as they are.
-GRIDS: dict[str, dict[str, tuple[float, ...]]] = {
-    LOG_ODDS: {
-        TEMPERATURE: tuple(2 ** (half / 2) for half in range(-8, 9)),
-        OUTER: _LOG_ODDS,
-        INNER: _LOG_ODDS,
-        VOLUME: _VOLUME,
-        DICE: (-0.25, 0, 0.125, 0.25, 0.375, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12),
-    },
-    MM: {
-        OUTER: _MM,
-        INNER: _MM,
-        VOLUME: _VOLUME,
-        DICE: (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
-    },
-}
-
-
 class Curve(NamedTuple):
+    """A loss summed over patients at each point of its grid, from which `pool` calibrates."""
+
     patients: int
     sums: Array
 
 
 def curves_table(curves: Mapping[str, Mapping[str, Curve | None]], unit: str) -> dict[str, Any]:
-    """As the tables of a submission are. `curves` are by region and name; None is withheld."""
-
-    def cells(curve: Curve | None) -> list[str]:
-        if curve is None:
-            return [WITHHELD, ""]
-        return [str(curve.patients), LIST_SEPARATOR.join(f"{each:.12g}" for each in curve.sums)]
-
-    rows = [
-        csv_line([region, name, *cells(curve)])
-        for region, own in curves.items()
-        for name, curve in own.items()
-    ]
-    return {"about": _ABOUT, "columns": _COLUMNS, "rows": rows, "unit": unit}
+    """The table of `curves`, which are by region and name. None is withheld."""
+    rows = []
+    for region, own in curves.items():
+        for name, curve in own.items():
+            sums = LIST_SEPARATOR.join(f"{each:.12g}" for each in curve.sums) if curve else ""
+            rows.append(csv_line([region, name, str(curve.patients) if curve else WITHHELD, sums]))
+    return {"about": _CURVES_ABOUT, "columns": _CURVES_COLUMNS, "rows": rows, "unit": unit}
 
 
 def curves_of(table: Mapping[str, Any], regions: Collection[str]) -> dict[str, dict[str, Curve]]:
-    """Those that are not withheld. Raises ValueError or csv.Error if the table is damaged."""
+    """Read the curves that are not withheld. Raises ValueError or csv.Error if it is damaged."""
     grids, rows = GRIDS[table["unit"]], list(csv.reader(table["rows"]))
-    if table["columns"] != _COLUMNS or len({tuple(row[:2]) for row in rows}) < len(rows):
+    if table["columns"] != _CURVES_COLUMNS or len({tuple(row[:2]) for row in rows}) < len(rows):
         raise ValueError(f"{CURVES} has other columns than segrely writes, or a row twice")
     curves: dict[str, dict[str, Curve]] = {region: {} for region in regions}
     for region, name, count, text in rows:

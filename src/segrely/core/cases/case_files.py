@@ -1,4 +1,4 @@
-"""A case's files by role, and what its name tells."""
+"""A case's files by role, and what the names of files and cases tell."""
 
 import logging
 import os
@@ -9,14 +9,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import decoded
 from segrely.core.task.brats import PHASE, VISIT
 from segrely.core.task.task import Task
-
-# MERGED file_names:
-# What a file's name tells: its case, and whether it is a scan or a reference.
 
 REFERENCE, SECOND_RATER = "seg", "seg2"
 ANY = "{any}"
@@ -44,6 +41,7 @@ _ENDINGS = (
     # A brain's outline, and a subtraction image.
     ("", USUAL, rf"brain-(parenchyma-)?segmentation|{_CONTRAST_T1}-t1"),
 )
+_Ending = tuple[str, int, re.Pattern[str]]
 _SEPARATOR = "[-_. ]"
 # BraTS 2013 to 2015, where each file has a number of its own.
 _VSD = re.compile(r"vsd\.brain.*\.(?:mr_(\w+)|ot)\.\d+", re.IGNORECASE)
@@ -51,9 +49,25 @@ _BIDS = re.compile(r"(sub-[a-z0-9]+(?:_[a-z]+-[a-z0-9+]+)*)_([a-z0-9]+)", re.IGN
 # These tell files apart. Any other entity, such as `ses`, is part of the case's name.
 _BIDS_FILE_ENTITIES = ("acq", "ce", "rec", "run", "part", "space", "res", "desc", "label", "seg")
 
+DEFAULT_POPULATION = "gli"
+# Finds the names that `prepare` gives.
+SAMPLE_GLOB = "*-REL-[0-9]*"
+_BRATS = r"brats[-_ ]?(20\d\d)?[-_ ]"
+_POPULATIONS = {
+    "met": rf"{_BRATS}mets?|(brain)?mets|metasta[a-z]+|bmsr|brainmetshare|metstobrain",
+    "men": rf"{_BRATS}mens?|meningiomas?",
+    "ped": rf"{_BRATS}peds?",
+    "ssa": rf"{_BRATS}ssa",
+    "gli": rf"{_BRATS}gli|brats(20)?(1\d|20|21)|gliomas?|gbm|pdgm",
+}
+
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class FileName:
+    """What a file's name tells: its case, and whether it is a scan or a reference."""
+
     # Empty for a plain name such as `t1`, whose case is named by its folder.
     case: str
     role: str
@@ -61,6 +75,7 @@ class FileName:
 
     @property
     def is_scan(self) -> bool:
+        """Whether its role is a channel."""
         return self.role not in (REFERENCE, SECOND_RATER)
 
 
@@ -72,7 +87,7 @@ def as_text(name: str) -> str:
 def by_patterns(
     stem: str, patterns: Mapping[str, str], folders: Sequence[str] = ()
 ) -> FileName | None:
-    """`folders` are those above the file, of which a pattern may name the last."""
+    """Parse a name by the site's patterns, which may name the last of the `folders` above it."""
     for role, pattern in sorted(patterns.items(), key=lambda item: -len(item[1])):
         name = "/".join([*folders, stem][-1 - pattern.count("/") :])
         if match := _compiled(pattern).fullmatch(name):
@@ -83,7 +98,7 @@ def by_patterns(
 def parse_name(
     stem: str, patterns: Mapping[str, str], folders: Sequence[str] = ()
 ) -> FileName | None:
-    """A role that has one of the site's `patterns` is found by that pattern alone."""
+    """Parse the name of a BraTS file. A role in the site's `patterns` is found by those alone."""
     if own := by_patterns(stem, patterns, folders):
         return own
     if vsd := _VSD.fullmatch(stem):
@@ -93,43 +108,34 @@ def parse_name(
 
 
 def parse_task_name(stem: str, task: Task, *, has_scans: bool) -> FileName | None:
-    """For a task other than BraTS: by an ending such as `seg`, a channel's name, or `image`."""
+    """Parse a name for another task: by an ending such as `seg`, a channel's name, or `image`."""
     # AbdomenAtlas's label map, and the majority of KiTS21's raters.
     if stem.lower() in (COMBINED, "aggregated_maj_seg"):
         return FileName("", REFERENCE)
-    endings = [
-        (role, ending)
-        for role, rank, ending in _brats_endings()
-        if rank == USUAL and role in (REFERENCE, SECOND_RATER)
-    ]
-    endings += [(REFERENCE, _ending("mask")), *(_scan_endings(task) if has_scans else ())]
-    fitting = [
-        FileName(stem[: m.start()], role) for role, ending in endings if (m := ending.search(stem))
-    ]
-    return min(fitting, key=lambda name: len(name.case), default=None)
+    endings = [e for e in _brats_endings() if e[:2] in ((REFERENCE, USUAL), (SECOND_RATER, USUAL))]
+    endings += [(REFERENCE, USUAL, _ending("mask")), *(_scan_endings(task) if has_scans else ())]
+    return _by_ending(stem, endings)
 
 
 def numbered_channels(stems: Iterable[str], task: Task) -> dict[str, FileName]:
-    """Those of a folder that are named `CASE_0000`, unless the numbers are the cases' own."""
+    """Parse a folder's names of the form `CASE_0000`, unless the numbers are the cases' own."""
     found = [match for stem in stems if (match := re.fullmatch(r"(.+)_(\d{4})", stem))]
-    is_of_channels = (
-        all(m[2] in task.roles for m in found) or sum(m[2] == task.roles[0] for m in found) > 1
-    )
+    roles = [match[2] for match in found]
+    is_of_channels = set(roles) <= set(task.roles) or roles.count(task.roles[0]) > 1
     return {m[0]: FileName(m[1], m[2]) for m in found if is_of_channels and m[2] in task.roles}
 
 
 @cache
-def _scan_endings(task: Task) -> list[tuple[str, re.Pattern[str]]]:
-    names = [
-        "-?".join(map(re.escape, re.split(r"[-_. ]+", channel.name))) for channel in task.channels
-    ]
+def _scan_endings(task: Task) -> list[_Ending]:
+    names = ["-?".join(map(re.escape, re.split(r"[-_. ]+", each.name))) for each in task.channels]
     if len(names) == 1:
         names[0] += "|image|img|imaging|scan|volume|ct|mri?"
-    return [(r, _ending(n)) for r, n in zip(task.roles, names, strict=True) if names.count(n) == 1]
+    pairs = zip(task.roles, names, strict=True)
+    return [(role, USUAL, _ending(name)) for role, name in pairs if names.count(name) == 1]
 
 
 @cache
-def _brats_endings() -> list[tuple[str, int, re.Pattern[str]]]:
+def _brats_endings() -> list[_Ending]:
     return [(role, rank, _ending(ending)) for role, rank, ending in _ENDINGS]
 
 
@@ -145,12 +151,9 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     return re.compile(regex.replace("\0", ".*").replace(re.escape(ANY), ".*"), re.IGNORECASE)
 
 
-def _by_ending(stem: str) -> FileName | None:
-    fitting = [
-        FileName(stem[: match.start()], role, rank)
-        for role, rank, ending in _brats_endings()
-        if (match := ending.search(stem))
-    ]
+def _by_ending(stem: str, endings: Sequence[_Ending] = ()) -> FileName | None:
+    found = ((end.search(stem), role, rank) for role, rank, end in endings or _brats_endings())
+    fitting = (FileName(stem[: match.start()], role, rank) for match, role, rank in found if match)
     longest = min(fitting, key=lambda name: len(name.case), default=None)
     return longest if longest and longest.role else None
 
@@ -172,28 +175,11 @@ def _by_bids(head: str, suffix: str) -> FileName | None:
     if plain is None:
         return None
     has_agent = entities.get("ce", "none") not in ("none", "no", "false", "pre", "native")
-    if has_agent or re.fullmatch(
-        r"(t1)?(c|ce|gd|gad\w*|post\w*|contrast)", entities.get("acq", "")
-    ):
+    is_post = re.fullmatch(r"(t1)?(c|ce|gd|gad\w*|post\w*|contrast)", entities.get("acq", ""))
+    if has_agent or is_post:
         is_t1 = plain.role in ("t1n", "t1c")
         return FileName(case, "t1c") if is_t1 else FileName(case, plain.role, DERIVED)
     return FileName(case, plain.role)
-
-
-DEFAULT_POPULATION = "gli"
-# Finds the names that `prepare` gives.
-SAMPLE_GLOB = "*-REL-[0-9]*"
-_BRATS = r"brats[-_ ]?(20\d\d)?[-_ ]"
-_POPULATIONS = {
-    "met": rf"{_BRATS}mets?|(brain)?mets|metasta[a-z]+|bmsr|brainmetshare|metstobrain",
-    "men": rf"{_BRATS}mens?|meningiomas?",
-    "ped": rf"{_BRATS}peds?",
-    "ssa": rf"{_BRATS}ssa",
-    "gli": rf"{_BRATS}gli|brats(20)?(1\d|20|21)|gliomas?|gbm|pdgm",
-}
-
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -209,18 +195,22 @@ class CaseFiles:
 
     @property
     def scans(self) -> tuple[Path, ...]:
+        """The file of each channel, in the task's order."""
         return tuple(self.paths[channel] for channel in self.task.roles)
 
     @property
     def has_scans(self) -> bool:
+        """Whether every channel has a file."""
         return self.paths.keys() >= set(self.task.roles)
 
     @property
     def reference(self) -> Path:
+        """The first rater's mask."""
         return self.paths[REFERENCE]
 
 
 def role_names(task: Task) -> dict[str, str]:
+    """What messages call the file of each role."""
     scans = {channel.role: f"{channel.name} scan" for channel in task.channels}
     return scans | {REFERENCE: "reference", SECOND_RATER: "mask of a second rater"}
 
@@ -263,12 +253,12 @@ def is_sample_name(name: str) -> bool:
 
 
 def review_lesion_rule(folder: Path, cases: Sequence[str]) -> None:
-    """For cases whose population nothing gives."""
+    """Tell that cases of no known population count as gliomas, or stop if the path denies it."""
     if not cases:
         return
     named = {population_of(name) for name in folder.absolute().parts[-3:]}
     hinted = [population for population in ("met", "men") if population in named]
-    which = cases[0] + f" and {len(cases) - 1} more" * (len(cases) > 1)
+    which = listed(cases, 1)
     where = "in site.yaml or cohort.csv, or --population to `score`."
     if hinted:
         raise InputError(
@@ -276,8 +266,5 @@ def review_lesion_rule(folder: Path, cases: Sequence[str]) -> None:
             f"its path names another tumour than a glioma, whose lesion rule would score {which}.",
             f"Give `population: {hinted[0]}`, or else `population: gli`, {where}",
         )
-    log.info(
-        "The glioma lesion rule scores %s. For metastases or meningiomas, give `population` "
-        "(met or men) %s",
-        *(which, where),
-    )
+    advice = f"For metastases or meningiomas, give `population` (met or men) {where}"
+    log.info("The glioma lesion rule scores %s. %s", which, advice)

@@ -11,10 +11,10 @@ from segrely.core.errors import InputError, listed
 from segrely.core.image.formats import image_stem, read_grid
 from segrely.core.image.headers import CORRECT_UNITS, odd_voxel_size
 
-# Guessed from the voxels, so a lone case may be a false alarm.
+# Inferred from the voxels, so a lone case may be a false alarm.
 SWAPPED_SCANS, SKULL = "swapped_scans", "skull"
 MISPLACED_REFERENCES, BINARY_REFERENCES = "misplaced_references", "binary_references"
-GUESSED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES)
+INFERRED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES)
 # Read from a name, a header or the scale of the values, so one case is enough.
 AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_size", "orientation"
 DOUBTFUL_CONVERSIONS, SCAN_KIND = "doubtful_conversions", "scan_kind"
@@ -22,7 +22,7 @@ EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION, DOUBTFUL_CONVERSIONS, 
 Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES = "z_scored_scans", "dated_names", "other_task_names"
 REPEATED_IDS = "repeated_ids"
 # What `accept` in site.yaml may list.
-ACCEPTABLE = (*GUESSED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, REPEATED_IDS, OTHER_NAMES)
+ACCEPTABLE = (*INFERRED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, REPEATED_IDS, OTHER_NAMES)
 
 _OF_A_MODEL = r"automat(ed|ic)|pred(s|icted|ictions?)?"
 _TOOLS = r"glistrboost|deepbratumia|hd.?glio"
@@ -40,7 +40,7 @@ _BOUNDS, _RANGES = ("inner", "outer", "calibrated"), "ranges.csv"
 
 @dataclass(frozen=True)
 class QualityWarning:
-    """`kind` is one of `ACCEPTABLE`."""
+    """A sign that a file is not what it should be. `kind` is one of `ACCEPTABLE`."""
 
     kind: str
     source: Path
@@ -48,11 +48,12 @@ class QualityWarning:
     fix: str
 
     def error(self, way_on: str = "") -> InputError:
+        """The warning as a stop, with `way_on` after its fix."""
         return InputError(self.source, self.cause, f"{self.fix} {way_on}".rstrip())
 
 
 def how_to_accept(kinds: Iterable[str], accepted: Iterable[str] = ()) -> str:
-    """The line holds what is accepted already, since it replaces the site's own."""
+    """Advise the line of site.yaml that accepts `kinds`, and keeps what is `accepted` already."""
     line = ", ".join(sorted({*kinds, *accepted}))
     return f"If you mean it, put the line `accept: [{line}]` in the cohort's site.yaml."
 
@@ -63,9 +64,9 @@ def refusals(
     *,
     may_skip: bool = False,
 ) -> list[InputError]:
-    """One for each kind that stops the run. `by_case` has every case, also those without any."""
+    """An error for each kind that stops the run. `by_case` has every case, warned of or not."""
     stopping = {}
-    for kind in (kind for kind in (*GUESSED, *EVIDENT) if kind not in accepted):
+    for kind in (kind for kind in (*INFERRED, *EVIDENT) if kind not in accepted):
         found = {case: each for case, own in by_case.items() for each in own if each.kind == kind}
         is_common = 2 * len(found) > len(by_case) or len(found) >= max(3, len(by_case) / 4)
         if found and (kind in EVIDENT or is_common):
@@ -82,7 +83,7 @@ def refusals(
 
 
 def reference_warnings(case: CaseFiles, *, by_folder: bool = True) -> list[QualityWarning]:
-    """From its name and header alone. `by_folder` says whether the folder's word counts too."""
+    """Check a reference's name and header, and with `by_folder` its folder's name too."""
     path, found = case.reference, []
     # A case may well be called PRED-01, and a cohort `prediction`.
     scans = [case.paths[role] for role in case.task.roles if role in case.paths]
@@ -104,6 +105,7 @@ def reference_warnings(case: CaseFiles, *, by_folder: bool = True) -> list[Quali
 
 
 def is_by_a_rater(name: str) -> bool:
+    """Whether the name says that a person drew or corrected the mask."""
     return re.search(_BY_A_RATER, name.lower()) is not None
 
 

@@ -12,10 +12,12 @@ from isal import isal_zlib
 from segrely.core.cases.case_files import CaseFiles, is_sample_name
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid, read_shape, read_stack, read_volume
-from segrely.core.image.volume import Grid, Volume, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Grid, Volume
 
 
 def grid_of(case: CaseFiles, role: str) -> Grid:
+    """Read the grid of one of the case's files from its header."""
     return read_grid(case.paths[role], volumes=len(case.task.roles) if role in case.volumes else 1)
 
 
@@ -29,7 +31,7 @@ def check_grids(case: CaseFiles) -> Grid:
 
 
 def largest_voxel_count(cases: Iterable[CaseFiles]) -> int:
-    """From the header of each case's first file. A damaged one is reported when it is read."""
+    """The size of the largest case, by its first header. A damaged one is reported when read."""
     counts = [0]
     for case in cases:
         with suppress(InputError):
@@ -59,12 +61,14 @@ def read_channels(case: CaseFiles, path: Path) -> dict[str, Volume]:
 
 
 def is_empty(scan: Volume) -> bool:
+    """Whether every voxel is 0."""
     values = scan.values() if scan.intercept else scan.stored
-    # A brain crosses the middle slice, so the rest is seldom read.
+    # The foreground crosses the middle slice, so the rest is seldom read.
     return not (values[:, :, values.shape[2] // 2].any() or values.any())
 
 
 def empty_channel(case: CaseFiles, channel: str) -> InputError:
+    """The error for a channel in which every voxel is 0."""
     where = f" in its channel {channel}" if channel in case.volumes else ""
     return InputError(case.paths[channel], f"every voxel is 0{where}.", "Export the scan again.")
 
@@ -85,14 +89,13 @@ def _usable(scan: Volume, path: Path) -> Volume:
         extremes = np.array([scan.stored.min(), scan.stored.max()], np.float64)
         is_finite = np.isfinite((extremes * scan.slope + scan.intercept).astype(np.float32)).all()
     if not is_finite:
-        raise InputError(
-            path, "it holds NaN or infinite voxels.", "Set voxels outside the brain to 0."
-        )
+        cause = "it holds NaN or infinite voxels."
+        raise InputError(path, cause, "Set voxels outside the brain to 0.")
     return _with_exact_background(scan).reoriented("LPS")
 
 
 def _with_exact_background(scan: Volume) -> Volume:
-    """Integers with an intercept may have no step at 0, and then the air would count as brain."""
+    """Integers with an intercept may have no step at 0, and then the air would be foreground."""
     if not scan.intercept or scan.stored.dtype.kind == "f":
         return scan
     air = scan.stored[0, 0, 0]

@@ -18,7 +18,7 @@ Stems = Mapping[Path, str]
 
 
 def stems_by_folder(paths: Iterable[Path]) -> dict[Path, dict[Path, str]]:
-    """The images among them, each with its name."""
+    """Group the images among `paths` by folder, each with its name."""
     folders: dict[Path, dict[Path, str]] = defaultdict(dict)
     for path in paths:
         if (stem := image_stem(as_text(path.name))) is not None:
@@ -27,7 +27,7 @@ def stems_by_folder(paths: Iterable[Path]) -> dict[Path, dict[Path, str]]:
 
 
 def structure_folders(folders: Mapping[Path, Stems], task: Task) -> dict[Path, list[Path]]:
-    """Those that are one mask, as they have `structure_files` and no label map."""
+    """The folders that are one mask, as they have `structure_files` and no label map."""
     found = structure_files(folders, task)
     return {f: own for f, own in found.items() if not _has_label_map(f, folders[f], task)}
 
@@ -57,9 +57,8 @@ def masks_among(paths: Collection[Path], task: Task) -> list[Path]:
     by_folder = stems_by_folder(paths)
     folders = structure_folders(by_folder, task)
     parts = {path for own in structure_files(by_folder, task).values() for path in own}
-    others = [
-        p for p in paths if not (p.parent in folders or p in parts or is_combined(p, folders))
-    ]
+    outside = (path for path in paths if path.parent not in folders and path not in parts)
+    others = [path for path in outside if not is_combined(path, folders)]
     require_whole_masks(others, task)
     return [*others, *folders]
 
@@ -87,9 +86,8 @@ def is_case_of(case: str, folder: Path) -> bool:
 
 def is_combined(path: Path, folders: Collection[Path]) -> bool:
     """Whether it is the label map that AbdomenAtlas ships beside the structures themselves."""
-    return (image_stem(path.name) or "").lower() == COMBINED and (
-        path.parent in folders or path.parent / "segmentations" in folders
-    )
+    is_beside = path.parent in folders or path.parent / "segmentations" in folders
+    return is_beside and (image_stem(path.name) or "").lower() == COMBINED
 
 
 def require_whole_masks(paths: Iterable[Path], task: Task) -> None:
@@ -141,11 +139,8 @@ def _label_names(task: Task) -> set[str]:
 
 
 def _has_label_map(folder: Path, stems: Stems, task: Task) -> bool:
-    names = (
-        parse_task_name(stem, task, has_scans=False)
-        for stem in stems.values()
-        if stem.lower() != COMBINED
-    )
+    others = (stem for stem in stems.values() if stem.lower() != COMBINED)
+    names = (parse_task_name(stem, task, has_scans=False) for stem in others)
     cases = (name.case for name in names if name and name.role == REFERENCE)
     # A name such as `body_mask` is that of a further structure.
     return any(is_case_of(case, folder) or re.search(r"\d", case) for case in cases)

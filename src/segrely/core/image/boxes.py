@@ -1,12 +1,13 @@
-"""Bounding boxes: most of a scan is empty, so work is done on crops."""
+"""Crops, their boxes, and fast operations on them: most of a scan is empty."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from nibabel.orientations import apply_orientation
 
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Array, Grid, Mask, axis_change
 
 Box = tuple[slice, ...]
 
@@ -21,13 +22,14 @@ class Crop:
 
     @classmethod
     def at(cls, box: Box, values: Array) -> "Crop":
+        """The crop whose `values` fill `box`."""
         return cls(values, tuple(span.start for span in box))
 
     @cached_property
     def box(self) -> Box:
-        return tuple(
-            slice(at, at + n) for at, n in zip(self.origin, self.values.shape, strict=True)
-        )
+        """Where it lies on the grid."""
+        spans = zip(self.origin, self.values.shape, strict=True)
+        return tuple(slice(at, at + length) for at, length in spans)
 
     def within(self, box: Box) -> Array:
         """The voxels of any box: a view if it lies in the crop, or else a padded copy."""
@@ -40,14 +42,23 @@ class Crop:
         return padded
 
     def part(self, box: Box) -> "Crop":
-        """In one piece of memory, in the order of a NIfTI file."""
+        """The crop of any box, in one piece of memory and in the order of a NIfTI file."""
         return Crop(np.asfortranarray(self.within(box)), tuple(s.start for s in box), self.fill)
 
     def trimmed(self) -> "Crop":
         """Cut to the voxels that are not 0, or to one voxel without any."""
         return self.part(relative(bounding_box(self.values), [-at for at in self.origin]))
 
+    def in_lps(self, grid: Grid) -> "Crop":
+        """This crop of `grid`, as it lies once that grid is in LPS order."""
+        change = axis_change(grid.axis_codes, "LPS")
+        spans = zip(self.box, change[:, 1], grid.shape, strict=True)
+        starts = [span.start if way > 0 else length - span.stop for span, way, length in spans]
+        origin = tuple(starts[axis] for axis in np.argsort(change[:, 0]))
+        return Crop(apply_orientation(self.values, change), origin, self.fill)
+
     def on_grid(self, shape: tuple[int, ...]) -> Array:
+        """The voxels of a whole grid of that shape."""
         return self.within(tuple(slice(0, length) for length in shape))
 
 
@@ -73,26 +84,24 @@ def box_in_plane(slab: Array) -> Box | None:
 
 
 def box_around(boxes: Iterable[Box]) -> Box:
-    return tuple(
-        slice(min(span.start for span in spans), max(span.stop for span in spans))
-        for spans in zip(*boxes, strict=True)
-    )
+    """The smallest box that holds all."""
+    by_axis = zip(*boxes, strict=True)
+    return tuple(slice(min(s.start for s in own), max(s.stop for s in own)) for own in by_axis)
 
 
 def overlap(first: Box, second: Box) -> Box:
-    """Where they do not meet, it is empty along some axis."""
-    return tuple(
-        slice(start := max(a.start, b.start), max(min(a.stop, b.stop), start))
-        for a, b in zip(first, second, strict=True)
-    )
+    """The box that both share. Where they do not meet, it is empty along some axis."""
+    pairs = zip(first, second, strict=True)
+    return tuple(slice(at := max(a.start, b.start), max(min(a.stop, b.stop), at)) for a, b in pairs)
 
 
 def relative(box: Box, origin: Sequence[int]) -> Box:
+    """The box as counted from the voxel `origin`."""
     return tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, origin, strict=True))
 
 
 def widened(box: Box, margin: int, shape: tuple[int, ...] | None = None) -> Box:
-    """Clipped to the grid of `shape`, if that is given."""
+    """The box with a margin, clipped to the grid of `shape` if that is given."""
     wide = tuple(slice(span.start - margin, span.stop + margin) for span in box)
     return wide if shape is None else overlap(wide, tuple(slice(0, length) for length in shape))
 
@@ -108,6 +117,42 @@ def joined(crops: Sequence[Crop]) -> Crop:
     return whole
 
 
+def grown(mask: Crop, *, neighbours: int, passes: int) -> Crop:
+    """Dilate by the 6-, 18- or 26-neighbour element. The result may reach beyond the grid."""
+    # Shifts of a flat array are many times faster than scipy's general routine.
+    # The margin takes what would otherwise wrap into the next row or plane.
+    padded = mask.part(widened(mask.box, passes))
+    flat, (i, j, k) = padded.values.ravel(order="F"), padded.values.strides
+    for _ in range(passes):
+        if neighbours == 6:
+            flat = _along(flat, i, j, k)
+        elif neighbours == 18:  # The union of three 3×3 squares.
+            first = _along(flat, i)
+            flat = _along(first, j) | _along(first | _along(flat, j), k)
+        else:
+            flat = _along(_along(_along(flat, i), j), k)
+    return Crop(flat.reshape(padded.values.shape, order="F"), padded.origin)
+
+
+def dilate(mask: Mask, *, neighbours: int, passes: int) -> Mask:
+    """`grown`, clipped to the array."""
+    return grown(Crop(mask), neighbours=neighbours, passes=passes).part(Crop(mask).box).values
+
+
+def erode(mask: Mask, *, passes: int) -> Mask:
+    """Shrink by the 6-neighbour element. Beyond the array is background."""
+    outside = dilate(np.pad(~mask, 1, constant_values=True), neighbours=6, passes=passes)
+    return ~outside[1:-1, 1:-1, 1:-1]
+
+
+def _along(flat: Mask, *steps: int) -> Mask:
+    grown = flat.copy()
+    for step in steps:
+        grown[step:] |= flat[:-step]
+        grown[:-step] |= flat[step:]
+    return grown
+
+
 def _occupied(array: Array, along: int | tuple[int, int]) -> Array:
     # `any` would first convert each voxel to a boolean, which takes five times longer.
     array = array.view(np.uint8) if array.dtype == bool else array
@@ -116,9 +161,8 @@ def _occupied(array: Array, along: int | tuple[int, int]) -> Array:
 
 def _span(occupied: Array, margin: int) -> slice:
     (indices,) = occupied.nonzero()
-    return slice(
-        max(int(indices[0]) - margin, 0), min(int(indices[-1]) + 1 + margin, len(occupied))
-    )
+    first, last = int(indices[0]), int(indices[-1])
+    return slice(max(first - margin, 0), min(last + 1 + margin, len(occupied)))
 
 
 def voxels_in(array: Array, mask: Mask) -> Array:

@@ -1,4 +1,4 @@
-"""A case's foreground, called its brain whatever the organ, and its scans cropped to it."""
+"""A case's foreground, its scans cropped to that, and the voxels that nothing measured."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +8,10 @@ import numpy as np
 
 from segrely.core.image.boxes import Crop, voxels_in
 from segrely.core.image.volume import Array, Grid, Mask, Volume
+
+AIR_HU = -1000.0
+# Scanners fill what lies beyond their field of view with -2000, -2048, -3024 and the like.
+BELOW_AIR_HU = -1100.0
 
 
 def signal_of(scans: Sequence[Volume]) -> Mask:
@@ -20,7 +24,7 @@ def signal_of(scans: Sequence[Volume]) -> Mask:
     return signal
 
 
-def brain_mask(scans: Sequence[Volume]) -> Crop:
+def foreground_mask(scans: Sequence[Volume]) -> Crop:
     """The signal with its holes filled: nnU-Net's mask."""
     crop = Crop(signal_of(scans)).trimmed()
     # Equal to scipy's binary_fill_holes, which is ten times slower.
@@ -29,15 +33,15 @@ def brain_mask(scans: Sequence[Volume]) -> Crop:
 
 
 def foreground_of(scans: Sequence[Volume]) -> Mask:
-    """On the whole grid."""
-    return brain_mask(scans).on_grid(scans[0].grid.shape)
+    """`foreground_mask` on the whole grid."""
+    return foreground_mask(scans).on_grid(scans[0].grid.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class CroppedScans:
-    """The channels within their brain, in LPS order. Beyond it they are 0.
+    """The channels within their foreground, in LPS order. Beyond it they are 0.
 
-    Each channel stores the brain's voxels alone, as a vector in the order of a NIfTI file.
+    Each channel stores the foreground's voxels alone, as a vector in the order of a NIfTI file.
     """
 
     channels: tuple[Volume, ...]
@@ -45,32 +49,24 @@ class CroppedScans:
     grid: Grid
 
     def crop(self, vector: Array) -> Crop:
-        """Values for the brain's voxels, in its box."""
+        """Put a value for each voxel of the foreground into its box."""
         values = np.zeros_like(self.foreground.values, vector.dtype)
         values.T[self.foreground.values.T] = vector
         return Crop(values, self.foreground.origin)
 
     def on_grid(self, channel: int) -> Volume:
+        """One channel as a whole volume."""
         scan = self.channels[channel]
         stored, slope = (scan.values(), 1.0) if scan.intercept else (scan.stored, scan.slope)
         return Volume(self.crop(stored).on_grid(self.grid.shape), scan.grid, slope)
 
 
 def cropped(scans: Sequence[Volume], *, whole: bool = False) -> CroppedScans:
-    """With `whole`, every voxel counts as brain."""
-    foreground = Crop(np.ones(scans[0].grid.shape, bool, order="F")) if whole else brain_mask(scans)
-    channels = (
-        replace(s, stored=voxels_in(s.stored[foreground.box], foreground.values)) for s in scans
-    )
-    return CroppedScans(tuple(channels), foreground, scans[0].grid)
-
-
-# MERGED padding:
-# The voxels of a scan that nothing measured, which no statistic may count.
-
-AIR_HU = -1000.0
-# Scanners fill what lies beyond their field of view with -2000, -2048, -3024 and the like.
-BELOW_AIR_HU = -1100.0
+    """Crop the scans to their foreground, which with `whole` is every voxel."""
+    grid = scans[0].grid
+    inside = Crop(np.ones(grid.shape, bool, order="F")) if whole else foreground_mask(scans)
+    channels = (replace(s, stored=voxels_in(s.stored[inside.box], inside.values)) for s in scans)
+    return CroppedScans(tuple(channels), inside, grid)
 
 
 def is_fill(values: Array, *, is_ct: bool) -> Mask:

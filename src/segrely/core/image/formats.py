@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 from segrely.core.image import itk_files, nifti
 from segrely.core.image.boxes import Crop
@@ -22,6 +21,7 @@ def image_stem(name: str) -> str | None:
 
 
 def image_named(folder: Path, stem: str) -> Path | None:
+    """The folder's image of that name, in any format."""
     paths = (folder / (stem + ending) for ending in IMAGE_ENDINGS)
     return next((path for path in paths if path.is_file()), None)
 
@@ -32,15 +32,17 @@ def is_folder_of_images(path: Path) -> bool:
 
 
 def images_in(folder: Path) -> list[Path]:
+    """The images at the top of a folder, by name."""
     return sorted(path for path in folder.glob("*") if image_stem(path.name))
 
 
 def is_nifti(path: Path) -> bool:
+    """Whether an image is read as NIfTI, as all are but MetaImage and NRRD."""
     return not path.name.lower().endswith(_ITK_ENDINGS)
 
 
 def without_originals(paths: Sequence[Path]) -> list[Path]:
-    """Without the files that lie beside their conversion to NIfTI."""
+    """The paths, but for files that lie beside their conversion to NIfTI."""
     converted = {(path.parent, image_stem(path.name)) for path in paths if is_nifti(path)}
     return [p for p in paths if is_nifti(p) or (p.parent, image_stem(p.name)) not in converted]
 
@@ -48,13 +50,13 @@ def without_originals(paths: Sequence[Path]) -> list[Path]:
 def read_grid(path: Path, *, volumes: int = 1) -> Grid:
     """The geometry alone, without reading the voxels."""
     path = _with_header(path)
-    return _reader(path).header_grid(path, volumes)
+    return (nifti.header_grid if is_nifti(path) else itk_files.header_grid)(path, volumes)
 
 
 def read_shape(path: Path) -> tuple[int, ...]:
-    """As the header claims it, unchecked."""
+    """The shape that the header claims, unchecked."""
     path = _with_header(path)
-    return _reader(path).claimed_shape(path)
+    return nifti.claimed_shape(path) if is_nifti(path) else itk_files.claimed_shape(path)
 
 
 def read_volume(path: Path) -> Volume:
@@ -64,25 +66,17 @@ def read_volume(path: Path) -> Volume:
 
 def read_stack(path: Path, volumes: int) -> list[Volume]:
     """The volumes of a 4-D file, which must number `volumes`."""
-    return _reader(path).stack(path, volumes)
+    return nifti.stack(path, volumes) if is_nifti(path) else itk_files.stack(path, volumes)
 
 
 def read_occupied(path: Path) -> tuple[Crop, Grid]:
     """A crop around the values that are not zero, and the whole grid."""
-    return _reader(path).occupied(path)
-
-
-class _Reader(Protocol):
-    def header_grid(self, path: Path, volumes: int) -> Grid: ...
-    def claimed_shape(self, path: Path) -> tuple[int, ...]: ...
-    def stack(self, path: Path, volumes: int) -> list[Volume]: ...
-    def occupied(self, path: Path) -> tuple[Crop, Grid]: ...
+    if is_nifti(path):
+        return nifti.occupied(path)
+    volume = read_volume(path)
+    return Crop(volume.stored).trimmed(), volume.grid
 
 
 def _with_header(path: Path) -> Path:
     """The structures in a folder must all share the grid of its first image."""
     return next(iter(images_in(path)), path) if is_folder_of_images(path) else path
-
-
-def _reader(path: Path) -> _Reader:
-    return nifti if is_nifti(path) else itk_files

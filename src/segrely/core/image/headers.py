@@ -1,9 +1,10 @@
-"""What any format's header must say for its grid to be usable."""
+"""The checks that all formats share: a usable file, a usable grid, and no unconverted DICOM."""
 
 import io
 import logging
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import permutations
 from pathlib import Path
 
@@ -17,6 +18,7 @@ MAX_VOXELS, MAX_FILE_BYTES = 2**28, 2**33
 # Some writers pad a file to a whole block.
 MOST_PADDING_BYTES = 2**16
 EXPORT_AGAIN = "Copy or export the file again as a 3-D NIfTI volume."
+ONE_FORM = "Copy the right one over the other, as `fslorient -copyqform2sform` does."
 _SPACING_ROUNDING = 1e-6
 # A header beyond the first pair is in other units. One beyond the second is of no clinical scan.
 _POSSIBLE_MM, _CLINICAL_MM = (0.01, 100.0), (0.15, 20.0)
@@ -25,14 +27,23 @@ CORRECT_UNITS = (
     "Correct the voxel size or its unit in the header: distances and volumes rest on it."
 )
 
+CONVERT = (
+    "Run `segrely convert DICOM --out RAW`, which converts brain MRI with dcm2niix, aligns the "
+    "scans and strips the skull. See docs/dicom.md."
+)
+_DICOM_ENDINGS, _PREAMBLE_BYTES = (".dcm", ".dicom", ".ima"), 128
+# Old files lack the preamble, and start with a tag of group 2 or 8.
+_FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")
+
 log = logging.getLogger(__name__)
 
 
 class VoxelSizeError(InputError):
-    """The file is whole, so this is no failure of the model that wrote it."""
+    """An impossible voxel size. The file is whole, so the model that wrote it has not failed."""
 
 
 def open_image(path: Path) -> io.BufferedReader:
+    """Open a plain file within the limit of size."""
     try:
         require_plain_file(path)
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -47,6 +58,7 @@ def open_image(path: Path) -> io.BufferedReader:
 
 
 def require_volumes(shape: tuple[int, ...], volumes: int, path: Path) -> None:
+    """Refuse a shape that is not that of so many 3-D volumes, or is too large."""
     if len(shape) < 3 or min(shape) < 1 or math.prod(shape[3:]) != volumes:
         expected = "one 3-D volume" if volumes == 1 else f"{volumes} channels of a 3-D volume"
         if volumes == 1 < math.prod(shape[3:]):
@@ -56,16 +68,15 @@ def require_volumes(shape: tuple[int, ...], volumes: int, path: Path) -> None:
             )
         raise InputError(path, f"its shape {shape} is not that of {expected}.", EXPORT_AGAIN)
     if math.prod(shape[:3]) > MAX_VOXELS:
-        raise InputError(
-            path, f"its shape {shape} is over the limit of {MAX_VOXELS:,} voxels.", "Crop it."
-        )
+        cause = f"its shape {shape} is over the limit of {MAX_VOXELS:,} voxels."
+        raise InputError(path, cause, "Crop it.")
 
 
 @np.errstate(all="ignore")
 def checked_grid(
     shape: tuple[int, ...], affine: Array, spacing_mm: Array, path: Path, steps: Array | None = None
 ) -> Grid:
-    """`steps` are the true ones of a sheared grid, where they are not those of `affine`."""
+    """Check a header's grid. `steps` are a sheared one's, where they are not those of `affine`."""
     if not np.isfinite(affine).all() or np.linalg.matrix_rank(affine[:3, :3]) < 3:
         raise InputError(path, "its header has no usable voxel-to-world matrix.", EXPORT_AGAIN)
     steps = affine[:3, :3] if steps is None else steps
@@ -94,6 +105,7 @@ def checked_grid(
 
 
 def is_same_size(first: Array, second: Array | float) -> bool:
+    """Whether voxel sizes agree within 0.1%."""
     return bool(np.allclose(first, second, rtol=1e-3, atol=0))
 
 
@@ -106,7 +118,7 @@ def _is_across(spacing_mm: Array, steps: Array) -> bool:
 
 
 def odd_voxel_size(grid: Grid) -> str:
-    """The cause in words, or nothing for a clinical scan's."""
+    """Say how the voxel size is unlike a clinical scan's. Empty if it is usual."""
     is_too_long = np.multiply(grid.spacing_mm, grid.shape).max() > _TALLEST_PERSON_MM
     if is_too_long or not _CLINICAL_MM[0] <= max(grid.spacing_mm) <= _CLINICAL_MM[1]:
         return f"{_size_of(grid)} is unlike any clinical scanner's."
@@ -117,19 +129,48 @@ def _size_of(grid: Grid) -> str:
     return f"its voxel size, {'×'.join(f'{step:g}' for step in grid.spacing_mm)} mm,"
 
 
-# MERGED dicom:
-# Recognising DICOM, which must be converted before the other commands can read it.
+def require_same_grid(path: Path, grid: Grid, other_path: Path, other: Grid) -> None:
+    """Refuse two files whose voxels do not coincide once their axes are in one order."""
+    stored = [each.reoriented(each.stored_codes or each.axis_codes) for each in (grid, other)]
+    if not grid.reoriented("LPS").matches(other.reoriented("LPS")):
+        raise InputError(
+            path,
+            f"its grid ({grid}) differs from that of {other_path} ({other}).{_difference(*stored)}",
+            "Put all files of a case on one grid, with headers to match; segrely never resamples.",
+        )
+    for source, one, two in zip((path, other_path), stored, stored[::-1], strict=True):
+        if one.qform_codes not in ("", one.axis_codes) and one.axis_codes != two.axis_codes:
+            cause = (
+                f"its sform ({one.axis_codes}) contradicts its qform ({one.qform_codes}), so it is "
+                f"unknown how it lies against the case's files in {two.axis_codes}."
+            )
+            raise InputError(source, cause, ONE_FORM)
 
-CONVERT = (
-    "Run `segrely convert DICOM --out RAW`, which converts brain MRI with dcm2niix, aligns the "
-    "scans and strips the skull. See docs/dicom.md."
-)
-_PREAMBLE_BYTES = 128
-# Old files lack the preamble, and start with a tag of group 2 or 8.
-_FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")
+
+def _difference(grid: Grid, other: Grid) -> str:
+    """What the printed grids do not show."""
+    ours, theirs = (each.reoriented("LPS") for each in (grid, other))
+    steps = (ours.affine[:3, :3], theirs.affine[:3, :3])
+    axes = [each / np.linalg.norm(each, axis=0) for each in steps]
+    degrees = np.degrees(2 * np.arcsin(np.linalg.norm(axes[0] - axes[1], axis=0).max() / 2))
+    is_part = ours.spacing_mm == theirs.spacing_mm and np.less(ours.shape, theirs.shape).all()
+    is_bare = any(np.array_equal(each.affine, np.eye(4)) for each in (grid, other))
+    has_two_forms = grid.qform_codes or other.qform_codes
+    hints = {
+        "Its axes seem to be in reverse order.": grid.shape == other.shape[::-1] != other.shape,
+        f"Their axes are tilted against each other by {degrees:.2g}°.": degrees > 1e-3,
+        f"A voxel moves by up to {ours.largest_gap_mm(theirs):.3g} mm.": ours.shape == theirs.shape,
+        'It may be cropped, as by "Crop to minimum extent" when 3D Slicer saves .seg.nrrd files.': (
+            is_part
+        ),
+        "One has the identity matrix, as an array that was saved without its header has.": is_bare,
+        "One has a qform that contradicts its sform, which is the one that is read.": has_two_forms,
+    }
+    return "".join(f" {hint}" for hint, applies in hints.items() if applies)
 
 
 def starts_as_dicom(head: bytes) -> bool:
+    """Whether DICOM's mark follows the preamble."""
     return head[_PREAMBLE_BYTES:].startswith(b"DICM")
 
 
@@ -138,25 +179,18 @@ def dicom_folders(files: Iterable[Path]) -> list[Path]:
     found: dict[Path, None] = {}
     for path in files:
         # Scanners also name files by a number, or by a dotted identifier.
-        may_be = _is_named_as_dicom(path) or not path.suffix or path.suffix[1:].isdigit()
+        may_be = path.suffix.lower() in ("", *_DICOM_ENDINGS) or path.suffix[1:].isdigit()
         if path.parent not in found and may_be and is_dicom(path):
             found[path.parent] = None
     return list(found)
 
 
 def is_dicom(path: Path) -> bool:
-    """By its ending, or else by its first bytes."""
-    if _is_named_as_dicom(path):
+    """Whether a file is DICOM, by its ending or else by its first bytes."""
+    if path.suffix.lower() in _DICOM_ENDINGS:
         return True
-    if not path.is_file():
-        return False
-    try:
-        with path.open("rb") as file:
+    head = b""
+    if path.is_file():
+        with suppress(OSError), path.open("rb") as file:
             head = file.read(_PREAMBLE_BYTES + 4)
-    except OSError:
-        return False
     return starts_as_dicom(head) or (head.startswith(_FIRST_GROUPS) and head[3:4] == b"\0")
-
-
-def _is_named_as_dicom(path: Path) -> bool:
-    return path.suffix.lower() in (".dcm", ".dicom", ".ima")

@@ -1,7 +1,7 @@
 """Maps of values from 0 to 1, in the three forms that their data type tells apart.
 
-Floats are the values. uint16 are counts of 1/65535, as release 1 stored them. int16 are log-odds in
-1/1024ths, which still tell sure voxels apart where counts end, at odds of 1 in 65,535.
+Floats are the values. uint16 are counts of 1/65535. int16 are log-odds in 1/1024ths, which still
+tell sure voxels apart where counts end, at odds of 1 in 65,535.
 """
 
 from functools import cache
@@ -22,12 +22,8 @@ _LEAST_STEP, _SURE = 2.0**-53, 16
 # is this. A probability moves by at most 0.004, and files take a third of the bytes.
 Rounding = tuple[tuple[float, float], ...]
 OF_PROBABILITIES: Rounding = (
-    (0, 1 / 64),
-    (1, 1 / 32),
-    (1.75, 1 / 16),
-    (2.625, 1 / 8),
-    (3.5, 1 / 4),
-    (4.5, 1 / 2),
+    *((0, 1 / 64), (1, 1 / 32), (1.75, 1 / 16)),
+    *((2.625, 1 / 8), (3.5, 1 / 4), (4.5, 1 / 2)),
 )
 OF_SPREADS: Rounding = ((0, 1 / 32), (1.5, 1 / 16), (2, 1 / 8), (3, 1 / 4), (3.5, 1 / 2), (5, 1))
 # `rounding_table` has an entry for each such part of a log-odds, on both sides of 0.
@@ -46,7 +42,7 @@ def rounding_table(rounding: Rounding) -> Array:
 
 @np.errstate(divide="ignore")
 def as_log_odds(inside: Array, outside: Array, rounding: Rounding) -> Array:
-    """`outside` is 1 - `inside`, with all the digits that are known of it."""
+    """Round `inside` to stored log-odds. `outside` is 1 - `inside`, with all its known digits."""
     table = rounding_table(rounding)
     places = np.floor((np.log(inside) - np.log(outside)) * TABLE_STEPS) + table.size // 2
     return np.asarray(table.take(places.clip(0, table.size - 1).astype(np.intp)))
@@ -63,12 +59,12 @@ def ordered_fractions(log_odds: Array) -> Array:
     distinct, places = np.unique(sizes[is_sure], return_inverse=True)
     steps[is_sure] -= places
     steps += np.isfinite(distinct).sum()
-    doubt = np.minimum(steps * _LEAST_STEP, 0.5 - _LEAST_STEP * (sizes > 0))
-    return np.where(log_odds < 0, doubt, 1 - doubt)
+    uncertainty = np.minimum(steps * _LEAST_STEP, 0.5 - _LEAST_STEP * (sizes > 0))
+    return np.where(log_odds < 0, uncertainty, 1 - uncertainty)
 
 
 def as_fractions(stored: Array) -> Array:
-    """As float64."""
+    """Decode a map of any form into float64 values from 0 to 1."""
     if stored.dtype == np.int16:
         return np.asarray(_fractions().take(stored.view(np.uint16)))
     return stored / FRACTION_STEPS if stored.dtype == np.uint16 else stored.astype(np.float64)
@@ -82,6 +78,7 @@ def stored_threshold(fraction: float, like: Array) -> float:
 
 
 def is_coded(stored: Array) -> bool:
+    """Whether a map holds 16-bit codes, and not the values themselves."""
     return stored.dtype in (np.int16, np.uint16)
 
 
@@ -91,6 +88,7 @@ def all_codes(dtype: np.dtype) -> Array:
 
 
 def map_crop(stored: Array, origin: tuple[int, ...] = (0, 0, 0)) -> Crop:
+    """A crop of a map, which beyond it stands for 0."""
     return Crop(stored, origin, NEVER if stored.dtype == np.int16 else 0)
 
 
@@ -100,10 +98,9 @@ def map_volume(stored: Array, grid: Grid) -> Volume:
 
 
 def holds_fraction_counts(volume: Volume) -> bool:
-    return volume.stored.dtype == np.uint16 and (volume.slope, volume.intercept) == (
-        _FRACTION_SLOPE,
-        0,
-    )
+    """Whether a file holds a map as counts of 1/65535."""
+    is_so_scaled = (volume.slope, volume.intercept) == (_FRACTION_SLOPE, 0)
+    return volume.stored.dtype == np.uint16 and is_so_scaled
 
 
 @cache

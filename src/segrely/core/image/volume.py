@@ -3,25 +3,26 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from nibabel import orientations
 from numpy.typing import NDArray
 
-from segrely.core.errors import InputError
-
-# MERGED shear:
-# Grids whose axes are not at right angles, as a tilted CT gantry leaves them.
-
 Steps = NDArray[np.float64]
 # Up to this cosine between two axes, no distance is off by more than 0.1%.
 _ROUNDED_COSINE = 1e-3
 
+Array = NDArray[Any]
+Mask = NDArray[np.bool_]
+Spacing = tuple[float, ...]
+
+# Far above the rounding of a header, far below a voxel.
+GRID_TOLERANCE_MM = 0.02
+
 
 class ShearedSpacing(tuple[float, ...]):
-    """Sizes at right angles to each other, so that their product is still a voxel's volume.
+    """A tilted gantry's voxel, as sizes at right angles whose product is still its volume.
 
     Distances need `steps`, whose columns lead from a voxel to its three neighbours, in mm.
     """
@@ -30,6 +31,7 @@ class ShearedSpacing(tuple[float, ...]):
 
     @classmethod
     def of(cls, sizes_mm: Iterable[float], steps: Steps) -> "ShearedSpacing":
+        """Join the sizes with their steps."""
         spacing = cls(sizes_mm)
         spacing.steps = steps
         return spacing
@@ -41,8 +43,7 @@ class ShearedSpacing(tuple[float, ...]):
     def __ne__(self, other: object) -> bool:
         return not self == other
 
-    def __hash__(self) -> int:
-        return super().__hash__()
+    __hash__ = tuple.__hash__
 
 
 def as_spacing(sizes_mm: Iterable[float]) -> tuple[float, ...]:
@@ -51,6 +52,7 @@ def as_spacing(sizes_mm: Iterable[float]) -> tuple[float, ...]:
 
 
 def is_sheared(steps: Steps) -> bool:
+    """Whether the axes are not at right angles."""
     axes = steps / np.linalg.norm(steps, axis=0)
     return bool(np.abs(axes.T @ axes - np.eye(3)).max() > _ROUNDED_COSINE)
 
@@ -60,15 +62,6 @@ def upright(steps: Steps, slice_axis: int = 2) -> Steps:
     order = sorted(range(3), key=lambda axis: axis == slice_axis)
     axes, sizes = np.linalg.qr(steps[:, order])
     return np.asarray((axes * sizes.diagonal())[:, np.argsort(order)])
-
-
-Array = NDArray[Any]
-Mask = NDArray[np.bool_]
-Spacing = tuple[float, ...]
-
-# Far above the rounding of a header, far below a voxel.
-GRID_TOLERANCE_MM = 0.02
-ONE_FORM = "Copy the right one over the other, as `fslorient -copyqform2sform` does."
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +81,12 @@ class Grid:
 
     @property
     def box(self) -> tuple[slice, ...]:
+        """The box of all its voxels."""
         return tuple(slice(0, length) for length in self.shape)
 
     @cached_property
     def axis_codes(self) -> str:
+        """The directions of its axes, such as LPS."""
         return "".join(orientations.aff2axcodes(self.affine))
 
     def matches(self, other: "Grid") -> bool:
@@ -99,43 +94,34 @@ class Grid:
         return self.shape == other.shape and self.largest_gap_mm(other) <= GRID_TOLERANCE_MM
 
     def largest_gap_mm(self, other: "Grid") -> float:
-        """Along any axis, between the places that the two give to a voxel of this one."""
+        """The farthest that the two grids put a voxel of this one apart, along any axis."""
         gap = self.affine[:3] - other.affine[:3]
         corners = np.indices((2, 2, 2)).reshape(3, -1) * (np.array(self.shape)[:, None] - 1)
         return float(np.abs(gap[:, :3] @ corners + gap[:, 3:]).max())
 
     def reoriented(self, axis_codes: str) -> "Grid":
+        """The same voxels, with the axes flipped and swapped to those directions."""
         if self.axis_codes == axis_codes:
             return self
-        change = _axis_change(self, axis_codes)
+        change = axis_change(self.axis_codes, axis_codes)
         source_axes = np.argsort(change[:, 0])
         turn = orientations.inv_ornt_aff(change, self.shape)
         spacing = tuple(self.spacing_mm[axis] for axis in source_axes)
         if isinstance(self.spacing_mm, ShearedSpacing):
             spacing = ShearedSpacing.of(spacing, self.spacing_mm.steps @ turn[:3, :3])
-        return Grid(
-            tuple(self.shape[axis] for axis in source_axes),
-            self.affine @ turn,
-            spacing,
-            self.stored_codes or self.axis_codes,
-            self.qform_codes,
-            self.lacks_orientation,
-        )
+        shape = tuple(self.shape[axis] for axis in source_axes)
+        affine, codes = self.affine @ turn, self.stored_codes or self.axis_codes
+        return replace(self, shape=shape, affine=affine, spacing_mm=spacing, stored_codes=codes)
 
     def measured_as(self, scan: "Grid") -> "Grid":
-        """With the spacing of its scan, if that knows the true steps of a tilted gantry.
+        """This grid with its scan's spacing, if that knows the true steps of a tilted gantry.
 
         A mask that was saved with just the scan's affine has lost them.
         """
-        spacing = scan.spacing_mm
-        is_tilted = isinstance(spacing, ShearedSpacing) and not np.allclose(
-            spacing.steps, scan.affine[:3, :3], atol=1e-4
-        )
-        return (
-            replace(self, spacing_mm=scan.reoriented(self.axis_codes).spacing_mm)
-            if is_tilted
-            else self
-        )
+        spacing, steps = scan.spacing_mm, scan.affine[:3, :3]
+        if not isinstance(spacing, ShearedSpacing) or np.allclose(spacing.steps, steps, atol=1e-4):
+            return self
+        return replace(self, spacing_mm=scan.reoriented(self.axis_codes).spacing_mm)
 
     def part(self, box: tuple[slice, ...]) -> "Grid":
         """A box of it, which a viewer shows in the same place."""
@@ -170,6 +156,7 @@ class Volume:
 
     @property
     def is_scaled(self) -> bool:
+        """Whether the values differ from what is stored."""
         return (self.slope, self.intercept) != (1.0, 0.0)
 
     @np.errstate(over="ignore", invalid="ignore")  # Readers refuse what is not finite.
@@ -185,72 +172,13 @@ class Volume:
         """Flip and swap axes by their codes. Nothing is resampled."""
         if self.grid.axis_codes == axis_codes:
             return self
-        turned = orientations.apply_orientation(self.stored, _axis_change(self.grid, axis_codes))
-        return replace(
-            self, stored=np.asfortranarray(turned), grid=self.grid.reoriented(axis_codes)
-        )
-
-
-def reoriented_crop(
-    crop: Array, box: tuple[slice, ...], grid: Grid, axis_codes: str
-) -> tuple[Array, tuple[slice, ...]]:
-    """A crop of `grid` and its box, as they lie once the grid is reoriented."""
-    change = _axis_change(grid, axis_codes)
-    spans = [
-        span if way > 0 else slice(length - span.stop, length - span.start)
-        for span, way, length in zip(box, change[:, 1], grid.shape, strict=True)
-    ]
-    box = tuple(spans[axis] for axis in np.argsort(change[:, 0]))
-    return orientations.apply_orientation(crop, change), box
-
-
-def _axis_change(grid: Grid, axis_codes: str) -> Array:
-    return _change_of_codes(grid.axis_codes, axis_codes)
+        change = axis_change(self.grid.axis_codes, axis_codes)
+        turned = np.asfortranarray(orientations.apply_orientation(self.stored, change))
+        return replace(self, stored=turned, grid=self.grid.reoriented(axis_codes))
 
 
 @cache
-def _change_of_codes(start: str, end: str) -> Array:
+def axis_change(start: str, end: str) -> Array:
+    """For each axis in the codes `start`, its place and its sign in those of `end`."""
     change: Array = orientations.ornt_transform(*map(orientations.axcodes2ornt, (start, end)))
     return change
-
-
-def require_same_grid(path: Path, grid: Grid, other_path: Path, other: Grid) -> None:
-    """Refuse two files whose voxels do not coincide once their axes are in one order."""
-    stored = [each.reoriented(each.stored_codes or each.axis_codes) for each in (grid, other)]
-    if not grid.reoriented("LPS").matches(other.reoriented("LPS")):
-        raise InputError(
-            path,
-            f"its grid ({grid}) differs from that of {other_path} ({other}).{_difference(*stored)}",
-            "Put all files of a case on one grid, with headers to match; segrely never resamples.",
-        )
-    for source, one, two in zip((path, other_path), stored, stored[::-1], strict=True):
-        if one.qform_codes not in ("", one.axis_codes) and one.axis_codes != two.axis_codes:
-            cause = (
-                f"its sform ({one.axis_codes}) contradicts its qform ({one.qform_codes}), so it is "
-                f"unknown how it lies against the case's files in {two.axis_codes}."
-            )
-            raise InputError(source, cause, ONE_FORM)
-
-
-def _difference(grid: Grid, other: Grid) -> str:
-    """What the printed grids do not show."""
-    ours, theirs = (each.reoriented("LPS") for each in (grid, other))
-    axes = [
-        each.affine[:3, :3] / np.linalg.norm(each.affine[:3, :3], axis=0) for each in (ours, theirs)
-    ]
-    degrees = np.degrees(2 * np.arcsin(np.linalg.norm(axes[0] - axes[1], axis=0).max() / 2))
-    hints = {
-        "Its axes seem to be in reverse order.": grid.shape == other.shape[::-1] != other.shape,
-        f"Their axes are tilted against each other by {degrees:.2g}°.": degrees > 1e-3,
-        f"A voxel moves by up to {ours.largest_gap_mm(theirs):.3g} mm.": ours.shape == theirs.shape,
-        'It may be cropped, as by "Crop to minimum extent" when 3D Slicer saves .seg.nrrd files.': (
-            ours.spacing_mm == theirs.spacing_mm and bool(np.less(ours.shape, theirs.shape).all())
-        ),
-        "One has the identity matrix, as an array that was saved without its header has.": any(
-            np.array_equal(each.affine, np.eye(4)) for each in (grid, other)
-        ),
-        "One has a qform that contradicts its sform, which is the one that is read.": bool(
-            grid.qform_codes or other.qform_codes
-        ),
-    }
-    return "".join(f" {hint}" for hint, applies in hints.items() if applies)

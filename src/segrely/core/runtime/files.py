@@ -1,4 +1,4 @@
-"""Small file helpers: whole writes, hashes, and text as people save it."""
+"""Handling files safely: whole writes, bounded reads, listings, scratch folders and locks."""
 
 import codecs
 import errno
@@ -7,31 +7,45 @@ import hashlib
 import json
 import os
 import shutil
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any, NoReturn
 
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, cannot_read
 
 PathLike = str | os.PathLike[str]
 
 MOST_TEXT_BYTES = 2**28
+_GO_OUTSIDE = "Choose an output folder outside it."
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Each is called with a finished file and the path that it is about to get, and may refuse that.
 BEFORE_RENAMING: list[Callable[[Path, Path], None]] = []
 
+# What file systems, servers and archivers add, and where BIDS keeps files from before conversion.
+_PASSED_OVER = frozenset(
+    ("__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN", "@eaDir", "sourcedata")
+)
+
+# A scratch folder's lock is a file, since network file systems lock those across machines. It is
+# locked before it is named.
+_LOCK, _NEW_LOCK = "lock", "lock.new"
+
+# For an output folder that cannot be locked itself.
+_LOCK_FILE = ".segrely-lock"
+
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    """A reader sees the whole file or none of it."""
+    """Write a file so that a reader sees all of it or none."""
     with atomic_path(path) as partial:
         partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Gives a path to write, which becomes `path` if the block succeeds."""
+    """Give a path to write, which becomes `path` if the block succeeds."""
     partial = partial_of(path)
     with writing(path):
         try:
@@ -50,7 +64,7 @@ def partial_of(path: Path) -> Path:
 
 
 def write_in_place(path: Path, content: str) -> None:
-    """For a file that is mounted on its own, which can be neither replaced nor given a sibling."""
+    """Write a file that is mounted on its own, so can be neither replaced nor given a sibling."""
     # Cut after writing, so that a reader never finds it empty.
     with writing(path), os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.write(content.encode())
@@ -59,20 +73,19 @@ def write_in_place(path: Path, content: str) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Makes the folder of `path`, and explains a failure of the block to write there."""
+    """Make the folder of `path`, and explain a failure of the block to write there."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        fix = (
-            "Make room on that disk, and run the same command again: finished work is kept."
-            if error.errno in _OUT_OF_ROOM
-            else "Choose an output folder that is writable and has room."
-        )
+        fix = "Choose an output folder that is writable and has room."
+        if error.errno in _OUT_OF_ROOM:
+            fix = "Make room on that disk, and run the same command again: finished work is kept."
         raise InputError(path, f"it cannot be written ({error.strerror}).", fix) from error
 
 
 def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
+    """Read a plain file of at most `most_bytes`, as `decoded` does."""
     try:
         require_plain_file(path)
         if path.stat().st_size > most_bytes:
@@ -80,13 +93,11 @@ def read_text(path: Path, most_bytes: int = MOST_TEXT_BYTES) -> str:
             raise InputError(path, cause, "Check that it is the file that you meant.")
         return decoded(path.read_bytes())
     except OSError as error:
-        raise InputError(
-            path, f"it cannot be read ({error.strerror}).", "Check the path."
-        ) from error
+        raise cannot_read(path, error) from error
 
 
 def decoded(raw: bytes) -> str:
-    """UTF-8, UTF-16 with a byte-order mark, or else the Western encoding of Windows."""
+    """Decode UTF-8, UTF-16 with a byte-order mark, or else the Western encoding of Windows."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16", errors="replace")
     try:
@@ -96,37 +107,42 @@ def decoded(raw: bytes) -> str:
 
 
 def parse_json(path: Path, *, fix: str, most_bytes: int = MOST_TEXT_BYTES) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"{constant} is not a number")
-
+    """Read a JSON file. `fix` is the advice for a damaged one."""
     try:
-        return json.loads(read_text(path, most_bytes), parse_constant=refuse)
+        return json.loads(read_text(path, most_bytes), parse_constant=refuse_constant)
     except (ValueError, RecursionError) as error:
         raise InputError(path, f"it is not valid JSON ({error}).", fix) from error
 
 
+def refuse_constant(constant: str) -> NoReturn:
+    """Keep the JSON parser from taking NaN and Infinity."""
+    raise ValueError(f"{constant} is not a number")
+
+
+def require_outside(
+    out: Path, source: Path, cause: str = "", fix: str = _GO_OUTSIDE, *, both_ways: bool = False
+) -> None:
+    """Refuse an output that lies in the input `source` or, with `both_ways`, holds it."""
+    ours, theirs = out.resolve(), source.resolve()
+    if ours.is_relative_to(theirs) or (both_ways and theirs.is_relative_to(ours)):
+        how = "overlaps" if both_ways else "lies in"
+        raise InputError(out, cause or f"it {how} {source}, which is only read.", fix)
+
+
 def require_plain_file(path: Path) -> None:
-    """Reading a pipe or a device might never end."""
+    """Refuse a folder, and a pipe or a device, which might never end."""
     if path.exists() and not path.is_file():
         raise InputError(path, "it is a folder, a pipe or a device.", "Put a plain file there.")
 
 
 def sha256_of(path: Path) -> str:
+    """The SHA-256 of a file's content, in hex."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-# MERGED walking:
-# Listing the files of a folder, without leaving any out in silence.
-
-# What file systems, servers and archivers add, and where BIDS keeps files from before conversion.
-_PASSED_OVER = frozenset(
-    ("__MACOSX", "lost+found", "System Volume Information", "$RECYCLE.BIN", "@eaDir", "sourcedata")
-)
-
-
 def files_under(root: Path) -> Iterator[Path]:
-    """Those that are not hidden, at any depth and through links, in a fixed order."""
+    """The files that are not hidden, at any depth and through links, in a fixed order."""
     for path in _walk(root):
         if not path.exists():
             raise dead_link(path)
@@ -153,25 +169,14 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def dead_link(path: Path) -> InputError:
-    """It may have been a whole case, a member or site.yaml."""
-    return InputError(
-        path,
-        "it is a link that leads nowhere.",
-        "Replace it with a copy, or remove it. A container sees only mounted folders.",
-    )
+    """The error for a link to nowhere, which may have been a whole case, a member or site.yaml."""
+    fix = "Replace it with a copy, or remove it. A container sees only mounted folders."
+    return InputError(path, "it is a link that leads nowhere.", fix)
 
 
 def _refuse_folder(error: OSError) -> NoReturn:
-    raise InputError(
-        error.filename, f"it cannot be listed ({error.strerror}).", "Make the folder readable."
-    ) from error
-
-
-# MERGED scratch:
-# Scratch folders for files that name or show a patient.
-
-# A file, since network file systems lock those across machines. It is locked before it is named.
-_LOCK, _NEW_LOCK = "lock", "lock.new"
+    cause = f"it cannot be listed ({error.strerror})."
+    raise InputError(error.filename, cause, "Make the folder readable.") from error
 
 
 @contextmanager
@@ -207,3 +212,69 @@ def _clear_if_dead(folder: Path) -> None:
     with suppress(FileNotFoundError), (folder / _LOCK).open("r+") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     shutil.rmtree(folder)
+
+
+@contextmanager
+def folder_lock(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The kernel holds the lock, so a kill frees it."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            if not _lock(descriptor, folder):
+                stack.enter_context(_file_lock(folder))
+        except OSError as error:
+            cause = f"it is not a writable folder ({error.strerror})."
+            raise InputError(folder, cause, "Choose another output folder.") from error
+        yield
+
+
+def _lock(descriptor: int, folder: Path) -> bool:
+    """False if the file system cannot lock it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise _in_use(folder) from error
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def _file_lock(folder: Path) -> Iterator[None]:
+    """NFS locks only what is open for writing. Where nothing locks, the file names its owner."""
+    path = folder / _LOCK_FILE
+    with path.open("a+") as file:
+        if not _lock(file.fileno(), folder):
+            file.seek(0)
+            if (owner := file.read().split()) and _may_be_running(owner):
+                raise _in_use(folder, f" If none is running on {owner[0]}, delete {path}.")
+            file.truncate(0)
+            print(socket.gethostname(), os.getpid(), _job(), file=file, flush=True)
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _may_be_running(owner: list[str]) -> bool:
+    if len(owner) != 3 or not owner[1].isdigit():
+        return True
+    host, process, job = owner
+    if host != socket.gethostname():
+        # SLURM starts a job again, perhaps on another node, only once it has ended.
+        return job == "-" or job != _job()
+    try:
+        os.kill(int(process), 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _job() -> str:
+    return os.environ.get("SLURM_JOB_ID") or "-"
+
+
+def _in_use(folder: Path, otherwise: str = "") -> InputError:
+    fix = f"Wait for that run to end, or choose another output folder.{otherwise}"
+    return InputError(folder, "another run is writing to it.", fix)

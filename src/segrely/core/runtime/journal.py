@@ -3,14 +3,12 @@
 It holds no time and no absolute path, so a folder may be copied, and equal runs give equal bytes.
 """
 
-import fcntl
 import gzip
 import json
 import os
-import socket
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,12 +24,13 @@ _BLOCK_BYTES = 2**20
 
 
 def checksum(path: Path) -> str:
+    """A short fingerprint of one file's content."""
     return fingerprint([path])[:16]
 
 
 @dataclass
 class Journal:
-    """`entries` are the files and folders that the command may write, relative to `root`.
+    """What one command wrote. `entries` are the files and folders under `root` that it may write.
 
     During a run, each file is added to a log before it gets its name, so a kill orphans none.
     Until the next `save`, a file may therefore have several checksums.
@@ -47,10 +46,12 @@ class Journal:
 
     @property
     def log(self) -> Path:
+        """The file that lists what was written since the last `save`."""
         return self.path.with_suffix(".log")
 
     @classmethod
     def read(cls, root: Path, path: Path) -> "Journal":
+        """Read the journal at `path` with its log. Without that file, it is empty."""
         journal = cls(root, path)
         if not path.is_file():
             return journal
@@ -76,6 +77,7 @@ class Journal:
         self.origin = Origin(cases, [*map(str, origin["models"])], str(origin["place"]))
 
     def take_unchecked(self, entries: Collection[str]) -> None:
+        """Count the files in `entries` as written, though no checksum is known."""
         self.entries, self.origin = set(entries), None
         self.files = {name: {LISTED if name in entries else UNKNOWN} for name in self.on_disk()}
 
@@ -93,13 +95,13 @@ class Journal:
                     yield name
 
     def add(self, name: str, mark: str) -> None:
-        """Any thread or forked worker may call this."""
+        """Log a file with its checksum. Any thread or forked worker may call this."""
         self.files.setdefault(name, set()).add(mark)
         with self.log.open("ab", buffering=0) as file:
             file.write(f"{json.dumps([name, mark])}\n".encode())
 
     def save(self) -> None:
-        """Files that are gone are forgotten, and the log is folded in."""
+        """Write the journal, with the log folded in and without the files that are gone."""
         files = {}
         for name, marks in sorted(self.files.items()):
             if os.path.lexists(path := self.root / name):
@@ -117,6 +119,7 @@ class Journal:
         self.log.unlink(missing_ok=True)
 
     def is_unchecked(self, name: str) -> bool:
+        """Whether the file is listed without a checksum."""
         return not self.files.get(name, set()).isdisjoint((LISTED, UNKNOWN))
 
     def is_expendable(self, name: str) -> bool:
@@ -129,7 +132,7 @@ class Journal:
 
 
 def is_hidden(name: str) -> bool:
-    """Receipts and work stores are, and their own code looks after them."""
+    """Whether it is or lies under a dot name, as receipts do, whose own code looks after them."""
     return name.startswith(".") or "/." in name
 
 
@@ -141,7 +144,7 @@ def lineage(name: str) -> Iterable[str]:
 
 
 def is_blank(path: Path) -> bool:
-    """Empty or all zeros, as a power failure leaves a file."""
+    """Whether a file is empty or all zeros, as a power failure leaves it."""
     with path.open("rb") as file:
         return not any(block.strip(b"\0") for block in iter(lambda: file.read(_BLOCK_BYTES), b""))
 
@@ -149,87 +152,13 @@ def is_blank(path: Path) -> bool:
 def _is_cut_short(path: Path) -> bool:
     """No editor saves a compressed file that ends too soon."""
     try:
-        with gzip.open(path) as file:
+        with suppress(OSError, zlib.error), gzip.open(path) as file:
             while file.read(_BLOCK_BYTES):
                 pass
     except EOFError:
         return True
-    except (OSError, zlib.error):
-        pass
     return False
 
 
 def _is_inside(name: str) -> bool:
     return "\0" not in name and {"", ".", ".."}.isdisjoint(name.split("/"))
-
-
-# MERGED locks:
-# Keeping a second run out of a folder, also where the file system has no locks.
-
-_LOCK_FILE = ".segrely-lock"
-
-
-@contextmanager
-def folder_lock(folder: Path) -> Iterator[None]:
-    """The kernel holds the lock on the folder itself, so a kill releases it and no file remains."""
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            if not _lock(descriptor, folder):
-                stack.enter_context(_file_lock(folder))
-        except OSError as error:
-            cause = f"it is not a writable folder ({error.strerror})."
-            raise InputError(folder, cause, "Choose another output folder.") from error
-        yield
-
-
-def _lock(descriptor: int, folder: Path) -> bool:
-    """False if the file system cannot lock it."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise _in_use(folder) from error
-    except OSError:
-        return False
-    return True
-
-
-@contextmanager
-def _file_lock(folder: Path) -> Iterator[None]:
-    """NFS locks only what is open for writing. Where nothing locks, the file names its owner."""
-    path = folder / _LOCK_FILE
-    with path.open("a+") as file:
-        if not _lock(file.fileno(), folder):
-            file.seek(0)
-            if (owner := file.read().split()) and _may_be_running(owner):
-                raise _in_use(folder, f" If none is running on {owner[0]}, delete {path}.")
-            file.truncate(0)
-            print(socket.gethostname(), os.getpid(), _job(), file=file, flush=True)
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
-def _may_be_running(owner: list[str]) -> bool:
-    if len(owner) != 3 or not owner[1].isdigit():
-        return True
-    host, process, job = owner
-    if host != socket.gethostname():
-        # SLURM starts a job again, perhaps on another node, only once it has ended.
-        return job == "-" or job != _job()
-    try:
-        os.kill(int(process), 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
-
-
-def _job() -> str:
-    return os.environ.get("SLURM_JOB_ID") or "-"
-
-
-def _in_use(folder: Path, otherwise: str = "") -> InputError:
-    fix = f"Wait for that run to end, or choose another output folder.{otherwise}"
-    return InputError(folder, "another run is writing to it.", fix)

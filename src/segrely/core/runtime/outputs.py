@@ -17,16 +17,8 @@ from itertools import count
 from pathlib import Path
 
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import BEFORE_RENAMING, partial_of, writing
-from segrely.core.runtime.journal import (
-    UNKNOWN,
-    Journal,
-    checksum,
-    folder_lock,
-    is_blank,
-    is_hidden,
-    lineage,
-)
+from segrely.core.runtime.files import BEFORE_RENAMING, folder_lock, partial_of, writing
+from segrely.core.runtime.journal import UNKNOWN, Journal, checksum, is_blank, is_hidden, lineage
 from segrely.core.runtime.progress import is_timings
 from segrely.core.runtime.resuming import Origin
 
@@ -68,11 +60,9 @@ def _claimable(scope: Path) -> Iterator[None]:
 
 
 def in_the_way(path: Path) -> InputError:
-    return InputError(
-        path,
-        "it is in the way, and no earlier run of this command wrote it.",
-        "Choose another output folder, or move it away.",
-    )
+    """The error for a file that a run would replace, and that is not its own."""
+    cause = "it is in the way, and no earlier run of this command wrote it."
+    return InputError(path, cause, "Choose another output folder, or move it away.")
 
 
 @dataclass(frozen=True)
@@ -113,8 +103,7 @@ class OutputFolder:
 
     def remove(self, paths: Collection[Path], *, set_aside: bool = False) -> None:
         """Within a claim, remove all these files, or none if one is not ours and unchanged."""
-        journal = self._current().journal
-        names = self._present(paths)
+        journal, names = self._current(), self._present(paths)
         if not set_aside:
             _require_expendable(journal, names)
         for name in names:
@@ -128,7 +117,7 @@ class OutputFolder:
     @contextmanager
     def adopting(self) -> Iterator[None]:
         """Within a claim, journal what other programs write into the entries during the block."""
-        journal = self._current().journal
+        journal = self._current()
 
         def found() -> set[tuple[str, str]]:
             names = (n for n in journal.on_disk(with_hidden=True) if f"/{REPLACED}/" not in n)
@@ -152,8 +141,8 @@ class OutputFolder:
         """The entries of the earlier run."""
         return Journal.read(self.root, self.root / self.journal).entries
 
-    def _current(self) -> "_Claim":
-        return _claims[self.root.absolute()][self.journal]
+    def _current(self) -> Journal:
+        return _claims[self.root.absolute()][self.journal].journal
 
     def _present(self, paths: Iterable[Path]) -> list[str]:
         return [p.relative_to(self.root).as_posix() for p in paths if os.path.lexists(p)]
@@ -176,9 +165,8 @@ class OutputFolder:
         root = self.root.absolute()
         nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(
-                nearest, "it is not a writable folder.", "Choose another output folder."
-            )
+            cause = "it is not a writable folder."
+            raise InputError(nearest, cause, "Choose another output folder.")
         journal, kept = self._read(), {*keep, *self.editable}
         others = [path.name for path in sorted(root.glob("[!.]*"))] if self.exclusive else []
         for entry in (*entries, *others):
@@ -187,11 +175,8 @@ class OutputFolder:
             if (entry not in journal.entries or is_file_to_write) and _holds_something(path):
                 raise in_the_way(path)
         is_other = self._is_of_other_origin(journal)
-        stale = [
-            name
-            for name, marks in journal.files.items()
-            if kept.isdisjoint(lineage(name)) and (self.exclusive or marks != {UNKNOWN})
-        ]
+        ours = (n for n, marks in journal.files.items() if self.exclusive or marks != {UNKNOWN})
+        stale = [name for name in ours if kept.isdisjoint(lineage(name))]
         _require_expendable(journal, stale)
         for entry in journal.entries - set(entries) if self.exclusive else ():
             for path in files_in(self.root / entry):
@@ -224,11 +209,8 @@ class OutputFolder:
             lost = earlier.lost_to(self.origin, may_shrink=is_lenient and self.exclusive)
             if is_lenient and not self.exclusive:
                 return lost is not None
-            fix += (
-                f". To replace them, delete {self.root / self.main_file} and run again."
-                if journal.is_finished
-                else ", or empty this one."
-            )
+            deleting = f". To replace them, delete {self.root / self.main_file} and run again."
+            fix += deleting if journal.is_finished else ", or empty this one."
         if lost:
             raise InputError(self.root.absolute(), f"it holds {lost}, which would be lost.", fix)
         return False
@@ -238,12 +220,11 @@ class OutputFolder:
         journal, stale, is_other = self._checked(entries, keep)
         earlier, before = self._earlier_origin(journal), journal.entries
         journal.origin = self.origin or earlier
-        # It tells whether a missing headline was deleted, or never written.
+        # It tells whether a missing main file was deleted, or never written.
         journal.is_finished = self.main_file is None
         if self.main_file is None:
-            journal.origin = replace(
-                journal.origin, cases={**earlier.cases, **journal.origin.cases}
-            )
+            cases = {**earlier.cases, **journal.origin.cases}
+            journal.origin = replace(journal.origin, cases=cases)
         rank = {entry: number for number, entry in enumerate(entries)}
         stale.sort(key=lambda name: min(rank.get(each, len(rank)) for each in lineage(name)))
         with writing(journal.path):
@@ -280,6 +261,8 @@ def output_file(path: Path, origin: Origin) -> AbstractContextManager[None]:
 
 @dataclass(frozen=True, eq=False)
 class _Claim:
+    """A running command's right to write some entries, which journals each file written there."""
+
     journal: Journal
     entries: Collection[str]
 
@@ -311,11 +294,9 @@ def _require_expendable(journal: Journal, names: Iterable[str]) -> None:
             continue
         if name not in journal.files:
             raise in_the_way(journal.root / name)
-        raise InputError(
-            journal.root / name,
-            "it is in the way, and has been changed since this command wrote it.",
-            "Move it away, or delete it to have it made again. Or choose another output folder.",
-        )
+        cause = "it is in the way, and has been changed since this command wrote it."
+        fix = "Move it away, or delete it to have it made again. Or choose another output folder."
+        raise InputError(journal.root / name, cause, fix)
 
 
 def _remove(journal: Journal, name: str, *, set_aside: bool = False) -> None:
@@ -359,7 +340,7 @@ def _drop_equal_copies(journal: Journal) -> None:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth and hidden ones too, but for litter."""
+    """The files at any depth and hidden ones too, but for litter."""
     found = folder.rglob("*") if folder.is_dir() else ()
     return sorted(p for p in found if not p.is_dir() and not _LITTER.fullmatch(p.name))
 

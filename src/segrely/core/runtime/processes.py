@@ -44,7 +44,7 @@ _parent: "_Line | None" = None
 def in_parent(
     function: Callable[Arguments, Outcome], *, waits: bool = True
 ) -> Callable[Arguments, Outcome]:
-    """`function`, which runs in this process even when a worker that is forked later calls it.
+    """Wrap `function` to run in this process, even when a worker that is forked later calls it.
 
     Without `waits` the worker goes on at once, and gets no result.
     """
@@ -61,17 +61,17 @@ def in_parent(
 
 
 def cpu_seconds_of_workers() -> float:
+    """The CPU time that the living workers have used."""
     ticks = 0
     for pid in list(_living):
         with suppress(OSError):
-            ticks += sum(
-                map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])
-            )
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            ticks += sum(map(int, fields[11:13]))
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
 class Worker:
-    """Runs `work` on one number at a time. Make it before the threads that will wait for it."""
+    """A process that runs `work` on one number at a time. Make it before its threads."""
 
     def __init__(self, work: Callable[[int], Any]) -> None:
         shared, (ours, theirs), parent = mmap.mmap(-1, _SHARED_BYTES), Pipe(), os.getpid()
@@ -85,7 +85,7 @@ class Worker:
         _living.add(self._pid)
 
     def run(self, number: int) -> Any:
-        """This thread serves the worker's calls until it is done."""
+        """Give `work(number)`. This thread serves the worker's calls until then."""
         try:
             self._line.send(number)
             while (message := self._line.receive())[0] in (_CALL, _TELL):
@@ -99,6 +99,7 @@ class Worker:
         return _opened(*message)
 
     def close(self) -> None:
+        """Kill the process, and free its pipe and shared memory."""
         if self._pid in _living:
             os.kill(self._pid, signal.SIGKILL)
             self._reap()
@@ -111,15 +112,13 @@ class Worker:
     def _death(self) -> InputError:
         code = self._reap()
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with {code}"
-        return InputError(
-            f"worker process {self._pid}",
-            f"it {how}" + (", as when memory runs out." if code == -signal.SIGKILL else "."),
-            "Run the same command again, if need be with fewer --workers: finished work is kept.",
-        )
+        cause = f"it {how}" + (", as when memory runs out." if code == -signal.SIGKILL else ".")
+        fix = "Run the same command again, if need be with fewer --workers: finished work is kept."
+        return InputError(f"worker process {self._pid}", cause, fix)
 
 
 class _Line:
-    """The two ends take turns with the shared memory, and each copies out what it is sent."""
+    """A pipe with shared memory. The ends take turns, and each copies out what it is sent."""
 
     def __init__(self, pipe: Connection, shared: mmap.mmap) -> None:
         self._pipe, self._shared = pipe, shared
@@ -169,6 +168,8 @@ def _work_until_killed(work: Callable[[int], Any], line: _Line, parent: int) -> 
 
 
 class _Forwarding(logging.Handler):
+    """Sends a worker's log lines to its parent."""
+
     def emit(self, record: logging.LogRecord) -> None:
         _log(record.name, record.levelno, record.getMessage())
 
@@ -190,6 +191,8 @@ def _attempt(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) 
 
 
 class _RaisedInParent(BaseException):
+    """Stands in a worker for an error that stays in the parent."""
+
     pass
 
 

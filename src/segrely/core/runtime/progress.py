@@ -1,10 +1,14 @@
-"""Progress as log lines, which suit a terminal, a log file and MedPerf's silence limit alike."""
+"""What a running command shows: its progress, warnings and errors, and the time of each stage.
+
+Progress is log lines, which suit a terminal, a log file and MedPerf's silence limit alike.
+"""
 
 import json
 import logging
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -18,6 +22,8 @@ from segrely.core.runtime.processes import in_parent
 Item = TypeVar("Item")
 
 SECONDS_BETWEEN_LINES = 5.0
+
+TIMINGS_FILE = "timings.json"
 
 log = logging.getLogger(__name__)
 
@@ -68,35 +74,26 @@ class Progress:
             log.info("%s: %d/%d %s, %s", self._task, self._done, self._total, self._unit, timing)
 
 
-# MERGED console:
-# What a command shows: log lines on standard error, and errors without a traceback.
-
-
 class _LineFormatter(logging.Formatter):
+    """Shows a message bare, or after "Warning: "."""
+
     def format(self, record: logging.LogRecord) -> str:
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 
-class _EachWarningOnce(logging.Filter):
-    """A file may be opened several times in a run."""
-
-    def __init__(self) -> None:
-        self._shown: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno < logging.WARNING:
-            return True
-        is_new = record.getMessage() not in self._shown
-        self._shown.add(record.getMessage())
-        return is_new
-
-
 @contextmanager
 def console(*, debug: bool, debug_option: str = "--debug") -> Iterator[None]:
-    """Exits with 2 for bad input, and with 1 for any other fault."""
+    """Show the log and errors on standard error. Exit with 2 for bad input, and 1 for any other."""
+    seen: Counter[str] = Counter()
+
+    # A file may be opened several times in a run, and its warning shows once.
+    def is_new(record: logging.LogRecord) -> bool:
+        seen[record.getMessage()] += record.levelno >= logging.WARNING
+        return record.levelno < logging.WARNING or seen[record.getMessage()] == 1
+
     handler = logging.StreamHandler()
     handler.setFormatter(_LineFormatter())
-    handler.addFilter(_EachWarningOnce())
+    handler.addFilter(is_new)
     log = logging.getLogger("segrely")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -114,12 +111,6 @@ def console(*, debug: bool, debug_option: str = "--debug") -> Iterator[None]:
         log.removeHandler(handler)
 
 
-# MERGED timing:
-# The time that a run spends in each stage.
-
-TIMINGS_FILE = "timings.json"
-
-
 def is_timings(path: Path) -> bool:
     """Whether the file holds a run's timings, and nothing else."""
     try:
@@ -130,7 +121,7 @@ def is_timings(path: Path) -> bool:
 
 
 class StageTimes:
-    """Seconds of wall time, summed over the workers, so they add up to more than the run."""
+    """Each stage's wall time, summed over the workers, so they add up to more than the run."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}
@@ -149,6 +140,7 @@ class StageTimes:
             self._seconds[stage] = self._seconds.get(stage, 0.0) + seconds
 
     def as_document(self) -> dict[str, Any]:
+        """The seconds so far, as timings.json holds them."""
         return {
             "wall_seconds": round(time.monotonic() - self._started, 3),
             "stage_seconds": {stage: round(spent, 3) for stage, spent in self._seconds.items()},

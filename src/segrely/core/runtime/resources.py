@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, within a container's or a job's limits."""
+"""The cores and memory that this process may use in its container or job, and its allocator."""
 
 import ctypes
 import gc
@@ -12,8 +12,11 @@ from pathlib import Path, PurePosixPath
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
 
 def usable_cpus() -> int:
+    """The number of cores that the affinity and the CPU quota allow."""
     has_affinity = hasattr(os, "sched_getaffinity")
     limits = [len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1]
     for group in _groups("cpu"):
@@ -25,6 +28,7 @@ def usable_cpus() -> int:
 
 
 def usable_memory_bytes() -> int:
+    """The machine's memory, or a lower limit of a control group."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _groups("memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
@@ -55,14 +59,8 @@ def _text(path: Path) -> str:
         return ""
 
 
-# MERGED allocator:
-# Settings of the C allocator and of the garbage collector.
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-
-
 def reuse_freed_memory() -> None:
-    """glibc hands each large array back to the kernel, which then clears it page by page again.
+    """Keep glibc from handing large arrays back to the kernel, which would clear them again.
 
     This changes the whole process, so only entry points call it.
     """
@@ -74,7 +72,7 @@ def reuse_freed_memory() -> None:
 
 
 def prefer_huge_pages() -> None:
-    """For the heap's next gigabyte. Touching new memory is a fifth of a short run's time."""
+    """Ask for huge pages for the heap's next gigabyte. New memory costs a fifth of a short run."""
     if platform.libc_ver()[0] == "glibc":
         libc, size = ctypes.CDLL(None), ctypes.c_size_t(2**30 - 2**26)
         libc.malloc.restype = ctypes.c_void_p
@@ -85,7 +83,7 @@ def prefer_huge_pages() -> None:
 
 @contextmanager
 def without_cycle_search() -> Iterator[None]:
-    """Results are millions of small objects without cycles, and searching them doubles the time."""
+    """Hold back the garbage collector, which doubles the time for millions of small objects."""
     before = gc.get_threshold()
     gc.set_threshold(1_000_000)
     try:

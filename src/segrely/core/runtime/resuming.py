@@ -1,4 +1,4 @@
-"""Records of finished work, by which a run goes on where an earlier one stopped."""
+"""Going on where an earlier run stopped: fingerprints, receipts, origins and the loop of jobs."""
 
 import hashlib
 import json
@@ -11,16 +11,25 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from isal import isal_zlib
 
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, cannot_read, listed
 from segrely.core.runtime.files import parse_json, write_atomically
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.workers import run_in_processes
 
-# MERGED fingerprints:
-# Telling whether earlier work was made from the same inputs.
-
 _BLOCK_BYTES = 2**18
 _IMAGE_SUFFIXES = (".gz", ".nii", ".nrrd", ".mha")
+
+# The start of the kind of mark by which a model of unknown weights is told from another.
+MASK = "mask"
+# The start of those by which a case is still known under another name.
+ALIAS = "alias"
+
+Marks = Mapping[str, str]
+
+Outcome = TypeVar("Outcome")
+Outcome_co = TypeVar("Outcome_co", covariant=True)
+
+log = logging.getLogger(__name__)
 
 
 def fingerprint(paths: Iterable[Path], *settings: object) -> str:
@@ -48,14 +57,12 @@ def _block_checksums(path: Path) -> list[tuple[int, int]] | None:
             blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
             return [(len(block), isal_zlib.crc32(block)) for block in blocks]
     except OSError as error:
-        raise InputError(
-            path, f"it cannot be read ({error.strerror}).", "Make the file readable."
-        ) from error
+        raise cannot_read(path, error, "Make the file readable.") from error
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """For one unit of work, whose `inputs` are a fingerprint and whose `outputs` are files.
+    """The proof of one unit of work, whose `inputs` are a fingerprint and `outputs` are files.
 
     Its seal covers both and the values, so it is void once any of them is changed, lost or cut
     short, as a power failure may do to a file that was already renamed.
@@ -66,7 +73,7 @@ class Receipt:
     outputs: Sequence[Path]
 
     def write(self, values: Any) -> None:
-        """Call this after the outputs are written. JSON must be able to hold `values`."""
+        """Seal the outputs, which must be written by now, with `values` that JSON can hold."""
         document = {"format_version": 1, "seal": self._seal(values), "values": values}
         write_atomically(self.path, json.dumps(document))
 
@@ -74,9 +81,8 @@ class Receipt:
         """The values, or None if the work must be done again."""
         try:
             document = parse_json(self.path, fix="")
-            return (
-                document["values"] if document["seal"] == self._seal(document["values"]) else None
-            )
+            values = document["values"]
+            return values if document["seal"] == self._seal(values) else None
         except (InputError, KeyError, TypeError):
             return None
 
@@ -84,20 +90,9 @@ class Receipt:
         return fingerprint(self.outputs, self.inputs, values)
 
 
-# MERGED origin:
-# What the files of an output folder were made from, and whether a new run would lose that.
-
-# The start of the kind of mark by which a model of unknown weights is told from another.
-MASK = "mask"
-# The start of those by which a case is still known under another name.
-ALIAS = "alias"
-
-Marks = Mapping[str, str]
-
-
 @dataclass(frozen=True)
 class Origin:
-    """Settings are no part of it: a run with other settings replaces the earlier one.
+    """The cases and models that a folder's files come from. Other settings may replace them.
 
     Each case has marks, which are fingerprints of its parts by kind, since names repeat between
     cohorts. `models` are fingerprints of weights, and `place` is one of where the masks lie.
@@ -113,13 +108,10 @@ class Origin:
         changed = [name for name in shared if _differ(self.cases[name], new.cases[name])]
         added = (each for name in new.cases.keys() - shared for each in new.cases[name].items())
         renamed = {(kind, mark) for kind, mark in added if may_shrink or kind.startswith(ALIAS)}
-        gone = [
-            name
-            for name, marks in self.cases.items()
-            if name not in new.cases and renamed.isdisjoint(marks.items())
-        ]
+        absent = (name for name in self.cases if name not in new.cases)
+        gone = [name for name in absent if renamed.isdisjoint(self.cases[name].items())]
         if gone and (len(gone) == len(self.cases) or not may_shrink):
-            return f"the results of {min(gone)}" + (f" and {len(gone) - 1} more" * (len(gone) > 1))
+            return f"the results of {listed(sorted(gone), 1)}"
         if 2 * len(changed) > len(shared):
             return f"the results of other data under the same names, such as {min(changed)}"
         return None if self._has_models_of(new, shared) else "the results of another model"
@@ -132,9 +124,8 @@ class Origin:
             return 2 * differing <= len(both) * (self.place == new.place)
 
         theirs = new._masks(shared)
-        return set(self.models) <= set(new.models) and all(
-            any(is_same(ours, each) for each in theirs) for ours in self._masks(shared)
-        )
+        found = (any(is_same(ours, each) for each in theirs) for ours in self._masks(shared))
+        return set(self.models) <= set(new.models) and all(found)
 
     def _masks(self, cases: Sequence[str]) -> list[Marks]:
         """For each model of unknown weights, the mark of its mask by case."""
@@ -152,39 +143,32 @@ def _differ(ours: Marks, theirs: Marks) -> bool:
     return is_comparable and all(ours[kind] != theirs[kind] for kind in kinds)
 
 
-# MERGED resumable:
-# The one loop of `prepare`, `predict`, `evaluate` and `study`: do the jobs that are not done.
-
-Outcome = TypeVar("Outcome")
-Outcome_co = TypeVar("Outcome_co", covariant=True)
-
-log = logging.getLogger(__name__)
-
-
 class Job(Protocol[Outcome_co]):
-    """A case or a sample. It must leave on disk what tells a later run that it is finished."""
+    """The work on a case or a sample. It must leave on disk what shows that it is finished."""
 
     @property
-    def sample_count(self) -> int: ...
+    def sample_count(self) -> int:
+        """The steps of progress that it makes."""
 
     def finished(self) -> Outcome_co | None:
         """An earlier run's outcome, if that had the same inputs and its files are whole."""
 
     def run(self, progress: Progress) -> Outcome_co:
-        """In a worker process. It advances `progress` once for each sample."""
+        """Do the work, perhaps in a worker process, and advance `progress` once for each sample."""
 
 
 class Resumable(Generic[Outcome]):
+    """The loop of `prepare`, `predict`, `evaluate` and `study`, which skips finished jobs."""
+
     def __init__(self, jobs: Sequence[Job[Outcome]], unit: str) -> None:
         self._jobs = jobs
         self.outcomes = {job: found for job in jobs if (found := job.finished()) is not None}
-        if self.outcomes:
-            log.info(
-                "Keeping %d of %d %s from an earlier run.", len(self.outcomes), len(jobs), unit
-            )
+        if kept := len(self.outcomes):
+            log.info("Keeping %d of %d %s from an earlier run.", kept, len(jobs), unit)
 
     @property
     def waiting(self) -> list[Job[Outcome]]:
+        """The jobs that are not finished."""
         return [job for job in self._jobs if job not in self.outcomes]
 
     def run(self, task: str, workers: int, *, at_most: int | None = None) -> list[Outcome]:

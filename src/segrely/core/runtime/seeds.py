@@ -6,5 +6,5 @@ import numpy as np
 
 
 def random_stream(seed: int, purpose: str) -> np.random.RandomState:
-    """NumPy promises never to change `RandomState`'s output, unlike `Generator`'s."""
+    """A stream for one purpose. NumPy keeps `RandomState`'s output fixed, unlike `Generator`'s."""
     return np.random.RandomState([seed, zlib.crc32(purpose.encode())])

@@ -1,10 +1,8 @@
 """Running work side by side, on threads or in processes."""
 
-import sys
-import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, nullcontext
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -16,6 +14,7 @@ from segrely.core.runtime.resources import usable_cpus, usable_memory_bytes
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+Work = Callable[[Item], Outcome]
 
 # Enough to keep a GPU fed. Each holds a case in memory.
 MOST_DEFAULT_WORKERS = 16
@@ -32,24 +31,14 @@ def worker_count(asked: int | None, voxels: int = _BRATS_VOXELS, regions: int = 
     return asked or max(min(usable_cpus(), MOST_DEFAULT_WORKERS, fitting), 1)
 
 
-def forked_pool(count: int) -> Executor | None:
-    """For work that mostly runs Python. None where it would gain nothing, or not be safe."""
-    if count < 2 or sys.platform != "linux" or threading.active_count() > 1:
-        return None
-    from concurrent.futures import ProcessPoolExecutor
-    from multiprocessing import get_context
-
-    return ProcessPoolExecutor(count, get_context("fork"))
-
-
 def run_each(
-    work: Callable[[Item], Outcome], items: Iterable[Item], workers: int | None, progress: Progress
+    work: Work[Item, Outcome], items: Iterable[Item], workers: int | None, progress: Progress | None
 ) -> list[Outcome]:
-    """In the order of `items`. An error or Ctrl-C stops all workers at their next step."""
+    """Map `work` over `items` on threads. An error or Ctrl-C stops all at their next step."""
     workers, waiting = worker_count(workers), iter(items)
     started: list[Future[Outcome]] = []
     running: set[Future[Outcome]] = set()
-    with ThreadPoolExecutor(workers) as pool, progress:
+    with ThreadPoolExecutor(workers) as pool, progress or nullcontext():
         while True:
             for item in islice(waiting, workers - len(running)):
                 started.append(pool.submit(work, item))
@@ -62,9 +51,9 @@ def run_each(
 
 
 def run_in_processes(
-    work: Callable[[Item], Outcome], items: Sequence[Item], workers: int, progress: Progress
+    work: Work[Item, Outcome], items: Sequence[Item], workers: int, progress: Progress | None
 ) -> list[Outcome]:
-    """`run_each`, for work that leaves nothing in this process but through `in_parent`."""
+    """`run_each` in forked processes, whose work reaches this one only through `in_parent`."""
     if (count := min(workers, len(items))) < 2 or not CAN_FORK:
         return run_each(work, items, workers, progress)
     idle: SimpleQueue[Worker] = SimpleQueue()
@@ -84,12 +73,12 @@ def run_in_processes(
 
 def map_cases(
     task: str,
-    work: Callable[[Item], Outcome],
+    work: Work[Item, Outcome],
     items: Collection[Item],
     workers: int | None,
     unit: str = "cases",
 ) -> list[Outcome]:
-    """`run_each`, for work that is one step an item."""
+    """`run_each` with progress, for work that is one step an item."""
     progress = Progress(task, len(items), unit)
 
     def counted(item: Item) -> Outcome:

@@ -1,4 +1,4 @@
-"""The default task: four MR scans of a brain tumour, in the `brats2023` labels."""
+"""The default task, BraTS, and the names that people give to scans, tissues and folders."""
 
 import re
 
@@ -46,29 +46,21 @@ QU_ENDINGS = {"WT": "_unc_whole", "TC": "_unc_core", "ET": "_unc_enhance"}
 # Names that people give to a region, in lower-case letters, and what is left of it once those
 # inside it are painted.
 REGION_SPELLINGS = {"wt|wholetumou?r": OEDEMA, "tc|(tumou?r)?core": CORE, "et": ENHANCING}
+_VOLUMES = ("wt_volume", "et_volume")
 # The failure analysis's features: each one's name, how to say "more of it", and the features that
 # its correlation is controlled for. Without those, it has none.
 FAILURE_FEATURES = {
     "wt_volume": ("WT volume", "a larger tumour", None),
     "tc_volume": ("TC volume", "a larger core", None),
     "et_volume": ("ET volume", "more enhancing tumour", ("wt_volume",)),
-    "et_wt_ratio": ("ET's share of WT", "a larger enhancing share", ("wt_volume", "et_volume")),
-    "et_components": (
-        "Number of ET components",
-        "more separate enhancing parts",
-        ("wt_volume", "et_volume"),
-    ),
+    "et_wt_ratio": ("ET's share of WT", "a larger enhancing share", _VOLUMES),
+    "et_components": ("Number of ET components", "more separate enhancing parts", _VOLUMES),
     "et_largest_share": (
         "Largest component's share of ET",
         "one dominant enhancing part",
-        ("wt_volume", "et_volume"),
+        _VOLUMES,
     ),
 }
-
-
-# MERGED spellings:
-# The many names that people give to the four scans, the tumour's tissues and their folders.
-
 
 _CHANNEL_NAMES = {
     "t1n": r"t1(w|n|native|pre|weighted)?",
@@ -107,19 +99,20 @@ _GENERIC_FOLDER = (
 
 
 def channel_named(name: str) -> str | None:
+    """The BraTS channel that a name stands for, if any."""
     plain = re.sub(r"[^a-z0-9]", "", name.lower())
-    return next(
-        (c for c, spelling in _CHANNEL_NAMES.items() if re.fullmatch(spelling, plain)), None
-    )
+    fitting = (role for role, pattern in _CHANNEL_NAMES.items() if re.fullmatch(pattern, plain))
+    return next(fitting, None)
 
 
 def tissue_named(name: str) -> int | None:
-    """The `brats2023` label, or 0 for a tissue that is in no region."""
+    """The `brats2023` label that a name stands for, or 0 for a tissue that is in no region."""
     plain = re.sub(r"[^a-z]", "", name.lower())
     return next((tissue for pattern, tissue in _TISSUE_NAMES if re.search(pattern, plain)), None)
 
 
 def is_organ(name: str) -> bool:
+    """Whether it is the name of a common organ."""
     return _ORGAN.fullmatch(name) is not None
 
 

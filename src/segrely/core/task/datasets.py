@@ -17,30 +17,34 @@ DATASET_FILE = "dataset.json"
 DECATHLON_CHANNELS = ("t2f", "t1n", "t1c", "t2w")
 _MOST_BYTES = 2**23
 
-
 log = logging.getLogger(__name__)
 
 
 def is_images_folder(folder: Path) -> bool:
+    """Whether it is named as nnU-Net's folders of scans are."""
     return re.fullmatch(r"images(tr|ts|val?)", folder.name, re.IGNORECASE) is not None
 
 
 def is_labels_folder(folder: Path) -> bool:
-    return (
-        re.fullmatch(r"labels(tr|ts|val?)|gt_(segmentations|niftis)", folder.name, re.IGNORECASE)
-        is not None
-    )
+    """Whether it is named as nnU-Net's folders of references are."""
+    return bool(re.fullmatch(r"(?i)labels(tr|ts|val?)|gt_(segmentations|niftis)", folder.name))
+
+
+def is_layout_folder(folder: Path) -> bool:
+    """Whether it is named as one of those two."""
+    return is_images_folder(folder) or is_labels_folder(folder)
 
 
 def is_nnunet_layout(folder: Path) -> bool:
-    return any(is_images_folder(each) or is_labels_folder(each) for each in folder.iterdir())
+    """Whether it holds one of nnU-Net's folders of scans or references."""
+    return any(map(is_layout_folder, folder.iterdir()))
 
 
 def description_of(folder: Path) -> Path | None:
     """The `dataset.json` in a folder, or above one that nnU-Net's layouts name."""
     folder = folder.absolute()
     places = [folder]
-    if is_images_folder(folder) or is_labels_folder(folder) or folder.name == "postprocessed":
+    if is_layout_folder(folder) or folder.name == "postprocessed":
         places.append(folder.parent)
     elif folder.name == "validation" and folder.parent.name.startswith("fold_"):
         places.append(folder.parent.parent)
@@ -55,15 +59,16 @@ def folder_of_cases(mask: Path) -> Path:
 
 
 def channel_names_in(description: Path) -> Any:
+    """The channels' names by number, unchecked."""
     dataset = read_description(description)
     return dataset.get("channel_names", dataset.get("modality"))
 
 
 def has_brats_channels(description: Path) -> bool:
+    """Whether its channels are the four BraTS scans, in any order."""
     names = channel_names_in(description)
-    return isinstance(names, dict) and sorted(
-        channel_named(str(n)) or "" for n in names.values()
-    ) == sorted(CHANNELS)
+    roles = [channel_named(str(n)) or "" for n in names.values()] if isinstance(names, dict) else []
+    return sorted(roles) == sorted(CHANNELS)
 
 
 def channels_of(description: Path) -> tuple[str, ...]:
@@ -80,7 +85,7 @@ def channels_of(description: Path) -> tuple[str, ...]:
 
 
 def scheme_of(description: Path, *, predicted: bool = False) -> Scheme | None:
-    """None unless the labels are nested regions, or their names tell the three tissues.
+    """The scheme of its labels, if they are nested regions or their names tell the three tissues.
 
     A model of regions paints the values of `regions_class_order`, whatever its references held.
     """
@@ -91,7 +96,8 @@ def scheme_of(description: Path, *, predicted: bool = False) -> Scheme | None:
         if not are_regions(labels):
             meaning = meaning_of_names({min(values): name for name, values in labels.items()})
         elif (meaning := _meaning_of_regions(list(labels.values()))) and predicted:
-            rings = (_outermost({meaning[v] for v in values}) for values in labels.values())
+            regions = ({meaning[value] for value in values} for values in labels.values())
+            rings = (next((t for t in (OEDEMA, CORE, ENHANCING) if t in own), 0) for own in regions)
             if order := dataset.get("regions_class_order"):
                 meaning = dict(zip(map(int, order), rings, strict=True))
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
@@ -102,7 +108,7 @@ def scheme_of(description: Path, *, predicted: bool = False) -> Scheme | None:
 
 
 def numbers_labels(description: Path) -> bool:
-    """Other tools give that name to files of their own, which number no labels."""
+    """Whether it has labels. Other tools give that name to files of their own."""
     return isinstance(read_description(description).get("labels"), dict)
 
 
@@ -139,9 +145,8 @@ def painted_labels(dataset: Mapping[str, Any], source: Path) -> dict[int, int] |
     left = [own.difference(*regions[at + 1 :]) or own for at, own in enumerate(regions)]
     is_list = isinstance(order, list) and all(re.fullmatch(r"[1-9]\d?\d?", str(v)) for v in order)
     if is_list and len(order) == len(regions):
-        pairs = {
-            (v, v if v in own else min(own)) for v, own in zip(map(int, order), left, strict=True)
-        }
+        painted = zip(map(int, order), left, strict=True)
+        pairs = {(value, value if value in own else min(own)) for value, own in painted}
         if len(meaning := dict(sorted(pairs))) == len(pairs):
             return meaning
     raise InputError(
@@ -153,20 +158,16 @@ def painted_labels(dataset: Mapping[str, Any], source: Path) -> dict[int, int] |
 
 
 def are_regions(labels: Mapping[str, set[int]]) -> bool:
+    """Whether some name stands for several values."""
     return any(len(values) > 1 for values in labels.values())
 
 
 def meaning_of_names(names: Mapping[int, str]) -> dict[int, int]:
-    """Empty unless each name tells its tissue."""
+    """The `brats2023` label of each value. Empty unless each name tells its tissue."""
     meaning = {v: tissue for v, name in names.items() if (tissue := tissue_named(name)) is not None}
     # One of two enhancing tissues is likely a negation that is not known here.
-    return (
-        meaning if len(meaning) == len(names) and [*meaning.values()].count(ENHANCING) < 2 else {}
-    )
-
-
-def _outermost(tissues: set[int]) -> int:
-    return next((tissue for tissue in (OEDEMA, CORE, ENHANCING) if tissue in tissues), 0)
+    is_clear = len(meaning) == len(names) and [*meaning.values()].count(ENHANCING) < 2
+    return meaning if is_clear else {}
 
 
 def _values_by_name(labels: Mapping[str, Any]) -> dict[str, set[int]]:
@@ -190,5 +191,6 @@ def _meaning_of_regions(regions: list[set[int]]) -> dict[int, int]:
 
 
 def read_description(description: Path) -> dict[str, Any]:
+    """Read a `dataset.json`. Anything but an object counts as empty."""
     dataset = parse_json(description, most_bytes=_MOST_BYTES, fix="Restore the dataset's own file.")
     return dataset if isinstance(dataset, dict) else {}

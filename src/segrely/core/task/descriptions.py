@@ -33,16 +33,8 @@ CHANNEL_KEYS = ("channels", "channel_names", "modality")
 LONGEST_NAME = 60
 # Tables have rows and columns of these names beside those of the regions.
 _RESERVED = (
-    "all",
-    "mean",
-    "summary",
-    "cases",
-    "n",
-    "fold",
-    "metric",
-    "predictor",
-    "condition",
-    "keeps_order",
+    *("all", "mean", "summary", "cases", "n"),
+    *("fold", "metric", "predictor", "condition", "keeps_order"),
 )
 # nnU-Net takes these in place of a channel's name.
 _NORMALISATIONS = ("zscore", "nonorm", "rescaleto01", "rgbto01")
@@ -53,17 +45,16 @@ _GIVE_A_TASK = (
     "the rest."
 )
 _WITH_KIND = r"(?is)(.+)=(ct|mr|pet)i?"
+_UNNAMED = "label {}"
 
 
 def task_of(document: Any, source: Path | str) -> Task:
-    """Any key that is not the task's is passed over."""
+    """Build the task that a document describes. Any other key is passed over."""
     try:
         return _task_of(document)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
-        fault = (
-            error if isinstance(error, _Fault) else _Fault("its keys do not have the usual form")
-        )
-        raise InputError(source, f"it describes no task, as {fault}.", fault.fix) from error
+        why = error if isinstance(error, _Fault) else _Fault("its keys do not have the usual form")
+        raise InputError(source, f"it describes no task, as {why}.", why.fix) from error
 
 
 def document_of(task: Task) -> dict[str, Any]:
@@ -91,7 +82,7 @@ def task_in_field(stored: Any, source: Path | str) -> Task:
 
 
 def in_words(task: Task) -> str:
-    """All of it that a model must agree with."""
+    """Spell out all of a task that a model must agree with."""
     document = document_of(task)
     names = [*document.get("labels", ()), *document["regions"]]
     return f"the channels [{', '.join(document['channels'])}] and labels [{listed(names, 12)}]"
@@ -105,9 +96,11 @@ def conflicts(task: Task, other: Task) -> Iterator[str]:
     for name, channel in zip(places[0], other.channels, strict=False):
         if name in places[1] and name != folded(channel.name):
             yield "the order of the channels"
-    meanings = [_meanings(each) for each in (task, other)]
-    for name, own in meanings[0].items():
-        if own.isdisjoint(meanings[1].get(name, own)):
+    ours, theirs = _names_by_labels(task), _names_by_labels(other)
+    # A name may stand for a label and for a region, such as an organ with its tumour.
+    agreed = {name for labels, own in ours.items() for name in own & theirs.get(labels, set())}
+    for name in dict.fromkeys(name for own in ours.values() for name in own):
+        if name not in agreed and any(name in own for own in theirs.values()):
             yield f"the label {name!r}"
 
 
@@ -117,11 +110,8 @@ def differences(task: Task, other: Task) -> Iterator[str]:
     for ours, theirs in zip(task.channels, other.channels, strict=False):
         names = {folded(ours.name), folded(theirs.name)}
         # nnU-Net normalises CT as such only under that name. MR's names tell its sequence.
-        if (
-            len(names) > 1
-            and names.isdisjoint(_NORMALISATIONS)
-            and not ours.kind == theirs.kind != MR
-        ):
+        is_same_kind = ours.kind == theirs.kind != MR
+        if len(names) > 1 and names.isdisjoint(_NORMALISATIONS) and not is_same_kind:
             yield f"the channel {ours.name!r}"
     names_of = [_names_by_labels(each) for each in (task, other)]
     for labels in names_of[0].keys() & names_of[1].keys():
@@ -139,10 +129,13 @@ def channels_line(channels: Iterable[TaskChannel]) -> str:
 
 
 def folded(name: str) -> str:
+    """A name without letter case or separators, for comparing."""
     return re.sub(r"[-_\s]", "", name).casefold()
 
 
 class _Fault(ValueError):
+    """Why a document describes no task, and the fix."""
+
     def __init__(self, why: str, fix: str = _GIVE_A_TASK) -> None:
         super().__init__(why)
         self.fix = fix
@@ -159,11 +152,8 @@ def _task_of(document: Mapping[str, Any]) -> Task:
         regions = {name: _values(given, by_name) for name, given in _entries(document["regions"])}
         known = {value for own in named.values() for value in own}
         # In the lists that segrely writes, a label may stand among the regions alone.
-        if (
-            known
-            and isinstance(document["regions"], Mapping)
-            and (stray := {v for own in regions.values() for v in own} - known)
-        ):
+        stray = {value for own in regions.values() for value in own} - known
+        if known and stray and isinstance(document["regions"], Mapping):
             raise _Fault(f"a region has the value {min(stray)}, which is no label")
     if len(set(named.values())) < len(named):
         raise _Fault("two of its labels have the same value")
@@ -183,12 +173,10 @@ def _task_of(document: Mapping[str, Any]) -> Task:
     penalty = document.get("penalty_mm")
     if penalty is not None and not 0 < (penalty := _number(penalty)) < math.inf:
         raise _Fault("its penalty_mm is no distance")
-    named_labels = {value: labels.get(value, _unnamed(value)) for value in values}
+    named_labels = {value: labels.get(value, _UNNAMED.format(value)) for value in values}
     rules = _lesion_rules(document.get("lesions"))
-    ignore_label = _ignore_label(entries, values)
-    return Task(
-        channels, named_labels, regions, foreground, penalty, rules, ignore_label=ignore_label
-    )
+    ignored = _ignore_label(entries, values)
+    return Task(channels, named_labels, regions, foreground, penalty, rules, ignore_label=ignored)
 
 
 def in_channel_order(names: Mapping[Any, Any]) -> list[Any]:
@@ -231,10 +219,8 @@ def _label_entries(labels: Any) -> list[tuple[str, Any]]:
 def _ignore_label(entries: Iterable[tuple[str, Any]], labels: Sequence[int]) -> int | None:
     ignored = [v for name, given in entries if name.lower() == IGNORE for v in _values(given, {})]
     if ignored and (len(ignored) > 1 or {ignored[0], STORED_IGNORE_LABEL} & {*labels}):
-        raise _Fault(
-            f"its ignore label is not one value of its own, beside labels below "
-            f"{STORED_IGNORE_LABEL}"
-        )
+        below = f"beside labels below {STORED_IGNORE_LABEL}"
+        raise _Fault(f"its ignore label is not one value of its own, {below}")
     return ignored[0] if ignored else None
 
 
@@ -244,13 +230,10 @@ def _is_background(name: str, value: Any) -> bool:
 
 
 def _entries(given: Any) -> list[tuple[str, Any]]:
-    if not isinstance(given, Mapping) and not all("=" in text for text in given):
+    is_mapping = isinstance(given, Mapping)
+    if not is_mapping and not all("=" in text for text in given):
         raise _Fault("its labels and regions are not each a name with its value, as in {liver: 1}")
-    pairs = (
-        given.items()
-        if isinstance(given, Mapping)
-        else (text.rpartition("=")[::2] for text in given)
-    )
+    pairs = given.items() if is_mapping else (text.rpartition("=")[::2] for text in given)
     entries = [(_name(name), values) for name, values in pairs]
     for name, count in Counter(name for name, _ in entries).items():
         if count > 1:
@@ -259,17 +242,16 @@ def _entries(given: Any) -> list[tuple[str, Any]]:
 
 
 def _values(given: Any, by_name: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
-    is_sum = isinstance(given, str) and re.fullmatch(r"[\d+,\s]+", given)
+    if isinstance(given, str) and re.fullmatch(r"[\d+,\s]+", given):
+        given = re.findall(r"\d+", given)
     values: set[int] = set()
-    for each in (
-        re.findall(r"\d+", given) if is_sum else given if isinstance(given, list) else [given]
-    ):
-        if not re.fullmatch(r"\d{1,9}(\.0)?", text := str(each)):
-            if folded(text) not in by_name:
-                raise _Fault(f"{text[:LONGEST_NAME]!r} is no label")
+    for text in map(str, given if isinstance(given, list) else [given]):
+        if re.fullmatch(r"\d{1,9}(\.0)?", text):
+            values.add(int(float(text)))
+        elif folded(text) in by_name:
             values.update(by_name[folded(text)])
         else:
-            values.add(int(float(text)))
+            raise _Fault(f"{text[:LONGEST_NAME]!r} is no label")
     if not values or not 1 <= min(values) <= max(values) <= LARGEST_LABEL:
         raise _Fault(
             f"the values {sorted(values)[:8]} do not lie from 1 to {LARGEST_LABEL}",
@@ -292,13 +274,10 @@ def _lesion_rules(given: Any) -> dict[str, LesionRule]:
     if not given:
         return {}
     rule = {"dilation": 1, "ignored_up_to_mm3": 0} | ({} if given is True else given)
-    if (
-        len(rule) > 2
-        or rule["dilation"] not in range(1, 11)
-        or not _number(rule["ignored_up_to_mm3"]) < math.inf
-    ):
+    dilation, ignored_mm3 = rule["dilation"], _number(rule["ignored_up_to_mm3"])
+    if len(rule) > 2 or dilation not in range(1, 11) or not ignored_mm3 < math.inf:
         raise _Fault("its lesions are not given by a dilation of 1 to 10 and ignored_up_to_mm3")
-    return {"": LesionRule(int(rule["dilation"]), float(rule["ignored_up_to_mm3"]))}
+    return {"": LesionRule(int(dilation), ignored_mm3)}
 
 
 def _number(given: Any) -> float:
@@ -306,22 +285,9 @@ def _number(given: Any) -> float:
     return float(given) if re.fullmatch(r"\d+\.?\d*([eE][-+]?\d+)?", str(given)) else math.nan
 
 
-def _unnamed(value: int) -> str:
-    return f"label {value}"
-
-
-def _meanings(task: Task) -> dict[str, set[tuple[int, ...]]]:
-    """A name may stand for a label and for a region, such as an organ with its tumour."""
-    meanings: dict[str, set[tuple[int, ...]]] = {}
-    for labels, names in _names_by_labels(task).items():
-        for name in names:
-            meanings.setdefault(name, set()).add(labels)
-    return meanings
-
-
 def _names_by_labels(task: Task) -> dict[tuple[int, ...], set[str]]:
     names: dict[tuple[int, ...], set[str]] = {}
     for name, values in (*task.region_labels.items(), *((n, (v,)) for v, n in task.labels.items())):
-        if name != _unnamed(values[0]):
+        if name != _UNNAMED.format(values[0]):
             names.setdefault(values, set()).add(folded(name))
     return names

@@ -11,7 +11,7 @@ from segrely.core.task.task import Task
 
 
 class UndecidedSchemeError(InputError):
-    """The labels may well be right: what is missing is the site's word on what they mean."""
+    """The labels may well be right, but the site must say what they mean."""
 
 
 class OtherSchemeError(InputError):
@@ -20,7 +20,7 @@ class OtherSchemeError(InputError):
 
 @dataclass(frozen=True)
 class Scheme:
-    """`meaning` maps each non-zero value to its `brats2023` label; 0 is outside all regions."""
+    """A numbering: `meaning` maps each non-zero value to the task's label, or to 0 for none."""
 
     name: str
     meaning: Mapping[int, int]
@@ -36,11 +36,16 @@ class Scheme:
 
     @property
     def has_cavity(self) -> bool:
+        """Whether 4 is the resection cavity, as after treatment."""
         return self.meaning == BRATS2024.meaning
 
     def covers(self, values: set[int]) -> bool:
+        """Whether it knows all these values."""
         return values <= self.meaning.keys()
 
+
+# The candidates for one file.
+Schemes = tuple[Scheme, ...]
 
 BRATS2021 = Scheme("brats2021", {1: CORE, 2: OEDEMA, 4: ENHANCING})
 BRATS2023 = Scheme("brats2023", {1: CORE, 2: OEDEMA, 3: ENHANCING})
@@ -48,9 +53,7 @@ BRATS2024 = Scheme("brats2024", {1: CORE, 2: OEDEMA, 3: ENHANCING, 4: 0})
 PED2024 = Scheme("ped2024", {1: ENHANCING, 2: CORE, 3: CORE, 4: OEDEMA})
 MSD = Scheme("msd", {1: OEDEMA, 2: CORE, 3: ENHANCING})
 BRATS2015 = Scheme("brats2015", {1: CORE, 2: OEDEMA, 3: CORE, 4: ENHANCING})
-SCHEMES = {
-    scheme.name: scheme for scheme in (BRATS2023, BRATS2021, BRATS2024, PED2024, MSD, BRATS2015)
-}
+SCHEMES = {each.name: each for each in (BRATS2023, BRATS2021, BRATS2024, PED2024, MSD, BRATS2015)}
 
 _TISSUES = {"core": CORE, "oedema": OEDEMA, "edema": OEDEMA, "enhancing": ENHANCING, "cavity": 0}
 _CHOICES = f"one of {', '.join(SCHEMES)}, or values such as core=2,oedema=3,enhancing=1"
@@ -82,9 +85,8 @@ def scheme_under(task: Task, declared: Scheme | None, option: str = "--scheme") 
         return declared
     if declared and not declared.names:
         cause = f"{declared} is a label scheme of BraTS, and the task is another."
-        raise InputError(
-            declared.source or option, cause, "Leave it out: the task gives the labels."
-        )
+        fix = "Leave it out: the task gives the labels."
+        raise InputError(declared.source or option, cause, fix)
     return scheme_of_task(task)
 
 
@@ -101,14 +103,14 @@ def parse_scheme(text: str, source: Path | str = "--scheme") -> Scheme:
 
 
 def declared_in(source: Path, meaning: Mapping[int, int], ignored: int | None = None) -> Scheme:
-    """Under its usual name, or else spelled out as `parse_scheme` reads it."""
+    """The scheme that a file declares, under its usual name or spelled out for `parse_scheme`."""
     tissues = {label: name for name, label in reversed(_TISSUES.items())}
     spelled = ",".join(f"{tissues[label]}={value}" for value, label in sorted(meaning.items()))
     name = next((each.name for each in SCHEMES.values() if each.meaning == meaning), spelled)
     return Scheme(name, meaning, source, ignored)
 
 
-def schemes_of_edition(path: Path) -> tuple[Scheme, ...]:
+def schemes_of_edition(path: Path) -> Schemes:
     """The schemes of the edition that a file or its folder is named after, if any."""
     folder, above, *_ = (*(parent.name for parent in path.absolute().parents), "")
     names = (path.name, folder, above if is_generic_folder(folder) else "")
@@ -116,34 +118,29 @@ def schemes_of_edition(path: Path) -> tuple[Scheme, ...]:
 
 
 def is_post_treatment(case: str) -> bool:
+    """Whether the case is named as those of the post-treatment edition are."""
     return _first_match(case, _EDITIONS) == (BRATS2024,)
 
 
-def schemes_of_reference(path: Path) -> tuple[Scheme, ...]:
+def schemes_of_reference(path: Path) -> Schemes:
     """The schemes that a reference's name leaves possible."""
     return schemes_of_edition(path) or _first_match(path.name, _ENDINGS) or (*SCHEMES.values(),)
 
 
-def _first_match(
-    name: str, patterns: Sequence[tuple[str, tuple[Scheme, ...]]]
-) -> tuple[Scheme, ...]:
+def _first_match(name: str, patterns: Sequence[tuple[str, Schemes]]) -> Schemes:
     return next((found for pattern, found in patterns if re.search(pattern, name.lower())), ())
 
 
-def choose_scheme(
-    path: Path, values: set[int], candidates: tuple[Scheme, ...], *, option: str
-) -> Scheme:
+def choose_scheme(path: Path, values: set[int], candidates: Schemes, *, option: str) -> Scheme:
     """The candidate that fits the non-zero `values`, unless those that fit disagree."""
     fitting = [scheme for scheme in candidates if scheme.covers(values)]
     if not fitting:
         closest = min(candidates, key=lambda scheme: len(values - scheme.meaning.keys()))
         stray = sorted(values - closest.meaning.keys())
         if closest.ignored in stray:
-            raise InputError(
-                path,
-                f"it holds the ignore label {closest.ignored}, and must be a whole mask here.",
-                "Give a mask that labels every voxel, or leave the file out.",
-            )
+            cause = f"it holds the ignore label {closest.ignored}, and must be a whole mask here."
+            fix = "Give a mask that labels every voxel, or leave the file out."
+            raise InputError(path, cause, fix)
         if closest.names:
             declares = f"{closest.source} paints" if closest.source else "the task has"
             raise InputError(

@@ -23,6 +23,8 @@ IGNORE, STORED_IGNORE_LABEL = "ignore", 255
 
 @dataclass(frozen=True)
 class TaskChannel:
+    """One of the scans that each case has."""
+
     # How files and conditions name it.
     role: str
     name: str
@@ -31,6 +33,8 @@ class TaskChannel:
 
 @dataclass(frozen=True)
 class LesionRule:
+    """How lesion-wise scores join nearby components into lesions, and which they leave out."""
+
     dilation: int
     # Reference lesions of this volume or less are not scored.
     ignored_up_to_mm3: float
@@ -38,7 +42,7 @@ class LesionRule:
 
 @dataclass(frozen=True)
 class Task:
-    """Names are users' text. Regions may be nested, disjoint or overlapping."""
+    """Channels, labels and regions, under users' names. Regions may nest, overlap or lie apart."""
 
     channels: tuple[TaskChannel, ...]
     # Each value but 0, in rising order, with its name.
@@ -77,14 +81,17 @@ class Task:
 
     @cached_property
     def roles(self) -> tuple[str, ...]:
+        """How files and conditions name the channels."""
         return tuple(channel.role for channel in self.channels)
 
     @cached_property
     def regions(self) -> tuple[str, ...]:
+        """The regions' names, in the order of tables."""
         return tuple(self.region_labels)
 
     @property
     def has_mr(self) -> bool:
+        """Whether any channel is an MR scan."""
         return any(channel.kind == MR for channel in self.channels)
 
     @property
@@ -129,10 +136,11 @@ class Task:
         }
 
     def lesion_rule(self, population: str) -> LesionRule | None:
+        """The rule for a case of that population. None if lesions are not scored."""
         return self.lesion_rules[population] if self.has_populations else self.lesion_rules.get("")
 
     def mask(self, labels: Array, region: str) -> Mask:
-        """`labels` hold no other values than the task's."""
+        """Mark a region's voxels in `labels`, which hold no other values than the task's."""
         first, *others = self.region_labels[region]
         if 1 + len(others) == len(self.labels):
             return np.asarray(labels != 0)
@@ -143,7 +151,7 @@ class Task:
 
 
 def dice_score(first: Mask, second: Mask) -> float:
-    """1 if both are empty."""
+    """The Dice overlap of two masks, which is 1 if both are empty."""
     total = np.count_nonzero(first) + np.count_nonzero(second)
     return float(2 * np.count_nonzero(first & second) / total) if total else 1.0
 
@@ -156,10 +164,6 @@ def pairwise_dice(masks: Sequence[Array], task: Task) -> dict[str, list[float]]:
         regions = [task.mask(mask[box], region) for mask in masks]
         dice[region] = [dice_score(a, b) for a, b in itertools.combinations(regions, 2)]
     return dice
-
-
-# MERGED annotation:
-# References that are only partly annotated, as nnU-Net's ignore label marks them.
 
 
 @dataclass(frozen=True, eq=False)
