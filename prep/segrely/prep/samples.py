@@ -14,8 +14,9 @@ from segrely.core.errors import InputError, raise_together
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans, is_fill
 from segrely.core.image.formats import read_volume
+from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed, write_volume
-from segrely.core.image.volume import Array, Volume, require_same_grid
+from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Receipt, fingerprint

@@ -24,7 +24,8 @@ from segrely.model.training.planning import planned
 from segrely.model.training.trainer import seeded_batches
 from segrely.model.training.workspace import Workspace, training_settings
 from segrely.prep.intake.search import find_cases
-from segrely.schemas.cohort.training import CaseIdentity, read_card
+from segrely.schemas.cohort.training import CARD_FILE, CaseIdentity, ModelCard
+from segrely.schemas.documents import read_record
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, load, reorient, rewrite
 from tests.training import OPTIONS, trained_once, unfinished_copy, weights_in
 
@@ -43,7 +44,7 @@ def members_of(*models):
 def test_the_card_names_the_seeds_and_each_ensemble_is_a_folder(trained):
     assert members_of(trained) == members_of(trained / "seeds") == [(0, 1), (0, 2)]
     assert members_of(trained / "folds") == [(0, 1), (1, 1)]
-    card = read_card(trained)
+    card = read_record(trained / CARD_FILE, ModelCard)
     for member in (*card.ensembles["folds"], *card.ensembles["seeds"]):
         content = (trained / member.checkpoint).read_bytes()
         assert member.sha256 == hashlib.sha256(content).hexdigest()

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from segrely.core.image.boxes import Crop, widened
-from segrely.core.image.morphology import grown
+from segrely.core.image.boxes import Crop, grown, widened
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import annotated
 from segrely.metrics.case.snapshots import CaseSnapshot

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from segrely.core.image.boxes import Crop, box_around, widened
-from segrely.core.image.morphology import dilate, erode, grown
+from segrely.core.image.boxes import Crop, box_around, dilate, erode, grown, widened
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.decisions.deferral_statistics import (

@@ -25,9 +25,9 @@ from segrely.schemas.results.submission import (
     FIRST_REGION,
     FURTHER_REGIONS,
     HEAD_KEYS,
-    HEADLINE,
     LIST_SEPARATOR,
     MOST_REGIONS_IN_FULL,
+    PRIMARY,
     SUBMISSION_VERSION,
     TABLES,
     Curve,
@@ -59,7 +59,7 @@ def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) ->
     }
     further = regions[1:] if len(regions) > MOST_REGIONS_IN_FULL else ()
     meant = {
-        HEADLINE: [primary(results["scores"])],
+        PRIMARY: [primary(results["scores"])],
         FIRST_REGION: regions[:1],
         FURTHER_REGIONS: further,
     }
@@ -80,7 +80,7 @@ def _rows(
     is_cut = meant[FURTHER_REGIONS] and "region" in table.section.levels
     chosen: dict[str, tuple[str, ...]] = {"region": ("all", FIRST_REGION)} if is_cut else {}
     if is_cut and table.section_name in ("scores", "deferral"):
-        chosen["predictor"] = (HEADLINE,)
+        chosen["predictor"] = (PRIMARY,)
     limits = {**chosen, **table.only}
     if is_cut and table.section_name == "rise":
         limits["region"] = ("all",)

@@ -11,8 +11,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 from scipy import special
 
-from segrely.core.image.boxes import Crop, blocks, box_around, voxels_in, widened
-from segrely.core.image.morphology import grown
+from segrely.core.image.boxes import Crop, blocks, box_around, grown, voxels_in, widened
 from segrely.core.image.probability_codes import FRACTION_STEPS, LOG_ODDS_STEPS, NEVER, as_fractions
 from segrely.core.image.volume import Array, Mask, Spacing
 from segrely.metrics.scores.distance_transform import FarField

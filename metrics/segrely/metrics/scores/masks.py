@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from segrely.core.image.boxes import Crop, overlap
-from segrely.core.image.morphology import grown
+from segrely.core.image.boxes import Crop, grown, overlap
 from segrely.core.image.volume import Spacing
 from segrely.core.task.task import Task, annotated
 from segrely.metrics.scores.distances import SurfaceDistances

@@ -8,8 +8,7 @@ from functools import cache, cached_property
 import numpy as np
 from scipy import special
 
-from segrely.core.image.boxes import Crop, box_around, overlap, voxels_in, widened
-from segrely.core.image.morphology import grown
+from segrely.core.image.boxes import Crop, box_around, grown, overlap, voxels_in, widened
 from segrely.core.image.probability_codes import (
     FRACTION_STEPS,
     all_codes,

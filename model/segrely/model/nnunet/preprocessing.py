@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from scipy import ndimage
 
+from segrely.core.image.boxes import dilate
 from segrely.core.image.foreground import CroppedScans
-from segrely.core.image.morphology import dilate
 from segrely.core.image.volume import Array, Grid, Spacing
 
 # MERGED resampling:

@@ -27,7 +27,8 @@ from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_chan
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.foreground import foreground_of, is_fill
-from segrely.core.image.volume import Array, Grid, Mask, Volume, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Array, Grid, Mask, Volume
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.brats import CHANNELS, CORE
 from segrely.core.task.labels import read_reference, read_second_rater
@@ -36,7 +37,7 @@ from segrely.core.task.task import CT, IGNORE, MR, NONZERO, TaskChannel
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import quality_checks
 from segrely.prep.intake.quality_checks import contradiction, fits_kind
-from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_doubts
+from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_warnings
 
 Digest = tuple[int, ...]
 
@@ -90,7 +91,7 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
 def _doubts_of_conversion(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
     folder = files.scans[0].parent
     with suppress(InputError):  # Another program may have left a file of that name.
-        if doubts := grave_doubts(folder, files.reference if has_reference else None):
+        if doubts := grave_warnings(folder, files.reference if has_reference else None):
             cause = f"`convert` doubts this case. {' '.join(doubts)}"
             fix = f"Look at its {PICTURE_FILE}, mend what is wrong, and convert it again."
             return [QualityWarning(DOUBTFUL_CONVERSIONS, folder, cause, fix)]

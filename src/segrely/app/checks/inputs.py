@@ -19,9 +19,10 @@ from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.foreground import foreground_of
 from segrely.core.image.formats import image_stem, read_volume
+from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed
 from segrely.core.image.probability_codes import as_fractions
-from segrely.core.image.volume import Array, Volume, require_same_grid
+from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.files import PathLike
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.workers import map_cases, worker_count

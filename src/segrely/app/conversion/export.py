@@ -22,7 +22,8 @@ from segrely.app.origins import origin_of_masks
 from segrely.core.cases.quality import NNUNET_ARGUMENTS
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.formats import read_grid, read_volume
-from segrely.core.image.volume import Volume, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import files_under, read_text, scratch_beside, write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress

@@ -16,7 +16,8 @@ from segrely.core.errors import InputError, raise_together
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.image.formats import read_volume
-from segrely.core.image.volume import Array, Volume, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Array, Volume
 from segrely.core.task.datasets import description_of
 from segrely.core.task.labels import read_second_rater
 from segrely.core.task.schemes import BRATS2023, Scheme, scheme_of_task, scheme_under

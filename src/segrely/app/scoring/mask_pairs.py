@@ -18,8 +18,8 @@ from segrely.core.cases.structure_folders import require_label_map
 from segrely.core.errors import InputError, raise_together
 from segrely.core.image.boxes import box_around
 from segrely.core.image.formats import image_stem, is_folder_of_images, read_grid, read_occupied
-from segrely.core.image.headers import VoxelSizeError
-from segrely.core.image.volume import Array, Spacing, require_same_grid
+from segrely.core.image.headers import VoxelSizeError, require_same_grid
+from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.files import parse_json, read_text
 from segrely.core.task.brats import BRATS
 from segrely.core.task.datasets import DATASET_FILE, folder_of_cases

@@ -9,7 +9,8 @@ import numpy as np
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import image_named, image_stem, read_volume
-from segrely.core.image.volume import Array, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Array
 from segrely.core.task.brats import BRATS, QU_ENDINGS
 from segrely.core.task.labels import LabelMap
 from segrely.core.task.task import annotated
