@@ -90,7 +90,8 @@ def stored_origin(table: Path | None, record: Path | None = None) -> Origin:
     """That of a folder whose journal names none, from a table of its cases and a JSON record."""
     cases, models = [], []
     with suppress(InputError):
-        cases = [row["case"] for row in read_table(table, ["case"])] if table else []
+        rows = read_table(table, ["case"], may_be_resaved=True) if table else []
+        cases = [row["case"] for row in rows]
     with suppress(InputError, LookupError, TypeError, AttributeError):
         document = parse_json(record, fix="") if record else {}
         models = model_of(document.get("inference", document)["weight_hashes"])
