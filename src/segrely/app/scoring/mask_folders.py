@@ -5,8 +5,7 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.resuming import Origin
-from segrely.core.runtime.workers import forked_pool, worker_count
+from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
@@ -95,7 +94,7 @@ def score_folders(
     if not allow_training_cases:
         require_held_out(predictions, [job.prediction for job in jobs])
     saving = output_file(out, _origin(predictions, jobs)) if out else None
-    outcomes = list(_run(jobs, workers))
+    outcomes = _run(jobs, workers)
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
     scored = [each for each in outcomes if isinstance(each, _Scored)]
     for side, name in enumerate(("references", "predictions") if scoring.task.has_schemes else ()):
@@ -196,22 +195,21 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     return jobs, unpaired
 
 
-def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
+def _run(jobs: Sequence[_Job], workers: int | None) -> list[_Scored | InputError]:
     """In order. Scoring is many short NumPy calls, so threads would queue for Python."""
     count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
-    pool = forked_pool(count) or ThreadPoolExecutor(count)
-    try:
-        with Progress("Scoring", len(jobs), "cases") as progress:
-            yield from progress.counting(pool.map(_scored_or_refused, jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    progress = Progress("Scoring", len(jobs), "cases")
 
+    def scored_or_refused(job: _Job) -> _Scored | InputError:
+        outcome: _Scored | InputError
+        try:
+            outcome = _scored(job)
+        except InputError as problem:
+            outcome = problem
+        progress.advance()
+        return outcome
 
-def _scored_or_refused(job: _Job) -> _Scored | InputError:
-    try:
-        return _scored(job)
-    except InputError as problem:
-        return problem
+    return run_in_processes(scored_or_refused, jobs, count, progress)
 
 
 def _scored(job: _Job) -> _Scored:

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import Any
 
 import pandas as pd
 
 from segrely.core.errors import listed
+from segrely.core.runtime.processes import CAN_FORK
 from segrely.core.runtime.resources import usable_cpus
-from segrely.core.runtime.workers import MOST_DEFAULT_WORKERS, forked_pool
+from segrely.core.runtime.workers import MOST_DEFAULT_WORKERS, run_in_processes
 from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.pooling.federation import Federation
 from segrely.metrics.statistics import verdicts as rule
@@ -55,10 +55,10 @@ def render_pooled(
     about = head_of(study, pooled["synthetic"]).as_document()
     chosen = [(view, str(n)) for n, view in enumerate(views, start=1) if view.name in drawn]
     jobs = [(view, number, name, about) for view, number in chosen for name in POOLED_FIGURES]
-    workers = min(len(jobs), usable_cpus(), MOST_DEFAULT_WORKERS)
-    with forked_pool(workers) or ThreadPoolExecutor(1) as pool:
-        for own, shown in pool.map(_drawn, jobs):
-            files, figures = files | own, figures | shown
+    # matplotlib is not safe on threads.
+    workers = min(usable_cpus(), MOST_DEFAULT_WORKERS) if CAN_FORK else 1
+    for own, shown in run_in_processes(_drawn, jobs, workers, None):
+        files, figures = files | own, figures | shown
     page = rendered(
         "pooled.html",
         pooled=pooled,
