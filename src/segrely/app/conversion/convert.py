@@ -12,7 +12,13 @@ from segrely.core.cases.case_files import REFERENCE
 from segrely.core.errors import InputError, collect_errors, listed
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume
-from segrely.core.runtime.files import files_under, partial_of, scratch_beside, write_atomically
+from segrely.core.runtime.files import (
+    files_under,
+    partial_of,
+    require_outside,
+    scratch_beside,
+    write_atomically,
+)
 from segrely.core.runtime.outputs import OutputFolder, files_in, in_the_way, locked, prune
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
@@ -208,18 +214,12 @@ def _as_stopped(plan: CasePlan, problems: Sequence[InputError]) -> StoppedCase:
 
 def _require_places(sources: Sources, raw: Path, key: Path) -> None:
     for folder in (each.resolve() for each in (sources.root, *sources.mask_folders.values())):
-        if raw.resolve().is_relative_to(folder) or folder.is_relative_to(raw.resolve()):
-            cause = f"it overlaps {folder}, which is only read."
-            raise InputError(raw, cause, "Choose an output folder outside it.")
-        if key.resolve().is_relative_to(folder):
-            raise InputError(
-                key, f"it lies in {folder}, which is only read.", "Give another --key."
-            )
+        require_outside(raw, folder, both_ways=True)
+        require_outside(key, folder, fix="Give another --key.")
         if not folder.is_dir():
             raise InputError(folder, "it is not a folder.", "Check the path.")
-    if key.resolve().is_relative_to(raw.resolve()):
-        cause = "it names the patients, so it may not lie in the cohort."
-        raise InputError(key, cause, f"Give a --key outside {raw}.")
+    cause = "it names the patients, so it may not lie in the cohort."
+    require_outside(key, raw, cause, f"Give a --key outside {raw}.")
 
 
 def _key_of(raw: Path, path: Path) -> Key:

@@ -24,7 +24,13 @@ from segrely.core.errors import InputError, collect_errors, listed, raise_togeth
 from segrely.core.image.formats import read_grid, read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.volume import Volume
-from segrely.core.runtime.files import files_under, read_text, scratch_beside, write_atomically
+from segrely.core.runtime.files import (
+    files_under,
+    read_text,
+    require_outside,
+    scratch_beside,
+    write_atomically,
+)
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Origin
@@ -172,7 +178,8 @@ def export_masks(
     codes = {case: known.code_in(record, CONTRAST_T1) for case, record in records.items()}
     _require_known(codes, known)
     sources = {case: known.source_of(code) for case, code in codes.items() if known.is_dicom(code)}
-    _require_apart(out, [raw, *([dicom] if dicom else sources.values())])
+    for folder in (raw, *([dicom] if dicom else sources.values())):
+        require_outside(out, folder)
     places = sorted({dicom} if dicom and sources else set(sources.values()))
     # A key may be kept read-only, and the SEG files name the patients as well.
     private = known.path if os.access(known.path.parent, os.W_OK) else out / "export"
@@ -236,13 +243,6 @@ def _require_known(codes: Mapping[str, str], key: Key) -> None:
         raise InputError(path, "no such file.", fix)
     if unknown := [case for case, code in codes.items() if code not in key.series]:
         raise InputError(path, f"it does not know the scans of {unknown[0]}.", fix)
-
-
-def _require_apart(out: Path, inputs: Sequence[Path]) -> None:
-    for folder in inputs:
-        if out.resolve().is_relative_to(folder.resolve()):
-            cause = f"it lies in {folder}, which is only read."
-            raise InputError(out, cause, "Choose an output folder outside it.")
 
 
 def _files_in(places: Sequence[Path]) -> Iterator[Path]:

@@ -10,7 +10,7 @@ from segrely.app.origins import origin_of_cohort, stored_origin
 from segrely.core.cases.case_files import SAMPLE_GLOB
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.files import require_outside, write_atomically
 from segrely.core.runtime.outputs import OutputFolder, in_the_way, locked
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
@@ -129,12 +129,8 @@ def warn_of_kept_version(folder: Path, kept: Study, default: Study) -> None:
 
 
 def require_apart(out: Path, raw: Path) -> None:
-    if out.resolve().is_relative_to(raw.resolve()) or raw.resolve().is_relative_to(out.resolve()):
-        raise InputError(
-            out,
-            f"it overlaps {raw}, so cases could be replaced, or samples be taken for cases.",
-            "Choose an output folder outside the raw one.",
-        )
+    cause = f"it overlaps {raw}, so cases could be replaced, or samples be taken for cases."
+    require_outside(out, raw, cause, "Choose an output folder outside the raw one.", both_ways=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,13 +30,6 @@ from segrely.schemas.documents import read_record, write_record
 LOCAL = Path(SPLITS_FILE).parent.name
 
 
-def require_outside(out: Path, cohort: Sequence[Path]) -> None:
-    for root in cohort:
-        if out.resolve().is_relative_to(root.resolve()):
-            cause = f"it lies in the cohort {root}, where its files would pass for cases."
-            raise InputError(out, cause, "Choose another output folder.")
-
-
 def earlier_training(out: Path, settings: TrainingSettings) -> Splits | None:
     """The training that `out` holds, if it has these settings. Anything else there is refused."""
     if not (out / SPLITS_FILE).is_file():

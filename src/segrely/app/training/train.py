@@ -17,11 +17,11 @@ from segrely.app.training.folder import (
     export,
     exported_files,
     planned_network,
-    require_outside,
     require_same_cases,
 )
 from segrely.core.cases.scans import checksum_of
 from segrely.core.errors import InputError
+from segrely.core.runtime.files import require_outside
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.task import STORED_IGNORE_LABEL
@@ -164,7 +164,9 @@ def train_cohort(
     plan_only: bool,
 ) -> Path:
     """Each stage skips what an earlier command finished."""
-    require_outside(out, cohort.roots)
+    for root in cohort.roots:
+        cause = f"it lies in the cohort {root}, where its files would pass for cases."
+        require_outside(out, root, cause, "Choose another output folder.")
     require_trainable(cohort.task, settings.heads)
     earlier = earlier_training(out, settings)
     local = out.absolute() / LOCAL
