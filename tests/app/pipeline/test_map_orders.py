@@ -41,7 +41,7 @@ def write_output(folder, codes, *, is_ras, classes=CLASSES):
 def enhancing(folder):
     grid = read_grid(mask := folder / "a.nii.gz").reoriented("LPS")
     found = PredictionFolder(folder, [SINGLE], BRATS2023, BRATS).read("a", grid, mask)
-    return found[SINGLE].maps[0]["ET"].values
+    return found[SINGLE].maps.probabilities["ET"].values
 
 
 @pytest.mark.parametrize("is_ras", [False, True])

@@ -273,7 +273,7 @@ class CaseScorer:
             return evidence  # The rest asks where the reference's surface lies.
         evidence |= self._strata[region].evidence(relevant, budgets)
         if is_full and isinstance(varied, Prediction):
-            probability, roots = varied.maps[0][region], signal_roots(varied, region)
+            probability, roots = varied.maps.probabilities[region], signal_roots(varied, region)
             evidence |= sensitivity_statistics(relevant, true, probability, roots)
         return evidence
 

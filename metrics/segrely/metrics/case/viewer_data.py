@@ -283,7 +283,9 @@ class ViewerCaseBuilder:
         layers = []
         for number, region in enumerate(task.regions[:MOST_BOUNDED_REGIONS]):
             mask = Crop(task.mask(labels.values, region), labels.origin).trimmed()
-            probability = prediction.maps[0][region] if calibration.unit == LOG_ODDS else None
+            probability = (
+                prediction.maps.probabilities[region] if calibration.unit == LOG_ODDS else None
+            )
             bounds = inner_and_outer(
                 mask, probability, self._truth.grid, calibration.regions[region]
             )

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 from annotated_types import Ge, Le, MaxLen
 from typing_extensions import TypedDict
@@ -23,6 +23,14 @@ MAX_MEMBERS = 100
 AVERAGES = PROBABILITIES, LOGITS = "probabilities", "logits"
 EAGER = "eager"
 VARIANTS = (EAGER, "lean", "graphs", "compiled", "compiled-channels-last")
+
+
+class Maps(NamedTuple):
+    """A prediction's maps of each kind, by region."""
+
+    probabilities: Mapping[str, Crop]
+    disagreement_sd: Mapping[str, Crop]
+    sqrt_mutual_information: Mapping[str, Crop]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +55,9 @@ class Prediction:
     least_sure: Callable[[], Crop] | None = None
 
     @property
-    def maps(self) -> tuple[Mapping[str, Crop], ...]:
+    def maps(self) -> Maps:
         """The three kinds, each empty if it is lacking."""
-        return (
+        return Maps(
             self.probabilities or {},
             self.disagreement_sd or {},
             self.sqrt_mutual_information or {},

@@ -120,7 +120,7 @@ def _parity_with_stock(runs: Mapping[str, ModelOptions], case: Case) -> dict[str
         with opener(StageTimes()) as engine:
             prediction = engine.predict(case.crop, "a phantom").predictions[SINGLE]
         foreground = case.crop.foreground.values
-        maps = [counts.values[foreground] for counts in prediction.maps[0].values()]
+        maps = [counts.values[foreground] for counts in prediction.maps.probabilities.values()]
         return as_fractions(np.stack(maps)), prediction.labels.values[foreground]
 
     stock_maps, stock_labels = in_foreground(replace(runs[EAGER], stock=True))

@@ -43,9 +43,11 @@ from segrely.prep.intake.search import find_cases, holds_scans
 from segrely.prep.phantoms import BRATS_SHAPE
 from segrely.schemas.cohort.site_files import has_site_file
 from segrely.schemas.predictions.folder import (
+    DISAGREEMENT,
     MANIFEST,
     MAP_KINDS,
     MAPS,
+    PROBABILITY,
     PredictionFolder,
     mask_name,
     written_predictors,
@@ -249,9 +251,9 @@ def _check_maps(
             with collect_errors(found):
                 values = as_fractions(read().on_grid(mask.grid.shape))
                 fault = coarseness(values)
-                if kind == MAP_KINDS[0]:
+                if kind == PROBABILITY:
                     probabilities[region] = values
-                elif kind == MAP_KINDS[1] and region in probabilities and is_their_mean:
+                elif kind == DISAGREEMENT and region in probabilities and is_their_mean:
                     fault = fault or impossible_spread(probabilities[region], values)
                 if fault:
                     raise InputError(path, *fault)
@@ -261,7 +263,7 @@ def _check_maps(
         () if is_pruned else contradictions(mask.stored, probabilities, voxel_mm3, predictions.task)
     ):
         found.append(
-            InputError(predictions.map_path(predictor, sample, MAP_KINDS[0], region), *fault)
+            InputError(predictions.map_path(predictor, sample, PROBABILITY, region), *fault)
         )
 
 

@@ -182,7 +182,7 @@ def _opened(
     folder = files.PredictionFolder(root, wanted, scheme_option(pred_scheme, "--pred-scheme"), task)
     if not folder.masks:
         raise InputError(root, "it holds no mask.", "Give the --out of `segrely predict`.")
-    if fitted.unit == LOG_ODDS and (predictor, files.MAP_KINDS[0]) not in folder.kinds:
+    if fitted.unit == LOG_ODDS and (predictor, files.PROBABILITY) not in folder.kinds:
         cause = f"it has no probabilities of the predictor {predictor}, as the calibration had."
         raise InputError(root, cause, f"{AS_CALIBRATED} Or calibrate on masks alone.")
     if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
@@ -225,7 +225,10 @@ class _Application:
         grid, inner, outer, rows = stored.reoriented("LPS"), {}, {}, []
         task, labels = self.folder.task, prediction.labels.trimmed()
         for region, own in region_masks(labels, grid.shape, grid.spacing_mm, task).items():
-            fitted, probability = self.calibration.regions[region], prediction.maps[0].get(region)
+            fitted, probability = (
+                self.calibration.regions[region],
+                prediction.maps.probabilities.get(region),
+            )
             inner[region], outer[region] = inner_and_outer(own.mask, probability, grid, fitted)
             layers = np.zeros(grid.shape, np.uint8, order="F")
             for layer in (outer[region], own.mask, inner[region]):
@@ -263,11 +266,11 @@ class _Application:
 
         def map_of(region: str) -> Array:
             temperature = self.calibration.regions[region].temperature.value or 1.0
-            return scaled(prediction.maps[0][region], temperature).on_grid(shape)
+            return scaled(prediction.maps.probabilities[region], temperature).on_grid(shape)
 
         for region, values in bounds.nested_maps(map_of, self.folder.task):
             name = self.folder.task.file_names[region]
-            _write(files.map_path(root, predictor, case, files.MAP_KINDS[0], name), values, stored)
+            _write(files.map_path(root, predictor, case, files.PROBABILITY, name), values, stored)
         note = self._mask_note(case, "prediction")
         _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored, note)
 

@@ -29,7 +29,11 @@ from segrely.metrics.decisions import warning
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.reliability import RelevantVoxels, reliability_of
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
-from segrely.schemas.predictions.folder import MAP_KINDS, PredictionFolder
+from segrely.schemas.predictions.folder import (
+    DISAGREEMENT,
+    PROBABILITY,
+    PredictionFolder,
+)
 from segrely.schemas.predictions.records import Settings, differences, names_weights
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results.calibration import SITE, holds_calibration, read_calibration
@@ -242,7 +246,7 @@ def _require_enough(source: Path, patients: int, false_alarms: float, good_dice:
 
 
 def _require_same_model(root: Path, folder: PredictionFolder, rule: _Rule) -> str:
-    kind = MAP_KINDS[rule.signal == "disagreement"]
+    kind = DISAGREEMENT if rule.signal == "disagreement" else PROBABILITY
     if not folder.masks or (rule.predictor, kind) not in folder.kinds:
         cause = f"it has no {kind} maps of the predictor {rule.predictor}."
         raise InputError(root, cause, AS_CALIBRATED)

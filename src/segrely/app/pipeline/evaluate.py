@@ -33,7 +33,7 @@ from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.metrics.scores.plausibility import contradictions, misnested
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
 from segrely.schemas.predictions.folder import (
-    MAP_KINDS,
+    PROBABILITY,
     PredictionFolder,
     mask_name,
     possible_files,
@@ -180,10 +180,13 @@ def read_consistent(
     if folder.inference and folder.inference.postprocessed:
         return found
     for predictor, prediction in (found or {}).items():
-        maps = {region: each.on_grid(grid.shape) for region, each in prediction.maps[0].items()}
+        maps = {
+            region: each.on_grid(grid.shape)
+            for region, each in prediction.maps.probabilities.items()
+        }
         labels, voxel_mm3 = prediction.labels.on_grid(grid.shape), math.prod(grid.spacing_mm)
         for region, fault, is_certain in contradictions(labels, maps, voxel_mm3, folder.task):
-            path = folder.map_path(predictor, sample, MAP_KINDS[0], region)
+            path = folder.map_path(predictor, sample, PROBABILITY, region)
             # What segrely wrote, it made from those very maps.
             if is_certain or (not folder.inference and misnested(maps, voxel_mm3, folder.task)):
                 raise InputError(path, *fault)
