@@ -6,7 +6,6 @@ imported only then, so that `score` starts without it.
 
 import json
 import math
-from functools import cache
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from annotated_types import Ge
 from isal import isal_zlib
 
 FORMAT_VERSION = 1
+_adapters: dict[type, Any] = {}
 _ARRAY = "$array"
 _LENGTH_BYTES = 8
 
@@ -68,12 +68,13 @@ class Record:
         return {name: value for name, value in fields.items() if value or name not in self.LATER}
 
 
-@cache
 def adapter_of(kind: Any) -> Any:
-    """pydantic's reader and writer of a type."""
+    """pydantic's reader and writer of a type, built once."""
     from pydantic import TypeAdapter
 
-    return TypeAdapter(kind)
+    if kind not in _adapters:
+        _adapters[kind] = TypeAdapter(kind)
+    return _adapters[kind]
 
 
 def packed(tree: Any) -> bytes:

@@ -86,7 +86,7 @@ STAND_IN_ENGINE = '#!/bin/sh\nif [ "$1" = save ]; then echo "$3" > "${2#--output
 STAND_IN_CONVERTER = '#!/bin/sh\nif [ "$1" = build ]; then echo sif > "$3"; fi\n'
 
 
-def run_release_1():
+def run_program():
     for name, text in TYPED.items():
         Path(name).write_text(text)
     for raw, seed in ((Path("raw"), 7), (Path("raw-lagos"), 8)):
@@ -166,5 +166,5 @@ def store(work):
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         with chdir(scratch):
-            run_release_1()
+            run_program()
         store(Path(scratch))

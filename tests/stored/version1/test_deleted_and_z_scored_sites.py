@@ -17,7 +17,7 @@ from tests.stored.version1.test_stored import assert_same_rows, in_version_1
 
 pytestmark = pytest.mark.usefixtures("in_copy")
 
-# What release 1 gave the first case, once its T2 is centred.
+# What version 1 gave the first case, once its T2 is centred.
 FINGERPRINT = "ba7d7d8ace4460228758187855d79c1568d3845e02f41d598b99a29c7fad001c"
 CHANGES = {"clean": 0, "bias-0.8": 0.880746, "blur-1.0": 1.074376}
 
@@ -86,10 +86,10 @@ def test_a_site_of_z_scored_scans_goes_on_with_its_names_and_voxels(monkeypatch)
     findings = examine_cohort(RawCohort(Path("raw"), task=BRATS), 1)
     assert findings.inspections["Phantom-00000"].unmarked_fingerprint == FINGERPRINT
     Path("quick.yaml").write_text("preset: quick\ncorruptions_version: 1")
-    with monkeypatch.context() as release_1:
+    with monkeypatch.context() as patch:
         for module in ("corruptions.channel", "intake.inspection"):
-            release_1.setattr(f"segrely.prep.{module}.is_centred", lambda values: False)
-        release_1.setattr(
+            patch.setattr(f"segrely.prep.{module}.is_centred", lambda values: False)
+        patch.setattr(
             "segrely.app.pipeline.prepare.sample_names",
             lambda cases, study: version_1_names(len(cases), study),
         )

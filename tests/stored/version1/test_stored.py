@@ -1,4 +1,4 @@
-"""What release 1 stored opens whole. A later version may add keys and columns, but lose none."""
+"""Files of version 1 open whole. A later version may add keys and columns, but lose none."""
 
 import re
 import shutil
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("in_copy")
 
 # For numbers from the stored voxels, and for those from a network, which may run on another CPU.
 EXACT, RUN_AGAIN = 1e-6, 1e-2
-# Release 1's intervals of a mean were too narrow, and those that left a site gave patients away.
+# Version 1's intervals of a mean were too narrow, and those that left a site gave patients away.
 INTERVALS = {f"{name}_{end}" for name in ("mean", "percent", "rho") for end in ("low", "high")}
 # So were its standard errors where patients have unequal numbers of values, and a typical site's.
 INTERVALS |= {"se", "clean_se", "covariance", "rough", "low", "high"}
@@ -108,7 +108,7 @@ def assert_close_differences(found, expected):
 
 
 def in_version_1(study):
-    """The path of that study file with the line that asks for release 1's corruptions."""
+    """The path of that study file with the line that asks for version 1's corruptions."""
     path = Path(f"version-1-{study}")
     path.write_text(Path(study).read_text() + "corruptions_version: 1\n")
     return path
@@ -170,7 +170,7 @@ def test_predicting_again_loses_nothing_and_mends_what_was_lost(stored):
         "model infer --data_path=site/data --additional_files=pair --output_path=predictions "
         "--parameters_file=kit/model/workspace/parameters.yaml"
     )
-    # The maps are now log-odds under other names, and release 1's may have been edited.
+    # The maps are now log-odds under other names, and version 1's may have been edited.
     aside = take_replaced("predictions", stored)
     assert all(re.search(r"-(WT|TC|ET)\.nii\.gz$|\.json$", name.name) for name in aside)
     old, _ = stored / "predictions", as_plain_maps(Path("predictions"))
@@ -196,7 +196,7 @@ def test_predictions_give_the_same_results():
         if table.stem == "summary":
             new = new[new["metric"].isin(old["metric"])].reset_index(drop=True)
         if table.stem == "rise":
-            # Release 1 compared different cases where a corruption invents or loses a region.
+            # Version 1 compared different cases where a corruption invents or loses a region.
             is_alike = (new["n"] == old["n"]) & (new["n"] == old["clean_n"])
             assert is_alike.mean() > 0.5
             new, old = new[is_alike], old[is_alike]
@@ -240,7 +240,7 @@ def test_studying_into_the_store_gives_the_same_cases(stored, monkeypatch):
     Path("studied/local/cases.csv").unlink()
     app.study("raw", models="third", out="studied", study="study.yaml", device="cpu")
     new, old = (pd.read_csv(Path(root, "studied/local/cases.csv")) for root in (".", stored))
-    # Release 1's 16 bits tied all sure voxels, so its rankings are corrected.
+    # Version 1's 16 bits tied all sure voxels, so its rankings are corrected.
     ranked = [name for name in old if name.startswith(("auroc", "aurc", "capture"))]
     assert_same_rows(new, old, RUN_AGAIN, corrected=ranked)
 
@@ -259,7 +259,7 @@ def test_studying_into_the_store_gives_the_same_cases(stored, monkeypatch):
 def test_results_and_a_comparison_pool_as_they_did(stored):
     app.pool(manifest="sites.csv", out="pooled", show=["third"])
     new, old = read("pooled/pooled.yaml"), read(stored / "pooled/pooled.yaml")
-    # Release 1 ranked first the model that sent nothing from one site.
+    # Version 1 ranked first the model that sent nothing from one site.
     assert [row["model"] for row in old.pop("ranking")["models"]] == ["third", "pair"]
     assert [row["model"] for row in new["ranking"]["models"]] == ["pair"]
     assert new["ranking"]["incomplete"] == {"third": ["lagos"]}

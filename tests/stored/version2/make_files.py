@@ -157,7 +157,7 @@ def build_kit():
     benchmark.build(models="pair", out="kit", study="study.yaml", demo_cases=1, engine="podman")
 
 
-def run_release_2():
+def run_program():
     for name, text in TYPED.items():
         Path(name).write_text(text)
     copy_demo_ensemble(".")
@@ -194,5 +194,5 @@ def store(work):
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch:
         with chdir(scratch):
-            run_release_2()
+            run_program()
         store(Path(scratch))

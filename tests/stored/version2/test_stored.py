@@ -1,4 +1,4 @@
-"""What release 2 stored opens whole. Scores are compared, and no interval or verdict."""
+"""Files of version 2 open whole. Scores are compared, and no interval or verdict."""
 
 import shutil
 from pathlib import Path
@@ -37,7 +37,7 @@ def numbers_in(tree, names=("n", "mean", "sites")):
 
 
 def assert_same_fits(found, expected):
-    """Release 2 fitted ET's volume on the patients in whom both masks lack it too."""
+    """Version 2 fitted ET's volume on the patients in whom both masks lack it too."""
     new, old = (each["ET"].pop("volume") for each in (found, expected))
     assert new["patients"] == found["ET"]["inner"]["patients"] < old["patients"]
     assert new["value"] >= old["value"]

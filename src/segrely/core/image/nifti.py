@@ -35,14 +35,7 @@ _TRUSTED_BYTES = 2**28
 _SLAB_BYTES = 2**20
 _COMMENT_CODE, _MOST_TEXT_BYTES = 6, 2**20
 _GZIP_WINDOW = 16 + zlib_ng.MAX_WBITS
-_DAMAGE: tuple[Any, ...] = (
-    OSError,
-    KeyError,
-    OverflowError,
-    ValueError,
-    isal_zlib.error,
-    HeaderDataError,
-)
+_DAMAGE: Any = (OSError, KeyError, OverflowError, ValueError, isal_zlib.error, HeaderDataError)
 
 log = logging.getLogger(__name__)
 
