@@ -19,7 +19,7 @@ from segrely.prep.convert.masks import read_mask
 from segrely.prep.convert.registration import resampled_labels, resampled_scan
 from segrely.prep.convert.seg_writing import seg_file
 from segrely.prep.convert.series import SEG, Identity, Series, suggest
-from segrely.schemas.cohort.conversion import grave_doubts, read_conversion, write_conversion
+from segrely.schemas.cohort.conversion import grave_warnings, read_conversion, write_conversion
 from segrely.schemas.predictions.mask_notes import MaskNote
 from tests.app.conversion import hospital
 from tests.app.conversion.conftest import CASE, read_back
@@ -185,10 +185,10 @@ def test_only_signs_of_a_wrong_conversion_are_grave(site):
     ]
     assert list(map(len, (mild, of_scans, of_reference))) == [4, 4, 2]
     write_conversion(folder, replace(record, doubts=(*mild, *of_scans, *of_reference)))
-    assert grave_doubts(folder, reference) == of_scans + of_reference
-    assert grave_doubts(folder, None) == of_scans
+    assert grave_warnings(folder, reference) == of_scans + of_reference
+    assert grave_warnings(folder, None) == of_scans
     rewrite(reference, np.ones_like)
-    assert grave_doubts(folder, reference) == of_scans
+    assert grave_warnings(folder, reference) == of_scans
 
 
 def test_what_was_typed_outlives_a_case_that_is_absent_for_a_while(site):

@@ -11,7 +11,8 @@ from scipy import ndimage
 from segrely.core.cases.case_files import role_names
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.foreground import BELOW_AIR_HU
-from segrely.core.image.volume import ONE_FORM, Array, Grid, Mask, Spacing, Volume
+from segrely.core.image.headers import ONE_FORM
+from segrely.core.image.volume import Array, Grid, Mask, Spacing, Volume
 from segrely.core.task.brats import BRATS, CHANNELS, CORE, ENHANCING, OEDEMA, WHOLE_TUMOUR
 from segrely.core.task.descriptions import channels_line
 from segrely.core.task.task import CT, MR, PET, Task

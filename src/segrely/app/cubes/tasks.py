@@ -23,7 +23,7 @@ from segrely.schemas.parameters import (
     read_metrics_parameters,
     read_model_parameters,
 )
-from segrely.schemas.predictions.folder import require_confined
+from segrely.schemas.predictions.map_files import require_confined
 from segrely.schemas.predictors import PredictorSettings
 from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.results.run_records import PrepReport, Stage
