@@ -48,7 +48,7 @@ def assert_includes(found, expected, place=(), corrected=frozenset()):
 def assert_same_rows(found, expected, tolerance=EXACT, corrected=()):
     found, expected = (t if type(t) is pd.DataFrame else pd.read_csv(t) for t in (found, expected))
     assert len(expected)
-    if "seen_in_training" in expected:  # Earlier releases wrote False where nothing told.
+    if "seen_in_training" in expected:  # These files hold False where nothing told.
         expected = expected.replace({"seen_in_training": {False: "unknown"}})
     columns = expected.columns.drop(["format_version", *corrected], errors="ignore")
     pd.testing.assert_frame_equal(
