@@ -263,7 +263,7 @@ class CaseScorer:
             return statistics  # The rest asks where the reference's surface lies.
         statistics |= self._strata[region].statistics(relevant, budgets)
         if is_full and isinstance(varied, Prediction):
-            probability, roots = varied.maps[0][region], signal_roots(varied, region)
+            probability, roots = varied.maps.probabilities[region], signal_roots(varied, region)
             statistics |= sensitivity_statistics(relevant, true, probability, roots)
         return statistics
 

@@ -89,7 +89,9 @@ def worst_slice(
     maps = prediction.maps
     if isinstance(prediction, DevicePrediction):  # Device path.
         maps = prediction.at_slice(index).maps
-    uncertainty = [as_fractions(stored_uncertainty(cut(each))) for each in maps[0].values()]
+    uncertainty = [
+        as_fractions(stored_uncertainty(cut(each))) for each in maps.probabilities.values()
+    ]
     spread = [as_fractions(cut(each)) for each in maps[1].values()]
     return Slice(
         index=index,

@@ -19,7 +19,14 @@ from segrely.schemas.results import submission
 from segrely.schemas.results.calibration import TEMPERATURE
 from segrely.schemas.results.run_records import BAND_STARTS, Band, CohortStatistics
 from segrely.schemas.results.sections import OF_EVERY_CASE, WITHHELD, Place, digest_of
-from segrely.schemas.results.submission import CURVES, FIRST_REGION, TABLES, Curve, Table, csv_line
+from segrely.schemas.results.submission import (
+    CURVES,
+    FIRST_REGION,
+    TABLES,
+    Curve,
+    Table,
+    csv_line,
+)
 from segrely.schemas.study import Study
 
 # From a section's name, a place and its cell to what is sent of it, if anything.
@@ -44,7 +51,7 @@ def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) ->
     }
     further = regions[1:] if len(regions) > submission.MOST_REGIONS_IN_FULL else ()
     meant = {FIRST_REGION: regions[:1], submission.FURTHER_REGIONS: further}
-    meant[submission.HEADLINE] = [primary(results["scores"])]
+    meant[submission.PRIMARY] = [primary(results["scores"])]
     # One table says that all is withheld.
     names = list(TABLES) if results["cohort"]["patients"] else ["accuracy_histograms"]
     for name in names:
@@ -62,7 +69,7 @@ def _rows(
     is_cut = meant[submission.FURTHER_REGIONS] and "region" in table.section.levels
     chosen: dict[str, tuple[str, ...]] = {"region": ("all", FIRST_REGION)} if is_cut else {}
     if is_cut and table.section_name in ("scores", "deferral"):
-        chosen["predictor"] = (submission.HEADLINE,)
+        chosen["predictor"] = (submission.PRIMARY,)
     limits = {**chosen, **table.only}
     if is_cut and table.section_name == "rise":
         limits["region"] = ("all",)

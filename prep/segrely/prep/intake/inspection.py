@@ -11,12 +11,17 @@ from isal import isal_zlib
 
 from segrely.core.cases import quality
 from segrely.core.cases.case_files import REFERENCE, SECOND_RATER, CaseFiles, role_names
-from segrely.core.cases.quality import SCAN_KIND, Z_SCORED_SCANS, QualityWarning
+from segrely.core.cases.quality import (
+    SCAN_KIND,
+    Z_SCORED_SCANS,
+    QualityWarning,
+)
 from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_channels
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.boxes import bounding_box, voxels_in
 from segrely.core.image.foreground import foreground_of, is_fill
-from segrely.core.image.volume import Array, Grid, Mask, Volume, require_same_grid
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Array, Grid, Mask, Volume
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.labels import read_reference, read_second_rater
 from segrely.core.task.schemes import Scheme
@@ -24,7 +29,7 @@ from segrely.core.task.task import CT, IGNORE, MR, NONZERO, Task, TaskChannel
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import quality_checks
 from segrely.prep.intake.quality_checks import ALIGN, contradiction, fits_kind
-from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_doubts
+from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_warnings
 
 Digest = tuple[int, ...]
 # Shares of a reference that lie outside the foreground.
@@ -82,7 +87,7 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
 def _conversion_warnings(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
     folder = files.scans[0].parent
     with suppress(InputError):  # Another program may have left a file of that name.
-        if signs := grave_doubts(folder, files.reference if has_reference else None):
+        if signs := grave_warnings(folder, files.reference if has_reference else None):
             cause = f"`convert` doubts this case. {' '.join(signs)}"
             fix = f"Look at its {PICTURE_FILE}, mend what is wrong, and convert it again."
             return [QualityWarning(quality.DOUBTFUL_CONVERSIONS, folder, cause, fix)]

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntFlag
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 from annotated_types import Ge, Le, MaxLen
 from typing_extensions import TypedDict
@@ -40,6 +40,14 @@ class Mark(IntFlag):
     TRUE, NEAR_TRUE, FOREGROUND = 32, 64, 128
 
 
+class Maps(NamedTuple):
+    """A prediction's maps of each kind, by region."""
+
+    probabilities: Mapping[str, Crop]
+    disagreement_sd: Mapping[str, Crop]
+    sqrt_mutual_information: Mapping[str, Crop]
+
+
 @dataclass(frozen=True, eq=False)
 class Prediction:
     """One predictor's output for one sample, as crops of one box in LPS order.
@@ -55,10 +63,10 @@ class Prediction:
     sqrt_mutual_information: Mapping[str, Crop] | None = None
 
     @property
-    def maps(self) -> tuple[Mapping[str, Crop], ...]:
+    def maps(self) -> Maps:
         """The three kinds of map, each empty if it is lacking."""
         kinds = self.probabilities, self.disagreement_sd, self.sqrt_mutual_information
-        return tuple(kind or {} for kind in kinds)
+        return Maps(*(kind or {} for kind in kinds))
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,9 +19,10 @@ from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.foreground import foreground_of
 from segrely.core.image.formats import image_stem, read_volume
+from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed
 from segrely.core.image.probability_codes import as_fractions
-from segrely.core.image.volume import Array, Volume, require_same_grid
+from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.files import PathLike
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.workers import map_cases, worker_count
@@ -35,9 +36,11 @@ from segrely.prep.intake.search import find_cases, holds_scans
 from segrely.prep.phantoms import BRATS_SHAPE
 from segrely.schemas.cohort.site_files import has_site_file
 from segrely.schemas.predictions.folder import (
+    DISAGREEMENT,
     MANIFEST,
     MAP_KINDS,
     MAPS,
+    PROBABILITY,
     PredictionFolder,
     mask_name,
     written_predictors,
@@ -220,16 +223,16 @@ def _check_maps(
             with collect_errors(found):
                 values = as_fractions(read().on_grid(mask.grid.shape))
                 fault = plausibility.coarseness(values)
-                if kind == MAP_KINDS[0]:
+                if kind == PROBABILITY:
                     probabilities[region] = values
-                elif kind == MAP_KINDS[1] and region in probabilities and is_their_mean:
+                elif kind == DISAGREEMENT and region in probabilities and is_their_mean:
                     fault = fault or plausibility.impossible_spread(probabilities[region], values)
                 if fault:
                     raise InputError(path, *fault)
     if not (folder.inference and folder.inference.postprocessed):
         voxel_mm3 = math.prod(mask.grid.spacing_mm)
         faults = plausibility.contradictions(mask.stored, probabilities, voxel_mm3, folder.task)
-        found += [InputError(path_of(MAP_KINDS[0], region), *fault) for region, fault, _ in faults]
+        found += [InputError(path_of(PROBABILITY, region), *fault) for region, fault, _ in faults]
 
 
 def _require_in_place(path: Path, mask: Volume, case: CaseFiles | None) -> None:

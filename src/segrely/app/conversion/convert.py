@@ -12,7 +12,13 @@ from segrely.core.cases.case_files import REFERENCE
 from segrely.core.errors import InputError, collect_errors, listed
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume
-from segrely.core.runtime.files import files_under, partial_of, scratch_beside, write_atomically
+from segrely.core.runtime.files import (
+    files_under,
+    partial_of,
+    require_outside,
+    scratch_beside,
+    write_atomically,
+)
 from segrely.core.runtime.outputs import OutputFolder, files_in, in_the_way, locked, prune
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
@@ -28,7 +34,12 @@ from segrely.prep.convert.roles import SEQUENCES, SERIES_FILE
 from segrely.report.common.wording import counted
 from segrely.report.viewer.review import REVIEW_FILE, render_review, review_picture
 from segrely.schemas.cohort import conversion
-from segrely.schemas.cohort.conversion import AS_CONVERTED, CONVERSION_FILE, Conversion, StoppedCase
+from segrely.schemas.cohort.conversion import (
+    AS_CONVERTED,
+    CONVERSION_FILE,
+    Conversion,
+    StoppedCase,
+)
 from segrely.schemas.cohort.site_files import COHORT_FILE
 from segrely.schemas.tables import read_table, write_table
 
@@ -216,17 +227,12 @@ def _as_stopped(plan: CasePlan, problems: Sequence[InputError]) -> StoppedCase:
 
 def _require_places(sources: Sources, raw: Path, key: Path) -> None:
     for folder in (each.resolve() for each in (sources.root, *sources.mask_folders.values())):
-        if raw.resolve().is_relative_to(folder) or folder.is_relative_to(raw.resolve()):
-            cause = f"it overlaps {folder}, which is only read."
-            raise InputError(raw, cause, "Choose an output folder outside it.")
-        if key.resolve().is_relative_to(folder):
-            cause = f"it lies in {folder}, which is only read."
-            raise InputError(key, cause, "Give another --key.")
+        require_outside(raw, folder, both_ways=True)
+        require_outside(key, folder, fix="Give another --key.")
         if not folder.is_dir():
             raise InputError(folder, "it is not a folder.", "Check the path.")
-    if key.resolve().is_relative_to(raw.resolve()):
-        cause = "it names the patients, so it may not lie in the cohort."
-        raise InputError(key, cause, f"Give a --key outside {raw}.")
+    cause = "it names the patients, so it may not lie in the cohort."
+    require_outside(key, raw, cause, f"Give a --key outside {raw}.")
 
 
 def _key_of(raw: Path, path: Path) -> Key:

@@ -12,13 +12,25 @@ from pathlib import Path
 import numpy as np
 
 from segrely.app.deployment import apply
-from segrely.app.deployment.apply import CALIBRATED, NOTES_FILE, RANGES_FILE, PredictionNotes
+from segrely.app.deployment.apply import (
+    CALIBRATED,
+    NOTES_FILE,
+    RANGES_FILE,
+    PredictionNotes,
+)
 from segrely.app.origins import origin_of_masks
 from segrely.core.cases.quality import NNUNET_ARGUMENTS
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.formats import read_grid, read_volume
-from segrely.core.image.volume import Volume, require_same_grid
-from segrely.core.runtime.files import files_under, read_text, scratch_beside, write_atomically
+from segrely.core.image.headers import require_same_grid
+from segrely.core.image.volume import Volume
+from segrely.core.runtime.files import (
+    files_under,
+    read_text,
+    require_outside,
+    scratch_beside,
+    write_atomically,
+)
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Origin
@@ -35,7 +47,11 @@ from segrely.report.common.guarantees import BOUND_NAMES
 from segrely.schemas.cohort.conversion import Conversion, converted_cases, read_conversion
 from segrely.schemas.predictions import mask_notes
 from segrely.schemas.predictions.folder import MAPS, PredictionFolder, mask_name, written_predictors
-from segrely.schemas.predictions.mask_notes import BOUND_KINDS, MaskKind, MaskNote
+from segrely.schemas.predictions.mask_notes import (
+    BOUND_KINDS,
+    MaskKind,
+    MaskNote,
+)
 from segrely.schemas.predictors import primary
 from segrely.schemas.tables import read_table
 
@@ -73,7 +89,8 @@ def export_masks(
     if unknown := [case for case, code in codes.items() if code not in known.series]:
         raise InputError(known.path, f"it does not know the scans of {unknown[0]}.", fix)
     sources = {case: known.source_of(code) for case, code in codes.items() if known.is_dicom(code)}
-    _require_apart(out, [raw, *([dicom] if dicom else sources.values())])
+    for folder in (raw, *([dicom] if dicom else sources.values())):
+        require_outside(out, folder)
     places = sorted({dicom} if dicom and sources else set(sources.values()))
     # A key may be kept read-only, and the SEG files name the patients as well.
     private = known.path if os.access(known.path.parent, os.W_OK) else out / "export"
@@ -130,13 +147,6 @@ def _records(masks: PredictionFolder, predictions: Path, raw: Path) -> dict[str,
         if names:
             log.warning("%s, and are left out: %s", what, listed(sorted(names)))
     return {case: read_conversion(raw / case) for case in cases if case in masks.masks}
-
-
-def _require_apart(out: Path, inputs: Sequence[Path]) -> None:
-    for folder in inputs:
-        if out.resolve().is_relative_to(folder.resolve()):
-            cause = f"it lies in {folder}, which is only read."
-            raise InputError(out, cause, "Choose an output folder outside it.")
 
 
 def _files_in(places: Sequence[Path]) -> Iterator[Path]:
@@ -207,7 +217,7 @@ class _Applied:
     def __init__(self, root: Path) -> None:
         self._lines = read_text(root / NOTES_FILE).splitlines()
         self._remarks: dict[str, dict[str, str]] = defaultdict(dict)
-        for row in read_table(root / RANGES_FILE, ["case", "region", "note"]):
+        for row in read_table(root / RANGES_FILE, ["case", "region", "note"], may_be_resaved=True):
             self._remarks[row["case"]][row["region"]] = row["note"]
         # Only an audit keeps the predictions in a known place.
         is_audit = root.name == CALIBRATED and (root.parent / "verdict.json").exists()

@@ -17,8 +17,11 @@ from segrely.core.runtime.files import read_text, write_in_place
 from segrely.metrics.disclosure.submission import prepared_statistics
 from segrely.schemas import parameters
 from segrely.schemas.documents import yaml_text
-from segrely.schemas.parameters import ModelParameters
-from segrely.schemas.predictions.folder import declared_scheme, require_confined
+from segrely.schemas.parameters import (
+    ModelParameters,
+)
+from segrely.schemas.predictions.folder import declared_scheme
+from segrely.schemas.predictions.map_files import require_confined
 from segrely.schemas.predictors import PredictorSettings
 from segrely.schemas.prepared import is_prepared, read_index
 from segrely.schemas.results.run_records import PrepReport, Stage

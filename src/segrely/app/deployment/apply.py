@@ -10,7 +10,9 @@ from typing import Self
 import numpy as np
 
 from segrely.app.deployment import flag
-from segrely.app.deployment.flag import joined
+from segrely.app.deployment.flag import (
+    joined,
+)
 from segrely.app.origins import origin_of_predictions, stored_origin
 from segrely.app.pipeline.options import scheme_option
 from segrely.app.pipeline.predict import require_sound_headers
@@ -24,7 +26,10 @@ from segrely.core.runtime.workers import map_cases
 from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.task import Task
 from segrely.metrics.recalibration import bounds
-from segrely.metrics.recalibration.bounds import Ranges, RangesRow
+from segrely.metrics.recalibration.bounds import (
+    Ranges,
+    RangesRow,
+)
 from segrely.metrics.scores.masks import region_masks
 from segrely.report.common import guarantees
 from segrely.schemas.documents import read_record
@@ -155,7 +160,7 @@ def _opened(
     folder = files.PredictionFolder(root, wanted, scheme_option(pred_scheme, "--pred-scheme"), task)
     if not folder.masks:
         raise InputError(root, "it holds no mask.", "Give the --out of `segrely predict`.")
-    if fitted.unit == LOG_ODDS and (predictor, files.MAP_KINDS[0]) not in folder.kinds:
+    if fitted.unit == LOG_ODDS and (predictor, files.PROBABILITY) not in folder.kinds:
         cause = f"it has no probabilities of the predictor {predictor}, as the calibration had."
         raise InputError(root, cause, f"{flag.AS_CALIBRATED} Or calibrate on masks alone.")
     if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
@@ -233,7 +238,7 @@ class _Application:
 
         for region, values in bounds.nested_maps(map_of, self.folder.task):
             name = self.folder.task.file_names[region]
-            _write(files.map_path(root, predictor, case, files.MAP_KINDS[0], name), values, stored)
+            _write(files.map_path(root, predictor, case, files.PROBABILITY, name), values, stored)
         note = self._mask_note(case, "prediction")
         _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored, note)
 

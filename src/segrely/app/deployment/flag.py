@@ -30,7 +30,11 @@ from segrely.metrics.decisions import warning
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.reliability import RelevantVoxels, reliability_of
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
-from segrely.schemas.predictions.folder import MAP_KINDS, PredictionFolder
+from segrely.schemas.predictions.folder import (
+    DISAGREEMENT,
+    PROBABILITY,
+    PredictionFolder,
+)
 from segrely.schemas.predictions.records import Prediction, Settings, differences, names_weights
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results.calibration import SITE, holds_calibration, read_calibration
@@ -217,7 +221,7 @@ def _chosen(source: Path, signal: str | None, offered: Sequence[str]) -> str:
 
 
 def _require_as_calibrated(root: Path, folder: PredictionFolder, calibrated: _Calibrated) -> str:
-    kind = MAP_KINDS[calibrated.signal == "disagreement"]
+    kind = DISAGREEMENT if calibrated.signal == "disagreement" else PROBABILITY
     if not folder.masks or (calibrated.predictor, kind) not in folder.kinds:
         cause = f"it has no {kind} maps of the predictor {calibrated.predictor}."
         raise InputError(root, cause, AS_CALIBRATED)

@@ -18,9 +18,9 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import ALIAS, Origin
 from segrely.core.task.descriptions import task_field
-from segrely.metrics.pooling import federation
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.reading import SiteFile
+from segrely.metrics.recalibration import fitting
 from segrely.report.common.guarantees import log_statements, with_statements
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.paper import TABLES_FOLDER
@@ -184,17 +184,17 @@ def _fitted(
     sent: Sequence[SiteFile], study: Study, alpha: float, guarantee: str | None
 ) -> Calibration:
     first, patients = sent[0], sum(each.cohort["patients"] for each in sent)
-    guarantee = guarantee or federation.default_guarantee(len(sent), patients, alpha)
+    guarantee = guarantee or fitting.default_guarantee(len(sent), patients, alpha)
     regions = {}
     for region in study.regions:
         # Before version 3, a curve of volumes counts patients without the region too.
         curves = [
-            federation.without_absent_patients(each.curves[region])
+            fitting.without_absent_patients(each.curves[region])
             if each.format_version < 3
             else each.curves[region]
             for each in sent
         ]
-        regions[region] = federation.pool_region(curves, first.curve_unit, alpha, guarantee)
+        regions[region] = fitting.pool_region(curves, first.curve_unit, alpha, guarantee)
     inference = dict(first.inference) if first.inference else None
     # It keeps the check of the weights, if any site sent one.
     named = [each.inference for each in sent if each.inference and names_weights(each.inference)]

@@ -5,8 +5,7 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,9 @@ import numpy as np
 
 from segrely.app.origins import mark, origin_of_masks
 from segrely.app.scoring import mask_pairs
-from segrely.app.scoring.mask_pairs import Scoring
+from segrely.app.scoring.mask_pairs import (
+    Scoring,
+)
 from segrely.app.scoring.pairing import is_loose, pair_files
 from segrely.core.cases.case_files import DEFAULT_POPULATION
 from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
@@ -28,13 +29,16 @@ from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.resuming import Origin
-from segrely.core.runtime.workers import forked_pool, worker_count
+from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
 from segrely.metrics.scores import segmentation
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
 from segrely.metrics.scores.qu_brats import WORST_SCORES
-from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
+from segrely.metrics.scores.segmentation import (
+    MISSING,
+    UNREADABLE,
+)
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort.site_files import read_cohort, read_site
 from segrely.schemas.parameters import LOOSE_PAIRS
@@ -88,7 +92,7 @@ def score_folders(
     if not allow_training_cases:
         mask_pairs.require_held_out(predictions, [job.prediction for job in jobs])
     saving = output_file(out, _origin(predictions, jobs)) if out else None
-    outcomes = list(_run(jobs, workers))
+    outcomes = _run(jobs, workers)
     raise_together(predictions, [each for each in outcomes if isinstance(each, InputError)])
     scored = [each for each in outcomes if isinstance(each, _Scored)]
     for side, name in enumerate(("references", "predictions") if scoring.task.has_schemes else ()):
@@ -181,22 +185,21 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     return jobs, unpaired
 
 
-def _run(jobs: Sequence[_Job], workers: int | None) -> Iterator[_Scored | InputError]:
+def _run(jobs: Sequence[_Job], workers: int | None) -> list[_Scored | InputError]:
     """Score in order, in processes: threads would queue for Python between short NumPy calls."""
     count = min(worker_count(workers) if workers else usable_cpus(), len(jobs))
-    pool = forked_pool(count) or ThreadPoolExecutor(count)
-    try:
-        with Progress("Scoring", len(jobs), "cases") as progress:
-            yield from progress.counting(pool.map(_scored_or_refused, jobs))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    progress = Progress("Scoring", len(jobs), "cases")
 
+    def scored_or_refused(job: _Job) -> _Scored | InputError:
+        outcome: _Scored | InputError
+        try:
+            outcome = _scored(job)
+        except InputError as problem:
+            outcome = problem
+        progress.advance()
+        return outcome
 
-def _scored_or_refused(job: _Job) -> _Scored | InputError:
-    try:
-        return _scored(job)
-    except InputError as problem:
-        return problem
+    return run_in_processes(scored_or_refused, jobs, count, progress)
 
 
 def _scored(job: _Job) -> _Scored:

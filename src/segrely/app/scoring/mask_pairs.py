@@ -14,8 +14,8 @@ from segrely.core.cases.structure_folders import require_label_map
 from segrely.core.errors import InputError, raise_together
 from segrely.core.image import formats
 from segrely.core.image.boxes import Crop, box_around
-from segrely.core.image.headers import VoxelSizeError
-from segrely.core.image.volume import Array, Spacing, require_same_grid
+from segrely.core.image.headers import VoxelSizeError, require_same_grid
+from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.files import parse_json, read_text
 from segrely.core.task import schemes
 from segrely.core.task.brats import BRATS, QU_ENDINGS
@@ -26,11 +26,18 @@ from segrely.core.task.labels import (
     read_label_map,
     schemes_of_segments,
 )
-from segrely.core.task.schemes import BRATS2021, BRATS2023, BRATS2024, Scheme
+from segrely.core.task.schemes import (
+    BRATS2021,
+    BRATS2023,
+    BRATS2024,
+    Scheme,
+)
 from segrely.core.task.task import Task, annotated
 from segrely.metrics.scores import plausibility, segmentation
 from segrely.metrics.scores.qu_brats import THRESHOLDS, qu_brats
-from segrely.metrics.scores.segmentation import ByRegion
+from segrely.metrics.scores.segmentation import (
+    ByRegion,
+)
 from segrely.schemas.parameters import MAP_SCALE, UNFIT_LABELS, VOXEL_UNITS
 from segrely.schemas.predictions.folder import DECLARATION, declared_scheme
 

@@ -11,18 +11,17 @@ from segrely.core.runtime.files import atomic_path, read_text, sha256_of
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.training.workspace import CONFIGURATION, Run, Workspace, ensembles_of, runs_of
 from segrely.schemas.cohort import training
-from segrely.schemas.cohort.training import CARD_FILE, FOLDS, SEEDS, SPLITS_FILE, SplitCase, Splits
+from segrely.schemas.cohort.training import (
+    CARD_FILE,
+    FOLDS,
+    SEEDS,
+    SPLITS_FILE,
+    SplitCase,
+    Splits,
+)
 from segrely.schemas.documents import read_record, write_record
 
 LOCAL = Path(SPLITS_FILE).parent.name
-
-
-def require_outside(out: Path, cohort: Sequence[Path]) -> None:
-    """Refuse an output folder that lies in the cohort."""
-    for root in cohort:
-        if out.resolve().is_relative_to(root.resolve()):
-            cause = f"it lies in the cohort {root}, where its files would pass for cases."
-            raise InputError(out, cause, "Choose another output folder.")
 
 
 def earlier_training(out: Path, settings: training.TrainingSettings) -> Splits | None:

@@ -14,6 +14,7 @@ from segrely.app.cluster.settings import SLURM, Cluster
 from segrely.app.training import folder
 from segrely.core.cases.scans import checksum_of
 from segrely.core.errors import InputError
+from segrely.core.runtime.files import require_outside
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.task import STORED_IGNORE_LABEL
@@ -21,7 +22,11 @@ from segrely.model.training.workspace import PAPER, Run, Workspace, require_trai
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
 from segrely.schemas.cohort import training
 from segrely.schemas.cohort.site_files import COHORT_FILE
-from segrely.schemas.cohort.training import SplitCase, Splits, TrainingSettings
+from segrely.schemas.cohort.training import (
+    SplitCase,
+    Splits,
+    TrainingSettings,
+)
 from segrely.schemas.documents import write_record
 
 # nnU-Net's own, so that a cohort with one case a patient gets the folds that nnU-Net would make.
@@ -51,7 +56,9 @@ def train_cohort(
     plan_only: bool,
 ) -> Path:
     """Train and export the members. Each stage skips what an earlier command finished."""
-    folder.require_outside(out, cohort.roots)
+    for root in cohort.roots:
+        cause = f"it lies in the cohort {root}, where its files would pass for cases."
+        require_outside(out, root, cause, "Choose another output folder.")
     require_trainable(cohort.task, settings.heads)
     earlier = folder.earlier_training(out, settings)
     local = out.absolute() / folder.LOCAL
