@@ -176,7 +176,7 @@ def test_the_drivers_utilisation_is_sampled_until_the_work_ends(tmp_path, monkey
     assert percents == [80, 100]
 
 
-@pytest.mark.parametrize("kernel", ["torch", "triton"])
+@pytest.mark.parametrize("kernel", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 0.02)])
 @pytest.mark.parametrize(("channels", "adds", "slope"), [(32, True, 0.01), (320, False, 1)])
 def test_a_fused_norm_equals_its_parts(
@@ -184,8 +184,8 @@ def test_a_fused_norm_equals_its_parts(
 ):
     fused = norm_in_torch
     if kernel == "triton":
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-        kernels = pytest.importorskip("segrely.model.device.kernels")
+        from segrely.model.device import kernels
+
         monkeypatch.setattr(kernels, "_MOST_PROGRAMS", 4)
         fused = kernels.norm_in_triton
     torch.manual_seed(0)

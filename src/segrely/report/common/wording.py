@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from segrely.core.task.brats import REGION_NAMES
 from segrely.core.task.task import Task
 from segrely.metrics.statistics.verdicts import IN_PART, NONE_SEEN, SLIGHTLY, UNCLEAR, YES
 from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, parse_condition
@@ -97,7 +96,7 @@ def predictor_name(predictor: str, *, capital: bool = False) -> str:
 
 def region_name(region: str, task: Task) -> str:
     """A region's name within a sentence: spelled out, where the task abbreviates it."""
-    return REGION_NAMES[region] if task.is_brats else region
+    return task.region_names.get(region, region)
 
 
 def region_title(region: str, task: Task) -> str:

@@ -64,7 +64,8 @@ def _reliability(view: SiteView) -> Drawn | None:
 def _dice_by_volume(view: SiteView) -> Drawn | None:
     if view.tables.failure_correlations.empty:
         return None
-    region = view.regions[-1 if view.task.is_brats else 0]
+    # Where a task has an enhancing region, it is the last.
+    region = view.regions[-1 if view.task.enhancing_role else 0]
     rows = rows_where(
         view.tables.cases, predictor=view.primary, condition=CLEAN.name, region=region
     )
