@@ -25,13 +25,14 @@ def enlarge(source: Path, target: Path, count: int) -> None:
     )
     shutil.copytree(source, target, ignore=shutil.ignore_patterns(".work"))
     chosen, names = np.arange(count) % len(counts.cases), [f"case-{n:06d}" for n in range(count)]
-    table = pd.read_csv(source / "local/cases.csv", dtype=str, keep_default_na=False)
-    by_case = dict(list(table.groupby("case")))
-    copies = (
-        by_case[counts.cases[number]].assign(case=name, patient=name)
-        for number, name in zip(chosen, names, strict=True)
-    )
-    pd.concat(copies).to_csv(target / "local/cases.csv", index=False)
+    for file in ("local/cases.csv", "local/stability.csv"):
+        table = pd.read_csv(source / file, dtype=str, keep_default_na=False)
+        by_case = dict(list(table.groupby("case")))
+        copies = (
+            by_case[counts.cases[number]].assign(case=name, patient=name)[table.columns]
+            for number, name in zip(chosen, names, strict=True)
+        )
+        pd.concat(copies).to_csv(target / file, index=False)
     larger = replace(
         counts,
         cases=names,

@@ -36,7 +36,6 @@ from segrely.core.task.schemes import BRATS2023
 from segrely.metrics.case.scorer import score_sample
 from segrely.metrics.scores.masks import region_masks
 from segrely.metrics.scores.segmentation import segmentation_scores
-from segrely.schemas.cohort.training import REGIONS
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.study import PRESETS
 
@@ -92,7 +91,7 @@ def with_made_up_maps(path):
     """A prediction whose maps blur its mask, and a ball of a brain's volume around it."""
     mask = read(path)
     probabilities, disagreement_sd = {}, {}
-    for region in REGIONS:
+    for region in BRATS.regions:
         soft = ndimage.gaussian_filter(BRATS.mask(mask.stored, region).T.astype(np.float32), 1).T
         probabilities[region] = Crop(np.rint(soft * 65535).astype(np.uint16))
         disagreement_sd[region] = Crop(np.rint(soft * (1 - soft) * 65535).astype(np.uint16))

@@ -18,7 +18,6 @@ from jsonschema_rs import ValidationErrorKind as Kind
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import MOST_TEXT_BYTES, parse_json, read_text, write_atomically
 from segrely.core.runtime.resources import without_cycle_search
-from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_in_field
 from segrely.schemas.conditions import NAME_SCHEMAS
 from segrely.schemas.predictors import PATTERN
@@ -274,7 +273,7 @@ def _fix_for(error: ValidationError, schema: str) -> str:
 
 
 @cache
-def schema_of(name: str, regions: tuple[str, ...] = BRATS.regions) -> Any:
+def schema_of(name: str, regions: tuple[str, ...] = ()) -> Any:
     """Load the JSON Schema of that name, for a task with these regions."""
     schema = json.loads((resources.files("segrely.schemas") / f"json/{name}.json").read_bytes())
     if "$defs" in schema:

@@ -63,6 +63,7 @@ class Study(Record):
     # The groups of `cohort.csv` whose names and results may leave a site.
     groups: Annotated[tuple[_Group, ...], MaxLen(50)] = ()
     min_cases: Positive = MIN_CASES
+    # A study file without this key, like each preset, is of BraTS.
     task: Annotated[Task, Keywords(alone=True, type=["object", "string"])] = BRATS
     # Whether sites send the curves from which `pool` fits a calibration.
     calibration_curves: bool = False

@@ -281,6 +281,7 @@ class _Claim:
         journal.add(name, mark)
 
     def end(self, *, is_finished: bool) -> None:
+        """Record in the journal whether the run finished."""
         journal = Journal.read(self.journal.root, self.journal.path)
         journal.is_finished |= is_finished
         journal.save()

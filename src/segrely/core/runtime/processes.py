@@ -124,6 +124,7 @@ class _Line:
         self._pipe, self._shared = pipe, shared
 
     def send(self, message: Any, *, shared: bool = True) -> None:
+        """Send a message. With `shared`, its large arrays cross in shared memory."""
         ends = [0]
 
         def stays_in_pipe(buffer: pickle.PickleBuffer) -> bool:
@@ -137,12 +138,14 @@ class _Line:
         self._pipe.send((pickle.dumps(message, 5, buffer_callback=stays_in_pipe), ends))
 
     def receive(self) -> Any:
+        """Wait for a message, and copy its arrays out of shared memory."""
         pickled, ends = self._pipe.recv()
         with memoryview(self._shared) as shared:
             buffers = [bytearray(shared[start:stop]) for start, stop in pairwise(ends)]
         return pickle.loads(pickled, buffers=buffers)
 
     def close(self) -> None:
+        """Free the pipe and the shared memory."""
         self._pipe.close()
         self._shared.close()
 
@@ -171,6 +174,7 @@ class _Forwarding(logging.Handler):
     """Sends a worker's log lines to its parent."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Hand a worker's log line to the parent."""
         _log(record.name, record.levelno, record.getMessage())
 
 

@@ -78,6 +78,7 @@ class _LineFormatter(logging.Formatter):
     """Shows a message bare, or after "Warning: "."""
 
     def format(self, record: logging.LogRecord) -> str:
+        """Give the bare message, marked if it is a warning."""
         return ("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
 
 

@@ -37,12 +37,12 @@ def render_review(
 ) -> bytes:
     """The page. It links each case's picture, so that a browser opens it for thousands."""
 
-    def suspicion(case: str) -> tuple[int, float, str]:
+    def urgency(case: str) -> tuple[int, float, str]:
         return -len(cases[case].doubts), cases[case].atlas_dice, case
 
     return rendered(
         "review.html",
-        cases={case: cases[case] for case in sorted(cases, key=suspicion)},
+        cases={case: cases[case] for case in sorted(cases, key=urgency)},
         stopped=stopped,
         atlas_credit=atlas_credit,
         picture=PICTURE_FILE,
