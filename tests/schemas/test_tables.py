@@ -105,13 +105,15 @@ def test_site_yaml_as_an_editor_saves_it(tmp_path):
     assert (site.scheme.name, site.min_cases, site.skip_bad) == ("msd", 7, True)
 
 
-def test_only_the_files_that_people_write_are_repaired(tmp_path):
-    table, document = tmp_path / "a.csv", tmp_path / "a.yaml"
-    table.write_text("case;fold\nA;1\n")
-    for by_people in ({"is_user_written": True}, {"may_be_resaved": True}):
-        assert read_table(table, ["case"], **by_people) == [{"case": "A", "fold": "1"}]
-    with pytest.raises(InputError, match="no line names the columns"):
-        read_table(table, ["case"])
+def test_a_table_that_a_spreadsheet_saved_again_opens_and_a_lacking_column_is_named(tmp_path):
+    (table := tmp_path / "a.csv").write_text("case;fold\nA;1\n")
+    assert read_table(table, ["case"]) == [{"case": "A", "fold": "1"}]
+    with pytest.raises(InputError, match=r"no line names the columns dice\."):
+        read_table(table, ["case", "dice", "fold"])
+
+
+def test_only_the_yaml_that_people_write_is_repaired(tmp_path):
+    document = tmp_path / "a.yaml"
     document.write_text("name: \u201ca\u201d", "utf-8")
     assert parse_yaml(document, 100, is_user_written=True) == {"name": "a"}
     assert parse_yaml(document, 100) == {"name": "\u201ca\u201d"}

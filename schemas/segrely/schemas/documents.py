@@ -47,6 +47,7 @@ class _Loader(_Base):  # type: ignore[misc]
     """A safe loader that refuses a repeated key, of which PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        """Build a mapping, and refuse a key that is given twice."""
         seen = set()
         for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
             if (name := str(key.value)) in seen:
@@ -212,7 +213,7 @@ def _validator(schema: str, regions: tuple[str, ...]) -> Draft202012Validator:
 
 
 def _as_json(value: Any, depth: int = MAX_DEPTH) -> Any:
-    """A copy that the validator can read. What JSON lacks, such as a date, fits no type."""
+    """A copy that the validator can read. What JSON lacks, such as a date, becomes an object."""
     if isinstance(value, dict) and depth:
         keys = (_as_json(key) if isinstance(key, str) else f"{key} (no text)" for key in value)
         return dict(zip(keys, (_as_json(each, depth - 1) for each in value.values()), strict=True))

@@ -40,12 +40,11 @@ def read_table(
     column_of: Callable[[str], str] = str.lower,
     *,
     is_user_written: bool = False,
-    may_be_resaved: bool = False,
 ) -> list[dict[str, str]]:
     """Rows under the first line that names the `required` columns, which may follow a title.
 
     `column_of` gives the column that a header cell stands for. A table that people type is smaller.
-    Only that, or one that a spreadsheet may have saved again, can have another delimiter.
+    Any table may have another delimiter, since people open ours in spreadsheets and save them.
     """
     most_bytes = MAX_TYPED_BYTES if is_user_written else MAX_TABLE_BYTES
     text = read_text(path, most_bytes).replace("\0", "")
@@ -53,8 +52,7 @@ def read_table(
         raise InputError(path, "it is a spreadsheet's workbook, not CSV.", "Save it as CSV.")
     failure = None
     cells_seen: set[str] = set()
-    delimiters = ",;\t|" if is_user_written or may_be_resaved else ","
-    for delimiter in sorted(delimiters, key=text.count, reverse=True):
+    for delimiter in sorted(",;\t|", key=text.count, reverse=True):
         lines = _lines(text, delimiter, path)
         try:
             for line in islice(lines, _MOST_TITLE_LINES):
@@ -74,11 +72,12 @@ def read_table(
             cause = f"it is over the limit of {MAX_TYPED_ROWS:,} rows."
             raise InputError(path, cause, "Keep the rows of this cohort alone.")
         return [_row(header, cells, path) for cells in rows]
+    lacking = [name for name in required if name not in cells_seen] or required
     fix = "Add a header line with them."
-    for name in (name for name in required if name not in cells_seen):
+    for name in (name for name in lacking if name not in cells_seen):
         if close := difflib.get_close_matches(name, sorted(cells_seen), 1, cutoff=0.7):
             fix = f"Did you mean {name!r} for {close[0]!r}?"
-    raise failure or InputError(path, f"no line names the columns {', '.join(required)}.", fix)
+    raise failure or InputError(path, f"no line names the columns {', '.join(lacking)}.", fix)
 
 
 def _lines(text: str, delimiter: str, path: Path) -> Iterator[list[str]]:

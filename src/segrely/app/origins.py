@@ -88,7 +88,7 @@ def stored_origin(table: Path | None, record: Path | None = None) -> Origin:
     """Read the origin of a folder whose journal names none from its cases' table and a record."""
     cases, models = [], []
     with suppress(InputError):
-        rows = read_table(table, ["case"], may_be_resaved=True) if table else []
+        rows = read_table(table, ["case"]) if table else []
         cases = [row["case"] for row in rows]
     with suppress(InputError, LookupError, TypeError, AttributeError):
         document = parse_json(record, fix="") if record else {}

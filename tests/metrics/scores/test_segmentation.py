@@ -15,6 +15,7 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_volume
 from segrely.core.task.brats import BRATS
 from segrely.metrics.scores.lesions import best_matching
+from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
 from segrely.metrics.scores.segmentation import averageable_scores, segmentation_scores
 from segrely.metrics.scores.surfaces import (
@@ -24,6 +25,7 @@ from segrely.metrics.scores.surfaces import (
     meeting_pairs,
     voxel_surface,
 )
+from segrely.schemas.results import metrics
 from tests.helpers import blobs, region_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:surface_distance")
@@ -329,3 +331,16 @@ def test_a_field_leaves_distances_beyond_its_range_to_the_search():
     kept = region_of(reference)
     kept.expect_many_within(Crop(np.ones_like(reference)))
     assert averageable_scores(kept, region_of(prediction), "brats2023", "gli", BRATS)["hd95"] == 222
+
+
+@pytest.mark.parametrize("convention", ["brats2023", "leaderboard", "paper", "plain"])
+@pytest.mark.parametrize("has_region", [True, False])
+def test_a_missing_prediction_earns_the_worst_of_every_bounded_score(convention, has_region):
+    reference = RegionMask(Crop(np.full((6, 6, 6), has_region)), (9, 9, 9), (1.0, 1.0, 1.0))
+    scores = averageable_scores(reference, "missing", convention, "gli", BRATS)
+    bounded = set(metrics.of_convention(convention, metrics.MASK_METRICS))
+    bounded &= metrics.largest_values(BRATS).keys()
+    # Without a region there is nothing to find, for any prediction.
+    for name in bounded - (set() if has_region else {"sensitivity"}):
+        value = scores.get(name, np.nan)
+        assert value == 0 if metrics.direction(name) > 0 else value > 10, name

@@ -13,7 +13,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import dcm2niix
 import numpy as np
 import pydicom
 from pydicom.multival import MultiValue
@@ -218,6 +217,8 @@ def _converted(source: Path, files: Sequence[Path], scratch: Path) -> Volume:
         for number, path in enumerate(files):
             shutil.copyfile(path, folder / f"{number}.dcm")
         # What it prints quotes the headers.
+        import dcm2niix  # Only here, since `export` works without it.
+
         done = subprocess.run([dcm2niix.bin, *_OPTIONS, name], capture_output=True, check=False)
         written = list(folder.glob("*.nii"))
         if done.returncode or len(written) != 1:

@@ -59,7 +59,7 @@ class Key:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        table = read_table(path, _NEEDED, may_be_resaved=True) if path.exists() else []
+        table = read_table(path, _NEEDED) if path.exists() else []
         secrets = (row["secret"] for row in table if row.get("secret"))
         self._secret = next(secrets, f"k{token_hex(16)}")
         # A key without a secret called each series by its digest.

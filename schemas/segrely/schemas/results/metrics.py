@@ -28,6 +28,8 @@ METRICS = (
     *(*MASK_METRICS, *PROBABILITY_METRICS, *QU_METRICS),
     *(*DISAGREEMENT_METRICS, *INFORMATION_METRICS, *CAPTURE_METRICS),
 )
+# List a new metric here too. The `cases.csv` of stored results may lack these columns.
+LATER_METRICS: tuple[str, ...] = ()
 # Computed from those for the summaries.
 DERIVED_METRICS = (
     *("dice_unless_both_empty", "hd95_penalty", "hd95_capped", "hd95_over_50", "multifocal_miss"),

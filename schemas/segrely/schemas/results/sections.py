@@ -227,4 +227,5 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
     """Writes a repeated value out each time, without YAML's aliases."""
 
     def ignore_aliases(self, data: object) -> bool:
+        """Write every value out in full, even one that is repeated."""
         return True

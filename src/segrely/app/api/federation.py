@@ -44,7 +44,7 @@ def pool(
     guarantee : {"new-site", "mixture"}, optional
         Whom that calibration is for. By default, the numbers of sites and patients decide.
     all_approved : bool
-        Count every site and model of MedPerf's JSON that `associations` do not rule out.
+        Count every site and model of MedPerf's JSON that no list of associations rules out.
     allow_partial : bool
         Count the results that MedPerf marks as partial, with their missing masks as failures.
     allow_unmatched : bool
@@ -149,8 +149,10 @@ def gap(
         A results folder, or its `submission.yaml` or `results.yaml`.
     target : path, optional
         Another. By default the same, for two groups within it.
-    source_group, target_group : str, optional
-        A population, or a `group` of `cohort.csv`.
+    source_group : str, optional
+        Only this population of the source, or this `group` of its `cohort.csv`.
+    target_group : str, optional
+        Only this population of the target, or this `group` of its `cohort.csv`.
     condition : str
         The condition to compare.
     allow_unmatched : bool

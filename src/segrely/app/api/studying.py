@@ -299,8 +299,10 @@ def score(
 
     Parameters
     ----------
-    reference, prediction : path
-        Two mask files, or two folders of them, whose files are paired by name.
+    reference : path
+        The reference mask, or a folder of them.
+    prediction : path
+        The predicted mask, or a folder of them, which are paired with the references by name.
     scheme : str, optional
         The references' label scheme, such as `brats2021`. By default, it is inferred for each case.
     pred_scheme : str, optional

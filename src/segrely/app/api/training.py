@@ -53,8 +53,10 @@ def train(
         A softmax over the labels, or a sigmoid for each region.
     dropout : float
         The share of channels to drop in every stage, for MC dropout, the predictor `dropout`.
-    epochs, steps_per_epoch : int, optional
-        A schedule in place of the recipe's.
+    epochs : int, optional
+        How many epochs, in place of the recipe's.
+    steps_per_epoch : int, optional
+        How many steps an epoch has, in place of the recipe's.
     plan_only : bool
         Stop once the network is planned.
     labels, scheme, workers, task
@@ -67,8 +69,10 @@ def train(
         Run as jobs, on SLURM or as processes of this machine.
     cluster_file : path, optional
         A YAML file with the cluster's settings.
-    account, partition : str, optional
-        The account to charge and the partition to run on, in place of the cluster file's.
+    account : str, optional
+        The account to charge, in place of the cluster file's.
+    partition : str, optional
+        The partition to run on, in place of the cluster file's.
     time : str, optional
         A job's limit, such as `36h`, in place of the cluster file's. The job then resumes.
     gpus : int, optional

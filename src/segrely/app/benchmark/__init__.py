@@ -134,7 +134,7 @@ def rehearse(
     Parameters
     ----------
     kit : path
-        The folder that `build` wrote.
+        The kit's folder, which ``segrely benchmark build`` wrote.
     out : path, optional
         The folder for the tasks' outputs. By default, `KIT/rehearsal`.
     data : path, optional
@@ -190,7 +190,7 @@ def register(
     Parameters
     ----------
     kit : path
-        The folder that `build` wrote.
+        The kit's folder, which ``segrely benchmark build`` wrote.
     name : str
         The benchmark's name, unique on the server.
     url : str, optional

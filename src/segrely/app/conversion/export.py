@@ -217,7 +217,7 @@ class _Applied:
     def __init__(self, root: Path) -> None:
         self._lines = read_text(root / NOTES_FILE).splitlines()
         self._remarks: dict[str, dict[str, str]] = defaultdict(dict)
-        for row in read_table(root / RANGES_FILE, ["case", "region", "note"], may_be_resaved=True):
+        for row in read_table(root / RANGES_FILE, ["case", "region", "note"]):
             self._remarks[row["case"]][row["region"]] = row["note"]
         # Only an audit keeps the predictions in a known place.
         is_audit = root.name == CALIBRATED and (root.parent / "verdict.json").exists()

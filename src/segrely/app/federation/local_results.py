@@ -17,6 +17,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, read_record
 from segrely.schemas.predictors import primary
 from segrely.schemas.results import sections
+from segrely.schemas.results.metrics import LATER_METRICS
 from segrely.schemas.results.sections import CASE_COLUMNS, CASE_KEYS, CASES_FILE, LOCAL
 from segrely.schemas.tables import read_table
 
@@ -63,7 +64,8 @@ def read_local(folder: Path) -> LocalResults:
         )
     document = parse_yaml(results, MAX_RESULTS_BYTES)
     sent = site_file_of(document, str(results))
-    cases = pd.DataFrame(read_table(local / CASES_FILE, CASE_COLUMNS), columns=list(CASE_COLUMNS))
+    rows = read_table(local / CASES_FILE, [c for c in CASE_COLUMNS if c not in LATER_METRICS])
+    cases = pd.DataFrame(rows, columns=list(CASE_COLUMNS))
     try:
         for name in sections.CASE_NUMBERS:
             cases[name] = np.array([cell or "nan" for cell in cases[name]], float)
