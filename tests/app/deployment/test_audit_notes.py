@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from segrely import app
-from segrely.app.deployment.flag import UNNAMED_WEIGHTS
+from segrely.app.deployment.new_predictions import UNNAMED_WEIGHTS
 from segrely.core.errors import InputError
 from tests.helpers import DEMO_ENSEMBLE
 

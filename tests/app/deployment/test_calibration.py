@@ -13,7 +13,7 @@ from scipy import ndimage, special
 from sklearn.linear_model import LogisticRegression
 
 from segrely import app
-from segrely.app.deployment.flag import UNNAMED_WEIGHTS
+from segrely.app.deployment.new_predictions import UNNAMED_WEIGHTS
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.schemas.study import load_study

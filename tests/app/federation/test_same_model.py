@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from segrely import app
-from segrely.app.deployment.flag import UNNAMED_WEIGHTS
+from segrely.app.deployment.new_predictions import UNNAMED_WEIGHTS
 from segrely.core.errors import InputError
 from segrely.metrics.summaries.gap import gap_of_cases
 from segrely.schemas.predictions.records import differences, weights_check

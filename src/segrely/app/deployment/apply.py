@@ -9,10 +9,8 @@ from typing import Self
 
 import numpy as np
 
-from segrely.app.deployment import flag
-from segrely.app.deployment.flag import (
-    joined,
-)
+from segrely.app.deployment import new_predictions
+from segrely.app.deployment.new_predictions import joined
 from segrely.app.origins import origin_of_predictions, stored_origin
 from segrely.app.pipeline.options import scheme_option
 from segrely.app.pipeline.predict import require_sound_headers
@@ -152,7 +150,7 @@ def _opened(
     if (root / _MARKER).exists():
         cause = "its probabilities are calibrated already."
         raise InputError(root, cause, "Give the predictions as the model wrote them.")
-    flag.require_same_task(root, task)
+    new_predictions.require_same_task(root, task)
     written = files.written_predictors(root) or (SINGLE,)
     # A calibration of masks alone is of the mask that the model submits.
     predictor = fitted.predictor if fitted.unit == LOG_ODDS else primary(written)
@@ -162,7 +160,9 @@ def _opened(
         raise InputError(root, "it holds no mask.", "Give the --out of `segrely predict`.")
     if fitted.unit == LOG_ODDS and (predictor, files.PROBABILITY) not in folder.kinds:
         cause = f"it has no probabilities of the predictor {predictor}, as the calibration had."
-        raise InputError(root, cause, f"{flag.AS_CALIBRATED} Or calibrate on masks alone.")
+        raise InputError(
+            root, cause, f"{new_predictions.AS_CALIBRATED} Or calibrate on masks alone."
+        )
     if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
         grids = {}
         for path in folder.masks.values():
@@ -170,7 +170,7 @@ def _opened(
                 grids[path] = read_grid(path)
         require_sound_headers(root, grids, is_turned=False)
     own = folder.inference.as_fields() if folder.inference else None
-    return folder, flag.require_same_model(root, own, predictor, fitted.inference)
+    return folder, new_predictions.require_same_model(root, own, predictor, fitted.inference)
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class _Application:
 
     def run(self, case: str) -> list[RangesRow]:
         """Write a case's images, and return its rows."""
-        if isinstance(found := flag.read_prediction(self.folder, case), str):
+        if isinstance(found := new_predictions.read_prediction(self.folder, case), str):
             log.warning("%s: its mask is %s, so it gets no masks and no ranges.", case, found)
             ranges, note = Ranges(*[math.nan] * 4), joined(f"the mask is {found}", self.caveat)
             return [RangesRow(case, region, ranges, note) for region in self.calibration.regions]
@@ -244,7 +244,7 @@ class _Application:
 
     def _note(self, case: str, region: str, useless: Sequence[str]) -> str:
         if case in self.folder.seen_in_training:
-            return joined(flag.SEEN_IN_TRAINING, self.caveat)
+            return joined(new_predictions.SEEN_IN_TRAINING, self.caveat)
         said = ", ".join(guarantees.BOUND_NAMES[name] for name in useless)
         weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
         return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, self.caveat)

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from segrely.app.deployment.apply import apply_calibration
-from segrely.app.deployment.flag import require_same_model
+from segrely.app.deployment.new_predictions import require_same_model
 from segrely.app.deployment.stability import measure_stability
 from segrely.app.origins import origin_of_cohort, stored_origin
 from segrely.app.pipeline.options import ModelOptions

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from segrely.app.deployment.flag import signal_and_status, signal_of
+from segrely.app.deployment.new_predictions import signal_and_status, signal_of
 from segrely.app.pipeline.case_store import ViewerCase, ViewerStore, as_rank
 from segrely.app.pipeline.evaluate import read_consistent
 from segrely.core import VERSION
