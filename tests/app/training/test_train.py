@@ -269,7 +269,7 @@ def test_the_papers_trainer_runs_with_the_stock_loss_and_batches_that_workers_do
 ):
     """On the tiny network, which is all that a CPU can train."""
     out = unfinished_copy(trained, tmp_path / "out", "fold1_seed1")
-    monkeypatch.setitem(trainer._TRAINERS, "tiny", trainer.SeededTrainer)
+    monkeypatch.setattr(trainer, "TinyTrainer", trainer.SeededTrainer)
     loaders = []
 
     def recording(loader, *others, **options):
