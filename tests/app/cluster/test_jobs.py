@@ -36,12 +36,14 @@ def test_bad_input_is_raised_as_it_was_and_not_retried(kind, tmp_path):
     assert (tmp_path / "meets_bad_input").read_text() == "."
 
 
+@pytest.mark.cluster
 @pytest.mark.usefixtures("slurm")
 def test_what_sbatch_refuses_is_bad_input(tmp_path):
     with pytest.raises(InputError, match="nvalid partition"):
         run("slurm", tmp_path, "succeeds", partition="missing")
 
 
+@pytest.mark.cluster
 @pytest.mark.usefixtures("slurm")
 def test_jobs_that_outlived_their_command_are_not_doubled(tmp_path):
     held = Cluster("slurm", sbatch={"begin": "now+1hour"})

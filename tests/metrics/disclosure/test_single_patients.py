@@ -100,6 +100,7 @@ def leaks(send, features, patients):
     return found
 
 
+@pytest.mark.slow
 @settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
 @given(st.sets(st.sampled_from(FEATURES), min_size=2), st.integers(10, 14))
 @example({"missing", "invented", "repeat"}, 12)
