@@ -161,7 +161,7 @@ NESTED, NUMBERED = {"a": [1, 2, 3], "b": [2, 3], "c": 2}, {"l1": 1, "l2": 2, "l3
 
 
 @pytest.mark.parametrize(
-    ("channels", "labels", "file", "is_brats"),
+    ("channels", "labels", "file", "counts"),
     [
         ("CT", NESTED, "labelsTr/a.nii", False),
         ("pre art ven late", NESTED, "labelsTr/a.nii", False),
@@ -172,13 +172,13 @@ NESTED, NUMBERED = {"a": [1, 2, 3], "b": [2, 3], "c": 2}, {"l1": 1, "l2": 2, "l3
         ("", {}, "a/a-t1c.nii", True),
     ],
 )
-def test_what_counts_as_brats(tmp_path, channels, labels, file, is_brats):
+def test_what_counts_as_brats(tmp_path, channels, labels, file, counts):
     written(tmp_path / file, "")
     written(
         tmp_path / "dataset.json",
         {"channel_names": dict(enumerate(channels.split())), "labels": labels},
     )
-    assert resolve_task(references=tmp_path).is_brats == is_brats
+    assert (resolve_task(references=tmp_path) == BRATS) == counts
 
 
 def test_a_task_file_counts_from_its_labels_folder_and_other_names_are_warned_of(tmp_path, caplog):

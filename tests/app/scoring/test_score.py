@@ -234,7 +234,7 @@ def test_a_cavity_is_never_guessed_to_be_enhancing(tmp_path):
     assert app.score(tmp_path / "ref", tmp_path / "ref")["summary"]["ET"]["dice"]["mean"] == 1
 
 
-def test_what_predict_wrote_is_brats2023_under_any_name(tmp_path):
+def test_what_predict_wrote_has_the_labels_of_brats2023_under_any_name(tmp_path):
     labels = load(golden("identical")[0]).astype(np.uint8)
     reference = save(tmp_path / "BRATS_001.nii.gz", np.array([0, 2, 1, 3], np.uint8)[labels])
     prediction = save(tmp_path / "pred/BRATS_001.nii.gz", labels)

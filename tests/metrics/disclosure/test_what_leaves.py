@@ -119,7 +119,7 @@ def fullest(preset, task=BRATS):
     results = results_of(score_rows(10, ["clean"]), decisions="none") | {
         "study": study.as_document()
     }
-    results |= {} if task.is_brats else {name: {} for name in RESULT_SECTIONS}
+    results |= {} if task == BRATS else {name: {} for name in RESULT_SECTIONS}
     results["inference"] = Inference(
         3, dict.fromkeys(study.predictors, 1), False, "cpu"
     ).as_fields()
@@ -127,7 +127,7 @@ def fullest(preset, task=BRATS):
     names = {
         **{
             "predictor": study.predictors,
-            "population": POPULATIONS * task.is_brats,
+            "population": POPULATIONS * task.has_populations,
             "group": (),
             "task": "ab",
         },
