@@ -5,7 +5,7 @@ import re
 from segrely.core.task.task import LesionRule, Task, TaskChannel
 
 CORE, OEDEMA, ENHANCING = 1, 2, 3
-WHOLE_TUMOUR, TUMOUR_CORE, ENHANCING_TUMOUR = "WT", "TC", "ET"
+WHOLE_TUMOUR, ENHANCING_TUMOUR = "WT", "ET"
 REGION_NAMES = {"WT": "whole tumour", "TC": "tumour core", "ET": "enhancing tumour"}
 # The diagonal of a BraTS volume, rounded up.
 PENALTY_MM = 374.0
