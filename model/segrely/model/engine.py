@@ -4,6 +4,7 @@ Workers read, score and write on their own, and queue for a device only for the 
 there. So those stages overlap with the network, and the workers bound the samples in memory.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans
 from segrely.core.image.probability_codes import map_crop
+from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.descriptions import document_of
 from segrely.core.task.task import pairwise_dice
+from segrely.model.device.copies import fetched, own_stream
 from segrely.model.device.devices import is_out_of_memory, queued_work
 from segrely.model.device.reduction import Reduced, Reduction, in_slabs
 from segrely.model.nnunet.members import Identity
@@ -47,7 +50,10 @@ class Runner(Protocol):
         """The device on which whole samples lie."""
 
     def logits(self, scans: ScanTensors, passes: Sequence[Pass], /) -> Iterator[torch.Tensor]:
-        """For each pass, (head, k, j, i) on the crop. `scans` lie at `home`."""
+        """For each slab along k, each pass's (head, k, j, i) on the crop. `scans` lie at `home`.
+
+        Most samples are one slab.
+        """
 
     def back_off(self) -> bool:
         """Take the next slower way that needs less memory. False if there is none."""
@@ -60,8 +66,13 @@ class _Outputs:
     by_predictor: Mapping[str, Reduced]
     # Of each pass behind the primary predictor.
     masks: Sequence[torch.Tensor]
-    # For each pass.
+    # For each slab, and each pass.
     are_finite: torch.Tensor
+
+    @property
+    def device(self) -> torch.device:
+        """Where they lie."""
+        return self.are_finite.device
 
 
 class Engine:
@@ -114,16 +125,19 @@ class Engine:
         """Run every predictor on one sample's crop. `name` is for error messages."""
         with self.times("preprocessing"):
             tensors = ScanTensors.of(scans, pinned=self.runners[0].home.type == "cuda")
-        outputs = self._run(lambda home: tensors.to(home), name)
-        with self.times("postprocessing"):
-            predictions = {
-                predictor: self._with_maps(self._labels(reduced, scans), reduced.maps)
-                for predictor, reduced in outputs.by_predictor.items()
-            }
-            return SampleOutput(predictions, self._member_dice(outputs))
+        outputs = self._run(lambda home: tensors.to(home))
+        with self.times("postprocessing"), own_stream(outputs.device):
+            results, predictions = outputs.by_predictor, {}
+            maps = [kind for reduced in results.values() for kind in reduced.maps]
+            masks, member_dice, arrays = self._fetch(outputs, scans, name, maps)
+            for predictor, reduced in results.items():
+                labels, own = masks[predictor], [next(arrays) for _ in reduced.maps]
+                packed = (kind.crops(self.task.regions, labels.origin) for kind in reduced.packed)
+                predictions[predictor] = Prediction(labels, *self._crops(own, labels), *packed)
+            return SampleOutput(predictions, member_dice)
 
     def _run(
-        self, sample: Callable[[torch.device], ScanTensors], name: str, only: Runner | None = None
+        self, sample: Callable[[torch.device], ScanTensors], only: Runner | None = None
     ) -> _Outputs:
         """Wait for a runner, or for `only`, and run all passes on the scans that `sample` makes."""
         with self.times("waiting for the device"), self._turns:
@@ -139,25 +153,29 @@ class Engine:
                     self._idle.append(runner)
                     self._turns.notify_all()
             wait()
-        for each, is_finite in zip(self._passes, outputs.are_finite.tolist(), strict=True):
-            if not is_finite:
+        return outputs
+
+    def _fetch(
+        self, outputs: _Outputs, scans: CroppedScans, name: str, more: Sequence[torch.Tensor]
+    ) -> tuple[dict[str, Crop], dict[str, list[float]], Iterator[Array]]:
+        """After one wait: each predictor's labels, the members' Dice, and `more` as arrays."""
+        masks = [reduced.mask for reduced in outputs.by_predictor.values()]
+        arrays = iter(fetched([outputs.are_finite, *masks, *outputs.masks, *more]))
+        for each, are_finite in zip(self._passes, next(arrays).T, strict=True):
+            if not are_finite.all():
                 cause = f"its output for {name} is NaN or infinite."
                 fix = "Check the weights and that case's intensities; on a GPU, try --device cpu."
                 raise InputError(self._members[each.member].checkpoint, cause, fix)
-        return outputs
+        labels = {
+            predictor: Crop(postprocessed(next(arrays).T, self._steps), scans.foreground.origin)
+            for predictor in outputs.by_predictor
+        }
+        return labels, pairwise_dice([next(arrays).T for _ in outputs.masks], self.task), arrays
 
-    def _labels(self, reduced: Reduced, scans: CroppedScans) -> Crop:
-        labels = postprocessed(reduced.mask.cpu().numpy().T, self._steps)
-        return Crop(labels, scans.foreground.origin)
-
-    def _with_maps(self, labels: Crop, maps: Sequence[torch.Tensor]) -> Prediction:
-        """Fetch maps from the device. They start where the labels do."""
-        kinds = (zip(self.task.regions, kind.cpu().numpy(), strict=True) for kind in maps)
-        crops = ({r: map_crop(each.T, labels.origin) for r, each in kind} for kind in kinds)
-        return Prediction(labels, *crops)
-
-    def _member_dice(self, outputs: _Outputs) -> dict[str, list[float]]:
-        return pairwise_dice([mask.cpu().numpy().T for mask in outputs.masks], self.task)
+    def _crops(self, maps: Sequence[Array], labels: Crop) -> list[dict[str, Crop]]:
+        """Each kind of map by region. They start where the labels do."""
+        kinds = (zip(self.task.regions, kind, strict=True) for kind in maps)
+        return [{r: map_crop(each.T, labels.origin) for r, each in kind} for kind in kinds]
 
     def _with_enough_memory(
         self, runner: Runner, sample: Callable[[torch.device], ScanTensors]
@@ -189,15 +207,20 @@ class Engine:
             each: torch.empty_like(scans.air, dtype=torch.uint8)
             for each in self._plan[primary(self._plan)]
         }
-        finite = []
-        for each, logits in zip(self._passes, runner.logits(scans, self._passes), strict=True):
+        finite, done, depth = [], dict.fromkeys(self._passes, 0), len(scans.air)
+        turns = itertools.cycle(self._passes)
+        for logits in runner.logits(scans, self._passes):
+            each = next(turns)
             # A sum is finite only if all its terms are, and the answer is read after the wait.
             finite.append(logits.sum().isfinite())
-            for output in in_slabs(logits, heads):
+            for output in in_slabs(logits, heads, done[each], depth):
                 if each in masks and len(masks) > 1:
                     masks[each][output.slab] = output.mask
                 for name in (name for name, passes in self._plan.items() if each in passes):
                     reductions[name].add(output)
+            done[each] += logits.shape[1]
+            del logits, output  # Or they would stay while the next pass runs.
+        assert set(done.values()) == {depth}
         results = {name: each.result for name, each in reductions.items()}
         compared = list(masks.values()) if len(masks) > 1 else []
-        return _Outputs(results, compared, torch.stack(finite))
+        return _Outputs(results, compared, torch.stack(finite).view(-1, len(self._passes)))

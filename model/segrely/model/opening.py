@@ -23,6 +23,7 @@ from segrely.model.nnunet.network import dropping
 from segrely.model.nnunet.passes import Pass, central_tile, plan_passes, tiled_logits
 from segrely.model.nnunet.postprocessing import shared_steps
 from segrely.model.nnunet.preprocessing import Preprocessing, ScanTensors
+from segrely.model.nnunet.slabs import PassInput, do_slabs_pay, in_head_order, in_turns
 from segrely.model.nnunet.stock import StockRunner, load_stock_members
 from segrely.model.resident import ResidentEngine  # Device path.
 from segrely.schemas.parameters import RunOptions
@@ -68,24 +69,36 @@ class Replica:
         return self.device if self._all_fits else _CPU
 
     def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
-        """For each pass, (head, k, j, i) on the crop. `scans` lie at `home`."""
+        """For each slab along k, each pass's (head, k, j, i) on the crop."""
         crop = scans.crop
         if self._left_gpu:
             torch.set_num_threads(usable_cpus())
         by_member = [member.preprocessing.for_grid(crop.grid) for member in self._members]
         inputs = {steps: steps.network_input(scans) for steps in set(by_member)}
         foregrounds: dict[Preprocessing, torch.Tensor] = {}
-        for each in passes:
-            member, steps = self._members[each.member], by_member[each.member]
-            data = inputs[steps]
-            if each.gains_and_shifts:
-                if steps not in foregrounds:
-                    foregrounds[steps] = steps.resampled_foreground(scans)
-                data = steps.with_intensities(data, foregrounds[steps], each.gains_and_shifts)
+
+        def input_of(each: Pass) -> torch.Tensor:
+            data = inputs[steps := by_member[each.member]]
+            if not each.gains_and_shifts:
+                return data
+            if steps not in foregrounds:
+                foregrounds[steps] = steps.resampled_foreground(scans)
+            return steps.with_intensities(data, foregrounds[steps], each.gains_and_shifts)
+
+        used = [(self._members[each.member], by_member[each.member]) for each in passes]
+        if do_slabs_pay([PassInput(member, steps, inputs[steps]) for member, steps in used], crop):
+            for number in sorted({each.member for each in passes}):
+                # A variant is checked on the first tile that it meets, and a corner may be all air.
+                middle = central_tile(inputs[by_member[number]], self._members[number].patch_size)
+                self._tiled(Pass(number), middle[0])
+            given = {p: PassInput(*own, input_of(p)) for p, own in zip(passes, used, strict=True)}
+            yield from in_turns(given, crop, self._tiled)
+            return
+        for each, (member, steps) in zip(passes, used, strict=True):
             with dropping(each.dropout_seed):
-                logits = self._tiled(each, data)
-            in_order = torch.stack([logits[head] for head in member.head_order])
-            yield steps.restore(in_order, crop.foreground.values.shape, crop.grid.spacing_mm)
+                logits = in_head_order(self._tiled(each, input_of(each)), member)
+            yield steps.restore(logits, crop.foreground.values.shape, crop.grid.spacing_mm)
+            del logits  # Or they would stay while the next pass runs.
 
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""

@@ -19,6 +19,7 @@ from segrely.core.image.probability_codes import NEVER, map_crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import Task
+from segrely.model.device.copies import Fetching, fetched, in_step, own_stream, sent
 from segrely.model.device.reduction import Reduced
 from segrely.model.engine import Engine, Runner
 from segrely.model.nnunet.preprocessing import ScanTensors
@@ -87,18 +88,25 @@ def _region_totals(
     box: Box,
     plan: ScoringPlan,
     tables: Sequence[torch.Tensor],
-) -> RegionTotals:
-    """Count what a region's scores need. Maps, mask and marks are (k, j, i) in `box`."""
+) -> Fetching[RegionTotals]:
+    """Count what a region's scores need. Maps, mask and marks are (k, j, i) in `box`.
+
+    `nonzero`, `unique`, `bincount` and indexing by a mask would each wait for the device. So the
+    sizes of results are fetched first.
+    """
     bits, (filter_steps, *summed) = _bits(maps[0]).view(-1), tables
     cells = filter_steps.index_select(0, bits).view(marks.shape) * 8
     is_true = _has(marks, Mark.TRUE)
     for factor, chosen in ((1, is_true), (2, is_predicted), (4, _has(marks, Mark.FOREGROUND))):
         cells.add_(chosen, alpha=factor)
-    filtered = torch.bincount(cells.view(-1), minlength=8 * (int(plan.filter_steps.max()) + 1))
-
+    filtered = _counts(cells, 8 * (int(plan.filter_steps.max()) + 1))
+    by_level = _by_level(bits, is_predicted, is_true)
     near = _dilated(maps[0] >= 0, plan.dilation)
     relevant = near | _has(marks, Mark.NEAR_TRUE)
-    places = relevant.view(-1).nonzero()[:, 0]
+    del bits, cells, is_true  # All regions wait here together.
+    size, by_step, level_counts = yield [relevant.sum(), filtered, by_level]
+
+    places = _places(relevant.view(-1), size)
     signals = [each.take(places) for each in maps]
     own, is_near = marks.take(places), near.take(places)
     wrong = (signals[0] >= 0) != _has(own, Mark.TRUE)
@@ -106,28 +114,53 @@ def _region_totals(
     counted = own % int(Mark.WRONG) + wrong * int(Mark.WRONG) + is_near * int(Mark.NEAR_PREDICTION)
     keys = [signal.long() * COUNTED_MARKS + counted for signal in signals]
 
-    sampled = None
     if plan.voxels is not None and len(places) > plan.voxels:
         drawn = random_stream(plan.seed, "voxels").choice(len(places), plan.voxels, replace=False)
-        sampled = [_histogram(each[torch.from_numpy(drawn).to(each.device)]) for each in keys]
-    by_level = _by_level(bits, is_predicted, is_true)
-    counts = [_histogram(each) for each in keys], sampled, filtered.cpu().numpy(), by_level
+        chosen = sent(torch.from_numpy(drawn), places.device)
+        keys += [each.take(chosen) for each in keys]
+    works = [_histogram(each) for each in keys]
+
+    dense = []
+    if plan.has_units:
+        summands = (table.take(_bits(s).long()) for table, s in zip(summed, signals, strict=False))
+        rows = torch.stack([torch.ones_like(places), wrong.long(), *summands])
+        by_domain = rows, rows * is_near
+        works += [_by_run(places, each, marks.shape[2]) for each in by_domain]
+        patches = [_by_patch(places, each, box, plan.patch_voxels) for each in by_domain]
+        dense = [relevant.byte() + near, *patches]
+    sizes = yield [is_last.sum() for is_last, _ in works]
+
+    totals = [
+        torch.index_select(columns, 1, _places(is_last, size))
+        for (is_last, columns), size in zip(works, sizes, strict=True)
+    ]
+    arrays = yield [*totals, *dense]
+    # The last row names a group, and the others are running sums.
+    sums = [np.vstack([np.diff(each[:-1], prepend=0), each[-1:]]) for each in arrays[: len(works)]]
+    histograms = [each[::-1] for each in sums[: len(keys)]]
+    found = histograms[: len(maps)], histograms[len(maps) :] or None, by_step, level_counts
     if not plan.has_units:
-        return RegionTotals(*counts, None, (), ())
-
-    summands = (table.take(_bits(s).long()) for table, s in zip(summed, signals, strict=False))
-    rows = torch.stack([torch.ones_like(places), wrong.long(), *summands])
-    by_domain = (places, rows), (places[is_near], rows[:, is_near])
-    domains = Crop.at(box, (relevant.byte() + near).cpu().numpy().T)
-    patches = [_by_patch(*each, box, plan.patch_voxels) for each in by_domain]
-    runs = [_by_run(*each, marks.shape[2]) for each in by_domain]
-    return RegionTotals(*counts, domains, patches, runs)
+        return RegionTotals(*found, None, (), ())
+    domains, *by_patch = arrays[len(works) :]
+    by_patch = [each[:, each[0] > 0] for each in by_patch]
+    return RegionTotals(*found, Crop.at(box, domains.T), by_patch, sums[len(keys) :])
 
 
-def _by_level(bits: torch.Tensor, is_predicted: torch.Tensor, is_true: torch.Tensor) -> Array:
+def _places(chosen: torch.Tensor, count: Array) -> torch.Tensor:
+    return torch.nonzero_static(chosen, size=int(count))[:, 0]
+
+
+def _counts(cells: torch.Tensor, length: int) -> torch.Tensor:
+    """`bincount`, without its waits for the least and the largest value."""
+    return torch.histc(cells.double(), length, -0.5, length - 0.5).long()
+
+
+def _by_level(
+    bits: torch.Tensor, is_predicted: torch.Tensor, is_true: torch.Tensor
+) -> torch.Tensor:
     kinds = (_dilated(is_predicted, BAND_DILATION).byte() + is_predicted) * 2 + is_true
     cells = _levels_on(bits.device).index_select(0, bits).add_(kinds.reshape(-1), alpha=LEVELS)
-    return torch.bincount(cells, minlength=math.prod(COUNTS_SHAPE)).view(COUNTS_SHAPE).cpu().numpy()
+    return _counts(cells, math.prod(COUNTS_SHAPE)).view(COUNTS_SHAPE)
 
 
 @cache
@@ -153,26 +186,32 @@ def _dilated(mask: torch.Tensor, passes: int) -> torch.Tensor:
     return mask
 
 
-def _histogram(keys: torch.Tensor) -> Array:
-    return torch.stack(torch.unique(keys, return_counts=True)).cpu().numpy()
+def _histogram(keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sort the keys. Give where each group of equal ones ends, and the running count and key."""
+    keys = keys.sort().values
+    is_last = keys.roll(-1) != keys
+    is_last[-1:].fill_(True)
+    return is_last, torch.stack([torch.arange(1, len(keys) + 1, device=keys.device), keys])
 
 
-def _by_patch(places: torch.Tensor, rows: torch.Tensor, box: Box, size: int) -> Array:
+def _by_patch(places: torch.Tensor, rows: torch.Tensor, box: Box, size: int) -> torch.Tensor:
     """Sum the rows by patch. Patches tile the whole image from its first voxel."""
     patch, count = torch.zeros_like(places), 1
     for span in box:
         length, offset = span.stop - span.start, span.start % size
         patch += (places % length + offset) // size * count
         places, count = places // length, count * ((length + offset) // size + 1)
-    sums = rows.new_zeros((len(rows), count)).index_add_(1, patch, rows)
-    return sums[:, sums[0] > 0].cpu().numpy()
+    return rows.new_zeros((len(rows), count)).index_add_(1, patch, rows)
 
 
-def _by_run(places: torch.Tensor, rows: torch.Tensor, row_length: int) -> Array:
-    is_last = (places % row_length == row_length - 1) | (places.roll(-1) != places + 1)
-    totals = rows.cumsum(dim=1)[:, is_last]
-    sums = totals.diff(dim=1, prepend=rows.new_zeros((len(rows), 1)))
-    return torch.cat([sums, places[is_last][None]]).cpu().numpy()
+def _by_run(
+    places: torch.Tensor, rows: torch.Tensor, row_length: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give where each run ends, and the running sums and place. Columns of 0 are in no run."""
+    is_counted = rows[0] > 0
+    goes_on = (places.roll(-1) == places + 1) & is_counted.roll(-1)
+    is_last = is_counted & ((places % row_length == row_length - 1) | ~goes_on)
+    return is_last, torch.cat([rows.cumsum(dim=1), places[None]])
 
 
 class _ResidentCase:
@@ -195,16 +234,17 @@ class _ResidentCase:
         if corruption.kind == CLEAN.kind:
             return self._scans, None
         draw = self._draw if corruption.draw is None else torch.tensor(corruption.draw)
-        self._draw = draw.to(device)
+        self._draw = sent(draw, device)
         return corrupted(self._scans, self._floors, corruption, self._draw)
 
     def totals(
         self, reduced: Reduced, pruned: Crop | None, box: Box, task: Task
     ) -> dict[str, RegionTotals]:
         """Each region's totals of a sample in `box`. `pruned` is any post-processed mask."""
-        labels = reduced.mask if pruned is None else torch.tensor(pruned.values.T).to(reduced.mask)
-        self._marks = {region: each.to(labels.device) for region, each in self._marks.items()}
-        self._tables = tables = [each.to(labels.device) for each in self._tables]
+        device = reduced.mask.device
+        labels = reduced.mask if pruned is None else sent(torch.tensor(pruned.values.T), device)
+        self._marks = {region: sent(each, device) for region, each in self._marks.items()}
+        self._tables = tables = [sent(each, device) for each in self._tables]
         within = relative(box, [span.start for span in self._box])
 
         def widened_with(fill: int, crop: torch.Tensor) -> torch.Tensor:
@@ -212,12 +252,12 @@ class _ResidentCase:
             whole[within[::-1]] = crop
             return whole
 
-        labels, totals = widened_with(0, labels), {}
+        labels, works = widened_with(0, labels), []
         for number, (region, marks) in enumerate(self._marks.items()):
             maps = [widened_with(NEVER, kind[number]) for kind in reduced.maps]
             mask = reduce(torch.logical_or, (labels == each for each in task.region_labels[region]))
-            totals[region] = _region_totals(maps, mask, marks, self._box, self._plan, tables)
-        return totals
+            works.append(_region_totals(maps, mask, marks, self._box, self._plan, tables))
+        return dict(zip(self._marks, in_step(works), strict=True))
 
 
 class ResidentEngine(Engine):
@@ -251,11 +291,13 @@ class ResidentEngine(Engine):
             scans, change = case.sample(sample, device)
             return scans
 
-        outputs, results = self._run(on, name, case.runner), dict[str, Totalled]()
+        outputs, results = self._run(on, case.runner), dict[str, Totalled]()
         crop = case.crop if isinstance(sample, DeviceCorruption) else sample
-        with self.times("totals"), torch.inference_mode():
+        with self.times("totals"), torch.inference_mode(), own_stream(outputs.device):
+            more = [] if change is None else [change]
+            masks, member_dice, changes = self._fetch(outputs, crop, name, more)
             for predictor, reduced in outputs.by_predictor.items():
-                labels = self._labels(reduced, crop)
+                labels = masks[predictor]
                 pruned = labels if self._steps else None
                 try:
                     totals = case.totals(reduced, pruned, crop.foreground.box, self.task)
@@ -264,8 +306,7 @@ class ResidentEngine(Engine):
                     totals = case.totals(on_host, pruned, crop.foreground.box, self.task)
                 results[predictor] = labels.trimmed(), totals
             self._last[key] = outputs.by_predictor[primary(results)], crop.foreground
-            member_dice = self._member_dice(outputs)
-        return results, member_dice, None if change is None else round(float(change), 6)
+        return results, member_dice, next((round(float(each), 6) for each in changes), None)
 
     def maps_at(self, key: int, index: int) -> Prediction:
         """One axial slice of the maps of the last sample's primary predictor."""
@@ -273,12 +314,16 @@ class ResidentEngine(Engine):
         i, j, k = foreground.origin
         depth = min(max(index - k, 0), foreground.values.shape[2] - 1)
         labels = Crop(np.zeros((1, 1, 1), np.uint8), (i, j, k + depth))
-        return self._with_maps(labels, [each[:, depth : depth + 1] for each in reduced.maps])
+        with own_stream(reduced.mask.device):
+            maps = fetched([each[:, depth : depth + 1] for each in reduced.maps])
+        return Prediction(labels, *self._crops(maps, labels))
 
     def least_sure(self, key: int) -> Crop:
         """The log-odds of each voxel's least sure region in those maps, made negative."""
         reduced, foreground = self._last[key]
-        return map_crop(reduced.maps[0].abs().amin(0).neg_().cpu().numpy().T, foreground.origin)
+        with own_stream(reduced.mask.device):
+            (least,) = fetched([reduced.maps[0].abs().amin(0).neg_()])
+        return map_crop(least.T, foreground.origin)
 
     def drop(self, key: int) -> None:
         """Free the memory of a case."""

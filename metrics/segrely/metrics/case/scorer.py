@@ -82,7 +82,7 @@ def score_sample(
     population: str,
     foreground: Crop | None,
 ) -> dict[str, _RegionScores]:
-    """Compute every metric of each region; NaN where a map that it needs is lacking.
+    """Compute every metric of the regions of `references`; NaN where a needed map is lacking.
 
     In place of a prediction, give the status that says why there is none.
     """
@@ -92,7 +92,7 @@ def score_sample(
     else:
         first = next(iter(references.values()))
         frame = first.image_shape, first.spacing_mm
-        masks = region_masks(prediction.labels, *frame, study.task, first.ignored)
+        masks = region_masks(prediction.labels, *frame, study.task, first.ignored, references)
     scores = {}
     for region, true in references.items():
         values = dict.fromkeys((*METRICS, "relevant_voxels"), math.nan)
@@ -140,6 +140,14 @@ def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
     return {name: maps[region] for name, maps in kinds.items() if maps}
 
 
+def _at_hand(prediction: Prediction | str, region: str) -> Prediction | str:
+    """The prediction with one region's maps alone, which may have to be unpacked or read."""
+    if isinstance(prediction, str) or not prediction.probabilities:
+        return prediction
+    kinds = (kind and {region: kind[region]} for kind in prediction.maps)
+    return Prediction(prediction.labels, *kinds)
+
+
 class CaseScorer:
     """Scores a case. Give it the samples one at a time, the clean one first, then take `result`."""
 
@@ -178,46 +186,65 @@ class CaseScorer:
     def add(self, sample: PredictedSample) -> SampleStatistics:
         """Score a sample, and return its statistics: those of all would fill the memory."""
         condition, pictured = sample.condition.name, primary(sample.predictions)
-        self._strengths[condition], statistics = sample.strength, {}
+        self._strengths[condition], statistics = sample.strength, SampleStatistics()
         for predictor, prediction in sample.predictions.items():
-            with self._times("scoring"):
-                by_region = score_sample(
-                    self._true,
-                    prediction,
-                    self._study,
-                    population=self._info.population,
-                    foreground=self._truth.annotated_foreground,
-                )
-                if sample.condition == CLEAN and self._has_leaderboard:
-                    self._add_leaderboard(predictor, by_region)
+            if isinstance(prediction, Prediction):
+                with self._times("scoring"):
+                    prediction = replace(prediction, labels=prediction.labels.trimmed())
+            counts: list[Array] | None = [] if predictor == pictured else None
+            # One at a time, since a region's maps and masks may each fill the image.
+            by_region = {
+                region: self._add_region(sample, predictor, prediction, region, statistics, counts)
+                for region in self._true
+            }
             if predictor == pictured:
                 with self._times("viewer"):
                     self._add_pictures(sample, predictor, by_region)
                 with self._times("calibration"):
-                    counts = [
-                        _voxel_counts(self._true[region], scored.predicted, prediction, region)
-                        for region, scored in by_region.items()
-                    ]
                     self.voxel_counts = np.array(counts)
                     self._add_stability(condition, prediction)
-            for region, scored in by_region.items():
-                values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
-                if predictor == pictured and values["predicted_volume_mm3"]:
-                    values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
-                cell = predictor, region
-                if scored.relevant and self._study.decisions != NONE:
-                    with self._times("decisions"):
-                        varied = prediction if sample.condition == CLEAN else None
-                        statistics[cell] = self._statistics(scored.relevant, region, varied)
-                    values |= self._captures(statistics[cell])
-                if isinstance(prediction, str):
-                    # It counts as sure and wrong in each, since a real one could weigh as much.
-                    scored.bin_totals[0, -1] = self._truth.voxels_at_stake
-                    statistics[cell] = {(MISSING,): np.array(self._truth.voxels_at_stake)}
-                self._rows.append(Row(condition, predictor, region, values["status"]))
-                bins = scored.bin_totals[:, records.FIRST_BIN :].ravel()
-                self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
         return statistics
+
+    def _add_region(
+        self,
+        sample: PredictedSample,
+        predictor: str,
+        prediction: Prediction | str,
+        region: str,
+        statistics: SampleStatistics,
+        counts: list[Array] | None,
+    ) -> dict[str, Any]:
+        """Add a region's row and `statistics`, and give its scores. `counts` are the primary's."""
+        true, is_clean, cell = self._true[region], sample.condition == CLEAN, (predictor, region)
+        with self._times("scoring"):
+            scored = score_sample(
+                {region: true},
+                prediction := _at_hand(prediction, region),
+                self._study,
+                population=self._info.population,
+                foreground=self._truth.annotated_foreground,
+            )[region]
+            if is_clean and self._has_leaderboard:
+                self._add_leaderboard(predictor, region, scored.predicted)
+        values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
+        if counts is not None:
+            with self._times("calibration"):
+                counts.append(_voxel_counts(true, scored.predicted, prediction, region))
+            if values["predicted_volume_mm3"]:
+                values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
+        if scored.relevant and self._study.decisions != NONE:
+            with self._times("decisions"):
+                varied = prediction if is_clean else None
+                statistics[cell] = self._statistics(scored.relevant, region, varied)
+            values |= self._captures(statistics[cell])
+        if isinstance(prediction, str):
+            # It counts as sure and wrong in each, since a real one could weigh as much.
+            scored.bin_totals[0, -1] = self._truth.voxels_at_stake
+            statistics[cell] = {(MISSING,): np.array(self._truth.voxels_at_stake)}
+        self._rows.append(Row(sample.condition.name, predictor, region, values["status"]))
+        bins = scored.bin_totals[:, records.FIRST_BIN :].ravel()
+        self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
+        return scored.values
 
     def result(self) -> CaseResult:
         """Give the scores of all samples so far."""
@@ -287,27 +314,25 @@ class CaseScorer:
             overlaps = region_overlaps(self._clean_labels, labels, spacing_mm, task)
             self._stability[condition] = [dice for dice, _ in overlaps.values()]
 
-    def _add_leaderboard(self, predictor: str, by_region: dict[str, _RegionScores]) -> None:
-        population, task = self._info.population, self._study.task
-        for region, true in self._true.items():
-            predicted = by_region[region].predicted
-            scores = averageable_scores(true, predicted, records.LEADERBOARD, population, task)
-            scores = by_voxels_alone(scores) if true.ignored else scores
-            numbers = [scores[name] for name in records.LEADERBOARD_NUMBERS]
-            self._leaderboard.append(records.LeaderboardRow(predictor, region, numbers))
+    def _add_leaderboard(self, predictor: str, region: str, predicted: RegionMask | str) -> None:
+        true, population, task = self._true[region], self._info.population, self._study.task
+        scores = averageable_scores(true, predicted, records.LEADERBOARD, population, task)
+        scores = by_voxels_alone(scores) if true.ignored else scores
+        numbers = [scores[name] for name in records.LEADERBOARD_NUMBERS]
+        self._leaderboard.append(records.LeaderboardRow(predictor, region, numbers))
 
     def _add_pictures(
-        self, sample: PredictedSample, predictor: str, by_region: dict[str, _RegionScores]
+        self, sample: PredictedSample, predictor: str, by_region: dict[str, dict[str, Any]]
     ) -> None:
         condition, truth = sample.condition.name, self._truth
         prediction = sample.predictions[predictor]
-        dice = {r: float(np.nan_to_num(s.values["dice"], nan=1.0)) for r, s in by_region.items()}
+        dice = {r: float(np.nan_to_num(s["dice"], nan=1.0)) for r, s in by_region.items()}
         if self._study.convention == PLAIN:
-            present = [r for r, s in by_region.items() if s.values["status"] != "both_empty"]
+            present = [r for r, s in by_region.items() if s["status"] != "both_empty"]
             dice = {region: dice[region] for region in present} or dice
         if sample.condition == CLEAN:
             self._clean_dice = dice
-        region_dice = [scored.values["dice"] for scored in by_region.values()]
+        region_dice = [scores["dice"] for scores in by_region.values()]
         add_frame = partial(self.viewer_case.add, predictor=predictor, region_dice=region_dice)
         if isinstance(prediction, str):
             add_frame(condition, None, 0.0)
@@ -317,7 +342,7 @@ class CaseScorer:
         if sample.condition == CLEAN:
             predicted = prediction.labels.within(truth.reference.box)
             self._overlaps = label_overlaps(truth.reference.values, predicted, self._study.task)
-        uncertainties = [scored.values["uncertainty"] for scored in by_region.values()]
+        uncertainties = [scores["uncertainty"] for scores in by_region.values()]
         known = [each for each in uncertainties if each >= 0]
         add_frame(condition, prediction, fmean(dice.values()), fmean(known or [math.nan]))
         names = self._info.case, condition, predictor

@@ -1,6 +1,7 @@
 """One region's mask and a pair of them, with the work that several scores share."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
@@ -87,10 +88,11 @@ def region_masks(
     spacing_mm: Spacing,
     task: Task,
     ignored: Crop | None = None,
+    only: Collection[str] = (),
 ) -> dict[str, RegionMask]:
-    """Each region's mask in a label map, less the ignored voxels."""
+    """Each region's mask in a label map, or those of `only`, less the ignored voxels."""
     labels = annotated(labels, ignored).trimmed()
-    masks = ((r, Crop(task.mask(labels.values, r), labels.origin)) for r in task.regions)
+    masks = ((r, Crop(task.mask(labels.values, r), labels.origin)) for r in only or task.regions)
     return {region: RegionMask(mask, image_shape, spacing_mm, ignored) for region, mask in masks}
 
 

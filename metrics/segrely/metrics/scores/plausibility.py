@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 
 from segrely.core.errors import listed
 from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.many_maps import OnDemand
 from segrely.core.image.probability_codes import stored_threshold
 from segrely.core.image.volume import Array, Mask
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA, WHOLE_TUMOUR
@@ -50,17 +52,17 @@ def contradictions(
 
     The last value says that no post-processing could explain it either.
     """
-    masks = {region: task.mask(labels, region) for region in task.regions}
+    masks = OnDemand({region: partial(task.mask, labels, region) for region in task.regions})
     # An argmax of n classes leaves its region a probability from 1/n.
     least = 0.8 / max(len(task.labels) + 1, 4)
     for region, probability in probabilities.items():
-        count, share = _at_odds(masks[region], probability, least)
+        count, share = _at_odds(mask := masks[region], probability, least)
         if share <= _TOLERATED_SHARE:
             continue
         cause = f"it contradicts the mask in {share:.0%} of the region's voxels"
         is_large = count * voxel_mm3 > _TOLERATED_MM3
-        others = [r for r in masks if masks[r].any() and _fits(masks[r], probability, least)]
-        turns = [name for name, own in _turned(probability) if _fits(masks[region], own, least)]
+        others = [r for r, own in masks.items() if own.any() and _fits(own, probability, least)]
+        turns = [name for name, own in _turned(probability) if _fits(mask, own, least)]
         is_whole = task.is_brats and region == WHOLE_TUMOUR
         if turns:
             yield region, (f"{cause}, but fits it {turns[0]}.", _KEEP_AXES), True
@@ -238,8 +240,8 @@ def misnested(maps: Mapping[str, Array], voxel_mm3: float, task: Task) -> bool:
     """
     for inner, outer in itertools.permutations(maps, 2):
         if set(task.region_labels[inner]) < set(task.region_labels[outer]):
-            inside = maps[inner] > stored_threshold(0.8, maps[inner])
-            lacking = maps[outer][inside] < stored_threshold(0.2, maps[outer])
+            small, large = maps[inner], maps[outer]
+            lacking = large[small > stored_threshold(0.8, small)] < stored_threshold(0.2, large)
             if lacking.sum() > max(_TOLERATED_MM3 / voxel_mm3, lacking.size / 4):
                 return True
     return False

@@ -1,5 +1,6 @@
 """Reducing passes to a predictor's mask and maps, one at a time and where they were computed."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -7,7 +8,9 @@ from functools import cache, cached_property
 import torch
 
 from segrely.core.image import probability_codes
+from segrely.core.image.many_maps import PackedMaps, are_too_many
 from segrely.core.image.probability_codes import OF_PROBABILITIES, OF_SPREADS, Rounding
+from segrely.model.device.copies import fetched
 from segrely.model.nnunet.heads import Heads
 
 # In sure background, as most of a map is, two rows that differ by under a step share their mean.
@@ -17,13 +20,15 @@ _FAINT_BELOW = -5.25
 _TINY = 1e-300
 # So many values of all heads stay in a CPU's cache through the dozens of steps that they take.
 _VALUES_AT_ONCE = 2**19
+# Those steps hold seven times their slab, but on a GPU each costs a launch.
+_SLABS_ON_A_GPU = 8
 
 
 class PassOutput:
     """A slab of one pass's logits. What follows from them is computed once, and not changed."""
 
     def __init__(self, logits: torch.Tensor, heads: Heads, slab: slice) -> None:
-        self.logits, self._heads, self.slab = logits[:, slab], heads, slab
+        self.logits, self._heads, self.slab = logits, heads, slab
 
     @cached_property
     def sides(self) -> torch.Tensor:
@@ -41,11 +46,16 @@ class PassOutput:
         return self._heads.mask(self.sides)
 
 
-def in_slabs(logits: torch.Tensor, heads: Heads) -> Iterator[PassOutput]:
-    """Cut a pass's logits into slabs that fit a CPU's cache. A GPU takes them whole."""
-    depth = logits.shape[1]
-    step = depth if logits.is_cuda else max(_VALUES_AT_ONCE // logits[:, 0].numel(), 1)
-    return (PassOutput(logits, heads, slice(at, at + step)) for at in range(0, depth, step))
+def in_slabs(
+    logits: torch.Tensor, heads: Heads, start: int = 0, depth: int = 0
+) -> Iterator[PassOutput]:
+    """Cut a pass's logits into slabs. They may be the planes from `start` on, of `depth` in all."""
+    step = max(_VALUES_AT_ONCE // logits[:, 0].numel(), 1)
+    if logits.is_cuda:
+        step = max(step, math.ceil((depth or logits.shape[1]) / _SLABS_ON_A_GPU))
+    for at in range(0, logits.shape[1], step):
+        slab = logits[:, at : at + step]
+        yield PassOutput(slab, heads, slice(start + at, start + at + slab.shape[1]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +63,9 @@ class Reduced:
     """A predictor's mask, and its maps in `Prediction`'s order: (region, k, j, i), as stored."""
 
     mask: torch.Tensor
+    # Those that are too many to hold are packed on the host instead.
     maps: tuple[torch.Tensor, ...]
+    packed: tuple[PackedMaps, ...] = ()
 
 
 class Reduction:
@@ -66,11 +78,15 @@ class Reduction:
         self._of_logits, self._information = of_logits, information
         self._open: dict[int, _Sums] = {}
         shape, kinds = (len(heads.task.regions), *air.shape), 1 if passes == 1 else 2 + information
-        maps = (air.new_empty(shape, dtype=torch.int16) for _ in range(kinds))
-        self.result = Reduced(torch.empty_like(air, dtype=torch.uint8), tuple(maps))
+        mask = torch.empty_like(air, dtype=torch.uint8)
+        if are_too_many(shape[0], air.shape):
+            self.result = Reduced(mask, (), tuple(PackedMaps(shape) for _ in range(kinds)))
+        else:
+            maps = (air.new_empty(shape, dtype=torch.int16) for _ in range(kinds))
+            self.result = Reduced(mask, tuple(maps))
 
     def add(self, output: PassOutput) -> None:
-        """Add one pass's slab. That slab of `result` is filled once its last pass is in."""
+        """Add one pass's next slab. That slab of `result` is filled once its last pass is in."""
         if self._passes == 1:
             self._store(output.slab, output.mask, output.regions, output.sides)
             return
@@ -97,8 +113,8 @@ class Reduction:
         if sums.entropy is not None:
             information = _entropy(sums.mean).sub_(sums.entropy.div_(self._passes))
             spreads.append(information.clamp_(0, 1).sqrt_().float())
-        for stored, spread in zip(self.result.maps[1:], spreads, strict=True):
-            stored[:, slab] = stored_log_odds(spread, 1 - spread, self._air[slab], OF_SPREADS)
+        for kind, spread in enumerate(spreads, start=1):
+            self._keep(kind, slab, stored_log_odds(spread, 1 - spread, self._air[slab], OF_SPREADS))
         sides, regions = sums.heads.div_(self._passes), sums.mean
         if self._of_logits:
             regions = self._heads.inside(sides := self._heads.sides(sides))
@@ -109,7 +125,13 @@ class Reduction:
     ) -> None:
         self.result.mask[slab] = mask
         outside, air = self._heads.outside(sides), self._air[slab]
-        self.result.maps[0][:, slab] = stored_log_odds(regions, outside, air, OF_PROBABILITIES)
+        self._keep(0, slab, stored_log_odds(regions, outside, air, OF_PROBABILITIES))
+
+    def _keep(self, kind: int, slab: slice, stored: torch.Tensor) -> None:
+        if self.result.packed:
+            self.result.packed[kind].append(*fetched([stored]))
+        else:
+            self.result.maps[kind][:, slab] = stored
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -123,7 +123,43 @@ def tiled_logits(
         logit_sum[:, *tile] += logits * weights
         weight_sum[tile] += weights
     assert logit_sum is not None
-    return (logit_sum / weight_sum)[:, *original]
+    return logit_sum.div_(weight_sum)[:, *original]
+
+
+def tiled_planes(
+    logits_of: Network, data: torch.Tensor, patch_size: tuple[int, ...], axis: int, is_turned: bool
+) -> Iterator[torch.Tensor]:
+    """`tiled_logits` plane by plane along `axis`, from its end if it `is_turned`.
+
+    `logits_of` takes one tile, and not a batch. Only the planes of one layer of tiles are held.
+    """
+    padded, original = pad_to_patch(data, patch_size)
+    spans = [
+        [slice(at, at + size) for at in tile_starts(length, size)]
+        for length, size in zip(padded.shape[1:], patch_size, strict=True)
+    ]
+    layers, inside = spans.pop(axis)[:: -1 if is_turned else 1], list(original)
+    kept, weights = inside.pop(axis), _tile_weights(patch_size, data.device)
+    weight_sum = padded.new_zeros(padded.shape[1:])
+    sums: dict[int, torch.Tensor] = {}
+
+    def add(layer: slice, across: tuple[slice, ...]) -> None:
+        tile = (*across[:axis], layer, *across[axis:])
+        weighted = logits_of(padded[:, *tile]) * weights
+        weight_sum[tile] += weights
+        for at, plane in enumerate(weighted.unbind(axis + 1), layer.start):
+            if at not in sums:
+                sums[at] = plane.new_zeros((len(plane), *weight_sum.select(axis, at).shape))
+            sums[at][:, *across].add_(plane)
+
+    for layer, following in itertools.pairwise([*layers, slice(0, 0)]):
+        for across in itertools.product(*spans):
+            add(layer, across)
+        for at in sorted(sums.keys() - range(following.start, following.stop), reverse=is_turned):
+            if kept.start <= at < kept.stop:
+                yield sums.pop(at).div_(weight_sum.select(axis, at))[:, *inside]
+            else:
+                del sums[at]
 
 
 def central_tile(data: torch.Tensor, patch_size: tuple[int, ...]) -> torch.Tensor:

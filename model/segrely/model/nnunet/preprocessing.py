@@ -1,7 +1,7 @@
 """From scans to a network's input, and from its output back to the scans' voxels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -27,22 +27,55 @@ class Resampling:
     separate_z_anisotropy_threshold: float = 3
 
     def apply(
-        self, data: torch.Tensor, shape: tuple[int, ...], spacing: Spacing, new_spacing: Spacing
+        self,
+        data: torch.Tensor,
+        shape: tuple[int, ...],
+        spacing: Spacing,
+        new_spacing: Spacing,
+        part: "_Part | None" = None,
     ) -> torch.Tensor:
-        """Resample (channel, z, y, x) to `shape`."""
-        if tuple(data.shape[1:]) == shape:
+        """Resample (channel, z, y, x) to `shape`, or the planes that make a `part` of that."""
+        old_shape = list(data.shape[1:])
+        if part:
+            old_shape[part.axis] = part.old_length
+        if tuple(old_shape) == shape:
             return data
+
+        def along(data: torch.Tensor, axis: int, order: int) -> torch.Tensor:
+            if old_shape[axis] == shape[axis]:
+                return data
+            weights = _weights_on(data.device, old_shape[axis], shape[axis], order)
+            if part and part.axis == axis:
+                weights = weights[part.planes, part.sources]
+            return _along(data, axis, weights, order)
+
         coarse = self._coarse_axis(spacing, new_spacing)
         fine = [axis for axis in range(3) if axis != coarse]
         source = data
         # The last axis is the slowest, so it is done where the data are smallest.
-        for axis in fine[:: -1 if math.prod(shape) > data[0].numel() else 1]:
-            data = _along(data, axis, shape[axis], self.order)
+        for axis in fine[:: -1 if math.prod(shape) > math.prod(old_shape) else 1]:
+            data = along(data, axis, self.order)
         if self.order > 1:
             # Splines overshoot. nnU-Net clips each volume, or each slice of a thick-slice one.
             dims = [axis + 1 for axis in fine]
             data = data.clamp(source.amin(dims, keepdim=True), source.amax(dims, keepdim=True))
-        return data if coarse is None else _along(data, coarse, shape[coarse], self.order_z)
+        return data if coarse is None else along(data, coarse, self.order_z)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a voxel depends on its neighbours alone, so that parts can be made apart."""
+        return max(self.order, self.order_z) <= 1
+
+    def part(
+        self, axis: int, planes: slice, lengths: tuple[int, int], spacings: tuple[Spacing, Spacing]
+    ) -> "_Part":
+        """Find the sources of some planes. `lengths` of the axis and `spacings` are (old, new)."""
+        if lengths[0] == lengths[1]:
+            return _Part(axis, planes, planes, lengths[0])
+        order = self.order_z if axis == self._coarse_axis(*spacings) else self.order
+        weights = _weights_on(torch.device("cpu"), *lengths, order).numpy()
+        first, last = np.flatnonzero(weights[planes].any(axis=0))[[0, -1]].tolist()
+        return _Part(axis, planes, slice(first, last + 1), lengths[0])
 
     def _coarse_axis(self, spacing: Spacing, new_spacing: Spacing) -> int | None:
         if self.force_separate_z is None:
@@ -56,17 +89,23 @@ class Resampling:
         return steps.index(max(steps)) if steps.count(max(steps)) == 1 else None
 
 
-def _along(data: torch.Tensor, axis: int, length: int, order: int) -> torch.Tensor:
-    old_length = data.shape[axis + 1]
-    if old_length == length:
-        return data
-    weights = _weights_on(data.device, old_length, length, order)
+@dataclass(frozen=True)
+class _Part:
+    """Some planes of a resampled volume, and the planes of the old one that they are made of."""
+
+    axis: int
+    planes: slice
+    sources: slice
+    old_length: int
+
+
+def _along(data: torch.Tensor, axis: int, weights: torch.Tensor, order: int) -> torch.Tensor:
     if axis == 2:
         return data @ weights.T
     rows = data.flatten(axis + 2)
     if order == 1 and axis == 0 and not data.is_cuda:
         # Each plane is made of two, so nearly all of a matrix product would be with zeros.
-        resampled = rows.new_empty((len(rows), length, rows.shape[2]))
+        resampled = rows.new_empty((len(rows), len(weights), rows.shape[2]))
         for plane, shares in enumerate(weights.numpy()):
             first, last = np.flatnonzero(shares)[[0, -1]]
             torch.lerp(
@@ -209,15 +248,50 @@ class Preprocessing:
         changed = [each * gain + shift for each, (gain, shift) in zip(data, changes, strict=True)]
         return torch.where(inside, torch.stack(changed), data)
 
+    @property
+    def depth_axis(self) -> tuple[int, bool]:
+        """The network's axis that runs along k, and whether it runs the other way."""
+        return self.axis_order.index(2), 2 in self.flipped
+
     def restore(
-        self, logits: torch.Tensor, shape: tuple[int, ...], spacing_mm: Spacing
+        self,
+        logits: torch.Tensor,
+        shape: tuple[int, ...],
+        spacing_mm: Spacing,
+        part: _Part | None = None,
     ) -> torch.Tensor:
         """Logits on the crop of `shape`, with its axes reversed: (head, k, j, i) in LPS order."""
         shape = tuple(shape[axis] for axis in self.axis_order)
         spacing = self._in_network_order(spacing_mm)
-        logits = self.output_resampling.apply(logits, shape, self.spacing_mm, spacing)
+        logits = self.output_resampling.apply(logits, shape, self.spacing_mm, spacing, part)
         logits = logits.permute(0, *(1 + self.axis_order.index(axis) for axis in (2, 1, 0)))
         return self._flipped(logits).contiguous()
+
+    def restore_slabs(
+        self,
+        planes: Iterator[torch.Tensor],
+        count: int,
+        shape: tuple[int, ...],
+        spacing_mm: Spacing,
+        step: int,
+    ) -> Iterator[torch.Tensor]:
+        """`restore` in slabs of `step` along k, from the network's `count` planes in k's order."""
+        (axis, is_turned), depth = self.depth_axis, shape[2]
+        spacings = self.spacing_mm, self._in_network_order(spacing_mm)
+        places = iter(range(count)[:: -1 if is_turned else 1])
+        held: dict[int, torch.Tensor] = {}
+        for start in range(0, depth, step):
+            stop = min(start + step, depth)
+            wanted = slice(depth - stop, depth - start) if is_turned else slice(start, stop)
+            part = self.output_resampling.part(axis, wanted, (count, depth), spacings)
+            sources = range(count)[part.sources]
+            held = {at: held[at] for at in sources if at in held}
+            while any(at not in held for at in sources):
+                held[next(places)] = next(planes)
+            # No name holds a slab, or it would stay while the other passes take their turns.
+            yield self.restore(
+                torch.stack([held[at] for at in sources], axis + 1), shape, spacing_mm, part
+            )
 
     def to_network_axes(self, channels: torch.Tensor) -> torch.Tensor:
         """Turn (channel, k, j, i) in LPS order to the network's axes."""

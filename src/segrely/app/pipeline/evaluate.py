@@ -15,8 +15,10 @@ from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, cases_to_scor
 from segrely.app.scoring import mask_pairs
 from segrely.core.cases.case_files import is_sample_name
 from segrely.core.errors import InputError
+from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid, read_shape
-from segrely.core.image.volume import Grid
+from segrely.core.image.many_maps import OnDemand
+from segrely.core.image.volume import Array, Grid
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resuming import Origin, Resumable, fingerprint
@@ -163,9 +165,13 @@ def read_consistent(
     found = folder.read(sample, grid, reference)
     if folder.inference and folder.inference.postprocessed:
         return found
+
+    def on_grid(crops: Mapping[str, Crop], region: str) -> Array:
+        return crops[region].on_grid(grid.shape)
+
     for predictor, prediction in (found or {}).items():
         probabilities = prediction.maps.probabilities
-        maps = {region: each.on_grid(grid.shape) for region, each in probabilities.items()}
+        maps = OnDemand({each: partial(on_grid, probabilities, each) for each in probabilities})
         labels, voxel_mm3 = prediction.labels.on_grid(grid.shape), math.prod(grid.spacing_mm)
         for region, fault, is_certain in contradictions(labels, maps, voxel_mm3, folder.task):
             path = folder.map_path(predictor, sample, PROBABILITY, region)

@@ -25,6 +25,7 @@ from segrely.app.pipeline.training_cases import Batch, in_shards, members_of, pl
 from segrely.app.scoring.mask_pairs import require_fitting_labels, require_millimetres
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.errors import InputError
+from segrely.core.image.many_maps import are_too_many
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resuming import Resumable
@@ -179,7 +180,8 @@ class _Sampler:
     def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> _Samples:
         """The case under each of the study's conditions, with its predictions."""
         corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
-        if self._keeps_cases and not case.reference.ignored:  # Device path.
+        fits = not are_too_many(len(self._study.regions), case.crop.foreground.values.shape)
+        if self._keeps_cases and fits and not case.reference.ignored:  # Device path.
             return self._on_device(corrupter, case, name, plan)
         return self._on_host(corrupter, name)
 
