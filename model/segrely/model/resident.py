@@ -147,7 +147,9 @@ def _region_totals(
 
 
 def _places(chosen: torch.Tensor, count: Array) -> torch.Tensor:
-    return torch.nonzero_static(chosen, size=int(count))[:, 0]
+    """`nonzero` of a vector, without its wait for the count."""
+    ranks = torch.arange(1, int(count) + 1, device=chosen.device)
+    return torch.searchsorted(chosen.cumsum(0), ranks)
 
 
 def _counts(cells: torch.Tensor, length: int) -> torch.Tensor:

@@ -34,7 +34,8 @@ def own_stream(device: torch.device) -> Iterator[None]:
         # stream on which another thread captures a graph.
         stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
         setattr(_streams, str(device), stream)
-    with torch.cuda.stream(stream):
+    # The card is selected first, or leaving the stream would open a context on card 0.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         try:
             yield
         finally:
