@@ -86,7 +86,7 @@ def run(*words: object, most_gb: float) -> tuple[float, float]:
         if (peak := max(peak, gb_of_tree(process.pid))) > most_gb:
             process.kill()
             sys.exit(f"{words[0]} was stopped at {peak:.1f} GB")
-        time.sleep(0.25)
+        time.sleep(0.5)
     _, status, usage = ended
     if status:
         sys.exit(f"{words[0]} failed")

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -13,6 +13,8 @@ from segrely.core.errors import InputError
 from segrely.core.image import probability_codes
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.many_maps import PackedMaps, are_too_many
+from segrely.core.image.probability_codes import map_crop
 from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.task import Task, pairwise_dice
@@ -26,6 +28,7 @@ _SUM_TOLERANCE, _ROUNDING = 0.01, 1e-6
 # With more, summing all others for each region would take time in the square of their number.
 _FEW_HEADS = 8
 _FEW_VALUES = 100
+_VALUES_IN_A_SLAB = 2**24
 
 
 class AdaptedModel:
@@ -69,20 +72,45 @@ class AdaptedModel:
         with self._times("postprocessing"):
             if not self._may_repeat:
                 self._may_repeat = _are_shown_to_differ(outputs, name)
-            masks = [_mask(output, task) for output in outputs]
-            regions, rests = map(
-                np.stack, zip(*(_regions(each, task) for each in outputs), strict=True)
-            )
-            stored = partial(_stored, task, self._log_odds)
-            predictions = {SINGLE: Prediction(Crop(masks[0]), stored(regions[0], rests[0]))}
+            are_softmax = [_is_softmax(output, task) for output in outputs]
+            masks = [_mask(*each, task) for each in zip(outputs, are_softmax, strict=True)]
+            maps = self._maps(outputs, are_softmax)
+            predictions = {SINGLE: Prediction(Crop(masks[0]), maps[0])}
             if len(outputs) > 1:
-                predictions[ENSEMBLE] = Prediction(
-                    Crop(_mask(np.mean(outputs, axis=0), task)),
-                    stored(regions.mean(axis=0), rests.mean(axis=0)),
-                    stored(regions.std(axis=0)),
-                    stored(np.sqrt(_mutual_information(regions))) if self._information else None,
-                )
+                mean = sum(outputs[1:], outputs[0])
+                mean /= len(outputs)
+                mask = _mask(mean, _is_softmax(mean, task), task)
+                predictions[ENSEMBLE] = Prediction(Crop(mask), *maps[1:])
             return SampleOutput(predictions, pairwise_dice(masks, task))
+
+    def _maps(
+        self, outputs: Sequence[Array], are_softmax: Sequence[bool]
+    ) -> list[Mapping[str, Crop]]:
+        """The maps of `_stored_maps` by region. Many large ones are made in slabs, and packed."""
+        regions, shape = self._task.regions, outputs[0].shape[1:]
+        if not are_too_many(len(regions), shape):
+            whole = (
+                map(np.asfortranarray, each) for each in self._stored_maps(outputs, are_softmax)
+            )
+            return [dict(zip(regions, map(map_crop, each), strict=True)) for each in whole]
+        step, packed = max(_VALUES_IN_A_SLAB // outputs[0][..., 0].size, 1), list[PackedMaps]()
+        for at in range(0, shape[2], step):
+            slabs = self._stored_maps([each[..., at : at + step] for each in outputs], are_softmax)
+            packed = packed or [PackedMaps((len(regions), *shape[::-1])) for _ in slabs]
+            for own, slab in zip(packed, slabs, strict=True):
+                own.append(slab.transpose(0, 3, 2, 1))
+        return [each.crops(regions, (0, 0, 0)) for each in packed]
+
+    def _stored_maps(self, outputs: Sequence[Array], are_softmax: Sequence[bool]) -> list[Array]:
+        """The first member's probabilities, and then each kind of the ensemble's maps."""
+        sides = (_regions(*each, self._task) for each in zip(outputs, are_softmax, strict=True))
+        regions, rests = map(np.stack, zip(*sides, strict=True))
+        stored = partial(_stored, self._log_odds)
+        maps = [stored(regions[0], rests[0])]
+        if len(outputs) > 1:
+            maps += [stored(regions.mean(axis=0), rests.mean(axis=0)), stored(regions.std(axis=0))]
+            maps += [stored(np.sqrt(_mutual_information(regions)))] if self._information else []
+        return maps
 
 
 def _are_shown_to_differ(outputs: Sequence[Array], name: str) -> bool:
@@ -119,7 +147,8 @@ def _checked(
     if not may_be_regions and not _is_softmax(output, task):
         cause = "its classes do not add up to 1 in every voxel."
         raise InputError(source, cause, "Return a softmax, with background 1 outside a crop.")
-    return output.astype(np.float32, copy=False).clip(0, 1)
+    output = output.astype(np.float32, copy=False)
+    return output.clip(0, 1, out=output)
 
 
 def _is_softmax(heads: Array, task: Task) -> bool:
@@ -128,9 +157,9 @@ def _is_softmax(heads: Array, task: Task) -> bool:
     return has_classes and np.abs(heads.sum(axis=0) - 1).max() <= _SUM_TOLERANCE
 
 
-def _regions(heads: Array, task: Task) -> tuple[Array, Array]:
+def _regions(heads: Array, is_softmax: bool, task: Task) -> tuple[Array, Array]:
     """The probability of each region, and that of all else."""
-    if not _is_softmax(heads, task):
+    if not is_softmax:
         return heads, 1 - heads
     inside = [np.isin([0, *task.labels], labels) for labels in task.region_labels.values()]
     regions = np.stack([heads[chosen].sum(axis=0) for chosen in inside])
@@ -139,9 +168,9 @@ def _regions(heads: Array, task: Task) -> tuple[Array, Array]:
     return regions.clip(max=1), np.stack([heads[~chosen].sum(axis=0) for chosen in inside])
 
 
-def _mask(heads: Array, task: Task) -> Array:
+def _mask(heads: Array, is_softmax: bool, task: Task) -> Array:
     """Label by nnU-Net's rules: the argmax of classes, or regions painted smaller over larger."""
-    if _is_softmax(heads, task):
+    if is_softmax:
         return np.asfortranarray(np.take([0, *task.labels], heads.argmax(axis=0)), np.uint8)
     labels = np.zeros(heads.shape[1:], np.uint8, order="F")
     for region, label in task.painted.items():
@@ -159,13 +188,10 @@ def _mutual_information(members: Array) -> Array:
     return information.clip(0, 1)
 
 
-def _stored(task: Task, log_odds: bool, maps: Array, rests: Array | None = None) -> dict[str, Crop]:
+def _stored(log_odds: bool, maps: Array, rests: Array | None = None) -> Array:
     """Encode maps as files store them. Probabilities come with their `rests`, spreads without."""
     rounding = probability_codes.OF_SPREADS if rests is None else probability_codes.OF_PROBABILITIES
     if log_odds:
-        stored = probability_codes.as_log_odds(maps, 1 - maps if rests is None else rests, rounding)
-    else:
-        steps = maps.astype(np.float64) * probability_codes.FRACTION_STEPS
-        stored = np.rint(steps).astype(np.uint16)
-    crops = (probability_codes.map_crop(np.asfortranarray(each)) for each in stored)
-    return dict(zip(task.regions, crops, strict=True))
+        return probability_codes.as_log_odds(maps, 1 - maps if rests is None else rests, rounding)
+    steps = maps.astype(np.float64) * probability_codes.FRACTION_STEPS
+    return np.asarray(np.rint(steps).astype(np.uint16))

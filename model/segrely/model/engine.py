@@ -66,7 +66,7 @@ class _Outputs:
     by_predictor: Mapping[str, Reduced]
     # Of each pass behind the primary predictor.
     masks: Sequence[torch.Tensor]
-    # For each slab, and each pass.
+    # For each pass.
     are_finite: torch.Tensor
 
     @property
@@ -161,8 +161,8 @@ class Engine:
         """After one wait: each predictor's labels, the members' Dice, and `more` as arrays."""
         masks = [reduced.mask for reduced in outputs.by_predictor.values()]
         arrays = iter(fetched([outputs.are_finite, *masks, *outputs.masks, *more]))
-        for each, are_finite in zip(self._passes, next(arrays).T, strict=True):
-            if not are_finite.all():
+        for each, is_finite in zip(self._passes, next(arrays), strict=True):
+            if not is_finite:
                 cause = f"its output for {name} is NaN or infinite."
                 fix = "Check the weights and that case's intensities; on a GPU, try --device cpu."
                 raise InputError(self._members[each.member].checkpoint, cause, fix)
@@ -207,12 +207,12 @@ class Engine:
             each: torch.empty_like(scans.air, dtype=torch.uint8)
             for each in self._plan[primary(self._plan)]
         }
-        finite, done, depth = [], dict.fromkeys(self._passes, 0), len(scans.air)
-        turns = itertools.cycle(self._passes)
+        done, depth = dict.fromkeys(self._passes, 0), len(scans.air)
+        turns, finite = itertools.cycle(enumerate(self._passes)), scans.air.new_ones(len(done))
         for logits in runner.logits(scans, self._passes):
-            each = next(turns)
+            number, each = next(turns)
             # A sum is finite only if all its terms are, and the answer is read after the wait.
-            finite.append(logits.sum().isfinite())
+            finite[number].logical_and_(logits.sum().isfinite())
             for output in in_slabs(logits, heads, done[each], depth):
                 if each in masks and len(masks) > 1:
                     masks[each][output.slab] = output.mask
@@ -223,4 +223,4 @@ class Engine:
         assert set(done.values()) == {depth}
         results = {name: each.result for name, each in reductions.items()}
         compared = list(masks.values()) if len(masks) > 1 else []
-        return _Outputs(results, compared, torch.stack(finite).view(-1, len(self._passes)))
+        return _Outputs(results, compared, finite)

@@ -4,6 +4,7 @@ A region's box would not do. Calibration and the viewer read every voxel of ever
 """
 
 import math
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
@@ -43,24 +44,36 @@ class OnDemand(Mapping[str, Value]):
 
 
 class PackedMaps:
-    """Stored log-odds of the shape (region, k, j, i), packed without loss as their slabs come."""
+    """Maps of 16 bits and the shape (region, k, j, i), packed without loss as their slabs come."""
 
     def __init__(self, shape: Sequence[int]) -> None:
-        self._shape = tuple(shape[1:])
-        self._slabs: list[list[Array]] = [[] for _ in range(shape[0])]
+        self._shape, self._type = tuple(shape[1:]), ""
+        # For each slab, its regions one after the other, and where each starts and the last ends.
+        self._slabs: list[Array] = []
+        self._starts = np.zeros((shape[1], shape[0] + 1), np.int64)
 
     def append(self, slab: Array) -> None:
         """Add the next planes along k of all regions."""
-        for slabs, planes in zip(self._slabs, slab, strict=True):
-            packed = isal_zlib.compress(np.ascontiguousarray(planes).data, 1)
-            slabs.append(np.frombuffer(packed, np.uint8))
+        # Rounding leaves most low bytes 0. Kept apart, they take almost no room.
+        apart = (planes.ravel().view(np.uint8).reshape(-1, 2).T.copy() for planes in slab)
+        parts, self._type = [isal_zlib.compress(each.data, 1) for each in apart], slab.dtype.name
+        self._starts[len(self._slabs), 1:] = np.cumsum(list(map(len, parts)))
+        # In the heap, small lasting pieces would split the room that each slab frees for the next.
+        memory = mmap.mmap(-1, sum(map(len, parts)), access=mmap.ACCESS_COPY)
+        memory.write(b"".join(parts))
+        self._slabs.append(np.frombuffer(memory, np.uint8))
 
     def crops(self, regions: Sequence[str], origin: tuple[int, ...]) -> Mapping[str, Crop]:
         """Each region's map."""
-        by_region = zip(regions, self._slabs, strict=True)
-        return OnDemand({r: partial(_unpacked, own, self._shape, origin) for r, own in by_region})
+        return OnDemand({r: partial(self._unpacked, n, origin) for n, r in enumerate(regions)})
 
-
-def _unpacked(slabs: Sequence[Array], shape: tuple[int, ...], origin: tuple[int, ...]) -> Crop:
-    whole = b"".join(isal_zlib.decompress(slab.data) for slab in slabs)
-    return map_crop(np.frombuffer(whole, np.int16).reshape(shape).T, origin)
+    def _unpacked(self, number: int, origin: tuple[int, ...]) -> Crop:
+        pairs, at = np.empty((math.prod(self._shape), 2), np.uint8), 0
+        for slab, (start, stop) in zip(
+            self._slabs, self._starts[:, number : number + 2], strict=False
+        ):
+            unpacked = isal_zlib.decompress(slab[start:stop].data)
+            first, second = np.frombuffer(unpacked, np.uint8).reshape(2, -1)
+            own, at = pairs[at : at + first.size], at + first.size
+            own[:, 0], own[:, 1] = first, second
+        return map_crop(pairs.view(self._type).reshape(self._shape).T, origin)
