@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from segrely.core.image.volume import Array
@@ -14,8 +15,6 @@ Outcome = TypeVar("Outcome")
 # Work that yields the tensors which it needs on the host, and is sent them as arrays.
 Fetching = Generator[Sequence[torch.Tensor], list[Array], Outcome]
 
-# Joining a larger tensor to others would cost more memory than its own copy costs time.
-_MOST_JOINED_BYTES = 2**23
 _streams = threading.local()
 
 
@@ -50,23 +49,15 @@ def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def fetched(tensors: Sequence[torch.Tensor]) -> list[Array]:
-    """Tensors of one device as arrays, after one wait. Small ones of a type share one copy."""
-    if not (tensors and tensors[0].is_cuda):
-        return [tensor.numpy() for tensor in tensors]
-    groups: dict[object, list[int]] = defaultdict(list)
-    for number, tensor in enumerate(tensors):
-        groups[number if tensor.nbytes > _MOST_JOINED_BYTES else tensor.dtype].append(number)
-    copies: dict[int, torch.Tensor] = {}
-    for numbers in groups.values():
-        flat = [tensors[number].reshape(-1) for number in numbers]
-        joined = (torch.cat(flat) if flat[1:] else flat[0]).to("cpu", non_blocking=True)
-        copies |= zip(numbers, torch.split(joined, [len(each) for each in flat]), strict=True)
-    _wait(tensors[0].device)
-    return [copies[n].numpy().reshape(tensor.shape) for n, tensor in enumerate(tensors)]
+    """Tensors of one device as arrays, after one wait."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if tensors and tensors[0].is_cuda:
+        _wait(tensors[0].device)
+    return [copy.numpy() for copy in copies]
 
 
 def in_step(works: Sequence[Fetching[Outcome]]) -> list[Outcome]:
-    """Run works side by side, so that they share each wait."""
+    """Run works side by side, so that they share each wait and its copies."""
     outcomes: dict[int, Outcome] = {}
     answers: dict[int, Any] = dict.fromkeys(range(len(works)))
     while answers:
@@ -76,9 +67,22 @@ def in_step(works: Sequence[Fetching[Outcome]]) -> list[Outcome]:
                 asked[number] = works[number].send(answer)
             except StopIteration as end:
                 outcomes[number] = end.value
-        arrays = iter(fetched([tensor for own in asked.values() for tensor in own]))
+        arrays = iter(_fetched_together([tensor for own in asked.values() for tensor in own]))
         answers = {number: [next(arrays) for _ in own] for number, own in asked.items()}
     return [outcomes[number] for number in range(len(works))]
+
+
+def _fetched_together(tensors: Sequence[torch.Tensor]) -> list[Array]:
+    """`fetched`, with one copy for each data type."""
+    by_type: dict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
+    for tensor in tensors:
+        by_type[tensor.dtype].append(tensor.reshape(-1))
+    joined = fetched([torch.cat(own) for own in by_type.values()])
+    parts = {
+        dtype: iter(np.split(array, np.cumsum([len(each) for each in own])))
+        for (dtype, own), array in zip(by_type.items(), joined, strict=True)
+    }
+    return [next(parts[tensor.dtype]).reshape(tensor.shape) for tensor in tensors]
 
 
 def _wait(device: torch.device) -> None:
