@@ -71,7 +71,7 @@ class Replica:
     def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
         """For each slab along k, each pass's (head, k, j, i) on the crop."""
         crop = scans.crop
-        if self._left_gpu or self.home != self.device:  # The host then resamples and sums.
+        if self._left_gpu:
             torch.set_num_threads(usable_cpus())
         by_member = [member.preprocessing.for_grid(crop.grid) for member in self._members]
         inputs = {steps: steps.network_input(scans) for steps in set(by_member)}
