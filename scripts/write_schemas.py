@@ -234,9 +234,10 @@ def schema_of_record(kind: type[Record]) -> dict[str, Any]:
     if kind is AdapterParameters:
         del schema["additionalProperties"]
     elif kind is not PrepReport:
-        has_two = kind.LATER or kind is ProvenanceFile
-        version = one_of(1, 2) if has_two else {"const": FORMAT_VERSION}
-        version = one_of(1, 2, 3) if kind in (Manifest, PreparationFile) else version
+        version = one_of(1, 2) if kind.LATER else {"const": FORMAT_VERSION}
+        version = (
+            one_of(1, 2, 3) if kind in (Manifest, PreparationFile, ProvenanceFile) else version
+        )
         schema["properties"] = {"format_version": version} | schema["properties"]
         if not kind.IS_USER_WRITTEN:
             schema["required"].insert(0, "format_version")

@@ -1,5 +1,5 @@
 # Written by scripts/write_cube_configs.py.
-format_version: 1
+format_version: 2
 predictors:
 - single
 - ensemble
@@ -7,7 +7,7 @@ seed: 0
 mutual_information: false
 mirroring: false
 average: probabilities
-variant: eager
+variant: auto
 masks_only: false
 pred_scheme: null
 max_cpu_hours: 2.0

@@ -15,7 +15,7 @@ from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.model.device import devices
-from segrely.model.device.variants import CheckedNetwork, eager, mixed_precision
+from segrely.model.device.variants import CheckedNetwork, Shared, default_variant
 from segrely.model.engine import Engine, Runner
 from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints, unpacked
 from segrely.model.nnunet.members import Identity, Member, load_members
@@ -26,7 +26,7 @@ from segrely.model.nnunet.preprocessing import Preprocessing, ScanTensors
 from segrely.model.nnunet.stock import StockRunner, load_stock_members
 from segrely.model.resident import ResidentEngine  # Device path.
 from segrely.schemas.parameters import RunOptions
-from segrely.schemas.predictions.records import EAGER, LOGITS
+from segrely.schemas.predictions.records import AUTO, EAGER, FLOAT32, LOGITS, VARIANTS
 from segrely.schemas.predictors import DROPOUT, TTA, PredictorSettings, kind_of
 
 _CPU = torch.device("cpu")
@@ -49,9 +49,12 @@ class Replica:
         self._left_gpu, self._all_fits = False, True
         originals = [member.network for member in members]
         self._networks = originals if device == _CPU else list(map(copy.deepcopy, originals))
-        self._fast: list[CheckedNetwork] = []
+        self._checked = self._to_check(
+            [default_variant(each, device) if variant == AUTO else variant for each in originals]
+        )
         try:
-            self._fast = [CheckedNetwork(each.to(device), variant) for each in self._networks]
+            for network in self._networks:
+                network.to(device)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -60,7 +63,7 @@ class Replica:
     @property
     def variant(self) -> str:
         """The way in which the networks really run."""
-        return next((each.variant for each in self._fast if each.variant != EAGER), EAGER)
+        return max((each.variant for each in self._checked), key=VARIANTS.index)
 
     @property
     def home(self) -> torch.device:
@@ -90,7 +93,7 @@ class Replica:
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""
         if self._all_fits:
-            self._all_fits = False
+            self._all_fits, self._left_gpu = False, True
             log.warning(
                 "%s is out of memory. Going on more slowly, with one member and one tile on it.",
                 self.device,
@@ -103,28 +106,40 @@ class Replica:
             log.warning(
                 "%s is too small for one tile. Going on far more slowly on the CPU.", self.device
             )
-            self.device, self._left_gpu = _CPU, True
+            self.device = _CPU
         else:
             return False
-        self._fast.clear()
+        # A member that float16 is wrong for stays in float32.
+        exact = (self.device == _CPU or each.variant == FLOAT32 for each in self._checked)
+        self._checked = self._to_check([FLOAT32 if each else EAGER for each in exact])
         for network in self._networks:
             network.to(_CPU)
         torch.cuda.empty_cache()
         return True
 
+    def _to_check(self, variants: Sequence[str]) -> list[CheckedNetwork]:
+        shared, are_regions = Shared(), self._members[0].heads.are_regions
+        return [
+            CheckedNetwork(network, variant, are_regions=are_regions, shared=shared)
+            for network, variant in zip(self._networks, variants, strict=True)
+        ]
+
     def _tiled(self, each: Pass, data: torch.Tensor) -> torch.Tensor:
         network, patch_size = self._networks[each.member], self._members[each.member].patch_size
-        if self._all_fits and each.dropout_seed is None:
-            self._fast[each.member].choose(lambda: central_tile(data, patch_size))
-            return tiled_logits(self._fast[each.member], data, patch_size, each.flips)
+        is_visit = self.device != self.home
         try:
-            network.to(self.device)
-            run = eager(network) if each.dropout_seed is None else mixed_precision(network)
+            if is_visit:
+                network.to(self.device)
+            run = self._checked[each.member].choose(
+                lambda: central_tile(data, patch_size).to(self.device),
+                drops=each.dropout_seed is not None,
+            )
             return tiled_logits(
                 lambda tile: run(tile.to(self.device)).to(self.home), data, patch_size, each.flips
             )
         finally:
-            network.to(self.home)
+            if is_visit:
+                network.to(self.home)
 
 
 @contextmanager
@@ -194,6 +209,8 @@ def open_engine(
 def _require_stock_can(predictor_settings: PredictorSettings, run_options: RunOptions) -> None:
     beyond = [name for name in predictor_settings.predictors if kind_of(name) in (TTA, DROPOUT)]
     beyond += ["--average logits"] if run_options.average == LOGITS else []
-    beyond += [f"--variant {run_options.variant}"] if run_options.variant != EAGER else []
+    beyond += (
+        [f"--variant {run_options.variant}"] if run_options.variant not in (AUTO, EAGER) else []
+    )
     if beyond:
         raise InputError("--stock", f"it cannot run {beyond[0]}.", "Leave out one of the two.")

@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from annotated_types import Ge
 
 from segrely.core.errors import InputError
 from segrely.core.task.schemes import Scheme, parse_scheme
 from segrely.schemas.documents import read_record, read_settings
-from segrely.schemas.predictions.records import AVERAGES, EAGER, PROBABILITIES, VARIANTS
+from segrely.schemas.predictions.records import (
+    AUTO,
+    AVERAGES,
+    LATER_VARIANTS,
+    PROBABILITIES,
+    VARIANTS,
+)
 from segrely.schemas.predictors import PredictorSettings, in_order
 from segrely.schemas.records import Keywords, Record, SchemeName, one_of
 from segrely.schemas.study import Study, StudyFile, study_from_document, task_named_in
@@ -45,11 +51,11 @@ class RunOptions:
 
     mirroring: bool = False
     average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
-    variant: Annotated[str, one_of(*VARIANTS)] = EAGER
+    variant: Annotated[str, one_of(AUTO, *VARIANTS)] = AUTO
     allow: _Allowed = ()
 
     def __post_init__(self) -> None:
-        for name, choices in (("average", AVERAGES), ("variant", VARIANTS)):
+        for name, choices in (("average", AVERAGES), ("variant", (AUTO, *VARIANTS))):
             if getattr(self, name) not in choices:
                 cause = f"{getattr(self, name)!r} is unknown."
                 raise InputError(f"--{name}", cause, f"Give one of {', '.join(choices)}.")
@@ -65,6 +71,11 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
     pred_scheme: SchemeName = None
     # PyYAML, and so MedPerf, reads 1e-3 as a string.
     max_cpu_hours: Annotated[float, Ge(0), _NUMBER_OR_TEXT] = 2.0
+
+    def as_document(self) -> dict[str, Any]:
+        """The parameters, of version 2 also if their variant needs that."""
+        is_later = self.variant in LATER_VARIANTS
+        return super().as_document() | ({"format_version": 2} if is_later else {})
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from segrely.core.task.brats import BRATS
 from segrely.model import opening
 from segrely.model.device import devices
 from segrely.model.device.devices import choose_devices, repeatable_torch
-from segrely.model.device.variants import CheckedNetwork, lean_network, norm_in_torch
+from segrely.model.device.lean import lean_network, norm_in_torch
+from segrely.model.device.variants import CheckedNetwork
 from segrely.model.engine import Engine
 from segrely.model.gpu_check import RESENC_L, sampling_utilisation
 from segrely.model.nnunet.members import load_members
@@ -146,10 +147,13 @@ def test_a_variant_is_used_only_if_it_builds_and_is_accurate(
 ):
     (member,) = load_members([model], task=BRATS)
     monkeypatch.setattr(torch, "compile", compiler)
-    chosen, tile = CheckedNetwork(member.network, variant), trial_tile(member.patch_size)
+    chosen, tile = (
+        CheckedNetwork(member.network, variant, are_regions=True),
+        trial_tile(member.patch_size),
+    )
     with torch.inference_mode():
         torch.testing.assert_close(chosen(tile), member.network(tile), atol=1e-4, rtol=0)
-    assert chosen.variant == ("eager" if warning else variant)
+    assert chosen.variant == ("float32" if warning else variant)
     assert warning in caplog.text if warning else not caplog.records
 
 

@@ -139,7 +139,7 @@ class _OneDnnConv3d(nn.Conv3d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Convolve a batch."""
-        is_eager_cpu = input.device.type == "cpu" and not torch.compiler.is_compiling()
+        is_eager_cpu = input.device.type == "cpu" and not torch.compiler.is_dynamo_compiling()
         if not is_eager_cpu or isinstance(self.padding, str):
             return super().forward(input)
         return torch.mkldnn_convolution(
@@ -220,7 +220,8 @@ class _SeededDropout(nn.Dropout):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Drop values or channels, if this thread is within `dropping`."""
-        if torch.compiler.is_compiling() or (stream := _stream.get()) is None:
+        # `is_compiling` is one flag for all threads.
+        if torch.compiler.is_dynamo_compiling() or (stream := _stream.get()) is None:
             return input
         # A choice of channels is small enough to draw on the CPU, and so is equal on all devices.
         shape = (*input.shape[:2], 1, 1, 1) if self.drops_channels else input.shape

@@ -17,8 +17,11 @@ from segrely.schemas.records import Count, Record, Sha256, one_of
 MAX_MEMBERS = 100
 # What an ensemble averages.
 AVERAGES = PROBABILITIES, LOGITS = "probabilities", "logits"
-EAGER = "eager"
-VARIANTS = (EAGER, "lean", "graphs", "compiled", "compiled-channels-last")
+AUTO, FLOAT32, EAGER, BFLOAT16 = "auto", "float32", "eager", "bfloat16"
+# The ways to run a network, from the plainest on. `auto` asks for one of the first three.
+VARIANTS = (FLOAT32, EAGER, BFLOAT16, "lean", "graphs", "compiled", "compiled-channels-last")
+# A file that names one of these has a later format version.
+LATER_VARIANTS = (AUTO, FLOAT32, BFLOAT16)
 # Maps are summed in whole multiples of this: sums are exact in any order, and equal means tie.
 SUMMED_UNIT = 2.0**-32
 # At a site, a run's record holds the weights' hashes. What leaves holds a short check of them.
@@ -97,6 +100,11 @@ class Inference(Record):
     weight_hashes: Annotated[tuple[Sha256, ...], MaxLen(MAX_MEMBERS)] = ()
     # Whether the masks lost components that the probabilities still show.
     postprocessed: bool = False
+
+    def as_document(self) -> dict[str, Any]:
+        """The record as JSON, of version 3 only if its variant needs that."""
+        is_later = self.variant in LATER_VARIANTS
+        return super().as_document() | ({"format_version": 3} if is_later else {})
 
 
 class SampleRecord(TypedDict):

@@ -187,7 +187,7 @@ def audit(
     pred_scheme: str | None = None,
     mirroring: bool = False,
     average: str = "probabilities",
-    variant: str = "eager",
+    variant: str = "auto",
     stock: bool = False,
     allow: str | Sequence[str] = (),
     device: str = "auto",

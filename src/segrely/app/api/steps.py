@@ -82,7 +82,7 @@ def predict(
     pred_scheme: str | None = None,
     mirroring: bool = False,
     average: str = "probabilities",
-    variant: str = "eager",
+    variant: str = "auto",
     stock: bool = False,
     masks_only: bool = False,
     device: str = "auto",
@@ -109,8 +109,10 @@ def predict(
         Average each member over flips, at up to eight times the cost.
     average : {"probabilities", "logits"}
         What an ensemble averages.
-    variant : {"eager", "lean", "graphs", "compiled", "compiled-channels-last"}
-        How the network is run.
+    variant : str
+        How the network is run. On a CPU, `auto` takes `bfloat16` where that is faster, and
+        `float32` is the exact way. For a GPU there are also `eager`, which `auto` takes, `lean`,
+        `graphs`, `compiled` and `compiled-channels-last`.
     stock : bool
         Use nnU-Net's own predictor. It unpickles the checkpoints, which runs any code in them.
     masks_only : bool

@@ -136,7 +136,7 @@ def study(
     min_cases: int | None = None,
     mirroring: bool = False,
     average: str = "probabilities",
-    variant: str = "eager",
+    variant: str = "auto",
     stock: bool = False,
     device: str = "auto",
     labels: PathLike | None = None,

@@ -20,7 +20,7 @@ def build(
     min_cases: int | None = None,
     mirroring: bool = False,
     average: str = "probabilities",
-    variant: str = "eager",
+    variant: str = "auto",
     masks_only: bool = False,
     allow: str | Sequence[str] = (),
     max_cpu_hours: float = 2.0,

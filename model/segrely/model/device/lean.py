@@ -1,0 +1,106 @@
+"""A faster copy of a network: channels last, and each norm fused with what follows it."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from dynamic_network_architectures.building_blocks.residual import BasicBlockD
+from dynamic_network_architectures.building_blocks.simple_conv_blocks import ConvDropoutNormReLU
+from torch import nn
+from torch.nn import functional
+
+from segrely.model.device.cpu_layers import MapMemory, tune_layers
+from segrely.model.nnunet.passes import Network
+
+# Changes (row, voxel of a row, channel) in place. It takes the norm, what to add, and the slope
+# of the activation below 0, which is 1 for none.
+FusedNorm = Callable[[torch.Tensor, nn.InstanceNorm3d, torch.Tensor | None, float], None]
+_LAYOUT = torch.channels_last_3d
+# So many values stay in a core's cache from one step of a norm to the next.
+_VALUES_AT_ONCE = 2**17
+_ROWS_OF_A_GUESS = 64
+
+
+def lean_network(
+    network: nn.Module, dtype: torch.dtype, fused_norm: FusedNorm, memory: MapMemory | None = None
+) -> Network:
+    """Copy a network to run with feature maps of `dtype`. Norms keep their weights in float32."""
+    with torch.inference_mode(False):
+        lean = copy.deepcopy(network)
+        is_cuda = next(lean.parameters()).is_cuda
+        exact = [] if is_cuda else tune_layers(lean, dtype, memory or MapMemory())
+        for layer in lean.modules():
+            kept = layer in exact or isinstance(layer, nn.InstanceNorm3d | nn.BatchNorm3d)
+            for weight in layer.parameters(recurse=False):
+                layout = _LAYOUT if weight.ndim == 5 else torch.contiguous_format
+                weight.data = weight.to(torch.float32 if kept else dtype, memory_format=layout)
+
+    def run(block: Any, slope: float, input: Any, skip: torch.Tensor | None = None) -> torch.Tensor:
+        output: torch.Tensor = block.conv(input)
+        if hasattr(block, "dropout"):
+            output = block.dropout(output)
+        output = output.contiguous(memory_format=_LAYOUT)
+        added = None if skip is None else _rows(skip.contiguous(memory_format=_LAYOUT))
+        fused_norm(_rows(output), block.norm, added, slope)
+        return output
+
+    def run_residual(block: Any, slope: float, input: torch.Tensor) -> torch.Tensor:
+        return run(block.conv2, slope, block.conv1(input), block.skip(input))
+
+    for block in lean.modules():
+        if isinstance(block, ConvDropoutNormReLU) and (slope := _slope_of(block)) is not None:
+            block.forward = partial(run, block, slope)
+        elif (
+            isinstance(block, BasicBlockD)
+            and not (block.apply_se or block.apply_stochastic_depth)
+            and _slope_of(block.conv2) == 1
+            and isinstance(block.nonlin2, nn.LeakyReLU)
+        ):
+            block.forward = partial(run_residual, block, block.nonlin2.negative_slope)
+    return lambda tile: lean(tile.to(dtype, memory_format=_LAYOUT)).contiguous()
+
+
+def norm_in_torch(
+    rows: torch.Tensor, norm: nn.InstanceNorm3d, added: torch.Tensor | None, slope: float
+) -> None:
+    """A `FusedNorm` in float32. It works by rows, as a few channels would not fill a vector."""
+    length, flat = rows.shape[1], rows.flatten(1)
+    at_once = flat.numel() if rows.is_cuda else _VALUES_AT_ONCE * torch.get_num_threads()
+    parts = torch.split(flat, height := max(at_once // flat.shape[1], 1))
+    # Sums of squares lose their digits far from the mean, so they are taken around a guess of it.
+    guess = rows[:: len(rows) // _ROWS_OF_A_GUESS | 1].mean((0, 1), dtype=torch.float32)
+    centre, sums = guess.repeat(length), guess.new_zeros((2, flat.shape[1]), dtype=torch.float64)
+    for part in parts:
+        centred = part - centre
+        sums[0].add_(centred.sum(0))
+        sums[1].add_(centred.square_().sum(0))
+    offset, square = sums.view(2, length, -1).sum(1) / rows[..., 0].numel()
+    scale = norm.weight * ((square - offset.square()).clamp(min=0) + norm.eps).rsqrt()
+    shift = norm.bias - (guess + offset) * scale
+    scales, shifts = scale.float().repeat(length), shift.float().repeat(length)
+    for at, part in zip(itertools.count(0, height), parts):
+        values = part.float()
+        torch.addcmul(shifts, values, scales, out=values)
+        if added is not None:
+            values.add_(added[at : at + height].flatten(1))
+        if slope != 1:
+            functional.leaky_relu_(values, slope)
+        if values is not part:
+            part.copy_(values)
+
+
+def _rows(batch: torch.Tensor) -> torch.Tensor:
+    return batch[0].permute(1, 2, 3, 0).flatten(0, 1)
+
+
+def _slope_of(block: Any) -> float | None:
+    norm, activation = getattr(block, "norm", None), getattr(block, "nonlin", None)
+    if type(norm) is not nn.InstanceNorm3d or not norm.affine or norm.track_running_stats:
+        return None
+    if activation is None:
+        return 1
+    is_last = block.all_modules[-1] is activation
+    return activation.negative_slope if is_last and isinstance(activation, nn.LeakyReLU) else None
