@@ -122,7 +122,7 @@ def test_the_tuned_network_gives_the_plain_ones_logits(as_if_large, tile, change
         run(-tile)
         assert torch.equal(run(tile), first)
         assert (first - expected).abs().max() < 1e-4 * expected.std()
-        assert {40, 128} <= set(as_if_large)
+        assert min(as_if_large) < 128 == max(as_if_large)
         with bfloat16_processor():
             rough = lean_network(network, torch.bfloat16, norm_in_torch)(tile)
     assert rough.dtype == torch.float32
@@ -187,7 +187,8 @@ def test_the_variant_is_recorded_and_repeats(cohort, tmp_path):
             app.predict(cohort, models=model, out=tmp_path / name, device="cpu", **options)
         manifest = json.loads((tmp_path / name / "maps" / "manifest.json").read_text())
         assert manifest["format_version"] == 3
-        return manifest["variant"], manifest["samples"]
+        maps = sorted((tmp_path / name / "maps").rglob("*.nii.gz"))
+        return manifest["variant"], [path.read_bytes() for path in maps]
 
     default, exact = predicted("default", workers=2), predicted("exact", variant="float32")
     assert (default[0], exact[0]) == ("bfloat16", "float32")
