@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -35,6 +36,10 @@ _LOCK, _NEW_LOCK = "lock", "lock.new"
 
 # For an output folder that cannot be locked itself.
 _LOCK_FILE = ".segrely-lock"
+
+# File systems count time in steps of up to 2 s, so a younger file could change unseen.
+_SETTLED_SECONDS = 3
+_hashes: dict[tuple[object, ...], str] = {}
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -136,9 +141,15 @@ def require_plain_file(path: Path) -> None:
 
 
 def sha256_of(path: Path) -> str:
-    """The SHA-256 of a file's content, in hex."""
+    """The SHA-256 of a file's content, in hex. It is computed once while the file is unchanged."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        seen = os.fstat(file.fileno())
+        key = path, seen.st_dev, seen.st_ino, seen.st_size, seen.st_mtime_ns, seen.st_ctime_ns
+        is_settled = time.time() - seen.st_ctime > _SETTLED_SECONDS
+        digest = _hashes.get(key) or hashlib.file_digest(file, "sha256").hexdigest()
+    if is_settled:
+        _hashes[key] = digest
+    return digest
 
 
 def files_under(root: Path) -> Iterator[Path]:
