@@ -185,3 +185,19 @@ def test_an_exported_zip_gives_what_its_folder_does(cohort, tmp_path):
     for path, cause in ((exported, "cannot be unpacked"), (next(model.rglob("*.pth")), "holds no")):
         with pytest.raises(InputError, match=f"{path.name}: it {cause}"):
             our_prediction([path], cohort / "Phantom-00000")
+
+
+def test_loading_draws_no_weights_and_sets_them_all(tmp_path):
+    model, before = random_model(tmp_path), torch.get_rng_state()
+    (member,) = load_members([model], task=BRATS)
+    assert torch.equal(torch.get_rng_state(), before)
+    saved = torch.load(member.checkpoint, weights_only=False)["network_weights"]
+    torch.testing.assert_close(member.network.state_dict(), saved, rtol=0, atol=0)
+
+
+def test_members_that_differ_only_in_their_last_weights_are_an_ensemble(tmp_path):
+    models = [random_model(tmp_path / "a"), shutil.copytree(tmp_path / "a", tmp_path / "b")]
+    change_checkpoint(models[1], lambda saved: [*saved["network_weights"].values()][-1].add_(1))
+    assert len(load_members(models, task=BRATS)) == 2
+    with pytest.raises(InputError, match=r"same weights as the member \S+/a/"):
+        load_members([*models, models[0]], task=BRATS)

@@ -1,17 +1,18 @@
 """Loading the members of an ensemble from stock nnU-Net v2 results folders."""
 
-import hashlib
 import json
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, sha256_of
@@ -35,6 +36,8 @@ STOCK_TRAINER = (
     r"|noDataLoading))*"
 )
 
+Weights = Mapping[str, torch.Tensor]
+
 log = logging.getLogger(__name__)
 
 
@@ -51,8 +54,6 @@ class Identity:
     has_dropout: bool
     configuration: str
     postprocessing: Steps
-    # By `weights_digest`. Unlike the file's hash, it is the same for weights that were saved anew.
-    weights: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,19 +70,13 @@ def load_members(
 ) -> list[Member]:
     """Load and check an ensemble. `scheme` tells what label values mean, where names do not."""
     members = [_load_member(path, scheme, task, allow) for path in find_checkpoints(models)]
-    require_an_ensemble(members, allow)
+    require_an_ensemble(members, [member.network.state_dict() for member in members], allow)
     return members
 
 
-def weights_digest(weights: Mapping[str, torch.Tensor]) -> str:
-    """Hash weights in float16, so that a copy in half precision is still the same."""
-    digest = hashlib.sha256()
-    for tensor in weights.values():
-        digest.update(tensor.detach().half().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()
-
-
-def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> None:
+def require_an_ensemble(
+    members: Sequence[Identity], weights: Sequence[Weights], allow: Collection[str]
+) -> None:
     """Stop for members whose outputs cannot be averaged, or whose weights are the same."""
     for member in members[1:]:
         if member.heads != members[0].heads:
@@ -93,15 +88,22 @@ def require_an_ensemble(members: Sequence[Identity], allow: Collection[str]) -> 
             )
     if len(names := sorted({member.configuration for member in members})) > 1:
         log.warning("The ensemble joins the configurations %s.", " and ".join(names))
-    first: dict[str, Identity] = {}
-    for member in () if SAME_WEIGHTS in allow else members:
-        if (twin := first.setdefault(member.weights, member)) is not member:
+    for (twin, theirs), (member, own) in combinations(zip(members, weights, strict=True), 2):
+        if SAME_WEIGHTS not in allow and _are_same(own, theirs):
             raise InputError(
                 member.checkpoint,
                 f"it has the same weights as the member {twin.checkpoint}, so the ensemble's "
                 "disagreement would be understated.",
                 f"Give each member once. If you mean it, give --allow {SAME_WEIGHTS}.",
             )
+
+
+def _are_same(ours: Weights, theirs: Weights) -> bool:
+    """Compare in float16, so that a copy in half precision is still the same."""
+    return len(ours) == len(theirs) and all(
+        torch.equal(one.half(), other.half())
+        for one, other in zip(ours.values(), theirs.values(), strict=True)
+    )
 
 
 def read_dataset(
@@ -143,7 +145,8 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collectio
         if any(key.endswith(".running_mean") for key in checkpoint.weights):
             norm = {"norm_op": "torch.nn.BatchNorm3d"}
             architecture = architecture | {"arch_kwargs": architecture["arch_kwargs"] | norm}
-        module = network.build_network(architecture, len(channels), len(head_order), plans_path)
+        with _WithoutInitialValues():
+            module = network.build_network(architecture, len(channels), len(head_order), plans_path)
     try:
         module.load_state_dict(checkpoint.weights)
     except RuntimeError as error:
@@ -174,8 +177,18 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collectio
         head_order=head_order,
         configuration=checkpoint.configuration,
         postprocessing=read_postprocessing(folder, heads, head_order, allow),
-        weights=weights_digest(module.state_dict()),
     )
+
+
+class _WithoutInitialValues(TorchFunctionMode):
+    """Keeps this thread's new layers from drawing weights, all of which a checkpoint replaces."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (nn.init.kaiming_uniform_, nn.init.uniform_):
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 @contextmanager

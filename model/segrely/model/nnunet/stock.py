@@ -57,11 +57,11 @@ def load_stock_members(
         identity = path, sha256_of(path), heads, head_order, axes, False
         configuration = stages[path].configuration_manager.data_identifier.partition("_")[2]
         steps = members.read_postprocessing(path.parent.parent, heads, head_order, allow)
-        weights = members.weights_digest(stages[path].list_of_parameters[0])
-        own = configuration, steps, weights, channels, tuple(stages.values())
+        own = configuration, steps, channels, tuple(stages.values())
         loaded.append(StockMember(*identity, *own))
     loaded = [member for member in loaded if member.checkpoint.resolve() not in earlier_stages]
-    members.require_an_ensemble(loaded, allow)
+    weights = [member.stages[-1].list_of_parameters[0] for member in loaded]
+    members.require_an_ensemble(loaded, weights, allow)
     return loaded
 
 
