@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
@@ -69,7 +70,11 @@ def load_members(
     models: Sequence[Path], *, scheme: Scheme | None = None, task: Task, allow: Collection[str] = ()
 ) -> list[Member]:
     """Load and check an ensemble. `scheme` tells what label values mean, where names do not."""
-    members = [_load_member(path, scheme, task, allow) for path in find_checkpoints(models)]
+    with ThreadPoolExecutor(1) as hashing:
+        members = [
+            _load_member(path, hashing.submit(sha256_of, path), scheme, task, allow)
+            for path in find_checkpoints(models)
+        ]
     require_an_ensemble(members, [member.network.state_dict() for member in members], allow)
     return members
 
@@ -132,7 +137,9 @@ def read_postprocessing(
         return read_steps(folder, dict(zip(values, heads.labels, strict=True)))
 
 
-def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collection[str]) -> Member:
+def _load_member(
+    path: Path, sha256: Future[str], scheme: Scheme | None, task: Task, allow: Collection[str]
+) -> Member:
     folder = path.parent.parent
     channels, heads, head_order = read_dataset(folder, scheme, task, allow)
     checkpoint = network.read_checkpoint(path)
@@ -167,7 +174,7 @@ def _load_member(path: Path, scheme: Scheme | None, task: Task, allow: Collectio
         )
     return Member(
         checkpoint=path,
-        sha256=sha256_of(path),
+        sha256=sha256.result(),
         network=module.eval().requires_grad_(False),
         preprocessing=preprocessing,
         patch_size=tuple(configuration["patch_size"]),
