@@ -108,7 +108,8 @@ def test_names_stay_text(run):
 
 def test_check_preview_flag_compare_and_pool(run, tmp_path):
     root = run.root
-    assert app.check(run.raw).startswith("No problem in 3 cases")
+    assert (checked := app.check(run.raw)).startswith("No problem in 3 cases")
+    assert "CPU time" not in checked
     assert app.check(root / "predictions", data=root / "data").startswith("No problem in 6 masks")
     with drawing_figures():
         assert app.preview(run.raw, out=tmp_path, study="quick").stat().st_size

@@ -171,7 +171,10 @@ def test_check_knows_a_reversed_brats_grid_and_a_raw_cohort(raw, tmp_path):
     save(tmp_path / "masks" / "a.nii.gz", np.zeros((155, 240, 240), np.uint8))
     with pytest.raises(InputError, match="axes in reverse order"):
         app.check(tmp_path / "masks")
-    assert app.check(raw).splitlines()[0] == "No problem in 5 cases."
+    verdict, estimate, *_ = app.check(raw).splitlines()
+    assert verdict == "No problem in 5 cases."
+    assert "for 60 samples" in estimate
+    assert "projected to take 0.3 hours of CPU time" in estimate
     scan = raw / CASE / f"{CASE}-t1n.nii.gz"
     scan.write_bytes(scan.read_bytes()[:9000])
     with pytest.raises(InputError, match="cannot be read"):

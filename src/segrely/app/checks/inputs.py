@@ -53,6 +53,8 @@ from segrely.schemas.tasks import resolve_task
 # Measured on real cases: the masks and maps of `single` and `ensemble`, per prepared byte, with
 # as many regions as channels.
 _PREDICTED_PER_PREPARED = 0.8
+# Of a ResEnc-L on a whole brain in float32, on one core: see docs/measurements.md.
+_SECONDS_PER_PASS = 18
 
 log = logging.getLogger(__name__)
 
@@ -118,11 +120,17 @@ def _estimate(findings: Findings, study: Study, workers: int) -> str:
     seconds /= min(workers, usable_cpus(), len(inspections))
     prepared = cases * (clean_bytes + (len(study.conditions) - 1) * corrupted_bytes)
     predicted = prepared * _PREDICTED_PER_PREPARED * (len(study.regions) / len(study.task.roles))
+    samples = len(inspections) * len(study.conditions)
+    # Only of a BraTS scan is it known that it is one tile.
+    on_a_cpu = study.task.has_schemes * (
+        " Without a GPU, each network of the paper's size is projected to take "
+        f"{samples * _SECONDS_PER_PASS / 3600:.1f} hours of CPU time, which the cores share."
+    )
     return (
-        f"Estimated time and disk for {len(inspections) * len(study.conditions)} samples: "
+        f"Estimated time and disk for {samples} samples: "
         f"`prepare` takes about {timedelta(seconds=max(round(seconds), 1))} here and writes "
         f"{_size(prepared)}. `predict` writes about {_size(predicted)} for an ensemble, and shows "
-        "its time once it runs. `study` writes no volumes."
+        f"its time once it runs. `study` writes no volumes.{on_a_cpu}"
     )
 
 

@@ -219,11 +219,14 @@ def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:
 
 
 def _time_the_cpu(work: Resumable[SampleRecord], at_once: int, max_cpu_hours: float) -> None:
-    if (sample_count := len(work.waiting)) <= at_once:
+    if (sample_count := len(work.waiting)) <= 2 * at_once:
         return
     started = time.monotonic()
+    # The first samples can take twice as long, as they also check the variant.
+    work.run("Warming up", at_once, at_most=at_once)
+    warm = time.monotonic()
     work.run("Timing the CPU", at_once, at_most=at_once)
-    seconds = (time.monotonic() - started) * math.ceil(sample_count / at_once)
+    seconds = warm - started + (time.monotonic() - warm) * (math.ceil(sample_count / at_once) - 1)
     projected = f"{timedelta(seconds=round(seconds))} for {sample_count} samples"
     log.info("No GPU is in use. Projected time on this CPU: %s.", projected)
     if seconds > max_cpu_hours * 3600:
