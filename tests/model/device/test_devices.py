@@ -1,6 +1,7 @@
 """What a GPU run relies on, as far as a CPU can show it."""
 
 import copy
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -214,13 +215,34 @@ def test_a_gpu_that_cannot_be_used_is_an_error_that_names_the_driver(monkeypatch
         choose_devices(device_of_container())
 
 
-def test_a_card_that_the_build_lacks_is_named(monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("no kernel image is available", r"V100 has compute capability 7\.0.*only for sm_75"),
+        ("out of memory", "it has no free memory"),
+        ("CUDA-capable device(s) is/are busy or unavailable\nCUDA kernel", r"unavailable\)\."),
+    ],
+)
+def test_an_unusable_card_is_left_out_by_auto_and_else_named(monkeypatch, caplog, said, cause):
+    unusable, ones = {0}, torch.ones
 
-    monkeypatch.setattr(torch, "ones", fail)
+    def probe(size, device):
+        if device.index in unusable:
+            raise RuntimeError(f"CUDA error: {said}")
+        return ones(size)
+
+    monkeypatch.setattr(torch, "ones", probe)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
-    with pytest.raises(InputError, match=r"V100 has compute capability 7\.0.*only for sm_75"):
-        devices.require_usable(torch.device("cuda", 0))
+    for name in ("cuda", "cuda:0"):
+        with pytest.raises(InputError, match=f"cuda:0.*{cause}"):
+            choose_devices(name)
+    assert choose_devices("auto") == [torch.device("cuda", 1)]
+    assert re.search(f"cuda:0 is left out.*{cause}", caplog.text)
+    assert "CPU" not in caplog.text
+    unusable.add(1)
+    assert choose_devices("auto") == [torch.device("cpu")]
+    assert "The CPU runs" in caplog.text

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_devices(name: str) -> list[torch.device]:
-    """The devices of `--device`. `cuda` is every GPU, and so is `auto` where there is one."""
+    """The devices of `--device`. `cuda` is every GPU, and `auto` each usable one or the CPU."""
     if name == "cpu":
         return [torch.device("cpu")]
     if not re.fullmatch(r"auto|cuda(:\d\d?(,\d\d?)*)?", name):
@@ -48,17 +48,25 @@ def choose_devices(name: str) -> list[torch.device]:
         raise InputError("--device", cause, "Count them from 0.")
     if not count:
         raise _no_gpu(name)
+    devices = []
+    for index in indices:
+        try:
+            require_usable(device := torch.device("cuda", index))
+            devices.append(device)
+        except InputError as refusal:
+            if name != "auto":
+                raise
+            log.warning("%s is left out: %s %s", device, refusal.cause, refusal.fix)
+    if not devices:
+        log.warning("The CPU runs, which is far slower, since no GPU is usable.")
     in_singularity = os.environ.keys() & {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"}
-    if in_singularity and len(indices) > 1 and "CUDA_VISIBLE_DEVICES" not in os.environ:
+    if in_singularity and len(devices) > 1 and "CUDA_VISIBLE_DEVICES" not in os.environ:
         log.warning(
             "All %d GPUs are used, since Singularity's -e drops CUDA_VISIBLE_DEVICES. To keep a "
             "job's choice, export SINGULARITYENV_CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES.",
-            count,
+            len(devices),
         )
-    devices = [torch.device("cuda", index) for index in indices]
-    for device in devices:
-        require_usable(device)
-    return devices
+    return devices or [torch.device("cpu")]
 
 
 def is_gpu_given() -> bool:
@@ -147,13 +155,16 @@ def _no_gpu(asked: str) -> InputError:
 
 
 def require_usable(device: torch.device) -> None:
-    """Stop if torch's build has no code for a card, which it calls available all the same."""
+    """Stop if a card is full, taken or unknown to torch's build. torch counts it all the same."""
     try:
         with warnings.catch_warnings(action="ignore"):
             torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
         if "no kernel image" not in str(error):
-            raise
+            said = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            cause = "it has no free memory." if is_out_of_memory(error) else f"it fails ({said})."
+            fix = "See in nvidia-smi what is using it, or choose another GPU."
+            raise InputError(str(device), cause, fix) from error
         major, minor = torch.cuda.get_device_capability(device)
         raise InputError(
             str(device),
