@@ -1,6 +1,8 @@
+import gc
 import logging
 import os
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -50,6 +52,31 @@ def test_errors_keep_their_type_on_either_side():
     served = processes.in_parent(lambda: fail(OwnError()))
     with pytest.raises(OwnError):
         run(lambda _: served())
+
+
+def test_a_worker_collects_its_own_garbage_and_never_its_parents(monkeypatch):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    fork, parents = os.fork, []
+
+    def fork_with_a_collection_due():
+        parents.append(weakref.ref(Cycle()))
+        if not (pid := fork()):
+            gc.set_threshold(1)
+            [Cycle() for _ in range(1000)]
+        return pid
+
+    def work(_):
+        own = weakref.ref(Cycle())
+        gc.collect()
+        return parents[-1]() is not None, own() is None, gc.isenabled()
+
+    monkeypatch.setattr(os, "fork", fork_with_a_collection_due)
+    frozen = gc.get_freeze_count()
+    assert run(work, 2) == [(True, True, True)] * 2
+    assert (gc.isenabled(), gc.get_freeze_count()) == (True, frozen)
 
 
 def test_a_dead_worker_ends_the_run_which_then_resumes(tmp_path, monkeypatch):

@@ -75,9 +75,7 @@ class Worker:
 
     def __init__(self, work: Callable[[int], Any]) -> None:
         shared, (ours, theirs), parent = mmap.mmap(-1, _SHARED_BYTES), Pipe(), os.getpid()
-        # The threads that Python warns of are a heartbeat and libraries' idle pools.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            self._pid = os.fork()
+        self._pid = _fork()
         if not self._pid:
             _work_until_killed(work, _Line(theirs, shared), parent)
         theirs.close()
@@ -115,6 +113,23 @@ class Worker:
         cause = f"it {how}" + (", as when memory runs out." if code == -signal.SIGKILL else ".")
         fix = "Run the same command again, if need be with fewer --workers: finished work is kept."
         return InputError(f"worker process {self._pid}", cause, fix)
+
+
+def _fork() -> int:
+    """Fork. The child never collects its parent's garbage, since that may hold a GPU's memory."""
+    was_collecting = gc.isenabled()
+    # To freeze here instead, and to thaw after, would also thaw what the caller has frozen.
+    gc.disable()
+    try:
+        # The threads that Python warns of are a heartbeat and libraries' idle pools.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            pid = os.fork()
+        if not pid:
+            gc.freeze()
+        return pid
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class _Line:
@@ -155,8 +170,6 @@ def _work_until_killed(work: Callable[[int], Any], line: _Line, parent: int) -> 
     try:
         # Or it would outlive a killed run, and keep the lock on its output folder.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Freeing what the parent left, such as a GPU's tensors, is not safe here.
-        gc.freeze()
         # Only the parent may answer Ctrl-C, or SLURM's warning by requeueing the job.
         for each in (signal.SIGINT, signal.SIGUSR2):
             signal.signal(each, signal.SIG_IGN)
