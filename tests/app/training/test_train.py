@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import zipfile
+from functools import cache
 
 import nibabel as nib
 import numpy as np
@@ -262,6 +263,29 @@ def test_the_paper_recipe_plans_the_papers_network_for_brats_sized_cases(tmp_pat
     assert list(network["features_per_stage"]) == [32, 64, 128, 256, 320, 320]
     assert list(network["n_blocks_per_stage"]) == [1, 3, 4, 6, 6, 6]
     assert plan["use_mask_for_norm"] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("has_compiler", "setting", "compiles"),
+    [(True, None, True), (True, "f", False), (False, None, False)],
+)
+def test_the_papers_trainer_compiles_on_a_gpu_only_if_it_can(
+    monkeypatch, caplog, has_compiler, setting, compiles
+):
+    def run_compiled(_):
+        if not has_compiler:
+            raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda _: run_compiled)
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
+    monkeypatch.setattr(trainer, "_can_compile", cache(trainer._can_compile.__wrapped__))
+    monkeypatch.delenv("nnUNet_compile", raising=False)
+    if setting:
+        monkeypatch.setenv("nnUNet_compile", setting)
+    papers = object.__new__(trainer.SeededTrainer)
+    papers.device = torch.device("cuda", 0)
+    assert [papers._do_i_compile() for _ in range(2)] == [compiles] * 2
+    assert caplog.text.count("Failed to find C compiler") == (not has_compiler)
 
 
 def test_the_papers_trainer_runs_with_the_stock_loss_and_batches_that_workers_do_not_change(

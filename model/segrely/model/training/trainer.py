@@ -7,6 +7,7 @@ import random
 import signal
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -180,6 +181,26 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
             "inference_allowed_mirroring_axes": (0, 1, 2),
         }
 
+    def _do_i_compile(self) -> bool:
+        return super()._do_i_compile() and _can_compile(self.device)
+
+
+@cache
+def _can_compile(device: torch.device) -> bool:
+    """Try `torch.compile`, which nnU-Net would only find to be unusable in its first step."""
+    try:
+        torch.compile(lambda values: values * 2 + 1)(torch.ones(8, device=device))
+    # A missing compiler surfaces as many types, from several layers of torch.
+    except Exception as error:
+        log.warning(
+            "Training goes on more slowly without torch.compile, which needs Triton, a C compiler "
+            "and a card from Volta on (%s: %s).",
+            type(error).__name__,
+            str(error).strip().partition("\n")[0],
+        )
+        return False
+    return True
+
 
 class TinyTrainer(SeededTrainer):
     """The trainer of the tiny recipe. nnU-Net names the checkpoints' folder after the class."""
@@ -202,8 +223,9 @@ def training_device(name: str, recipe: str) -> torch.device:
     """The device that a member trains on: the first of those that `name` gives."""
     device = choose_devices(name)[0]
     if recipe == PAPER and device.type == "cpu" and name != "cpu":
+        cause = "torch finds no GPU that it can use, and a CPU would take years."
         fix = "Give --cluster slurm, or --recipe tiny. --device cpu trains here all the same."
-        raise InputError("--recipe paper", "torch finds no GPU, and a CPU would take years.", fix)
+        raise InputError("--recipe paper", cause, fix)
     return device
 
 
