@@ -118,6 +118,33 @@ def test_weights_that_cannot_be_checked_are_not_packed(build, monkeypatch):
         build()
 
 
+@pytest.mark.parametrize(
+    ("variant", "program", "lacking"),
+    [
+        ("compiled", None, "g++, which the default base image lacks"),
+        ("compiled-channels-last", "gcc", "g++, which /"),
+        ("compiled", "g++", None),
+        ("lean", None, "gcc or clang, which the default base image lacks"),
+        ("lean", "clang", None),
+        ("graphs", None, None),
+    ],
+)
+def test_a_variant_needs_its_compiler_in_the_image(
+    build, podman, tmp_path, caplog, variant, program, lacking
+):
+    options = {"variant": variant, "models": DEMO_ENSEMBLE / "seed1"}
+    if program:
+        (tmp_path / program).touch(0o755)
+        options["base_image"] = str(tmp_path)
+    if lacking and variant != "lean":
+        with pytest.raises(InputError, match=re.escape(lacking)):
+            build(**options)
+        assert not podman.calls("build")
+    else:
+        build(**options)
+        assert lacking in caplog.text if lacking else "lacks" not in caplog.text
+
+
 def test_the_context_holds_all_that_the_dockerfiles_copy(build, podman, tmp_path):
     (tmp_path / "a-1-py3-none-any.whl").touch()
     build(wheels=tmp_path, base_image="my/base", torch="torch==9")

@@ -69,6 +69,7 @@ def build_kit(
     if not 1 <= demo_cases <= _MAX_DEMO_CASES:
         raise InputError("--demo-cases", f"it is {demo_cases}.", f"Give 1 to {_MAX_DEMO_CASES}.")
     weights = weight_files(_checked_members(models, model, study.task))
+    images.require_compiler(model.variant, options, engine)
     tag, upload = options.tag(), root / UPLOAD
     # The model goes last, so that a fault of the build shows in a small image.
     parameters = {PREP: preparing, METRICS: preparing, MODEL: model.as_document()}

@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from segrely.app.benchmark.programs import run_shown
+from segrely.app.benchmark.programs import DOCKER_ENGINES, find_engine, run_quietly, run_shown
 from segrely.app.cubes.description import CUBES, MODEL, Cube, image_name
 from segrely.core import VERSION
 from segrely.core.errors import InputError
@@ -25,6 +25,8 @@ _BUILD_FILES = (
     *("install-packages", "requirements.txt", "model/requirements.txt", "model/torch.txt"),
     *(f"{name}/Dockerfile" for name in CUBES),
 )
+# The programs that Triton and torch.compile look for. Any one of a variant's will do.
+_COMPILERS = {"lean": ("gcc", "clang"), "compiled": ("g++",), "compiled-channels-last": ("g++",)}
 # Fills a build's context, and returns its Dockerfile.
 _Filler = Callable[[Path], Path]
 
@@ -63,6 +65,24 @@ class ImageOptions:
             "TORCH": self.torch if cube == MODEL else None,
         }
         return [f"--build-arg={name}={value}" for name, value in arguments.items() if value]
+
+
+def require_compiler(variant: str, options: ImageOptions, engine: str | None) -> None:
+    """Stop if the model's image lacks the compiler of `variant`. `lean` runs without, and warns."""
+    if (compilers := _COMPILERS.get(variant)) is None:
+        return
+    if image := options.base_image:
+        search = "".join(f"command -v {name}; " for name in compilers) + "true"
+        command = [find_engine(engine, DOCKER_ENGINES), "run", "--rm", "--network=none"]
+        command += ["--entrypoint=sh", image, "-c", search]
+        found = run_quietly(command, source=image, fix="Give a --base-image that the engine runs.")
+        if any(line.endswith(f"/{name}") for line in found.splitlines() for name in compilers):
+            return
+    cause = f"it needs {' or '.join(compilers)}, which {image or 'the default base image'} lacks."
+    fix = "Give a --base-image with one, such as python:3.11-bookworm, or another variant."
+    if variant != "lean":
+        raise InputError(f"--variant {variant}", cause, fix)
+    log.warning("The variant lean will not fuse its norms at any site: %s %s", cause, fix)
 
 
 def build_archive(
