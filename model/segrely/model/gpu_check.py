@@ -25,7 +25,7 @@ from segrely.core.errors import InputError
 from segrely.core.image.foreground import CroppedScans
 from segrely.core.image.volume import Volume
 from segrely.core.task.brats import BRATS
-from segrely.model.device.devices import repeatable_torch
+from segrely.model.device.devices import repeatable_torch, selected
 from segrely.model.device.variants import CheckedNetwork, in_float32
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.nnunet.members import Member, read_dataset
@@ -52,7 +52,7 @@ def measure_variants(
     with torch.inference_mode():
         tile = pad_to_patch(data, member.patch_size)[0][None].to(device, copy=True)
     network = member.network.to(device)
-    with torch.inference_mode():
+    with torch.inference_mode(), selected(device):
         exact = member.heads.probabilities(in_float32(network, tile)[0]).cpu()
 
     def measure(variant: str) -> dict[str, float | None] | None:
@@ -68,7 +68,7 @@ def measure_variants(
             **memory,
         }
 
-    with repeatable_torch():
+    with repeatable_torch(), selected(device):
         if device.type == "cuda":
             torch.set_num_threads(1)  # As in the engine, which can then reuse what was compiled.
         measured = {variant: measure(variant) for variant in variants}

@@ -13,6 +13,7 @@ import yaml
 from segrely import app
 from segrely.app import benchmark
 from segrely.app.benchmark.building import unpack
+from segrely.app.benchmark.images import ImageOptions, require_compiler
 from segrely.app.benchmark.kit import open_kit
 from segrely.app.cubes.description import PREP
 from segrely.core.errors import InputError
@@ -132,17 +133,17 @@ def test_weights_that_cannot_be_checked_are_not_packed(build, monkeypatch):
 def test_a_variant_needs_its_compiler_in_the_image(
     build, podman, tmp_path, caplog, variant, program, lacking
 ):
-    options = {"variant": variant, "models": DEMO_ENSEMBLE / "seed1"}
+    image = None
     if program:
         (tmp_path / program).touch(0o755)
-        options["base_image"] = str(tmp_path)
+        image = str(tmp_path)
     if lacking and variant != "lean":
         with pytest.raises(InputError, match=re.escape(lacking)):
-            build(**options)
+            build(variant=variant, base_image=image)
         assert not podman.calls("build")
     else:
-        build(**options)
-        assert lacking in caplog.text if lacking else "lacks" not in caplog.text
+        require_compiler(variant, ImageOptions(image), "podman")
+        assert lacking in caplog.text if lacking else not caplog.text
 
 
 def test_the_context_holds_all_that_the_dockerfiles_copy(build, podman, tmp_path):

@@ -1,10 +1,13 @@
 import json
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
 
 from segrely import app
+from segrely.core.image.probability_codes import OF_PROBABILITIES, as_fractions, as_log_odds
 from tests.helpers import DEMO_ENSEMBLE, file_bytes
 from tests.model.stock import random_model
 
@@ -76,3 +79,30 @@ def test_the_gpu_check_at_a_size_that_a_cpu_can_run(cli, monkeypatch):
     projected, study = found["projected_minutes_for_271_cases"], found["study"]["eager"]
     assert projected["stock_inference_alone"] == pytest.approx((3 * 2 + 1) * 271 * 12 / 60)
     assert projected["eager"] == pytest.approx(study["seconds"] / 6 * 271 * 12 / 60)
+
+
+@pytest.mark.parametrize(
+    ("from_stock", "from_float32", "passes"),
+    [(0.01, 0.015, True), (0.03, 0, False), (0, 0.03, False)],
+)
+def test_the_gpu_check_allows_for_float16_and_for_the_rounding_of_maps(
+    monkeypatch, from_stock, from_float32, passes
+):
+    def stored(values):
+        return as_fractions(as_log_odds(values, 1 - values, OF_PROBABILITIES))
+
+    values = np.linspace(0.001, 0.96, 10_000)
+    gap = np.abs(stored(values + from_stock) - stored(values)).max()
+    for name, found in {
+        "gpu_check.write_trial_model": None,
+        "load_members": [None],
+        "gpu_check.measure_variants": {
+            "eager": {"ms_per_pass": 1, "difference_from_fp32": from_float32}
+        },
+        "_parity_with_stock": {"eager": {"probability_difference": gap, "changed_labels": 0}},
+        "_timed_study": {"seconds": 1, "samples": 1},
+    }.items():
+        monkeypatch.setattr(f"segrely.app.checks.gpu.{name}", mock.Mock(return_value=found))
+    monkeypatch.setattr("segrely.app.checks.gpu._PHANTOMS", 1)
+    options = {"small": True, "variants": ["eager"], "time_stock": False, "workers": 1}
+    assert app.check_gpu(device="cpu", **options)["passed"] == passes

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -75,13 +75,18 @@ def is_gpu_given() -> bool:
     return not is_hidden and driver_version() is not None
 
 
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Make a GPU this thread's current one. Triton launches there, wherever its tensors lie."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 @contextmanager
 def queued_work(device: torch.device) -> Iterator[Callable[[], None]]:
     """Give a function that, after the block, waits for all that the block queued on `device`."""
     if device.type != "cuda":
         yield lambda: None
         return
-    with torch.cuda.device(device):
+    with selected(device):
         # Blocking, so that the wait does not spin on a core that the workers need.
         finished = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
         yield finished.synchronize

@@ -24,7 +24,7 @@ from segrely.core.runtime.files import atomic_path, read_text, sha256_of
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.seeds import random_stream
-from segrely.model.device.devices import choose_devices, repeatable_torch
+from segrely.model.device.devices import choose_devices, repeatable_torch, selected
 from segrely.model.training.workspace import CONFIGURATION, PAPER, RECIPES, TINY, Run, Workspace
 from segrely.schemas.cohort.training import TrainedMember
 from segrely.schemas.documents import write_record
@@ -234,8 +234,7 @@ def train_member(space: Workspace, run: Run, device_name: str) -> None:
     device = training_device(device_name, space.settings.recipe)
     # Without processes, nnU-Net hands over its loaders as they are.
     variables = {"nnUNet_results": str(space.run_folder(run)), "nnUNet_n_proc_DA": "0"}
-    on_device = torch.cuda.device(device.index if device.type == "cuda" else -1)
-    with space.entered(**variables), repeatable_torch(), on_device:
+    with space.entered(**variables), repeatable_torch(), selected(device):
         # The weights depend on the thread count, which must not follow the machine or the job.
         torch.set_num_threads(1)
         # As nnU-Net has them. Some gradients on a GPU do not repeat to the bit in any case.

@@ -22,7 +22,6 @@ from segrely.core.runtime.workers import worker_count
 from segrely.core.task.brats import BRATS
 from segrely.model import gpu_check
 from segrely.model.device.devices import Device, choose_devices
-from segrely.model.device.variants import TOLERANCE
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
@@ -33,6 +32,8 @@ from segrely.schemas.predictors import SINGLE, PredictorSettings
 from segrely.schemas.study import PRESETS
 
 _PAPER_CASES, _MEMBERS = 271, 3
+# Stored maps have steps of up to 0.008, and float16 alone is off by as much on a healthy card.
+_PROBABILITY_TOLERANCE = 0.02
 _LABEL_TOLERANCE = 0.002
 _PHANTOMS = 4
 
@@ -64,7 +65,7 @@ def check_device(
         speeds = {
             name: found["ms_per_pass"] or math.inf
             for name, found in measured.items()
-            if found and (found["difference_from_fp32"] or 0) <= TOLERANCE
+            if found and (found["difference_from_fp32"] or 0) <= _PROBABILITY_TOLERANCE
         }
         fastest = min(speeds, key=speeds.__getitem__, default=EAGER)
         runs = {
@@ -79,7 +80,8 @@ def check_device(
         stock = _stock_seconds(models[0], cases, first, scratch) if time_stock else None
     per_sample = {name: each["seconds"] / each["samples"] for name, each in studies.items()}
     is_as_stock = all(
-        found["probability_difference"] <= TOLERANCE and found["changed_labels"] <= _LABEL_TOLERANCE
+        found["probability_difference"] <= _PROBABILITY_TOLERANCE
+        and found["changed_labels"] <= _LABEL_TOLERANCE
         for found in parity.values()
     )
     samples = _PAPER_CASES * len(PRESETS["standard"].conditions)
