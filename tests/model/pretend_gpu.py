@@ -402,9 +402,7 @@ def _on_card(func, name, args, kwargs, tensors, cards):
     if name in ("numpy", "__array__"):
         raise TypeError("can't convert cuda device type tensor to numpy.")
     is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
-    changed = (
-        tensors[:1] if is_in_place or kwargs.get("inplace") else _tensors_in(kwargs.get("out"))
-    )
+    changed = _tensors_in(args[0] if is_in_place or kwargs.get("inplace") else kwargs.get("out"))
     # A number may stay on the host, unless it is the target.
     from_host = [t for t in tensors if _card_of(t) is None and t.dim()]
     crosses = len(cards) > 1 or bool(from_host) or any(_card_of(t) is None for t in changed)
