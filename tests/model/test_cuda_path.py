@@ -192,14 +192,15 @@ def test_the_model_cube_runs_on_its_gpu_and_never_leaves_it(site, members, tmp_p
 @in_own_process
 def test_graphs_are_captured_again_after_earlier_ones_have_died(members, scans):
     install()
-    for _ in range(2):
-        with open_engine(
-            members[:1], run_options=RunOptions(variant="graphs"), task=BRATS
-        ) as engine:
-            predicted(engine, scans)
-            assert engine.inference.variant == "graphs"
+    masks = []
+    for variant in ("graphs", "lean"):
+        options = RunOptions(variant=variant)
+        with open_engine(members[:1], run_options=options, task=BRATS) as engine:
+            masks.append(predicted(engine, scans)["single"].labels.values)
+            assert engine.inference.variant == variant
         del engine
         gc.collect()
+    assert_same_masks(*masks)
 
 
 @in_own_process
@@ -209,9 +210,9 @@ def test_the_gpu_check_selects_the_card_that_it_measures(members, scans):
     member.network.register_forward_pre_hook(lambda *_: selected.add(torch.cuda.current_device()))
     install(cards=2)
     with mock.patch.object(gpu_check, "_TIMED_PASSES", 1):
-        found = gpu_check.measure_variants(member, scans, torch.device("cuda", 1), ["eager"])
+        found = gpu_check.measure_variants(member, scans, torch.device("cuda", 1), ["auto"])
     assert selected == {1}, selected
-    assert 0 < found["eager"]["difference_from_fp32"] < 0.05, found
+    assert 0 < found["auto"]["difference_from_fp32"] < 0.05, found
 
 
 def overflowing_copy(member, folder):

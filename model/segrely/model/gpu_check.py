@@ -26,12 +26,13 @@ from segrely.core.image.foreground import CroppedScans
 from segrely.core.image.volume import Volume
 from segrely.core.task.brats import BRATS
 from segrely.model.device.devices import repeatable_torch, selected
-from segrely.model.device.variants import CheckedNetwork, in_float32
+from segrely.model.device.variants import CheckedNetwork, default_variant, in_float32
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.nnunet.members import Member, read_dataset
 from segrely.model.nnunet.network import build_network, planned_preprocessing, read_checkpoint
 from segrely.model.nnunet.passes import Network, pad_to_patch
 from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.schemas.predictions.records import AUTO
 
 _WARM_UP_PASSES, _TIMED_PASSES = 2, 10
 _FITTED_VOXELS = 100_000
@@ -56,8 +57,10 @@ def measure_variants(
         exact = member.heads.probabilities(in_float32(network, tile)[0]).cpu()
 
     def measure(variant: str) -> dict[str, float | None] | None:
+        variant = default_variant(network, device) if variant == AUTO else variant
+        run = CheckedNetwork(network, variant, are_regions=member.heads.are_regions)
         with torch.inference_mode():
-            logits = (run := CheckedNetwork(network, variant))(tile)[0].float().cpu()
+            logits = run(tile)[0].float().cpu()
             if run.variant != variant:
                 return None
             with peak_memory([device]) as memory:

@@ -19,9 +19,9 @@ from tests.model.stock import REGIONS, SOFTMAX, random_model
     [
         # A softmax ignores what all logits share, and a sigmoid does not.
         (SOFTMAX, 0, [1, 1, 1, 1], "compiled"),
-        (REGIONS, 0, [1, 1, 1], "eager"),
+        (REGIONS, 0, [1, 1, 1], "float32"),
         # A sigmoid is flat this far out, and a softmax is not.
-        (SOFTMAX, 20, [1, 0, 0, 0], "eager"),
+        (SOFTMAX, 20, [1, 0, 0, 0], "float32"),
         (REGIONS, 20, [1, 0, 0], "compiled"),
     ],
 )
