@@ -93,7 +93,7 @@ class Replica:
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""
         if self._all_fits:
-            self._all_fits, self._left_gpu = False, True
+            self._all_fits, self._left_gpu = False, self.device != _CPU
             log.warning(
                 "%s is out of memory. Going on more slowly, with one member and one tile on it.",
                 self.device,

@@ -115,6 +115,7 @@ class CheckedNetwork:
         # A missing compiler surfaces as many types, from several layers of torch.
         except Exception as failure:
             why = _first_line(failure)
+        vars(self._shared).pop("capture_place", None)  # Its pool may die with this candidate.
         asked, self.variant = self.variant, EAGER if tile.is_cuda else FLOAT32
         log.warning("The variant %s is not usable here (%s), so %s runs.", asked, why, self.variant)
         return plain
