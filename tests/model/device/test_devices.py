@@ -1,6 +1,7 @@
 """What a GPU run relies on, as far as a CPU can show it."""
 
 import copy
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,8 @@ from segrely.core.task.brats import BRATS
 from segrely.model import opening
 from segrely.model.device import devices
 from segrely.model.device.devices import choose_devices, repeatable_torch
-from segrely.model.device.variants import CheckedNetwork, lean_network, norm_in_torch
+from segrely.model.device.lean import lean_network, norm_in_torch
+from segrely.model.device.variants import CheckedNetwork
 from segrely.model.engine import Engine
 from segrely.model.gpu_check import RESENC_L, sampling_utilisation
 from segrely.model.nnunet.members import load_members
@@ -146,10 +148,13 @@ def test_a_variant_is_used_only_if_it_builds_and_is_accurate(
 ):
     (member,) = load_members([model], task=BRATS)
     monkeypatch.setattr(torch, "compile", compiler)
-    chosen, tile = CheckedNetwork(member.network, variant), trial_tile(member.patch_size)
+    chosen, tile = (
+        CheckedNetwork(member.network, variant, are_regions=True),
+        trial_tile(member.patch_size),
+    )
     with torch.inference_mode():
         torch.testing.assert_close(chosen(tile), member.network(tile), atol=1e-4, rtol=0)
-    assert chosen.variant == ("eager" if warning else variant)
+    assert chosen.variant == ("float32" if warning else variant)
     assert warning in caplog.text if warning else not caplog.records
 
 
@@ -214,13 +219,34 @@ def test_a_gpu_that_cannot_be_used_is_an_error_that_names_the_driver(monkeypatch
         choose_devices(device_of_container())
 
 
-def test_a_card_that_the_build_lacks_is_named(monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        ("no kernel image is available", r"V100 has compute capability 7\.0.*only for sm_75"),
+        ("out of memory", "it has no free memory"),
+        ("CUDA-capable device(s) is/are busy or unavailable\nCUDA kernel", r"unavailable\)\."),
+    ],
+)
+def test_an_unusable_card_is_left_out_by_auto_and_else_named(monkeypatch, caplog, said, cause):
+    unusable, ones = {0}, torch.ones
 
-    monkeypatch.setattr(torch, "ones", fail)
+    def probe(size, device):
+        if device.index in unusable:
+            raise RuntimeError(f"CUDA error: {said}")
+        return ones(size)
+
+    monkeypatch.setattr(torch, "ones", probe)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90"])
-    with pytest.raises(InputError, match=r"V100 has compute capability 7\.0.*only for sm_75"):
-        devices.require_usable(torch.device("cuda", 0))
+    for name in ("cuda", "cuda:0"):
+        with pytest.raises(InputError, match=f"cuda:0.*{cause}"):
+            choose_devices(name)
+    assert choose_devices("auto") == [torch.device("cuda", 1)]
+    assert re.search(f"cuda:0 is left out.*{cause}", caplog.text)
+    assert "CPU" not in caplog.text
+    unusable.add(1)
+    assert choose_devices("auto") == [torch.device("cpu")]
+    assert "The CPU runs" in caplog.text
