@@ -109,13 +109,12 @@ def test_a_study_on_two_cards_equals_the_cpus(
     site, members, cases_on_cpu, tmp_path, variant, resident
 ):
     def keep_side_by_side(*arguments):
-        with in_turn:
-            key = keep(*arguments)
+        key = keep(*arguments)
         both_are_kept.wait(timeout=60)
         return key
 
     # Else one card could take both cases, by chance.
-    keep, in_turn, both_are_kept = ResidentEngine.keep, threading.Lock(), threading.Barrier(2)
+    keep, both_are_kept = ResidentEngine.keep, threading.Barrier(2)
     ResidentEngine.keep, gpus = keep_side_by_side, install(cards=2)
     warnings = collect_warnings()
     cases = studied(site, members, tmp_path / "out", variant=variant, resident=resident, workers=2)
@@ -129,10 +128,11 @@ def test_a_study_on_two_cards_equals_the_cpus(
 
 @in_own_process
 def test_each_step_of_the_back_off_gives_the_same_mask(members, scans):
-    def run(prepare=lambda runner: None):
+    def run(prepare=lambda engine: None):
         gc.collect()
         with open_engine(members, task=BRATS) as engine:
-            prepare(runner := engine.runners[0])
+            prepare(engine)
+            runner = engine.runners[0]
             torch.cuda.reset_peak_memory_stats(0)
             mask = predicted(engine, scans)["ensemble"].labels.values
             return mask, (runner.device.type, runner.home.type, torch.get_num_threads())
@@ -140,7 +140,8 @@ def test_each_step_of_the_back_off_gives_the_same_mask(members, scans):
     gpus, warnings = install(), collect_warnings()
     expected, way = run()
     assert (way, warnings()) == (("cuda", "cuda", 1), "")
-    run(lambda runner: runner.back_off())
+    # The first sample's check in float32 takes more than a pass, and is left out on a full card.
+    run(lambda engine: (engine.runners[0].back_off(), predicted(engine, scans)))
     for_one_tile, _ = gpus.peak[0], warnings()
     for limit, device in ((for_one_tile, "cuda"), (for_one_tile // 2, "cpu"), (NEARLY_FULL, "cpu")):
         gpus.limit[0] = max(limit, gpus.used[0] + NEARLY_FULL)

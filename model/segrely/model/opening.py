@@ -20,7 +20,7 @@ from segrely.model.engine import Engine, Runner
 from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints, unpacked
 from segrely.model.nnunet.members import Identity, Member, load_members
 from segrely.model.nnunet.network import dropping
-from segrely.model.nnunet.passes import Pass, central_tile, plan_passes, tiled_logits
+from segrely.model.nnunet.passes import Network, Pass, central_tile, plan_passes, tiled_logits
 from segrely.model.nnunet.postprocessing import shared_steps
 from segrely.model.nnunet.preprocessing import Preprocessing, ScanTensors
 from segrely.model.nnunet.slabs import PassInput, do_slabs_pay, in_head_order, in_turns
@@ -47,7 +47,7 @@ class Replica:
         may_use_cpu: bool = True,
     ) -> None:
         self._members, self.device, self._may_use_cpu = members, device, may_use_cpu
-        self._left_gpu, self._all_fits = False, True
+        self._host_helps, self._all_fits = False, True
         originals = [member.network for member in members]
         self._networks = originals if device == _CPU else list(map(copy.deepcopy, originals))
         self._checked = self._to_check(
@@ -74,7 +74,7 @@ class Replica:
     def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
         """For each slab along k, each pass's (head, k, j, i) on the crop."""
         crop = scans.crop
-        if self._left_gpu:
+        if self._host_helps:
             torch.set_num_threads(usable_cpus())
         by_member = [member.preprocessing.for_grid(crop.grid) for member in self._members]
         inputs = {steps: steps.network_input(scans) for steps in set(by_member)}
@@ -90,11 +90,11 @@ class Replica:
 
         used = [(self._members[each.member], by_member[each.member]) for each in passes]
         if do_slabs_pay([PassInput(member, steps, inputs[steps]) for member, steps in used], crop):
-            for number in sorted({each.member for each in passes}):
-                # A variant is checked on the first tile that it meets, and a corner may be all air.
-                middle = central_tile(inputs[by_member[number]], self._members[number].patch_size)
-                self._tiled(Pass(number), middle[0])
             given = {p: PassInput(*own, input_of(p)) for p, own in zip(passes, used, strict=True)}
+            for each, own in given.items():
+                # Now, since the first tile of a slab is a corner, and may be all air.
+                with self._running(each, own.data):
+                    pass
             yield from in_turns(given, crop, self._tiled)
             return
         for each, (member, steps) in zip(passes, used, strict=True):
@@ -106,7 +106,7 @@ class Replica:
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""
         if self._all_fits:
-            self._all_fits, self._left_gpu = False, self.device != _CPU
+            self._all_fits, self._host_helps = False, self.device != _CPU
             log.warning(
                 "%s is out of memory. Going on more slowly, with one member and one tile on it.",
                 self.device,
@@ -138,6 +138,12 @@ class Replica:
         ]
 
     def _tiled(self, each: Pass, data: torch.Tensor) -> torch.Tensor:
+        with self._running(each, data) as run:
+            return tiled_logits(run, data, self._members[each.member].patch_size, each.flips)
+
+    @contextmanager
+    def _running(self, each: Pass, data: torch.Tensor) -> Iterator[Network]:
+        """A pass's network, on the device. At its first use it is checked on `data`'s middle."""
         network, patch_size = self._networks[each.member], self._members[each.member].patch_size
         is_visit = self.device != self.home
         try:
@@ -147,9 +153,7 @@ class Replica:
                 lambda: central_tile(data, patch_size).to(self.device),
                 drops=each.dropout_seed is not None,
             )
-            return tiled_logits(
-                lambda tile: run(tile.to(self.device)).to(self.home), data, patch_size, each.flips
-            )
+            yield lambda tile: run(tile.to(self.device)).to(self.home)
         finally:
             if is_visit:
                 network.to(self.home)

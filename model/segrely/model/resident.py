@@ -5,6 +5,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, reduce
@@ -269,14 +270,15 @@ class ResidentEngine(Engine):
         super().__init__(*arguments, **options)
         self._cases: dict[int, _ResidentCase] = {}
         self._last: dict[int, tuple[Reduced, Crop]] = {}
-        self._keys = itertools.count()
+        self._keys, self._keeping = itertools.count(), threading.Lock()
 
     def keep(self, scans: CroppedScans, floors: Sequence[float], plan: ScoringPlan) -> int:
         """Take a case in, and return its key. It stays with the runner that has the fewest."""
         tensors = ScanTensors.of(scans)
-        taken = [case.runner for case in list(self._cases.values())]
-        runner = min(self.runners, key=taken.count)
-        self._cases[key := next(self._keys)] = _ResidentCase(tensors, floors, plan, runner)
+        with self._keeping:
+            taken = [case.runner for case in list(self._cases.values())]
+            runner = min(self.runners, key=taken.count)
+            self._cases[key := next(self._keys)] = _ResidentCase(tensors, floors, plan, runner)
         return key
 
     def total(

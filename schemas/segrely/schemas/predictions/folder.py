@@ -16,6 +16,7 @@ from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import image_stem, read_grid, without_originals
+from segrely.core.image.many_maps import OnDemand, are_too_many
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.probability_codes import map_volume
 from segrely.core.image.volume import Grid, Volume
@@ -291,13 +292,13 @@ class PredictionFolder:
         """Each predictor's output, or None without a mask. `grid` is `reference`'s, as LPS."""
         if sample not in self.masks:
             return None
-        predictions = {}
+        predictions, are_held = {}, not are_too_many(len(self.task.regions), grid.shape)
         for predictor in self.predictors:
             map_files.require_fitting(self.mask_path(predictor, sample), grid, reference)
             mask, maps = self.read_mask(predictor, sample), {}
             for kind in (kind for kind in MAP_KINDS if (predictor, kind) in self.kinds):
-                readers = self.map_readers(predictor, sample, kind, grid, reference)
-                maps[kind] = {region: read() for region, read in readers.items()}
+                unread = OnDemand(self.map_readers(predictor, sample, kind, grid, reference))
+                maps[kind] = dict(unread) if are_held else unread
             predictions[predictor] = Prediction(Crop(mask.stored), *map(maps.get, MAP_KINDS))
         return predictions
 

@@ -18,16 +18,18 @@ Work = Callable[[Item], Outcome]
 
 # Enough to keep a GPU fed. Each holds a case in memory.
 MOST_DEFAULT_WORKERS = 16
-# For a case on the BraTS grid, with its maps. More voxels or regions take more in proportion.
+# For a case on the BraTS grid, with its maps. More voxels take more in proportion.
 _BYTES_PER_WORKER, _BRATS_VOXELS = 2 * 10**9, 240 * 240 * 155
+# For each voxel of each further region: the sums over tiles and passes, and the maps.
+_BYTES_PER_VALUE = 24
 
 
 def worker_count(asked: int | None, voxels: int = _BRATS_VOXELS, regions: int = 3) -> int:
     """`asked`, or as many as the cores and the memory allow for volumes of `voxels`."""
     if asked is not None and asked < 1:
         raise InputError("--workers", f"{asked} is too few.", "Give 1 or more.")
-    size = voxels / _BRATS_VOXELS * max(regions / 3, 1)
-    fitting = int(usable_memory_bytes() / (_BYTES_PER_WORKER * max(size, 1)))
+    size = voxels * (_BYTES_PER_WORKER / _BRATS_VOXELS + _BYTES_PER_VALUE * max(regions - 3, 0))
+    fitting = int(usable_memory_bytes() / max(round(size), _BYTES_PER_WORKER))
     return asked or max(min(usable_cpus(), MOST_DEFAULT_WORKERS, fitting), 1)
 
 
