@@ -22,8 +22,8 @@ TOLERANCE = 0.01
 # Stock nnU-Net runs in float16 too, so only an overflow or a faulty kernel should refuse it.
 _FLOAT16_TOLERANCE = 0.05
 # bfloat16 moves a few voxels of a border by more than that, so it is judged by all the changes
-# together, as a share of all the tile's doubt.
-_BFLOAT16_TOLERANCE = 0.05
+# together, as a share of the tile's doubt. At half of this, a case's scores move by 0.003.
+_BFLOAT16_TOLERANCE = 0.03
 # nnU-Net plans no narrower network. One that is would fill too little of a vector to gain.
 _BFLOAT16_FROM_FEATURES = 32
 # cuDNN's flags hold for all threads, and so does the capture of a graph.
