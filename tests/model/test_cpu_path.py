@@ -17,6 +17,8 @@ from segrely.model.device.lean import lean_network, norm_in_torch
 from segrely.model.device.variants import CheckedNetwork, default_variant
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import build_network, dropping, make_seeded
+from segrely.model.opening import open_engine
+from segrely.schemas.parameters import RunOptions
 from tests.model.pretend_bfloat16 import bfloat16_processor
 from tests.model.stock import random_model
 
@@ -196,3 +198,13 @@ def test_the_variant_is_recorded_and_repeats(cohort, tmp_path):
     assert default[1] != exact[1]
     # The other variant's samples are not kept.
     assert predicted("default", variant="float32") == exact
+
+
+def test_float32_goes_on_from_what_eager_has_made(tmp_path):
+    def fingerprint(variant):
+        options = {"run_options": RunOptions(variant=variant), "device": "cpu", "task": BRATS}
+        with open_engine([model], **options) as engine:
+            return engine.fingerprint
+
+    model = random_model(tmp_path)
+    assert fingerprint("auto") == fingerprint("eager") != fingerprint("bfloat16")

@@ -29,7 +29,14 @@ from segrely.model.nnunet.passes import Pass
 from segrely.model.nnunet.postprocessing import Steps, postprocessed
 from segrely.model.nnunet.preprocessing import ScanTensors
 from segrely.schemas.parameters import RunOptions
-from segrely.schemas.predictions.records import LOGITS, Inference, Prediction, SampleOutput
+from segrely.schemas.predictions.records import (
+    EAGER,
+    FLOAT32,
+    LOGITS,
+    Inference,
+    Prediction,
+    SampleOutput,
+)
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, TTA, PredictorSettings, kind_of, primary
 
 # The last version that changed what the same weights predict. A new one voids stored predictions.
@@ -98,7 +105,10 @@ class Engine:
         self._passes = list(dict.fromkeys(each for passes in plan.values() for each in passes))
         self.samples_at_once = len(runners)
         self._idle, self._turns = list(runners), threading.Condition()
-        settings = descriptions, self.inference.as_fields(), predictor_settings.mutual_information
+        run = self.inference.as_fields()
+        if (run["device"], run["variant"]) == ("cpu", FLOAT32):
+            run["variant"] = EAGER  # They are one way, so each keeps what the other has made.
+        settings = descriptions, run, predictor_settings.mutual_information
         task = [document_of(self.task)] if self.task.needs_document else []
         self.fingerprint: str | None = fingerprint(
             [], _OUTPUT_VERSION, *settings, *postprocessing, *task
