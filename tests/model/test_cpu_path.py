@@ -68,7 +68,7 @@ def tile():
 @pytest.fixture
 def as_if_large(monkeypatch):
     """Small maps take many slabs, and Winograd's way. Gives the channels of each such layer."""
-    for name in ("_SLAB_VALUES", "_WINOGRAD_SLAB_VALUES"):
+    for name in ("_SLAB_VALUES", "_WINOGRAD_SLAB_VALUES", "_CACHED_VALUES"):
         monkeypatch.setattr(cpu_layers, name, 2**13 // torch.get_num_threads())
     monkeypatch.setattr(cpu_layers, "_WINOGRAD_WORK", 0)
     seen, convolution = [], winograd.Convolution

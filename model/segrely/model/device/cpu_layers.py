@@ -25,7 +25,7 @@ _SlabStep = Callable[[torch.Tensor, torch.Tensor], object]
 # A batch of one, or two whose channels follow each other.
 _Input = torch.Tensor | tuple[torch.Tensor, ...]
 # The values in a slab, for each thread: enough to be worth a call, and few enough for the caches.
-_SLAB_VALUES, _WINOGRAD_SLAB_VALUES = 2**23, 2**21
+_SLAB_VALUES, _WINOGRAD_SLAB_VALUES, _CACHED_VALUES = 2**23, 2**21, 2**18
 # From so many channels on, Winograd's convolution in float32 beats a direct one in that type.
 # AVX-512 multiplies bfloat16 twice as fast as float32, and AMX so fast that it always wins.
 _WINOGRAD_FROM = {torch.float32: 32, torch.bfloat16: 128}
@@ -108,33 +108,35 @@ def _convolution(layer: Any, memory: MapMemory, input: _Input, *, is_wide: bool)
     maps = [_voxels(each) for each in (input if isinstance(input, tuple) else [input])]
     axes = zip(maps[0].shape, layer.kernel_size, layer.padding, layer.stride, strict=False)
     depth, height, width = ((n + 2 * pad - size) // step + 1 for n, size, pad, step in axes)
-    output = memory.empty((depth, height, width, layer.out_channels), maps[0].dtype)
+    shape, dtype = (depth, height, width, layer.out_channels), maps[0].dtype
 
-    def directly(planes: torch.Tensor, slab: torch.Tensor) -> None:
-        settings = (0, *layer.padding[1:]), layer.stride, layer.dilation, layer.groups
+    def directly(planes: torch.Tensor, padding: int = 0) -> torch.Tensor:
+        settings = (padding, *layer.padding[1:]), layer.stride, layer.dilation, layer.groups
         batch = _batch(planes.to(layer.weight.dtype))
-        slab.copy_(_voxels(torch.mkldnn_convolution(batch, layer.weight, layer.bias, *settings)))
+        return torch.mkldnn_convolution(batch, layer.weight, layer.bias, *settings)
 
-    step: _SlabStep = directly
-    planes = _slab_depth(output, _SLAB_VALUES)
-    if is_wide and output.numel() * layer.in_channels >= _WINOGRAD_WORK:
-        tiles = math.ceil(_slab_depth(output, _WINOGRAD_SLAB_VALUES) / winograd.OUTPUTS)
+    def fill_directly(planes: torch.Tensor, slab: torch.Tensor) -> None:
+        slab.copy_(_voxels(directly(planes)))
+
+    fill: _SlabStep = fill_directly
+    if is_wide and math.prod(shape) * layer.in_channels >= _WINOGRAD_WORK:
+        tiles = math.ceil(_slab_depth(shape, _WINOGRAD_SLAB_VALUES) / winograd.OUTPUTS)
         planes = tiles * winograd.OUTPUTS
-        step = winograd.Convolution(layer.weight, layer.bias, (planes, height, width))
+        fill = winograd.Convolution(layer.weight, layer.bias, (planes, height, width))
+    elif (planes := _slab_depth(shape, _SLAB_VALUES)) == depth:
+        return directly(_joined_planes(maps, 0, len(maps[0])), layer.padding[0]).to(dtype)
+    output = memory.empty(shape, dtype)
     for at in range(0, depth, planes):
         slab, start = output[at : at + planes], at * layer.stride[0] - layer.padding[0]
         stop = start + (len(slab) - 1) * layer.stride[0] + layer.kernel_size[0]
-        step(_joined_planes(maps, start, stop), slab)
+        fill(_joined_planes(maps, start, stop), slab)
     return _batch(output)
 
 
 def _joined_planes(maps: Sequence[torch.Tensor], start: int, stop: int) -> torch.Tensor:
     """Those planes with the channels of all maps, and zeros for planes outside them."""
-    parts, before, after = (
-        [each[max(start, 0) : stop] for each in maps],
-        -start,
-        stop - len(maps[0]),
-    )
+    parts = [each[max(start, 0) : stop] for each in maps]
+    before, after = -start, stop - len(maps[0])
     planes = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
     if before <= 0 and after <= 0:
         return planes
@@ -145,15 +147,14 @@ def _upsampling(layer: Any, memory: MapMemory, input: torch.Tensor) -> torch.Ten
     """A transposed convolution whose kernel is its stride, so each voxel makes its own block."""
     voxels, (deep, high, wide) = _voxels(input), layer.stride
     depth, height, width, _ = voxels.shape
-    output = memory.empty(
-        (depth * deep, height * high, width * wide, layer.out_channels), input.dtype
-    )
-    planes = math.ceil(_slab_depth(output, _SLAB_VALUES) / deep)
-    for part, slab in zip(
-        torch.split(voxels, planes), torch.split(output, planes * deep), strict=True
-    ):
-        blocks = functional.conv_transpose3d(_batch(part), layer.weight, layer.bias, layer.stride)
-        slab.copy_(_voxels(blocks))
+    shape = depth * deep, height * high, width * wide, layer.out_channels
+    weights = layer.weight, layer.bias, layer.stride
+    if (planes := math.ceil(_slab_depth(shape, _SLAB_VALUES) / deep)) == depth:
+        return functional.conv_transpose3d(input, *weights)
+    output = memory.empty(shape, input.dtype)
+    slabs = torch.split(output, planes * deep)
+    for part, slab in zip(torch.split(voxels, planes), slabs, strict=True):
+        slab.copy_(_voxels(functional.conv_transpose3d(_batch(part), *weights)))
     return _batch(output)
 
 
@@ -163,7 +164,7 @@ def _pooling(layer: Any, memory: MapMemory, input: torch.Tensor) -> torch.Tensor
     for axis, step in enumerate(layer.stride):
         windows = windows.unfold(axis, step, step)
     output = memory.empty(windows.shape[:4], input.dtype)
-    planes = _slab_depth(output, _SLAB_VALUES // 32)
+    planes = _slab_depth(output.shape, _CACHED_VALUES)
     for part, slab in zip(torch.split(windows, planes), torch.split(output, planes), strict=True):
         total = torch.zeros(slab.shape)
         for corner in np.ndindex(*layer.stride):
@@ -176,15 +177,15 @@ def _head(layer: Any, memory: MapMemory, input: torch.Tensor) -> torch.Tensor:
     """The last layer, in float32: bfloat16 would round a logit of 8 to sixteenths."""
     voxels, weight = _voxels(input), layer.weight.flatten(1)
     logits = memory.empty((len(weight), *voxels.shape[:3]), torch.float32)
-    planes = _slab_depth(voxels, _SLAB_VALUES // 32)
+    planes = _slab_depth(voxels.shape, _CACHED_VALUES)
     for part, slab in zip(torch.split(voxels, planes), torch.split(logits, planes, 1), strict=True):
         torch.addmm(layer.bias[:, None], weight, part.flatten(0, 2).float().T, out=slab.flatten(1))
     return logits[None]
 
 
-def _slab_depth(voxels: torch.Tensor, values: int) -> int:
+def _slab_depth(shape: Sequence[int], values: int) -> int:
     """The planes of each of the fewest, and equal, slabs that give a thread so many values."""
-    return math.ceil(len(voxels) / math.ceil(voxels.numel() / values / torch.get_num_threads()))
+    return math.ceil(shape[0] / math.ceil(math.prod(shape) / values / torch.get_num_threads()))
 
 
 def _voxels(batch: torch.Tensor) -> torch.Tensor:
