@@ -47,7 +47,7 @@ class CountingModel:
     def __init__(self, level=0.7):
         self.level, self.asked = level, []
 
-    def __call__(self, times):
+    def __call__(self, times, first):
         members = [self._member(self.level), self._member(self.level + 0.05)]
         model = AdaptedModel(members, mutual_information=False, times=times, task=BRATS)
         model.fingerprint, predict = str(self.level), model.predict

@@ -174,7 +174,12 @@ def test_check_knows_a_reversed_brats_grid_and_a_raw_cohort(raw, tmp_path):
     verdict, estimate, *_ = app.check(raw).splitlines()
     assert verdict == "No problem in 5 cases."
     assert "for 60 samples" in estimate
-    assert "projected to take 0.3 hours of CPU time" in estimate
+    assert "projected to take 1:15:00 of CPU time" in estimate
+    # 5 samples of 25 s a pass: one plain pass, and eight flips for each of three members.
+    (study := tmp_path / "study.yaml").write_text(
+        "conditions: [clean]\npredictors: [single, ensemble_mirrored]"
+    )
+    assert "projected to take 0:52:05 of CPU time" in app.check(raw, study=study)
     scan = raw / CASE / f"{CASE}-t1n.nii.gz"
     scan.write_bytes(scan.read_bytes()[:9000])
     with pytest.raises(InputError, match="cannot be read"):

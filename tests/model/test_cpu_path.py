@@ -12,7 +12,7 @@ from torch import nn
 
 from segrely import app
 from segrely.core.task.brats import BRATS
-from segrely.model.device import cpu_layers, winograd
+from segrely.model.device import cpu_layers, variants, winograd
 from segrely.model.device.lean import lean_network, norm_in_torch
 from segrely.model.device.variants import CheckedNetwork, default_variant
 from segrely.model.nnunet.members import load_members
@@ -198,6 +198,31 @@ def test_the_variant_is_recorded_and_repeats(cohort, tmp_path):
     assert default[1] != exact[1]
     # The other variant's samples are not kept.
     assert predicted("default", variant="float32") == exact
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["predict", "study"])
+def test_a_run_that_keeps_all_its_work_records_what_made_it(
+    cohort, tmp_path, monkeypatch, caplog, command
+):
+    model, out = random_model(tmp_path / "model", network=WIDE, spacing=[8, 8, 8]), tmp_path / "out"
+    monkeypatch.setattr(variants, "_BFLOAT16_TOLERANCE", 0)
+    caplog.set_level("INFO", "segrely")
+    for _ in range(2):
+        with bfloat16_processor():
+            getattr(app, command)(cohort, models=model, out=out, study="clean", device="cpu")
+        name = "maps/manifest.json" if command == "predict" else "local/provenance.json"
+        record = json.loads((out / name).read_text())
+        assert record.get("inference", record)["variant"] == "float32"
+    assert "Keeping 5 of 5" in caplog.text
+
+
+@pytest.mark.slow
+def test_the_methods_paragraph_names_bfloat16(cohort, tmp_path):
+    model = random_model(tmp_path / "model", network=WIDE, spacing=[8, 8, 8])
+    with bfloat16_processor():
+        app.study(cohort, models=model, out=tmp_path / "out", study="clean", device="cpu")
+    assert "ran in bfloat16, without" in (tmp_path / "out/local/tables/methods.txt").read_text()
 
 
 def test_float32_goes_on_from_what_eager_has_made(tmp_path):

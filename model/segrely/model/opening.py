@@ -8,7 +8,10 @@ from pathlib import Path
 
 import torch
 
+from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
+from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.resuming import fingerprint
@@ -103,6 +106,21 @@ class Replica:
             yield steps.restore(logits, crop.foreground.values.shape, crop.grid.spacing_mm)
             del logits  # Or they would stay while the next pass runs.
 
+    def check_variant(self, crop: CroppedScans) -> None:
+        """Let each member choose its way by that case, and not by whichever comes first."""
+        while True:
+            try:
+                with torch.inference_mode(), devices.selected(self.device):
+                    scans = ScanTensors.of(crop).to(self.home)
+                    for number, member in enumerate(self._members):
+                        data = member.preprocessing.for_grid(crop.grid).network_input(scans)
+                        with self._running(Pass(number), data):
+                            pass
+                return
+            except RuntimeError as error:
+                if not (devices.is_out_of_memory(error) and self.back_off()):
+                    raise
+
     def back_off(self) -> bool:
         """Take the next slower way. False if there is none."""
         if self._all_fits:
@@ -172,10 +190,13 @@ def open_engine(
     scheme: Scheme | None = None,
     task: Task,
     times: StageTimes | None = None,
+    first: CaseFiles | None = None,
 ) -> Iterator[Engine]:
     """Load the members, and hold torch's global settings steady while they are in use.
 
     `resident` says whether a study's cases stay on the device. By default they do on a GPU.
+    The variant is checked on `first`, so that the engine's record and fingerprint are those of what
+    will run, also where all work is kept from an earlier run.
     """
     times, allow, chosen = times or StageTimes(), run_options.allow, devices.choose_devices(device)
     members: Sequence[Identity]
@@ -183,7 +204,7 @@ def open_engine(
     with devices.repeatable_torch():
         with times("loading"), unpacked(models) as folders:
             if stock:
-                _require_stock_can(predictor_settings, run_options)
+                _require_stock_can(predictor_settings, run_options, chosen[0])
                 chosen, checkpoints = chosen[:1], find_checkpoints(folders)
                 members = in_stock = load_stock_members(checkpoints, chosen[0], scheme, task, allow)
                 plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
@@ -200,13 +221,19 @@ def open_engine(
                 torch.set_num_threads(max(threads, 1))
                 used = 1 + max(each.member for passes in plan.values() for each in passes)
                 members = loaded = loaded[:used]
-                runners = [
+                replicas = [
                     Replica(loaded, each, run_options.variant, may_use_cpu=may_use_cpu)
                     for each in chosen
-                ] * at_once
+                ]
+                if first and replicas[0].variant != FLOAT32:
+                    crop = cropped(read_scans(first))
+                    for replica in replicas:
+                        replica.check_variant(crop)
+                runners = replicas * at_once
             beside = [m.checkpoint.parents[1] / name for m in members for name in DESCRIPTIONS]
             descriptions = fingerprint(beside, scheme and dict(scheme.meaning))
-        log.info("Running on %s, with these members in order:", ", ".join(map(str, chosen)))
+        places = ", ".join(map(str, chosen))
+        log.info("Running on %s (%s), with these members in order:", places, runners[0].variant)
         for member in members:
             log.info("  %s", member.checkpoint.parent)
         # Device path.
@@ -223,11 +250,12 @@ def open_engine(
         )
 
 
-def _require_stock_can(predictor_settings: PredictorSettings, run_options: RunOptions) -> None:
+def _require_stock_can(
+    predictor_settings: PredictorSettings, run_options: RunOptions, device: torch.device
+) -> None:
+    its_own = AUTO, EAGER, *[FLOAT32] * (device == _CPU)
     beyond = [name for name in predictor_settings.predictors if kind_of(name) in (TTA, DROPOUT)]
     beyond += ["--average logits"] if run_options.average == LOGITS else []
-    beyond += (
-        [f"--variant {run_options.variant}"] if run_options.variant not in (AUTO, EAGER) else []
-    )
+    beyond += [f"--variant {run_options.variant}"] if run_options.variant not in its_own else []
     if beyond:
         raise InputError("--stock", f"it cannot run {beyond[0]}.", "Leave out one of the two.")

@@ -82,7 +82,7 @@ def predict(
     predict_folder(
         Path(data),
         Path(out),
-        lambda times: nullcontext(
+        lambda times, _: nullcontext(
             AdaptedModel(
                 members,
                 mutual_information=mutual_information,

@@ -193,14 +193,13 @@ def test_a_cpu_prints_its_projection_and_stops_if_that_is_too_long(
 ):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("segrely.app.pipeline.predict.worker_count", lambda *_: 1)
-    # The first sample also pays for the check of its variant, which must count only once.
-    clock = SimpleNamespace(monotonic=iter([0, 1800, 2700]).__next__)
+    clock = SimpleNamespace(monotonic=iter([0, 900]).__next__)
     monkeypatch.setattr("segrely.app.pipeline.predict.time", clock)
     caplog.set_level(logging.INFO, "segrely")
     with pytest.raises(InputError, match=r"(?s)passes the limit of 2 hours.*--gpus all"):
         infer(run.site, tmp_path / "out")
-    assert "Projected time on this CPU: 2:45:00 for 10 samples" in caplog.text
-    assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 2
+    assert "Projected time on this CPU: 2:30:00 for 10 samples" in caplog.text
+    assert len(list((tmp_path / "out").glob("*.nii.gz"))) == 1
 
 
 def test_masks_only_leaves_just_what_the_brats_metrics_pair_with_our_labels(run, tmp_path):

@@ -191,7 +191,7 @@ def _lean_on_gpu(network: nn.Module, tile: torch.Tensor) -> Network:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _captured(network: Network, tile: torch.Tensor, shared: Shared) -> Network:

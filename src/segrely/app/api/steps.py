@@ -110,9 +110,9 @@ def predict(
     average : {"probabilities", "logits"}
         What an ensemble averages.
     variant : str
-        How the network is run. On a CPU, `auto` takes `bfloat16` where that is faster, and
-        `float32` is the exact way. For a GPU there are also `eager`, which `auto` takes, `lean`,
-        `graphs`, `compiled` and `compiled-channels-last`.
+        How the network is run. On a CPU, `auto` takes `bfloat16` if the processor has it and the
+        network is wide, and `float32` is the exact way. For a GPU there are also `eager`, which
+        `auto` takes, `lean`, `graphs`, `compiled` and `compiled-channels-last`.
     stock : bool
         Use nnU-Net's own predictor. It unpickles the checkpoints, which runs any code in them.
     masks_only : bool

@@ -106,7 +106,7 @@ def _parity_with_stock(runs: Mapping[str, ModelOptions], case: Case) -> dict[str
 
     def in_foreground(options: ModelOptions) -> tuple[Array, Array]:
         opener = replace(options, folders=options.folders[:1]).opener(PredictorSettings((SINGLE,)))
-        with opener(StageTimes()) as engine:
+        with opener(StageTimes(), None) as engine:
             prediction = engine.predict(case.crop, "a phantom").predictions[SINGLE]
         foreground = case.crop.foreground.values
         maps = [counts.values[foreground] for counts in prediction.maps.probabilities.values()]
@@ -140,7 +140,7 @@ def _timed_study(
     with (
         TemporaryDirectory(prefix="segrely-") as work,
         gpu_check.peak_memory(devices) as memory,
-        options.opener(study.predictor_settings)(times) as engine,
+        options.opener(study.predictor_settings)(times, cases[0].files) as engine,
         gpu_check.busy_share(devices[0]) as busy,
     ):
         started = time.monotonic()

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -46,6 +46,7 @@ from segrely.schemas.predictions.folder import (
     written_predictors,
 )
 from segrely.schemas.predictions.records import LOGITS
+from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
 from segrely.schemas.prepared import LABELS, has_cavities, is_prepared
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import resolve_task
@@ -53,8 +54,8 @@ from segrely.schemas.tasks import resolve_task
 # Measured on real cases: the masks and maps of `single` and `ensemble`, per prepared byte, with
 # as many regions as channels.
 _PREDICTED_PER_PREPARED = 0.8
-# Of a ResEnc-L on a whole brain in float32, on one core: see docs/measurements.md.
-_SECONDS_PER_PASS = 18
+# Of a ResEnc-L on a whole brain in float32, summed over the cores: see docs/measurements.md.
+_SECONDS_PER_PASS = 25
 
 log = logging.getLogger(__name__)
 
@@ -122,9 +123,11 @@ def _estimate(findings: Findings, study: Study, workers: int) -> str:
     predicted = prepared * _PREDICTED_PER_PREPARED * (len(study.regions) / len(study.task.roles))
     samples = len(inspections) * len(study.conditions)
     # Only of a BraTS scan is it known that it is one tile.
+    passes = samples * _passes(study.predictor_settings.predictors)
     on_a_cpu = study.task.has_schemes * (
-        " Without a GPU, each network of the paper's size is projected to take "
-        f"{samples * _SECONDS_PER_PASS / 3600:.1f} hours of CPU time, which the cores share."
+        " Without a GPU, three networks of the paper's size are projected to take "
+        f"{timedelta(seconds=passes * _SECONDS_PER_PASS)} of CPU time in float32, which the cores "
+        "share."
     )
     return (
         f"Estimated time and disk for {samples} samples: "
@@ -132,6 +135,15 @@ def _estimate(findings: Findings, study: Study, workers: int) -> str:
         f"{_size(prepared)}. `predict` writes about {_size(predicted)} for an ensemble, and shows "
         f"its time once it runs. `study` writes no volumes.{on_a_cpu}"
     )
+
+
+def _passes(names: Sequence[str], members: int = 3) -> int:
+    """The passes that these predictors take for a tile. `single` shares the ensemble's first."""
+    plain, mirrored = (
+        members if ENSEMBLE + end in names else int(SINGLE + end in names) for end in ("", MIRRORED)
+    )
+    drawn = (passes_in(name) or members for name in names if kind_of(name) in (TTA, DROPOUT))
+    return plain + 8 * mirrored + sum(drawn)
 
 
 def _size(count: float) -> str:

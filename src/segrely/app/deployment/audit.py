@@ -124,7 +124,7 @@ def audit_cohort(
     )
     folder.check(_WRITTEN_ANEW)
     with locked(out):
-        with model.opener(study.predictor_settings)(StageTimes()) as engine:
+        with model.opener(study.predictor_settings)(StageTimes(), accepted[0].files) as engine:
             predictor, unnamed = _predictor(engine, calibration, model.folders[0])
             shared = shared_summaries(calibration, study, predictor)
             if study.conditions[1:] and (why := mismatch_of(calibration, shared)):
@@ -133,7 +133,7 @@ def audit_cohort(
             predict_folder(
                 cohort.root,
                 predictions,
-                lambda _: nullcontext(engine),
+                lambda *_: nullcontext(engine),
                 workers=workers,
                 splits=splits,
                 task=study.task,

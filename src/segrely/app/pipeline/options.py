@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+from segrely.core.cases.case_files import CaseFiles
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 from segrely.core.runtime.progress import StageTimes
@@ -23,8 +24,8 @@ from segrely.schemas.predictors import PredictorSettings
 from segrely.schemas.study import Study, read_draft
 from segrely.schemas.tasks import resolve_task, scheme_in_task_file, task_of_folders
 
-# Loads a model, and is given the record of the run's stages.
-ModelOpener = Callable[[StageTimes], AbstractContextManager[Model]]
+# Loads a model. It is given the record of the run's stages, and the run's first case.
+ModelOpener = Callable[[StageTimes, CaseFiles | None], AbstractContextManager[Model]]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class ModelOptions:
     ) -> ModelOpener:
         """Give what loads the model. With `may_use_cpu`, a run too big for a GPU goes on there."""
 
-        def open_model(times: StageTimes) -> AbstractContextManager[Model]:
+        def open_model(times: StageTimes, first: CaseFiles | None) -> AbstractContextManager[Model]:
             with times("importing torch"), without_cycle_search():
                 from segrely.model.opening import open_engine
             prefer_huge_pages()
@@ -59,6 +60,7 @@ class ModelOptions:
                 scheme=self.scheme,
                 task=self.task,
                 times=times,
+                first=first,
             )
 
         return open_model

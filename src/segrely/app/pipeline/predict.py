@@ -79,7 +79,7 @@ def predict_folder(
         )
     with locked(out):
         output = PredictionOutput(out, grids, task, masks_only=masks_only)
-        with open_model(times) as model:
+        with open_model(times, samples[0]) as model:
             output.require_same_origin(samples, model)
             predict = in_parent(model.predict)
             jobs = {s.name: _SampleJob(s, model, predict, output, times) for s in samples}
@@ -219,14 +219,11 @@ def _grids(data: Path, samples: Sequence[CaseFiles]) -> dict[str, Grid]:
 
 
 def _time_the_cpu(work: Resumable[SampleRecord], at_once: int, max_cpu_hours: float) -> None:
-    if (sample_count := len(work.waiting)) <= 2 * at_once:
+    if (sample_count := len(work.waiting)) <= at_once:
         return
     started = time.monotonic()
-    # The first samples can take twice as long, as they also check the variant.
-    work.run("Warming up", at_once, at_most=at_once)
-    warm = time.monotonic()
     work.run("Timing the CPU", at_once, at_most=at_once)
-    seconds = warm - started + (time.monotonic() - warm) * (math.ceil(sample_count / at_once) - 1)
+    seconds = (time.monotonic() - started) * math.ceil(sample_count / at_once)
     projected = f"{timedelta(seconds=round(seconds))} for {sample_count} samples"
     log.info("No GPU is in use. Projected time on this CPU: %s.", projected)
     if seconds > max_cpu_hours * 3600:

@@ -127,7 +127,7 @@ def study_batch(
 ) -> tuple[list[StoredCase], Inference]:
     """Load a batch's model and study its cases, going on from the last finished one."""
     times = times or StageTimes()
-    with batch.model.opener(study.predictor_settings)(times) as engine:
+    with batch.model.opener(study.predictor_settings)(times, batch.cases[0].files) as engine:
         stored = study_cases(batch.cases, engine, study, store, times, workers=workers)
     marked = [replace(c, seen_in_training=batch.seen_in_training.get(c.info.case)) for c in stored]
     return marked, engine.inference

@@ -14,6 +14,7 @@ from segrely.metrics.statistics import verdicts
 from segrely.report.common.view import ResultsView
 from segrely.report.common.wording import counted, region_name
 from segrely.schemas.conditions import CORRUPTION_KINDS, CT_SPREAD_HU, PER_CASE_KINDS
+from segrely.schemas.predictions.records import BFLOAT16
 from segrely.schemas.study import Study
 
 _SURFACES = {
@@ -129,7 +130,8 @@ def _model(inference: Mapping[str, Any] | None) -> str:
         return f"{said}."
     said += (
         ". It was an nnU-Net (Isensee et al., 2021), and ran "
-        f"{'with' if inference['mirroring'] else 'without'} mirroring"
+        + (inference.get("variant") == BFLOAT16) * "in bfloat16, "
+        + f"{'with' if inference['mirroring'] else 'without'} mirroring"
     )
     return f"{said} and {'with' if inference.get('postprocessed') else 'without'} post-processing."
 
