@@ -117,6 +117,12 @@ def test_the_last_way_out_is_the_cpu_except_in_a_cube(cohort, model, caplog):
         in_cube.back_off()
 
 
+def test_float32_is_never_tf32_while_an_engine_is_open(model):
+    with opening.open_engine([model], device="cpu", task=BRATS):
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
 def trial_tile(patch_size):
     """Noise among zeros, with a mean far from zero, which is what fast norms get wrong."""
     tile = torch.zeros((1, 4, *patch_size))

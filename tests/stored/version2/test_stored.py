@@ -91,12 +91,20 @@ def test_timings_that_were_annotated_are_kept():
     assert Path("predictions/.replaced/1/maps/timings.json").read_text() == mine
 
 
-def test_predicting_again_keeps_the_whole_samples_and_mends_the_other(stored, caplog):
+@pytest.mark.parametrize(
+    ("variant", "set_aside"), [("eager", ()), ("auto", ("manifest.json", "timings.json"))]
+)
+def test_predicting_again_keeps_the_whole_samples_and_mends_the_other(
+    stored, caplog, variant, set_aside
+):
     caplog.set_level("INFO", "segrely")
     min(Path("predictions").glob("*.nii.gz")).unlink()
-    app.predict("site/data", models="pair", out="predictions", study="study.yaml", device="cpu")
+    options = {"study": "study.yaml", "device": "cpu", "variant": variant}
+    app.predict("site/data", models="pair", out="predictions", **options)
     assert "Keeping 9 of 10 samples" in caplog.text
-    assert files_in("predictions") == files_in(stored / "predictions")
+    # A manifest that names another variant does not repeat the stored one.
+    kept = {Path(".replaced/1/maps", name) for name in set_aside}
+    assert files_in("predictions") == files_in(stored / "predictions") | kept
     # A map's log-odds may round the other way by its largest step.
     assert assert_same_images("predictions", stored / "predictions", lambda image: 0.51)
     new, old = (read(Path(root, "predictions/maps/manifest.json")) for root in (".", stored))

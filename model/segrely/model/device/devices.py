@@ -116,13 +116,14 @@ def samples_at_once(members: Sequence[Member], device: torch.device) -> int:
 def repeatable_torch() -> Iterator[None]:
     """Fix cuDNN's algorithms. The caller gets them, and the thread count, back after."""
     cudnn = torch.backends.cudnn
-    before = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic
-    cudnn.benchmark, cudnn.deterministic = False, True
+    before = torch.get_num_threads(), cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32
+    # For the whole run, or one card's thread could allow TF32 during another's float32 pass.
+    cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = False, True, False
     try:
         yield
     finally:
         torch.set_num_threads(before[0])
-        cudnn.benchmark, cudnn.deterministic = before[1:]
+        cudnn.benchmark, cudnn.deterministic, cudnn.allow_tf32 = before[1:]
 
 
 def driver_version() -> str | None:
