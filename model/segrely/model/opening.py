@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -79,31 +80,27 @@ class Replica:
         crop = scans.crop
         if self._host_helps:
             torch.set_num_threads(usable_cpus())
-        by_member = [member.preprocessing.for_grid(crop.grid) for member in self._members]
-        inputs = {steps: steps.network_input(scans) for steps in set(by_member)}
+        inputs = self._inputs(scans)
         foregrounds: dict[Preprocessing, torch.Tensor] = {}
 
         def input_of(each: Pass) -> torch.Tensor:
-            data = inputs[steps := by_member[each.member]]
+            steps, data = inputs[each.member].steps, inputs[each.member].data
             if not each.gains_and_shifts:
                 return data
             if steps not in foregrounds:
                 foregrounds[steps] = steps.resampled_foreground(scans)
             return steps.with_intensities(data, foregrounds[steps], each.gains_and_shifts)
 
-        used = [(self._members[each.member], by_member[each.member]) for each in passes]
-        if do_slabs_pay([PassInput(member, steps, inputs[steps]) for member, steps in used], crop):
-            given = {p: PassInput(*own, input_of(p)) for p, own in zip(passes, used, strict=True)}
-            for each, own in given.items():
-                # Now, since the first tile of a slab is a corner, and may be all air.
-                with self._running(each, own.data):
-                    pass
+        if do_slabs_pay([inputs[each.member] for each in passes], crop):
+            self._choose_ways(inputs)  # Now, since a slab's first tile is a corner, perhaps of air.
+            given = {each: replace(inputs[each.member], data=input_of(each)) for each in passes}
             yield from in_turns(given, crop, self._tiled)
             return
-        for each, (member, steps) in zip(passes, used, strict=True):
+        for each in passes:
+            own = inputs[each.member]
             with dropping(each.dropout_seed):
-                logits = in_head_order(self._tiled(each, input_of(each)), member)
-            yield steps.restore(logits, crop.foreground.values.shape, crop.grid.spacing_mm)
+                logits = in_head_order(self._tiled(each, input_of(each)), own.member)
+            yield own.steps.restore(logits, crop.foreground.values.shape, crop.grid.spacing_mm)
             del logits  # Or they would stay while the next pass runs.
 
     def check_variant(self, crop: CroppedScans) -> None:
@@ -111,11 +108,7 @@ class Replica:
         while True:
             try:
                 with torch.inference_mode(), devices.selected(self.device):
-                    scans = ScanTensors.of(crop).to(self.home)
-                    for number, member in enumerate(self._members):
-                        data = member.preprocessing.for_grid(crop.grid).network_input(scans)
-                        with self._running(Pass(number), data):
-                            pass
+                    self._choose_ways(self._inputs(ScanTensors.of(crop).to(self.home)))
                 return
             except RuntimeError as error:
                 if not (devices.is_out_of_memory(error) and self.back_off()):
@@ -147,6 +140,17 @@ class Replica:
             network.to(_CPU)
         torch.cuda.empty_cache()
         return True
+
+    def _inputs(self, scans: ScanTensors) -> list[PassInput]:
+        """Each member's input. Those with the same steps share one."""
+        by_member = [member.preprocessing.for_grid(scans.crop.grid) for member in self._members]
+        made = {steps: steps.network_input(scans) for steps in set(by_member)}
+        return [PassInput(m, s, made[s]) for m, s in zip(self._members, by_member, strict=True)]
+
+    def _choose_ways(self, inputs: Sequence[PassInput]) -> None:
+        for number, own in enumerate(inputs):
+            with self._running(Pass(number), own.data):
+                pass
 
     def _to_check(self, variants: Sequence[str]) -> list[CheckedNetwork]:
         shared, are_regions = Shared(), self._members[0].heads.are_regions

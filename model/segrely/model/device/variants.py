@@ -18,7 +18,7 @@ from segrely.model.nnunet.passes import Network
 from segrely.schemas.predictions.records import BFLOAT16, EAGER, FLOAT32
 
 # In probability. Fast normalisations can be right on a small tile, and far off on a whole one.
-TOLERANCE = 0.01
+_TOLERANCE = 0.01
 # Stock nnU-Net runs in float16 too, so only an overflow or a faulty kernel should refuse it.
 _FLOAT16_TOLERANCE = 0.05
 # bfloat16 moves a few voxels of a border by more than that, so it is judged by all the changes
@@ -108,7 +108,7 @@ class CheckedNetwork:
                 error, limit = share_of_doubt(errors, exact), _BFLOAT16_TOLERANCE
             else:
                 error = float(errors.max())
-                limit = max(TOLERANCE, min(2 * of_float16, _FLOAT16_TOLERANCE))
+                limit = max(_TOLERANCE, min(2 * of_float16, _FLOAT16_TOLERANCE))
             if error <= limit:
                 return candidate
             why = f"its probabilities are off by {error:.3f}"
