@@ -9,8 +9,8 @@ from packaging.utils import canonicalize_name
 
 from segrely import app
 from segrely.app import benchmark
-from segrely.app.benchmark.building import unpack
 from segrely.app.benchmark.programs import run_command
+from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes.description import CUBES, METRICS, MODEL, PREP, image_name
 from segrely.app.cubes.tasks import segment
 from segrely.core.image.formats import read_volume

@@ -18,8 +18,8 @@ import pytest
 import yaml
 
 from segrely import app
-from segrely.app.benchmark.building import unpack
 from segrely.app.benchmark.kit import is_loopback
+from segrely.app.benchmark.tarballs import unpack
 from tests.helpers import MLCUBES, assert_results_agree, hosting
 
 pytestmark = pytest.mark.containers

@@ -12,9 +12,10 @@ import yaml
 
 from segrely import app
 from segrely.app import benchmark
-from segrely.app.benchmark.building import unpack
+from segrely.app.benchmark.archives import name_in
 from segrely.app.benchmark.images import ImageOptions, require_compiler
 from segrely.app.benchmark.kit import open_kit
+from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes.description import PREP
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
@@ -245,10 +246,10 @@ def test_the_challenge_image_is_the_model_image_with_the_weights_inside(build, p
     kit = build(challenge=True)
     (model_archive,) = kit.glob("upload/*model*")
     assert podman.calls("load") == [["load", f"--input={model_archive}"]]
-    assert f"--build-arg=MODEL_IMAGE={model_archive.read_text()}" in podman.calls("build")[-1]
+    assert f"--build-arg=MODEL_IMAGE={name_in(model_archive)}" in podman.calls("build")[-1]
     with tarfile.open(kit / "upload/weights.tar.gz") as tar:
         inside = {f"model/{name}" for name in (*tar.getnames(), "parameters.yaml")}
     assert set(podman["context"]) == {"Dockerfile", *inside}
-    assert (kit / "challenge.tar").read_text().startswith("localhost/segrely-challenge:")
+    assert name_in(kit / "challenge.tar").startswith("localhost/segrely-challenge:")
     # It would otherwise outlive the weights that it was made from.
     assert not (build() / "challenge.tar").exists()

@@ -1,25 +1,24 @@
 """Building a kit: its weights, demo data, parameters and images."""
 
-import gzip
 import json
 import logging
 import math
-import tarfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from segrely.app.benchmark import images, kit
+from segrely.app.benchmark.demo_data import write_demo
 from segrely.app.benchmark.kit import DEMO, KIT_FILE, UPLOAD, WEIGHTS
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
+from segrely.app.benchmark.tarballs import write_tarball
 from segrely.app.cubes import description
 from segrely.app.cubes.description import METRICS, MODEL, PARAMETERS, PARAMETERS_FILE, PREP
 from segrely.app.pipeline.options import require_model_extra, scheme_option
 from segrely.core import VERSION
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import (
-    atomic_path,
     parse_json,
     read_text,
     sha256_of,
@@ -30,14 +29,12 @@ from segrely.core.task.task import Task
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.postprocessing import postprocessing_files
 from segrely.prep.corruptions.corrupter import require_current_version
-from segrely.prep.phantoms import write_phantoms, write_task_phantoms
 from segrely.schemas.documents import write_record
 from segrely.schemas.parameters import ModelParameters
 from segrely.schemas.study import Study
 from segrely.schemas.tasks import TASK_FILE, task_hash, task_text
 
-DEMO_COHORT = "cases"
-_DEMO_SEED, _MAX_DEMO_CASES = 0, 100
+_MAX_DEMO_CASES = 100
 _CHALLENGE_IMAGE = "challenge.tar"
 _NEEDED_TO_PREDICT = ("channel_names", "modality", "labels", "regions_class_order")
 
@@ -68,7 +65,8 @@ def build_kit(
     kit.require_storable(preparing, "--study")
     if not 1 <= demo_cases <= _MAX_DEMO_CASES:
         raise InputError("--demo-cases", f"it is {demo_cases}.", f"Give 1 to {_MAX_DEMO_CASES}.")
-    weights = weight_files(_checked_members(models, model, study.task))
+    checkpoints = _checked_members(models, model, study.task)
+    weights = weight_files(checkpoints)
     images.require_compiler(model.variant, options, engine)
     tag, upload = options.tag(), root / UPLOAD
     # The model goes last, so that a fault of the build shows in a small image.
@@ -110,8 +108,8 @@ def build_kit(
             made.record(root / name)
         log.info("Packing the weights")
         weights = _without_case_names(weights, Path(scratch))
-        _write_tarball(upload / WEIGHTS, weights)
-        write_demo(upload / DEMO, demo_cases, study.task)
+        write_tarball(upload / WEIGHTS, weights)
+        write_demo(upload / DEMO, demo_cases, study.task, checkpoints)
         made.record(upload / WEIGHTS, upload / DEMO)
         for cube in unbuilt:
             images.build_archive(cube, options, tag, archives[cube], engine=builder)
@@ -214,39 +212,3 @@ def _without_lists(dataset: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in dataset.items()
         if key in _NEEDED_TO_PREDICT or not isinstance(value, list | tuple | dict)
     }
-
-
-def write_demo(tarball: Path, cases: int, task: Task) -> None:
-    """Pack phantoms, for BraTS on its grid, since MedPerf first tests every model on them."""
-    with TemporaryDirectory(prefix="segrely-demo-") as scratch:
-        root = Path(scratch)
-        if task.is_brats:
-            write_phantoms(root / DEMO_COHORT, cases, seed=_DEMO_SEED, brats_grid=True)
-        else:
-            write_task_phantoms(root / DEMO_COHORT, task, cases, seed=_DEMO_SEED)
-        (root / "paths.yaml").write_text(f"data_path: {DEMO_COHORT}\nlabels_path: {DEMO_COHORT}\n")
-        files = [path for path in root.rglob("*") if path.is_file()]
-        _write_tarball(tarball, {path.relative_to(root).as_posix(): path for path in files})
-
-
-def _write_tarball(tarball: Path, files: Mapping[str, Path]) -> None:
-    """Pack `files`. The same content gives the same bytes, and so the same hash."""
-    with (
-        atomic_path(tarball) as partial,
-        partial.open("wb") as file,
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,
-        tarfile.open(fileobj=packed, mode="w") as tar,
-    ):
-        for name, path in sorted(files.items()):
-            # A fresh entry has no owner and no time, and everyone may read it.
-            entry = tarfile.TarInfo(name)
-            entry.size = path.stat().st_size
-            with path.open("rb") as content:
-                tar.addfile(entry, content)
-
-
-def unpack(tarball: Path, folder: Path) -> None:
-    """Unpack one of a kit's tarballs into `folder`."""
-    with tarfile.open(tarball) as tar:
-        tar.extraction_filter = getattr(tarfile, "data_filter", None)  # New in Python 3.11.4.
-        tar.extractall(folder)

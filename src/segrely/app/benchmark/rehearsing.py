@@ -13,10 +13,11 @@ from tempfile import TemporaryDirectory, mkdtemp
 import yaml
 
 from segrely.app.benchmark import programs
-from segrely.app.benchmark.building import DEMO_COHORT, unpack
+from segrely.app.benchmark.demo_data import DEMO_COHORT
 from segrely.app.benchmark.images import convert_to_sif
 from segrely.app.benchmark.kit import DEMO, WEIGHTS, Kit, open_kit
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, run_quietly, run_shown
+from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes import description
 from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, CubeTask, Mount
 from segrely.app.origins import mark
