@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import runpy
 import shlex
 import shutil
 import ssl
 import subprocess
 import sys
+import time
 from contextlib import closing
 from http.client import HTTPSConnection
 from pathlib import Path
@@ -18,11 +20,13 @@ import pytest
 import yaml
 
 from segrely import app
-from segrely.app.benchmark.kit import is_loopback
+from segrely.app.benchmark.links import is_loopback
 from segrely.app.benchmark.tarballs import unpack
 from tests.helpers import MLCUBES, assert_results_agree, hosting
 
 pytestmark = pytest.mark.containers
+PLATFORM = os.environ.get("SEGRELY_MEDPERF_PLATFORM", "singularity")
+NEEDED = {f"SEGRELY_MEDPERF{end}" for end in ("", "_SERVER", "_CHECKOUT")}
 
 
 class User:
@@ -39,16 +43,44 @@ class User:
         }
         # First, since a new home starts with the public server's profile.
         self.medperf("profile activate local")
-        platform = os.environ.get("SEGRELY_MEDPERF_PLATFORM", "singularity")
-        self.medperf(f"profile set --server {server} --platform {platform}")
+        self.medperf(f"profile set --server {server} --platform {PLATFORM}")
         self.medperf(f"auth login -e {name}@example.com")
 
-    def run(self, *command):
-        print("$", shlex.join(map(str, command)), flush=True)
-        subprocess.run(command, env=self.environment, stdin=subprocess.DEVNULL, check=True)
+    def run(self, *command, answer="", fails=False):
+        """Give what it printed, without the spinner."""
+        print(time.strftime("%X"), f"{self.name}$", shlex.join(map(str, command)), flush=True)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        done = subprocess.run(command, env=self.environment, input=answer, **pipes)
+        lines = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", done.stdout).splitlines()
+        shown = "\n".join(line for line in lines if not re.match("[\u2800-\u28ff]|$", line))
+        print(shown)
+        assert bool(done.returncode) == fails
+        return shown
 
-    def medperf(self, words, *more):
-        self.run(self.program, *words.split(), *more)
+    def medperf(self, words, *more, **options):
+        return self.run(self.program, *words.split(), *more, **options)
+
+    def benchmark(self, *words, **options):
+        """Run `segrely benchmark`."""
+        main = [sys.executable, "-c", "from segrely.app.cli import main; main()", "benchmark"]
+        client = [] if words[0] == "rehearse" else [f"--medperf={self.program}"]
+        return self.run(*main, *words, *client, **options)
+
+    def prepare(self, cases, benchmark):
+        """Take cases through the steps before `dataset associate`, and give the dataset's id."""
+        self.raw = self.home / "raw"
+        for case in cases:
+            shutil.copytree(case, self.raw / case.name, copy_function=shutil.copyfile)
+        about = ["--name", f"Clinic {self.name}", "--description", "test", "--location", "test"]
+        self.medperf(f"dataset submit -y -b {benchmark}", *about, "-d", self.raw, "-l", self.raw)
+        (dataset,) = self.view("dataset view --mine")
+        self.medperf(f"dataset prepare -y -d {dataset['id']}")
+        self.medperf(f"dataset set_operational -y -d {dataset['id']}")
+        return dataset["id"]
+
+    def local_outputs(self):
+        """The newest run's."""
+        return max(self.home.rglob("local_outputs"), key=lambda path: int(path.parent.name))
 
     def request(self, method, path, body):
         """To the server's REST API, which stores a result far faster than a run would."""
@@ -92,17 +124,6 @@ def store(owner, site, benchmark, name, submission):
     )
 
 
-def pooled_by(owner, benchmark, out):
-    """With the commands of docs/benchmark-owner.md. Returns the records too."""
-    records = owner.view(f"result view -b {benchmark}")
-    listing = [owner.program, "association", "ls", "-b", "-d"]
-    (owner.home / "datasets.txt").write_bytes(
-        subprocess.check_output(listing, env=owner.environment)
-    )
-    app.pool(owner.home / "view.json", associations=owner.home / "datasets.txt", out=out)
-    return records, read(out / "pooled.yaml")
-
-
 def read(path):
     return yaml.load(path.read_text(), yaml.CSafeLoader)
 
@@ -112,73 +133,105 @@ def mean_dice(results):
     return sum(cell["n"] * cell["mean"] for cell in cells) / sum(cell["n"] for cell in cells)
 
 
+def assert_as_studied(site, kit, models):
+    """The site's newest results equal those of `study`, which are returned."""
+    out, study = site.home / f"study-{len(models)}", kit.root / "prep/workspace/parameters.yaml"
+    app.study(site.raw, models=models, out=out, study=study)
+    expected = read(out / "local/results.yaml")
+    assert_results_agree(read(site.local_outputs() / "results.yaml"), expected)
+    return expected
+
+
 @pytest.mark.skipif(
-    not {f"SEGRELY_MEDPERF{end}" for end in ("", "_SERVER", "_CHECKOUT")} <= os.environ.keys(),
+    not os.environ.keys() >= NEEDED,
     reason="no MedPerf: set SEGRELY_MEDPERF to its client, SEGRELY_MEDPERF_CHECKOUT to its source, "
     "and SEGRELY_MEDPERF_SERVER to a fresh server on loopback",
 )
 @pytest.mark.real_cases
-def test_the_owner_pools_the_submissions_of_approved_sites(kit, test_data, cohort, tmp_path):
+def test_a_public_and_a_private_model_from_register_to_collect(kit, test_data, cohort, tmp_path):
     cases = sorted(path.parent for path in (test_data / "data/cases").rglob("*seg.nii*"))
     unpack(kit.root / "upload/weights.tar.gz", tmp_path / "weights")
-    owner = User("testbo", tmp_path)
-    expected, sent = {}, {}
-    with hosting(kit.root / "upload") as url:
-        register = [sys.executable, "-c", "from segrely.app.cli import main; main()"]
-        register += ["benchmark", "register", kit.root, "--name=segrely", f"--url={url}", "--yes"]
-        has_sif = any(name.endswith(".sif") for name in kit.hashes)
-        sif = has_sif and os.environ.get("SEGRELY_MEDPERF_PLATFORM") != "docker"
-        owner.run(*register, f"--medperf={owner.program}", *(["--sif"] if sif else []))
+    members = sorted((tmp_path / "weights").iterdir())
+    has_sif = any(name.endswith(".sif") for name in kit.hashes)
+    sif = ["--sif"] if has_sif and PLATFORM != "docker" else []
+    owner, maker, closed = User("testbo", tmp_path), User("testmo", tmp_path), tmp_path / "closed"
+    public, private, sites, sent = {}, {}, {}, {}
+    with hosting(kit.root / "upload") as url, hosting(closed / "upload") as closed_url:
+        owner.benchmark("register", kit.root, "--name=Shift", f"--url={url}", "--yes", *sif)
         (registered,) = owner.view("benchmark view --mine")
         b, m = registered["id"], registered["reference_model"]
 
-        phantoms = sorted(cohort.glob("Phantom-*"))
-        for name, held in (("testmo", phantoms), ("testdo", cases[::2]), ("testdo2", cases[1::2])):
+        building = shlex.split(os.environ.get("SEGRELY_BUILD_OPTIONS", ""))
+        building += [f"--model={member}" for member in members[1:]]
+        building += ["--demo-cases=1", f"--out={closed}", *sif]
+        maker.benchmark("build", f"--benchmark={b}", "--private", *building)
+        engine = "podman" if PLATFORM == "docker" else "apptainer"
+        maker.benchmark("rehearse", closed, f"--engine={engine}")
+        told = maker.benchmark("register", closed, "--name=Acme", f"--url={closed_url}", "-y", *sif)
+        p = int(re.search(r"^model: (\d+)", told, re.MULTILINE)[1])
+        assert {path.suffix for path in closed.glob("upload/[!d]*")} == {".gpg"}
+        owner.medperf(f"association approve -b {b} -m {p}")
+
+        site = User("testao", tmp_path)
+        rejected = site.prepare(sorted(cohort.glob("Phantom-*")), b)
+        site.medperf(f"dataset associate -y -d {rejected} -b {b}")
+        owner.medperf(f"association reject -b {b} -d {rejected}")
+        # The server takes the reference model's result from any dataset.
+        site.medperf(f"result submit -y -b {b} -d {rejected} -m {m}")
+
+        for name, held in (("testdo", cases[::2]), ("testdo2", cases[1::2])):
             site = User(name, tmp_path)
-            raw = site.home / "raw"
-            for case in held:
-                shutil.copytree(case, raw / case.name, copy_function=shutil.copyfile)
-            about = f"--name {name} --description test --location test"
-            site.medperf(f"dataset submit -y -b {b} {about}", "-d", raw, "-l", raw)
-            (dataset,) = site.view("dataset view --mine")
-            d = dataset["id"]
-            site.medperf(f"dataset prepare -y -d {d}")
-            site.medperf(f"dataset set_operational -y -d {d}")
-            site.medperf(f"dataset associate -y -d {d} -b {b}")
-            if held is phantoms:
-                owner.medperf(f"association reject -b {b} -d {d}")
-                # The server takes the reference model's result from any dataset.
-                site.medperf(f"result submit -y -b {b} -d {d} -m {m}")
-                rejected = d
-                continue
+            sites[d := site.prepare(held, b)] = site
+            prompt = site.medperf(f"dataset associate -d {d} -b {b}", answer="n\n")
+            assert "privacy.html" in prompt
+            assert {"privacy.html", "report.html"} <= {*os.listdir(site.local_outputs())}
+            assert "PENDING" not in site.medperf("association ls -b -d")
+            assert not any(record["results"] for record in site.view("result view --mine"))
+            again = site.medperf(f"dataset associate -d {d} -b {b}", answer="y\n")
+            assert "model cube" in prompt
+            assert "model cube" not in again
             owner.medperf(f"association approve -b {b} -d {d}")
-            site.medperf(f"benchmark run -b {b} -d {d}")
-            asking = [site.program, *f"result submit -b {b} -d {d} -m {m}".split()]
-            prompt = subprocess.check_output(asking, env=site.environment, input="y\n", text=True)
-            print(prompt)
-            assert "about:\n- This file is all" in prompt
-            (local,) = (path.parent for path in site.home.rglob("local_outputs/report.html"))
-            sent[d] = read(local / "submission.yaml")
+            site.medperf(f"run -b {b} -d {d} -m {m}", answer="y\n")
+            sent[d, m] = read(site.local_outputs() / "submission.yaml")
+            public[d] = assert_as_studied(site, kit, members)
 
-            study = kit.root / "prep/workspace/parameters.yaml"
-            app.study(raw, models=tmp_path / "weights", out=site.home / "study", study=study)
-            expected[d] = read(site.home / "study/local/results.yaml")
-            assert_results_agree(read(local / "results.yaml"), expected[d])
+        collect = ("collect", str(b), f"--out={tmp_path / 'pooled'}")
+        assert owner.benchmark(*collect).count("still owes the result of Acme") == 2
 
-    records, pooled = pooled_by(owner, b, tmp_path / "pooled")
-    stored = {record["dataset"]: record["results"] for record in records if record["finalized"]}
-    assert stored.pop(rejected)["cohort"]["cases"] == 5
+        for d, site in sites.items():
+            run = f"run -y -b {b} -d {d} -m {p}"
+            assert "don't have a valid certificate" in site.medperf(run, fails=True)
+            site.medperf("certificate get_client_certificate --key_type RSA")
+            site.medperf("certificate submit_client_certificate --key_type RSA -y")
+            *_, hint, denial = site.medperf(run, fails=True).splitlines()
+            assert "ask the benchmark's owner" in hint
+            assert "don't have access" in denial
+            maker.medperf(f"model grant_access -y -b {b} -m {p}")
+            site.medperf(run)
+            sent[d, p] = read(site.local_outputs() / "submission.yaml")
+            private[d] = assert_as_studied(site, kit, members[1:])
+
+    assert "No approved site owes a result" in owner.benchmark(*collect)
+    pooled, records = read(tmp_path / "pooled/pooled.yaml"), owner.view(f"result view -b {b}")
+    stored = {(r["dataset"], r["model"]): r["results"] for r in records if r["finalized"]}
+    assert stored.pop((rejected, m))["cohort"]["cases"] == 5
     assert stored == sent
-    assert [row["site"] for row in pooled["left_out"]] == [f"dataset-{rejected}"]
-    assert mean_dice([pooled]) == pytest.approx(mean_dice(expected.values()), abs=1e-3)
+    assert pooled["sites"] == ["Clinic testdo", "Clinic testdo2"]
+    assert [row["site"] for row in pooled["left_out"]] == ["Clinic testao"]
+    for name, own in (("Shift-model", public), ("Acme", private)):
+        found = mean_dice([pooled["models"][name]])
+        assert found == pytest.approx(mean_dice(own.values()), abs=1e-3)
+    assert abs(mean_dice(public.values()) - mean_dice(private.values())) > 2e-3
     on_server = json.dumps([records, owner.view("dataset view")])
     assert not any(case.name in on_server for case in cases)
 
     script = runpy.run_path(str(MLCUBES.parent / "scripts/benchmark_pool.py"))
-    template, random = json.dumps(expected[d]), np.random.RandomState(0)
+    template, random = json.dumps(public[d]), np.random.RandomState(0)
     more = [script["simulated"](template, 0, 0, random) for _ in range(200)]
     for number, results in enumerate(more):
         store(owner, site, registered, f"site-{number}", script["as_submission"](results))
-    records, pooled = pooled_by(owner, b, tmp_path / "pooled")
-    assert (len(records), len(pooled["sites"])) == (203, 202)
-    assert mean_dice([pooled]) == pytest.approx(mean_dice([*expected.values(), *more]), abs=1e-3)
+    assert owner.benchmark(*collect).count("still owes") == 200
+    pooled = read(tmp_path / "pooled/pooled.yaml")
+    assert len(pooled["sites"]) == 202
+    found = mean_dice([pooled["models"]["Shift-model"]])
+    assert found == pytest.approx(mean_dice([*public.values(), *more]), abs=1e-3)

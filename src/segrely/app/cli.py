@@ -39,8 +39,8 @@ _NEGATABLE = ("masks_only", "mirroring", "resident", "time_stock")
 _LEAST = dict.fromkeys(("cases", "min_cases", "sample", "shards", "sites", "workers"), 1)
 _LEAST |= {"gpus": 0}
 _OF_CLUSTER = ("cluster", "cluster_file", "account", "partition", "time", "gpus", "shards")
-# A preset's name and a program's are no paths.
-_TEXT = ("study", "medperf")
+# The names of a preset, a program and a benchmark are no paths.
+_TEXT = ("study", "medperf", "benchmark")
 _SCHEMES = (
     "brats2021, brats2023, brats2024, ped2024, msd, brats2015, or core=2,oedema=3,enhancing=1"
 )
@@ -208,8 +208,8 @@ def _add_commands() -> None:
     for panel, names in _GROUPS.items():
         for name in names:
             _add_command(app, getattr(segrely.app, name), panel)
-    group = Typer(help="Build, rehearse and register a MedPerf benchmark.", no_args_is_help=True)
-    for function in (benchmark.build, benchmark.rehearse, _register):
+    group = Typer(help="Run a MedPerf benchmark, or enter a model in one.", no_args_is_help=True)
+    for function in (benchmark.build, benchmark.rehearse, _register, benchmark.collect):
         _add_command(group, function)
     app.add_typer(group, name="benchmark", rich_help_panel="Compare sites and models")
 

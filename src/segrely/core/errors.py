@@ -19,7 +19,7 @@ class InputError(Exception):
 
 
 def raise_together(
-    source: Path, problems: Sequence[InputError], fix: str = "Mend them and run again."
+    source: Path | str, problems: Sequence[InputError], fix: str = "Mend them and run again."
 ) -> None:
     """Raise all problems as one error, so that a cohort is mended in one round."""
     if len(problems) == 1:

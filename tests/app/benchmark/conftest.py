@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -48,9 +49,10 @@ def podman(programs):
 
 @pytest.fixture
 def medperf(programs):
-    records = {"container": [], "model": [], "benchmark": []}
+    records = {kind: [] for kind in ("container", "model", "benchmark", "dataset", "result")}
     StandIn(programs, "docker", "stand_in_engine.py")
     state = {"server": "https://localhost:1", "platform": "docker", "approval": "APPROVED"}
+    state["associations"] = {"dataset": [], "model": []}
     return StandIn(programs, "medperf", "stand_in_medperf.py", records=records, **state)
 
 
@@ -73,3 +75,16 @@ def build(podman, tmp_path, monkeypatch):
             return benchmark.build(**defaults | options)
 
     return run
+
+
+@pytest.fixture
+def files_in_image():
+    """Reads the last layer of a Docker archive."""
+
+    def read(archive):
+        with tarfile.open(archive) as image:
+            last = json.load(image.extractfile("manifest.json"))[0]["Layers"][-1]
+            with tarfile.open(fileobj=image.extractfile(last)) as tar:
+                return {each.name: tar.extractfile(each).read() for each in tar if each.isfile()}
+
+    return read

@@ -27,8 +27,20 @@ if state["fail_on"] == [kind, action]:
 elif kind == "profile":
     print(f"Profile 'local':\nplatform: {state['platform']}\nserver: {state['server']}")
 elif action == "view":
-    Path(options["output"]).write_text(json.dumps(state["records"][kind]))
+    listed = [r for r in state["records"][kind] if "mine" not in options or not r.get("owner")]
+    if "benchmark" in options:
+        listed = [r for r in listed if r["benchmark"] == int(options["benchmark"])]
+    Path(options["output"]).write_text(json.dumps(listed))
+elif kind == "association":
+    of = "dataset" if "-d" in rest else "model"
+    print(f"MedPerf 0.3.0\n  {of.title()} UID    Benchmark UID    Initiated by  Status\n---  ---")
+    for number, benchmark, status in state["associations"][of]:
+        print(f"   {number}   {benchmark}   3  {status}")
+elif action == "associate":
+    state["associations"]["model"].append([options["model_uid"], options["benchmark"], "PENDING"])
 elif kind == "benchmark":
+    if "skip-compatibility-tests" in options:
+        options |= {"demo-url": "link", "demo-hash": "hash"}
     add(
         kind,
         approval_status=state["approval"],
@@ -47,6 +59,8 @@ else:
         container_config=yaml.safe_load(Path(options["container-config-file"]).read_text()),
         parameters_config=yaml.safe_load(Path(options["parameters-file"]).read_text()),
     )
+    is_encrypted = container["container_config"]["container_type"].startswith("Encrypted")
+    assert is_encrypted == Path(options.get("decryption-key", "")).is_file()
     if kind == "model":
         add(kind, container=container)
 path.write_text(json.dumps(state))

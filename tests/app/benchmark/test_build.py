@@ -242,14 +242,12 @@ def test_a_rehearsal_is_restricted_and_names_the_task_that_fails(build, podman, 
         benchmark.rehearse(kit, data=cohort, engine="podman")
 
 
-def test_the_challenge_image_is_the_model_image_with_the_weights_inside(build, podman):
+def test_the_challenge_image_is_the_model_image_with_the_weights_inside(build, files_in_image):
     kit = build(challenge=True)
-    (model_archive,) = kit.glob("upload/*model*")
-    assert podman.calls("load") == [["load", f"--input={model_archive}"]]
-    assert f"--build-arg=MODEL_IMAGE={name_in(model_archive)}" in podman.calls("build")[-1]
     with tarfile.open(kit / "upload/weights.tar.gz") as tar:
         inside = {f"model/{name}" for name in (*tar.getnames(), "parameters.yaml")}
-    assert set(podman["context"]) == {"Dockerfile", *inside}
+    assert files_in_image(kit / "challenge.tar").keys() == inside
+    assert b"localhost/segrely-model:" in (kit / "challenge.tar").read_bytes()
     assert name_in(kit / "challenge.tar").startswith("localhost/segrely-challenge:")
     # It would otherwise outlive the weights that it was made from.
     assert not (build() / "challenge.tar").exists()

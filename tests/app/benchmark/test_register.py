@@ -55,6 +55,14 @@ def test_the_benchmark_gets_the_models_id_and_a_second_run_submits_nothing(
     assert len(medperf.calls("submit")) == 4
 
 
+@pytest.mark.parametrize("name", ["Short", "n" * 41, "n" * 42, "n" * 120])
+def test_the_name_that_medperf_shows_above_a_denial_says_how_to_ask(register, medperf, name):
+    assert register("--yes", f"--name={name}")[0] == 0
+    names = [container["name"] for container in medperf["records"]["container"]]
+    assert names[1].endswith("Submit a certificate, then ask the benchmark's owner)")
+    assert max(map(len, names)) <= 128
+
+
 @pytest.mark.parametrize("kind", ["model", "benchmark"])
 def test_it_goes_on_where_an_attempt_stopped(register, medperf, kind):
     medperf.set(fail_on=[kind, "submit"])

@@ -3,22 +3,22 @@
 import codecs
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from segrely.core.errors import InputError, cannot_read, listed
-from segrely.core.runtime.files import read_text, refuse_constant, require_plain_file
+from segrely.core.runtime.files import refuse_constant, require_plain_file
 
 _CHUNK, MOST_RECORD_CHARACTERS = 2**22, 2**26
 _BETWEEN = re.compile(r"[\s,]*")
 _EXPORT_AGAIN = "Export it again with `medperf result view -b B -f json -o FILE`."
 
 HOW_TO_LIST = "Save the output of `medperf association ls -b -d`, and of the same with -m."
-_APPROVED, _REJECTED = "APPROVED", "REJECTED"
+APPROVED, PENDING, _REJECTED = "APPROVED", "PENDING", "REJECTED"
 _HEADER = re.compile(r"\s*(Dataset|Model) UID\s+Benchmark UID\s.*Status\s*")
-_ROW = re.compile(rf"\s*(\d+)\s+(\d+)\s+\d+\s+({_APPROVED}|{_REJECTED}|PENDING)\s*")
+_ROW = re.compile(rf"\s*(\d+)\s+(\d+)\s+\d+\s+({APPROVED}|{_REJECTED}|{PENDING})\s*")
 
 
 def model_failed(record: Mapping[str, Any]) -> bool:
@@ -79,7 +79,7 @@ class Associations:
     # The owner's word for what no list tells.
     all_approved: bool = False
 
-    def require_known(self, export: Path, models: Collection[tuple[str, str]]) -> None:
+    def require_known(self, export: Path | str, models: Collection[tuple[str, str]]) -> None:
         """Stop unless approval is known for all sites and `models`, each an (id, benchmark)."""
         if self.all_approved:
             return
@@ -99,6 +99,11 @@ class Associations:
             "give --all-approved.",
         )
 
+    def ids_of(self, kind: str, benchmark: str, status: str) -> list[str]:
+        """List a benchmark's datasets or models whose association has that status."""
+        own = self.statuses.get(kind, {}).items()
+        return sorted((n for (n, of), found in own if (of, found) == (benchmark, status)), key=int)
+
     def objection_to(self, record: Mapping[str, Any]) -> str | None:
         """Why a result does not count, if so."""
         for kind, statuses in self.statuses.items():
@@ -106,26 +111,26 @@ class Associations:
             # The reference model has no association.
             if status is None and kind == "dataset":
                 return "its dataset is not associated with the benchmark"
-            if status not in (None, _APPROVED):
+            if status not in (None, APPROVED):
                 return f"its {kind}'s association is {str(status).lower()}"
         if record.get("approval_status") == _REJECTED:
             return "it was rejected"
         return None if record.get("is_valid", True) else "it is marked as invalid"
 
 
-def read_associations(paths: Sequence[Path], *, all_approved: bool) -> Associations:
-    """Read saved outputs of `medperf association ls`."""
+def read_associations(lists: Mapping[str, str], *, all_approved: bool = False) -> Associations:
+    """Read outputs of `medperf association ls`, each under the name of its source."""
     statuses: dict[str, dict[tuple[str, str], str]] = {}
-    for path in paths:
+    for path, text in lists.items():
         own = None
-        for line in read_text(path).splitlines():
+        for line in text.splitlines():
             if header := _HEADER.fullmatch(line):
                 own = statuses.setdefault(header[1].lower(), {})
             elif (row := _ROW.fullmatch(line)) and own is not None:
                 if own.setdefault((row[1], row[2]), row[3]) != row[3]:
                     cause = f"it gives {row[1]} a second status in the benchmark {row[2]}."
                     raise InputError(path, cause, "Give the newest lists alone.")
-            elif re.search(rf"^\s*\d|{_APPROVED}|{_REJECTED}|PENDING", line):
+            elif re.search(rf"^\s*\d|{APPROVED}|{_REJECTED}|{PENDING}", line):
                 raise InputError(path, f"the line {line[:80]!r} is no association.", HOW_TO_LIST)
         if own is None:
             raise InputError(path, "it is no list of associations.", HOW_TO_LIST)

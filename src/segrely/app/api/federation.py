@@ -32,7 +32,8 @@ def pool(
     out : path
         The folder to write.
     manifest : path, optional
-        A CSV file that lists the files, with the columns `file`, `site` and `model`.
+        A CSV file that lists the files, with the columns `file`, `site` and `model`. For MedPerf's
+        JSON, `dataset` and `model_id` give the ids that those names stand for.
     show : sequence of str
         The models that get figures. By default, the best three.
     associations : path or sequence of paths
@@ -72,21 +73,16 @@ def pool(
     >>> print(app.pool(sent, out="pooled"))
     pooled/report.html
     """
-    from segrely.app.federation.pool import pool_files
+    from segrely.app.federation.pool import PoolOptions, pool_files
 
     return pool_files(
         path_list(files),
         Path(out),
+        PoolOptions(show, alpha, guarantee, allow_unmatched, allow_training_cases, same_order),
         manifest=optional_path(manifest),
-        show=show,
         associations=path_list(associations),
-        alpha=alpha,
-        guarantee=guarantee,
         all_approved=all_approved,
         allow_partial=allow_partial,
-        allow_unmatched=allow_unmatched,
-        allow_training_cases=allow_training_cases,
-        same_order=same_order,
     )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from segrely.app.api import optional_path
+from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 
-__all__ = ["build", "register", "rehearse"]
+__all__ = ["build", "collect", "register", "rehearse"]
 
 
 def build(
@@ -32,15 +33,18 @@ def build(
     wheels: PathLike | None = None,
     torch: str | None = None,
     task: PathLike | None = None,
+    private: bool = False,
+    benchmark: int | str | None = None,
+    medperf: PathLike = "medperf",
 ) -> Path:
-    """Make the images, weights, demo data, parameters and hashes of a benchmark.
+    """Make the images, weights and demo data of a benchmark, or of a model that joins one.
 
     It needs Podman or Docker.
 
     Parameters
     ----------
     models : path or sequence of paths
-        The reference model: nnU-Net results folders, folders above them, or exported zips.
+        The model: nnU-Net results folders, folders above them, or exported zips.
     out : path
         The folder to write, which is called the kit.
     study : str or path
@@ -69,6 +73,12 @@ def build(
         Another build of torch for the model's image, as pip takes it.
     task : path, optional
         A `dataset.json` or a task file. By default, the study's task, or else the model's.
+    private : bool
+        Put the weights into the model's image, and encrypt it with GnuPG. The key is in `KIT/keys`.
+    benchmark : int or str, optional
+        Build the model alone, for the study and task of the benchmark with this id or name.
+    medperf : path
+        The `medperf` program, which is asked for that benchmark.
 
     Returns
     -------
@@ -88,16 +98,27 @@ def build(
     True
     """
     from segrely.app.benchmark.building import build_kit
+    from segrely.app.benchmark.client import Client
+    from segrely.app.benchmark.image_plan import KitOptions
     from segrely.app.benchmark.images import ImageOptions
+    from segrely.app.benchmark.joining import fetch_benchmark
     from segrely.app.pipeline.options import model_paths, model_reader
     from segrely.model.nnunet.folders import unpacked
     from segrely.schemas.parameters import OF_MODELS, ModelParameters, RunOptions, allowed
     from segrely.schemas.study import read_draft
     from segrely.schemas.tasks import resolve_task
 
-    draft, reader = read_draft(study), model_reader(models, has_scheme=bool(pred_scheme))
-    settled = resolve_task(task, draft.named_task, read_model=reader)
-    resolved = draft.for_task(settled).with_options(convention=convention, min_cases=min_cases)
+    joining, reader = None, model_reader(models, has_scheme=bool(pred_scheme))
+    if benchmark is None:
+        draft = read_draft(study)
+        settled = resolve_task(task, draft.named_task, read_model=reader)
+        resolved = draft.for_task(settled).with_options(convention=convention, min_cases=min_cases)
+    elif (study, convention, min_cases) != ("standard", None, None):
+        fix = "Leave out --study, --convention and --min-cases."
+        raise InputError("--benchmark", "the benchmark has its own study.", fix)
+    else:
+        joining = fetch_benchmark(benchmark, Client(os.fspath(medperf)))
+        resolved = joining.study(task, reader)
     model = ModelParameters(
         **vars(resolved.predictor_settings)
         | vars(RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))),
@@ -105,19 +126,10 @@ def build(
         pred_scheme=pred_scheme,
         max_cpu_hours=max_cpu_hours,
     )
-    image_options = ImageOptions(base_image, optional_path(wheels), torch)
+    image = ImageOptions(base_image, optional_path(wheels), torch)
+    options = KitOptions(image, joining, demo_cases, private, sif, challenge, engine)
     with unpacked(model_paths(models)) as folders:
-        build_kit(
-            Path(out),
-            resolved,
-            folders,
-            model,
-            image_options,
-            demo_cases=demo_cases,
-            sif=sif,
-            challenge=challenge,
-            engine=engine,
-        )
+        build_kit(Path(out), resolved, folders, model, options)
     return Path(out)
 
 
@@ -130,6 +142,8 @@ def rehearse(
     gpus: bool = False,
 ) -> Path:
     """Run the five tasks in their containers as MedPerf would, with no server.
+
+    A model that joins a benchmark is run between that benchmark's own two containers.
 
     Parameters
     ----------
@@ -184,6 +198,7 @@ def register(
 ) -> dict[str, int]:
     """Submit the containers, the model and the benchmark to the server of medperf's profile.
 
+    A model that was built for a benchmark is submitted alone, and asks to join it.
     A registration is final, and a new client's profile is the public server. After a failure,
     call it again: it skips what the server has already.
 
@@ -192,7 +207,7 @@ def register(
     kit : path
         The kit's folder, which ``segrely benchmark build`` wrote.
     name : str
-        The benchmark's name, unique on the server.
+        The name of the benchmark, or of a model that joins one. It must be unique on the server.
     url : str, optional
         Where `KIT/upload` is hosted.
     links : mapping of str to str, optional
@@ -232,12 +247,73 @@ def register(
       https://example.org/kit-1/...
     {}
     """
+    from segrely.app.benchmark.client import Client
+    from segrely.app.benchmark.entries import Registration
     from segrely.app.benchmark.kit import open_kit
-    from segrely.app.benchmark.programs import Client
-    from segrely.app.benchmark.registering import Registration, register_kit
+    from segrely.app.benchmark.registering import register_kit
 
     registration = Registration(
         open_kit(Path(kit)), name, description, url, links or {}, sif=sif, model_only=model_only
     )
     client = Client(os.fspath(medperf), gpus)
     return register_kit(registration, client, dry_run=dry_run, yes=yes)
+
+
+def collect(
+    benchmark: int | str,
+    *,
+    out: PathLike,
+    without: Sequence[int] = (),
+    show: Sequence[str] = (),
+    alpha: float = 0.1,
+    guarantee: str | None = None,
+    allow_partial: bool = False,
+    allow_unmatched: bool = False,
+    allow_training_cases: bool = False,
+    medperf: PathLike = "medperf",
+) -> Path:
+    """Fetch the approved results of your benchmark from the server, and pool them.
+
+    It says which requests await your answer, and which site still owes which result. It writes
+    nothing to the server.
+
+    Parameters
+    ----------
+    benchmark : int or str
+        Its id or name, on the server of medperf's profile.
+    out : path
+        The folder to write.
+    without : sequence of int
+        The id of an approved dataset to leave out. The report names it.
+    show, alpha, guarantee, allow_partial, allow_unmatched, allow_training_cases
+        As in `segrely.app.pool`.
+    medperf : path
+        The `medperf` program.
+
+    Returns
+    -------
+    report : Path
+        That of `report.html`.
+
+    Raises
+    ------
+    InputError
+        If the benchmark is not yours, no result counts yet, or `pool` would refuse the results.
+
+    Examples
+    --------
+    This needs a server, and a benchmark from `register`.
+
+    >>> from segrely.app import benchmark
+    >>> benchmark.collect(1, out="pooled").name  # doctest: +SKIP
+    'report.html'
+    """
+    from segrely.app.benchmark.client import Client
+    from segrely.app.benchmark.collecting import collect_benchmark
+    from segrely.app.federation.pool import PoolOptions
+
+    options = PoolOptions(show, alpha, guarantee, allow_unmatched, allow_training_cases)
+    client = Client(os.fspath(medperf))
+    return collect_benchmark(
+        benchmark, Path(out), options, client, without=without, allow_partial=allow_partial
+    )

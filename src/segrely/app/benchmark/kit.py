@@ -1,19 +1,13 @@
-"""A kit, which `build` writes and `rehearse` and `register` read, and the links to its files."""
+"""A kit, which `build` writes and `rehearse` and `register` read."""
 
-import ipaddress
 import json
 import logging
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from http.client import HTTPException
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
-from urllib.request import Request, urlopen
 
 from segrely.app.cubes.description import METRICS, MODEL, PARAMETERS, PREP, Cube, image_file
-from segrely.core import VERSION
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
 from segrely.core.runtime.outputs import OutputFolder
@@ -25,13 +19,14 @@ from segrely.schemas.study import StudyFile, read_draft
 from segrely.schemas.tasks import resolve_task
 
 KIT_FILE, UPLOAD = "kit.json", "upload"
+# Folders that stay with the owner: of private models' keys, and of images that are not uploaded.
+KEYS, IMAGES = "keys", "images"
 WEIGHTS, DEMO = "weights.tar.gz", "demo.tar.gz"
 # PostgreSQL indexes a container's config and parameters together, in 2,704 compressed bytes.
 # This much fits beside the longest config and link, even if neither it nor the link compresses.
 MAX_PARAMETER_BYTES = 1000
 # The images of such a kit know only version 1 of the corruptions, so that is their default.
 _WITH_SHARED_DRAWS_ONLY = "0.1.0"
-_MAX_LINK_LENGTH, _TIMEOUT_SECONDS = 256, 30
 _BUILD_AGAIN = "Run `segrely benchmark build` again."
 _Name = Annotated[str, Keywords(pattern="^[0-9a-z][0-9a-z._-]*$")]
 
@@ -39,14 +34,44 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class PrivateModel:
+    """Weights that are inside an encrypted image."""
+
+    # The start of their hash. Other weights get another file and another key.
+    weights_id: _Name
+    key_sha256: Sha256
+
+
+@dataclass(frozen=True)
+class HostedImage:
+    """The image of a container that is registered."""
+
+    link: str
+    sha256: Sha256
+    is_sif: bool
+
+
+@dataclass(frozen=True)
+class JoinedBenchmark:
+    """The benchmark that a model was built for."""
+
+    server: str
+    id: int
+    prep: HostedImage
+    metrics: HostedImage
+
+
+@dataclass(frozen=True)
 class KitManifest(Record):
     """kit.json: what `segrely benchmark build` made. It is written last."""
 
-    FORMAT = "kit"
+    FORMAT, LATER = "kit", ("private_model", "joined_benchmark")
     segrely_version: str
     image_tag: _Name
     # The hash of each file in upload/.
     files: Mapping[_Name, Sha256]
+    private_model: PrivateModel | None = None
+    joined_benchmark: JoinedBenchmark | None = None
 
 
 @dataclass(frozen=True)
@@ -57,9 +82,36 @@ class Kit:
     image_tag: str
     hashes: Mapping[str, str]
     parameters: Mapping[Cube, dict[str, Any]]
+    private_model: PrivateModel | None
+    joined: JoinedBenchmark | None
+
+    def is_private(self, cube: Cube) -> bool:
+        """Whether the cube's image is encrypted, and holds the weights."""
+        return cube == MODEL and self.private_model is not None
+
+    def hosted(self, cube: Cube) -> HostedImage | None:
+        """Give the cube's image if it is the joined benchmark's, and not the kit's own."""
+        joined = self.joined
+        return {PREP: joined.prep, METRICS: joined.metrics}.get(cube) if joined else None
+
+    @property
+    def key(self) -> Path:
+        """Where a private model's key belongs."""
+        assert self.private_model is not None
+        return key_file(self.root, self.private_model.weights_id).absolute()
+
+    def verified_key(self) -> Path:
+        """Give the path of a private model's key, if it is the one that the image was made with."""
+        assert self.private_model is not None
+        if not self.key.is_file() or sha256_of(self.key) != self.private_model.key_sha256:
+            fix = "Put it back, or ask the model's owner for it. A new build makes a new one."
+            raise InputError(self.key, "the model's key is missing, or is another.", fix)
+        return self.key
 
     def image(self, cube: Cube, *, sif: bool) -> str:
         """Name the file of a cube's image."""
+        if cube == MODEL and self.private_model:
+            return encrypted_file(self.image_tag, self.private_model.weights_id, sif=sif)
         return image_file(cube, self.image_tag, sif=sif)
 
     def verified(self, name: str) -> Path:
@@ -69,6 +121,16 @@ class Kit:
         if not path.is_file() or sha256_of(path) != self.hashes.get(name):
             raise InputError(path, "it is missing, or changed since the build.", _BUILD_AGAIN)
         return path
+
+
+def encrypted_file(tag: str, weights_id: str, *, sif: bool) -> str:
+    """Name the file of a private model's image."""
+    return image_file(MODEL, f"{tag}-{weights_id}", sif=sif) + ".gpg"
+
+
+def key_file(root: Path, weights_id: str) -> Path:
+    """Give the place of a private model's key. No build removes one, as sites may depend on it."""
+    return root / KEYS / f"{weights_id}.key"
 
 
 def kit_folder(root: Path, presumed: Collection[str] = ()) -> OutputFolder:
@@ -100,7 +162,8 @@ def open_kit(root: Path) -> Kit:
     }
     for cube, document in parameters.items():
         require_storable(document, paths[cube])
-    return Kit(root, manifest.image_tag, manifest.files, parameters)
+    own = manifest.private_model, manifest.joined_benchmark
+    return Kit(root, manifest.image_tag, manifest.files, parameters, *own)
 
 
 def is_storable(parameters: Mapping[str, Any]) -> bool:
@@ -118,48 +181,3 @@ def require_storable(parameters: Mapping[str, Any], source: Path | str) -> None:
             f"{MAX_PARAMETER_BYTES:,}.",
             "Use fewer conditions; about 45 fit.",
         )
-
-
-def resolve_links(
-    files: Sequence[str], url: str | None, given: Mapping[str, str]
-) -> dict[str, str]:
-    """Give each file's link: the one `given` for it, or else its name under `url`."""
-    if unknown := sorted(given.keys() - set(files)):
-        cause = f"the kit submits no file {unknown[0]}."
-        raise InputError("--link", cause, f"Name one of {', '.join(files)}.")
-    links = {}
-    for file in files:
-        if file not in given and url is None:
-            raise InputError("--url", f"{file} has no link.", "Say where KIT/upload is hosted.")
-        links[file] = link = given.get(file) or f"{(url or '').rstrip('/')}/{file}"
-        if not re.fullmatch(r"https?://[\w.:@\[\]-]+/\S+|synapse:syn\d+", link):
-            fix = "Give an http or https URL without spaces, or synapse:ID."
-            raise InputError(link, "MedPerf cannot download from it.", fix)
-        if len(link) > _MAX_LINK_LENGTH:
-            cause = f"MedPerf stores only {_MAX_LINK_LENGTH} characters of a link."
-            raise InputError(link, cause, "Host the file at a shorter address.")
-    return links
-
-
-def is_loopback(url: str) -> bool:
-    """Whether only this machine can reach the URL."""
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def require_hosted(path: Path, link: str) -> None:
-    """Refuse a dead link, which MedPerf would accept for a file that it has cached."""
-    if link.startswith("synapse:"):
-        return
-    fix = f"Upload {path} there, for anyone to download."
-    request = Request(link, headers={"User-Agent": f"segrely/{VERSION}"})
-    try:
-        with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-            size = response.headers.get("Content-Length")
-    except (OSError, HTTPException, ValueError) as error:
-        raise InputError(link, f"it cannot be downloaded ({error}).", fix) from error
-    if size not in (None, str(path.stat().st_size)):
-        raise InputError(link, f"it is another file, of {size} bytes.", fix)

@@ -1,6 +1,5 @@
-"""Running other programs: container engines and the medperf client. No shell is involved."""
+"""Running other programs: container engines above all. No shell is involved."""
 
-import json
 import logging
 import os
 import re
@@ -9,10 +8,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 from segrely.app.cubes.description import NEEDS_GPU, SINGULARITY_LIMITS, CubeTask
 from segrely.core.errors import InputError
@@ -88,54 +84,6 @@ def _start(command: Command) -> subprocess.Popen[str]:
         raise InputError(command[0], cause, "Install it, and put it on the PATH.") from error
 
 
-@dataclass(frozen=True)
-class Client:
-    """The `medperf` program. Its pins cannot live beside ours, so it is never imported."""
-
-    program: str
-    gpus: bool = False
-
-    @property
-    def is_installed(self) -> bool:
-        """Whether the program is found."""
-        return shutil.which(self.program) is not None
-
-    def command(self, arguments: Sequence[str]) -> list[str]:
-        """Put the program and its own options before `arguments`."""
-        return [self.program, *(["--gpus=all"] if self.gpus else []), *arguments]
-
-    def server_and_platform(self) -> tuple[str, str]:
-        """Read the active profile's server and platform, which does not contact the server."""
-        fix = "Install the MedPerf client 0.3, and put it on the PATH or give --medperf."
-        if not self.is_installed:
-            raise InputError(self.program, "no such program.", fix)
-        profile = run_quietly([self.program, "profile", "view"], source=self.program, fix=fix)
-        settings = dict(re.findall(r"^(server|platform): (\S+)", profile, re.MULTILINE))
-        if len(settings) < 2:
-            raise InputError(self.program, "its profile names no server and platform.", fix)
-        return settings["server"], settings["platform"]
-
-    def records(self, kind: str, *options: str) -> list[dict[str, Any]]:
-        """Fetch the server's records of a `container`, `model` or `benchmark`."""
-        with TemporaryDirectory(prefix="segrely-") as scratch:
-            path = Path(scratch, "records.json")
-            run_quietly(
-                [self.program, kind, "view", "--format=json", f"--output={path}", *options],
-                source=f"medperf {kind} view",
-                fix="Check that the server is up, and log in with `medperf auth login`.",
-            )
-            found: list[dict[str, Any]] = json.loads(path.read_bytes())
-        return found
-
-    def submit(self, arguments: Sequence[str]) -> None:
-        """Run a submission, and show its output."""
-        run_shown(
-            self.command(arguments),
-            source=f"medperf {arguments[0]} submit",
-            fix="Mend what it reports, and run the same command again. It goes on from here.",
-        )
-
-
 def run_command(
     engine: str,
     image: str,
@@ -180,16 +128,3 @@ def _volume(path: Path, container_path: str, mode: str) -> str:
         cause = "a container cannot mount a path with a colon or a comma."
         raise InputError(path, cause, "Rename the folder.")
     return f"{path}:{container_path}:{mode}"
-
-
-def require_gpus_under_medperf(platform: str) -> None:
-    """Refuse --gpus where MedPerf would give none, as its test would then pass on the CPU."""
-    if not shutil.which("nvidia-smi"):
-        cause = "no NVIDIA driver is installed: nvidia-smi is missing."
-        raise InputError("--gpus", cause, "Install it, or leave the option out.")
-    if platform != "docker":
-        return
-    version = run_quietly([platform, "--version"], source=platform, fix="Mend its installation.")
-    if (podman := re.search(r"podman version ((\d+)\S*)", version)) and int(podman[2]) < 5:
-        cause = f"docker is Podman {podman[1]}, which ignores the --gpus that MedPerf gives it."
-        raise InputError("--gpus", cause, "Use Podman 5, Docker or Singularity.")

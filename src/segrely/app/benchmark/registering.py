@@ -7,179 +7,20 @@ import logging
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from segrely.app.benchmark.kit import (
-    DEMO,
-    WEIGHTS,
-    Kit,
-    is_loopback,
-    kit_folder,
-    require_hosted,
-    resolve_links,
-)
-from segrely.app.benchmark.programs import SIF_ENGINES, Client, require_gpus_under_medperf
-from segrely.app.cubes import description
-from segrely.app.cubes.description import CONTAINER_CONFIG, CUBES, METRICS, MODEL, PREP, Cube
+from segrely.app.benchmark import encryption
+from segrely.app.benchmark.client import Client, Record, require_gpus_under_medperf
+from segrely.app.benchmark.entries import MedPerfEntry, Registration
+from segrely.app.benchmark.kit import JoinedBenchmark
+from segrely.app.benchmark.links import is_loopback, require_hosted, require_unhosted
+from segrely.app.benchmark.programs import SIF_ENGINES
+from segrely.app.cubes.description import CUBES, MODEL
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import write_atomically
-from segrely.core.runtime.outputs import locked
+from segrely.schemas.results.medperf import APPROVED, PENDING
 
-# The server's limit is 128, and the containers' names add an ending.
-_MAX_NAME_LENGTH, _MAX_DESCRIPTION_LENGTH = 120, 256
-_SUBMITTED_PARAMETERS = "submitted_parameters.yaml"
 _UNKNOWN_IDS = {name: f"{name.upper()}_ID" for name in CUBES}
 
-Record = Mapping[str, Any]
-
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class MedPerfEntry:
-    """A container, model or benchmark to submit, and how to know it on the server.
-
-    `content` is the fields by which its record is known. `links` are further fields, which the
-    server leaves out when it compares two records.
-    """
-
-    kind: str
-    name: str
-    options: Mapping[str, object]
-    content: Record
-    links: Record
-
-    @property
-    def arguments(self) -> list[str]:
-        """The arguments of `medperf` that submit it."""
-        options = [f"--{key}={value}" for key, value in self.options.items()]
-        return [self.kind, "submit", f"--name={self.name}", *options, "--operational"]
-
-    def find_in(self, records: Sequence[Record]) -> Record | None:
-        """Find its record, under any name, since the server refuses the same content twice."""
-        for record in records:
-            fields = record["container"] or {} if self.kind == "model" else record
-            # The server gives null or "" for a field that was left out.
-            if all((fields.get(k) or None) == value for k, value in self.content.items()):
-                self._require_usable(record, fields)
-                return record
-        return None
-
-    def _require_usable(self, record: Record, fields: Record) -> None:
-        has = f"the server has it as {self.kind} {record['id']}"
-        anew = "host the kit at another address, and give another --name."
-        is_live = all(r["is_valid"] and r["state"] == "OPERATION" for r in (record, fields))
-        if not is_live or record.get("approval_status") == "REJECTED":
-            cause = f"{has}, but invalid, rejected or not operational."
-            raise InputError(self.name, cause, anew.capitalize())
-        for field, link in self.links.items():
-            if fields[field] != link:
-                cause = f"{has}, with the link {fields[field]} in place of {link}."
-                raise InputError(self.name, cause, f"Keep that link, or {anew}")
-
-    def require_free_name(self, records: Sequence[Record]) -> None:
-        """Refuse a name that one of `records` has."""
-        if any(record["name"] == self.name for record in records):
-            cause = f"the server has the name {self.name!r} already, for other content or links."
-            raise InputError("--name", cause, "A submission is final. Give another name.")
-
-
-class Registration:
-    """A kit, with all that the owner says about it checked."""
-
-    def __init__(
-        self,
-        kit: Kit,
-        name: str,
-        summary: str,
-        url: str | None,
-        links: Mapping[str, str],
-        *,
-        sif: bool,
-        model_only: bool,
-    ) -> None:
-        self.kit, self.sif, self.model_only = kit, sif, model_only
-        self.cubes = (MODEL,) if model_only else (PREP, METRICS, MODEL)
-        self.name = _line(name, "--name", _MAX_NAME_LENGTH)
-        self._summary = _line(summary, "--description", _MAX_DESCRIPTION_LENGTH)
-        files = [*(kit.image(cube, sif=sif) for cube in self.cubes), WEIGHTS]
-        files += [] if model_only else [DEMO]
-        if missing := [file for file in files if file not in kit.hashes]:
-            fix = f"Run `segrely benchmark build{' --sif' if sif else ''}` again."
-            raise InputError(kit.root, f"it was built without {missing[0]}.", fix)
-        self.links = resolve_links(files, url, links)
-
-    def write_configs(self) -> None:
-        """Write the configs with the real links, and the parameters as they were checked."""
-        texts = {}
-        for cube in self.cubes:
-            config, parameters = self._config(cube), self.kit.parameters[cube]
-            texts[f"{cube.name}/{CONTAINER_CONFIG}"] = description.config_text(config)
-            texts[f"{cube.name}/{_SUBMITTED_PARAMETERS}"] = description.config_text(parameters)
-        folder = kit_folder(self.kit.root, presumed=texts)
-        with locked(self.kit.root):
-            entries = {*folder.written(), *texts}
-            folder.claim(entries, keep=entries)
-            for name, text in texts.items():
-                write_atomically(self.kit.root / name, text)
-
-    def container(self, cube: Cube) -> MedPerfEntry:
-        """Describe the submission of a cube."""
-        image_hash = self.kit.hashes[self.kit.image(cube, sif=self.sif)]
-        weights_hash = self.kit.hashes[WEIGHTS] if cube == MODEL else None
-        options: dict[str, object] = {
-            "container-config-file": self._path(cube, CONTAINER_CONFIG),
-            "parameters-file": self._path(cube, _SUBMITTED_PARAMETERS),
-            "image-hash": image_hash,
-        }
-        if weights_hash:
-            options |= {"additional-file": self.links[WEIGHTS], "additional-hash": weights_hash}
-        content = {
-            "image_hash": image_hash,
-            "additional_files_tarball_hash": weights_hash,
-            "container_config": self._config(cube),
-            "parameters_config": self.kit.parameters[cube],
-        }
-        links = {"additional_files_tarball_url": self.links[WEIGHTS]} if weights_hash else {}
-        kind = "model" if cube == MODEL else "container"
-        return MedPerfEntry(kind, f"{self.name}-{cube.name}", options, content, links)
-
-    def benchmark(self, ids: Mapping[str, object]) -> MedPerfEntry:
-        """Describe the benchmark's submission. `ids` are by cube, with the model's own id."""
-        options = {
-            "description": self._summary,
-            "demo-url": self.links[DEMO],
-            "demo-hash": self.kit.hashes[DEMO],
-            "data-preparation-container": ids[PREP.name],
-            "reference-model": ids[MODEL.name],
-            "evaluator-container": ids[METRICS.name],
-        }
-        content = {
-            "name": self.name,
-            "demo_dataset_tarball_hash": self.kit.hashes[DEMO],
-            "data_preparation_mlcube": ids[PREP.name],
-            "reference_model": ids[MODEL.name],
-            "data_evaluator_mlcube": ids[METRICS.name],
-        }
-        links = {"demo_dataset_tarball_url": self.links[DEMO]}
-        return MedPerfEntry("benchmark", self.name, options, content, links)
-
-    def _config(self, cube: Cube) -> dict[str, Any]:
-        link = self.links[self.kit.image(cube, sif=self.sif)]
-        return description.container_config(cube, link, sif=self.sif)
-
-    def _path(self, cube: Cube, name: str) -> Path:
-        return self.kit.root.absolute() / cube.name / name
-
-
-def _line(text: str, option: str, limit: int) -> str:
-    """Check a line of text, and strip it as the server would."""
-    if not 0 < len(text.strip()) <= limit or not text.isprintable():
-        raise InputError(option, "MedPerf cannot store it.", f"Give 1 to {limit} characters.")
-    return text.strip()
 
 
 def register_kit(
@@ -190,6 +31,10 @@ def register_kit(
         print(_plan(registration, client, f"unknown, as {client.program} is not installed"))
         return {}
     server, platform = client.server_and_platform()
+    kit = registration.kit
+    if kit.joined and kit.joined.server.rstrip("/") != server.rstrip("/"):
+        cause = f"it is for a benchmark on {kit.joined.server}, and medperf's profile has {server}."
+        raise InputError(kit.root, cause, "Activate that server's profile, or build again.")
     _require_reachable_by_sites(registration, server)
     print(_plan(registration, client, server), file=sys.stdout if dry_run else sys.stderr)
     if dry_run:
@@ -197,10 +42,15 @@ def register_kit(
     _require_runnable(platform, sif=registration.sif)
     if client.gpus:
         require_gpus_under_medperf(platform)
+    if kit.private_model:
+        encryption.require_gpg()
+        kit.verified_key()
     if not yes:
         _ask(server)
     for file, link in registration.links.items():
-        require_hosted(registration.kit.verified(file), link)
+        require_hosted(kit.verified(file), link)
+    if kit.private_model:
+        require_unhosted(kit.key, registration.links[kit.image(MODEL, sif=registration.sif)])
 
     log.info("Asking the server what it has already")
     records = {kind: client.records(kind) for kind in ("container", "model")}
@@ -216,12 +66,36 @@ def register_kit(
 
     registration.write_configs()
     ids = {name: _ensure(each, found[name], client)["id"] for name, each in containers.items()}
-    if registration.model_only:
-        return ids
-    registered = _ensure(registration.benchmark(ids), registered, client)
-    if registered["approval_status"] == "PENDING":
-        log.info("An administrator of the server must approve the benchmark before sites can join.")
-    return ids | {"benchmark": registered["id"]}
+    if kit.joined:
+        _join(kit.joined, ids[MODEL.name], client)
+        ids["benchmark"] = kit.joined.id
+    elif not registration.model_only:
+        registered = _ensure(registration.benchmark(ids), registered, client)
+        ids["benchmark"] = registered["id"]
+        if registered["approval_status"] == PENDING:
+            log.info("An administrator must approve the benchmark before sites can join.")
+    if kit.private_model:
+        log.info("Whenever an approved site has submitted its certificate, let it in with:")
+        benchmark = ids.get("benchmark", "BENCHMARK")
+        log.info("  medperf model grant_access -b %s -m %s", benchmark, ids[MODEL.name])
+    return ids
+
+
+def _asking_to_join(benchmark: JoinedBenchmark, model: object) -> list[str]:
+    return ["model", "associate", f"--benchmark={benchmark.id}", f"--model_uid={model}", "-y"]
+
+
+def _join(benchmark: JoinedBenchmark, model: int, client: Client) -> None:
+    """Ask the benchmark to take the model, once. MedPerf first tests it on the demo data."""
+    status = client.associations("model").statuses["model"].get((str(model), str(benchmark.id)))
+    if status is None:
+        log.info("Asking to join benchmark %d", benchmark.id)
+        client.submit(_asking_to_join(benchmark, model))
+    elif status not in (APPROVED, PENDING):
+        again = shlex.join(client.command(_asking_to_join(benchmark, model)))
+        cause = f"its owner has rejected model {model}."
+        raise InputError(f"benchmark {benchmark.id}", cause, f"To ask again, run `{again}`.")
+    log.info("The model is approved." if status == APPROVED else "The benchmark's owner decides.")
 
 
 def _earlier_benchmark(benchmark: MedPerfEntry, client: Client) -> Record | None:
@@ -231,7 +105,7 @@ def _earlier_benchmark(benchmark: MedPerfEntry, client: Client) -> Record | None
         return registered
     benchmark.require_free_name(client.records("benchmark"))
     for record in mine:
-        if record["approval_status"] == "PENDING":
+        if record["approval_status"] == PENDING:
             raise InputError(
                 record["name"],
                 "this benchmark of yours awaits approval, and the server allows only one such.",
@@ -267,13 +141,16 @@ def _plan(registration: Registration, client: Client, server: str) -> str:
     entries = [*map(registration.container, registration.cubes)]
     if not registration.model_only:
         entries.append(registration.benchmark(_UNKNOWN_IDS))
+    commands = [entry.arguments for entry in entries]
+    if joined := registration.kit.joined:
+        commands.append(_asking_to_join(joined, _UNKNOWN_IDS[MODEL.name]))
     return "\n".join(
         [
             f"Server: {server}",
             "Sites will download:",
             *(f"  {link}" for link in registration.links.values()),
             "Commands, once the links are written into the configs. Those done before are skipped:",
-            *(f"  {shlex.join(client.command(each.arguments))}" for each in entries),
+            *(f"  {shlex.join(client.command(each))}" for each in commands),
         ]
     )
 

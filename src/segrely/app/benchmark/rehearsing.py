@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,14 +13,24 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import yaml
 
-from segrely.app.benchmark import programs
+from segrely.app.benchmark import encryption, programs
+from segrely.app.benchmark.archives import name_in
 from segrely.app.benchmark.demo_data import DEMO_COHORT
 from segrely.app.benchmark.images import convert_to_sif
-from segrely.app.benchmark.kit import DEMO, WEIGHTS, Kit, open_kit
+from segrely.app.benchmark.joining import downloaded
+from segrely.app.benchmark.kit import DEMO, IMAGES, WEIGHTS, Kit, open_kit
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, run_quietly, run_shown
 from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes import description
-from segrely.app.cubes.description import CUBES, MODEL, PARAMETERS_FILE, Cube, CubeTask, Mount
+from segrely.app.cubes.description import (
+    CUBES,
+    METRICS,
+    MODEL,
+    PARAMETERS_FILE,
+    Cube,
+    CubeTask,
+    Mount,
+)
 from segrely.app.origins import mark
 from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
@@ -51,7 +62,10 @@ def rehearse_kit(
         if not raw.is_dir():
             raise InputError(raw, "it is not a folder.", "Give --data a folder of cases.")
         require_apart(out, raw)
-    engine = programs.find_engine(engine, DOCKER_ENGINES + SIF_ENGINES)
+    engine = _engine_for(kit, engine)
+    if kit.private_model:
+        encryption.require_gpg()
+        kit.verified_key()
     outputs = [_name(m) for cube in CUBES.values() for task in cube.tasks for m in task.outputs]
     folder = OutputFolder(out, ".written.json", _origin(kit, raw), f"{LOCAL}/{CASES_FILE}")
     # Someone's own cohort may be closed to a stranger, and MedPerf would run as its owner.
@@ -59,7 +73,8 @@ def rehearse_kit(
     with locked(out), TemporaryDirectory(prefix=".scratch-", dir=out) as temporary:
         folder.claim(outputs)
         scratch = Path(temporary)
-        unpack(kit.verified(WEIGHTS), scratch / "additional_files")
+        if not kit.private_model:
+            unpack(kit.verified(WEIGHTS), scratch / "additional_files")
         if raw is None:
             unpack(kit.verified(DEMO), scratch / "demo")
             raw = scratch / "demo" / DEMO_COHORT
@@ -75,13 +90,23 @@ def rehearse_kit(
     return out / "local" / "report.html"
 
 
+def _engine_for(kit: Kit, asked: str | None) -> str:
+    if not any(image.is_sif for image in map(kit.hosted, CUBES.values()) if image):
+        return programs.find_engine(asked, DOCKER_ENGINES + SIF_ENGINES)
+    if asked in DOCKER_ENGINES:
+        cause = f"the benchmark's images are SIF files, which {asked} cannot run."
+        raise InputError("--engine", cause, f"Give {' or '.join(SIF_ENGINES)}.")
+    return programs.find_engine(asked, SIF_ENGINES)
+
+
 def _origin(kit: Kit, raw: Path | None) -> Origin:
     """Mark the cases of `raw`. Results on the demo's phantoms need no such guard."""
     if raw is None:
         return Origin()
     images = (path for path in entries_under(raw) if image_stem(path.name))
     cases = {str(path.relative_to(raw)): {"file": mark(paths=[path])} for path in images}
-    return Origin(cases, [kit.hashes.get(WEIGHTS, "")])
+    private = kit.private_model
+    return Origin(cases, [private.weights_id if private else kit.hashes.get(WEIGHTS, "")])
 
 
 @dataclass(frozen=True)
@@ -98,23 +123,45 @@ class _Stage:
 
     def run_cube(self, cube: Cube) -> list[str]:
         """Run a cube's tasks, and return a line about the time that each took."""
-        image = self._image(cube)
         # As the server stores them, and the client writes them again.
         rewritten = yaml.safe_dump(json.loads(json.dumps(self.kit.parameters[cube])))
         self.places[PARAMETERS_FILE].write_text(rewritten)
-        return [self._run_task(cube, task, image) for task in cube.tasks]
+        tasks = description.tasks_of(cube, private=self.kit.is_private(cube))
+        with self._image(cube) as image:
+            return [self._run_task(cube, task, image) for task in tasks]
 
-    def _image(self, cube: Cube) -> str:
-        """Load or convert the image from the kit's own file, since that is what sites will get."""
-        archive, sif = (self.kit.image(cube, sif=sif) for sif in (False, True))
-        if self.engine in DOCKER_ENGINES:
-            path = self.kit.verified(archive)
-            run_quietly([self.engine, "load", f"--input={path}"], source=path, fix="Make room.")
-            return description.image_name(cube, self.kit.image_tag)
-        if sif in self.kit.hashes:
-            return str(self.kit.verified(sif).absolute())
-        convert_to_sif(self.kit.verified(archive), self.scratch / sif, engine=self.engine)
-        return str(self.scratch.absolute() / sif)
+    @contextmanager
+    def _image(self, cube: Cube) -> Iterator[str]:
+        """Load or convert the image. Like MedPerf, leave no private one in the engine's store."""
+        path, is_sif = self._file(cube)
+        if self.engine in SIF_ENGINES:
+            if not is_sif:
+                archive, path = path, self.scratch / f"{cube.name}.sif"
+                convert_to_sif(archive, path, engine=self.engine)
+            yield str(path.absolute())
+            return
+        name = name_in(path)
+        if not re.fullmatch(r"\w[\w./:-]*", name):
+            raise InputError(path, "its image has no usable name.", "Ask the benchmark's owner.")
+        run_quietly([self.engine, "load", f"--input={path}"], source=path, fix="Make room.")
+        try:
+            yield name
+        finally:
+            if self.kit.is_private(cube):
+                fix = "Remove that image, which holds the weights."
+                run_quietly([self.engine, "rmi", "--force", name], source=name, fix=fix)
+
+    def _file(self, cube: Cube) -> tuple[Path, bool]:
+        """Give the very file that sites will get, decrypted, and whether it is a SIF file."""
+        kit = self.kit
+        if hosted := kit.hosted(cube):
+            return downloaded(hosted, kit.root / IMAGES), hosted.is_sif
+        is_sif = self.engine in SIF_ENGINES and kit.image(cube, sif=True) in kit.hashes
+        path = kit.verified(kit.image(cube, sif=is_sif))
+        if kit.is_private(cube):
+            encryption.decrypt(path, kit.key, plain := self.scratch / path.stem)
+            return plain, is_sif
+        return path, is_sif
 
     def _run_task(self, cube: Cube, task: CubeTask, image: str) -> str:
         log.info("Running %s", task.name)
@@ -128,6 +175,11 @@ class _Stage:
         )
         started = time.monotonic()
         fix = "Mend what it reports, build again if need be, and rehearse again."
+        if cube == METRICS and self.kit.joined:
+            fix += (
+                " If the benchmark's segrely is older than yours, and cannot read the model's "
+                "manifest, build with --variant eager."
+            )
         with _lent_to(self.user, tmp, *places.values()):
             silence = run_shown(command, source=f"the task {task.name}", fix=fix)
         seconds = time.monotonic() - started

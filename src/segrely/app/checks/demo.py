@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from segrely.app.federation.compare import compare_folders
-from segrely.app.federation.pool import pool_files
+from segrely.app.federation.pool import PoolOptions, pool_files
 from segrely.app.pipeline.options import model_options
 from segrely.app.pipeline.publish import ResultsFolder
 from segrely.app.pipeline.study import run_study
@@ -75,7 +75,7 @@ def run_demo(
         rows.append({"file": f"{site}/comparison.yaml", "site": site, "model": ""})
     with saving:
         write_table(manifest, list(rows[0]), rows)
-    return pool_files([], out, manifest=manifest)
+    return pool_files([], out, PoolOptions(), manifest=manifest)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import yaml
@@ -18,6 +18,10 @@ PARAMETERS_FILE = "parameters.yaml"
 NEEDS_GPU = "SEGRELY_NEEDS_GPU"
 CONTAINER_CONFIG, _MLCUBE_CONFIG = "container_config.yaml", "mlcube.yaml"
 PARAMETERS = f"workspace/{PARAMETERS_FILE}"
+# Where the image of a challenge or of a private model holds its weights.
+WEIGHTS_INSIDE = "/model"
+# MedPerf's types of image, and what it puts before either for a private one.
+DOCKER_ARCHIVE, SIF_FILE, ENCRYPTED = "DockerArchive", "SingularityFile", "Encrypted"
 _PLACEHOLDER_URL = "https://example.org/segrely"
 # mlcube's defaults are root and an open network. It runs these through a shell.
 _DOCKER_LIMITS = "--rm --network none --user $(id -u):$(id -g)"
@@ -54,6 +58,8 @@ class CubeTask:
     name: str
     inputs: tuple[Mount, ...]
     outputs: tuple[Mount, ...] = ()
+    # Arguments for what the image holds itself.
+    built_in: tuple[str, ...] = ()
 
     @property
     def mounts(self) -> tuple[Mount, ...]:
@@ -63,7 +69,8 @@ class CubeTask:
     @property
     def command(self) -> str:
         """The arguments that start it in the container."""
-        return " ".join([self.name, *(f"--{m.name}={m.container_path}" for m in self.mounts)])
+        mounted = (f"--{m.name}={m.container_path}" for m in self.mounts)
+        return " ".join([self.name, *mounted, *self.built_in])
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Cube:
 
 
 _PARAMETERS = Mount("parameters_file", PARAMETERS_FILE)
+_WEIGHTS = Mount("additional_files", "additional_files/")
 _PREPARED = (Mount("data_path", "data/"), Mount("labels_path", "labels/"), _PARAMETERS)
 
 # mlcube mounts a file's whole folder, and the workspace is read-only, so each output file has
@@ -103,11 +111,7 @@ MODEL = Cube(
     (
         CubeTask(
             "infer",
-            (
-                Mount("data_path", "data/"),
-                _PARAMETERS,
-                Mount("additional_files", "additional_files/"),
-            ),
+            (Mount("data_path", "data/"), _PARAMETERS, _WEIGHTS),
             (Mount("output_path", "predictions/"),),
         ),
     ),
@@ -136,7 +140,18 @@ def image_file(cube: Cube, tag: str, *, sif: bool) -> str:
     return f"segrely-{cube.name}-{tag}.{'sif' if sif else 'tar'}"
 
 
-def container_config(cube: Cube, image_url: str, *, sif: bool) -> dict[str, Any]:
+def tasks_of(cube: Cube, *, private: bool) -> tuple[CubeTask, ...]:
+    """Give a cube's tasks. A private model's takes its weights from its own image."""
+    if not private:
+        return cube.tasks
+    (infer,) = cube.tasks
+    inputs = tuple(mount for mount in infer.inputs if mount != _WEIGHTS)
+    return (replace(infer, inputs=inputs, built_in=(f"--{_WEIGHTS.name}={WEIGHTS_INSIDE}",)),)
+
+
+def container_config(
+    cube: Cube, image_url: str, *, sif: bool, private: bool = False
+) -> dict[str, Any]:
     """Describe a cube to MedPerf, with no GPU: its test would fail on machines without one."""
 
     def volumes(key: str, mounts: Sequence[Mount]) -> dict[str, Any]:
@@ -144,7 +159,7 @@ def container_config(cube: Cube, image_url: str, *, sif: bool) -> dict[str, Any]
         return {key: listed} if listed else {}
 
     return {
-        "container_type": "SingularityFile" if sif else "DockerArchive",
+        "container_type": ENCRYPTED * private + (SIF_FILE if sif else DOCKER_ARCHIVE),
         "image": image_url,
         "tasks": {
             task.name: {
@@ -152,7 +167,7 @@ def container_config(cube: Cube, image_url: str, *, sif: bool) -> dict[str, Any]
                 **volumes("output_volumes", task.outputs),
                 "run_args": {"command": task.command},
             }
-            for task in cube.tasks
+            for task in tasks_of(cube, private=private)
         },
     }
 

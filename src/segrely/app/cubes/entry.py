@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from segrely.app.cubes.description import MODEL, Cube
+from segrely.app.cubes.description import MODEL, WEIGHTS_INSIDE, Cube
 from segrely.core import VERSION
 from segrely.core.errors import InputError
 from segrely.core.runtime.processes import cpu_seconds_of_workers
@@ -28,7 +28,7 @@ _CACHE_VARIABLES = (
     *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
 )
 CHALLENGE = "challenge"
-_CHALLENGE_PATHS = {"input_path": "/input", "output_path": "/output", "model_path": "/model"}
+_CHALLENGE_PATHS = {"input_path": "/input", "output_path": "/output", "model_path": WEIGHTS_INSIDE}
 
 log = logging.getLogger(__name__)
 

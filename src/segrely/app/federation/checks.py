@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from segrely.app.federation.submissions import Received
 from segrely.core.errors import InputError, listed
 from segrely.core.task.descriptions import in_words
 from segrely.metrics.pooling.reading import SiteFile
 from segrely.schemas.predictions.records import UNKNOWN, differences, names_weights
-from segrely.schemas.results.medperf import Associations
 from segrely.schemas.results.sections import RESULTS_VERSION, STRENGTHS
 from segrely.schemas.study import Study, study_from_document
 
@@ -135,12 +135,12 @@ def mismatches(results: Sequence[SiteFile]) -> Iterator[tuple[SiteFile, SiteFile
 
 
 def cautions(
-    results: Sequence[SiteFile],
-    associations: Associations,
-    left_out: Sequence[Mapping[str, str]],
-    ranking: Mapping[str, Any],
+    results: Sequence[SiteFile], received: Received, ranking: Mapping[str, Any]
 ) -> Iterator[str]:
     """What the reader of pooled results must be told about the files behind them."""
+    associations, left_out = received.associations, received.left_out
+    if owed := [f"{model} at {site}" for site, model in received.owed]:
+        yield f"The figures may change, as approved sites have yet to send {listed(owed)}."
     for reason in dict.fromkeys(row["reason"] for row in left_out):
         names = [f"{r['model']} at {r['site']}" for r in left_out if r["reason"] == reason]
         yield f"Left out, as {reason}: {listed(names)}."

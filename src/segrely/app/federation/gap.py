@@ -10,7 +10,7 @@ import pandas as pd
 
 from segrely.app.federation.checks import require_one_task
 from segrely.app.federation.local_results import read_local
-from segrely.app.federation.submissions import file_in
+from segrely.app.federation.manifests import file_in
 from segrely.core.errors import InputError
 from segrely.metrics.pooling.combining import Stack
 from segrely.metrics.pooling.reading import SiteFile, site_file_of

@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from segrely.app.federation import checks
-from segrely.app.federation.submissions import PARTIAL, read_submissions, with_model_names
+from segrely.app.federation.exports import PARTIAL, Records
+from segrely.app.federation.submissions import Received, read_submissions, with_model_names
 from segrely.app.origins import mark
 from segrely.app.pipeline.publish import write_frame
 from segrely.core import VERSION
 from segrely.core.errors import InputError, listed
-from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.files import read_text, write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import ALIAS, Origin
@@ -40,33 +42,55 @@ _ENTRIES = (POOLED_FILE, REPORT_FILE, _SITES_FILE, VERDICTS_FILE, "figures", TAB
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class PoolOptions:
+    """How results are pooled, as `pool` describes. The models in `show` get figures."""
+
+    show: Sequence[str] = ()
+    alpha: float = ALPHA
+    guarantee: str | None = None
+    allow_unmatched: bool = False
+    allow_training_cases: bool = False
+    same_order: bool = False
+
+    def __post_init__(self) -> None:
+        calibration.require_risk(self.alpha)
+        if self.guarantee_kind not in (None, calibration.MIXTURE, calibration.NEW_SITE):
+            cause = f"{self.guarantee!r} is unknown."
+            raise InputError("--guarantee", cause, "Give new-site or mixture.")
+
+    @property
+    def guarantee_kind(self) -> str | None:
+        """The guarantee, as a calibration's file spells it."""
+        return self.guarantee and self.guarantee.lower().replace("-", "_")
+
+
 @without_cycle_search()
 def pool_files(
     files: Sequence[Path],
     out: Path,
+    options: PoolOptions,
     *,
     manifest: Path | None,
-    show: Sequence[str] = (),
     associations: Sequence[Path] = (),
-    alpha: float = ALPHA,
-    guarantee: str | None = None,
     all_approved: bool = False,
     allow_partial: bool = False,
-    allow_unmatched: bool = False,
-    allow_training_cases: bool = False,
-    same_order: bool = False,
 ) -> Path:
-    """Pool the files into `out`, and return the report's path. The models in `show` get figures."""
-    calibration.require_risk(alpha)
-    given, guarantee = guarantee, guarantee and guarantee.lower().replace("-", "_")
-    if guarantee not in (None, calibration.MIXTURE, calibration.NEW_SITE):
-        raise InputError("--guarantee", f"{given!r} is unknown.", "Give new-site or mixture.")
-    approved = read_associations(associations, all_approved=all_approved)
-    submissions, left_out = read_submissions(files, manifest, approved, allow_partial=allow_partial)
-    if (associations or all_approved) and not any(each.is_medperf_record for each in submissions):
+    """Pool the files into `out`, and return the report's path."""
+    lists = {str(path): read_text(path) for path in associations}
+    approved = read_associations(lists, all_approved=all_approved)
+    found = read_submissions(files, manifest, Records(approved, allow_partial=allow_partial))
+    if (lists or all_approved) and not any(each.is_medperf_record for each in found.submissions):
         cause = "no file holds MedPerf's records, to which alone it applies."
         option = "--associations" if associations else "--all-approved"
         raise InputError(option, cause, "Give the JSON of `medperf result view`.")
+    return pool_received(found, out, options)
+
+
+def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
+    """Check that the results belong together, pool them into `out`, and give the report's path."""
+    submissions, left_out = received.submissions, received.left_out
+    show, alpha, guarantee = options.show, options.alpha, options.guarantee_kind
     study = checks.require_one_study(submissions)
     if (guarantee or alpha != ALPHA) and not study.calibration_curves:
         cause = "the study did not ask for curves, so there is no calibration to fit."
@@ -74,12 +98,12 @@ def pool_files(
         raise InputError("--guarantee" if guarantee else "--alpha", cause, fix)
     results = [each for each in submissions if not each.is_comparison]
     checks.require_distinct(results)
-    if not allow_training_cases:
+    if not options.allow_training_cases:
         checks.require_held_out(results)
-    of_models = checks.require_one_model_each(results, allow_unmatched=allow_unmatched)
+    of_models = checks.require_one_model_each(results, allow_unmatched=options.allow_unmatched)
     comparisons = [with_model_names(each, results) for each in submissions if each.is_comparison]
     checks.require_distinct(comparisons)
-    if comparisons[1:] and not (results or same_order):
+    if comparisons[1:] and not (results or options.same_order):
         raise InputError(
             comparisons[1].source,
             f"nothing shows that it lists its models in the order of {comparisons[0].source}.",
@@ -94,7 +118,7 @@ def pool_files(
     failed = [(row["site"], row["model"]) for row in left_out if row["reason"] == PARTIAL]
     pooled = pool_results(results, compared, study, failed=failed)
     fitted, of_calibrations = _calibrations(results, study, alpha, guarantee)
-    of_files = checks.cautions(results, approved, left_out, pooled.document["ranking"])
+    of_files = checks.cautions(results, received, pooled.document["ranking"])
     document: dict[str, Any] = {
         **sections.head_of(study, submissions[0].head.synthetic).as_document(),
         "format_version": sections.RESULTS_VERSION,

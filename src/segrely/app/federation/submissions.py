@@ -1,84 +1,85 @@
 """Finding the files that sites have sent, and telling whose each is."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from segrely.app.federation.exports import PARTIAL, Names, Records, is_record
+from segrely.app.federation.manifests import file_in, read_manifest
 from segrely.core.errors import InputError, collect_errors, raise_together
 from segrely.metrics.pooling.reading import Cells, SiteFile, site_file_of
 from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml
 from segrely.schemas.results import sections
-from segrely.schemas.results.medperf import Associations, json_objects, model_failed
+from segrely.schemas.results.medperf import Associations, json_objects
 from segrely.schemas.results.sections import COMPARISON_FILE, DEFAULT_MODEL, LOCAL, RESULTS_FILE
 from segrely.schemas.results.submission import SUBMISSION_FILE
-from segrely.schemas.tables import read_table
-
-# Why a record is left out.
-PARTIAL = "MedPerf marks it as partial, since the model failed there"
-# By site and model. Of several records, the one with the highest key counts.
-_Records = dict[tuple[str, str], tuple[tuple[bool, str, int], SiteFile | InputError]]
 
 
-def read_submissions(
-    files: Sequence[Path], manifest: Path | None, associations: Associations, *, allow_partial: bool
-) -> tuple[list[SiteFile], list[dict[str, str]]]:
-    """Read the files that count, and list the site, model and reason of MedPerf's others."""
-    objections: dict[tuple[str, str], str] = {}
-    named = _manifest_rows(manifest) if manifest else {}
-    paths = [file_in(path) for path in files] or list(named)
+@dataclass(frozen=True)
+class Received:
+    """The results and comparisons that count, and what is known of those that do not."""
+
+    submissions: Sequence[SiteFile]
+    # The site, model and reason of each of MedPerf's records that does not count.
+    left_out: Sequence[dict[str, str]]
+    associations: Associations
+    # The site and model of each result that an approved site has not sent.
+    owed: Sequence[tuple[str, str]] = ()
+
+
+def read_submissions(files: Sequence[Path], manifest: Path | None, records: Records) -> Received:
+    """Read sites' own files and MedPerf's exports, whose records go through `records`."""
+    table = read_manifest(manifest) if manifest else None
+    listed = table.files if table else []
+    paths = [file_in(path) for path in files] or listed
     if not paths:
         raise InputError("pool", "it was given no results.", "Give files, or --manifest FILE.csv.")
-    if unused := named.keys() - {path.resolve() for path in paths}:
+    if unused := set(listed) - {path.resolve() for path in paths}:
         cause = f"it lists {min(unused)}, which is not among the files given."
         fix = "Give no files, and all that it lists are pooled. To leave one out, remove its row."
         raise InputError(str(manifest), cause, fix)
     submissions: list[SiteFile] = []
     problems: list[InputError] = []
-    records: _Records = {}
-    models: set[tuple[str, str]] = set()
     for path, site in zip(paths, distinct_names([*map(_owner, paths)]), strict=True):
         with collect_errors(problems):
             for document in _documents(path):
-                if "dataset" in document and "results" in document:
-                    if not (document.get("finalized") and document["results"]):
-                        continue
-                    if objection := associations.objection_to(document):
-                        objections[_names_of(document)] = objection
-                        continue
-                    models.add((str(document.get("model")), str(document.get("benchmark"))))
-                    associations.require_known(path, models)
-                    if model_failed(document) and not allow_partial:
-                        objections[_names_of(document)] = PARTIAL
-                    else:
-                        _keep_newest(records, document, path)
-                elif manifest and path.resolve() not in named:
-                    raise InputError(path, f"{manifest} does not list it.", "Add a row for it.")
+                if is_record(document):
+                    records.add(document, path)
                 else:
-                    names = named.get(path.resolve(), (site, DEFAULT_MODEL))
+                    names = table.names_of(path) if table else (site, DEFAULT_MODEL)
                     submissions.append(site_file_of(document, str(path), *names))
-    for key in sorted(records, key=lambda names: [(len(name), name) for name in names]):
-        found = records[key][1]
-        (problems if isinstance(found, InputError) else submissions).append(found)  # type: ignore[arg-type]
     raise_together(paths[0].parent, problems)
-    if not submissions:
-        cause = "it holds no finalized result" + (" that counts." if objections else ".")
-        fix = "Approve the sites, and ask them to run `medperf result submit`."
-        if PARTIAL in objections.values():
-            cause += " MedPerf marks some as partial, since the model failed."
-            fix = "Have those sites run the model again, or give --allow-partial."
-        raise InputError(paths[0], cause, fix)
-    unnamed = [each for each in submissions if not (each.model or each.is_comparison)]
-    if unnamed and any(each.model and not each.is_comparison for each in submissions):
+    runs_in = {Path(source).resolve(): runs for source, runs in records.runs_in.items()}
+    found = received(records, table.names_in(runs_in) if table else Names(), paths[0], submissions)
+    unnamed = [each for each in found.submissions if not (each.model or each.is_comparison)]
+    if unnamed and any(each.model and not each.is_comparison for each in found.submissions):
         cause = f"it names no model for {unnamed[0].source}, though other results have one."
         raise InputError(str(manifest), cause, "Fill in the column `model`.")
-    for at, each in enumerate(submissions):
-        # That name is the federation's, in the verdicts.
-        site = f"{each.site} (site)" if each.site == sections.ALL_SITES else each.site
-        submissions[at] = replace(each, site=site, model=each.model or DEFAULT_MODEL)
-    left_out = sorted(objections.keys() - records.keys())
-    return submissions, [{"site": s, "model": m, "reason": objections[s, m]} for s, m in left_out]
+    named = [replace(each, model=each.model or DEFAULT_MODEL) for each in found.submissions]
+    return replace(found, submissions=named)
+
+
+def received(
+    records: Records, names: Names, source: Path | str, files: Sequence[SiteFile] = ()
+) -> Received:
+    """Put the records that count after sites' own `files`. There must be some, and none damaged."""
+    problems: list[InputError] = []
+    submissions = [*files, *records.results(names, problems)]
+    raise_together(source, problems)
+    if not submissions:
+        cause = "it holds no finalized result" + (" that counts." if records.refused else ".")
+        fix = "Approve the sites, and ask them to run `medperf result submit`."
+        if PARTIAL in records.refused.values():
+            cause += " MedPerf marks some as partial, since the model failed."
+            fix = "Have those sites run the model again, or give --allow-partial."
+        raise InputError(source, cause, fix)
+    # That name is the federation's, in the verdicts.
+    apart = [
+        replace(each, site=f"{each.site} (site)") if each.site == sections.ALL_SITES else each
+        for each in submissions
+    ]
+    return Received(apart, records.left_out(names), records.associations)
 
 
 def _documents(path: Path) -> Iterator[dict[str, Any]]:
@@ -88,53 +89,6 @@ def _documents(path: Path) -> Iterator[dict[str, Any]]:
     document = parse_yaml(path, MAX_RESULTS_BYTES)
     for each in document if isinstance(document, list) else [document]:
         yield each if isinstance(each, dict) else {}
-
-
-def _names_of(record: Mapping[str, Any]) -> tuple[str, str]:
-    return f"dataset-{record['dataset']}", f"model-{record.get('model')}"
-
-
-def _keep_newest(records: _Records, record: Mapping[str, Any], path: Path) -> None:
-    """A damaged record matters only if no newer one replaces it. A whole one beats a partial."""
-    names = _names_of(record)
-    number = record["id"] if isinstance(record.get("id"), int) else 0
-    date = str(record.get("finalized_at") or record.get("created_at") or "").replace(" ", "T")
-    age = not model_failed(record), date, number
-    if names not in records or records[names][0] < age:
-        try:
-            found = site_file_of(record["results"], f"{path}, result {number}", *names)
-            found = replace(found, is_medperf_record=True, model_failed=model_failed(record))
-            records[names] = age, found
-        except InputError as problem:
-            records[names] = age, InputError(problem.source, problem.cause, problem.fix)
-
-
-def file_in(path: Path) -> Path:
-    """The file of results that a path stands for, which may be a folder."""
-    if not path.is_dir():
-        return path
-    files = path / COMPARISON_FILE, sections.results_file_in(path), path / SUBMISSION_FILE
-    return next(filter(Path.exists, files), files[-1])
-
-
-def _manifest_rows(manifest: Path) -> dict[Path, tuple[str, str]]:
-    named: dict[Path, tuple[str, str]] = {}
-    for row in read_table(manifest, ["file", "site"], is_user_written=True):
-        if not (row["file"] and row["site"]):
-            raise InputError(manifest, f"a row lacks its file or site: {row}.", "Fill it in.")
-        written = Path(row["file"].replace("\\", "/"))
-        beside = manifest.parent / written
-        path = file_in(beside if beside.exists() or not written.exists() else written).resolve()
-        if path in named:
-            raise InputError(manifest, f"it lists {row['file']} twice.", "Keep one row.")
-        named[path] = row["site"], row.get("model") or ""
-    for side, what in enumerate(("sites", "models")):
-        spellings = {names[side] for names in named.values()}
-        for name, count in Counter(each.casefold() for each in spellings).items():
-            if count > 1:
-                cause = f"two of its {what} are {name!r} in different letter case."
-                raise InputError(manifest, cause, "Spell them alike, or name them apart.")
-    return named
 
 
 def _owner(path: Path) -> Path:
