@@ -184,7 +184,9 @@ def test_a_public_and_a_private_model_from_register_to_collect(kit, test_data, c
             sites[d := site.prepare(held, b)] = site
             prompt = site.medperf(f"dataset associate -d {d} -b {b}", answer="n\n")
             assert "privacy.html" in prompt
-            assert {"privacy.html", "report.html"} <= {*os.listdir(site.local_outputs())}
+            assert {"privacy.html", "report.html"} <= {
+                each.name for each in site.local_outputs().iterdir()
+            }
             assert "PENDING" not in site.medperf("association ls -b -d")
             assert not any(record["results"] for record in site.view("result view --mine"))
             again = site.medperf(f"dataset associate -d {d} -b {b}", answer="y\n")
@@ -206,7 +208,7 @@ def test_a_public_and_a_private_model_from_register_to_collect(kit, test_data, c
             *_, hint, denial = site.medperf(run, fails=True).splitlines()
             assert "ask the benchmark's owner" in hint
             assert "don't have access" in denial
-            maker.medperf(f"model grant_access -y -b {b} -m {p}")
+            maker.medperf(f"model grant_access -y -b {b} -m {p} -a {site.name}@example.com")
             site.medperf(run)
             sent[d, p] = read(site.local_outputs() / "submission.yaml")
             private[d] = assert_as_studied(site, kit, members[1:])

@@ -56,7 +56,7 @@ def test_it_pools_the_approved_under_their_names_and_says_what_is_open(
         "medperf association approve -b 5 -d 4",
         "medperf association approve -b 5 -m 9",
         "medperf run -b 5 -d 1 -m 8",
-        "medperf model grant_access -b 5 -m 8",
+        "medperf model grant_access -b 5 -m 8 -a SITE_EMAIL",
     ]
     assert "Lyon still owes the result of Acme" in err
     pooled, page = read(tmp_path / "out/pooled.yaml"), (tmp_path / "out/report.html").read_text()

@@ -98,6 +98,11 @@ class Client:
         )
 
 
+def how_to_grant(benchmark: object, model: object) -> str:
+    """Give the command that lets one site run a private model. Without -a, it would let in all."""
+    return f"medperf model grant_access -b {benchmark} -m {model} -a SITE_EMAIL"
+
+
 def printable(name: str) -> str:
     """Give a name that a stranger typed as one line, without a terminal's codes."""
     return " ".join("".join(sign if sign.isprintable() else " " for sign in name).split())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from segrely.app.benchmark.client import Client, Record, printable
+from segrely.app.benchmark.client import Client, Record, how_to_grant, printable
 from segrely.app.cubes.description import ENCRYPTED
 from segrely.app.federation.exports import Names, Records, Run
 from segrely.app.federation.pool import PoolOptions, pool_received
@@ -118,6 +118,6 @@ class _Open:
                 f"{self.names.model(model)} is private. Once a site has submitted its certificate, "
                 "the model's owner lets it in with:"
             )
-            yield f"  medperf model grant_access {option} -m {model}"
+            yield f"  {how_to_grant(self.benchmark, model)}"
         if not self.owed:
             yield "No approved site owes a result."

@@ -9,7 +9,7 @@ import shutil
 import sys
 
 from segrely.app.benchmark import encryption
-from segrely.app.benchmark.client import Client, Record, require_gpus_under_medperf
+from segrely.app.benchmark.client import Client, Record, how_to_grant, require_gpus_under_medperf
 from segrely.app.benchmark.entries import MedPerfEntry, Registration
 from segrely.app.benchmark.kit import JoinedBenchmark
 from segrely.app.benchmark.links import is_loopback, require_hosted, require_unhosted
@@ -76,8 +76,7 @@ def register_kit(
             log.info("An administrator must approve the benchmark before sites can join.")
     if kit.private_model:
         log.info("Whenever an approved site has submitted its certificate, let it in with:")
-        benchmark = ids.get("benchmark", "BENCHMARK")
-        log.info("  medperf model grant_access -b %s -m %s", benchmark, ids[MODEL.name])
+        log.info("  %s", how_to_grant(ids.get("benchmark", "BENCHMARK"), ids[MODEL.name]))
     return ids
 
 
