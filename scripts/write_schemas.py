@@ -42,7 +42,7 @@ from segrely.schemas.results.sections import (
     ProvenanceFile,
     Section,
 )
-from segrely.schemas.results.submission import CURVES, HEAD_KEYS, RESULTS_VERSIONS, TABLES
+from segrely.schemas.results.submission import CHOICE_KEY, CURVES, HEAD_KEYS, RESULTS_VERSIONS, TABLES
 from segrely.schemas.study import CONVENTIONS, StudyFile
 
 FOLDER = Path(__file__).parents[1] / "schemas/segrely/schemas/json"
@@ -271,7 +271,7 @@ def schemas() -> dict[str, str]:
     )
     rows = listed({"type": "string", "maxLength": 1000}, 100_000)
     table = closed(about=ABOUT_LINE, columns=text("^[a-z0-9_.,]{1,1000}$"), rows=rows)
-    submission["properties"] |= dict.fromkeys(TABLES, table)
+    submission["properties"] |= dict.fromkeys(TABLES, table) | {CHOICE_KEY: listed(ABOUT_LINE, 4)}
     for each in (results, submission):
         each["properties"][CURVES] = closed(**table["properties"], unit=one_of(*UNITS))
     comparison = closed(

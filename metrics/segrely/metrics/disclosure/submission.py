@@ -16,7 +16,6 @@ from segrely.metrics.summaries.cohort import CohortTables
 from segrely.schemas.predictors import primary
 from segrely.schemas.prepared import Preparation, Sample
 from segrely.schemas.results import submission
-from segrely.schemas.results.calibration import TEMPERATURE
 from segrely.schemas.results.run_records import BAND_STARTS, Band, CohortStatistics
 from segrely.schemas.results.sections import OF_EVERY_CASE, WITHHELD, Place, digest_of
 from segrely.schemas.results.submission import (
@@ -45,6 +44,7 @@ def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) ->
     """The results as a submission, with its keys in the order in which MedPerf shows them."""
     document: dict[str, Any] = {key: results[key] for key in submission.HEAD_KEYS} | {
         "about": list(submission.ABOUT),
+        submission.CHOICE_KEY: list(submission.CHOICE),
         "format_version": submission.SUBMISSION_VERSION,
         # By these, `pool` knows a result in either form, and in a comparison.
         "digests": {"all": digest_of(results), "masks": digest_of(results, OF_EVERY_CASE)},
@@ -114,15 +114,13 @@ def curves_to_send(
     curves = {}
     for region, own in losses.items():
         summed = summed_curves(own, unit)
-        curves[region] = {name: _coarsened(name, summed[name], min_cases) for name in summed}
+        curves[region] = {name: _coarsened(summed[name], min_cases) for name in summed}
     return submission.curves_table(curves, unit)
 
 
-def _coarsened(name: str, curve: Curve, min_cases: int) -> Curve | None:
+def _coarsened(curve: Curve, min_cases: int) -> Curve | None:
     if 0 < curve.patients < min_cases:
         return None
-    if name == TEMPERATURE:
-        return Curve(curve.patients, curve.sums.round(3))
     # A tail may be one patient's. It is rounded up, which keeps the guarantees.
     steps = np.ceil((curve.sums / SHARE_RESOLUTION).round(10))
     return Curve(curve.patients, (steps * SHARE_RESOLUTION).round(10))

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 
 import numpy as np
-from scipy import interpolate, special
+from scipy import optimize, special
 
 from segrely.core.image.volume import Array
 from segrely.metrics.decisions.warning import fewest_for, quantile, rank_of
@@ -187,6 +187,13 @@ def _step(curves: Sequence[Curve], alpha: float, guarantee: str) -> int:
 
 
 def _best_temperature(grid: Sequence[float], curves: Sequence[Curve]) -> float:
-    spline = interpolate.CubicSpline(np.log(grid), np.sum([curve.sums for curve in curves], axis=0))
-    tried = np.geomspace(grid[0], grid[-1], 10_001)
-    return round(float(tried[spline(np.log(tried)).argmin()]), 3)
+    """Find voxels whose log losses would give the summed curves, and fit the temperature to those.
+
+    A spline through the sums would follow their rounding, and err about three times as much.
+    """
+    # A true voxel loses as a false one of the opposite log-odds does, so false ones are enough.
+    losses = -special.log_expit(-LEVEL_LOG_ODDS[1:] / np.array(grid)[:, None])
+    # The level that no temperature changes takes up what rounding upwards has added.
+    losses = np.column_stack([np.ones(len(grid)), losses])
+    weights, _ = optimize.nnls(losses, np.sum([curve.sums for curve in curves], axis=0))
+    return round(float(fit_temperatures(np.stack([weights, 0 * weights]))), 3)

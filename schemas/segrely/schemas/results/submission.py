@@ -33,14 +33,15 @@ from segrely.schemas.results.sections import (
 )
 
 SUBMISSION_FILE = "submission.yaml"
-SUBMISSION_VERSION = 2
+SUBMISSION_VERSION = 3
 # For each of its versions, that of the results which it is taken from.
-RESULTS_VERSIONS = {1: 2, SUBMISSION_VERSION: 3}
+RESULTS_VERSIONS = {1: 2, 2: 3, SUBMISSION_VERSION: 3}
 # What it shares with `results.yaml`.
 HEAD_KEYS = (
     *("segrely_version", "study", "preparation_hash", "analysis_hash", "synthetic"),
     *("inference", "cohort", "cohort_check"),
 )
+_WHERE = "It and report.html are in ~/.medperf/executions/SERVER/ID/local_outputs."
 # Each fits one line of MedPerf's prompt.
 ABOUT = (
     "This file is all that this site sends about one model.",
@@ -50,6 +51,18 @@ ABOUT = (
     "No noise is added. An extreme score shows in a spread, but not whose it is.",
     "Two such files for nearly the same patients can reveal those that differ.",
     "In the tables, n counts values, sd is their spread and se that of their mean.",
+    "MedPerf may say that these results will not be part of the benchmark.",
+    "Yet its server keeps them, for its admins and the benchmark's owner to read.",
+    "Answer n, and no result is sent. You can then read privacy.html first.",
+    _WHERE,
+    "To be asked again, repeat the command. That does not run the model again.",
+)
+# `about` scrolls out of sight. This key sorts last, and so stands right above MedPerf's question.
+CHOICE_KEY = "your_choice"
+CHOICE = (
+    "If you answer y, MedPerf's server keeps all this for the benchmark's owner.",
+    "To read privacy.html first, answer n, and repeat the command later.",
+    _WHERE,
 )
 # In `only`: the predictor whose mask the model submits, and the task's first region.
 PRIMARY, FIRST_REGION, FURTHER_REGIONS = "primary predictor", "first region", "further regions"

@@ -147,7 +147,7 @@ def evaluate(
         allow=given.allow,
     )
     write_in_place(output_path, read_text(local_outputs_path / SUBMISSION_FILE))
-    log.info("The report, the per-case tables and a copy of the results are in the local outputs.")
+    log.info("No result is sent yet. Read privacy.html and report.html in the local outputs first.")
 
 
 def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:

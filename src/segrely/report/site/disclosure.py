@@ -82,6 +82,7 @@ SUBMISSION_HASHES = {
 SUBMISSION_KEYS = {
     **_HEAD,
     "about": "Fixed sentences that describe the file.",
+    "your_choice": "Fixed sentences for whoever answers MedPerf's question whether to send it.",
     "cohort": "Exact counts of this site's cohort.",
     "cohort.cases": "The cases that were scored, or null with too few patients.",
     "cohort.patients": "Their patients, or null with too few.",
@@ -127,7 +128,7 @@ SUBMISSION_TABLES = {
     "strength": "How much each corruption changed the scans, relative to their own contrast.",
     "warning": "How well the model's doubt picks out failed or corrupted cases.",
     "curves": "The errors that calibrated bounds would leave, summed over the patients at under "
-    "twenty fixed settings. A shared calibration is fitted from them.",
+    "twenty fixed settings, and rounded up to 0.1. A shared calibration is fitted from them.",
 }
 TABLE_KEYS = {
     "about": "In each table: a fixed sentence that describes it.",
