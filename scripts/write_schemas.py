@@ -42,7 +42,13 @@ from segrely.schemas.results.sections import (
     ProvenanceFile,
     Section,
 )
-from segrely.schemas.results.submission import CHOICE_KEY, CURVES, HEAD_KEYS, RESULTS_VERSIONS, TABLES
+from segrely.schemas.results.submission import (
+    CHOICE_KEY,
+    CURVES,
+    HEAD_KEYS,
+    RESULTS_VERSIONS,
+    TABLES,
+)
 from segrely.schemas.study import CONVENTIONS, StudyFile
 
 FOLDER = Path(__file__).parents[1] / "schemas/segrely/schemas/json"

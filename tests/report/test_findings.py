@@ -151,7 +151,7 @@ def test_no_page_advises_a_calibration_that_would_be_refused(patients, is_advise
     page = render_report(summarised(rows), Provenance(study, None, False), judgement, [], "")
     text = BeautifulSoup(page["report.html"], "html.parser").get_text()
     assert bool(re.search("segrely (calibrate|flag)", text)) == is_advised
-    steps = " ".join(across_sites.next_steps(pooled_view(rows), is_calibrated=False).steps)
+    steps = " ".join(across_sites.next_steps(pooled_view(rows)).steps)
     # A smaller site withholds its size.
     assert ("segrely calibrate" in steps, "at least 10" in steps) == (patients > 9, patients <= 9)
 
@@ -188,7 +188,7 @@ def test_the_federations_advice_names_the_sites_that_can_follow_it():
     for row in lacking[:2]:
         omit(row)
     view = pooled_view(planted(0, 1, 1, 6), planted(0, 1, 1, 10), lacking)
-    assert across_sites.next_steps(view, is_calibrated=False).steps[:3] == [
+    assert across_sites.next_steps(view).steps[:3] == [
         "Have site 2 run the model again.",
         "Have site 1 run segrely calibrate on their own results.",
         "Ask site 0 to label at least 10 patients in all.",
@@ -206,7 +206,7 @@ def test_a_site_whose_own_scans_fail_is_named_and_earns_confidence_no_yes(has_ma
     expected = ("Yes", "In part") if has_maps else ("Unclear", "Unclear")
     assert (silence.answer, confidence.answer) == expected
     assert "site 1" in silence.detail
-    assert across_sites.next_steps(view, is_calibrated=False).answer == "Look at the failures"
+    assert across_sites.next_steps(view).answer == "Look at the failures"
 
 
 def test_a_rare_region_leaves_the_pooled_report_its_headline():

@@ -116,7 +116,7 @@ def test_lesions_are_counted_in_the_cases_that_have_a_count():
 def test_a_partly_annotated_site_is_not_told_to_calibrate():
     view = pooled_view(falling({"blur-1.0": 0.0}), falling({"blur-1.0": 0.0}, dice=0.81))
     view.cohorts["site 0"]["partly_annotated_cases"] = 2
-    steps = across_sites.next_steps(view, is_calibrated=False).steps
+    steps = across_sites.next_steps(view).steps
     assert "Have site 1 run segrely calibrate on their own results." in steps
 
 

@@ -37,7 +37,7 @@ from segrely.report.common.wording import (
 )
 from segrely.schemas.cohort.conversion import StoppedCase
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.results.calibration import Calibration, StabilitySummary
+from segrely.schemas.results.calibration import SITE, Calibration, StabilitySummary
 from segrely.schemas.results.run_records import AuditedCase, SiteTest
 from segrely.schemas.study import Study
 
@@ -89,6 +89,10 @@ def render_audit(
         meanings=guarantees.MEANINGS,
         weaknesses=guarantees.weaknesses(widths),
         statements=guarantees.statements(calibration) if calibration else [],
+        pooled_scope=calibration
+        and calibration.guarantee != SITE
+        and guarantees.scope(calibration),
+        study=study,
         is_training_unknown=any(case.seen_in_training is None for case in audit.cases),
         seen=[case.info.case for case in audit.cases if case.seen_in_training],
         doubtful=[case.info.case for case in audit.cases if case.is_doubtful],

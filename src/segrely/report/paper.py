@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 
 import pandas as pd
 from anyascii import anyascii
@@ -16,7 +17,7 @@ from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common import tables as shared
 from segrely.report.common.tables import Column
 from segrely.report.common.view import PAIRED, SCORE, Place, ResultsView, rows_where
-from segrely.report.common.wording import UNDEFINED, number
+from segrely.report.common.wording import UNDEFINED, number, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE
 from segrely.schemas.tables import as_cell
@@ -42,7 +43,7 @@ _SPECIAL = {
 }
 # Those that the default font encoding has. Other letters are spelled in Latin ones.
 _ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝ"
-_ROWS_A_PAGE, _HEADER_LETTERS = 42, 15
+_ROWS_A_PAGE, _HEADER_LETTERS, _NAME_LETTERS = 42, 15, 18
 
 Values = tuple[float, ...]
 
@@ -165,53 +166,62 @@ def _as_csv(table: _PaperTable) -> str:
 
 
 def _as_latex(name: str, table: _PaperTable) -> str:
-    """A table as LaTeX. Each row's intervals stand below it, so that it fits a page's width."""
+    """A table as LaTeX. Intervals, and the rest of a long name, stand below to fit a page."""
     words = [*table.keys, table.counted]
-    header, rows = [*map(str.capitalize, words), *(column.label for column in table.columns)], []
+    header = [*map(str.capitalize, words), *(column.label for column in table.columns)]
     has_worst_cases = any(_lacks_masks(values) for *_, values in table.rows)
+    letters = _NAME_LETTERS * (1 if table.columns[1:] else 2)
+    pages: list[list[Sequence[str]]] = [[]]
     for keys, count, values in table.rows:
-        texts = [
-            [number(value, column.places, signed=column.kind != SCORE) for value in own]
-            for column, own in zip(table.columns, values, strict=True)
-        ]
-        rows.append([*keys, number(count, 0), *(each[0] for each in texts)])
-        for at, pattern in ((1, "({}, {})"), (3, "[{}, {}]"))[: (len(texts[0]) - 1) // 2]:
-            spans = (pattern.format(*each[at:]) * (each[at] != UNDEFINED) for each in texts)
-            rows.append([""] * len(words) + [*spans])
-        if has_worst_cases:
-            rows.append([""] * len(words) + [f"at worst {each[3]}" for each in texts])
-    return _latex_table(name, table.caption, header, rows, len(table.keys))
+        named = (
+            predictor_name(key) if kind == "predictor" else key
+            for kind, key in zip(table.keys, keys, strict=True)
+        )
+        cells = [*(textwrap.wrap(_in_latin(key), letters) for key in named), [number(count, 0)]]
+        for column, own in zip(table.columns, values, strict=True):
+            texts = [number(value, column.places, signed=column.kind != SCORE) for value in own]
+            spans = ((1, "({}, {})"), (3, "[{}, {}]"))[: (len(texts) - 1) // 2]
+            ends = (span.format(*texts[at:]) * (texts[at] != UNDEFINED) for at, span in spans)
+            cells.append([texts[0], *ends, *[f"at worst {texts[3]}"] * has_worst_cases])
+        lines = list(zip_longest(*cells, fillvalue=""))
+        if pages[-1] and len(pages[-1]) + len(lines) > _ROWS_A_PAGE:
+            pages.append([])
+        pages[-1] += lines
+    return _latex_table(name, table.caption, header, pages, len(table.keys))
 
 
 def _latex_table(
-    name: str, caption: str, header: Sequence[str], rows: Sequence[Sequence[str]], keys: int
+    name: str, caption: str, header: Sequence[str], pages: list[list[Sequence[str]]], keys: int
 ) -> str:
-    """A LaTeX table, or one for each page if it is long. The first `keys` columns are text."""
+    """A LaTeX table for the rows of each page. The first `keys` columns are text."""
 
     def line(cells: Sequence[str]) -> str:
         return " & ".join(map(_escaped, cells)) + r" \\"
 
     lines = []
-    for first in range(0, len(rows), _ROWS_A_PAGE):
+    for is_later, rows in enumerate(pages):
         lines += [
             r"\begin{table}[tbp]",
             r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-            rf"\caption{{{_escaped('Continued.' if first else caption)}}}",
-            *([] if first else [rf"\label{{tab:{name}}}"]),
+            rf"\caption{{{_escaped('Continued.' if is_later else caption)}}}",
+            *([] if is_later else [rf"\label{{tab:{name}}}"]),
             rf"\begin{{tabular}}{{{'l' * keys}{'r' * (len(header) - keys)}}}",
             *(r"\toprule", " & ".join(map(_stacked, header)) + r" \\", r"\midrule"),
-            *map(line, rows[first : first + _ROWS_A_PAGE]),
+            *map(line, rows),
             *(r"\bottomrule", r"\end{tabular}", r"\end{table}"),
         ]
     return "\n".join(lines) + "\n"
 
 
-def _escaped(text: str) -> str:
-    plain = "".join(
+def _in_latin(text: str) -> str:
+    return "".join(
         c if c in _SPECIAL or c in _ACCENTED else anyascii(c) if c.isprintable() else " "
         for c in text
     )
-    return "".join(_SPECIAL.get(letter, letter) for letter in plain)
+
+
+def _escaped(text: str) -> str:
+    return "".join(_SPECIAL.get(letter, letter) for letter in _in_latin(text))
 
 
 def _stacked(words: str) -> str:

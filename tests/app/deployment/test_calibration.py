@@ -1,7 +1,10 @@
 """`calibrate`, `apply`, and what `flag` and `pool` make of them, against the files themselves."""
 
 import json
+import re
 import shutil
+from decimal import Decimal
+from pathlib import Path
 from types import SimpleNamespace
 
 import nibabel as nib
@@ -193,6 +196,15 @@ def test_flag_takes_a_calibration_as_it_takes_the_results(run, tmp_path):
         app.flag(run.root / "pred", calibration=tmp_path)
 
 
+def test_every_sum_of_a_curve_leaves_on_the_grid_that_the_manual_states(run):
+    manual = (Path(__file__).parents[3] / "docs/privacy.md").read_text()
+    step = Decimal(re.search(r"Every sum is rounded up to a multiple of (\d\.\d+)", manual)[1])
+    curves = yaml.safe_load((run.results[0] / "submission.yaml").read_text())["curves"]
+    rows = [row.split(",") for row in curves["rows"]]
+    assert {row[1] for row in rows} == {"temperature", "outer", "inner", "volume", "dice"}
+    assert {Decimal(each) % step for row in rows for each in row[3].split("/")} == {0}
+
+
 def test_pool_fits_a_calibration_from_submissions_alone(run, tmp_path):
     sent = [
         shutil.copy(results / "submission.yaml", tmp_path / f"{number}.yaml")
@@ -202,10 +214,13 @@ def test_pool_fits_a_calibration_from_submissions_alone(run, tmp_path):
     assert "This is the mixture guarantee" in page
     assert "holds neither for one given site" in page
     app.apply(run.root / "pred", calibration=tmp_path / "pooled", out=tmp_path / "out")
+    rows = read_table(tmp_path / "out/ranges.csv", ["note"])
+    assert all("of the 2 pooled sites, and not elsewhere" in row["note"] for row in rows)
+    assert "needs at least 3 sites, or 7 for useful" in (tmp_path / "out/README.txt").read_text()
     pooled = yaml.safe_load((tmp_path / "pooled/calibration.yaml").read_text())["regions"]
     for region, labels in BRATS.region_labels.items():
         own = run.fitted["regions"][region]["temperature"]["value"]
-        assert pooled[region]["temperature"]["value"] == pytest.approx(own, rel=0.01)
+        assert pooled[region]["temperature"]["value"] == pytest.approx(own, rel=0.05)
         given = (masks_of(run.root, f"{n}.nii.gz", labels) for n in ("labels/{}-seg", "pred/{}"))
         made = (masks_of(tmp_path, f"out/{n}/{{}}.nii.gz", labels) for n in ("inner", "outer"))
         # The second site adds a loss of 1, and a patient.

@@ -381,7 +381,7 @@ def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
         for place, cell in RESULT_SECTIONS[name].cells(pooled["models"]["model"][name]):
             assert "clean" in place or "a" in cell["lacking"]
     assert "strata" in pooled["submissions"]["sections_lacking"]
-    assert "These sections lack their data: scores_reference_present" in page
+    assert "stay in each site's own report" in page
     text = files[0].with_name("local").joinpath("results.yaml").read_text()
     (tmp_path / "stricter.yaml").write_text(
         re.sub(r" brier: .*", " brier: {n: null, mean: null}", text)
@@ -400,7 +400,7 @@ def test_a_mix_of_both_kinds_pools_and_says_what_it_lacks(run, tmp_path):
         ("- ensemble,clean,WT,3,", "- ensemble,clean,TC,3,", "a row twice"),
         ("- ensemble,clean,WT,3,", "- ensemble,clean,WT,,", "lacks a count"),
         ("- ensemble,clean,ET,", "- ensemble,clean,liver,", "'liver' is not one of"),
-        ("\nformat_version: 2", "\nformat_version: 3", "reads up to 2"),
+        ("\nformat_version: 3", "\nformat_version: 4", "reads up to 3"),
     ],
 )
 def test_a_damaged_submission_is_refused(run, tmp_path, old, new, cause):

@@ -190,6 +190,28 @@ def test_the_largest_submission_fits_medperf():
     assert len(json.dumps(fullest("extended"))) <= 400_000
 
 
+def test_medperfs_prompt_begins_and_ends_with_how_to_read_first():
+    sent = fullest("standard") | {"curves": curves_table({"WT": {"outer": None}}, "mm")}
+    shown = yaml.dump(sent).splitlines()
+    for lines in (shown[1:13], shown[-3:]):
+        # A sentence that is too long would be folded.
+        assert all(line.startswith("- ") for line in lines)
+        for words in ("nswer n", "privacy.html", "local_outputs", "benchmark's owner"):
+            assert words in " ".join(lines)
+
+
+def test_a_submission_without_the_closing_lines_is_the_same_result():
+    new = submission_of_rows(score_rows(), decisions="none")
+    old = {key: new[key] for key in new if key != "your_choice"} | {"format_version": 2}
+    found = [site_file_of(each, "test", "site", "model") for each in (old, new)]
+    assert len({(each.digest, each.format_version) for each in found}) == 1
+
+
+def test_the_noise_of_a_sum_does_not_leave():
+    sent = TABLES["review"].as_sent({"err": [5.551e-18, -1.665e-17, 0.012345]}, "none")
+    assert json.dumps(sent["err"]) == "[0.0, 0.0, 0.01235]"
+
+
 @cache
 def site_results(seed):
     def plant(row, number):

@@ -13,7 +13,13 @@ from segrely.core.image.probability_codes import OF_PROBABILITIES, as_log_odds, 
 from segrely.core.task.task import Task
 from segrely.metrics.disclosure.submission import curves_to_send
 from segrely.metrics.recalibration import bounds
-from segrely.metrics.recalibration.fitting import default_guarantee, fit_region, pool_region
+from segrely.metrics.recalibration.fitting import (
+    default_guarantee,
+    fit_region,
+    pool_region,
+    summed_curves,
+    summed_log_losses,
+)
 from segrely.metrics.recalibration.losses import (
     count_by_distance,
     count_by_probability,
@@ -169,14 +175,29 @@ def test_coarse_curves_give_the_temperature_and_never_a_narrower_bound(cohort_lo
     exact = fit_region(cohort_losses, "log_odds", 0.1)
     sites = [sent(each) for each in np.split(np.arange(200), 10)]
     assert sent(np.arange(4)) == {}
+    unrounded = pool_region([summed_curves(cohort_losses, "log_odds")], "log_odds", 0.1, "mixture")
+    assert unrounded.temperature.value == pytest.approx(exact.temperature.value, rel=0.001)
     for pooled in (
         pool_region([sent(np.arange(200))], "log_odds", 0.1, "mixture"),
         pool_region([*sites, {}], "log_odds", 0.1, "mixture"),
         pool_region(sites, "log_odds", 0.1, "new_site"),
     ):
-        assert pooled.temperature.value == pytest.approx(exact.temperature.value, rel=0.005)
+        assert pooled.temperature.value == pytest.approx(exact.temperature.value, rel=0.01)
         assert all(getattr(pooled, n).value >= getattr(exact, n).value for n in BOUNDS)
     assert pool_region(sites[:8], "log_odds", 0.1, "new_site").unbounded == list(BOUNDS)
+
+
+def test_the_coarse_curves_of_two_small_sites_cost_next_to_no_log_loss(cohort_losses):
+    for patients in np.split(np.arange(200), 10):
+        tables = (
+            curves_to_send({"a": cohort_losses.of(own)}, "log_odds", 10)
+            for own in np.split(patients, 2)
+        )
+        pooled = pool_region([curves_of(t, "a")["a"] for t in tables], "log_odds", 0.1, "mixture")
+        exact = fit_region(losses := cohort_losses.of(patients), "log_odds", 0.1)
+        temperatures = np.array([pooled.temperature.value, exact.temperature.value])
+        found, least = summed_log_losses(losses.band.sum(axis=0), temperatures)
+        assert found <= 1.002 * least
 
 
 def test_the_default_guarantee_is_the_new_sites_where_that_leaves_room():

@@ -143,7 +143,8 @@ class Table:
 
 def _rounded(value: Any, digits: int) -> Any:
     if isinstance(value, list):
-        return [_rounded(each, digits) for each in value]
+        # A share of nothing would otherwise leave as the noise of its sum, such as 5.551e-18.
+        return [_rounded(round(each, 12) + 0, digits) for each in value]
     return float(f"{value:.{digits}g}")
 
 

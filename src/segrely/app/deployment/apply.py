@@ -247,7 +247,8 @@ class _Application:
             return joined(new_predictions.SEEN_IN_TRAINING, self.caveat)
         said = ", ".join(guarantees.BOUND_NAMES[name] for name in useless)
         weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
-        return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, self.caveat)
+        reach = guarantees.reach(self.calibration)
+        return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, reach, self.caveat)
 
 
 def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None) -> None:

@@ -105,8 +105,6 @@ def pool_files(
     }
     for caution in document["cautions"]:
         log.warning("%s", caution)
-    if lacks := document["submissions"]:
-        log.info("Submissions hold no data for %s.", ", ".join(lacks["sections_lacking"]))
     if unknown := [name for name in show if name not in document["models"]]:
         cause = f"there is no model {unknown[0]!r}."
         raise InputError("--show", cause, f"Give one of {', '.join(document['models'])}.")

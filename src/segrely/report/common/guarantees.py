@@ -61,6 +61,7 @@ STAYS = (
     "This calibration holds single patients' scores, so keep it at the site; only a pooled one "
     "is for sharing."
 )
+_MIXTURE_INSTEAD = "--guarantee mixture leaves more, but promises nothing to a new hospital."
 LITTLE_USE = "of little use"
 _WIDEST = 3
 _REGIONS_NAMED = 4
@@ -97,6 +98,11 @@ def scope(calibration: Calibration) -> str:
     patients, sites = counted(calibration.patients, "patient"), counted(calibration.sites, "site")
     conditions = ", ".join(calibration.conditions)
     under = "" if conditions == CLEAN.name else f", with their scans taken under {conditions}"
+    if calibration.guarantee == MIXTURE and calibration.sites == 1:
+        return (
+            f"This is the mixture guarantee of one site: it is for new patients like that site's "
+            f"{calibration.patients}, and promises nothing to another hospital."
+        )
     return {
         SITE: f"New patients must be like the {patients} of the calibration{under}.",
         MIXTURE: f"This is the mixture guarantee: it is for patients drawn from the {sites} "
@@ -104,6 +110,29 @@ def scope(calibration: Calibration) -> str:
         NEW_SITE: "This is the new-site guarantee: it is an average over new hospitals drawn like "
         f"the {sites}, and does not hold for one given site.",
     }[calibration.guarantee]
+
+
+def serves_new_sites(calibration: Calibration) -> bool:
+    """Whether any of its bounds promises something to a hospital that was not pooled."""
+    has_bounds = any(len(own.unbounded) < len(BOUNDS) for own in calibration.regions.values())
+    return calibration.guarantee == NEW_SITE and has_bounds
+
+
+def way_to_new_sites(calibration: Calibration) -> str:
+    """What would earn a guarantee for new hospitals, if a pooled calibration has none."""
+    if calibration.guarantee == SITE or serves_new_sites(calibration):
+        return ""
+    fewest, useful = fewest_for(calibration.alpha), sites_for_useful_masks(calibration.alpha)
+    return (
+        f"A guarantee for new hospitals needs at least {fewest} sites, or {useful} for useful "
+        f"masks, pooled with --guarantee new-site; this calibration has {calibration.sites}."
+    )
+
+
+def reach(calibration: Calibration) -> str:
+    """The note for each of a mixture's ranges, which may be read far from its statements."""
+    is_mixture, sites = calibration.guarantee == MIXTURE, counted(calibration.sites, "pooled site")
+    return f"guaranteed only over all patients of the {sites}, and not elsewhere" * is_mixture
 
 
 def subject(calibration: Calibration) -> str:
@@ -115,7 +144,8 @@ def subject(calibration: Calibration) -> str:
 def statements(calibration: Calibration) -> list[str]:
     """Every sentence that goes with a calibration: its promises, scope and shortfalls."""
     unproven = [_UNPROVEN] if calibration.unit == LOG_ODDS else []
-    said = [*promises(calibration.alpha).values(), scope(calibration), VOIDED, *unproven]
+    whom = filter(None, (scope(calibration), way_to_new_sites(calibration)))
+    said = [*promises(calibration.alpha).values(), *whom, VOIDED, *unproven]
     stays = [STAYS] if calibration.guarantee == SITE else []
     return [*said, *shortfalls(calibration), *stays, RESEARCH_ONLY]
 
@@ -126,8 +156,9 @@ def with_statements(calibration: Calibration) -> Calibration:
 
 
 def log_statements(calibration: Calibration, further_warnings: Sequence[str] = ()) -> None:
-    """Log a calibration's statements, and its shortfalls as warnings."""
+    """Log a calibration's statements, and its shortfalls and a mixture's scope as warnings."""
     warnings = {*shortfalls(calibration), *further_warnings}
+    warnings |= {scope(calibration)} if calibration.guarantee == MIXTURE else set()
     for sentence in (*statements(calibration), *further_warnings):
         log.log(logging.WARNING if sentence in warnings else logging.INFO, "%s", sentence)
 
@@ -138,7 +169,7 @@ def too_few_sites(calibration: Calibration) -> Iterator[str]:
     if calibration.guarantee == NEW_SITE and calibration.sites < useful:
         yield (
             f"With under {useful} sites, this guarantee leaves masks so little room for errors "
-            f"that they may be {NO_BOUND}; --guarantee mixture promises less."
+            f"that they may be {NO_BOUND}. {_MIXTURE_INSTEAD}"
         )
 
 
@@ -192,7 +223,7 @@ def _why_unbounded(calibration: Calibration, region: str, name: str) -> str:
             return f"it needs {needed} sites with enough patients{who}, and has {fitted.sites}"
         return (
             f"{fitted.sites} sites leave too little room for the model's errors; pool more sites, "
-            "raise --alpha, or give --guarantee mixture"
+            "or raise --alpha"
         )
     if fitted.patients < (needed := needed * max(fitted.sites, 1)):
         return f"it needs {needed} patients{who}, and has {fitted.patients}{_of_whom(calibration)}"

@@ -60,8 +60,10 @@ def methods_paragraphs(
         f"We evaluated {cohort}{', all synthetic,' * synthetic} with segrely {VERSION} (NumPy "
         f"{np.__version__}, SciPy {scipy.__version__}), which follows the "
         'study "Reliability analysis for BraTS-GoAT segmentation" (2026).',
-        f"Each case had the scans {', '.join(channel.name for channel in task.channels)}, and the "
-        f"regions were {listed([region_name(r, task) for r in task.regions], 12)}"
+        f"Each case had the scan{'s' * (len(task.channels) > 1)} "
+        f"{', '.join(channel.name for channel in task.channels)}, and the "
+        f"{'regions were' if task.regions[1:] else 'region was'} "
+        f"{listed([region_name(r, task) for r in task.regions], 12)}"
         f"{' (Baid et al., 2021)' * task.is_brats}.",
         _model(inference),
         _corruptions(study),

@@ -84,6 +84,7 @@ JUDGED_RISES = tuple(
 )
 PAPERS_RISES = tuple(Column(RISE, name, f"Paper's {name}, %", 1) for name in JUDGED_SIGNALS)
 RISES = JUDGED_RISES + PAPERS_RISES
+_MOST_LETTERS_IN_A_CELL = 40
 
 # For each metric, an aggregate for each column.
 ByMetric = Mapping[str, Sequence[Row]]
@@ -196,6 +197,13 @@ def region_table(view: ResultsView) -> Table:
     return Table(title, header, rows)
 
 
+def without_blanks(table: Table) -> Table:
+    """A table without the rows and columns that have no value."""
+    rows = [row for row in table.rows if any(cell[0] != UNDEFINED for cell in row[1:])]
+    kept = [n for n in range(len(table.header)) if any(row[n][0] != UNDEFINED for row in rows)]
+    return Table(table.title, [table.header[n] for n in kept], [[r[n] for n in kept] for r in rows])
+
+
 def with_regions_down(table: Table) -> Table:
     """A table with a column for each region, turned if so many would run off the paper."""
     if len(table.header) - 1 <= MOST_REGIONS_SHOWN or not table.rows:
@@ -246,7 +254,8 @@ def corruption_table(
 def lacking_sites(cell: Row) -> str:
     """The sites that a pooled aggregate lacks, in words. Empty if it has all."""
     sites = cell.get("lacking", ())
-    names = listed(sites) if len(sites) < 3 else counted(len(sites), "site")
+    is_short = len(sites) < 3 and len(listed(sites)) <= _MOST_LETTERS_IN_A_CELL
+    names = listed(sites) if is_short else counted(len(sites), "site")
     return f"lacks {'all or part of ' * (RARE_REGIONS in cell)}{names}" if sites else ""
 
 
@@ -316,4 +325,4 @@ def ranking_table(ranking: Sequence[Row], resampled: str, regions: Sequence[str]
     ]
     header = ["", "Mean rank", f"Dice, {named}", f"HD95 in mm, {named}"]
     header += [f"First, as {resampled} are resampled", "95% of its ranks"]
-    return Table("Ranking on clean scans", header, rows)
+    return without_blanks(Table("Ranking on clean scans", header, rows))

@@ -1,11 +1,12 @@
 """A federation's figures: forest plots, the heat map, and the paper's, from pooled aggregates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
+from anyascii import anyascii
 from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
@@ -25,13 +26,20 @@ from segrely.metrics.decisions.deferral_statistics import (
 )
 from segrely.report.common import figures as shared
 from segrely.report.common.drawing import BLUE, RED, Drawn, Plot, legend_above, style
-from segrely.report.common.view import PooledView, cell_at, rows_where
+from segrely.report.common.view import PooledView, Row, cell_at, rows_where
 from segrely.report.common.wording import METRIC_STYLES, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.metrics import HISTOGRAM_EDGES, JUDGED_SIGNALS
 
 # Of more sites than these two together, only so many of the worst and the best are drawn.
 WORST_SITES, BEST_SITES = 25, 5
+_MOST_LETTERS = 36
+_ALL_CASES, _TYPICAL_SITE, _NEW_SITE = "All cases", "A typical site", "A new site"
+_SUMMARIES = {
+    _ALL_CASES: "the mean of all cases",
+    _TYPICAL_SITE: "the random-effects mean",
+    _NEW_SITE: "the range in which a new site is expected",
+}
 _HEAT_PANELS = {
     "dice_change": ("Change in Dice", "{:+.2f}"),
     **{
@@ -60,8 +68,37 @@ def _shown_sites(order: pd.Series) -> tuple[list[str], str]:
     return sites[:WORST_SITES] + sites[-BEST_SITES:], note
 
 
-def _label(site: str) -> str:
-    return (site if len(site) <= 28 else f"…{site[-27:]}").replace("$", r"\$")
+def _labels(sites: Sequence[str]) -> tuple[list[str], str]:
+    """Each site's label, and a note that spells out those that were cut.
+
+    These get a number, since long names may differ only in the part that is cut.
+    """
+    labels: list[str] = []
+    notes: list[str] = []
+    for site in sites:
+        if not _fits(label := " ".join(site.split())):
+            mark = f"[{len(notes) + 1}]"
+            notes.append(f" Site {mark} is {label}.")
+            cuts = [f"{mark} {label[:n]}…{label[-n:]}" for n in range(_MOST_LETTERS // 2, 0, -1)]
+            label = next(filter(_fits, cuts), mark)
+        labels.append(label.replace("$", r"\$"))
+    return labels, "".join(notes)
+
+
+def _fits(label: str) -> bool:
+    """A sign of Chinese is as wide as several letters, and without a font is spelled in them."""
+    return max(len(label), len(anyascii(label))) <= _MOST_LETTERS
+
+
+def _summaries(cell: Row) -> dict[str, tuple[float, float, float]]:
+    """The estimates and intervals below a forest's sites, by label, where there are enough."""
+    random = cell_at(cell, "random_effects")
+    found = {
+        _ALL_CASES: (cell["mean"], cell["usual_low"], cell["usual_high"]),
+        _TYPICAL_SITE: (random["mean"], random["low"], random["high"]),
+        _NEW_SITE: (np.nan, random["prediction_low"], random["prediction_high"]),
+    }
+    return {label: own for label, own in found.items() if not np.isnan(own).all()}
 
 
 def _forest(view: PooledView, metric: str) -> Drawn | None:
@@ -72,39 +109,32 @@ def _forest(view: PooledView, metric: str) -> Drawn | None:
     sites, note = _shown_sites(
         data.groupby("site")["mean"].mean() * (1 if metric == "dice" else -1)
     )
-    figure, by_region = shared.region_panels(view, "", 1.7 + 0.21 * (len(sites) + 3))
-    places = len(sites) + 2.5 - np.arange(len(sites))
+    summaries = {region: _summaries(view.score(region, metric)) for region in view.regions}
+    below = [label for label in _SUMMARIES if any(label in own for own in summaries.values())]
+    figure, by_region = shared.region_panels(view, "", 1.7 + 0.21 * (len(sites) + len(below)))
+    places = len(sites) + 0.5 - np.arange(len(sites))
     for region, axes in by_region.items():
         rows = rows_where(data, region=region).set_index("site").reindex(sites)
         axes.hlines(places, rows["mean_low"], rows["mean_high"], color=BLUE, linewidth=0.7)
         axes.hlines(places, rows["usual_low"], rows["usual_high"], color=BLUE, linewidth=2.5)
         axes.plot(rows["mean"], places, "s", color=BLUE, markersize=4)
         cell = view.score(region, metric)
-        random = cell_at(cell, "random_effects")
-        summaries = [
-            (cell["mean"], cell["usual_low"], cell["usual_high"]),
-            (random["mean"], random["low"], random["high"]),
-            (np.nan, random["prediction_low"], random["prediction_high"]),
-        ]
-        axes.hlines(2, cell["mean_low"], cell["mean_high"], color=RED, linewidth=0.7)
-        for place, (mean, *ends) in zip((2, 1, 0), summaries, strict=True):
-            axes.plot(np.clip(ends, 0, 1), [place] * 2, color=RED, linewidth=2)
-            axes.plot(mean, place, "D", color=RED)
+        axes.hlines(0, cell["mean_low"], cell["mean_high"], color=RED, linewidth=0.7)
+        for label, (mean, *ends) in summaries[region].items():
+            axes.plot(np.clip(ends, 0, 1), [-below.index(label)] * 2, color=RED, linewidth=2)
+            axes.plot(mean, -below.index(label), "D", color=RED)
         axes.axvline(cell["mean"], color="0.6", linewidth=1, zorder=1)
-        axes.set(xlabel=METRIC_STYLES[metric][0], ylim=(-0.7, places[0] + 0.7))
+        axes.set(xlabel=METRIC_STYLES[metric][0], ylim=(0.3 - len(below), places[0] + 0.7))
         axes.locator_params(axis="x", nbins=5)
-    sizes = data.groupby("site")["n"].max()
-    labels = [f"{_label(site)}, n = {sizes[site]}" for site in sites]
-    figure.axes[0].set_yticks(
-        [*places, 2, 1, 0], [*labels, "All cases", "A typical site", "A new site"], fontsize=9
-    )
+    sizes, (names, spelled) = data.groupby("site")["n"].max(), _labels(sites)
+    labels = [f"{name}, n = {sizes[site]}" for name, site in zip(names, sites, strict=True)]
+    figure.axes[0].set_yticks([*places, *-np.arange(len(below))], labels + below, fontsize=9)
     caption = (
         f"The {predictor_name(view.primary)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
         "scans at each site. Thick lines are the usual 95% intervals, and thin ones the bounded. "
-        "Below are the mean of all cases, the random-effects mean, and the range in which a new "
-        "site is expected."
-    )
-    return caption + note, data, figure
+        f"In red: {'; '.join(_SUMMARIES[label] for label in below)}."
+    ) + (_NEW_SITE not in below) * " What to expect at a new site can be told from three sites on."
+    return caption + note + spelled, data, figure
 
 
 def _heat_map(view: PooledView) -> Drawn | None:
@@ -113,6 +143,7 @@ def _heat_map(view: PooledView) -> Drawn | None:
         return None
     sites, note = _shown_sites(rows_where(data, metric="dice_change").groupby("site")["mean"].min())
     metrics = [metric for metric in _HEAT_PANELS if metric in set(data["metric"])]
+    labels, spelled = _labels(sites)
     is_wide = len(view.corruptions) > 5
     height = (1.5 + 0.24 * len(sites)) * (len(metrics) if is_wide else 1)
     figure = Figure(figsize=(10, height), layout="constrained")
@@ -138,13 +169,13 @@ def _heat_map(view: PooledView) -> Drawn | None:
         axes.set_xticks(
             range(len(view.corruptions)), view.corruptions, rotation=35, ha="right", size=9
         )
-        axes.set_yticks(range(len(sites)), map(_label, sites), fontsize=9)
+        axes.set_yticks(range(len(sites)), labels, fontsize=9)
     caption = (
         "Each site under each corruption, against its own clean scans, for the "
         f"{predictor_name(view.primary)} over all regions. These are estimates, and a small "
         "site's may be chance. The sites stand in the order of their largest fall."
     )
-    return caption + note, data, figure
+    return caption + note + spelled, data, figure
 
 
 def _write_values(axes: Axes, values: Array, pattern: str, *, light_from: float) -> None:
@@ -170,7 +201,7 @@ def _centred_outline(text: str) -> Path:
     return Path(outline.vertices - (outline.vertices[:, 0].max() / 2, 2.9), outline.codes)
 
 
-def _distributions(view: PooledView) -> Drawn:
+def _distributions(view: PooledView) -> Drawn | None:
     edges, rows = np.array(HISTOGRAM_EDGES["dice"]), []
     figure, by_region = shared.region_panels(view, "cases up to this Dice, %", 3.2)
     for region, axes in by_region.items():
@@ -184,6 +215,8 @@ def _distributions(view: PooledView) -> Drawn:
                     for edge, count in zip(edges[1:], counts, strict=True)
                 ]
         axes.set_xlabel("Dice")
+    if not rows:
+        return None
     legend_above(figure)
     caption = "The distribution of Dice on clean scans, from the sites' histograms."
     return caption, pd.DataFrame(rows), figure

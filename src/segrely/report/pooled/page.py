@@ -65,6 +65,7 @@ def render_pooled(
         study=study,
         views=views,
         drawn=drawn,
+        scored_sites=max(map(_scored_sites, views), default=0),
         figures=figures,
         tables=tables,
         findings=findings,
@@ -137,7 +138,7 @@ def accuracy(view: PooledView, subject: str = "it") -> Finding:
     return Finding(question, f"Dice {number(fmean(sent), 2)}", " ".join([meaning, *sentences]))
 
 
-def next_steps(view: PooledView, *, is_calibrated: bool) -> Finding:
+def next_steps(view: PooledView, shared_calibration: Calibration | None = None) -> Finding:
     """The card of what the federation's owner should do next."""
     steps, cohorts, fewest = {}, view.cohorts, fewest_for(ALPHA)
     if lacking := [site for site, own in cohorts.items() if own["missing_predictions"]]:
@@ -158,11 +159,19 @@ def next_steps(view: PooledView, *, is_calibrated: bool) -> Finding:
         if s not in small + lacking
         and not (known_count(own["seen_in_training"]) or own.get("partly_annotated_cases"))
     ]
-    if is_calibrated:
-        steps["Calibrate"] = "Give the shared calibration to sites without labels."
-    elif able:
+    if able:
         who = "each site" if len(able) == len(cohorts) else listed(able, SITES_NAMED)
         steps["Calibrate"] = f"Have {who} run segrely calibrate on their own results."
+    if shared_calibration and guarantees.serves_new_sites(shared_calibration):
+        steps["Share the calibration"] = (
+            "Offer the shared calibration to hospitals like these that have no labels. It holds "
+            "on average over such hospitals, and not at each."
+        )
+    elif shared_calibration:
+        steps["Pool more sites"] = (
+            "Do not give the shared calibration to other hospitals: it promises them nothing. "
+            + guarantees.way_to_new_sites(shared_calibration)
+        )
     if small:
         least = max(fewest, view.study.min_cases)
         steps["Label more patients"] = (
@@ -170,8 +179,15 @@ def next_steps(view: PooledView, *, is_calibrated: bool) -> Finding:
         )
     if not view.corruptions:
         steps["Add corruptions"] = "Add corruptions to the study, to learn where the model breaks."
-    steps["Write"] = "Take the tables and the methods for a paper from tables/."
+    if view.has(view.primary, "dice") or not steps:
+        steps["Write"] = "Take the tables and the methods for a paper from tables/."
     return findings.to_do(steps)
+
+
+def _scored_sites(view: PooledView) -> int:
+    """How many sites sent a Dice of the model on clean scans."""
+    rows = rows_where(view.by_site, condition=CLEAN.name, metric="dice")
+    return 0 if rows.empty else int(rows.dropna(subset="mean")["site"].nunique())
 
 
 def _unconfirmed_sites(view: PooledView) -> list[str]:

@@ -10,6 +10,7 @@ from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import PAIRED_METRICS
 from segrely.report.common import tables as shared
 from segrely.report.common.rendering import Cell, Table
+from segrely.report.common.tables import without_blanks
 from segrely.report.common.view import PooledView, Row, cell_at
 from segrely.report.common.wording import (
     ANSWERS,
@@ -44,14 +45,17 @@ def overview_table(views: Sequence[PooledView]) -> Table:
         dice, ece = (view.score(ALL_REGIONS, metric) for metric in ("dice", "ece"))
         cohort, loss = view.pooled["cohort"], view.cell("robustness", view.primary, "all")
         sites = view.verdicts.silent_sites
-        counts = len(view.pooled["sites"]), cohort["cases"], cohort["missing_predictions"]
-        row: list[Cell] = [[view.name, predictor_name(view.primary)], *([str(n)] for n in counts)]
+        row: list[Cell] = [[view.name, predictor_name(view.primary)]]
+        row += [[str(len(view.pooled["sites"]))]]
+        # Counts that every site withheld add up to 0.
+        counts = cohort["cases"], cohort["missing_predictions"]
+        row += [[str(n) if cohort["cases"] else UNDEFINED] for n in counts]
         row += [[*mean_cell(cell, 3), shared.lacking_sites(cell)] for cell in (dice, ece)]
         where = bool(sites) * f"at {counted(len(sites), 'site')}"
         rows.append([*row, loss_cell(loss), [ANSWERS[view.verdicts.silence], where]])
     header = ["", "Sites", "Cases", "Missing predictions", "Dice, clean", "ECE, clean"]
     header += ["Change in Dice, weighted over the corruptions", "A silent failure"]
-    return Table("Each model over its own sites and all regions", header, rows)
+    return without_blanks(Table("Each model over its own sites and all regions", header, rows))
 
 
 def silent_tables(silent: Sequence[Row]) -> Iterator[tuple[str, list[str], Table]]:
@@ -119,7 +123,9 @@ def heterogeneity_table(view: PooledView) -> Table:
         rows.append([[f"{label} {region}"], mean, *spread, *spans])
     header = ["", "A typical site", "SD between sites (τ)", "I²"]
     header += ["A new site", "Without any one site"]
-    return Table(_titled(view, "on clean scans, between sites: random effects"), header, rows)
+    return without_blanks(
+        Table(_titled(view, "on clean scans, between sites: random effects"), header, rows)
+    )
 
 
 def shift_table(view: PooledView) -> Table:
@@ -128,7 +134,7 @@ def shift_table(view: PooledView) -> Table:
     rises = [(f"Rise: {signal_name(*signal).lower()}", *signal) for signal in signals]
     title = _titled(view, "under each corruption, over all cases and regions")
     columns = [("Change in Dice", view.primary, "dice"), *rises]
-    return shared.corruption_table(view, title, ALL_REGIONS, columns)
+    return without_blanks(shared.corruption_table(view, title, ALL_REGIONS, columns))
 
 
 def paired_table(title: str, tree: Row, regions: Sequence[str]) -> Table:
@@ -167,7 +173,7 @@ def group_table(view: PooledView) -> Table:
             typed = view.study.group_names.get(name, name)
             rows.append([[group_title(grouping, typed)], *values])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in view.regions)]
-    return Table(_titled(view, "by group, on clean scans"), header, rows)
+    return without_blanks(Table(_titled(view, "by group, on clean scans"), header, rows))
 
 
 def warning_table(view: PooledView) -> Table:
@@ -182,7 +188,7 @@ def warning_table(view: PooledView) -> Table:
     header = ["", "Failed against good", "Corrupted against clean"]
     scans = "under all conditions" if view.corruptions else "on clean scans"
     title = _titled(view, f"{scans}: AUROC of a warning without labels, within sites")
-    return Table(title, header, rows)
+    return without_blanks(Table(title, header, rows))
 
 
 def _titled(view: PooledView, words: str) -> str:
