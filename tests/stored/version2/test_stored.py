@@ -166,7 +166,12 @@ def test_submissions_and_results_pool_to_the_same_means_and_calibration(stored, 
     for name, model in old["models"].items():
         assert_same_scores(new["models"][name]["scores"], model["scores"])
     path = min((stored / out).glob("calibration*.yaml"))
-    assert_same_fits(read(Path(out, path.name))["regions"], read(path)["regions"])
+    new, old = (read(each)["regions"] for each in (Path(out, path.name), path))
+    # Version 2 took the temperature from a spline through the curves.
+    for region in old:
+        found, expected = (each[region]["temperature"].pop("value") for each in (new, old))
+        assert found == pytest.approx(expected, rel=0.003)
+    assert_same_fits(new, old)
 
 
 def test_results_compare_as_they_did(stored):
