@@ -10,13 +10,14 @@ ARG PIP_OPTIONS=""
 # These wheels carry the CUDA libraries, so a site needs only the driver.
 ARG TORCH="-r model/torch.txt"
 # Copied, since Podman's cache would not notice a change in a mounted file.
-COPY mlcubes/install-packages mlcubes/requirements.txt /recipe/
+COPY mlcubes/install-packages mlcubes/compile mlcubes/requirements.txt /recipe/
+COPY mlcubes/metrics/requirements.txt /recipe/metrics/
 COPY mlcubes/model/requirements.txt mlcubes/model/torch.txt /recipe/model/
 RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
     cd /recipe && sh install-packages ${PIP_OPTIONS} ${TORCH} -r model/requirements.txt
 
 COPY src/segrely schemas/segrely prep/segrely model/segrely metrics/segrely /opt/segrely/src/segrely/
-RUN chmod -R a+rX /opt/segrely/src && /opt/segrely/bin/python -m compileall -q /opt/segrely/src
+RUN chmod -R a+rX /opt/segrely/src && sh /recipe/compile /opt/segrely/src
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 

@@ -1,6 +1,7 @@
-import json
 import os
+import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,11 +10,13 @@ from packaging.utils import canonicalize_name
 
 from segrely import app
 from segrely.app import benchmark
-from segrely.app.benchmark.programs import run_command
+from segrely.app.benchmark import images
+from segrely.app.benchmark.programs import run_command, run_shown
 from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes.description import CUBES, METRICS, MODEL, PREP, image_name
 from segrely.app.cubes.tasks import segment
 from segrely.core.image.formats import read_volume
+from segrely.core.runtime.files import sha256_of
 from tests.helpers import MLCUBES, assert_results_agree, pinned_packages
 
 pytestmark = pytest.mark.containers
@@ -37,15 +40,45 @@ def expected(kit, cohort, weights, tmp_path_factory):
     return read(out / "local/results.yaml")
 
 
-@pytest.mark.parametrize("cube", [PREP, METRICS], ids=lambda cube: cube.name)
-def test_a_small_image_holds_just_the_pinned_packages(kit, cube):
-    assert (kit.root / "upload" / kit.image(cube, sif=False)).stat().st_size < 10**9
-    command = ["podman", "run", "--rm", "--network=none", "--entrypoint=/opt/segrely/bin/pip"]
-    command += [image_name(cube, kit.image_tag), "list", "--format=json"]
-    command += ["--exclude=pip", "--exclude=setuptools", "--disable-pip-version-check"]
-    listed = json.loads(subprocess.check_output(command))
-    found = {canonicalize_name(package["name"]): package["version"] for package in listed}
-    assert found == pinned_packages("requirements.txt")
+def archive_of(kit, cube):
+    return kit.root / "upload" / kit.image(cube, sif=False)
+
+
+@pytest.fixture(scope="module", params=[PREP, METRICS], ids=lambda cube: cube.name)
+def small(request, kit):
+    """A small cube, with the kit's own file in the engine, and not the image that it was from."""
+    subprocess.run(["podman", "load", f"--input={archive_of(kit, request.param)}"], check=True)
+    return request.param
+
+
+def python_in(kit, cube, *arguments):
+    command = ["podman", "run", "--rm", "--network=none", "--read-only"]
+    command += ["--entrypoint=/opt/segrely/bin/python", image_name(cube, kit.image_tag)]
+    return subprocess.run([*command, *arguments], check=True, capture_output=True, text=True)
+
+
+def test_a_small_image_holds_just_the_pinned_packages(kit, small):
+    assert archive_of(kit, small).stat().st_size < 0.3e9
+    inspect = ["podman", "inspect", "--format={{.Size}}", image_name(small, kit.image_tag)]
+    assert int(subprocess.check_output(inspect)) < (0.7e9 if small == PREP else 0.8e9)
+    code = "from importlib.metadata import *\nfor d in distributions(): print(d.name, d.version)"
+    listed = map(str.split, python_in(kit, small, "-c", code).stdout.splitlines())
+    own = pinned_packages("metrics/requirements.txt") if small == METRICS else {}
+    found = {canonicalize_name(name): version for name, version in listed}
+    assert found == pinned_packages("requirements.txt") | own
+
+
+def test_each_library_loads_without_its_symbols(kit, small):
+    code = "import ctypes, pathlib\nfor p in pathlib.Path('/opt/segrely/lib').rglob('*.so'):"
+    code += " p.name.startswith('lib') or print(ctypes.CDLL(p))"
+    assert "SimpleITK" in python_in(kit, small, "-c", code).stdout
+
+
+def test_nothing_is_compiled_at_the_start(kit, small):
+    said = python_in(kit, small, "-v", "-c", "import segrely.app.cubes.tasks").stderr
+    read = re.findall(r"^# code object from '?(/[^'\n]*)", said, re.MULTILINE)
+    assert {"numpy", "segrely", "json"} <= {part for path in read for part in path.split("/")}
+    assert not [path for path in read if not path.endswith(".pyc")]
 
 
 def test_all_tasks_pass_as_an_unknown_user_without_network_home_or_a_writable_root(
@@ -118,3 +151,23 @@ def test_the_challenge_image_writes_the_masks_that_its_entry_point_does_outside(
         assert (
             np.count_nonzero(found.stored != wanted.stored) < np.count_nonzero(wanted.stored) / 1000
         )
+
+
+def test_a_build_from_nothing_gives_the_same_archive(kit, tmp_path, monkeypatch):
+    if "SEGRELY_WHEELS" not in os.environ:
+        pytest.skip("the kit's options are unknown: run scripts/check-cubes")
+    options = images.ImageOptions(
+        os.environ["SEGRELY_BASE_IMAGE"], Path(os.environ["SEGRELY_WHEELS"])
+    )
+
+    def without_cache(command, **keywords):
+        more = ["--no-cache"] if command[1] == "build" else []
+        return run_shown([*command[:2], *more, *command[2:]], **keywords)
+
+    monkeypatch.setattr(images, "run_shown", without_cache)
+    before = os.umask(0o077)
+    try:
+        images.build_archive(PREP, options, kit.image_tag, tmp_path / "again", engine="podman")
+    finally:
+        os.umask(before)
+    assert sha256_of(tmp_path / "again") == sha256_of(archive_of(kit, PREP))

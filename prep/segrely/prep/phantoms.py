@@ -33,7 +33,18 @@ _CONTRASTS = {
 }
 
 # Of the phantoms of other tasks, in which each label has a cell.
-_CELL_VOXELS, _LEAST_CELLS, _SPACING_MM = 10, 3, 2.0
+_CELL_VOXELS, _LEAST_CELL_VOXELS, _LEAST_CELLS = 10, 4, 3
+
+
+@dataclass(frozen=True)
+class PhantomSize:
+    """The grid of a task's phantoms. It grows where their labels would lack room."""
+
+    shape: tuple[int, ...] | None = None
+    spacing_mm: tuple[float, ...] = (2.0, 2.0, 2.0)
+
+
+_SMALL = PhantomSize()
 
 
 @dataclass(frozen=True)
@@ -138,19 +149,21 @@ def write_phantoms(
     map_cases("Making phantoms", write, range(count), workers)
 
 
-def make_task_phantom(task: Task, seed: int, index: int) -> Phantom:
+def make_task_phantom(task: Task, seed: int, index: int, size: PhantomSize = _SMALL) -> Phantom:
     """Make a body with a blob for each label, of much the same place and brightness in all."""
     random = random_stream(seed, f"task phantom {index}")
     cells = max(math.ceil(len(task.labels) ** (1 / 3)), _LEAST_CELLS)
-    shape = (_CELL_VOXELS * (cells + 1),) * 3
+    wanted = size.shape or (_CELL_VOXELS * (cells + 1),) * 3
+    shape = tuple(max(length, _LEAST_CELL_VOXELS * (cells + 1)) for length in wanted)
+    stretch = np.divide(shape, _CELL_VOXELS * (cells + 1))
     axes, labels = np.ix_(*map(np.arange, shape)), np.zeros(shape, np.uint8, order="F")
     for number, value in enumerate(task.labels):
         cell = np.array(np.unravel_index(number, (cells,) * 3))
         centre = (cell + 1) * _CELL_VOXELS + random.uniform(-0.7, 0.7, 3)
-        spans = zip(axes, centre, random.uniform(3, 4.3, 3), strict=True)
+        spans = zip(axes, centre * stretch, random.uniform(3, 4.3, 3) * stretch, strict=True)
         labels[sum(((axis - at) / radius) ** 2 for axis, at, radius in spans) <= 1] = value
     body = np.pad(np.ones(np.subtract(shape, 4), bool), 2)
-    grid = Grid(shape, np.diag([-_SPACING_MM, -_SPACING_MM, _SPACING_MM, 1]), (_SPACING_MM,) * 3)
+    grid = Grid(shape, np.diag([*np.multiply(size.spacing_mm, (-1, -1, 1)), 1]), size.spacing_mm)
     scans = []
     for number, channel in enumerate(task.channels):
         levels = np.zeros(LARGEST_LABEL + 1)
@@ -162,12 +175,14 @@ def make_task_phantom(task: Task, seed: int, index: int) -> Phantom:
     return Phantom(tuple(scans), Volume(labels, grid))
 
 
-def write_task_phantoms(folder: Path, task: Task, count: int, *, seed: int) -> None:
+def write_task_phantoms(
+    folder: Path, task: Task, count: int, *, seed: int, size: PhantomSize = _SMALL
+) -> None:
     """Write a raw cohort with its task, declared as synthetic."""
     write_atomically(folder / SITE_FILE, "synthetic: true\n")
     write_atomically(folder / TASK_FILE, task_text(task))
     for index in range(count):
-        name, phantom = f"Phantom-{index:05d}", make_task_phantom(task, seed, index)
+        name, phantom = f"Phantom-{index:05d}", make_task_phantom(task, seed, index, size)
         volumes = (*phantom.scans, phantom.reference)
         for role, volume in zip((*task.roles, REFERENCE), volumes, strict=True):
             write_volume(folder / name / f"{name}_{role}.nii.gz", volume)

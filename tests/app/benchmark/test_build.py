@@ -23,6 +23,7 @@ from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import read_checkpoint
 from segrely.schemas.prepared import read_index
+from tests.app.benchmark.stand_in_engine import entries_of, read_archive
 from tests.helpers import DEMO_ENSEMBLE, MLCUBES, file_bytes
 from tests.model.stock import random_model
 
@@ -244,12 +245,12 @@ def test_a_rehearsal_is_restricted_and_names_the_task_that_fails(build, podman, 
 
 def test_the_challenge_image_is_the_model_image_with_the_weights_inside(build, podman):
     kit = build(challenge=True)
-    (model_archive,) = kit.glob("upload/*model*")
-    assert podman.calls("load") == [["load", f"--input={model_archive}"]]
-    assert f"--build-arg=MODEL_IMAGE={name_in(model_archive)}" in podman.calls("build")[-1]
+    assert not podman.calls("load")
     with tarfile.open(kit / "upload/weights.tar.gz") as tar:
         inside = {f"model/{name}" for name in (*tar.getnames(), "parameters.yaml")}
-    assert set(podman["context"]) == {"Dockerfile", *inside}
+    *layers, added = read_archive(kit / "challenge.tar")[2]
+    assert layers == read_archive(next(kit.glob("upload/*model*")))[2]
+    assert {entry.name for entry in entries_of(added) if entry.isfile()} == inside
     assert name_in(kit / "challenge.tar").startswith("localhost/segrely-challenge:")
     # It would otherwise outlive the weights that it was made from.
     assert not (build() / "challenge.tar").exists()

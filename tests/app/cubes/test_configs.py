@@ -145,10 +145,9 @@ def test_the_entry_point_needs_no_working_directory_and_the_base_can_be_replaced
 
 def test_the_pins_meet_the_projects_requirements_and_only_the_model_has_torch():
     project = tomllib.loads((MLCUBES.parent / "pyproject.toml").read_text())["project"]
-    shared = pinned_packages("requirements.txt")
+    shared = pinned_packages("requirements.txt") | pinned_packages("metrics/requirements.txt")
     model = shared | pinned_packages("model/requirements.txt") | pinned_packages("model/torch.txt")
-    needs = ((project["dependencies"], shared), (project["optional-dependencies"]["model"], model))
-    for requirements, pins in needs:
-        for requirement in map(Requirement, requirements):
-            assert pins[requirement.name] in requirement.specifier
+    needs = project["dependencies"] + project["optional-dependencies"]["model"]
+    for requirement in map(Requirement, needs):
+        assert model[requirement.name] in requirement.specifier
     assert not shared.keys() & {"torch", "nnunetv2"}

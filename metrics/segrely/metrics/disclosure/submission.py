@@ -1,12 +1,10 @@
-"""What a site sends: `submission.yaml` with its curves, and the statistics of its cohort."""
+"""What a site sends: `submission.yaml` with its curves."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from segrely.core import VERSION
 from segrely.metrics.disclosure.case_scores import CaseScores
 from segrely.metrics.disclosure.coarsening import SHARE_RESOLUTION
 from segrely.metrics.disclosure.sent_cells import Cell, SentCells
@@ -14,10 +12,8 @@ from segrely.metrics.recalibration.fitting import summed_curves
 from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.schemas.predictors import primary
-from segrely.schemas.prepared import Preparation, Sample
 from segrely.schemas.results import submission
 from segrely.schemas.results.calibration import TEMPERATURE
-from segrely.schemas.results.run_records import BAND_STARTS, Band, CohortStatistics
 from segrely.schemas.results.sections import OF_EVERY_CASE, WITHHELD, Place, digest_of
 from segrely.schemas.results.submission import (
     CURVES,
@@ -126,19 +122,3 @@ def _coarsened(name: str, curve: Curve, min_cases: int) -> Curve | None:
     # A tail may be one patient's. It is rounded up, which keeps the guarantees.
     steps = np.ceil((curve.sums / SHARE_RESOLUTION).round(10))
     return Curve(curve.patients, (steps * SHARE_RESOLUTION).round(10))
-
-
-def prepared_statistics(
-    preparation: Preparation, cases: Sequence[Sequence[Sample]], min_cases: int
-) -> CohortStatistics:
-    """What every user of a MedPerf server can read of a cohort: no more than a band of sizes."""
-    study = preparation.study.at_site(max(preparation.site["min_cases"], min_cases))
-    patients = {samples[0].info.patient for samples in cases}
-    band = _band(len(cases)) if len(patients) >= study.min_cases else None
-    synthetic = preparation.site["synthetic"]
-    return CohortStatistics(VERSION, study.preparation_hash, len(study.conditions), synthetic, band)
-
-
-def _band(count: int) -> Band:
-    above = bisect_right(BAND_STARTS, count)
-    return {"at_least": BAND_STARTS[above - 1], "below": (*BAND_STARTS, None)[above]}

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from segrely.app.benchmark import images, kit
+from segrely.app.benchmark.archives import add_files
 from segrely.app.benchmark.demo_data import write_demo
 from segrely.app.benchmark.kit import DEMO, KIT_FILE, UPLOAD, WEIGHTS
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
@@ -19,6 +20,7 @@ from segrely.app.pipeline.options import require_model_extra, scheme_option
 from segrely.core import VERSION
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import (
+    atomic_path,
     parse_json,
     read_text,
     sha256_of,
@@ -93,7 +95,7 @@ def build_kit(
     ]
     replaced = [*(archives[c] for c in unbuilt), *(sifs[c] for c in {*unbuilt, *unconverted})]
     folder.require_removable(replaced)
-    builder = find_engine(engine, DOCKER_ENGINES) if unbuilt or challenge else ""
+    builder = find_engine(engine, DOCKER_ENGINES) if unbuilt else ""
     converter = find_engine(None, SIF_ENGINES) if unconverted else ""
 
     with locked(root), TemporaryDirectory(prefix=".weights-", dir=root) as scratch:
@@ -119,9 +121,9 @@ def build_kit(
             made.record(sifs[cube])
         if challenge:
             files = weights | {PARAMETERS_FILE: root / MODEL.name / PARAMETERS}
-            images.build_challenge_archive(
-                archives[MODEL], tag, files, root / _CHALLENGE_IMAGE, engine=builder
-            )
+            inside = {f"model/{name}": path for name, path in files.items()}
+            with atomic_path(root / _CHALLENGE_IMAGE) as partial:
+                add_files(archives[MODEL], f"localhost/segrely-challenge:{tag}", inside, partial)
         uploads = [upload / WEIGHTS, upload / DEMO, *archives.values()]
         uploads += sifs.values() if sif else ()
         for path in uploads:

@@ -5,30 +5,32 @@ import logging
 import os
 import platform
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from segrely.app.benchmark.archives import write_repeatably
 from segrely.app.benchmark.programs import DOCKER_ENGINES, find_engine, run_quietly, run_shown
 from segrely.app.cubes.description import CUBES, MODEL, Cube, image_name
 from segrely.core import VERSION
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import atomic_path
+from segrely.core.runtime.files import atomic_path, sha256_of
 
 # Each package, and the source root that holds it.
 _ROOTS = {name: name for name in ("schemas", "prep", "model", "metrics")}
 _ROOTS |= dict.fromkeys(("core", "report", "app"), "src")
 _MLCUBES = "mlcubes"
 _BUILD_FILES = (
-    *("install-packages", "requirements.txt", "model/requirements.txt", "model/torch.txt"),
+    *("install-packages", "compile", "strip-symbols", "requirements.txt"),
+    *("metrics/requirements.txt", "model/requirements.txt", "model/torch.txt"),
     *(f"{name}/Dockerfile" for name in CUBES),
 )
 # The programs that Triton and torch.compile look for. Any one of a variant's will do.
 _COMPILERS = {"lean": ("gcc", "clang"), "compiled": ("g++",), "compiled-channels-last": ("g++",)}
-# Fills a build's context, and returns its Dockerfile.
-_Filler = Callable[[Path], Path]
+# Each layer that a Dockerfile adds to the base image holds one of these folders.
+_OWN_FOLDERS = ("recipe", "opt/segrely")
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,9 @@ class ImageOptions:
     def tag(self) -> str:
         """Make the images' tag. It changes with the source, so a kit keeps only current ones."""
         digest = hashlib.sha256(repr((self.base_image, self.torch)).encode())
-        for name, path in _context_files().items():
-            digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
-        digest.update(repr([wheel.name for wheel in self.wheel_files()]).encode())
+        wheels = {wheel.name: wheel for wheel in self.wheel_files()}
+        for name, path in (_context_files() | wheels).items():
+            digest.update(f"{name} {sha256_of(path)}".encode())
         return f"{VERSION}-{digest.hexdigest()[:8]}"
 
     def wheel_files(self) -> list[Path]:
@@ -88,51 +90,26 @@ def require_compiler(variant: str, options: ImageOptions, engine: str | None) ->
 def build_archive(
     cube: Cube, options: ImageOptions, tag: str, archive: Path, *, engine: str
 ) -> None:
-    """Build a cube's image, and save it as `archive`."""
+    """Build a cube's image, and save it as `archive`, whose bytes tell of no time or place."""
     log.info("Building the %s image with %s", cube.name, engine)
     if platform.machine().lower() not in ("x86_64", "amd64"):
         log.warning("The image is for %s, which few hospitals have.", platform.machine())
-
-    def fill(context: Path) -> Path:
+    name = image_name(cube, tag)
+    fix = "Mend what it reports. Without a network, give --base-image and --wheels."
+    with (
+        atomic_path(archive) as partial,
+        TemporaryDirectory(prefix=".context-", dir=archive.parent) as scratch,
+    ):
+        context, saved = Path(scratch, "context").absolute(), Path(scratch, "saved.tar")
         _copy_into(context, _context_files())
         _link_wheels(context / _MLCUBES / "wheels", options.wheel_files())
-        return context / _MLCUBES / cube.name / "Dockerfile"
-
-    fix = "Mend what it reports. Without a network, give --base-image and --wheels."
-    _build(engine, image_name(cube, tag), fill, options.build_arguments(cube), archive, fix)
-
-
-def build_challenge_archive(
-    model_archive: Path, tag: str, files: Mapping[str, Path], archive: Path, *, engine: str
-) -> None:
-    """Build the model's image with `files` in /model, since a challenge mounts only the cases."""
-    log.info("Building the challenge image with %s", engine)
-    # The kit may have kept the archive of an image that the engine no longer has.
-    run_shown([engine, "load", f"--input={model_archive}"], source=model_archive, fix="Make room.")
-
-    def fill(context: Path) -> Path:
-        _copy_into(context / "model", files)
-        # Whatever the umask, since the container may run as any user.
-        for path in context.rglob("*"):
-            path.chmod(0o755 if path.is_dir() else 0o644)
-        return shutil.copyfile(_mlcubes() / "model/challenge.Dockerfile", context / "Dockerfile")
-
-    arguments = [f"--build-arg=MODEL_IMAGE={image_name(MODEL, tag)}"]
-    name = f"localhost/segrely-challenge:{tag}"
-    _build(engine, name, fill, arguments, archive, "Mend what it reports.")
-
-
-def _build(
-    engine: str, name: str, fill: _Filler, arguments: list[str], archive: Path, fix: str
-) -> None:
-    """Build the image `name` in a context of its own, and save it as `archive`."""
-    with atomic_path(archive) as partial:
-        with TemporaryDirectory(prefix=".context-", dir=archive.parent) as context:
-            options = [f"--file={fill(Path(context))}", f"--tag={name}", *arguments]
-            run_shown([engine, "build", *options, Path(context).absolute()], source=name, fix=fix)
+        arguments = [f"--file={context / _MLCUBES / cube.name / 'Dockerfile'}", f"--tag={name}"]
+        arguments += options.build_arguments(cube)
+        run_shown([engine, "build", *arguments, context], source=name, fix=fix)
         log.info("Saving %s", archive.name)
-        run_shown([engine, "save", f"--output={partial}", name], source=archive, fix="Make room.")
-        partial.chmod(0o644)  # Docker saves it for its owner alone, and a web server must read it.
+        run_shown([engine, "save", f"--output={saved}", name], source=archive, fix="Make room.")
+        write_repeatably(saved, name, _OWN_FOLDERS, partial)
+        partial.chmod(0o644)  # Whatever the umask, since a web server must read it.
 
 
 def convert_to_sif(archive: Path, sif: Path, *, engine: str) -> None:
@@ -167,6 +144,9 @@ def _copy_into(folder: Path, files: Mapping[str, Path]) -> None:
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
+    # The image keeps these modes, which would otherwise follow the umask.
+    for path in (folder, *folder.rglob("*")):
+        path.chmod(0o755 if path.is_dir() else 0o644)
 
 
 def _link_wheels(folder: Path, wheels: list[Path]) -> None:

@@ -14,7 +14,7 @@ from segrely.app.pipeline.predict import predict_folder
 from segrely.app.pipeline.training_cases import ALLOWED, splits_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, write_in_place
-from segrely.metrics.disclosure.submission import prepared_statistics
+from segrely.metrics.disclosure.cohort_statistics import prepared_statistics
 from segrely.schemas import parameters
 from segrely.schemas.documents import yaml_text
 from segrely.schemas.parameters import (
