@@ -7,17 +7,24 @@ FROM ${BASE_IMAGE}
 
 # Offline, fill mlcubes/wheels and give "--no-index --find-links /mlcubes/wheels".
 ARG PIP_OPTIONS=""
-# These wheels carry the CUDA libraries, so a site needs only the driver.
-ARG TORCH="-r model/torch.txt"
 # Copied, since Podman's cache would not notice a change in a mounted file.
-COPY mlcubes/install-packages mlcubes/compile mlcubes/requirements.txt /recipe/
+COPY mlcubes/install-packages mlcubes/compile mlcubes/strip-symbols mlcubes/requirements.txt /recipe/
+RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
+    cd /recipe && sh install-packages ${PIP_OPTIONS} -r requirements.txt && python3 strip-symbols
+
+# So far this is the prep image, whose layers it shares.
 COPY mlcubes/metrics/requirements.txt /recipe/metrics/
+RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
+    cd /recipe && sh install-packages ${PIP_OPTIONS} -r metrics/requirements.txt && python3 strip-symbols
+
+# These wheels carry the CUDA libraries, so a site needs only the driver. They keep their symbols.
+ARG TORCH="-r model/torch.txt"
 COPY mlcubes/model/requirements.txt mlcubes/model/torch.txt /recipe/model/
 RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
     cd /recipe && sh install-packages ${PIP_OPTIONS} ${TORCH} -r model/requirements.txt
 
 COPY src/segrely schemas/segrely prep/segrely model/segrely metrics/segrely /opt/segrely/src/segrely/
-RUN chmod -R a+rX /opt/segrely/src && sh /recipe/compile /opt/segrely/src
+RUN chmod -R a+rX /opt/segrely/src && python3 /recipe/compile /opt/segrely/src
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 

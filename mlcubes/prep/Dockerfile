@@ -10,11 +10,10 @@ ARG PIP_OPTIONS=""
 # Copied, since Podman's cache would not notice a change in a mounted file.
 COPY mlcubes/install-packages mlcubes/compile mlcubes/strip-symbols mlcubes/requirements.txt /recipe/
 RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
-    cd /recipe && sh install-packages ${PIP_OPTIONS} -r requirements.txt \
-    && python3 strip-symbols /opt/segrely/lib
+    cd /recipe && sh install-packages ${PIP_OPTIONS} -r requirements.txt && python3 strip-symbols
 
 COPY src/segrely schemas/segrely prep/segrely model/segrely metrics/segrely /opt/segrely/src/segrely/
-RUN chmod -R a+rX /opt/segrely/src && sh /recipe/compile /opt/segrely/src
+RUN chmod -R a+rX /opt/segrely/src && python3 /recipe/compile /opt/segrely/src
 
 # -I keeps out the host's Python settings and packages, which Singularity lets in.
 ENTRYPOINT ["/opt/segrely/bin/python", "-I", "-X", "utf8", "-m", "segrely.app.cubes", "prep"]

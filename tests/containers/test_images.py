@@ -20,6 +20,14 @@ from segrely.core.runtime.files import sha256_of
 from tests.helpers import MLCUBES, assert_results_agree, pinned_packages
 
 pytestmark = pytest.mark.containers
+# Some libraries cannot be unloaded unless they were imported, so it skips Python's shutdown.
+LOAD_LIBRARIES = """
+import ctypes, os, pathlib
+for path in pathlib.Path("/opt/segrely/lib").rglob("*.so"):
+    if not path.name.startswith("lib"):
+        print(ctypes.CDLL(path), flush=True)
+os._exit(0)
+"""
 
 
 def read(path):
@@ -69,9 +77,7 @@ def test_a_small_image_holds_just_the_pinned_packages(kit, small):
 
 
 def test_each_library_loads_without_its_symbols(kit, small):
-    code = "import ctypes, pathlib\nfor p in pathlib.Path('/opt/segrely/lib').rglob('*.so'):"
-    code += " p.name.startswith('lib') or print(ctypes.CDLL(p))"
-    assert "SimpleITK" in python_in(kit, small, "-c", code).stdout
+    assert "SimpleITK" in python_in(kit, small, "-c", LOAD_LIBRARIES).stdout
 
 
 def test_nothing_is_compiled_at_the_start(kit, small):
