@@ -20,7 +20,7 @@ from segrely import app
 from segrely.app.cubes import tasks
 from segrely.app.cubes.entry import heartbeat
 from segrely.core.errors import InputError
-from segrely.metrics.disclosure.submission import _band
+from segrely.metrics.disclosure.cohort_statistics import _band
 from segrely.schemas.prepared import read_index
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, rewrite, sections_of
 
