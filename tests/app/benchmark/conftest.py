@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -75,16 +74,3 @@ def build(podman, tmp_path, monkeypatch):
             return benchmark.build(**defaults | options)
 
     return run
-
-
-@pytest.fixture
-def files_in_image():
-    """Reads the last layer of a Docker archive."""
-
-    def read(archive):
-        with tarfile.open(archive) as image:
-            last = json.load(image.extractfile("manifest.json"))[0]["Layers"][-1]
-            with tarfile.open(fileobj=image.extractfile(last)) as tar:
-                return {each.name: tar.extractfile(each).read() for each in tar if each.isfile()}
-
-    return read

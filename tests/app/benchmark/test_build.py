@@ -23,6 +23,7 @@ from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import read_checkpoint
 from segrely.schemas.prepared import read_index
+from tests.app.benchmark.stand_in_engine import entries_of, read_archive
 from tests.helpers import DEMO_ENSEMBLE, MLCUBES, file_bytes
 from tests.model.stock import random_model
 
@@ -242,12 +243,14 @@ def test_a_rehearsal_is_restricted_and_names_the_task_that_fails(build, podman, 
         benchmark.rehearse(kit, data=cohort, engine="podman")
 
 
-def test_the_challenge_image_is_the_model_image_with_the_weights_inside(build, files_in_image):
+def test_the_challenge_image_is_the_model_image_with_the_weights_inside(build, podman):
     kit = build(challenge=True)
+    assert not podman.calls("load")
     with tarfile.open(kit / "upload/weights.tar.gz") as tar:
         inside = {f"model/{name}" for name in (*tar.getnames(), "parameters.yaml")}
-    assert files_in_image(kit / "challenge.tar").keys() == inside
-    assert b"localhost/segrely-model:" in (kit / "challenge.tar").read_bytes()
+    *layers, added = read_archive(kit / "challenge.tar")[2]
+    assert layers == read_archive(next(kit.glob("upload/*model*")))[2]
+    assert {entry.name for entry in entries_of(added) if entry.isfile()} == inside
     assert name_in(kit / "challenge.tar").startswith("localhost/segrely-challenge:")
     # It would otherwise outlive the weights that it was made from.
     assert not (build() / "challenge.tar").exists()

@@ -9,6 +9,7 @@ from segrely.app import benchmark
 from segrely.app.benchmark import rehearsing
 from segrely.app.benchmark.archives import name_in
 from segrely.core.errors import InputError
+from tests.app.benchmark.stand_in_engine import read_archive
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, hosting
 
 CHECKPOINT = next(DEMO_ENSEMBLE.glob("seed1/**/*.pth"))
@@ -23,17 +24,19 @@ def decrypted(kit, tmp_path, pattern="*.tar.gpg"):
     return tmp_path / image.stem
 
 
-def test_the_weights_are_only_in_the_encrypted_image(build, podman, tmp_path, files_in_image):
+def test_the_weights_are_only_in_the_encrypted_image(build, podman, tmp_path):
     build()
     (tmp_path / "my kit/upload/.weights.tar.gz.partial").write_text("of a killed build")
     kit = build(private=True)
     names = sorted(path.name.partition("-0.")[0] for path in (kit / "upload").iterdir())
     assert names == ["demo.tar.gz", "segrely-metrics", "segrely-model", "segrely-prep"]
     weights = CHECKPOINT.read_bytes()
-    for content in file_bytes(kit).values():
-        assert weights[-4000:-3900] not in content
+    layers = [layer for path in kit.rglob("*.tar") for layer in read_archive(path)[2]]
+    assert not any(weights[:4000] in content for content in (*file_bytes(kit).values(), *layers))
+    with pytest.raises(InputError, match="no whole Docker archive"):
+        name_in(next(kit.glob("upload/*.gpg")))
     assert not any(name.endswith(".pth") for name in podman["context"])
-    assert weights in files_in_image(plain := decrypted(kit, tmp_path)).values()
+    assert weights in read_archive(plain := decrypted(kit, tmp_path))[2][-1]
     assert name_in(plain).startswith("localhost/segrely-private:")
     (key,) = kit.glob("keys/*")
     assert (key.stat().st_mode & 0o777, len(bytes.fromhex(key.read_text()))) == (0o600, 32)

@@ -35,10 +35,10 @@ def make_key(path: Path) -> None:
 
 
 def encrypt(plain: Path, key: Path, encrypted: Path) -> None:
-    """Write `plain` compressed and encrypted."""
+    """Write `plain` encrypted. An image is compressed already."""
     log.info("Encrypting %s", encrypted.name)
     # A random key needs no stretching, and without a count gpg would ask its agent for one.
-    options = ["--symmetric", "--cipher-algo=AES256", "--s2k-count=65536", "--compress-level=1"]
+    options = ["--symmetric", "--cipher-algo=AES256", "--s2k-count=65536", "--compress-algo=none"]
     with atomic_path(encrypted) as partial:
         _run_gpg(options, plain, key, partial, fix="Make room.")
         partial.chmod(0o644)
