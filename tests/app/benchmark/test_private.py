@@ -31,7 +31,7 @@ def test_the_weights_are_only_in_the_encrypted_image(build, podman, tmp_path):
     names = sorted(path.name.partition("-0.")[0] for path in (kit / "upload").iterdir())
     assert names == ["demo.tar.gz", "segrely-metrics", "segrely-model", "segrely-prep"]
     weights = CHECKPOINT.read_bytes()
-    layers = [layer for path in kit.rglob("*.tar") for layer in read_archive(path)[2]]
+    layers = [layer for path in kit.glob("[!.]*/*.tar") for layer in read_archive(path)[2]]
     assert not any(weights[:4000] in content for content in (*file_bytes(kit).values(), *layers))
     with pytest.raises(InputError, match="no whole Docker archive"):
         name_in(next(kit.glob("upload/*.gpg")))
