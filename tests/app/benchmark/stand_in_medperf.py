@@ -44,6 +44,7 @@ elif kind == "benchmark":
     add(
         kind,
         approval_status=state["approval"],
+        metadata={},
         demo_dataset_tarball_url=options["demo-url"],
         demo_dataset_tarball_hash=options["demo-hash"],
         data_preparation_mlcube=int(options["data-preparation-container"]),

@@ -23,7 +23,7 @@ def record(sites):  # noqa: F811
 
 @pytest.fixture
 def serve(medperf):
-    def run(results, names=("Lyon", "Oslo", "Lima", "Pune", "Kyiv")):
+    def run(results, names=("Lyon", "Oslo", "Lima", "Pune", "Kyiv"), invalid=()):
         private = {"container_config": {"container_type": "EncryptedDockerArchive"}}
         models = [("Reference", None), ("Acme", private), ("Late", None)]
         benchmarks = [{"id": 5, "name": "Shift", "reference_model": 7}]
@@ -34,6 +34,8 @@ def serve(medperf):
             "model": [{"id": n, "name": a, "container": b} for n, (a, b) in enumerate(models, 7)],
             "result": results,
         }
+        for each in (*records["dataset"], *records["model"]):
+            each["is_valid"] = each["name"] not in invalid
         datasets = [[1, 5, A], [2, 5, A], [3, 5, "REJECTED"], [4, 5, "PENDING"], [5, 6, A]]
         associations = {"dataset": datasets, "model": [[8, 5, A], [9, 5, "PENDING"]]}
         medperf.set(records=records, associations=associations)
@@ -72,6 +74,25 @@ def test_names_that_strangers_chose_stay_apart_and_on_one_line(serve, record, tm
     assert read(tmp_path / "out/pooled.yaml")["sites"] == ["St A (dataset 1)", "st a (dataset 2)"]
 
 
+def test_a_stranger_cannot_rename_an_approved_site(serve, record, tmp_path):
+    serve([record(1, 1, 7, "lyon"), record(2, 3, 7, "oslo")], ["Lyon", "x", "LYON", "lyon", "y"])
+    benchmark.collect(5, out=tmp_path / "out")
+    pooled = read(tmp_path / "out/pooled.yaml")
+    assert (pooled["sites"], pooled["left_out"][0]["site"]) == (["Lyon"], "LYON (dataset 3)")
+
+
+def test_what_is_invalid_is_named_and_neither_pooled_nor_owed(serve, record, tmp_path, caplog):
+    caplog.set_level("INFO", "segrely")
+    serve([record(1, 1, 7, "lyon"), record(2, 2, 7, "oslo")], invalid=["Oslo", "Acme"])
+    benchmark.collect(5, out=tmp_path / "out")
+    assert "No approved site owes" in caplog.text
+    assert [" ".join(row.values()) for row in read(tmp_path / "out/pooled.yaml")["left_out"]] == [
+        "Lyon Acme its model is marked as invalid",
+        "Oslo Reference its dataset is marked as invalid",
+        "Oslo Acme its dataset is marked as invalid",
+    ]
+
+
 def test_one_sites_bad_result_does_not_block_the_others(serve, record, tmp_path, caplog):
     caplog.set_level("INFO", "segrely")
     failed = record(3, 1, 8, "lima", metadata={"partial": True})
@@ -80,7 +101,10 @@ def test_one_sites_bad_result_does_not_block_the_others(serve, record, tmp_path,
         benchmark.collect(5, out=tmp_path / "out")
     assert "medperf run -b 5 -d 1 -m 8 --new-result" in caplog.text
     benchmark.collect(5, out=tmp_path / "out", without=[2])
-    assert "without that site: Reference at Oslo" in (tmp_path / "out/report.html").read_text()
+    assert (
+        "without that site: Reference at Oslo, Acme at Oslo"
+        in (tmp_path / "out/report.html").read_text()
+    )
 
 
 def test_before_any_result_it_still_says_who_owes_one(serve, cli, tmp_path):

@@ -68,6 +68,18 @@ def test_it_is_rehearsed_in_the_benchmarks_own_images(existing, build, podman, c
     assert (kit / loaded).read_bytes() == whole
 
 
+def test_a_benchmark_of_the_first_release_gets_a_variant_that_it_knows(existing, build, medperf):
+    def variant(**options):
+        kit = build(models=MODEL, benchmark=1, **options)
+        return yaml.safe_load((kit / "model/workspace/parameters.yaml").read_text())["variant"]
+
+    assert variant() == "auto"
+    edit(medperf, "benchmark", 1, metadata={"results": {"segrely_version": "0.1.0"}})
+    assert variant() == "eager"
+    with pytest.raises(InputError, match="cannot score it"):
+        variant(variant="float32")
+
+
 def test_only_a_web_link_is_followed(existing, build, medperf, cohort):
     config = medperf["records"]["container"][0]["container_config"]
     link = next(existing.glob("*prep*")).as_uri()
@@ -81,6 +93,7 @@ def test_what_does_not_fit_the_benchmark_is_refused(existing, build, medperf, tm
         with pytest.raises(InputError, match=cause):
             build(**{"models": MODEL, "benchmark": 1} | options)
 
+    refused("kit of a whole benchmark", out=existing.parent)
     refused("has its own study", study="quick")
     refused("has its own", task="brats")
     refused(r"Give one of 1 \(Shift\)", benchmark=2)
@@ -93,6 +106,9 @@ def test_what_does_not_fit_the_benchmark_is_refused(existing, build, medperf, tm
     config = json.dumps(medperf["records"]["container"][1]["container_config"])
     edit(medperf, "container", 2, container_config=json.loads(config.replace("--labels", "-l")))
     refused("metrics container is not segrely's")
+    edit(medperf, "container", 2, id=99)
+    refused("no longer valid")
+    edit(medperf, "container", 2, id=2)
     edit(medperf, "benchmark", 1, approval_status="PENDING")
     refused("not approved")
     assert not (tmp_path / "my kit").exists()

@@ -54,19 +54,28 @@ def test_building_again_keeps_the_file_and_new_weights_get_a_new_key(build, podm
     assert first.items() & {(f"keys/{name}", key) for name, key in keys.items()}
 
 
-def test_a_lost_key_is_noticed_and_a_build_makes_an_image_for_a_new_one(build, tmp_path):
+def test_without_its_key_a_kit_neither_turns_public_nor_loses_its_image(build, tmp_path):
     kit = build(private=True)
-    shutil.rmtree(kit / "keys")
+    shutil.move(kit / "keys", tmp_path / "safe")
+    before = file_bytes(kit)
     with pytest.raises(InputError, match="key is missing"):
         benchmark.rehearse(kit, engine="podman")
+    with pytest.raises(InputError, match="Put it back"):
+        build(private=True)
+    assert file_bytes(kit) == before
+    next(kit.glob("upload/*.gpg")).unlink()
+    with pytest.raises(InputError, match="Give --private"):
+        build()
     assert name_in(decrypted(build(private=True), tmp_path))
 
 
-def test_readable_weights_never_join_a_private_upload(build):
-    before = file_bytes(kit := build(private=True))
-    with pytest.raises(InputError, match="Give --private"):
-        build()
-    assert file_bytes(kit) == before
+def test_readable_weights_never_join_a_private_kit(build):
+    kit = build(private=True)
+    (left := kit / ".weights.scratch-killed").mkdir()
+    (left / "model.tar").write_text("of a killed build")
+    assert not any(build(private=True).glob(".weights*"))
+    with pytest.raises(InputError, match="--challenge"):
+        build(private=True, challenge=True)
     (kit / "upload/weights.tar.gz").write_text("copied by hand")
     with pytest.raises(InputError, match="would be uploaded"):
         build(private=True)
@@ -75,8 +84,8 @@ def test_readable_weights_never_join_a_private_upload(build):
 def test_a_private_sif_file_is_made_outside_the_upload(build, apptainer, tmp_path):
     kit = build(private=True, sif=True)
     assert [path.suffix for path in kit.glob("upload/*model*")] == [".gpg"] * 2
-    assert "/.weights-" in decrypted(kit, tmp_path, "*.sif.gpg").read_text()
-    assert not any(kit.glob(".weights-*"))
+    assert "/.weights.scratch-" in decrypted(kit, tmp_path, "*.sif.gpg").read_text()
+    assert not any(kit.glob(".weights*"))
 
 
 def test_a_rehearsal_mounts_no_weights_and_removes_the_image(build, podman, cohort, monkeypatch):

@@ -118,7 +118,7 @@ def build(
         raise InputError("--benchmark", "the benchmark has its own study.", fix)
     else:
         joining = fetch_benchmark(benchmark, Client(os.fspath(medperf)))
-        resolved = joining.study(task, reader)
+        resolved, variant = joining.study(task, reader), joining.variant(variant)
     model = ModelParameters(
         **vars(resolved.predictor_settings)
         | vars(RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))),

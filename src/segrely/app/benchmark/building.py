@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from segrely.app.benchmark import encryption, images, kit, weights
@@ -13,12 +12,21 @@ from segrely.app.benchmark.kit import DEMO, KEYS, KIT_FILE, UPLOAD, WEIGHTS
 from segrely.app.benchmark.ledger import Ledger
 from segrely.app.benchmark.tarballs import write_tarball
 from segrely.app.cubes import description
-from segrely.app.cubes.description import METRICS, MODEL, PARAMETERS, PARAMETERS_FILE, PREP, Cube
+from segrely.app.cubes.description import (
+    CONTAINER_CONFIG,
+    METRICS,
+    MODEL,
+    PARAMETERS,
+    PARAMETERS_FILE,
+    PREP,
+    Cube,
+)
 from segrely.core import VERSION
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import (
     atomic_path,
     partial_of,
+    scratch_beside,
     write_atomically,
 )
 from segrely.core.runtime.outputs import locked
@@ -43,7 +51,8 @@ def build_kit(
     parameters[MODEL] = model.as_document()
     if not 1 <= (cases := options.demo_cases) <= _MAX_DEMO_CASES:
         raise InputError("--demo-cases", f"it is {cases}.", f"Give 1 to {_MAX_DEMO_CASES}.")
-    _require_still_private(root, made, private=options.private)
+    _require_same_role(root, options)
+    _require_still_private(root, made, options)
     checkpoints = weights.checked_members(models, model, study.task)
     files = weights.weight_files(checkpoints)
     images.require_compiler(model.variant, options.image, options.engine)
@@ -67,7 +76,7 @@ def build_kit(
     folder.require_removable(plan.stale)
     plan.find_programs()
 
-    with locked(root), TemporaryDirectory(prefix=".weights-", dir=root) as scratch:
+    with locked(root), scratch_beside(root / "weights") as scratch:
         for path in sorted(upload.glob("*")):
             # The ledger vouches for these gigabytes, also where the journal is of version 1.
             if path not in plan.files and made.is_unchanged(path):
@@ -79,12 +88,12 @@ def build_kit(
             write_atomically(root / name, text)
             made.record(root / name)
         log.info("Packing the weights")
-        files = weights.without_case_names(files, Path(scratch))
+        files = weights.without_case_names(files, scratch)
         if not options.private:
             write_tarball(upload / WEIGHTS, files)
         write_demo(upload / DEMO, cases, study.task, checkpoints)
         made.record(*tarballs)
-        private_model = plan.make(files, Path(scratch))
+        private_model = plan.make(files, scratch)
         if options.challenge:
             files |= {PARAMETERS_FILE: root / MODEL.name / PARAMETERS}
             with atomic_path(root / _CHALLENGE_IMAGE) as partial:
@@ -98,7 +107,7 @@ def build_kit(
         write_record(root / KIT_FILE, manifest)
     if private_model:
         key = kit.key_file(root, private_model.weights_id)
-        log.info("Keep %s safe and secret, and host only %s.", key, upload)
+        log.info("Keep %s secret, with a copy elsewhere. Host only %s.", key, upload)
 
 
 def _parameters_of(study: Study, root: Path) -> dict[Cube, dict[str, Any]]:
@@ -115,14 +124,26 @@ def _parameters_of(study: Study, root: Path) -> dict[Cube, dict[str, Any]]:
     return {PREP: document, METRICS: document}
 
 
-def _require_still_private(root: Path, made: Ledger, *, private: bool) -> None:
-    """Keep readable weights out of an upload folder that is, or was, meant to have none."""
-    if not private and any((root / KEYS).glob("*.key")):
-        cause = "it is a private model's kit, and this build would put readable weights into it."
-        raise InputError(root, cause, "Give --private. To publish them, give another --out.")
-    if private:
-        encryption.require_gpg()
-        if (path := root / UPLOAD / WEIGHTS).exists() and not made.is_unchanged(path):
-            raise InputError(
-                path, "it would be uploaded, though the model is private.", "Move it away."
-            )
+def _require_same_role(root: Path, options: KitOptions) -> None:
+    """Keep a model's kit from replacing that of a whole benchmark."""
+    if options.joining and (root / PREP.name / CONTAINER_CONFIG).exists():
+        cause = "it is the kit of a whole benchmark, whose images this build would remove."
+        raise InputError(root, cause, "Give another --out.")
+
+
+def _require_still_private(root: Path, made: Ledger, options: KitOptions) -> None:
+    """Keep readable weights out of a kit that is, or was, meant to have none."""
+    if not options.private:
+        # The owner may have moved the keys to a safer place.
+        if made.knows_any_in(root / KEYS) or any((root / UPLOAD).glob("*.gpg")):
+            cause = "it is a private model's kit, and this build would add readable weights."
+            raise InputError(root, cause, "Give --private. To publish them, give another --out.")
+        return
+    if options.challenge:
+        cause = "its image holds readable weights, and a private kit has none."
+        raise InputError("--challenge", cause, "Build it into another --out, without --private.")
+    encryption.require_gpg()
+    if (path := root / UPLOAD / WEIGHTS).exists() and not made.is_unchanged(path):
+        raise InputError(
+            path, "it would be uploaded, though the model is private.", "Move it away."
+        )

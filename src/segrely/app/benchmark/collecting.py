@@ -12,7 +12,7 @@ from segrely.app.cubes.description import ENCRYPTED
 from segrely.app.federation.exports import Names, Records, Run
 from segrely.app.federation.pool import PoolOptions, pool_received
 from segrely.app.federation.submissions import received
-from segrely.core.errors import InputError, listed
+from segrely.core.errors import InputError
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.schemas.results.medperf import APPROVED, PENDING, json_objects
 from segrely.schemas.results.sections import ALL_SITES
@@ -38,28 +38,28 @@ def collect_benchmark(
     associations = client.associations("dataset", "model")
     datasets, models = ({str(r["id"]): r for r in client.records(k)} for k in ("dataset", "model"))
     approved = associations.ids_of("dataset", number, APPROVED)
-    unwanted = set(map(str, without))
-    ids = listed(
-        [f"{each} ({printable(datasets[each]['name'])})" for each in approved], len(approved)
-    )
+    choices = [f"{each} ({printable(datasets[each]['name'])})" for each in approved]
+    ids, unwanted = ", ".join(choices), set(map(str, without))
     if unknown := unwanted - set(approved):
         cause = f"{min(unknown)} is not the id of an approved dataset."
         raise InputError("--without", cause, f"Give one of {ids}." if ids else "Leave it out.")
+    # Only the reference model needs no association.
+    entered = [str(benchmark["reference_model"]), *associations.ids_of("model", number, APPROVED)]
+    due = list(product(approved, dict.fromkeys(entered)))
+    reasons = {(d, m): _why_barred(datasets[d], models[m], d in unwanted) for d, m in due}
+    barred = {run: reason for run, reason in reasons.items() if reason}
 
     source = f"benchmark {number}"
-    records = Records(associations, allow_partial=allow_partial, without=unwanted)
+    records = Records(associations, allow_partial=allow_partial, barred=barred)
     with client.exported("result", f"--benchmark={number}") as export:
         for record in json_objects(export):
             records.add(record, source)
-    # Only the reference model needs no association.
-    entered = [str(benchmark["reference_model"]), *associations.ids_of("model", number, APPROVED)]
-    due = product((each for each in approved if each not in unwanted), dict.fromkeys(entered))
-    owed = [run for run in due if run not in records.counted]
+    owed = [run for run in due if run not in barred and run not in records.counted]
     pending = {kind: associations.ids_of(kind, number, PENDING) for kind in ("dataset", "model")}
-    runs = [*records.runs_in[source], *owed]
+    sent = records.runs_in[source]
     names = Names(
-        _named("dataset", datasets, {*(run[0] for run in runs), *pending["dataset"]}),
-        _named("model", models, {*(run[1] for run in runs), *pending["model"]}),
+        _named("dataset", datasets, approved, {*(d for d, _ in sent), *pending["dataset"]}),
+        _named("model", models, entered, {*(m for _, m in sent), *pending["model"]}),
     )
     private = {each for each, model in models.items() if _is_private(model)}
     for line in _Open(number, names, pending, owed, records.refused, private).lines():
@@ -74,14 +74,25 @@ def collect_benchmark(
         raise
 
 
-def _named(kind: str, records: Mapping[str, Record], ids: Collection[str]) -> dict[str, str]:
-    """Give the server's names, which strangers chose, and which need not differ."""
-    names = {each: printable(records[each]["name"]) or f"{kind}-{each}" for each in ids}
+def _why_barred(dataset: Record, model: Record, is_unwanted: bool) -> str | None:
+    if is_unwanted:
+        return "the benchmark's owner chose to pool without that site"
+    for kind, record in (("dataset", dataset), ("model", model)):
+        if not record["is_valid"]:
+            return f"its {kind} is marked as invalid"
+    return None
+
+
+def _named(
+    kind: str, records: Mapping[str, Record], approved: Collection[str], others: Collection[str]
+) -> dict[str, str]:
+    """Give the server's names. Equal ones get their ids, and the `others` get them first."""
+    names = {n: printable(records[n]["name"]) or f"{kind}-{n}" for n in (*approved, *others)}
     while True:
         counts = Counter(name.casefold() for name in (ALL_SITES, *names.values()))
-        if not (shared := [each for each, name in names.items() if counts[name.casefold()] > 1]):
+        if not (shared := {each for each, name in names.items() if counts[name.casefold()] > 1}):
             return names
-        names |= {each: f"{names[each]} ({kind} {each})" for each in shared}
+        names |= {n: f"{names[n]} ({kind} {n})" for n in shared.difference(approved) or shared}
 
 
 def _is_private(model: Record) -> bool:

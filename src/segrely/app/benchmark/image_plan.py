@@ -11,6 +11,7 @@ from segrely.app.benchmark.kit import IMAGES, UPLOAD, PrivateModel
 from segrely.app.benchmark.ledger import Ledger
 from segrely.app.benchmark.programs import DOCKER_ENGINES, SIF_ENGINES, find_engine
 from segrely.app.cubes.description import METRICS, MODEL, PREP, WEIGHTS_INSIDE, image_file
+from segrely.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class ImagePlan:
         self.uploads = [self._archives[cube] for cube in self.public]
         self.uploads += self._sifs.values() if options.sif else ()
         self.uploads += (path for sif, path in self._encrypted.items() if options.sif or not sif)
+        self._require_key()
         self.stale = self._stale()
         self._builder = self._converter = ""
 
@@ -63,9 +65,15 @@ class ImagePlan:
         needed = {*self._archives.values(), *self.uploads}
         stale = {path for path in needed if not self._made.is_unchanged(path)}
         stale |= {sif for cube, sif in self._sifs.items() if self._archives[cube] in stale}
-        if self._weights_id and not self._made.is_unchanged(self._key):
-            stale |= {*self._encrypted.values()}
         return stale
+
+    def _require_key(self) -> None:
+        """An encrypted image cannot be made again to the byte, and sites may depend on it."""
+        for image in sorted((self._root / UPLOAD).glob(f"*-{self._weights_id}.*.gpg")):
+            if not self._made.is_unchanged(self._key):
+                cause = f"the key of {image.name} is missing, or is another."
+                fix = f"Put it back. For a new key and a new image, delete {image}."
+                raise InputError(self._key, cause, fix)
 
     @property
     def _key(self) -> Path:

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from segrely.app.benchmark.archives import write_repeatably
 from segrely.app.benchmark.programs import DOCKER_ENGINES, find_engine, run_quietly, run_shown
 from segrely.app.cubes.description import CUBES, MODEL, Cube, image_name
 from segrely.core import VERSION
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import atomic_path, sha256_of
+from segrely.core.runtime.files import atomic_path, scratch_beside, sha256_of
 
 # Each package, and the source root that holds it.
 _ROOTS = {name: name for name in ("schemas", "prep", "model", "metrics")}
@@ -99,9 +98,9 @@ def build_archive(
     fix = "Mend what it reports. Without a network, give --base-image and --wheels."
     with (
         atomic_path(archive) as partial,
-        TemporaryDirectory(prefix=".context-", dir=archive.parent) as scratch,
+        scratch_beside(archive.with_name("image")) as scratch,
     ):
-        context, saved = Path(scratch, "context").absolute(), Path(scratch, "saved.tar")
+        context, saved = scratch / "context", scratch / "saved.tar"
         _copy_into(context, _context_files())
         _link_wheels(context / _MLCUBES / "wheels", options.wheel_files())
         arguments = [f"--file={context / _MLCUBES / cube.name / 'Dockerfile'}", f"--tag={name}"]

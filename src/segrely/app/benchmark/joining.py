@@ -18,10 +18,13 @@ from segrely.core.runtime.files import PathLike, atomic_path, sha256_of
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import Task
 from segrely.schemas.documents import validate
+from segrely.schemas.predictions.records import AUTO, EAGER, LATER_VARIANTS
+from segrely.schemas.results.medperf import APPROVED
 from segrely.schemas.study import Study, StudyFile, study_from_document
 from segrely.schemas.tasks import TASK_FILE, resolve_task, task_hash, typed_task
 
 _FIELDS = {PREP: "data_preparation_mlcube", METRICS: "data_evaluator_mlcube"}
+_WITHOUT_LATER_VARIANTS = "0.1.0"
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,17 @@ class Joining:
 
     benchmark: JoinedBenchmark
     parameters: Mapping[Cube, dict[str, Any]]
+    # Of its metrics container, if MedPerf's test has shown it.
+    segrely_version: str | None
+
+    def variant(self, asked: str) -> str:
+        """Give the model's variant, which must be one whose name the metrics container knows."""
+        if self.segrely_version != _WITHOUT_LATER_VARIANTS or asked not in LATER_VARIANTS:
+            return asked
+        if asked != AUTO:
+            cause = f"the benchmark is of segrely {self.segrely_version}, which cannot score it."
+            raise InputError(f"--variant {asked}", cause, "Leave the option out.")
+        return EAGER
 
     def study(self, option: PathLike | None, read_model: Callable[[], Task | None]) -> Study:
         """Give its study. `option` or the model supplies a task that it names only by a hash."""
@@ -54,16 +68,19 @@ def fetch_benchmark(given: int | str, client: Client) -> Joining:
     server = client.show_server()
     record = client.benchmark(given, mine=False)
     name, source = printable(record["name"]), f"benchmark {record['id']}"
-    if not record["is_valid"] or record["approval_status"] != "APPROVED":
-        cause = "it is not approved, or no longer valid, so no model can join it."
+    # The client lists only valid containers.
+    by_id = {container["id"]: container for container in client.records("container")}
+    is_valid = record["is_valid"] and all(record[field] in by_id for field in _FIELDS.values())
+    if not is_valid or record["approval_status"] != APPROVED:
+        cause = "it is not approved, or it or a container is no longer valid, so no model can join."
         raise InputError(source, cause, "Ask its owner.")
     log.info("Building for %s, %s", source, name)
-    by_id = {container["id"]: container for container in client.records("container")}
     containers = {cube: by_id[record[field]] for cube, field in _FIELDS.items()}
     images = [_image_of(cube, container, source) for cube, container in containers.items()]
     parameters = {cube: container["parameters_config"] for cube, container in containers.items()}
     validate(parameters[PREP], StudyFile.FORMAT, f"the study of {source}")
-    return Joining(JoinedBenchmark(server, record["id"], *images), parameters)
+    version = record["metadata"].get("results", {}).get("segrely_version")
+    return Joining(JoinedBenchmark(server, record["id"], *images), parameters, version)
 
 
 def _image_of(cube: Cube, container: Record, source: str) -> HostedImage:

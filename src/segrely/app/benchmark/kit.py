@@ -104,7 +104,7 @@ class Kit:
         """Give the path of a private model's key, if it is the one that the image was made with."""
         assert self.private_model is not None
         if not self.key.is_file() or sha256_of(self.key) != self.private_model.key_sha256:
-            fix = "Put it back, or ask the model's owner for it. A new build makes a new one."
+            fix = "Put it back, or ask the model's owner for it."
             raise InputError(self.key, "the model's key is missing, or is another.", fix)
         return self.key
 

@@ -28,5 +28,9 @@ class Ledger:
         """Whether a hash was noted."""
         return self._entry(path).is_file()
 
+    def knows_any_in(self, folder: Path) -> bool:
+        """Whether a hash was noted for any file of the folder."""
+        return self._entry(folder).is_dir()
+
     def _entry(self, path: Path) -> Path:
         return self._root / ".hashes" / path.relative_to(self._root)

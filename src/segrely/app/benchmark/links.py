@@ -74,5 +74,5 @@ def require_unhosted(key: Path, image_link: str) -> None:
     link, secret = urljoin(image_link, f"../{KEYS}/{key.name}"), key.read_bytes()
     with suppress(OSError, HTTPException, ValueError), open_link(link) as response:
         if response.read(len(secret)) == secret:
-            fix = f"Take the kit off the host, delete {key}, build again, and host {UPLOAD} alone."
+            fix = f"Take the kit off the host, build into a new folder, and host {UPLOAD} alone."
             raise InputError(link, "anyone can download the model's key there.", fix)

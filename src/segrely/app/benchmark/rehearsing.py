@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 
 import yaml
 
@@ -24,7 +24,6 @@ from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes import description
 from segrely.app.cubes.description import (
     CUBES,
-    METRICS,
     MODEL,
     PARAMETERS_FILE,
     Cube,
@@ -35,7 +34,7 @@ from segrely.app.origins import mark
 from segrely.app.pipeline.prepare import require_apart
 from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
-from segrely.core.runtime.files import entries_under
+from segrely.core.runtime.files import entries_under, scratch_beside
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resuming import Origin
 from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, validate_large
@@ -70,9 +69,8 @@ def rehearse_kit(
     folder = OutputFolder(out, ".written.json", _origin(kit, raw), f"{LOCAL}/{CASES_FILE}")
     # Someone's own cohort may be closed to a stranger, and MedPerf would run as its owner.
     as_stranger = os.getuid() == 0 and raw is None and engine in DOCKER_ENGINES
-    with locked(out), TemporaryDirectory(prefix=".scratch-", dir=out) as temporary:
+    with locked(out), scratch_beside(out / "containers") as scratch:
         folder.claim(outputs)
-        scratch = Path(temporary)
         if not kit.private_model:
             unpack(kit.verified(WEIGHTS), scratch / "additional_files")
         if raw is None:
@@ -175,11 +173,6 @@ class _Stage:
         )
         started = time.monotonic()
         fix = "Mend what it reports, build again if need be, and rehearse again."
-        if cube == METRICS and self.kit.joined:
-            fix += (
-                " If the benchmark's segrely is older than yours, and cannot read the model's "
-                "manifest, build with --variant eager."
-            )
         with _lent_to(self.user, tmp, *places.values()):
             silence = run_shown(command, source=f"the task {task.name}", fix=fix)
         seconds = time.monotonic() - started

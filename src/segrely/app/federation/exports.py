@@ -12,7 +12,6 @@ from segrely.schemas.results.medperf import Associations, model_failed
 
 # Why a record is left out.
 PARTIAL = "MedPerf marks it as partial, since the model failed there"
-_UNWANTED = "the benchmark's owner chose to pool without that site"
 # The server's ids of a dataset and a model.
 Run = tuple[str, str]
 
@@ -46,16 +45,20 @@ def in_order(runs: Collection[Run]) -> list[Run]:
 class Records:
     """Keeps each run's newest record that counts. They come in turn, as they can fill gigabytes.
 
-    `without` are the ids of datasets that do not count, though they are approved.
+    `barred` says why some runs do not count though they are approved, with or without a record.
     """
 
     def __init__(
-        self, associations: Associations, *, allow_partial: bool, without: Collection[str] = ()
+        self,
+        associations: Associations,
+        *,
+        allow_partial: bool,
+        barred: Mapping[Run, str] | None = None,
     ) -> None:
         self.associations = associations
         self.runs_in: dict[Path | str, set[Run]] = defaultdict(set)
-        self._allow_partial, self._without = allow_partial, without
-        self._objections: dict[Run, str] = {}
+        self._allow_partial, self._barred = allow_partial, barred or {}
+        self._objections = dict(self._barred)
         self._newest: dict[Run, tuple[tuple[bool, str, int], SiteFile | InputError]] = {}
         self._models: set[tuple[str, str]] = set()
 
@@ -65,9 +68,8 @@ class Records:
             return
         run = str(record["dataset"]), str(record.get("model"))
         self.runs_in[source].add(run)
-        objection = self.associations.objection_to(record)
-        if objection or run[0] in self._without:
-            self._objections[run] = objection or _UNWANTED
+        if objection := self.associations.objection_to(record) or self._barred.get(run):
+            self._objections[run] = objection
             return
         self._models.add((run[1], str(record.get("benchmark"))))
         self.associations.require_known(source, self._models)
@@ -83,7 +85,7 @@ class Records:
 
     @property
     def refused(self) -> dict[Run, str]:
-        """The runs that have records, none of which counts, and why."""
+        """The runs that are barred or have only records that do not count, and why."""
         runs = in_order(self._objections.keys() - self._newest.keys())
         return {run: self._objections[run] for run in runs}
 
