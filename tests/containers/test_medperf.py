@@ -205,9 +205,9 @@ def test_a_public_and_a_private_model_from_register_to_collect(kit, test_data, c
             assert "don't have a valid certificate" in site.medperf(run, fails=True)
             site.medperf("certificate get_client_certificate --key_type RSA")
             site.medperf("certificate submit_client_certificate --key_type RSA -y")
-            *_, hint, denial = site.medperf(run, fails=True).splitlines()
-            assert "ask the benchmark's owner" in hint
-            assert "don't have access" in denial
+            denial = site.medperf(run, fails=True)
+            assert re.search("(?s)ask the benchmark's owner.*don't have access", denial)
+            assert len(denial.splitlines()) < 24
             maker.medperf(f"model grant_access -y -b {b} -m {p} -a {site.name}@example.com")
             site.medperf(run)
             sent[d, p] = read(site.local_outputs() / "submission.yaml")

@@ -17,7 +17,7 @@ from segrely.core.runtime.outputs import locked
 
 # The containers' names add an ending to the benchmark's.
 _MAX_NAME_LENGTH, _MAX_SERVER_NAME_LENGTH, _MAX_DESCRIPTION_LENGTH = 120, 128, 256
-# MedPerf denies a private model without saying what to do. The line above that shows this
+# MedPerf denies a private model without saying what to do. On the same screen it shows this
 # container's name, which is the only text there that we choose.
 _HOW_TO_ASK = " (denied a private model? Submit a certificate, then ask the benchmark's owner)"
 _SUBMITTED_PARAMETERS = "submitted_parameters.yaml"
