@@ -64,13 +64,16 @@ def test_it_pools_the_approved_under_their_names_and_says_what_is_open(
     pooled, page = read(tmp_path / "out/pooled.yaml"), (tmp_path / "out/report.html").read_text()
     assert (pooled["sites"], sorted(pooled["models"])) == (["Lyon", "Oslo"], ["Acme", "Reference"])
     assert [(row["site"], row["model"]) for row in pooled["left_out"]] == [("Lima", "Reference")]
-    assert "yet to send Acme at Lyon" in page
+    assert page.count('class="notice">Acme') + page.count("<b>Acme lacks") == 1
+    assert "Only Reference has scores from every site" in page
+    assert "best-ranked" not in page
     assert "dataset-" not in page
 
 
 def test_names_that_strangers_chose_stay_apart_and_on_one_line(serve, record, tmp_path):
     serve([record(1, 1, 7, "lyon"), record(2, 2, 7, "oslo")], ["St\x1b A\n", "st a", "", "x", "y"])
-    benchmark.collect("Shift", out=tmp_path / "out")
+    page = benchmark.collect("Shift", out=tmp_path / "out").read_text()
+    assert "still owe results: Acme at St A (dataset 1), Acme at st a (dataset 2)." in page
     assert read(tmp_path / "out/pooled.yaml")["sites"] == ["St A (dataset 1)", "st a (dataset 2)"]
 
 

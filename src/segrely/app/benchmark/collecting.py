@@ -30,7 +30,7 @@ def collect_benchmark(
     without: Sequence[int],
     allow_partial: bool,
 ) -> Path:
-    """Say what is still open, and pool what counts into `out`. Returns the report's path."""
+    """Pool what counts into `out`, and say what is still open. Returns the report's path."""
     client.show_server()
     benchmark = client.benchmark(given, mine=True)
     number = str(benchmark["id"])
@@ -62,8 +62,6 @@ def collect_benchmark(
         _named("model", models, entered, {*(m for _, m in sent), *pending["model"]}),
     )
     private = {each for each, model in models.items() if _is_private(model)}
-    for line in _Open(number, names, pending, owed, records.refused, private).lines():
-        log.info("%s", line)
     unsent = [(names.site(d), names.model(m)) for d, m in owed if (d, m) not in records.refused]
     try:
         return pool_received(replace(received(records, names, source), owed=unsent), out, options)
@@ -72,6 +70,12 @@ def collect_benchmark(
         if records.counted and str(error.source).startswith(source):
             error.fix += f" To leave out a site, give --without and its id: {ids}."
         raise
+    finally:
+        # Last, so that a calibration's statements do not push it out of sight.
+        for line in _Open(number, names, pending, owed, records.refused, private).lines():
+            log.info("%s", line)
+        if not owed:
+            log.info("No approved site owes a result." if approved else "No site is approved yet.")
 
 
 def _why_barred(dataset: Record, model: Record, is_unwanted: bool) -> str | None:
@@ -130,5 +134,3 @@ class _Open:
                 "the model's owner lets it in with:"
             )
             yield f"  {how_to_grant(self.benchmark, model)}"
-        if not self.owed:
-            yield "No approved site owes a result."

@@ -139,8 +139,9 @@ def cautions(
 ) -> Iterator[str]:
     """What the reader of pooled results must be told about the files behind them."""
     associations, left_out = received.associations, received.left_out
-    if owed := [f"{model} at {site}" for site, model in received.owed]:
-        yield f"The figures may change, as approved sites have yet to send {listed(owed)}."
+    incomplete = ranking.get("incomplete", {})
+    if owed := [f"{m} at {site}" for site, m in received.owed if site not in incomplete.get(m, ())]:
+        yield f"The figures may change, as approved sites still owe results: {listed(owed)}."
     for reason in dict.fromkeys(row["reason"] for row in left_out):
         names = [f"{r['model']} at {r['site']}" for r in left_out if r["reason"] == reason]
         yield f"Left out, as {reason}: {listed(names)}."
@@ -157,7 +158,7 @@ def cautions(
             f"The ranking leaves out {listed(unlike)}, where the models were scored on different "
             "cases. Each model's own figures include them."
         )
-    for model, sites in ranking.get("incomplete", {}).items():
+    for model, sites in incomplete.items():
         yield (
             f"{model} has no scores from {listed(sites)}. It may have failed there, so it is "
             "unranked, and gets no favourable answer. Get that result, or pool without that site."

@@ -25,6 +25,7 @@ from segrely.metrics.pooling.reading import SiteFile
 from segrely.metrics.recalibration import fitting
 from segrely.report.common.guarantees import log_statements, with_statements
 from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.common.wording import counted
 from segrely.report.paper import TABLES_FOLDER
 from segrely.report.pooled.page import render_pooled
 from segrely.schemas.conditions import CLEAN
@@ -114,7 +115,11 @@ def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
     folder.check(_ENTRIES)
     # One whose cells are all withheld cannot be matched, and adds nothing.
     compared = {c.site: c.sections["differences"] for c in comparisons if c.digest or not results}
-    log.info("Pooling %d results and %d comparisons", len(results), len(comparisons))
+    log.info(
+        "Pooling %s and %s",
+        counted(len(results), "result"),
+        counted(len(comparisons), "comparison"),
+    )
     failed = [(row["site"], row["model"]) for row in left_out if row["reason"] == PARTIAL]
     pooled = pool_results(results, compared, study, failed=failed)
     fitted, of_calibrations = _calibrations(results, study, alpha, guarantee)

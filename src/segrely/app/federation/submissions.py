@@ -69,7 +69,7 @@ def received(
     raise_together(source, problems)
     if not submissions:
         cause = "it holds no finalized result" + (" that counts." if records.refused else ".")
-        fix = "Approve the sites, and ask them to run `medperf result submit`."
+        fix = "Wait until an approved site has sent one, with `medperf run`."
         if PARTIAL in records.refused.values():
             cause += " MedPerf marks some as partial, since the model failed."
             fix = "Have those sites run the model again, or give --allow-partial."

@@ -132,7 +132,7 @@ def _forest(view: PooledView, metric: str) -> Drawn | None:
     caption = (
         f"The {predictor_name(view.primary)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
         "scans at each site. Thick lines are the usual 95% intervals, and thin ones the bounded. "
-        f"In red: {'; '.join(_SUMMARIES[label] for label in below)}."
+        f"Below the sites: {'; '.join(_SUMMARIES[label] for label in below)}."
     ) + (_NEW_SITE not in below) * " What to expect at a new site can be told from three sites on."
     return caption + note + spelled, data, figure
 
