@@ -1,5 +1,6 @@
 """A private model's weights reach the upload folder only inside an encrypted image."""
 
+import re
 import shutil
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 from segrely.app import benchmark
 from segrely.app.benchmark import rehearsing
 from segrely.app.benchmark.archives import name_in
+from segrely.app.benchmark.kit import open_kit
 from segrely.core.errors import InputError
 from tests.app.benchmark.stand_in_engine import read_archive
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, hosting
@@ -47,11 +49,12 @@ def test_building_again_keeps_the_file_and_new_weights_get_a_new_key(build, podm
     assert file_bytes(build(private=True)) == first
     kit = build(private=True, models=[DEMO_ENSEMBLE / "seed1", DEMO_ENSEMBLE / "seed2"])
     assert len(podman.calls("build")) == 3
-    (image,) = kit.glob("upload/*.gpg")
-    assert f"upload/{image.name}" not in first
+    assert len([*kit.glob("upload/*.gpg")]) == 2
+    assert sum(name.endswith(".gpg") for name in open_kit(kit).hashes) == 1
     keys = file_bytes(kit / "keys")
     assert len({*keys.values()}) == 2
-    assert first.items() & {(f"keys/{name}", key) for name, key in keys.items()}
+    irreplaceable = [name for name in first if re.match(r"keys/|upload/.*gpg", name)]
+    assert [(kit / name).read_bytes() == first[name] for name in irreplaceable] == [True, True]
 
 
 def test_without_its_key_a_kit_neither_turns_public_nor_loses_its_image(build, tmp_path):

@@ -38,12 +38,8 @@ class ImagePlan:
         # The model goes last, so that a fault of the build shows in a small image.
         cubes, upload = (MODEL,) if options.joining else (PREP, METRICS, MODEL), root / UPLOAD
         self.public = [cube for cube in cubes if cube != MODEL or not weights_id]
-        self._archives = {
-            cube: root
-            / (UPLOAD if cube in self.public else IMAGES)
-            / image_file(cube, tag, sif=False)
-            for cube in cubes
-        }
+        folders = {cube: upload if cube in self.public else root / IMAGES for cube in cubes}
+        self._archives = {cube: folders[cube] / image_file(cube, tag, sif=False) for cube in cubes}
         self._sifs = {cube: upload / image_file(cube, tag, sif=True) for cube in self.public}
         # By whether it is a SIF file.
         self._encrypted = {
@@ -53,6 +49,8 @@ class ImagePlan:
         }
         # SIF files outlast a build that does not ask for them.
         self.files = [*self._archives.values(), *self._sifs.values(), *self._encrypted.values()]
+        # So do earlier encrypted images, which no build could make again for their registrations.
+        self.files += sorted(filter(made.knows, {*upload.glob("*.gpg")} - {*self.files}))
         self.uploads = [self._archives[cube] for cube in self.public]
         self.uploads += self._sifs.values() if options.sif else ()
         self.uploads += (path for sif, path in self._encrypted.items() if options.sif or not sif)
@@ -68,7 +66,7 @@ class ImagePlan:
         return stale
 
     def _require_key(self) -> None:
-        """An encrypted image cannot be made again to the byte, and sites may depend on it."""
+        """Stop rather than replace the key of an encrypted image of these weights."""
         for image in sorted((self._root / UPLOAD).glob(f"*-{self._weights_id}.*.gpg")):
             if not self._made.is_unchanged(self._key):
                 cause = f"the key of {image.name} is missing, or is another."
