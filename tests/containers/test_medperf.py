@@ -222,8 +222,9 @@ def test_a_public_and_a_private_model_from_register_to_collect(kit, test_data, c
     assert [row["site"] for row in pooled["left_out"]] == ["Clinic testao"]
     for name, own in (("Shift-model", public), ("Acme", private)):
         found = mean_dice([pooled["models"][name]])
-        assert found == pytest.approx(mean_dice(own.values()), abs=1e-3)
-    assert abs(mean_dice(public.values()) - mean_dice(private.values())) > 2e-3
+        assert found == pytest.approx(mean_dice(own.values()), abs=2e-4)
+    # Or that comparison could not tell the two models apart.
+    assert abs(mean_dice(public.values()) - mean_dice(private.values())) > 4e-4
     on_server = json.dumps([records, owner.view("dataset view")])
     assert not any(case.name in on_server for case in cases)
 
