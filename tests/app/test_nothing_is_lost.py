@@ -6,19 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from typer.main import get_command
 
 from segrely import app
 from segrely.app import adapter, benchmark
 from segrely.app.benchmark import rehearsing
+from segrely.app.benchmark.entries import Registration
 from segrely.app.benchmark.kit import open_kit
-from segrely.app.benchmark.registering import Registration
 from segrely.app.cli import app as command_line
 from segrely.app.cubes import tasks
 from segrely.app.cubes import tasks as challenge
 from segrely.app.cubes.description import CUBES
 from segrely.core.errors import InputError
-from tests.app.benchmark.conftest import build, podman, programs  # noqa: F401
+from tests.app.benchmark.conftest import build, medperf, podman, programs  # noqa: F401
 from tests.helpers import load, rewrite
 from tests.stored.unpacking import unpack
 from tests.tiny import write_case, write_cohort
@@ -100,6 +101,19 @@ def rehearse(build_kit):
         benchmark.rehearse(kit, out=OUT, data="raw", engine="podman")
 
 
+def collect(server):
+    results = [
+        {"id": n, "benchmark": 1, "dataset": n, "model": 1, "finalized": True}
+        | {"results": yaml.safe_load(Path(site, "submission.yaml").read_text())}
+        for n, site in enumerate(("lyon", "lagos"))
+    ]
+    named = [{"id": n, "name": f"name {n}", "is_valid": True, "reference_model": 1} for n in (0, 1)]
+    records = dict.fromkeys(("benchmark", "dataset", "model"), named) | {"result": results}
+    approved = [[0, 1, "APPROVED"], [1, 1, "APPROVED"]]
+    server.set(records=records, associations={"dataset": approved, "model": []})
+    benchmark.collect(1, out=OUT)
+
+
 def apply(masks="audited/predictions", out=OUT):
     app.apply(masks, calibration="calibration", out=out, workers=1)
 
@@ -171,10 +185,11 @@ SLOW = {
         input_path=Path("raw"), output_path=OUT, model_path=Path("third")
     ),
 }
-WITH_A_KIT = {
+WITH_STAND_INS = {
     "benchmark build": lambda build_kit: build_kit(out=OUT),
     "benchmark rehearse": rehearse,
     "benchmark register": register,
+    "benchmark collect": collect,
 }
 
 
@@ -214,16 +229,17 @@ def test_every_command_is_covered():
     names = {*commands, *(f"benchmark {name}" for name in commands["benchmark"].commands)}
     names |= {f"cube {task.name}" for cube in CUBES.values() for task in cube.tasks}
     names = names - {"benchmark"} | {"adapter", "challenge"}
-    assert names == {*QUICK, *SLOW, *WITH_A_KIT, *WRITE_NOTHING}
+    assert names == {*QUICK, *SLOW, *WITH_STAND_INS, *WRITE_NOTHING}
 
 
 @pytest.mark.parametrize(
-    "name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in (*SLOW, *WITH_A_KIT))]
+    "name", [*QUICK, *(pytest.param(n, marks=pytest.mark.slow) for n in (*SLOW, *WITH_STAND_INS))]
 )
 def test_a_users_files_and_changes_outlast_a_second_run(name, request):
     def run():
-        if name in WITH_A_KIT:
-            return WITH_A_KIT[name](request.getfixturevalue("build"))
+        if name in WITH_STAND_INS:
+            stand_in = "medperf" if name == "benchmark collect" else "build"
+            return WITH_STAND_INS[name](request.getfixturevalue(stand_in))
         return (QUICK | SLOW)[name]()
 
     run()

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.manual
 
 FUNCTIONS = documented_functions()
 # docs/development.md says why, and which other check runs each.
-NOT_RUN = {"segrely.app.benchmark.rehearse"}
+NOT_RUN = {"segrely.app.benchmark.rehearse", "segrely.app.benchmark.collect"}
 # The second example goes on from the first, so the two are run as one.
 CONVERT, EXPORT = "segrely.app.convert", "segrely.app.export"
 

@@ -13,7 +13,7 @@ import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 from segrely import app
-from segrely.app.benchmark.building import weight_files
+from segrely.app.benchmark.weights import weight_files
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError
 from segrely.core.runtime.outputs import locked

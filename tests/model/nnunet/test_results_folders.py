@@ -17,7 +17,7 @@ from nnunetv2.postprocessing.remove_connected_components import (
 from scipy import ndimage
 
 from segrely import app
-from segrely.app.benchmark.building import weight_files
+from segrely.app.benchmark.weights import weight_files
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.folders import find_checkpoints
