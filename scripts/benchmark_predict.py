@@ -26,9 +26,10 @@ from segrely.core.task.brats import BRATS
 from segrely.model.device.variants import CheckedNetwork, default_variant
 from segrely.model.gpu_check import RESENC_L, stock_ensemble, stock_predict, write_trial_model
 from segrely.model.nnunet.folders import find_checkpoints
-from segrely.model.nnunet.members import Member, load_members
-from segrely.model.nnunet.passes import central_tile
-from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.nnunet.members import load_members
+from segrely.model.passes.members import Member
+from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.tiles import central_tile
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.predictions.folder import map_path, mask_name
 from segrely.schemas.predictions.map_files import LOG_ODDS, read_map

@@ -11,8 +11,8 @@ from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.brats import BRATS
 from segrely.metrics.case.scorer import CaseScorer
 from segrely.model.device import reduction
-from segrely.model.nnunet.heads import Heads
 from segrely.model.opening import open_engine
+from segrely.model.passes.heads import Heads
 from segrely.schemas.predictions.device_histograms import DeviceCorruption
 from segrely.schemas.study import PRESETS
 from tests.helpers import open_cohort

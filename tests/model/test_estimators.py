@@ -12,8 +12,8 @@ from scipy import ndimage, stats
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.members import load_members
-from segrely.model.nnunet.passes import plan_passes
 from segrely.model.opening import open_engine
+from segrely.model.passes.plan import plan_passes
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import load

@@ -10,8 +10,8 @@ from nnunetv2.inference.sliding_window_prediction import compute_steps_for_slidi
 from nnunetv2.preprocessing.resampling.default_resampling import resample_data_or_seg_to_shape
 
 from segrely.core.task.brats import BRATS
-from segrely.model.nnunet.passes import tile_starts
-from segrely.model.nnunet.preprocessing import Resampling
+from segrely.model.passes.preprocessing import Resampling
+from segrely.model.passes.tiles import tile_starts
 from segrely.prep.intake.search import find_cases
 from tests.helpers import DEMO_ENSEMBLE, load, save
 from tests.model.stock import (

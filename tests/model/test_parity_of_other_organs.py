@@ -10,8 +10,8 @@ from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Volume
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
-from segrely.model.nnunet.heads import Heads
 from segrely.model.nnunet.members import load_members
+from segrely.model.passes.heads import Heads
 from segrely.prep.phantoms import write_task_phantoms
 from tests.helpers import DEMO_ENSEMBLE, reorient, rewrite
 from tests.model.stock import our_prediction, random_model, stock_in_float32, stock_prediction

@@ -13,7 +13,7 @@ import yaml
 from segrely import app
 from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
-from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.passes.preprocessing import ScanTensors
 from segrely.model.resident import corrupted
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.phantoms import make_phantom

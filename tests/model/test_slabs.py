@@ -22,8 +22,8 @@ from segrely.core.task.descriptions import task_of
 from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.metrics.case.scorer import CaseScorer
 from segrely.model import adapter
-from segrely.model.nnunet import slabs
 from segrely.model.opening import open_engine
+from segrely.model.passes import slabs
 from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.conditions import CLEAN

@@ -24,10 +24,10 @@ from segrely.core.task.task import pairwise_dice
 from segrely.model.device.copies import fetched, own_stream
 from segrely.model.device.devices import is_out_of_memory, queued_work
 from segrely.model.device.reduction import Reduced, Reduction, in_slabs
-from segrely.model.nnunet.members import Identity
-from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.postprocessing import Steps, postprocessed
-from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.passes.members import Identity
+from segrely.model.passes.plan import Pass
+from segrely.model.passes.postprocessing import Steps, postprocessed
+from segrely.model.passes.preprocessing import ScanTensors
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions.records import (
     EAGER,

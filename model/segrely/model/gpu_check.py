@@ -28,10 +28,11 @@ from segrely.core.task.brats import BRATS
 from segrely.model.device.devices import repeatable_torch, selected
 from segrely.model.device.variants import CheckedNetwork, default_variant, in_float32
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
-from segrely.model.nnunet.members import Member, read_dataset
+from segrely.model.nnunet.members import read_dataset
 from segrely.model.nnunet.network import build_network, planned_preprocessing, read_checkpoint
-from segrely.model.nnunet.passes import Network, pad_to_patch
-from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.passes.members import Member
+from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.tiles import Network, pad_to_patch
 from segrely.schemas.predictions.records import AUTO
 
 _WARM_UP_PASSES, _TIMED_PASSES = 2, 10

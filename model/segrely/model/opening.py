@@ -22,13 +22,15 @@ from segrely.model.device import devices
 from segrely.model.device.variants import CheckedNetwork, Shared, default_variant
 from segrely.model.engine import Engine, Runner
 from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints, unpacked
-from segrely.model.nnunet.members import Identity, Member, load_members
-from segrely.model.nnunet.network import dropping
-from segrely.model.nnunet.passes import Network, Pass, central_tile, plan_passes, tiled_logits
-from segrely.model.nnunet.postprocessing import shared_steps
-from segrely.model.nnunet.preprocessing import Preprocessing, ScanTensors
-from segrely.model.nnunet.slabs import PassInput, do_slabs_pay, in_head_order, in_turns
+from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.stock import StockRunner, load_stock_members
+from segrely.model.passes.dropout import dropping
+from segrely.model.passes.members import Identity, Member
+from segrely.model.passes.plan import Pass, plan_passes
+from segrely.model.passes.postprocessing import shared_steps
+from segrely.model.passes.preprocessing import Preprocessing, ScanTensors
+from segrely.model.passes.slabs import PassInput, do_slabs_pay, in_head_order, in_turns
+from segrely.model.passes.tiles import Network, central_tile, tiled_logits
 from segrely.model.resident import ResidentEngine  # Device path.
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions.records import AUTO, EAGER, FLOAT32, LOGITS, VARIANTS

@@ -23,7 +23,7 @@ from segrely.core.task.task import Task
 from segrely.model.device.copies import Fetching, fetched, in_step, own_stream, sent
 from segrely.model.device.reduction import Reduced
 from segrely.model.engine import Engine, Runner
-from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.passes.preprocessing import ScanTensors
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.device_histograms import (
     COUNTED_MARKS,

@@ -25,8 +25,8 @@ from segrely.model.device.variants import CheckedNetwork
 from segrely.model.engine import Engine
 from segrely.model.gpu_check import RESENC_L, sampling_utilisation
 from segrely.model.nnunet.members import load_members
-from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.preprocessing import ScanTensors
+from segrely.model.passes.plan import Pass
+from segrely.model.passes.preprocessing import ScanTensors
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictors import PredictorSettings

@@ -23,8 +23,8 @@ from segrely.core.task.brats import BRATS
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import STOCK_TRAINER, load_members
 from segrely.model.nnunet.network import build_network
-from segrely.model.nnunet.postprocessing import postprocessed, read_steps, shared_steps
 from segrely.model.nnunet.stock import load_stock_members
+from segrely.model.passes.postprocessing import postprocessed, read_steps, shared_steps
 from tests.helpers import DEMO_ENSEMBLE, blobs, load
 from tests.model.nnunet.test_loading import change_checkpoint
 from tests.model.stock import random_model

@@ -14,7 +14,7 @@ import torch
 
 from segrely.core.errors import InputError
 from segrely.core.runtime.resources import usable_cpus
-from segrely.model.nnunet.members import Member
+from segrely.model.passes.members import Member
 
 # NVIDIA's least driver for each major version of CUDA.
 _LEAST_DRIVERS = {11: 450, 12: 525, 13: 580}

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from segrely.model.device.cpu_layers import MapMemory, tune_layers
-from segrely.model.nnunet.passes import Network
+from segrely.model.passes.tiles import Network
 
 # Changes (row, voxel of a row, channel) in place. It takes the norm, what to add, and the slope
 # of the activation below 0, which is 1 for none.

@@ -11,7 +11,7 @@ from segrely.core.image import probability_codes
 from segrely.core.image.many_maps import PackedMaps, are_too_many
 from segrely.core.image.probability_codes import OF_PROBABILITIES, OF_SPREADS, Rounding
 from segrely.model.device.copies import fetched
-from segrely.model.nnunet.heads import Heads
+from segrely.model.passes.heads import Heads
 
 # In sure background, as most of a map is, two rows that differ by under a step share their mean.
 _SURE_BELOW = -4.5

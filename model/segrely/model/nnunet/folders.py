@@ -18,7 +18,7 @@ from segrely.core.cases.case_files import default_patient
 from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import files_under, parse_json, read_text, scratch_beside
-from segrely.model.nnunet.postprocessing import POSTPROCESSING_FILES
+from segrely.model.passes.postprocessing import POSTPROCESSING_FILES
 from segrely.schemas.cohort import training
 from segrely.schemas.cohort.training import CARD_FILE, SPLITS_FILE, CaseIdentity, MemberSplit
 from segrely.schemas.predictions.records import MAX_MEMBERS

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -23,9 +22,11 @@ from segrely.core.task.schemes import Scheme, scheme_under
 from segrely.core.task.task import Task
 from segrely.model.nnunet import network
 from segrely.model.nnunet.folders import find_checkpoints
-from segrely.model.nnunet.heads import Heads, read_heads, read_task_heads
-from segrely.model.nnunet.postprocessing import Steps, read_steps
-from segrely.model.nnunet.preprocessing import Preprocessing
+from segrely.model.nnunet.heads import read_heads, read_task_heads
+from segrely.model.passes.dropout import make_seeded
+from segrely.model.passes.heads import Heads
+from segrely.model.passes.members import Identity, Member
+from segrely.model.passes.postprocessing import Steps, read_steps
 from segrely.schemas.parameters import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCESSING, SAME_WEIGHTS
 from segrely.schemas.tasks import require_same_outputs
 
@@ -40,30 +41,6 @@ STOCK_TRAINER = (
 Weights = Mapping[str, torch.Tensor]
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, eq=False)
-class Identity:
-    """What is known of a member, whichever way it runs."""
-
-    checkpoint: Path
-    sha256: str
-    heads: Heads
-    # For each of `heads`, the network's output that gives it.
-    head_order: tuple[int, ...]
-    mirror_axes: tuple[int, ...]
-    has_dropout: bool
-    configuration: str
-    postprocessing: Steps
-
-
-@dataclass(frozen=True, eq=False)
-class Member(Identity):
-    """A member that segrely's own engine runs."""
-
-    network: nn.Module
-    preprocessing: Preprocessing
-    patch_size: tuple[int, ...]
 
 
 def load_members(
@@ -179,7 +156,7 @@ def _load_member(
         preprocessing=preprocessing,
         patch_size=tuple(configuration["patch_size"]),
         mirror_axes=checkpoint.mirror_axes,
-        has_dropout=network.make_seeded(module),
+        has_dropout=make_seeded(module),
         heads=heads,
         head_order=head_order,
         configuration=checkpoint.configuration,

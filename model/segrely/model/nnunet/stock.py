@@ -21,14 +21,15 @@ from segrely.core.runtime.files import sha256_of
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.model.nnunet import members
-from segrely.model.nnunet.passes import Pass
-from segrely.model.nnunet.preprocessing import ScanTensors, turn_to
+from segrely.model.passes.members import Identity
+from segrely.model.passes.plan import Pass
+from segrely.model.passes.preprocessing import ScanTensors, turn_to
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class StockMember(members.Identity):
+class StockMember(Identity):
     """A member that nnU-Net's own predictor runs."""
 
     channel_order: tuple[int, ...]

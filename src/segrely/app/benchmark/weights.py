@@ -13,7 +13,7 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json, sha256_of
 from segrely.core.task.task import Task
 from segrely.model.nnunet.folders import find_checkpoints
-from segrely.model.nnunet.postprocessing import postprocessing_files
+from segrely.model.passes.postprocessing import postprocessing_files
 from segrely.schemas.parameters import ModelParameters
 
 _NEEDED_TO_PREDICT = ("channel_names", "modality", "labels", "regions_class_order")
@@ -29,7 +29,7 @@ def checked_members(models: Sequence[Path], model: ModelParameters, task: Task) 
     checkpoints = find_checkpoints(models)
     require_model_extra()
     from segrely.model.nnunet.members import load_members
-    from segrely.model.nnunet.passes import plan_passes
+    from segrely.model.passes.plan import plan_passes
 
     members = load_members(models, scheme=scheme, task=task, allow=model.allow)
     plan_passes(members, model, mirroring=model.mirroring)

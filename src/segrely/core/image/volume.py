@@ -84,6 +84,11 @@ class Grid:
         """The box of all its voxels."""
         return tuple(slice(0, length) for length in self.shape)
 
+    @property
+    def flat_axis(self) -> int | None:
+        """The axis across a 2-D image, which is any grid of one slice. None for a volume."""
+        return next((axis for axis in (2, 1, 0) if self.shape[axis] == 1), None)
+
     @cached_property
     def axis_codes(self) -> str:
         """The directions of its axes, such as LPS."""

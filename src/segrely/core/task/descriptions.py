@@ -28,7 +28,7 @@ from segrely.core.task.task import (
     TaskChannel,
 )
 
-TASK_KEYS = ("channels", "labels", "regions", "foreground", "penalty_mm", "lesions")
+TASK_KEYS = ("channels", "labels", "regions", "foreground", "penalty_mm", "lesions", "pixel_mm")
 CHANNEL_KEYS = ("channels", "channel_names", "modality")
 LONGEST_NAME = 60
 # Tables have rows and columns of these names beside those of the regions.
@@ -44,7 +44,7 @@ _GIVE_A_TASK = (
     "Give `channels`, such as [T2], and `labels`, such as {liver: 1, tumour: 2}. docs/tasks.md has "
     "the rest."
 )
-_WITH_KIND = r"(?is)(.+)=(ct|mr|pet)i?"
+_WITH_KIND = r"(?is)(.+)=(ct|mr|pet|photo)i?"
 _UNNAMED = "label {}"
 
 
@@ -67,6 +67,7 @@ def document_of(task: Task) -> dict[str, Any]:
         "foreground": task.foreground,
         "penalty_mm": task.penalty_mm,
         "lesions": next((dict(vars(rule)) for rule in task.lesion_rules.values()), None),
+        "pixel_mm": task.pixel_mm,
     }
     return {key: value for key, value in document.items() if value}
 
@@ -173,10 +174,13 @@ def _task_of(document: Mapping[str, Any]) -> Task:
     penalty = document.get("penalty_mm")
     if penalty is not None and not 0 < (penalty := _number(penalty)) < math.inf:
         raise _Fault("its penalty_mm is no distance")
+    pixel = document.get("pixel_mm")
+    if pixel is not None and not 0 < (pixel := _number(pixel)) < math.inf:
+        raise _Fault("its pixel_mm is no distance")
     named_labels = {value: labels.get(value, _UNNAMED.format(value)) for value in values}
     rules = _lesion_rules(document.get("lesions"))
     ignored = _ignore_label(entries, values)
-    return Task(channels, named_labels, regions, foreground, penalty, rules, ignore_label=ignored)
+    return Task(channels, named_labels, regions, foreground, penalty, rules, pixel, ignored)
 
 
 def in_channel_order(names: Mapping[Any, Any]) -> list[Any]:

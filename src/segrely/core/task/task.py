@@ -11,7 +11,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop, bounding_box
 from segrely.core.image.volume import Array, Mask, Volume
 
-SCAN_KINDS = CT, MR, PET = "ct", "mr", "pet"
+SCAN_KINDS = CT, MR, PET, PHOTO = "ct", "mr", "pet", "photo"
 # The voxels that corruptions alter: those that are not 0, with their holes filled, or all.
 NONZERO, WHOLE_IMAGE = "nonzero", "all"
 # What pictures show of a CT scan.
@@ -53,6 +53,8 @@ class Task:
     penalty_mm: float | None = None
     # By population. A task without populations has at most the key "".
     lesion_rules: Mapping[str, LesionRule] = field(default_factory=dict, hash=False)
+    # The side of a photograph's pixel. Without it, figures are in pixels.
+    pixel_mm: float | None = None
     # nnU-Net's label for voxels that nobody annotated. It belongs to one site's files, so it is
     # in no document or hash of the task.
     ignore_label: int | None = field(default=None, compare=False)
@@ -93,6 +95,11 @@ class Task:
     def has_mr(self) -> bool:
         """Whether any channel is an MR scan."""
         return any(channel.kind == MR for channel in self.channels)
+
+    @property
+    def is_of_photos(self) -> bool:
+        """Whether cases are 2-D image files, each held as a volume of (column, row, 1)."""
+        return self.channels[0].kind == PHOTO
 
     @property
     def has_named_channels(self) -> bool:

@@ -15,6 +15,7 @@ from segrely.core.image.volume import Grid, Spacing
 
 # Beyond the reach of the reliability scores, as a reference may leave the foreground a little.
 _NEAR_FOREGROUND_VOXELS = 3
+OWN_SPACING = 0.0
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,7 @@ class Preprocessing:
     fixed_scales: tuple[FixedScale | None, ...]
     # For each axis of the network, the NIfTI axis that it runs along.
     axis_order: tuple[int, ...]
+    # `OWN_SPACING` along an axis that is not resampled, as across the slices of a 2-D network.
     spacing_mm: Spacing
     input_resampling: Resampling
     output_resampling: Resampling
@@ -206,7 +208,9 @@ class Preprocessing:
 
     def for_grid(self, grid: Grid) -> "Preprocessing":
         """These steps for a case on that grid."""
-        return self.oriented(grid.stored_codes or "LPS") if self.follows_files else self
+        steps = self.oriented(grid.stored_codes or "LPS") if self.follows_files else self
+        spacings = zip(self.spacing_mm, steps._in_network_order(grid.spacing_mm), strict=True)
+        return replace(steps, spacing_mm=tuple(wanted or own for wanted, own in spacings))
 
     def network_input(self, scans: ScanTensors) -> torch.Tensor:
         """Normalise and resample the scans, in the network's order of channels and axes."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from segrely.core.image.foreground import CroppedScans
-from segrely.model.nnunet.members import Member
-from segrely.model.nnunet.network import dropping
-from segrely.model.nnunet.passes import Pass, tiled_planes
-from segrely.model.nnunet.preprocessing import Preprocessing
+from segrely.model.passes.dropout import dropping
+from segrely.model.passes.members import Member
+from segrely.model.passes.plan import Pass
+from segrely.model.passes.preprocessing import Preprocessing
+from segrely.model.passes.tiles import tiled_planes
 
 # Of one pass's logits. BraTS's four heads have half of this on their whole grid.
 _MOST_WHOLE_VALUES = 2**26
