@@ -10,6 +10,7 @@ import numpy as np
 
 from segrely.core.image.boxes import Crop, bounding_box
 from segrely.core.image.volume import Array, Mask, Volume
+from segrely.core.task.units import OF_PHOTOS, OF_SCALED_PHOTOS, OF_VOLUMES, Units
 
 SCAN_KINDS = CT, MR, PET, PHOTO = "ct", "mr", "pet", "photo"
 # The voxels that corruptions alter: those that are not 0, with their holes filled, or all.
@@ -100,6 +101,13 @@ class Task:
     def is_of_photos(self) -> bool:
         """Whether cases are 2-D image files, each held as a volume of (column, row, 1)."""
         return self.channels[0].kind == PHOTO
+
+    @property
+    def units(self) -> Units:
+        """The units and words of its figures."""
+        if not self.is_of_photos:
+            return OF_VOLUMES
+        return OF_SCALED_PHOTOS if self.pixel_mm else OF_PHOTOS
 
     @property
     def has_named_channels(self) -> bool:
