@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from segrely.app.benchmark.kit import KitManifest
 from segrely.app.cluster.settings import ClusterFile
 from segrely.core.task.task import MOST_LABELS, NONZERO, WHOLE_IMAGE
+from segrely.core.task.units import OF_PHOTOS, OF_SCALED_PHOTOS
 from segrely.metrics.decisions import deferral_statistics, failures, strata, warning
 from segrely.metrics.disclosure.results_document import (
     CHOICES,
@@ -30,7 +31,7 @@ from segrely.schemas.predictions.records import (
 from segrely.schemas.prepared import PreparationFile
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.results.calibration import UNITS, Calibration
-from segrely.schemas.results.metrics import DERIVED_METRICS, METRICS
+from segrely.schemas.results.metrics import DERIVED_METRICS, METRICS, names_in_files
 from segrely.schemas.results.run_records import CohortStatistics, FigureData, PrepReport, Timings
 from segrely.schemas.results.sections import (
     COMPARISON_SECTIONS,
@@ -89,7 +90,12 @@ NAMES = {
         "description": "One of the task's regions, or all.",
     },
     "measure": one_of(*STRENGTHS),
-    "metric": one_of(*METRICS, *DERIVED_METRICS),
+    "metric": one_of(
+        *METRICS,
+        *DERIVED_METRICS,
+        *names_in_files(OF_PHOTOS).values(),
+        *names_in_files(OF_SCALED_PHOTOS).values(),
+    ),
     "population": one_of(*POPULATIONS),
     "group": {"type": "string", "maxLength": 60, "description": "One of the study's groups."},
     **conditions.NAME_SCHEMAS,

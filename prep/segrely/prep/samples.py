@@ -12,7 +12,7 @@ from segrely.core.cases.case_files import REFERENCE, SAMPLE_GLOB, CaseFiles
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, collect_errors, raise_together
 from segrely.core.image.boxes import Crop
-from segrely.core.image.foreground import CroppedScans, is_fill
+from segrely.core.image.foreground import CroppedScans, is_fill, white_of
 from segrely.core.image.formats import read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed, write_volume
@@ -40,10 +40,10 @@ def display_scans(
     scans: CroppedScans, task: Task, *, every_channel: bool = False
 ) -> dict[str, Crop]:
     """Make pictures of the scans, by role: grey from 1 to 255 in the foreground, and 0 outside."""
-    pictures = {}
+    pictures, of_photo = {}, task.is_of_photos and (0, white_of(scans))
     for channel in task.channels if every_channel else task.displayed:
         values = scans.channels[task.channels.index(channel)].values()
-        window = CT_WINDOW_HU if channel.kind == CT else _window_of(values, task)
+        window = of_photo or (CT_WINDOW_HU if channel.kind == CT else _window_of(values, task))
         grey = partial(np.interp, xp=window, fp=(1, 255))
         pictures[channel.role] = scans.crop(per_value(grey, values).astype(np.uint8))
     return pictures

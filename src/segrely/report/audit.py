@@ -22,9 +22,9 @@ from segrely.metrics.summaries.audit import (
     new_patients_stabilities,
 )
 from segrely.report.common import guarantees
-from segrely.report.common.drawing import data_uri, saved
+from segrely.report.common.drawing import data_uri, put_in_words, saved
 from segrely.report.common.figures import severity_figure
-from segrely.report.common.rendering import Cell, Finding, Table, rendered
+from segrely.report.common.rendering import Cell, Finding, Table, rendered_for
 from segrely.report.common.wording import (
     UNDEFINED,
     WARNING_NAMES,
@@ -70,7 +70,10 @@ def render_audit(
     """The audit's page. `shared` are the calibration's summaries of the audit's corruptions."""
     has_corruptions = len(study.conditions) > 1
     widths = guarantees.stated_widths(calibration) if calibration else {}
-    return rendered(
+    names = [name for case in audit.cases for name in (case.info.case, case.info.group or "")]
+    return rendered_for(
+        study.task,
+        [*names, *skipped],
         "audit.html",
         audit=audit,
         patients=len({case.info.patient for case in audit.cases}),
@@ -289,6 +292,7 @@ def _figure(audit: Audit, study: Study, predictor: str) -> str:
         )
     data = pd.DataFrame(rows).assign(predictor=predictor, metric="dice")
     figure = severity_figure(study.conditions, data, "Dice with the clean mask")
+    put_in_words(figure, study.task)
     return data_uri(saved(figure, "png", dpi=160), "png")
 
 
@@ -380,10 +384,15 @@ def _worst_table(audit: Audit) -> Table:
 
 def _ranges_table(ranges: Sequence[RangesRow], audit: Audit, study: Study) -> Table:
     regions, cells = study.regions[:_MOST_REGIONS], {}
-    for name, region, (ml, low, high, floor), note in ranges:
-        bounds = [f"{number(low, 1)} to {number(high, 1)} mL"] if math.isfinite(high) else []
+    units = study.task.units
+    # Down to a tenth of the small volume, but for whole pixels.
+    places = max(math.ceil(1 - math.log10(units.sized(study.task.small_volume_ml))), 0)
+    for name, region, own, note in ranges:
+        *sizes, floor = own.in_units(units)
+        size, low, high = (number(each, places) for each in sizes)
+        bounds = [f"{low} to {high} {units.size}"] if math.isfinite(own.volume_high_ml) else []
         bounds += [f"Dice floor {number(floor, 2)}"] if floor > 0 else []
-        cells[name, region] = [f"{number(ml, 1)} mL", *bounds, note]
+        cells[name, region] = [f"{size} {units.size}", *bounds, note]
     rows = [
         [[case.info.case], *(cells[case.info.case, region] for region in regions)]
         for case in (audit.cases[:_MOST_ROWS] if ranges else ())

@@ -12,6 +12,7 @@ from itertools import zip_longest
 import pandas as pd
 from anyascii import anyascii
 
+from segrely.core.task.task import Task
 from segrely.metrics.case.records import LEADERBOARD
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common import tables as shared
@@ -72,6 +73,9 @@ def paper_files(
     tables = {name: table for name, table in tables.items() if table.rows}
     if views[0].study.convention == LEADERBOARD:
         tables = {name: _in_voxels(table) for name, table in tables.items()}
+    task = views[0].task
+    tables = {name: _worded(table, task) for name, table in tables.items()}
+    methods = list(map(task.worded, methods))
     texts = {
         "methods.txt": "\n\n".join(methods) + "\n",
         "methods.tex": "\n\n".join(map(_escaped, methods)) + "\n",
@@ -150,6 +154,11 @@ def _site_table(by_site: pd.DataFrame, views: Sequence[ResultsView]) -> _PaperTa
 def _in_voxels(table: _PaperTable) -> _PaperTable:
     columns = [replace(c, label=c.label.replace("mm", "voxels")) for c in table.columns]
     return replace(table, columns=columns)
+
+
+def _worded(table: _PaperTable, task: Task) -> _PaperTable:
+    columns = [replace(column, label=task.worded(column.label)) for column in table.columns]
+    return replace(table, caption=task.worded(table.caption), columns=columns)
 
 
 def _as_csv(table: _PaperTable) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
-from segrely.core.task.task import annotated
+from segrely.core.task.task import Task, annotated
 from segrely.metrics.case import records
 from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
 from segrely.metrics.case.records import (
@@ -119,7 +119,11 @@ def score_sample(
 
 
 def _voxel_counts(
-    true: RegionMask, predicted: RegionMask | str, prediction: Prediction | str, region: str
+    true: RegionMask,
+    predicted: RegionMask | str,
+    prediction: Prediction | str,
+    region: str,
+    task: Task,
 ) -> Array:
     """Count what a calibration is fitted on. A partly annotated case has nothing to give it."""
     if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
@@ -128,7 +132,7 @@ def _voxel_counts(
         return completed(prediction.totals[region].by_level, true.image_shape)
     if prediction.probabilities:
         return count_by_probability(true, predicted, prediction.probabilities[region])
-    return count_by_distance(true, predicted)
+    return count_by_distance(true, predicted, task.grid_step)
 
 
 def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
@@ -229,7 +233,9 @@ class CaseScorer:
         values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
         if counts is not None:
             with self._times("calibration"):
-                counts.append(_voxel_counts(true, scored.predicted, prediction, region))
+                counts.append(
+                    _voxel_counts(true, scored.predicted, prediction, region, self._study.task)
+                )
             if values["predicted_volume_mm3"]:
                 values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
         if scored.relevant and self._study.decisions != NONE:

@@ -139,7 +139,7 @@ class ViewerCaseBuilder:
         self._box = widened(box_around(boxes), 2, shape) if truth.foreground else truth.grid.box
         voxels = math.prod(span.stop - span.start for span in self._box)
         most = min(_MOST_VOXELS, _MOST_HELD_VOXELS / len(study.conditions))
-        self._step = math.ceil((voxels / most) ** (1 / 3))
+        self._step = math.ceil((voxels / most) ** (1 / (3 if truth.grid.flat_axis is None else 2)))
         self._frames: list[_Frame] = []
 
     def add(
@@ -223,6 +223,7 @@ class ViewerCaseBuilder:
             "first": [int(span.start) for span in self._box],
             "step": self._step * thinning,
             "shape": reference[::thinning, ::thinning, ::thinning].shape,
+            "flatAxis": truth.grid.flat_axis,
             "affine": truth.grid.affine.tolist(),
             "isPartlyAnnotated": bool(truth.ignored_voxels),
             "grains": {"scans": scan_grain, "uncertainty": map_grain},
@@ -268,7 +269,7 @@ class ViewerCaseBuilder:
                 prediction.maps.probabilities[region] if calibration.unit == LOG_ODDS else None
             )
             bounds = inner_and_outer(
-                mask, probability, self._truth.grid, calibration.regions[region]
+                mask, probability, self._truth.grid, calibration.regions[region], task.grid_step
             )
             layers += [self._shown(each) * np.uint8(4**number) for each in (*bounds, mask)]
         return np.asarray(reduce(np.add, layers))

@@ -1,5 +1,6 @@
 """Choosing the few worst cases that the report and its viewer show, and a slice of each."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from segrely.core.image.boxes import Crop, bounding_box, box_around
+from segrely.core.image.boxes import Box, Crop, bounding_box, box_around
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Array, Grid
 from segrely.metrics.scores.reliability import stored_uncertainty
@@ -16,11 +17,13 @@ from segrely.schemas.predictions.device_histograms import DevicePrediction
 from segrely.schemas.predictions.records import Prediction
 
 SHOWN_PER_LIST = 3
+# The longest side at which a 2-D image is kept. No page shows it larger.
+_MOST_PIXELS = 800
 
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    """One axial slice in LPS order. Maps are the largest of the regions' values."""
+    """One slice in LPS order, across `axis`. Maps are the largest of the regions' values."""
 
     index: int
     aspect: float
@@ -29,6 +32,7 @@ class Slice:
     prediction: Array
     uncertainty: Array | None
     deviation: Array | None
+    axis: int = 2
 
 
 NO_SLICE = Slice(0, 1.0, {}, np.empty(0), np.empty(0), None, None)
@@ -78,29 +82,45 @@ def worst_slice(
     box = box_around([m.box for m in masks if m.values.any()] or [(slice(0, 1),) * 3])
     true, predicted = (mask.within(box) for mask in masks)
     counts = [[np.count_nonzero(plane) for plane in each.T] for each in (true, true != predicted)]
-    index = box[2].start + int(np.lexsort(counts)[-1])
-    plane = slice(0, grid.shape[0]), slice(0, grid.shape[1]), slice(index, index + 1)
-    shown = [each.within(plane) for each in (*masks, *scans.values())]
-    rows, columns, _ = bounding_box(*shown, margin=4 if scans else 20)
+    axis, index = 2, box[2].start + int(np.lexsort(counts)[-1])
+    # The device gives its maps in axial slices alone.
+    if grid.flat_axis is not None and not isinstance(prediction, DevicePrediction):
+        axis, index = grid.flat_axis, 0
+
+    def in_slice(spans: Box) -> Box:
+        return (*spans[:axis], slice(index, index + 1), *spans[axis + 1 :])
+
+    shown = [each.within(in_slice(grid.box)) for each in (*masks, *scans.values())]
+    area = in_slice(bounding_box(*shown, margin=4 if scans else 20))
+    longest = max(span.stop - span.start for span in area)
+    step = 1 if grid.flat_axis is None else math.ceil(longest / _MOST_PIXELS)
+    across, down = np.delete(grid.spacing_mm, axis).tolist()
 
     def cut(crop: Crop) -> Array:
-        return crop.within((rows, columns, plane[2]))[:, :, 0].copy()
+        return np.asarray(crop.within(area).take(0, axis))
+
+    def shrunk(values: Array) -> Array:
+        """Each block's largest value, so that no thin vessel falls between the pixels kept."""
+        for own, length in enumerate(values.shape if step > 1 else ()):
+            values = np.maximum.reduceat(values, range(0, length, step), own)
+        return values
 
     maps = prediction.maps
     if isinstance(prediction, DevicePrediction):  # Device path.
         maps = prediction.at_slice(index).maps
     uncertainty = [
-        as_fractions(stored_uncertainty(cut(each))) for each in maps.probabilities.values()
+        shrunk(as_fractions(stored_uncertainty(cut(each)))) for each in maps.probabilities.values()
     ]
-    spread = [as_fractions(cut(each)) for each in maps[1].values()]
+    spread = [shrunk(as_fractions(cut(each))) for each in maps[1].values()]
     return Slice(
         index=index,
-        aspect=grid.spacing_mm[1] / grid.spacing_mm[0],
-        scans={channel: cut(scan) for channel, scan in scans.items()},
-        reference=cut(reference),
-        prediction=cut(prediction.labels),
+        aspect=down / across,
+        scans={channel: cut(scan)[::step, ::step].copy() for channel, scan in scans.items()},
+        reference=shrunk(cut(reference)),
+        prediction=shrunk(cut(prediction.labels)),
         uncertainty=np.max(uncertainty, axis=0) if uncertainty else None,
         deviation=np.max(spread, axis=0) if spread else None,
+        axis=axis,
     )
 
 

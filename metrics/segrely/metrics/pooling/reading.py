@@ -121,7 +121,7 @@ def site_file_of(document: Any, source: str, site: str = "", model: str = "") ->
 def _read(document: dict[str, Any], source: str, site: str, model: str) -> SiteFile:
     is_partial, is_comparison = submission.is_submission(document), "compared" in document
     kind = "submission" if is_partial else "comparison" if is_comparison else "results"
-    document = validate_large(document, kind, source)
+    document = sections.with_inner_names(validate_large(document, kind, source), source)
     head = Head(*(document[each.name] for each in fields(Head)))
     layout = sections.COMPARISON_SECTIONS if is_comparison else sections.RESULT_SECTIONS
     if is_partial:

@@ -15,6 +15,7 @@ from segrely.core.image.boxes import Crop, box_around, widened
 from segrely.core.image.probability_codes import LOG_ODDS_STEPS, NEVER, all_codes
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import Task
+from segrely.core.task.units import Units
 from segrely.metrics.recalibration import losses
 from segrely.schemas.results import calibration
 from segrely.schemas.results.calibration import MIDDLE, STEPS, RegionCalibration
@@ -32,6 +33,10 @@ class Ranges(NamedTuple):
     volume_high_ml: float
     dice_floor: float
 
+    def in_units(self, units: Units) -> tuple[float, ...]:
+        """The numbers as files and pages give them."""
+        return (*map(units.sized, self[:-1]), self.dice_floor)
+
 
 class RangesRow(NamedTuple):
     """The ranges of one region of one case, and what weakens their guarantee."""
@@ -43,11 +48,16 @@ class RangesRow(NamedTuple):
 
 
 def inner_and_outer(
-    mask: Crop, probability: Crop | None, grid: Grid, fitted: RegionCalibration
+    mask: Crop,
+    probability: Crop | None,
+    grid: Grid,
+    fitted: RegionCalibration,
+    grid_step: float = 1.0,
 ) -> tuple[Crop, Crop]:
     """Make the masks within a predicted mask and around it: at worst empty, and the whole image.
 
-    `probability` is raw. It is None for a calibration of masks alone, whose margins are in mm.
+    `probability` is raw. It is None for a calibration of masks alone, whose margins are in
+    `grid_step`s.
     """
     unit = calibration.MM if probability is None else calibration.LOG_ODDS
     margins, mask = calibration.MARGINS[unit], mask.trimmed()
@@ -56,7 +66,9 @@ def inner_and_outer(
         for each in (fitted.inner, fitted.outer)
     )
     if probability is None:
-        levels = _levels_by_distance(mask, grid, margins[outward] if outward < STEPS else 0)
+        levels = _levels_by_distance(
+            mask, grid, margins[outward] if outward < STEPS else 0, grid_step
+        )
     else:
         levels = Crop(losses.levels_of_map(probability.values), probability.origin)
     inner = Crop(mask.values & (levels.within(mask.box) >= MIDDLE + inward), mask.origin)
@@ -67,14 +79,16 @@ def inner_and_outer(
     return inner, Crop.at(box, outer).trimmed()
 
 
-def _levels_by_distance(mask: Crop, grid: Grid, reach_mm: float) -> Crop:
+def _levels_by_distance(mask: Crop, grid: Grid, margin: float, grid_step: float) -> Crop:
     if not mask.values.any():
         return Crop(np.zeros_like(mask.values, np.int16), mask.origin)
-    reach = math.ceil(reach_mm / min(grid.spacing_mm))
+    reach = math.ceil(margin * grid_step / min(grid.spacing_mm))
     # One voxel beyond the image, which is background.
-    around = mask.part(widened(widened(mask.box, reach, grid.shape), 1))
+    around = mask.part(
+        losses.in_plane(widened(widened(mask.box, reach, grid.shape), 1), grid.shape)
+    )
     depth, distance = (
-        ndimage.distance_transform_edt(side, grid.spacing_mm)
+        ndimage.distance_transform_edt(side, grid.spacing_mm) / grid_step
         for side in (around.values, ~around.values)
     )
     levels = np.where(around.values, losses.levels_inside(depth), losses.levels_outside(distance))
@@ -82,7 +96,11 @@ def _levels_by_distance(mask: Crop, grid: Grid, reach_mm: float) -> Crop:
 
 
 def region_ranges(
-    mask: Crop, probability: Crop | None, voxel_mm3: float, fitted: RegionCalibration
+    mask: Crop,
+    probability: Crop | None,
+    voxel_mm3: float,
+    fitted: RegionCalibration,
+    small_ml: float = 1.0,
 ) -> Ranges:
     """Bound the true volume, and the Dice of a predicted mask.
 
@@ -91,12 +109,14 @@ def region_ranges(
     """
     size, floor = int(np.count_nonzero(mask.values)), 0.0
     volume_ml, score = size * voxel_mm3 / 1000, fitted.volume.value
-    low, high = losses.volume_range_ml(volume_ml, math.inf if score is None or not size else score)
+    low, high = losses.volume_range(
+        volume_ml / small_ml, math.inf if score is None or not size else score
+    )
     if size and fitted.dice.value is not None:
         expected = None if probability is None else _expected_dice(mask, probability)
         floor = float(losses.dice_floor(expected, fitted.dice.value))
     low, high = _rounded_down(low), -_rounded_down(-high, -math.inf)
-    return Ranges(volume_ml, low, high, _rounded_down(floor))
+    return Ranges(volume_ml, low * small_ml, high * small_ml, _rounded_down(floor))
 
 
 def _expected_dice(mask: Crop, probability: Crop) -> Array:

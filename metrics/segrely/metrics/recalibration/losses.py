@@ -5,15 +5,15 @@ fails every bound.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
 from scipy import special
 
-from segrely.core.image.boxes import Crop, blocks, box_around, grown, voxels_in, widened
+from segrely.core.image.boxes import Box, Crop, blocks, box_around, grown, voxels_in, widened
 from segrely.core.image.probability_codes import FRACTION_STEPS, LOG_ODDS_STEPS, NEVER, as_fractions
 from segrely.core.image.volume import Array, Mask, Spacing
+from segrely.core.task.task import Task
 from segrely.metrics.scores.distance_transform import FarField
 from segrely.metrics.scores.masks import RegionMask
 from segrely.schemas.results.calibration import (
@@ -78,16 +78,18 @@ def counts_in(values: Array) -> Mask:
 
 
 def losses_by_region(
-    counts: Array, voxel_mm3: Array, patients: Array, unit: str, regions: Sequence[str]
+    counts: Array, voxel_mm3: Array, patients: Array, unit: str, task: Task
 ) -> dict[str, PatientLosses]:
     """Each region's `patient_losses`, from counts of (sample, region, zone, truth, level)."""
     return {
-        region: patient_losses(counts[:, number], voxel_mm3, patients, unit)
-        for number, region in enumerate(regions)
+        region: patient_losses(counts[:, number], voxel_mm3, patients, unit, task.small_volume_ml)
+        for number, region in enumerate(task.regions)
     }
 
 
-def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) -> PatientLosses:
+def patient_losses(
+    counts: Array, voxel_mm3: Array, patients: Array, unit: str, small_ml: float = 1.0
+) -> PatientLosses:
     """The losses from counts of (sample, zone, truth, level). `patients` are numbers from 0."""
     inside = counts[:, PREDICTED].astype(float)
     outside = counts[:, :PREDICTED].sum(axis=1, dtype=float)
@@ -103,8 +105,8 @@ def patient_losses(counts: Array, voxel_mm3: Array, patients: Array, unit: str) 
     # How far Dice fell short of its estimate, or without probabilities of 1.
     shortfall = (expected - dice) / (1 + _LEAST_SCALE - expected) if has_maps else 1 - dice
     # Where both masks are empty the score is 0, and many such would leave the range no width.
-    volume = np.abs(np.log1p(true * voxel_mm3 / 1000) - np.log1p(predicted * voxel_mm3 / 1000))
-    volume = np.where(true + predicted > 0, volume, np.nan)
+    logs = [np.log1p(each * voxel_mm3 / 1000 / small_ml) for each in (true, predicted)]
+    volume = np.where(true + predicted > 0, np.abs(logs[0] - logs[1]), np.nan)
     unknown = 0 if has_maps else np.nan
 
     def mean(values: Array) -> Array:
@@ -137,9 +139,9 @@ def expected_dice(inside: Array, outside: Array) -> Array:
     return _shares(2 * held, held + beyond + inside.sum(axis=-1))
 
 
-def volume_range_ml(predicted_ml: float, score: float) -> tuple[float, float]:
-    """The volumes whose log(1 + mL) lies within `score` of the prediction's."""
-    low, high = np.expm1(np.log1p(predicted_ml) + np.array([-score, score]))
+def volume_range(predicted: float, score: float) -> tuple[float, float]:
+    """The volumes V whose log(1 + V) lies within `score` of the prediction's, in small volumes."""
+    low, high = np.expm1(np.log1p(predicted) + np.array([-score, score]))
     return max(float(low), 0.0), float(high)
 
 
@@ -205,8 +207,8 @@ def count_by_probability(true: RegionMask, predicted: RegionMask, probability: C
     return completed(counts, true.image_shape)
 
 
-def count_by_distance(true: RegionMask, predicted: RegionMask) -> Array:
-    """Count voxels by zone, truth and distance from the mask. Only the errors need a level."""
+def count_by_distance(true: RegionMask, predicted: RegionMask, grid_step: float = 1.0) -> Array:
+    """Count voxels by zone, truth and distance in `grid_step`s. Only the errors need a level."""
     counts, mask = np.zeros(COUNTS_SHAPE, int), predicted.mask
     if not predicted.size:
         counts[FAR, 1, 0] = true.size
@@ -215,12 +217,18 @@ def count_by_distance(true: RegionMask, predicted: RegionMask) -> Array:
     false = Crop(mask.values & ~true.mask.within(mask.box), mask.origin)
     wide = grown(mask, neighbours=6, passes=1)
     shell = Crop(wide.values & ~mask.within(wide.box), wide.origin)
-    outside = levels_outside(_distances_mm(missed, mask, true.spacing_mm))
-    inside = levels_inside(_distances_mm(false, shell, true.spacing_mm))
+    shell = shell.part(in_plane(shell.box, true.image_shape))
+    outside = levels_outside(_distances_mm(missed, mask, true.spacing_mm) / grid_step)
+    inside = levels_inside(_distances_mm(false, shell, true.spacing_mm) / grid_step)
     counts[FAR, 1] = np.bincount(outside, minlength=LEVELS)
     counts[PREDICTED, 0] = np.bincount(inside, minlength=LEVELS)
     counts[PREDICTED, 1, -1] = predicted.size - inside.size
     return completed(counts, true.image_shape)
+
+
+def in_plane(box: Box, image_shape: tuple[int, ...]) -> Box:
+    """A box without what lies above and below a 2-D image, where there is no background."""
+    return tuple(slice(0, 1) if n == 1 else span for span, n in zip(box, image_shape, strict=True))
 
 
 def completed(counts: Array, image_shape: tuple[int, ...]) -> Array:

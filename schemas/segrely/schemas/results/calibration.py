@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,12 +21,13 @@ from segrely.core.image.probability_codes import LOG_ODDS_STEPS, TABLE_REACH, TA
 from segrely.core.image.volume import Array
 from segrely.core.runtime.files import atomic_path
 from segrely.core.task.descriptions import task_in_field
+from segrely.core.task.task import Task
 from segrely.schemas.documents import parse_yaml, record_of, validate
 from segrely.schemas.predictors import Predictor
 from segrely.schemas.records import Count, Positive, Record, one_of
 
 COUNTS_FILE = "voxel_counts.npz"
-UNITS = LOG_ODDS, MM = "log_odds", "mm"
+UNITS = LOG_ODDS, MM, PIXELS = "log_odds", "mm", "px"
 # The rim is what two dilations add to the predicted mask. Together they are the band.
 ZONES = FAR, RIM, PREDICTED = range(3)
 BAND_DILATION = 2
@@ -52,7 +54,7 @@ COUNTS_SHAPE = (len(ZONES), 2, LEVELS)
 STEPS, MM_PER_STEP = LEVELS - MIDDLE, 0.5
 MARGINS = {
     LOG_ODDS: _FIRST_PLACES[MIDDLE:] / TABLE_STEPS - TABLE_REACH,
-    MM: np.arange(STEPS) * MM_PER_STEP,
+    **dict.fromkeys((MM, PIXELS), np.arange(STEPS) * MM_PER_STEP),
 }
 
 _DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)
@@ -69,6 +71,11 @@ ALPHA = 0.1
 WIDEST_USEFUL = 10
 _MOST_BYTES = 2**21
 _Share = Annotated[float, Gt(0), Lt(1)]
+
+
+def unit_of_distances(task: Task) -> str:
+    """The unit of margins without probabilities. Half a mm may be many pixels of a photograph."""
+    return PIXELS if task.is_of_photos else MM
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,6 +244,11 @@ class Calibration(Record):
     stability: Baseline | None = None
     # Without it, the volumes' ranges were fitted on patients in whom both masks are empty too.
     volumes_where_present: bool = False
+
+    @cached_property
+    def fitted_task(self) -> Task:
+        """The task that `task` describes."""
+        return task_in_field(self.task, CALIBRATION_FILE)
 
     def volume_risk(self, region: str) -> float:
         """The share of new patients with the region whose volume may lie beyond its range."""

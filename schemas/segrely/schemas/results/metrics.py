@@ -1,6 +1,12 @@
 """The names of the scores, in the groups that tables and results are made of."""
 
+from typing import TYPE_CHECKING
+
 from segrely.core.task.task import Task
+from segrely.core.task.units import Units
+
+if TYPE_CHECKING:  # `score` starts without it.
+    import pandas as pd
 
 LESION_COUNTS = tuple(f"{o}_{size}" for o in ("tp", "fn") for size in ("small", "medium", "large"))
 MASK_METRICS = (
@@ -69,6 +75,18 @@ def largest_values(task: Task) -> dict[str, float]:
     """The upper bound of each score that has one. A distance's is the task's penalty."""
     distances = dict.fromkeys(("hd95", "lesion_hd95"), task.penalty_mm) if task.penalty_mm else {}
     return _LARGEST_VALUES | distances
+
+
+def names_in_files(units: Units) -> dict[str, str]:
+    """The scores that files in these units call otherwise, and what they call them."""
+    return {name: own for name in METRICS if (own := units.column(name)) != name}
+
+
+def in_units(table: "pd.DataFrame", units: Units) -> "pd.DataFrame":
+    """A table as it is written. No column of it may be in mL, as no number changes."""
+    if not (names := names_in_files(units)):
+        return table
+    return table.replace({"metric": names}).rename(columns=units.column)
 
 
 def of_convention(convention: str, metrics: tuple[str, ...]) -> tuple[str, ...]:

@@ -11,10 +11,12 @@ from typing import Any
 import yaml
 
 from segrely.core import VERSION
+from segrely.core.task.descriptions import task_in_field
+from segrely.core.task.units import Units
 from segrely.schemas.documents import validate_large
 from segrely.schemas.predictions.records import Inference
 from segrely.schemas.records import FORMAT_VERSION, Record, Sha256
-from segrely.schemas.results.metrics import METRICS
+from segrely.schemas.results.metrics import METRICS, names_in_files
 from segrely.schemas.study import Study
 
 WITHHELD = "withheld"
@@ -204,13 +206,41 @@ def head_of(study: Study, synthetic: bool) -> Head:
 def results_text(document: dict[str, Any], schema: str) -> str:
     """Results as YAML. The closed schema is checked first, so that nothing unforeseen can leave."""
     return yaml.dump(
-        validate_large(document, schema, f"{schema}.yaml"),
+        validate_large(_in_units(document, schema), schema, f"{schema}.yaml"),
         Dumper=_Dumper,
         sort_keys=False,
         # A submission is for reading, a row to a line.
         default_flow_style=False if schema == "submission" else None,
         width=2**16,
     )
+
+
+def _in_units(document: dict[str, Any], schema: str) -> dict[str, Any]:
+    units = _units_of(document, f"{schema}.yaml")
+    if schema != "submission":
+        return _with_scores_named(document, names_in_files(units))
+    # It holds no size, but its tables say what they are.
+    tables = {k: own for k, own in document.items() if isinstance(own, dict) and "about" in own}
+    return document | {k: own | {"about": units.worded(own["about"])} for k, own in tables.items()}
+
+
+def with_inner_names(document: dict[str, Any], source: str) -> dict[str, Any]:
+    """Valid results as they were before `results_text` named their scores in the task's units."""
+    names = names_in_files(_units_of(document, source))
+    return _with_scores_named(document, {own: name for name, own in names.items()})
+
+
+def _units_of(document: Mapping[str, Any], source: str) -> Units:
+    return task_in_field(document["study"].get("task"), source).units
+
+
+def _with_scores_named(tree: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    if not names:
+        return tree
+    return {
+        names.get(key, key): _with_scores_named(each, names) if isinstance(each, dict) else each
+        for key, each in tree.items()
+    }
 
 
 def digest_of(results: dict[str, Any], metrics: Container[str] | None = None) -> str:

@@ -100,6 +100,7 @@ GRIDS: dict[str, dict[str, tuple[float, ...]]] = {
         DICE: (0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
     },
 }
+GRIDS[calibration.PIXELS] = GRIDS[calibration.MM]
 
 
 @dataclass(frozen=True)

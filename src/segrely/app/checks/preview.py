@@ -14,7 +14,7 @@ from segrely.prep.corruptions.corrupter import Corrupter, require_current_versio
 from segrely.prep.intake.cohort import RawCase, RawCohort
 from segrely.prep.intake.search import find_cases
 from segrely.report.common.drawing import saved
-from segrely.report.viewer.slices import Viewpoint, preview_figure
+from segrely.report.viewer.slices import PhotoViewpoint, Viewpoint, preview_figure
 from segrely.schemas.cohort.site_files import case_info, read_site
 from segrely.schemas.study import Study
 
@@ -36,13 +36,19 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
     saving = output_file(path, Origin({name: marks}))
     scheme = scheme_under(study.task, cohort.scheme) or site.scheme
     case = RawCase(cases[name], case_info({"case": name}, raw, study.task), scheme).load()
-    viewpoint, pictures = Viewpoint(case.crop, case.reference, study.task), {}
+    task, pictures = study.task, {}
+    viewpoint = (
+        PhotoViewpoint(case.crop, task)
+        if task.is_of_photos
+        else Viewpoint(case.crop, case.reference, task)
+    )
     corrupter = Corrupter.for_study(case.scans, case.crop, study)
     with Progress("Drawing", len(study.conditions), "conditions") as progress:
         for condition in progress.counting(study.conditions):
             scans, strength = corrupter.on_grid(condition)
             pictures[condition.name] = viewpoint.picture(scans), strength.change
-    picture = saved(preview_figure(name, pictures, study.task), path.suffix[1:].lower(), dpi=130)
+    figure = preview_figure(name, pictures, viewpoint.legend)
+    picture = saved(figure, path.suffix[1:].lower(), dpi=130)
     with saving:
         write_atomically(path, picture)
     return path

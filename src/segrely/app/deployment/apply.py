@@ -137,8 +137,11 @@ def apply_calibration(
         by_case = map_cases("Applying", job.run, folder.expected_samples(), workers)
         write_atomically(out / NOTES_FILE, _notes(fitted, folder.task, job.caveat))
         rows = [row for own in by_case for row in own]
-        cells = ((r.case, r.region, *r.ranges, r.note, FORMAT_VERSION) for r in rows)
-        write_cells(out / RANGES_FILE, _COLUMNS, (map(as_cell, each) for each in cells))
+        cells = (
+            (r.case, r.region, *r.ranges.in_units(task.units), r.note, FORMAT_VERSION) for r in rows
+        )
+        columns = list(map(task.units.column, _COLUMNS))
+        write_cells(out / RANGES_FILE, columns, (map(as_cell, each) for each in cells))
     guarantees.log_statements(fitted)
     return rows
 
@@ -199,16 +202,20 @@ class _Application:
     def _bound(self, case: str, prediction: Prediction, stored: Grid) -> list[RangesRow]:
         grid, inner, outer, rows = stored.reoriented("LPS"), {}, {}, []
         task, labels = self.folder.task, prediction.labels.trimmed()
-        maps = prediction.probabilities or {}
+        maps, voxel_mm3 = prediction.probabilities or {}, math.prod(grid.spacing_mm)
         for region, own in region_masks(labels, grid.shape, grid.spacing_mm, task).items():
             mask, fitted, probability = own.mask, self.calibration.regions[region], maps.get(region)
-            inner[region], outer[region] = bounds.inner_and_outer(mask, probability, grid, fitted)
+            inner[region], outer[region] = bounds.inner_and_outer(
+                mask, probability, grid, fitted, task.grid_step
+            )
             layers = np.zeros(grid.shape, np.uint8, order="F")
             for layer in (outer[region], mask, inner[region]):
                 layers[layer.box] += layer.values
             name = files.mask_name(f"{case}-{task.file_names[region]}")
             _write(self.out / BY_REGION / name, layers, stored, self._mask_note(case, "layers"))
-            ranges = bounds.region_ranges(mask, probability, math.prod(grid.spacing_mm), fitted)
+            ranges = bounds.region_ranges(
+                mask, probability, voxel_mm3, fitted, task.small_volume_ml
+            )
             useless = bounds.useless_bounds(mask, inner[region], outer[region], ranges, fitted)
             rows.append(RangesRow(case, region, ranges, self._note(case, region, useless)))
         for name, painted in (
@@ -224,7 +231,8 @@ class _Application:
         if kind not in BOUND_KINDS:
             return replace(predicted, kind=kind)
         said = guarantees.promises(alpha)[kind], guarantees.scope(self.calibration)
-        guarantee, remarks = " ".join([*said, guarantees.VOIDED]), {r.region: r.note for r in rows}
+        guarantee = self.folder.task.worded(" ".join([*said, guarantees.VOIDED]))
+        remarks = {row.region: row.note for row in rows}
         return bound_note(predicted, kind, 100 * (1 - alpha), guarantee, remarks)
 
     def _write_probabilities(self, case: str, prediction: Prediction, stored: Grid) -> None:
@@ -248,7 +256,8 @@ class _Application:
         said = ", ".join(guarantees.BOUND_NAMES[name] for name in useless)
         weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
         reach = guarantees.reach(self.calibration)
-        return joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, reach, self.caveat)
+        note = joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, reach, self.caveat)
+        return self.folder.task.worded(note)
 
 
 def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None) -> None:
@@ -277,4 +286,4 @@ def _notes(calibration: Calibration, task: Task, note: str) -> str:
         f"{BY_REGION}/ for those.",
         SELF_DESCRIBING,
     ]
-    return "\n".join(lines) + "\n"
+    return task.worded("\n".join(lines) + "\n")

@@ -20,6 +20,7 @@ from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.descriptions import task_in_field
+from segrely.core.task.units import Units
 from segrely.metrics.decisions.warning import FALSE_ALARMS, SIGNAL_COLUMNS
 from segrely.metrics.summaries.audit import (
     Audit,
@@ -164,7 +165,7 @@ def audit_cohort(
             paths = predictions, options.calibration, out / CALIBRATED
             ranges = apply_calibration(*paths, pred_scheme=None, workers=workers, note=unlike)
         answers = findings_of(audit, calibration, shared)
-        _write_tables(out, audit, unnamed)
+        _write_tables(out, audit, unnamed, study.task.units)
         verdict = verdict_of(audit, answers, unnamed, stopped)
         _write_verdict(out, audit, verdict, stopped)
         page = render_audit(
@@ -224,7 +225,7 @@ def _has_warnings(case: RawCase, findings: Findings) -> bool:
     return bool(findings.inspections[case.info.case].warnings or of_conversion)
 
 
-def _write_tables(out: Path, audit: Audit, note: str) -> None:
+def _write_tables(out: Path, audit: Audit, note: str, units: Units) -> None:
     """Write the cases, each with `note`, those to label, and their stabilities."""
     why = audit.purposes
     ranks = {case.info.case: rank for rank, case in enumerate(audit.worst, start=1)}
@@ -249,10 +250,11 @@ def _write_tables(out: Path, audit: Audit, note: str) -> None:
     write_table(out / CASES_FILE, list(cases[audit.cases[0].info.case]), cases.values())
     columns = ["case", "patient", "purpose", "review_rank", "format_version"]
     write_table(out / TO_LABEL_FILE, columns, (cases[name] for name in why))
-    columns = [*STABILITY_COLUMNS, "volume_ml", "clean_volume_ml"]
+    columns = [*STABILITY_COLUMNS, *map(units.column, ("volume_ml", "clean_volume_ml"))]
     cells = (
-        (case.info.case, condition, region, dice, ml, case.overlaps[CLEAN.name][region][1])
+        (case.info.case, condition, region, dice, *map(units.sized, (ml, clean[region][1])))
         for case in audit.cases
+        for clean in [case.overlaps[CLEAN.name]]
         for condition, regions in case.overlaps.items()
         for region, (dice, ml) in regions.items()
     )

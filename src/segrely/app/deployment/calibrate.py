@@ -92,7 +92,7 @@ class LabelledCohort:
             np.concatenate([each.voxel_mm3 for each in self._counts] * len(conditions)),
             np.tile(self._patients, len(conditions)),
             self.unit,
-            self.study.regions,
+            self.study.task,
         )
 
     def baseline(self, alpha: float) -> Baseline | None:

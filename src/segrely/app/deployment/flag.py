@@ -94,7 +94,7 @@ def flag_cases(
         with saving:
             write_table(out, list(rows[0]), rows)
     about |= {"patients": rule.patients, "good_dice": calibrated.good_dice}
-    return about | {"caveat": _CAVEAT, "cases": rows}
+    return about | {"caveat": calibrated.task.worded(_CAVEAT), "cases": rows}
 
 
 def flags_text(found: dict[str, Any]) -> str:
@@ -110,7 +110,7 @@ def flags_text(found: dict[str, Any]) -> str:
         ),
         f"The threshold comes from {found['patients']} patients with a mean Dice of at least "
         f"{found['good_dice']:g}. At most {found['false_alarms']:.1%} of such good cases are "
-        f"expected to be flagged. {_CAVEAT}",
+        f"expected to be flagged. {found['caveat']}",
     ]
     notes = Counter(row["note"] for row in found["cases"] if row["note"])
     lines += [f"For {count} of the cases, there is {note}." for note, count in notes.items()]

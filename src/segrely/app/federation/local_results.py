@@ -64,8 +64,9 @@ def read_local(folder: Path) -> LocalResults:
         )
     document = parse_yaml(results, MAX_RESULTS_BYTES)
     sent = site_file_of(document, str(results))
-    rows = read_table(local / CASES_FILE, [c for c in CASE_COLUMNS if c not in LATER_METRICS])
-    cases = pd.DataFrame(rows, columns=list(CASE_COLUMNS))
+    inner = {sent.study.task.units.column(name): name for name in CASE_COLUMNS}
+    rows = read_table(local / CASES_FILE, [c for c in inner if inner[c] not in LATER_METRICS])
+    cases = pd.DataFrame(rows, columns=list(inner)).rename(columns=inner)
     try:
         for name in sections.CASE_NUMBERS:
             cases[name] = np.array([cell or "nan" for cell in cases[name]], float)
@@ -80,7 +81,8 @@ def read_local(folder: Path) -> LocalResults:
         raise InputError(local / CASES_FILE, f"it is damaged ({error}).", fix) from error
     provenance = read_record(local / sections.PROVENANCE_FILE, sections.ProvenanceFile)
     inference = provenance.as_document()["inference"]
-    return LocalResults(folder, local, sent, sections.digest_of(document), inference, cases)
+    digest = sections.digest_of(sections.with_inner_names(document, str(results)))
+    return LocalResults(folder, local, sent, digest, inference, cases)
 
 
 def origin_of_results(results: Sequence[LocalResults], *, is_one_model: bool) -> Origin:

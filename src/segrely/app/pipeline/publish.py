@@ -24,6 +24,7 @@ from segrely.core.runtime.progress import TIMINGS_FILE, StageTimes
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import Origin
 from segrely.core.task.schemes import Scheme, scheme_of_task
+from segrely.core.task.task import Task
 from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
 from segrely.metrics.case.worst_cases import CaseSnapshot, select_worst_cases
 from segrely.metrics.decisions.deferral import CaseStatistics
@@ -44,7 +45,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import write_record
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results import calibration, sections
-from segrely.schemas.results.metrics import LESION_COUNTS
+from segrely.schemas.results.metrics import LESION_COUNTS, in_units
 from segrely.schemas.results.run_records import STABILITY_COLUMNS, record_timings
 from segrely.schemas.results.sections import (
     CASES_FILE,
@@ -73,10 +74,10 @@ class _Gathered:
     # For each case of `counts`, the number of its patient.
     patients: Array
 
-    def losses(self, regions: Sequence[str], condition: str) -> dict[str, PatientLosses]:
+    def losses(self, task: Task, condition: str) -> dict[str, PatientLosses]:
         """Give each patient's losses under one condition, by region."""
         own, under = self.counts, self.counts.under(condition)
-        return losses_by_region(under, own.voxel_mm3, self.patients, own.unit, regions)
+        return losses_by_region(under, own.voxel_mm3, self.patients, own.unit, task)
 
 
 def _stress_test(found: _Gathered, study: Study) -> pd.DataFrame:
@@ -86,7 +87,7 @@ def _stress_test(found: _Gathered, study: Study) -> pd.DataFrame:
     )
     if not is_enough or found.tables.seen_in_training or found.tables.partly_annotated:
         return pd.DataFrame()
-    under, conditions = partial(found.losses, study.regions), [c.name for c in study.conditions]
+    under, conditions = partial(found.losses, study.task), [c.name for c in study.conditions]
     return stress_table(under(CLEAN.name), under, conditions, found.counts.unit, calibration.ALPHA)
 
 
@@ -145,8 +146,9 @@ def _gather(
     del parts, leaderboard
     tables = summarise_cohort(table, study, partial(_statistics, store, cases))
     strength = strength_table(strengths, [case.info.patient for case in cases])
+    has_maps = table["relevant_voxels"].notna().any()
     counts = calibration.VoxelCounts(
-        calibration.LOG_ODDS if table["relevant_voxels"].notna().any() else calibration.MM,
+        calibration.LOG_ODDS if has_maps else calibration.unit_of_distances(study.task),
         [case.info.case for case in cases],
         np.array(voxel_mm3),
         lambda condition: np.array([store.voxel_counts(case.key, condition) for case in cases]),
@@ -211,7 +213,7 @@ class ResultsFolder:
             marked, document = disclose(found.tables, provenance, found.reference_checksums)
             has_curves = study.calibration_curves and not found.tables.partly_annotated
             if has_curves and document["cohort"]["patients"]:
-                losses = found.losses(study.regions, CLEAN.name)
+                losses = found.losses(study.task, CLEAN.name)
                 document[CURVES] = curves_to_send(losses, found.counts.unit, study.min_cases)
             found = replace(found, tables=marked)
             submission = submission_document(document, marked, study)
@@ -249,7 +251,9 @@ class ResultsFolder:
                 if name == "cases"
                 else table.columns
             )
-            write_frame(local / f"{name}.csv", table.filter(items=columns))
+            write_frame(
+                local / f"{name}.csv", in_units(table.filter(items=columns), study.task.units)
+            )
         for name, content in files.items():
             write_atomically(local / name, content)
         with times("calibration"):

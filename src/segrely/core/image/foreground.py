@@ -84,3 +84,10 @@ def is_fill(values: Array, *, is_ct: bool) -> Mask:
 def is_measured(scan: Volume, *, is_ct: bool) -> Mask:
     """Mark the voxels that are neither fill, nor zeros that reach the image's edge."""
     return foreground_of([scan]) & np.logical_not(is_fill(scan.values(), is_ct=is_ct))
+
+
+def white_of(photo: CroppedScans) -> float:
+    """The value that a picture shows as white: one for all channels, so that the colours stay."""
+    brightest = max(float(channel.values().max()) for channel in photo.channels)
+    # Files of 16 bits seldom use them all.
+    return 255.0 if 1 < brightest <= 255 else brightest or 1.0

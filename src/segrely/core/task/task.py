@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -17,6 +17,8 @@ SCAN_KINDS = CT, MR, PET, PHOTO = "ct", "mr", "pet", "photo"
 NONZERO, WHOLE_IMAGE = "nonzero", "all"
 # What pictures show of a CT scan.
 CT_WINDOW_HU = (-300.0, 500.0)
+# The side, in pixels, of the square that stands for 1 mL in the range of a photograph's areas.
+_SMALL_SIDE = 10
 MOST_CHANNELS, MOST_LABELS, LARGEST_LABEL = 16, 120, 255
 # nnU-Net's name for the label of voxels that nobody annotated, and its value in prepared labels.
 IGNORE, STORED_IGNORE_LABEL = "ignore", 255
@@ -110,6 +112,21 @@ class Task:
         return OF_SCALED_PHOTOS if self.pixel_mm else OF_PHOTOS
 
     @property
+    def grid_step(self) -> float:
+        """The length that counts as one step: a photograph's pixel, or else 1 mm."""
+        return self.pixel_mm or 1.0
+
+    @property
+    def small_volume_ml(self) -> float:
+        """What is added to a volume before its range is taken, so that a tiny one's has a width."""
+        return (_SMALL_SIDE * self.grid_step) ** 2 / 1000 if self.is_of_photos else 1.0
+
+    @property
+    def is_in_colour(self) -> bool:
+        """Whether the channels are the red, green and blue of one picture."""
+        return self.is_of_photos and len(self.channels) == 3
+
+    @property
     def has_named_channels(self) -> bool:
         """Whether files tell a channel by its sequence, as `t1c` does, and not by its number."""
         return not all(role.isdecimal() for role in self.roles)
@@ -121,7 +138,9 @@ class Task:
 
     @property
     def displayed(self) -> tuple[TaskChannel, ...]:
-        """The channels that pictures show. Masks are drawn over the last."""
+        """The channels that pictures show. Masks are drawn over the last, or over the colours."""
+        if self.is_in_colour:
+            return self.channels
         return tuple(c for c in self.channels if c.role in (self.displayed_roles or self.roles[:2]))
 
     @cached_property
@@ -149,6 +168,11 @@ class Task:
             region: min(sets[region].difference(*map(sets.get, order[at + 1 :])) or sets[region])  # type: ignore[arg-type]
             for at, region in enumerate(order)
         }
+
+    def worded(self, text: str, names: Iterable[str] = ()) -> str:
+        """`Units.worded`, which keeps the task's own names too."""
+        own = *self.labels.values(), *self.regions, *(channel.name for channel in self.channels)
+        return self.units.worded(text, [*own, *names])
 
     def lesion_rule(self, population: str) -> LesionRule | None:
         """The rule for a case of that population. None if lesions are not scored."""

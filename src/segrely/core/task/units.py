@@ -1,10 +1,20 @@
 """The units and words in which a task's figures are given.
 
-Inside, all is computed from the grid's spacing, in mm, mm³ and mL. A photograph is 1 thick, so
-there a "mm³" is a pixel, or a mm² if the task has `pixel_mm`.
+Inside, all is computed from the grid's spacing, in mm, mm³ and mL, and said of scans and voxels. A
+photograph is 1 thick, so there a "mm³" is a pixel, or a mm² if the task has `pixel_mm`. `Units`
+turns names, numbers and sentences into the task's own, where a file or a page is written.
 """
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+# A word that is joined to more, as in scan-01, scans/ or voxel_counts.npz, is part of a name.
+_WORD = re.compile(
+    r"(?<![\w/.-])(?:([Aa]) )?([Ss]can(?:ner)?|[Vv]oxel|[Vv]olume)(s?)(?![\w/-]|\.\w)"
+    r"|(?:(?<=\d )|(?<=, )|(?<=\bin ))(mm³|mm|mL)(?![\w²-])"
+)
+_SIZE_COLUMN = re.compile(r"(\w*volume\w*)_(mm3|ml)")
 
 
 @dataclass(frozen=True)
@@ -21,8 +31,42 @@ class Units:
     element: str
     extent: str
     image: str
+    device: str
+
+    def sized(self, ml: float) -> float:
+        """A size in the unit `size`, without the noise of the product."""
+        return ml if self.size_per_ml == 1 else float(f"{ml * self.size_per_ml:.12g}")
+
+    def column(self, name: str) -> str:
+        """The name of a column or a score in files. One that ends in `_ml` needs `sized` values."""
+        if not (found := _SIZE_COLUMN.fullmatch(name)):
+            return name
+        unit = self.size if found[2] == "ml" else self.fine_size
+        return f"{found[1]}_{unit.lower().translate(str.maketrans('²³', '23'))}"
+
+    def worded(self, text: str, names: Iterable[str] = ()) -> str:
+        """A text about scans, in these words and units. Users' `names` in it stay as they are.
+
+        It changes no number, so a size in mL must go through `sized` first.
+        """
+        if self == OF_VOLUMES:
+            return text
+        kept = sorted({name for name in names if _WORD.search(name)}, key=len, reverse=True)
+        names_in_text = rf"(?<!\w)({'|'.join(map(re.escape, kept))})(?!\w)"
+        parts = re.split(names_in_text, text) if kept else [text]
+        parts[::2] = [_WORD.sub(self._word, part) for part in parts[::2]]
+        return "".join(parts)
+
+    def _word(self, found: re.Match[str]) -> str:
+        article, word, plural, unit = found.groups()
+        if unit:
+            return {"mm": self.length, "mm³": self.fine_size, "mL": self.size}[unit]
+        words = {"scan": self.image, "scanner": self.device, "voxel": self.element}
+        own = words.get(word.lower(), self.extent)
+        before = f"{article}{'n' * (own[0] in 'aeiou')} " if article else ""
+        return before + (own.capitalize() if word.istitle() else own) + plural
 
 
-OF_VOLUMES = Units("mm", "mm³", "mL", 1, "voxel", "volume", "scan")
-OF_SCALED_PHOTOS = Units("mm", "mm²", "mm²", 1000, "pixel", "area", "image")
-OF_PHOTOS = Units("px", "px", "px", 1000, "pixel", "area", "image")
+OF_VOLUMES = Units("mm", "mm³", "mL", 1, "voxel", "volume", "scan", "scanner")
+OF_SCALED_PHOTOS = Units("mm", "mm²", "mm²", 1000, "pixel", "area", "image", "camera")
+OF_PHOTOS = Units("px", "px", "px", 1000, "pixel", "area", "image", "camera")

@@ -17,8 +17,11 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.text import Text
 
+from segrely.core.task.task import Task
+from segrely.core.task.units import OF_VOLUMES
 from segrely.schemas.documents import json_text
 from segrely.schemas.predictors import ENSEMBLE, SINGLE, kind_of
+from segrely.schemas.results.metrics import in_units
 from segrely.schemas.results.run_records import FigureData
 
 # Okabe and Ito's colours, with markers that also tell the lines apart in grey.
@@ -90,17 +93,21 @@ def style(predictor: str, signal: str = "uncertainty") -> tuple[str, str]:
 
 
 def figure_files(
-    plots: Iterable[Plot], provenance: Mapping[str, Any]
+    plots: Iterable[Plot], provenance: Mapping[str, Any], task: Task, names: Sequence[str] = ()
 ) -> tuple[dict[str, bytes], dict[str, dict[str, Any]]]:
-    """Each figure's PNG, PDF and JSON by path, and by name what a page needs to show it."""
+    """Each figure's PNG, PDF and JSON by path, and by name what a page needs to show it.
+
+    They are put into the task's words, but for users' `names`.
+    """
     files, shown = {}, {}
     for plot in plots:
         if provenance["synthetic"]:
             plot.figure.supxlabel("synthetic data", x=0.99, ha="right", size="small", color="0.45")
+        put_in_words(plot.figure, task, names)
         spelled = [
             f" {latin} stands for {text}." for latin, text in make_legible(plot.figure).items()
         ]
-        caption = plot.caption + "".join(spelled)
+        caption = task.worded(plot.caption, names) + "".join(spelled)
         # Once for both files, since laying it out takes longer than drawing it.
         plot.figure.set_dpi(160)
         ConstrainedLayoutEngine().execute(plot.figure)
@@ -108,13 +115,19 @@ def figure_files(
         png = saved(plot.figure, "png", dpi=160)
         files[f"figures/{plot.name}.png"] = png
         files[f"figures/{plot.name}.pdf"] = saved(plot.figure, "pdf", dpi=160)
-        data = plot.data.replace([math.inf, -math.inf], math.nan)
+        data = in_units(plot.data, task.units).replace([math.inf, -math.inf], math.nan)
         rows = data.astype(object).where(data.notna(), None).to_dict("records")
         record = FigureData(plot.name, caption, plot.source, provenance, rows)
         files[f"figures/{plot.name}.json"] = json_text(record).encode()
         number = plot.name.partition("-")[0]
         shown[number] = {"uri": data_uri(png, "png"), "caption": caption, "name": plot.name}
     return files, shown
+
+
+def put_in_words(figure: Figure, task: Task, names: Sequence[str] = ()) -> None:
+    """Put a figure's titles and labels into the task's words. Ticks keep theirs."""
+    for each in figure.findobj(Text) if task.units != OF_VOLUMES else ():
+        each.set_text(task.worded(each.get_text(), names))
 
 
 def file_names(figures: Iterable[str]) -> list[str]:

@@ -141,7 +141,7 @@ def correlations(view: ResultsView, rows: pd.DataFrame, ending: str) -> Drawn | 
     axes.axvline(0, color="0.5", linewidth=1)
     axes.hlines(places, rows["rho_low"], rows["rho_high"], color=BLUE)
     axes.plot(rows["rho"], places, "o", color=BLUE)
-    axes.set_yticks(places, [FEATURES[name][0] for name in rows["feature"]])
+    axes.set_yticks(places, [view.task.worded(FEATURES[name][0]) for name in rows["feature"]])
     axes.set(xlim=(-1, 1), ylim=(-0.5, len(rows) - 0.5), xlabel="partial ρ with mean Dice")
     caption = (
         f"Partial rank correlations of the {predictor_name(view.primary)}'s mean Dice on clean "

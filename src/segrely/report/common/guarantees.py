@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from segrely.core.errors import listed
+from segrely.core.task.task import Task
 from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.recalibration.fitting import sites_for_useful_masks
 from segrely.metrics.recalibration.losses import dice_floor
@@ -65,17 +66,25 @@ _MIXTURE_INSTEAD = "--guarantee mixture leaves more, but promises nothing to a n
 LITTLE_USE = "of little use"
 _WIDEST = 3
 _REGIONS_NAMED = 4
-RULE = (
-    f"A bound is called {LITTLE_USE} if an outer mask is over three times the prediction, an inner "
-    "mask under a third of it, a range reaches over three times the volume plus 1 mL, or a floor "
-    "is under a third."
-)
 
 # By region and bound, where it is known: a mask's size as a multiple of the prediction's, the
 # factor of the volume's range, or the floor.
 Widths = Mapping[str, Mapping[str, float]]
 
 log = logging.getLogger(__name__)
+
+
+def rule(task: Task) -> str:
+    """The sentence that says when a bound is of little use."""
+    return (
+        f"A bound is called {LITTLE_USE} if an outer mask is over three times the prediction, an "
+        "inner mask under a third of it, a range reaches over three times the volume plus "
+        f"{_small_volume(task)}, or a floor is under a third."
+    )
+
+
+def _small_volume(task: Task) -> str:
+    return f"{task.units.sized(task.small_volume_ml):g} {task.units.size}"
 
 
 def promises(alpha: float) -> dict[str, str]:
@@ -147,7 +156,8 @@ def statements(calibration: Calibration) -> list[str]:
     whom = filter(None, (scope(calibration), way_to_new_sites(calibration)))
     said = [*promises(calibration.alpha).values(), *whom, VOIDED, *unproven]
     stays = [STAYS] if calibration.guarantee == SITE else []
-    return [*said, *shortfalls(calibration), *stays, RESEARCH_ONLY]
+    said += [*shortfalls(calibration), *stays, RESEARCH_ONLY]
+    return list(map(calibration.fitted_task.worded, said))
 
 
 def with_statements(calibration: Calibration) -> Calibration:
@@ -157,9 +167,10 @@ def with_statements(calibration: Calibration) -> Calibration:
 
 def log_statements(calibration: Calibration, further_warnings: Sequence[str] = ()) -> None:
     """Log a calibration's statements, and its shortfalls and a mixture's scope as warnings."""
-    warnings = {*shortfalls(calibration), *further_warnings}
-    warnings |= {scope(calibration)} if calibration.guarantee == MIXTURE else set()
-    for sentence in (*statements(calibration), *further_warnings):
+    worded = calibration.fitted_task.worded
+    of_scope = [scope(calibration)] * (calibration.guarantee == MIXTURE)
+    warnings = set(map(worded, (*shortfalls(calibration), *further_warnings, *of_scope)))
+    for sentence in (*statements(calibration), *map(worded, further_warnings)):
         log.log(logging.WARNING if sentence in warnings else logging.INFO, "%s", sentence)
 
 
@@ -242,7 +253,7 @@ def fitted_table(calibration: Calibration, title: str) -> Table:
         basis += "" if calibration.guarantee == SITE else f" at {counted(fitted.sites, 'site')}"
         if fitted.value is None:
             return [NO_BOUND if name in BOUNDS else UNDEFINED, basis]
-        return [re.sub(r"-(?=\d)", "−", _fit_in_words(name, fitted.value, has_maps)), basis]
+        return [re.sub(r"-(?=\d)", "−", _fit_in_words(name, fitted.value, calibration)), basis]
 
     names = (*(["temperature"] if has_maps else []), *BOUNDS)
     rows = [
@@ -252,13 +263,14 @@ def fitted_table(calibration: Calibration, title: str) -> Table:
     return Table(title, ["", *["Temperature"] * has_maps, *BOUND_HEADER], rows)
 
 
-def _fit_in_words(name: str, value: float, has_maps: bool) -> str:
+def _fit_in_words(name: str, value: float, calibration: Calibration) -> str:
+    has_maps, margin = calibration.unit == LOG_ODDS, f"{value:g} {calibration.unit}"
     if name == OUTER:
-        return f"add log-odds ≥ {0 - value:.3g}" if has_maps else f"grow by {value:g} mm"
+        return f"add log-odds ≥ {0 - value:.3g}" if has_maps else f"grow by {margin}"
     if name == INNER:
-        return f"keep log-odds ≥ {value:.3g}" if has_maps else f"shrink by {value:g} mm"
+        return f"keep log-odds ≥ {value:.3g}" if has_maps else f"shrink by {margin}"
     if name == VOLUME:
-        return f"(V + 1 mL) ×/÷ {math.exp(value):.3g}"
+        return f"(V + {_small_volume(calibration.fitted_task)}) ×/÷ {math.exp(value):.3g}"
     if name == DICE:
         return (
             f"d {'−+'[value < 0]} {abs(value):.3g} × (1.05 − d)" if has_maps else f"{1 - value:.2f}"

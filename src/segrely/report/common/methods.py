@@ -56,11 +56,15 @@ def methods_paragraphs(
     has_maps, has_models = any(view.signals for view in views), len(views) > 1
     is_unscored = study.convention in ("plain", "leaderboard")
     if_both_lack = "was not scored" if is_unscored else "scored a Dice of 1"
+    part, surfaces = "scan", _SURFACES[study.convention]
+    if task.is_of_photos:
+        part = "channel"
+        surfaces = surfaces.replace("surfaces weighted by area", "outlines weighted by length")
     sentences = [
         f"We evaluated {cohort}{', all synthetic,' * synthetic} with segrely {VERSION} (NumPy "
         f"{np.__version__}, SciPy {scipy.__version__}), which follows the "
         'study "Reliability analysis for BraTS-GoAT segmentation" (2026).',
-        f"Each case had the scan{'s' * (len(task.channels) > 1)} "
+        f"Each case had the {part}{'s' * (len(task.channels) > 1)} "
         f"{', '.join(channel.name for channel in task.channels)}, and the "
         f"{'regions were' if task.regions[1:] else 'region was'} "
         f"{listed([region_name(r, task) for r in task.regions], 12)}"
@@ -68,7 +72,7 @@ def methods_paragraphs(
         _model(inference),
         _corruptions(study),
         "Dice, the 95th percentile of the Hausdorff distance (HD95) and the normalised surface "
-        f"Dice (NSD) were computed {_SURFACES[study.convention]}.",
+        f"Dice (NSD) were computed {surfaces}.",
         f"A region that both masks lack {if_both_lack}.",
         "One that only one mask lacks scored a large penalty for HD95.",
         *(

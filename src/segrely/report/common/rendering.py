@@ -2,17 +2,27 @@
 
 import html
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import escape
 
 from segrely.core.errors import listed
+from segrely.core.task.task import Task
+from segrely.core.task.units import OF_VOLUMES
 from segrely.metrics.summaries.describe import ALL_REGIONS, SMALL_COHORT
 from segrely.report.common import wording
 
 REPORT_FILE = "report.html"
+# Code, and tags but for the texts that stand in for pictures.
+_NO_PROSE = re.compile(
+    "("
+    + "".join(f"<{tag}\\b.*?</{tag}>|" for tag in ("script", "style", "pre", "code"))
+    + r'<[^>]*?(?: alt="| aria-label="|>))',
+    re.DOTALL,
+)
 # A cell's first line is its value. Further lines are small print.
 Cell = Sequence[str]
 
@@ -46,6 +56,19 @@ class Finding:
 def rendered(template: str, **values: object) -> bytes:
     """The page that a template gives with these values."""
     return _environment().get_template(template).render(**values).encode()
+
+
+def rendered_for(task: Task, names: Iterable[str], template: str, /, **values: object) -> bytes:
+    """The page in the words and units of a task. Users' `names`, and code, stay as they are."""
+    page = rendered(template, task=task, **values)
+    if task.units == OF_VOLUMES:
+        return page
+    own = [str(escape(name)) for name in (*names, *task.regions, *task.labels.values())]
+    # Most names hold none of the words, and a page has thousands of parts.
+    own = [name for name in set(own) if task.units.worded(name) != name]
+    parts = _NO_PROSE.split(page.decode())
+    parts[::2] = [task.worded(part, own) for part in parts[::2]]
+    return "".join(parts).encode()
 
 
 def _unbroken(text: str) -> str:

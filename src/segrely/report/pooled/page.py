@@ -20,7 +20,7 @@ from segrely.report.common import tables as shared
 from segrely.report.common.drawing import figure_files
 from segrely.report.common.findings import SITES_NAMED
 from segrely.report.common.methods import methods_paragraphs
-from segrely.report.common.rendering import REPORT_FILE, Finding, rendered
+from segrely.report.common.rendering import REPORT_FILE, Finding, rendered_for
 from segrely.report.common.view import PooledView, rows_where
 from segrely.report.common.wording import counted, number, percent, predictor_name
 from segrely.report.paper import paper_files
@@ -59,7 +59,9 @@ def render_pooled(
     workers = min(usable_cpus(), MOST_DEFAULT_WORKERS) if CAN_FORK else 1
     for own, shown in run_in_processes(_drawn, jobs, workers, None):
         files, figures = files | own, figures | shown
-    page = rendered(
+    page = rendered_for(
+        study.task,
+        [*study.groups, *(name for view in views for name in _names_in(view))],
         "pooled.html",
         pooled=pooled,
         study=study,
@@ -81,6 +83,10 @@ def render_pooled(
         ranking=shared.ranking_table(ranked, "sites", study.regions),
     )
     return {REPORT_FILE: page, **files, **_for_a_paper(views, federation.by_site, pooled)}
+
+
+def _names_in(view: PooledView) -> list[str]:
+    return [view.name, *view.cohorts, *view.absent_from]
 
 
 def _for_a_paper(
@@ -109,7 +115,9 @@ def _drawn(
     job: tuple[PooledView, str, str, dict[str, Any]],
 ) -> tuple[dict[str, bytes], dict[str, dict[str, Any]]]:
     view, number, name, about = job
-    return figure_files(draw_figure(view, number, name), about | {"model": view.name})
+    return figure_files(
+        draw_figure(view, number, name), about | {"model": view.name}, view.task, _names_in(view)
+    )
 
 
 def accuracy(view: PooledView, subject: str = "it") -> Finding:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from segrely.report.common.drawing import (
     lighten,
 )
 from segrely.report.common.guarantees import BOUND_HEADER, BOUND_NAMES, NO_BOUND, Widths
-from segrely.report.common.rendering import REPORT_FILE, Cell, Table, rendered
+from segrely.report.common.rendering import REPORT_FILE, Cell, Table, rendered_for
 from segrely.report.common.view import Row
 from segrely.report.common.wording import UNDEFINED, condition_in_words, number, places_apart
 from segrely.schemas.conditions import CLEAN, parse_condition
@@ -33,6 +34,7 @@ from segrely.schemas.results.calibration import (
     BOUNDS,
     DICE,
     INNER,
+    LOG_ODDS,
     OUTER,
     VOLUME,
     WIDEST_USEFUL,
@@ -61,17 +63,19 @@ def render_calibration(
     calibration: Calibration, widths: Widths, trials: pd.DataFrame
 ) -> dict[str, bytes]:
     """The page and its figure's files, by path. `trials` is the table of the stress test."""
-    document = calibration.as_document()
+    document, task = calibration.as_document(), calibration.fitted_task
     fitted = "about", "regions", "signals", "stability"
     about = {key: document[key] for key in document if key not in fitted}
-    files, shown = figure_files([stress_plot(trials, calibration.alpha)], about)
+    files, shown = figure_files([stress_plot(trials, calibration.alpha)], about, task)
     tables = [
         table(rows, condition_in_words(condition))
         for condition, rows in trials.groupby("condition", sort=False)
         if condition in calibration.conditions
-        for table in (_coverage_table, _probability_table)
+        for table in (partial(_coverage_table, unit=calibration.unit), _probability_table)
     ]
-    page = rendered(
+    page = rendered_for(
+        task,
+        (),
         "calibration.html",
         calibration=calibration,
         guarantees=guarantees,
@@ -194,14 +198,12 @@ def lowest_coverage(stress: pd.DataFrame, alpha: float) -> str:
     )
 
 
-def _coverage_table(stress: pd.DataFrame, scans: str) -> Table:
-    has_maps = stress["ece_before"].notna().any()
-
+def _coverage_table(stress: pd.DataFrame, scans: str, unit: str) -> Table:
     def cell(row: Row, name: str) -> Cell:
         if not row[f"{name}_patients"]:
             return [UNDEFINED]
         width, unbounded = row[f"{name}_width"], row[f"{name}_unbounded"]
-        small_print = [] if unbounded > 0.5 else [_width(name, width, has_maps)]
+        small_print = [] if unbounded > 0.5 else [_width(name, width, unit)]
         if row[f"{name}_useless"]:
             return [NO_BOUND, *small_print]
         small_print += [f"{NO_BOUND} for {_percent(unbounded)}"] if unbounded else []
@@ -214,12 +216,14 @@ def _coverage_table(stress: pd.DataFrame, scans: str) -> Table:
     return Table(f"Coverage and median width: {scans}", ["", *BOUND_HEADER], rows)
 
 
-def _width(name: str, width: float, has_maps: bool) -> str:
+def _width(name: str, width: float, unit: str) -> str:
     if name == VOLUME:
         return f"×/÷ {width:.3g}"
     if name == DICE:
         return f"floor {number(width, 2)}"
-    return f"{number(width, 2)} × the prediction" if has_maps else f"margin {width:g} mm"
+    return (
+        f"{number(width, 2)} × the prediction" if unit == LOG_ODDS else f"margin {width:g} {unit}"
+    )
 
 
 def _probability_table(stress: pd.DataFrame, scans: str) -> Table:

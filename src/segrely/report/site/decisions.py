@@ -232,7 +232,9 @@ def tail_table(view: SiteView, predictor: str) -> Table:
     ]
     if not view.has(predictor, "tp"):
         return Table(title, ["", *view.regions], rows[:2])
-    for size, span in (("small", "under 0.1"), ("medium", "of 0.1 to 1"), ("large", "from 1")):
+    low, high = (f"{view.task.units.sized(ml):,g}" for ml in (0.1, 1))
+    spans = {"small": f"under {low}", "medium": f"of {low} to {high}", "large": f"from {high}"}
+    for size, span in spans.items():
         pairs = zip(totals(f"tp_{size}"), totals(f"fn_{size}"), strict=True)
         cells = [[f"{tp} of {tp + fn}"] for tp, fn in pairs]
         rows.append([[f"Lesions {span} mL that were found"], *cells])

@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from segrely.report.common.rendering import Table, rendered
+from segrely.core.task.task import Task
+from segrely.report.common.rendering import Table, rendered_for
 from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
 from segrely.report.common.view import Row, SiteView, rows_where
 from segrely.schemas.results.sections import COMPARISON_FILE, COMPARISON_SECTIONS
@@ -53,6 +54,7 @@ _HEAD = {
     "study.task.regions": "The name of each scored region, and the labels that make it up.",
     "study.task.foreground": "Whether corruptions alter all voxels, or those that are not zero.",
     "study.task.penalty_mm": "The distance that counts where only one of two masks is empty.",
+    "study.task.pixel_mm": "The side of a pixel, in millimetres.",
     "study.task.lesions": "How separate lesions are told apart.",
     "study.task.lesions.dilation": "By how many voxels lesions are grown, so that near ones join.",
     "study.task.lesions.ignored_up_to_mm3": "The volume up to which a lesion is ignored.",
@@ -242,10 +244,12 @@ class DisclosedFile:
 def privacy_page(view: SiteView, submission: str) -> bytes:
     """The page for the privacy officer. `submission` is the very text that is sent."""
     study, cohort = view.study, view.tables
-    return rendered(
+    return rendered_for(
+        study.task,
+        study.groups,
         PRIVACY_FILE,
         study=study,
-        file=_disclosed_submission(submission),
+        file=_disclosed_submission(submission, study.task),
         is_all_withheld=cohort.patient_count < study.min_cases,
         lacks_masks=cohort.missing_predictions > 0,
         usual_min_cases=MIN_CASES,
@@ -270,7 +274,9 @@ def render_comparison(
         title = f"{first} minus {second}: {condition}"
         table = metric_table(title, study.regions, found, paired_cell)
         tables[condition].append(with_regions_down(table))
-    return rendered(
+    return rendered_for(
+        study.task,
+        {*tests["first"], *tests["second"]},
         "comparison.html",
         ranking=ranking_table(ranking, "patients", study.regions),
         tables=tables,
@@ -281,7 +287,12 @@ def render_comparison(
     )
 
 
-def _disclosed_submission(text: str) -> DisclosedFile:
+def _table_keys(task: Task) -> dict[str, str]:
+    unit = TABLE_KEYS["unit"].replace("millimetres", "pixels")
+    return TABLE_KEYS | {"unit": unit} if task.is_of_photos else TABLE_KEYS
+
+
+def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
     document = yaml.load(text, _Loader) or {}
     paths = set(_paths(document))
     tables = [document[name] for name in SUBMISSION_TABLES if name in document]
@@ -290,7 +301,7 @@ def _disclosed_submission(text: str) -> DisclosedFile:
         "Hashes and checks": _held(SUBMISSION_HASHES, paths),
         "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS, paths).items())),
         "Tables": _held(SUBMISSION_TABLES, paths)
-        | _held(TABLE_KEYS, {key for table in tables for key in table}),
+        | _held(_table_keys(task), {key for table in tables for key in table}),
         "What a row is of": _held(LEVELS, words),
         _SCORES_HEADING: _held(SCORES, words),
         _FIGURES_HEADING: _held(FIGURES, words),

@@ -73,22 +73,22 @@ def _dice_by_volume(view: SiteView) -> Drawn | None:
     if data.empty:
         return None
     figure, (axes,) = panels([region_title(region, view.task)], "Dice", height=3.0)
-    volume_ml = data["reference_volume_mm3"] / 1000
-    axes.scatter(volume_ml, data["dice"], 16, BLUE, alpha=0.5)
+    volumes = data["reference_volume_mm3"] / (1000 / view.task.units.size_per_ml)
+    axes.scatter(volumes, data["dice"], 16, BLUE, alpha=0.5)
     caption = (
         f"The {predictor_name(view.primary)}'s Dice for {region_name(region, view.task)} on clean "
         "scans, against the reference's volume."
     )
     if len(data) >= FEWEST_PATIENTS:
-        bins = pd.qcut(volume_ml.rank(method="first"), min(_VOLUME_BINS, len(data) // 5))
+        bins = pd.qcut(volumes.rank(method="first"), min(_VOLUME_BINS, len(data) // 5))
         medians = [
-            values.groupby(bins, observed=True).median() for values in (volume_ml, data["dice"])
+            values.groupby(bins, observed=True).median() for values in (volumes, data["dice"])
         ]
         axes.plot(*medians, "s-", color=ORANGE)
         caption += " The line joins the medians of bins with equally many cases."
     axes.set(xscale="log", xlabel="volume in the reference, mL", ylim=(-0.03, 1.03))
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.xaxis.set_minor_formatter("{x:g}" if volume_ml.max() < 10 * volume_ml.min() else "")
+    axes.xaxis.set_minor_formatter("{x:g}" if volumes.max() < 10 * volumes.min() else "")
     return caption, data, figure
 
 

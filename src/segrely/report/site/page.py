@@ -19,7 +19,7 @@ from segrely.report.common import findings, guarantees
 from segrely.report.common import tables as shared
 from segrely.report.common.drawing import data_uri, figure_files, file_names, saved
 from segrely.report.common.methods import methods_paragraphs
-from segrely.report.common.rendering import REPORT_FILE, Finding, rendered
+from segrely.report.common.rendering import REPORT_FILE, Finding, rendered_for
 from segrely.report.common.view import CHANGE, Row, SiteView, Verdicts, rows_where
 from segrely.report.common.wording import (
     UNDEFINED,
@@ -64,7 +64,9 @@ def render_report(
     view, about = SiteView(cohort, provenance), provenance.as_record().as_document()
     verdicts = Verdicts(judgement, THIS_SITE, view.study.min_cases, view)
     stressed = [] if trials is None or trials.empty else [stress_plot(trials, ALPHA)]
-    files, shown = figure_files(chain(draw_figures(view), stressed), {**about, "choices": CHOICES})
+    files, shown = figure_files(
+        chain(draw_figures(view), stressed), {**about, "choices": CHOICES}, view.task
+    )
 
     def gallery(chosen: list[CaseSnapshot]) -> list[tuple[CaseSnapshot, str]]:
         drawn = ((each, draw_slice(each.picture, view.task)) for each in chosen)
@@ -76,7 +78,9 @@ def render_report(
     }
     files[VIEWER_FILE] = viewer_page(lists, view.task, synthetic=provenance.synthetic)
     files |= paper_files([view], _methods(view, about["inference"]))
-    page = rendered(
+    page = rendered_for(
+        view.task,
+        {str(name) for key in ("case", "group") for name in cohort.cases[key].unique()},
         REPORT_FILE,
         view=view,
         about=about,

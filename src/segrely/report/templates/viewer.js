@@ -5,7 +5,10 @@ const stage = element("stage"), controls = stage.elements, main = stage.querySel
 const ERRORS = data.hasReference
   ? { 1: ["correct", "#009E73"], 2: ["missed", "#56B4E9"], 3: ["invented", "#D55E00"], 4: ["another label", "#F0E442"] }
   : { 1: ["unchanged", "#009E73"], 2: ["lost", "#56B4E9"], 3: ["added", "#D55E00"], 4: ["another label", "#F0E442"] };
-const BOUNDS = { 1: ["outer mask", "#56B4E9"], 2: ["the model's mask", "#F0E442"], 3: ["inner mask", "#D55E00"] };
+// Orange would not show on tissue.
+if (data.isInColour) [ERRORS[3][1], ERRORS[4][1]] = ["#F0E442", "#FFFFFF"];
+const Picture = data.isOfPhotos ? Photo : Planes, IN_COLOUR = "in colour";
+const BOUNDS = { 1: ["outer mask", "#56B4E9"], 2: ["the model's mask", "#F0E442"], 3: ["inner mask", data.isInColour ? "#009E73" : "#D55E00"] };
 const MENUS = ["region", "scan", "layer", "plane"];
 // Browsers refuse an address that changes at every move of the mouse, so it is written a little later.
 const WRITTEN_AFTER_MS = 150;
@@ -13,6 +16,9 @@ let address, unwritten, views, shown, isDrawing = false, isSliding = false;
 
 const onGrid = (film, voxel) => voxel.map((index, axis) => film.first[axis] + film.step * index);
 const sliceAxis = (plane) => (PLANES[plane] ?? PLANES.axial)[2];
+// The only plane of a case that has one slice.
+const planeOf = (film) => Object.keys(PLANES).find((plane) => sliceAxis(plane) === film.flatAxis);
+const hasScan = (film, role) => (role === IN_COLOUR && data.isInColour ? data.channels.slice(1).every(([each]) => each in film.scans) : role in film.scans);
 
 // The choices that an address makes, and the parts of it that cannot be followed.
 function read(text) {
@@ -27,18 +33,19 @@ function read(text) {
   choose("case", data.films.map((each) => each.case));
   // Another patient's place means nothing in this one.
   if (refused.length) asked.delete("at");
-  const film = data.films.find((each) => each.case === choices.case), scans = offered("scan").filter((role) => role in film.scans);
+  const film = data.films.find((each) => each.case === choices.case), scans = offered("scan").filter((role) => hasScan(film, role));
   choose("condition", film.frames.map((each) => each.condition), film.opens);
-  choose("scan", scans.length ? scans : [""], data.firstScan in film.scans ? data.firstScan : scans[0] ?? "");
+  choose("scan", scans.length ? scans : [""], hasScan(film, data.firstScan) ? data.firstScan : scans[0] ?? "");
   // As the report spells it.
   if (asked.get("region") === "all") asked.delete("region");
   for (const name of ["region", "layer", "plane"]) choose(name, offered(name));
+  const plane = planeOf(film) ?? choices.plane;
   const at = asked.get("at") ?? "", place = /^\d+,\d+,\d+$/.test(at) && at.split(",").map((index, axis) => Math.floor((index - film.first[axis]) / film.step));
   const isInside = place && place.every((index, axis) => index >= 0 && index < film.shape[axis]);
   choose("at", isInside ? [at] : [], "");
   refused.push(...[...asked.keys()].map((key) => `“${key}”`));
   return {
-    choices, refused, film,
+    choices, refused, film, plane,
     frame: film.frames.find((each) => each.condition === choices.condition),
     region: data.regions.find((each) => each.name === choices.region),
     voxel: choices.at ? place : undefined,
@@ -78,10 +85,11 @@ function tellState() {
 function setControls({ choices, refused, film, frame }) {
   for (const radio of stage.querySelectorAll("[name=case]")) radio.checked = radio.value === choices.case;
   data.channels.forEach(([role, name], at) => {
-    const disabled = !(role in film.scans), option = controls.scan.options[at], text = disabled ? `${name} (not available)` : name;
+    const disabled = !hasScan(film, role), option = controls.scan.options[at], text = disabled ? `${name} (not available)` : name;
     if (option.text !== text) Object.assign(option, { disabled, text });
   });
   for (const name of MENUS) controls[name].value = choices[name];
+  for (const each of stage.querySelectorAll(".of-slices")) each.hidden = Boolean(planeOf(film));
   Object.assign(controls.condition, { max: film.frames.length - 1, value: film.frames.indexOf(frame) });
   controls.condition.setAttribute("aria-valuetext", (element("condition-name").value = frame.condition));
   element("fallback").hidden = !refused.length;
@@ -97,9 +105,15 @@ async function volumesOf({ film, frame, choices }) {
     const file = await unpacked(film.reference);
     volumes.reference = file.subarray(HEADER_BYTES);
     volumes.nothing = new Uint8Array(volumes.reference.length);
-    volumes.blanks = await Promise.all(views.map(() => Planes.blank(file)));
+    volumes.blanks = await Promise.all(views.map(() => Picture.blank(file)));
   }
-  if (!isSameFilm || choices.scan !== shown.choices.scan) volumes.scan = (await smooth(film.scans[choices.scan], "scans")) ?? volumes.nothing;
+  if (!isSameFilm || choices.scan !== shown.choices.scan) {
+    const roles = choices.scan === data.firstScan && data.isInColour ? data.channels.slice(1).map(([role]) => role) : [choices.scan];
+    const planes = await Promise.all(roles.map(async (role) => (await smooth(film.scans[role], "scans")) ?? volumes.nothing));
+    volumes.scan = planes[1] ? new Uint8Array(await new Blob(planes).arrayBuffer()) : planes[0];
+    // The colours of uncertainty could be taken for the photograph's own.
+    volumes.grey = planes[1] ?? planes[0];
+  }
   if (frame !== shown?.frame) {
     volumes.mask = await voxelsOf(frame.volumes.mask);
     volumes.bounds = frame.volumes.bounds && (await voxelsOf(frame.volumes.bounds));
@@ -111,7 +125,7 @@ async function volumesOf({ film, frame, choices }) {
 // The values to draw over the scan, their names and colours, and what the legend adds.
 function layer({ choices, region, volumes: { reference, mask, bounds, nothing } }) {
   if (choices.layer === "errors") return [errors(reference, mask, region), ERRORS, ""];
-  if (choices.layer === "none") return [nothing, {}, "Nothing is drawn over the scan."];
+  if (choices.layer === "none") return [nothing, {}, `Nothing is drawn over the ${data.words.image}.`];
   if (choices.layer === "bounds") {
     const number = data.regions.indexOf(region);
     if (number < 0) return [nothing, {}, "Choose a region to see its inner and outer masks."];
@@ -135,9 +149,9 @@ function paintMasks(view) {
   element("legend").replaceChildren(...entries, note || (entries.length ? "" : "This mask is empty here."));
 }
 
-function paintDoubts({ volumes: { scan, uncertainty, nothing } }) {
+function paintDoubts({ volumes: { grey, uncertainty, nothing } }) {
   const { colours, steps } = data.uncertainty;
-  views[1]?.paint(scan, uncertainty ?? nothing, (value) => colours[value] && [colours[value], Math.min(value / (0.15 * steps), 1)]);
+  views[1]?.paint(grey, uncertainty ?? nothing, (value) => colours[value] && [colours[value], Math.min(value / (0.15 * steps), 1)]);
 }
 
 function describeScores({ film, frame, region }) {
@@ -153,15 +167,16 @@ function describeScores({ film, frame, region }) {
 }
 
 function describePictures({ film, frame, region, choices, volumes }) {
-  const scan = data.channels.find(([role]) => role === choices.scan)?.[1] ?? "no scan";
+  const scan = data.channels.find(([role]) => role === choices.scan)?.[1] ?? `no ${data.words.image}`;
+  const grey = data.isInColour && choices.scan === IN_COLOUR ? data.channels[2][1] : scan;
   const subjects = [
     choices.layer === "none" ? scan : `${controls.layer.querySelector(`[value=${choices.layer}]`).text}, ${region?.title ?? "all regions"}, on ${scan}`,
-    volumes.uncertainty ? `Uncertainty, all regions, on ${scan}` : "This prediction has no map of uncertainty",
+    volumes.uncertainty ? `Uncertainty, all regions, on ${grey}` : "This prediction has no map of uncertainty",
   ];
   main.querySelectorAll("figcaption").forEach((caption, at) => {
     caption.replaceChildren(Object.assign(document.createElement("b"), { textContent: film.case }), ` · ${frame.condition} · ${subjects[at]}`);
   });
-  const cut = frame.outside ? [`${frame.outside} of the mask's voxels lie outside the pictures, and count in the scores.`] : [];
+  const cut = frame.outside ? [`${frame.outside} of the mask's ${data.words.element}s lie outside the pictures, and count in the scores.`] : [];
   element("omissions").hidden = !(element("omissions").textContent = [...film.omissions, ...cut].join(" "));
   document.title = `${film.case}, ${frame.condition}: segrely viewer`;
 }
@@ -169,9 +184,10 @@ function describePictures({ film, frame, region, choices, volumes }) {
 function describeVoxel({ film, voxel, choices, volumes: { reference, mask, uncertainty } }) {
   const at = placeOf(film.shape, voxel), place = onGrid(film, voxel), axis = sliceAxis(choices.plane);
   const mm = film.affine.slice(0, 3).map((row) => (row[3] + place.reduce((sum, index, each) => sum + index * row[each], 0)).toFixed(1));
+  const where = data.isOfPhotos ? `Pixel ${place[0]}, ${place[1]}` : `Voxel ${place.join(", ")}, at ${mm.join(", ")} mm in RAS`;
   const named = (label) => `${label} (${label ? data.labels[label][0] : "background"})`;
   const [unit, stride] = film.grains.uncertainty, rough = stride > 1 ? " nearby" : unit > 1 ? ", roughly" : "";
-  element("voxel").textContent = `Voxel ${place.join(", ")}, at ${mm.join(", ")} mm in RAS. ${data.reference}: ${named(reference[at])}. Mask: ${named(mask[at])}.`
+  element("voxel").textContent = `${where}. ${data.reference}: ${named(reference[at])}. Mask: ${named(mask[at])}.`
     + (uncertainty ? ` Uncertainty${rough}: ${(uncertainty[at] / data.uncertainty.steps).toFixed(unit > 1 ? 2 : 3)}.` : "");
   Object.assign(controls.slice, { max: film.shape[axis] - 1, value: voxel[axis] });
   controls.slice.setAttribute("aria-valuetext", (element("slice-name").value = `${choices.plane === "all" ? "axial" : choices.plane} ${place[axis]}`));
@@ -179,7 +195,7 @@ function describeVoxel({ film, voxel, choices, volumes: { reference, mask, uncer
 
 // It never waits, so the pictures, their names and their scores change as one.
 function draw(view) {
-  const { film, choices, volumes } = view, differs = (...keys) => keys.some((key) => choices[key] !== shown?.choices[key]);
+  const { film, choices, plane, volumes } = view, differs = (...keys) => keys.some((key) => choices[key] !== shown?.choices[key]);
   view.voxel ??= largestError(errors(volumes.reference, volumes.mask, view.region), film.shape);
   volumes.blanks?.forEach((blank, at) => views[at].hold(blank, film.shape));
   if (differs("case", "condition", "scan")) paintDoubts(view);
@@ -189,8 +205,8 @@ function draw(view) {
     describePictures(view);
   }
   describeVoxel(view);
-  main.className = choices.plane === "all" ? "" : "one";
-  for (const each of views) each.draw(choices.plane, view.voxel);
+  main.className = plane === "all" ? "" : "one";
+  for (const each of views) each.draw(plane, view.voxel);
   shown = view;
 }
 
@@ -204,7 +220,7 @@ async function show() {
   try {
     const boxes = element("doubts").hidden ? ["masks"] : ["masks", "uncertainty"];
     const moved = (voxel) => read(address).film === shown.film && go({ at: onGrid(shown.film, voxel).join() });
-    views ??= await Promise.all(boxes.map((id) => new Planes(element(id), moved).open()));
+    views ??= await Promise.all(boxes.map((id) => new Picture(element(id), moved).open()));
     while (shown?.address !== address) {
       const view = { address, ...read(address) };
       view.volumes = await volumesOf(view);
@@ -228,8 +244,8 @@ function listen() {
   stage.addEventListener("change", ({ target: { name, value } }) => {
     isSliding = false;
     if (name === "case") {
-      const { scans, opens } = data.films.find((each) => each.case === value), { scan } = read(address).choices;
-      go({ case: value, condition: opens, scan: scan in scans ? scan : "", at: "" }, true);
+      const film = data.films.find((each) => each.case === value), { scan } = read(address).choices;
+      go({ case: value, condition: film.opens, scan: hasScan(film, scan) ? scan : "", at: "" }, true);
     } else if (MENUS.includes(name)) go({ [name]: value }, true);
   });
   // One drag over many conditions is one step.
@@ -259,7 +275,7 @@ function listen() {
   stage.addEventListener("webglcontextrestored", () => location.reload(), true);
 }
 
-if (data.films.length && document.createElement("canvas").getContext("webgl2")) {
+if (data.films.length && (data.isOfPhotos || document.createElement("canvas").getContext("webgl2"))) {
   stage.hidden = element("stills").open = false;
   element("doubts").hidden = !data.films.some((each) => each.frames.some((one) => one.volumes.uncertainty));
   element("scale").style.background = `linear-gradient(to right, ${data.uncertainty.colours.join()})`;

@@ -6,6 +6,19 @@ const PLANES = { axial: [0, 1, 2], coronal: [0, 2, 1], sagittal: [1, 2, 0] };
 // The top of the head is up, though its index is the highest.
 const onScreen = (axis, share) => (axis === 2 ? 1 - share : share);
 
+// The four bytes of each value's colour over each grey.
+function mixedColours(colourOf) {
+  const mixed = new Uint8Array(256 * 256 * 4).fill(255);
+  for (let value = 0; value < 256; value++) {
+    const [colour, opacity] = colourOf(value) || ["#000000", 0];
+    colour.match(/\w\w/g).forEach((hex, part) => {
+      const own = opacity * parseInt(hex, 16);
+      for (let grey = 0; grey < 256; grey++) mixed[4 * (256 * value + grey) + part] = own + (1 - opacity) * DIMMED * grey;
+    });
+  }
+  return mixed;
+}
+
 class Planes {
   // `moved` gets the voxel that the reader points to.
   constructor(box, moved) {
@@ -44,7 +57,7 @@ class Planes {
     tile.addEventListener("pointerdown", (event) => event.pointerType === "touch" || event.button || point(event));
     tile.addEventListener("pointerup", (event) => event.pointerType === "touch" && point(event));
     tile.addEventListener("pointermove", (event) => event.pointerType !== "touch" && event.buttons === 1 && point(event));
-    tile.addEventListener("wheel", (event) => event.ctrlKey || !event.deltaY || this.stepped(event, through, -Math.sign(event.deltaY)), { passive: false });
+    tile.addEventListener("wheel", (event) => event.ctrlKey || !event.deltaY || this.shape[through] === 1 || this.stepped(event, through, -Math.sign(event.deltaY)), { passive: false });
     return this.box.appendChild(tile);
   }
 
@@ -70,14 +83,7 @@ class Planes {
 
   // The colours are mixed here, since NiiVue's tables blend neighbouring labels.
   paint(scan, values, colourOf) {
-    const mixed = new Uint8Array(256 * 256 * 4).fill(255);
-    for (let value = 0; value < 256; value++) {
-      const [colour, opacity] = colourOf(value) || ["#000000", 0];
-      colour.match(/\w\w/g).forEach((hex, part) => {
-        const own = opacity * parseInt(hex, 16);
-        for (let grey = 0; grey < 256; grey++) mixed[4 * (256 * value + grey) + part] = own + (1 - opacity) * DIMMED * grey;
-      });
-    }
+    const mixed = mixedColours(colourOf);
     const { img } = this.view.volumes[0], table = new Uint32Array(mixed.buffer), voxels = new Uint32Array(img.buffer, img.byteOffset, scan.length);
     for (let at = 0; at < scan.length; at++) voxels[at] = table[256 * values[at] + scan[at]];
     this.view.updateGLVolume();

@@ -1,4 +1,4 @@
-"""`viewer.html`: a few cases in three planes, in one file that needs no network."""
+"""`viewer.html`: a few cases to look through, in one file that needs no network."""
 
 import base64
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,14 @@ from segrely.metrics.case.viewer_data import (
 )
 from segrely.metrics.case.worst_cases import worst_slice
 from segrely.report.common.drawing import data_uri, saved
-from segrely.report.common.rendering import rendered
+from segrely.report.common.rendering import rendered_for
 from segrely.report.common.wording import predictor_name, region_title
 from segrely.report.viewer.slices import draw_slice, label_colours
 from segrely.schemas.predictions.records import Prediction
 
 VIEWER_FILE = "viewer.html"
+# The role and name under which `viewer.js` offers the three channels together.
+_IN_COLOUR = ["in colour", "the photograph"]
 ViewerCases = Sequence[Mapping[str, Any]]
 
 
@@ -52,8 +54,11 @@ def viewer_page(
             for name, labels in task.region_labels.items()
         ],
         "boundedRegions": MOST_BOUNDED_REGIONS,
-        "channels": [[channel.role, channel.name] for channel in task.channels],
-        "firstScan": task.displayed[-1].role,
+        "channels": [_IN_COLOUR] * task.is_in_colour + [[c.role, c.name] for c in task.channels],
+        "firstScan": _IN_COLOUR[0] if task.is_in_colour else task.displayed[-1].role,
+        "isOfPhotos": task.is_of_photos,
+        "isInColour": task.is_in_colour,
+        "words": {"image": task.units.image, "element": task.units.element},
         "uncertainty": {
             "steps": UNCERTAINTY_STEPS,
             "colours": [to_hex(plasma(n)) for n in range(plasma.N)],
@@ -61,13 +66,15 @@ def viewer_page(
         "reference": reference,
         "hasReference": has_reference,
     }
-    return rendered(
+    return rendered_for(
+        task,
+        [case["case"] for case in cases],
         VIEWER_FILE,
         data=data,
         lists=lists,
         stills=[_still(case, task, reference) for case in cases],
         synthetic=synthetic,
-        library=(library / "niivue.umd.js").read_text(encoding="utf-8"),
+        library="" if task.is_of_photos else (library / "niivue.umd.js").read_text("utf-8"),
         notices=(library / "NOTICES.txt").read_text(encoding="utf-8"),
     )
 
@@ -95,7 +102,7 @@ def caveats(case: Mapping[str, Any], task: Task) -> list[str]:
         coarse.append(f"the uncertainty shows {_voxels(step * maps.stride)} in steps of {size:g}")
     if coarse:
         said.append(f"To keep this file small, {'; '.join(coarse)}. The scores use every voxel.")
-    return said
+    return list(map(task.worded, said))
 
 
 def _voxels(step: int) -> str:
