@@ -27,7 +27,8 @@ def test_dilation_equals_scipys(seed, element, passes):
         ndimage.binary_dilation(mask, structure, passes),
     )
     np.testing.assert_array_equal(
-        erode(~mask, passes=passes), ndimage.binary_erosion(~mask, iterations=passes)
+        erode(~mask, passes=passes, flat_axis=None),
+        ndimage.binary_erosion(~mask, iterations=passes),
     )
 
 

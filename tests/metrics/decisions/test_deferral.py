@@ -48,7 +48,7 @@ def tables_of(cases, folds=None, second=None):
     def evidence(case):
         relevant = relevant_of(*case)
         found = deferral_statistics_of(relevant, BUDGETS, full=True) | chow_statistics(relevant)
-        strata = Strata(Crop(case[0]), None if second is None else Crop(second))
+        strata = Strata(Crop(case[0]), None if second is None else Crop(second), None)
         return found | strata.statistics(relevant, BUDGETS)
 
     found = [(str(n), {("ensemble", "WT"): evidence(case)}) for n, case in enumerate(cases)]

@@ -59,7 +59,8 @@ class GroundTruth:
         """The foreground, grown by the margin of the relevant voxels."""
         if self.foreground is None:
             return None
-        near = grown(self.foreground, neighbours=6, passes=RELEVANT_DILATION)
+        flat_axis = self.grid.flat_axis
+        near = grown(self.foreground, neighbours=6, passes=RELEVANT_DILATION, flat_axis=flat_axis)
         return near.part(widened(near.box, 0, self.grid.shape))
 
     @cached_property
@@ -123,3 +124,5 @@ class CaseResult:
     spacing_mm: tuple[float, ...]
     reference_checksum: int
     ignored_voxels: int = 0
+    # Whether it is one slice, and so was scored in 2-D.
+    is_flat: bool = False

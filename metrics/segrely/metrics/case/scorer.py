@@ -259,6 +259,7 @@ class CaseScorer:
             self._truth.grid.spacing_mm,
             self._truth.checksum,
             self._truth.ignored_voxels,
+            self._truth.grid.flat_axis is not None,
         )
 
     @cached_property
@@ -268,6 +269,7 @@ class CaseScorer:
             region: Strata(
                 true.mask,
                 second and Crop(self._study.task.mask(second.values, region), second.origin),
+                true.flat_axis,
             )
             for region, true in self._true.items()
         }

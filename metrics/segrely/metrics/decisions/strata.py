@@ -62,20 +62,21 @@ class _VoxelReview:
         return np.asarray(above + self._shares * tied)
 
 
-def boundary(reference: Crop, width: int) -> Crop:
+def boundary(reference: Crop, width: int, flat_axis: int | None) -> Crop:
     """The voxels within `width` steps of one on the other side of the reference's surface."""
-    wide = grown(reference, neighbours=6, passes=width)
-    return Crop(wide.values > erode(reference.within(wide.box), passes=width), wide.origin)
+    wide = grown(reference, neighbours=6, passes=width, flat_axis=flat_axis)
+    core = erode(reference.within(wide.box), passes=width, flat_axis=flat_axis)
+    return Crop(wide.values > core, wide.origin)
 
 
 class Strata:
     """The strata of one region's reference. `thin`, `boundary` and `rest` divide the errors."""
 
-    def __init__(self, reference: Crop, second_rater: Crop | None) -> None:
-        edge = boundary(reference, _BOUNDARY_VOXELS)
+    def __init__(self, reference: Crop, second_rater: Crop | None, flat_axis: int | None) -> None:
+        edge = boundary(reference, _BOUNDARY_VOXELS, flat_axis)
         box = box_around([edge.box, *([second_rater.box] if second_rater else [])])
         true, self._has_raters = reference.within(box), second_rater is not None
-        thin = true > dilate(erode(true, passes=1), neighbours=6, passes=1)
+        thin = true > dilate(erode(true, passes=1, flat_axis=flat_axis), neighbours=6, passes=1)
         marks = np.maximum(thin * np.uint8(Mark.THIN), edge.within(box) * np.uint8(Mark.BOUNDARY))
         if second_rater is not None:
             marks |= (true != second_rater.within(box)) * np.uint8(Mark.RATERS_DIFFER)
@@ -142,7 +143,7 @@ def sensitivity_statistics(
     true, shape = reference.mask, reference.image_shape
     dilated = grown(true, neighbours=6, passes=1)
     redrawn = {
-        "eroded": Crop(erode(true.values, passes=1), true.origin),
+        "eroded": Crop(erode(true.values, passes=1, flat_axis=reference.flat_axis), true.origin),
         "dilated": dilated.part(widened(dilated.box, 0, shape)),
     }
     variations = {(factor, SETTINGS[factor][0]): relevant for factor in ("threshold", "reference")}
@@ -158,7 +159,8 @@ def sensitivity_statistics(
         for name in varied.signals
     }
     for name in relevant.signals:
-        values |= {(name, *key): value for key, value in _by_kind_of_error(relevant, true, name)}
+        by_kind = _by_kind_of_error(relevant, reference, name)
+        values |= {(name, *key): value for key, value in by_kind}
     return {(MEAN, SENSITIVITY, *key): np.array([[value]]) for key, value in values.items()}
 
 
@@ -169,7 +171,7 @@ def _captured(relevant: RelevantVoxels, signal: str, sought: Mask) -> float:
 
 
 def _by_kind_of_error(
-    relevant: RelevantVoxels, reference: Crop, signal: str
+    relevant: RelevantVoxels, reference: RegionMask, signal: str
 ) -> Iterator[tuple[tuple[str, str], float]]:
     if not relevant.wrong.any():
         yield from (((FIX_RATE, rate), 0.0) for rate in SETTINGS[FIX_RATE])
@@ -178,7 +180,8 @@ def _by_kind_of_error(
     kinds = {("target", "all"): missed | ~missed, ("target", "missed"): missed}
     kinds["target", "false"] = ~missed
     for width in SETTINGS["boundary_width"]:
-        kinds["boundary_width", width] = relevant.at_errors(boundary(reference, int(width)))
+        edge = boundary(reference.mask, int(width), reference.flat_axis)
+        kinds["boundary_width", width] = relevant.at_errors(edge)
     for key, sought in kinds.items():
         if sought.any():
             yield key, _captured(relevant, signal, sought) / sought.sum()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage, special
 
-from segrely.core.image.boxes import Crop, box_around, widened
+from segrely.core.image.boxes import Crop, box_around, widened, widened_in_plane
 from segrely.core.image.probability_codes import LOG_ODDS_STEPS, NEVER, all_codes
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import Task
@@ -72,7 +72,7 @@ def _levels_by_distance(mask: Crop, grid: Grid, reach_mm: float) -> Crop:
         return Crop(np.zeros_like(mask.values, np.int16), mask.origin)
     reach = math.ceil(reach_mm / min(grid.spacing_mm))
     # One voxel beyond the image, which is background.
-    around = mask.part(widened(widened(mask.box, reach, grid.shape), 1))
+    around = mask.part(widened_in_plane(widened(mask.box, reach, grid.shape), 1, grid.flat_axis))
     depth, distance = (
         ndimage.distance_transform_edt(side, grid.spacing_mm)
         for side in (around.values, ~around.values)

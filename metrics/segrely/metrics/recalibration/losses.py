@@ -190,7 +190,7 @@ def _steps(distance_mm: Array) -> Array:
 
 def count_by_probability(true: RegionMask, predicted: RegionMask, probability: Crop) -> Array:
     """Count voxels by zone, truth and log-odds, so that a calibration needs no image again."""
-    band = grown(predicted.mask, neighbours=6, passes=BAND_DILATION)
+    band = grown(predicted.mask, neighbours=6, passes=BAND_DILATION, flat_axis=true.flat_axis)
     boxes = [each.box for each in (true.mask, band) if each.values.any()] or [band.box]
     box = widened(box_around(boxes), 0, true.image_shape)
     is_true, is_in_band = true.mask.within(box), band.within(box)
@@ -213,7 +213,7 @@ def count_by_distance(true: RegionMask, predicted: RegionMask) -> Array:
         return completed(counts, true.image_shape)
     missed = Crop(true.mask.values & ~mask.within(true.mask.box), true.mask.origin)
     false = Crop(mask.values & ~true.mask.within(mask.box), mask.origin)
-    wide = grown(mask, neighbours=6, passes=1)
+    wide = grown(mask, neighbours=6, passes=1, flat_axis=true.flat_axis)
     shell = Crop(wide.values & ~mask.within(wide.box), wide.origin)
     outside = levels_outside(_distances_mm(missed, mask, true.spacing_mm))
     inside = levels_inside(_distances_mm(false, shell, true.spacing_mm))

@@ -17,8 +17,11 @@ class FarField:
     """Distances to a set of points, in (k, j, i). No coordinate of a query may pass `extent`."""
 
     def __init__(self, target: Array, spacing_mm: Spacing, extent: int) -> None:
-        self._spacing = spacing_mm
-        k, j, i = target
+        # Steps along k are swept and the others searched. So one plane of k would be the slowest
+        # of targets, and is stood on its edge, which changes no sum.
+        self._axes = [1, 0, 2] if target[0].min() == target[0].max() else [0, 1, 2]
+        self._spacing = [spacing_mm[axis] for axis in self._axes]
+        k, j, i = (target[axis] for axis in self._axes)
         is_occupied = [np.bincount(axis) > 0 for axis in (j, i)]
         self._rows, self._columns = map(np.flatnonzero, is_occupied)
         self._first, self._last = int(k.min()), int(k.max())
@@ -50,6 +53,7 @@ class FarField:
 
     def field(self, area: Crop) -> Crop:
         """The squared steps from at least the points of a mask, or else `LARGEST_SHORT` or more."""
+        assert self._axes[0] == 0, "The elements of a surface lie in two planes at least."
         i, j, k = area.box
         along_j = _along(self._short, j.stop, self._rows)[j].T[:, None].copy()
         along_i = _along(self._short, i.stop, self._columns)[i].T[:, None].copy()
@@ -69,7 +73,7 @@ class FarField:
 
     def _search(self, points: Array, square_of: list[Array]) -> Array:
         """Find squared distances. `square_of` has each axis's square of each number of steps."""
-        k, j, i = points
+        k, j, i = (points[axis] for axis in self._axes)
         width, kind = int(j.max()) + 1, square_of[0].dtype
         # Points in one row share the search along k and j.
         keys, row_of = np.unique(k.astype(np.intp) * width + j, return_inverse=True)

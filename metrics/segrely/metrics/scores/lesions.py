@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from segrely.core.image.volume import Array
+from segrely.core.image.volume import Array, spanned_axes
 from segrely.core.task.task import LesionRule
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.masks import MaskPair
@@ -77,7 +77,7 @@ def _lesion_counts(found: Array, missed: Array, false: Array, voxel_mm3: float) 
 
 def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dict[str, float]:
     """Score the matched components. `in_mm` are the whole masks' distances, if at hand."""
-    lesions, parts = pair.reference.components, pair.prediction.components
+    lesions, parts = pair.reference.instances, pair.prediction.instances
     lesion_sizes, part_sizes = lesions.sizes, parts.sizes
     lesion, part, overlap = meeting_pairs(lesions, parts, pair.both)
     dice = 2 * overlap / (lesion_sizes[lesion] + part_sizes[part])
@@ -85,7 +85,9 @@ def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dic
     chosen = best_matching(lesion, part, dice)
     lesion, part, dice = lesion[chosen], part[chosen], dice[chosen]
     # The official package applies the spacing in reverse order, and so we do.
-    spacing = pair.spacing_mm[::-1]
+    axes = spanned_axes(pair.reference.flat_axis)
+    turned = {a: pair.spacing_mm[b] for a, b in zip(axes, axes[::-1], strict=True)}
+    spacing = tuple(turned.get(axis, pair.spacing_mm[axis]) for axis in range(3))
 
     def distances() -> Iterator[SurfaceDistances | None]:
         if in_mm and lesions.count == parts.count == 1 and spacing == pair.spacing_mm:
@@ -97,7 +99,7 @@ def matched_lesion_scores(pair: MaskPair, in_mm: SurfaceDistances | None) -> dic
 
     if chosen.size:
         measured = [
-            (each.balanced_nsd(min(spacing)), each.pooled_hd95()) if each else (1.0, 0.0)
+            (each.balanced_nsd(min(turned.values())), each.pooled_hd95()) if each else (1.0, 0.0)
             for each in distances()
         ]
         means = [math.fsum(values) / chosen.size for values in (dice, *zip(*measured, strict=True))]

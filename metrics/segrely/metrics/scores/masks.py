@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from segrely.core.image.boxes import Crop, grown, overlap
-from segrely.core.image.volume import Spacing
+from segrely.core.image.volume import Spacing, flat_axis_of
 from segrely.core.task.task import Task, annotated
 from segrely.metrics.scores import surfaces
 from segrely.metrics.scores.distances import SurfaceDistances
@@ -28,6 +28,7 @@ class RegionMask:
         """`ignored` are the voxels of a reference that nobody annotated."""
         self.ignored = ignored
         self.mask, self.image_shape, self.spacing_mm = mask.trimmed(), image_shape, spacing_mm
+        self.flat_axis = flat_axis_of(image_shape)
         self.size = int(np.count_nonzero(self.mask.values))
         self._grown: dict[tuple[int, int], RegionMask] = {}
         self._lesions: dict[int, Lesions] = {}
@@ -35,29 +36,36 @@ class RegionMask:
 
     def expect_many_within(self, area: Crop) -> None:
         """Prepare for many predictions in an area. It changes only how distances are found."""
-        if len(set(self.spacing_mm)) == 1:
+        if len(set(self.spacing_mm)) == 1 and self.flat_axis is None:
             self._asked_within = area
 
     @cached_property
     def elements(self) -> Surface:
-        """Its surface elements, weighted by area."""
+        """Its surface elements, weighted by area, or in a 2-D image by length."""
+        if self.flat_axis is not None:
+            return surfaces.element_contour(self.mask, self.spacing_mm, self.flat_axis)
         surface = surfaces.element_surface(self.mask, self.spacing_mm)
         return replace(surface, asked_within=self._asked_within)
 
     @cached_property
     def border(self) -> Surface:
         """Its surface as voxels."""
-        return surfaces.voxel_surface(self.mask)
+        return surfaces.voxel_surface(self.mask, self.flat_axis)
 
     @cached_property
     def components(self) -> Components:
         """Its connected components."""
         return Components(self.mask)
 
+    @cached_property
+    def instances(self) -> Components:
+        """Its components as brats-evaluation has them, where pixels join only along a side."""
+        return self.components if self.flat_axis is None else Components(self.mask, neighbours=6)
+
     def grown(self, *, neighbours: int, passes: int) -> "RegionMask":
         """Its dilation, which may reach beyond the image."""
         if (neighbours, passes) not in self._grown:
-            wide = grown(self.mask, neighbours=neighbours, passes=passes)
+            wide = grown(self.mask, neighbours=neighbours, passes=passes, flat_axis=self.flat_axis)
             self._grown[neighbours, passes] = RegionMask(wide, self.image_shape, self.spacing_mm)
         return self._grown[neighbours, passes]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from segrely.core.image.boxes import Crop, box_around, voxels_in
 from segrely.core.image.probability_codes import all_codes, as_fractions, is_coded, stored_threshold
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Array, Mask, as_one_slice
 
 THRESHOLDS = np.linspace(0, 100, 41)
 WORST_SCORES = {"qu_score": 0.0, "qu_dice": 0.0, "qu_ftp": 1.0, "qu_ftn": 1.0, "qu_baseline": 0.0}
@@ -26,7 +26,7 @@ def qu_brats(
     Parameters
     ----------
     reference, prediction : ndarray of bool
-        The region's true and predicted masks, in 3-D.
+        The region's true and predicted masks, in 2-D or 3-D.
     uncertainty : ndarray
         From 0 (sure) to 100.
     brain : ndarray of bool
@@ -42,7 +42,7 @@ def qu_brats(
     Raises
     ------
     ValueError
-        If the arrays are not of one 3-D shape, or the uncertainty is NaN or outside 0 to 100.
+        If the arrays are not of one shape, or the uncertainty is NaN or outside 0 to 100.
 
     Examples
     --------
@@ -58,8 +58,8 @@ def qu_brats(
     """
     if not reference.shape == prediction.shape == uncertainty.shape == brain.shape:
         raise ValueError("the masks and the map differ in shape")
-    if reference.ndim != 3:
-        raise ValueError("the masks and the map are not 3-D")
+    if reference.ndim not in (2, 3):
+        raise ValueError("the masks and the map are neither 2-D nor 3-D")
     if not 0 <= uncertainty.min() <= uncertainty.max() <= 100:
         raise ValueError("the uncertainty holds NaN or values outside 0 to 100")
     true, predicted, inside = (_as_crop(mask != 0) for mask in (reference, prediction, brain))
@@ -76,7 +76,7 @@ def qu_brats_of_probability(
 
 
 def _as_crop(given: Array | Crop) -> Crop:
-    return given if isinstance(given, Crop) else Crop(given)
+    return given if isinstance(given, Crop) else Crop(as_one_slice(given))
 
 
 def _steps_of_uncertainty(uncertainty: Array) -> Array:

@@ -16,7 +16,7 @@ from segrely.core.image.probability_codes import (
     is_coded,
     stored_threshold,
 )
-from segrely.core.image.volume import Array, Mask
+from segrely.core.image.volume import Array, Mask, as_one_slice
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import annotated
 from segrely.metrics.scores.masks import RegionMask
@@ -91,7 +91,9 @@ class RelevantVoxels:
         ignored = reference.ignored
         predicted = Crop(probability.values >= least, probability.origin)
         predicted = annotated(predicted, ignored).trimmed()
-        near = annotated(grown(predicted, neighbours=6, passes=RELEVANT_DILATION), ignored)
+        flat_axis = reference.flat_axis
+        wide = grown(predicted, neighbours=6, passes=RELEVANT_DILATION, flat_axis=flat_axis)
+        near = annotated(wide, ignored)
         around = annotated(reference.grown(neighbours=6, passes=RELEVANT_DILATION).mask, ignored)
         boxes = [each.box for each in (near, around) if each.values.any()]
         self.box = box = widened(box_around(boxes or [predicted.box]), 0, reference.image_shape)
@@ -207,7 +209,7 @@ def reliability(
     Parameters
     ----------
     reference : ndarray of bool
-        The region's true mask, in 3-D.
+        The region's true mask, in 2-D or 3-D.
     probability : ndarray
         The region's probability P. All maps hold floats from 0 to 1, or uint16 counts of 1/65535.
     deviation : ndarray, optional
@@ -246,17 +248,19 @@ def reliability(
     roots = {DISAGREEMENT: deviation, INFORMATION: information_root}
     given = {name: root for name, root in roots.items() if root is not None}
     for values in (probability, *given.values()):
-        if reference.ndim != 3 or values.shape != reference.shape:
-            raise ValueError(f"{reference.shape} and {values.shape} are not one 3-D shape")
+        if reference.ndim not in (2, 3) or values.shape != reference.shape:
+            raise ValueError(f"{reference.shape} and {values.shape} are not one 2-D or 3-D shape")
         if values.dtype != np.uint16 and not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("a map holds NaN or values outside 0 to 1")
     if reference.dtype != bool:
         raise ValueError("the reference must be one region's boolean mask")
     # Here, an int16 is no log-odds.
     probability, *floats = (
-        m.astype(float) if m.dtype == np.int16 else m for m in (probability, *given.values())
+        as_one_slice(m.astype(float) if m.dtype == np.int16 else m)
+        for m in (probability, *given.values())
     )
     crops = dict(zip(given, map(Crop, floats), strict=True))
+    reference = as_one_slice(reference)
     true = RegionMask(Crop(reference), reference.shape)
     return reliability_of(RelevantVoxels(true, Crop(probability), crops), voxels=voxels, seed=seed)
 

@@ -10,7 +10,14 @@ import numpy as np
 
 from segrely.core.errors import listed
 from segrely.core.image.boxes import Crop, bounding_box, box_around
-from segrely.core.image.volume import Array, Spacing, as_spacing
+from segrely.core.image.volume import (
+    Array,
+    Spacing,
+    as_one_slice,
+    as_spacing,
+    flat_axis_of,
+    spanned_axes,
+)
 from segrely.core.task.brats import BRATS, PENALTY_MM
 from segrely.core.task.task import LesionRule, Task, dice_score
 from segrely.metrics.scores.distances import SurfaceDistances
@@ -50,7 +57,7 @@ class Convention:
 
     def penalty_mm(self, shape: tuple[int, ...], spacing_mm: Spacing, task: Task) -> float:
         """The distance that stands in where a mask is empty."""
-        extents = (length * step for length, step in zip(shape, spacing_mm, strict=True))
+        extents = (shape[axis] * spacing_mm[axis] for axis in spanned_axes(flat_axis_of(shape)))
         of_task = self.is_of_task and task.penalty_mm
         return self.fixed_penalty_mm or of_task or math.hypot(*extents)
 
@@ -129,9 +136,10 @@ def segmentation_scores(
     Parameters
     ----------
     reference, prediction : ndarray
-        3-D arrays of the task's labels. For BraTS, 1 is the core, 2 oedema and 3 enhancing tumour.
+        2-D or 3-D arrays of the task's labels. For BraTS, 1 is the core, 2 oedema and 3 enhancing
+        tumour. An image of one slice is 2-D too.
     spacing_mm : tuple of float
-        The size of a voxel, in the order of the arrays' axes.
+        The size of a voxel, in the order of the arrays' axes. With two, volumes are areas in mm².
     convention : {"brats2023", "leaderboard", "paper", "plain"}
         Whose definitions of surfaces, empty masks and lesions to follow.
     population : {"gli", "ssa", "ped", "men", "met"}
@@ -168,7 +176,13 @@ def segmentation_scores(
     [(0.8, 2.0), (0.8, 2.0), (0.8, 2.0)]
     """
     _require_scorable(reference, prediction, spacing_mm, convention, population, task)
-    box, shape = bounding_box(reference, prediction), image_shape or reference.shape
+    shape = image_shape or reference.shape
+    if len(shape) != reference.ndim or np.less(shape, reference.shape).any():
+        raise ValueError(f"an image of shape {shape} has no crop of {reference.shape}")
+    if reference.ndim == 2:
+        shape, spacing_mm = (*shape, 1), (*spacing_mm, 1.0)
+    reference, prediction = as_one_slice(reference), as_one_slice(prediction)
+    box = bounding_box(reference, prediction)
     true, predicted = (
         region_masks(Crop(_as_labels(labels[box], task)), shape, as_spacing(spacing_mm), task)
         for labels in (reference, prediction)
@@ -260,10 +274,11 @@ def _require_scorable(
     population: str,
     task: Task,
 ) -> None:
-    if reference.ndim != 3 or reference.shape != prediction.shape:
-        raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape")
-    if len(spacing_mm) != 3 or not all(0 < step < math.inf for step in spacing_mm):
-        raise ValueError(f"spacing_mm must be three positive lengths, not {spacing_mm}")
+    if reference.ndim not in (2, 3) or reference.shape != prediction.shape:
+        raise ValueError(f"{reference.shape} and {prediction.shape} are not one 2-D or 3-D shape")
+    if len(spacing_mm) != reference.ndim or not all(0 < step < math.inf for step in spacing_mm):
+        count = "two" if reference.ndim == 2 else "three"
+        raise ValueError(f"spacing_mm must be {count} positive lengths, not {spacing_mm}")
     if convention not in CONVENTIONS:
         raise ValueError(f"{convention!r} is not one of {', '.join(CONVENTIONS)}")
     if task.has_populations and population not in task.lesion_rules:

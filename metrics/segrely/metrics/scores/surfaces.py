@@ -1,6 +1,7 @@
 """A mask's connected components, and its two kinds of surface as points with weights.
 
 The areas of surface elements are those of marching cubes, derived here from the cube's geometry.
+In a 2-D image a surface is a contour, whose elements have the lengths of marching squares.
 """
 
 import itertools
@@ -12,8 +13,8 @@ from functools import cache, cached_property, lru_cache
 import cc3d
 import numpy as np
 
-from segrely.core.image.boxes import Crop, unravelled
-from segrely.core.image.volume import Array, Mask, ShearedSpacing, Spacing
+from segrely.core.image.boxes import Crop, erode, unravelled
+from segrely.core.image.volume import Array, Mask, ShearedSpacing, Spacing, spanned_axes
 from segrely.metrics.scores.distance_transform import FarField
 
 _Vertex = tuple[int, ...]
@@ -23,6 +24,8 @@ _Cut = tuple[_Vertex, _Vertex]
 
 # A corner's code has a bit for each voxel that meets there: bit 7 for the first of these (i, j, k).
 _VERTICES: list[_Vertex] = list(itertools.product((0, 1), repeat=3))
+# What a step back along i, j or k multiplies a voxel's bit by.
+_SHIFTS = (16, 4, 2)
 # For each corner code, the step from the corner to one of the mask's voxels there, as (k, j, i).
 _TO_A_VOXEL = np.array(
     [[-(max(code.bit_length() - 1, 0) >> axis & 1) for code in range(256)] for axis in range(3)],
@@ -33,9 +36,9 @@ _TO_A_VOXEL = np.array(
 class Components:
     """A mask's numbered components. Voxels are given as (3, n) arrays of (k, j, i) on the grid."""
 
-    def __init__(self, mask: Crop) -> None:
+    def __init__(self, mask: Crop, neighbours: int = 26) -> None:
         self._mask = mask
-        self._numbers, self.count = components(mask.values)
+        self._numbers, self.count = components(mask.values, neighbours)
 
     @cached_property
     def sizes(self) -> Array:
@@ -56,14 +59,14 @@ class Components:
         return np.asarray(self._numbers.ravel(order="F").take((k * rows + j) * row + i))
 
 
-def components(mask: Mask) -> tuple[Array, int]:
-    """The 26-connected components, numbered from 1, and their count."""
+def components(mask: Mask, neighbours: int = 26) -> tuple[Array, int]:
+    """The 26- or 6-connected components, which is 8 or 4 in a plane, from 1, and their count."""
     mask = np.asfortranarray(mask)
     flat = mask.ravel(order="F")
     most_runs = np.count_nonzero(flat[1:] > flat[:-1]) + mask[0].size
     # cc3d's faster way for booleans has room for one label in eight voxels, and fails beyond it.
-    values = mask if 8 * (most_runs + 1) < mask.size else mask.view(np.uint8)
-    numbers, count = cc3d.connected_components(values, connectivity=26, return_N=True)
+    values = mask if 8 * (most_runs + 1) < mask.size and neighbours == 26 else mask.view(np.uint8)
+    numbers, count = cc3d.connected_components(values, connectivity=neighbours, return_N=True)
     return numbers, int(count)
 
 
@@ -141,8 +144,12 @@ class SurfaceParts:
         return self._made[key]
 
 
-def voxel_surface(mask: Crop) -> Surface:
-    """The voxels with a face neighbour outside the mask or the image."""
+def voxel_surface(mask: Crop, flat_axis: int | None = None) -> Surface:
+    """The voxels with a face neighbour outside the mask or the image, or within its plane."""
+    if flat_axis is not None:
+        border = mask.values > erode(mask.values, passes=1, flat_axis=flat_axis)
+        points = unravelled(np.flatnonzero(border.T), border.T.shape, mask.origin[::-1])
+        return Surface(points, np.ones(points.shape[1]))
     flat, shape = _padded(mask.values)
     # Eight voxels to a byte, so that all the work stays in the CPU's cache.
     packed = np.packbits(flat, bitorder="little")
@@ -167,7 +174,7 @@ def element_surface(mask: Crop, spacing_mm: Spacing) -> Surface:
     """The voxel corners where inside and outside meet, weighted by their area in mm²."""
     flat, shape = _padded(mask.values)
     codes = flat.view(np.uint8)
-    for step, weight in ((1, 16), (shape[2], 4), (shape[1] * shape[2], 2)):
+    for step, weight in zip((1, shape[2], shape[1] * shape[2]), _SHIFTS, strict=True):
         shifted = codes[:-step] * np.uint8(weight)
         codes = np.add(shifted, codes[step:], out=shifted)
     # Adding one turns the codes of no voxel and of all eight into 1 and 0.
@@ -175,6 +182,38 @@ def element_surface(mask: Crop, spacing_mm: Spacing) -> Surface:
     codes = codes[places]
     points = unravelled(places, shape, mask.origin[::-1])
     return Surface(points, element_areas(spacing_mm).take(codes), codes)
+
+
+def element_contour(mask: Crop, spacing_mm: Spacing, flat_axis: int) -> Surface:
+    """The pixel corners of a 2-D image where inside and outside meet, weighted by length in mm."""
+    codes = np.pad(mask.values.T, [(int(axis != flat_axis),) * 2 for axis in (2, 1, 0)])
+    codes = codes.view(np.uint8)
+    for axis in spanned_axes(flat_axis):
+        along = codes.swapaxes(0, 2 - axis)
+        codes = (along[:-1] * np.uint8(_SHIFTS[axis]) + along[1:]).swapaxes(0, 2 - axis)
+    lengths = _element_lengths(spacing_mm, flat_axis)
+    places = np.flatnonzero((codes != 0) & (codes != len(lengths) - 1))
+    points = unravelled(places, codes.shape, mask.origin[::-1])
+    return Surface(points, lengths.take(codes := codes.take(places)), codes)
+
+
+def _element_lengths(spacing_mm: Spacing, flat_axis: int) -> Array:
+    """The length in mm of each code, up to that of all four pixels."""
+    steps = spacing_mm.steps if isinstance(spacing_mm, ShearedSpacing) else np.diag(spacing_mm)
+    u, v = steps.T[spanned_axes(flat_axis)]
+    along_u, along_v, rising, falling = np.linalg.norm([u, v, (u + v) / 2, (u - v) / 2], axis=1)
+    # The bits of a corner's pixels: the one after it along both axes, and those a step back.
+    back_u, back_v = (_SHIFTS[axis] for axis in spanned_axes(flat_axis))
+    last, first = 1, back_u * back_v
+    lengths = np.zeros(last + back_u + back_v + first + 1)
+    for code, length in (
+        *((last, falling), (first, falling), (back_u, rising), (back_v, rising)),
+        *((last + back_u, along_u), (last + back_v, along_v), (last + first, 2 * falling)),
+    ):
+        lengths[code] = lengths[-1 - code] = length
+    # Two pixels that meet at a corner are cut off separately, whichever two they are.
+    lengths[back_u + back_v] = 2 * rising
+    return lengths
 
 
 def _padded(mask: Mask) -> tuple[Mask, tuple[int, ...]]:

@@ -222,6 +222,9 @@ class Preprocessing:
             if scale:
                 channels.append(scale.apply(scans.in_box(values)))
                 continue
+            if in_mask and scans.crop.grid.flat_axis is not None:
+                channels.append(scans.in_box(_standardised(values, scans.values.ne(0).any(0))))
+                continue
             # Without a mask, the zeros of the box count too.
             zeros = 0 if in_mask else scans.foreground.numel() - len(values)
             centred = values - (mean := values.sum() / (len(values) + zeros))
@@ -307,6 +310,13 @@ class Preprocessing:
 
     def _in_network_order(self, spacing_mm: Spacing) -> Spacing:
         return tuple(spacing_mm[axis] for axis in self.axis_order)
+
+
+def _standardised(values: torch.Tensor, has_signal: torch.Tensor) -> torch.Tensor:
+    """Z-score one slice as nnU-Net does, whose mask has no holes filled there."""
+    count = has_signal.sum().clamp(min=1)
+    centred = (values - values.sum() / count) * has_signal
+    return centred / (centred.square().sum() / count).sqrt().clamp(min=1e-8)
 
 
 def turn_to(axis_codes: str) -> tuple[list[int], tuple[int, ...]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from nibabel.orientations import apply_orientation
 
-from segrely.core.image.volume import Array, Grid, Mask, axis_change
+from segrely.core.image.volume import Array, Grid, Mask, axis_change, flat_axis_of
 
 Box = tuple[slice, ...]
 
@@ -106,6 +106,12 @@ def widened(box: Box, margin: int, shape: tuple[int, ...] | None = None) -> Box:
     return wide if shape is None else overlap(wide, tuple(slice(0, length) for length in shape))
 
 
+def widened_in_plane(box: Box, margin: int, flat_axis: int | None) -> Box:
+    """The box with a margin, which in a 2-D image stays in its plane."""
+    wide = widened(box, margin)
+    return tuple(box[axis] if axis == flat_axis else wide[axis] for axis in range(3))
+
+
 def joined(crops: Sequence[Crop]) -> Crop:
     """One crop that holds all, with zeros between them. One voxel without any."""
     if not crops:
@@ -117,12 +123,16 @@ def joined(crops: Sequence[Crop]) -> Crop:
     return whole
 
 
-def grown(mask: Crop, *, neighbours: int, passes: int) -> Crop:
-    """Dilate by the 6-, 18- or 26-neighbour element. The result may reach beyond the grid."""
+def grown(mask: Crop, *, neighbours: int, passes: int, flat_axis: int | None = None) -> Crop:
+    """Dilate by the 6-, 18- or 26-neighbour element. The result may reach beyond the grid.
+
+    With a 2-D image's `flat_axis`, the element is its 4, 8 or 8 neighbours in the plane.
+    """
     # Shifts of a flat array are many times faster than scipy's general routine.
     # The margin takes what would otherwise wrap into the next row or plane.
-    padded = mask.part(widened(mask.box, passes))
-    flat, (i, j, k) = padded.values.ravel(order="F"), padded.values.strides
+    padded = mask.part(widened_in_plane(mask.box, passes, flat_axis))
+    flat, (row, rows, _) = padded.values.ravel(order="F"), padded.values.shape
+    i, j, k = (step * (axis != flat_axis) for axis, step in enumerate((1, row, row * rows)))
     for _ in range(passes):
         if neighbours == 6:
             flat = _along(flat, i, j, k)
@@ -136,18 +146,28 @@ def grown(mask: Crop, *, neighbours: int, passes: int) -> Crop:
 
 def dilate(mask: Mask, *, neighbours: int, passes: int) -> Mask:
     """`grown`, clipped to the array."""
-    return grown(Crop(mask), neighbours=neighbours, passes=passes).part(Crop(mask).box).values
+    # Where the array is one voxel thick, all that leaves its plane would be clipped anyway.
+    wide = grown(
+        Crop(mask), neighbours=neighbours, passes=passes, flat_axis=flat_axis_of(mask.shape)
+    )
+    return wide.part(Crop(mask).box).values
 
 
-def erode(mask: Mask, *, passes: int) -> Mask:
-    """Shrink by the 6-neighbour element. Beyond the array is background."""
-    outside = dilate(np.pad(~mask, 1, constant_values=True), neighbours=6, passes=passes)
-    return ~outside[1:-1, 1:-1, 1:-1]
+def erode(mask: Mask, *, passes: int, flat_axis: int | None) -> Mask:
+    """Shrink by the 6-neighbour element, or by 4 in a plane. Beyond the array is background."""
+    outside = outside_of(mask, flat_axis)
+    wide = Crop(dilate(outside.values, neighbours=6, passes=passes), outside.origin)
+    return ~wide.within(Crop(mask).box)
+
+
+def outside_of(mask: Mask, flat_axis: int | None) -> Crop:
+    """The voxels that a mask lacks, with a frame of one more around its array."""
+    return Crop(~mask, fill=True).part(widened_in_plane(Crop(mask).box, 1, flat_axis))
 
 
 def _along(flat: Mask, *steps: int) -> Mask:
     grown = flat.copy()
-    for step in steps:
+    for step in filter(None, steps):
         grown[step:] |= flat[:-step]
         grown[:-step] |= flat[step:]
     return grown

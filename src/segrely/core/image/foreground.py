@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import cc3d
 import numpy as np
 
-from segrely.core.image.boxes import Crop, voxels_in
+from segrely.core.image.boxes import Crop, outside_of, voxels_in
 from segrely.core.image.volume import Array, Grid, Mask, Volume
 
 AIR_HU = -1000.0
@@ -25,11 +25,13 @@ def signal_of(scans: Sequence[Volume]) -> Mask:
 
 
 def foreground_mask(scans: Sequence[Volume]) -> Crop:
-    """The signal with its holes filled: nnU-Net's mask."""
+    """The signal with its holes filled. That is nnU-Net's mask, which in one slice fills none."""
     crop = Crop(signal_of(scans)).trimmed()
     # Equal to scipy's binary_fill_holes, which is ten times slower.
-    gaps = cc3d.connected_components(np.pad(~crop.values, 1, constant_values=True), connectivity=6)
-    return Crop(np.asfortranarray(gaps[1:-1, 1:-1, 1:-1] != gaps[0, 0, 0]), crop.origin)
+    outside = outside_of(crop.values, scans[0].grid.flat_axis)
+    gaps = cc3d.connected_components(outside.values, connectivity=6)
+    filled = Crop(gaps, outside.origin).within(Crop(crop.values).box) != gaps[0, 0, 0]
+    return Crop(np.asfortranarray(filled), crop.origin)
 
 
 def foreground_of(scans: Sequence[Volume]) -> Mask:

@@ -1,6 +1,6 @@
 """Arrays that keep their geometry. Axes are NIfTI's (i, j, k) throughout."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
@@ -51,6 +51,21 @@ def as_spacing(sizes_mm: Iterable[float]) -> tuple[float, ...]:
     return sizes_mm if isinstance(sizes_mm, ShearedSpacing) else tuple(map(float, sizes_mm))
 
 
+def flat_axis_of(shape: Sequence[int]) -> int | None:
+    """The axis across a whole image of one slice. None for a volume. A crop never tells."""
+    return next((axis for axis in (2, 1, 0) if shape[axis] == 1), None)
+
+
+def spanned_axes(flat_axis: int | None) -> list[int]:
+    """The two axes of a 2-D image, or the three of a volume."""
+    return [axis for axis in range(3) if axis != flat_axis]
+
+
+def as_one_slice(array: Array) -> Array:
+    """A 2-D array as a volume of one slice. Any other stays as it is."""
+    return array[:, :, None] if array.ndim == 2 else array
+
+
 def is_sheared(steps: Steps) -> bool:
     """Whether the axes are not at right angles."""
     axes = steps / np.linalg.norm(steps, axis=0)
@@ -87,7 +102,7 @@ class Grid:
     @property
     def flat_axis(self) -> int | None:
         """The axis across a 2-D image, which is any grid of one slice. None for a volume."""
-        return next((axis for axis in (2, 1, 0) if self.shape[axis] == 1), None)
+        return flat_axis_of(self.shape)
 
     @cached_property
     def axis_codes(self) -> str:
