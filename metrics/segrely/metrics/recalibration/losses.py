@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 from scipy import special
 
-from segrely.core.image.boxes import Box, Crop, blocks, box_around, grown, voxels_in, widened
+from segrely.core.image.boxes import Crop, blocks, box_around, grown, voxels_in, widened
 from segrely.core.image.probability_codes import FRACTION_STEPS, LOG_ODDS_STEPS, NEVER, as_fractions
 from segrely.core.image.volume import Array, Mask, Spacing
 from segrely.core.task.task import Task
@@ -192,7 +192,7 @@ def _steps(distance_mm: Array) -> Array:
 
 def count_by_probability(true: RegionMask, predicted: RegionMask, probability: Crop) -> Array:
     """Count voxels by zone, truth and log-odds, so that a calibration needs no image again."""
-    band = grown(predicted.mask, neighbours=6, passes=BAND_DILATION)
+    band = grown(predicted.mask, neighbours=6, passes=BAND_DILATION, flat_axis=true.flat_axis)
     boxes = [each.box for each in (true.mask, band) if each.values.any()] or [band.box]
     box = widened(box_around(boxes), 0, true.image_shape)
     is_true, is_in_band = true.mask.within(box), band.within(box)
@@ -215,20 +215,14 @@ def count_by_distance(true: RegionMask, predicted: RegionMask, grid_step: float 
         return completed(counts, true.image_shape)
     missed = Crop(true.mask.values & ~mask.within(true.mask.box), true.mask.origin)
     false = Crop(mask.values & ~true.mask.within(mask.box), mask.origin)
-    wide = grown(mask, neighbours=6, passes=1)
+    wide = grown(mask, neighbours=6, passes=1, flat_axis=true.flat_axis)
     shell = Crop(wide.values & ~mask.within(wide.box), wide.origin)
-    shell = shell.part(in_plane(shell.box, true.image_shape))
     outside = levels_outside(_distances_mm(missed, mask, true.spacing_mm) / grid_step)
     inside = levels_inside(_distances_mm(false, shell, true.spacing_mm) / grid_step)
     counts[FAR, 1] = np.bincount(outside, minlength=LEVELS)
     counts[PREDICTED, 0] = np.bincount(inside, minlength=LEVELS)
     counts[PREDICTED, 1, -1] = predicted.size - inside.size
     return completed(counts, true.image_shape)
-
-
-def in_plane(box: Box, image_shape: tuple[int, ...]) -> Box:
-    """A box without what lies above and below a 2-D image, where there is no background."""
-    return tuple(slice(0, 1) if n == 1 else span for span, n in zip(box, image_shape, strict=True))
 
 
 def completed(counts: Array, image_shape: tuple[int, ...]) -> Array:
