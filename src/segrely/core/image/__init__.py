@@ -1,4 +1,4 @@
-"""Arrays with their geometry, and the NIfTI files that hold them."""
+"""Arrays with their geometry, and the files that hold them."""
 
 import sys
 

@@ -23,6 +23,8 @@ _SPACING_ROUNDING = 1e-6
 # A header beyond the first pair is in other units. One beyond the second is of no clinical scan.
 _POSSIBLE_MM, _CLINICAL_MM = (0.01, 100.0), (0.15, 20.0)
 _TALLEST_PERSON_MM = 2200.0
+# From this EXIF orientation on, rows and columns change places.
+FIRST_TRANSPOSED = 5
 CORRECT_UNITS = (
     "Correct the voxel size or its unit in the header: distances and volumes rest on it."
 )
@@ -97,7 +99,8 @@ def checked_grid(
     spacing = np.where(np.abs(spacing - tidy) <= _SPACING_ROUNDING * tidy, tidy, spacing)
     sizes = tuple(map(float, spacing))
     grid = Grid(shape, affine, ShearedSpacing.of(sizes, steps) if has_shear else sizes)
-    if not _POSSIBLE_MM[0] <= spacing.min() <= spacing.max() <= _POSSIBLE_MM[1]:
+    is_possible = _POSSIBLE_MM[0] <= spacing.min() <= spacing.max() <= _POSSIBLE_MM[1]
+    if not is_possible and grid.flat_axis is None:
         raise VoxelSizeError(path, f"{_size_of(grid)} is one that no scanner gives.", CORRECT_UNITS)
     if cause := odd_voxel_size(grid):
         log.warning("%s: %s %s", path, cause, CORRECT_UNITS)
@@ -119,6 +122,8 @@ def _is_across(spacing_mm: Array, steps: Array) -> bool:
 
 def odd_voxel_size(grid: Grid) -> str:
     """Say how the voxel size is unlike a clinical scan's. Empty if it is usual."""
+    if grid.flat_axis is not None:
+        return ""  # A 2-D image may be of a cell or of a body, and its thickness means nothing.
     is_too_long = np.multiply(grid.spacing_mm, grid.shape).max() > _TALLEST_PERSON_MM
     if is_too_long or not _CLINICAL_MM[0] <= max(grid.spacing_mm) <= _CLINICAL_MM[1]:
         return f"{_size_of(grid)} is unlike any clinical scanner's."
@@ -132,6 +137,8 @@ def _size_of(grid: Grid) -> str:
 def require_same_grid(path: Path, grid: Grid, other_path: Path, other: Grid) -> None:
     """Refuse two files whose voxels do not coincide once their axes are in one order."""
     stored = [each.reoriented(each.stored_codes or each.axis_codes) for each in (grid, other)]
+    if grid.is_of_photo or other.is_of_photo:
+        _require_same_pixels(path, grid, other_path, other)
     if not grid.reoriented("LPS").matches(other.reoriented("LPS")):
         raise InputError(
             path,
@@ -145,6 +152,24 @@ def require_same_grid(path: Path, grid: Grid, other_path: Path, other: Grid) -> 
                 f"unknown how it lies against the case's files in {two.axis_codes}."
             )
             raise InputError(source, cause, ONE_FORM)
+
+
+def _require_same_pixels(path: Path, grid: Grid, other_path: Path, other: Grid) -> None:
+    """Some programs heed EXIF and some do not, so only its shape can show how a mask was drawn."""
+    turns, (columns, rows, _) = (grid.exif_orientation, other.exif_orientation), grid.shape
+    turned = f"{path.name if turns[0] > 1 else other_path.name} is turned by its EXIF orientation"
+    upright = "Save both upright, without that tag, and check that they line up."
+    if grid.shape != other.shape:
+        cause = f"its size ({grid}) differs from that of {other_path} ({other})."
+        if max(turns) > 1:
+            raise InputError(path, f"{cause} {turned}.", upright)
+        raise InputError(path, cause, "Give all files of a case one size; segrely never resamples.")
+    is_shown_by_shape = min(turns) == 1 and max(turns) >= FIRST_TRANSPOSED and columns != rows
+    if min(turns) > 0 and turns[0] != turns[1] and not is_shown_by_shape:
+        raise InputError(path, f"it may not line up with {other_path}: {turned}.", upright)
+    if not grid.reoriented("LPS").matches(other.reoriented("LPS")):
+        cause = f"it does not lie as {other_path} does, and may be mirrored against it."
+        raise InputError(path, cause, "Save masks as PNG, or with the header of a prepared sample.")
 
 
 def _difference(grid: Grid, other: Grid) -> str:

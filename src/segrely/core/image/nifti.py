@@ -25,6 +25,8 @@ from segrely.core.runtime.files import write_atomically
 
 _MM_PER_UNIT_CODE = {1: 1000.0, 3: 0.001}
 _SCANNER_CODE = 1
+# Marks a sample, mask or map of a photograph.
+_PHOTO = b"photograph"
 # Far above the rounding of a quaternion, below the least shear that counts.
 _SAME_AXIS = 3e-4
 
@@ -203,6 +205,8 @@ def _read_header(stream: _Stream, path: Path) -> Any:
 @np.errstate(all="ignore")
 def _grid_of(header: Any, path: Path, volumes: int = 1) -> Grid:
     """The grid that a header's sform, qform and pixdim declare together."""
+    if header["dim"][0] == 2:
+        _add_third_axis(header)
     shape = tuple(int(length) for length in header.get_data_shape())
     headers.require_volumes(shape, volumes, path)
     if header["pixdim"][0] not in (-1, 1):
@@ -218,9 +222,23 @@ def _grid_of(header: Any, path: Path, volumes: int = 1) -> Grid:
     unit_mm, affine = in_mm[0, 0], affine * in_mm.diagonal()[:, None]
     steps_mm = None if steps is None else steps * unit_mm
     grid = headers.checked_grid(shape[:3], affine, pixdim * unit_mm, path, steps_mm)
+    if header["intent_name"] == _PHOTO and shape[2] == 1:
+        grid = replace(grid, is_of_photo=True)
     if qform is None or not header["sform_code"]:
         return replace(grid, lacks_orientation=not (header["qform_code"] or header["sform_code"]))
     return _compared(grid, replace(grid, affine=in_mm @ qform), path)
+
+
+def _add_third_axis(header: Any) -> None:
+    """Make a header of two axes one of one slice. Programs leave its third step at will."""
+    header["dim"][[0, 3]] = 3, 1
+    sform = header.get_sform()
+    if not sform[:3, 2].any():
+        across = np.cross(sform[:3, 0], sform[:3, 1])
+        for row, step in zip("xyz", across / np.linalg.norm(across), strict=True):
+            header[f"srow_{row}"][2] = step
+    thickness = np.linalg.norm(header.get_sform()[:3, 2]) if header["sform_code"] else 0
+    header["pixdim"][3] = thickness or header["pixdim"][3] or 1
 
 
 def _set_forms(header: Any, grid: Grid) -> None:
@@ -233,6 +251,8 @@ def _set_forms(header: Any, grid: Grid) -> None:
     header.set_sform(grid.affine, code=_SCANNER_CODE)
     header.set_zooms(spacing)
     header.set_xyzt_units("mm")
+    if grid.is_of_photo:
+        header["intent_name"] = _PHOTO
 
 
 def _qform_of(header: Any) -> Array | None:

@@ -78,6 +78,10 @@ class Grid:
     qform_codes: str = ""
     # Whether the header gives none, so that `affine` is a guess.
     lacks_orientation: bool = False
+    # Whether it is a photograph's, whose pixel has no size but that which a task gives it.
+    is_of_photo: bool = False
+    # How a 2-D image file was turned upright, from 1 for not at all to 8. 0 for other files.
+    exif_orientation: int = 0
 
     @property
     def box(self) -> tuple[slice, ...]:
@@ -96,7 +100,17 @@ class Grid:
 
     def matches(self, other: "Grid") -> bool:
         """Whether both have one shape and put every voxel in the same place."""
-        return self.shape == other.shape and self.largest_gap_mm(other) <= GRID_TOLERANCE_MM
+        ours = self.with_pixel_mm(other.spacing_mm[0])
+        gap_mm = ours.largest_gap_mm(other.with_pixel_mm(ours.spacing_mm[0]))
+        return self.shape == other.shape and gap_mm <= GRID_TOLERANCE_MM
+
+    def with_pixel_mm(self, pixel_mm: float | None) -> "Grid":
+        """A photograph's grid with that size of pixel, if any. Other grids have their own."""
+        if not (self.is_of_photo and pixel_mm):
+            return self
+        size = float(np.float32(pixel_mm))  # As a header holds it.
+        scale = np.diag([size / self.spacing_mm[0]] * 2 + [1, 1])
+        return replace(self, affine=scale @ self.affine, spacing_mm=(size, size, 1.0))
 
     def largest_gap_mm(self, other: "Grid") -> float:
         """The farthest that the two grids put a voxel of this one apart, along any axis."""
@@ -143,11 +157,19 @@ class Grid:
         return box if self.part(box).matches(part) else None
 
     def __str__(self) -> str:
+        if self.is_of_photo:
+            return f"{self.shape[0]}×{self.shape[1]} pixels"
         stored = self.reoriented(self.stored_codes or self.axis_codes)
         shape = "×".join(map(str, stored.shape))
         spacing = "×".join(f"{step:g}" for step in stored.spacing_mm)
         origin = ", ".join(f"{round(float(value), 4) + 0:g}" for value in stored.affine[:3, 3])
         return f"{shape} voxels of {spacing} mm, {stored.axis_codes}, origin ({origin})"
+
+
+def photo_grid(columns: int, rows: int) -> Grid:
+    """The grid of a 2-D image file, in LPS order and with pixels of size 1."""
+    affine = np.diag([-1.0, -1.0, 1.0, 1.0])
+    return Grid((columns, rows, 1), affine, (1.0, 1.0, 1.0), is_of_photo=True)
 
 
 @dataclass(frozen=True, eq=False)

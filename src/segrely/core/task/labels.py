@@ -18,6 +18,7 @@ from segrely.core.image.volume import Array, Grid, ShearedSpacing, Volume
 from segrely.core.task import datasets, schemes
 from segrely.core.task.brats import BRATS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.descriptions import folded
+from segrely.core.task.photo_masks import read_photo_mask
 from segrely.core.task.schemes import MSD, SCHEMES, Scheme, Schemes, UndecidedSchemeError
 from segrely.core.task.task import IGNORE, STORED_IGNORE_LABEL, LabelVolume
 
@@ -62,8 +63,7 @@ def read_label_map(
 
     With `may_be_partial`, it may hold its scheme's ignore label.
     """
-    names, is_folder = candidates[0].names, formats.is_folder_of_images(path)
-    found, grid = _read_structures(path, names) if is_folder else formats.read_occupied(path)
+    names, (found, grid) = candidates[0].names, _read_values(path, candidates[0])
     _require_known_shear(path, grid)
     if path.suffix.lower() == ".nrrd" and names:
         candidates = (_by_segment_names(path, candidates[0]),)
@@ -95,6 +95,18 @@ def read_label_map(
     return LabelMap(
         replace(found, values=crop).in_lps(grid), grid.reoriented("LPS"), scheme, ignored
     )
+
+
+def _read_values(path: Path, scheme: Scheme) -> tuple[Crop, Grid]:
+    if formats.is_folder_of_images(path):
+        return _read_structures(path, scheme.names)
+    if not formats.is_photo(path):
+        return formats.read_occupied(path)
+    if not scheme.names:
+        fix = "Give --task a file with `channels: rgb` or `channels: grey`, and its `labels`."
+        raise InputError(path, "it is a 2-D image, and the task is one of brain volumes.", fix)
+    mask = read_photo_mask(path, scheme.meaning.keys(), scheme.ignored)
+    return Crop(mask.stored).trimmed(), mask.grid.with_pixel_mm(scheme.pixel_mm)
 
 
 def _require_known_shear(path: Path, grid: Grid) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from segrely.core.errors import InputError, listed
@@ -30,6 +30,8 @@ class Scheme:
     ignored: int | None = field(default=None, compare=False)
     # Of a task other than BraTS, whose values stand for themselves: each one's name.
     names: Mapping[int, str] | None = field(default=None, compare=False)
+    # The size that the task gives to the pixels of a 2-D image file.
+    pixel_mm: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         return self.name if self.source is None else f"{self.name} by {self.source.name}"
@@ -76,7 +78,7 @@ def scheme_of_task(task: Task) -> Scheme:
     """The labels that segrely itself writes."""
     meaning = {value: value for value in task.labels}
     own = Scheme("the task's", meaning, ignored=task.ignore_label, names=task.labels)
-    return BRATS2023 if task.has_schemes else own
+    return BRATS2023 if task.has_schemes else replace(own, pixel_mm=task.pixel_mm)
 
 
 def scheme_under(task: Task, declared: Scheme | None, option: str = "--scheme") -> Scheme | None:
