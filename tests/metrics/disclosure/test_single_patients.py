@@ -7,13 +7,16 @@ import pandas as pd
 import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
+from scipy import optimize
 
 from segrely.metrics.disclosure.case_scores import moments
 from segrely.metrics.disclosure.coarsening import Patients
 from segrely.metrics.disclosure.results_document import comparison_document
-from segrely.metrics.disclosure.submission import tabled
+from segrely.metrics.disclosure.submission import curves_to_send, tabled
+from segrely.metrics.recalibration.losses import patient_losses
 from segrely.metrics.summaries.describe import error_parts
 from segrely.metrics.summaries.paired import comparison_table
+from segrely.schemas.results.calibration import COUNTS_SHAPE, MM, PREDICTED
 from segrely.schemas.results.metrics import MASK_METRICS, METRICS
 from segrely.schemas.results.sections import RESULT_SECTIONS
 from tests.helpers import omit, results_of, score_rows, sections_of, study_of, submission_of_rows
@@ -338,3 +341,106 @@ def test_a_withheld_population_is_not_named():
     rows = score_rows(24, change=lambda row, n: row.update(population="ssa" if n < 2 else "gli"))
     assert "ssa" in str(exact(rows))
     assert "ssa" not in str(sent(rows))
+
+
+def missed(row):
+    row |= {"status": "pred_empty", "dice": 0.0, "hd95": 374.0}
+
+
+@pytest.mark.parametrize("kind", ["absent", "invented"])
+def test_two_errors_over_all_regions_do_not_give_the_patient_who_lacks_one(kind):
+    """Two cells weigh that patient otherwise, so their errors are two equations in two unknowns."""
+
+    def error_of(mean, spread, third, total):
+        others = (total - 2 * mean) / 33 + spread * np.linspace(-1, 1, 11)
+        values = np.array([mean, mean, third, *others.repeat(3)])
+        known = ~np.isnan(values)
+        return np.linalg.norm(error_parts(values[known], np.arange(12).repeat(3)[known]))
+
+    def miss(send, seed):
+        levels = np.random.RandomState(seed).uniform(0.55, 0.95, (12, 3))
+
+        def plant(row, number):
+            row["dice"] = levels[number, REGIONS.index(row["region"])]
+            if not number and row["region"] == "ET":
+                is_invented = kind == "invented" and row["condition"] != "clean"
+                empty(row, "ref_empty" if is_invented else "both_empty")
+
+        rows = score_rows(12, change=plant, predictors=["single"])
+        cells = sections_of(send(rows))["scores_all_regions"]["single"]
+        first = cells["clean"]["dice"]
+        second = cells["blur-1.0"]["dice" if kind == "invented" else "dice_unless_both_empty"]
+        sides = (first, 1), (second, 0 if kind == "invented" else np.nan)
+        total = 36 * first["mean"] - 1
+        found = optimize.least_squares(
+            lambda x: [error_of(*x, third, total) / cell["se"] - 1 for cell, third in sides],
+            [0.75, 0.1],
+        )
+        return abs(found.x[0] - levels[0, :2].mean())
+
+    assert max(miss(exact, seed) for seed in range(3)) < 0.005
+    assert np.mean([miss(sent, seed) for seed in range(3)]) > 0.015
+
+
+def test_the_spread_of_an_effect_does_not_give_the_dice_of_an_emptied_mask():
+    def plant(row, number):
+        is_clean = row["condition"] == "clean"
+        row["dice"] = 0.637 + number / 40 + (not is_clean) * 0.01 * (-1) ** number
+        if not (number or is_clean):
+            missed(row)
+
+    def root_of_squares(cell):
+        return np.sqrt((cell["n"] - 1) * cell["sd"] ** 2 + cell["n"] * cell["mean"] ** 2)
+
+    rows = score_rows(12, change=plant, predictors=["single"])
+    true, found = (sections_of(send(rows)) for send in (exact, sent))
+    for cell_of in (
+        lambda trees: trees["change"]["single"]["blur-1.0"]["WT"]["dice"],
+        lambda trees: trees["robustness"]["single"]["blur"],
+    ):
+        assert root_of_squares(cell_of(true)) == pytest.approx(0.637, abs=0.003)
+        assert root_of_squares(cell_of(found)) > 0.637 + 0.03
+        assert cell_of(found)["mean"] == cell_of(true)["mean"]
+
+    table = pd.DataFrame(rows)
+    models = {name: own.assign(condition="clean") for name, own in table.groupby("condition")}
+    study = study_of(rows[:1])
+    tests = comparison_table(models, study)
+    cells = comparison_document(tests, models, dict.fromkeys(models, "0"), study, False)
+    assert root_of_squares(cells["differences"]["1"]["2"]["clean"]["WT"]["dice"]) > 0.637 + 0.03
+
+
+@pytest.mark.parametrize("found", [3, 5, 10])
+def test_missed_regions_do_not_hide_the_patients_whose_region_was_found(found):
+    def plant(row, number):
+        row["dice"] = 0.613 + number / 40
+        if number >= found:
+            missed(row)
+
+    cell = clean_cells(sent, plant, cases=12)["scores"]["dice"]
+    total = sum(0.613 + number / 40 for number in range(found))
+    assert ("histogram" in cell) == (found == 10)
+    assert 12 * cell["mean"] == pytest.approx(round(total, 1) if found < 5 else total, abs=1e-3)
+
+
+@pytest.mark.parametrize(("found", "is_sent"), [(1, False), (5, True)])
+def test_a_population_of_missed_regions_does_not_give_the_one_that_was_found(found, is_sent):
+    def plant(row, number):
+        row["population"] = "ssa" if number < 10 else "gli"
+        if found <= number < 10:
+            missed(row)
+
+    rows = score_rows(24, ["clean"], plant, predictors=["single"])
+    populations = sections_of(sent(rows))["scores_by_population"]
+    # The other population, taken from all cases, would give the same.
+    for name in ("ssa", "gli"):
+        assert ("dice" in populations[name]["single"]["clean"]["WT"]) == is_sent
+
+
+@pytest.mark.parametrize(("masks", "withheld"), [(1, True), (9, True), (10, False), (0, False)])
+def test_missing_masks_hide_no_patient_in_the_curves(masks, withheld):
+    counts = np.zeros((12, *COUNTS_SHAPE))
+    counts[:masks, PREDICTED, :, -1] = 10, 90
+    losses = patient_losses(counts, np.ones(12), np.arange(12), MM)
+    rows = curves_to_send({"WT": losses}, MM, 10)["rows"]
+    assert [",withheld," in row for row in rows] == [withheld] * 4

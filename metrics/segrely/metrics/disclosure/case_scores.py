@@ -133,6 +133,7 @@ class CaseScores:
         values = own.paired.values[first] - own.paired.values[second]
         values[np.isnan(own.exact[first]) & np.isnan(own.exact[second])] = np.nan
         is_coarse = own.paired.is_coarse[first] | own.paired.is_coarse[second]
+        is_coarse = is_coarse | self._has_bare_scores(values, own, first, second)
         # With the other run's sum, a guess of one's would give those who lack its masks.
         for side, other in ((first, second), (second, first)) if metric in _DICE else ():
             lacks = self.patients.are_few(self.is_missing[side] & own.is_secret[other])
@@ -148,7 +149,18 @@ class CaseScores:
         own, runs = self.of(metric), [first, second]
         sides = np.where(self.is_missing[runs], own.exact[runs], own.alone.values[runs])
         values = np.where(np.isnan(own.exact[runs]).all(axis=0), np.nan, sides[0] - sides[1])
-        return Coarsened(values, np.asarray(own.alone.is_coarse[runs].any(axis=0)))
+        is_coarse = own.alone.is_coarse[runs].any(axis=0)
+        return Coarsened(values, is_coarse | self._has_bare_scores(values, own, first, second))
+
+    def _has_bare_scores(
+        self, differences: Array, own: _Metric, first: Array | int, second: Array | int
+    ) -> Mask:
+        """Whether a few differences are from a known score, such as an emptied mask's.
+
+        Each is then that patient's own score, and so large that it makes nearly all the spread.
+        """
+        is_bare = own.is_secret[first] != own.is_secret[second]
+        return self.patients.are_few(is_bare & ~np.isnan(differences))
 
     def _metric(self, metric: str) -> _Metric:
         exact = self._array(self._columns[metric])
@@ -212,6 +224,20 @@ def moments(
         variance = _covariances([values], patients, np.ones((1, 1)))[0, 0]
         cell["se"] = _rounded_up(math.sqrt(variance), step and step / n)
     return cell
+
+
+def with_coarse_error(
+    cell: dict[str, float], is_known: Mask, is_secret: Mask, patients: Patients, step: float
+) -> dict[str, float]:
+    """Round `se` up, where a patient has both a score that anyone knows and a secret one.
+
+    It squares each patient's total. So against a cell with another known score, or without it, it
+    would give that patient's secret ones.
+    """
+    has_known, has_secret = (patients.sums(each.any(axis=0)) > 0 for each in (is_known, is_secret))
+    if "se" not in cell or patients.min_cases == 1 or not (has_known & has_secret).any():
+        return cell
+    return cell | {"se": _rounded_up(cell["se"], step / cell["n"])}
 
 
 def rise_moments(

@@ -127,9 +127,11 @@ def without_lone_differences(
             moved = np.where(np.isnan(own), 0, np.nan_to_num(sent[other] - values[other])).sum()
         else:
             # Where all the others have one value, a cell needs no second one to give a patient's.
-            usual = np.median(own[secret]) if patients.count(secret) > _SOLVABLE else 0
+            count = patients.count(secret)
+            is_bare = 2 * count < patients.min_cases
+            usual = 0 if is_bare or count <= _SOLVABLE else np.median(own[secret])
             shared, difference, moved = secret, np.where(secret, own - usual, 0), 0
-            if not difference.any() or not patients.are_tied(difference, 0):
+            if not difference.any() or not (is_bare or patients.are_tied(difference, 0)):
                 continue
         sent[at] += shared * (moved + _rounding(difference.sum(), step)) / shared.sum()
         is_coarse[at] = True

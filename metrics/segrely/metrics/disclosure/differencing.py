@@ -12,7 +12,7 @@ from segrely.core.image.volume import Array, Mask
 from segrely.metrics.summaries import describe
 from segrely.metrics.summaries.describe import ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL
 from segrely.metrics.summaries.missing_predictions import is_missing
-from segrely.schemas.results.metrics import HEADLINE_METRICS
+from segrely.schemas.results.metrics import HEADLINE_METRICS, MASK_METRICS
 from segrely.schemas.study import Study
 
 # Beyond this many combinations of small parts, a subgroup is withheld without trying them all.
@@ -79,17 +79,18 @@ def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ..
     columns, patients = describe.metric_columns(cases, study), describe.patient_numbers(cases)
     subsets = describe.subset_masks(cases)
     is_known = ((cases["status"] == "both_empty") | is_missing(cases)).to_numpy()
+    is_ok, half = (cases["status"] == "ok").to_numpy(), math.ceil(study.min_cases / 2)
     listed = {f"group:{name}" for name in study.group_names}
     groups = [name for name in subsets if name.startswith("population:") or name in listed]
-    known: dict[tuple[bytes, ...], list[bool]] = {}
+    known: dict[tuple[int | bytes, ...], list[bool]] = {}
 
-    def safe_among(names: list[str], rows: Array, among: Mask) -> list[str]:
+    def safe_among(names: list[str], rows: Array, among: Mask, least: int) -> list[str]:
         # Every cell has the same cases in the same order.
         masks = [subsets[name][rows] for name in names]
-        key = tuple(np.packbits(mask).tobytes() for mask in (among, *masks))
+        key = least, *(np.packbits(mask).tobytes() for mask in (among, *masks))
         if key not in known:
             subgroups = [mask[among] for mask in masks]
-            known[key] = disclosable(subgroups, patients[rows][among], study.min_cases)
+            known[key] = disclosable(subgroups, patients[rows][among], least)
         return [name for name, is_safe in zip(names, known[key], strict=True) if is_safe]
 
     keys = ["predictor", "condition"]
@@ -98,5 +99,10 @@ def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ..
             asked = [REFERENCE_PRESENT, *groups, *([WITHOUT_TAIL] if metric == "hd95" else [])]
             # Anyone knows the scores of two empty masks or a missing one, so they hide no other.
             hiding = ~np.isnan(columns[metric][rows]) & ~is_known[rows]
-            for subset in safe_among(safe_among(asked, rows, np.ones_like(hiding)), rows, hiding):
+            for among in (np.ones_like(hiding), hiding):
+                asked = safe_among(asked, rows, among, study.min_cases)
+            if metric in (*MASK_METRICS, "dice_unless_both_empty"):
+                # Those of a missed or invented region are known too, and may make up only half.
+                asked = safe_among(asked, rows, hiding & is_ok[rows], half)
+            for subset in asked:
                 yield *cell.values(), subset, metric

@@ -13,7 +13,13 @@ import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
-from segrely.metrics.disclosure.case_scores import DISTANCES, CaseScores, moments, rise_moments
+from segrely.metrics.disclosure.case_scores import (
+    DISTANCES,
+    CaseScores,
+    moments,
+    rise_moments,
+    with_coarse_error,
+)
 from segrely.metrics.disclosure.coarsening import Coarsened, in_whole_steps
 from segrely.metrics.scores.reliability import BINS, calibration_error
 from segrely.metrics.statistics.verdicts import HARM_IN_DICE
@@ -72,15 +78,16 @@ class SentCells:
         # The capped distance may be coarse already, to hide the few over the cap.
         if metric == "hd95_capped" and not _has_moments_of(cell, exact):
             return cell
-        if self._rests_on_few(run, chosen):
+        has_secret = np.asarray(self._scores.of(metric).is_secret[run, chosen].any(axis=0))
+        if self._rests_on_few(run, chosen) or self._patients.are_few(has_secret):
             cell = cell | {"histogram": None}
-        return self._restated(cell, self._values(run, metric), chosen, metric)
+        return self._restated(cell, self._values(run, metric), chosen, metric, run)
 
     def _baseline(self, cell: Cell, predictor: str, region: str, metric: str) -> Cell:
         run, chosen = self._scores.runs[predictor, CLEAN.name], self._regions(region)
         if self._is_hidden(run, chosen, metric):
             return _WITHHELD
-        return self._restated(cell, self._values(run, metric, missing=False), chosen, metric)
+        return self._restated(cell, self._values(run, metric, missing=False), chosen, metric, run)
 
     def _subgroup(self, grouping: str, cell: Cell, *place: str) -> Cell:
         name, predictor, condition, region, metric = place
@@ -90,7 +97,7 @@ class SentCells:
         if self._is_hidden(run, chosen, metric) or own.is_coarse[chosen].any():
             return _WITHHELD
         values = np.where(self._scores.subgroups[f"{grouping}:{name}"], own.values, np.nan)
-        return self._restated(cell, Coarsened(values, own.is_coarse), chosen, metric)
+        return self._restated(cell, Coarsened(values, own.is_coarse), chosen, metric, run)
 
     def _bins(self, cell: Cell, predictor: str, condition: str, region: str) -> Cell:
         if not self._of_voxels(cell, "ece", predictor, condition, region)["n"]:
@@ -130,7 +137,7 @@ class SentCells:
             lacking = self._scores.is_missing[[run, clean]].any(axis=0)[chosen].sum()
             harmed = (by_patient < -HARM_IN_DICE * counts).sum()
             cell = cell | {"harmed": harmed, "missing": lacking or None, RARE_REGIONS: rare.sum()}
-        return self._restated(cell, changes, chosen, metric, is_effect=True)
+        return self._restated(cell, changes, chosen, metric)
 
     def _between(
         self, cell: Cell, first: str, second: str, condition: str, region: str, metric: str
@@ -139,7 +146,7 @@ class SentCells:
         found, chosen = self._scores.differences(metric, *runs), self._regions(region)
         if (self._rare_in(found.values, runs, metric) & chosen).any():
             return _WITHHELD
-        return self._restated(cell, found, chosen, metric, is_effect=True)
+        return self._restated(cell, found, chosen, metric)
 
     def _rise(self, cell: Cell, predictor: str, condition: str, region: str, metric: str) -> Cell:
         own = self._scores.of(metric)
@@ -178,15 +185,21 @@ class SentCells:
         return _with(cell, found) | {RARE_REGIONS: rare.sum() or None}
 
     def _restated(
-        self, cell: Cell, own: Coarsened, chosen: Mask, metric: str, *, is_effect: bool = False
+        self, cell: Cell, own: Coarsened, chosen: Mask, metric: str, run: int | None = None
     ) -> Cell:
-        if np.isnan(own.values[chosen]).all():
+        """The cell with the moments of `own`: the scores of `run`, or else an effect."""
+        values, scores = own.values[chosen], self._scores.of(metric)
+        if not (is_defined := ~np.isnan(values)).any():
             return _WITHHELD
-        step = self._scores.of(metric).step if own.is_coarse[chosen].any() else None
-        found = moments(own.values[chosen], self._patients, step, on_grid=metric in DISTANCES)
-        if step and not is_effect:
+        step = scores.step if own.is_coarse[chosen].any() else None
+        found = moments(values, self._patients, step, on_grid=metric in DISTANCES)
+        if run is None:
+            return _with(cell, found)
+        if step:
             found["mean"] = min(max(found["mean"], 0), self._largest.get(metric, math.inf))
-        return _with(cell, found)
+        is_secret = is_defined & scores.is_secret[run, chosen]
+        kinds = is_defined & ~is_secret, is_secret
+        return _with(cell, with_coarse_error(found, *kinds, self._patients, scores.step))
 
     def _values(self, run: int, metric: str, *, missing: bool = True) -> Coarsened:
         """Of one run, by region. With `missing`, a missing mask has its penalty."""

@@ -110,7 +110,12 @@ def curves_to_send(
     curves = {}
     for region, own in losses.items():
         summed = summed_curves(own, unit)
-        curves[region] = {name: _coarsened(summed[name], min_cases) for name in summed}
+        # A missing mask fails every bound, as anyone knows, and so hides no other.
+        hiding = summed_curves(own.of(np.flatnonzero(~np.isinf(own.volume))), unit)
+        few = {name for name, curve in hiding.items() if 0 < curve.patients < min_cases}
+        curves[region] = {
+            name: None if name in few else _coarsened(summed[name], min_cases) for name in summed
+        }
     return submission.curves_table(curves, unit)
 
 
