@@ -18,7 +18,7 @@ from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common import tables as shared
 from segrely.report.common.tables import Column
 from segrely.report.common.view import PAIRED, SCORE, Place, ResultsView, rows_where
-from segrely.report.common.wording import UNDEFINED, number, predictor_name
+from segrely.report.common.wording import UNDEFINED, number, places_of, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE
 from segrely.schemas.tables import as_cell
@@ -157,7 +157,10 @@ def _in_voxels(table: _PaperTable) -> _PaperTable:
 
 
 def _worded(table: _PaperTable, task: Task) -> _PaperTable:
-    columns = [replace(column, label=task.worded(column.label)) for column in table.columns]
+    columns = [
+        replace(c, label=task.worded(c.label), places=places_of(c.metric, task, c.places))
+        for c in table.columns
+    ]
     return replace(table, caption=task.worded(table.caption), columns=columns)
 
 

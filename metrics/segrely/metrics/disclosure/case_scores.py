@@ -33,7 +33,8 @@ from segrely.schemas.results.submission import TABLES
 from segrely.schemas.study import Study
 
 _DICE = ("dice", "dice_unless_both_empty")
-DISTANCES, _DISTANCE_STEP_MM = ("hd95", "hd95_capped"), 2.0
+# Lengths here are in the task's `grid_step`s.
+DISTANCES, _DISTANCE_STEP = ("hd95", "hd95_capped"), 2.0
 # It counts penalties, and a count may be of one patient.
 _COUNT = "hd95_penalty"
 # Each may equal the other for most patients, as lesion-wise Dice does for a single lesion.
@@ -48,7 +49,7 @@ _GUESSABLE_DICE = 1.0
 # multiple of the step. So only an outlier among them shows, and no standard error is too small.
 _REPEATS_DISTANCE, _REPEATS_STEP = 2, 4
 # Distances on a grid take few values. With a smaller SD, a finer sum could be solved for them all.
-_CLOSE_MM, _SUM_MM = 3.0, 1.0
+_CLOSE_STEPS = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,7 @@ class CaseScores:
         self.runs = {(predictor, condition): n for n, (condition, predictor) in enumerate(runs)}
         listed = cases.drop_duplicates("case").sort_values(["patient", "case"])
         self.patients = Patients(pd.factorize(listed["patient"])[0], study.min_cases)
+        self._grid_step = study.task.grid_step
         self.subgroups = subset_masks(listed)
         keys = {"condition": conditions, "predictor": self.predictors, "region": self.regions}
         at = [pd.Index(names).get_indexer(pd.Index(cases[key])) for key, names in keys.items()]
@@ -92,6 +94,10 @@ class CaseScores:
             for status in ("both_empty", "ok", "ref_empty")
         )
         self.is_predicted = self._is_ok | is_invented
+
+    def grid_step_of(self, metric: str) -> float:
+        """The step of the grid on which a distance is measured. 0 for any other metric."""
+        return self._grid_step * (metric in DISTANCES)
 
     def of(self, metric: str) -> _Metric:
         """The values of that metric, which are worked out once."""
@@ -167,7 +173,7 @@ class CaseScores:
         if metric == _DICE[1]:
             dice = self.of(_DICE[0])
             return _Metric(exact, dice.is_secret, dice.paired, dice.alone, dice.step)
-        step, negligible = _resolution_of(metric)
+        step, negligible = _resolution_of(metric, self._grid_step)
         # The twin's cells count as earlier runs.
         names = [name for name in (_TWINS.get(metric, ""), metric) if name in self._columns]
         values, secrets = map(np.concatenate, zip(*map(self._with_secrets, names), strict=True))
@@ -199,16 +205,16 @@ class CaseScores:
         return values
 
 
-def _resolution_of(metric: str) -> tuple[float, float]:
+def _resolution_of(metric: str, grid_step: float) -> tuple[float, float]:
     """The step of a coarse sum, and the share of one patient's difference that is negligible."""
     # Distances take few values and jump far, so only equal ones count as tied.
     if metric in DISTANCES:
-        return _DISTANCE_STEP_MM, 0
+        return _DISTANCE_STEP * grid_step, 0
     return SHARE_RESOLUTION * missing_predictions.SIGNAL_LIMITS.get(metric, 1), NEGLIGIBLE
 
 
 def moments(
-    values: Array, patients: Patients, step: float | None, *, on_grid: bool = False
+    values: Array, patients: Patients, step: float | None, *, grid_step: float = 0
 ) -> dict[str, float]:
     """A cell's count, mean and spreads. With a `step`, the spreads are rounded up to such steps."""
     own = values[~np.isnan(values)]
@@ -216,8 +222,8 @@ def moments(
     cell = {"n": n, "mean": math.fsum(own.tolist()) / n}
     if n > 1:
         cell["sd"] = _rounded_up(float(own.std(ddof=1)), step and step / math.sqrt(n - 1))
-    if on_grid and patients.min_cases > 1 and 0 < own.std() < _CLOSE_MM:
-        cell["mean"] = round(n * cell["mean"] / _SUM_MM) * _SUM_MM / n
+    if patients.min_cases > 1 and 0 < own.std() < _CLOSE_STEPS * grid_step:
+        cell["mean"] = round(n * cell["mean"] / grid_step) * grid_step / n
     if count != n:
         cell["patients"] = count
     if 1 < count != n:
@@ -314,6 +320,8 @@ def _sent(scores: CaseScores, row: Mapping[str, Any]) -> dict[str, Any]:
     if not is_telling.any():
         return {"may_leave": True}
     step = scores.of(metric).step if found.is_coarse[region] else None
-    cell = moments(found.values[[region]], scores.patients, step, on_grid=metric in DISTANCES)
+    cell = moments(
+        found.values[[region]], scores.patients, step, grid_step=scores.grid_step_of(metric)
+    )
     may_leave = 2 * int(scores.patients.count(is_telling)) >= scores.patients.min_cases
     return TABLES["ensemble_less_single"].as_sent(cell, metric) | {"may_leave": may_leave}

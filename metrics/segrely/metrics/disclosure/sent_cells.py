@@ -14,7 +14,6 @@ import pandas as pd
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.case.records import BIN_ROWS, FIRST_BIN
 from segrely.metrics.disclosure.case_scores import (
-    DISTANCES,
     CaseScores,
     moments,
     rise_moments,
@@ -192,7 +191,7 @@ class SentCells:
         if not (is_defined := ~np.isnan(values)).any():
             return _WITHHELD
         step = scores.step if own.is_coarse[chosen].any() else None
-        found = moments(values, self._patients, step, on_grid=metric in DISTANCES)
+        found = moments(values, self._patients, step, grid_step=self._scores.grid_step_of(metric))
         if run is None:
             return _with(cell, found)
         if step:

@@ -8,6 +8,7 @@ from itertools import product
 import pandas as pd
 
 from segrely.core.errors import listed
+from segrely.core.task.task import Task
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.common.rendering import Cell, Table
@@ -36,6 +37,7 @@ from segrely.report.common.wording import (
     p_value,
     percent,
     places_apart,
+    places_of,
     predictor_name,
     region_title,
 )
@@ -61,9 +63,10 @@ class Column:
     def cell(self, view: ResultsView, place: Place) -> Cell:
         """Its lines on a page. A score of fewer patients than Dice says so."""
         row = view.look_up(self.kind, *place, self.metric)
+        places = places_of(self.metric, view.task, self.places)
         if self.kind != SCORE:
-            return list(filter(None, effect_cell(row, field_of(self.kind), self.places)))
-        lines = mean_cell(row, self.places)
+            return list(filter(None, effect_cell(row, field_of(self.kind), places)))
+        lines = mean_cell(row, places)
         if 0 < row["patients"] < view.look_up(SCORE, *place, "dice")["patients"]:
             lines.append(f"of {counted(int(row['patients']), 'patient')}")
         return list(filter(None, lines))
@@ -190,7 +193,7 @@ def region_table(view: ResultsView) -> Table:
     metrics = ["dice", *(m for m in others if any(view.score(r, m)["n"] > 0 for r in regions))]
     rows: list[list[Cell]] = []
     for region in regions:
-        means = (mean_cell(view.score(region, m), METRIC_STYLES[m][1]) for m in metrics)
+        means = (mean_cell(view.score(region, m), places_of(m, view.task)) for m in metrics)
         rows.append([[region], [number(view.score(region, "dice")["n"], 0)], *means])
     header = ["", "Cases", *(METRIC_STYLES[metric][0] for metric in metrics)]
     title = f"Every region on clean scans, from the lowest Dice up: {predictor_name(view.primary)}"
@@ -219,11 +222,11 @@ def starred(test: Row, places: int) -> str:
     return number(test["mean"], places, signed=True) + stars
 
 
-def paired_cell(test: Row, metric: str) -> Cell:
+def paired_cell(task: Task, test: Row, metric: str) -> Cell:
     """A paired test at one site: the difference, its interval, p-values, wins and losses."""
     if not test["n"] > 0:
         return [UNDEFINED]
-    places = METRIC_STYLES[metric][1]
+    places = places_of(metric, task)
     left_out = f"; {test['dropped']} undefined" if test["dropped"] else ""
     return [
         starred(test, places),
@@ -298,15 +301,16 @@ def judged_effect(verdicts: Verdicts, row: Row) -> str:
     return "" if value == UNDEFINED else value + f" ({low} to {high})" * (low != UNDEFINED)
 
 
-def ranking_table(ranking: Sequence[Row], resampled: str, regions: Sequence[str]) -> Table:
+def ranking_table(ranking: Sequence[Row], resampled: str, task: Task) -> Table:
     """The models by rank. `resampled` says whether patients or sites test its stability."""
+    regions = task.regions
     is_few = len(regions) <= MOST_REGIONS_SHOWN
     named = " / ".join(regions) if is_few else "mean of the regions"
 
     def means(row: Row, metric: str) -> Cell:
         values = [row[f"{metric}_{region}"] for region in regions]
         values = values if is_few else [pd.Series(values, dtype=float).mean()]
-        places = METRIC_STYLES[metric][1]
+        places = places_of(metric, task)
         return [" / ".join(UNDEFINED if v is None else number(v, places) for v in values)]
 
     def stability(row: Row) -> list[Cell]:

@@ -81,6 +81,13 @@ ANSWERS = {
 }
 
 
+def places_of(metric: str, task: Task, usual: int | None = None) -> int:
+    """A metric's `usual` decimal places, and more for lengths and areas of very small pixels."""
+    power = 2 if metric.endswith("_mm3") else metric in ("hd95", "hd95_capped", "lesion_hd95")
+    finer = max(round(-power * math.log10(task.grid_step)), 0)
+    return (METRIC_STYLES[metric][1] if usual is None else usual) + finer
+
+
 def capitalised(text: str) -> str:
     """The text with a capital first letter, and the rest as it is."""
     return text[0].upper() + text[1:]

@@ -80,7 +80,7 @@ def render_pooled(
         calibrations=calibrations or {},
         guarantees=guarantees,
         rule=rule,
-        ranking=shared.ranking_table(ranked, "sites", study.regions),
+        ranking=shared.ranking_table(ranked, "sites", study.task),
     )
     return {REPORT_FILE: page, **files, **_for_a_paper(views, federation.by_site, pooled)}
 

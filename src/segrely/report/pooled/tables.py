@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from segrely.core.task.task import Task
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
 from segrely.metrics.statistics.verdicts import NOTABLE_RISE_PERCENT, YES
 from segrely.metrics.summaries.describe import ALL_REGIONS
@@ -26,6 +27,7 @@ from segrely.report.common.wording import (
     p_value,
     percent,
     places_apart,
+    places_of,
     predictor_name,
     signal_name,
 )
@@ -95,7 +97,7 @@ def score_table(view: PooledView, predictor: str) -> Table:
     def cell(row: Row, metric: str) -> Cell:
         if not row["n"] > 0:
             return [UNDEFINED, row.get("reason", "")]
-        places = METRIC_STYLES[metric][1]
+        places = places_of(metric, view.task)
         lines = mean_cell(row, places)
         lines[0] += "" if metric == "hd95_penalty" else f" ± {number(row['sd'], places)}"
         if "approximate_median" in row:
@@ -137,13 +139,13 @@ def shift_table(view: PooledView) -> Table:
     return without_blanks(shared.corruption_table(view, title, ALL_REGIONS, columns))
 
 
-def paired_table(title: str, tree: Row, regions: Sequence[str]) -> Table:
+def paired_table(title: str, tree: Row, regions: Sequence[str], task: Task) -> Table:
     """Paired tests over all sites' patients. `tree` holds one condition's, by region and metric."""
 
     def cell(test: Row, metric: str) -> Cell:
         if not test["n"] > 0:
             return [UNDEFINED]
-        places = METRIC_STYLES[metric][1]
+        places = places_of(metric, task)
         span = _typical_interval(cell_at(test, "random_effects"), places, signed=True)
         return [
             shared.starred(test, places),

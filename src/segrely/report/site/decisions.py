@@ -33,6 +33,7 @@ from segrely.report.common.wording import (
     number,
     p_value,
     percent,
+    places_of,
     predictor_name,
 )
 from segrely.schemas.conditions import CLEAN
@@ -220,9 +221,13 @@ def tail_table(view: SiteView, predictor: str) -> Table:
         return [round(cell["mean"] * cell["n"]) if cell["n"] else 0 for cell in cells]
 
     title = f"{predictor_name(predictor, capital=True)} on clean scans: large errors"
+    places = places_of("hd95", view.task)
     rows: list[list[Cell]] = [
         [["Cases with HD95 over 50 mm"], *([percent(v)] for v in means("hd95_over_50"))],
-        [["Mean HD95 without them, mm"], *([number(v, 2)] for v in means("hd95", WITHOUT_TAIL))],
+        [
+            ["Mean HD95 without them, mm"],
+            *([number(v, places)] for v in means("hd95", WITHOUT_TAIL)),
+        ],
         [[METRIC_STYLES["fp"][0]], *([number(v, 2)] for v in means("fp"))],
         [[METRIC_STYLES["fn"][0]], *([number(v, 2)] for v in means("fn"))],
         [

@@ -4,6 +4,7 @@ import csv
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -272,13 +273,13 @@ def render_comparison(
         metrics = pair.loc[pair["n"] > 0, "metric"].unique()
         found = {metric: rows_where(pair, metric=metric).to_dict("records") for metric in metrics}
         title = f"{first} minus {second}: {condition}"
-        table = metric_table(title, study.regions, found, paired_cell)
+        table = metric_table(title, study.regions, found, partial(paired_cell, study.task))
         tables[condition].append(with_regions_down(table))
     return rendered_for(
         study.task,
         {*tests["first"], *tests["second"]},
         "comparison.html",
-        ranking=ranking_table(ranking, "patients", study.regions),
+        ranking=ranking_table(ranking, "patients", study.task),
         tables=tables,
         study=study,
         patients=patients,

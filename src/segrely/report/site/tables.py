@@ -5,7 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from segrely.core.task.task import CT
+from segrely.core.task.task import CT, Task
 from segrely.metrics.summaries.describe import (
     ALL_CASES,
     ALL_REGIONS,
@@ -27,6 +27,7 @@ from segrely.report.common.wording import (
     mean_cell,
     mean_intervals,
     number,
+    places_of,
     predictor_name,
     signal_name,
 )
@@ -82,7 +83,7 @@ def score_table(view: SiteView, predictor: str, metrics: Sequence[str], *, in_fu
         if not row["n"]:
             return [UNDEFINED]
         is_short = row["n"] < summary(row["region"], "volume_error_mm3", row["subset"])["n"]
-        return _summary_lines(row, metric, in_full) + [f"n = {row['n']}"] * is_short
+        return _summary_lines(row, metric, view.task, in_full) + [f"n = {row['n']}"] * is_short
 
     found = {m: [summary(r, m, subset) for r, subset in columns] for m in _defined(view, metrics)}
     found = {metric: own for metric, own in found.items() if any(row["n"] for row in own)}
@@ -90,8 +91,8 @@ def score_table(view: SiteView, predictor: str, metrics: Sequence[str], *, in_fu
     return shared.clean_score_table(view, predictor, layout, found, cell, further)
 
 
-def _summary_lines(row: Row, metric: str, in_full: bool) -> list[str]:
-    places = METRIC_STYLES[metric][1]
+def _summary_lines(row: Row, metric: str, task: Task, in_full: bool) -> list[str]:
+    places = places_of(metric, task)
     mean, median, sd = (number(row[field], places) for field in ("mean", "median", "sd"))
     if metric in ("auroc_above_chance", "hd95_penalty"):
         return mean_cell(row, places) if in_full else [mean]
@@ -106,14 +107,14 @@ def paired_table(view: SiteView, condition: str) -> Table:
     """The paired tests of the ensemble against the single model."""
     tests = _by_metric(view, PAIRED, view.primary, condition, PAIRED_METRICS)
     title = f"Ensemble minus single model: {condition}"
-    return shared.metric_table(title, view.regions, tests, shared.paired_cell)
+    return shared.metric_table(title, view.regions, tests, partial(shared.paired_cell, view.task))
 
 
 def mirroring_table(view: SiteView, predictor: str, condition: str) -> Table:
     """What mirroring changes in each score, within cases."""
 
     def cell(row: Row, metric: str) -> Cell:
-        places = METRIC_STYLES[metric][1]
+        places = places_of(metric, view.task)
         median = number(row["median"], places, signed=True)
         return [*effect_cell(row, "mean", places), f"median {median}"]
 
@@ -235,7 +236,7 @@ def _as_given(view: SiteView, subset: str) -> str:
 
 def group_table(view: SiteView, predictor: str, metric: str, condition: str = CLEAN.name) -> Table:
     """One mean score for each group and region."""
-    label, places = METRIC_STYLES[metric]
+    label, places = METRIC_STYLES[metric][0], places_of(metric, view.task)
     rows: list[list[Cell]] = []
     for name in group_names(view) if view.has(predictor, metric) else ():
         found = [view.summary(predictor, condition, r, metric, name) for r in view.regions]
@@ -255,7 +256,7 @@ def fold_tables(view: SiteView) -> list[Table]:
         names = list(by_fold["fold"].unique())
         rows: list[list[Cell]] = []
         for metric in (metric for metric in METRIC_STYLES if metric in set(own["metric"])):
-            label, places = METRIC_STYLES[metric]
+            label, places = METRIC_STYLES[metric][0], places_of(metric, view.task)
             values = own[own["metric"] == metric].set_index("fold")
             mean, sd = values.loc["mean"], values.loc["sd"]
             for region in view.regions:
@@ -289,4 +290,4 @@ def _region_mean(view: SiteView, place: Place, metric: str) -> Cell:
     predictor, condition, region = place
     regions = view.task.regions if region == ALL_REGIONS else (region,)
     means = [view.summary(predictor, condition, r, metric, ALL_CASES)["mean"] for r in regions]
-    return [number(float(pd.Series(means).mean()), METRIC_STYLES[metric][1])]
+    return [number(float(pd.Series(means).mean()), places_of(metric, view.task))]
