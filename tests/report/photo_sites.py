@@ -64,5 +64,6 @@ def audit(raw, out, **options):
             AdaptedModel(members(), mutual_information=False, times=times, task=self.task)
         )
 
-    with mock.patch.object(ModelOptions, "opener", opener):
+    no_splits = mock.patch("segrely.app.deployment.audit.splits_of", return_value=[])
+    with mock.patch.object(ModelOptions, "opener", opener), no_splits:
         return app.audit(raw, models=raw, out=out, workers=1, **options)

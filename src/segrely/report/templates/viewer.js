@@ -139,7 +139,7 @@ function layer({ choices, region, volumes: { reference, mask, bounds, nothing } 
 function paintMasks(view) {
   const [values, key, note] = layer(view), seen = new Uint8Array(256);
   for (let at = 0; at < values.length; at++) seen[values[at]] = 1;
-  views[0].paint(view.volumes.scan, values, (value) => key[value] && [key[value][1], key === ERRORS && value === 1 ? 0.3 : 0.8]);
+  views[0].paint(view.volumes.scan, values, (value) => key[value] && [key[value][1], key === ERRORS && value === 1 && !data.isInColour ? 0.3 : 0.8]);
   const entries = Object.entries(key).filter(([value]) => key !== data.labels || seen[value]).map(([, [name, colour]]) => {
     const entry = document.createElement("span"), swatch = Object.assign(document.createElement("span"), { className: "swatch" });
     swatch.style.background = colour;
