@@ -12,7 +12,7 @@ from segrely.core.cases.case_files import REFERENCE, SAMPLE_GLOB, CaseFiles
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, collect_errors, raise_together
 from segrely.core.image.boxes import Crop
-from segrely.core.image.foreground import CroppedScans, is_fill
+from segrely.core.image.foreground import CroppedScans, field_of_view_of, is_fill
 from segrely.core.image.formats import read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed, write_volume
@@ -52,6 +52,11 @@ def display_scans(
 def _window_of(values: Array, task: Task) -> Array:
     scanned = values if task.is_skull_stripped else values[~is_fill(values, is_ct=False)]
     return np.asarray(np.percentile(scanned if scanned.size else values, _WINDOW_PERCENTILES))
+
+
+def scored_foreground(scans: CroppedScans, task: Task) -> Crop:
+    """Give the foreground that scores rest on. A photograph's has its black pixels too."""
+    return field_of_view_of(scans.channels[0]) if task.is_of_photos else scans.foreground
 
 
 def sample_names(fingerprints: Sequence[str], study: Study) -> list[list[str]]:
@@ -142,7 +147,9 @@ class CaseJob:
 
     def _write_case_folder(self, case: Case) -> None:
         labels, clean, grid = self.labels, self.names[0], case.reference.grid
-        foreground = case.crop.foreground.on_grid(grid.shape).view(np.uint8)
+        foreground = (
+            scored_foreground(case.crop, self.study.task).on_grid(grid.shape).view(np.uint8)
+        )
         write_volume(prepared.foreground_path(labels, clean), Volume(foreground, grid))
         if case.second_rater:
             write_volume(prepared.second_rater_path(labels, clean), case.second_rater)

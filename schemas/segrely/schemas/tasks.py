@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 
+from segrely.core.cases.photo_folders import are_grey, photos_in
 from segrely.core.cases.quality import OTHER_NAMES, how_to_accept
 from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
@@ -20,7 +21,14 @@ from segrely.core.runtime.files import PathLike, entries_under, parse_json
 from segrely.core.task import datasets, descriptions
 from segrely.core.task.brats import BRATS, CHANNELS, tissue_named
 from segrely.core.task.datasets import DATASET_FILE
-from segrely.core.task.descriptions import TASK_KEYS, document_of, folded, in_words, task_of
+from segrely.core.task.descriptions import (
+    TASK_KEYS,
+    as_photos,
+    document_of,
+    folded,
+    in_words,
+    task_of,
+)
 from segrely.core.task.schemes import Scheme, schemes_of_edition
 from segrely.core.task.task import MR, STORED_IGNORE_LABEL, Task
 from segrely.schemas.cohort.site_files import accepted_in, declares_brats
@@ -55,24 +63,36 @@ def resolve_task(
     5. BraTS, if an option (`has_scheme`) or site.yaml (`reads_site`) has a key that only it knows,
        or if the references are named after one of its editions.
     6. The task of the `predictions`, or of the model, which is opened only now.
-    7. BraTS.
+    7. For 2-D images, one label in grey or in colour. Else BraTS.
 
+    Where the cases are 2-D images, any task but BraTS becomes one of photographs.
     With `is_strict`, 4 must also use the names of 2, whose author may never have seen the cases.
     """
     given = named if option is None else read_task(Path(option))
     if prepared:
         return given or prepared
     folders = [references] if references else cases
+    photos = photos_in(folders[0]) if folders else []
+    given = as_photos(given) if given and photos else given
     has_scheme = has_scheme or (reads_site and declares_brats(*folders))
     is_strict = is_strict and option is None
     if task := task_of_folders(
         folders, given, has_scheme=has_scheme, has_scans=not references, is_strict=is_strict
     ):
-        return task
+        return as_photos(task) if photos else task
     masks = islice(references.glob("[!.]*"), 3) if references else ()
     if has_scheme or any(map(schemes_of_edition, masks)):
         return BRATS
-    return (task_of_predictions(predictions) if predictions else read_model()) or BRATS
+    task = task_of_predictions(predictions) if predictions else read_model()
+    if not photos:
+        return task or BRATS
+    return as_photos(task) if task else _obvious_task(photos, folders[0])
+
+
+def _obvious_task(photos: Sequence[Path], root: Path) -> Task:
+    channels = "grey" if are_grey(photos, root) else "rgb"
+    log.info("%s has no task file, so it is `channels: %s` with one label.", root, channels)
+    return task_of({"channels": channels, "labels": {"foreground": 1}}, root)
 
 
 def read_task(path: Path) -> Task:
@@ -163,6 +183,7 @@ def task_of_folders(
             return BRATS
         log.info("The task is that of %s.", path)
         return own
+    own = as_photos(own) if given.is_of_photos else own
     if conflict := next(descriptions.conflicts(given, own), None):
         raise disagreement(path, own, given, conflict, "Make the files and the task agree.")
     if difference := next(descriptions.differences(given, own), None):

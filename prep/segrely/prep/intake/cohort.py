@@ -9,6 +9,7 @@ import numpy as np
 
 from segrely.core.cases import case_files, quality
 from segrely.core.cases.case_files import DEFAULT_POPULATION, REFERENCE, SECOND_RATER, CaseFiles
+from segrely.core.cases.field_of_view import read_field_of_view, within
 from segrely.core.cases.quality import EVIDENT, Z_SCORED_SCANS, QualityWarning, how_to_accept
 from segrely.core.cases.scans import largest_voxel_count, read_scans
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
@@ -73,9 +74,10 @@ class RawCase:
             grid = scans[0].grid
             return Case(scans, cropped(scans), LabelVolume(np.zeros(grid.shape, np.uint8), grid))
         reference, scheme = read_reference(self.files.reference, self.scheme)
-        reference = replace(reference, grid=reference.grid.measured_as(scans[0].grid))
+        view = read_field_of_view(self.files)
+        reference = within(replace(reference, grid=reference.grid.measured_as(scans[0].grid)), view)
         second = self.files.paths.get(SECOND_RATER)
-        second_rater = read_second_rater(second, scheme) if second else None
+        second_rater = within(read_second_rater(second, scheme), view) if second else None
         return Case(scans, cropped(scans), reference, second_rater)
 
 

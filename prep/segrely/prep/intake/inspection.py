@@ -10,16 +10,23 @@ import numpy as np
 from isal import isal_zlib
 
 from segrely.core.cases import quality
-from segrely.core.cases.case_files import REFERENCE, SECOND_RATER, CaseFiles, role_names
+from segrely.core.cases.case_files import (
+    FIELD_OF_VIEW,
+    REFERENCE,
+    SECOND_RATER,
+    CaseFiles,
+    role_names,
+)
+from segrely.core.cases.field_of_view import read_field_of_view, within
 from segrely.core.cases.quality import (
     SCAN_KIND,
     Z_SCORED_SCANS,
     QualityWarning,
 )
-from segrely.core.cases.scans import empty_channel, grid_of, is_empty, read_channels
+from segrely.core.cases.scans import empty_channel, empty_channels, grid_of, read_channels
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.boxes import bounding_box, voxels_in
-from segrely.core.image.foreground import foreground_of, is_fill
+from segrely.core.image.foreground import field_of_view_of, foreground_of, is_fill
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.volume import Array, Grid, Mask, Volume
 from segrely.core.runtime.resuming import fingerprint
@@ -66,7 +73,13 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
     for path in dict.fromkeys(files.paths[role] for role in readable if role in files.task.roles):
         with collect_errors(found.problems):
             volumes |= read_channels(files, path)
-    found.problems += [empty_channel(files, c) for c, scan in volumes.items() if is_empty(scan)]
+    found.problems += [empty_channel(files, role) for role in empty_channels(files, volumes)]
+    with collect_errors(found.problems):
+        if FIELD_OF_VIEW in readable and (view := read_field_of_view(files)) and not found.problems:
+            grid = grid_of(files, FIELD_OF_VIEW).reoriented("LPS")
+            volumes[FIELD_OF_VIEW] = Volume(view.on_grid(grid.shape).view(np.uint8), grid)
+            seen = {role: within(scan, view) for role, scan in volumes.items()}
+            found.problems += [empty_channel(files, role) for role in empty_channels(files, seen)]
     if REFERENCE in readable:
         with collect_errors(found.problems):
             folder = next(iter(files.paths.values())).parent
@@ -104,10 +117,13 @@ def repeated_scans(
     for case in cases:
         digests = {channel: inspections[case.name].digests[channel] for channel in case.task.roles}
         if (original := whole.setdefault(frozenset(digests.values()), case)) is not case:
-            cause = f"case {case.name} is a duplicate of {original.name}: they hold the same scans."
+            same = "the same image" if case.task.is_of_photos else "the same scans"
+            cause = f"case {case.name} is a duplicate of {original.name}: they hold {same}."
             fix = "Remove one, or the patient counts twice."
             repeated[case.name] = InputError(case.scans[0], cause, fix)
             continue
+        if case.task.is_of_photos:
+            continue  # Its colours may well be equal, or empty.
         for channel, digest in digests.items():
             here = case, channel
             if (there := first_with.setdefault(digest, here)) is not here:
@@ -141,7 +157,7 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     """Take the case's fingerprints, and run the quality checks on its voxels."""
     task = files.task
     scans = [volumes[role] for role in task.roles]
-    foreground = foreground_of(scans)
+    foreground = field_of_view_of(scans[0]).values if task.is_of_photos else foreground_of(scans)
     found.foreground_voxels = int(np.count_nonzero(foreground))
     in_foreground, boxes = bounding_box(foreground), []
     for role, volume in volumes.items():
@@ -150,6 +166,14 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         # Its own box, so that a scan is recognised in the company of any others.
         boxes += [outer, inner := bounding_box(values != 0)]
         found.digests[role] = _digest(values[inner])
+    masks = {files.paths[r]: volumes[r].stored for r in (REFERENCE, SECOND_RATER) if r in volumes}
+    storage = [*map(_storage, volumes.values())]
+    if task.is_of_photos:
+        found.fingerprint = fingerprint([], found.digests, str(boxes), *storage)
+        found.unmarked_fingerprint = found.fingerprint
+        for path, mask in masks.items() if FIELD_OF_VIEW in volumes else ():
+            _judge_place(path, mask, volumes[FIELD_OF_VIEW].stored != 0, task, found)
+        return
     has_reference = REFERENCE in volumes
     labels = volumes[REFERENCE].stored if has_reference else np.zeros_like(foreground, np.uint8)
     tissue = quality_checks.sampled_tissue(scans, labels, foreground)
@@ -165,7 +189,6 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         and is_centred(values)
         and (task.has_named_channels or fits_kind(MR, values))
     ]
-    storage = [*map(_storage, volumes.values())]
     codes = [] if task.orientation else [scans[0].grid.stored_codes]
     found.fingerprint = fingerprint([], found.digests, str(boxes), *storage, *centred, *codes)
     found.unmarked_fingerprint = fingerprint([], found.digests, str(boxes), *storage, *codes)
@@ -183,7 +206,6 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         )
         fix = "Give the scans as they were before normalising, if you have them."
         found.warnings.append(QualityWarning(Z_SCORED_SCANS, files.paths[centred[0]], cause, fix))
-    masks = {files.paths[r]: volumes[r].stored for r in (REFERENCE, SECOND_RATER) if r in volumes}
     if task.foreground == NONZERO:
         for path, mask in masks.items():
             _judge_place(path, mask, foreground, task, found)
@@ -198,7 +220,8 @@ def _judge_place(path: Path, mask: Array, foreground: Mask, task: Task, found: I
     if task.is_skull_stripped:
         cause = f"{share:.0%} of its tumour lies outside the brain."
     else:
-        cause = f"{share:.0%} of its labels lie where the scans are 0."
+        where = "outside the field of view" if task.is_of_photos else "where the scans are 0"
+        cause = f"{share:.0%} of its labels lie {where}."
     if share > _CERTAINLY_OUTSIDE:
         found.problems.append(InputError(path, cause, ALIGN))
     elif share > _LIKELY_OUTSIDE:

@@ -9,12 +9,14 @@ from pathlib import Path
 
 from segrely.core.cases import case_files, structure_folders
 from segrely.core.cases.case_files import REFERENCE, UNMARKED, FileName, as_text, by_patterns
+from segrely.core.cases.photo_folders import IMAGE
 from segrely.core.cases.structure_folders import case_of, is_case_of, is_combined, stems_by_folder
 from segrely.core.errors import InputError
-from segrely.core.image.formats import SLICER_ENDING, image_stem
+from segrely.core.image.formats import SLICER_ENDING, image_stem, is_photo
 from segrely.core.task import datasets
 from segrely.core.task.brats import IMAGES_FOLDER, VISIT, is_generic_folder
 from segrely.core.task.task import Task
+from segrely.prep.intake.photo_names import copies_among, name_photos
 
 _REFERENCES_FOLDER = re.compile(
     r"labels(tr|ts|val?)?|gt(_segmentations|_niftis)?|ground.?truth|references", re.IGNORECASE
@@ -34,7 +36,7 @@ class Placed:
 
     path: Path
     name: FileName
-    # Which volume of a 4-D file this is.
+    # Which volume of a 4-D or colour file this is.
     volume: int | None = None
     # The folder of a mask that has a file for each structure. `path` then only tells its case.
     structures: Path | None = None
@@ -57,7 +59,7 @@ class Layout:
 
 def lay_out(
     root: Path,
-    files: Iterable[Path],
+    files: Sequence[Path],
     patterns: Mapping[str, str],
     task: Task,
     *,
@@ -67,6 +69,8 @@ def lay_out(
 
     `of_masks` says that an image whose name and folder tell no role is no scan.
     """
+    if task.is_of_photos and _has_raw_photos(files):
+        return _lay_out_photos(name_photos(root, files, patterns, task, of_masks=of_masks), task)
     if not task.has_named_channels:
         return _lay_out_task(root, files, patterns, task, of_masks=of_masks)
     layout = Layout()
@@ -94,6 +98,28 @@ def lay_out(
                 layout.placed += [Placed(path, FileName(stem, c), n) for n, c in enumerate(stack)]
         else:
             layout.unplaced.append(path)
+    return layout
+
+
+def _has_raw_photos(files: Collection[Path]) -> bool:
+    """Prepared samples are NIfTI files, beside which a picture is no case."""
+    is_prepared = any(case_files.is_sample_name(path.parent.name) for path in files)
+    return any(map(is_photo, files)) and not is_prepared
+
+
+def _lay_out_photos(names: Mapping[Path, FileName | None], task: Task) -> Layout:
+    layout = Layout(passed_over=copies_among(names))
+    for path, name in names.items():
+        if path in layout.passed_over:
+            continue
+        if name is None:
+            layout.unplaced.append(path)
+        elif name.role == IMAGE:
+            layout.placed += [
+                Placed(path, replace(name, role=r), n) for n, r in enumerate(task.roles)
+            ]
+        else:
+            layout.placed.append(Placed(path, name))
     return layout
 
 

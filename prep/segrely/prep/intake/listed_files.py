@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,13 @@ def lay_out_as_declared(
 ) -> Layout:
     """Place images by the site's patterns first, then by the description, and then by name."""
     description = datasets.description_of(root)
-    kept = _with_declared_ending(description, files) if description else files
+    kept = _with_declared_ending(description, files, task) if description else files
     layout = lay_out(root, kept, patterns, task, of_masks=of_masks)
     layout.passed_over |= {*files} - {*kept}
     if patterns or not description:
         return layout
     own, is_beside = {_plain(path): path for path in kept}, description.parent == root.absolute()
-    cases, is_complete = _listed_cases(description, own, is_beside=is_beside)
+    cases, is_complete = _listed_cases(description, own, task, is_beside=is_beside)
     if not cases:
         return layout
     names = {_plain(each.path): each.name for each in layout.placed}
@@ -88,7 +89,7 @@ def _plain(path: Path) -> Path:
 
 
 def _listed_cases(
-    description: Path, own: Collection[Path], *, is_beside: bool
+    description: Path, own: Collection[Path], task: Task, *, is_beside: bool
 ) -> tuple[list[_ListedCase], bool]:
     """Read the cases of a description, which may only have been copied to the `own` files' folder.
 
@@ -99,16 +100,17 @@ def _listed_cases(
         cases = [*_of_nnunet(dataset["dataset"], description)]
         if any(p in own or (is_beside and p.is_file()) for case in cases for p in case.files):
             return cases, True
-    numbered = _by_channel_numbers(datasets.channel_names_in(description), own)
-    return [*_of_decathlon(dataset, description.parent), *numbered], False
+    numbered = _by_channel_numbers(datasets.channel_names_in(description), own, task)
+    return [*_of_decathlon(dataset, description.parent, task), *numbered], False
 
 
-def _with_declared_ending(description: Path, files: Sequence[Path]) -> list[Path]:
+def _with_declared_ending(description: Path, files: Sequence[Path], task: Task) -> list[Path]:
     """Of one image in several formats, keep that of `file_ending`, as nnU-Net reads no other."""
     ending, known = str(datasets.read_description(description).get("file_ending")), set(files)
-    if image_stem(f"case{ending}") != "case":
+    stem = partial(image_stem, with_photos=task.is_of_photos)
+    if stem(f"case{ending}") != "case":
         return list(files)
-    twins = ((path, path.with_name(f"{image_stem(path.name)}{ending}")) for path in files)
+    twins = ((path, path.with_name(f"{stem(path.name)}{ending}")) for path in files)
     return [path for path, twin in twins if twin == path or twin not in known]
 
 
@@ -122,31 +124,32 @@ def _of_nnunet(by_name: Mapping[str, Any], description: Path) -> Iterator[_Liste
         yield _ListedCase(name, scans, references[0])
 
 
-def _of_decathlon(dataset: Mapping[str, Any], folder: Path) -> list[_ListedCase]:
+def _of_decathlon(dataset: Mapping[str, Any], folder: Path, task: Task) -> list[_ListedCase]:
     """List the cases whose files are there: nnU-Net v1 lists scans without a channel's number."""
+    stem_of = partial(image_stem, with_photos=task.is_of_photos)
     entries = (e for key in _LISTS if isinstance(dataset.get(key), list) for e in dataset[key])
     pairs = {_paths(entry, "label", folder): _paths(entry, "image", folder) for entry in entries}
     named = {
         (scans, masks[0]): scans[0] if len(scans) == 1 else masks[0]
         for masks, scans in pairs.items()
-        if scans and masks and all(p.is_file() and image_stem(p.name) for p in (*scans, *masks))
+        if scans and masks and all(p.is_file() and stem_of(p.name) for p in (*scans, *masks))
     }
-    stems = Counter(image_stem(path.name) for path in named.values())
+    stems = Counter(stem_of(path.name) for path in named.values())
     homes = Counter(home_of(path).name for path in named.values())
 
     def name_of(path: Path) -> str:
-        stem, home = image_stem(path.name) or "", home_of(path).name
+        stem, home = stem_of(path.name) or "", home_of(path).name
         return stem if stems[stem] == 1 else home if homes[home] == 1 else f"{home}_{stem}"
 
     return [_ListedCase(name_of(path), *files) for files, path in named.items()]
 
 
-def _by_channel_numbers(names: Any, files: Collection[Path]) -> list[_ListedCase]:
+def _by_channel_numbers(names: Any, files: Collection[Path], task: Task) -> list[_ListedCase]:
     """Scans whose numbers are the description's own, where those do not start at 0."""
     keys = sorted(f"{key:0>4}" for key in names) if isinstance(names, dict) else []
     found: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
     for path in sorted(files):
-        match = re.fullmatch(r"(.+)_(\d{4})", image_stem(path.name) or "")
+        match = re.fullmatch(r"(.+)_(\d{4})", image_stem(path.name, task.is_of_photos) or "")
         if match and datasets.is_images_folder(path.parent):
             found[path.parent, match[1]][match[2]] = path
     is_from_zero = keys == [f"{number:04d}" for number in range(len(keys))]

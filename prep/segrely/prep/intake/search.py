@@ -13,7 +13,16 @@ from typing import Literal
 import numpy as np
 
 from segrely.core.cases import case_files
-from segrely.core.cases.case_files import REFERENCE, UNMARKED, CaseFiles, FileName, as_text
+from segrely.core.cases.case_files import (
+    FIELD_OF_VIEW,
+    REFERENCE,
+    SECOND_RATER,
+    UNMARKED,
+    CaseFiles,
+    FileName,
+    as_text,
+)
+from segrely.core.cases.photo_folders import role_of_folder
 from segrely.core.cases.quality import is_by_a_rater
 from segrely.core.cases.structure_folders import require_whole_masks
 from segrely.core.errors import InputError, raise_together
@@ -36,6 +45,10 @@ _NAME_THEM = (
 _LAY_THEM_OUT = (
     "Lay the cases out as imagesTr/CASE_0000.nii.gz and labelsTr/CASE.nii.gz, or give `patterns` "
     "in site.yaml. docs/tasks.md lists the other layouts."
+)
+_SORT_THEM = (
+    "Lay the cases out as images/CASE.png and labels/CASE.png, or give `patterns` in site.yaml. "
+    "docs/images.md lists the other layouts."
 )
 
 Patterns = Mapping[str, str]
@@ -109,17 +122,26 @@ def find_cases(
         needed = task.roles if key in excused else roles
         files, problems[files.name] = _chosen(group, needed, labels, unused, patterns, task)
         cases.append(files)
-    unmatched = unmatched_files.account_for(entries, known, {c.name: c.has_scans for c in cases})
+    if task.is_of_photos:
+        _review_fields_of_view(root, cases, problems)
+    unmatched = unmatched_files.account_for(
+        entries, known, {c.name: c.has_scans for c in cases}, task
+    )
     offer = partial(tried_patterns, lambda p: place(p)[2], layouts.values(), roles, patterns, task)
     if labels and not any(REFERENCE in case.paths for case in cases):
-        fix = "Give a folder of CASE-seg.nii.gz files." + offer()
+        fix = (
+            f"Give a folder of CASE{'.png' if task.is_of_photos else '-seg.nii.gz'} files."
+            + offer()
+        )
         raise InputError(labels, "it holds no reference.", fix)
     if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
         home, images = next(iter(unused.items()), (root, []))
         lacking = [r for r in roles if not any(r in case.paths for case in cases)]
         fix = _NAME_THEM if task.has_named_channels else _LAY_THEM_OUT
+        fix = _SORT_THEM if task.is_of_photos else fix
         fix += patterns_hint(home.name, lacking, images, patterns, task)
-        if other := next(filter(unmatched_files.is_of_another_format, entries[root]), None):
+        other = next(filter(unmatched_files.is_of_another_format, entries[root]), None)
+        if other and not task.is_of_photos:
             fix = f"{other.suffix} files are not read: save them as NIfTI, .mha or .nrrd. {fix}"
         sought = f"{task.name} case" if task.name else "case of the task"
         fix += "" if OFFER in fix else offer()
@@ -136,6 +158,21 @@ def find_cases(
             raise InputError(mask, cause, f"Move the masks out of the folder.{line}")
         log.warning("%s: no reference was found. Go on if there is none.%s", root, line)
     return Survey(root, sorted(cases, key=lambda case: case.name), problems, unmatched)
+
+
+def _review_fields_of_view(
+    root: Path, cases: Sequence[CaseFiles], problems: dict[str, list[InputError]]
+) -> None:
+    """Cases with and without one would be scored by two rules."""
+    if given := next((c.paths[FIELD_OF_VIEW] for c in cases if FIELD_OF_VIEW in c.paths), None):
+        for case in (c for c in cases if FIELD_OF_VIEW not in c.paths and not problems[c.name]):
+            cause = f"case {case.name} has no field of view, though other cases have one."
+            fix = "Add it. Where the whole image counts, it is all white."
+            problems[case.name].append(InputError(given.parent, cause, fix))
+    elif role_of_folder(root):
+        for folder in root.absolute().parent.glob("*"):
+            if role_of_folder(folder) == FIELD_OF_VIEW:
+                log.warning("%s: it is not read. To use it, give the folder above.", folder)
 
 
 def _without_maps(root: Path) -> list[Path]:
@@ -170,17 +207,21 @@ def _place(
             ]
         masks = [each for each in trees[labels] if not each.name.is_scan]
         masks += _plain_references(labels, layouts[labels].unplaced, masks)
+        if task.is_of_photos and labels != root:
+            # Whatever the folder is called, its masks are the references and nothing besides.
+            given = {each.path.resolve() for each in masks if each.name.role == REFERENCE}
+            placed = [each for each in placed if each.path.resolve() not in given]
         # A container may see one folder twice, as the scans and as the labels.
         taken = {(each.name.case.casefold(), each.name.role) for each in masks}
         placed = [e for e in placed if (e.name.case.casefold(), e.name.role) not in taken] + masks
     if REFERENCE not in roles:
-        placed = [each for each in placed if each.name.is_scan]
+        placed = [each for each in placed if each.name.role not in (REFERENCE, SECOND_RATER)]
     return layouts, trees, placed
 
 
 def _plain_references(labels: Path, paths: Sequence[Path], masks: Sequence[Placed]) -> list[Placed]:
     """Take files named `CASE`: all if no mask is marked, or else those a deeper mask would hide."""
-    stems = ((path, image_stem(as_text(path.name))) for path in paths)
+    stems = ((path, image_stem(as_text(path.name), True)) for path in paths)
     plain = [Placed(path, FileName(stem, REFERENCE, UNMARKED)) for path, stem in stems if stem]
     marked = [each for each in masks if each.name.role == REFERENCE]
     if not marked:
@@ -208,7 +249,11 @@ def _unlabelled(groups: Mapping[str, Sequence[Placed]]) -> set[str]:
 
     Among labelled cases one is likely missing by mistake, unless `convert` wrote the case without.
     """
-    bare = {key for key, group in groups.items() if all(each.name.is_scan for each in group)}
+    bare = {
+        key
+        for key, group in groups.items()
+        if all(e.name.is_scan or e.name.role == FIELD_OF_VIEW for e in group)
+    }
     if len(bare) == len(groups):
         return bare
     return {key for key in bare if groups[key][0].path.with_name(CONVERSION_FILE).exists()}
@@ -287,15 +332,19 @@ def _chosen(
             chosen[role] = best
             # A link to a file is not a second file.
             doubles = [e.source for e in others if e.source.resolve() != best.source.resolve()]
-            if doubles and (role in roles or role == case_files.SECOND_RATER):
+            if doubles and (role in roles or role in (SECOND_RATER, FIELD_OF_VIEW)):
                 cause = f"case {name} has a second {called}, {doubles[0]}."
                 fix = "Remove one, or rename one case."
                 if role == REFERENCE:
                     fix += " Or give the folder of the true references alone, as with --labels."
-                problems.append(InputError(best.source, cause, fix))
+                    fix += " If one is the field of view, call its folder fov/." * task.is_of_photos
+                if not (task.is_of_photos and best.volume):  # Once for all colours.
+                    problems.append(InputError(best.source, cause, fix))
         elif role in roles:
             older = f"{name}_{_OLDER_ENDINGS.get(role, role)}.nii.gz"
             expected = f"{name}-{role}.nii.gz or {older}" if task.has_named_channels else older
+            if task.is_of_photos:
+                expected = f"labels/{name}.png" if role == REFERENCE else f"{name}_{role}.png"
             fix = f"Add {expected}, or remove the case."
             if role == REFERENCE and not labels:
                 fix += " If the references lie in another folder, give it with --labels."
@@ -303,8 +352,9 @@ def _chosen(
             problems.append(InputError(source, f"case {name} has no {called} ({role}).", fix))
     if task.roles[0] in roles and not any(each.name.is_scan for each in group):
         is_unmarked = group[0].name.rank == UNMARKED
-        cause = f"case {name} has no scans{' of that name' if is_unmarked else ''}, only this mask."
-        problems = [InputError(group[0].source, cause, "Add its scans, or remove the mask.")]
+        scans = "image" if task.is_of_photos else "scans"
+        cause = f"case {name} has no {scans}{' of that name' * is_unmarked}, only this mask."
+        problems = [InputError(group[0].source, cause, f"Add its {scans}, or remove the mask.")]
     if lacking := [role for role in roles if role not in chosen]:
         homes = dict.fromkeys(home_of(each.path) for each in group)
         beside = [path for home in homes for path in unused.get(home, ())]

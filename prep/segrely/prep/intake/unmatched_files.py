@@ -17,8 +17,9 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.cases.case_files import ANY, REFERENCE, as_text
+from segrely.core.cases.photo_folders import IMAGE
 from segrely.core.errors import InputError, listed
-from segrely.core.image.formats import image_stem, read_volume
+from segrely.core.image.formats import ARCHIVE, OTHER_VOLUME_ENDINGS, image_stem, read_volume
 from segrely.core.image.headers import CONVERT, dicom_folders
 from segrely.core.runtime.files import dead_link
 from segrely.core.task.brats import is_generic_folder
@@ -26,12 +27,13 @@ from segrely.core.task.descriptions import folded
 from segrely.core.task.task import Task
 from segrely.prep.intake.layouts import Layout, Placed, home_of
 
-_OTHER_FORMATS = (".nhdr", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc", ".tif", ".tiff")
-_ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tbz2?|txz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
+_OTHER_FORMATS = (*OTHER_VOLUME_ENDINGS, ".tif", ".tiff")
 _NO_CASE_ENDINGS = (".txt", ".md", ".pdf", ".png", ".jpg", ".log", ".html", ".xlsx", ".docx")
 
 
 OFFER = "put this line in site.yaml"
+_IF_A_SCAN = "a scan, save it as NIfTI under a name of docs/cohorts.md"
+_IF_A_PHOTO = "of a case, move it into images/, labels/ or fov/"
 _MOST_LISTED = 12
 # Only for the hint, which the site must check. The first that fits counts.
 _WORDS = (
@@ -73,7 +75,10 @@ class UnmatchedFiles:
 
 
 def account_for(
-    entries: Mapping[Path, Sequence[Path]], known: Collection[Path], has_scans: Mapping[str, bool]
+    entries: Mapping[Path, Sequence[Path]],
+    known: Collection[Path],
+    has_scans: Mapping[str, bool],
+    task: Task,
 ) -> UnmatchedFiles:
     """Warn of images that lie apart from every case, and find the files that stop a run.
 
@@ -85,14 +90,16 @@ def account_for(
     unread = [
         path
         for path, root in others.items()
-        if (image_stem(path.name) or is_of_another_format(path) or _ARCHIVE.search(path.name))
-        and not _is_of_a_case(path.relative_to(root), cases)
+        if image_stem(path.name, task.is_of_photos)
+        or is_of_another_format(path)
+        or ARCHIVE.search(path.name)
+        if not _is_of_a_case(path.relative_to(root), cases)
     ]
     if unread:
         log.warning(
-            "%s: it belongs to no case, and is not read (%d such files). If it is a scan, "
-            "save it as NIfTI under a name of docs/cohorts.md, or give `patterns` in site.yaml.",
-            *(unread[0], len(unread)),
+            "%s: it belongs to no case, and is not read (%d such files). If it is %s, or give "
+            "`patterns` in site.yaml.",
+            *(unread[0], len(unread), _IF_A_PHOTO if task.is_of_photos else _IF_A_SCAN),
         )
     root, *_ = entries
     occupied = {folder for path in known for folder in path.parents}
@@ -115,8 +122,8 @@ def is_of_another_format(path: Path) -> bool:
 
 def _is_of_a_case(file: Path, cases: Mapping[str, str]) -> bool:
     """Whether it lies in a case's folder, is that folder packed, or is named like `CASE_ADC`."""
-    if _ARCHIVE.search(file.name):
-        return _case_named_in(file.parent / _ARCHIVE.sub("", file.name), cases) is not None
+    if ARCHIVE.search(file.name):
+        return _case_named_in(file.parent / ARCHIVE.sub("", file.name), cases) is not None
     # A number after the name, as in P0_2_mprage, makes it another case.
     is_named = any(not rest[:1].isdecimal() for _, rest in _readings(file.name, cases))
     return is_named or _case_named_in(file.parent, cases) is not None
@@ -147,7 +154,7 @@ def patterns_hint(
     """
     if not unused:
         return ""
-    stems = [as_text(image_stem(path.name) or "") for path in unused]
+    stems = [as_text(image_stem(path.name, True) or "") for path in unused]
     chosen = {role: next((s for s in stems if _likely_role(s) == role), None) for role in roles}
     spare = (s for s in stems if s not in chosen.values() and _likely_role(s) != "")
     found = {role: each for role, stem in chosen.items() if (each := stem or next(spare, None))}
@@ -168,6 +175,8 @@ def _line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
         for number, (c, name) in enumerate(zip(task.channels, names, strict=True))
         if not task.has_named_channels
     }
+    if task.is_of_photos and patterns.keys().isdisjoint(task.roles[1:]):
+        keys[task.roles[0]] = IMAGE
     quoted = {role: json.dumps(pattern, ensure_ascii=False) for role, pattern in patterns.items()}
     line = ", ".join(f"{keys.get(role, role)}: {pattern}" for role, pattern in quoted.items())
     return f"{OFFER}, once you have checked that each has its right role:\n    patterns: {{{line}}}"
@@ -247,7 +256,7 @@ def _shared_patterns(paths: Iterable[Path]) -> dict[str, Matches]:
     """List the patterns that fit one file of each case, with the most cases first."""
     fitting: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for path in paths:
-        if stem := image_stem(as_text(path.name)):
+        if stem := image_stem(as_text(path.name), True):
             for pattern, case in _patterns_of(path, stem):
                 fitting[pattern][case].append(path)
     single = {

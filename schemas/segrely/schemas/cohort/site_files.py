@@ -13,6 +13,7 @@ from typing import Annotated
 
 from segrely.core.cases import case_files
 from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, role_names
+from segrely.core.cases.photo_folders import IMAGE
 from segrely.core.cases.quality import ACCEPTABLE
 from segrely.core.errors import InputError, listed
 from segrely.core.runtime.files import dead_link, entries_under
@@ -113,6 +114,7 @@ def _by_role(patterns: Mapping[str, str], task: Task, source: Path | str) -> dic
     if not task.has_named_channels:
         roles |= {str(number): role for number, role in enumerate(task.roles)}
     roles |= {role: role for role in role_names(task)}
+    roles |= {IMAGE: task.roles[0]} if task.is_of_photos else {}
     for key in (str(key) for key in patterns if folded(str(key)) not in roles):
         fix = f"Use only the keys {', '.join(roles)}."
         if close := difflib.get_close_matches(key.lower()[:100], list(roles), 1):
@@ -164,7 +166,8 @@ def read_cohort(
         _require_rows(path, [case for case in unknown if case not in rows], rows)
         case_files.review_lesion_rule(roots[0], unknown)
     undeclared = [case for case in cases if not rows.get(case, {}).get("patient")]
-    require_distinct_patients(path, undeclared, folders_above or {}, accepted)
+    sides = [*dict.fromkeys(_without_side(case, task) for case in undeclared)]
+    require_distinct_patients(path, sides, folders_above or {}, accepted)
     if declared := set(cases) - set(undeclared):
         _require_one_spelling(infos, declared, path)
         if blank := listed([case for case in undeclared if case in rows]):
@@ -291,8 +294,12 @@ def case_info(row: Mapping[str, str], source: Path, task: Task) -> CaseInfo:
     if given.lower() in _NO_PATIENT:
         cause = f"{has}, which would join all such cases into one patient."
         raise InputError(source, cause, "Leave the cell empty.")
-    patient = given or case_files.default_patient(row["case"])
+    patient = given or case_files.default_patient(_without_side(row["case"], task))
     return CaseInfo(row["case"], patient, row.get("group", ""), population, row.get("fold", ""))
+
+
+def _without_side(case: str, task: Task) -> str:
+    return case_files.without_side(case) if task.is_of_photos else case
 
 
 def _own_file(pattern: str, roots: Sequence[Path]) -> Path | None:

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from segrely.core.cases.case_files import SECOND_RATER, CaseFiles, is_sample_name
+from segrely.core.cases.case_files import FIELD_OF_VIEW, SECOND_RATER, CaseFiles, is_sample_name
+from segrely.core.cases.field_of_view import read_field_of_view, within
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, raise_together
 from segrely.core.image.boxes import Crop
-from segrely.core.image.foreground import CroppedScans, cropped
+from segrely.core.image.foreground import CroppedScans, cropped, field_of_view_of
 from segrely.core.image.formats import read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.volume import Array, Volume
@@ -25,7 +26,7 @@ from segrely.core.task.task import LabelVolume, Task
 from segrely.metrics.case.records import GroundTruth
 from segrely.prep.intake.cohort import review_warnings, warnings_of_references
 from segrely.prep.intake.search import find_cases
-from segrely.prep.samples import display_scans, version_1_names
+from segrely.prep.samples import display_scans, scored_foreground, version_1_names
 from segrely.schemas import prepared
 from segrely.schemas.cohort.patients import folders_above
 from segrely.schemas.cohort.site_files import CaseInfo, Site, read_cohort, read_site
@@ -170,11 +171,15 @@ def _plain_references(
 
 def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) -> GroundTruth:
     rated = files.paths.get(SECOND_RATER)
-    if files.has_scans or rated:
+    if files.has_scans or rated or FIELD_OF_VIEW in files.paths:
         check_grids(files)
-    second = read_second_rater(rated, scheme) if rated else None
+    view = read_field_of_view(files)
+    second = within(read_second_rater(rated, scheme), view) if rated else None
     scans = cropped(read_scans(files)) if files.has_scans else None
-    return ground_truth(reference, second, scans, files.task)
+    truth = ground_truth(within(reference, view), second, scans, files.task)
+    if files.task.is_of_photos:
+        return replace(truth, foreground=view or field_of_view_of(reference))
+    return truth
 
 
 def ground_truth(
@@ -184,7 +189,7 @@ def ground_truth(
     return GroundTruth(
         Crop(reference.stored).trimmed(),
         reference.grid.measured_as(scans.grid) if scans else reference.grid,
-        scans.foreground if scans else None,
+        scored_foreground(scans, task) if scans else None,
         display_scans(scans, task) if scans else {},
         Crop(second_rater.stored).trimmed() if second_rater else None,
         reference.ignored,

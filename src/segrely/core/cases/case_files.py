@@ -15,7 +15,7 @@ from segrely.core.runtime.files import decoded
 from segrely.core.task.brats import PHASE, VISIT
 from segrely.core.task.task import Task
 
-REFERENCE, SECOND_RATER = "seg", "seg2"
+REFERENCE, SECOND_RATER, FIELD_OF_VIEW = "seg", "seg2", "fov"
 ANY = "{any}"
 COMBINED = "combined_labels"
 # A derived file gives way to the usual one that it ships with. Any other two are a doubled file.
@@ -76,7 +76,7 @@ class FileName:
     @property
     def is_scan(self) -> bool:
         """Whether its role is a channel."""
-        return self.role not in (REFERENCE, SECOND_RATER)
+        return self.role not in (REFERENCE, SECOND_RATER, FIELD_OF_VIEW)
 
 
 def as_text(name: str) -> str:
@@ -146,7 +146,7 @@ def _ending(pattern: str) -> re.Pattern[str]:
 @cache
 def _compiled(pattern: str) -> re.Pattern[str]:
     """The first `*` is the case's name. Any further one, and `{any}`, stand for any text."""
-    pieces = as_text(image_stem(pattern) or pattern).replace("{case}", "*").split("*")
+    pieces = as_text(image_stem(pattern, True) or pattern).replace("{case}", "*").split("*")
     regex = "\0".join(map(re.escape, pieces)).replace("\0", "(?P<case>.+?)", 1)
     return re.compile(regex.replace("\0", ".*").replace(re.escape(ANY), ".*"), re.IGNORECASE)
 
@@ -184,13 +184,13 @@ def _by_bids(head: str, suffix: str) -> FileName | None:
 
 @dataclass(frozen=True)
 class CaseFiles:
-    """A case's files by role: the task's channels, `seg` and perhaps `seg2`."""
+    """A case's files by role: the task's channels, `seg`, and perhaps `seg2` and `fov`."""
 
     name: str
     # A mask's may be a folder, with a file for each structure.
     paths: Mapping[str, Path]
     task: Task
-    # Where the channels share one 4-D file, the volume that holds each.
+    # Where the channels share one 4-D or colour file, the volume that holds each.
     volumes: Mapping[str, int] = field(default_factory=dict)
 
     @property
@@ -212,7 +212,16 @@ class CaseFiles:
 def role_names(task: Task) -> dict[str, str]:
     """What messages call the file of each role."""
     scans = {channel.role: f"{channel.name} scan" for channel in task.channels}
-    return scans | {REFERENCE: "reference", SECOND_RATER: "mask of a second rater"}
+    masks = {REFERENCE: "reference", SECOND_RATER: "mask of a second rater"}
+    if task.is_of_photos:
+        return dict.fromkeys(scans, "image") | masks | {FIELD_OF_VIEW: "field of view"}
+    return scans | masks
+
+
+def without_side(case: str) -> str:
+    """The patient in a name such as `Image_01L` or `12_left`, which is of one eye or side."""
+    match = re.fullmatch(r"(.*\d)[-_ ]?(l|r|left|right|od|os)", case, re.IGNORECASE)
+    return match[1] if match else case
 
 
 def without_phase(case: str) -> str:

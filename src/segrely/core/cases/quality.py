@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.cases.case_files import CaseFiles
+from segrely.core.cases.field_of_view import is_named_as_a_mask, looks_like_a_field_of_view
 from segrely.core.errors import InputError, listed
-from segrely.core.image.formats import image_stem, read_grid
+from segrely.core.image.formats import image_stem, is_photo, read_grid
 from segrely.core.image.headers import CORRECT_UNITS, odd_voxel_size
+from segrely.core.task.photo_masks import read_photo_mask
 
 # Inferred from the voxels, so a lone case may be a false alarm.
 SWAPPED_SCANS, SKULL = "swapped_scans", "skull"
 MISPLACED_REFERENCES, BINARY_REFERENCES = "misplaced_references", "binary_references"
-INFERRED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES)
+LARGE_REFERENCES = "large_references"
+INFERRED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES, LARGE_REFERENCES)
 # Read from a name, a header or the scale of the values, so one case is enough.
 AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_size", "orientation"
 DOUBTFUL_CONVERSIONS, SCAN_KIND = "doubtful_conversions", "scan_kind"
@@ -36,6 +39,11 @@ _BY_A_RATER = r"(?<!un)(corrected|revised|edited|reviewed)|manual"
 OWN_MANIFEST, NNUNET_ARGUMENTS = "maps/manifest.json", "predict_from_raw_data_args.json"
 # `segrely apply` writes these folders, and that file beside them.
 _BOUNDS, _RANGES = ("inner", "outer", "calibrated"), "ranges.csv"
+_FIELD_OF_VIEW = (
+    "this reference is one solid shape that spans the image, so it seems to be the field of view.",
+    "Call the folder of fields of view fov/, and that of the references labels/. Or give both as "
+    "`fov` and `seg` under `patterns` in site.yaml.",
+)
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ def reference_warnings(case: CaseFiles, *, by_folder: bool = True) -> list[Quali
     path, found = case.reference, []
     # A case may well be called PRED-01, and a cohort `prediction`.
     scans = [case.paths[role] for role in case.task.roles if role in case.paths]
-    stem = (image_stem(path.name) or path.name).lower()
+    stem = (image_stem(path.name, True) or path.name).lower()
     name = stem.removeprefix(case.name.lower()) if scans else stem
     is_apart = by_folder and all(scan.parent != path.parent for scan in scans)
     is_named = re.search(_AUTOMATIC_NAME, name) or re.fullmatch(_AUTOMATIC_ALONE, name)
@@ -101,6 +109,10 @@ def reference_warnings(case: CaseFiles, *, by_folder: bool = True) -> list[Quali
     with suppress(InputError):  # It is reported when the voxels are read.
         if cause := odd_voxel_size(read_grid(path)):
             found.append(QualityWarning(VOXEL_SIZE, path, cause, CORRECT_UNITS))
+        if is_photo(path) and is_named_as_a_mask(path):
+            mask = read_photo_mask(path, case.task.labels, case.task.ignore_label).stored
+            if looks_like_a_field_of_view(mask == mask.max(initial=1)):
+                found.append(QualityWarning(LARGE_REFERENCES, path, *_FIELD_OF_VIEW))
     return found
 
 

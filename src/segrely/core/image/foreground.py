@@ -1,7 +1,7 @@
 """A case's foreground, its scans cropped to that, and the voxels that nothing measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import cc3d
 import numpy as np
@@ -12,6 +12,20 @@ from segrely.core.image.volume import Array, Grid, Mask, Volume
 AIR_HU = -1000.0
 # Scanners fill what lies beyond their field of view with -2000, -2048, -3024 and the like.
 BELOW_AIR_HU = -1100.0
+
+
+@dataclass(frozen=True, eq=False)
+class MaskedChannel(Volume):
+    """A channel of a photograph, with 0 outside its field of view."""
+
+    field_of_view: Crop = field(kw_only=True)
+
+
+def field_of_view_of(scan: Volume) -> Crop:
+    """A photograph's field of view, or else every voxel."""
+    if isinstance(scan, MaskedChannel):
+        return scan.field_of_view
+    return Crop(np.ones(scan.grid.shape, bool, order="F"))
 
 
 def signal_of(scans: Sequence[Volume]) -> Mask:
@@ -62,9 +76,9 @@ class CroppedScans:
 
 
 def cropped(scans: Sequence[Volume], *, whole: bool = False) -> CroppedScans:
-    """Crop the scans to their foreground, which with `whole` is every voxel."""
+    """Crop the scans to their foreground, which with `whole` is their field of view."""
     grid = scans[0].grid
-    inside = Crop(np.ones(grid.shape, bool, order="F")) if whole else foreground_mask(scans)
+    inside = field_of_view_of(scans[0]) if whole else foreground_mask(scans)
     channels = (replace(s, stored=voxels_in(s.stored[inside.box], inside.values)) for s in scans)
     return CroppedScans(tuple(channels), inside, grid)
 

@@ -1,6 +1,8 @@
 """Reading an image, in the format that its name gives."""
 
+import re
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,9 @@ from segrely.core.image.volume import Grid, Volume
 SLICER_ENDING = ".seg.nrrd"
 _ITK_ENDINGS = (SLICER_ENDING, ".nrrd", ".mha")
 IMAGE_ENDINGS = (".nii.gz", ".nii", *_ITK_ENDINGS)
+# Neither is read.
+OTHER_VOLUME_ENDINGS = (".nhdr", ".mhd", ".mgz", ".mgh", ".hdr", ".mnc")
+ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tbz2?|txz|tar(\.(gz|bz2|xz|zst))?)$", re.IGNORECASE)
 
 
 def image_stem(name: str, with_photos: bool = False) -> str | None:
@@ -93,7 +98,7 @@ def read_occupied(path: Path) -> tuple[Crop, Grid]:
         return nifti.occupied(path)
     if is_photo(path):
         pixels = photos.read_pixels(path)
-        return Crop(np.maximum.reduce(pixels.colours)).trimmed(), pixels.grid
+        return Crop(reduce(np.maximum, pixels.colours)).trimmed(), pixels.grid
     volume = read_volume(path)
     return Crop(volume.stored).trimmed(), volume.grid
 

@@ -6,10 +6,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from segrely.core.errors import InputError, listed
+from segrely.core.image.photos import ENDINGS as PHOTO_ENDINGS
 from segrely.core.task.brats import BRATS
 from segrely.core.task.task import (
     CT,
@@ -20,6 +22,7 @@ from segrely.core.task.task import (
     MR,
     NONZERO,
     PET,
+    PHOTO,
     SCAN_KINDS,
     STORED_IGNORE_LABEL,
     WHOLE_IMAGE,
@@ -46,6 +49,9 @@ _GIVE_A_TASK = (
 )
 _WITH_KIND = r"(?is)(.+)=(ct|mr|pet|photo)i?"
 _UNNAMED = "label {}"
+# In a task file, these channels are those of a photograph.
+_OF_A_PHOTO = r"rgba?|colou?r|gr[ae]y(scale)?|r,g,b(,a)?|red,green,blue"
+_IN_COLOUR = r"rgba?|colou?r"
 
 
 def task_of(document: Any, source: Path | str) -> Task:
@@ -55,6 +61,13 @@ def task_of(document: Any, source: Path | str) -> Task:
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         why = error if isinstance(error, _Fault) else _Fault("its keys do not have the usual form")
         raise InputError(source, f"it describes no task, as {why}.", why.fix) from error
+
+
+def as_photos(task: Task) -> Task:
+    """The task for cases that are 2-D image files, whatever it calls their channels."""
+    if task.is_of_photos or task.is_brats:
+        return task
+    return replace(task, channels=_photo_channels(task.channels), foreground=WHOLE_IMAGE)
 
 
 def document_of(task: Task) -> dict[str, Any]:
@@ -144,6 +157,8 @@ class _Fault(ValueError):
 
 def _task_of(document: Mapping[str, Any]) -> Task:
     channels = _channels(next((document[key] for key in CHANNEL_KEYS if document.get(key)), None))
+    if _is_of_photos(document, channels):
+        channels = _photo_channels(channels)
     entries = _label_entries(document.get("labels") or {})
     named = {name: _values(given, {}) for name, given in entries if name.lower() != IGNORE}
     labels = {values[0]: name for name, values in reversed(named.items()) if len(values) == 1}
@@ -168,7 +183,7 @@ def _task_of(document: Mapping[str, Any]) -> Task:
     labels = {own[0]: name for name, own in reversed(regions.items()) if len(own) == 1} | labels
     if not document.get("regions") and all(len(own) == 1 for own in regions.values()):
         regions = dict(sorted(regions.items(), key=lambda region: region[1]))
-    usual = WHOLE_IMAGE if any(channel.kind == CT for channel in channels) else NONZERO
+    usual = WHOLE_IMAGE if any(channel.kind in (CT, PHOTO) for channel in channels) else NONZERO
     if (foreground := str(document.get("foreground", usual)).lower()) not in (NONZERO, WHOLE_IMAGE):
         raise _Fault(f"its foreground is neither {NONZERO} nor {WHOLE_IMAGE}")
     penalty = document.get("penalty_mm")
@@ -196,6 +211,26 @@ def _channels(given: Any) -> tuple[TaskChannel, ...]:
     if not 1 <= len(names) <= MOST_CHANNELS:
         raise _Fault(f"it has {len(names)} channels, and not 1 to {MOST_CHANNELS}")
     return tuple(TaskChannel(f"{n:04d}", *_name_and_kind(each)) for n, each in enumerate(names))
+
+
+def _is_of_photos(document: Mapping[str, Any], channels: Sequence[TaskChannel]) -> bool:
+    typed = str(document.get("channels", ""))
+    kinds = {kind.lower() for kind in re.findall(r"(?i)(?:=|: ')(ct|mr|pet|photo)i?(?!\w)", typed)}
+    if kinds > {PHOTO}:
+        fix = "Make all channels those of a 2-D image, or none."
+        raise _Fault("it mixes photographs with other kinds of scan", fix)
+    names = ",".join(folded(channel.name) for channel in channels)
+    is_named = typed and not kinds and re.fullmatch(_OF_A_PHOTO, names)
+    is_declared = str(document.get("file_ending")).lower() in PHOTO_ENDINGS
+    has_photo = any(channel.kind == PHOTO for channel in channels)
+    return bool(has_photo or is_named or is_declared or document.get("pixel_mm"))
+
+
+def _photo_channels(channels: Sequence[TaskChannel]) -> tuple[TaskChannel, ...]:
+    names = [channel.name for channel in channels]
+    if len(names) == 1 and re.fullmatch(_IN_COLOUR, names[0].lower()):
+        names = [*"RGBA"[: 3 + (names[0].lower() == "rgba")]]
+    return tuple(TaskChannel(f"{n:04d}", name, PHOTO) for n, name in enumerate(names))
 
 
 def _name_and_kind(given: Any) -> tuple[str, str]:

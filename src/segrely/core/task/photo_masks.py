@@ -1,6 +1,7 @@
 """Reading a mask from a 2-D image file, whose pixels may stand for labels in several ways."""
 
 from collections.abc import Collection
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ def read_photo_mask(path: Path, labels: Collection[int], ignored: int | None = N
 
 
 def _values_of(pixels: Pixels, labels: Collection[int], ignored: int | None, path: Path) -> Array:
-    brightest, darkest = np.maximum.reduce(pixels.colours), np.minimum.reduce(pixels.colours)
+    brightest, darkest = (reduce(pick, pixels.colours) for pick in (np.maximum, np.minimum))
     known, highest = {0, *labels, ignored}, brightest.max()
     white = 65535 if brightest.dtype == np.uint16 and highest > 255 else 255
     is_white = darkest >= white - _NEAR
