@@ -147,10 +147,10 @@ class CaseJob:
 
     def _write_case_folder(self, case: Case) -> None:
         labels, clean, grid = self.labels, self.names[0], case.reference.grid
-        foreground = (
-            scored_foreground(case.crop, self.study.task).on_grid(grid.shape).view(np.uint8)
+        foreground = scored_foreground(case.crop, self.study.task).on_grid(grid.shape)
+        write_volume(
+            prepared.foreground_path(labels, clean), Volume(foreground.view(np.uint8), grid)
         )
-        write_volume(prepared.foreground_path(labels, clean), Volume(foreground, grid))
         if case.second_rater:
             write_volume(prepared.second_rater_path(labels, clean), case.second_rater)
         for channel, picture in display_scans(case.crop, self.study.task).items():

@@ -115,9 +115,8 @@ def _lay_out_photos(names: Mapping[Path, FileName | None], task: Task) -> Layout
         if name is None:
             layout.unplaced.append(path)
         elif name.role == IMAGE:
-            layout.placed += [
-                Placed(path, replace(name, role=r), n) for n, r in enumerate(task.roles)
-            ]
+            stack = enumerate(task.roles)
+            layout.placed += [Placed(path, replace(name, role=role), n) for n, role in stack]
         else:
             layout.placed.append(Placed(path, name))
     return layout

@@ -26,13 +26,9 @@ def name_photos(
     of_images = {stems[path].casefold() for path, role in places.items() if role == IMAGE}
     of_others = {stems[p].casefold() for p, role in places.items() if role not in (IMAGE, None)}
     # With a mask of the same name, the number in img_0001 is the case's, and not a channel's.
+    free = (stems[p] for p, role in places.items() if role in (IMAGE, None))
     numbered = case_files.numbered_channels(
-        (
-            s
-            for p, s in stems.items()
-            if places[p] in (IMAGE, None) and s.casefold() not in of_others
-        ),
-        task,
+        {s for s in free if s.casefold() not in of_others}, task
     )
     has_scan_patterns = not patterns.keys().isdisjoint(task.roles)
 

@@ -124,15 +124,12 @@ def find_cases(
         cases.append(files)
     if task.is_of_photos:
         _review_fields_of_view(root, cases, problems)
-    unmatched = unmatched_files.account_for(
-        entries, known, {c.name: c.has_scans for c in cases}, task
-    )
+    has_scans = {case.name: case.has_scans for case in cases}
+    unmatched = unmatched_files.account_for(entries, known, has_scans, task)
     offer = partial(tried_patterns, lambda p: place(p)[2], layouts.values(), roles, patterns, task)
     if labels and not any(REFERENCE in case.paths for case in cases):
-        fix = (
-            f"Give a folder of CASE{'.png' if task.is_of_photos else '-seg.nii.gz'} files."
-            + offer()
-        )
+        example = "CASE.png" if task.is_of_photos else "CASE-seg.nii.gz"
+        fix = f"Give a folder of {example} files." + offer()
         raise InputError(labels, "it holds no reference.", fix)
     if not any(case.paths.keys() & {roles[0], *roles[:-1]} for case in cases):
         home, images = next(iter(unused.items()), (root, []))
@@ -215,7 +212,7 @@ def _place(
         taken = {(each.name.case.casefold(), each.name.role) for each in masks}
         placed = [e for e in placed if (e.name.case.casefold(), e.name.role) not in taken] + masks
     if REFERENCE not in roles:
-        placed = [each for each in placed if each.name.role not in (REFERENCE, SECOND_RATER)]
+        placed = [each for each in placed if not each.name.is_mask]
     return layouts, trees, placed
 
 
@@ -249,11 +246,7 @@ def _unlabelled(groups: Mapping[str, Sequence[Placed]]) -> set[str]:
 
     Among labelled cases one is likely missing by mistake, unless `convert` wrote the case without.
     """
-    bare = {
-        key
-        for key, group in groups.items()
-        if all(e.name.is_scan or e.name.role == FIELD_OF_VIEW for e in group)
-    }
+    bare = {key for key, group in groups.items() if not any(each.name.is_mask for each in group)}
     if len(bare) == len(groups):
         return bare
     return {key for key in bare if groups[key][0].path.with_name(CONVERSION_FILE).exists()}

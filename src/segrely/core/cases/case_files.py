@@ -76,7 +76,12 @@ class FileName:
     @property
     def is_scan(self) -> bool:
         """Whether its role is a channel."""
-        return self.role not in (REFERENCE, SECOND_RATER, FIELD_OF_VIEW)
+        return not self.is_mask and self.role != FIELD_OF_VIEW
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether it is a rater's."""
+        return self.role in (REFERENCE, SECOND_RATER)
 
 
 def as_text(name: str) -> str:
