@@ -35,6 +35,7 @@ from segrely.schemas.results.run_records import CohortStatistics, FigureData, Pr
 from segrely.schemas.results.sections import (
     COMPARISON_SECTIONS,
     COMPARISON_VERSION,
+    EIGHT_BIT_MAPS,
     REASONS,
     RESULT_SECTIONS,
     RESULTS_VERSION,
@@ -267,6 +268,8 @@ def schemas() -> dict[str, str]:
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT
+    mark = {EIGHT_BIT_MAPS: {"const": True}}
+    results["properties"]["cohort"]["properties"] |= mark
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(
@@ -285,6 +288,7 @@ def schemas() -> dict[str, str]:
         compared=listed(HASH, 99) | {"description": "The digest of each model's results.yaml."},
         **{name: sent(section) for name, section in COMPARISON_SECTIONS.items()},
     )
+    comparison["properties"]["cohort"] = closed(**mark)
     pooled_cell = {"type": "object", "required": ["n", "sites"]}
     trees = {name: tree(section.levels, pooled_cell) for name, section in RESULT_SECTIONS.items()}
     model = closed(sites={"type": "array"}, inference={"type": "array"}, cohort={}, **trees)

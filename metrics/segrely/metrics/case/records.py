@@ -17,7 +17,7 @@ from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
 from segrely.schemas.conditions import Condition
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.prepared import Strength
-from segrely.schemas.results.metrics import MASK_METRICS, of_convention
+from segrely.schemas.results.metrics import MASK_METRICS, TIE_COLUMNS, of_convention
 from segrely.schemas.results.sections import CASE_NUMBERS
 
 # Confidence is at least one half, so the lower bins stay empty.
@@ -25,7 +25,7 @@ FIRST_BIN = BINS // 2
 BIN_ROWS = ("voxels", "confidence", "correct")
 # A row's calibration bins, beside the columns of `cases.csv`.
 BIN_COLUMNS = tuple(f"{row} {index}" for row in BIN_ROWS for index in range(FIRST_BIN, BINS))
-ROW_NUMBERS = (*CASE_NUMBERS, *BIN_COLUMNS)
+ROW_NUMBERS = (*CASE_NUMBERS, *TIE_COLUMNS, *BIN_COLUMNS)
 LEADERBOARD = "leaderboard"
 LEADERBOARD_NUMBERS = of_convention(LEADERBOARD, MASK_METRICS[: MASK_METRICS.index("f1") + 1])
 

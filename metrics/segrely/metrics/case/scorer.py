@@ -55,7 +55,7 @@ from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.predictors import primary
 from segrely.schemas.prepared import Strength
 from segrely.schemas.results.calibration import COUNTS_SHAPE
-from segrely.schemas.results.metrics import CAPTURE_METRICS, METRICS
+from segrely.schemas.results.metrics import CAPTURE_METRICS, METRICS, TIE_COLUMNS
 from segrely.schemas.results.sections import CASE_NUMBERS
 from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, PLAIN, Study
 
@@ -243,7 +243,8 @@ class CaseScorer:
             statistics[cell] = {(MISSING,): np.array(self._truth.voxels_at_stake)}
         self._rows.append(Row(sample.condition.name, predictor, region, values["status"]))
         bins = scored.bin_totals[:, records.FIRST_BIN :].ravel()
-        self._numbers.append([*(values[name] for name in CASE_NUMBERS), *bins])
+        ties = (values.get(name, math.nan) for name in TIE_COLUMNS)
+        self._numbers.append([*(values[name] for name in CASE_NUMBERS), *ties, *bins])
         return scored.values
 
     def result(self) -> CaseResult:

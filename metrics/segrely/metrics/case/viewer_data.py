@@ -293,6 +293,8 @@ def _larger(first: Array, second: Array) -> Array:
 def _steps(uncertainty: Array) -> Array:
     if is_coded(uncertainty):
         return np.asarray(_steps_of_codes(uncertainty.dtype).take(uncertainty.T.view(np.uint16)).T)
+    if uncertainty.dtype == np.uint8:
+        uncertainty = as_fractions(uncertainty)
     return np.asarray(np.rint(uncertainty * UNCERTAINTY_STEPS).astype(np.uint8))
 
 

@@ -83,9 +83,12 @@ def comparison_document(
         may_leave=tests["may_leave"] & (patients >= study.min_cases),
     )
     section = sections.COMPARISON_SECTIONS["differences"]
+    is_rounded = any(metrics.MAP_BITS in cases for cases in models.values())
+    is_marked = is_rounded and patients >= study.min_cases
     return sections.head_of(study, synthetic).as_document() | {
         "format_version": sections.COMPARISON_VERSION,
         "compared": list(digests.values()),
+        **({"cohort": {sections.EIGHT_BIT_MAPS: True}} if is_marked else {}),
         "differences": tree_of(numbered, section, study.min_cases, task=study.task),
     }
 
@@ -104,6 +107,11 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         cohort["doubtful_cases"] = provenance.doubtful_cases
     if tables.partly_annotated:
         cohort["partly_annotated_cases"] = tables.partly_annotated
+    if tables.has_8_bit_maps and not too_small:
+        cohort[sections.EIGHT_BIT_MAPS] = True
+        # These tell of segrely's engine, which writes no such maps. Leaving them out takes more
+        # choices from a model than the mark gives it.
+        inference = inference and replace(inference, device=None, variant=None)
     scored = in_order(tables.cases["predictor"].unique())
     document = sections.head_of(study, provenance.synthetic).as_document() | {
         "format_version": sections.RESULTS_VERSION,

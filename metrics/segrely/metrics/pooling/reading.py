@@ -93,6 +93,11 @@ class SiteFile:
         return known_count(self.cohort["seen_in_training"]) > 0
 
     @property
+    def has_8_bit_maps(self) -> bool:
+        """Whether its model's maps have 8 bits, or in a comparison those of any model."""
+        return sections.EIGHT_BIT_MAPS in self.cohort
+
+    @property
     def lacks_masks(self) -> bool:
         """Whether the model failed, or left out some predictions."""
         return self.model_failed or bool(self.cohort["missing_predictions"])

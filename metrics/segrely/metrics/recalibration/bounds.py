@@ -12,7 +12,7 @@ import numpy as np
 from scipy import ndimage, special
 
 from segrely.core.image.boxes import Crop, box_around, widened
-from segrely.core.image.probability_codes import LOG_ODDS_STEPS, NEVER, all_codes
+from segrely.core.image.probability_codes import BYTE_STEPS, LOG_ODDS_STEPS, NEVER, all_codes
 from segrely.core.image.volume import Array, Grid
 from segrely.core.task.task import Task
 from segrely.metrics.recalibration import losses
@@ -127,10 +127,15 @@ def useless_bounds(
 
 
 def scaled(probability: Crop, temperature: float) -> Crop:
-    """Apply a temperature: σ(z / T), as float32. A probability of 0 stays 0."""
+    """Apply a temperature: σ(z / T), as float32. A probability of 0 stays 0.
+
+    A map of 8 bits keeps them, as its ties remain, and float32 would hide that.
+    """
     codes = all_codes(np.dtype(np.int16))
     table = np.where(codes == NEVER, 0, special.expit(codes / LOG_ODDS_STEPS / temperature))
     bits = losses.log_odds_codes(probability.values).view(np.uint16)
+    if probability.values.dtype == np.uint8:
+        return Crop(np.rint(table * BYTE_STEPS).astype(np.uint8)[bits], probability.origin)
     return Crop(table.astype(np.float32)[bits], probability.origin)
 
 

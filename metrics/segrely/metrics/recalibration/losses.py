@@ -12,7 +12,7 @@ import numpy as np
 from scipy import special
 
 from segrely.core.image.boxes import Crop, blocks, box_around, grown, voxels_in, widened
-from segrely.core.image.probability_codes import FRACTION_STEPS, LOG_ODDS_STEPS, NEVER, as_fractions
+from segrely.core.image.probability_codes import LOG_ODDS_STEPS, NEVER, as_fractions, steps_of
 from segrely.core.image.volume import Array, Mask, Spacing
 from segrely.metrics.scores.distance_transform import FarField
 from segrely.metrics.scores.masks import RegionMask
@@ -163,7 +163,7 @@ def log_odds_codes(probability: Array) -> Array:
     if probability.dtype == np.int16:
         return probability
     # A stored 1 tells only that the rest was too small for its data type.
-    gap = 1 / FRACTION_STEPS if probability.dtype == np.uint16 else np.finfo(probability.dtype).eps
+    gap = 1 / steps if (steps := steps_of(probability)) else np.finfo(probability.dtype).eps
     log_odds = special.logit(np.minimum(as_fractions(probability), 1 - float(gap) / 2))
     return np.asarray(np.floor(log_odds * LOG_ODDS_STEPS).clip(NEVER, -NEVER - 1).astype(np.int16))
 

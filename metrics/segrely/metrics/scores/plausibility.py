@@ -86,14 +86,15 @@ def impossible_spread(probability: Array, deviation: Array) -> Fault | None:
     return None
 
 
-def coarseness(probability: Array) -> Fault | None:
+def coarseness(probability: Array, *, has_8_bits: bool = False) -> Fault | None:
     """Find a map that passed through 8 bits before it was saved in more, or holds only 0 and 1."""
     levels = np.unique(probability[(probability > 0) & (probability < 1)])
-    for steps in (100, 255, 256):
+    for steps in () if has_8_bits else (100, 255, 256):
         is_on_steps = np.allclose(levels * steps, np.rint(levels * steps), rtol=0, atol=0.01)
         if len(levels) >= _FEWEST_LEVELS_TO_JUDGE and is_on_steps:
-            cause = f"its values are steps of 1/{steps}: 8 bits, too few to rank voxels by."
-            return cause, "Keep the probabilities in float32 throughout."
+            cause = f"its values are steps of 1/{steps}: 8 bits, which its type hides."
+            fix = "Keep it in float32 throughout, or save it as uint8, whose ties are reported."
+            return cause, fix
     if not levels.size and probability.any():
         return "it holds only 0 and 1.", "Save the probabilities, or write masks alone."
     return None

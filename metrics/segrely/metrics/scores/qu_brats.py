@@ -71,7 +71,9 @@ def qu_brats_of_probability(
 ) -> dict[str, float]:
     """Compute `qu_brats` with the uncertainty round(200 × min(P, 1 − P))."""
     true, predicted, values, inside = map(_as_crop, (reference, prediction, probability, brain))
-    negligible = stored_threshold(_NEGLIGIBLE, values.values)
+    # The least step of 8 bits already rounds to 1 of 100.
+    is_coarse = values.values.dtype == np.uint8
+    negligible = 0 if is_coarse else stored_threshold(_NEGLIGIBLE, values.values)
     return _scores(true, predicted, inside, values, negligible, filter_steps)
 
 

@@ -10,10 +10,12 @@ from scipy import special
 
 from segrely.core.image.boxes import Crop, box_around, grown, overlap, voxels_in, widened
 from segrely.core.image.probability_codes import (
+    BYTE_STEPS,
     FRACTION_STEPS,
     all_codes,
     as_fractions,
     is_coded,
+    steps_of,
     stored_threshold,
 )
 from segrely.core.image.volume import Array, Mask
@@ -21,6 +23,7 @@ from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import annotated
 from segrely.metrics.scores.masks import RegionMask
 from segrely.schemas.predictions.records import SUMMED_UNIT
+from segrely.schemas.results.metrics import MAP_BITS, tie_columns
 
 RELEVANT_DILATION = 2
 UNCERTAINTY, DISAGREEMENT, INFORMATION = "uncertainty", "disagreement", "mutual_information"
@@ -59,6 +62,16 @@ def auroc(levels: ErrorHistogram) -> float:
     pairs = float(levels.errors.sum()) * float(correct.sum())
     outranked = np.cumsum(correct) - correct / 2
     return float((levels.errors * outranked).sum() / pairs) if pairs else math.nan
+
+
+def tied_pairs(levels: ErrorHistogram) -> float:
+    """The share of the pairs of an error and a right voxel that tie. NaN without both.
+
+    Rounding keeps the order of all other pairs, so it moves `auroc` by at most half this share.
+    """
+    correct = (levels.voxels - levels.errors).astype(np.float64)
+    pairs = float(levels.errors.sum()) * float(correct.sum())
+    return float(levels.errors @ correct / pairs) if pairs else math.nan
 
 
 def aurc(levels: ErrorHistogram) -> float:
@@ -136,6 +149,11 @@ def signal_values(name: str, stored: Array) -> Array:
 
 def summed_values(name: str, stored: Array) -> Array:
     """`signal_values`, as the means of patches and components take them."""
+    if stored.dtype == np.uint8:
+        # Multiples of one step, so that sums are exact in any order, and equal means tie.
+        power = 1 if name == UNCERTAINTY else 2
+        step = round(BYTE_STEPS**-power / SUMMED_UNIT) * SUMMED_UNIT
+        return np.asarray(stored.astype(np.float64) ** power * step)
     if stored.dtype != np.int16:
         return signal_values(name, stored)
     return np.asarray(_summed_table(name).take(stored.view(np.uint16)))
@@ -151,9 +169,8 @@ def stored_uncertainty(probability: Array) -> Array:
     """Compute min(P, 1 - P). Counts are subtracted as integers, so that P and 1 - P tie exactly."""
     if probability.dtype == np.int16:
         return np.asarray(-np.abs(probability))
-    if probability.dtype != np.uint16:
-        probability = as_fractions(probability)
-    whole = FRACTION_STEPS if probability.dtype == np.uint16 else 1
+    if not (whole := steps_of(probability)):
+        probability, whole = as_fractions(probability), 1
     return np.asarray(np.minimum(probability, whole - probability))
 
 
@@ -252,9 +269,10 @@ def reliability(
             raise ValueError("a map holds NaN or values outside 0 to 1")
     if reference.dtype != bool:
         raise ValueError("the reference must be one region's boolean mask")
-    # Here, an int16 is no log-odds.
+    # Here, these types hold no codes.
     probability, *floats = (
-        m.astype(float) if m.dtype == np.int16 else m for m in (probability, *given.values())
+        m.astype(float) if m.dtype in (np.int16, np.uint8) else m
+        for m in (probability, *given.values())
     )
     crops = dict(zip(given, map(Crop, floats), strict=True))
     true = RegionMask(Crop(reference), reference.shape)
@@ -292,6 +310,10 @@ def reliability_of_levels(
     for name, levels in by_signal.items():
         suffix = "" if name == UNCERTAINTY else f"_{name}"
         scores[f"auroc{suffix}"], scores[f"aurc{suffix}"] = auroc(levels), aurc(levels)
+        if levels.values.dtype == np.uint8:
+            middle, tied = scores[f"auroc{suffix}"], tied_pairs(levels)
+            ties = tied, max(middle - tied / 2, 0.0), min(middle + tied / 2, 1.0)
+            scores |= {MAP_BITS: 8, **dict(zip(tie_columns(f"auroc{suffix}"), ties, strict=True))}
         for key, part in ((name, levels), (f"{name}_near_prediction", near_prediction[name])):
             scores[key] = _weighted_mean(signal_values(name, part.values), part.voxels)
     return Reliability(scores, totals)

@@ -19,7 +19,7 @@ from segrely.metrics.summaries.describe import ALL_CASES, summary_table
 from segrely.metrics.summaries.missing_predictions import counting_missing, is_missing
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.results.metrics import of_convention
+from segrely.schemas.results.metrics import MAP_BITS, of_convention
 from segrely.schemas.results.sections import CASE_KEYS, IGNORED_VOXELS
 from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, Study
 
@@ -83,6 +83,11 @@ class CohortTables:
     def partly_annotated(self) -> int:
         """How many references hold the ignore label."""
         return int(self.cases.loc[_is_partly_annotated(self.cases), "case"].nunique())
+
+    @property
+    def has_8_bit_maps(self) -> bool:
+        """Whether the model's maps have 8 bits."""
+        return MAP_BITS in self.cases
 
     @property
     def is_training_unknown(self) -> bool:

@@ -3,7 +3,8 @@
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from segrely.schemas import predictors
 from segrely.schemas.documents import read_record, read_settings, write_record
 from segrely.schemas.predictions import map_files
 from segrely.schemas.predictions.map_files import LOG_ODDS
+from segrely.schemas.predictions.map_scale import MapScale
 from segrely.schemas.predictions.records import Inference, Manifest, Prediction, SampleRecord
 from segrely.schemas.predictors import SINGLE, PredictorSettings, primary
 from segrely.schemas.records import Record, SchemeName
@@ -213,6 +215,12 @@ class PredictionFolder:
         if not self.kinds and map_files.has_probabilities(folder, self.masks):
             self._npz = map_files.ProbabilityReader(folder, self.scheme, task)
             self.kinds = {(self._primary, PROBABILITY)}
+        self._scale = MapScale(self._probability_files)
+
+    @property
+    def has_8_bit_maps(self) -> bool:
+        """Whether its maps are counts of 1/255."""
+        return self._scale.has_8_bits
 
     def require_made_for(self, settings: PredictorSettings) -> None:
         """Refuse predictions of another seed than the study's, and warn of what they lack."""
@@ -316,11 +324,16 @@ class PredictionFolder:
             mask = partial(self.read_mask, predictor, sample)
             found = self._npz.read(sample, read_grid(self.masks[sample]), mask)
             return {region: partial(Crop, values) for region, values in found.items()}
+
+        def read(path: Path) -> Crop:
+            # A spread may well stay low, so only probabilities show their range.
+            checks = [partial(self._scale.require_whole_range, path)] * (kind == PROBABILITY)
+            found = map_files.read_map(path, grid, reference, *checks)
+            self._scale.require_alike(path, found.values)
+            return found
+
         paths = {each: self.map_path(predictor, sample, kind, each) for each in self.task.regions}
-        return {
-            region: partial(map_files.read_map, path, grid, reference)
-            for region, path in paths.items()
-        }
+        return {region: partial(read, path) for region, path in paths.items()}
 
     def map_path(self, predictor: str, sample: str, kind: str, region: str) -> Path:
         """The file that holds a map, in whichever form was written."""
@@ -331,6 +344,12 @@ class PredictionFolder:
         if all(path.exists() for path in paths):
             raise InputError(paths[0], f"{paths[1].name} holds the same map.", "Remove one.")
         return paths[not paths[0].exists()]
+
+    def _probability_files(self) -> Iterator[Path]:
+        having = [p for p in self.predictors if (p, PROBABILITY) in self.kinds and not self._npz]
+        for predictor, sample, region in itertools.product(having, self.masks, self.task.regions):
+            with suppress(InputError):  # A map in two forms is refused when it is read.
+                yield self.map_path(predictor, sample, PROBABILITY, region)
 
     def _read_manifest(self) -> Inference:
         most_bytes = min(_MANIFEST_BYTES_PER_MASK * (len(self.masks) + 8), MAX_MANIFEST_BYTES)

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.errors import InputError
-from segrely.core.image import probability_codes
+from segrely.core.image import nifti, probability_codes
 from segrely.core.image.boxes import Crop
 from segrely.core.image.formats import read_grid, read_volume
 from segrely.core.image.headers import require_same_grid
-from segrely.core.image.probability_codes import LOG_ODDS_STEPS, TABLE_REACH
+from segrely.core.image.probability_codes import BYTE_STEPS, LOG_ODDS_STEPS, TABLE_REACH
 from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.runtime.files import require_plain_file
 from segrely.core.task.datasets import description_of, read_description, region_heads
@@ -81,22 +81,50 @@ def require_confined(root: Path) -> None:
                 raise InputError(path, "it is a link that leads out of the predictions.", _TELL)
 
 
-def read_map(path: Path, grid: Grid, reference: Path) -> Crop:
-    """Read a map in LPS order. Log-odds may cover a box alone, beyond which the value is 0."""
-    is_log_odds = path.name.endswith(f"{LOG_ODDS}.nii.gz")
+def read_map(
+    path: Path, grid: Grid, reference: Path, check: Callable[[Volume], None] = lambda _: None
+) -> Crop:
+    """Read a map in LPS order. Log-odds may cover a box alone, beyond which the value is 0.
+
+    `check` gets the voxels as they are stored, if they are counts.
+    """
+    is_log_odds = _is_log_odds(path)
     box = (is_log_odds and grid.box_of(read_grid(path).reoriented("LPS"))) or grid.box
     require_fitting(path, grid.part(box), reference)
-    volume = read_volume(path).reoriented("LPS")
+    volume = read_stored(path).reoriented("LPS")
     values = (_log_odds_of if is_log_odds else _fractions_of)(volume, path)
+    if probability_codes.steps_of(values):
+        check(volume)
     return probability_codes.map_crop(values, tuple(span.start for span in box))
+
+
+def read_stored(path: Path) -> Volume:
+    """Read a map's voxels as its file stores them."""
+    return read_volume(path)
+
+
+def has_8_bits(path: Path) -> bool:
+    """Whether a map's file holds counts of 1/255."""
+    return not _is_log_odds(path) and nifti.claimed_type(path) == np.uint8
+
+
+def _is_log_odds(path: Path) -> bool:
+    return path.name.endswith(f"{LOG_ODDS}.nii.gz")
 
 
 def _fractions_of(volume: Volume, path: Path) -> Array:
     if probability_codes.holds_fraction_counts(volume):
         return volume.stored
     if volume.stored.itemsize < 2:
-        cause = "it has 8 bits, too few to rank voxels by."
-        raise InputError(path, cause, "Save it as float32, or as uint16 with a slope of 1/65535.")
+        is_of_255 = math.isclose(volume.slope * BYTE_STEPS, 1, rel_tol=1e-4) or volume.slope == 1
+        if volume.stored.dtype == np.uint8 and is_of_255 and not volume.intercept:
+            return volume.stored
+        raise InputError(
+            path,
+            f"it has 8 bits that are no counts of 1/255: {volume.stored.dtype}, with a slope of "
+            f"{volume.slope:.4g} and an intercept of {volume.intercept:.4g}.",
+            "Save it as float32, or round 255 times its values to uint8.",
+        )
     values = _values_of(volume)
     if np.isnan(values).any():
         raise InputError(path, "it holds NaN.", "Mend the model, and write 0 outside the brain.")

@@ -215,7 +215,7 @@ class Baseline:
 class Calibration(Record):
     """calibration.yaml: temperatures, and the margins and ranges that carry a guarantee."""
 
-    FORMAT, LATER = "calibration", ("stability", "volumes_where_present")
+    FORMAT, LATER = "calibration", ("stability", "volumes_where_present", "eight_bit_maps")
     # The guarantees, in words.
     about: tuple[str, ...]
     segrely_version: str
@@ -237,6 +237,8 @@ class Calibration(Record):
     stability: Baseline | None = None
     # Without it, the volumes' ranges were fitted on patients in whom both masks are empty too.
     volumes_where_present: bool = False
+    # Margins and thresholds hold only for maps that are rounded as those of the fit were.
+    eight_bit_maps: bool = False
 
     def volume_risk(self, region: str) -> float:
         """The share of new patients with the region whose volume may lie beyond its range."""

@@ -65,6 +65,17 @@ HISTOGRAM_BINS = 10
 LOWER_IS_BETTER = ("hd95", "lesion_hd95", "ece", "aurc")
 
 
+def tie_columns(auroc: str) -> tuple[str, str, str]:
+    """For an AUROC of 8-bit maps: the share of tied pairs, and its range without rounding."""
+    return f"{auroc}_tied_pairs", f"{auroc}_unrounded_low", f"{auroc}_unrounded_high"
+
+
+AUROCS = tuple(name for name in METRICS if name.startswith("auroc"))
+# Further columns of `cases.csv`, which only 8-bit maps have. They never leave the site.
+MAP_BITS = "map_bits"
+TIE_COLUMNS = (MAP_BITS, *(column for name in AUROCS for column in tie_columns(name)))
+
+
 def largest_values(task: Task) -> dict[str, float]:
     """The upper bound of each score that has one. A distance's is the task's penalty."""
     distances = dict.fromkeys(("hd95", "lesion_hd95"), task.penalty_mm) if task.penalty_mm else {}

@@ -62,6 +62,8 @@ CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_ve
 CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
 # A further column, where some reference holds the ignore label.
 IGNORED_VOXELS = "ignored_voxels"
+# In `cohort`, true or absent. A count or a share would be a further number for a model to choose.
+EIGHT_BIT_MAPS = "eight_bit_maps"
 
 
 @dataclass(frozen=True)

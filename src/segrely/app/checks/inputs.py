@@ -213,7 +213,8 @@ def check_predictions(
     raise_together(folder, sorted(problems, key=str))
     kinds = sorted({kind for _, kind in predictions.kinds})
     maps = f"maps of {', '.join(kinds)}" if kinds else "no maps"
-    return f"No problem in {len(predictions.masks)} masks, with {maps}."
+    ties = predictions.has_8_bit_maps * " They have 8 bits, so `evaluate` reports their ties."
+    return f"No problem in {len(predictions.masks)} masks, with {maps}.{ties}"
 
 
 def _references(
@@ -242,7 +243,7 @@ def _check_maps(
             path = path_of(kind, region)
             with collect_errors(found):
                 values = as_fractions(read().on_grid(mask.grid.shape))
-                fault = plausibility.coarseness(values)
+                fault = plausibility.coarseness(values, has_8_bits=folder.has_8_bit_maps)
                 if kind == PROBABILITY:
                     probabilities[region] = values
                 elif kind == DISAGREEMENT and region in probabilities and is_their_mean:

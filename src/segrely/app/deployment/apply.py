@@ -17,6 +17,7 @@ from segrely.app.pipeline.predict import require_sound_headers
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.formats import read_grid
 from segrely.core.image.nifti import write_volume
+from segrely.core.image.probability_codes import map_volume
 from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
@@ -163,6 +164,10 @@ def _opened(
         raise InputError(
             root, cause, f"{new_predictions.AS_CALIBRATED} Or calibrate on masks alone."
         )
+    if fitted.unit == LOG_ODDS:
+        new_predictions.require_same_bits(
+            root, has_8_bits=folder.has_8_bit_maps, was_fitted_on_8_bits=fitted.eight_bit_maps
+        )
     if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
         grids = {}
         for path in folder.masks.values():
@@ -257,7 +262,7 @@ def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None
     if note:
         write_mask(path, volume, note)
     else:
-        write_volume(path, volume, is_smooth=True)
+        write_volume(path, map_volume(volume.stored, volume.grid), is_smooth=True)
 
 
 def _notes(calibration: Calibration, task: Task, note: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from segrely.app.deployment.apply import apply_calibration
-from segrely.app.deployment.new_predictions import require_same_model
+from segrely.app.deployment.new_predictions import require_same_bits, require_same_model
 from segrely.app.deployment.stability import measure_stability
 from segrely.app.origins import origin_of_cohort, stored_origin
 from segrely.app.pipeline.options import ModelOptions
@@ -206,6 +206,7 @@ def _predictor(engine: Model, calibration: Calibration | None, source: Path) -> 
     if calibration is None:
         return submitted, ""
     own = engine.inference.as_fields()
+    require_same_bits(source, has_8_bits=False, was_fitted_on_8_bits=calibration.eight_bit_maps)
     note = require_same_model(source, own, calibration.predictor, calibration.inference)
     is_offered = calibration.predictor in engine.inference.passes
     return calibration.predictor if is_offered and calibration.signals else submitted, note

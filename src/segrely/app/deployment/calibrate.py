@@ -166,6 +166,7 @@ def _require_alike(first: LocalResults, other: LocalResults, *, is_same_unit: bo
         "task": first.sent.study.task != other.sent.study.task,
         "predictor": first.predictor != other.predictor,
         "probabilities": not is_same_unit,
+        "8-bit maps": first.has_8_bit_maps != other.has_8_bit_maps,
         "synthetic": first.sent.head.synthetic != other.sent.head.synthetic,
     }
     names = [name for name, differs in unlike.items() if differs]
@@ -240,6 +241,7 @@ def calibrate_results(
             signals=signal_summaries(samples, good_dice, alpha),
             stability=cohort.baseline(alpha),
             volumes_where_present=True,
+            eight_bit_maps=first.has_8_bit_maps,
         )
     )
     trials = stress_table(losses, cohort.losses, cohort.conditions, cohort.unit, alpha)

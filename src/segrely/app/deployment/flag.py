@@ -13,6 +13,7 @@ from segrely.app.deployment.new_predictions import (
     READ,
     SEEN_IN_TRAINING,
     joined,
+    require_same_bits,
     require_same_model,
     require_same_task,
     signal_and_status,
@@ -53,6 +54,7 @@ class _Calibrated:
     task: Task
     predictor: str
     inference: Settings
+    has_8_bit_maps: bool
 
 
 def flag_cases(
@@ -143,7 +145,8 @@ def _of_results(
     if math.isinf(rule.threshold):
         cause = "so many of its good cases have an empty mask that nothing could be flagged."
         raise InputError(folder, cause, "Calibrate on cases with a region, or raise --good-dice.")
-    return _Calibrated(signal, rule, good_dice, study.task, labelled.predictor, labelled.inference)
+    model = labelled.predictor, labelled.inference, labelled.has_8_bit_maps
+    return _Calibrated(signal, rule, good_dice, study.task, *model)
 
 
 def _of_calibration(
@@ -169,7 +172,8 @@ def _of_calibration(
             + "For any rate or --good-dice, give --calibration the results folder.",
         )
     task = task_in_field(fitted.task, path)
-    return _Calibrated(signal, rule, fitted.good_dice, task, fitted.predictor, fitted.inference)
+    model = fitted.predictor, fitted.inference, fitted.eight_bit_maps
+    return _Calibrated(signal, rule, fitted.good_dice, task, *model)
 
 
 def _chosen(source: Path, signal: str | None, offered: Sequence[str]) -> str:
@@ -189,5 +193,8 @@ def _require_as_calibrated(root: Path, folder: PredictionFolder, calibrated: _Ca
         raise InputError(root, cause, AS_CALIBRATED)
     if calibrated.signal == "member_dice" and not folder.inference:
         raise InputError(root, "it has no manifest, which holds member_dice.", AS_CALIBRATED)
+    require_same_bits(
+        root, has_8_bits=folder.has_8_bit_maps, was_fitted_on_8_bits=calibrated.has_8_bit_maps
+    )
     own = folder.inference.as_fields() if folder.inference else None
     return require_same_model(root, own, calibrated.predictor, calibrated.inference)

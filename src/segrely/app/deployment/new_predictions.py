@@ -60,6 +60,18 @@ def require_same_model(source: Path, own: Settings, predictor: str, calibrated: 
     return UNNAMED_WEIGHTS
 
 
+def require_same_bits(source: Path, *, has_8_bits: bool, was_fitted_on_8_bits: bool) -> None:
+    """Stop if the maps are rounded otherwise than the calibration's, which voids its guarantees."""
+    if has_8_bits != was_fitted_on_8_bits:
+        own, fitted = ("8", "more") if has_8_bits else ("more than 8", "8")
+        raise InputError(
+            source,
+            f"its maps have {own} bits, and the calibration's had {fitted}. In 8 bits, a "
+            "probability under 0.002 becomes 0, so margins and thresholds mean something else.",
+            "Calibrate on maps that are saved as these are.",
+        )
+
+
 def read_prediction(folder: PredictionFolder, case: str) -> tuple[Prediction, Grid] | str:
     """Read a case's one prediction and its file's grid, or say that it is missing or unreadable."""
     if (path := folder.masks.get(case)) is None:

@@ -173,6 +173,14 @@ def cautions(
             f"Some references at {sites} are only partly annotated. Their ignored voxels count in "
             "no score or volume, and those cases have no distances or lesions."
         )
+    rounded = [f"{r.model} at {r.site}" for r in results if r.has_8_bit_maps]
+    compared = (r for r in received.submissions if r.is_comparison and r.has_8_bit_maps)
+    if rounded := rounded or [f"a model compared at {each.site}" for each in compared]:
+        yield (
+            f"Maps of 8 bits were scored for {listed(rounded)}. Many voxels then tie, and a tie "
+            "counts half in AUROC, which may differ from that of unrounded maps. Each site's "
+            "report gives the range."
+        )
     yield from _unlike_strengths(results)
     old = [each for each in results if each.format_version < RESULTS_VERSION]
     if sites := _sites_of(each for each in old if each.cohort["missing_predictions"]):

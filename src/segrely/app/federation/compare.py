@@ -16,6 +16,7 @@ from segrely.metrics.disclosure.results_document import comparison_document
 from segrely.metrics.summaries.missing_predictions import counting_missing
 from segrely.metrics.summaries.paired import comparison_table, local_ranking
 from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.common.ties import ties_in_words
 from segrely.report.site.disclosure import disclosed_comparison, render_comparison
 from segrely.schemas.results.sections import COMPARISON_FILE, LOCAL, RESULTS_VERSION, results_text
 from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES
@@ -51,7 +52,8 @@ def compare_folders(
     document = comparison_document(tests, models, digests, study, synthetic)
     text = results_text(document, "comparison")
     shown = disclosed_comparison(text, document)
-    page = render_comparison(tests, ranking, study, patients, shown, synthetic=synthetic)
+    ties = {name: ties_in_words(each.cases) for name, each in zip(names, results, strict=True)}
+    page = render_comparison(tests, ranking, study, patients, shown, synthetic=synthetic, ties=ties)
     with locked(out):
         output.claim(_ENTRIES)
         write_frame(out / _TESTS, tests)

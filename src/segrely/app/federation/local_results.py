@@ -17,7 +17,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, read_record
 from segrely.schemas.predictors import primary
 from segrely.schemas.results import sections
-from segrely.schemas.results.metrics import LATER_METRICS
+from segrely.schemas.results.metrics import LATER_METRICS, MAP_BITS, TIE_COLUMNS
 from segrely.schemas.results.sections import CASE_COLUMNS, CASE_KEYS, CASES_FILE, LOCAL
 from segrely.schemas.tables import read_table
 
@@ -40,6 +40,11 @@ class LocalResults:
     def predictor(self) -> str:
         """The predictor whose mask the model submits."""
         return str(self.cases["predictor"].iloc[0])
+
+    @property
+    def has_8_bit_maps(self) -> bool:
+        """Whether the model's maps have 8 bits."""
+        return MAP_BITS in self.cases
 
     def require_whole_references(self) -> None:
         """Refuse to be the measure for new cases, which no ignore label crops."""
@@ -65,9 +70,10 @@ def read_local(folder: Path) -> LocalResults:
     document = parse_yaml(results, MAX_RESULTS_BYTES)
     sent = site_file_of(document, str(results))
     rows = read_table(local / CASES_FILE, [c for c in CASE_COLUMNS if c not in LATER_METRICS])
-    cases = pd.DataFrame(rows, columns=list(CASE_COLUMNS))
+    ties = [name for name in TIE_COLUMNS if rows and name in rows[0]]
+    cases = pd.DataFrame(rows, columns=[*CASE_COLUMNS, *ties])
     try:
-        for name in sections.CASE_NUMBERS:
+        for name in (*sections.CASE_NUMBERS, *ties):
             cases[name] = np.array([cell or "nan" for cell in cases[name]], float)
         cases = cases[cases["predictor"] == primary(cases["predictor"])]
         sizes = [cases[key].nunique() for key in CASE_KEYS]

@@ -199,7 +199,8 @@ def _calibrations(
                 "were seen in training."
             )
         kinds = {(each.predictor, each.curve_unit, each.inference is None) for each in sent}
-        if len(kinds) > 1 or any(checks.mismatches(sent)):
+        is_mixed = len({each.has_8_bit_maps for each in sent}) > 1
+        if len(kinds) > 1 or is_mixed or any(checks.mismatches(sent)):
             cautions.append(f"{model} gets no calibration, as its sites did not run it alike.")
         elif sent:
             name = CALIBRATION_FILE if len(models) == 1 else f"calibration-{number}.yaml"
@@ -244,5 +245,6 @@ def _fitted(
         good_dice=study.failed_below,
         signals={},
         volumes_where_present=True,
+        eight_bit_maps=first.has_8_bit_maps,
     )
     return with_statements(found)

@@ -44,7 +44,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import write_record
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results import calibration, sections
-from segrely.schemas.results.metrics import LESION_COUNTS
+from segrely.schemas.results.metrics import LESION_COUNTS, MAP_BITS, TIE_COLUMNS
 from segrely.schemas.results.run_records import STABILITY_COLUMNS, record_timings
 from segrely.schemas.results.sections import (
     CASES_FILE,
@@ -138,7 +138,8 @@ def _gather(
         pd.DataFrame(numbers, columns=ROW_NUMBERS, copy=False),
     ]
     del names, numbers
-    table = pd.concat(parts, axis=1).astype(dict.fromkeys(_COUNTS, "Int64"))
+    table = pd.concat(parts, axis=1).astype(dict.fromkeys((*_COUNTS, MAP_BITS), "Int64"))
+    table = table.drop(columns=[name for name in TIE_COLUMNS if table[name].isna().all()])
     table = table.assign(convention=study.convention, format_version=FORMAT_VERSION)
     columns = ["case", "predictor", "region", *LEADERBOARD_NUMBERS]
     official = pd.DataFrame(leaderboard, columns=columns)
@@ -245,7 +246,7 @@ class ResultsFolder:
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
             columns = (
-                (*sections.CASE_COLUMNS, sections.IGNORED_VOXELS)
+                (*sections.CASE_COLUMNS, sections.IGNORED_VOXELS, *TIE_COLUMNS)
                 if name == "cases"
                 else table.columns
             )

@@ -54,6 +54,12 @@ def claimed_shape(path: Path) -> tuple[int, ...]:
         return tuple(map(int, header.get_data_shape()))
 
 
+def claimed_type(path: Path) -> np.dtype:
+    """Read the header's data type."""
+    with _opened(path) as (_, header):
+        return np.dtype(header.get_data_dtype())
+
+
 def claimed_voxel_mm3(path: Path) -> float:
     """A voxel's volume by pixdim alone, in a file whose unit is the millimetre."""
     with _opened(path) as (_, header):

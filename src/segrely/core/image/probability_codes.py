@@ -1,7 +1,8 @@
-"""Maps of values from 0 to 1, in the three forms that their data type tells apart.
+"""Maps of values from 0 to 1, in the four forms that their data type tells apart.
 
 Floats are the values. uint16 are counts of 1/65535. int16 are log-odds in 1/1024ths, which still
-tell sure voxels apart where counts end, at odds of 1 in 65,535.
+tell sure voxels apart where counts end, at odds of 1 in 65,535. uint8 are counts of 1/255, which
+only other people's models write.
 """
 
 from functools import cache
@@ -11,7 +12,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array, Grid, Volume
 
-FRACTION_STEPS, LOG_ODDS_STEPS = 65535, 1024
+FRACTION_STEPS, BYTE_STEPS, LOG_ODDS_STEPS = 65535, 255, 1024
 # The log-odds of exactly 0, as outside a crop.
 NEVER = -(2**15)
 _FRACTION_SLOPE = float(np.float32(1 / FRACTION_STEPS))
@@ -63,18 +64,23 @@ def ordered_fractions(log_odds: Array) -> Array:
     return np.where(log_odds < 0, uncertainty, 1 - uncertainty)
 
 
+def steps_of(stored: Array) -> int | None:
+    """The count that stands for 1 in a map of counts. None for the other forms."""
+    return {np.uint16: FRACTION_STEPS, np.uint8: BYTE_STEPS}.get(stored.dtype.type)
+
+
 def as_fractions(stored: Array) -> Array:
     """Decode a map of any form into float64 values from 0 to 1."""
     if stored.dtype == np.int16:
         return np.asarray(_fractions().take(stored.view(np.uint16)))
-    return stored / FRACTION_STEPS if stored.dtype == np.uint16 else stored.astype(np.float64)
+    return stored / steps if (steps := steps_of(stored)) else stored.astype(np.float64)
 
 
 def stored_threshold(fraction: float, like: Array) -> float:
     """The least value of that form which is at least `fraction`."""
     if like.dtype == np.int16:
         return int(np.ceil(np.log(fraction / (1 - fraction)) * LOG_ODDS_STEPS))
-    return int(np.ceil(fraction * FRACTION_STEPS)) if like.dtype == np.uint16 else fraction
+    return int(np.ceil(fraction * steps)) if (steps := steps_of(like)) else fraction
 
 
 def is_coded(stored: Array) -> bool:
@@ -94,7 +100,8 @@ def map_crop(stored: Array, origin: tuple[int, ...] = (0, 0, 0)) -> Crop:
 
 def map_volume(stored: Array, grid: Grid) -> Volume:
     """A volume that any NIfTI reader shows as log-odds or, for counts, as values."""
-    return Volume(stored, grid, 1 / LOG_ODDS_STEPS if stored.dtype == np.int16 else _FRACTION_SLOPE)
+    steps = LOG_ODDS_STEPS if stored.dtype == np.int16 else steps_of(stored) or 1
+    return Volume(stored, grid, float(np.float32(1 / steps)))
 
 
 def holds_fraction_counts(volume: Volume) -> bool:

@@ -51,6 +51,7 @@ VOIDED = (
     "nothing of one case; another scanner, protocol, kind of patient or model voids it."
 )
 RESEARCH_ONLY = "This is research software, not a medical device."
+_OF_8_BITS = "It is fitted on maps of 8 bits, and holds for such maps only."
 _UNPROVEN = (
     "Calibrated probabilities carry no guarantee, and are fitted only on the predicted mask and "
     "two voxels around it."
@@ -145,7 +146,8 @@ def statements(calibration: Calibration) -> list[str]:
     """Every sentence that goes with a calibration: its promises, scope and shortfalls."""
     unproven = [_UNPROVEN] if calibration.unit == LOG_ODDS else []
     whom = filter(None, (scope(calibration), way_to_new_sites(calibration)))
-    said = [*promises(calibration.alpha).values(), *whom, VOIDED, *unproven]
+    rounded = [_OF_8_BITS] if calibration.eight_bit_maps else []
+    said = [*promises(calibration.alpha).values(), *whom, VOIDED, *rounded, *unproven]
     stays = [STAYS] if calibration.guarantee == SITE else []
     return [*said, *shortfalls(calibration), *stays, RESEARCH_ONLY]
 
@@ -227,6 +229,12 @@ def _why_unbounded(calibration: Calibration, region: str, name: str) -> str:
         )
     if fitted.patients < (needed := needed * max(fitted.sites, 1)):
         return f"it needs {needed} patients{who}, and has {fitted.patients}{_of_whom(calibration)}"
+    if calibration.eight_bit_maps and name in (OUTER, INNER):
+        return (
+            f"too many of the model's errors have the value {0 if name == OUTER else 255} in its "
+            "8-bit maps, which no margin tells from the rest; save the maps as float32, calibrate "
+            "on masks alone, or raise --alpha"
+        )
     return (
         f"the model's errors in {counted(fitted.patients, 'patient')} are too large; label more "
         "patients, or raise --alpha"

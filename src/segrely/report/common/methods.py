@@ -15,6 +15,7 @@ from segrely.report.common.view import ResultsView
 from segrely.report.common.wording import counted, region_name
 from segrely.schemas.conditions import CORRUPTION_KINDS, CT_SPREAD_HU, PER_CASE_KINDS
 from segrely.schemas.predictions.records import BFLOAT16
+from segrely.schemas.results.sections import EIGHT_BIT_MAPS
 from segrely.schemas.study import Study
 
 _SURFACES = {
@@ -87,6 +88,11 @@ def methods_paragraphs(
             "prediction. Uncertainty is one minus the confidence, and disagreement the variance "
             "of the members' probabilities. A rise is the change in such a signal's mean from the "
             "clean scans, in percent."
+        ),
+        bool(flaws.get(EIGHT_BIT_MAPS))
+        * (
+            f"{'Some' if is_pooled else 'The'} maps had 8 bits. Tied voxels counted half in AUROC, "
+            "and other ranks were averaged over all orders of a tie."
         ),
         _intervals(study.min_cases, is_pooled),
         (len(study.conditions) > 1) * _verdicts(has_maps, is_pooled),

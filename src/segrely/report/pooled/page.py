@@ -92,13 +92,14 @@ def _for_a_paper(
     sites = counted(sending, "site")
     cohorts = [view.pooled["cohort"] for view in views]
     cases = counted(max(cohort["cases"] for cohort in cohorts), "case")
+    counts = {name for cohort in cohorts for name in cohort}
     # Settings are told only where all ran with the same.
     settings = [each for view in views for each in view.pooled["inference"]]
     methods = methods_paragraphs(
         views,
         f"{counted(len(views), 'model')} on {'up to ' * (len(views) > 1)}{cases} at {sites}",
         settings[0] if len(settings) == 1 else None,
-        flaws={name: max(known_count(c.get(name)) for c in cohorts) for name in cohorts[0]},
+        flaws={name: max(known_count(c.get(name)) for c in cohorts) for name in counts},
         is_training_unknown=any(UNKNOWN in cohort.values() for cohort in cohorts),
         synthetic=pooled["synthetic"],
     )

@@ -94,6 +94,8 @@ SUBMISSION_KEYS = {
     "cohort.doubtful_cases": "The cases of which the check warned. It is never withheld.",
     "cohort.partly_annotated_cases": "The cases whose reference leaves a part unlabelled. It is "
     "never withheld.",
+    "cohort.eight_bit_maps": "That the model saved its maps in 8 bits, so that many voxels tie. It "
+    "is true or absent, and tells no count. How many tie stays at this site.",
     "inference": "How the model was run, or null where its predictions do not say.",
     "inference.members": "The number of its networks.",
     "inference.passes": "For each predictor, how often a network is run on one scan.",
@@ -145,6 +147,8 @@ COMPARISON_HASHES = {
 }
 COMPARISON_KEYS = {
     **_HEAD,
+    "cohort": "What the reader must know of the models' files.",
+    "cohort.eight_bit_maps": "That some model saved its maps in 8 bits, so that many voxels tie.",
     "differences": "One model's scores less another's. Its levels are the first model's number, "
     "the second's, the condition, the region and the score. No model is named.",
 }
@@ -260,6 +264,7 @@ def render_comparison(
     disclosed: DisclosedFile,
     *,
     synthetic: bool,
+    ties: Mapping[str, str],
 ) -> bytes:
     """The page of `segrely compare`: the ranking, the paired tests, and the file to send."""
     tables: dict[str, list[Table]] = {condition.name: [] for condition in study.conditions}
@@ -278,6 +283,7 @@ def render_comparison(
         patients=patients,
         file=disclosed,
         synthetic=synthetic,
+        ties=ties,
     )
 
 

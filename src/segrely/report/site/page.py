@@ -20,6 +20,7 @@ from segrely.report.common import tables as shared
 from segrely.report.common.drawing import data_uri, figure_files, file_names, saved
 from segrely.report.common.methods import methods_paragraphs
 from segrely.report.common.rendering import REPORT_FILE, Finding, rendered
+from segrely.report.common.ties import ties_in_words
 from segrely.report.common.view import CHANGE, Row, SiteView, Verdicts, rows_where
 from segrely.report.common.wording import (
     UNDEFINED,
@@ -38,7 +39,7 @@ from segrely.report.viewer.page import VIEWER_FILE, ViewerCases, viewer_page
 from segrely.report.viewer.slices import draw_slice, label_colours
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.calibration import ALPHA
-from segrely.schemas.results.sections import THIS_SITE, Provenance
+from segrely.schemas.results.sections import EIGHT_BIT_MAPS, THIS_SITE, Provenance
 
 # Every file that `render_report` can return.
 REPORT_FILES = (
@@ -87,6 +88,7 @@ def render_report(
         accuracy=accuracy(view),
         robustness=view.corruptions and robustness(view),
         draws=_draws(view),
+        ties=ties_in_words(cohort.cases),
         next_steps=_next_steps(view, verdicts),
         obstacle=_obstacle_to_calibrating(view),
         guarantees=guarantees,
@@ -115,6 +117,7 @@ def _methods(view: SiteView, inference: Row | None) -> list[str]:
             "skipped_cases": view.provenance.skipped_cases,
             "seen_in_training": cohort.seen_in_training,
             "partly_annotated_cases": cohort.partly_annotated,
+            EIGHT_BIT_MAPS: cohort.has_8_bit_maps,
         },
         is_training_unknown=cohort.is_training_unknown,
         synthetic=view.provenance.synthetic,
