@@ -6,17 +6,18 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from segrely.core.cases.case_files import as_text
+from segrely.core.cases.case_files import as_text, is_sample_name
 from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError
+from segrely.core.image import photos
 from segrely.core.image.boxes import Crop
-from segrely.core.image.formats import image_stem, read_grid, without_originals
+from segrely.core.image.formats import image_stem, is_photo, without_originals
 from segrely.core.image.many_maps import OnDemand, are_too_many
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.probability_codes import map_volume
@@ -28,7 +29,7 @@ from segrely.core.task.schemes import BRATS2023, BRATS2024, Scheme
 from segrely.core.task.task import Task
 from segrely.schemas import predictors
 from segrely.schemas.documents import read_record, read_settings, write_record
-from segrely.schemas.predictions import map_files
+from segrely.schemas.predictions import map_files, probability_pictures
 from segrely.schemas.predictions.map_files import LOG_ODDS
 from segrely.schemas.predictions.map_scale import MapScale
 from segrely.schemas.predictions.records import Inference, Manifest, Prediction, SampleRecord
@@ -73,9 +74,10 @@ def declared_scheme(folder: Path, task: Task) -> Scheme | None:
     return own if is_as_references else replace(own, meaning=painted, source=description)
 
 
-def mask_name(sample: str) -> str:
-    """The file name of a sample's mask."""
-    return f"{sample}.nii.gz"
+def mask_name(sample: str, task: Task | None = None, suffix: str = "") -> str:
+    """The file name of a sample's mask. That of a photograph is PNG, unless it was prepared."""
+    is_png = task and task.is_of_photos and not is_sample_name(sample)
+    return f"{sample}{suffix}.{'png' if is_png else 'nii.gz'}"
 
 
 def map_path(
@@ -92,10 +94,10 @@ def written_predictors(folder: Path) -> tuple[str, ...]:
 
 
 def possible_files(folder: Path, sample: str, predictors: Sequence[str], task: Task) -> list[Path]:
-    """Every file that these predictors may have for a sample."""
-    paths = [folder / mask_name(sample)]
+    """Every file that `write_predictions` may write of these predictors for a sample."""
+    paths = [folder / mask_name(sample, task)]
     for predictor in predictors:
-        paths.append(folder / MAPS / predictor / mask_name(sample))
+        paths.append(folder / MAPS / predictor / mask_name(sample, task))
         maps = itertools.product(MAP_KINDS, task.file_names.values(), ("", LOG_ODDS))
         paths += [map_path(folder, predictor, sample, *each) for each in maps]
     return paths
@@ -118,17 +120,20 @@ def write_predictions(
             volume = map_volume(crop.values, lps.part(crop.box))
         else:
             volume = Volume(crop.on_grid(lps.shape), lps)
-        write_volume(path, volume.reoriented(grid.axis_codes), is_smooth=is_map)
+        if is_photo(path):
+            photos.write_mask(path, volume)
+        else:
+            write_volume(path, volume.reoriented(grid.axis_codes), is_smooth=is_map)
 
     for predictor, prediction in () if masks_only else predictions.items():
-        write(folder / MAPS / predictor / mask_name(sample), prediction.labels)
+        write(folder / MAPS / predictor / mask_name(sample, task), prediction.labels)
         for kind, maps in zip(MAP_KINDS, prediction.maps, strict=True):
             for region, crop in maps.items():
                 form = LOG_ODDS if crop.values.dtype == np.int16 else ""
                 path = map_path(folder, predictor, sample, kind, task.file_names[region], form)
                 write(path, crop, is_map=True)
     # Last, so that a sample with this mask has all its maps.
-    write(folder / mask_name(sample), predictions[primary(predictions)].labels)
+    write(folder / mask_name(sample, task), predictions[primary(predictions)].labels)
 
 
 def write_manifest(
@@ -173,7 +178,7 @@ class PredictionFolder:
         self._folder, self.task = folder, task
         self.masks: dict[str, Path] = {}
         files = without_originals(sorted(folder.iterdir()))
-        named = [(image_stem(as_text(path.name)), path) for path in files]
+        named = [(image_stem(as_text(path.name), task.is_of_photos), path) for path in files]
         for name, path in (*named, *predicted_structures(folder, task)):
             if name and self.masks.setdefault(name, path) != path:
                 raise InputError(path, f"{self.masks[name]} has the same name.", "Remove one.")
@@ -187,6 +192,7 @@ class PredictionFolder:
             raise InputError(folder, cause, "Predict again with the same --study.")
         pairs = itertools.product(written, MAP_KINDS)
         self.kinds = {(p, k) for p, k in pairs if any((folder / MAPS / p).glob(f"*-{k}-*.nii.gz"))}
+        self.kinds |= {(p, k) for p, name in self._pictures for k in MAP_KINDS if f"-{k}-" in name}
         for predictor, kind in sorted(self.kinds):
             if (predictor, PROBABILITY) not in self.kinds:
                 cause = f"it has {kind} maps, but no probabilities to judge them by."
@@ -215,6 +221,12 @@ class PredictionFolder:
         if not self.kinds and map_files.has_probabilities(folder, self.masks):
             self._npz = map_files.ProbabilityReader(folder, self.scheme, task)
             self.kinds = {(self._primary, PROBABILITY)}
+        self._masks_are_maps = (
+            not (self.kinds or is_own)
+            and written == (SINGLE,)
+            and probability_pictures.are_probabilities(folder, self.masks.values(), task)
+        )
+        self.kinds |= {(SINGLE, PROBABILITY)} if self._masks_are_maps else set()
         self._scale = MapScale(self._probability_files)
 
     @property
@@ -242,13 +254,16 @@ class PredictionFolder:
             log.warning("%s: it is not scored; `segrely check` says why.", path)
 
     def unread(self) -> list[Path]:
-        """NIfTI files under `maps/` that the contract has no place for."""
+        """Images under `maps/` that the contract has no place for."""
         regions = "|".join(self.task.file_names.values())
-        name = rf"(.+?)(-({'|'.join(MAP_KINDS)})-({regions})({LOG_ODDS})?)?\.nii\.gz"
+        name = rf"(.+?)(-({'|'.join(MAP_KINDS)})-({regions})({LOG_ODDS})?)?"
         maps, unread = self._folder / MAPS, []
-        for path in (path for path in sorted(maps.rglob("*")) if image_stem(path.name)):
+        for path in sorted(maps.rglob("*")):
+            if (stem := image_stem(path.name, self.task.is_of_photos)) is None:
+                continue
             is_placed = predictors.is_predictor(path.parent.relative_to(maps).as_posix())
-            match = re.fullmatch(name, path.name)
+            match = re.fullmatch(name, stem)
+            is_placed &= LOG_ODDS not in stem if is_photo(path) else path.name.endswith(".nii.gz")
             if not (is_placed and match and (match[2] or match[1] in self.masks)):
                 unread.append(path)
         return unread
@@ -258,7 +273,7 @@ class PredictionFolder:
         if sample in self._samples and self._samples[sample]["checksum"] != checksum:
             cause = "it was predicted from other scans than these labels belong to."
             fix = "Give the labels of the same preparation, or run `segrely predict` again."
-            raise InputError(self._folder / mask_name(sample), cause, fix)
+            raise InputError(self._folder / mask_name(sample, self.task), cause, fix)
 
     def training_status(self, samples: Sequence[str]) -> bool | None:
         """Whether the model saw the case that has these samples. None if nothing tells."""
@@ -293,8 +308,20 @@ class PredictionFolder:
 
     def mask_path(self, predictor: str, sample: str) -> Path:
         """Where a predictor's mask of the sample lies."""
+        if predictor == self._primary:
+            return self.masks[sample]
         own = self._folder / MAPS / predictor / mask_name(sample)
-        return self.masks[sample] if predictor == self._primary else own
+        return _the_one([own, *self._pictures.get((predictor, sample), ())], "mask")
+
+    def files_of(self, sample: str) -> list[Path]:
+        """Every image that may be read for a sample, whether or not it exists."""
+        paths = possible_files(self._folder, sample, self.predictors, self.task)
+        named = (path for path in paths if path.parent != self._folder)
+        stems = [(path.parent.name, image_stem(path.name, True) or "") for path in named]
+        paths += [self.masks[sample]] if sample in self.masks else []
+        if self.task.is_of_photos:
+            paths += [self._folder / MAPS / p / mask_name(sample) for p in self.predictors]
+        return paths + [path for stem in stems for path in self._pictures.get(stem, ())]
 
     def read(self, sample: str, grid: Grid, reference: Path) -> dict[str, Prediction] | None:
         """Each predictor's output, or None without a mask. `grid` is `reference`'s, as LPS."""
@@ -313,6 +340,8 @@ class PredictionFolder:
     def read_mask(self, predictor: str, sample: str) -> Volume:
         """Read a predictor's mask as the task's labels."""
         path = self.mask_path(predictor, sample)
+        if self._masks_are_maps:
+            return probability_pictures.mask_of(path, self._scale, self.task).volume()
         candidates = (not self.is_declared and schemes_of_segments(path)) or (self.scheme,)
         return read_labels(path, candidates, option="--pred-scheme")[0]
 
@@ -322,7 +351,7 @@ class PredictionFolder:
         """A function that reads each region's map, so that a check can go on after a bad file."""
         if self._npz:
             mask = partial(self.read_mask, predictor, sample)
-            found = self._npz.read(sample, read_grid(self.masks[sample]), mask)
+            found = self._npz.read(sample, self.masks[sample], mask)
             return {region: partial(Crop, values) for region, values in found.items()}
 
         def read(path: Path) -> Crop:
@@ -339,11 +368,22 @@ class PredictionFolder:
         """The file that holds a map, in whichever form was written."""
         if self._npz:
             return map_files.npz_path(self._folder, sample)
+        if self._masks_are_maps:
+            return self.masks[sample]
         name = self.task.file_names[region]
         paths = [map_path(self._folder, predictor, sample, kind, name, f) for f in (LOG_ODDS, "")]
-        if all(path.exists() for path in paths):
-            raise InputError(paths[0], f"{paths[1].name} holds the same map.", "Remove one.")
-        return paths[not paths[0].exists()]
+        pictures = self._pictures.get((predictor, f"{sample}-{kind}-{name}"), [])
+        return _the_one([*paths[::-1], *pictures], "map")
+
+    @cached_property
+    def _pictures(self) -> dict[tuple[str, str], list[Path]]:
+        """The 2-D image files under `maps/`, by predictor and by name without the ending."""
+        found: dict[tuple[str, str], list[Path]] = {}
+        for predictor in written_predictors(self._folder) if self.task.is_of_photos else ():
+            for path in filter(is_photo, sorted((self._folder / MAPS / predictor).iterdir())):
+                stem = image_stem(as_text(path.name), True) or ""
+                found.setdefault((predictor, stem), []).append(path)
+        return found
 
     def _probability_files(self) -> Iterator[Path]:
         having = [p for p in self.predictors if (p, PROBABILITY) in self.kinds and not self._npz]
@@ -361,3 +401,11 @@ class PredictionFolder:
         self.seen_in_training = frozenset(manifest.pop("seen_in_training"))
         self._not_seen = frozenset(manifest.pop("not_seen_in_training"))
         return Inference(**manifest)
+
+
+def _the_one(forms: Sequence[Path], what: str) -> Path:
+    """The one of a file's forms that exists, or else the first."""
+    found = [path for path in forms if path.exists()]
+    if found[1:]:
+        raise InputError(found[1], f"{found[0].name} holds the same {what}.", "Remove one.")
+    return (found or forms)[0]

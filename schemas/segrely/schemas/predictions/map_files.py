@@ -16,8 +16,9 @@ import numpy as np
 from segrely.core.errors import InputError
 from segrely.core.image import nifti, probability_codes
 from segrely.core.image.boxes import Crop
-from segrely.core.image.formats import read_grid, read_volume
+from segrely.core.image.formats import is_photo, read_grid, read_volume
 from segrely.core.image.headers import require_same_grid
+from segrely.core.image.photos import read_pixels
 from segrely.core.image.probability_codes import BYTE_STEPS, LOG_ODDS_STEPS, TABLE_REACH
 from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.runtime.files import require_plain_file
@@ -99,12 +100,28 @@ def read_map(
 
 
 def read_stored(path: Path) -> Volume:
-    """Read a map's voxels as its file stores them."""
-    return read_volume(path)
+    """Read a map's voxels as its file stores them. Of a palette, the shades count."""
+    if not is_photo(path):
+        return read_volume(path)
+    pixels = read_pixels(path)
+    faults = {
+        "it is in colour, and no colour is a probability.": len(pixels.colours) > 1,
+        "its values may lie in its transparency.": np.ptp(
+            pixels.alpha if pixels.alpha is not None else 0
+        ),
+        "it declares that 0 is white, so either black or white may be 1.": pixels.is_inverted,
+    }
+    if cause := next((cause for cause, holds in faults.items() if holds), None):
+        raise InputError(
+            path, cause, "Save it as a grey PNG file, with black for 0 and white for 1."
+        )
+    return Volume(pixels.colours[0], pixels.grid)
 
 
 def has_8_bits(path: Path) -> bool:
     """Whether a map's file holds counts of 1/255."""
+    if is_photo(path):
+        return bool(read_stored(path).stored.dtype == np.uint8)
     return not _is_log_odds(path) and nifti.claimed_type(path) == np.uint8
 
 
@@ -113,7 +130,8 @@ def _is_log_odds(path: Path) -> bool:
 
 
 def _fractions_of(volume: Volume, path: Path) -> Array:
-    if probability_codes.holds_fraction_counts(volume):
+    is_of_16_bits = is_photo(path) and volume.stored.dtype == np.uint16
+    if is_of_16_bits or probability_codes.holds_fraction_counts(volume):
         return volume.stored
     if volume.stored.itemsize < 2:
         is_of_255 = math.isclose(volume.slope * BYTE_STEPS, 1, rel_tol=1e-4) or volume.slope == 1
@@ -206,10 +224,12 @@ class ProbabilityReader:
         self._is_described = description is not None
         self._is_ras = _folder_is_ras(folder, description)
 
-    def read(self, sample: str, mask_grid: Grid, mask: Callable[[], Volume]) -> dict[str, Array]:
-        """Each region's probabilities in LPS order. `mask_grid` is as that file stores it."""
+    def read(self, sample: str, mask_path: Path, mask: Callable[[], Volume]) -> dict[str, Array]:
+        """Each region's probabilities in LPS order."""
+        mask_grid = read_grid(mask_path)
         path, ras = npz_path(self._folder, sample), mask_grid.reoriented("RAS")
-        is_ras = _case_is_ras(path.with_suffix(".pkl"))
+        # Its reader of 2-D image files turns nothing.
+        is_ras = False if is_photo(mask_path) else _case_is_ras(path.with_suffix(".pkl"))
         is_ras = self._is_ras if is_ras is None else is_ras
         grids = [mask_grid, ras] if is_ras is None else [ras if is_ras else mask_grid]
         stored = self._stored(path, [grid.shape[::-1] for grid in grids])

@@ -11,6 +11,8 @@ from typing import Literal, Self
 from isal import isal_zlib
 
 from segrely.core.errors import InputError
+from segrely.core.image import photos
+from segrely.core.image.formats import is_photo
 from segrely.core.image.nifti import header_texts, packed
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import write_atomically
@@ -85,7 +87,11 @@ def write_mask(path: Path, mask: Volume, note: MaskNote) -> None:
     """Write a mask with its note as a comment, and in short as the header's description."""
     comment = _MARK + json.dumps(replace(note, checksum=_checksum(mask)).as_document())
     description = note.description(_DESCRIPTION_LENGTH)
-    write_atomically(path, packed(mask, description=description, comment=comment))
+    if is_photo(path):
+        content = photos.packed(mask, {"Description": description, "Comment": comment})
+    else:
+        content = packed(mask, description=description, comment=comment)
+    write_atomically(path, content)
 
 
 def read_note(path: Path) -> MaskNote | None:

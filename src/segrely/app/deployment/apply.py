@@ -211,7 +211,7 @@ class _Application:
             layers = np.zeros(grid.shape, np.uint8, order="F")
             for layer in (outer[region], mask, inner[region]):
                 layers[layer.box] += layer.values
-            name = files.mask_name(f"{case}-{task.file_names[region]}")
+            name = files.mask_name(case, task, f"-{task.file_names[region]}")
             _write(self.out / BY_REGION / name, layers, stored, self._mask_note(case, "layers"))
             ranges = bounds.region_ranges(mask, probability, math.prod(grid.spacing_mm), fitted)
             useless = bounds.useless_bounds(mask, inner[region], outer[region], ranges, fitted)
@@ -221,7 +221,7 @@ class _Application:
             (OUTER, bounds.outer_labels(outer, labels, task).on_grid(grid.shape)),
         ):
             note = self._mask_note(case, "outer" if name == OUTER else "inner", rows)
-            _write(self.out / name / files.mask_name(case), painted, stored, note)
+            _write(self.out / name / files.mask_name(case, task), painted, stored, note)
         return rows
 
     def _mask_note(self, case: str, kind: MaskKind, rows: Sequence[RangesRow] = ()) -> MaskNote:
@@ -245,7 +245,8 @@ class _Application:
             name = self.folder.task.file_names[region]
             _write(files.map_path(root, predictor, case, files.PROBABILITY, name), values, stored)
         note = self._mask_note(case, "prediction")
-        _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored, note)
+        name = files.mask_name(case, self.folder.task)
+        _write(root / name, prediction.labels.on_grid(shape), stored, note)
 
     def _note(self, case: str, region: str, useless: Sequence[str]) -> str:
         if case in self.folder.seen_in_training:

@@ -77,7 +77,7 @@ def read_prediction(folder: PredictionFolder, case: str) -> tuple[Prediction, Gr
     if (path := folder.masks.get(case)) is None:
         return MISSING
     try:
-        stored = read_grid(path)
+        stored = read_grid(path).with_pixel_mm(folder.task.pixel_mm)
         found = read_consistent(folder, case, stored.reoriented("LPS"), path) or {}
     except InputError as error:
         if error.source != path or not is_unreadable(error):

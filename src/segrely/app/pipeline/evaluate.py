@@ -26,6 +26,7 @@ from segrely.core.runtime.workers import worker_count
 from segrely.core.task.datasets import DATASET_FILE, description_of
 from segrely.core.task.labels import described_schemes, log_schemes, read_reference
 from segrely.core.task.schemes import Scheme
+from segrely.core.task.task import Task
 from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.metrics.scores.plausibility import contradictions, misnested
 from segrely.metrics.scores.segmentation import MISSING, UNREADABLE
@@ -33,7 +34,6 @@ from segrely.schemas.predictions.folder import (
     PROBABILITY,
     PredictionFolder,
     mask_name,
-    possible_files,
 )
 from segrely.schemas.predictions.map_files import most_bytes_on, npz_path
 from segrely.schemas.predictions.records import Prediction
@@ -70,7 +70,7 @@ def evaluate_folder(
     samples = [sample for case in labels.cases for sample in case.samples]
     # A model that wrote nothing must not escape its scores.
     if folder.masks or not may_be_unfinished:
-        _report_unpaired(predictions, set(folder.masks), {sample.name for sample in samples})
+        _report_unpaired(predictions, set(folder.masks), {s.name for s in samples}, study.task)
     for sample in samples:
         if sample.checksum is not None:
             folder.require_made_from(sample.name, sample.checksum)
@@ -94,12 +94,7 @@ def evaluate_folder(
 
     def entry_of(case: LabelledCase) -> StoredCase:
         names = [sample.name for sample in case.samples]
-        files = [
-            path
-            for name in names
-            for path in possible_files(predictions, name, folder.predictors, study.task)
-        ]
-        files += [folder.masks[name] for name in names if name in folder.masks]
+        files = [path for name in names for path in folder.files_of(name)]
         arrays = [npz_path(predictions, name) for name in names] if folder.kinds else []
         arrays += filter(None, [description_of(predictions)])
         # A larger file is refused unread, and must not be read here either.
@@ -203,13 +198,13 @@ def _predicted_samples(
         yield PredictedSample(sample.condition, sample.strength, read(sample.name), member_dice)
 
 
-def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> None:
+def _report_unpaired(folder: Path, written: set[str], expected: set[str], task: Task) -> None:
     if not written & expected:
         raise InputError(
             folder,
             "no mask in it is named after a sample of the labels.",
             "Give the labels of the same preparation, and name each mask after its sample, such "
-            f"as {mask_name(min(expected))}. If their site has version 1 of the corruptions, "
+            f"as {mask_name(min(expected), task)}. If their site has version 1 of the corruptions, "
             "prepare it again in a new folder, with `corruptions_version: 1` in the study file.",
         )
     if expected - written and (others := sorted(filter(is_sample_name, written - expected))):
@@ -223,7 +218,7 @@ def _report_unpaired(folder: Path, written: set[str], expected: set[str]) -> Non
         log.warning(
             "%s: %d of %d masks are missing, such as %s. Each counts as wrong everywhere, and "
             "sure of it.",
-            *(folder, len(missing), len(expected), mask_name(min(missing))),
+            *(folder, len(missing), len(expected), mask_name(min(missing), task)),
         )
     if extra := written - expected:
         log.warning(

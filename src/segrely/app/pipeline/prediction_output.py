@@ -47,7 +47,7 @@ class PredictionOutput:
         # For a model without a fingerprint, whose finished run may be of another function.
         self.trusts_receipts = self._is_resumed = (root / MAPS / files.UNFINISHED).exists()
         self._may_be_of_another_function = False
-        written, masks = self._folder.written(), {mask_name(name): name for name in grids}
+        written, masks = self._folder.written(), {mask_name(name, task): name for name in grids}
         others = sorted(e for e in written - {MAPS, *masks} if (root / e).exists())
         # A mended case is prepared under new names, which replace its old ones.
         self._outdated = [other.removesuffix(mask_name("")) for other in others]
@@ -61,7 +61,7 @@ class PredictionOutput:
             for mask, name in masks.items()
             if masks_only and mask not in written and (root / mask).is_file()
         }
-        self._entries = {MAPS, *masks} - set(map(mask_name, self.unclaimed))
+        self._entries = {MAPS, *masks} - {mask_name(name, task) for name in self.unclaimed}
         # Another model's word on its labels would be taken for these masks.
         declarations = [DECLARATION, DATASET_FILE] if masks_only else [DECLARATION]
         self._folder.check([*self._entries, *declarations], keep=written)
@@ -87,7 +87,7 @@ class PredictionOutput:
         """Predict a few again: a scan may have been mended, and any model may find nothing."""
         differing = 0
         for sample in (s for s in samples if s.name not in self.unclaimed):
-            if differing < _TRIED_MASKS and (self._root / mask_name(sample.name)).is_file():
+            if differing < _TRIED_MASKS and self._mask(sample.name).is_file():
                 output = model.predict(cropped(read_scans(sample)), sample.name).predictions
                 if not self._holds_mask(sample.name, output):
                     differing += 1
@@ -107,7 +107,7 @@ class PredictionOutput:
 
     def _holds_mask(self, name: str, predictions: Mapping[str, Prediction]) -> bool:
         with collect_errors([]):
-            in_place = read_volume(self._root / mask_name(name)).reoriented("LPS")
+            in_place = read_volume(self._mask(name)).reoriented("LPS")
             if in_place.grid.matches(self._grids[name].reoriented("LPS")):
                 labels = predictions[primary(predictions)].labels.on_grid(in_place.grid.shape)
                 return np.array_equal(in_place.values(), labels)
@@ -163,7 +163,7 @@ class PredictionOutput:
         grid = self._grids[name]
         if name in self.unclaimed:
             if not self._holds_mask(name, predictions):
-                raise in_the_way(self._root / mask_name(name))
+                raise in_the_way(self._mask(name))
             return
         files.write_predictions(
             self._root, name, predictions, grid, self._task, masks_only=self._masks_only
@@ -187,6 +187,9 @@ class PredictionOutput:
             _remove_if_empty(self._root / _RECEIPTS)
             self._folder.forget()
             _remove_if_empty(self._root / MAPS)
+
+    def _mask(self, name: str) -> Path:
+        return self._root / mask_name(name, self._task)
 
     def _files_of(self, name: str, predictors: Collection[str]) -> list[Path]:
         return files.possible_files(self._root, name, sorted(predictors), self._task)

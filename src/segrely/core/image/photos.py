@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,19 +101,24 @@ def write_mask(path: Path, mask: Volume) -> None:
     write_atomically(path, packed(mask))
 
 
-def packed(mask: Volume) -> bytes:
+def packed(mask: Volume, texts: Mapping[str, str] | None = None) -> bytes:
     """A grey PNG file of labels or other 8-bit values. Equal masks give equal bytes.
 
     It is stored as its scan is, so the two line up whether or not a viewer heeds EXIF.
     """
-    from PIL import Image
+    from PIL import Image, PngImagePlugin
 
+    about = PngImagePlugin.PngInfo()
+    for key, text in (texts or {}).items():
+        about.add_text(key, text)
     rows, turn = mask.reoriented("LPS").stored[:, :, 0].T, mask.grid.exif_orientation or 1
     rows = np.flip(rows.T if turn >= headers.FIRST_TRANSPOSED else rows, _FLIPS[turn])
     exif, file = Image.Exif(), io.BytesIO()
     exif[_ORIENTATION] = turn
     image = Image.fromarray(np.ascontiguousarray(rows, np.uint8))
-    image.save(file, "PNG", compress_level=3, exif=exif.tobytes() if turn > 1 else b"")
+    image.save(
+        file, "PNG", compress_level=3, pnginfo=about, exif=exif.tobytes() if turn > 1 else b""
+    )
     return file.getvalue()
 
 

@@ -233,7 +233,7 @@ def _why_unbounded(calibration: Calibration, region: str, name: str) -> str:
         return (
             f"too many of the model's errors have the value {0 if name == OUTER else 255} in its "
             "8-bit maps, which no margin tells from the rest; save the maps as float32, calibrate "
-            "on masks alone, or raise --alpha"
+            "on masks alone, supply any missing masks, or raise --alpha"
         )
     return (
         f"the model's errors in {counted(fitted.patients, 'patient')} are too large; label more "
