@@ -17,6 +17,7 @@ from segrely.app.pipeline.predict import require_sound_headers
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.formats import read_grid
 from segrely.core.image.nifti import write_volume
+from segrely.core.image.probability_codes import map_volume
 from segrely.core.image.volume import Array, Grid, Volume
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
@@ -166,6 +167,10 @@ def _opened(
         raise InputError(
             root, cause, f"{new_predictions.AS_CALIBRATED} Or calibrate on masks alone."
         )
+    if fitted.unit == LOG_ODDS:
+        new_predictions.require_same_bits(
+            root, has_8_bits=folder.has_8_bit_maps, was_fitted_on_8_bits=fitted.eight_bit_maps
+        )
     if folder.inference is None:  # Otherwise `predict` has judged the scans' headers.
         grids = {}
         for path in folder.masks.values():
@@ -211,7 +216,7 @@ class _Application:
             layers = np.zeros(grid.shape, np.uint8, order="F")
             for layer in (outer[region], mask, inner[region]):
                 layers[layer.box] += layer.values
-            name = files.mask_name(f"{case}-{task.file_names[region]}")
+            name = files.mask_name(case, task, f"-{task.file_names[region]}")
             _write(self.out / BY_REGION / name, layers, stored, self._mask_note(case, "layers"))
             ranges = bounds.region_ranges(
                 mask, probability, voxel_mm3, fitted, task.small_volume_ml
@@ -223,7 +228,7 @@ class _Application:
             (OUTER, bounds.outer_labels(outer, labels, task).on_grid(grid.shape)),
         ):
             note = self._mask_note(case, "outer" if name == OUTER else "inner", rows)
-            _write(self.out / name / files.mask_name(case), painted, stored, note)
+            _write(self.out / name / files.mask_name(case, task), painted, stored, note)
         return rows
 
     def _mask_note(self, case: str, kind: MaskKind, rows: Sequence[RangesRow] = ()) -> MaskNote:
@@ -248,7 +253,8 @@ class _Application:
             name = self.folder.task.file_names[region]
             _write(files.map_path(root, predictor, case, files.PROBABILITY, name), values, stored)
         note = self._mask_note(case, "prediction")
-        _write(root / files.mask_name(case), prediction.labels.on_grid(shape), stored, note)
+        name = files.mask_name(case, self.folder.task)
+        _write(root / name, prediction.labels.on_grid(shape), stored, note)
 
     def _note(self, case: str, region: str, useless: Sequence[str]) -> str:
         if case in self.folder.seen_in_training:
@@ -266,7 +272,7 @@ def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None
     if note:
         write_mask(path, volume, note)
     else:
-        write_volume(path, volume, is_smooth=True)
+        write_volume(path, map_volume(volume.stored, volume.grid), is_smooth=True)
 
 
 def _notes(calibration: Calibration, task: Task, note: str) -> str:
