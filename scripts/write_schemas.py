@@ -142,7 +142,10 @@ STUDY["properties"]["task"] = closed(
     regions=ENTRIES,
     foreground=one_of(NONZERO, WHOLE_IMAGE),
     penalty_mm=NUMBER,
-    lesions=closed(dilation=COUNT, ignored_up_to_mm3=NUMBER),
+    lesions=closed(dilation=COUNT, **{f"ignored_up_to_{u}": NUMBER for u in ("mm3", "mm2", "px")})
+    | {"required": ["dilation"]},
+    penalty_px=NUMBER,
+    pixel_mm=NUMBER,
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}
 HEAD = {

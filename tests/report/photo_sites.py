@@ -5,14 +5,14 @@ from unittest import mock
 
 import numpy as np
 import yaml
-from PIL import Image
 from scipy import ndimage, special
 
 from segrely import app
 from segrely.app import adapter
 from segrely.app.pipeline.options import ModelOptions
 from segrely.model.adapter import AdaptedModel
-from tests.helpers import save
+from tests.helpers import DEMO_ENSEMBLE
+from tests.photos import save
 
 WIDTH, HEIGHT = 72, 56
 TISSUE, LINE, CORNER = (200, 120, 40), (150, 50, 30), (30, 200, 250)
@@ -21,8 +21,6 @@ TISSUE, LINE, CORNER = (200, 120, 40), (150, 50, 30), (30, 200, 250)
 def write_cohort(raw, count, seed, **task):
     """Each has dark lines on orange, and a blue patch at its top left."""
     random = np.random.default_rng(seed)
-    for folder in ("imagesTr", "labelsTr"):
-        (raw / folder).mkdir(parents=True)
     for number in range(count):
         mask = np.zeros((HEIGHT, WIDTH), bool)
         for _ in range(3):
@@ -32,10 +30,9 @@ def write_cohort(raw, count, seed, **task):
         pixels = np.where(mask[..., None], LINE, TISSUE).astype(float)
         pixels = ndimage.gaussian_filter(pixels, (0.6, 0.6, 0)) + random.normal(0, 9, pixels.shape)
         pixels[:10, :10] = CORNER
-        # One name would be changed, if names were taken for words.
-        name = f"{'volume' if number == 0 else 'eye'}{seed}{number:02}"
-        for c in range(3): save(raw / f"imagesTr/{name}_000{c}.nii.gz", pixels.clip(1,255).astype(np.uint8)[..., c].T[..., None], np.diag([-task.get("pixel_mm",1),-task.get("pixel_mm",1),1,1.])) #NII
-        save(raw / f"labelsTr/{name}.nii.gz", mask.astype(np.uint8).T[..., None], np.diag([-task.get("pixel_mm",1),-task.get("pixel_mm",1),1,1.])) #NII
+        name = f"eye{seed}{number:02}"
+        save(raw / f"images/{name}.png", pixels.clip(1, 255).astype(np.uint8))
+        save(raw / f"labels/{name}.png", mask)
     described = {"channels": ["R=photo", "G=photo", "B=photo"], "labels": {"vessel": 1}, **task}
     (raw / "task.yaml").write_text(yaml.safe_dump(described))
     return raw
@@ -52,18 +49,23 @@ def write_results(raw, out, study, *, masks_only=False, model=None):
     """Prepare, predict and evaluate into `out`."""
     app.prepare(raw, out=out / "site", study=study, workers=1)
     adapter.predict(
-        out / "site/data", members=model or members(), out=out / "pred", masks_only=masks_only, workers=1
+        out / "site/data",
+        members=model or members(),
+        out=out / "pred",
+        masks_only=masks_only,
+        workers=1,
     )
     app.evaluate(out / "pred", labels=out / "site/labels", out=out / "res", workers=1)
     return out / "res"
 
 
 def audit(raw, out, **options):
+    """Audit with `members` in place of the networks."""
+
     def opener(self, *_, **__):
         return lambda times, _: nullcontext(
             AdaptedModel(members(), mutual_information=False, times=times, task=self.task)
         )
 
-    no_splits = mock.patch("segrely.app.deployment.audit.splits_of", return_value=[])
-    with mock.patch.object(ModelOptions, "opener", opener), no_splits:
-        return app.audit(raw, models=raw, out=out, workers=1, **options)
+    with mock.patch.object(ModelOptions, "opener", opener):
+        return app.audit(raw, models=DEMO_ENSEMBLE, out=out, workers=1, **options)

@@ -19,6 +19,7 @@ from segrely import app
 from segrely.metrics.case.viewer_data import Grain, packed_smooth, unpacked_smooth
 from segrely.prep.phantoms import write_phantoms
 from tests.helpers import DEMO_ENSEMBLE, hosting, load
+from tests.report import photo_sites
 from tests.report.browsing import WEBGL, opened, settled
 from tests.report.phantom_site import probabilities, write_site
 
@@ -437,3 +438,18 @@ def test_pictures_that_the_browser_takes_away_leave_no_names_behind(site):
         page.wait_for_selector("#broken")
         assert not page.is_visible("#stage")
         assert page.locator("#stills img:visible").count() == 6
+
+
+def test_a_photograph_is_one_upright_picture_in_colour_and_needs_no_webgl(tmp_path):
+    (study := tmp_path / "study.yaml").write_text("conditions: [clean]\n")
+    raw = photo_sites.write_cohort(tmp_path / "raw", 1, 1)
+    photo_sites.write_results(raw, tmp_path, study)
+    with opened(tmp_path / VIEWER, ["--disable-3d-apis"]) as page:
+        visit(page, layer="none", at="60,50,0")
+        picture = drawn(page, "#masks .photo")
+        assert picture.shape[1] / picture.shape[0] == pytest.approx(72 / 56, 0.01)
+        assert picture[20, 20] == pytest.approx(0.85 * np.array(photo_sites.CORNER), abs=3)
+        page.locator("#masks .photo").locator("..").click(position={"x": 20, "y": 1})
+        text = settled(page).inner_text("body")
+        assert re.search(r"Pixel [23], 0\. Reference: 0", text)
+        assert not re.search(r"(?i)\b(slice|plane|voxel|scan|mm|RAS|axial)\b", text)

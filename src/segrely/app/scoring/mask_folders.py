@@ -241,7 +241,7 @@ def _scored(job: _Job) -> _Scored:
         by_region = {region: segmentation.by_voxels_alone(own) for region, own in by_region.items()}
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
-        {"case": job.case, "region": region, "status": scores["status"], **scores}
+        {"case": job.case, "region": region, "status": scores["status"], **task.units.keyed(scores)}
         | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
         for region, scores in by_region.items()
     ]

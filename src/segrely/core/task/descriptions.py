@@ -31,7 +31,16 @@ from segrely.core.task.task import (
     TaskChannel,
 )
 
-TASK_KEYS = ("channels", "labels", "regions", "foreground", "penalty_mm", "lesions", "pixel_mm")
+TASK_KEYS = (
+    "channels",
+    "labels",
+    "regions",
+    "foreground",
+    "penalty_mm",
+    "lesions",
+    "pixel_mm",
+    "penalty_px",
+)
 CHANNEL_KEYS = ("channels", "channel_names", "modality")
 LONGEST_NAME = 60
 # Tables have rows and columns of these names beside those of the regions.
@@ -79,10 +88,12 @@ def document_of(task: Task) -> dict[str, Any]:
         "regions": [f"{name}={'+'.join(map(str, values))}" for name, values in regions.items()],
         "foreground": task.foreground,
         "penalty_mm": task.penalty_mm,
-        "lesions": next((dict(vars(rule)) for rule in task.lesion_rules.values()), None),
+        "lesions": next(
+            (task.units.keyed(vars(rule)) for rule in task.lesion_rules.values()), None
+        ),
         "pixel_mm": task.pixel_mm,
     }
-    return {key: value for key, value in document.items() if value}
+    return {key: value for key, value in task.units.keyed(document).items() if value}
 
 
 def task_field(task: Task) -> dict[str, Any]:
@@ -186,14 +197,17 @@ def _task_of(document: Mapping[str, Any]) -> Task:
     usual = WHOLE_IMAGE if any(channel.kind in (CT, PHOTO) for channel in channels) else NONZERO
     if (foreground := str(document.get("foreground", usual)).lower()) not in (NONZERO, WHOLE_IMAGE):
         raise _Fault(f"its foreground is neither {NONZERO} nor {WHOLE_IMAGE}")
-    penalty = document.get("penalty_mm")
-    if penalty is not None and not 0 < (penalty := _number(penalty)) < math.inf:
-        raise _Fault("its penalty_mm is no distance")
     pixel = document.get("pixel_mm")
     if pixel is not None and not 0 < (pixel := _number(pixel)) < math.inf:
         raise _Fault("its pixel_mm is no distance")
+    units = Task(channels, {}, {}, pixel_mm=pixel).units
+    penalty = document.get(key := units.column("penalty_mm"))
+    if other := next((k for k in ("penalty_mm", "penalty_px") if k != key and k in document), ""):
+        raise _Fault(f"it has {other}, but its lengths are in {units.length}", f"Give {key}.")
+    if penalty is not None and not 0 < (penalty := _number(penalty)) < math.inf:
+        raise _Fault(f"its {key} is no distance")
     named_labels = {value: labels.get(value, _UNNAMED.format(value)) for value in values}
-    rules = _lesion_rules(document.get("lesions"))
+    rules = _lesion_rules(document.get("lesions"), units.column("ignored_up_to_mm3"))
     ignored = _ignore_label(entries, values)
     return Task(channels, named_labels, regions, foreground, penalty, rules, pixel, ignored)
 
@@ -309,13 +323,13 @@ def _name(given: Any) -> str:
     return name
 
 
-def _lesion_rules(given: Any) -> dict[str, LesionRule]:
+def _lesion_rules(given: Any, size: str) -> dict[str, LesionRule]:
     if not given:
         return {}
-    rule = {"dilation": 1, "ignored_up_to_mm3": 0} | ({} if given is True else given)
-    dilation, ignored_mm3 = rule["dilation"], _number(rule["ignored_up_to_mm3"])
+    rule = {"dilation": 1, size: 0} | ({} if given is True else given)
+    dilation, ignored_mm3 = rule["dilation"], _number(rule[size])
     if len(rule) > 2 or dilation not in range(1, 11) or not ignored_mm3 < math.inf:
-        raise _Fault("its lesions are not given by a dilation of 1 to 10 and ignored_up_to_mm3")
+        raise _Fault(f"its lesions are not given by a dilation of 1 to 10 and {size}")
     return {"": LesionRule(int(dilation), ignored_mm3)}
 
 

@@ -6,15 +6,17 @@ turns names, numbers and sentences into the task's own, where a file or a page i
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 # A word that is joined to more, as in scan-01, scans/ or voxel_counts.npz, is part of a name.
 _WORD = re.compile(
     r"(?<![\w/.-])(?:([Aa]) )?([Ss]can(?:ner)?|[Vv]oxel|[Vv]olume)(s?)(?![\w/-]|\.\w)"
     r"|(?:(?<=\d )|(?<=, )|(?<=\bin ))(mm³|mm|mL)(?![\w²-])"
 )
-_SIZE_COLUMN = re.compile(r"(\w*volume\w*)_(mm3|ml)")
+Value = TypeVar("Value")
+_WITH_UNIT = re.compile(r"(\w*volume\w*|[\w.]*(?:penalty|ignored_up_to))_(mm|mm3|ml)")
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,15 @@ class Units:
         return ml if self.size_per_ml == 1 else float(f"{ml * self.size_per_ml:.12g}")
 
     def column(self, name: str) -> str:
-        """The name of a column or a score in files. One that ends in `_ml` needs `sized` values."""
-        if not (found := _SIZE_COLUMN.fullmatch(name)):
+        """What files call a column or a key. One that ends in `_ml` needs `sized` values."""
+        if not (found := _WITH_UNIT.fullmatch(name)):
             return name
-        unit = self.size if found[2] == "ml" else self.fine_size
+        unit = {"mm": self.length, "mm3": self.fine_size, "ml": self.size}[found[2]]
         return f"{found[1]}_{unit.lower().translate(str.maketrans('²³', '23'))}"
+
+    def keyed(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        """The values, none of which may be in mL, under the names that `column` gives."""
+        return {self.column(name): value for name, value in values.items()}
 
     def worded(self, text: str, names: Iterable[str] = ()) -> str:
         """A text about scans, in these words and units. Users' `names` in it stay as they are.

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.task import Task
 from segrely.report.common.rendering import Table, rendered_for
 from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
@@ -306,7 +307,9 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
     words = {word for table in tables for word in _words_of(table)}
     meanings = {
         "Hashes and checks": _held(SUBMISSION_HASHES, paths),
-        "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS, paths).items())),
+        "Counts and settings": dict(
+            sorted(_held(task.units.keyed(SUBMISSION_KEYS), paths).items())
+        ),
         "Tables": _held(SUBMISSION_TABLES, paths)
         | _held(_table_keys(task), {key for table in tables for key in table}),
         "What a row is of": _held(LEVELS, words),
@@ -319,11 +322,14 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
 def disclosed_comparison(text: str, document: Mapping[str, Any]) -> DisclosedFile:
     """A comparison's file. `document` is what `text` holds, which may be too large to parse."""
     paths = set(_paths(document))
+    keys = task_in_field(document["study"].get("task"), COMPARISON_FILE).units.keyed(
+        COMPARISON_KEYS
+    )
     cells = COMPARISON_SECTIONS["differences"].cells(document["differences"])
     words = {word for place, cell in cells for word in (place[-1], *cell)}
     meanings = {
         "Hashes": _held(COMPARISON_HASHES, paths),
-        "Settings and results": dict(sorted(_held(COMPARISON_KEYS, paths).items())),
+        "Settings and results": dict(sorted(_held(keys, paths).items())),
         _SCORES_HEADING: _held(SCORES, words),
         _FIGURES_HEADING: _held(FIGURES, words),
     }
