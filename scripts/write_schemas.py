@@ -141,6 +141,7 @@ STUDY["properties"]["task"] = closed(
     regions=ENTRIES,
     foreground=one_of(NONZERO, WHOLE_IMAGE),
     penalty_mm=NUMBER,
+    pixel_mm=NUMBER,
     lesions=closed(dilation=COUNT, ignored_up_to_mm3=NUMBER),
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}

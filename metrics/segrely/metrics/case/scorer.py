@@ -189,6 +189,7 @@ class CaseScorer:
 
     def add(self, sample: PredictedSample) -> SampleStatistics:
         """Score a sample, and return its statistics: those of all would fill the memory."""
+        sample = self._in_view(sample)
         condition, pictured = sample.condition.name, primary(sample.predictions)
         self._strengths[condition], statistics = sample.strength, SampleStatistics()
         for predictor, prediction in sample.predictions.items():
@@ -208,6 +209,15 @@ class CaseScorer:
                     self.voxel_counts = np.array(counts)
                     self._add_stability(condition, prediction)
         return statistics
+
+    def _in_view(self, sample: PredictedSample) -> PredictedSample:
+        """Cut a photograph's predictions to its field of view, which is its foreground."""
+        if not (self._study.task.is_of_photos and (view := self._truth.foreground)):
+            return sample
+        cut = {
+            n: p if isinstance(p, str) else p.within(view) for n, p in sample.predictions.items()
+        }
+        return replace(sample, predictions=cut)
 
     def _add_region(
         self,

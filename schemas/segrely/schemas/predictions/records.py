@@ -2,15 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntFlag
+from functools import partial
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
+import numpy as np
 from annotated_types import Ge, Le, MaxLen
 from typing_extensions import TypedDict
 
 from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.many_maps import OnDemand
 from segrely.schemas.predictors import ENSEMBLE, Predictor, Seed, kind_of
 from segrely.schemas.records import Count, Record, Sha256, one_of
 
@@ -70,6 +73,19 @@ class Prediction:
         """The three kinds of map, each empty if it is lacking."""
         kinds = self.probabilities, self.disagreement_sd, self.sqrt_mutual_information
         return Maps(*(kind or {} for kind in kinds))
+
+    def within(self, field_of_view: Crop) -> "Prediction":
+        """The prediction with sure background outside a photograph's field of view."""
+
+        def cut(crop: Crop) -> Crop:
+            values = np.where(field_of_view.within(crop.box), crop.values, crop.fill)
+            return replace(crop, values=np.asfortranarray(values))
+
+        def cut_map(maps: Mapping[str, Crop], region: str) -> Crop:
+            return cut(maps[region])
+
+        kinds = (OnDemand({r: partial(cut_map, kind, r) for r in kind}) for kind in self.maps)
+        return Prediction(cut(self.labels), *(kind or None for kind in kinds))
 
 
 @dataclass(frozen=True, eq=False)

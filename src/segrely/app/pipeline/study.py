@@ -175,6 +175,7 @@ class _Sampler:
         self._study, self._times, self._predict = study, times, in_parent(model.predict)
         # Device path. The further policies of a full study need single voxels.
         self._keeps_cases = isinstance(model, CaseKeeper) and study.decisions != FULL
+        self._keeps_cases &= not study.task.is_of_photos  # A device cuts to no field of view.
         self._ask = in_parent(lambda name, *arguments: getattr(model, name)(*arguments))
 
     def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> _Samples:
