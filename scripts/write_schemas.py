@@ -267,6 +267,7 @@ def schemas() -> dict[str, str]:
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT
+    results["properties"]["cohort"]["properties"]["scored_in_2d"] = {"const": True}
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(

@@ -19,7 +19,7 @@ CORRUPTIONS_VERSION = CORRUPTIONS_VERSIONS[-1]
 
 @dataclass(frozen=True)
 class Kind:
-    """A kind of corruption. `prep/corruptions/kinds.py` has the function of the same name."""
+    """A kind of corruption. `kinds.py` or `camera.py` of `prep/corruptions` has its function."""
 
     title: str
     # As in "Dice fell under …".
@@ -34,6 +34,11 @@ class Kind:
     # Whether it can happen to CT and PET. If not, it alters MR channels alone.
     suits_all_scans: bool = False
     least_channels: int = 1
+    suits_scans: bool = True
+    suits_photos: bool = False
+    needs_slices: bool = False
+    # Whether its level is a quality: a whole number, of which a lower one is more severe.
+    is_quality: bool = False
 
 
 # Its level is the number of the channel, from 1.
@@ -41,19 +46,27 @@ MISSING_CHANNEL = "missing"
 # A study lists its conditions in this order, which is hashed. So a new kind goes last.
 CORRUPTION_KINDS = {
     "noise": Kind(
-        "noise", "added noise", "noise, in SDs", 10, is_random=True, suits_all_scans=True
+        "noise",
+        "added noise",
+        "noise, in SDs",
+        10,
+        is_random=True,
+        suits_all_scans=True,
+        suits_photos=True,
     ),
     # A bias of 1 or more would make the gain negative.
     "bias": Kind("bias field", "uneven brightness", "peak swing of the gain", 1, is_random=True),
-    "blur": Kind("blur", "blurring", "σ in voxels", 10, suits_all_scans=True),
-    "gamma": Kind("gamma", "altered contrast", "γ", 10, is_graded=False),
+    "blur": Kind("blur", "blurring", "σ in voxels", 10, suits_all_scans=True, suits_photos=True),
+    "gamma": Kind("gamma", "altered contrast", "γ", 10, is_graded=False, suits_photos=True),
     "rician": Kind(
         "Rician noise", "the noise of a weak signal", "noise, in SDs", 10, is_random=True
     ),
     "motion": Kind("motion", "motion", "mm", 50, is_random=True),
     "ghosting": Kind("ghosting", "ghost images", "share of the signal", 1),
     "spike": Kind("spike", "stripes", "in SDs", 10, is_random=True),
-    "thick": Kind("thick slices", "thick slices", "mm", 50, suits_all_scans=True),
+    "thick": Kind(
+        "thick slices", "thick slices", "mm", 50, suits_all_scans=True, needs_slices=True
+    ),
     "misalign": Kind(
         "misaligned scan",
         "one misaligned scan",
@@ -73,10 +86,28 @@ CORRUPTION_KINDS = {
         suits_all_scans=True,
         least_channels=2,
     ),
+    "light": Kind(
+        "uneven light",
+        "uneven light",
+        "peak swing of the gain",
+        1,
+        is_random=True,
+        suits_scans=False,
+        suits_photos=True,
+    ),
+    "jpeg": Kind(
+        "JPEG compression",
+        "JPEG compression",
+        "quality",
+        100,
+        suits_scans=False,
+        suits_photos=True,
+        is_quality=True,
+    ),
 }
 RANDOM_KINDS = tuple(name for name, kind in CORRUPTION_KINDS.items() if kind.is_random)
 # A few numbers decide their whole pattern, so one draw may be lucky. Noise has one for each voxel.
-PER_CASE_KINDS = ("bias", "motion", "spike", "misalign")
+PER_CASE_KINDS = ("bias", "motion", "spike", "misalign", "light")
 # Their voxels depend on which value stands for no signal. The other kinds only add or rescale.
 FLOOR_KINDS = ("bias", "blur", "rician", "motion", "ghosting", "thick", "misalign")
 _LEVEL_LIMITS = {name: kind.limit for name, kind in CORRUPTION_KINDS.items() if kind.limit}
@@ -107,14 +138,26 @@ class Condition:
     @property
     def level_name(self) -> str:
         """The level, or the missing channel, as the name spells it."""
-        return self.role or str(self.level)
+        return self.role or str(int(self.level) if self._is_quality else self.level)
+
+    @property
+    def severity(self) -> float:
+        """The level, turned so that it rises with the harm of a graded kind. Clean has 0."""
+        return CORRUPTION_KINDS[self.kind].limit - self.level if self._is_quality else self.level
+
+    @property
+    def _is_quality(self) -> bool:
+        return self.kind in CORRUPTION_KINDS and CORRUPTION_KINDS[self.kind].is_quality
 
     def suits(self, task: Task) -> bool:
         """Whether it makes sense for the task's channels."""
-        if self == CLEAN or self.role:
-            return self == CLEAN or (self.role in task.roles and len(task.roles) > 1)
+        if self == CLEAN:
+            return True
         kind = CORRUPTION_KINDS[self.kind]
-        return (kind.suits_all_scans or task.has_mr) and len(task.roles) >= kind.least_channels
+        if task.is_of_photos:
+            return kind.suits_photos
+        has_channels = len(task.roles) >= kind.least_channels and self.role in ("", *task.roles)
+        return kind.suits_scans and (kind.suits_all_scans or task.has_mr) and has_channels
 
     @property
     def name(self) -> str:
@@ -130,8 +173,8 @@ class Condition:
 
     @property
     def position(self) -> tuple[int, float, int]:
-        """A key that sorts `clean` first, and then by kind, level and draw."""
-        return ("clean", *CORRUPTION_KINDS).index(self.kind), self.level, self.draw
+        """A key that sorts `clean` first, and then by kind, severity and draw."""
+        return ("clean", *CORRUPTION_KINDS).index(self.kind), self.severity, self.draw
 
 
 CLEAN = Condition("clean")
@@ -161,6 +204,9 @@ def parse_condition(name: str, source: Path | str = "condition") -> Condition:
             f"Write clean, {MISSING_CHANNEL}-CHANNEL ({', '.join(CHANNELS)}), or KIND-LEVEL such "
             f"as blur-0.75, with a level above 0 ({limits}).",
         )
+    if CORRUPTION_KINDS[kind].is_quality and level % 1:
+        fix = f"Write a whole number, such as {kind}-30."
+        raise InputError(source, f"{level} is no quality of {kind}.", fix)
     if not 1 <= draw <= (MOST_DRAWS if kind in RANDOM_KINDS else 1):
         fix = f"Ask for up to {MOST_DRAWS} draws of a random kind: {', '.join(RANDOM_KINDS)}."
         raise InputError(source, f"there is no draw {draw} of {kind}-{level}.", fix)

@@ -202,6 +202,21 @@ PRESETS = {
         ),
     ),
 }
+# The conditions that take the place of a preset's own, for photographs.
+_OF_CAMERAS = (
+    *("noise-0.2", "noise-0.5", "blur-1.0", "blur-3.0", "gamma-0.5", "gamma-2.0"),
+    *("light-0.5", "light-0.9", "jpeg-60", "jpeg-30", "jpeg-10"),
+)
+_FURTHER_OF_CAMERAS = (
+    *("noise-0.1", "noise-1.0", "blur-2.0", "blur-5.0", "gamma-0.8", "gamma-1.25"),
+    *("light-0.3", "light-0.9-draw2", "light-0.9-draw3", "jpeg-5"),
+)
+_OF_PHOTOS = {
+    "standard": _OF_CAMERAS,
+    "paper": _OF_CAMERAS,
+    "quick": ("blur-3.0", "light-0.9"),
+    "extended": (*_OF_CAMERAS, *_FURTHER_OF_CAMERAS),
+}
 
 
 @dataclass(frozen=True)
@@ -214,12 +229,14 @@ class StudyFile(Study):
 
 
 def preset_for(name: str, task: Task) -> Study:
-    """The preset of that name, without the conditions that make no sense for the task."""
+    """The preset of that name, with the conditions that make sense for the task."""
     preset = PRESETS[name]
     if task == preset.task:
         return preset
     names = [c.name for c in preset.conditions if c.suits(task)]
-    if len(task.roles) > 1 and any(c.role for c in preset.conditions):
+    if task.is_of_photos:
+        names = list(_OF_PHOTOS.get(name, ()))
+    elif len(task.roles) > 1 and any(c.role for c in preset.conditions):
         names += [f"{MISSING_CHANNEL}-{task.roles[at]}" for at in (0, -1)]
     is_usual = preset.convention == preset.task.convention
     convention = task.convention if is_usual else preset.convention

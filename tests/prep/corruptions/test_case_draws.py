@@ -14,8 +14,8 @@ from segrely import app
 from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
 from segrely.prep.corruptions.corrupter import Corrupter
-from segrely.prep.corruptions.kinds import bias_field
-from segrely.schemas.conditions import CORRUPTION_KINDS, PER_CASE_KINDS, parse_condition
+from segrely.prep.corruptions.kinds import CORRUPTIONS, bias_field
+from segrely.schemas.conditions import PER_CASE_KINDS, parse_condition
 from tests import tiny
 from tests.helpers import corrupt, reorient, rewrite, volume
 
@@ -28,7 +28,7 @@ def voxels(images, name, **options):
     return np.array([scan.values() for scan in scans], float)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in CORRUPTION_KINDS if kind != "missing"])
+@pytest.mark.parametrize("kind", [kind for kind in CORRUPTIONS if kind != "missing"])
 def test_only_the_kinds_with_few_random_numbers_follow_the_case(kind):
     """Two cases share their contrast T1, so all that can differ in it is the pattern."""
     name = f"{kind}-{2 if kind == 'thick' else 0.5}"

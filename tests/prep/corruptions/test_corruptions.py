@@ -10,6 +10,7 @@ from segrely.core.image.foreground import cropped, foreground_of
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.brats import BRATS
+from segrely.prep.corruptions.camera import PHOTO_CORRUPTIONS
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.corruptions.kinds import CORRUPTIONS
 from segrely.prep.phantoms import make_phantom
@@ -136,7 +137,11 @@ def test_the_seed_changes_the_draw(scans, name):
 
 
 def test_each_kind_has_a_function_and_each_function_a_kind():
-    assert CORRUPTIONS.keys() == CORRUPTION_KINDS.keys()
+    assert set(CORRUPTIONS) == {name for name, kind in CORRUPTION_KINDS.items() if kind.suits_scans}
+    assert set(PHOTO_CORRUPTIONS) == {
+        n for n, kind in CORRUPTION_KINDS.items() if kind.suits_photos
+    }
+    assert {*CORRUPTIONS, *PHOTO_CORRUPTIONS} == set(CORRUPTION_KINDS)
 
 
 @pytest.mark.parametrize("name", ["clean", "gamma-0.8", "misalign-4.0", "missing-t2f"])

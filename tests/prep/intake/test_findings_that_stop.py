@@ -319,7 +319,7 @@ def test_a_cohort_file_that_would_lose_a_patient_or_a_population(tmp_path, text,
         read_cohort([tmp_path], "ABC", BRATS)
 
 
-@pytest.mark.parametrize("kind", CORRUPTION_KINDS)
+@pytest.mark.parametrize("kind", [n for n, kind in CORRUPTION_KINDS.items() if kind.suits_scans])
 def test_the_floor_changes_the_voxels_of_the_listed_kinds_alone(kind):
     scans = [replace(s, stored=z_score(s.values())) for s in make_phantom(1, 0, spacing_mm=8).scans]
     level = {"missing": "t1c", "thick": 20}.get(kind, 0.8)

@@ -27,7 +27,7 @@ from segrely.schemas.results.calibration import (
     Threshold,
 )
 from segrely.schemas.results.run_records import CALIBRATE, MEASURE, REVIEW, AuditedCase, SiteTest
-from segrely.schemas.study import PRESETS, Study
+from segrely.schemas.study import PRESETS, Study, preset_for
 
 # A case's patient, and its stability by condition. NaN where both masks are empty.
 CaseStability = tuple[str, Mapping[str, float]]
@@ -88,7 +88,9 @@ def fit_baseline(
     A summary cannot be taken apart later, as it has no row for a patient. So there is one for each
     set that an audit is likely to share. None if no patient has a stability.
     """
-    presets = ({c.name for c in preset.conditions} for preset in PRESETS.values())
+    task = study.task
+    studies = (preset_for(name, task) if task.is_of_photos else PRESETS[name] for name in PRESETS)
+    presets = ({c.name for c in preset.conditions} for preset in studies)
     sets = [
         tuple(conditions),
         *(tuple(name for name in conditions if name in preset) for preset in presets),

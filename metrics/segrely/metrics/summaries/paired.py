@@ -218,7 +218,7 @@ def severity_weights(conditions: Sequence[Condition]) -> dict[str, dict[str, flo
     levels: dict[str, dict[float, list[str]]] = defaultdict(lambda: defaultdict(list))
     for condition in conditions:
         if condition != CLEAN:
-            levels[condition.kind][condition.level].append(condition.name)
+            levels[condition.kind][condition.severity].append(condition.name)
     weights = {}
     for kind, draws in levels.items():
         decay = _SEVERITY_DECAY if CORRUPTION_KINDS[kind].is_graded else 1.0

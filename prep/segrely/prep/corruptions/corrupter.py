@@ -1,19 +1,21 @@
 """One case under any number of conditions, which share the work on its clean voxels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from isal import isal_zlib
 
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.image.boxes import blocks, voxels_in
 from segrely.core.image.foreground import CroppedScans, cropped, signal_of
 from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import CT, MR, WHOLE_IMAGE, Task
+from segrely.prep.corruptions.camera import PHOTO_CORRUPTIONS, photos_of
 from segrely.prep.corruptions.channel import Channel, round_intensities
 from segrely.prep.corruptions.kinds import CORRUPTIONS, blur_weights, field_of, unit_noise
 from segrely.schemas import conditions
@@ -31,6 +33,14 @@ def require_current_version(study: Study) -> None:
         raise InputError("--study", cause, "Use the segrely that the study was written for.")
 
 
+def require_slices(conditions: Iterable[Condition], source: Path | str) -> None:
+    """Refuse the conditions that a scan of one slice, which `source` is or has, cannot meet."""
+    kinds = {each.kind for each in conditions if each != CLEAN}
+    if names := sorted(kind for kind in kinds if CORRUPTION_KINDS[kind].needs_slices):
+        cause = f"a scan of one slice cannot be corrupted by {listed(names)}, which needs several."
+        raise InputError(source, cause, "Give --study a file whose `conditions` leave that out.")
+
+
 class Corrupter:
     """Corrupts one case's `scans`, in LPS order, with their `crop`. It rounds as files do."""
 
@@ -45,7 +55,9 @@ class Corrupter:
         floors: bool = True,
     ) -> None:
         self._task, self._given, self._version = task, crop, version
-        crop = cropped(scans, whole=True) if task.foreground == WHOLE_IMAGE else crop
+        # A photograph's foreground is its field of view, whatever its pixels hold.
+        is_widened = task.foreground == WHOLE_IMAGE and not task.is_of_photos
+        crop = cropped(scans, whole=True) if is_widened else crop
         self._scans, self._crop, self._seed = tuple(scans), crop, seed
         self._draws: dict[object, Array] = {}
         self._last_draw = CLEAN.kind, 1
@@ -53,6 +65,7 @@ class Corrupter:
             Channel(scan, n, crop, task, version, self._draws, floors)
             for n, scan in enumerate(scans)
         ]
+        self._photos = photos_of(self._channels) if task.is_of_photos else []
 
     @classmethod
     def for_study(
@@ -67,6 +80,8 @@ class Corrupter:
         if condition == CLEAN:
             return self._given, Strength()
         crop, strength = self._altered(condition)
+        if self._photos:
+            return crop, strength
         if self._crop is not self._given:
             return cropped(self._on_grid(crop)), strength
         # The foreground, which a model finds in the scans that it is given, may shrink.
@@ -87,7 +102,9 @@ class Corrupter:
         is_unpadded_mr = self._crop is self._given and all(
             each.kind == MR and not each.has_padding for each in self._channels
         )
-        is_suited = self._task.is_skull_stripped or (is_unpadded_mr and kind != "blur")
+        is_stripped = self._task.is_skull_stripped
+        blurs_alike = is_stripped and first.grid.flat_axis is None
+        is_suited = blurs_alike if kind == "blur" else is_stripped or is_unpadded_mr
         if kind not in DEVICE_KINDS or not is_suited:
             return self.under(condition)
         is_new, seed, draw = self._turn_to(condition), self._seed_of(condition), None
@@ -112,6 +129,26 @@ class Corrupter:
             return self._crop, Strength()
         self._turn_to(condition)
         seed = self._seed_of(condition)
+        if self._crop.grid.flat_axis is not None:
+            require_slices([condition], "--study")
+        altered, changes = (self._of_photos if self._photos else self._of_scans)(condition, seed)
+        # Rounded, so that the last bits of a sum cannot change the prepared bytes.
+        strength = Strength(round(float(np.mean(changes or [0])), 6), self._swing(condition, seed))
+        return replace(self._crop, channels=tuple(altered)), strength
+
+    def _of_photos(self, condition: Condition, seed: int) -> tuple[list[Volume], list[float]]:
+        """All channels, and the change of each image that has an SD."""
+        altered, changes = [], []
+        for photo in self._photos:
+            colours = photo.exposed(PHOTO_CORRUPTIONS[condition.kind](photo, condition.level, seed))
+            altered += colours
+            if photo.spread:
+                squares = np.square([colour.stored for colour in colours] - photo.clean)
+                changes.append(math.sqrt(squares.mean()) / photo.spread)
+        return altered, changes
+
+    def _of_scans(self, condition: Condition, seed: int) -> tuple[list[Volume], list[float]]:
+        """All channels, and the change of each that is suited and has an SD."""
         suits_all = CORRUPTION_KINDS[condition.kind].suits_all_scans
         suited = [channel for channel in self._channels if suits_all or channel.kind == MR]
         altered, changes = list(self._crop.channels), [0.0] * len(suited)
@@ -128,10 +165,7 @@ class Corrupter:
             else:
                 steps, slope = round_intensities(values)
                 altered[channel.number] = Volume(steps, channel.scan.grid, slope)
-        scaled = [change for change, c in zip(changes, suited, strict=True) if c.spread] or [0.0]
-        # Rounded, so that the last bits of a sum cannot change the prepared bytes.
-        strength = Strength(round(float(np.mean(scaled)), 6), self._swing(condition, seed))
-        return replace(self._crop, channels=tuple(altered)), strength
+        return altered, [change for change, c in zip(changes, suited, strict=True) if c.spread]
 
     def _seed_of(self, condition: Condition) -> int:
         """Derive the seed of a later draw, and from that the case's own, if it has one."""
@@ -160,7 +194,7 @@ class Corrupter:
         return is_new
 
     def _swing(self, condition: Condition, seed: int) -> float | None:
-        if condition.kind != "bias":
+        if condition.kind not in ("bias", "light"):
             return None
         return round(condition.level * float(np.abs(field_of(self._channels[0], seed)).max()), 6)
 

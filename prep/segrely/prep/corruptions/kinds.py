@@ -1,7 +1,8 @@
-"""One function for each of `schemas.conditions.CORRUPTION_KINDS`, and then their parts.
+"""One function for each of `schemas.conditions.CORRUPTION_KINDS` of scans, and then their parts.
 
 Each takes a channel, the level and the seed of the draw, and returns the foreground's new values.
 With None, that channel stays as it is. A seed gives the same pattern at every site.
+In a scan of one slice, each stays in its plane.
 """
 
 import itertools
@@ -14,12 +15,12 @@ import numpy as np
 from scipy import fft, ndimage
 
 from segrely.core.image.boxes import Box, Crop, bounding_box, widened
-from segrely.core.image.volume import Array, Mask, Spacing
+from segrely.core.image.volume import Array, Grid, Mask, Spacing, flat_axis_of
 from segrely.core.runtime.seeds import random_stream
 from segrely.prep.corruptions.channel import Channel, per_value
 from segrely.schemas.conditions import PER_CASE_DRAWS, SHARED_DRAWS
 
-_BLUR_REACH_SIGMAS = 4.0
+BLUR_REACH_SIGMAS = 4.0
 # In cycles per mm from front to back: where each band of k-space starts that sees a moved head.
 MOTION_BANDS = (1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4)
 _GHOSTS = 3
@@ -46,7 +47,7 @@ def corruption(function: Corruption) -> Corruption:
 @corruption
 def noise(channel: Channel, level: float, seed: int) -> Array:
     """Add Gaussian noise of `level` SDs."""
-    return channel.clean + level * channel.spread * _noise_of(channel, seed)
+    return channel.clean + level * channel.spread * noise_of(channel, seed)
 
 
 @corruption
@@ -58,13 +59,14 @@ def bias(channel: Channel, level: float, seed: int) -> Array:
 @corruption
 def blur(channel: Channel, level: float, seed: int) -> Array:
     """Blur with a Gaussian whose σ is `level` voxels."""
+    sigmas = [level * (axis != channel.grid.flat_axis) for axis in (2, 1, 0)]
     if channel.task.is_skull_stripped:
         crop, brain = channel.values(channel.box), channel.case.foreground.values
-        return channel.in_foreground(_blurred(crop, level, brain))
+        return channel.in_foreground(_blurred(crop, sigmas, brain))
     # The outermost voxels are taken to go on.
-    options = {"output": np.float64, "mode": "nearest", "truncate": _BLUR_REACH_SIGMAS}
-    smooth = partial(ndimage.gaussian_filter, sigma=level, **options)
-    return _within_scan(channel, level * _BLUR_REACH_SIGMAS, lambda crop: smooth(crop.T).T)
+    options = {"output": np.float64, "mode": "nearest", "truncate": BLUR_REACH_SIGMAS}
+    smooth = partial(ndimage.gaussian_filter, sigma=sigmas, **options)
+    return _within_scan(channel, level * BLUR_REACH_SIGMAS, lambda crop: smooth(crop.T).T)
 
 
 @corruption
@@ -85,25 +87,29 @@ def gamma(channel: Channel, level: float, seed: int) -> Array:
 @corruption
 def rician(channel: Channel, level: float, seed: int) -> Array:
     """Add noise of `level` SDs to both parts of a complex signal, and take its magnitude."""
-    real = np.abs(channel.clean) + level * channel.spread * _noise_of(channel, seed)
-    imaginary = level * channel.spread * _noise_of(channel, seed, imaginary=True)
+    real = np.abs(channel.clean) + level * channel.spread * noise_of(channel, seed)
+    imaginary = level * channel.spread * noise_of(channel, seed, imaginary=True)
     return np.where(channel.clean < 0, -1, 1) * np.hypot(real, imaginary)
 
 
 @corruption
 def motion(channel: Channel, level: float, seed: int) -> Array:
     """Move the patient by `level` mm between bands of k-space."""
-    shifts = level * _directions(seed, "motion", (len(channel.task.roles), len(MOTION_BANDS)))
-    grid = channel.grid
-    shaken = moved(channel.values(grid.box), shifts[channel.number], grid.spacing_mm)
-    return channel.in_foreground(shaken[channel.box])
+    grid, count = channel.grid, len(channel.task.roles)
+    shifts = level * _directions(seed, "motion", (count, len(MOTION_BANDS)), grid)[channel.number]
+    axes = _phase_second(grid)
+    spacing_mm = tuple(grid.spacing_mm[axis] for axis in axes)
+    shaken = moved(channel.values(grid.box).transpose(axes), shifts[:, axes], spacing_mm)
+    return channel.in_foreground(shaken.transpose(axes)[channel.box])
 
 
 @corruption
 def ghosting(channel: Channel, level: float, seed: int) -> Array:
     """Turn the share `level` of the signal into ghost images."""
-    i, j, k = channel.box
-    return channel.in_foreground(ghosted(channel.values((i, slice(None), k)), level)[:, j])
+    axes = _phase_second(channel.grid)
+    lines = tuple(slice(None) if a == axes[1] else span for a, span in enumerate(channel.box))
+    haunted = ghosted(channel.values(lines).transpose(axes), level)
+    return channel.in_foreground(haunted[:, channel.box[axes[1]]].transpose(axes))
 
 
 @corruption
@@ -113,7 +119,7 @@ def spike(channel: Channel, level: float, seed: int) -> Array:
     lowest, highest = zip(_SPIKE_WAVELENGTHS_MM, (0, 2 * np.pi), strict=True)
     waves = random_stream(seed, "spike waves").uniform(lowest, highest, (count, 2))
     wavelength_mm, phase = waves[-1]
-    rates = 2 * np.pi / wavelength_mm * _directions(seed, "spike", (count,))[-1]
+    rates = 2 * np.pi / wavelength_mm * _directions(seed, "spike", (count,), grid)[-1]
     axes = zip(grid.shape, channel.box, grid.spacing_mm, rates, strict=True)
     i, j, k = ((np.arange(n)[part] - (n - 1) / 2) * step * rate for n, part, step, rate in axes)
     wave = np.sqrt(2) * np.cos(k[:, None, None] + (j[:, None] + i + phase))
@@ -134,7 +140,7 @@ def misalign(channel: Channel, level: float, seed: int) -> Array | None:
     task, spacing = channel.task, channel.grid.spacing_mm
     if task.roles[channel.number] != (task.enhancing_role or task.roles[-1]):
         return None
-    steps = (level * _directions(seed, "misalign", ()) / spacing)[::-1]
+    steps = (level * _directions(seed, "misalign", (), channel.grid) / spacing)[::-1]
     move = partial(ndimage.shift, shift=steps, output=np.float64, order=1)
     if task.is_skull_stripped:
         return channel.in_foreground(move(channel.values(channel.box).T, mode="grid-constant").T)
@@ -145,7 +151,7 @@ def misalign(channel: Channel, level: float, seed: int) -> Array | None:
 def rangenoise(channel: Channel, level: float, seed: int) -> Array:
     """Add Gaussian noise whose SD is the share `level` of the values' range."""
     span = np.float64(np.ptp(channel.counted(channel.clean)))
-    return channel.clean + level * span * _noise_of(channel, seed)
+    return channel.clean + level * span * noise_of(channel, seed)
 
 
 @corruption
@@ -154,21 +160,26 @@ def missing(channel: Channel, level: float, seed: int) -> Array | None:
     return np.zeros_like(channel.clean) if channel.number == level - 1 else None
 
 
-def _blurred(crop: Array, sigma_voxels: float, foreground: Mask) -> Array:
-    """Blur a stripped scan's crop, exactly within the brain. All beyond that counts as zero."""
-    options = {"sigma": sigma_voxels, "mode": "constant", "truncate": _BLUR_REACH_SIGMAS}
-    smooth: Array = ndimage.gaussian_filter(crop.T, output=np.float64, axes=0, **options).T
-    reach = math.ceil(_BLUR_REACH_SIGMAS * sigma_voxels)
+def _phase_second(grid: Grid) -> list[int]:
+    """The axes, with that of phase encoding second: front to back, or up a coronal slice."""
+    return [0, 2, 1] if grid.flat_axis == 1 else [0, 1, 2]
+
+
+def _blurred(crop: Array, sigmas: list[float], foreground: Mask) -> Array:
+    """Blur a stripped scan's crop by σ along (k, j, i), exactly within the brain. All else is 0."""
+    options = {"mode": "constant", "truncate": BLUR_REACH_SIGMAS}
+    smooth: Array = ndimage.gaussian_filter(crop.T, sigmas[0], 0, np.float64, axes=0, **options).T
+    reach = math.ceil(BLUR_REACH_SIGMAS * max(sigmas))
     # A third of the box lies beyond the reach of each slab's own part of the brain.
     for slab in (slice(start, start + 8) for start in range(0, crop.shape[2], 8)):
         part = smooth[:, :, slab][bounding_box(foreground[:, :, slab], margin=reach)].T
-        ndimage.gaussian_filter(part, output=part, axes=(1, 2), **options)
+        ndimage.gaussian_filter(part, sigmas[1:], output=part, axes=(1, 2), **options)
     return smooth
 
 
 def blur_weights(sigma_voxels: float) -> Array:
     """Give the weights of `blur` along one axis."""
-    reach = int(_BLUR_REACH_SIGMAS * sigma_voxels + 0.5)
+    reach = int(BLUR_REACH_SIGMAS * sigma_voxels + 0.5)
     weights: Array = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma_voxels) ** 2)
     return np.asarray(weights / weights.sum())
 
@@ -223,7 +234,7 @@ def field_of(channel: Channel, seed: int) -> Array:
     return channel.drawn("bias", lambda: bias_field(seed, shape, channel.box, version))
 
 
-def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
+def noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
     """Give unit noise. Its imaginary part is the next channel's, reversed, to save a draw."""
     number = channel.number
 
@@ -235,9 +246,10 @@ def _noise_of(channel: Channel, seed: int, *, imaginary: bool = False) -> Array:
     return channel.drawn((number, imaginary), draw)
 
 
-def _directions(seed: int, kind: str, shape: tuple[int, ...]) -> Array:
-    """Draw unit vectors in LPS axes, uniform on the sphere."""
+def _directions(seed: int, kind: str, shape: tuple[int, ...], grid: Grid) -> Array:
+    """Draw unit vectors in LPS axes, uniform on the sphere, or on the circle in one slice."""
     vectors = random_stream(seed, kind).standard_normal((*shape, 3))
+    vectors *= np.arange(3) != grid.flat_axis
     return np.asarray(vectors / np.linalg.norm(vectors, axis=-1, keepdims=True))
 
 
@@ -256,28 +268,34 @@ def _unit_noise(seed: int, shape: tuple[int, ...], channels: int) -> list[Array]
 
 def bias_field(seed: int, shape: tuple[int, ...], box: Box, version: int) -> Array:
     """Draw the `box` of a smooth field from -1 to 1, in LPS order."""
-    left, posterior, superior = (np.linspace(-1, 1, n)[s] for n, s in zip(shape, box, strict=True))
-    coefficients = _bias_coefficients(seed, _LATTICE_POINTS[version])
+    flat_axis = flat_axis_of(shape)
+    left, posterior, superior = (a[s] for a, s in zip(_axes(shape, flat_axis), box, strict=True))
+    coefficients = _bias_coefficients(seed, _LATTICE_POINTS[version], flat_axis)
     return np.clip(_cubic(coefficients, -left, -posterior, superior), -1, 1)
 
 
 @lru_cache(maxsize=32)
-def _bias_coefficients(seed: int, points: int) -> Array:
-    """Draw from N(0, 1), then shift and scale to mean 0 and peak 1 within the unit ball."""
+def _bias_coefficients(seed: int, points: int, flat_axis: int | None) -> Array:
+    """Draw from N(0, 1), then shift and scale to mean 0 and peak 1 in the unit ball or disc."""
     coefficients = random_stream(seed, "bias").standard_normal(len(_POWERS))
-    axis, ball = _lattice(points)
-    in_ball = _cubic(coefficients, axis, axis, axis)[ball]
+    axes, ball = _lattice(points, flat_axis)
+    in_ball = _cubic(coefficients, *axes)[ball]
     coefficients[_POWERS.index((0, 0, 0))] -= in_ball.mean()
     coefficients /= np.abs(in_ball - in_ball.mean()).max()
     return coefficients
 
 
 @lru_cache(maxsize=len(_LATTICE_POINTS))
-def _lattice(points: int) -> tuple[Array, Mask]:
-    """One of its three axes, and which of its points lie within the unit ball."""
-    axis = np.linspace(-1, 1, points)
-    x, y, z = np.ix_(axis, axis, axis)
-    return axis, x**2 + y**2 + z**2 <= 1
+def _lattice(points: int, flat_axis: int | None) -> tuple[list[Array], Mask]:
+    """Its three axes, and which of its points lie within the unit ball."""
+    axes = _axes((points,) * 3, flat_axis)
+    x, y, z = np.ix_(*axes)
+    return axes, x**2 + y**2 + z**2 <= 1
+
+
+def _axes(shape: tuple[int, ...], flat_axis: int | None) -> list[Array]:
+    """Each axis from -1 to 1. One slice lies at 0."""
+    return [np.zeros(1) if a == flat_axis else np.linspace(-1, 1, n) for a, n in enumerate(shape)]
 
 
 def _cubic(coefficients: Array, x: Array, y: Array, z: Array) -> Array:

@@ -18,6 +18,7 @@ from segrely.core.runtime.workers import map_cases, worker_count
 from segrely.core.task.labels import log_schemes, read_reference, read_second_rater
 from segrely.core.task.schemes import OtherSchemeError, Scheme, UndecidedSchemeError, scheme_under
 from segrely.core.task.task import LabelVolume, Task
+from segrely.prep.corruptions.corrupter import require_slices
 from segrely.prep.intake.inspection import Inspection, inspect_case, repeated_scans
 from segrely.prep.intake.search import References, find_cases
 from segrely.schemas.cohort.patients import folders_above
@@ -113,6 +114,8 @@ class Findings:
 
     def require_one_meaning(self, study: Study) -> None:
         """Refuse scans that the study's hash does not tie to one set of corrupted voxels."""
+        for case in (case for case in self.good if self.inspections[case.info.case].is_flat):
+            require_slices(study.conditions, case.files.scans[0])
         cases = [case for case in self.good if self.inspections[case.info.case].has_floor]
         kinds = [kind for kind in FLOOR_KINDS if any(c.kind == kind for c in study.conditions)]
         is_ambiguous = study.corruptions_version == SHARED_DRAWS and study.task.is_skull_stripped

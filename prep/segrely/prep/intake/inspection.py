@@ -55,6 +55,7 @@ class Inspection:
     # Whether its reference holds the ignore label.
     is_partial: bool = False
     foreground_voxels: int = 0
+    is_flat: bool = False
     seconds: float = 0.0
 
 
@@ -167,6 +168,8 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     ]
     storage = [*map(_storage, volumes.values())]
     codes = [] if task.orientation else [scans[0].grid.stored_codes]
+    found.is_flat = scans[0].grid.flat_axis is not None
+    codes += ["2-D"] * found.is_flat
     found.fingerprint = fingerprint([], found.digests, str(boxes), *storage, *centred, *codes)
     found.unmarked_fingerprint = fingerprint([], found.digests, str(boxes), *storage, *codes)
     # The sampled voxels only tell which scans are worth a look at all of theirs.

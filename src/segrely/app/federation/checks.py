@@ -54,8 +54,21 @@ def require_one_study(submissions: Sequence[SiteFile]) -> Study:
                 f"not {ours.get(key)}.",
                 "Give the results of one study only.",
             )
+    _require_one_geometry([each for each in submissions if each.cohort])
     least = min(each.head.study["min_cases"] for each in submissions)
     return study_from_document({**first.head.study, "min_cases": least}, Path(first.source))
+
+
+def _require_one_geometry(results: Sequence[SiteFile]) -> None:
+    by_geometry = {bool(each.cohort.get("scored_in_2d")): each for each in results}
+    if len(by_geometry) > 1:
+        raise InputError(
+            by_geometry[False].source,
+            f"it has cases that were scored in 3-D, and those of {by_geometry[True].source} are "
+            "single slices, scored in 2-D. Their distances and corruptions do not compare.",
+            "If its cases are single slices too, have that site study them again in a new folder. "
+            "Otherwise pool volumes and slices apart.",
+        )
 
 
 def require_held_out(results: Sequence[SiteFile]) -> None:

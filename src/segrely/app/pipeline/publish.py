@@ -106,7 +106,7 @@ def _gather(
     names, leaderboard, checksums, voxel_mm3, stability, ignored = [], [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
-    overlaps = no_overlaps(study.task)
+    overlaps, is_flat = no_overlaps(study.task), True
     for number, case in enumerate(cases):
         name, found = case.info.case, store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
@@ -122,6 +122,7 @@ def _gather(
         for condition, strength in found.strengths.items():
             strengths[condition].append(strength)
         overlaps += found.label_overlaps
+        is_flat &= found.is_flat
         ignored.append(found.ignored_voxels)
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
@@ -154,6 +155,7 @@ def _gather(
     stability_table = pd.DataFrame(stability, columns=STABILITY_COLUMNS)
     stability_table = stability_table.assign(format_version=FORMAT_VERSION)
     tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
+    tables = replace(tables, is_flat=is_flat)
     patients = pd.factorize(facts["patient"], sort=True)[0]
     return _Gathered(tables, snapshots, checksums, counts, patients)
 

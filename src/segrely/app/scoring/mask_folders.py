@@ -23,7 +23,7 @@ from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.cases.structure_folders import masks_among
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, without_originals
-from segrely.core.image.volume import Array, Spacing
+from segrely.core.image.volume import Array, Grid
 from segrely.core.runtime.files import files_under
 from segrely.core.runtime.outputs import output_file
 from segrely.core.runtime.progress import Progress
@@ -69,7 +69,7 @@ class _Scored:
     """A case's rows, and what the checks of the whole folder need of it."""
 
     rows: list[dict[str, Any]]
-    spacing_mm: Spacing
+    grid: Grid
     schemes: list[Scheme]
     overlaps: Array
     map_scale: str | None = None
@@ -110,7 +110,7 @@ def score_folders(
         job.scoring.require_fitting(predictions, (job.reference, first), overlaps, own.schemes[1])
     mask_pairs.require_one_scale(predictions, {each.map_scale for each in scored})
     for job, each in zip(jobs, scored, strict=True):
-        if mask_pairs.warn_of_spacing(job.reference, each.spacing_mm, scoring.convention):
+        if mask_pairs.warn_of_spacing(job.reference, each.grid, scoring.convention):
             break
     if partial := [job.case for job, each in zip(jobs, scored, strict=True) if each.is_partial]:
         log.info("Only partly annotated: %s. %s", listed(partial), segmentation.PARTLY_SCORED)
@@ -205,7 +205,7 @@ def _run(jobs: Sequence[_Job], workers: int | None) -> list[_Scored | InputError
 def _scored(job: _Job) -> _Scored:
     reference, task = job.scoring.read_reference(job.reference), job.scoring.task
     grid, (true,) = reference.grid, mask_pairs.cropped(reference)
-    scored = _Scored([], grid.spacing_mm, [reference.scheme], no_overlaps(task))
+    scored = _Scored([], grid, [reference.scheme], no_overlaps(task))
     labels: Array | str = MISSING
     filtered: dict[str, dict[str, float]] = {}
     if job.prediction:

@@ -15,7 +15,7 @@ from segrely.core.errors import InputError, raise_together
 from segrely.core.image import formats
 from segrely.core.image.boxes import Crop, box_around
 from segrely.core.image.headers import VoxelSizeError, require_same_grid
-from segrely.core.image.volume import Array, Spacing
+from segrely.core.image.volume import Array, Grid, spanned_axes
 from segrely.core.runtime.files import parse_json, read_text
 from segrely.core.task import schemes
 from segrely.core.task.brats import BRATS, QU_ENDINGS
@@ -139,7 +139,7 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         log.info("Label schemes: reference %s, prediction %s", reference.scheme, prediction.scheme)
     overlaps = plausibility.label_overlaps(crops[0], crops[1], task)
     scoring.require_fitting(prediction_path, paths, overlaps, prediction.scheme)
-    warn_of_spacing(reference_path, grid.spacing_mm, scoring.convention)
+    warn_of_spacing(reference_path, grid, scoring.convention)
     scores = segmentation.segmentation_scores(
         *crops,
         spacing_mm=grid.spacing_mm,
@@ -242,9 +242,9 @@ def require_fitting_labels(
     )
 
 
-def warn_of_spacing(source: Path, spacing_mm: Spacing, convention: str) -> bool:
+def warn_of_spacing(source: Path, grid: Grid, convention: str) -> bool:
     """Warn where the convention's distances are no millimetres. Returns whether it warned."""
-    if quirk := _quirk_of(convention, spacing_mm):
+    if quirk := _quirk_of(convention, grid):
         log.warning("%s: %s. For millimetres, use brats2023.", source, quirk)
     return bool(quirk)
 
@@ -254,7 +254,7 @@ def require_millimetres(
 ) -> None:
     """Refuse a convention whose distances are no millimetres, as reports and tables call them."""
     for path in () if VOXEL_UNITS in allow else references:
-        if quirk := _quirk_of(convention, formats.read_grid(path).reoriented("LPS").spacing_mm):
+        if quirk := _quirk_of(convention, formats.read_grid(path).reoriented("LPS")):
             raise InputError(
                 path,
                 f"{quirk}, so the report's distances would be no millimetres.",
@@ -263,10 +263,11 @@ def require_millimetres(
             )
 
 
-def _quirk_of(convention: str, spacing_mm: Spacing) -> str | None:
+def _quirk_of(convention: str, grid: Grid) -> str | None:
+    spacing_mm = [grid.spacing_mm[axis] for axis in spanned_axes(grid.flat_axis)]
     if convention == "leaderboard" and any(abs(step - 1) > 1e-3 for step in spacing_mm):
         quirk = "measures whole regions in voxels, and lesions with the spacing reversed"
-    elif convention == "paper" and abs(spacing_mm[0] - spacing_mm[2]) > 1e-3:
+    elif convention == "paper" and abs(spacing_mm[0] - spacing_mm[-1]) > 1e-3:
         quirk = "measures lesions with the spacing reversed"
     else:
         return None

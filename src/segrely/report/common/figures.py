@@ -129,7 +129,7 @@ def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_lab
 def _by_severity(kind: str, conditions: tuple[Condition, ...]) -> list[Condition]:
     """The conditions along a kind's axis. Clean is level 0, except that it is a gamma of 1."""
     steps = [c for c in conditions if (c.kind == kind and c.draw == 1) or c == CLEAN]
-    return sorted(steps, key=lambda c: 1.0 if kind == "gamma" and c == CLEAN else c.level)
+    return sorted(steps, key=lambda c: 1.0 if kind == "gamma" and c == CLEAN else c.severity)
 
 
 def correlations(view: ResultsView, rows: pd.DataFrame, ending: str) -> Drawn | None:

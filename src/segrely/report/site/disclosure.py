@@ -94,6 +94,7 @@ SUBMISSION_KEYS = {
     "cohort.doubtful_cases": "The cases of which the check warned. It is never withheld.",
     "cohort.partly_annotated_cases": "The cases whose reference leaves a part unlabelled. It is "
     "never withheld.",
+    "cohort.scored_in_2d": "That every case is one slice.",
     "inference": "How the model was run, or null where its predictions do not say.",
     "inference.members": "The number of its networks.",
     "inference.passes": "For each predictor, how often a network is run on one scan.",

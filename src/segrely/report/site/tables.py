@@ -20,6 +20,7 @@ from segrely.report.common.view import MIRRORING, PAIRED, Place, Row, SiteView, 
 from segrely.report.common.wording import (
     METRIC_STYLES,
     UNDEFINED,
+    capitalised,
     effect_cell,
     group_title,
     interval,
@@ -153,7 +154,7 @@ def robustness_table(view: SiteView) -> Table:
     rows = [
         [
             [
-                CORRUPTION_KINDS[kind].title.capitalize()
+                capitalised(CORRUPTION_KINDS[kind].title)
                 if kind in CORRUPTION_KINDS
                 else "All kinds"
             ],
