@@ -279,6 +279,7 @@ def schemas() -> dict[str, str]:
         results["properties"]["cohort"]["properties"][name] = COUNT
     mark = {EIGHT_BIT_MAPS: {"const": True}}
     results["properties"]["cohort"]["properties"] |= mark
+    results["properties"]["cohort"]["properties"]["scored_in_2d"] = {"const": True}
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(

@@ -100,6 +100,7 @@ SUBMISSION_KEYS = {
     "never withheld.",
     "cohort.eight_bit_maps": "That the model saved its maps in 8 bits, so that many voxels tie. It "
     "is true or absent, and tells no count. How many tie stays at this site.",
+    "cohort.scored_in_2d": "That every case is one slice.",
     "inference": "How the model was run, or null where its predictions do not say.",
     "inference.members": "The number of its networks.",
     "inference.passes": "For each predictor, how often a network is run on one scan.",
