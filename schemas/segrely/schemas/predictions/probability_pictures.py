@@ -1,7 +1,7 @@
 """A model's probabilities as 2-D image files with no masks beside them, as papers publish them."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -57,11 +57,6 @@ def mask_of(path: Path, scale: MapScale, task: Task) -> LabelMap:
         raise InputError(path, cause, "Give masks or probabilities. If it is empty, save it as 0.")
     labels = (as_fractions(stored) > 0.5) * np.uint8(min(task.labels))
     return LabelMap(Crop(labels).trimmed(), grid, scheme_of_task(task))
-
-
-def scale_of(paths: Iterable[Path]) -> MapScale:
-    """The scale that these pictures share."""
-    return MapScale(sorted(paths).copy)
 
 
 def _is_shaded(path: Path, task: Task) -> bool | None:

@@ -342,6 +342,7 @@ def score(
     {(1.0, 0.0)}
     """
     from segrely.app.scoring.mask_pairs import Scoring, may_tell_task, require_held_out, score_pair
+    from segrely.core.cases.photo_folders import photos_in
     from segrely.core.task.brats import BRATS
     from segrely.core.task.datasets import folder_of_cases
     from segrely.core.task.schemes import parse_scheme, schemes_of_edition
@@ -351,14 +352,17 @@ def score(
     folders = [path if path.is_dir() else folder_of_cases(path) for path in paths]
     settled, declared = BRATS, None
     # Only then, so that two plain files are scored without importing a schema's validator.
-    if task is not None or may_tell_task(folders):
+    if (photos := photos_in(paths[0])) or task is not None or may_tell_task(folders):
         from segrely.app.pipeline.label_sets import prepared_task
-        from segrely.schemas.tasks import resolve_task, scheme_in_task_file
+        from segrely.schemas.tasks import resolve_task, scheme_in_task_file, task_of_folders
 
+        # Whatever else lies around a lone picture, only a task file says what it is.
+        is_lone = photos == [paths[0]]
         settled = resolve_task(
             task,
+            task_of_folders(folders[:1], None, has_scans=False) if is_lone and not task else None,
             prepared=prepared_task(folders[0]),
-            references=folders[0],
+            references=paths[0] if is_lone else folders[0],
             predictions=folders[1],
             has_scheme=bool(scheme or pred_scheme or population or schemes_of_edition(paths[0])),
         )

@@ -14,13 +14,15 @@ import numpy as np
 from segrely.app.pipeline.label_sets import open_labels
 from segrely.app.scoring.mask_pairs import is_vouched_for, require_fitting_labels
 from segrely.core.cases.case_files import REFERENCE, CaseFiles
+from segrely.core.cases.photo_folders import photos_in
 from segrely.core.cases.scans import grid_of, read_scans
 from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.foreground import foreground_of
-from segrely.core.image.formats import image_stem, read_volume
+from segrely.core.image.formats import image_stem, is_photo, read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed
+from segrely.core.image.photos import read_pixels
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.files import PathLike
@@ -68,10 +70,23 @@ def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> boo
         return False
     if predicted_structures(folder, task):
         return True
-    first = min((path for path in folder.iterdir() if image_stem(path.name)), default=None)
+    images = (path for path in folder.iterdir() if image_stem(path.name, task.is_of_photos))
+    if (first := min(images, default=None)) and is_photo(first):
+        return (folder / MAPS).is_dir() or _is_a_mask(first, task)
     if first and has_labels:
         return len(np.unique(read_volume(first).stored)) <= len(task.labels) + 2
     return (folder / MAPS).is_dir() or first is not None
+
+
+def _is_a_mask(picture: Path, task: Task) -> bool:
+    with suppress(InputError):
+        shades = (pixels := read_pixels(picture)).colours
+        if len(np.unique(shades[0])) <= len(task.labels) + 2:
+            return True
+        if len(shades) == 1 and pixels.format != "JPEG":
+            message = "%s: it is checked as a cohort. If it holds probabilities, give --data."
+            log.info(message, picture.parent)
+    return False
 
 
 def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
@@ -162,7 +177,8 @@ def check_predictions(
     allow: Collection[str] = (),
 ) -> str:
     """Read every mask and map, and raise all their problems or return a summary."""
-    folders = [data] if data else []
+    # Pictures tell a task of their own.
+    folders = [data] if data else [each for each in [labels or folder] if photos_in(each)]
     task = resolve_task(task_file, cases=folders, predictions=folder, reads_site=False)
     is_treated = data is not None and has_cavities(data.absolute().parent / LABELS)
     wanted = written_predictors(folder)
@@ -174,7 +190,9 @@ def check_predictions(
     if data is None:
         log.info("Without --data, the masks are not compared with their scans.")
     problems = [
-        InputError(folder / mask_name(name), "it is missing.", "Write a mask for every sample.")
+        InputError(
+            folder / mask_name(name, task), "it is missing.", "Write a mask for every sample."
+        )
         for name in inputs.keys() - predictions.masks.keys()
     ]
     example = task.file_names[task.regions[0]]
@@ -259,6 +277,8 @@ def _check_maps(
 def _require_in_place(path: Path, mask: Volume, case: CaseFiles | None) -> None:
     if case is not None:
         require_same_grid(path, mask.grid, case.scans[0], grid_of(case, case.task.roles[0]))
+        if case.task.is_of_photos:
+            return  # Black pixels count, and what lies outside a field of view is cut off.
         foreground = foreground_of(read_scans(case))
         if fault := plausibility.misplacement(mask.stored, foreground):
             raise InputError(path, *fault)

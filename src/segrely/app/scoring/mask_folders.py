@@ -18,11 +18,14 @@ from segrely.app.scoring.mask_pairs import (
     Scoring,
 )
 from segrely.app.scoring.pairing import is_loose, pair_files
-from segrely.core.cases.case_files import DEFAULT_POPULATION
+from segrely.core.cases.case_files import DEFAULT_POPULATION, FIELD_OF_VIEW, CaseFiles
+from segrely.core.cases.field_of_view import read_field_of_view
 from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
 from segrely.core.cases.structure_folders import masks_among
 from segrely.core.errors import InputError, listed, raise_together
-from segrely.core.image.formats import image_stem, without_originals
+from segrely.core.image.boxes import Crop
+from segrely.core.image.formats import image_stem, read_grid, without_originals
+from segrely.core.image.headers import require_same_grid
 from segrely.core.image.volume import Array, Spacing
 from segrely.core.runtime.files import files_under
 from segrely.core.runtime.outputs import output_file
@@ -31,6 +34,7 @@ from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.resuming import Origin
 from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
+from segrely.core.task.labels import LabelMap
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
 from segrely.metrics.scores import segmentation
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
@@ -42,7 +46,8 @@ from segrely.metrics.scores.segmentation import (
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort.site_files import read_cohort, read_site
 from segrely.schemas.parameters import LOOSE_PAIRS
-from segrely.schemas.prepared import PREPARATION_FILE, has_cavities, read_index
+from segrely.schemas.predictions.folder import mask_name
+from segrely.schemas.prepared import PREPARATION_FILE, foreground_path, has_cavities, read_index
 from segrely.schemas.tables import write_table
 
 _BESIDE_MASKS = rf"(?i).*({'|'.join(QU_ENDINGS.values())}|[-_]brain_?mask)"
@@ -62,6 +67,7 @@ class _Job:
     prediction: Path | None
     population: str
     scoring: Scoring
+    field_of_view: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -150,7 +156,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     masks = [
         path
         for path in without_originals(list(files_under(predictions)))
-        if (stem := image_stem(path.name))
+        if (stem := image_stem(path.name, scoring.task.is_of_photos))
         and (stem in paths or not re.fullmatch(no_mask, stem))
         and path.relative_to(predictions).parts[0] != "maps"
     ]
@@ -159,15 +165,20 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         raise InputError(
             predictions,
             f"no mask in it is named after a reference of {references}.",
-            f"Name each after its case, such as {min(paths)}.nii.gz.",
+            f"Name each after its case, such as {mask_name(min(paths), scoring.task)}.",
         )
     if unpaired:
         log.warning("Not scored, as no reference fits: %s", listed([p.name for p in unpaired]))
     if missing := sorted(paths.keys() - paired.keys()):
         log.warning("Scored as complete failures, as they have no prediction: %s", listed(missing))
     scoring = replace(scoring, scheme=scoring.scheme or site.scheme)
+    scoring = scoring.for_files(predictions, paired.values())
+    views = {case.name: case.paths.get(FIELD_OF_VIEW) for case in cases}
     if (references / PREPARATION_FILE).is_file():
-        samples = [sample for case in read_index(references)[1] for sample in case]
+        index = read_index(references)[1]
+        samples = [sample for case in index for sample in case]
+        if scoring.task.is_of_photos:
+            views |= {s.name: foreground_path(references, c[0].name) for c in index for s in c}
         populations = {sample.name: sample.info.population for sample in samples}
         if has_cavities(references):
             scoring = replace(scoring, has_cavities=True)
@@ -181,7 +192,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     jobs = []
     for case, path in paths.items():
         population = scoring.population or populations.get(case, DEFAULT_POPULATION)
-        jobs.append(_Job(case, path, paired.get(case), population, scoring))
+        jobs.append(_Job(case, path, paired.get(case), population, scoring, views[case]))
     return jobs, unpaired
 
 
@@ -204,6 +215,8 @@ def _run(jobs: Sequence[_Job], workers: int | None) -> list[_Scored | InputError
 
 def _scored(job: _Job) -> _Scored:
     reference, task = job.scoring.read_reference(job.reference), job.scoring.task
+    view = _field_of_view(job, reference)
+    reference = _within(reference, view)
     grid, (true,) = reference.grid, mask_pairs.cropped(reference)
     scored = _Scored([], grid.spacing_mm, [reference.scheme], no_overlaps(task))
     labels: Array | str = MISSING
@@ -220,7 +233,7 @@ def _scored(job: _Job) -> _Scored:
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             labels = UNREADABLE
         else:
-            true, labels = mask_pairs.cropped(reference, mask)
+            true, labels = mask_pairs.cropped(reference, _within(mask, view))
             schemes = [reference.scheme, mask.scheme]
             scored = replace(scored, schemes=schemes, overlaps=label_overlaps(true, labels, task))
             if task.is_brats:
@@ -241,11 +254,26 @@ def _scored(job: _Job) -> _Scored:
         by_region = {region: segmentation.by_voxels_alone(own) for region, own in by_region.items()}
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
-        {"case": job.case, "region": region, "status": scores["status"], **scores}
+        {"case": job.case, "region": region, "status": scores["status"]}
+        | mask_pairs.in_units(scores, task)
         | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
         for region, scores in by_region.items()
     ]
     return replace(scored, rows=rows, is_partial=reference.ignored is not None)
+
+
+def _field_of_view(job: _Job, reference: LabelMap) -> Crop | None:
+    if (path := job.field_of_view) is None:
+        return None
+    require_same_grid(path, read_grid(path), job.reference, reference.grid)
+    return read_field_of_view(CaseFiles(job.case, {FIELD_OF_VIEW: path}, job.scoring.task))
+
+
+def _within(labels: LabelMap, field_of_view: Crop | None) -> LabelMap:
+    if field_of_view is None:
+        return labels
+    inside = labels.crop.values * field_of_view.within(labels.crop.box)
+    return replace(labels, crop=Crop(inside, labels.crop.origin).trimmed())
 
 
 def _require_right_pairs(predictions: Path, read: Sequence[tuple[_Job, _Scored]]) -> None:

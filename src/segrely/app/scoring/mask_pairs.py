@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,9 @@ from segrely.metrics.scores.segmentation import (
     ByRegion,
 )
 from segrely.schemas.parameters import MAP_SCALE, UNFIT_LABELS, VOXEL_UNITS
+from segrely.schemas.predictions import probability_pictures
 from segrely.schemas.predictions.folder import DECLARATION, declared_scheme
+from segrely.schemas.predictions.map_scale import MapScale
 
 _USUAL = (BRATS2023, BRATS2021)
 _BRAIN_ENDINGS = ("_brainmask", "_brain_mask", "-brainmask", "_t1", "-t1n")
@@ -61,6 +64,8 @@ class Scoring:
     # Of prepared references, whose names do not tell it.
     has_cavities: bool = False
     allow: tuple[str, ...] = ()
+    # Where the predictions are pictures of probabilities, their scale.
+    scale: MapScale | None = None
 
     def __post_init__(self) -> None:
         choices = {"convention": segmentation.CONVENTIONS, "population": BRATS.lesion_rules}
@@ -68,6 +73,12 @@ class Scoring:
             if getattr(self, name) not in (None, *known):
                 cause = f"{getattr(self, name)!r} is unknown."
                 raise InputError(f"--{name}", cause, f"Give one of {', '.join(known)}.")
+
+    def for_files(self, source: Path, predictions: Collection[Path]) -> "Scoring":
+        """These options for the predictions of `source`, which may be probabilities."""
+        if not probability_pictures.are_probabilities(source, predictions, self.task):
+            return self
+        return replace(self, scale=MapScale(sorted(predictions).copy))
 
     def read_reference(self, path: Path) -> LabelMap:
         """Read a reference, which may be only partly annotated."""
@@ -79,6 +90,17 @@ class Scoring:
 
     def read_prediction(self, path: Path, reference_path: Path, reference: LabelMap) -> LabelMap:
         """Read a mask, without the voxels that its reference ignores."""
+        if self.scale:
+            prediction = probability_pictures.mask_of(path, self.scale, self.task)
+        else:
+            candidates = self._schemes_of(path, reference_path, reference)
+            prediction = read_label_map(path, candidates, option="--pred-scheme")
+        require_same_grid(path, prediction.grid, reference_path, reference.grid)
+        return replace(prediction, crop=annotated(prediction.crop, reference.ignored))
+
+    def _schemes_of(
+        self, path: Path, reference_path: Path, reference: LabelMap
+    ) -> tuple[Scheme, ...]:
         likely = reference.scheme, *schemes.schemes_of_edition(reference_path)
         given = self.pred_scheme
         given = given and schemes.scheme_under(self.task, given, "--pred-scheme")
@@ -86,10 +108,7 @@ class Scoring:
             given = None  # The option was meant for `predict`, which has already applied it.
         declared = given or declared_scheme(folder_of_cases(path), self.task)
         declared = declared or (BRATS2024 if self.has_cavities else None)
-        candidates = (declared,) if declared else _prediction_candidates(path, likely)
-        prediction = read_label_map(path, candidates, option="--pred-scheme")
-        require_same_grid(path, prediction.grid, reference_path, reference.grid)
-        return replace(prediction, crop=annotated(prediction.crop, reference.ignored))
+        return (declared,) if declared else _prediction_candidates(path, likely)
 
     def require_fitting(
         self, source: Path, pair: tuple[Path, Path], overlaps: Array, scheme: Scheme
@@ -112,6 +131,11 @@ def may_tell_task(folders: Sequence[Path]) -> bool:
     return any(any(folder.glob(name)) for folder in folders for name in names)
 
 
+def in_units(scores: dict[str, Any], task: Task) -> dict[str, Any]:
+    """The scores under names that end in the task's own units."""
+    return {task.units.column(name): value for name, value in scores.items()}
+
+
 def cropped(*maps: LabelMap) -> list[Array]:
     """Crop label maps to the one box that holds all their labels."""
     box = box_around(each.crop.box for each in maps)
@@ -129,6 +153,7 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
     case = reference_path.name if is_named else reference_path.absolute().parent.name
     files = case_files.CaseFiles(case, {case_files.REFERENCE: reference_path}, task)
     _require_usable_reference(files, prediction_path)
+    scoring = scoring.for_files(prediction_path, [prediction_path])
     prediction = scoring.read_prediction(prediction_path, reference_path, reference)
     grid, crops = reference.grid, cropped(reference, prediction)
     known = scoring.population or case_files.population_of(case)
@@ -152,7 +177,7 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         log.info("%s: it is only partly annotated. %s", reference_path, segmentation.PARTLY_SCORED)
         scores = {region: segmentation.by_voxels_alone(own) for region, own in scores.items()}
     if not task.is_brats:
-        return scores
+        return {region: in_units(own, task) for region, own in scores.items()}
     filtered, scale = qu_brats_scores(
         reference_path, reference, prediction_path, prediction, scoring.allow
     )
@@ -202,7 +227,7 @@ def require_held_out(folder: Path, masks: Sequence[Path | None]) -> None:
         return
     manifest = parse_json(path, fix="Predict again.")
     marked = manifest.get("seen_in_training") if isinstance(manifest, dict) else None
-    names = {formats.image_stem(mask.name) for mask in masks if mask}
+    names = {formats.image_stem(mask.name, True) for mask in masks if mask}
     if seen := sorted(names & set(map(str, marked)) if isinstance(marked, list) else (), key=str):
         raise InputError(
             folder,

@@ -106,7 +106,7 @@ def is_loose(case: str, path: Path) -> bool:
 def _name_of(path: Path) -> _Name:
     if is_folder_of_images(path):
         return _parsed(case_of(path))
-    own = _parsed(image_stem(path.name) or "")
+    own = _parsed(image_stem(path.name, True) or "")
     return own if own.tokens else _parsed(path.parent.name)  # CASE/seg.nii.gz
 
 
