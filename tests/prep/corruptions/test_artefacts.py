@@ -86,7 +86,7 @@ def test_one_channel_is_moved_or_lost_and_the_others_keep_their_voxels(phantom):
     assert np.linalg.norm(shift) == pytest.approx(4, abs=0.01)
 
 
-@pytest.mark.parametrize("kind", RANDOM_KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in RANDOM_KINDS if kind in kinds.CORRUPTIONS])
 def test_draws_differ_and_repeat(kind):
     scans, foreground = [volume(IMAGE)] * 4, IMAGE > 0
     first, second, again = (

@@ -1,22 +1,20 @@
 """The corruptions of photographs, and the presets that hold them."""
 
-from dataclasses import replace
-
+import imagecodecs
 import numpy as np
 import pytest
-import SimpleITK
 from scipy import signal
 
 from segrely.core.errors import InputError
-from segrely.core.image.boxes import Crop, voxels_in
-from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.boxes import Crop
+from segrely.core.image.foreground import MaskedChannel, cropped
+from segrely.core.image.volume import photo_grid
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.summaries.paired import severity_weights
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.study import PRESETS, preset_for, study_from_document
-from tests.helpers import volume
 
 RGB, GREY = (
     task_of({"channels": [f"{name}=photo" for name in names], "labels": {"vessel": 1}}, "test")
@@ -32,11 +30,9 @@ EXTENDED = [condition.name for condition in preset_for("extended", RGB).conditio
 
 def corrupter_of(image, view):
     planes = np.atleast_3d(image) * view[..., None]
-    scans = [volume(np.asfortranarray(plane[..., None])) for plane in planes.T]
-    inside = Crop(view.T[..., None]).trimmed()
-    vectors = (replace(s, stored=voxels_in(s.stored[inside.box], inside.values)) for s in scans)
-    crop = CroppedScans(tuple(vectors), inside, scans[0].grid)
-    return Corrupter(scans, crop, seed=0, version=2, task=RGB if len(scans) == 3 else GREY)
+    inside, grid = Crop(view.T[..., None]).trimmed(), photo_grid(*view.T.shape)
+    scans = [MaskedChannel(plane[..., None], grid, field_of_view=inside) for plane in planes.T]
+    return Corrupter(scans, cropped(scans), seed=0, version=2, task=RGB if scans[1:] else GREY)
 
 
 def corrupted(name, image=IMAGE, view=VIEW):
@@ -50,16 +46,23 @@ def test_only_the_view_changes_by_the_recorded_amount_in_memory_as_in_files(name
     after = corrupted(name)
     assert not after[~VIEW].any()
     crop, strength = corrupter_of(IMAGE, VIEW).under(parse_condition(name))
-    assert np.array_equal(crop.foreground.on_grid(crop.grid.shape)[..., 0].T, VIEW)
-    assert np.array_equal(np.transpose([each.values() for each in crop.channels]), after[VIEW])
+    assert np.array_equal(np.transpose([crop.on_grid(n).stored[..., 0] for n in range(3)]), after)
     change = np.sqrt(((after - IMAGE)[VIEW] ** 2).mean() / IMAGE[VIEW].var(axis=0).mean())
     assert strength.change == pytest.approx(change, abs=1e-6)
     assert change > 0.05
 
 
-def test_pixels_that_turn_black_stay_in_view():
-    crop, _ = corrupter_of(IMAGE[..., 2] // 8, VIEW).under(parse_condition("gamma-2.0"))
-    assert crop.channels[0].stored.tolist() == [0] * VIEW.sum()
+def test_black_pixels_in_view_are_altered_too():
+    image = IMAGE * (COLUMNS > 30)[..., None]
+    assert corrupted("noise-0.5", image)[VIEW & (COLUMNS <= 30)].any(axis=1).mean() > 0.8
+
+
+def test_each_case_and_draw_has_its_own_light():
+    image, other = IMAGE[..., 0], IMAGE[..., 0] + (ROWS == 24)
+    first, *others = (
+        corrupted("light-0.5" + d, i) for d, i in (("", image), ("", other), ("-draw2", image))
+    )
+    assert all(np.abs(first - each)[VIEW].mean() > 5 for each in others)
 
 
 def test_noise_is_as_strong_in_every_colour_and_independent():
@@ -113,11 +116,10 @@ def test_light_is_one_cubic_field_for_all_colours():
 
 
 @pytest.mark.parametrize("quality", [10, 60])
-@pytest.mark.parametrize("image", [IMAGE, IMAGE[..., 0]], ids=["colour", "grey"])
-def test_jpeg_agrees_with_itks(tmp_path, image, quality):
-    path = str(tmp_path / "photo.jpg")
-    SimpleITK.WriteImage(SimpleITK.GetImageFromArray(image, image.ndim == 3), path, True, quality)
-    expected = np.atleast_3d(SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(path)))
+@pytest.mark.parametrize("image", [IMAGE, IMAGE[..., 0].copy()], ids=["colour", "grey"])
+def test_jpeg_agrees_with_imagecodecs(image, quality):
+    file = imagecodecs.jpeg8_encode(image, quality, subsampling="420" if image.ndim == 3 else None)
+    expected = np.atleast_3d(imagecodecs.jpeg8_decode(file))
     found = corrupted(f"jpeg-{quality}", image, EVERYWHERE)
     assert np.abs(found - expected).mean() < 0.1 * np.abs(found - np.atleast_3d(image)).mean()
 

@@ -104,7 +104,7 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         cohort["doubtful_cases"] = provenance.doubtful_cases
     if tables.partly_annotated:
         cohort["partly_annotated_cases"] = tables.partly_annotated
-    if tables.is_flat and not study.task.is_of_photos:
+    if provenance.is_flat and not study.task.is_of_photos:
         cohort["scored_in_2d"] = True
     scored = in_order(tables.cases["predictor"].unique())
     document = sections.head_of(study, provenance.synthetic).as_document() | {

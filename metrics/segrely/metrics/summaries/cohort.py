@@ -57,8 +57,6 @@ class CohortTables:
     failure_correlations: pd.DataFrame = field(default_factory=pd.DataFrame)
     failure_contrasts: pd.DataFrame = field(default_factory=pd.DataFrame)
     warning: pd.DataFrame = field(default_factory=pd.DataFrame)
-    # Whether each case is one slice, and so was scored in 2-D.
-    is_flat: bool = False
 
     @property
     def case_count(self) -> int:

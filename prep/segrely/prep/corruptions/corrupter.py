@@ -55,9 +55,7 @@ class Corrupter:
         floors: bool = True,
     ) -> None:
         self._task, self._given, self._version = task, crop, version
-        # A photograph's foreground is its field of view, whatever its pixels hold.
-        is_widened = task.foreground == WHOLE_IMAGE and not task.is_of_photos
-        crop = cropped(scans, whole=True) if is_widened else crop
+        crop = cropped(scans, whole=True) if task.foreground == WHOLE_IMAGE else crop
         self._scans, self._crop, self._seed = tuple(scans), crop, seed
         self._draws: dict[object, Array] = {}
         self._last_draw = CLEAN.kind, 1
@@ -80,8 +78,6 @@ class Corrupter:
         if condition == CLEAN:
             return self._given, Strength()
         crop, strength = self._altered(condition)
-        if self._photos:
-            return crop, strength
         if self._crop is not self._given:
             return cropped(self._on_grid(crop)), strength
         # The foreground, which a model finds in the scans that it is given, may shrink.

@@ -159,6 +159,8 @@ class Provenance:
     skipped_cases: int = 0
     # Those of which the cohort's check warned.
     doubtful_cases: int = 0
+    # Whether each case is one slice, and so was scored in 2-D.
+    is_flat: bool = False
 
     def as_record(self) -> "ProvenanceFile":
         """The content of provenance.json."""

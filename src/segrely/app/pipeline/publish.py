@@ -73,6 +73,7 @@ class _Gathered:
     counts: calibration.VoxelCounts
     # For each case of `counts`, the number of its patient.
     patients: Array
+    is_flat: bool
 
     def losses(self, task: Task, condition: str) -> dict[str, PatientLosses]:
         """Give each patient's losses under one condition, by region."""
@@ -157,9 +158,8 @@ def _gather(
     stability_table = pd.DataFrame(stability, columns=STABILITY_COLUMNS)
     stability_table = stability_table.assign(format_version=FORMAT_VERSION)
     tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
-    tables = replace(tables, is_flat=is_flat)
     patients = pd.factorize(facts["patient"], sort=True)[0]
-    return _Gathered(tables, snapshots, checksums, counts, patients)
+    return _Gathered(tables, snapshots, checksums, counts, patients, is_flat)
 
 
 def _statistics(
@@ -212,6 +212,7 @@ class ResultsFolder:
         with times("statistics"):
             scheme = pred_scheme or scheme_of_task(study.task)
             found = _gather(self.store, cases, study, source, scheme)
+            provenance = replace(provenance, is_flat=found.is_flat)
             marked, document = disclose(found.tables, provenance, found.reference_checksums)
             has_curves = study.calibration_curves and not found.tables.partly_annotated
             if has_curves and document["cohort"]["patients"]:
