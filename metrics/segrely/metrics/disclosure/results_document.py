@@ -112,7 +112,7 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         # These tell of segrely's engine, which writes no such maps. Leaving them out takes more
         # choices from a model than the mark gives it.
         inference = inference and replace(inference, device=None, variant=None)
-    if tables.is_flat and not study.task.is_of_photos:
+    if provenance.is_flat and not study.task.is_of_photos:
         cohort["scored_in_2d"] = True
     scored = in_order(tables.cases["predictor"].unique())
     document = sections.head_of(study, provenance.synthetic).as_document() | {
