@@ -34,8 +34,17 @@ def write_cohort(raw, count, seed, **task):
         pixels[:10, :10] = CORNER
         # One name would be changed, if names were taken for words.
         name = f"{'volume' if number == 0 else 'eye'}{seed}{number:02}"
-        for c in range(3): save(raw / f"imagesTr/{name}_000{c}.nii.gz", pixels.clip(1,255).astype(np.uint8)[..., c].T[..., None], np.diag([-task.get("pixel_mm",1),-task.get("pixel_mm",1),1,1.])) #NII
-        save(raw / f"labelsTr/{name}.nii.gz", mask.astype(np.uint8).T[..., None], np.diag([-task.get("pixel_mm",1),-task.get("pixel_mm",1),1,1.])) #NII
+        for c in range(3):
+            save(
+                raw / f"imagesTr/{name}_000{c}.nii.gz",
+                pixels.clip(1, 255).astype(np.uint8)[..., c].T[..., None],
+                np.diag([-task.get("pixel_mm", 1), -task.get("pixel_mm", 1), 1, 1.0]),
+            )  # NII
+        save(
+            raw / f"labelsTr/{name}.nii.gz",
+            mask.astype(np.uint8).T[..., None],
+            np.diag([-task.get("pixel_mm", 1), -task.get("pixel_mm", 1), 1, 1.0]),
+        )  # NII
     described = {"channels": ["R=photo", "G=photo", "B=photo"], "labels": {"vessel": 1}, **task}
     (raw / "task.yaml").write_text(yaml.safe_dump(described))
     return raw
@@ -52,7 +61,11 @@ def write_results(raw, out, study, *, masks_only=False, model=None):
     """Prepare, predict and evaluate into `out`."""
     app.prepare(raw, out=out / "site", study=study, workers=1)
     adapter.predict(
-        out / "site/data", members=model or members(), out=out / "pred", masks_only=masks_only, workers=1
+        out / "site/data",
+        members=model or members(),
+        out=out / "pred",
+        masks_only=masks_only,
+        workers=1,
     )
     app.evaluate(out / "pred", labels=out / "site/labels", out=out / "res", workers=1)
     return out / "res"
