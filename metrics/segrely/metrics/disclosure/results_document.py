@@ -107,6 +107,8 @@ def _results_document(tables: CohortTables, provenance: Provenance, check: int) 
         cohort["doubtful_cases"] = provenance.doubtful_cases
     if tables.partly_annotated:
         cohort["partly_annotated_cases"] = tables.partly_annotated
+    if tables.is_flat and not study.task.is_of_photos:
+        cohort["scored_in_2d"] = True
     if tables.has_8_bit_maps and not too_small:
         cohort[sections.EIGHT_BIT_MAPS] = True
         # These tell of segrely's engine, which writes no such maps. Leaving them out takes more

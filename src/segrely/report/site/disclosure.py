@@ -97,6 +97,7 @@ SUBMISSION_KEYS = {
     "cohort.doubtful_cases": "The cases of which the check warned. It is never withheld.",
     "cohort.partly_annotated_cases": "The cases whose reference leaves a part unlabelled. It is "
     "never withheld.",
+    "cohort.scored_in_2d": "That every case is one slice.",
     "cohort.eight_bit_maps": "That the model saved its maps in 8 bits, so that many voxels tie. It "
     "is true or absent, and tells no count. How many tie stays at this site.",
     "inference": "How the model was run, or null where its predictions do not say.",
