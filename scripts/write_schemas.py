@@ -142,8 +142,10 @@ STUDY["properties"]["task"] = closed(
     regions=ENTRIES,
     foreground=one_of(NONZERO, WHOLE_IMAGE),
     penalty_mm=NUMBER,
+    lesions=closed(dilation=COUNT, **{f"ignored_up_to_{u}": NUMBER for u in ("mm3", "mm2", "px")})
+    | {"required": ["dilation"]},
+    penalty_px=NUMBER,
     pixel_mm=NUMBER,
-    lesions=closed(dilation=COUNT, ignored_up_to_mm3=NUMBER),
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}
 HEAD = {
@@ -275,9 +277,9 @@ def schemas() -> dict[str, str]:
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT
-    results["properties"]["cohort"]["properties"]["scored_in_2d"] = {"const": True}
     mark = {EIGHT_BIT_MAPS: {"const": True}}
     results["properties"]["cohort"]["properties"] |= mark
+    results["properties"]["cohort"]["properties"]["scored_in_2d"] = {"const": True}
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(
