@@ -11,11 +11,13 @@ from scipy import ndimage, special
 from sklearn.metrics import roc_auc_score
 
 from segrely import app
+from segrely.app.cubes import tasks
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
 from segrely.metrics.case.viewer_data import _steps
 from segrely.metrics.scores.qu_brats import qu_brats, qu_brats_of_probability
 from segrely.metrics.scores.reliability import DISAGREEMENT, UNCERTAINTY, summed_values
+from segrely.schemas.prepared import read_index
 from tests.helpers import LPS, load, save
 
 SHAPE, CASES = (16, 14, 10), [f"case{letter}" for letter in "abcdef"]
@@ -141,6 +143,29 @@ def test_compare_and_pool_say_whose_maps_had_8_bits(rounded, exact, tmp_path):
     assert "gets no calibration" in page.read_text()
     app.pool([rounded / "submission.yaml"], out=tmp_path / "own")
     assert "eight_bit_maps: true" in (tmp_path / "own/calibration.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_the_metrics_cube_scores_them_and_sends_the_mark(tmp_path):
+    written(tmp_path, cases=CASES[:3])
+    (raw := tmp_path / "raw").mkdir()
+    shutil.move(tmp_path / "labels", raw)
+    (raw / "task.yaml").write_text(TASK)
+    for number, case in enumerate(CASES[:3]):
+        save(raw / f"images/{case}.nii.gz", np.float32(100 + 100 * unrounded(number)[1]))
+    site = app.prepare(raw, out=tmp_path / "site", study=tmp_path / "study.yaml", workers=1)
+    for (clean,) in read_index(site / "labels")[1]:
+        for path in [*tmp_path.glob(f"pred/**/{clean.info.case}*")]:
+            path.rename(path.with_name(path.name.replace(clean.info.case, clean.name)))
+    (parameters := tmp_path / "metrics.yaml").write_text("")
+    tasks.evaluate(
+        predictions=tmp_path / "pred",
+        labels=site / "labels",
+        parameters_file=parameters,
+        output_path=tmp_path / "sent.yaml",
+        local_outputs_path=tmp_path / "local",
+    )
+    assert yaml.safe_load((tmp_path / "sent.yaml").read_text())["cohort"]["eight_bit_maps"]
 
 
 def with_slope(path, slope):
