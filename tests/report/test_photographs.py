@@ -125,7 +125,7 @@ def test_without_a_pixel_size_no_command_speaks_of_millimetres_or_scans(tmp_path
     assert [ranges["volume_low_px"], ranges["volume_high_px"]] == pytest.approx(
         [low, high], abs=0.02
     )
-    assert f"{low:.0f} to {high:.0f} px" in visible(out / "audit/report.html")
+    assert re.search(f"{size} px +{low:.0f} to {high:.0f} +px", visible(out / "audit/report.html"))
     pooled = yaml.safe_load((out / "pooled/pooled.yaml").read_text())
     assert "volume_error_px" in str(pooled)
 

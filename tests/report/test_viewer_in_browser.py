@@ -18,7 +18,7 @@ from scipy import ndimage
 from segrely import app
 from segrely.metrics.case.viewer_data import Grain, packed_smooth, unpacked_smooth
 from segrely.prep.phantoms import write_phantoms
-from tests.helpers import DEMO_ENSEMBLE, hosting, load
+from tests.helpers import DEMO_ENSEMBLE, hosting, load, save
 from tests.report import photo_sites
 from tests.report.browsing import WEBGL, opened, settled
 from tests.report.phantom_site import probabilities, write_site
@@ -453,3 +453,17 @@ def test_a_photograph_is_one_upright_picture_in_colour_and_needs_no_webgl(tmp_pa
         text = settled(page).inner_text("body")
         assert re.search(r"Pixel [23], 0\. Reference: 0", text)
         assert not re.search(r"(?i)\b(slice|plane|voxel|scan|mm|RAS|axial)\b", text)
+
+
+def test_a_volume_of_one_slice_shows_its_own_plane_alone(tmp_path):
+    mask = np.zeros((30, 1, 24), np.uint8)
+    mask[5:12, 0, 14:20] = 1
+    save(tmp_path / "raw/labelsTr/one.nii.gz", mask)
+    save(tmp_path / "raw/imagesTr/one_0000.nii.gz", 50 + 100 * mask)
+    save(tmp_path / "pred/one.nii.gz", np.roll(mask, 2, 0))
+    (tmp_path / "raw/task.yaml").write_text("channels: [T2]\nlabels: {cyst: 1}\n")
+    app.evaluate(tmp_path / "pred", labels=tmp_path / "raw", out=tmp_path / "res", workers=1)
+    with opened(tmp_path / VIEWER) as page:
+        tiles = settled(page).locator("#masks .tile:visible")
+        assert tiles.evaluate_all("all => all.map(each => each.className)") == ["tile coronal"]
+        assert not page.locator("#slice").is_visible()
