@@ -16,7 +16,7 @@ _WORD = re.compile(
     r"|(?:(?<=\d )|(?<=, )|(?<=\bin ))(mm³|mm|mL)(?![\w²-])"
 )
 Value = TypeVar("Value")
-_WITH_UNIT = re.compile(r"(\w*volume\w*|[\w.]*(?:penalty|ignored_up_to))_(mm|mm3|ml)")
+_WITH_UNIT = re.compile(r"(\w*volume\w*|penalty|ignored_up_to)_(mm|mm3|ml)")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.task import Task
 from segrely.report.common.rendering import Table, rendered_for
 from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
@@ -55,11 +54,17 @@ _HEAD = {
     "study.task.labels": "The name and value of each label that is no region by itself.",
     "study.task.regions": "The name of each scored region, and the labels that make it up.",
     "study.task.foreground": "Whether corruptions alter all voxels, or those that are not zero.",
-    "study.task.penalty_mm": "The distance that counts where only one of two masks is empty.",
+    **dict.fromkeys(
+        ("study.task.penalty_mm", "study.task.penalty_px"),
+        "The distance that counts where only one of two masks is empty.",
+    ),
     "study.task.pixel_mm": "The side of a pixel, in millimetres.",
     "study.task.lesions": "How separate lesions are told apart.",
     "study.task.lesions.dilation": "By how many voxels lesions are grown, so that near ones join.",
-    "study.task.lesions.ignored_up_to_mm3": "The volume up to which a lesion is ignored.",
+    **dict.fromkeys(
+        (f"study.task.lesions.ignored_up_to_{unit}" for unit in ("mm3", "mm2", "px")),
+        "The volume up to which a lesion is ignored.",
+    ),
 }
 _HEAD_HASHES = {
     "preparation_hash": "A SHA-256 of the study's conditions, seed, version of the corruptions "
@@ -309,7 +314,7 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
     meanings = {
         "Hashes and checks": _held(SUBMISSION_HASHES, paths),
         "Counts and settings": dict(
-            sorted(_held(task.units.keyed(SUBMISSION_KEYS), paths).items())
+            sorted(_held(SUBMISSION_KEYS, paths).items())
         ),
         "Tables": _held(SUBMISSION_TABLES, paths)
         | _held(_table_keys(task), {key for table in tables for key in table}),
@@ -323,14 +328,11 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
 def disclosed_comparison(text: str, document: Mapping[str, Any]) -> DisclosedFile:
     """A comparison's file. `document` is what `text` holds, which may be too large to parse."""
     paths = set(_paths(document))
-    keys = task_in_field(document["study"].get("task"), COMPARISON_FILE).units.keyed(
-        COMPARISON_KEYS
-    )
     cells = COMPARISON_SECTIONS["differences"].cells(document["differences"])
     words = {word for place, cell in cells for word in (place[-1], *cell)}
     meanings = {
         "Hashes": _held(COMPARISON_HASHES, paths),
-        "Settings and results": dict(sorted(_held(keys, paths).items())),
+        "Settings and results": dict(sorted(_held(COMPARISON_KEYS, paths).items())),
         _SCORES_HEADING: _held(SCORES, words),
         _FIGURES_HEADING: _held(FIGURES, words),
     }
