@@ -28,7 +28,7 @@ from segrely.model.gpu_check import RESENC_L, stock_ensemble, stock_predict, wri
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.passes.members import Member
-from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.samples import ScanArrays
 from segrely.model.passes.tiles import central_tile
 from segrely.prep.intake.cohort import RawCohort, examine_cohort
 from segrely.schemas.predictions.folder import map_path, mask_name
@@ -80,7 +80,7 @@ def least_seconds(run: Callable[[], object]) -> tuple[float, torch.Tensor]:
     return min(times), torch.as_tensor(logits).softmax(1)
 
 
-def time_a_pass(member: Member, scans: ScanTensors, variant: str) -> None:
+def time_a_pass(member: Member, scans: ScanArrays, variant: str) -> None:
     tile = central_tile(member.preprocessing.network_input(scans), member.patch_size)
     with torch.inference_mode():
         ours, found = least_seconds(partial(CheckedNetwork(member.network, variant), tile))
@@ -149,7 +149,11 @@ def main() -> None:
         variants = list(dict.fromkeys([default, FLOAT32] if device.type == "cpu" else [default]))
         time_commands(cases[: options.cases], models, variants, options.device)
         for variant in () if options.no_openvino or device.type != "cpu" else variants:
-            time_a_pass(load_members(models, task=BRATS)[0], ScanTensors.of(first.crop), variant)
+            time_a_pass(
+                load_members(models, task=BRATS)[0],
+                ScanArrays.of(first.crop, torch.device("cpu")),
+                variant,
+            )
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from segrely.metrics.disclosure.results_document import (
     SENT_CHOICES,
 )
 from segrely.schemas import conditions, predictors
+from segrely.schemas.cards import Card
 from segrely.schemas.cohort.site_files import POPULATIONS, Site
 from segrely.schemas.cohort.training import UNKNOWN, ModelCard, Splits, TrainedMember
 from segrely.schemas.parameters import AdapterParameters, MetricsParameters, ModelParameters
@@ -174,7 +175,7 @@ def sent(section: Section) -> dict[str, Any]:
 
 RECORDS = (
     *(AdapterParameters, ClusterFile, Declaration, MetricsParameters, ModelParameters),
-    *(Site, StudyFile),
+    *(Card, Site, StudyFile),
     *(Calibration, CohortStatistics, FigureData, KitManifest, Manifest, ModelCard, PreparationFile),
     *(PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
 )

@@ -1,13 +1,13 @@
 """Cases of 20×24×19 voxels and a model for them, for tests that need many runs."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 from scipy import special
 
 from segrely.core.task.brats import BRATS
-from segrely.model.adapter import AdaptedModel
+from segrely.model.opening import open_engine
 from segrely.prep.phantoms import make_phantom
 from tests.helpers import save
 
@@ -47,12 +47,14 @@ class CountingModel:
     def __init__(self, level=0.7):
         self.level, self.asked = level, []
 
+    @contextmanager
     def __call__(self, times, first):
         members = [self._member(self.level), self._member(self.level + 0.05)]
-        model = AdaptedModel(members, mutual_information=False, times=times, task=BRATS)
-        model.fingerprint, predict = str(self.level), model.predict
-        model.predict = lambda scans, name: self.asked.append(name) or predict(scans, name)
-        return nullcontext(model)
+        with open_engine(members, task=BRATS, times=times, first=first) as model:
+            model.fingerprint = model.trial = str(self.level)
+            predict = model.predict
+            model.predict = lambda scans, name: self.asked.append(name) or predict(scans, name)
+            yield model
 
     @staticmethod
     def _member(level):

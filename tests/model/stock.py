@@ -16,8 +16,8 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import cropped
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.task.brats import BRATS
-from segrely.model.device import reduction
 from segrely.model.opening import open_engine
+from segrely.model.passes import reduction
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions.records import Prediction, SampleOutput

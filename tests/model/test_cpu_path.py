@@ -15,10 +15,11 @@ from segrely.core.task.brats import BRATS
 from segrely.model.device import cpu_layers, variants, winograd
 from segrely.model.device.lean import lean_network, norm_in_torch
 from segrely.model.device.variants import CheckedNetwork, default_variant
+from segrely.model.nnunet.dropout import make_seeded
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import build_network
 from segrely.model.opening import open_engine
-from segrely.model.passes.dropout import dropping, make_seeded
+from segrely.model.passes.dropout import dropping
 from segrely.schemas.parameters import RunOptions
 from tests.model.pretend_bfloat16 import bfloat16_processor
 from tests.model.stock import random_model

@@ -10,8 +10,9 @@ from segrely.app.pipeline.label_sets import ground_truth
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.brats import BRATS
 from segrely.metrics.case.scorer import CaseScorer
-from segrely.model.device import reduction
+from segrely.model.device.copies import fetched
 from segrely.model.opening import open_engine
+from segrely.model.passes import reduction
 from segrely.model.passes.heads import Heads
 from segrely.schemas.predictions.device_histograms import DeviceCorruption
 from segrely.schemas.study import PRESETS
@@ -49,7 +50,7 @@ def test_a_sample_is_scored_on_its_own_stream_with_few_waits_that_all_sleep(coho
 def test_an_ensembles_reduction_takes_under_seven_times_the_logits():
     gpus, heads = install(), Heads(False, tuple(range(16)), organs(15)[1])
     reduction._VALUES_AT_ONCE, air = 1, torch.zeros((16, 8, 8), dtype=torch.bool, device="cuda")
-    ensemble = reduction.Reduction(heads, 3, air, of_logits=False, information=False)
+    ensemble = reduction.Reduction(heads, 3, air, fetched, of_logits=False, information=False)
     for _ in range(3):
         logits = torch.randn((16, *air.shape), device="cuda")
         for output in reduction.in_slabs(logits, heads):

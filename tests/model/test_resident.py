@@ -13,7 +13,7 @@ import yaml
 from segrely import app
 from segrely.core.image.foreground import cropped
 from segrely.core.task.brats import BRATS
-from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.samples import ScanArrays
 from segrely.model.resident import corrupted
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.phantoms import make_phantom
@@ -45,8 +45,12 @@ def test_torch_gives_numpys_voxels_under_the_standard_conditions(is_z_scored, ve
             for_device.for_device(condition),
         )
         draw = draw if corruption.draw is None else torch.tensor(corruption.draw)
-        found, change = corrupted(ScanTensors.of(crop), for_device.floors, corruption, draw)
-        assert torch.equal(found.values, ScanTensors.of(expected).values), condition
+        found, change = corrupted(
+            ScanArrays.of(crop, torch.device("cpu")), for_device.floors, corruption, draw
+        )
+        assert torch.equal(found.values, ScanArrays.of(expected, torch.device("cpu")).values), (
+            condition
+        )
         assert replace(known, change=round(float(change), 6)) == strength
 
 

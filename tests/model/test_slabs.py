@@ -21,7 +21,6 @@ from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.case.records import GroundTruth, PredictedSample
 from segrely.metrics.case.scorer import CaseScorer
-from segrely.model import adapter
 from segrely.model.opening import open_engine
 from segrely.model.passes import slabs
 from segrely.prep.phantoms import write_phantoms
@@ -46,8 +45,7 @@ def treat_all_as_large(monkeypatch, values_in_a_slab=20_000):
     monkeypatch.setattr(many_maps, "MOST_HELD_VALUES", 0)
     monkeypatch.setattr(slabs, "_MOST_WHOLE_VALUES", 0)
     monkeypatch.setattr(slabs, "_WHOLE_COPIES", 100)
-    for module in (slabs, adapter):
-        monkeypatch.setattr(module, "_VALUES_IN_A_SLAB", values_in_a_slab)
+    monkeypatch.setattr(slabs, "_VALUES_IN_A_SLAB", values_in_a_slab)
 
 
 def scan_of(shape, spacing, codes="LPS"):
@@ -178,11 +176,11 @@ def test_a_functions_maps_are_the_same_in_slabs(monkeypatch, log_odds):
     task, scans = organs(9)[1], scan_of((7, 6, 11), (1, 1, 1))
     heads = special.softmax(np.random.default_rng(0).normal(0, 3, (3, 10, 7, 6, 11)), axis=1)
     functions = [lambda *_, own=own: own for own in heads]
-    options = {"mutual_information": True, "times": StageTimes(), "log_odds": log_odds}
-    model = adapter.AdaptedModel(functions, task=task, **options)
-    whole = model.predict(scans, "")
-    treat_all_as_large(monkeypatch, 1000)
-    in_slabs = model.predict(scans, "")
+    settings = PredictorSettings(mutual_information=True)
+    with open_engine(functions, settings, task=task, first=scans, log_odds=log_odds) as model:
+        whole = model.predict(scans, "")
+        treat_all_as_large(monkeypatch, 1000)
+        in_slabs = model.predict(scans, "")
     assert isinstance(in_slabs.predictions["single"].probabilities, many_maps.OnDemand)
     np.testing.assert_equal(arrays_of(in_slabs), arrays_of(whole))
 

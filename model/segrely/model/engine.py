@@ -7,10 +7,11 @@ there. So those stages overlap with the network, and the workers bound the sampl
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
-import torch
+import numpy as np
 
 from segrely.core.errors import InputError
 from segrely.core.image.boxes import Crop
@@ -21,13 +22,13 @@ from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.descriptions import document_of
 from segrely.core.task.task import pairwise_dice
-from segrely.model.device.copies import fetched, own_stream
-from segrely.model.device.devices import is_out_of_memory, queued_work
-from segrely.model.device.reduction import Reduced, Reduction, in_slabs
+from segrely.model.passes import arrays
+from segrely.model.passes.arrays import AnyArray, Device
 from segrely.model.passes.members import Identity
 from segrely.model.passes.plan import Pass
 from segrely.model.passes.postprocessing import Steps, postprocessed
-from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.reduction import Reduced, Reduction, in_slabs
+from segrely.model.passes.samples import ScanArrays, on_whole_grid
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions.records import (
     EAGER,
@@ -46,17 +47,17 @@ _OUTPUT_VERSION = "0.1.0"
 class Runner(Protocol):
     """Runs the members' passes on one device."""
 
-    device: torch.device
+    device: Device
 
     @property
-    def variant(self) -> str:
-        """The way in which the networks really run."""
+    def variant(self) -> str | None:
+        """The way in which the networks really run, if that is known."""
 
     @property
-    def home(self) -> torch.device:
+    def home(self) -> Device:
         """The device on which whole samples lie."""
 
-    def logits(self, scans: ScanTensors, passes: Sequence[Pass], /) -> Iterator[torch.Tensor]:
+    def logits(self, scans: ScanArrays, passes: Sequence[Pass], /) -> Iterator[AnyArray]:
         """For each slab along k, each pass's (head, k, j, i) on the crop. `scans` lie at `home`.
 
         Most samples are one slab.
@@ -66,24 +67,80 @@ class Runner(Protocol):
         """Take the next slower way that needs less memory. False if there is none."""
 
 
+class Work(Protocol):
+    """What depends on the library of a runner's arrays."""
+
+    def taken_in(self, crop: CroppedScans, home: Device, /) -> ScanArrays:
+        """The scans on the host, ready to go to `home`."""
+
+    def queued(self, device: Device, /) -> AbstractContextManager[Callable[[], None]]:
+        """Give a function that, after the block, waits for all that the block queued."""
+
+    def own_stream(self, device: Device, /) -> AbstractContextManager[None]:
+        """Keep the block's work from waiting behind that of other threads."""
+
+    def fetched(self, found: Sequence[AnyArray], /) -> list[Array]:
+        """The arrays on the host."""
+
+    def is_out_of_memory(self, error: RuntimeError, /) -> bool:
+        """Whether a slower way could avoid the error."""
+
+
+class _NumpyWork:
+    """The `Work` of arrays that are on the host from the start."""
+
+    def taken_in(self, crop: CroppedScans, home: Device) -> ScanArrays:
+        return ScanArrays.of(crop)
+
+    def queued(self, device: Device) -> AbstractContextManager[Callable[[], None]]:
+        return nullcontext(lambda: None)
+
+    def own_stream(self, device: Device) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def fetched(self, found: Sequence[AnyArray]) -> list[Array]:
+        return list(found)
+
+    def is_out_of_memory(self, error: RuntimeError) -> bool:
+        return False
+
+
+def _work_of(runner: Runner) -> Work:
+    if runner.home is arrays.NUMPY:
+        return _NumpyWork()
+    from segrely.model.device.work import TorchWork
+
+    return TorchWork()
+
+
+@contextmanager
+def blamed_on(name: str) -> Iterator[None]:
+    """Add the sample's name to an error of the block."""
+    try:
+        yield
+    except InputError as error:
+        error.source = f"{error.source} on {name}"
+        raise
+
+
 @dataclass(frozen=True, eq=False)
 class _Outputs:
     """What the passes of one sample leave on the device."""
 
     by_predictor: Mapping[str, Reduced]
     # Of each pass behind the primary predictor.
-    masks: Sequence[torch.Tensor]
+    masks: Sequence[AnyArray]
     # For each pass.
-    are_finite: torch.Tensor
+    are_finite: AnyArray
 
     @property
-    def device(self) -> torch.device:
+    def device(self) -> Device:
         """Where they lie."""
         return self.are_finite.device
 
 
 class Engine:
-    """An nnU-Net `Model`. Threads may share it, and each runner takes one sample at a time."""
+    """The `Model`. Threads may share it, and each runner takes one sample at a time."""
 
     def __init__(
         self,
@@ -96,8 +153,14 @@ class Engine:
         times: StageTimes,
         descriptions: str = "",
         postprocessing: Steps = (),
+        whole_grid: bool = False,
+        log_odds: bool = True,
     ) -> None:
-        """`descriptions` is a fingerprint of what the weights are read with."""
+        """`descriptions` is a fingerprint of what the weights are read with.
+
+        With `whole_grid`, it predicts beyond the foreground's box too.
+        """
+        self._work, self._whole_grid, self._log_odds = _work_of(runners[0]), whole_grid, log_odds
         self._members, self.runners, self._plan = members, runners, plan
         self.task = members[0].heads.task
         self._run_options, self._predictor_settings = run_options, predictor_settings
@@ -110,52 +173,60 @@ class Engine:
             run["variant"] = EAGER  # They are one way, so each keeps what the other has made.
         settings = descriptions, run, predictor_settings.mutual_information
         task = [document_of(self.task)] if self.task.needs_document else []
-        self.fingerprint: str | None = fingerprint(
-            [], _OUTPUT_VERSION, *settings, *postprocessing, *task
-        )
+        self.trial = fingerprint([], _OUTPUT_VERSION, *settings, *postprocessing, *task)
+        self.fingerprint = self.trial if run["weight_hashes"] else None
 
     @property
     def inference(self) -> Inference:
         """How it makes its predictions."""
         is_mirrored = any(len(each.flips) > 1 for each in self._passes)
         is_drawn = any(kind_of(name) in (TTA, DROPOUT) for name in self._plan)
+        # Nothing tells where a function runs, or whether it mirrors.
+        kinds = [getattr(each.device, "type", each.device) for each in self.runners]
+        device = max(kinds, key=str)
+        hashes = [member.sha256 for member in self._members]
         return Inference(
             members=len(self._members),
             passes={name: sum(len(p.flips) for p in passes) for name, passes in self._plan.items()},
-            mirroring=self._run_options.mirroring and is_mirrored,
+            mirroring=(self._run_options.mirroring and is_mirrored)
+            or (None if device is None else False),
             average=self._run_options.average,
-            device=max(runner.device.type for runner in self.runners),
+            device=device,
             variant=self.runners[0].variant,
             seed=self._predictor_settings.seed if is_drawn else None,
-            weight_hashes=tuple(member.sha256 for member in self._members),
+            weight_hashes=() if None in hashes else tuple(map(str, hashes)),
             postprocessed=bool(self._steps),
         )
 
     def predict(self, scans: CroppedScans, name: str) -> SampleOutput:
         """Run every predictor on one sample's crop. `name` is for error messages."""
         with self.times("preprocessing"):
-            tensors = ScanTensors.of(scans, pinned=self.runners[0].home.type == "cuda")
-        outputs = self._run(lambda home: tensors.to(home))
-        with self.times("postprocessing"), own_stream(outputs.device):
+            scans = on_whole_grid(scans) if self._whole_grid else scans
+            taken = self._work.taken_in(scans, self.runners[0].home)
+        with blamed_on(name) if any(each.has_card for each in self._members) else nullcontext():
+            outputs = self._run(taken.to)
+        with self.times("postprocessing"), self._work.own_stream(outputs.device):
             results, predictions = outputs.by_predictor, {}
             maps = [kind for reduced in results.values() for kind in reduced.maps]
-            masks, member_dice, arrays = self._fetch(outputs, scans, name, maps)
+            masks, member_dice, found = self._fetch(outputs, scans, name, maps)
             for predictor, reduced in results.items():
-                labels, own = masks[predictor], [next(arrays) for _ in reduced.maps]
+                labels, own = masks[predictor], [next(found) for _ in reduced.maps]
                 packed = (kind.crops(self.task.regions, labels.origin) for kind in reduced.packed)
                 predictions[predictor] = Prediction(labels, *self._crops(own, labels), *packed)
             return SampleOutput(predictions, member_dice)
 
-    def _run(
-        self, sample: Callable[[torch.device], ScanTensors], only: Runner | None = None
-    ) -> _Outputs:
+    def _run(self, sample: Callable[[Device], ScanArrays], only: Runner | None = None) -> _Outputs:
         """Wait for a runner, or for `only`, and run all passes on the scans that `sample` makes."""
         with self.times("waiting for the device"), self._turns:
             self._turns.wait_for(lambda: only in self._idle if only else self._idle)
             self._idle.remove(runner := only or self._idle[0])
         with self.times("network"):
             try:
-                with torch.inference_mode(), queued_work(runner.device) as wait:
+                # A sure voxel's odds are infinite.
+                with (
+                    self._work.queued(runner.device) as wait,
+                    np.errstate(divide="ignore", over="ignore"),
+                ):
                     outputs = self._with_enough_memory(runner, sample)
             finally:
                 # The next sample's work is queued while the GPU is still busy with this one.
@@ -166,21 +237,21 @@ class Engine:
         return outputs
 
     def _fetch(
-        self, outputs: _Outputs, scans: CroppedScans, name: str, more: Sequence[torch.Tensor]
+        self, outputs: _Outputs, scans: CroppedScans, name: str, more: Sequence[AnyArray]
     ) -> tuple[dict[str, Crop], dict[str, list[float]], Iterator[Array]]:
         """After one wait: each predictor's labels, the members' Dice, and `more` as arrays."""
         masks = [reduced.mask for reduced in outputs.by_predictor.values()]
-        arrays = iter(fetched([outputs.are_finite, *masks, *outputs.masks, *more]))
-        for each, is_finite in zip(self._passes, next(arrays), strict=True):
+        found = iter(self._work.fetched([outputs.are_finite, *masks, *outputs.masks, *more]))
+        for each, is_finite in zip(self._passes, next(found), strict=True):
             if not is_finite:
                 cause = f"its output for {name} is NaN or infinite."
                 fix = "Check the weights and that case's intensities; on a GPU, try --device cpu."
                 raise InputError(self._members[each.member].checkpoint, cause, fix)
         labels = {
-            predictor: Crop(postprocessed(next(arrays).T, self._steps), scans.foreground.origin)
+            predictor: Crop(postprocessed(next(found).T, self._steps), scans.foreground.origin)
             for predictor in outputs.by_predictor
         }
-        return labels, pairwise_dice([next(arrays).T for _ in outputs.masks], self.task), arrays
+        return labels, pairwise_dice([next(found).T for _ in outputs.masks], self.task), found
 
     def _crops(self, maps: Sequence[Array], labels: Crop) -> list[dict[str, Crop]]:
         """Each kind of map by region. They start where the labels do."""
@@ -188,41 +259,46 @@ class Engine:
         return [{r: map_crop(each.T, labels.origin) for r, each in kind} for kind in kinds]
 
     def _with_enough_memory(
-        self, runner: Runner, sample: Callable[[torch.device], ScanTensors]
+        self, runner: Runner, sample: Callable[[Device], ScanArrays]
     ) -> _Outputs:
         while True:
             try:
                 return self._reduce(runner, sample(runner.home))
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                if not self._work.is_out_of_memory(error):
                     raise
                 # Its traceback would keep the failed attempt's tensors alive.
                 failure = error.with_traceback(None)
             if not runner.back_off():
                 raise failure
 
-    def _reduce(self, runner: Runner, scans: ScanTensors) -> _Outputs:
+    def _reduce(self, runner: Runner, scans: ScanArrays) -> _Outputs:
         heads, as_logits = self._members[0].heads, self._run_options.average == LOGITS
         reductions = {
             name: Reduction(
                 heads,
                 len(passes),
                 scans.air,
+                self._work.fetched,
                 of_logits=as_logits and kind_of(name) == ENSEMBLE,
                 information=self._predictor_settings.mutual_information,
+                log_odds=self._log_odds,
             )
             for name, passes in self._plan.items()
         }
         masks = {
-            each: torch.empty_like(scans.air, dtype=torch.uint8)
+            each: arrays.empty(scans.air.shape, scans.air, "uint8")
             for each in self._plan[primary(self._plan)]
         }
         done, depth = dict.fromkeys(self._passes, 0), len(scans.air)
-        turns, finite = itertools.cycle(enumerate(self._passes)), scans.air.new_ones(len(done))
+        turns, finite = (
+            itertools.cycle(enumerate(self._passes)),
+            ~arrays.zeros([len(done)], scans.air, "bool"),
+        )
         for logits in runner.logits(scans, self._passes):
             number, each = next(turns)
             # A sum is finite only if all its terms are, and the answer is read after the wait.
-            finite[number].logical_and_(logits.sum().isfinite())
+            finite[number] &= arrays.library_of(logits).isfinite(logits.sum())
             for output in in_slabs(logits, heads, done[each], depth):
                 if each in masks and len(masks) > 1:
                     masks[each][output.slab] = output.mask

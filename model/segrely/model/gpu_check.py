@@ -31,7 +31,7 @@ from segrely.model.nnunet.folders import CHECKPOINT_NAME
 from segrely.model.nnunet.members import read_dataset
 from segrely.model.nnunet.network import build_network, planned_preprocessing, read_checkpoint
 from segrely.model.passes.members import Member
-from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.samples import ScanArrays
 from segrely.model.passes.tiles import Network, pad_to_patch
 from segrely.schemas.predictions.records import AUTO
 
@@ -50,7 +50,7 @@ def measure_variants(
     member: Member, scans: CroppedScans, device: torch.device, variants: Sequence[str]
 ) -> dict[str, dict[str, float | None] | None]:
     """Each variant's speed, error against float32 and memory on a tile. None if it is unusable."""
-    data = member.preprocessing.network_input(ScanTensors.of(scans))
+    data = member.preprocessing.network_input(ScanArrays.of(scans, torch.device("cpu")))
     with torch.inference_mode():
         tile = pad_to_patch(data, member.patch_size)[0][None].to(device, copy=True)
     network = member.network.to(device)
@@ -164,7 +164,7 @@ def write_trial_model(
         torch.default_generator.manual_seed(seed)
         network = build_network(architecture, len(channels), len(heads.labels), folder)
     steps = planned_preprocessing(plans, configuration, channels, BRATS)
-    data = steps.network_input(ScanTensors.of(scans))
+    data = steps.network_input(ScanArrays.of(scans, torch.device("cpu")))
     target = steps.to_network_axes(torch.tensor(labels.stored[scans.foreground.box].T[None]))
     target = functional.interpolate(target[None], data.shape[1:], mode="nearest-exact")[0]
     tile, target = (pad_to_patch(tensor, size.patch)[0] for tensor in (data, target))

@@ -1,191 +1,41 @@
-"""Loading the members onto their devices, and falling back when a device's memory is short."""
+"""Loading the members of any models, and giving them an engine."""
 
-import copy
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
-
-import torch
 
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
 from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.runtime.progress import StageTimes
-from segrely.core.runtime.resources import usable_cpus
+from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
-from segrely.model.device import devices
-from segrely.model.device.variants import CheckedNetwork, Shared, default_variant
-from segrely.model.engine import Engine, Runner
-from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints, unpacked
-from segrely.model.nnunet.members import load_members
-from segrely.model.nnunet.stock import StockRunner, load_stock_members
-from segrely.model.passes.dropout import dropping
-from segrely.model.passes.members import Identity, Member
+from segrely.model import sources
+from segrely.model.cards.members import CardMember, member_of, require_different
+from segrely.model.engine import Engine, Runner, blamed_on
+from segrely.model.nnunet.folders import DESCRIPTIONS
+from segrely.model.passes.members import Identity, Member, require_same_heads
 from segrely.model.passes.plan import Pass, plan_passes
 from segrely.model.passes.postprocessing import shared_steps
-from segrely.model.passes.preprocessing import Preprocessing, ScanTensors
-from segrely.model.passes.slabs import PassInput, do_slabs_pay, in_head_order, in_turns
-from segrely.model.passes.tiles import Network, central_tile, tiled_logits
-from segrely.model.resident import ResidentEngine  # Device path.
-from segrely.schemas.parameters import RunOptions
-from segrely.schemas.predictions.records import AUTO, EAGER, FLOAT32, LOGITS, VARIANTS
-from segrely.schemas.predictors import DROPOUT, TTA, PredictorSettings, kind_of
-
-_CPU = torch.device("cpu")
+from segrely.model.passes.runner import TiledRunner
+from segrely.model.sources import ModelSource
+from segrely.schemas.parameters import DEVICE_PATTERN, SAME_WEIGHTS, RunOptions
+from segrely.schemas.predictions.records import AUTO, EAGER, FLOAT32, MAX_MEMBERS
+from segrely.schemas.predictors import SINGLE, PredictorSettings, primary
 
 log = logging.getLogger(__name__)
 
 
-class Replica:
-    """The `Runner` of segrely's own engine: a copy of the members on one device."""
-
-    def __init__(
-        self,
-        members: Sequence[Member],
-        device: torch.device,
-        variant: str,
-        *,
-        may_use_cpu: bool = True,
-    ) -> None:
-        self._members, self.device, self._may_use_cpu = members, device, may_use_cpu
-        self._host_helps, self._all_fits = False, True
-        originals = [member.network for member in members]
-        self._networks = originals if device == _CPU else list(map(copy.deepcopy, originals))
-        self._checked = self._to_check(
-            [default_variant(each, device) if variant == AUTO else variant for each in originals]
-        )
-        try:
-            for network in self._networks:
-                network.to(device)
-        except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            self.back_off()
-
-    @property
-    def variant(self) -> str:
-        """The way in which the networks really run."""
-        return max((each.variant for each in self._checked), key=VARIANTS.index)
-
-    @property
-    def home(self) -> torch.device:
-        """The device on which whole samples lie."""
-        return self.device if self._all_fits else _CPU
-
-    def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
-        """For each slab along k, each pass's (head, k, j, i) on the crop."""
-        crop = scans.crop
-        if self._host_helps:
-            torch.set_num_threads(usable_cpus())
-        inputs = self._inputs(scans)
-        foregrounds: dict[Preprocessing, torch.Tensor] = {}
-
-        def input_of(each: Pass) -> torch.Tensor:
-            steps, data = inputs[each.member].steps, inputs[each.member].data
-            if not each.gains_and_shifts:
-                return data
-            if steps not in foregrounds:
-                foregrounds[steps] = steps.resampled_foreground(scans)
-            return steps.with_intensities(data, foregrounds[steps], each.gains_and_shifts)
-
-        if do_slabs_pay([inputs[each.member] for each in passes], crop):
-            self._choose_ways(inputs)  # Now, since a slab's first tile is a corner, perhaps of air.
-            given = {each: replace(inputs[each.member], data=input_of(each)) for each in passes}
-            yield from in_turns(given, crop, self._tiled)
-            return
-        for each in passes:
-            own = inputs[each.member]
-            with dropping(each.dropout_seed):
-                logits = in_head_order(self._tiled(each, input_of(each)), own.member)
-            yield own.steps.restore(logits, crop.foreground.values.shape, crop.grid.spacing_mm)
-            del logits  # Or they would stay while the next pass runs.
-
-    def check_variant(self, crop: CroppedScans) -> None:
-        """Let each member choose its way by that case, and not by whichever comes first."""
-        while True:
-            try:
-                with torch.inference_mode(), devices.selected(self.device):
-                    self._choose_ways(self._inputs(ScanTensors.of(crop).to(self.home)))
-                return
-            except RuntimeError as error:
-                if not (devices.is_out_of_memory(error) and self.back_off()):
-                    raise
-
-    def back_off(self) -> bool:
-        """Take the next slower way. False if there is none."""
-        if self._all_fits:
-            self._all_fits, self._host_helps = False, self.device != _CPU
-            log.warning(
-                "%s is out of memory. Going on more slowly, with one member and one tile on it.",
-                self.device,
-            )
-        elif self.device != _CPU and not self._may_use_cpu:
-            cause = "it has too little free memory for one tile."
-            fix = "Free it, or give the container a larger GPU."
-            raise InputError(str(self.device), cause, fix)
-        elif self.device != _CPU:
-            log.warning(
-                "%s is too small for one tile. Going on far more slowly on the CPU.", self.device
-            )
-            self.device = _CPU
-        else:
-            return False
-        # A member that float16 is wrong for stays in float32.
-        exact = (self.device == _CPU or each.variant == FLOAT32 for each in self._checked)
-        self._checked = self._to_check([FLOAT32 if each else EAGER for each in exact])
-        for network in self._networks:
-            network.to(_CPU)
-        torch.cuda.empty_cache()
-        return True
-
-    def _inputs(self, scans: ScanTensors) -> list[PassInput]:
-        """Each member's input. Those with the same steps share one."""
-        by_member = [member.preprocessing.for_grid(scans.crop.grid) for member in self._members]
-        made = {steps: steps.network_input(scans) for steps in set(by_member)}
-        return [PassInput(m, s, made[s]) for m, s in zip(self._members, by_member, strict=True)]
-
-    def _choose_ways(self, inputs: Sequence[PassInput]) -> None:
-        for number, own in enumerate(inputs):
-            with self._running(Pass(number), own.data):
-                pass
-
-    def _to_check(self, variants: Sequence[str]) -> list[CheckedNetwork]:
-        shared, are_regions = Shared(), self._members[0].heads.are_regions
-        return [
-            CheckedNetwork(network, variant, are_regions=are_regions, shared=shared)
-            for network, variant in zip(self._networks, variants, strict=True)
-        ]
-
-    def _tiled(self, each: Pass, data: torch.Tensor) -> torch.Tensor:
-        with self._running(each, data) as run:
-            return tiled_logits(run, data, self._members[each.member].patch_size, each.flips)
-
-    @contextmanager
-    def _running(self, each: Pass, data: torch.Tensor) -> Iterator[Network]:
-        """A pass's network, on the device. At its first use it is checked on `data`'s middle."""
-        network, patch_size = self._networks[each.member], self._members[each.member].patch_size
-        is_visit = self.device != self.home
-        try:
-            if is_visit:
-                network.to(self.device)
-            run = self._checked[each.member].choose(
-                lambda: central_tile(data, patch_size).to(self.device),
-                drops=each.dropout_seed is not None,
-            )
-            yield lambda tile: run(tile.to(self.device)).to(self.home)
-        finally:
-            if is_visit:
-                network.to(self.home)
-
-
 @contextmanager
 def open_engine(
-    models: Sequence[Path],
+    models: Sequence[ModelSource],
     predictor_settings: PredictorSettings = PredictorSettings(),  # noqa: B008
     run_options: RunOptions = RunOptions(),  # noqa: B008
     *,
@@ -196,55 +46,67 @@ def open_engine(
     scheme: Scheme | None = None,
     task: Task,
     times: StageTimes | None = None,
-    first: CaseFiles | None = None,
+    first: CaseFiles | CroppedScans | None = None,
+    log_odds: bool = True,
 ) -> Iterator[Engine]:
-    """Load the members, and hold torch's global settings steady while they are in use.
+    """Load the members, and hold torch's global settings steady while nnU-Nets are in use.
 
     `resident` says whether a study's cases stay on the device. By default they do on a GPU.
-    The variant is checked on `first`, so that the engine's record and fingerprint are those of what
-    will run, also where all work is kept from an earlier run.
+    Members are tried on `first`, so that the engine's record and fingerprint are those of what will
+    run, also where all work is kept from an earlier run. One with a card needs it.
     """
-    times, allow, chosen = times or StageTimes(), run_options.allow, devices.choose_devices(device)
+    times, has_nnunets = times or StageTimes(), bool(sources.nnunets_in(models))
+    has_cards = any(map(sources.kind_of, models))
+    _require_usable_options(has_nnunets, has_cards, run_options, stock, resident, scheme, device)
+    crop = cache(lambda: cropped(read_scans(first)) if isinstance(first, CaseFiles) else first)
     members: Sequence[Identity]
     runners: Sequence[Runner]
-    with devices.repeatable_torch():
-        with times("loading"), unpacked(models) as folders:
+    with ExitStack() as held:
+        if has_nnunets:
+            with times("importing torch"), without_cycle_search():
+                from segrely.model import on_devices
+            chosen = held.enter_context(on_devices.holding(device))
+        with times("loading"), sources.unpacked(models) as opened:
             if stock:
-                _require_stock_can(predictor_settings, run_options, chosen[0])
-                chosen, checkpoints = chosen[:1], find_checkpoints(folders)
-                members = in_stock = load_stock_members(checkpoints, chosen[0], scheme, task, allow)
-                plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
-                steps = shared_steps([member.postprocessing for member in members])
-                runners = [StockRunner(in_stock, chosen[0])]
+                folders = sources.nnunets_in(opened)
+                members, runners = on_devices.in_stock(
+                    folders, chosen[0], predictor_settings, run_options, scheme, task
+                )
             else:
-                members = loaded = load_members(folders, scheme=scheme, task=task, allow=allow)
-                plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
-                # From all members, so that `single` is the same whether or not the others run.
-                steps = shared_steps([member.postprocessing for member in members])
-                at_once = devices.samples_at_once(loaded, chosen[0])
-                # With a GPU, the workers need the cores.
-                threads = usable_cpus() // at_once if chosen[0].type == "cpu" else 1
-                torch.set_num_threads(max(threads, 1))
+                name = first.name if isinstance(first, CaseFiles) else "a trial"
+                members = loaded = load_members(
+                    opened,
+                    task,
+                    crop() if has_cards else None,
+                    name,
+                    scheme=scheme,
+                    allow=run_options.allow,
+                    device=device,
+                )
+            plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
+            # From all members, so that `single` is the same whether or not the others run.
+            steps = shared_steps([member.postprocessing for member in members])
+            if not stock:
                 used = 1 + max(each.member for passes in plan.values() for each in passes)
-                members = loaded = loaded[:used]
-                replicas = [
-                    Replica(loaded, each, run_options.variant, may_use_cpu=may_use_cpu)
-                    for each in chosen
-                ]
-                if first and replicas[0].variant != FLOAT32:
-                    crop = cropped(read_scans(first))
-                    for replica in replicas:
-                        replica.check_variant(crop)
-                runners = replicas * at_once
-            beside = [m.checkpoint.parents[1] / name for m in members for name in DESCRIPTIONS]
-            descriptions = fingerprint(beside, scheme and dict(scheme.meaning))
-        places = ", ".join(map(str, chosen))
-        log.info("Running on %s (%s), with these members in order:", places, runners[0].variant)
-        for member in members:
-            log.info("  %s", member.checkpoint.parent)
+                if has_nnunets:
+                    runners = on_devices.replicas(
+                        loaded, used, chosen, run_options.variant, crop, may_use_cpu=may_use_cpu
+                    )
+                else:
+                    runners = [_without_torch(loaded[:used])]
+                members = loaded[:used]
+            descriptions = _descriptions(members, scheme)
+        crop.cache_clear()
+        _announce(members, runners, plan, predictor_settings)
+        kind = Engine
         # Device path.
-        stays = not stock and (chosen[0].type == "cuda" if resident is None else resident)
-        yield (ResidentEngine if stays else Engine)(
+        if not (stock or has_cards) and (
+            chosen[0].type == "cuda" if resident is None else resident
+        ):
+            from segrely.model.resident import ResidentEngine
+
+            kind = ResidentEngine
+        yield kind(
             members,
             runners,
             plan,
@@ -253,15 +115,111 @@ def open_engine(
             times=times,
             descriptions=descriptions,
             postprocessing=steps,
+            whole_grid=any(isinstance(m, Member) and not m.preprocessing.crops for m in members),
+            log_odds=log_odds,
         )
 
 
-def _require_stock_can(
-    predictor_settings: PredictorSettings, run_options: RunOptions, device: torch.device
+def load_members(
+    models: Sequence[ModelSource],
+    task: Task,
+    first: CroppedScans | None,
+    name: str,
+    *,
+    scheme: Scheme | None = None,
+    allow: Sequence[str] = (),
+    device: str = "cpu",
+) -> list[Member]:
+    """Load and check an ensemble. Members with a card are tried on the sample `first`, of `name`.
+
+    The nnU-Nets follow each other, from the place of the first on. No model may be a zip.
+    """
+    members, nnunets = list[Member](), sources.nnunets_in(models)
+    for model in models:
+        if sources.kind_of(model):
+            assert first is not None
+            for network in sources.networks_of(model, device):
+                with blamed_on(name):
+                    members.append(member_of(network, f"member {len(members) + 1}", task, first))
+        elif nnunets:
+            from segrely.model.nnunet import members as nnunet
+
+            members += nnunet.load_members(nnunets, scheme=scheme, task=task, allow=allow)
+            nnunets = []
+        if len(members) > MAX_MEMBERS:
+            raise InputError("--model", "it gives too many members.", f"Give 1 to {MAX_MEMBERS}.")
+    require_same_heads(members)
+    if SAME_WEIGHTS not in allow:
+        require_different(members)
+    return members
+
+
+def marks_of(models: Sequence[ModelSource], task: Task, first: CaseFiles) -> list[str]:
+    """Hashes that tell models apart: of their weights, or else of their output on `first`."""
+    marks = []
+    for model in models:
+        if not (own := sources.weight_hashes([model])):
+            crop = cropped(read_scans(first))
+            tried = load_members([model], task, crop, first.name, allow=[SAME_WEIGHTS])
+            own = [member.trial for member in tried if isinstance(member, CardMember)]
+        marks += own
+    return marks
+
+
+def _without_torch(members: Sequence[Member]) -> Runner:
+    places = [member.network.device for member in members]
+    return TiledRunner(members, *((None, None) if None in places else (max(places), FLOAT32)))
+
+
+def _descriptions(members: Sequence[Identity], scheme: Scheme | None) -> str:
+    """A fingerprint of what the weights are read with, or of what a function gave when tried."""
+    beside, trials = list[Path](), list[str]()
+    for member in members:
+        if not isinstance(member, CardMember):
+            beside += [member.checkpoint.parents[1] / name for name in DESCRIPTIONS]
+        elif not member.network.shape:
+            trials += [member.trial, str(member.network.card)]
+            # An output that any function could give proves no earlier work to be its own.
+            trials += [] if member.is_telling or member.sha256 else [secrets.token_hex()]
+    return fingerprint(beside, scheme and dict(scheme.meaning), *trials)
+
+
+def _announce(
+    members: Sequence[Identity],
+    runners: Sequence[Runner],
+    plan: Mapping[str, Sequence[Pass]],
+    predictor_settings: PredictorSettings,
 ) -> None:
-    its_own = AUTO, EAGER, *[FLOAT32] * (device == _CPU)
-    beyond = [name for name in predictor_settings.predictors if kind_of(name) in (TTA, DROPOUT)]
-    beyond += ["--average logits"] if run_options.average == LOGITS else []
-    beyond += [f"--variant {run_options.variant}"] if run_options.variant not in its_own else []
-    if beyond:
-        raise InputError("--stock", f"it cannot run {beyond[0]}.", "Leave out one of the two.")
+    places = ", ".join(dict.fromkeys(str(each.device) for each in runners))
+    how = f"on {places} ({runners[0].variant}), with " if runners[0].variant else ""
+    log.info("Running %sthese members in order:", how)
+    for member in members:
+        log.info("  %s", member.checkpoint if member.has_card else member.checkpoint.parent)
+    if primary(plan) == SINGLE and len(predictor_settings.predictors) > 1:
+        log.info(
+            "One pass has no disagreement to judge. For that, give --study tta, or a study file "
+            "whose predictors are only such as [tta-4]."
+        )
+
+
+def _require_usable_options(
+    has_nnunets: bool,
+    has_cards: bool,
+    run_options: RunOptions,
+    stock: bool,
+    resident: bool | None,
+    scheme: Scheme | None,
+    device: str,
+) -> None:
+    """Refuse an option of nnU-Nets that would do nothing."""
+    if not re.fullmatch(DEVICE_PATTERN, device):
+        raise InputError("--device", f"{device!r} is unknown.", "Give auto, cpu, cuda or cuda:0,1.")
+    idle = {
+        "--stock": has_cards and stock,
+        "--resident": has_cards and resident,
+        "--variant": not has_nnunets and run_options.variant not in (AUTO, FLOAT32, EAGER),
+        "--pred-scheme": not has_nnunets and scheme,
+    }
+    for option in (option for option, is_idle in idle.items() if is_idle):
+        fix = "Leave it out." + " A card's `heads` names the outputs." * (option == "--pred-scheme")
+        raise InputError(option, "it is only for nnU-Nets.", fix)

@@ -21,9 +21,9 @@ from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import Task
 from segrely.model.device.copies import Fetching, fetched, in_step, own_stream, sent
-from segrely.model.device.reduction import Reduced
 from segrely.model.engine import Engine, Runner
-from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.reduction import Reduced
+from segrely.model.passes.samples import ScanArrays
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.device_histograms import (
     COUNTED_MARKS,
@@ -36,10 +36,12 @@ from segrely.schemas.predictions.records import Mark, Prediction
 from segrely.schemas.predictors import primary
 from segrely.schemas.results.calibration import BAND_DILATION, COUNTS_SHAPE, LEVEL_BY_BITS, LEVELS
 
+_CPU = torch.device("cpu")
+
 
 def corrupted(
-    scans: ScanTensors, floors: Sequence[float], corruption: DeviceCorruption, draw: torch.Tensor
-) -> tuple[ScanTensors, torch.Tensor]:
+    scans: ScanArrays, floors: Sequence[float], corruption: DeviceCorruption, draw: torch.Tensor
+) -> tuple[ScanArrays, torch.Tensor]:
     """Corrupt and round scans as prepared files are, and give their `Strength.change`."""
     channels, changes, level = [], [], corruption.level
     for number, floor in enumerate(floors):
@@ -221,7 +223,7 @@ class _ResidentCase:
     """A case's tensors. They follow the device in use, which changes if memory runs short."""
 
     def __init__(
-        self, scans: ScanTensors, floors: Sequence[float], plan: ScoringPlan, runner: Runner
+        self, scans: ScanArrays, floors: Sequence[float], plan: ScoringPlan, runner: Runner
     ) -> None:
         self._scans, self._floors, self._plan = scans, floors, plan
         self._box = next(iter(plan.marks.values())).box
@@ -231,7 +233,7 @@ class _ResidentCase:
 
     def sample(
         self, corruption: DeviceCorruption, device: torch.device
-    ) -> tuple[ScanTensors, torch.Tensor | None]:
+    ) -> tuple[ScanArrays, torch.Tensor | None]:
         """The corrupted scans, and the change that the corruption made."""
         self._scans = self._scans.to(device)
         if corruption.kind == CLEAN.kind:
@@ -274,7 +276,7 @@ class ResidentEngine(Engine):
 
     def keep(self, scans: CroppedScans, floors: Sequence[float], plan: ScoringPlan) -> int:
         """Take a case in, and return its key. It stays with the runner that has the fewest."""
-        tensors = ScanTensors.of(scans)
+        tensors = ScanArrays.of(scans, _CPU)
         with self._keeping:
             taken = [case.runner for case in list(self._cases.values())]
             runner = min(self.runners, key=taken.count)
@@ -288,10 +290,10 @@ class ResidentEngine(Engine):
         case, change = self._cases[key], None
         self._last.pop(key, None)
 
-        def on(device: torch.device) -> ScanTensors:
+        def on(device: torch.device) -> ScanArrays:
             nonlocal change
             if not isinstance(sample, DeviceCorruption):
-                return ScanTensors.of(sample).to(device)
+                return ScanArrays.of(sample, _CPU).to(device)
             scans, change = case.sample(sample, device)
             return scans
 

@@ -113,9 +113,13 @@ def _excess(text: str, most_bytes: int) -> str:
 
 def read_settings(path: Path, kind: type[Record]) -> dict[str, Any]:
     """The keys that a person typed, checked."""
-    typed = parse_yaml(path, MAX_SETTINGS_BYTES, is_user_written=True)
-    document = _respelled(typed, schema_of(kind.FORMAT), path)
-    return validate({} if document is None else document, kind.FORMAT, path)
+    return checked_settings(parse_yaml(path, MAX_SETTINGS_BYTES, is_user_written=True), kind, path)
+
+
+def checked_settings(typed: Any, kind: type[Record], source: Path | str) -> dict[str, Any]:
+    """Typed keys as the schema spells them, checked."""
+    document = _respelled(typed, schema_of(kind.FORMAT), source)
+    return validate({} if document is None else document, kind.FORMAT, source)
 
 
 def read_record(path: Path, kind: type[AnyRecord], most_bytes: int = MOST_TEXT_BYTES) -> AnyRecord:
@@ -138,7 +142,7 @@ def record_of(document: Mapping[str, Any], kind: type[AnyRecord], source: Path |
         raise InputError(source, cause, "Give an ordinary number there.") from error
 
 
-def _respelled(value: Any, schema: Any, path: Path) -> Any:
+def _respelled(value: Any, schema: Any, path: Path | str) -> Any:
     """Keys and listed values as the schema spells them, whatever their letter case or hyphens."""
     if isinstance(value, list):
         return [_respelled(item, schema.get("items", {}), path) for item in value]
@@ -162,7 +166,7 @@ def _respelled(value: Any, schema: Any, path: Path) -> Any:
 
 def _among(word: object, known: Iterable[object]) -> object:
     plain = re.sub(r"[-_ ]", "", str(word).lower())
-    return next((name for name in known if re.sub("[-_]", "", str(name)) == plain), word)
+    return next((name for name in known if re.sub("[-_]", "", str(name).lower()) == plain), word)
 
 
 def write_record(path: Path, record: Record) -> None:

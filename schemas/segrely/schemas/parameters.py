@@ -30,6 +30,7 @@ OF_MODELS = SAME_WEIGHTS, CUSTOM_TRAINER, NO_POSTPROCESSING, LABEL_NAMES, UNRELA
 OF_SCORES = UNFIT_LABELS, VOXEL_UNITS = "unfit-labels", "voxel-units"
 OF_FILES = LOOSE_PAIRS, MAP_SCALE = "loose-pairs", "map-scale"
 
+DEVICE_PATTERN = r"auto|cpu|cuda(:\d\d?(,\d\d?)*)?"
 _Allowed = tuple[Annotated[str, one_of(*OF_MODELS, *OF_SCORES)], ...]
 _NUMBER_OR_TEXT = Keywords(
     type=["number", "string"], pattern=r"^[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?$"

@@ -187,6 +187,8 @@ PRESETS = {
     "paper": _PAPER.in_version(conditions.SHARED_DRAWS),
     "quick": Study(_conditions(["bias-0.8", "blur-1.0"])),
     "clean": Study(_conditions([])),
+    # For a lone network. Without `single`, the verdicts are about these passes.
+    "tta": Study(_conditions(_STANDARD), predictors=(f"{predictors.TTA}-4",)),
     "extended": Study(
         _conditions([*_STANDARD, *_FURTHER]),
         decisions=FULL,

@@ -1,20 +1,51 @@
-"""The adapter for models that are not nnU-Nets. See docs/other-models.md."""
+"""Functions as models, and the entry point of their containers. See docs/other-models.md."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from segrely.app.cubes.description import MODEL
 from segrely.app.cubes.entry import run_task
+from segrely.app.pipeline.options import ModelOptions, runnable
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.runtime.files import PathLike
-from segrely.model.adapter import AdaptedModel, MemberFunction
+from segrely.model.cards.networks import CardedFunction, MemberFunction
+from segrely.model.cards.python_files import MODULE_PREFIX
+from segrely.schemas.cards import card_of
 from segrely.schemas.documents import read_settings
-from segrely.schemas.parameters import SAME_WEIGHTS, AdapterParameters, allowed
+from segrely.schemas.parameters import SAME_WEIGHTS, AdapterParameters, RunOptions, allowed
+from segrely.schemas.predictors import PredictorSettings
 from segrely.schemas.tasks import resolve_task
 
-__all__ = ["MemberFunction", "main", "predict"]
+__all__ = ["MemberFunction", "main", "predict", "with_card"]
+
+
+def with_card(member: MemberFunction, **card: Any) -> MemberFunction:
+    """Say what a function expects and returns, as the card of a model's file does.
+
+    Parameters
+    ----------
+    member : callable
+        A function ``member(scans, spacing_mm)``.
+    **card
+        The keys of a card, such as `orientation`, `normalisation`, `patch` and `output`.
+
+    Returns
+    -------
+    member : callable
+        What `models` and `members` take, and what ``load_members`` may return.
+
+    Examples
+    --------
+    >>> from segrely import app
+    >>> from segrely.app import adapter
+    >>> def logits(scans, spacing_mm):
+    ...     return 4 * scans[[3, 3, 3]] - 6
+    >>> member = adapter.with_card(logits, normalisation="zscore_nonzero", output="logits")
+    >>> print(app.study("site-b", models=member, study="clean", out="bright-study"))
+    bright-study/local/report.html
+    """
+    return CardedFunction(member, card_of(card, "with_card"))
 
 
 def predict(
@@ -37,8 +68,9 @@ def predict(
         `SITE/data`, or any folder of cases.
     members : sequence of callable
         A function ``member(scans, spacing_mm)`` for each member or pass. It gets float32 scans of
-        the shape (channels, i, j, k), in LPS order and not normalised. It returns the probabilities
-        of the regions, or a softmax over the background and the labels, along the first axis.
+        the shape (channels, i, j, k), not normalised, and returns the probabilities of the regions,
+        or a softmax over the background and the labels, along the first axis. BraTS comes in LPS
+        order. Other volumes that are stored another way need an orientation from `with_card`.
     out : path
         The folder for the predictions.
     mutual_information : bool
@@ -79,19 +111,12 @@ def predict(
     'Phantom-00000.nii.gz'
     """
     settled = resolve_task(task, cases=[Path(data)])
+    options = RunOptions(allow=allowed(allow, [SAME_WEIGHTS]))
+    model = ModelOptions(runnable(members), options, task=settled, log_odds=log_odds)
     predict_folder(
         Path(data),
         Path(out),
-        lambda times, _: nullcontext(
-            AdaptedModel(
-                members,
-                mutual_information=mutual_information,
-                times=times,
-                task=settled,
-                log_odds=log_odds,
-                allow=allowed(allow, [SAME_WEIGHTS]),
-            )
-        ),
+        model.opener(PredictorSettings(mutual_information=mutual_information)),
         masks_only=masks_only,
         workers=workers,
         task=settled,
@@ -127,6 +152,8 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
     >>> len(list(Path("masks").glob("*.nii.gz")))
     5
     """
+    if getattr(load_members, "__module__", "").startswith(MODULE_PREFIX):
+        return  # The script was given as --model.
 
     def infer(
         *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path

@@ -1,13 +1,12 @@
 """The origin of each kind of output, by which a second run into its folder is judged."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import parse_json, sha256_of
+from segrely.core.runtime.files import parse_json
 from segrely.core.runtime.resuming import MASK, Marks, Origin, fingerprint
 from segrely.schemas.predictions.folder import MANIFEST, MAPS, PredictionFolder
 from segrely.schemas.tables import read_table
@@ -29,21 +28,14 @@ def model_of(weight_hashes: Iterable[str]) -> list[str]:
 
 
 def origin_of_cohort(
-    findings: "Findings", cases: Iterable["RawCase"], models: Sequence[Path] = ()
+    findings: "Findings", cases: Iterable["RawCase"], weight_hashes: Iterable[str] = ()
 ) -> Origin:
-    """Mark the files of raw cases, and the weights in `models`, which are folders or archives."""
+    """Mark the files of raw cases, and the weights of their model."""
     marks = {}
     for case in cases:
         digests = findings.inspections[case.files.name].digests
         marks[case.info.case] = {role: mark(digests[role]) for role in case.files.task.roles}
-    return Origin(marks, model_of(_weight_hashes(models)) if models else ())
-
-
-def _weight_hashes(models: Sequence[Path]) -> list[str]:
-    from segrely.model.nnunet.folders import find_checkpoints, unpacked
-
-    with unpacked(models) as folders, ThreadPoolExecutor() as pool:
-        return list(pool.map(sha256_of, find_checkpoints(folders)))
+    return Origin(marks, model_of(weight_hashes))
 
 
 def origin_of_masks(

@@ -21,12 +21,14 @@ from segrely.model import opening
 from segrely.model.device import devices
 from segrely.model.device.devices import choose_devices, repeatable_torch
 from segrely.model.device.lean import lean_network, norm_in_torch
+from segrely.model.device.replica import Replica
 from segrely.model.device.variants import CheckedNetwork
 from segrely.model.engine import Engine
 from segrely.model.gpu_check import RESENC_L, sampling_utilisation
 from segrely.model.nnunet.members import load_members
+from segrely.model.passes import runner as tiling
 from segrely.model.passes.plan import Pass
-from segrely.model.passes.preprocessing import ScanTensors
+from segrely.model.passes.samples import ScanArrays
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictors import PredictorSettings
@@ -53,7 +55,7 @@ def test_all_gpus_that_are_given_are_chosen(monkeypatch, name, indices):
 def test_each_device_takes_one_sample_at_a_time_while_the_other_is_busy(cohort, model):
     members, both_busy = load_members([model], task=BRATS), threading.Barrier(2)
 
-    class Watched(opening.Replica):
+    class Watched(Replica):
         def logits(self, inputs, passes):
             assert self.turn.acquire(blocking=False)
             both_busy.wait(timeout=60)
@@ -82,7 +84,7 @@ def test_out_of_memory_gives_a_message_and_the_same_result(
 ):
     models = [random_model(tmp_path / str(seed), seed=seed) for seed in range(2)]
     expected = our_prediction(models, cohort / "Phantom-00000").predictions["ensemble"]
-    tiled, calls = opening.tiled_logits, []
+    tiled, calls = tiling.tiled_logits, []
 
     def fail_at_the_second_member(*arguments):
         calls.append(arguments)
@@ -90,25 +92,23 @@ def test_out_of_memory_gives_a_message_and_the_same_result(
             raise error
         return tiled(*arguments)
 
-    monkeypatch.setattr(opening, "tiled_logits", fail_at_the_second_member)
+    monkeypatch.setattr(tiling, "tiled_logits", fail_at_the_second_member)
     found = our_prediction(models, cohort / "Phantom-00000").predictions["ensemble"]
     assert "out of memory. Going on more slowly" in caplog.text
     assert (region_maps(found.disagreement_sd) == region_maps(expected.disagreement_sd)).all()
 
 
 def test_the_last_way_out_is_the_cpu_except_in_a_cube(cohort, model, caplog):
-    runner = opening.Replica(load_members([model], task=BRATS), torch.device("cpu"), "eager")
+    runner = Replica(load_members([model], task=BRATS), torch.device("cpu"), "eager")
     runner.device = torch.device("cuda", 0)
     assert [runner.back_off() for _ in range(3)] == [True, True, False]
     assert runner.device.type == "cpu"
     assert "cuda:0 is too small" in caplog.text
     crop = cropped(read_scans(find_cases(cohort, BRATS, references="unread").complete_cases()[0]))
-    in_cube = opening.Replica(
-        load_members([model], task=BRATS), runner.device, "eager", may_use_cpu=False
-    )
+    in_cube = Replica(load_members([model], task=BRATS), runner.device, "eager", may_use_cpu=False)
     with repeatable_torch():
         found, expected = (
-            next(r.logits(ScanTensors.of(crop), [Pass(0)])) for r in (runner, in_cube)
+            next(r.logits(ScanArrays.of(crop, r.home), [Pass(0)])) for r in (runner, in_cube)
         )
     torch.testing.assert_close(found, expected)
     in_cube.device = torch.device("cuda", 0)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from segrely.core.task.brats import BRATS
+from segrely.model.nnunet.dropout import make_seeded
 from segrely.model.opening import open_engine
-from segrely.model.passes.dropout import dropping, make_seeded
+from segrely.model.passes.dropout import dropping
 from segrely.schemas.parameters import RunOptions
 from tests.helpers import open_cohort
 from tests.model.stock import REGIONS, SOFTMAX, random_model

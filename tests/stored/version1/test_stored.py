@@ -247,7 +247,7 @@ def test_studying_into_the_store_gives_the_same_cases(stored, monkeypatch):
     def unrounded(inside, outside, *_):
         return ((inside / outside).log().clamp(-31, 31) * 1024).floor().nan_to_num().short()
 
-    monkeypatch.setattr("segrely.model.device.reduction.stored_log_odds", unrounded)
+    monkeypatch.setattr("segrely.model.passes.reduction.stored_log_odds", unrounded)
     study = in_version_1("study.yaml")
     exact = app.study("raw", models="third", out="exact", study=study, device="cpu")
     exact = pd.read_csv(exact.with_name("cases.csv"))

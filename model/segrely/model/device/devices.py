@@ -15,6 +15,7 @@ import torch
 from segrely.core.errors import InputError
 from segrely.core.runtime.resources import usable_cpus
 from segrely.model.passes.members import Member
+from segrely.schemas.parameters import DEVICE_PATTERN
 
 # NVIDIA's least driver for each major version of CUDA.
 _LEAST_DRIVERS = {11: 450, 12: 525, 13: 580}
@@ -34,7 +35,7 @@ def choose_devices(name: str) -> list[torch.device]:
     """The devices of `--device`. `cuda` is every GPU, and `auto` each usable one or the CPU."""
     if name == "cpu":
         return [torch.device("cpu")]
-    if not re.fullmatch(r"auto|cuda(:\d\d?(,\d\d?)*)?", name):
+    if not re.fullmatch(DEVICE_PATTERN, name):
         raise InputError("--device", f"{name!r} is unknown.", "Give auto, cpu, cuda or cuda:0,1.")
     with warnings.catch_warnings(action="ignore"):
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -13,7 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 from segrely.model.device.cpu_layers import MapMemory, tune_layers
-from segrely.model.passes.tiles import Network
+
+Network = Callable[[torch.Tensor], torch.Tensor]
 
 # Changes (row, voxel of a row, channel) in place. It takes the norm, what to add, and the slope
 # of the activation below 0, which is 1 for none.

@@ -12,9 +12,8 @@ from torch import nn
 
 from segrely.model.device import cpu_layers
 from segrely.model.device.devices import is_out_of_memory
-from segrely.model.device.lean import lean_network, norm_in_torch
+from segrely.model.device.lean import Network, lean_network, norm_in_torch
 from segrely.model.passes.dropout import dropping
-from segrely.model.passes.tiles import Network
 from segrely.schemas.predictions.records import BFLOAT16, EAGER, FLOAT32
 
 # In probability. Fast normalisations can be right on a small tile, and far off on a whole one.

@@ -21,11 +21,11 @@ from segrely.core.task.descriptions import in_channel_order, task_of
 from segrely.core.task.schemes import Scheme, scheme_under
 from segrely.core.task.task import Task
 from segrely.model.nnunet import network
+from segrely.model.nnunet.dropout import make_seeded
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.heads import read_heads, read_task_heads
-from segrely.model.passes.dropout import make_seeded
 from segrely.model.passes.heads import Heads
-from segrely.model.passes.members import Identity, Member
+from segrely.model.passes.members import Identity, Member, require_same_heads
 from segrely.model.passes.postprocessing import Steps, read_steps
 from segrely.schemas.parameters import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCESSING, SAME_WEIGHTS
 from segrely.schemas.tasks import require_same_outputs
@@ -60,14 +60,7 @@ def require_an_ensemble(
     members: Sequence[Identity], weights: Sequence[Weights], allow: Collection[str]
 ) -> None:
     """Stop for members whose outputs cannot be averaged, or whose weights are the same."""
-    for member in members[1:]:
-        if member.heads != members[0].heads:
-            raise InputError(
-                member.checkpoint,
-                f"its outputs cannot be averaged with those of {members[0].checkpoint}: "
-                "one has softmax heads and the other region heads, or their classes differ.",
-                "Run them as separate studies.",
-            )
+    require_same_heads(members)
     if len(names := sorted({member.configuration for member in members})) > 1:
         log.warning("The ensemble joins the configurations %s.", " and ".join(names))
     for (twin, theirs), (member, own) in combinations(zip(members, weights, strict=True), 2):

@@ -19,7 +19,8 @@ from torch import nn
 
 from segrely.core.errors import InputError
 from segrely.core.task.task import Task
-from segrely.model.passes.preprocessing import FixedScale, Preprocessing, Resampling
+from segrely.model.passes.preprocessing import Preprocessing, Resampling
+from segrely.model.passes.scales import FixedScale
 from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
 
 Z_SCORES, CT_SCALE, _AS_IT_IS = "ZScoreNormalization", "CTNormalization", "NoNormalization"
@@ -92,7 +93,7 @@ def planned_preprocessing(
     steps = Preprocessing(
         channel_order=channel_order,
         normalise_in_mask=tuple(bool(in_mask[index]) for index in range(len(channel_order))),
-        fixed_scales=tuple(map(scale, range(len(channel_order)))),
+        scales=tuple(map(scale, range(len(channel_order)))),
         # nnU-Net reads NIfTI's axes in reverse, and then transposes.
         axis_order=tuple(2 - axis for axis in plans["transpose_forward"]),
         spacing_mm=tuple(map(float, configuration["spacing"])),

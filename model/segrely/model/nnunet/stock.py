@@ -23,7 +23,8 @@ from segrely.core.task.task import Task
 from segrely.model.nnunet import members
 from segrely.model.passes.members import Identity
 from segrely.model.passes.plan import Pass
-from segrely.model.passes.preprocessing import ScanTensors, turn_to
+from segrely.model.passes.preprocessing import turn_to
+from segrely.model.passes.samples import ScanArrays
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ class StockRunner:
     def __init__(self, loaded: Sequence[StockMember], device: torch.device) -> None:
         self._members, self.device = loaded, device
 
-    def logits(self, scans: ScanTensors, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
+    def logits(self, scans: ScanArrays, passes: Sequence[Pass]) -> Iterator[torch.Tensor]:
         """For each pass, (head, k, j, i) on the crop."""
         crop = scans.crop
         for each in passes:

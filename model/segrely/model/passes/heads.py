@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-
 from segrely.core.task.task import Task
+from segrely.model.passes import arrays
+from segrely.model.passes.arrays import AnyArray, library_of
 
 # With more, summing all others for each region would take time in the square of their number.
 _FEW_HEADS = 8
+# Far below what a map can store, and far above float32's slow, subnormal numbers.
+_LEAST = 1e-20
 
 
 @dataclass(frozen=True)
@@ -25,28 +27,39 @@ class Heads:
     # Of sigmoids, the head of each of the task's regions.
     region_heads: tuple[int, ...] = (0, 1, 2)
 
-    def probabilities(self, logits: torch.Tensor) -> torch.Tensor:
+    def probabilities(self, logits: AnyArray) -> AnyArray:
         """Each head's probability: a sigmoid of regions, or a softmax of classes."""
-        return torch.sigmoid(logits) if self.are_regions else torch.softmax(logits, dim=0)
+        return arrays.sigmoid(logits) if self.are_regions else arrays.softmax(logits)
 
-    def sides(self, logits: torch.Tensor) -> torch.Tensor:
+    def sides(self, logits: AnyArray) -> AnyArray:
         """Probabilities by head. For regions, those of their outsides follow with all digits."""
-        return self.probabilities(torch.cat([logits, -logits]) if self.are_regions else logits)
+        if self.are_regions:
+            logits = library_of(logits).concatenate([logits, -logits])
+        return self.probabilities(logits)
 
-    def inside(self, sides: torch.Tensor) -> torch.Tensor:
+    def logits_of(self, probabilities: AnyArray) -> AnyArray:
+        """Logits that give these probabilities back."""
+        lib = library_of(probabilities)
+        logits = lib.log(probabilities.clip(_LEAST, None))
+        if self.are_regions:
+            logits -= lib.log((1 - probabilities).clip(_LEAST, None))
+        return logits
+
+    def inside(self, sides: AnyArray) -> AnyArray:
         """Each region's probability."""
         return _sums(sides, [heads for heads, _ in self._regions])
 
-    def outside(self, sides: torch.Tensor) -> torch.Tensor:
+    def outside(self, sides: AnyArray) -> AnyArray:
         """The probability of all but each region, with the digits that 1 - inside would lose."""
         if self.are_regions or len(self.labels) <= _FEW_HEADS:
             return _sums(sides, [heads for _, heads in self._regions])
         # Only the likeliest head's region would lose digits in a subtraction from 1.
-        best = sides.amax(dim=0)
+        lib = library_of(sides)
+        best = lib.amax(sides, 0)
         is_best = sides == best
-        rest = (sides * ~is_best).sum(dim=0) + best * (is_best.sum(dim=0) - 1)
+        rest = (sides * ~is_best).sum(0) + best * (is_best.sum(0, dtype=lib.float32) - 1)
         inside = self.inside(sides)
-        return torch.where(inside == best, rest, (rest + best - inside).clamp_(min=0))
+        return lib.where(inside == best, rest, (rest + best - inside).clip(0, None))
 
     @cached_property
     def _regions(self) -> list[tuple[list[int], list[int]]]:
@@ -59,27 +72,28 @@ class Heads:
         )
         return [(heads, [h for h in range(count) if h not in heads]) for heads in inside]
 
-    def mask(self, probabilities: torch.Tensor) -> torch.Tensor:
+    def mask(self, probabilities: AnyArray) -> AnyArray:
         """The labels: argmax with the lowest on ties, or regions painted later over earlier."""
-        mask = torch.zeros_like(probabilities[0], dtype=torch.uint8)
-        best = torch.zeros_like(probabilities[0])
+        lib = library_of(probabilities)
+        mask = lib.zeros_like(probabilities[0], dtype=lib.uint8)
+        best = lib.zeros_like(probabilities[0])
         for head, label in zip(probabilities, self.labels, strict=False):
             chosen = head > (0.5 if self.are_regions else best)
             # `masked_fill_` takes ten times as long on a CPU.
-            mask += chosen.view(torch.uint8) * (label - mask)
+            mask += chosen.view(lib.uint8) * (label - mask)
             if not self.are_regions:
-                torch.maximum(best, head, out=best)
+                lib.maximum(best, head, out=best)
         return mask
 
 
-def _sums(sides: torch.Tensor, groups: Sequence[Sequence[int]]) -> torch.Tensor:
+def _sums(sides: AnyArray, groups: Sequence[Sequence[int]]) -> AnyArray:
     """Sum each group of heads. Indexing by a list would make a GPU's queue wait for the list."""
-    sums = sides.new_empty((len(groups), *sides.shape[1:]))
+    sums = arrays.empty((len(groups), *sides.shape[1:]), sides)
     for total, (first, *others) in zip(sums, groups, strict=True):
         if others:
-            torch.add(sides[first], sides[others[0]], out=total)
+            library_of(sides).add(sides[first], sides[others[0]], out=total)
         else:
-            total.copy_(sides[first])
+            total[...] = sides[first]
         for head in others[1:]:
-            total.add_(sides[head])
+            total += sides[head]
     return sums

@@ -46,12 +46,10 @@ def plan_passes(
         raise InputError("--mirroring", cause, "Leave the option out.")
     for member in members:
         if ablated and not member.mirror_axes:
-            cause = f"its training forbids mirroring, so {ablated[0]} would show no effect."
+            cause = f"{_no_flips(member)}, so {ablated[0]} would show no effect."
             raise InputError(member.checkpoint, cause, "Take it out of the study's predictors.")
         if mirroring and not member.mirror_axes:
-            log.warning(
-                "%s: its training forbids mirroring, so it runs without.", member.checkpoint
-            )
+            log.warning("%s: %s, so it runs without.", member.checkpoint, _no_flips(member))
     plan, usual_count = {}, len(members) if len(members) > 1 else _UNMATCHED_PASSES
     for name in names:
         count = predictors.passes_in(name) or usual_count
@@ -66,6 +64,10 @@ def plan_passes(
                 for index, member in enumerate(chosen)
             ]
     return plan
+
+
+def _no_flips(member: Identity) -> str:
+    return "its card allows no `mirroring`" if member.has_card else "its training forbids mirroring"
 
 
 def _flips(axes: Sequence[int]) -> Flips:
@@ -89,6 +91,9 @@ def _with_dropout(member: Identity, count: int, seed: int) -> list[Pass]:
     if not member.has_dropout:
         cause = "its network has no dropout, so all passes of MC dropout would be equal."
         fix = "Take `dropout` out of the study's predictors, or train with dropout."
+        if member.has_card:
+            cause = "segrely cannot switch on its dropout."
+            fix = "Take `dropout` out of the study's predictors, and give each pass as a member."
         raise InputError(member.checkpoint, cause, fix)
     random = random_stream(seed, "dropout")
     return [Pass(0, dropout_seed=int(random.randint(2**31))) for _ in range(count)]

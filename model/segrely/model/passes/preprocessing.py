@@ -6,15 +6,16 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
-import torch
 from scipy import ndimage
 
-from segrely.core.image.boxes import dilate
+from segrely.core.image.boxes import Box, bounding_box
 from segrely.core.image.foreground import CroppedScans
-from segrely.core.image.volume import Grid, Spacing
+from segrely.core.image.volume import Spacing
+from segrely.model.passes import arrays
+from segrely.model.passes.arrays import AnyArray, Device, library_of
+from segrely.model.passes.samples import ScanArrays
+from segrely.model.passes.scales import Scale, moments
 
-# Beyond the reach of the reliability scores, as a reference may leave the foreground a little.
-_NEAR_FOREGROUND_VOXELS = 3
 OWN_SPACING = 0.0
 
 
@@ -26,15 +27,17 @@ class Resampling:
     order_z: int = 0
     force_separate_z: bool | None = False
     separate_z_anisotropy_threshold: float = 3
+    # Whether a smaller image is averaged, as by Pillow's bilinear filter. nnU-Net only samples.
+    smooths: bool = False
 
     def apply(
         self,
-        data: torch.Tensor,
+        data: AnyArray,
         shape: tuple[int, ...],
         spacing: Spacing,
         new_spacing: Spacing,
         part: "_Part | None" = None,
-    ) -> torch.Tensor:
+    ) -> AnyArray:
         """Resample (channel, z, y, x) to `shape`, or the planes that make a `part` of that."""
         old_shape = list(data.shape[1:])
         if part:
@@ -42,13 +45,13 @@ class Resampling:
         if tuple(old_shape) == shape:
             return data
 
-        def along(data: torch.Tensor, axis: int, order: int) -> torch.Tensor:
+        def along(data: AnyArray, axis: int, order: int) -> AnyArray:
             if old_shape[axis] == shape[axis]:
                 return data
-            weights = _weights_on(data.device, old_shape[axis], shape[axis], order)
+            weights = _weights_on(data.device, old_shape[axis], shape[axis], order, self.smooths)
             if part and part.axis == axis:
                 weights = weights[part.planes, part.sources]
-            return _along(data, axis, weights, order)
+            return _along(data, axis, weights, order, self.smooths)
 
         coarse = self._coarse_axis(spacing, new_spacing)
         fine = [axis for axis in range(3) if axis != coarse]
@@ -58,8 +61,8 @@ class Resampling:
             data = along(data, axis, self.order)
         if self.order > 1:
             # Splines overshoot. nnU-Net clips each volume, or each slice of a thick-slice one.
-            dims = [axis + 1 for axis in fine]
-            data = data.clamp(source.amin(dims, keepdim=True), source.amax(dims, keepdim=True))
+            dims, lib = tuple(axis + 1 for axis in fine), library_of(data)
+            data = data.clip(*(end(source, dims, keepdims=True) for end in (lib.amin, lib.amax)))
         return data if coarse is None else along(data, coarse, self.order_z)
 
     @property
@@ -74,7 +77,7 @@ class Resampling:
         if lengths[0] == lengths[1]:
             return _Part(axis, planes, planes, lengths[0])
         order = self.order_z if axis == self._coarse_axis(*spacings) else self.order
-        weights = _weights_on(torch.device("cpu"), *lengths, order).numpy()
+        weights = _weights_on(arrays.NUMPY, *lengths, order, self.smooths)
         first, last = np.flatnonzero(weights[planes].any(axis=0))[[0, -1]].tolist()
         return _Part(axis, planes, slice(first, last + 1), lengths[0])
 
@@ -100,16 +103,16 @@ class _Part:
     old_length: int
 
 
-def _along(data: torch.Tensor, axis: int, weights: torch.Tensor, order: int) -> torch.Tensor:
+def _along(data: AnyArray, axis: int, weights: AnyArray, order: int, smooths: bool) -> AnyArray:
     if axis == 2:
         return data @ weights.T
-    rows = data.flatten(axis + 2)
-    if order == 1 and axis == 0 and not data.is_cuda:
+    rows = data.reshape(*data.shape[: axis + 2], -1)
+    if order == 1 and axis == 0 and not (arrays.is_numpy(data) or data.is_cuda or smooths):
         # Each plane is made of two, so nearly all of a matrix product would be with zeros.
         resampled = rows.new_empty((len(rows), len(weights), rows.shape[2]))
         for plane, shares in enumerate(weights.numpy()):
             first, last = np.flatnonzero(shares)[[0, -1]]
-            torch.lerp(
+            library_of(data).lerp(
                 rows[:, first], rows[:, last], 1 - float(shares[first]), out=resampled[:, plane]
             )
     else:
@@ -119,9 +122,16 @@ def _along(data: torch.Tensor, axis: int, weights: torch.Tensor, order: int) -> 
 
 # Kept on the device, since a copy from the host would wait for all queued work.
 @lru_cache(maxsize=256)
-def _weights_on(device: torch.device, old_length: int, length: int, order: int) -> torch.Tensor:
+def _weights_on(
+    device: Device, old_length: int, length: int, order: int, smooths: bool
+) -> AnyArray:
     """The resampling matrix, whose column `i` is what scipy makes of an impulse at voxel `i`."""
     positions = [old_length / length * (np.arange(length) + 0.5) - 0.5]
+    if smooths:
+        distances = np.abs(positions[0][:, None] - np.arange(old_length))
+        shares = (1 - distances / max(old_length / length, 1)).clip(min=0)
+        shares /= shares.sum(axis=1, keepdims=True)
+        return arrays.on_device(shares.astype(np.float32), device)
     columns = [
         ndimage.map_coordinates(impulse, positions, order=order, mode="nearest")
         for impulse in np.eye(old_length)
@@ -129,56 +139,7 @@ def _weights_on(device: torch.device, old_length: int, length: int, order: int) 
     weights = np.stack(columns, axis=1)
     # The spline's far tail would be subnormal in float32, which is very slow on CPUs.
     weights[np.abs(weights) < 1e-12] = 0
-    return torch.from_numpy(weights.astype(np.float32)).to(device)
-
-
-@dataclass(frozen=True, eq=False)
-class ScanTensors:
-    """A sample on any device. Masks are (k, j, i) in the box of `crop`, which stays on the host."""
-
-    crop: CroppedScans
-    # float32 (channel, voxel of the foreground), and those voxels' places in the box.
-    values: torch.Tensor
-    places: torch.Tensor
-    foreground: torch.Tensor
-    air: torch.Tensor
-
-    @classmethod
-    def of(cls, crop: CroppedScans, *, pinned: bool = False) -> "ScanTensors":
-        """The scans as tensors on the host. `pinned` ones are copied to a GPU sooner."""
-        foreground = np.ascontiguousarray(crop.foreground.values.T)
-        air = ~dilate(crop.foreground.values, neighbours=6, passes=_NEAR_FOREGROUND_VOXELS).T
-        values = np.stack([channel.values() for channel in crop.channels])
-        arrays = values, np.flatnonzero(foreground), foreground.copy(), air
-        tensors = map(torch.from_numpy, arrays)
-        return cls(crop, *(each.pin_memory() if pinned else each for each in tensors))
-
-    def to(self, device: torch.device) -> "ScanTensors":
-        """The same scans on another device."""
-        tensors = self.values, self.places, self.foreground, self.air
-        # Towards the host, a copy that is still under way would be read too early.
-        moved = (each.to(device, non_blocking=device.type == "cuda") for each in tensors)
-        return ScanTensors(self.crop, *moved)
-
-    def in_box(self, vector: torch.Tensor, outside: torch.Tensor | None = None) -> torch.Tensor:
-        """Spread the foreground's values over the box, with 0 or `outside` around them."""
-        box = vector.new_zeros(self.foreground.numel())
-        box = box if outside is None else box.add_(outside)
-        return box.index_copy_(0, self.places, vector).view(self.foreground.shape)
-
-
-@dataclass(frozen=True)
-class FixedScale:
-    """nnU-Net's normalisation of CT, by what it saw within the labels of the training cases."""
-
-    low: float
-    high: float
-    mean: float
-    spread: float
-
-    def apply(self, values: torch.Tensor) -> torch.Tensor:
-        """Clip and standardise the values."""
-        return values.clamp(self.low, self.high).sub_(self.mean).div_(max(self.spread, 1e-8))
+    return arrays.on_device(weights.astype(np.float32), device)
 
 
 @dataclass(frozen=True)
@@ -188,7 +149,7 @@ class Preprocessing:
     channel_order: tuple[int, ...]
     normalise_in_mask: tuple[bool, ...]
     # None for a channel that is z-scored.
-    fixed_scales: tuple[FixedScale | None, ...]
+    scales: tuple[Scale | None, ...]
     # For each axis of the network, the NIfTI axis that it runs along.
     axis_order: tuple[int, ...]
     # `OWN_SPACING` along an axis that is not resampled, as across the slices of a 2-D network.
@@ -199,6 +160,12 @@ class Preprocessing:
     flipped: tuple[int, ...] = ()
     # Whether each case must first be turned to the orientation of its own files.
     follows_files: bool = False
+    # The lengths that the input is resized to, or 0 along an axis that has its spacing.
+    size: tuple[int, ...] = (0, 0, 0)
+    # Whether the network gets the box of the foreground, as nnU-Net does, or the whole grid.
+    crops: bool = True
+    # For one sample: each axis's (start, stop) of that box, if the sample's own is larger.
+    window: tuple[tuple[int, int], ...] = ()
 
     def oriented(self, axis_codes: str) -> "Preprocessing":
         """These steps for a network that saw its training cases in that orientation, not in LPS."""
@@ -206,51 +173,81 @@ class Preprocessing:
         order = tuple(along[axis] for axis in self.axis_order)
         return replace(self, axis_order=order, flipped=flipped, follows_files=False)
 
-    def for_grid(self, grid: Grid) -> "Preprocessing":
-        """These steps for a case on that grid."""
+    def for_sample(self, crop: CroppedScans) -> "Preprocessing":
+        """These steps for that sample."""
+        grid, inside = crop.grid, crop.foreground.values
         steps = self.oriented(grid.stored_codes or "LPS") if self.follows_files else self
-        spacings = zip(self.spacing_mm, steps._in_network_order(grid.spacing_mm), strict=True)
-        return replace(steps, spacing_mm=tuple(wanted or own for wanted, own in spacings))
+        if self.crops and inside.shape == grid.shape:
+            box = bounding_box(inside)
+            if inside[box].shape != inside.shape:
+                inside, steps = (
+                    inside[box],
+                    replace(steps, window=tuple((s.start, s.stop) for s in box)),
+                )
+        own = (steps._in_network_order(each) for each in (grid.spacing_mm, inside.shape))
+        spacing = (
+            step * length / size if size else wanted or step
+            for step, length, wanted, size in zip(*own, self.spacing_mm, self.size, strict=True)
+        )
+        return replace(steps, spacing_mm=tuple(spacing))
 
-    def network_input(self, scans: ScanTensors) -> torch.Tensor:
+    @property
+    def _box(self) -> Box:
+        """The window along (k, j, i)."""
+        return tuple(slice(*span) for span in self.window[::-1])
+
+    def network_input(self, scans: ScanArrays) -> AnyArray:
         """Normalise and resample the scans, in the network's order of channels and axes."""
-        channels = []
+        channels, lib = [], library_of(scans.values)
         for index, in_mask, scale in zip(
-            self.channel_order, self.normalise_in_mask, self.fixed_scales, strict=True
+            self.channel_order, self.normalise_in_mask, self.scales, strict=True
         ):
             values = scans.values[index]
             if scale:
-                channels.append(scale.apply(scans.in_box(values)))
+                channels.append(scale.apply(scans.in_box(values)[self._box]))
                 continue
             # Without a mask, the zeros of the box count too.
-            zeros = 0 if in_mask else scans.foreground.numel() - len(values)
+            zeros = 0 if in_mask else math.prod(scans.foreground[self._box].shape) - len(values)
             centred = values - (mean := values.sum() / (len(values) + zeros))
-            variance = (centred.square().sum() + zeros * mean.square()) / (len(values) + zeros)
-            spread = variance.sqrt().clamp(min=1e-8)
-            channels.append(scans.in_box(centred.div_(spread), None if in_mask else -mean / spread))
-        return self._resampled(torch.stack(channels), scans)
+            variance = (lib.square(centred).sum() + zeros * lib.square(mean)) / (
+                len(values) + zeros
+            )
+            centred /= (spread := lib.sqrt(variance).clip(1e-8, None))
+            channels.append(scans.in_box(centred, None if in_mask else -mean / spread)[self._box])
+        return self._resampled(lib.stack(channels), scans)
 
-    def _resampled(self, channels: torch.Tensor, scans: ScanTensors) -> torch.Tensor:
+    def _resampled(self, channels: AnyArray, scans: ScanArrays) -> AnyArray:
         data = self.to_network_axes(channels)
         spacing = self._in_network_order(scans.crop.grid.spacing_mm)
         sizes = zip(spacing, self.spacing_mm, data.shape[1:], strict=True)
         shape = tuple(max(round(old / new * length), 1) for old, new, length in sizes)
         return self.input_resampling.apply(data, shape, spacing, self.spacing_mm)
 
-    def resampled_foreground(self, scans: ScanTensors) -> torch.Tensor:
+    def resampled_foreground(self, scans: ScanArrays) -> AnyArray:
         """The foreground's mask on the voxels of `network_input`."""
-        return self._resampled(scans.foreground[None].float(), scans)[0] > 0.5
+        inside = arrays.as_type(scans.foreground[self._box][None], "float32")
+        return self._resampled(inside, scans)[0] > 0.5
 
     def with_intensities(
         self,
-        data: torch.Tensor,
-        inside: torch.Tensor,
+        data: AnyArray,
+        inside: AnyArray,
         gains_and_shifts: Sequence[tuple[float, float]],
-    ) -> torch.Tensor:
-        """Scale and shift each channel of a network's input, inside the foreground."""
-        changes = (gains_and_shifts[index] for index in self.channel_order)
-        changed = [each * gain + shift for each, (gain, shift) in zip(data, changes, strict=True)]
-        return torch.where(inside, torch.stack(changed), data)
+        *,
+        in_own_sds: bool = False,
+    ) -> AnyArray:
+        """Scale and shift each channel of a network's input, inside the foreground.
+
+        With `in_own_sds`, that is done as to its z-scores, whatever its normalisation.
+        """
+        changed = []
+        for each, index in zip(data, self.channel_order, strict=True):
+            gain, shift = gains_and_shifts[index]
+            if in_own_sds:
+                mean, spread = moments(each, inside)
+                shift = shift * spread + (1 - gain) * mean
+            changed.append(each * gain + shift)
+        return library_of(data).where(inside, library_of(data).stack(changed), data)
 
     @property
     def depth_axis(self) -> tuple[int, bool]:
@@ -259,31 +256,41 @@ class Preprocessing:
 
     def restore(
         self,
-        logits: torch.Tensor,
+        logits: AnyArray,
         shape: tuple[int, ...],
         spacing_mm: Spacing,
         part: _Part | None = None,
-    ) -> torch.Tensor:
+    ) -> AnyArray:
         """Logits on the crop of `shape`, with its axes reversed: (head, k, j, i) in LPS order."""
+        shape = tuple(stop - start for start, stop in self.window) or shape
         shape = tuple(shape[axis] for axis in self.axis_order)
         spacing = self._in_network_order(spacing_mm)
         logits = self.output_resampling.apply(logits, shape, self.spacing_mm, spacing, part)
-        logits = logits.permute(0, *(1 + self.axis_order.index(axis) for axis in (2, 1, 0)))
-        return self._flipped(logits).contiguous()
+        order = (0, *(1 + self.axis_order.index(axis) for axis in (2, 1, 0)))
+        return arrays.contiguous(self._flipped(arrays.permuted(logits, order)))
+
+    def beyond_window(
+        self, logits: AnyArray, shape: tuple[int, ...], background: AnyArray
+    ) -> AnyArray:
+        """Widen the window's logits to the crop of `shape`, with those of the `background`."""
+        whole = arrays.empty((len(logits), *shape[::-1]), logits)
+        whole[...] = background[:, None, None, None]
+        whole[:, *self._box] = logits
+        return whole
 
     def restore_slabs(
         self,
-        planes: Iterator[torch.Tensor],
+        planes: Iterator[AnyArray],
         count: int,
         shape: tuple[int, ...],
         spacing_mm: Spacing,
         step: int,
-    ) -> Iterator[torch.Tensor]:
+    ) -> Iterator[AnyArray]:
         """`restore` in slabs of `step` along k, from the network's `count` planes in k's order."""
         (axis, is_turned), depth = self.depth_axis, shape[2]
         spacings = self.spacing_mm, self._in_network_order(spacing_mm)
         places = iter(range(count)[:: -1 if is_turned else 1])
-        held: dict[int, torch.Tensor] = {}
+        held: dict[int, AnyArray] = {}
         for start in range(0, depth, step):
             stop = min(start + step, depth)
             wanted = slice(depth - stop, depth - start) if is_turned else slice(start, stop)
@@ -294,16 +301,20 @@ class Preprocessing:
                 held[next(places)] = next(planes)
             # No name holds a slab, or it would stay while the other passes take their turns.
             yield self.restore(
-                torch.stack([held[at] for at in sources], axis + 1), shape, spacing_mm, part
+                library_of(held[sources[0]]).stack([held[at] for at in sources], axis + 1),
+                shape,
+                spacing_mm,
+                part,
             )
 
-    def to_network_axes(self, channels: torch.Tensor) -> torch.Tensor:
+    def to_network_axes(self, channels: AnyArray) -> AnyArray:
         """Turn (channel, k, j, i) in LPS order to the network's axes."""
-        order = (3 - axis for axis in self.axis_order)
-        return self._flipped(channels).permute(0, *order).contiguous()
+        order = (0, *(3 - axis for axis in self.axis_order))
+        return arrays.contiguous(arrays.permuted(self._flipped(channels), order))
 
-    def _flipped(self, channels: torch.Tensor) -> torch.Tensor:
-        return channels.flip([3 - axis for axis in self.flipped]) if self.flipped else channels
+    def _flipped(self, channels: AnyArray) -> AnyArray:
+        axes = [3 - axis for axis in self.flipped]
+        return library_of(channels).flip(channels, axes) if axes else channels
 
     def _in_network_order(self, spacing_mm: Spacing) -> Spacing:
         return tuple(spacing_mm[axis] for axis in self.axis_order)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 
-import torch
-
 from segrely.core.image.foreground import CroppedScans
+from segrely.model.passes import arrays
+from segrely.model.passes.arrays import AnyArray, library_of
 from segrely.model.passes.dropout import dropping
-from segrely.model.passes.members import Member
+from segrely.model.passes.members import WHOLE, Member, patch_for
 from segrely.model.passes.plan import Pass
 from segrely.model.passes.preprocessing import Preprocessing
 from segrely.model.passes.tiles import tiled_planes
@@ -27,45 +27,51 @@ class PassInput:
 
     member: Member
     steps: Preprocessing
-    data: torch.Tensor
+    data: AnyArray
+
+    @property
+    def patch_size(self) -> tuple[int, ...]:
+        """The size of this input's tiles."""
+        return patch_for(self.member.patch_size, self.data.shape[1:], self.member.multiple_of)
 
     @property
     def layer_voxels(self) -> int:
         """The voxels of one layer of tiles across k."""
         axis = self.steps.depth_axis[0]
-        depth = self.data.shape[axis + 1]
-        return self.data[0].numel() // depth * min(self.member.patch_size[axis], depth)
+        lengths: tuple[int, ...] = self.data.shape[1:]
+        return math.prod(lengths) // lengths[axis] * min(self.patch_size[axis], lengths[axis])
 
 
 def do_slabs_pay(inputs: Sequence[PassInput], crop: CroppedScans) -> bool:
     """Whether whole logits are large, and a layer of tiles for each pass takes less."""
-    voxels = max(crop.foreground.values.size, *(each.data[0].numel() for each in inputs))
+    voxels = max(crop.foreground.values.size, *(math.prod(each.data.shape[1:]) for each in inputs))
     return (
         voxels * len(inputs[0].member.head_order) > _MOST_WHOLE_VALUES
         and sum(each.layer_voxels for each in inputs) < _WHOLE_COPIES * voxels
         and all(each.steps.output_resampling.is_local for each in inputs)
+        and not any(each.steps.window or WHOLE in each.member.patch_size for each in inputs)
     )
 
 
 def in_turns(
     inputs: Mapping[Pass, PassInput],
     crop: CroppedScans,
-    logits_of: Callable[[Pass, torch.Tensor], torch.Tensor],
-) -> Iterator[torch.Tensor]:
+    logits_of: Callable[[Pass, AnyArray], AnyArray],
+) -> Iterator[AnyArray]:
     """For each slab along k, each pass's logits on the crop. `logits_of` is given one tile."""
     shape, heads = crop.foreground.values.shape, len(next(iter(inputs.values())).member.head_order)
     step = math.ceil(_VALUES_IN_A_SLAB / (heads * shape[0] * shape[1]))
 
-    def slabs_of(each: Pass, own: PassInput) -> Iterator[torch.Tensor]:
+    def slabs_of(each: Pass, own: PassInput) -> Iterator[AnyArray]:
         # The passes take turns in one thread, and each must go on with its own draws.
         with dropping(each.dropout_seed):
             context = copy_context()
 
-        def of_tile(tile: torch.Tensor) -> torch.Tensor:
+        def of_tile(tile: AnyArray) -> AnyArray:
             return in_head_order(context.run(logits_of, each, tile), own.member)
 
         axis, is_turned = own.steps.depth_axis
-        planes = tiled_planes(of_tile, own.data, own.member.patch_size, axis, is_turned)
+        planes = tiled_planes(of_tile, own.data, own.patch_size, axis, is_turned)
         count = own.data.shape[axis + 1]
         return own.steps.restore_slabs(planes, count, shape, crop.grid.spacing_mm, step)
 
@@ -73,8 +79,8 @@ def in_turns(
     return (next(slabs) for _ in range(0, shape[2], step) for slabs in by_pass)
 
 
-def in_head_order(logits: torch.Tensor, member: Member) -> torch.Tensor:
+def in_head_order(logits: AnyArray, member: Member) -> AnyArray:
     """A network's outputs in the order of the member's heads."""
     if member.head_order == tuple(range(len(logits))):
-        return logits.contiguous()
-    return torch.stack([logits[head] for head in member.head_order])
+        return arrays.contiguous(logits)
+    return library_of(logits).stack([logits[head] for head in member.head_order])

@@ -135,11 +135,13 @@ class Manifest(Inference):
 
 
 class Model(Protocol):
-    """The engine, or an adapted function. `predict` may be called from several threads."""
+    """The engine. `predict` may be called from several threads."""
 
     samples_at_once: int
     # Of all that its predictions depend on. None where that is not known.
     fingerprint: str | None
+    # The same, where for unknown weights the output on the run's first case stands in.
+    trial: str
 
     @property
     def inference(self) -> Inference:

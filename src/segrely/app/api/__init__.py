@@ -4,10 +4,14 @@ Each settles its arguments, and imports its step only when it runs.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from segrely.core.runtime.files import PathLike
+
+# One model or many: paths, or functions as docs/other-models.md describes them.
+Models = PathLike | Callable[..., Any] | Sequence[PathLike | Callable[..., Any]]
 
 
 def optional_path(given: PathLike | None) -> Path | None:

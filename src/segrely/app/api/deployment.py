@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from segrely.app.api import optional_path, path_list
+from segrely.app.api import Models, optional_path, path_list
 from segrely.core.runtime.files import PathLike
 
 
@@ -177,7 +177,7 @@ def flag(
 def audit(
     raw: PathLike,
     *,
-    models: PathLike | Sequence[PathLike],
+    models: Models,
     out: PathLike,
     calibration: PathLike | None = None,
     study: PathLike = "standard",
@@ -203,8 +203,8 @@ def audit(
     ----------
     raw : path
         A folder with cases of any task, at any depth. References are not read.
-    models : path or sequence of paths
-        nnU-Net results folders, as for `predict`.
+    models : path, callable, or sequence of them
+        The members, as for `predict`.
     out : path
         The folder for ``report.html``, its tables, and ``predictions/``.
     calibration : path, optional
@@ -240,7 +240,7 @@ def audit(
     'report.html'
     """
     from segrely.app.deployment.audit import AuditOptions, audit_cohort
-    from segrely.app.pipeline.options import model_options, model_reader, require_model_extra
+    from segrely.app.pipeline.options import model_options, model_reader, runnable
     from segrely.prep.intake.cohort import RawCohort
     from segrely.schemas.parameters import OF_MODELS, RunOptions, allowed
     from segrely.schemas.study import read_draft
@@ -248,7 +248,7 @@ def audit(
 
     options = AuditOptions(optional_path(calibration), false_alarms, site_false_alarms, sample)
     run_options = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
-    require_model_extra()
+    models = runnable(models)
     draft, reader = read_draft(study), model_reader(models, Path(raw))
     settled = resolve_task(task, draft.named_task, cases=[Path(raw)], read_model=reader)
     model = model_options(

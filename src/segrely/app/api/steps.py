@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from segrely.app.api import Models
 from segrely.core.runtime.files import PathLike
 
 
@@ -76,7 +77,7 @@ def prepare(
 def predict(
     data: PathLike,
     *,
-    models: PathLike | Sequence[PathLike],
+    models: Models,
     out: PathLike,
     study: PathLike = "standard",
     pred_scheme: str | None = None,
@@ -97,8 +98,9 @@ def predict(
     ----------
     data : path
         `SITE/data`, or any folder of cases. No references are needed.
-    models : path or sequence of paths
-        nnU-Net results folders, folders above them, or exported zips. Each fold is a member.
+    models : path, callable, or sequence of them
+        nnU-Net results folders, folders above them or exported zips, ONNX files with a card, or
+        Python files. Each fold, network or function is a member.
     out : path
         The folder for the masks and, under `maps`, the maps.
     study : str or path
@@ -146,7 +148,7 @@ def predict(
     >>> min(masks.iterdir()).name
     'Phantom-00000.nii.gz'
     """
-    from segrely.app.pipeline.options import model_options, model_reader, require_model_extra
+    from segrely.app.pipeline.options import model_options, model_reader, runnable
     from segrely.app.pipeline.predict import predict_folder
     from segrely.app.pipeline.training_cases import splits_of
     from segrely.schemas.parameters import OF_MODELS, RunOptions, allowed
@@ -154,7 +156,7 @@ def predict(
     from segrely.schemas.tasks import resolve_task
 
     run_options = RunOptions(mirroring, average, variant, allowed(allow, OF_MODELS))
-    require_model_extra()
+    models = runnable(models)
     draft, reader = read_draft(study), model_reader(models, Path(data))
     settled = resolve_task(task, draft.named_task, cases=[Path(data)], read_model=reader)
     model = model_options(

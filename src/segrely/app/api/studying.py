@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segrely.app.api import optional_path
+from segrely.app.api import Models, optional_path
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 
@@ -127,7 +127,7 @@ def check(
 def study(
     raw: PathLike,
     *,
-    models: PathLike | Sequence[PathLike],
+    models: Models,
     out: PathLike,
     study: PathLike = "standard",
     scheme: str | None = None,
@@ -165,8 +165,9 @@ def study(
     ----------
     raw : path
         A folder with labelled cases, at any depth. It is never changed.
-    models : path or sequence of paths
-        nnU-Net results folders, folders above them, or exported zips. Each fold is a member.
+    models : path, callable, or sequence of them
+        nnU-Net results folders, folders above them or exported zips, ONNX files with a card, or
+        Python files. Each fold, network or function is a member.
     out : path
         The folder for `submission.yaml`, which is the file to send, and `local`, which stays.
     study, scheme, convention, min_cases, labels, skip_bad, workers, task
@@ -208,13 +209,13 @@ def study(
     True
     """
     from segrely.app.cluster.settings import cluster_option
-    from segrely.app.pipeline.options import cohort_and_study, model_options, require_model_extra
+    from segrely.app.pipeline.options import cohort_and_study, model_options, runnable
     from segrely.app.pipeline.study import run_study
     from segrely.app.pipeline.training_cases import one_choice
     from segrely.schemas.parameters import OF_MODELS, OF_SCORES, RunOptions, allowed
 
     run_options = RunOptions(mirroring, average, variant, allowed(allow, (*OF_MODELS, *OF_SCORES)))
-    require_model_extra()
+    models = runnable(models)
     cohort, resolved = cohort_and_study(raw, labels, scheme, task, study, skip_bad=skip_bad)
     resolved = resolved.with_options(convention=convention, min_cases=min_cases)
     model = model_options(

@@ -105,7 +105,7 @@ def _parity_with_stock(runs: Mapping[str, ModelOptions], case: Case) -> dict[str
     """Compare with stock nnU-Net in the foreground, outside which its float16 sums underflow."""
 
     def in_foreground(options: ModelOptions) -> tuple[Array, Array]:
-        opener = replace(options, folders=options.folders[:1]).opener(PredictorSettings((SINGLE,)))
+        opener = replace(options, sources=options.sources[:1]).opener(PredictorSettings((SINGLE,)))
         with opener(StageTimes(), None) as engine:
             prediction = engine.predict(case.crop, "a phantom").predictions[SINGLE]
         foreground = case.crop.foreground.values

@@ -30,6 +30,7 @@ from segrely.metrics.summaries.audit import (
     random_sample,
     shared_summaries,
 )
+from segrely.model.opening import marks_of
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
 from segrely.report.audit import findings_of, mismatch_of, render_audit, verdict_of
@@ -118,14 +119,16 @@ def audit_cohort(
     folder = OutputFolder(
         out,
         _JOURNAL,
-        origin_of_cohort(findings, accepted, model.folders),
+        origin_of_cohort(
+            findings, accepted, marks_of(model.sources, model.task, accepted[0].files)
+        ),
         main_file=CASES_FILE,
         older_origin=lambda: stored_origin(out / CASES_FILE, predictions / MAPS / MANIFEST),
     )
     folder.check(_WRITTEN_ANEW)
     with locked(out):
         with model.opener(study.predictor_settings)(StageTimes(), accepted[0].files) as engine:
-            predictor, unnamed = _predictor(engine, calibration, model.folders[0])
+            predictor, unnamed = _predictor(engine, calibration, model.name)
             shared = shared_summaries(calibration, study, predictor)
             if study.conditions[1:] and (why := mismatch_of(calibration, shared)):
                 # Now, while the long work can still be stopped.

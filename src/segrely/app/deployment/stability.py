@@ -58,7 +58,7 @@ def measure_stability(
         calibration = None  # Its margins are those of other maps.
     receipts, bounds = {}, calibration and calibration_text(calibration)
     for case in cases:
-        settings = VERSION, case.fingerprint, model.fingerprint, predictor, study.preparation_hash
+        settings = VERSION, case.fingerprint, model.trial, predictor, study.preparation_hash
         path = store / f"{fingerprint([], case.info.case)[:32]}.json"
         mask = clean.mask_path(predictor, case.info.case)
         key = fingerprint([], case.info.case, *settings, bounds)

@@ -11,11 +11,13 @@ from segrely.core.cases.case_files import CaseFiles
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 from segrely.core.runtime.progress import StageTimes
-from segrely.core.runtime.resources import prefer_huge_pages, without_cycle_search
+from segrely.core.runtime.resources import prefer_huge_pages
 from segrely.core.task.brats import BRATS
 from segrely.core.task.schemes import Scheme, parse_scheme
 from segrely.core.task.task import Task
+from segrely.model import sources
 from segrely.model.nnunet.folders import find_checkpoints, unpacked
+from segrely.model.sources import Models, ModelSource
 from segrely.prep.intake.cohort import RawCohort
 from segrely.prep.intake.search import holds_scans
 from segrely.schemas.parameters import RunOptions
@@ -30,15 +32,21 @@ ModelOpener = Callable[[StageTimes, CaseFiles | None], AbstractContextManager[Mo
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """Which nnU-Net model a command runs, and how."""
+    """Which model a command runs, and how."""
 
-    folders: tuple[Path, ...]
+    sources: tuple[ModelSource, ...]
     run_options: RunOptions
     device: str = "auto"
     scheme: Scheme | None = None
     stock: bool = False
     resident: bool | None = None
     task: Task = field(kw_only=True)
+    log_odds: bool = True
+
+    @property
+    def name(self) -> Path:
+        """What a message calls the model."""
+        return sources.name_of(self.sources[0])
 
     def opener(
         self, predictor_settings: PredictorSettings, *, may_use_cpu: bool = True
@@ -46,11 +54,11 @@ class ModelOptions:
         """Give what loads the model. With `may_use_cpu`, a run too big for a GPU goes on there."""
 
         def open_model(times: StageTimes, first: CaseFiles | None) -> AbstractContextManager[Model]:
-            with times("importing torch"), without_cycle_search():
-                from segrely.model.opening import open_engine
+            from segrely.model.opening import open_engine
+
             prefer_huge_pages()
             return open_engine(
-                self.folders,
+                self.sources,
                 predictor_settings,
                 self.run_options,
                 device=self.device,
@@ -61,13 +69,14 @@ class ModelOptions:
                 task=self.task,
                 times=times,
                 first=first,
+                log_odds=self.log_odds,
             )
 
         return open_model
 
 
 def model_options(
-    models: PathLike | Sequence[PathLike],
+    models: Models,
     run_options: RunOptions,
     task: Task,
     *,
@@ -76,9 +85,20 @@ def model_options(
     stock: bool = False,
 ) -> ModelOptions:
     """Check and gather a command's options about its model."""
-    require_model_extra()
     scheme = scheme_option(pred_scheme, "--pred-scheme")
-    return ModelOptions(model_paths(models), run_options, device, scheme, stock, task=task)
+    return ModelOptions(runnable(models), run_options, device, scheme, stock, task=task)
+
+
+def runnable(models: Models) -> tuple[ModelSource, ...]:
+    """Make sources of one model or many, and stop unless what runs them is installed."""
+    found = sources.sources_of(models)
+    if sources.nnunets_in(found):
+        require_model_extra()
+    for path in (each for each in found if isinstance(each, Path) and sources.kind_of(each)):
+        sources.card_beside(path)  # A fault in it shows before the cohort is read.
+        if sources.kind_of(path) == sources.ONNX:
+            _require_extra("onnx", ("onnx", "onnxruntime"), "an ONNX file needs it")
+    return found
 
 
 def model_paths(models: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
@@ -128,7 +148,7 @@ def cohort_and_study(
 
 
 def model_reader(
-    models: PathLike | Sequence[PathLike], data: Path | None = None, *, has_scheme: bool = False
+    models: Models, data: Path | None = None, *, has_scheme: bool = False
 ) -> Callable[[], Task | None]:
     """Give `resolve_task` a reader of the model's task, unless `data` has BraTS's names."""
 
@@ -136,7 +156,9 @@ def model_reader(
         with suppress(InputError):
             if data and holds_scans(data, BRATS):
                 return None
-        with unpacked(model_paths(models)) as folders:
+        if not (nnunets := sources.nnunets_in(sources.sources_of(models))):
+            return None
+        with unpacked(nnunets) as folders:
             results = find_checkpoints(folders)[0].parents[1]
             return task_of_folders([results], None, has_scheme=has_scheme)
 

@@ -28,7 +28,7 @@ from segrely.schemas.predictions.records import Inference, Model, Prediction, Sa
 from segrely.schemas.predictors import primary
 
 _JOURNAL, _RECEIPTS = f"{MAPS}/.written.json", f"{MAPS}/.receipts"
-# Stands for the weights of a model behind the adapter.
+# Stands for the weights of a function.
 _A_FUNCTION = ("a function",)
 _TRIED_MASKS = 3
 

@@ -32,6 +32,7 @@ from segrely.core.runtime.resuming import Resumable
 from segrely.core.runtime.workers import worker_count
 from segrely.core.task.schemes import scheme_of_task
 from segrely.metrics.case.records import GroundTruth, PredictedSample
+from segrely.model.opening import marks_of
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
 from segrely.schemas.documents import read_record, validate
@@ -69,8 +70,9 @@ def run_study(
             findings.require_one_meaning(study)
             batches = plan_batches(accepted, model, members, training_cases, workers)
         studied = [case for batch in batches for case in batch.cases]
-        folders = [*dict.fromkeys(folder for batch in batches for folder in batch.model.folders)]
-        results = results.for_origin(origin_of_cohort(findings, studied, folders))
+        run = [each for batch in batches for each in batch.model.sources]
+        weights = marks_of(run, model.task, studied[0].files)
+        results = results.for_origin(origin_of_cohort(findings, studied, weights))
         allow = model.run_options.allow
         references = (case.files.reference for batch in batches for case in batch.cases)
         require_millimetres(references, study.convention, allow)
@@ -99,9 +101,9 @@ def run_study(
         stored = [case for cases, _ in outcomes for case in cases]
         overlaps = summed_overlaps(results.store, stored)
         scheme = model.scheme or scheme_of_task(study.task)
-        require_fitting_labels(model.folders[0], overlaps, scheme, allow)
+        require_fitting_labels(model.name, overlaps, scheme, allow)
         return results.publish(
-            stored, provenance, times, source=model.folders[0], pred_scheme=model.scheme
+            stored, provenance, times, source=model.name, pred_scheme=model.scheme
         )
 
 
@@ -159,7 +161,7 @@ def study_cases(
             truth = ground_truth(case.reference, case.second_rater, case.crop, study.task)
         return truth, partial(sampler.samples, case, raw_case.info.case)
 
-    stored = [stored_case(case.info, study, case.fingerprint, model.fingerprint) for case in cases]
+    stored = [stored_case(case.info, study, case.fingerprint, model.trial) for case in cases]
     openers = [partial(open_case, case) for case in cases]
     jobs = scoring_jobs(list(zip(stored, openers, strict=True)), study, store, times)
     workers = worker_count(

@@ -18,7 +18,7 @@ from segrely.core.image.formats import is_folder_of_images, read_volume
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import scheme_of_task
-from segrely.model.nnunet.folders import find_splits, unpacked
+from segrely.model.sources import find_splits, nnunets_in
 from segrely.prep.intake.cohort import RawCase
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.cohort.training import (
@@ -163,14 +163,13 @@ class Batch:
 
 def members_of(model: ModelOptions, choice: str | None) -> Members:
     """Find each member's checkpoint and split, and refuse a `choice` that they cannot serve."""
-    folders = list(model.folders)
-    if choice == OUT_OF_FOLD:
+    given = model.sources
+    if choice == OUT_OF_FOLD and len(folders := nnunets_in(given)) == len(given):
         # Each fold is opened by its own folder, which a zip has only while it is unpacked.
         for archive in (folder for folder in folders if folder.is_file()):
             raise InputError(archive, f"{choice} cannot read a zip.", "Unpack it, and give that.")
-        folders = [folder / FOLDS if (folder / FOLDS).is_dir() else folder for folder in folders]
-    with unpacked(folders) as opened:
-        members = find_splits(opened)
+        given = tuple(each / FOLDS if (each / FOLDS).is_dir() else each for each in folders)
+    members = find_splits(given)
     if UNRELATED_NAMES in model.run_options.allow:
         members = [(path, split and replace(split, by_name=False)) for path, split in members]
     if choice in (OUT_OF_FOLD, HELD_OUT):
@@ -184,7 +183,7 @@ def members_of(model: ModelOptions, choice: str | None) -> Members:
     folds = [split.fold for _, split in members if split]
     if choice == OUT_OF_FOLD and not 1 < len(set(folds) - {None}) == len(folds):
         cause = f"{OUT_OF_FOLD} needs one member for each fold, and its folds are {folds}."
-        raise InputError(model.folders[0], cause, f"Train with --folds, or use {HELD_OUT}.")
+        raise InputError(model.name, cause, f"Train with --folds, or use {HELD_OUT}.")
     return members
 
 
@@ -209,7 +208,7 @@ def plan_batches(
     if choice == OUT_OF_FOLD:
         return _out_of_fold(cases, identities, model, members)
     statuses = training_statuses(identities, splits)
-    statuses = cases_to_score(statuses, choice, model.folders[0], _WAYS_ON)
+    statuses = cases_to_score(statuses, choice, model.name, _WAYS_ON)
     return [Batch(model, [case for case in cases if case.info.case in statuses], statuses)]
 
 
@@ -248,14 +247,14 @@ def _out_of_fold(
             )
     if len(left_out) == len(cases):
         cause = "each fold was trained on another visit of every patient that it held out."
-        raise InputError(model.folders[0], cause, "Train with `segrely train --folds`.")
+        raise InputError(model.name, cause, "Train with `segrely train --folds`.")
     if left_out:
         log.warning(
             "Not scored, as their fold was trained on another visit of their patient: %s",
             listed(left_out),
         )
     return [
-        Batch(replace(model, folders=(path.parent,)), own, statuses[path])
+        Batch(replace(model, sources=(path.parent,)), own, statuses[path])
         for path, own in by_member.items()
         if own
     ]

@@ -1,0 +1,1 @@
+"""Models that a card describes: ONNX files, Python files and functions. None needs torch."""
