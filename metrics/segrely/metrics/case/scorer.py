@@ -12,7 +12,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
-from segrely.core.task.task import annotated
+from segrely.core.task.task import Task, annotated
 from segrely.metrics.case import records
 from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
 from segrely.metrics.case.records import (
@@ -119,7 +119,11 @@ def score_sample(
 
 
 def _voxel_counts(
-    true: RegionMask, predicted: RegionMask | str, prediction: Prediction | str, region: str
+    true: RegionMask,
+    predicted: RegionMask | str,
+    prediction: Prediction | str,
+    region: str,
+    task: Task,
 ) -> Array:
     """Count what a calibration is fitted on. A partly annotated case has nothing to give it."""
     if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
@@ -128,7 +132,7 @@ def _voxel_counts(
         return completed(prediction.totals[region].by_level, true.image_shape)
     if prediction.probabilities:
         return count_by_probability(true, predicted, prediction.probabilities[region])
-    return count_by_distance(true, predicted)
+    return count_by_distance(true, predicted, task.grid_step)
 
 
 def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
@@ -185,6 +189,7 @@ class CaseScorer:
 
     def add(self, sample: PredictedSample) -> SampleStatistics:
         """Score a sample, and return its statistics: those of all would fill the memory."""
+        sample = self._in_view(sample)
         condition, pictured = sample.condition.name, primary(sample.predictions)
         self._strengths[condition], statistics = sample.strength, SampleStatistics()
         for predictor, prediction in sample.predictions.items():
@@ -204,6 +209,15 @@ class CaseScorer:
                     self.voxel_counts = np.array(counts)
                     self._add_stability(condition, prediction)
         return statistics
+
+    def _in_view(self, sample: PredictedSample) -> PredictedSample:
+        """Cut a photograph's predictions to its field of view, which is its foreground."""
+        if not (self._study.task.is_of_photos and (view := self._truth.foreground)):
+            return sample
+        cut = {
+            n: p if isinstance(p, str) else p.within(view) for n, p in sample.predictions.items()
+        }
+        return replace(sample, predictions=cut)
 
     def _add_region(
         self,
@@ -229,7 +243,9 @@ class CaseScorer:
         values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
         if counts is not None:
             with self._times("calibration"):
-                counts.append(_voxel_counts(true, scored.predicted, prediction, region))
+                counts.append(
+                    _voxel_counts(true, scored.predicted, prediction, region, self._study.task)
+                )
             if values["predicted_volume_mm3"]:
                 values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
         if scored.relevant and self._study.decisions != NONE:
@@ -259,6 +275,7 @@ class CaseScorer:
             self._truth.grid.spacing_mm,
             self._truth.checksum,
             self._truth.ignored_voxels,
+            self._truth.grid.flat_axis is not None,
         )
 
     @cached_property
@@ -268,6 +285,7 @@ class CaseScorer:
             region: Strata(
                 true.mask,
                 second and Crop(self._study.task.mask(second.values, region), second.origin),
+                true.flat_axis,
             )
             for region, true in self._true.items()
         }
