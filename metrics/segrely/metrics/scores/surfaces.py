@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
+from typing import Literal
 
 import cc3d
 import numpy as np
@@ -36,7 +37,7 @@ _TO_A_VOXEL = np.array(
 class Components:
     """A mask's numbered components. Voxels are given as (3, n) arrays of (k, j, i) on the grid."""
 
-    def __init__(self, mask: Crop, neighbours: int = 26) -> None:
+    def __init__(self, mask: Crop, neighbours: Literal[6, 26] = 26) -> None:
         self._mask = mask
         self._numbers, self.count = components(mask.values, neighbours)
 
@@ -59,7 +60,7 @@ class Components:
         return np.asarray(self._numbers.ravel(order="F").take((k * rows + j) * row + i))
 
 
-def components(mask: Mask, neighbours: int = 26) -> tuple[Array, int]:
+def components(mask: Mask, neighbours: Literal[6, 26] = 26) -> tuple[Array, int]:
     """The 26- or 6-connected components, which is 8 or 4 in a plane, from 1, and their count."""
     mask = np.asfortranarray(mask)
     flat = mask.ravel(order="F")
