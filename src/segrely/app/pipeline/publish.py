@@ -73,6 +73,7 @@ class _Gathered:
     counts: calibration.VoxelCounts
     # For each case of `counts`, the number of its patient.
     patients: Array
+    is_flat: bool
 
     def losses(self, task: Task, condition: str) -> dict[str, PatientLosses]:
         """Give each patient's losses under one condition, by region."""
@@ -107,7 +108,7 @@ def _gather(
     names, leaderboard, checksums, voxel_mm3, stability, ignored = [], [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
-    overlaps = no_overlaps(study.task)
+    overlaps, is_flat = no_overlaps(study.task), True
     for number, case in enumerate(cases):
         name, found = case.info.case, store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
@@ -123,6 +124,7 @@ def _gather(
         for condition, strength in found.strengths.items():
             strengths[condition].append(strength)
         overlaps += found.label_overlaps
+        is_flat &= found.is_flat
         ignored.append(found.ignored_voxels)
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
@@ -157,7 +159,7 @@ def _gather(
     stability_table = stability_table.assign(format_version=FORMAT_VERSION)
     tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
     patients = pd.factorize(facts["patient"], sort=True)[0]
-    return _Gathered(tables, snapshots, checksums, counts, patients)
+    return _Gathered(tables, snapshots, checksums, counts, patients, is_flat)
 
 
 def _statistics(
@@ -210,6 +212,7 @@ class ResultsFolder:
         with times("statistics"):
             scheme = pred_scheme or scheme_of_task(study.task)
             found = _gather(self.store, cases, study, source, scheme)
+            provenance = replace(provenance, is_flat=found.is_flat)
             marked, document = disclose(found.tables, provenance, found.reference_checksums)
             has_curves = study.calibration_curves and not found.tables.partly_annotated
             if has_curves and document["cohort"]["patients"]:
