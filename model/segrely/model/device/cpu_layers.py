@@ -31,6 +31,8 @@ _SLAB_VALUES, _WINOGRAD_SLAB_VALUES, _CACHED_VALUES = 2**23, 2**21, 2**18
 _WINOGRAD_FROM = {torch.float32: 32, torch.bfloat16: 128}
 # Below this product of voxels, input channels and output channels, its many calls cost more.
 _WINOGRAD_WORK = 2**25
+# In one slice: the pixels of a band for each thread, and the least that repay the transforms.
+_BAND_PIXELS, _WINOGRAD_PIXELS = 2**10, 3000
 # As torch aligns memory. The last bits of a matrix product depend on it.
 _ALIGNMENT = 64
 
@@ -118,6 +120,8 @@ def _convolution(layer: Any, memory: MapMemory, input: _Input, *, is_wide: bool)
     def fill_directly(planes: torch.Tensor, slab: torch.Tensor) -> None:
         slab.copy_(_voxels(directly(planes)))
 
+    if _suits_slice_winograd(layer, shape):
+        return _in_bands(layer, maps, memory.empty(shape, dtype))
     fill: _SlabStep = fill_directly
     if is_wide and math.prod(shape) * layer.in_channels >= _WINOGRAD_WORK:
         tiles = math.ceil(_slab_depth(shape, _WINOGRAD_SLAB_VALUES) / winograd.OUTPUTS)
@@ -133,6 +137,24 @@ def _convolution(layer: Any, memory: MapMemory, input: _Input, *, is_wide: bool)
     return _batch(output)
 
 
+def _suits_slice_winograd(layer: Any, shape: Sequence[int]) -> bool:
+    is_wide = min(layer.in_channels, layer.out_channels) >= _WINOGRAD_FROM[torch.float32]
+    is_plain = layer.kernel_size == (1, 3, 3) and set(layer.stride) == {1}
+    is_large_slice = shape[0] == 1 and shape[1] * shape[2] >= _WINOGRAD_PIXELS
+    return is_wide and is_plain and is_large_slice and layer.weight.dtype == torch.float32
+
+
+def _in_bands(layer: Any, maps: Sequence[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
+    """A 2-D network's convolution by Winograd's way, a few rows at a time."""
+    fill, slices = winograd.SliceConvolution(layer.weight, layer.bias), [each[0] for each in maps]
+    tiles = _BAND_PIXELS * torch.get_num_threads() / output.shape[2] / winograd.OUTPUTS
+    rows = math.ceil(tiles) * winograd.OUTPUTS
+    for at in range(0, output.shape[1], rows):
+        band = output[0, at : at + rows]
+        fill(_joined_planes(slices, at - 1, at + len(band) + 1), band)
+    return _batch(output)
+
+
 def _joined_planes(maps: Sequence[torch.Tensor], start: int, stop: int) -> torch.Tensor:
     """Those planes with the channels of all maps, and zeros for planes outside them."""
     parts = [each[max(start, 0) : stop] for each in maps]
@@ -140,7 +162,7 @@ def _joined_planes(maps: Sequence[torch.Tensor], start: int, stop: int) -> torch
     planes = torch.cat(parts, -1) if len(parts) > 1 else parts[0]
     if before <= 0 and after <= 0:
         return planes
-    return functional.pad(planes, (0,) * 6 + (max(before, 0), max(after, 0)))
+    return functional.pad(planes, (0, 0) * (planes.ndim - 1) + (max(before, 0), max(after, 0)))
 
 
 def _upsampling(layer: Any, memory: MapMemory, input: torch.Tensor) -> torch.Tensor:
@@ -149,6 +171,9 @@ def _upsampling(layer: Any, memory: MapMemory, input: torch.Tensor) -> torch.Ten
     depth, height, width, _ = voxels.shape
     shape = depth * deep, height * high, width * wide, layer.out_channels
     weights = layer.weight, layer.bias, layer.stride
+    if shape[0] == 1:  # torch's 3-D way is several times slower on one slice.
+        flat = layer.weight[:, :, 0], layer.bias, layer.stride[1:]
+        return functional.conv_transpose2d(input[:, :, 0], *flat)[:, :, None]
     if (planes := math.ceil(_slab_depth(shape, _SLAB_VALUES) / deep)) == depth:
         return functional.conv_transpose3d(input, *weights)
     output = memory.empty(shape, input.dtype)

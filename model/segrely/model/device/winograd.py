@@ -1,4 +1,4 @@
-"""A 3×3×3 convolution with a quarter of the multiplications, by Winograd's minimal filtering.
+"""A 3×3×3 or 3×3 convolution with a quarter of the multiplications, by Winograd's minimal filtering.
 
 Along each of the first two axes, four outputs come from six products instead of twelve (Lavin and
 Gray, 2016). oneDNN convolves along the third. Only float32's rounding differs from the direct way.
@@ -7,6 +7,7 @@ Gray, 2016). oneDNN convolves along the third. Only float32's rounding differs f
 import math
 
 import torch
+from torch.nn import functional
 
 OUTPUTS = 4
 _INPUTS = OUTPUTS + 2
@@ -23,6 +24,27 @@ def _values_at_points(terms: int) -> torch.Tensor:
 _FROM_VOXELS = _values_at_points(_INPUTS).inverse().T.float().contiguous()
 _FROM_FILTER = torch.kron(_values_at_points(3), _values_at_points(3)).float()
 _TO_VOXELS = _values_at_points(OUTPUTS).T.float().contiguous()
+
+
+class SliceConvolution:
+    """Convolves bands of one slice, as (row, pixel, channel)."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        outputs, channels = weight.shape[:2]
+        filters = _FROM_FILTER @ weight[:, :, 0].permute(2, 3, 0, 1).reshape(9, -1)
+        self._filters, self._bias = filters.view(-1, outputs, channels).mT, bias
+
+    def __call__(self, rows: torch.Tensor, output: torch.Tensor) -> None:
+        """Fill `output` from `rows`, which has a row more on either side."""
+        height, width, outputs = output.shape
+        padded = functional.pad(rows, (0, 0, 1, 1 + -width % OUTPUTS, 0, -height % OUTPUTS))
+        windows = padded.unfold(0, _INPUTS, OUTPUTS).unfold(1, _INPUTS, OUTPUTS)
+        spread = _along_both(_FROM_VOXELS, windows.permute(3, 4, 0, 1, 2))
+        products = spread.view(_INPUTS**2, -1, rows.shape[2]) @ self._filters
+        if self._bias is not None:
+            products[0] += self._bias
+        tiles = _along_both(_TO_VOXELS, products).view(OUTPUTS, OUTPUTS, len(windows), -1, outputs)
+        output.copy_(tiles.permute(2, 0, 3, 1, 4).flatten(2, 3).flatten(0, 1)[:height, :width])
 
 
 class Convolution:
@@ -59,6 +81,12 @@ class Convolution:
                 torch.mm(*factors, out=own.flatten(1))
             else:
                 own.flatten(1).copy_(torch.mm(*factors))
+
+
+def _along_both(transform: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
+    """Transform the rows and the columns of tiles, whose 6×6 points are the slowest axes."""
+    by_rows = (transform @ tiles.reshape(_INPUTS, -1)).view(len(transform), _INPUTS, -1)
+    return torch.bmm(transform.expand(len(transform), -1, -1), by_rows)
 
 
 def _convolve_planes(

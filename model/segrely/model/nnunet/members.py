@@ -20,7 +20,7 @@ from segrely.core.task.brats import CHANNELS, channel_named
 from segrely.core.task.descriptions import in_channel_order, task_of
 from segrely.core.task.schemes import Scheme, scheme_under
 from segrely.core.task.task import Task
-from segrely.model.nnunet import network
+from segrely.model.nnunet import network, slices
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.heads import read_heads, read_task_heads
 from segrely.model.passes.dropout import make_seeded
@@ -131,8 +131,11 @@ def _load_member(
             architecture = architecture | {"arch_kwargs": architecture["arch_kwargs"] | norm}
         with _WithoutInitialValues():
             module = network.build_network(architecture, len(channels), len(head_order), plans_path)
+    weights, mirror_axes = checkpoint.weights, checkpoint.mirror_axes
+    if slices.is_2d(configuration):
+        weights, mirror_axes = slices.deep_weights(weights), tuple(1 + a for a in mirror_axes)
     try:
-        module.load_state_dict(checkpoint.weights)
+        module.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(
             path,
@@ -155,7 +158,7 @@ def _load_member(
         network=module.eval().requires_grad_(False),
         preprocessing=preprocessing,
         patch_size=tuple(configuration["patch_size"]),
-        mirror_axes=checkpoint.mirror_axes,
+        mirror_axes=mirror_axes,
         has_dropout=make_seeded(module),
         heads=heads,
         head_order=head_order,

@@ -8,7 +8,7 @@ import pickle
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,16 @@ from torch import nn
 
 from segrely.core.errors import InputError
 from segrely.core.task.task import Task
+from segrely.model.nnunet import slices
 from segrely.model.passes.preprocessing import FixedScale, Preprocessing, Resampling
 from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
 
-Z_SCORES, CT_SCALE, _AS_IT_IS = "ZScoreNormalization", "CTNormalization", "NoNormalization"
+Z_SCORES, CT_SCALE = "ZScoreNormalization", "CTNormalization"
+_SCALES = {
+    Z_SCORES: None,
+    "NoNormalization": FixedScale(-math.inf, math.inf, 0, 1),
+    "RGBTo01Normalization": FixedScale(-math.inf, math.inf, 0, 255),
+}
 _NETWORKS = {"PlainConvUNet": unet.PlainConvUNet, "ResidualEncoderUNet": unet.ResidualEncoderUNet}
 _LAYER_NAMES = (
     *("Conv3d", "InstanceNorm3d", "BatchNorm3d", "Dropout", "Dropout3d"),
@@ -40,7 +46,7 @@ def _unsupported(path: Path, what: str) -> InputError:
 
 
 def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
-    """The configuration with its ancestors merged in and old-style plans converted."""
+    """The configuration with its ancestors merged in, old-style plans converted, and three axes."""
     configuration: dict[str, Any] = plans["configurations"][name]
     if "architecture" not in configuration or "inherits_from" in configuration:
         # Only then, since this import takes longer than a sample does.
@@ -49,8 +55,8 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected old nnU-Net plans format")
             configuration = PlansManager(plans).get_configuration(name).configuration
-    if len(configuration["patch_size"]) != 3:
-        raise _unsupported(path, f"the 2-D configuration {name}")
+    if len(configuration["patch_size"]) == 2:
+        configuration = slices.one_slice_deep(configuration)
     if configuration.get("previous_stage"):
         raise _unsupported(path, f"the cascade {name}")
     stock = {
@@ -61,11 +67,11 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
     for key, expected in stock.items():
         if configuration[key] != expected:
             raise _unsupported(path, f"the {key} {configuration[key]}")
-    if not set(configuration["normalization_schemes"]) <= {Z_SCORES, CT_SCALE, _AS_IT_IS}:
+    if not set(configuration["normalization_schemes"]) <= {CT_SCALE, *_SCALES}:
         raise _unsupported(path, f"the normalisation {configuration['normalization_schemes']}")
     if plans.get("label_manager", "LabelManager") != "LabelManager":
         raise _unsupported(path, f"the label manager {plans['label_manager']}")
-    if plans["image_reader_writer"] not in READER_TURNS_TO_RAS:
+    if plans["image_reader_writer"] not in (*READER_TURNS_TO_RAS, slices.PICTURE_READER):
         raise _unsupported(path, f"the image reader {plans['image_reader_writer']}")
     return configuration
 
@@ -77,13 +83,16 @@ def planned_preprocessing(
     task: Task,
 ) -> Preprocessing:
     """The plans' preprocessing. BraTS is in LPS, and other cases are as nnU-Net reads them."""
+    in_pixels = slices.reads_pixels(plans, of_photos=task.is_of_photos)
 
     def resampling(key: str) -> Resampling:
-        return Resampling(**{k: v for k, v in configuration[key].items() if k != "is_seg"})
+        planned = Resampling(**{k: v for k, v in configuration[key].items() if k != "is_seg"})
+        # A picture is one slice, whichever axis its pixel size would make the coarse one.
+        return replace(planned, force_separate_z=False) if in_pixels else planned
 
     def scale(index: int) -> FixedScale | None:
         if (scheme := configuration["normalization_schemes"][index]) != CT_SCALE:
-            return FixedScale(-math.inf, math.inf, 0, 1) if scheme == _AS_IT_IS else None
+            return _SCALES[scheme]
         seen = plans["foreground_intensity_properties_per_channel"][str(index)]
         keys = "percentile_00_5", "percentile_99_5", "mean", "std"
         return FixedScale(*(float(seen[key]) for key in keys))
@@ -99,8 +108,9 @@ def planned_preprocessing(
         input_resampling=resampling("resampling_fn_data_kwargs"),
         output_resampling=resampling("resampling_fn_probabilities_kwargs"),
         follows_files=task.orientation is None,
+        in_pixels=in_pixels,
     )
-    return steps.oriented("RAS") if READER_TURNS_TO_RAS[plans["image_reader_writer"]] else steps
+    return steps.oriented("RAS") if READER_TURNS_TO_RAS.get(plans["image_reader_writer"]) else steps
 
 
 def build_network(

@@ -20,7 +20,7 @@ from segrely.core.image.volume import Array
 from segrely.core.runtime.files import sha256_of
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
-from segrely.model.nnunet import members
+from segrely.model.nnunet import members, slices
 from segrely.model.passes.members import Identity
 from segrely.model.passes.plan import Pass
 from segrely.model.passes.preprocessing import ScanTensors, turn_to
@@ -132,16 +132,20 @@ class StockRunner:
 def _probabilities(member: StockMember, crop: CroppedScans, *, mirroring: bool) -> Array:
     """Predict (head, k, j, i) on the crop. nnU-Net gets the whole grid, and crops in its way."""
     scans = [crop.on_grid(channel).values().T for channel in member.channel_order]
-    is_ras = member.stages[-1].plans_manager.plans["image_reader_writer"].endswith("WithReorient")
-    stored = member.heads.task.orientation or crop.grid.stored_codes or "LPS"
+    plans, task = member.stages[-1].plans_manager.plans, member.heads.task
+    is_ras = plans["image_reader_writer"].endswith("WithReorient")
+    stored = task.orientation or crop.grid.stored_codes or "LPS"
     along, flipped = turn_to("RAS" if is_ras else stored)
     turn = tuple(3 - axis for axis in flipped)
     order = (0, *(3 - axis for axis in reversed(along)))
     image, mask = np.flip(np.stack(scans), turn).transpose(order), None
+    spacing = [crop.grid.spacing_mm[axis] for axis in reversed(along)]
+    if slices.reads_pixels(plans, of_photos=task.is_of_photos):
+        spacing = slices.PICTURE_SPACING
     for stage in member.stages:
         stage.use_mirroring = mirroring
         previous = None if mask is None else mask[None].astype(np.int8)
-        properties = {"spacing": [crop.grid.spacing_mm[axis] for axis in reversed(along)]}
+        properties = {"spacing": spacing}
         # It announces its resampling on standard output, which holds only the result's path.
         with contextlib.redirect_stdout(io.StringIO()):
             mask, heads = stage.predict_single_npy_array(image, properties, previous, None, True)

@@ -199,6 +199,8 @@ class Preprocessing:
     flipped: tuple[int, ...] = ()
     # Whether each case must first be turned to the orientation of its own files.
     follows_files: bool = False
+    # Whether `spacing_mm` counts a case's own voxels, whatever their size.
+    in_pixels: bool = False
 
     def oriented(self, axis_codes: str) -> "Preprocessing":
         """These steps for a network that saw its training cases in that orientation, not in LPS."""
@@ -210,6 +212,8 @@ class Preprocessing:
         """These steps for a case on that grid."""
         steps = self.oriented(grid.stored_codes or "LPS") if self.follows_files else self
         spacings = zip(self.spacing_mm, steps._in_network_order(grid.spacing_mm), strict=True)
+        if self.in_pixels:
+            return replace(steps, spacing_mm=tuple((count or 1) * own for count, own in spacings))
         return replace(steps, spacing_mm=tuple(wanted or own for wanted, own in spacings))
 
     def network_input(self, scans: ScanTensors) -> torch.Tensor:
