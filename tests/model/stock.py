@@ -29,6 +29,12 @@ REGIONS = {
     "labels": {"background": 0, "whole": [1, 2, 3], "core": [1, 3], "enhancing": 3},
     "regions_class_order": [2, 1, 3],
 }
+FLAT = {
+    "conv_op": "torch.nn.modules.conv.Conv2d",
+    "norm_op": "torch.nn.modules.instancenorm.InstanceNorm2d",
+    "kernel_sizes": [[3, 3]] * 4,
+    "strides": [[1, 1]] + [[2, 2]] * 3,
+}
 
 
 def random_model(

@@ -48,10 +48,10 @@ def test_plans_cannot_name_other_classes(tmp_path, name):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"patch_size": [32, 32]}, "plans.json: .*2-D"),
+        ({"patch_size": [32, 32]}, "plans.json"),
         ({"previous_stage": "3d_lowres"}, "cascade"),
         ({"preprocessor_name": "Mine"}, "preprocessor_name Mine"),
-        ({"normalization_schemes": ["RescaleTo01Normalization"] * 4}, "normalisation"),
+        ({"normalization_schemes": ["Mine"] * 4}, "normalisation"),
         ({"channels": "T1c"}, "(?s)dataset.json: .*number of channels.*T1c.*FLAIR"),
         ({"channels": "t1 t1 t2 flair"}, "not the four BraTS scans"),
         (

@@ -10,6 +10,7 @@ from segrely.core.task.brats import BRATS
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.predictors import PredictorSettings
 from tests.model.stock import (
+    FLAT,
     REGIONS,
     our_prediction,
     random_model,
@@ -20,13 +21,6 @@ from tests.model.stock import (
 )
 
 pytestmark = pytest.mark.slow
-
-FLAT = {
-    "conv_op": "torch.nn.modules.conv.Conv2d",
-    "norm_op": "torch.nn.modules.instancenorm.InstanceNorm2d",
-    "kernel_sizes": [[3, 3]] * 4,
-    "strides": [[1, 1]] + [[2, 2]] * 3,
-}
 
 
 @pytest.fixture
@@ -40,10 +34,8 @@ def assert_equals_stock(output, mask, heads):
     assert np.count_nonzero(ours.labels != mask) <= 0.002 * np.count_nonzero(mask)
 
 
-def test_a_2d_model_needs_the_request_and_gets_the_warning(case, tmp_path, caplog, capsys):
+def test_a_2d_model_runs_with_the_warning(case, tmp_path, caplog, capsys):
     model = random_model(tmp_path, network=FLAT, patch_size=[48, 40], spacing=[4, 4])
-    with pytest.raises(InputError, match="give --stock"):
-        our_prediction([model], case.scans[0].parent)
     output = our_prediction([model], case.scans[0].parent, stock=True)
     assert "unpickles" in caplog.text
     assert capsys.readouterr().out == ""

@@ -1,7 +1,7 @@
-"""A 3×3×3 or 3×3 convolution with a quarter of the multiplications, by Winograd's minimal filtering.
+"""3×3×3 and 3×3 convolutions with a quarter of the multiplications, by Winograd's filtering.
 
 Along each of the first two axes, four outputs come from six products instead of twelve (Lavin and
-Gray, 2016). oneDNN convolves along the third. Only float32's rounding differs from the direct way.
+Gray, 2016). oneDNN convolves along any third. Only float32's rounding differs from the direct way.
 """
 
 import math

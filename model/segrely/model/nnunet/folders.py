@@ -26,6 +26,7 @@ from segrely.schemas.predictions.records import MAX_MEMBERS
 _VALIDATION, _SUMMARY, _FINAL_SPLITS = "validation", "summary.json", "splits_final.json"
 _Cases = dict[str, CaseIdentity]
 CHECKPOINT_NAME = "checkpoint_final.pth"
+PICTURE_READER = "NaturalImage2DIO"
 _USUAL = "3d_fullres"
 DESCRIPTIONS = ("plans.json", "dataset.json")
 _NEEDED = (*DESCRIPTIONS, CARD_FILE, _SUMMARY, _FINAL_SPLITS, *POSTPROCESSING_FILES)
@@ -183,7 +184,7 @@ def _is_needed(entry: PurePosixPath) -> bool:
 
 
 def _names_a_case(entry: PurePosixPath) -> bool:
-    return entry.match(f"fold_*/{_VALIDATION}/*") and bool(image_stem(entry.name))
+    return entry.match(f"fold_*/{_VALIDATION}/*") and bool(image_stem(entry.name, True))
 
 
 def _require_harmless(members: Sequence[zipfile.ZipInfo], model: Path, folder: Path) -> None:
@@ -248,7 +249,7 @@ def _stock_split(checkpoint: Path, read: dict[Path, _Cases]) -> MemberSplit | No
 
 def _validated_in(folder: Path) -> _Cases:
     """The cases of a validation: a zip has only their summary, and a stopped one only masks."""
-    stems = (image_stem(path.name) for path in folder.glob("[!.]*"))
+    stems = (image_stem(path.name, True) for path in folder.glob("[!.]*"))
     cases = {name: _named(name) for name in stems if name}
     with _parsed(folder / _SUMMARY) as summary:
         for row in summary.get("metric_per_case", ()):
@@ -296,7 +297,7 @@ def _named(case: str) -> CaseIdentity:
 
 def _case_of(file: str) -> str:
     name = PureWindowsPath(file).name  # That takes both kinds of slash.
-    return image_stem(name) or name
+    return image_stem(name, True) or name
 
 
 @contextmanager

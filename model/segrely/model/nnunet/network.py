@@ -20,6 +20,7 @@ from torch import nn
 from segrely.core.errors import InputError
 from segrely.core.task.task import Task
 from segrely.model.nnunet import slices
+from segrely.model.nnunet.folders import PICTURE_READER
 from segrely.model.passes.preprocessing import FixedScale, Preprocessing, Resampling
 from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
 
@@ -71,7 +72,7 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
         raise _unsupported(path, f"the normalisation {configuration['normalization_schemes']}")
     if plans.get("label_manager", "LabelManager") != "LabelManager":
         raise _unsupported(path, f"the label manager {plans['label_manager']}")
-    if plans["image_reader_writer"] not in (*READER_TURNS_TO_RAS, slices.PICTURE_READER):
+    if plans["image_reader_writer"] not in (*READER_TURNS_TO_RAS, PICTURE_READER):
         raise _unsupported(path, f"the image reader {plans['image_reader_writer']}")
     return configuration
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from segrely.model.nnunet.folders import PICTURE_READER
 from segrely.model.passes.preprocessing import OWN_SPACING
 
-PICTURE_READER = "NaturalImage2DIO"
-# What that reader makes up for every picture, across it first.
+# What nnU-Net makes up for every picture, across it first.
 PICTURE_SPACING = [999.0, 1.0, 1.0]
 
 

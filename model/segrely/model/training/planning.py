@@ -5,6 +5,7 @@ its functions for one case on threads.
 """
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,15 @@ from segrely.core.runtime.files import read_text, write_atomically
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.task import CT
 from segrely.model.nnunet.network import CT_SCALE, Z_SCORES
-from segrely.model.training.workspace import CONFIGURATION, DATASET, RECIPES, TINY, Workspace
+from segrely.model.nnunet.slices import PICTURE_SPACING
+from segrely.model.training.workspace import DATASET, RECIPES, TINY, Workspace
+from segrely.schemas.cohort.training import SLICES_2D
 
-_TINY_SPACING_MM, _TINY_PATCH = 3.0, 32
-# About those of a brain at that spacing.
-_TINY_VOXELS = 150_000
+_TINY_SPACING_MM = 3.0
+# The side of a patch, by its number of axes.
+_TINY_PATCH = {2: 128, 3: 32}
+# About those of a brain at that spacing, and of a slice in which thin vessels still show.
+_TINY_VOXELS, _TINY_PIXELS = 150_000, 400_000
 _FINGERPRINT = "dataset_fingerprint.json"
 _PERCENTILES = {"min": 0, "percentile_00_5": 0.5, "median": 50, "percentile_99_5": 99.5, "max": 100}
 
@@ -36,27 +41,36 @@ class TinyPlanner(default_experiment_planner.ExperimentPlanner):  # type: ignore
 
     def __init__(self, dataset: str, plans_name: str, spacing: list[float]) -> None:
         super().__init__(dataset, plans_name=plans_name, overwrite_target_spacing=spacing)
-        self.UNet_base_num_features, self.UNet_max_features_3d = 8, 48
-        self.UNet_blocks_per_stage_encoder = (1, 2, 2, 2)
-        self.UNet_blocks_per_stage_decoder = (1, 1, 1)
+        self.UNet_base_num_features = 8
+        self.UNet_max_features_2d = self.UNet_max_features_3d = 48
+        self.UNet_blocks_per_stage_encoder = (1, *self.UNet_blocks_per_stage_encoder)
+        self.UNet_blocks_per_stage_decoder = (1,) * len(self.UNet_blocks_per_stage_decoder)
         # The least batch, and no cascade.
         self.max_dataset_covered = self.lowres_creation_threshold = 0
 
     def get_plans_for_configuration(self, spacing: Any, median_shape: Any, *others: Any) -> Any:
         """Plan as if no image were larger than the tiny patch."""
-        patch = np.minimum(median_shape, _TINY_PATCH)
+        patch = np.minimum(median_shape, _TINY_PATCH[len(spacing)])
         plan = super().get_plans_for_configuration(spacing, patch, *others)
+        if len(spacing) == 2:  # Small slices fill a batch as two whole patches would.
+            plan["batch_size"] = 2 * _TINY_PATCH[2] ** 2 // math.prod(map(int, plan["patch_size"]))
         return plan | {"median_image_size_in_voxels": median_shape}
 
 
 def _tiny_spacing(space: Workspace) -> list[float]:
     """The tiny recipe's voxel size: fixed for brains, or else as fine as a CPU can afford."""
-    if space.task.is_skull_stripped:
-        return [_TINY_SPACING_MM] * 3
     seen = json.loads(read_text(space.preprocessed / _FINGERPRINT))
+    if space.task.is_skull_stripped and PICTURE_SPACING[0] not in seen["spacings"][0]:
+        return [_TINY_SPACING_MM] * 3
     extent = np.median(np.multiply(seen["spacings"], seen["shapes_after_crop"]), axis=0)
-    least = (extent.prod() / _TINY_VOXELS) ** (1 / 3)
-    return [float(step) for step in np.median(seen["spacings"], axis=0).clip(min=least)]
+    spacing = np.median(seen["spacings"], axis=0)
+    if space.settings.configuration != SLICES_2D:
+        return [float(step) for step in spacing.clip(min=(extent.prod() / _TINY_VOXELS) ** (1 / 3))]
+    across = spacing.argmax()
+    spacing = spacing.clip(min=(extent.prod() / extent[across] / _TINY_PIXELS) ** (1 / 2))
+    # nnU-Net slices across the coarsest axis, which it does not resample.
+    spacing[across] *= 2
+    return [float(step) for step in spacing]
 
 
 def plan(space: Workspace, workers: int | None) -> None:
@@ -79,7 +93,9 @@ def planned(space: Workspace) -> dict[str, Any]:
         else:
             planner = residual_encoder_unet_planners.nnUNetPlannerResEncL(DATASET, plans_name=name)
         plans = planner.plan_experiment()
-    configuration = plans["configurations"][CONFIGURATION]
+    if not (configuration := plans["configurations"].get(settings.configuration)):
+        cause = "most of its cases are one slice thick, so nnU-Net plans no 3-D network."
+        raise InputError("the cohort", cause, "Give --configuration 2d, and another output folder.")
     # nnU-Net goes by a channel's name, and the task by its kind.
     for number, channel in enumerate(space.task.channels):
         is_ct = channel.kind == CT
@@ -89,18 +105,21 @@ def planned(space: Workspace) -> dict[str, Any]:
         # Many small patches hold no tumour, and have no Dice of their own.
         configuration["batch_dice"] = True
     if settings.dropout:
+        axes = len(configuration["patch_size"])
         configuration["architecture"]["arch_kwargs"] |= {
-            "dropout_op": "torch.nn.Dropout3d",
+            "dropout_op": f"torch.nn.Dropout{axes}d",
             "dropout_op_kwargs": {"p": settings.dropout},
         }
     configuration.pop("next_stage", None)
-    return dict(plans, configurations={CONFIGURATION: configuration})
+    chosen = {settings.configuration: configuration}
+    return dict(plans, configurations=chosen, image_reader_writer=space.reader)
 
 
 def preprocess(space: Workspace, workers: int | None) -> None:
     """Preprocess the cases that are not yet, and write nnU-Net's file of splits."""
-    plans = PlansManager(json.loads(read_text(space.plans_file)))
-    configuration = plans.get_configuration(CONFIGURATION)
+    reader = {"image_reader_writer": space.raw_reader}
+    plans = PlansManager(json.loads(read_text(space.plans_file)) | reader)
+    configuration = plans.get_configuration(space.settings.configuration)
     dataset = json.loads(read_text(space.dataset_file))
     folder = space.preprocessed / configuration.data_identifier
     # nnU-Net allows no other file beside the cases, so those in the making lie apart.
@@ -140,6 +159,9 @@ def _fingerprint(space: Workspace, workers: int | None) -> dict[str, Any]:
 
     found = map_cases("Measuring", analyse, range(len(space.folds)), workers)
     shapes, spacings, samples, _, shares = zip(*found, strict=True)
+    # nnU-Net slices across the coarsest axis, and the thickness of a lone slice may be anything.
+    for axis in np.flatnonzero(np.max(shapes, axis=0) == 1)[:1]:
+        spacings = tuple([*each[:axis], PICTURE_SPACING[0], *each[axis + 1 :]] for each in spacings)
     channels = len(space.task.roles)
     intensities = np.concatenate([np.reshape(each, (channels, -1)) for each in samples], 1)
     if not intensities.size:

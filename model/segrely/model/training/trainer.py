@@ -25,7 +25,7 @@ from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.runtime.seeds import random_stream
 from segrely.model.device.devices import choose_devices, repeatable_torch, selected
-from segrely.model.training.workspace import CONFIGURATION, PAPER, RECIPES, TINY, Run, Workspace
+from segrely.model.training.workspace import PAPER, RECIPES, TINY, Run, Workspace
 from segrely.schemas.cohort.training import TrainedMember
 from segrely.schemas.documents import write_record
 
@@ -176,9 +176,11 @@ class SeededTrainer(nnUNetTrainer):  # type: ignore[misc]
         return {
             # Moved as a whole, since tensors that are moved one by one lose their sharing.
             "network_weights": network.cpu().state_dict(),
-            "init_args": {"configuration": CONFIGURATION, "fold": self.fold},
+            "init_args": {"configuration": self.configuration_name, "fold": self.fold},
             "trainer_name": nnUNetTrainer.__name__,
-            "inference_allowed_mirroring_axes": (0, 1, 2),
+            "inference_allowed_mirroring_axes": tuple(
+                range(len(self.configuration_manager.patch_size))
+            ),
         }
 
     def _do_i_compile(self) -> bool:
@@ -242,7 +244,7 @@ def train_member(space: Workspace, run: Run, device_name: str) -> None:
         plans = json.loads(read_text(space.plans_file)) | {"continue_training": False}
         dataset = json.loads(read_text(space.dataset_file))
         kind = TinyTrainer if space.settings.recipe == TINY else SeededTrainer
-        trainer = kind(plans, CONFIGURATION, run.fold, dataset, device)
+        trainer = kind(plans, space.settings.configuration, run.fold, dataset, device)
         trainer.configure(space, run, device)
         trainer.initialize()
         latest = Path(trainer.output_folder, _LATEST)

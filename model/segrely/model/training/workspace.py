@@ -11,16 +11,28 @@ from typing import Any
 
 from segrely.core.errors import InputError
 from segrely.core.image.nifti import write_volume
-from segrely.core.image.volume import Volume
+from segrely.core.image.volume import Volume, photo_grid
 from segrely.core.runtime.files import read_text, write_atomically
 from segrely.core.task.brats import CHANNELS, CORE, ENHANCING, OEDEMA
 from segrely.core.task.task import IGNORE, LabelVolume, Task
-from segrely.schemas.cohort.training import FOLDS, REGIONS, SEEDS, SOFTMAX, TrainingSettings
+from segrely.model.nnunet.folders import PICTURE_READER
+from segrely.schemas.cohort.training import (
+    CONFIGURATIONS,
+    FOLDS,
+    FULL_3D,
+    REGIONS,
+    SEEDS,
+    SOFTMAX,
+    TrainingSettings,
+)
 from segrely.schemas.predictions.records import MAX_MEMBERS
 
 PAPER, TINY = "paper", "tiny"
 _MAX_SEED = 2**31
-DATASET, CONFIGURATION = "Dataset001_BrainTumour", "3d_fullres"
+DATASET = "Dataset001_BrainTumour"
+_NIFTI = ".nii.gz"
+# nnU-Net writes its masks with the ending of its scans, so these are without loss.
+_PICTURE_ENDINGS = (".png", ".bmp", ".tif", ".tiff")
 _LABELS: dict[str, dict[str, Any]] = {
     SOFTMAX: {
         "labels": {"background": 0, "necrosis": CORE, "oedema": OEDEMA, "enhancing": ENHANCING}
@@ -76,9 +88,14 @@ def training_settings(
     folds: int | None = None,
     seeds: int = 1,
     seed: int = 1,
+    configuration: str = FULL_3D,
 ) -> TrainingSettings:
     """Check the options of `train`, and fill in the recipe's defaults."""
-    for option, given, known in (("recipe", recipe, RECIPES), ("heads", heads, (SOFTMAX, REGIONS))):
+    for option, given, known in (
+        ("recipe", recipe, RECIPES),
+        ("heads", heads, (SOFTMAX, REGIONS)),
+        ("configuration", configuration, CONFIGURATIONS),
+    ):
         if given not in known:
             raise InputError(f"--{option}", f"{given!r} is unknown.", f"Give {' or '.join(known)}.")
     if not 0 <= dropout < 1:
@@ -95,7 +112,9 @@ def training_settings(
             raise InputError(option, f"it is {count}.", f"Give {least} to {most}, or leave it out.")
     epochs = epochs or RECIPES[recipe].epochs
     steps_per_epoch = steps_per_epoch or RECIPES[recipe].steps_per_epoch
-    return TrainingSettings(recipe, heads, dropout, epochs, steps_per_epoch, folds, seeds, seed)
+    return TrainingSettings(
+        recipe, heads, dropout, epochs, steps_per_epoch, folds, seeds, seed, configuration
+    )
 
 
 def ensembles_of(settings: TrainingSettings) -> dict[str, list[Run]]:
@@ -138,7 +157,7 @@ class Workspace:
     """A training's files. nnU-Net knows a case only by its number: its place in `folds`.
 
     `folds` gives the fold that holds each case out, if any does. `has_ignore_label` says whether
-    some reference is only partly annotated.
+    some reference is only partly annotated. `ending` is that of the cohort's own scans.
     """
 
     def __init__(
@@ -148,16 +167,24 @@ class Workspace:
         folds: tuple[int | None, ...],
         task: Task,
         has_ignore_label: bool = False,
+        ending: str = "",
     ) -> None:
         self.root, self.settings, self.folds, self.task = root, settings, folds, task
         # nnU-Net wants the value after the last label.
         self._ignore_label, self._has_ignore_label = max(task.labels) + 1, has_ignore_label
+        self._picture_ending = ending if ending in _PICTURE_ENDINGS else _PICTURE_ENDINGS[0]
         self.raw = root / "nnUNet_raw" / DATASET
         self.preprocessed = root / "nnUNet_preprocessed" / DATASET
         self.dataset_file, self.plans_file = root / "dataset.json", root / "plans.json"
         # Written last, so that it says that all cases are preprocessed.
         self.splits_file = self.preprocessed / "splits_final.json"
-        self.results_name = f"nnUNetTrainer__{RECIPES[settings.recipe].plans_name}__{CONFIGURATION}"
+        plans_name = RECIPES[settings.recipe].plans_name
+        self.results_name = f"nnUNetTrainer__{plans_name}__{settings.configuration}"
+        # SimpleITK, the default, refuses a sheared grid. Other organs come in any orientation.
+        is_turned = not (task.orientation or task.is_of_photos)
+        self.raw_reader = "NibabelIOWithReorient" if is_turned else "NibabelIO"
+        # Photographs are trained on as NIfTI files, but others will predict from the pictures.
+        self.reader = PICTURE_READER if task.is_of_photos else self.raw_reader
 
     def identifier(self, number: int) -> str:
         """nnU-Net's name for a case."""
@@ -188,17 +215,16 @@ class Workspace:
         """Write a case. The reference goes last, so that a case which has one is whole."""
         paths = (*self.scan_files(number), self.reference_file(number))
         volumes = (*scans, reference.with_ignored_as(self._ignore_label))
+        # nnU-Net is stricter about equal grids than the cohort's check was, and counts in pixels.
+        grid = photo_grid(*scans[0].grid.shape[:2]) if self.task.is_of_photos else scans[0].grid
         for path, volume in zip(paths, volumes, strict=True):
-            # nnU-Net is stricter about equal grids than the cohort's check was.
-            write_volume(path, replace(volume, grid=scans[0].grid))
+            write_volume(path, replace(volume, grid=grid))
 
     def write_dataset_files(self) -> None:
         """Write a `dataset.json` to export, and one for the planner that also lists the files."""
-        # SimpleITK, the default, refuses a sheared grid. Other organs come in any orientation.
-        reader = "NibabelIO" if self.task.orientation else "NibabelIOWithReorient"
-        document = self._names()
-        document |= {"numTraining": len(self.folds), "file_ending": ".nii.gz"}
-        document["overwrite_image_reader_writer"] = reader
+        ending = self._picture_ending if self.task.is_of_photos else _NIFTI
+        document = self._names() | {"numTraining": len(self.folds), "file_ending": ending}
+        document["overwrite_image_reader_writer"] = self.reader
         if self._has_ignore_label:
             document["labels"] = {**document["labels"], IGNORE: self._ignore_label}
         text = json.dumps(document, indent=1) + "\n"
@@ -216,6 +242,7 @@ class Workspace:
             }
             for number in range(len(self.folds))
         }
+        document |= {"file_ending": _NIFTI, "overwrite_image_reader_writer": self.raw_reader}
         write_atomically(self.raw / "dataset.json", json.dumps(document | {"dataset": files}))
 
     def _names(self) -> dict[str, Any]:

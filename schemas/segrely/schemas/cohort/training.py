@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from annotated_types import Ge, Lt, MinLen
 from typing_extensions import TypedDict
@@ -13,12 +13,22 @@ from segrely.core.cases.case_files import default_patient
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import sha256_of
 from segrely.schemas.documents import read_record
-from segrely.schemas.records import Count, Keywords, Positive, Record, Sha256, one_of
+from segrely.schemas.records import (
+    FORMAT_VERSION,
+    Count,
+    Keywords,
+    Positive,
+    Record,
+    Sha256,
+    one_of,
+)
 
 CARD_FILE = "model_card.json"
 # The two ensembles, and the folders that hold them.
 FOLDS, SEEDS = "folds", "seeds"
 SOFTMAX, REGIONS = "softmax", "regions"
+# nnU-Net's names.
+CONFIGURATIONS = FULL_3D, SLICES_2D = "3d_fullres", "2d"
 _Ensemble = Annotated[str, one_of(FOLDS, SEEDS)]
 
 SPLITS_FILE = "local/splits.json"
@@ -38,6 +48,20 @@ class TrainingSettings:
     folds: Annotated[int, Ge(2)] | None
     seeds: Positive
     seed: Count
+    configuration: Annotated[str, one_of(*CONFIGURATIONS)] = FULL_3D
+
+
+class _WithSettings(Record):
+    """A record whose `settings` name their configuration only if it is 2-D, as version 2."""
+
+    LATER = ("configuration",)
+
+    def as_document(self) -> dict[str, Any]:
+        """The fields, after the lowest format version that holds them."""
+        fields = self.as_fields()
+        if not (is_later := fields["settings"]["configuration"] != FULL_3D):
+            del fields["settings"]["configuration"]
+        return {"format_version": FORMAT_VERSION + is_later, **fields}
 
 
 @dataclass(frozen=True)
@@ -71,12 +95,13 @@ class Network(TypedDict):
     architecture: str
     features_per_stage: list[int]
     patch_size: list[int]
+    # In pixels for photographs.
     spacing_mm: list[float]
     batch_size: Positive
 
 
 @dataclass(frozen=True)
-class ModelCard(Record):
+class ModelCard(_WithSettings):
     """model_card.json: how `segrely train` made the weights beside it."""
 
     FORMAT = "model_card"
@@ -132,7 +157,7 @@ class TrainedWeights:
 
 
 @dataclass(frozen=True)
-class Splits(Record):
+class Splits(_WithSettings):
     """local/splits.json: the cases that each trained member saw."""
 
     FORMAT = "splits"

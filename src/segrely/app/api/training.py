@@ -12,6 +12,7 @@ def train(
     *,
     out: PathLike,
     recipe: str = "paper",
+    configuration: str | None = None,
     folds: int | None = None,
     seeds: int = 1,
     seed: int = 1,
@@ -43,6 +44,8 @@ def train(
         The folder for the weights. Give it to other commands as their model.
     recipe : {"paper", "tiny"}
         `paper` is nnU-Net's ResEnc-L, and needs a GPU. `tiny` takes minutes on a CPU.
+    configuration : {"3d_fullres", "2d"}, optional
+        `2d` learns from single slices. It is the default where each case is a 2-D image.
     folds : int, optional
         How many cross-validation folds. Without it, a fifth of the patients are held out.
     seeds : int
@@ -100,6 +103,7 @@ def train(
     from segrely.app.pipeline.options import cohort_and_study, require_model_extra
     from segrely.app.training.train import job_defaults, train_cohort
     from segrely.model.training.workspace import training_settings
+    from segrely.schemas.cohort.training import FULL_3D
 
     require_model_extra()
     settings = training_settings(
@@ -111,6 +115,7 @@ def train(
         folds=folds,
         seeds=seeds,
         seed=seed,
+        configuration=configuration or FULL_3D,
     )
     given = {"account": account, "partition": partition, "time": time, "gpus": gpus}
     defaults = job_defaults(recipe, device)
@@ -123,6 +128,7 @@ def train(
         workers=workers,
         cluster=on_cluster,
         plan_only=plan_only,
+        has_configuration=bool(configuration),
     )
 
 

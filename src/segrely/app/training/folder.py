@@ -9,7 +9,7 @@ from pathlib import Path
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import atomic_path, read_text, sha256_of
 from segrely.model.nnunet.folders import CHECKPOINT_NAME
-from segrely.model.training.workspace import CONFIGURATION, Run, Workspace, ensembles_of, runs_of
+from segrely.model.training.workspace import Run, Workspace, ensembles_of, runs_of
 from segrely.schemas.cohort import training
 from segrely.schemas.cohort.training import (
     CARD_FILE,
@@ -24,8 +24,10 @@ from segrely.schemas.documents import read_record, write_record
 LOCAL = Path(SPLITS_FILE).parent.name
 
 
-def earlier_training(out: Path, settings: training.TrainingSettings) -> Splits | None:
-    """The training that `out` holds, if it has these settings. Anything else there is refused."""
+def earlier_training(
+    out: Path, settings: training.TrainingSettings, but: str = ""
+) -> Splits | None:
+    """The training that `out` holds, if it has all these settings `but` one. Others are refused."""
     if not (out / SPLITS_FILE).is_file():
         for path in (out / name for name in (CARD_FILE, FOLDS, SEEDS, LOCAL)):
             if path.is_file() or any(path.glob("[!.]*")):
@@ -34,7 +36,7 @@ def earlier_training(out: Path, settings: training.TrainingSettings) -> Splits |
         return None
     earlier = read_record(out / SPLITS_FILE, Splits)
     for key, value in asdict(earlier.settings).items():
-        if value != getattr(settings, key):
+        if key != but and value != getattr(settings, key):
             option = f"--{key.replace('_', '-')}"
             had = f"no {option}" if value is None else f"{option} {value}"
             cause = f"it holds a training with {had}."
@@ -115,7 +117,8 @@ def _sources(ensemble: str, runs: Iterable[Run], space: Workspace) -> dict[Path,
 
 def planned_network(space: Workspace) -> training.Network:
     """What the model card says of the network in the plans."""
-    configuration = json.loads(read_text(space.plans_file))["configurations"][CONFIGURATION]
+    plans = json.loads(read_text(space.plans_file))
+    configuration = plans["configurations"][space.settings.configuration]
     architecture = configuration["architecture"]
     return {
         "architecture": architecture["network_class_name"].rpartition(".")[2],

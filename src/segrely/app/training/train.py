@@ -54,13 +54,17 @@ def train_cohort(
     workers: int | None,
     cluster: Cluster | None,
     plan_only: bool,
+    has_configuration: bool,
 ) -> Path:
-    """Train and export the members. Each stage skips what an earlier command finished."""
+    """Train and export the members. Each stage skips what an earlier command finished.
+
+    Unless the user `has_configuration` chosen, it follows from the cases.
+    """
     for root in cohort.roots:
         cause = f"it lies in the cohort {root}, where its files would pass for cases."
         require_outside(out, root, cause, "Choose another output folder.")
     require_trainable(cohort.task, settings.heads)
-    earlier = folder.earlier_training(out, settings)
+    earlier = folder.earlier_training(out, settings, "" if has_configuration else "configuration")
     local = out.absolute() / folder.LOCAL
     if cluster is not None:
         _require_ready(cluster, local / _JOBS)
@@ -71,10 +75,17 @@ def train_cohort(
     cases = (findings := examine_cohort(cohort, workers)).accept()
     is_partial = any(findings.inspections[case.info.case].is_partial for case in cases)
     declared = {case.info.case: case.info.fold for case in cases}
-    identities = map_cases("Reading", lambda case: _identity(case, case.load()), cases, workers)
+    identities, flat_axes = zip(*map_cases("Reading", _read, cases, workers), strict=True)
+    if _are_images(cases, flat_axes):
+        if has_configuration and settings.configuration != training.SLICES_2D:
+            cause = f"the cases are 2-D images, which {settings.configuration} cannot learn from."
+            raise InputError("--configuration", cause, "Give 2d, or leave it out.")
+        settings = replace(settings, configuration=training.SLICES_2D)
     splits = Splits(settings, with_folds(identities, declared, settings.folds))
     folds = tuple(case.fold for case in splits.cases)
-    space = Workspace(local, settings, folds, cohort.task, is_partial)
+    space = Workspace(
+        local, settings, folds, cohort.task, is_partial, cases[0].files.scans[0].suffix
+    )
     exported = OutputFolder(out, ".written.json", presumed=_EXPORTED if earlier else ())
     with locked(out):
         # Again, since another command may have begun here meanwhile.
@@ -157,6 +168,22 @@ def _convert(
         space.write_case(number, case.scans, case.reference)
 
     map_cases("Converting", write, missing, workers)
+
+
+def _read(raw: RawCase) -> tuple[SplitCase, int | None]:
+    case = raw.load()
+    return _identity(raw, case), case.scans[0].grid.flat_axis
+
+
+def _are_images(cases: Sequence[RawCase], flat_axes: Sequence[int | None]) -> bool:
+    """Whether each case is one slice. nnU-Net would cut those of another plane into lines."""
+    if None in flat_axes:
+        return False
+    for case, axis in zip(cases, flat_axes, strict=True):
+        if axis != flat_axes[0]:
+            cause = f"its one slice lies in another plane than that of case {cases[0].info.case}."
+            raise InputError(case.files.scans[0], cause, "Train on the slices of one plane.")
+    return True
 
 
 def _identity(raw: RawCase, case: Case) -> SplitCase:
