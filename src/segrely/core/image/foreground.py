@@ -1,17 +1,31 @@
 """A case's foreground, its scans cropped to that, and the voxels that nothing measured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import cc3d
 import numpy as np
 
-from segrely.core.image.boxes import Crop, voxels_in
+from segrely.core.image.boxes import Crop, outside_of, voxels_in
 from segrely.core.image.volume import Array, Grid, Mask, Volume
 
 AIR_HU = -1000.0
 # Scanners fill what lies beyond their field of view with -2000, -2048, -3024 and the like.
 BELOW_AIR_HU = -1100.0
+
+
+@dataclass(frozen=True, eq=False)
+class MaskedChannel(Volume):
+    """A channel of a photograph, with 0 outside its field of view."""
+
+    field_of_view: Crop = field(kw_only=True)
+
+
+def field_of_view_of(scan: Volume) -> Crop:
+    """A photograph's field of view, or else every voxel."""
+    if isinstance(scan, MaskedChannel):
+        return scan.field_of_view
+    return Crop(np.ones(scan.grid.shape, bool, order="F"))
 
 
 def signal_of(scans: Sequence[Volume]) -> Mask:
@@ -25,11 +39,13 @@ def signal_of(scans: Sequence[Volume]) -> Mask:
 
 
 def foreground_mask(scans: Sequence[Volume]) -> Crop:
-    """The signal with its holes filled: nnU-Net's mask."""
+    """The signal with its holes filled. That is nnU-Net's mask, which in one slice fills none."""
     crop = Crop(signal_of(scans)).trimmed()
     # Equal to scipy's binary_fill_holes, which is ten times slower.
-    gaps = cc3d.connected_components(np.pad(~crop.values, 1, constant_values=True), connectivity=6)
-    return Crop(np.asfortranarray(gaps[1:-1, 1:-1, 1:-1] != gaps[0, 0, 0]), crop.origin)
+    outside = outside_of(crop.values, scans[0].grid.flat_axis)
+    gaps = cc3d.connected_components(outside.values, connectivity=6)
+    filled = Crop(gaps, outside.origin).within(Crop(crop.values).box) != gaps[0, 0, 0]
+    return Crop(np.asfortranarray(filled), crop.origin)
 
 
 def foreground_of(scans: Sequence[Volume]) -> Mask:
@@ -62,9 +78,9 @@ class CroppedScans:
 
 
 def cropped(scans: Sequence[Volume], *, whole: bool = False) -> CroppedScans:
-    """Crop the scans to their foreground, which with `whole` is every voxel."""
+    """Crop the scans to their foreground, which with `whole` is their field of view."""
     grid = scans[0].grid
-    inside = Crop(np.ones(grid.shape, bool, order="F")) if whole else foreground_mask(scans)
+    inside = field_of_view_of(scans[0]) if whole else foreground_mask(scans)
     channels = (replace(s, stored=voxels_in(s.stored[inside.box], inside.values)) for s in scans)
     return CroppedScans(tuple(channels), inside, grid)
 
@@ -84,3 +100,10 @@ def is_fill(values: Array, *, is_ct: bool) -> Mask:
 def is_measured(scan: Volume, *, is_ct: bool) -> Mask:
     """Mark the voxels that are neither fill, nor zeros that reach the image's edge."""
     return foreground_of([scan]) & np.logical_not(is_fill(scan.values(), is_ct=is_ct))
+
+
+def white_of(photo: CroppedScans) -> float:
+    """The value that a picture shows as white: one for all channels, so that the colours stay."""
+    brightest = max(float(channel.values().max()) for channel in photo.channels)
+    # Files of 16 bits seldom use them all.
+    return 255.0 if 1 < brightest <= 255 else brightest or 1.0
