@@ -68,8 +68,8 @@ def _tiny_spacing(space: Workspace) -> list[float]:
         return [float(step) for step in spacing.clip(min=(extent.prod() / _TINY_VOXELS) ** (1 / 3))]
     across = spacing.argmax()
     spacing = spacing.clip(min=(extent.prod() / extent[across] / _TINY_PIXELS) ** (1 / 2))
-    # nnU-Net slices across the coarsest axis, which it does not resample.
-    spacing[across] *= 2
+    # nnU-Net slices across the coarsest axis, which it does not resample. So it must not tie.
+    spacing[across] *= 1.001
     return [float(step) for step in spacing]
 
 
