@@ -18,6 +18,7 @@ from segrely.metrics.disclosure.results_document import (
     SENT_CHOICES,
 )
 from segrely.schemas import conditions, predictors
+from segrely.schemas.cards import Card
 from segrely.schemas.cohort.site_files import POPULATIONS, Site
 from segrely.schemas.cohort.training import UNKNOWN, ModelCard, Splits, TrainedMember
 from segrely.schemas.parameters import AdapterParameters, MetricsParameters, ModelParameters
@@ -141,6 +142,7 @@ STUDY["properties"]["task"] = closed(
     regions=ENTRIES,
     foreground=one_of(NONZERO, WHOLE_IMAGE),
     penalty_mm=NUMBER,
+    pixel_mm=NUMBER,
     lesions=closed(dilation=COUNT, ignored_up_to_mm3=NUMBER),
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}
@@ -180,7 +182,7 @@ def sent(section: Section) -> dict[str, Any]:
 
 RECORDS = (
     *(AdapterParameters, ClusterFile, Declaration, MetricsParameters, ModelParameters),
-    *(Site, StudyFile),
+    *(Card, Site, StudyFile),
     *(Calibration, CohortStatistics, FigureData, KitManifest, Manifest, ModelCard, PreparationFile),
     *(PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
 )

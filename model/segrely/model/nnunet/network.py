@@ -21,14 +21,16 @@ from segrely.core.errors import InputError
 from segrely.core.task.task import Task
 from segrely.model.nnunet import slices
 from segrely.model.nnunet.folders import PICTURE_READER
-from segrely.model.passes.preprocessing import FixedScale, Preprocessing, Resampling
+from segrely.model.passes.preprocessing import Preprocessing, Resampling
+from segrely.model.passes.scales import FixedScale, RangeScale, Scale
 from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
 
 Z_SCORES, CT_SCALE = "ZScoreNormalization", "CTNormalization"
-_SCALES = {
+_SCALES: dict[str, Scale | None] = {
     Z_SCORES: None,
     "NoNormalization": FixedScale(-math.inf, math.inf, 0, 1),
     "RGBTo01Normalization": FixedScale(-math.inf, math.inf, 0, 255),
+    "RescaleTo01Normalization": RangeScale(),
 }
 _NETWORKS = {"PlainConvUNet": unet.PlainConvUNet, "ResidualEncoderUNet": unet.ResidualEncoderUNet}
 _LAYER_NAMES = (
@@ -91,7 +93,7 @@ def planned_preprocessing(
         # A picture is one slice, whichever axis its pixel size would make the coarse one.
         return replace(planned, force_separate_z=False) if in_pixels else planned
 
-    def scale(index: int) -> FixedScale | None:
+    def scale(index: int) -> Scale | None:
         if (scheme := configuration["normalization_schemes"][index]) != CT_SCALE:
             return _SCALES[scheme]
         seen = plans["foreground_intensity_properties_per_channel"][str(index)]
@@ -102,7 +104,7 @@ def planned_preprocessing(
     steps = Preprocessing(
         channel_order=channel_order,
         normalise_in_mask=tuple(bool(in_mask[index]) for index in range(len(channel_order))),
-        fixed_scales=tuple(map(scale, range(len(channel_order)))),
+        scales=tuple(map(scale, range(len(channel_order)))),
         # nnU-Net reads NIfTI's axes in reverse, and then transposes.
         axis_order=tuple(2 - axis for axis in plans["transpose_forward"]),
         spacing_mm=tuple(map(float, configuration["spacing"])),
