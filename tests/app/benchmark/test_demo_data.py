@@ -7,7 +7,7 @@ from segrely.app.benchmark.tarballs import unpack
 from segrely.app.pipeline.options import model_reader
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.schemas.tasks import resolve_task
-from tests.model.stock import random_model
+from tests.model.stock import FLAT, random_model
 
 SPACING = (3.0, 0.5, 0.75)
 TURNED = {"transpose_forward": [1, 2, 0], "transpose_backward": [2, 0, 1]}
@@ -41,3 +41,17 @@ def test_nnunet_sees_a_phantom_of_the_planned_size_and_spacing(
     assert image.get_fdata().T.transpose(forward).shape == expected
     assert tuple(image.header.get_zooms()[::-1][axis] for axis in forward) == SPACING
     assert len(np.unique(image.get_fdata())) == labels + 1
+
+
+def test_a_2d_model_gets_a_phantom_of_as_many_slices_as_its_cases(tmp_path):
+    planned = {"normalization_schemes": ["ZScoreNormalization"], "use_mask_for_norm": [False]}
+    planned |= {"spacing": SPACING[1:], "patch_size": [32, 32], "network": FLAT}
+    planned |= {"median_image_size_in_voxels": [30, 41], "channels": "CT", "inputs": 1}
+    dataset = {"labels": {"background": 0, "organ": 1}}
+    plans = {"original_median_shape_after_transp": [17, 30, 41]}
+    model = random_model(tmp_path / "m", dataset, plans=plans, **planned)
+    task = resolve_task(cases=[], read_model=model_reader(model, tmp_path))
+    write_demo(tmp_path / "demo.tar.gz", 1, task, find_checkpoints([model]))
+    unpack(tmp_path / "demo.tar.gz", tmp_path / "demo")
+    image = nib.load(next(tmp_path.glob("demo/cases/*/*_seg.nii.gz")))
+    assert (image.shape, image.header.get_zooms()) == ((41, 30, 17), (0.75, 0.5, 0.75))

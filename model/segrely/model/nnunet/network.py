@@ -59,7 +59,7 @@ def resolve_configuration(plans: dict[str, Any], name: str, path: Path) -> dict[
             warnings.filterwarnings("ignore", "Detected old nnU-Net plans format")
             configuration = PlansManager(plans).get_configuration(name).configuration
     if len(configuration["patch_size"]) == 2:
-        configuration = slices.one_slice_deep(configuration)
+        configuration = slices.one_slice_deep(configuration, plans)
     if configuration.get("previous_stage"):
         raise _unsupported(path, f"the cascade {name}")
     stock = {

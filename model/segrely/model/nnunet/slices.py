@@ -14,9 +14,10 @@ from segrely.model.passes.preprocessing import OWN_SPACING
 
 # What nnU-Net makes up for every picture, across it first.
 PICTURE_SPACING = [999.0, 1.0, 1.0]
+_MEDIAN_SIZE = "median_image_size_in_voxels"
 
 
-def one_slice_deep(configuration: Mapping[str, Any]) -> dict[str, Any]:
+def one_slice_deep(configuration: Mapping[str, Any], plans: Mapping[str, Any]) -> dict[str, Any]:
     """A 2-D configuration with a first axis, across the slices."""
     architecture = configuration["architecture"]
     arguments = dict(architecture["arch_kwargs"])
@@ -25,8 +26,11 @@ def one_slice_deep(configuration: Mapping[str, Any]) -> dict[str, Any]:
     for key in ("kernel_sizes", "strides"):
         by_stage = _repeated(arguments[key], arguments["n_stages"])
         arguments[key] = [[1, *_repeated(sizes, 2)] for sizes in by_stage]
+    depth = plans.get("original_median_shape_after_transp", [1])[0]
+    median = configuration.get(_MEDIAN_SIZE)
     return {
         **configuration,
+        _MEDIAN_SIZE: median and [depth, *median],
         "architecture": {**architecture, "arch_kwargs": arguments},
         "patch_size": [1, *configuration["patch_size"]],
         "spacing": [OWN_SPACING, *configuration["spacing"]],

@@ -44,4 +44,6 @@ def _planned_size(checkpoint: Path, task: Task) -> PhantomSize:
     steps = network.planned_preprocessing(plans, configuration, (), task)
     # The plans list the network's axes, and `axis_order` names the case's axis that each one is.
     places = [steps.axis_order.index(axis) for axis in range(3)]
-    return PhantomSize(tuple(shape[i] for i in places), tuple(steps.spacing_mm[i] for i in places))
+    # A 2-D network takes slices of any thickness.
+    spacing = [step or max(steps.spacing_mm) for step in steps.spacing_mm]
+    return PhantomSize(tuple(shape[i] for i in places), tuple(spacing[i] for i in places))
