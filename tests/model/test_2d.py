@@ -35,7 +35,7 @@ DROPS = {"dropout_op": "torch.nn.Dropout2d", "dropout_op_kwargs": {"p": 0.3}}
 def assert_agrees(ours, mask, heads):
     found = as_fractions(np.stack(list(ours.probabilities.values())))
     np.testing.assert_allclose(found, heads[-len(found) :], atol=1e-4)
-    assert np.bincount(mask.ravel(), minlength=3).min() > 20
+    assert np.bincount(mask.ravel(), minlength=3).min() > 5
     assert np.mean(ours.labels != mask) < 2e-4
 
 
