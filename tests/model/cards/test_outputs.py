@@ -32,8 +32,8 @@ def logits(count, seed=0):
     return np.random.default_rng(seed).normal(0, 3, (count, *SHAPE)).astype(np.float32)
 
 
-def giving(output, **card):
-    return with_card(lambda *_: output, **{"output": "logits"} | card)
+def giving(returned, **card):
+    return with_card(lambda *_: returned, **{"output": "logits"} | card)
 
 
 @given(st.permutations(["background", "Liver", "tumour"]), st.booleans())
