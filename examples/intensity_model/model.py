@@ -1,6 +1,6 @@
 """A model that is no nnU-Net: each voxel gets the tissue whose brightness is nearest to its own.
 
-Its members differ in how much they smooth the scans. It shows the adapter, and is of no use on
+Its members differ in how much they smooth the scans. It shows a Python model, and is of no use on
 real scans.
 """
 

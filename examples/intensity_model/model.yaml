@@ -1,0 +1,2 @@
+# What `segrely study --model model.py` hashes, and `segrely benchmark build` packs.
+files: [tissues.json]
