@@ -113,9 +113,9 @@ def test_each_form_gives_the_same_mask_and_map(write, has_8_bits, site, tmp_path
     folder = PredictionFolder(write(tmp_path), ["single"], None, read_task(site))
     reference = site / "labels/eye01.png"
     found = folder.read("eye01", grid := read_grid(reference), reference)["single"]
-    assert (found.labels.on_grid(grid.shape)[..., 0].T == (counts_of(1) > 127)).all()
+    assert ((counts_of(1) > 127) == found.labels.on_grid(grid.shape)[..., 0].T).all()
     probability = as_fractions(found.probabilities["vessel"].values)
-    assert probability[..., 0].T == pytest.approx(counts_of(1) / 255, abs=1e-6)
+    assert pytest.approx(counts_of(1) / 255, abs=1e-6) == probability[..., 0].T
     assert folder.has_8_bit_maps == has_8_bits
     if has_8_bits:
         assert "3 masks, with maps of probability" in app.check(tmp_path, data=site, workers=1)

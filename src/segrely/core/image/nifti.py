@@ -59,7 +59,8 @@ def claimed_shape(path: Path) -> tuple[int, ...]:
 def claimed_type(path: Path) -> np.dtype:
     """Read the header's data type."""
     with _opened(path) as (_, header):
-        return np.dtype(header.get_data_dtype())
+        stored: np.dtype = header.get_data_dtype()
+        return stored
 
 
 def claimed_voxel_mm3(path: Path) -> float:
