@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import surface_distance
-import torch
 import yaml
 from nnunetv2.preprocessing.cropping.cropping import crop_to_nonzero
 from nnunetv2.preprocessing.normalization.default_normalization_schemes import ZScoreNormalization
@@ -13,7 +12,8 @@ from segrely import app
 from segrely.core.errors import InputError
 from segrely.core.image.foreground import cropped
 from segrely.core.image.formats import read_volume
-from segrely.model.passes.preprocessing import Preprocessing, Resampling, ScanTensors
+from segrely.model.passes.preprocessing import Preprocessing, Resampling
+from segrely.model.passes.samples import ScanArrays
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.schemas import prepared
 from tests import tiny
@@ -51,8 +51,8 @@ def test_one_slice_is_normalised_as_in_nnunet_which_fills_no_holes():
     data, mask, _ = crop_to_nonzero(scan.T[None].astype(np.float32))
     expected = ZScoreNormalization(True, {}).run(data[0], mask[0])
     steps = Preprocessing((0,), (True,), (None,), (2, 1, 0), (1, 1, 1), Resampling(), Resampling())
-    found = steps.network_input(ScanTensors.of(crop))[0]
-    torch.testing.assert_close(found, torch.from_numpy(expected))
+    found = steps.network_input(ScanArrays.of(crop))[0]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_slices_score_alike_on_a_device_and_pool_only_with_slices(tmp_path):

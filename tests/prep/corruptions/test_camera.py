@@ -11,6 +11,7 @@ from segrely.core.image.foreground import MaskedChannel, cropped
 from segrely.core.image.volume import photo_grid
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
+from segrely.metrics.summaries.audit import fit_baseline
 from segrely.metrics.summaries.paired import severity_weights
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.schemas.conditions import CLEAN, parse_condition
@@ -155,6 +156,16 @@ def test_presets_give_photographs_what_suits_them(name):
         "jpeg",
     }
     assert study_from_document(study.as_document(), "study.yaml") == study
+
+
+def test_a_baseline_of_photographs_serves_a_quick_audit():
+    study = preset_for("standard", RGB)
+    names = [condition.name for condition in study.conditions[1:]]
+    baseline = fit_baseline(
+        [(f"P{n}", dict.fromkeys(names, 0.9)) for n in range(12)], names, study, 0.1
+    )
+    quick = tuple(condition.name for condition in preset_for("quick", RGB).conditions[1:])
+    assert quick in [summary.conditions for summary in baseline.summaries]
 
 
 @pytest.mark.parametrize(

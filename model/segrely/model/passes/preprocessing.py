@@ -207,7 +207,9 @@ class Preprocessing:
                 channels.append(scale.apply(scans.in_box(values)[self._box]))
                 continue
             if in_mask and scans.crop.grid.flat_axis is not None:
-                channels.append(scans.in_box(_standardised(values, scans.values.ne(0).any(0))))
+                # nnU-Net's mask has no holes filled in one slice.
+                mean, spread = moments(values, has_signal := (scans.values != 0).any(0))
+                channels.append(scans.in_box(has_signal * (values - mean) / spread)[self._box])
                 continue
             # Without a mask, the zeros of the box count too.
             zeros = 0 if in_mask else math.prod(scans.foreground[self._box].shape) - len(values)
@@ -321,13 +323,6 @@ class Preprocessing:
 
     def _in_network_order(self, spacing_mm: Spacing) -> Spacing:
         return tuple(spacing_mm[axis] for axis in self.axis_order)
-
-
-def _standardised(values: torch.Tensor, has_signal: torch.Tensor) -> torch.Tensor:
-    """Z-score one slice as nnU-Net does, whose mask has no holes filled there."""
-    count = has_signal.sum().clamp(min=1)
-    centred = (values - values.sum() / count) * has_signal
-    return centred / (centred.square().sum() / count).sqrt().clamp(min=1e-8)
 
 
 def turn_to(axis_codes: str) -> tuple[list[int], tuple[int, ...]]:
