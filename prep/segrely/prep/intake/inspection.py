@@ -224,7 +224,8 @@ def _judge_place(path: Path, mask: Array, foreground: Mask, task: Task, found: I
         cause = f"{share:.0%} of its labels lie {where}."
     if share > _CERTAINLY_OUTSIDE:
         found.problems.append(InputError(path, cause, ALIGN))
-    elif share > _LIKELY_OUTSIDE:
+    # A field of view may be meant to leave out some of what was labelled.
+    elif share > _LIKELY_OUTSIDE and not task.is_of_photos:
         found.warnings.append(QualityWarning(quality.MISPLACED_REFERENCES, path, cause, ALIGN))
 
 

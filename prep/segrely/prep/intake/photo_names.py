@@ -2,7 +2,7 @@
 
 import filecmp
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +22,7 @@ def name_photos(
 ) -> dict[Path, FileName | None]:
     """Name each image, or give None. A case's only scan holds all channels: its role is `IMAGE`."""
     stems = {p: stem for p in files if (stem := image_stem(as_text(p.name), True)) is not None}
-    places = _places(root, stems, of_masks=of_masks)
+    places = _places(root, stems, task, of_masks=of_masks)
     of_images = {stems[path].casefold() for path, role in places.items() if role == IMAGE}
     of_others = {stems[p].casefold() for p, role in places.items() if role not in (IMAGE, None)}
     # With a mask of the same name, the number in img_0001 is the case's, and not a channel's.
@@ -68,11 +68,18 @@ def copies_among(names: Mapping[Path, FileName | None]) -> set[Path]:
     return copies
 
 
-def _places(root: Path, paths: Collection[Path], *, of_masks: bool) -> dict[Path, str | None]:
+def _places(
+    root: Path, stems: Mapping[Path, str], task: Task, *, of_masks: bool
+) -> dict[Path, str | None]:
     """Each file's role by its folder. Masks that are asked for are references, whoever's."""
-    places, own = {path: role_by_place(path, root) for path in paths}, role_of_folder(root)
+    places, own = {path: role_by_place(path, root) for path in stems}, role_of_folder(root)
     own = REFERENCE if of_masks and own == case_files.SECOND_RATER else own
-    if own in places.values():
+    # A container may see a flat folder of images and masks under the name `labels`.
+    marked = (_by_ending(stem, task) for stem in stems.values() if own == REFERENCE)
+    is_mixed = not {name.case for name in marked if name and name.is_mask}.isdisjoint(
+        stems.values()
+    )
+    if is_mixed or own in places.values():
         return places
     return {path: own if path.parent == root else role for path, role in places.items()}
 

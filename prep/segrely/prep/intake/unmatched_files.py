@@ -162,12 +162,12 @@ def patterns_hint(
     if len(set(patterns.values())) < len(patterns):
         patterns = {role: _pattern(stem, case, _TIME) for role, stem in found.items()}
     names = listed([path.name for path in unused], _MOST_LISTED)
-    advice = f" To use them, {_line_to_paste({**given, **patterns}, task)}"
+    advice = f" To use them, {line_to_paste({**given, **patterns}, task)}"
     is_offered = bool(patterns) and task.has_named_channels
     return f"\n  Images beside it that were not used: {names}.{advice * is_offered}"
 
 
-def _line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
+def line_to_paste(patterns: Mapping[str, str], task: Task) -> str:
     """Word the end of a sentence, with the line. A channel goes by its name where that is plain."""
     names = [folded(channel.name) for channel in task.channels]
     keys = {
@@ -226,7 +226,7 @@ def tried_patterns(
                 whole, broken = whole_and_broken(tried)
                 if (whole, -broken) > best_score:
                     best, best_score = tried, (whole, -broken)
-    return f"\n  Or {_line_to_paste(best, task)}" if best else ""
+    return f"\n  Or {line_to_paste(best, task)}" if best else ""
 
 
 def _proposals(paths: Iterable[Path], roles: Sequence[str], task: Task) -> list[dict[str, str]]:

@@ -12,7 +12,7 @@ from annotated_types import Ge, Le, MaxLen
 from typing_extensions import TypedDict
 
 from segrely.core.image.boxes import Crop
-from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.foreground import CroppedScans, MaskedChannel
 from segrely.core.image.many_maps import OnDemand
 from segrely.schemas.predictors import ENSEMBLE, Predictor, Seed, kind_of
 from segrely.schemas.records import Count, Record, Sha256, one_of
@@ -94,6 +94,13 @@ class SampleOutput:
 
     predictions: Mapping[str, Prediction]
     member_dice: Mapping[str, list[float]]
+
+    def in_view_of(self, scans: CroppedScans) -> "SampleOutput":
+        """The output cut to the field of view, if the scans were read with one."""
+        if not isinstance(first := scans.channels[0], MaskedChannel):
+            return self
+        cut = {name: each.within(first.field_of_view) for name, each in self.predictions.items()}
+        return replace(self, predictions=cut)
 
 
 @dataclass(frozen=True)

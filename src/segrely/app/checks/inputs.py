@@ -18,7 +18,7 @@ from segrely.core.cases.scans import grid_of, read_scans
 from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
 from segrely.core.image.foreground import foreground_of
-from segrely.core.image.formats import image_stem, read_volume
+from segrely.core.image.formats import image_stem, is_photo, read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed
 from segrely.core.image.probability_codes import as_fractions
@@ -33,6 +33,7 @@ from segrely.metrics.scores import plausibility
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import Findings, RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases, holds_scans
+from segrely.prep.intake.unmatched_files import holds_labels
 from segrely.prep.phantoms import BRATS_SHAPE
 from segrely.schemas.cohort.site_files import has_site_file
 from segrely.schemas.predictions.folder import (
@@ -68,7 +69,11 @@ def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> boo
         return False
     if predicted_structures(folder, task):
         return True
-    first = min((path for path in folder.iterdir() if image_stem(path.name)), default=None)
+    first = min(
+        (p for p in folder.iterdir() if image_stem(p.name, task.is_of_photos)), default=None
+    )
+    if first and is_photo(first) and not (folder / MAPS).is_dir():
+        return holds_labels(first, task)
     if first and has_labels:
         return len(np.unique(read_volume(first).stored)) <= len(task.labels) + 2
     return (folder / MAPS).is_dir() or first is not None

@@ -22,7 +22,7 @@ from segrely.metrics.case.viewer_data import ViewerCaseBuilder
 from segrely.metrics.scores.segmentation import region_overlaps
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import RawCase
-from segrely.prep.samples import display_scans
+from segrely.prep.samples import display_scans, scored_foreground
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.folder import PredictionFolder
 from segrely.schemas.predictions.records import Model, Prediction
@@ -122,13 +122,15 @@ class _StabilityJob:
             signal = signal_of(self.clean, self.signal, name, prediction, crop.grid)
         clean = prediction.labels.trimmed()
         pictures = partial(display_scans, crop, task, every_channel=True)
-        truth = GroundTruth(clean, crop.grid, crop.foreground, all_scans=pictures)
+        foreground = scored_foreground(crop, task)
+        truth = GroundTruth(clean, crop.grid, foreground, all_scans=pictures)
         viewer_case = ViewerCaseBuilder(name, truth, self.study, self.calibration)
         corrupter = Corrupter.for_study(scans, crop, self.study)
         for condition in progress.counting(self.study.conditions):
             if condition != CLEAN:
                 sample = corrupter.under(condition)[0]
                 prediction = self.predict(sample, f"{name} under {condition.name}")
+                prediction = prediction.within(foreground) if task.is_of_photos else prediction
             own = region_overlaps(clean, prediction.labels, crop.grid.spacing_mm, task)
             by_region = [dice for dice, _ in own.values()]
             # A case in which nothing is found is among the first to look at.

@@ -119,7 +119,7 @@ class _SampleJob:
         with self.times("reading"):
             receipt, whole = self.output.receipt(self.sample, self.model), read_scans(self.sample)
             checksum, scans = checksum_of(whole), cropped(whole)
-        predicted = self.predict(scans, self.sample.name)
+        predicted = self.predict(scans, self.sample.name).in_view_of(scans)
         record = SampleRecord(checksum=checksum, member_dice=predicted.member_dice)
         noted = {} if self.model.fingerprint else {"output": _checksum_of(predicted)}
         with self.times("writing"):
@@ -132,7 +132,8 @@ def _repeats_earlier_work(jobs: Iterable[_SampleJob]) -> bool:
     """Whether a function repeats its output, which alone tells that it is an earlier run's."""
     for job in jobs:
         if earlier := job.output.earlier_values(job.sample, job.model):
-            again = job.model.predict(cropped(read_scans(job.sample)), job.sample.name)
+            scans = cropped(read_scans(job.sample))
+            again = job.model.predict(scans, job.sample.name).in_view_of(scans)
             if _checksum_of(again) == earlier.get("output"):
                 return True
             log.info("The model's output for %s has changed, so it starts afresh.", job.sample.name)

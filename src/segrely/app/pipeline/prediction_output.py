@@ -88,7 +88,8 @@ class PredictionOutput:
         differing = 0
         for sample in (s for s in samples if s.name not in self.unclaimed):
             if differing < _TRIED_MASKS and (self._root / mask_name(sample.name)).is_file():
-                output = model.predict(cropped(read_scans(sample)), sample.name).predictions
+                scans = cropped(read_scans(sample))
+                output = model.predict(scans, sample.name).in_view_of(scans).predictions
                 if not self._holds_mask(sample.name, output):
                     differing += 1
                 elif output[primary(output)].labels.values.any():

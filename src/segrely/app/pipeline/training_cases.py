@@ -14,7 +14,7 @@ from segrely.app.pipeline.options import ModelOptions
 from segrely.core.cases.case_files import CaseFiles
 from segrely.core.cases.scans import checksum_of, read_scans
 from segrely.core.errors import InputError, listed
-from segrely.core.image.formats import is_folder_of_images, read_volume
+from segrely.core.image.formats import is_folder_of_images, is_photo, read_volume
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import scheme_of_task
@@ -79,7 +79,8 @@ def identify(
         elif isinstance(case.scans, int):
             found = replace(found, checksum=case.scans)
         if has_sizes and case.reference:
-            if isinstance(case.scans, CaseFiles) and is_folder_of_images(case.reference):
+            needs_task = is_folder_of_images(case.reference) or is_photo(case.reference)
+            if isinstance(case.scans, CaseFiles) and needs_task:
                 labels = read_reference(case.reference, scheme_of_task(case.scans.task))[0].stored
             else:
                 labels = np.rint(read_volume(case.reference).values())

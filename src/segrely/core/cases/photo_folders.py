@@ -45,7 +45,8 @@ def role_by_place(path: Path, root: Path) -> str | None:
 
 def photos_in(place: Path) -> list[Path]:
     """The 2-D images of a file or a tree. None count where volumes lie too, in any form."""
-    photos, others = [], []
+    photos: list[Path] = []
+    others: list[Path] = []
     with suppress(InputError):  # It is reported when the cases are sought.
         for path in entries_under(place) if place.is_dir() else [place]:
             if image_stem(path.name) or path.suffix.lower() in OTHER_VOLUME_ENDINGS:

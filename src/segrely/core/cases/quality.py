@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from segrely.core.cases.case_files import CaseFiles
-from segrely.core.cases.field_of_view import is_named_as_a_mask, looks_like_a_field_of_view
+from segrely.core.cases.field_of_view import seems_a_field_of_view
 from segrely.core.errors import InputError, listed
-from segrely.core.image.formats import image_stem, is_photo, read_grid
+from segrely.core.image.formats import image_stem, read_grid
 from segrely.core.image.headers import CORRECT_UNITS, odd_voxel_size
-from segrely.core.task.photo_masks import read_photo_mask
 
 # Inferred from the voxels, so a lone case may be a false alarm.
 SWAPPED_SCANS, SKULL = "swapped_scans", "skull"
@@ -39,7 +38,7 @@ _BY_A_RATER = r"(?<!un)(corrected|revised|edited|reviewed)|manual"
 OWN_MANIFEST, NNUNET_ARGUMENTS = "maps/manifest.json", "predict_from_raw_data_args.json"
 # `segrely apply` writes these folders, and that file beside them.
 _BOUNDS, _RANGES = ("inner", "outer", "calibrated"), "ranges.csv"
-_FIELD_OF_VIEW = (
+_SEEMS_A_FIELD_OF_VIEW = (
     "this reference is one solid shape that spans the image, so it seems to be the field of view.",
     "Call the folder of fields of view fov/, and that of the references labels/. Or give both as "
     "`fov` and `seg` under `patterns` in site.yaml.",
@@ -109,10 +108,8 @@ def reference_warnings(case: CaseFiles, *, by_folder: bool = True) -> list[Quali
     with suppress(InputError):  # It is reported when the voxels are read.
         if cause := odd_voxel_size(read_grid(path)):
             found.append(QualityWarning(VOXEL_SIZE, path, cause, CORRECT_UNITS))
-        if is_photo(path) and is_named_as_a_mask(path):
-            mask = read_photo_mask(path, case.task.labels, case.task.ignore_label).stored
-            if looks_like_a_field_of_view(mask == mask.max(initial=1)):
-                found.append(QualityWarning(LARGE_REFERENCES, path, *_FIELD_OF_VIEW))
+    if seems_a_field_of_view(path):
+        found.append(QualityWarning(LARGE_REFERENCES, path, *_SEEMS_A_FIELD_OF_VIEW))
     return found
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.image.photos import Pixels, read_pixels
 from segrely.core.image.volume import Array, Volume
 
 # How far from black and white a lossy file or a palette may put them.
 _NEAR = 32
-_AS_LABELS = "Save it as a grey PNG file whose values are the task's labels, with 0 for background."
+AS_LABELS = "Save it as a grey PNG file whose values are the task's labels, with 0 for background."
 _MOST_SHADES = 8
 
 
@@ -21,12 +21,20 @@ def read_photo_mask(path: Path, labels: Collection[int], ignored: int | None = N
     pixels = read_pixels(path)
     if pixels.is_inverted:
         cause = "it declares that 0 is white, so either black or white may be the background."
-        raise InputError(path, cause, _AS_LABELS)
+        raise InputError(path, cause, AS_LABELS)
     values = _values_of(pixels, labels, ignored, path)
     if pixels.alpha is not None and (is_clear := pixels.alpha < pixels.alpha.max()).any():
-        is_background = pixels.indices is not None and ignored is not None and values == ignored
-        if (values[is_clear & ~np.asarray(is_background)]).any() or not values.any():
-            raise InputError(path, "its labels seem to lie in its transparency.", _AS_LABELS)
+        if not (np.isin(values[is_clear], (0, ignored or 0)).all() and values.any()):
+            raise InputError(path, "its labels seem to lie in its transparency.", AS_LABELS)
+    stray = sorted({*np.unique(values[values != 0]).tolist()} - {*labels, ignored})
+    if len(stray) > _MOST_SHADES:
+        cause = f"it has {len(stray)} shades that are no labels, as a smoothed mask or a scan has."
+        raise InputError(path, cause, f"{AS_LABELS} Resize masks by nearest neighbour only.")
+    if stray:
+        known = listed([*map(str, (0, *labels))], 20)
+        cause = f"it holds the value {listed([*map(str, stray)])}, and may hold only {known}."
+        fix = f"If it marks what nobody annotated, add `ignore: {stray[-1]}` to the task's labels."
+        raise InputError(path, cause, f"{AS_LABELS} {fix}")
     return Volume(values, pixels.grid)
 
 
@@ -45,17 +53,14 @@ def _values_of(pixels: Pixels, labels: Collection[int], ignored: int | None, pat
     if len(labels) == 1 and (is_binary or pixels.is_one_bit):
         return np.asarray(is_white * np.uint8(min(labels)))
     if pixels.format == "JPEG":
-        raise InputError(path, "it is compressed as JPEG, which blurs labels.", _AS_LABELS)
+        raise InputError(path, "it is compressed as JPEG, which blurs labels.", AS_LABELS)
     if pixels.palette is not None and np.ptp(pixels.palette, axis=1).any():
         return _indices_of(pixels, brightest, labels, path)
     if len(pixels.colours) > 1:
-        raise InputError(path, "it is in colour, and no colour is a label.", _AS_LABELS)
+        raise InputError(path, "it is in colour, and no colour is a label.", AS_LABELS)
     if pixels.is_one_bit and highest:
         cause = "it is black and white, and the task has several labels."
-        raise InputError(path, cause, _AS_LABELS)
-    if len(stray := {*np.unique(brightest).tolist()} - known) > _MOST_SHADES:
-        cause = f"it has {len(stray)} shades that are no labels, as a smoothed mask or a scan has."
-        raise InputError(path, cause, f"{_AS_LABELS} Resize masks by nearest neighbour only.")
+        raise InputError(path, cause, AS_LABELS)
     return np.asarray(brightest)
 
 
@@ -70,5 +75,5 @@ def _indices_of(pixels: Pixels, brightest: Array, labels: Collection[int], path:
     is_lone = len(pixels.palette) == 1 and not is_black.all()
     if is_reordered or is_lone or (is_packed and pixels.indices.any()):
         cause = "its palette may have been sorted or shortened, so its numbers need not be labels."
-        raise InputError(path, cause, _AS_LABELS)
+        raise InputError(path, cause, AS_LABELS)
     return pixels.indices
