@@ -23,9 +23,9 @@ def read_photo_mask(path: Path, labels: Collection[int], ignored: int | None = N
         cause = "it declares that 0 is white, so either black or white may be the background."
         raise InputError(path, cause, AS_LABELS)
     values = _values_of(pixels, labels, ignored, path)
-    if pixels.alpha is not None and (is_clear := pixels.alpha < pixels.alpha.max()).any():
-        if not (np.isin(values[is_clear], (0, ignored or 0)).all() and values.any()):
-            raise InputError(path, "its labels seem to lie in its transparency.", AS_LABELS)
+    unseen = values[:0] if pixels.alpha is None else values[pixels.alpha < pixels.alpha.max()]
+    if unseen.size and not (np.isin(unseen, (0, ignored or 0)).all() and values.any()):
+        raise InputError(path, "its labels seem to lie in its transparency.", AS_LABELS)
     stray = sorted({*np.unique(values[values != 0]).tolist()} - {*labels, ignored})
     if len(stray) > _MOST_SHADES:
         cause = f"it has {len(stray)} shades that are no labels, as a smoothed mask or a scan has."
