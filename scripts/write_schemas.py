@@ -18,6 +18,7 @@ from segrely.metrics.disclosure.results_document import (
     SENT_CHOICES,
 )
 from segrely.schemas import conditions, predictors
+from segrely.schemas.cards import Card
 from segrely.schemas.cohort.site_files import POPULATIONS, Site
 from segrely.schemas.cohort.training import UNKNOWN, ModelCard, Splits, TrainedMember
 from segrely.schemas.parameters import AdapterParameters, MetricsParameters, ModelParameters
@@ -181,7 +182,7 @@ def sent(section: Section) -> dict[str, Any]:
 
 RECORDS = (
     *(AdapterParameters, ClusterFile, Declaration, MetricsParameters, ModelParameters),
-    *(Site, StudyFile),
+    *(Card, Site, StudyFile),
     *(Calibration, CohortStatistics, FigureData, KitManifest, Manifest, ModelCard, PreparationFile),
     *(PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
 )
@@ -274,6 +275,7 @@ def schemas() -> dict[str, str]:
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT
+    results["properties"]["cohort"]["properties"]["scored_in_2d"] = {"const": True}
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(

@@ -20,12 +20,12 @@ from segrely.core.task.brats import CHANNELS, channel_named
 from segrely.core.task.descriptions import in_channel_order, task_of
 from segrely.core.task.schemes import Scheme, scheme_under
 from segrely.core.task.task import Task
-from segrely.model.nnunet import network
+from segrely.model.nnunet import network, slices
+from segrely.model.nnunet.dropout import make_seeded
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.heads import read_heads, read_task_heads
-from segrely.model.passes.dropout import make_seeded
 from segrely.model.passes.heads import Heads
-from segrely.model.passes.members import Identity, Member
+from segrely.model.passes.members import Identity, Member, require_same_heads
 from segrely.model.passes.postprocessing import Steps, read_steps
 from segrely.schemas.parameters import CUSTOM_TRAINER, LABEL_NAMES, NO_POSTPROCESSING, SAME_WEIGHTS
 from segrely.schemas.tasks import require_same_outputs
@@ -60,14 +60,7 @@ def require_an_ensemble(
     members: Sequence[Identity], weights: Sequence[Weights], allow: Collection[str]
 ) -> None:
     """Stop for members whose outputs cannot be averaged, or whose weights are the same."""
-    for member in members[1:]:
-        if member.heads != members[0].heads:
-            raise InputError(
-                member.checkpoint,
-                f"its outputs cannot be averaged with those of {members[0].checkpoint}: "
-                "one has softmax heads and the other region heads, or their classes differ.",
-                "Run them as separate studies.",
-            )
+    require_same_heads(members)
     if len(names := sorted({member.configuration for member in members})) > 1:
         log.warning("The ensemble joins the configurations %s.", " and ".join(names))
     for (twin, theirs), (member, own) in combinations(zip(members, weights, strict=True), 2):
@@ -131,8 +124,11 @@ def _load_member(
             architecture = architecture | {"arch_kwargs": architecture["arch_kwargs"] | norm}
         with _WithoutInitialValues():
             module = network.build_network(architecture, len(channels), len(head_order), plans_path)
+    weights, mirror_axes = checkpoint.weights, checkpoint.mirror_axes
+    if slices.is_2d(configuration):
+        weights, mirror_axes = slices.deep_weights(weights), tuple(1 + a for a in mirror_axes)
     try:
-        module.load_state_dict(checkpoint.weights)
+        module.load_state_dict(weights)
     except RuntimeError as error:
         raise InputError(
             path,
@@ -155,7 +151,7 @@ def _load_member(
         network=module.eval().requires_grad_(False),
         preprocessing=preprocessing,
         patch_size=tuple(configuration["patch_size"]),
-        mirror_axes=checkpoint.mirror_axes,
+        mirror_axes=mirror_axes,
         has_dropout=make_seeded(module),
         heads=heads,
         head_order=head_order,
