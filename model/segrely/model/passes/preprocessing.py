@@ -14,7 +14,7 @@ from segrely.core.image.volume import Spacing
 from segrely.model.passes import arrays
 from segrely.model.passes.arrays import AnyArray, Device, library_of
 from segrely.model.passes.samples import ScanArrays
-from segrely.model.passes.scales import Scale, moments
+from segrely.model.passes.scales import Scale, moments, moments
 
 OWN_SPACING = 0.0
 
@@ -160,6 +160,8 @@ class Preprocessing:
     flipped: tuple[int, ...] = ()
     # Whether each case must first be turned to the orientation of its own files.
     follows_files: bool = False
+    # Whether `spacing_mm` counts a case's own voxels, whatever their size.
+    in_pixels: bool = False
     # The lengths that the input is resized to, or 0 along an axis that has its spacing.
     size: tuple[int, ...] = (0, 0, 0)
     # Whether the network gets the box of the foreground, as nnU-Net does, or the whole grid.
@@ -186,7 +188,7 @@ class Preprocessing:
                 )
         own = (steps._in_network_order(each) for each in (grid.spacing_mm, inside.shape))
         spacing = (
-            step * length / size if size else wanted or step
+            step * length / size if size else wanted * (step if self.in_pixels else 1) or step
             for step, length, wanted, size in zip(*own, self.spacing_mm, self.size, strict=True)
         )
         return replace(steps, spacing_mm=tuple(spacing))
