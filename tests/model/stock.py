@@ -16,8 +16,8 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import cropped
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.task.brats import BRATS
-from segrely.model.device import reduction
 from segrely.model.opening import open_engine
+from segrely.model.passes import reduction
 from segrely.prep.intake.search import find_cases
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictions.records import Prediction, SampleOutput
@@ -28,6 +28,12 @@ SOFTMAX = {"labels": {"background": 0, "NCR": 1, "ED": 2, "ET": 3}}
 REGIONS = {
     "labels": {"background": 0, "whole": [1, 2, 3], "core": [1, 3], "enhancing": 3},
     "regions_class_order": [2, 1, 3],
+}
+FLAT = {
+    "conv_op": "torch.nn.modules.conv.Conv2d",
+    "norm_op": "torch.nn.modules.instancenorm.InstanceNorm2d",
+    "kernel_sizes": [[3, 3]] * 4,
+    "strides": [[1, 1]] + [[2, 2]] * 3,
 }
 
 

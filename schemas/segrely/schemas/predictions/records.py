@@ -12,7 +12,7 @@ from annotated_types import Ge, Le, MaxLen
 from typing_extensions import TypedDict
 
 from segrely.core.image.boxes import Crop
-from segrely.core.image.foreground import CroppedScans
+from segrely.core.image.foreground import CroppedScans, MaskedChannel
 from segrely.core.image.many_maps import OnDemand
 from segrely.schemas.predictors import ENSEMBLE, Predictor, Seed, kind_of
 from segrely.schemas.records import Count, Record, Sha256, one_of
@@ -95,6 +95,13 @@ class SampleOutput:
     predictions: Mapping[str, Prediction]
     member_dice: Mapping[str, list[float]]
 
+    def in_view_of(self, scans: CroppedScans) -> "SampleOutput":
+        """The output cut to the field of view, if the scans were read with one."""
+        if not isinstance(first := scans.channels[0], MaskedChannel):
+            return self
+        cut = {name: each.within(first.field_of_view) for name, each in self.predictions.items()}
+        return replace(self, predictions=cut)
+
 
 @dataclass(frozen=True)
 class Inference(Record):
@@ -151,11 +158,13 @@ class Manifest(Inference):
 
 
 class Model(Protocol):
-    """The engine, or an adapted function. `predict` may be called from several threads."""
+    """The engine. `predict` may be called from several threads."""
 
     samples_at_once: int
     # Of all that its predictions depend on. None where that is not known.
     fingerprint: str | None
+    # The same, where for unknown weights the output on the run's first case stands in.
+    trial: str
 
     @property
     def inference(self) -> Inference:
