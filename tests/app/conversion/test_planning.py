@@ -15,6 +15,7 @@ from segrely.core.runtime.files import files_under, scratch_beside
 from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key, patient_of
 from segrely.schemas.tables import read_table
+from tests import photos
 from tests.app.conversion.hospital import (
     CHANNELS,
     FLIP,
@@ -74,6 +75,13 @@ def test_one_flat_folder_gives_patients_and_their_visits_by_date(pacs, plan):
     assert cases["A", "1"] == cases["A", "2"].replace("visit1", "visit2") != cases["A", "2"]
     assert patient_of(cases["B", "1"]) != patient_of(cases["A", "1"])
     assert [(numbers(each), each.problems) for each in plans.values()] == [([1, 2, 3, 4], [])] * 3
+
+
+def test_screenshots_among_the_scans_are_no_series(pacs, plan):
+    add_study(pacs)
+    for name in ("t1.png", "flair.JPG", "seg.tif"):
+        photos.save(pacs / "qc" / name, photos.draw_photo(0)[0])
+    assert [(numbers(each), each.problems) for each in plan().values()] == [([1, 2, 3, 4], [])]
 
 
 def test_a_pseudonym_never_passes_to_another_patient(pacs, plan):
