@@ -1,17 +1,11 @@
 """A small cohort of photographs with thin lines, and a model that finds them."""
 
-from contextlib import nullcontext
-from unittest import mock
-
 import numpy as np
 import yaml
 from scipy import ndimage, special
 
 from segrely import app
 from segrely.app import adapter
-from segrely.app.pipeline.options import ModelOptions
-from segrely.model.adapter import AdaptedModel
-from tests.helpers import DEMO_ENSEMBLE
 from tests.photos import save
 
 WIDTH, HEIGHT = 72, 56
@@ -57,15 +51,3 @@ def write_results(raw, out, study, *, masks_only=False, model=None):
     )
     app.evaluate(out / "pred", labels=out / "site/labels", out=out / "res", workers=1)
     return out / "res"
-
-
-def audit(raw, out, **options):
-    """Audit with `members` in place of the networks."""
-
-    def opener(self, *_, **__):
-        return lambda times, _: nullcontext(
-            AdaptedModel(members(), mutual_information=False, times=times, task=self.task)
-        )
-
-    with mock.patch.object(ModelOptions, "opener", opener):
-        return app.audit(raw, models=DEMO_ENSEMBLE, out=out, workers=1, **options)

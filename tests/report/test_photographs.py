@@ -31,7 +31,6 @@ from tests.report.photo_sites import (
     CORNER,
     HEIGHT,
     WIDTH,
-    audit,
     members,
     write_cohort,
     write_results,
@@ -40,9 +39,7 @@ from tests.report.photo_sites import (
 RGB = {"channels": ["R=photo", "G=photo", "B=photo"], "labels": {"vessel": 1}}
 METRIC_UNITS = r"(?i)(?<![a-z])(mm[23²³]?|ml|milli\w+)(?![a-z0-9])"
 # Keys, such as volume_px and `voxels`, keep their names.
-OF_SCANS = (
-    r"(?i)(?<![\w/.-])(scans?|scanners?|voxels?|volumes?|slices?|axial|coils?|brain)\b(?![/-])"
-)
+OF_SCANS = r"(?i)(?<![\w/.-])(scans?|scanners?|voxels?|volumes?|slices?|planes?|axial|coils?|brain)\b(?![/-])"
 FILES = (".html", ".csv", ".yaml", ".json", ".txt", ".tex")
 
 
@@ -89,7 +86,7 @@ def test_without_a_pixel_size_no_command_speaks_of_millimetres_or_scans(tmp_path
         app.calibrate(first, out=out / "calibration")
         given = {"calibration": out / "calibration"}
         app.flag(out / "b/pred", out=out / "flags.csv", workers=1, **given)
-        audit(other, out / "audit", study=study, **given)
+        app.audit(other, models=members(), out=out / "audit", study=study, workers=1, **given)
         app.compare([second, rival], out=out / "compared")
         sent = [first / "submission.yaml", second / "local/results.yaml"]
         app.pool(sent, out=out / "pooled", guarantee="mixture")

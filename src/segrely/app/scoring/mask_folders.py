@@ -255,7 +255,7 @@ def _scored(job: _Job) -> _Scored:
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
         {"case": job.case, "region": region, "status": scores["status"]}
-        | mask_pairs.in_units(scores, task)
+        | task.units.keyed(scores)
         | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
         for region, scores in by_region.items()
     ]

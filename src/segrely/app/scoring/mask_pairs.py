@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -131,11 +130,6 @@ def may_tell_task(folders: Sequence[Path]) -> bool:
     return any(any(folder.glob(name)) for folder in folders for name in names)
 
 
-def in_units(scores: dict[str, Any], task: Task) -> dict[str, Any]:
-    """The scores under names that end in the task's own units."""
-    return {task.units.column(name): value for name, value in scores.items()}
-
-
 def cropped(*maps: LabelMap) -> list[Array]:
     """Crop label maps to the one box that holds all their labels."""
     box = box_around(each.crop.box for each in maps)
@@ -177,7 +171,7 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         log.info("%s: it is only partly annotated. %s", reference_path, segmentation.PARTLY_SCORED)
         scores = {region: segmentation.by_voxels_alone(own) for region, own in scores.items()}
     if not task.is_brats:
-        return {region: in_units(own, task) for region, own in scores.items()}
+        return {region: task.units.keyed(own) for region, own in scores.items()}
     filtered, scale = qu_brats_scores(
         reference_path, reference, prediction_path, prediction, scoring.allow
     )

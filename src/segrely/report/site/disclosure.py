@@ -313,9 +313,7 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
     words = {word for table in tables for word in _words_of(table)}
     meanings = {
         "Hashes and checks": _held(SUBMISSION_HASHES, paths),
-        "Counts and settings": dict(
-            sorted(_held(SUBMISSION_KEYS, paths).items())
-        ),
+        "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS, paths).items())),
         "Tables": _held(SUBMISSION_TABLES, paths)
         | _held(_table_keys(task), {key for table in tables for key in table}),
         "What a row is of": _held(LEVELS, words),
