@@ -60,8 +60,8 @@ def test_functions_on_arrays_refuse_other_shapes():
     random = np.random.RandomState(0)
     true, predicted, foreground = random.uniform(size=(3, 4, 5, 6)) < 0.5
     arrays = true, predicted, random.uniform(0, 100, true.shape), foreground
-    for shape in ((120,), (20, 6), (2, 2, 5, 6)):
-        with pytest.raises(ValueError, match="not 3-D"):
+    for shape in ((120,), (2, 2, 5, 6)):
+        with pytest.raises(ValueError, match="neither 2-D nor 3-D"):
             qu_brats(*(each.reshape(shape) for each in arrays))
     settings = {"spacing_mm": (1, 1, 1), "convention": "brats2023", "population": "gli"}
     with pytest.raises(ValueError, match="not one 3-D shape"):

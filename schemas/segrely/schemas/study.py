@@ -214,10 +214,10 @@ _FURTHER_OF_CAMERAS = (
     *("light-0.3", "light-0.9-draw2", "light-0.9-draw3", "jpeg-5"),
 )
 _OF_PHOTOS = {
-    "standard": _OF_CAMERAS,
-    "paper": _OF_CAMERAS,
-    "quick": ("blur-3.0", "light-0.9"),
-    "extended": (*_OF_CAMERAS, *_FURTHER_OF_CAMERAS),
+    PRESETS["clean"].conditions: (),
+    PRESETS["standard"].conditions: _OF_CAMERAS,
+    PRESETS["quick"].conditions: ("blur-3.0", "light-0.9"),
+    PRESETS["extended"].conditions: (*_OF_CAMERAS, *_FURTHER_OF_CAMERAS),
 }
 
 
@@ -237,7 +237,7 @@ def preset_for(name: str, task: Task) -> Study:
         return preset
     names = [c.name for c in preset.conditions if c.suits(task)]
     if task.is_of_photos:
-        names = list(_OF_PHOTOS.get(name, ()))
+        names = list(_OF_PHOTOS[preset.conditions])
     elif len(task.roles) > 1 and any(c.role for c in preset.conditions):
         names += [f"{MISSING_CHANNEL}-{task.roles[at]}" for at in (0, -1)]
     is_usual = preset.convention == preset.task.convention

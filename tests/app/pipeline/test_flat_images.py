@@ -72,7 +72,8 @@ def test_slices_score_alike_on_a_device_and_pool_only_with_slices(tmp_path):
 
 
 def test_prepared_photographs_are_those_that_a_study_makes_in_memory(tmp_path):
-    site = app.prepare(raw := write_photos(tmp_path / "raw", 1), out=tmp_path / "site", workers=1)
+    raw = write_photos(tmp_path / "raw", 1)
+    site = app.prepare(raw, out=tmp_path / "site", workers=1)
     preparation, (samples,) = prepared.read_index(site / "labels")
     study = preparation.study
     case = open_cohort(raw, task=study.task)[0].load()

@@ -166,7 +166,7 @@ def test_a_calibration_of_masks_measures_depth_in_the_plane(axis):
     expected = np.bincount(losses.levels_inside(depth[predicted > true]), minlength=LEVELS)
     assert np.array_equal(losses.count_by_distance(*masks)[PREDICTED, 0], expected)
     grid = volume(as_slice(true, axis), spacing).grid
-    levels = bounds._levels_by_distance(masks[1].mask, grid, 0).on_grid(grid.shape).squeeze(axis)
+    levels = bounds._levels_by_distance(masks[1].mask, grid, 0, 1).on_grid(grid.shape).squeeze(axis)
     assert np.array_equal(levels[predicted], losses.levels_inside(depth[predicted]))
 
 

@@ -249,9 +249,7 @@ def reliability(
     given = {name: root for name, root in roots.items() if root is not None}
     for values in (probability, *given.values()):
         if reference.ndim not in (2, 3) or values.shape != reference.shape:
-            raise ValueError(
-                f"{reference.shape} and {values.shape} are not one 2-D or one 3-D shape"
-            )
+            raise ValueError(f"{reference.shape} and {values.shape} are not one 3-D shape, or 2-D")
         if values.dtype != np.uint16 and not 0 <= values.min() <= values.max() <= 1:
             raise ValueError("a map holds NaN or values outside 0 to 1")
     if reference.dtype != bool:

@@ -275,9 +275,7 @@ def _require_scorable(
     task: Task,
 ) -> None:
     if reference.ndim not in (2, 3) or reference.shape != prediction.shape:
-        raise ValueError(
-            f"{reference.shape} and {prediction.shape} are not one 2-D or one 3-D shape"
-        )
+        raise ValueError(f"{reference.shape} and {prediction.shape} are not one 3-D shape, or 2-D")
     if len(spacing_mm) != reference.ndim or not all(0 < step < math.inf for step in spacing_mm):
         count = "two" if reference.ndim == 2 else "three"
         raise ValueError(f"spacing_mm must be {count} positive lengths, not {spacing_mm}")
