@@ -14,6 +14,7 @@ import numpy as np
 from segrely.app.pipeline.label_sets import open_labels
 from segrely.app.scoring.mask_pairs import is_vouched_for, require_fitting_labels
 from segrely.core.cases.case_files import REFERENCE, CaseFiles
+from segrely.core.cases.photo_folders import are_grey, photos_in
 from segrely.core.cases.scans import grid_of, read_scans
 from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
@@ -69,11 +70,14 @@ def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> boo
         return False
     if predicted_structures(folder, task):
         return True
-    first = min(
-        (p for p in folder.iterdir() if image_stem(p.name, task.is_of_photos)), default=None
-    )
-    if first and is_photo(first) and not (folder / MAPS).is_dir():
-        return holds_labels(first, task)
+    images = (path for path in folder.iterdir() if image_stem(path.name, task.is_of_photos))
+    if (first := min(images, default=None)) and is_photo(first):
+        are_masks = (folder / MAPS).is_dir() or holds_labels(first, task)
+        if not are_masks and are_grey([first], folder):
+            log.info(
+                "%s: it is checked as a cohort. If it holds probabilities, give --data.", folder
+            )
+        return are_masks
     if first and has_labels:
         return len(np.unique(read_volume(first).stored)) <= len(task.labels) + 2
     return (folder / MAPS).is_dir() or first is not None
@@ -167,7 +171,8 @@ def check_predictions(
     allow: Collection[str] = (),
 ) -> str:
     """Read every mask and map, and raise all their problems or return a summary."""
-    folders = [data] if data else []
+    # Pictures tell a task of their own.
+    folders = [data] if data else [each for each in [labels or folder] if photos_in(each)]
     task = resolve_task(task_file, cases=folders, predictions=folder, reads_site=False)
     is_treated = data is not None and has_cavities(data.absolute().parent / LABELS)
     wanted = written_predictors(folder)
@@ -179,7 +184,9 @@ def check_predictions(
     if data is None:
         log.info("Without --data, the masks are not compared with their scans.")
     problems = [
-        InputError(folder / mask_name(name), "it is missing.", "Write a mask for every sample.")
+        InputError(
+            folder / mask_name(name, task), "it is missing.", "Write a mask for every sample."
+        )
         for name in inputs.keys() - predictions.masks.keys()
     ]
     example = task.file_names[task.regions[0]]
@@ -218,7 +225,8 @@ def check_predictions(
     raise_together(folder, sorted(problems, key=str))
     kinds = sorted({kind for _, kind in predictions.kinds})
     maps = f"maps of {', '.join(kinds)}" if kinds else "no maps"
-    return f"No problem in {len(predictions.masks)} masks, with {maps}."
+    ties = predictions.has_8_bit_maps * " They have 8 bits, so `evaluate` reports their ties."
+    return f"No problem in {len(predictions.masks)} masks, with {maps}.{ties}"
 
 
 def _references(
@@ -247,7 +255,7 @@ def _check_maps(
             path = path_of(kind, region)
             with collect_errors(found):
                 values = as_fractions(read().on_grid(mask.grid.shape))
-                fault = plausibility.coarseness(values)
+                fault = plausibility.coarseness(values, has_8_bits=folder.has_8_bit_maps)
                 if kind == PROBABILITY:
                     probabilities[region] = values
                 elif kind == DISAGREEMENT and region in probabilities and is_their_mean:
@@ -263,6 +271,8 @@ def _check_maps(
 def _require_in_place(path: Path, mask: Volume, case: CaseFiles | None) -> None:
     if case is not None:
         require_same_grid(path, mask.grid, case.scans[0], grid_of(case, case.task.roles[0]))
+        if case.task.is_of_photos:
+            return  # Black pixels count, and what lies outside a field of view is cut off.
         foreground = foreground_of(read_scans(case))
         if fault := plausibility.misplacement(mask.stored, foreground):
             raise InputError(path, *fault)

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.task import Task
 from segrely.report.common.rendering import Table, rendered_for
 from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
@@ -97,6 +98,8 @@ SUBMISSION_KEYS = {
     "cohort.doubtful_cases": "The cases of which the check warned. It is never withheld.",
     "cohort.partly_annotated_cases": "The cases whose reference leaves a part unlabelled. It is "
     "never withheld.",
+    "cohort.eight_bit_maps": "That the model saved its maps in 8 bits, so that many voxels tie. It "
+    "is true or absent, and tells no count. How many tie stays at this site.",
     "cohort.scored_in_2d": "That every case is one slice.",
     "inference": "How the model was run, or null where its predictions do not say.",
     "inference.members": "The number of its networks.",
@@ -149,6 +152,8 @@ COMPARISON_HASHES = {
 }
 COMPARISON_KEYS = {
     **_HEAD,
+    "cohort": "What the reader must know of the models' files.",
+    "cohort.eight_bit_maps": "That some model saved its maps in 8 bits, so that many voxels tie.",
     "differences": "One model's scores less another's. Its levels are the first model's number, "
     "the second's, the condition, the region and the score. No model is named.",
 }
@@ -266,6 +271,7 @@ def render_comparison(
     disclosed: DisclosedFile,
     *,
     synthetic: bool,
+    ties: Mapping[str, str],
 ) -> bytes:
     """The page of `segrely compare`: the ranking, the paired tests, and the file to send."""
     tables: dict[str, list[Table]] = {condition.name: [] for condition in study.conditions}
@@ -286,6 +292,7 @@ def render_comparison(
         patients=patients,
         file=disclosed,
         synthetic=synthetic,
+        ties=ties,
     )
 
 
@@ -301,7 +308,9 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
     words = {word for table in tables for word in _words_of(table)}
     meanings = {
         "Hashes and checks": _held(SUBMISSION_HASHES, paths),
-        "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS, paths).items())),
+        "Counts and settings": dict(
+            sorted(_held(task.units.keyed(SUBMISSION_KEYS), paths).items())
+        ),
         "Tables": _held(SUBMISSION_TABLES, paths)
         | _held(_table_keys(task), {key for table in tables for key in table}),
         "What a row is of": _held(LEVELS, words),
@@ -314,11 +323,14 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
 def disclosed_comparison(text: str, document: Mapping[str, Any]) -> DisclosedFile:
     """A comparison's file. `document` is what `text` holds, which may be too large to parse."""
     paths = set(_paths(document))
+    keys = task_in_field(document["study"].get("task"), COMPARISON_FILE).units.keyed(
+        COMPARISON_KEYS
+    )
     cells = COMPARISON_SECTIONS["differences"].cells(document["differences"])
     words = {word for place, cell in cells for word in (place[-1], *cell)}
     meanings = {
         "Hashes": _held(COMPARISON_HASHES, paths),
-        "Settings and results": dict(sorted(_held(COMPARISON_KEYS, paths).items())),
+        "Settings and results": dict(sorted(_held(keys, paths).items())),
         _SCORES_HEADING: _held(SCORES, words),
         _FIGURES_HEADING: _held(FIGURES, words),
     }
