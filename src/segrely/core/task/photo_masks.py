@@ -45,7 +45,7 @@ def _values_of(pixels: Pixels, labels: Collection[int], ignored: int | None, pat
     is_white = darkest >= white - _NEAR
     is_rough = pixels.format == "JPEG"
     if pixels.indices is not None:
-        is_rough = white not in known and np.count_nonzero(np.bincount(pixels.indices.ravel())) <= 2
+        is_rough = white not in known and len(np.unique(pixels.indices)) <= 2
     if is_rough:
         is_binary = (is_white | (brightest <= _NEAR)).all() and (is_white.any() or not highest)
     else:
