@@ -39,7 +39,8 @@ from tests.report.photo_sites import (
 RGB = {"channels": ["R=photo", "G=photo", "B=photo"], "labels": {"vessel": 1}}
 METRIC_UNITS = r"(?i)(?<![a-z])(mm[23²³]?|ml|milli\w+)(?![a-z0-9])"
 # Keys, such as volume_px and `voxels`, keep their names.
-OF_SCANS = r"(?i)(?<![\w/.-])(scans?|scanners?|voxels?|volumes?|slices?|planes?|axial|coils?|brain)\b(?![/-])"
+WORDS = "scan|scanner|voxel|volume|slice|plane|axial|coil|brain|skull"
+OF_SCANS = rf"(?i)(?<![\w/.-])({WORDS})s?\b(?![/-])"
 FILES = (".html", ".csv", ".yaml", ".json", ".txt", ".tex")
 
 
