@@ -1,6 +1,7 @@
 """nnU-Net's 2-D configuration in the engine, against nnU-Net's own predictor."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from PIL import Image
 
+from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Volume
@@ -175,6 +177,18 @@ def test_the_tuned_network_gives_the_plain_ones_logits_on_a_slice(monkeypatch, k
         with bfloat16_processor():
             rough = lean_network(network, torch.bfloat16, norm_in_torch)(tile)
     assert 1e-4 < (rough - expected).abs().mean() / expected.std() < 0.02
+
+
+def test_a_model_of_8_bits_refuses_an_image_of_16(tmp_path):
+    dataset, task = organs(1)
+    models = members(
+        tmp_path, dataset, SLICES | {"normalization_schemes": ["RGBTo01Normalization"]}
+    )
+    scans = scan_of((12, 10, 1), (4, 3, 1))
+    with open_engine(models, device="cpu", task=task) as engine:
+        engine.predict(scans, "")
+        with pytest.raises(InputError, match="values up to 255"):
+            engine.predict(replace(scans, channels=(replace(scans.channels[0], slope=257),)), "")
 
 
 def test_the_pictures_that_a_stock_model_validated_on_name_its_cases(tmp_path):

@@ -31,6 +31,7 @@ from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import DEMO_ENSEMBLE, drawing_figures, load, open_cohort
 from tests.model.pretend_gpu import in_own_process, install
+from tests.model.stock import FLAT, random_model
 
 pytestmark = pytest.mark.slow
 
@@ -151,6 +152,20 @@ def test_each_step_of_the_back_off_gives_the_same_mask(members, scans):
         assert way == (device, "cpu", usable_cpus()), (limit, way)
         assert "with one member and one tile" in (said := warnings()), said
         assert ("on the CPU" in said) == (device == "cpu"), said
+
+
+@in_own_process
+def test_a_2d_model_gives_the_cpus_mask(scans, tmp_path):
+    def mask(**options):
+        with open_engine([model], task=BRATS, **options) as engine:
+            return predicted(engine, scans)["single"].labels.values, engine.inference.variant
+
+    model = random_model(tmp_path, network=FLAT, patch_size=[24, 24], spacing=[8, 8])
+    expected, _ = mask(device="cpu")
+    gpus = install()
+    found, ran = mask()
+    assert (ran, bool(gpus.work[0, torch.float16])) == ("eager", True)
+    assert_same_masks(found, expected)
 
 
 @in_own_process

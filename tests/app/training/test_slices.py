@@ -61,7 +61,7 @@ def test_photographs_train_a_model_that_stock_runs_on_their_files(tmp_path):
         mask, _ = stock_prediction(out / "seeds", [raw / "imagesTr/c0_0000.png"])
     ours = our_prediction([out], raw, task=task_of(document, "test")).predictions["single"]
     assert np.mean(ours.labels != mask) < 0.001
-    assert np.mean(mask[:, :, 0].T != spotted(0, (96, 120))[1]) < 0.03
+    assert np.mean(spotted(0, (96, 120))[1] != mask[:, :, 0].T) < 0.03
 
     for path in tmp_path.glob("c[12]*"):
         path.rename(raw / ("imagesTr" if "_" in path.name else "labelsTr") / path.name)

@@ -21,15 +21,31 @@ from segrely.core.errors import InputError
 from segrely.core.task.task import Task
 from segrely.model.nnunet import slices
 from segrely.model.nnunet.folders import PICTURE_READER
+from segrely.model.passes.arrays import AnyArray
 from segrely.model.passes.preprocessing import Preprocessing, Resampling
 from segrely.model.passes.scales import FixedScale, RangeScale, Scale
 from segrely.schemas.predictions.map_files import READER_TURNS_TO_RAS
 
 Z_SCORES, CT_SCALE = "ZScoreNormalization", "CTNormalization"
+# Corruptions may push a value somewhat past 255, but not to that of 10 bits.
+_MORE_THAN_8_BITS = 1000
+
+
+class _EightBitScale:
+    """From 0–255 to 0–1. As in nnU-Net, a deeper image is refused."""
+
+    def apply(self, values: AnyArray) -> AnyArray:
+        """Scale the values."""
+        if (brightest := float(values.max())) > _MORE_THAN_8_BITS:
+            cause = f"its plans.json takes values up to 255, and an image reaches {brightest:g}."
+            raise InputError("--model", cause, "Save the images with 8 bits a colour.")
+        return values / 255
+
+
 _SCALES: dict[str, Scale | None] = {
     Z_SCORES: None,
     "NoNormalization": FixedScale(-math.inf, math.inf, 0, 1),
-    "RGBTo01Normalization": FixedScale(-math.inf, math.inf, 0, 255),
+    "RGBTo01Normalization": _EightBitScale(),
     "RescaleTo01Normalization": RangeScale(),
 }
 _NETWORKS = {"PlainConvUNet": unet.PlainConvUNet, "ResidualEncoderUNet": unet.ResidualEncoderUNet}

@@ -14,7 +14,7 @@ from segrely.core.image.volume import Spacing
 from segrely.model.passes import arrays
 from segrely.model.passes.arrays import AnyArray, Device, library_of
 from segrely.model.passes.samples import ScanArrays
-from segrely.model.passes.scales import Scale, moments, moments
+from segrely.model.passes.scales import Scale, moments
 
 OWN_SPACING = 0.0
 
