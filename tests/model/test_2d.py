@@ -179,6 +179,23 @@ def test_the_tuned_network_gives_the_plain_ones_logits_on_a_slice(monkeypatch, k
     assert 1e-4 < (rough - expected).abs().mean() / expected.std() < 0.02
 
 
+def test_tta_changes_a_picture_by_its_own_sd_and_not_by_its_range(tmp_path, monkeypatch):
+    dataset, task = organs(1)
+    options = {"normalization_schemes": ["RGBTo01Normalization"], "patch_size": [16, 16]}
+    tiles, choose = [], CheckedNetwork.choose
+
+    def watched(*arguments, **settings):
+        run = choose(*arguments, **settings)
+        return lambda tile: tiles.append(tile) or run(tile)
+
+    monkeypatch.setattr(CheckedNetwork, "choose", watched)
+    models, settings = members(tmp_path, dataset, SLICES | options), PredictorSettings(("tta-6",))
+    with open_engine(models, settings, device="cpu", task=task) as engine:
+        engine.predict(scan_of((16, 16, 1), (4, 3, 1)), "")
+    shifts = [float((tile.mean() - tiles[0].mean()).abs() / tiles[0].std()) for tile in tiles[1:]]
+    assert 0.03 < max(shifts) <= 0.1
+
+
 def test_a_model_of_8_bits_refuses_an_image_of_16(tmp_path):
     dataset, task = organs(1)
     models = members(

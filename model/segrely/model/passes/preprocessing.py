@@ -14,7 +14,7 @@ from segrely.core.image.volume import Spacing
 from segrely.model.passes import arrays
 from segrely.model.passes.arrays import AnyArray, Device, library_of
 from segrely.model.passes.samples import ScanArrays
-from segrely.model.passes.scales import Scale, moments
+from segrely.model.passes.scales import FixedScale, Scale, moments
 
 OWN_SPACING = 0.0
 
@@ -255,6 +255,11 @@ class Preprocessing:
                 shift = shift * spread + (1 - gain) * mean
             changed.append(each * gain + shift)
         return library_of(data).where(inside, library_of(data).stack(changed), data)
+
+    @property
+    def scales_to_a_range(self) -> bool:
+        """Whether a channel is scaled to such as 0–1, so that its SD is far from 1."""
+        return any(scale and not isinstance(scale, FixedScale) for scale in self.scales)
 
     @property
     def depth_axis(self) -> tuple[int, bool]:

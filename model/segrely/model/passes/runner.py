@@ -49,8 +49,8 @@ class TiledRunner:
                 return data
             if steps not in foregrounds:
                 foregrounds[steps] = steps.resampled_foreground(scans)
-            changes, has_card = each.gains_and_shifts, own.member.has_card
-            return steps.with_intensities(data, foregrounds[steps], changes, in_own_sds=has_card)
+            changes, own_sds = each.gains_and_shifts, own.member.has_card or steps.scales_to_a_range
+            return steps.with_intensities(data, foregrounds[steps], changes, in_own_sds=own_sds)
 
         def tiled(each: Pass, data: AnyArray) -> AnyArray:
             with self._running(each, replace(own := inputs[each.member], data=data)) as run:
