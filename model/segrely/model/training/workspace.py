@@ -223,7 +223,8 @@ class Workspace:
     def write_dataset_files(self) -> None:
         """Write a `dataset.json` to export, and one for the planner that also lists the files."""
         ending = self._picture_ending if self.task.is_of_photos else _NIFTI
-        document = self._names() | {"numTraining": len(self.folds), "file_ending": ending}
+        document = self._names()
+        document |= {"numTraining": len(self.folds), "file_ending": ending}
         document["overwrite_image_reader_writer"] = self.reader
         if self._has_ignore_label:
             document["labels"] = {**document["labels"], IGNORE: self._ignore_label}
