@@ -1,6 +1,7 @@
 """nnU-Net's 2-D configuration in the engine, against nnU-Net's own predictor."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from nnunetv2.utilities.get_network_from_plans import get_network_from_plans
 from PIL import Image
 
+from segrely.core.errors import InputError
 from segrely.core.image.formats import read_grid
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Volume
@@ -175,6 +177,35 @@ def test_the_tuned_network_gives_the_plain_ones_logits_on_a_slice(monkeypatch, k
         with bfloat16_processor():
             rough = lean_network(network, torch.bfloat16, norm_in_torch)(tile)
     assert 1e-4 < (rough - expected).abs().mean() / expected.std() < 0.02
+
+
+def test_tta_changes_a_picture_by_its_own_sd_and_not_by_its_range(tmp_path, monkeypatch):
+    dataset, task = organs(1)
+    options = {"normalization_schemes": ["RGBTo01Normalization"], "patch_size": [16, 16]}
+    tiles, choose = [], CheckedNetwork.choose
+
+    def watched(*arguments, **settings):
+        run = choose(*arguments, **settings)
+        return lambda tile: tiles.append(tile) or run(tile)
+
+    monkeypatch.setattr(CheckedNetwork, "choose", watched)
+    models, settings = members(tmp_path, dataset, SLICES | options), PredictorSettings(("tta-6",))
+    with open_engine(models, settings, device="cpu", task=task) as engine:
+        engine.predict(scan_of((16, 16, 1), (4, 3, 1)), "")
+    shifts = [float((tile.mean() - tiles[0].mean()).abs() / tiles[0].std()) for tile in tiles[1:]]
+    assert 0.03 < max(shifts) <= 0.1
+
+
+def test_a_model_of_8_bits_refuses_an_image_of_16(tmp_path):
+    dataset, task = organs(1)
+    models = members(
+        tmp_path, dataset, SLICES | {"normalization_schemes": ["RGBTo01Normalization"]}
+    )
+    scans = scan_of((12, 10, 1), (4, 3, 1))
+    with open_engine(models, device="cpu", task=task) as engine:
+        engine.predict(scans, "")
+        with pytest.raises(InputError, match="values up to 255"):
+            engine.predict(replace(scans, channels=(replace(scans.channels[0], slope=257),)), "")
 
 
 def test_the_pictures_that_a_stock_model_validated_on_name_its_cases(tmp_path):
