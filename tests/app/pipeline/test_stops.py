@@ -170,6 +170,19 @@ def test_maps_that_are_missing_or_of_other_regions_stop_evaluate(truth, tmp_path
         app.evaluate(masks, labels=truth, out=tmp_path / "res")
 
 
+@pytest.mark.parametrize(("labels", "cause"), [((1, 3), "fits its TC"), ((), "contradicts")])
+def test_an_inner_regions_map_that_is_a_copy_or_blank_stops_evaluate(tmp_path, labels, cause):
+    true = np.where(TRUE == 1, 1, np.where(TRUE > 0, 2, 0)).astype(np.uint8)
+    true[5:11, 5:11, 5:7] = 3
+    truth = folder_of(tmp_path / "truth", true, "P1-seg")
+    masks = folder_of(tmp_path / "pred", true)
+    for region, own in {"WT": (1, 2, 3), "TC": (1, 3), "ET": labels}.items():
+        values = np.float32(0.99 * np.isin(true, own))
+        save(masks / f"maps/single/P1-probability-{region}.nii.gz", values, AFFINE)
+    with pytest.raises(InputError, match=f"ET.nii.gz: .*{cause}"):
+        app.evaluate(masks, labels=truth, out=tmp_path / "res")
+
+
 @pytest.mark.parametrize(
     "saved_as", [None, lambda key, w: (f"module.{key}", w), lambda key, w: (key, w.half())]
 )

@@ -64,16 +64,20 @@ def contradictions(
         others = [r for r, own in masks.items() if own.any() and _fits(own, probability, least)]
         turns = [name for name, own in _turned(probability) if _fits(mask, own, least)]
         is_whole = task.is_brats and region == WHOLE_TUMOUR
+        copies = (
+            np.array_equal(probability, probabilities[r]) for r in others if r in probabilities
+        )
+        is_certain = is_large and (is_whole or not probability.any() or any(copies))
         if turns:
             yield region, (f"{cause}, but fits it {turns[0]}.", _KEEP_AXES), True
         elif not is_whole and not is_large:
             continue
         elif others:
             fault = f"{cause}, but fits its {others[0]}.", "Check the order of the heads."
-            yield region, fault, is_whole and is_large
+            yield region, fault, is_certain
         else:
             fix = "Write the probability of the whole region, and the mask in the task's labels."
-            yield region, (f"{cause}.", fix), is_whole and is_large
+            yield region, (f"{cause}.", fix), is_certain
 
 
 def impossible_spread(probability: Array, deviation: Array) -> Fault | None:
