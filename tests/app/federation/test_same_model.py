@@ -140,6 +140,17 @@ def test_a_pooled_calibration_is_for_its_own_weights(here):
         app.apply("lima/pred", calibration="half", out="other")
 
 
+def test_a_site_that_withholds_every_curve_is_named_and_promised_nothing(here):
+    sent = read("lyon.yaml")
+    rows = sent["curves"]["rows"]
+    rows[:] = [",".join([*row.split(",")[:2], "withheld", ""]) for row in rows]
+    app.pool([write("lyon.yaml", sent), "oslo.yaml"], out="pooled", alpha=0.25)
+    (caution,) = read("pooled/pooled.yaml")["cautions"]
+    assert "No calibration of model uses lyon" in caution
+    calibration = read("pooled/calibration.yaml")
+    assert (calibration["sites"], calibration["patients"]) == (1, 6)
+
+
 @pytest.mark.parametrize("unnamed", ["calibration", "predictions", None])
 def test_each_row_says_where_weights_are_unnamed(here, unnamed):
     app.calibrate("lyon/res", out="cal", alpha=0.2, good_dice=0)

@@ -192,11 +192,11 @@ def _calibrations(
     models = dict.fromkeys(each.model for each in results if study.calibration_curves)
     for number, model in enumerate(models, start=1):
         own = [each for each in results if each.model == model]
-        sent = [each for each in own if each.curves and not each.has_training_cases]
+        sent = [each for each in own if any(each.curves.values()) and not each.has_training_cases]
         if lacking := [each.site for each in own if each not in sent]:
             cautions.append(
-                f"No calibration of {model} uses {listed(lacking)}, whose patients are too few or "
-                "were seen in training."
+                f"No calibration of {model} uses {listed(lacking)}, whose patients are too few, "
+                "lack masks or were seen in training."
             )
         kinds = {(each.predictor, each.curve_unit, each.inference is None) for each in sent}
         if len(kinds) > 1 or any(checks.mismatches(sent)):
