@@ -24,6 +24,10 @@ def test_presets_hold_the_protocols_conditions():
     assert names("clean") == "clean"
 
 
+def test_no_preset_sends_a_figure_of_under_ten_patients():
+    assert {load_study(name).min_cases for name in PRESETS} == {10}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_spelling_and_order_do_not_change_a_study(tmp_path, encoding):
     assert from_text(tmp_path, "conditions: [Blur-1, bias-0.80]\r\n", encoding) == PRESETS["quick"]

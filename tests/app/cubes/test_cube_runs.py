@@ -259,8 +259,8 @@ def test_the_heartbeat_speaks_for_a_busy_task_and_not_for_one_that_hangs(caplog,
     assert not caplog.records
 
 
-def test_new_parameters_give_the_submission(run, tmp_path):
-    sent = evaluate(run.site, run.predictions, tmp_path, "output: submission")
+def test_the_submission_is_sent_even_where_the_parameters_ask_for_the_results(run, tmp_path):
+    sent = evaluate(run.site, run.predictions, tmp_path, "output: results")
     assert sent == yaml.safe_load((tmp_path / "local/submission.yaml").read_text())
     assert "scores" not in sent
     assert "scores" in yaml.safe_load((tmp_path / "local/results.yaml").read_text())
