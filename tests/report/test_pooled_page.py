@@ -164,3 +164,10 @@ def test_a_long_name_is_wrapped_whole_in_latex_and_a_row_stays_on_one_page():
     assert "".join(firsts[0]).startswith("x" * 128 + "model 0")
     assert max(map(len, firsts[0])) <= 20
     assert firsts[1][0] == "model 11"
+
+
+def test_each_panel_of_the_heat_map_has_its_scale():
+    (plot,) = draw_figure(view_of(["Lyon", "Oslo"]), "", "c-sites-by-condition")
+    images = [image for axes in plot.figure.axes for image in axes.images]
+    assert len(images) == 2
+    assert all(image.colorbar for image in images)

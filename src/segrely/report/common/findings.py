@@ -132,6 +132,7 @@ def _fall(verdicts: Verdicts) -> Finding:
         if not math.isnan(worst["estimate"]):
             change = f"with a change of {judged_effect(verdicts, worst)}"
             said += [f"{dice} did least well under {_under(worst)}, {change}."]
+            said += [_despite_interval(verdicts, worst)]
             absent = [name for name, row in falls.items() if math.isnan(row["estimate"])]
             said += [f"There is no figure under {listed(absent, 3)}."] * bool(absent)
     else:
@@ -222,6 +223,8 @@ def _notice(verdicts: Verdicts, question: str) -> Finding:
     words = ANSWERS[answer := rule.overall_notice(answers)]
     if answer == rule.YES and rule.UNCLEAR in answers:
         words += f", for {answers.count(rule.YES)} of {len(answers)}"
+    if answer == rule.UNCLEAR:
+        said.insert(1, _despite_interval(verdicts, rows[worst]))
     if harmful:
         is_local = any(
             r["reason"] == rule.AT_SOME_SITES and r["answer"] != rule.UNCLEAR for r in harmful
@@ -250,6 +253,16 @@ def _why_unclear(verdicts: Verdicts, rows: Sequence[Row]) -> str:
         rule.EMPTY_MASKS: "Masks went empty, and an empty mask has no signal near it.",
         rule.AT_SOME_SITES: "The sites differ, so there is no one answer.",
     }.get(reasons.pop() if len(reasons) == 1 else "", "")
+
+
+def _despite_interval(verdicts: Verdicts, row: Row) -> str:
+    """Why an answer is unclear though its interval excludes 0. Empty for any other."""
+    is_corrected = len(verdicts.falls) > 1 or verdicts.is_pooled
+    is_unexplained = row["answer"] == rule.UNCLEAR and not row["reason"]
+    _, low, high = verdicts.unrounded(row)
+    if not (is_corrected and is_unexplained and (low > 0 or high < 0)):
+        return ""
+    return "That interval excludes 0, but only until it is corrected for several tests."
 
 
 def _is_unmeasured(rows: Iterable[Row]) -> bool:

@@ -161,9 +161,8 @@ def _heat_map(view: PooledView) -> Drawn | None:
         image = axes.imshow(
             values, "RdBu" if is_dice else "PRGn", vmin=-limit, vmax=limit, aspect="auto"
         )
-        if len(view.corruptions) > 16:
-            figure.colorbar(image, ax=axes)
-        else:
+        figure.colorbar(image, ax=axes, aspect=12).ax.tick_params(labelsize=8)
+        if len(view.corruptions) <= 16:
             _write_values(axes, values, pattern, light_from=0.6 * limit)
         axes.set_title(title, fontsize=11)
         axes.set_xticks(
