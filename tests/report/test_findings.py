@@ -190,9 +190,28 @@ def test_the_federations_advice_names_the_sites_that_can_follow_it():
     view = pooled_view(planted(0, 1, 1, 6), planted(0, 1, 1, 10), lacking)
     assert across_sites.next_steps(view).steps[:3] == [
         "Have site 2 run the model again.",
-        "Have site 1 run segrely calibrate on their own results.",
+        "Have site 1 run segrely calibrate on their own results. With under 20 patients, as at "
+        "site 1, expect wide ranges.",
         "Ask site 0 to label at least 10 patients in all.",
     ]
+    steps = across_sites.next_steps(pooled_view(planted(0, 1, 1, 20))).steps
+    assert steps[0] == "Have each site run segrely calibrate on their own results."
+
+
+@pytest.mark.parametrize(("size", "is_explained"), [(0.022, True), (0.005, False)])
+def test_an_unclear_answer_beside_an_interval_without_zero_gives_the_reason(size, is_explained):
+    def under_blur(effect, otherwise):
+        return lambda row, n: effect(n) if row["condition"] == "blur-1.0" else otherwise(n)
+
+    def swing(number):
+        return 0.03 * (-1) ** number
+
+    fall = under_blur(lambda n: size + swing(n), swing)
+    rise = under_blur(lambda n: 1 + 6 * (size + swing(n)), lambda n: 1)
+    for effects, card in (((fall, 1), 0), ((under_blur(lambda n: 0.2, swing), rise), 2)):
+        finding = first_screen(planted(*effects, 1, conditions=CORRUPTIONS))[card]
+        assert finding.answer == "Unclear"
+        assert ("corrected for several tests" in finding.detail) == is_explained
 
 
 @pytest.mark.parametrize("has_maps", [True, False])

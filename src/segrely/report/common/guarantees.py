@@ -38,6 +38,8 @@ from segrely.schemas.results.calibration import (
 )
 
 NO_BOUND = "no useful bound"
+# Fewer patients can give a guarantee, but its ranges are wide.
+AMPLE_PATIENTS = 20
 BOUND_NAMES = {OUTER: "outer mask", INNER: "inner mask", VOLUME: "volume", DICE: "Dice floor"}
 BOUND_HEADER = [capitalised(BOUND_NAMES[name]) for name in BOUNDS]
 MEANINGS = {

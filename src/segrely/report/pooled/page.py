@@ -162,6 +162,9 @@ def next_steps(view: PooledView, shared_calibration: Calibration | None = None) 
     if able:
         who = "each site" if len(able) == len(cohorts) else listed(able, SITES_NAMED)
         steps["Calibrate"] = f"Have {who} run segrely calibrate on their own results."
+        ample = guarantees.AMPLE_PATIENTS
+        if few := listed([s for s in able if cohorts[s]["patients"] < ample], SITES_NAMED):
+            steps["Calibrate"] += f" With under {ample} patients, as at {few}, expect wide ranges."
     if shared_calibration and guarantees.serves_new_sites(shared_calibration):
         steps["Share the calibration"] = (
             "Offer the shared calibration to hospitals like these that have no labels. It holds "
