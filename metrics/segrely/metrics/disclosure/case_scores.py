@@ -234,7 +234,7 @@ def with_coarse_error(
     It squares each patient's total. So against a cell with another known score, or without it, it
     would give that patient's secret ones.
     """
-    has_known, has_secret = (patients.sums(each.any(axis=0)) > 0 for each in (is_known, is_secret))
+    has_known, has_secret = (patients.sums(each).any(axis=0) for each in (is_known, is_secret))
     if "se" not in cell or patients.min_cases == 1 or not (has_known & has_secret).any():
         return cell
     return cell | {"se": _rounded_up(cell["se"], step / cell["n"])}

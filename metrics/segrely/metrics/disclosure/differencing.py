@@ -82,12 +82,12 @@ def _safe_subgroups(cases: pd.DataFrame, study: Study) -> Iterator[tuple[str, ..
     is_ok, half = (cases["status"] == "ok").to_numpy(), math.ceil(study.min_cases / 2)
     listed = {f"group:{name}" for name in study.group_names}
     groups = [name for name in subsets if name.startswith("population:") or name in listed]
-    known: dict[tuple[int | bytes, ...], list[bool]] = {}
+    known: dict[tuple[int, tuple[bytes, ...]], list[bool]] = {}
 
     def safe_among(names: list[str], rows: Array, among: Mask, least: int) -> list[str]:
         # Every cell has the same cases in the same order.
         masks = [subsets[name][rows] for name in names]
-        key = least, *(np.packbits(mask).tobytes() for mask in (among, *masks))
+        key = least, tuple(np.packbits(mask).tobytes() for mask in (among, *masks))
         if key not in known:
             subgroups = [mask[among] for mask in masks]
             known[key] = disclosable(subgroups, patients[rows][among], least)

@@ -163,7 +163,7 @@ def next_steps(view: PooledView, shared_calibration: Calibration | None = None) 
         who = "each site" if len(able) == len(cohorts) else listed(able, SITES_NAMED)
         steps["Calibrate"] = f"Have {who} run segrely calibrate on their own results."
         ample = guarantees.AMPLE_PATIENTS
-        if few := listed([s for s in able if cohorts[s]["patients"] < ample], SITES_NAMED):
+        if few := listed([s for s in able if (cohorts[s]["patients"] or 0) < ample], SITES_NAMED):
             steps["Calibrate"] += f" With under {ample} patients, as at {few}, expect wide ranges."
     if shared_calibration and guarantees.serves_new_sites(shared_calibration):
         steps["Share the calibration"] = (
