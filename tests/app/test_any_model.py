@@ -47,7 +47,7 @@ def test_one_command_studies_an_onnx_file_on_photographs(tmp_path, cli):
     cases = pd.read_csv(tmp_path / "res/local/cases.csv")
     assert set(cases["predictor"]) == {"tta-4"}
     assert cases["dice"].min() > 0.8
-    assert cases["auroc_disagreement"].notna().any()
+    assert (cases["disagreement"] > 0).all()
     sent = yaml.safe_load((tmp_path / "res/submission.yaml").read_text())["inference"]
     assert (sent["passes"], sent["device"]) == ({"tta-4": 4}, "cpu")
     assert isinstance(sent["weights_check"], int)

@@ -124,11 +124,12 @@ def test_each_form_gives_the_same_mask_and_map(write, has_8_bits, site, tmp_path
             app.check(tmp_path, data=site, workers=1)
 
 
-def test_evaluate_scores_a_plain_folder_of_probabilities(site, tmp_path, caplog):
+def test_evaluate_scores_a_plain_folder_of_probabilities(site, tmp_path):
     predictions = as_probabilities(tmp_path / "pred")
     report = app.evaluate(predictions, labels=site, out=tmp_path / "res", workers=1)
     assert "The maps have 8 bits" in report.read_text()
-    assert "3 masks reach beyond their field of view" in caplog.text
+    with pytest.raises(InputError, match="cut to their fields of view"):
+        app.calibrate([tmp_path / "res"], out=tmp_path / "fit")
     for number, row in pd.read_csv(report.with_name("cases.csv")).iterrows():
         _, true, view = draw_photo(number)
         true, counts = true & view, counts_of(number) * view

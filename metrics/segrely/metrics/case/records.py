@@ -126,3 +126,5 @@ class CaseResult:
     ignored_voxels: int = 0
     # Whether it is one slice, and so was scored in 2-D.
     is_flat: bool = False
+    # Whether the field of view took away a part of its clean mask.
+    was_cut: bool = False

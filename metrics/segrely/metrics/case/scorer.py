@@ -60,6 +60,8 @@ from segrely.schemas.results.sections import CASE_NUMBERS
 from segrely.schemas.study import FULL, HEADLINE_BUDGET, NONE, PLAIN, Study
 
 _MANY_PREDICTIONS = 12
+# The share of a mask that may lie outside the field of view without moving a guarantee.
+_NEGLIGIBLE_CUT = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,6 +177,7 @@ class CaseScorer:
         self._snapshots: list[CaseSnapshot] = []
         self._clean_dice: dict[str, float] = {}
         self._clean_labels: Crop | None = None
+        self._was_cut = False
         self._stability: dict[str, list[float | None]] = {}
         # Of the last sample's primary predictor, by region.
         self.voxel_counts: Array = np.empty(0)
@@ -217,6 +220,10 @@ class CaseScorer:
         cut = {
             n: p if isinstance(p, str) else p.within(view) for n, p in sample.predictions.items()
         }
+        given, kept = (each[primary(cut)] for each in (sample.predictions, cut))
+        if sample.condition == CLEAN and not isinstance(given, str) and not isinstance(kept, str):
+            whole, inside = (np.count_nonzero(each.labels.values) for each in (given, kept))
+            self._was_cut = bool(inside < (1 - _NEGLIGIBLE_CUT) * whole)
         return replace(sample, predictions=cut)
 
     def _add_region(
@@ -277,6 +284,7 @@ class CaseScorer:
             self._truth.checksum,
             self._truth.ignored_voxels,
             self._truth.grid.flat_axis is not None,
+            self._was_cut,
         )
 
     @cached_property

@@ -163,11 +163,13 @@ class Provenance:
     doubtful_cases: int = 0
     # Whether each case is one slice, and so was scored in 2-D.
     is_flat: bool = False
+    # Whether another program's masks reached beyond their field of view, and were cut to it.
+    was_cut: bool = False
 
     def as_record(self) -> "ProvenanceFile":
         """The content of provenance.json."""
         head = head_of(self.study, self.synthetic)
-        return ProvenanceFile(**head.as_fields(), inference=self.inference)
+        return ProvenanceFile(**head.as_fields(), inference=self.inference, was_cut=self.was_cut)
 
 
 @dataclass(frozen=True)
@@ -186,12 +188,15 @@ class ProvenanceFile(Head):
     """local/provenance.json: the head of results.yaml, with the weights' hashes."""
 
     FORMAT = "provenance"
+    LATER = ("was_cut",)
     inference: Inference | None
+    was_cut: bool = False
 
     def as_document(self) -> dict[str, Any]:
         """The file's content, in the format version that its inference needs."""
         own = self.inference.as_document() if self.inference else {"format_version": FORMAT_VERSION}
         version, inference = own["format_version"], self.inference and self.inference.as_fields()
+        version = 3 if self.was_cut else version
         return super().as_document() | {"format_version": version, "inference": inference}
 
 

@@ -35,6 +35,7 @@ class LocalResults:
     inference: dict[str, Any] | None
     # The rows of the predictor whose mask the model submits.
     cases: pd.DataFrame
+    was_cut: bool
 
     @property
     def predictor(self) -> str:
@@ -47,7 +48,13 @@ class LocalResults:
         return MAP_BITS in self.cases
 
     def require_whole_references(self) -> None:
-        """Refuse to be the measure for new cases, which no ignore label crops."""
+        """Refuse to be the measure for new cases, which no ignore label or field of view crops."""
+        if self.was_cut:
+            raise InputError(
+                self.folder,
+                "its masks were cut to their fields of view, and those of new cases would not be.",
+                "Have the model write 0 outside the field of view, and evaluate that.",
+            )
         if partial := self.sent.cohort.get("partly_annotated_cases"):
             raise InputError(
                 self.folder,
@@ -88,7 +95,7 @@ def read_local(folder: Path) -> LocalResults:
     provenance = read_record(local / sections.PROVENANCE_FILE, sections.ProvenanceFile)
     inference = provenance.as_document()["inference"]
     digest = sections.digest_of(sections.with_inner_names(document, str(results)))
-    return LocalResults(folder, local, sent, digest, inference, cases)
+    return LocalResults(folder, local, sent, digest, inference, cases, provenance.was_cut)
 
 
 def origin_of_results(results: Sequence[LocalResults], *, is_one_model: bool) -> Origin:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from collections.abc import Collection, Generator, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -91,8 +91,6 @@ def evaluate_folder(
         _require_unambiguous(predictions, folder.scheme, of_first)
     schemes: list[Scheme] = []
     site, note_scheme = labels.site, in_parent(schemes.append)
-    uncut: list[str] = []
-    note_uncut = in_parent(uncut.append)
 
     def entry_of(case: LabelledCase) -> StoredCase:
         names = [sample.name for sample in case.samples]
@@ -115,10 +113,7 @@ def evaluate_folder(
         reference, scheme = read_reference(case.reference, site.scheme)
         note_scheme(scheme)
         samples = _predicted_samples(folder, case, reference.grid, times)
-        truth = case.read_truth(reference, scheme)
-        if study.task.is_of_photos and truth.foreground:
-            samples = _noting_uncut(samples, truth.foreground, partial(note_uncut, case.info.case))
-        return truth, lambda _: samples
+        return case.read_truth(reference, scheme), lambda _: samples
 
     with results.held():
         results = results.for_origin(_origin(predictions, folder, labels))
@@ -129,12 +124,6 @@ def evaluate_folder(
         stored = Resumable(jobs, "cases").run("Scoring", workers)
         if schemes and study.task.has_schemes:
             log_schemes(schemes)
-        if uncut:
-            log.warning(
-                "%s: %d masks reach beyond their field of view, such as that of %s, and are cut to "
-                "it. `apply` and `flag` cut nothing: for their guarantees, write 0 outside it.",
-                *(predictions, len(uncut), min(uncut)),
-            )
         if not mask_pairs.is_vouched_for(predictions, pred_scheme):
             overlaps = summed_overlaps(results.store, stored)
             mask_pairs.require_fitting_labels(
@@ -207,17 +196,6 @@ def _predicted_samples(
     for sample in case.samples:
         member_dice = folder.member_dice(sample.name)
         yield PredictedSample(sample.condition, sample.strength, read(sample.name), member_dice)
-
-
-def _noting_uncut(
-    samples: Iterable[PredictedSample], view: Crop, note: Callable[[], None]
-) -> Generator[PredictedSample, None, None]:
-    """Pass the samples on, and `note` each with a mask that leaves the field of view."""
-    for sample in samples:
-        masks = (each.labels for each in sample.predictions.values() if not isinstance(each, str))
-        if any(mask.values[~view.within(mask.box)].any() for mask in masks):
-            note()
-        yield sample
 
 
 def _report_unpaired(folder: Path, written: set[str], expected: set[str], task: Task) -> None:

@@ -74,6 +74,7 @@ class _Gathered:
     # For each case of `counts`, the number of its patient.
     patients: Array
     is_flat: bool
+    was_cut: bool
 
     def losses(self, task: Task, condition: str) -> dict[str, PatientLosses]:
         """Give each patient's losses under one condition, by region."""
@@ -108,7 +109,7 @@ def _gather(
     names, leaderboard, checksums, voxel_mm3, stability, ignored = [], [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
-    overlaps, is_flat = no_overlaps(study.task), True
+    overlaps, is_flat, was_cut = no_overlaps(study.task), True, False
     for number, case in enumerate(cases):
         name, found = case.info.case, store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
@@ -125,6 +126,7 @@ def _gather(
             strengths[condition].append(strength)
         overlaps += found.label_overlaps
         is_flat &= found.is_flat
+        was_cut |= found.was_cut
         ignored.append(found.ignored_voxels)
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
@@ -160,7 +162,7 @@ def _gather(
     stability_table = stability_table.assign(format_version=FORMAT_VERSION)
     tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
     patients = pd.factorize(facts["patient"], sort=True)[0]
-    return _Gathered(tables, snapshots, checksums, counts, patients, is_flat)
+    return _Gathered(tables, snapshots, checksums, counts, patients, is_flat, was_cut)
 
 
 def _statistics(
@@ -213,9 +215,11 @@ class ResultsFolder:
         with times("statistics"):
             scheme = pred_scheme or scheme_of_task(study.task)
             found = _gather(self.store, cases, study, source, scheme)
-            provenance = replace(provenance, is_flat=found.is_flat)
+            # `predict` cuts its own masks of new cases too.
+            was_cut = found.was_cut and provenance.inference is None
+            provenance = replace(provenance, is_flat=found.is_flat, was_cut=was_cut)
             marked, document = disclose(found.tables, provenance, found.reference_checksums)
-            has_curves = study.calibration_curves and not found.tables.partly_annotated
+            has_curves = study.calibration_curves and not (found.tables.partly_annotated or was_cut)
             if has_curves and document["cohort"]["patients"]:
                 losses = found.losses(study.task, CLEAN.name)
                 document[CURVES] = curves_to_send(losses, found.counts.unit, study.min_cases)
