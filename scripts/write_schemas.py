@@ -37,6 +37,7 @@ from segrely.schemas.results.run_records import CohortStatistics, FigureData, Pr
 from segrely.schemas.results.sections import (
     COMPARISON_SECTIONS,
     COMPARISON_VERSION,
+    EIGHT_BIT_MAPS,
     REASONS,
     RESULT_SECTIONS,
     RESULTS_VERSION,
@@ -142,8 +143,10 @@ STUDY["properties"]["task"] = closed(
     regions=ENTRIES,
     foreground=one_of(NONZERO, WHOLE_IMAGE),
     penalty_mm=NUMBER,
+    lesions=closed(dilation=COUNT, **{f"ignored_up_to_{u}": NUMBER for u in ("mm3", "mm2", "px")})
+    | {"required": ["dilation"]},
+    penalty_px=NUMBER,
     pixel_mm=NUMBER,
-    lesions=closed(dilation=COUNT, ignored_up_to_mm3=NUMBER),
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}
 HEAD = {
@@ -275,6 +278,9 @@ def schemas() -> dict[str, str]:
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT
+    mark = {EIGHT_BIT_MAPS: {"const": True}}
+    results["properties"]["cohort"]["properties"] |= mark
+    results["properties"]["cohort"]["properties"]["scored_in_2d"] = {"const": True}
     check = COUNT_OR_NULL | {"maximum": 2**COHORT_CHECK_BITS - 1}
     results["properties"]["cohort_check"] = check
     submission = closed(
@@ -293,6 +299,7 @@ def schemas() -> dict[str, str]:
         compared=listed(HASH, 99) | {"description": "The digest of each model's results.yaml."},
         **{name: sent(section) for name, section in COMPARISON_SECTIONS.items()},
     )
+    comparison["properties"]["cohort"] = closed(**mark)
     pooled_cell = {"type": "object", "required": ["n", "sites"]}
     trees = {name: tree(section.levels, pooled_cell) for name, section in RESULT_SECTIONS.items()}
     model = closed(sites={"type": "array"}, inference={"type": "array"}, cohort={}, **trees)

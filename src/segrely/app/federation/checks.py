@@ -54,8 +54,21 @@ def require_one_study(submissions: Sequence[SiteFile]) -> Study:
                 f"not {ours.get(key)}.",
                 "Give the results of one study only.",
             )
+    _require_one_geometry([each for each in submissions if each.cohort])
     least = min(each.head.study["min_cases"] for each in submissions)
     return study_from_document({**first.head.study, "min_cases": least}, Path(first.source))
+
+
+def _require_one_geometry(results: Sequence[SiteFile]) -> None:
+    by_geometry = {bool(each.cohort.get("scored_in_2d")): each for each in results}
+    if len(by_geometry) > 1:
+        raise InputError(
+            by_geometry[False].source,
+            f"it has cases that were scored in 3-D, and those of {by_geometry[True].source} are "
+            "single slices, scored in 2-D. Their distances and corruptions do not compare.",
+            "If its cases are single slices too, have that site study them again in a new folder. "
+            "Otherwise pool volumes and slices apart.",
+        )
 
 
 def require_held_out(results: Sequence[SiteFile]) -> None:
@@ -172,6 +185,14 @@ def cautions(
         yield (
             f"Some references at {sites} are only partly annotated. Their ignored voxels count in "
             "no score or volume, and those cases have no distances or lesions."
+        )
+    rounded = [f"{r.model} at {r.site}" for r in results if r.has_8_bit_maps]
+    compared = (r for r in received.submissions if r.is_comparison and r.has_8_bit_maps)
+    if rounded := rounded or [f"a model compared at {each.site}" for each in compared]:
+        yield (
+            f"Maps of 8 bits were scored for {listed(rounded)}. Many voxels then tie, and a tie "
+            "counts half in AUROC, which may differ from that of unrounded maps. Each site's "
+            "report gives the range."
         )
     yield from _unlike_strengths(results)
     old = [each for each in results if each.format_version < RESULTS_VERSION]

@@ -45,7 +45,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import write_record
 from segrely.schemas.records import FORMAT_VERSION
 from segrely.schemas.results import calibration, sections
-from segrely.schemas.results.metrics import LESION_COUNTS, in_units
+from segrely.schemas.results.metrics import LESION_COUNTS, MAP_BITS, TIE_COLUMNS, in_units
 from segrely.schemas.results.run_records import STABILITY_COLUMNS, record_timings
 from segrely.schemas.results.sections import (
     CASES_FILE,
@@ -73,6 +73,7 @@ class _Gathered:
     counts: calibration.VoxelCounts
     # For each case of `counts`, the number of its patient.
     patients: Array
+    is_flat: bool
 
     def losses(self, task: Task, condition: str) -> dict[str, PatientLosses]:
         """Give each patient's losses under one condition, by region."""
@@ -107,7 +108,7 @@ def _gather(
     names, leaderboard, checksums, voxel_mm3, stability, ignored = [], [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
     strengths = defaultdict(list)
-    overlaps = no_overlaps(study.task)
+    overlaps, is_flat = no_overlaps(study.task), True
     for number, case in enumerate(cases):
         name, found = case.info.case, store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
@@ -123,6 +124,7 @@ def _gather(
         for condition, strength in found.strengths.items():
             strengths[condition].append(strength)
         overlaps += found.label_overlaps
+        is_flat &= found.is_flat
         ignored.append(found.ignored_voxels)
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
@@ -139,7 +141,8 @@ def _gather(
         pd.DataFrame(numbers, columns=ROW_NUMBERS, copy=False),
     ]
     del names, numbers
-    table = pd.concat(parts, axis=1).astype(dict.fromkeys(_COUNTS, "Int64"))
+    table = pd.concat(parts, axis=1).astype(dict.fromkeys((*_COUNTS, MAP_BITS), "Int64"))
+    table = table.drop(columns=[name for name in TIE_COLUMNS if table[name].isna().all()])
     table = table.assign(convention=study.convention, format_version=FORMAT_VERSION)
     columns = ["case", "predictor", "region", *LEADERBOARD_NUMBERS]
     official = pd.DataFrame(leaderboard, columns=columns)
@@ -157,7 +160,7 @@ def _gather(
     stability_table = stability_table.assign(format_version=FORMAT_VERSION)
     tables = replace(tables, leaderboard=official, strength=strength, stability=stability_table)
     patients = pd.factorize(facts["patient"], sort=True)[0]
-    return _Gathered(tables, snapshots, checksums, counts, patients)
+    return _Gathered(tables, snapshots, checksums, counts, patients, is_flat)
 
 
 def _statistics(
@@ -210,6 +213,7 @@ class ResultsFolder:
         with times("statistics"):
             scheme = pred_scheme or scheme_of_task(study.task)
             found = _gather(self.store, cases, study, source, scheme)
+            provenance = replace(provenance, is_flat=found.is_flat)
             marked, document = disclose(found.tables, provenance, found.reference_checksums)
             has_curves = study.calibration_curves and not found.tables.partly_annotated
             if has_curves and document["cohort"]["patients"]:
@@ -247,7 +251,7 @@ class ResultsFolder:
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
             columns = (
-                (*sections.CASE_COLUMNS, sections.IGNORED_VOXELS)
+                (*sections.CASE_COLUMNS, sections.IGNORED_VOXELS, *TIE_COLUMNS)
                 if name == "cases"
                 else table.columns
             )
