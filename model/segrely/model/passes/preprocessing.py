@@ -14,7 +14,7 @@ from segrely.core.image.volume import Spacing
 from segrely.model.passes import arrays
 from segrely.model.passes.arrays import AnyArray, Device, library_of
 from segrely.model.passes.samples import ScanArrays
-from segrely.model.passes.scales import Scale, moments
+from segrely.model.passes.scales import Scale, moments, moments
 
 OWN_SPACING = 0.0
 
@@ -160,6 +160,8 @@ class Preprocessing:
     flipped: tuple[int, ...] = ()
     # Whether each case must first be turned to the orientation of its own files.
     follows_files: bool = False
+    # Whether `spacing_mm` counts a case's own voxels, whatever their size.
+    in_pixels: bool = False
     # The lengths that the input is resized to, or 0 along an axis that has its spacing.
     size: tuple[int, ...] = (0, 0, 0)
     # Whether the network gets the box of the foreground, as nnU-Net does, or the whole grid.
@@ -186,7 +188,7 @@ class Preprocessing:
                 )
         own = (steps._in_network_order(each) for each in (grid.spacing_mm, inside.shape))
         spacing = (
-            step * length / size if size else wanted or step
+            step * length / size if size else wanted * (step if self.in_pixels else 1) or step
             for step, length, wanted, size in zip(*own, self.spacing_mm, self.size, strict=True)
         )
         return replace(steps, spacing_mm=tuple(spacing))
@@ -207,7 +209,9 @@ class Preprocessing:
                 channels.append(scale.apply(scans.in_box(values)[self._box]))
                 continue
             if in_mask and scans.crop.grid.flat_axis is not None:
-                channels.append(scans.in_box(_standardised(values, scans.values.ne(0).any(0))))
+                # nnU-Net's mask has no holes filled in one slice.
+                mean, spread = moments(values, has_signal := (scans.values != 0).any(0))
+                channels.append(scans.in_box(has_signal * (values - mean) / spread)[self._box])
                 continue
             # Without a mask, the zeros of the box count too.
             zeros = 0 if in_mask else math.prod(scans.foreground[self._box].shape) - len(values)
@@ -321,13 +325,6 @@ class Preprocessing:
 
     def _in_network_order(self, spacing_mm: Spacing) -> Spacing:
         return tuple(spacing_mm[axis] for axis in self.axis_order)
-
-
-def _standardised(values: torch.Tensor, has_signal: torch.Tensor) -> torch.Tensor:
-    """Z-score one slice as nnU-Net does, whose mask has no holes filled there."""
-    count = has_signal.sum().clamp(min=1)
-    centred = (values - values.sum() / count) * has_signal
-    return centred / (centred.square().sum() / count).sqrt().clamp(min=1e-8)
 
 
 def turn_to(axis_codes: str) -> tuple[list[int], tuple[int, ...]]:
