@@ -19,14 +19,18 @@ RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
 
 # These wheels carry the CUDA libraries, so a site needs only the driver. They keep their symbols.
 ARG TORCH="-r model/torch.txt"
-COPY mlcubes/model/requirements.txt mlcubes/model/torch.txt /recipe/model/
+# For a model without torch, give an empty TORCH and "-r model/onnx.txt".
+ARG PACKAGES="-r model/requirements.txt"
+COPY mlcubes/model/requirements.txt mlcubes/model/onnx.txt mlcubes/model/torch.txt /recipe/model/
 RUN --mount=type=bind,source=mlcubes,target=/mlcubes \
-    cd /recipe && sh install-packages ${PIP_OPTIONS} ${TORCH} -r model/requirements.txt
+    cd /recipe && sh install-packages ${PIP_OPTIONS} ${TORCH} ${PACKAGES}
 
 COPY src/segrely schemas/segrely prep/segrely model/segrely metrics/segrely /opt/segrely/src/segrely/
 RUN chmod -R a+rX /opt/segrely/src && python3 /recipe/compile /opt/segrely/src
 
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# ONNX Runtime would otherwise report to its maker.
+ENV ORT_DISABLE_TELEMETRY=1
 
 # Without a task, it runs as a BraTS challenge container, on the weights in /model.
 # -I keeps out the host's Python settings and packages, which Singularity lets in.

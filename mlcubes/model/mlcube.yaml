@@ -1,6 +1,6 @@
 # Written by scripts/write_cube_configs.py.
 name: segrely-model
-description: Runs an nnU-Net ensemble, and writes masks and uncertainty maps.
+description: Runs a model or an ensemble, and writes masks and uncertainty maps.
 platform:
   accelerator_count: 0
 docker:

@@ -57,7 +57,7 @@ def open_engine(
     """
     times, has_nnunets = times or StageTimes(), bool(sources.nnunets_in(models))
     has_cards = any(map(sources.kind_of, models))
-    _require_usable_options(has_nnunets, has_cards, run_options, stock, resident, scheme, device)
+    require_usable_options(has_nnunets, has_cards, run_options, stock, resident, scheme, device)
     crop = cache(lambda: cropped(read_scans(first)) if isinstance(first, CaseFiles) else first)
     members: Sequence[Identity]
     runners: Sequence[Runner]
@@ -202,7 +202,7 @@ def _announce(
         )
 
 
-def _require_usable_options(
+def require_usable_options(
     has_nnunets: bool,
     has_cards: bool,
     run_options: RunOptions,

@@ -118,4 +118,5 @@ def _hash_of(path: Path) -> str | None:
         return None
     usual = Card().as_fields()
     stated = sorted((key, value) for key, value in card.as_fields().items() if value != usual[key])
-    return fingerprint([], sorted(map(sha256_of, files)), stated)
+    # A relative import may name a file a second time, by its whole path.
+    return fingerprint([], sorted(map(sha256_of, {each.absolute() for each in files})), stated)

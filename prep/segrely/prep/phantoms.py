@@ -1,5 +1,6 @@
 """Synthetic cases: brains with nested tumours, or blobs for any task. No patient data goes in."""
 
+import io
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,7 @@ _CONTRASTS = {
 
 # Of the phantoms of other tasks, in which each label has a cell.
 _CELL_VOXELS, _LEAST_CELL_VOXELS, _LEAST_CELLS = 10, 4, 3
+_PHOTO_SHAPE, _LEAST_PIXELS = (64, 48), 16
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,32 @@ def make_task_phantom(task: Task, seed: int, index: int, size: PhantomSize = _SM
     return Phantom(tuple(scans), Volume(labels, grid))
 
 
+def make_photo_phantom(task: Task, seed: int, index: int, size: PhantomSize) -> tuple[Array, Array]:
+    """Draw 8-bit pixels by (row, column, channel), and their labels: a wavy band for each."""
+    random, count = random_stream(seed, f"photo phantom {index}"), len(task.labels)
+    width, height = (size.shape or _PHOTO_SHAPE)[:2]
+    width, height = max(width, _LEAST_PIXELS), max(height, _LEAST_PIXELS, 3 * (count + 1))
+    y, x = np.ogrid[:height, :width]
+    wave = 0.2 * np.sin(x / width * random.uniform(6, 12) + random.uniform(0, 2 * math.pi))
+    place = y / height * (count + 1) + wave
+    band = np.where(abs(place - place.round()) < 0.2, place.round(), 0).astype(int) % (count + 1)
+    ranks = (random_stream(0, f"contrast {n}").permutation(count) for n in range(len(task.roles)))
+    colours = np.transpose([[180, *(30 + 100 * (own + 0.5) / count)] for own in ranks])
+    pixels = colours[band] + random.normal(0, 3, (height, width, len(task.roles)))
+    return pixels.round().astype(np.uint8), np.array([0, *task.labels], np.uint8)[band]
+
+
+def _write_photo_phantom(folder: Path, name: str, pixels: Array, labels: Array) -> None:
+    from PIL import Image
+
+    files = {f"images/{name}_{n:04d}.png": pixels[..., n] for n in range(pixels.shape[-1])}
+    if len(files) in (1, 3):
+        files = {f"images/{name}.png": pixels.squeeze()}
+    for file, values in (files | {f"labels/{name}.png": labels}).items():
+        Image.fromarray(np.ascontiguousarray(values)).save(content := io.BytesIO(), "PNG")
+        write_atomically(folder / file, content.getvalue())
+
+
 def write_task_phantoms(
     folder: Path, task: Task, count: int, *, seed: int, size: PhantomSize = _SMALL
 ) -> None:
@@ -182,7 +210,11 @@ def write_task_phantoms(
     write_atomically(folder / SITE_FILE, "synthetic: true\n")
     write_atomically(folder / TASK_FILE, task_text(task))
     for index in range(count):
-        name, phantom = f"Phantom-{index:05d}", make_task_phantom(task, seed, index, size)
+        name = f"Phantom-{index:05d}"
+        if task.is_of_photos:
+            _write_photo_phantom(folder, name, *make_photo_phantom(task, seed, index, size))
+            continue
+        phantom = make_task_phantom(task, seed, index, size)
         volumes = (*phantom.scans, phantom.reference)
         for role, volume in zip((*task.roles, REFERENCE), volumes, strict=True):
             write_volume(folder / name / f"{name}_{role}.nii.gz", volume)

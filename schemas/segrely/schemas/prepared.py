@@ -18,7 +18,7 @@ from segrely.schemas.documents import record_of, validate, write_record
 from segrely.schemas.records import Count, Positive, Record, Sha256
 from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES, Study, study_from_document
 from segrely.schemas.tables import read_table, write_table
-from segrely.schemas.tasks import disagreement
+from segrely.schemas.tasks import disagreement, require_same_orientation
 
 DATA, LABELS, CASES = "data", "labels", "cases"
 SAMPLES_FILE, PREPARATION_FILE = "samples.csv", "preparation.json"
@@ -102,6 +102,7 @@ class Preparation:
                 "cohort with this study in a new folder, and predict again.",
             )
         if study.preparation_hash != self.study.preparation_hash:
+            require_same_orientation(labels, "prepared", self.study.task, study.task)
             if study.task != self.study.task:
                 fix = "Leave out --task, or prepare the cohort again for it."
                 raise disagreement(labels, self.study.task, study.task, "some of its keys", fix)

@@ -14,9 +14,10 @@ from annotated_types import Ge, Gt, Le, Lt, MaxLen
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 from segrely.core.task.brats import BRATS
-from segrely.core.task.descriptions import document_of, folded, in_words
+from segrely.core.task.descriptions import document_of, folded, in_words, oriented
 from segrely.core.task.task import Task
 from segrely.schemas import conditions, predictors, tasks
+from segrely.schemas.cards import AS_STORED, ORIENTATIONS
 from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, MISSING_CHANNEL, Condition
 from segrely.schemas.documents import read_settings, record_of
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, Predictors, PredictorSettings, Seed
@@ -228,6 +229,8 @@ class StudyFile(Study):
     FORMAT, IS_USER_WRITTEN = "study", True
     preset: Annotated[str, one_of(*PRESETS)] = "standard"
     draws: Mapping[str, _Draws] = field(default_factory=dict)
+    # It becomes the task's, and is stored and hashed with that.
+    orientation: Annotated[str | None, one_of(AS_STORED, *ORIENTATIONS)] = None
 
 
 def preset_for(name: str, task: Task) -> Study:
@@ -288,6 +291,7 @@ def study_from_document(
     Without `task`, it is a stored study, which tells its own.
     """
     task = task or tasks.resolve_task(named=task_named_in(document, source))
+    task = oriented(task, document.get("orientation"), source)
     if _is_hash(given := document.get("task")) and tasks.task_hash(task) != given:
         cause = "it names its task by a hash, and the cases have no file of that task."
         fix = f"Put the benchmark's {tasks.TASK_FILE} into the folder of the cases."

@@ -225,6 +225,15 @@ def require_same_outputs(source: Path, own: Task, task: Task) -> None:
         raise disagreement(source, own, task, what, fix)
 
 
+def require_same_orientation(source: Path, done: str, own: Task, task: Task) -> None:
+    """Refuse work that was `done` for models that get the scans another way than `task` says."""
+    if own.orientation != task.orientation and own.is_brats == task.is_brats:
+        theirs, ours = map(descriptions.orientation_in_words, (own, task))
+        cause = f"it was {done} with the scans {theirs}, and the study has them {ours}."
+        fix = f"Give each step a study file with `orientation: {own.orientation or 'as stored'}`"
+        raise InputError(source, cause, f"{fix}, or repeat the earlier steps with this study.")
+
+
 def disagreement(source: Path, own: Task, task: Task, what: str, fix: str) -> InputError:
     """The error for a file whose `own` task differs from `task` in `what`."""
     called = f"The task, {task.name}," if task.name else "The task"

@@ -66,13 +66,16 @@ def test_a_kit_carries_its_models_task(build, tmp_path, count):
     labels = {"background": 0, **{f"organ {n}": n for n in range(1, count + 1)}}
     scaling = {"normalization_schemes": ["ZScoreNormalization"], "use_mask_for_norm": [False]}
     model = random_model(tmp_path / "model", {"labels": labels}, channels="CT", inputs=1, **scaling)
-    kit = build(real_demo=True, models=model, study="quick", demo_cases=1)
+    with pytest.raises(InputError, match="Give --orientation"):
+        build(models=model)
+    kit = build(real_demo=True, models=model, study="quick", demo_cases=1, orientation="ras")
     assert isinstance(open_kit(kit).parameters[PREP]["task"], str) == (count == 100)
     unpack(kit / "upload/demo.tar.gz", tmp_path / "demo")
     site = app.prepare(
         tmp_path / "demo/cases", out=tmp_path / "site", study=kit / "prep/workspace/parameters.yaml"
     )
     study = read_index(site / "labels")[0].study
+    assert study.task.orientation == "RAS"
     assert (len(study.regions), [c.name for c in study.conditions]) == (
         count,
         ["clean", "blur-1.0"],
@@ -218,6 +221,9 @@ def test_a_rehearsal_keeps_out_of_the_cohort(build, raw):
         ({"wheels": MLCUBES}, "no wheel"),
         ({"max_cpu_hours": float("nan")}, "--max-cpu-hours"),
         ({"demo_cases": 0}, "--demo-cases"),
+        ({"orientation": "as stored"}, "BraTS is always in LPS"),
+        ({"orientation": "RLS"}, "is no orientation"),
+        ({"models": len}, "a function cannot be packed"),
         ({"engine": "rkt"}, "Give podman or docker"),
     ],
 )

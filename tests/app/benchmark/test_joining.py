@@ -95,6 +95,7 @@ def test_what_does_not_fit_the_benchmark_is_refused(existing, build, medperf, tm
 
     refused("kit of a whole benchmark", out=existing.parent)
     refused("has its own study", study="quick")
+    refused("has its own study", orientation="LPS")
     refused("has its own", task="brats")
     refused(r"Give one of 1 \(Shift\)", benchmark=2)
     study = medperf["records"]["container"][0]["parameters_config"]

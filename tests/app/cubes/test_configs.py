@@ -146,8 +146,10 @@ def test_the_entry_point_needs_no_working_directory_and_the_base_can_be_replaced
 def test_the_pins_meet_the_projects_requirements_and_only_the_model_has_torch():
     project = tomllib.loads((MLCUBES.parent / "pyproject.toml").read_text())["project"]
     shared = pinned_packages("requirements.txt") | pinned_packages("metrics/requirements.txt")
+    shared |= pinned_packages("model/onnx.txt")
     model = shared | pinned_packages("model/requirements.txt") | pinned_packages("model/torch.txt")
-    needs = project["dependencies"] + project["optional-dependencies"]["model"]
+    extras = project["optional-dependencies"]
+    needs = {*project["dependencies"], *extras["model"], *extras["onnx"]} - {"segrely[onnx]"}
     for requirement in map(Requirement, needs):
         assert model[requirement.name] in requirement.specifier
     assert not shared.keys() & {"torch", "nnunetv2"}

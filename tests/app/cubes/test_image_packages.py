@@ -7,12 +7,15 @@ import sys
 from importlib.metadata import packages_distributions
 
 import grimp
+import numpy as np
 import pytest
 from packaging.utils import canonicalize_name
 
 from segrely.app.cubes import tasks
-from segrely.app.cubes.description import METRICS, PREP
+from segrely.app.cubes.description import METRICS, MODEL, PREP
+from tests.carded import write_onnx
 from tests.helpers import pinned_packages
+from tests.photos import write_photos
 
 PACKAGES = ("app", "core", "metrics", "model", "prep", "report", "schemas")
 # Only a task that runs an nnU-Net follows these, and they are in neither small image.
@@ -20,9 +23,11 @@ OF_NETWORKS = {"dynamic_network_architectures", "nnunetv2", "torch", "triton"}
 IMPORT_WITHOUT = """
 import pkgutil, sys
 
+LACKING = sys.argv[1].split()
+
 class Refusal:
     def find_spec(name, *_):
-        if name in sys.argv[1].split():
+        if name in LACKING:
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Refusal)
@@ -44,6 +49,8 @@ def imported_by(functions):
 
 def pins_of(cube):
     own = pinned_packages("metrics/requirements.txt") if cube == METRICS else {}
+    if cube == MODEL:  # Without torch.
+        own = pins_of(METRICS) | pinned_packages("model/onnx.txt")
     return pinned_packages("requirements.txt") | own
 
 
@@ -89,3 +96,18 @@ def test_a_cube_starts_without_the_packages_that_its_image_lacks(cube):
     names = ["segrely.app.adapter", tasks.__name__, *sorted(names)]
     lacking = " ".join(lacking_in(cube))
     subprocess.run([sys.executable, "-c", IMPORT_WITHOUT, lacking, *names], check=True)
+
+
+@pytest.mark.slow
+def test_the_model_cube_runs_an_onnx_file_without_torch(tmp_path):
+    write_onnx(tmp_path / "weights/member-1-net.onnx/net.onnx", np.ones((1, 3, 1, 1)))
+    (tmp_path / "parameters.yaml").write_text("predictors: [tta-2]")
+    write_photos(tmp_path / "data", 1)
+    program = IMPORT_WITHOUT + (
+        "sys.argv[1:] = 'model infer --data_path=data --parameters_file=parameters.yaml "
+        "--additional_files=weights --output_path=out'.split()\n"
+        "import segrely.app.cubes.__main__"
+    )
+    lacking = " ".join(lacking_in(MODEL))
+    subprocess.run([sys.executable, "-c", program, lacking], check=True, cwd=tmp_path)
+    assert (tmp_path / "out/eye00.png").is_file()

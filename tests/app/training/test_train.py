@@ -119,7 +119,7 @@ def test_shared_weights_have_no_case_names_no_optimiser_and_no_splits(trained, t
         for private in (b"Phantom", b"case_0", b"optimizer", bytes(trained.parent)):
             assert private not in content
     assert [split for _, split in find_splits([shared, DEMO_ENSEMBLE])] == [None] * 5
-    packed = weight_files(find_checkpoints([trained]))
+    packed = weight_files([trained])
     assert len(packed) == 6
     assert all(path.is_relative_to(trained / "seeds") for path in packed.values())
 

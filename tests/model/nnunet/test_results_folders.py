@@ -71,7 +71,7 @@ def test_postprocessed_masks_are_scored_and_shipped(cohort, tmp_path):
     assert lesions[0] > lesions[1] == 1
     app.evaluate(out, labels=case, out=tmp_path / "res")
     assert "postprocessed: true" in (tmp_path / "res/submission.yaml").read_text()
-    assert any("postprocessing.json" in name for name in weight_files(find_checkpoints([model])))
+    assert any("postprocessing.json" in name for name in weight_files([model]))
 
 
 def test_one_configuration_runs(tmp_path, caplog):

@@ -85,7 +85,7 @@ def planned_preprocessing(
     channel_order: tuple[int, ...],
     task: Task,
 ) -> Preprocessing:
-    """The plans' preprocessing. BraTS is in LPS, and other cases are as nnU-Net reads them."""
+    """The plans' preprocessing. nnU-Net reads files of the task's orientation, or as stored."""
     in_pixels = slices.reads_pixels(plans, of_photos=task.is_of_photos)
 
     def resampling(key: str) -> Resampling:
@@ -113,7 +113,8 @@ def planned_preprocessing(
         follows_files=task.orientation is None,
         in_pixels=in_pixels,
     )
-    return steps.oriented("RAS") if READER_TURNS_TO_RAS.get(plans["image_reader_writer"]) else steps
+    codes = "RAS" if READER_TURNS_TO_RAS.get(plans["image_reader_writer"]) else task.orientation
+    return steps.oriented(codes) if codes else steps
 
 
 def build_network(

@@ -181,7 +181,7 @@ class Workspace:
         plans_name = RECIPES[settings.recipe].plans_name
         self.results_name = f"nnUNetTrainer__{plans_name}__{settings.configuration}"
         # SimpleITK, the default, refuses a sheared grid. Other organs come in any orientation.
-        is_turned = not (task.orientation or task.is_of_photos)
+        is_turned = not (task.is_brats or task.is_of_photos)
         self.raw_reader = "NibabelIOWithReorient" if is_turned else "NibabelIO"
         # Photographs are trained on as NIfTI files, but others will predict from the pictures.
         self.reader = PICTURE_READER if task.is_of_photos else self.raw_reader

@@ -19,6 +19,7 @@ from segrely.core.cases.case_files import (
 )
 from segrely.core.cases.field_of_view import read_field_of_view, within
 from segrely.core.cases.quality import (
+    ORIENTATION,
     SCAN_KIND,
     Z_SCORED_SCANS,
     QualityWarning,
@@ -212,6 +213,9 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
     if task.foreground == NONZERO:
         for path, mask in masks.items():
             _judge_place(path, mask, foreground, task, found)
+    for path, scan in zip(files.scans, scans, strict=True) if task.orientation else ():
+        if finding := quality_checks.unknown_orientation(scan.grid):
+            found.warnings.append(QualityWarning(ORIENTATION, path, *finding))
     if task.is_brats:
         found.warnings += quality_checks.brain_warnings(files, scans, masks, foreground, tissue)
 

@@ -64,9 +64,6 @@ def brain_warnings(
 ) -> Iterator[QualityWarning]:
     """Run the checks that rest on a brain's anatomy. `tissue` is from `sampled_tissue`."""
     channels = [s.values() if s.intercept or s.slope < 0 else s.stored for s in scans]
-    for path, scan in zip(files.scans, scans, strict=True):
-        if finding := unknown_orientation(scan.grid):
-            yield QualityWarning(quality.ORIENTATION, path, *finding)
     litres = np.count_nonzero(foreground) * math.prod(scans[0].grid.spacing_mm) / 1e6
     if litres > _LARGEST_HEAD_LITRES and foreground.mean() <= _FILLED:
         cause = f"its brain would fill {litres:.0f} litres, so its voxel size may be wrong."
@@ -101,7 +98,7 @@ def sampled_tissue(
 
 
 def unknown_orientation(grid: Grid) -> Finding | None:
-    """Find fault with a header by which a brain, once turned to LPS, may be mirrored."""
+    """Find fault with a header by which a scan, once turned, may be mirrored."""
     codes = grid.stored_codes or grid.axis_codes
     if grid.lacks_orientation:
         cause = f"its header gives no orientation, so it would be taken for {codes}."

@@ -251,11 +251,12 @@ def audit(
     models = runnable(models)
     draft, reader = read_draft(study), model_reader(models, Path(raw))
     settled = resolve_task(task, draft.named_task, cases=[Path(raw)], read_model=reader)
+    settled = (resolved := draft.for_task(settled)).task
     model = model_options(
         models, run_options, settled, device=device, pred_scheme=pred_scheme, stock=stock
     )
     cohort = RawCohort(Path(raw), skip_bad=skip_bad, task=settled)
-    return audit_cohort(cohort, Path(out), model, draft.for_task(settled), options, workers)
+    return audit_cohort(cohort, Path(out), model, resolved, options, workers)
 
 
 def convert(

@@ -149,7 +149,7 @@ def predict(
     'Phantom-00000.nii.gz'
     """
     from segrely.app.pipeline.options import model_options, model_reader, runnable
-    from segrely.app.pipeline.predict import predict_folder
+    from segrely.app.pipeline.predict import as_prepared, predict_folder
     from segrely.app.pipeline.training_cases import splits_of
     from segrely.schemas.parameters import OF_MODELS, RunOptions, allowed
     from segrely.schemas.study import read_draft
@@ -159,6 +159,7 @@ def predict(
     models = runnable(models)
     draft, reader = read_draft(study), model_reader(models, Path(data))
     settled = resolve_task(task, draft.named_task, cases=[Path(data)], read_model=reader)
+    settled = as_prepared(draft.for_task(settled).task, Path(data))
     model = model_options(
         models, run_options, settled, device=device, pred_scheme=pred_scheme, stock=stock
     )
@@ -255,6 +256,7 @@ def evaluate(
         has_scheme=bool(scheme or pred_scheme),
     )
     given = draft.for_task(settled) if draft else None
+    settled = given.task if given else settled
     declared = scheme_option(scheme) or scheme_in_task_file(task)
     label_set = open_labels(Path(labels), given, declared, settled, workers)
     return evaluate_folder(

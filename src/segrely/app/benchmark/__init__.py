@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 from segrely.app.api import optional_path
 from segrely.core.errors import InputError
@@ -36,6 +38,7 @@ def build(
     private: bool = False,
     benchmark: int | str | None = None,
     medperf: PathLike = "medperf",
+    orientation: str | None = None,
 ) -> Path:
     """Make the images, weights and demo data of a benchmark, or of a model that joins one.
 
@@ -44,7 +47,7 @@ def build(
     Parameters
     ----------
     models : path or sequence of paths
-        The model: nnU-Net results folders, folders above them, or exported zips.
+        The model: nnU-Net's results folders or zips, ONNX files with cards, or Python files.
     out : path
         The folder to write, which is called the kit.
     study : str or path
@@ -72,13 +75,17 @@ def build(
     torch : str, optional
         Another build of torch for the model's image, as pip takes it.
     task : path, optional
-        A `dataset.json` or a task file. By default, the study's task, or else the model's.
+        A `dataset.json` or a task file. By default, the study's task, or else an nnU-Net's,
+        or else BraTS.
     private : bool
         Put the weights into the model's image, and encrypt it with GnuPG. The key is in `KIT/keys`.
     benchmark : int or str, optional
         Build the model alone, for the study and task of the benchmark with this id or name.
     medperf : path
         The `medperf` program, which is asked for that benchmark.
+    orientation : str, optional
+        How models get the volumes at every site: LPS, RAS, another such code, or `as stored`.
+        By default, as the study says. One is needed unless every member declares its own.
 
     Returns
     -------
@@ -102,19 +109,26 @@ def build(
     from segrely.app.benchmark.image_plan import KitOptions
     from segrely.app.benchmark.images import ImageOptions
     from segrely.app.benchmark.joining import fetch_benchmark
-    from segrely.app.pipeline.options import model_paths, model_reader
-    from segrely.model.nnunet.folders import unpacked
+    from segrely.app.benchmark.trial import Given
+    from segrely.app.benchmark.weights import packable
+    from segrely.app.pipeline.options import model_reader
+    from segrely.core.task.descriptions import oriented
+    from segrely.model.sources import unpacked
     from segrely.schemas.parameters import OF_MODELS, ModelParameters, RunOptions, allowed
     from segrely.schemas.study import read_draft
     from segrely.schemas.tasks import resolve_task
 
-    joining, reader = None, model_reader(models, has_scheme=bool(pred_scheme))
+    paths, given = packable(models), Given(task=True, orientation=True)
+    joining, reader = None, model_reader(paths, has_scheme=bool(pred_scheme))
     if benchmark is None:
         draft = read_draft(study)
         settled = resolve_task(task, draft.named_task, read_model=reader)
         resolved = draft.for_task(settled).with_options(convention=convention, min_cases=min_cases)
-    elif (study, convention, min_cases) != ("standard", None, None):
-        fix = "Leave out --study, --convention and --min-cases."
+        resolved = replace(resolved, task=oriented(resolved.task, orientation, "--orientation"))
+        has_orientation = orientation is not None or "orientation" in (draft.document or ())
+        given = Given(bool(task or draft.named_task), has_orientation)
+    elif (study, convention, min_cases, orientation) != ("standard", None, None, None):
+        fix = "Leave out --study, --convention, --min-cases and --orientation."
         raise InputError("--benchmark", "the benchmark has its own study.", fix)
     else:
         joining = fetch_benchmark(benchmark, Client(os.fspath(medperf)))
@@ -128,8 +142,8 @@ def build(
     )
     image = ImageOptions(base_image, optional_path(wheels), torch)
     options = KitOptions(image, joining, demo_cases, private, sif, challenge, engine)
-    with unpacked(model_paths(models)) as folders:
-        build_kit(Path(out), resolved, folders, model, options)
+    with unpacked(paths) as opened:
+        build_kit(Path(out), resolved, cast(list[Path], opened), model, options, given)
     return Path(out)
 
 

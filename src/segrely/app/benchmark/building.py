@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segrely.app.benchmark import encryption, images, kit, weights
+from segrely.app.benchmark import encryption, images, kit, trial, weights
 from segrely.app.benchmark.demo_data import write_demo
 from segrely.app.benchmark.image_plan import ImagePlan, KitOptions
 from segrely.app.benchmark.kit import DEMO, KEYS, KIT_FILE, UPLOAD, WEIGHTS
@@ -30,6 +31,7 @@ from segrely.core.runtime.files import (
     write_atomically,
 )
 from segrely.core.runtime.outputs import locked
+from segrely.model import sources
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.schemas.documents import write_record
 from segrely.schemas.parameters import ModelParameters
@@ -43,7 +45,12 @@ log = logging.getLogger(__name__)
 
 
 def build_kit(
-    root: Path, study: Study, models: Sequence[Path], model: ModelParameters, options: KitOptions
+    root: Path,
+    study: Study,
+    models: Sequence[Path],
+    model: ModelParameters,
+    options: KitOptions,
+    given: trial.Given,
 ) -> None:
     """Check everything, then write the kit. Images of the same source and options are kept."""
     joining, upload, made = options.joining, root / UPLOAD, Ledger(root)
@@ -53,8 +60,9 @@ def build_kit(
         raise InputError("--demo-cases", f"it is {cases}.", f"Give 1 to {_MAX_DEMO_CASES}.")
     _require_same_role(root, options)
     _require_still_private(root, made, options)
-    checkpoints = weights.checked_members(models, model, study.task)
-    files = weights.weight_files(checkpoints)
+    size = trial.try_models(models, model, study.task, given)
+    files = weights.weight_files(models)
+    options = replace(options, image=weights.with_packages(options.image, models))
     images.require_compiler(model.variant, options.image, options.engine)
     plan = ImagePlan(root, options, made, weights.id_of(files) if options.private else None)
 
@@ -88,10 +96,14 @@ def build_kit(
             write_atomically(root / name, text)
             made.record(root / name)
         log.info("Packing the weights")
+        for each in filter(sources.kind_of, models):
+            log.info("  %s", ", ".join(weights.files_beside(each)))
+        if sources.ONNX in map(sources.kind_of, models):
+            log.info("With an ONNX file, the whole model runs on the CPU at every site.")
         files = weights.without_case_names(files, scratch)
         if not options.private:
             write_tarball(upload / WEIGHTS, files)
-        write_demo(upload / DEMO, cases, study.task, checkpoints)
+        write_demo(upload / DEMO, cases, study.task, size)
         made.record(*tarballs)
         private_model = plan.make(files, scratch)
         if options.challenge:
@@ -117,6 +129,8 @@ def _parameters_of(study: Study, root: Path) -> dict[Cube, dict[str, Any]]:
     # A task of many labels travels as a file of its own.
     if "task" in document and not kit.is_storable(document):
         document["task"] = task_hash(study.task)
+        # So that a model's own description of the task still has that hash.
+        document |= {"orientation": codes} if (codes := study.task.orientation) else {}
         log.warning(
             "The task is too large for MedPerf's parameters. Give each site %s.", root / TASK_FILE
         )

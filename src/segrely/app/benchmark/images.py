@@ -23,7 +23,7 @@ _ROOTS |= dict.fromkeys(("core", "report", "app"), "src")
 _MLCUBES = "mlcubes"
 _BUILD_FILES = (
     *("install-packages", "compile", "strip-symbols", "requirements.txt"),
-    *("metrics/requirements.txt", "model/requirements.txt", "model/torch.txt"),
+    *("metrics/requirements.txt", "model/requirements.txt", "model/onnx.txt", "model/torch.txt"),
     *(f"{name}/Dockerfile" for name in CUBES),
 )
 _OF_NO_CUBE = {"__pycache__", "demo_ensemble", _MLCUBES}
@@ -42,14 +42,22 @@ class ImageOptions:
     base_image: str | None = None
     wheels: Path | None = None
     torch: str | None = None
+    # What the model needs: torch with nnU-Net, and the packages that its Python files ask for.
+    has_torch: bool = True
+    requirements: tuple[Path, ...] = ()
 
     def tag(self) -> str:
         """Make the images' tag. It changes with the source, so a kit keeps only current ones."""
         digest = hashlib.sha256(repr((self.base_image, self.torch)).encode())
+        digest.update(bytes([self.has_torch]))
         wheels = {wheel.name: wheel for wheel in self.wheel_files()}
-        for name, path in (_context_files() | wheels).items():
+        for name, path in (_context_files() | self.own_files() | wheels).items():
             digest.update(f"{name} {sha256_of(path)}".encode())
         return f"{VERSION}-{digest.hexdigest()[:8]}"
+
+    def own_files(self) -> dict[str, Path]:
+        """Place `requirements` in the context, by hash, so that an engine's cache sees a change."""
+        return {f"{_MLCUBES}/own-{sha256_of(path)}.txt": path for path in self.requirements}
 
     def wheel_files(self) -> list[Path]:
         """List the wheels to install from, if a folder of them was given."""
@@ -62,11 +70,15 @@ class ImageOptions:
     def build_arguments(self, cube: Cube) -> list[str]:
         """Give these options as the arguments of a cube's Dockerfile."""
         arguments = {
-            "BASE_IMAGE": self.base_image,
+            "BASE_IMAGE": self.base_image or None,
             "PIP_OPTIONS": "--no-index --find-links /mlcubes/wheels" if self.wheels else None,
-            "TORCH": self.torch if cube == MODEL else None,
         }
-        return [f"--build-arg={name}={value}" for name, value in arguments.items() if value]
+        if cube == MODEL:
+            pins = "model/requirements.txt" if self.has_torch else "model/onnx.txt"
+            lists = [pins, *(f"/{name}" for name in self.own_files())]
+            arguments["TORCH"] = self.torch if self.has_torch else ""
+            arguments["PACKAGES"] = " ".join(f"-r {name}" for name in lists)
+        return [f"--build-arg={key}={text}" for key, text in arguments.items() if text is not None]
 
 
 def require_compiler(variant: str, options: ImageOptions, engine: str | None) -> None:
@@ -96,12 +108,14 @@ def build_archive(
         log.warning("The image is for %s, which few hospitals have.", platform.machine())
     name = image_name(cube, tag)
     fix = "Mend what it reports. Without a network, give --base-image and --wheels."
+    for path in options.requirements if cube == MODEL else ():
+        fix += f" {path} must allow the versions that the image pins."
     with (
         atomic_path(archive) as partial,
         scratch_beside(archive.with_name("image")) as scratch,
     ):
         context, saved = scratch / "context", scratch / "saved.tar"
-        _copy_into(context, _context_files())
+        _copy_into(context, _context_files() | options.own_files())
         _link_wheels(context / _MLCUBES / "wheels", options.wheel_files())
         arguments = [f"--file={context / _MLCUBES / cube.name / 'Dockerfile'}", f"--tag={name}"]
         arguments += options.build_arguments(cube)

@@ -16,6 +16,7 @@ from segrely.app.cubes.description import DOCKER_ARCHIVE, METRICS, PREP, SIF_FIL
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike, atomic_path, sha256_of
 from segrely.core.task.brats import BRATS
+from segrely.core.task.descriptions import oriented
 from segrely.core.task.task import Task
 from segrely.schemas.documents import validate
 from segrely.schemas.predictions.records import AUTO, EAGER, LATER_VARIANTS
@@ -52,6 +53,7 @@ class Joining:
         document, source = self.parameters[PREP], f"benchmark {self.benchmark.id}"
         if isinstance(named := document.get("task"), str):
             task = resolve_task(option, read_model=read_model)
+            task = oriented(task, document.get("orientation"), source)
             if task_hash(task) != named:
                 cause = "it names its task by a hash, which is not that of the task given."
                 raise InputError(source, cause, f"Ask its owner for {TASK_FILE}, and give --task.")

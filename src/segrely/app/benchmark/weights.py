@@ -3,50 +3,89 @@
 import hashlib
 import json
 import logging
-import math
+import os
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segrely.app.pipeline.options import require_model_extra, scheme_option
+from segrely.app.benchmark.images import ImageOptions
+from segrely.app.cubes.description import REQUIREMENTS_FILE
+from segrely.app.cubes.members import folder_of, is_of_nnunet
+from segrely.app.pipeline.options import runnable
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json, sha256_of
-from segrely.core.task.task import Task
-from segrely.model.nnunet.folders import find_checkpoints
+from segrely.model import sources
+from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints
 from segrely.model.passes.postprocessing import postprocessing_files
-from segrely.schemas.parameters import ModelParameters
+from segrely.model.sources import Models
 
+_TORCH_IMPORT = rb"(?m)^\s*(from|import|import [\w., ]+,)\s+(torch|torchvision|nnunetv2|monai)\b"
 _NEEDED_TO_PREDICT = ("channel_names", "modality", "labels", "regions_class_order")
 
 log = logging.getLogger(__name__)
 
 
-def checked_members(models: Sequence[Path], model: ModelParameters, task: Task) -> list[Path]:
-    """List the checkpoints, if they will run on the task with these parameters."""
-    if not 0 <= model.max_cpu_hours < math.inf:
-        raise InputError("--max-cpu-hours", f"it is {model.max_cpu_hours}.", "Give 0 or more.")
-    scheme = scheme_option(model.pred_scheme, "--pred-scheme")
-    checkpoints = find_checkpoints(models)
-    require_model_extra()
-    from segrely.model.nnunet.members import load_members
-    from segrely.model.passes.plan import plan_passes
+def packable(models: Models) -> list[Path]:
+    """Make paths of one model or many, whose packages are installed."""
+    found = runnable(models)
+    paths = [each for each in found if isinstance(each, Path)]
+    if len(paths) < len(found):
+        raise InputError(
+            "models",
+            "a function cannot be packed into a kit.",
+            "Put it into a Python file whose `load_members` returns it, and give that file "
+            "(docs/other-models.md).",
+        )
+    return paths
 
-    members = load_members(models, scheme=scheme, task=task, allow=model.allow)
-    plan_passes(members, model, mirroring=model.mirroring)
-    return checkpoints
+
+def weight_files(models: Sequence[Path]) -> dict[str, Path]:
+    """List a folder for each nnU-Net's checkpoint and each other model, in the members' order."""
+    folders, nnunets = list[tuple[Path | None, dict[str, Path]]](), sources.nnunets_in(models)
+    for model in models:
+        if sources.kind_of(model):
+            folders.append((model, files_beside(model)))
+        elif nnunets:
+            folders += [(None, _results_of(each)) for each in find_checkpoints(nnunets)]
+            nnunets = []
+    return {
+        f"{folder_of(number, model)}/{name}": path
+        for number, (model, files) in enumerate(folders, start=1)
+        for name, path in files.items()
+    }
 
 
-def weight_files(checkpoints: Sequence[Path]) -> dict[str, Path]:
-    """List a results folder for each member, without the logs and masks that name cases."""
-    files = {}
-    for number, checkpoint in enumerate(checkpoints, start=1):
-        results = checkpoint.parent.parent
-        steps = postprocessing_files(results)
-        for path in (results / "plans.json", results / "dataset.json", checkpoint, *steps):
-            if not path.is_file():
-                raise InputError(path, "no such file.", "Give the whole nnU-Net results folder.")
-            files[f"member-{number}/{path.relative_to(results).as_posix()}"] = path
+def files_beside(model: Path) -> dict[str, Path]:
+    """List the files of an ONNX or Python model, by their place in its folder."""
+    files, folder = {}, model.absolute().parent
+    for path in sources.files_of(model):
+        name = Path(os.path.relpath(path, folder))
+        if name.parts[0] == "..":
+            fix = "Move that file into the model's folder, and name it relative to that folder."
+            raise InputError(model, f"it reads {path}, outside its folder.", fix)
+        files[name.as_posix()] = path
     return files
+
+
+def _results_of(checkpoint: Path) -> dict[str, Path]:
+    """List a results folder, without the logs and masks that name cases."""
+    results = checkpoint.parent.parent
+    paths = (*(results / name for name in DESCRIPTIONS), checkpoint, *postprocessing_files(results))
+    for path in (path for path in paths if not path.is_file()):
+        raise InputError(path, "no such file.", "Give the whole nnU-Net results folder.")
+    return {path.relative_to(results).as_posix(): path for path in paths}
+
+
+def with_packages(image: ImageOptions, models: Sequence[Path]) -> ImageOptions:
+    """Add what the models need to the image. Only one that uses torch gets its gigabytes."""
+    scripts = [model for model in models if sources.kind_of(model) == sources.PYTHON]
+    lists = dict.fromkeys(model.with_name(REQUIREMENTS_FILE) for model in scripts)
+    code = (path for model in scripts for path in sources.files_of(model) if path.suffix == ".py")
+    imports_torch = any(re.search(_TORCH_IMPORT, path.read_bytes()) for path in code)
+    has_torch = bool(image.torch or sources.nnunets_in(models) or imports_torch)
+    return replace(image, has_torch=has_torch, requirements=tuple(filter(Path.is_file, lists)))
 
 
 def id_of(files: Mapping[str, Path]) -> str:
@@ -56,20 +95,22 @@ def id_of(files: Mapping[str, Path]) -> str:
 
 
 def without_case_names(files: Mapping[str, Path], scratch: Path) -> dict[str, Path]:
-    """Replace each of `files` that may list cases by a copy in `scratch`, as sites will get all.
+    """Replace each nnU-Net's file that may list cases by a copy in `scratch`, as sites get all.
 
     A `dataset.json` may, and nnU-Net saves the one that it trained with in each checkpoint.
     """
-    from segrely.model.nnunet.network import copy_with_dataset
-
     public = dict(files)
     for number, (name, path) in enumerate(files.items()):
+        if not is_of_nnunet(name):
+            continue
         copy = scratch / str(number)
         if path.name == "dataset.json":
             dataset = parse_json(path, fix="Give the file that nnU-Net trained with.")
             if (bare := _without_lists(dataset)) != dataset:
                 copy.write_text(json.dumps(bare, indent=1))
         elif path.suffix == ".pth":
+            from segrely.model.nnunet.network import copy_with_dataset
+
             copy_with_dataset(path, copy, _without_lists)
         if copy.exists():
             log.info("%s may list the training cases, so the kit gets a copy that does not.", path)

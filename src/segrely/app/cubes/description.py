@@ -14,6 +14,8 @@ from segrely.schemas.study import PRESETS
 
 # In a workspace, and in /model beside the weights of a challenge image.
 PARAMETERS_FILE = "parameters.yaml"
+# Beside a Python model: the packages that its image gets.
+REQUIREMENTS_FILE = "requirements.txt"
 # Set in a container that was given a GPU, it makes running without one an error.
 NEEDS_GPU = "SEGRELY_NEEDS_GPU"
 CONTAINER_CONFIG, _MLCUBE_CONFIG = "container_config.yaml", "mlcube.yaml"
@@ -107,7 +109,7 @@ PREP = Cube(
 )
 MODEL = Cube(
     "model",
-    "Runs an nnU-Net ensemble, and writes masks and uncertainty maps.",
+    "Runs a model or an ensemble, and writes masks and uncertainty maps.",
     (
         CubeTask(
             "infer",

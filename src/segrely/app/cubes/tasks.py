@@ -8,13 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from segrely.app.cubes.description import NEEDS_GPU, PARAMETERS_FILE
+from segrely.app.cubes.description import NEEDS_GPU, PARAMETERS_FILE, REQUIREMENTS_FILE
+from segrely.app.cubes.members import models_in
 from segrely.app.pipeline.options import ModelOptions, cohort_and_study, model_options, model_reader
 from segrely.app.pipeline.predict import predict_folder
 from segrely.app.pipeline.training_cases import ALLOWED, splits_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import read_text, write_in_place
 from segrely.metrics.disclosure.cohort_statistics import prepared_statistics
+from segrely.model import sources
 from segrely.schemas import parameters
 from segrely.schemas.documents import yaml_text
 from segrely.schemas.parameters import (
@@ -30,6 +32,7 @@ from segrely.schemas.study import PRESETS, load_study
 from segrely.schemas.tasks import resolve_task
 
 _SECONDS_BETWEEN_REPORTS = 5.0
+_ONNX_ON_CPU = "this image runs a model with an ONNX file only on the CPU."
 
 log = logging.getLogger(__name__)
 
@@ -102,16 +105,26 @@ def infer(
     """Predict every sample with the weights in `additional_files`."""
     given = parameters.read_model_parameters(parameters_file)
     model = _model_in(additional_files, given, data_path)
-    predict_folder(
-        data_path,
-        output_path,
-        # Leaving the GPU in mid-run would escape `max_cpu_hours`.
-        model.opener(given, may_use_cpu=False),
-        masks_only=given.masks_only,
-        max_cpu_hours=given.max_cpu_hours,
-        splits=splits_of(model),
-        task=model.task,
-    )
+    try:
+        predict_folder(
+            data_path,
+            output_path,
+            # Leaving the GPU in mid-run would escape `max_cpu_hours`.
+            model.opener(given, may_use_cpu=False),
+            masks_only=given.masks_only,
+            max_cpu_hours=given.max_cpu_hours,
+            splits=splits_of(model),
+            task=model.task,
+        )
+    except InputError as error:
+        if str(error.source) == "max_cpu_hours" and _has_onnx(model.sources):
+            error.fix = f"Use more cores, or ask its owner for a higher limit: {_ONNX_ON_CPU}"
+        if isinstance(error.__cause__, ModuleNotFoundError):
+            error.fix = (
+                f"Its owner must list that package in a {REQUIREMENTS_FILE} beside the file, and "
+                "build again."
+            )
+        raise
 
 
 def evaluate(
@@ -169,9 +182,20 @@ def segment(*, input_path: Path, output_path: Path, model_path: Path) -> None:
 
 
 def _model_in(folder: Path, given: ModelParameters, data: Path) -> ModelOptions:
-    task = resolve_task(cases=[data], read_model=model_reader(folder, data))
-    device = device_of_container()
-    return model_options(folder, given, task, device=device, pred_scheme=given.pred_scheme)
+    models = models_in(folder)
+    task = resolve_task(cases=[data], read_model=model_reader(models, data))
+    if _has_onnx(models):
+        if os.environ.get(NEEDS_GPU):
+            raise InputError(NEEDS_GPU, _ONNX_ON_CPU, "Run it without a GPU.")
+        # Its nnU-Nets too, so that the record's one device is true of every member.
+        device = "cpu"
+    else:
+        device = device_of_container() if sources.nnunets_in(models) else "auto"
+    return model_options(models, given, task, device=device, pred_scheme=given.pred_scheme)
+
+
+def _has_onnx(models: Sequence[sources.ModelSource]) -> bool:
+    return sources.ONNX in map(sources.kind_of, models)
 
 
 def device_of_container() -> str:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from segrely.app.federation.submissions import Received
 from segrely.core.errors import InputError, listed
-from segrely.core.task.descriptions import in_words
+from segrely.core.task.descriptions import in_words, orientation_in_words
 from segrely.metrics.pooling.reading import SiteFile
 from segrely.schemas.predictions.records import UNKNOWN, differences, names_weights
 from segrely.schemas.results.sections import RESULTS_VERSION, STRENGTHS
@@ -21,7 +22,13 @@ _SHARED_HEAD = ("preparation_hash", "analysis_hash", "synthetic")
 def require_one_task(first: SiteFile, other: SiteFile) -> None:
     """Refuse two files of different tasks."""
     if first.head.study.get("task") != other.head.study.get("task"):
-        ours, theirs = (in_words(each.study.task) for each in (first, other))
+        tasks = first.study.task, other.study.task
+        if replace(tasks[0], orientation=tasks[1].orientation) == tasks[1] != tasks[0]:
+            ours, theirs = map(orientation_in_words, tasks)
+            cause = f"its model got the scans {theirs}, and that of {first.source} {ours}."
+            fix = "Have all sites run one study file, with the same `orientation`."
+            raise InputError(other.source, cause, fix)
+        ours, theirs = map(in_words, tasks)
         cause = (
             f"it is of another task than {first.source}.\n  It has {theirs}.\n  That has {ours}."
         )
@@ -185,6 +192,13 @@ def cautions(
         yield (
             f"Some references at {sites} are only partly annotated. Their ignored voxels count in "
             "no score or volume, and those cases have no distances or lesions."
+        )
+    tasks = {r.study.task for r in results} if len({r.site for r in results}) > 1 else ()
+    if any(not (task.orientation or task.is_of_photos) for task in tasks):
+        yield (
+            "The study fixes no `orientation`, and no submission tells how its site stores the "
+            "scans. So a site's low scores may come from the order of its files' axes, unless the "
+            "model turns each scan itself."
         )
     rounded = [f"{r.model} at {r.site}" for r in results if r.has_8_bit_maps]
     compared = (r for r in received.submissions if r.is_comparison and r.has_8_bit_maps)

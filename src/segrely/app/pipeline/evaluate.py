@@ -39,6 +39,7 @@ from segrely.schemas.predictions.map_files import most_bytes_on, npz_path
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.results.sections import Provenance
 from segrely.schemas.study import Study
+from segrely.schemas.tasks import require_same_orientation, task_of_predictions
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,10 @@ def evaluate_folder(
         may_be_unfinished=may_be_unfinished,
     )
     folder.require_made_for(study.predictor_settings)
+    # Prepared samples are stored in their study's orientation, whichever model reads them.
+    is_raw = all(case.samples[0].checksum is None for case in labels.cases)
+    if is_raw and folder.inference and (made_for := task_of_predictions(predictions)):
+        require_same_orientation(predictions, "predicted", made_for, study.task)
     labels = named_as_predicted(labels, folder, predictions)
     samples = [sample for case in labels.cases for sample in case.samples]
     # A model that wrote nothing must not escape its scores.

@@ -1,6 +1,5 @@
 """Turning the commands' shared options into typed values."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -101,11 +100,6 @@ def runnable(models: Models) -> tuple[ModelSource, ...]:
     return found
 
 
-def model_paths(models: PathLike | Sequence[PathLike]) -> tuple[Path, ...]:
-    """Make paths of one model or many."""
-    return tuple(map(Path, [models] if isinstance(models, str | os.PathLike) else models))
-
-
 def require_model_extra() -> None:
     """Stop unless the packages that run a model are installed."""
     _require_extra("model", ("torch", "nnunetv2"), "running a model needs it")
@@ -144,7 +138,8 @@ def cohort_and_study(
         task, draft.named_task, cases=roots, has_scheme=bool(declared), is_strict=True
     )
     declared = declared or scheme_in_task_file(task)
-    return RawCohort(root, references, declared, skip_bad, task=settled), draft.for_task(settled)
+    resolved = draft.for_task(settled)
+    return RawCohort(root, references, declared, skip_bad, task=resolved.task), resolved
 
 
 def model_reader(

@@ -15,7 +15,7 @@ from segrely.app.pipeline import training_cases
 from segrely.app.pipeline.options import ModelOpener
 from segrely.app.pipeline.prediction_output import PredictionOutput
 from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, CaseSource, Statuses
-from segrely.core.cases.case_files import CaseFiles, is_sample_name
+from segrely.core.cases.case_files import SAMPLE_GLOB, CaseFiles, is_sample_name
 from segrely.core.cases.quality import ORIENTATION, VOXEL_SIZE, QualityWarning, refusals
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, collect_errors, raise_together
@@ -27,6 +27,7 @@ from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress, StageTimes
 from segrely.core.runtime.resuming import Resumable
 from segrely.core.runtime.workers import worker_count
+from segrely.core.task.descriptions import oriented
 from segrely.core.task.task import Task
 from segrely.prep.intake.quality_checks import unknown_orientation
 from segrely.prep.intake.search import find_cases
@@ -36,6 +37,7 @@ from segrely.schemas.predictions.folder import MAPS
 from segrely.schemas.predictions.records import Model, SampleOutput, SampleRecord
 from segrely.schemas.prepared import LABELS, PREPARATION_FILE, read_index, reference_path
 from segrely.schemas.results.run_records import record_timings
+from segrely.schemas.tasks import TASK_FILE, read_task, require_same_orientation
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +97,16 @@ def predict_folder(
             records = dict(zip(jobs, work.run("Predicting", workers), strict=True))
             output.finish(model.inference, records, statuses)
         record_timings(None if masks_only else out / MAPS, times)
+
+
+def as_prepared(task: Task, data: Path) -> Task:
+    """The task in the orientation of prepared samples, whose results will be filed under theirs."""
+    if not (task.needs_document and (data / TASK_FILE).is_file() and any(data.glob(SAMPLE_GLOB))):
+        return task
+    own = read_task(data / TASK_FILE)
+    if task.orientation:
+        require_same_orientation(data, "prepared", own, task)
+    return oriented(task, own.orientation, data / TASK_FILE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,7 +207,7 @@ def _statuses(
 def require_sound_headers(folder: Path, grids: Mapping[Path, Grid], *, is_turned: bool) -> None:
     """Stop for headers that would spoil masks and volumes, where no cohort is examined.
 
-    `grids` has one file of each case. `is_turned` says that a model gets them in LPS.
+    `grids` has one file of each case. `is_turned` says that a model gets all in one orientation.
     """
     found: dict[str, list[QualityWarning]] = {}
     for path, grid in grids.items():

@@ -40,6 +40,7 @@ TASK_KEYS = (
     "lesions",
     "pixel_mm",
     "penalty_px",
+    "orientation",
 )
 CHANNEL_KEYS = ("channels", "channel_names", "modality")
 LONGEST_NAME = 60
@@ -66,17 +67,39 @@ _IN_COLOUR = r"rgba?|colou?r"
 def task_of(document: Any, source: Path | str) -> Task:
     """Build the task that a document describes. Any other key is passed over."""
     try:
-        return _task_of(document)
+        task = _task_of(document)
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         why = error if isinstance(error, _Fault) else _Fault("its keys do not have the usual form")
         raise InputError(source, f"it describes no task, as {why}.", why.fix) from error
+    # In a `dataset.json`, the key would be another tool's.
+    return oriented(task, document.get("orientation"), source) if "channels" in document else task
 
 
 def as_photos(task: Task) -> Task:
     """The task for cases that are 2-D image files, whatever it calls their channels."""
     if task.is_of_photos or task.is_brats:
         return task
-    return replace(task, channels=_photo_channels(task.channels), foreground=WHOLE_IMAGE)
+    channels = _photo_channels(task.channels)
+    return replace(task, channels=channels, foreground=WHOLE_IMAGE, orientation=None)
+
+
+def oriented(task: Task, orientation: object, source: Path | str) -> Task:
+    """The task whose models get scans in that orientation, or `as stored`. None keeps its own."""
+    if orientation is None:
+        return task
+    code = None if folded(str(orientation)) == "asstored" else str(orientation).upper()
+    if code is not None and sorted(code.translate(str.maketrans("RAI", "LPS"))) != [*"LPS"]:
+        cause = f"{str(orientation)[:LONGEST_NAME]!r} is no orientation."
+        raise InputError(source, cause, "Give LPS, RAS, another such code, or `as stored`.")
+    if code != task.orientation and (task.is_brats or task.is_of_photos):
+        cause = "BraTS is always in LPS." if task.is_brats else "photographs have no orientation."
+        raise InputError(source, cause, "Leave the orientation out.")
+    return task if code == task.orientation else replace(task, orientation=code)
+
+
+def orientation_in_words(task: Task) -> str:
+    """How its models get the scans."""
+    return f"in the orientation {task.orientation}" if task.orientation else "as each is stored"
 
 
 def document_of(task: Task) -> dict[str, Any]:
@@ -92,6 +115,7 @@ def document_of(task: Task) -> dict[str, Any]:
             (task.units.keyed(vars(rule)) for rule in task.lesion_rules.values()), None
         ),
         "pixel_mm": task.pixel_mm,
+        "orientation": task.needs_document and task.orientation,
     }
     return {key: value for key, value in task.units.keyed(document).items() if value}
 

@@ -61,6 +61,8 @@ class Task:
     # nnU-Net's label for voxels that nobody annotated. It belongs to one site's files, so it is
     # in no document or hash of the task.
     ignore_label: int | None = field(default=None, compare=False)
+    # The axes' directions in which models get every scan. None is as each is stored.
+    orientation: str | None = None
 
     # Only a built-in task sets the rest. No document holds them.
     # What messages and the names of samples call it.
@@ -77,8 +79,6 @@ class Task:
     has_structure_files: bool = True
     # Whether scans hold a brain and zeros: no padding, and nothing of the body around it.
     is_skull_stripped: bool = False
-    # The axes' directions in which models get every scan. None is as each is stored.
-    orientation: str | None = None
     displayed_roles: tuple[str, ...] = ()
     enhancing_role: str | None = None
     # For what is defined on BraTS's own regions or scans, such as QU-BraTS and the leaderboard.

@@ -70,6 +70,11 @@ def methods_paragraphs(
         f"{'regions were' if task.regions[1:] else 'region was'} "
         f"{listed([region_name(r, task) for r in task.regions], 12)}"
         f"{' (Baid et al., 2021)' * task.is_brats}.",
+        bool(task.orientation and task.needs_document)
+        * (
+            f"Scans reached the model in the orientation {task.orientation}, however they were "
+            "stored, unless it declared its own."
+        ),
         _model(inference),
         _corruptions(study),
         "Dice, the 95th percentile of the Hausdorff distance (HD95) and the normalised surface "
