@@ -147,6 +147,7 @@ STUDY["properties"]["task"] = closed(
     | {"required": ["dilation"]},
     penalty_px=NUMBER,
     pixel_mm=NUMBER,
+    orientation=text("^[LRPASI]{3}$"),
 ) | {"required": ["channels", "regions"]}
 STUDY["properties"]["calibration_curves"] = {"const": True}
 HEAD = {

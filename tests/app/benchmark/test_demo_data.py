@@ -82,7 +82,7 @@ def test_a_task_of_photographs_gets_pictures_with_every_label(tmp_path, channels
     net = write_onnx(tmp_path / "net.onnx", np.ones((1, channels, 1, 1)), size=[130, 50])
     write_demo(tmp_path / "demo.tar.gz", 1, task, size := demo_size(net, task))
     unpack(tmp_path / "demo.tar.gz", tmp_path / "demo")
-    (case,) = find_cases(tmp_path / "demo/cases", task).complete_cases()
+    (case,) = find_cases(tmp_path / "demo/cases", task, references="needed").complete_cases()
     assert np.unique(Image.open(case.reference)).tolist() == [*range(labels + 1)]
     scans = first_phantom(task, size)
     assert (scans.grid.shape, len(scans.channels)) == ((50, 130, 1), channels)

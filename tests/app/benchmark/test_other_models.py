@@ -176,6 +176,7 @@ def test_a_python_file_must_run_from_what_is_packed(
     assert not (tmp_path / "my kit").exists()
 
 
+@pytest.mark.slow
 def test_a_python_file_brings_its_packages(build, podman, photos, tmp_path):
     def packages():
         kit = build(models=model, task=photos)
@@ -230,6 +231,7 @@ def test_the_orientation_is_never_left_to_each_sites_storage_unasked(build, scan
         orientation(orientation="as stored")
 
 
+@pytest.mark.slow
 def test_a_model_joins_with_the_benchmarks_task_and_orientation(build, medperf, scans, tmp_path):
     net = scan_net(tmp_path / "model", orientation="as stored")
     theirs = build(models=net, task=scans, orientation="RAS", out=tmp_path / "theirs")
@@ -242,7 +244,7 @@ def test_a_model_joins_with_the_benchmarks_task_and_orientation(build, medperf, 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"task": None}, "taken for BraTS: give --task"),
+        ({"task": None}, "the task is BraTS: give --task"),
         ({"variant": "graphs"}, "only for nnU-Nets"),
         ({"study": "predictors: [dropout]"}, "cannot switch on its dropout"),
         ({"orientation": "LPS"}, "photographs have no orientation"),
