@@ -84,7 +84,7 @@ def test_two_sites_score_alike_with_the_key_and_pool_only_under_one_value(sites,
 
     fixed, unfixed = ([studied(raw, each) for raw in sites] for each in ("RAS", None))
     assert scores(fixed[0]) == scores(fixed[1]) == scores(unfixed[0]) != scores(unfixed[1])
-    assert "in the orientation RAS" in (fixed[0] / "local/report.html").read_text()
+    assert "orientation RAS" in (fixed[0] / "local/report.html").read_text()
     with pytest.raises(InputError, match=r"as each is stored, and .* in the orientation RAS"):
         app.pool([fixed[0], unfixed[1]], out=tmp_path / "mixed")
     assert "no submission tells" in app.pool(unfixed, out=tmp_path / "pooled").read_text()

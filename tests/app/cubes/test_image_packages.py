@@ -19,7 +19,14 @@ from tests.photos import write_photos
 
 PACKAGES = ("app", "core", "metrics", "model", "prep", "report", "schemas")
 # Only a task that runs a network follows these, and they are in neither small image.
-OF_NETWORKS = {"dynamic_network_architectures", "nnunetv2", "onnx", "onnxruntime", "torch", "triton"}
+OF_NETWORKS = {
+    "dynamic_network_architectures",
+    "nnunetv2",
+    "onnx",
+    "onnxruntime",
+    "torch",
+    "triton",
+}
 IMPORT_WITHOUT = """
 import pkgutil, sys
 

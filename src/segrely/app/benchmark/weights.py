@@ -84,7 +84,7 @@ def with_packages(image: ImageOptions, models: Sequence[Path]) -> ImageOptions:
     lists = dict.fromkeys(model.with_name(REQUIREMENTS_FILE) for model in scripts)
     code = (path for model in scripts for path in sources.files_of(model) if path.suffix == ".py")
     imports_torch = any(re.search(_TORCH_IMPORT, path.read_bytes()) for path in code)
-    has_torch = bool(image.torch or sources.nnunets_in(models) or imports_torch)
+    has_torch = bool(sources.nnunets_in(models) or imports_torch or (scripts and image.torch))
     return replace(image, has_torch=has_torch, requirements=tuple(filter(Path.is_file, lists)))
 
 
