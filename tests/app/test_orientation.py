@@ -87,7 +87,8 @@ def test_two_sites_score_alike_with_the_key_and_pool_only_under_one_value(sites,
     assert "orientation RAS" in (fixed[0] / "local/report.html").read_text()
     with pytest.raises(InputError, match=r"as each is stored, and .* in the orientation RAS"):
         app.pool([fixed[0], unfixed[1]], out=tmp_path / "mixed")
-    assert "no submission tells" in app.pool(unfixed, out=tmp_path / "pooled").read_text()
+    both = [unfixed[0], studied(site(tmp_path / "other", "LPS", seed=1), None)]
+    assert "no submission tells" in app.pool(both, out=tmp_path / "pooled").read_text()
 
 
 def test_prepared_samples_keep_their_orientation_through_the_steps(sites, net, tmp_path):
