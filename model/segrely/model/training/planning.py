@@ -32,6 +32,8 @@ _TINY_SPACING_MM = 3.0
 _TINY_PATCH = {2: 128, 3: 32}
 # About those of a brain at that spacing, and of a slice in which thin vessels still show.
 _TINY_VOXELS, _TINY_PIXELS = 150_000, 400_000
+# More than any patch has. nnU-Net takes the blocks of as many as it plans.
+_MOST_STAGES = 12
 _FINGERPRINT = "dataset_fingerprint.json"
 _PERCENTILES = {"min": 0, "percentile_00_5": 0.5, "median": 50, "percentile_99_5": 99.5, "max": 100}
 
@@ -43,8 +45,8 @@ class TinyPlanner(default_experiment_planner.ExperimentPlanner):  # type: ignore
         super().__init__(dataset, plans_name=plans_name, overwrite_target_spacing=spacing)
         self.UNet_base_num_features = 8
         self.UNet_max_features_2d = self.UNet_max_features_3d = 48
-        self.UNet_blocks_per_stage_encoder = (1, *self.UNet_blocks_per_stage_encoder)
-        self.UNet_blocks_per_stage_decoder = (1,) * len(self.UNet_blocks_per_stage_decoder)
+        self.UNet_blocks_per_stage_encoder = (1, *[2] * _MOST_STAGES)
+        self.UNet_blocks_per_stage_decoder = (1,) * _MOST_STAGES
         # The least batch, and no cascade.
         self.max_dataset_covered = self.lowres_creation_threshold = 0
 

@@ -14,7 +14,7 @@ import numpy as np
 from segrely.app.pipeline.label_sets import open_labels
 from segrely.app.scoring.mask_pairs import is_vouched_for, require_fitting_labels
 from segrely.core.cases.case_files import REFERENCE, CaseFiles
-from segrely.core.cases.photo_folders import photos_in
+from segrely.core.cases.photo_folders import are_grey, photos_in
 from segrely.core.cases.scans import grid_of, read_scans
 from segrely.core.cases.structure_folders import predicted_structures
 from segrely.core.errors import InputError, collect_errors, listed, raise_together
@@ -22,7 +22,6 @@ from segrely.core.image.foreground import foreground_of
 from segrely.core.image.formats import image_stem, is_photo, read_volume
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.nifti import packed
-from segrely.core.image.photos import read_pixels
 from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.files import PathLike
@@ -35,6 +34,7 @@ from segrely.metrics.scores import plausibility
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import Findings, RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases, holds_scans
+from segrely.prep.intake.unmatched_files import holds_labels
 from segrely.prep.phantoms import BRATS_SHAPE
 from segrely.schemas.cohort.site_files import has_site_file
 from segrely.schemas.predictions.folder import (
@@ -72,21 +72,15 @@ def holds_predictions(folder: Path, task: Task, has_labels: bool = False) -> boo
         return True
     images = (path for path in folder.iterdir() if image_stem(path.name, task.is_of_photos))
     if (first := min(images, default=None)) and is_photo(first):
-        return (folder / MAPS).is_dir() or _is_a_mask(first, task)
+        are_masks = (folder / MAPS).is_dir() or holds_labels(first, task)
+        if not are_masks and are_grey([first], folder):
+            log.info(
+                "%s: it is checked as a cohort. If it holds probabilities, give --data.", folder
+            )
+        return are_masks
     if first and has_labels:
         return len(np.unique(read_volume(first).stored)) <= len(task.labels) + 2
     return (folder / MAPS).is_dir() or first is not None
-
-
-def _is_a_mask(picture: Path, task: Task) -> bool:
-    with suppress(InputError):
-        shades = (pixels := read_pixels(picture)).colours
-        if len(np.unique(shades[0])) <= len(task.labels) + 2:
-            return True
-        if len(shades) == 1 and pixels.format != "JPEG":
-            message = "%s: it is checked as a cohort. If it holds probabilities, give --data."
-            log.info(message, picture.parent)
-    return False
 
 
 def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
