@@ -177,3 +177,10 @@ def test_a_build_from_nothing_gives_the_same_archive(kit, tmp_path, monkeypatch)
     finally:
         os.umask(before)
     assert sha256_of(tmp_path / "again") == sha256_of(archive_of(kit, PREP))
+
+
+def test_the_model_image_has_onnx_runtime_without_its_telemetry(kit):
+    program = "import os; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'; "
+    program += "import onnx, onnxruntime; print(onnxruntime.__version__)"
+    found = python_in(kit, MODEL, "-c", program).stdout.strip()
+    assert found == pinned_packages("model/onnx.txt")["onnxruntime"]
