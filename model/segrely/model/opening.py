@@ -13,7 +13,7 @@ from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError
 from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.runtime.progress import StageTimes
-from segrely.core.runtime.resources import without_cycle_search
+from segrely.core.runtime.resources import usable_cpus, without_cycle_search
 from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
@@ -29,6 +29,9 @@ from segrely.model.sources import ModelSource
 from segrely.schemas.parameters import DEVICE_PATTERN, SAME_WEIGHTS, RunOptions
 from segrely.schemas.predictions.records import AUTO, EAGER, FLOAT32, MAX_MEMBERS
 from segrely.schemas.predictors import SINGLE, PredictorSettings, primary
+
+# Such a tile keeps few cores busy, and takes little memory. So several samples run side by side.
+_SMALL_TILE, _MOST_AT_ONCE = 2**18, 4
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +96,7 @@ def open_engine(
                         loaded, used, chosen, run_options.variant, crop, may_use_cpu=may_use_cpu
                     )
                 else:
-                    runners = [_without_torch(loaded[:used])]
+                    runners = _without_torch(loaded[:used])
                 members = loaded[:used]
             descriptions = _descriptions(members, scheme)
         crop.cache_clear()
@@ -166,9 +169,13 @@ def marks_of(models: Sequence[ModelSource], task: Task, first: CaseFiles) -> lis
     return marks
 
 
-def _without_torch(members: Sequence[Member]) -> Runner:
-    places = [member.network.device for member in members]
-    return TiledRunner(members, *((None, None) if None in places else (max(places), FLOAT32)))
+def _without_torch(members: Sequence[Member]) -> list[TiledRunner]:
+    """A runner for each sample that runs at once. A function is called by one thread at a time."""
+    if None in (places := [member.network.device for member in members]):
+        return [TiledRunner(members, None, None)]
+    is_small = all(isinstance(m, CardMember) and m.tile_voxels <= _SMALL_TILE for m in members)
+    at_once = min(usable_cpus(), _MOST_AT_ONCE) if is_small else 1
+    return [TiledRunner(members, max(places), FLOAT32)] * at_once
 
 
 def _descriptions(members: Sequence[Identity], scheme: Scheme | None) -> str:

@@ -242,3 +242,11 @@ def test_a_screenshot_beside_volumes_is_no_cohort(tmp_path, other):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / other).touch()
     assert resolve_task(cases=[tmp_path]) is BRATS
+
+
+def test_patterns_may_leave_out_a_second_rater(tmp_path):
+    root = write(
+        tmp_path, "images/{}_a.png", "first/{}_b.png", "view/{}.png", "2nd_manual/{}_c.png"
+    )
+    (root / "site.yaml").write_text("patterns: {image: images/*_a, seg: first/*_b, fov: view/*}")
+    assert_as_drawn(opened(root), has_view=True)

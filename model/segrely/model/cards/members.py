@@ -32,7 +32,8 @@ class CardMember(Member):
     # A hash of its output on the first case, and whether no other network would give that.
     trial: str
     is_telling: bool
-    # That tile's input and output, until the run asks for them.
+    tile_voxels: int
+    # A function's input and output on that tile, until the run asks for them.
     tried: list[tuple[Array, Array]]
 
     def steps_for(self, crop: CroppedScans) -> Preprocessing:
@@ -81,7 +82,8 @@ def member_of(network: Network, name: str, task: Task, first: CroppedScans) -> C
         inputs=inputs,
         trial=hashlib.sha256(output.data).hexdigest(),
         is_telling=len(np.unique(output[0, 0])) > outputs.FEW_VALUES,
-        tried=[(tile, output)],
+        tile_voxels=tile[0, 0].size,
+        tried=[] if network.shape else [(tile, output)],
     )
 
 

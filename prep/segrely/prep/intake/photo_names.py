@@ -8,7 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from segrely.core.cases import case_files
-from segrely.core.cases.case_files import FIELD_OF_VIEW, REFERENCE, UNMARKED, FileName, as_text
+from segrely.core.cases.case_files import (
+    FIELD_OF_VIEW,
+    REFERENCE,
+    SECOND_RATER,
+    UNMARKED,
+    FileName,
+    as_text,
+)
 from segrely.core.cases.photo_folders import IMAGE, role_by_place, role_of_folder
 from segrely.core.image.formats import image_stem, is_photo
 from segrely.core.task.task import Task
@@ -49,7 +56,15 @@ def name_photos(
             name = marked or FileName(stem, task.roles[0], UNMARKED)
         return None if name.role in patterns else name
 
-    return _with_whole_images({path: name_of(path, stem) for path, stem in stems.items()}, task)
+    names = {path: name_of(path, stem) for path, stem in stems.items()}
+    if has_scan_patterns:
+        # Patterns may leave out a second rater, whose files then are no cases of their own.
+        cases = {name.case for name in names.values() if name and name.is_scan}
+        extra = (
+            p for p, n in names.items() if n and n.role == SECOND_RATER and n.case not in cases
+        )
+        names |= dict.fromkeys(extra if SECOND_RATER not in patterns else ())
+    return _with_whole_images(names, task)
 
 
 def copies_among(names: Mapping[Path, FileName | None]) -> set[Path]:
@@ -73,7 +88,7 @@ def _places(
 ) -> dict[Path, str | None]:
     """Each file's role by its folder. Masks that are asked for are references, whoever's."""
     places, own = {path: role_by_place(path, root) for path in stems}, role_of_folder(root)
-    own = REFERENCE if of_masks and own == case_files.SECOND_RATER else own
+    own = REFERENCE if of_masks and own == SECOND_RATER else own
     # A container may see a flat folder of images and masks under the name `labels`.
     marked = (_by_ending(stem, task) for stem in stems.values() if own == REFERENCE)
     is_mixed = not {name.case for name in marked if name and name.is_mask}.isdisjoint(
