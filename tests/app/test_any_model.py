@@ -1,6 +1,7 @@
 """`study`, `audit` and `predict` with ONNX files, Python files and functions."""
 
 import json
+import sys
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from PIL import Image
 from scipy import special
 
 from segrely import app
+from segrely.app import adapter
 from segrely.core.errors import InputError
 from tests.carded import write_onnx
 from tests.helpers import file_bytes
@@ -51,6 +53,7 @@ def test_one_command_studies_an_onnx_file_on_photographs(tmp_path, cli):
     sent = yaml.safe_load((tmp_path / "res/submission.yaml").read_text())["inference"]
     assert (sent["passes"], sent["device"]) == ({"tta-4": 4}, "cpu")
     assert isinstance(sent["weights_check"], int)
+    assert "nnU-Net" not in next((tmp_path / "res").rglob("methods.txt")).read_text()
     vessel_net(net, 96)
     with pytest.raises(InputError, match="the results of another model"):
         app.study(raw, models=net, study=study, out=tmp_path / "res", workers=1)
@@ -106,3 +109,22 @@ def test_a_study_of_a_function_resumes_only_for_the_same_function(tmp_path):
         assert len(asked) == calls
     with pytest.raises(InputError, match="the results of another model"):
         study(0.6, "same")
+
+
+@pytest.mark.parametrize(
+    ("beside", "found"), [("normalisation: over_255", 1), ("epochs: 3\nsize: large\nseed: 1", 255)]
+)
+def test_a_containers_script_heeds_its_card_but_no_settings_of_its_own(
+    tmp_path, monkeypatch, beside, found
+):
+    raw, brightest = write_photos(tmp_path / "raw", 1), []
+    (tmp_path / "model.yaml").write_text(beside)
+    (tmp_path / "parameters.yaml").write_text("{}")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "model.py"), False)
+    paths = {"data_path": raw, "output_path": tmp_path / "out", "additional_files": tmp_path}
+    paths["parameters_file"] = tmp_path / "parameters.yaml"
+    monkeypatch.setattr(
+        sys, "argv", ["model.py", "infer", *(f"--{k}={v}" for k, v in paths.items())]
+    )
+    adapter.main(lambda *_: [lambda scans, _: brightest.append(scans.max()) or scans[:1] * 0])
+    assert found / 2 < brightest[0] <= found

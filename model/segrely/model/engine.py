@@ -162,7 +162,7 @@ class Engine:
         """
         self._work, self._whole_grid, self._log_odds = _work_of(runners[0]), whole_grid, log_odds
         self._members, self.runners, self._plan = members, runners, plan
-        self.task = members[0].heads.task
+        self.task, self._has_cards = members[0].heads.task, any(m.has_card for m in members)
         self._run_options, self._predictor_settings = run_options, predictor_settings
         self.times, self._steps = times, postprocessing
         self._passes = list(dict.fromkeys(each for passes in plan.values() for each in passes))
@@ -192,7 +192,7 @@ class Engine:
             or (None if device is None else False),
             average=self._run_options.average,
             device=device,
-            variant=self.runners[0].variant,
+            variant=None if self._has_cards else self.runners[0].variant,
             seed=self._predictor_settings.seed if is_drawn else None,
             weight_hashes=() if None in hashes else tuple(map(str, hashes)),
             postprocessed=bool(self._steps),
@@ -203,7 +203,7 @@ class Engine:
         with self.times("preprocessing"):
             scans = on_whole_grid(scans) if self._whole_grid else scans
             taken = self._work.taken_in(scans, self.runners[0].home)
-        with blamed_on(name) if any(each.has_card for each in self._members) else nullcontext():
+        with blamed_on(name) if self._has_cards else nullcontext():
             outputs = self._run(taken.to)
         with self.times("postprocessing"), self._work.own_stream(outputs.device):
             results, predictions = outputs.by_predictor, {}

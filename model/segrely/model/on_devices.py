@@ -41,6 +41,7 @@ def replicas(
     """A runner of the first `used` members for each sample that runs at once."""
     # A function is called by one thread at a time.
     is_alone = any(member.has_card for member in members)
+    variant = FLOAT32 if is_alone else variant  # The record of a mixture names none.
     at_once = 1 if is_alone else devices.samples_at_once(members, chosen[0])
     # With a GPU, the workers need the cores.
     torch.set_num_threads(max(usable_cpus() // at_once if chosen[0].type == "cpu" else 1, 1))

@@ -224,7 +224,7 @@ def require_usable_options(
     idle = {
         "--stock": has_cards and stock,
         "--resident": has_cards and resident,
-        "--variant": not has_nnunets and run_options.variant not in (AUTO, FLOAT32, EAGER),
+        "--variant": has_cards and run_options.variant not in (AUTO, FLOAT32, EAGER),
         "--pred-scheme": not has_nnunets and scheme,
     }
     for option in (option for option, is_idle in idle.items() if is_idle):

@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -89,6 +90,15 @@ def card_path(model: Path) -> Path:
     """Where a model's card lies, if it has one."""
     short = model.with_suffix(".yml")
     return short if short.is_file() else model.with_suffix(".yaml")
+
+
+def has_card(model: Path) -> bool:
+    """Whether the file of that name beside a script is a card, and not its own settings."""
+    path, keys = card_path(model), {each.name for each in fields(Card)} | _SPELLINGS.keys()
+    with suppress(InputError):
+        if isinstance(typed := parse_yaml(path, MAX_SETTINGS_BYTES, is_user_written=True), Mapping):
+            return 2 * len(keys & {str(key).lower() for key in typed}) > len(typed)
+    return False
 
 
 def read_card(model: Path, *, is_needed: bool) -> Card:

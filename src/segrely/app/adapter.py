@@ -1,5 +1,6 @@
 """Functions as models, and the entry point of their containers. See docs/other-models.md."""
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ from segrely.app.pipeline.options import ModelOptions, runnable
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.runtime.files import PathLike
 from segrely.model.cards.networks import CardedFunction, MemberFunction
-from segrely.model.cards.python_files import MODULE_PREFIX
-from segrely.schemas.cards import card_of
+from segrely.model.cards.python_files import MODULE_PREFIX, with_file_card
+from segrely.schemas.cards import card_of, has_card, read_card
 from segrely.schemas.documents import read_settings
 from segrely.schemas.parameters import SAME_WEIGHTS, AdapterParameters, RunOptions, allowed
 from segrely.schemas.predictors import PredictorSettings
@@ -132,7 +133,8 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
     load_members : callable
         It gets the folder of the additional files and the parameters file's mapping, and returns
         the members, as `predict` takes them. The keys `masks_only`, `mutual_information`,
-        `log_odds` and `allow` of that file are passed on to `predict`.
+        `log_odds` and `allow` of that file are passed on to `predict`. A card beside the script
+        holds for them.
 
     Examples
     --------
@@ -159,9 +161,13 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
         *, data_path: Path, parameters_file: Path, additional_files: Path, output_path: Path
     ) -> None:
         parameters = read_settings(parameters_file, AdapterParameters)
+        members = load_members(additional_files, parameters)
+        if (script := getattr(sys.modules["__main__"], "__file__", "")) and has_card(Path(script)):
+            card = read_card(Path(script), is_needed=False)
+            members = [with_file_card(Path(script), card, member) for member in members]
         predict(
             data_path,
-            members=load_members(additional_files, parameters),
+            members=members,
             out=output_path,
             mutual_information=parameters.get("mutual_information", False),
             masks_only=parameters.get("masks_only", False),

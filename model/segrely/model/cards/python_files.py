@@ -84,18 +84,22 @@ def load_networks(path: Path, card: Card, sha256: str | None) -> list[Network]:
     return [_network(path, card, sha256, function) for function in functions]
 
 
-def _network(path: Path, card: Card, sha256: str | None, function: MemberFunction) -> Network:
-    if isinstance(function, CardedFunction):
-        if replace(card, files=None) != Card():
-            fix = f"Keep `with_card`, or those keys of {card_path(path)}."
-            raise InputError(path, "a member has two cards.", fix)
-        card = function.card
+def with_file_card(path: Path, card: Card, function: MemberFunction) -> CardedFunction:
+    """The function under the card of the file that made it, unless it brings its own."""
+    if not isinstance(function, CardedFunction):
+        return CardedFunction(function, card)
+    if replace(card, files=None) != Card():
+        fix = f"Keep `with_card`, or those keys of {card_path(path)}."
+        raise InputError(path, "a member has two cards.", fix)
+    return function
 
+
+def _network(path: Path, card: Card, sha256: str | None, function: MemberFunction) -> Network:
     def call(*arguments: Any) -> Any:
         with _blamed(path):
             return function(*arguments)
 
-    return Network(path, card, call, sha256)
+    return Network(path, with_file_card(path, card, function).card, call, sha256)
 
 
 @contextmanager

@@ -116,7 +116,7 @@ class Inference(Record):
     mirroring: bool | None
     device: Annotated[str | None, one_of("cpu", "cuda", None)]
     average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
-    # The one that really ran.
+    # The one that really ran. None unless all members are nnU-Nets.
     variant: Annotated[str | None, one_of(*VARIANTS, "stock", None)] = None
     # Of the draws of `tta` and `dropout`; None without them.
     seed: Seed | None = None

@@ -146,7 +146,9 @@ def _model(inference: Mapping[str, Any] | None) -> str:
     if inference["mirroring"] is None:
         return f"{said}."
     said += (
-        ". It was an nnU-Net (Isensee et al., 2021), and ran "
+        ". It "
+        + bool(inference.get("variant")) * "was an nnU-Net (Isensee et al., 2021), and "
+        + "ran "
         + (inference.get("variant") == BFLOAT16) * "in bfloat16, "
         + f"{'with' if inference['mirroring'] else 'without'} mirroring"
     )
