@@ -14,6 +14,7 @@ from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.common.drawing import BLUE, Drawn, legend_above, panels, style
 from segrely.report.common.view import CHANGE, RISE, ResultsView, rows_where, with_interval
 from segrely.report.common.wording import (
+    as_a_model,
     capitalised,
     estimator_name,
     number,
@@ -144,7 +145,7 @@ def correlations(view: ResultsView, rows: pd.DataFrame, ending: str) -> Drawn | 
     axes.set_yticks(places, [view.task.worded(FEATURES[name][0]) for name in rows["feature"]])
     axes.set(xlim=(-1, 1), ylim=(-0.5, len(rows) - 0.5), xlabel="partial ρ with mean Dice")
     caption = (
-        f"Partial rank correlations of the {predictor_name(view.primary)}'s mean Dice on clean "
+        f"Partial rank correlations of the {as_a_model(view.primary)}'s mean Dice on clean "
         f"scans with features of the reference, {ending}"
     )
     return caption, rows, figure

@@ -11,13 +11,13 @@ from segrely.report.common.tables import judged_effect
 from segrely.report.common.view import SIGNALS, ResultsView, Row, Verdicts, answered
 from segrely.report.common.wording import (
     ANSWERS,
+    as_a_model,
     capitalised,
     condition_in_words,
     counted,
     interval,
     number,
     percent,
-    predictor_name,
 )
 from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, parse_condition
 from segrely.schemas.predictors import ENSEMBLE, kind_of
@@ -43,7 +43,7 @@ def accuracy(view: ResultsView, question: str, sentences: Sequence[str]) -> Find
     if math.isnan(cell["mean"]):
         return Finding(question, "Not known", " ".join(sentences))
     meaning = (
-        f"That is the {predictor_name(view.primary)}'s overlap with the reference on clean scans, "
+        f"That is the {as_a_model(view.primary)}'s overlap with the reference on clean scans, "
         "over all regions, where 1 is perfect."
     )
     if usual := interval(cell, "usual", 2):
@@ -79,7 +79,8 @@ def advice(verdicts: Verdicts) -> dict[str, str]:
         return {}
     step = "Do not take high confidence as a sign of a good mask."
     if not _is_unmeasured(disagreement) and all(row["answer"] == rule.YES for row in disagreement):
-        step += " Disagreement noticed every clear fall."
+        step += " Disagreement noticed every clear fall"
+        step += ", over the sites together." if verdicts.is_pooled else "."
     return {"Distrust confidence": step}
 
 
@@ -270,7 +271,7 @@ def _is_unmeasured(rows: Iterable[Row]) -> bool:
 
 
 def _whose(row: Row) -> str:
-    return "the model's" if "/" in row["predictor"] else f"the {predictor_name(row['predictor'])}'s"
+    return "the model's" if "/" in row["predictor"] else f"the {as_a_model(row['predictor'])}'s"
 
 
 def _under(row: Row) -> str:

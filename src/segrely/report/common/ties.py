@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from segrely.report.common.wording import predictor_name
+from segrely.report.common.wording import as_a_model
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import primary
 from segrely.schemas.results.metrics import AUROCS, MAP_BITS, tie_columns
@@ -29,7 +29,7 @@ def ties_in_words(cases: pd.DataFrame) -> str:
             )
     if sentences[1:]:
         sentences.append(
-            f"These are the {predictor_name(predictor)}'s means over its clean predictions and "
+            f"These are the {as_a_model(predictor)}'s means over its clean predictions and "
             "regions, and assume rounding to the nearest step. cases.csv has each case's."
         )
     return " ".join(sentences)

@@ -101,6 +101,12 @@ def predictor_name(predictor: str, *, capital: bool = False) -> str:
     return capitalised(name) if capital else name
 
 
+def as_a_model(predictor: str) -> str:
+    """A predictor's name where a sentence speaks of its Dice or its errors."""
+    names = {TTA: "augmented model", DROPOUT: "dropout model"}
+    return names.get(kind_of(predictor)) or predictor_name(predictor)
+
+
 def region_name(region: str, task: Task) -> str:
     """A region's name within a sentence: spelled out, where the task abbreviates it."""
     return task.region_names.get(region, region)

@@ -27,7 +27,7 @@ from segrely.metrics.decisions.deferral_statistics import (
 from segrely.report.common import figures as shared
 from segrely.report.common.drawing import BLUE, RED, Drawn, Plot, legend_above, style
 from segrely.report.common.view import PooledView, Row, cell_at, rows_where
-from segrely.report.common.wording import METRIC_STYLES, predictor_name
+from segrely.report.common.wording import METRIC_STYLES, as_a_model, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.metrics import HISTOGRAM_EDGES, JUDGED_SIGNALS
 
@@ -130,7 +130,7 @@ def _forest(view: PooledView, metric: str) -> Drawn | None:
     labels = [f"{name}, n = {sizes[site]}" for name, site in zip(names, sites, strict=True)]
     figure.axes[0].set_yticks([*places, *-np.arange(len(below))], labels + below, fontsize=9)
     caption = (
-        f"The {predictor_name(view.primary)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
+        f"The {as_a_model(view.primary)}'s {METRIC_STYLES[metric][0].rstrip(' ↑↓')} on clean "
         "scans at each site. Thick lines are the usual 95% intervals, and thin ones the bounded. "
         f"Below the sites: {'; '.join(_SUMMARIES[label] for label in below)}."
     ) + (_NEW_SITE not in below) * " What to expect at a new site can be told from three sites on."

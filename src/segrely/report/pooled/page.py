@@ -22,7 +22,7 @@ from segrely.report.common.findings import SITES_NAMED
 from segrely.report.common.methods import methods_paragraphs
 from segrely.report.common.rendering import REPORT_FILE, Finding, rendered_for
 from segrely.report.common.view import PooledView, rows_where
-from segrely.report.common.wording import counted, number, percent, predictor_name
+from segrely.report.common.wording import as_a_model, counted, number, percent
 from segrely.report.paper import paper_files
 from segrely.report.pooled import tables
 from segrely.report.pooled.figures import POOLED_FIGURES, draw_figure
@@ -140,7 +140,7 @@ def accuracy(view: PooledView, subject: str = "it") -> Finding:
         return findings.accuracy(view, question, sentences)
     sent = _sent_means(view, "dice")
     meaning = (
-        f"That is the {predictor_name(view.primary)}'s mean of "
+        f"That is the {as_a_model(view.primary)}'s mean of "
         f"{counted(len(sent), 'region')} on clean scans, where 1 is perfect. Each site "
         "withheld its figure for all regions, since too few patients have one of them."
     )
@@ -214,7 +214,7 @@ def _review(view: PooledView) -> str:
         return ""
     return (
         f"On clean scans, reviewing the least certain {percent(HEADLINE_BUDGET)} of voxels around "
-        f"a region would show {percent(fmean(sent))} of the {predictor_name(view.primary)}'s "
+        f"a region would show {percent(fmean(sent))} of the {as_a_model(view.primary)}'s "
         f"errors, as the mean of {counted(len(sent), 'region')}."
     )
 

@@ -27,6 +27,7 @@ from segrely.report.common.wording import (
     SIGNIFICANCE,
     UNDEFINED,
     WARNING_NAMES,
+    as_a_model,
     counted,
     estimator_name,
     interval,
@@ -143,7 +144,7 @@ def strata_table(view: SiteView) -> Table:
         if name in shares.index.get_level_values("stratum")
     ]
     title = (
-        f"Where the {predictor_name(view.primary)}'s errors lie on clean scans, and how many a "
+        f"Where the {as_a_model(view.primary)}'s errors lie on clean scans, and how many a "
         f"review of {percent(HEADLINE_BUDGET)} captures"
     )
     return Table(title, ["", *view.regions], rows)
@@ -258,7 +259,7 @@ def associations_in_words(view: SiteView) -> str:
         f"{'higher' if row['rho'] > 0 else 'lower'} with {FEATURES[row['feature']][1]}"
         for row in rows[rows["p_adjusted"] < SIGNIFICANCE].to_dict("records")
     ]
-    dice = f"the {predictor_name(view.primary)}'s mean Dice on clean scans"
+    dice = f"the {as_a_model(view.primary)}'s mean Dice on clean scans"
     if not clear:
         return f"No feature of the reference is clearly associated with {dice}."
     return (
@@ -290,7 +291,7 @@ def association_table(view: SiteView) -> Table:
         rows.append([[FEATURES[feature][0]], rho, *effects])
     header = ["", "Partial ρ with Dice", *(f"Worst {p}% against the rest" for p in (5, 10, 20))]
     title = (
-        f"Features of the reference against the {predictor_name(view.primary)}'s mean Dice on "
+        f"Features of the reference against the {as_a_model(view.primary)}'s mean Dice on "
         "clean scans: rank correlation, and rank-biserial effect"
     )
     return Table(title, header, rows)
@@ -305,7 +306,7 @@ def warning_in_words(view: SiteView) -> str:
         return "These predictions give no signal for a whole case."
     first = failed.iloc[0]
     text = (
-        f"Of the {predictor_name(view.primary)}'s {counted(first['n'], 'sample')} with maps"
+        f"Of the {as_a_model(view.primary)}'s {counted(first['n'], 'sample')} with maps"
         f"{', under all conditions' * bool(view.corruptions)}, {first['positives']} had a mean "
         f"Dice under {limit}. "
     )

@@ -11,7 +11,13 @@ from segrely.metrics.decisions.warning import SIGNAL_COLUMNS, sample_signals
 from segrely.report.common import figures as shared
 from segrely.report.common.drawing import BLUE, ORANGE, Drawn, Plot, legend_above, panels, style
 from segrely.report.common.view import SiteView, rows_where
-from segrely.report.common.wording import WARNING_NAMES, predictor_name, region_name, region_title
+from segrely.report.common.wording import (
+    WARNING_NAMES,
+    as_a_model,
+    predictor_name,
+    region_name,
+    region_title,
+)
 from segrely.schemas.conditions import CLEAN
 
 _VOLUME_BINS = 12
@@ -76,7 +82,7 @@ def _dice_by_volume(view: SiteView) -> Drawn | None:
     volumes = data["reference_volume_mm3"] / (1000 / view.task.units.size_per_ml)
     axes.scatter(volumes, data["dice"], 16, BLUE, alpha=0.5)
     caption = (
-        f"The {predictor_name(view.primary)}'s Dice for {region_name(region, view.task)} on clean "
+        f"The {as_a_model(view.primary)}'s Dice for {region_name(region, view.task)} on clean "
         "scans, against the reference's volume."
     )
     if len(data) >= FEWEST_PATIENTS:
@@ -132,7 +138,7 @@ def _warning(view: SiteView) -> Drawn | None:
         axes.locator_params(axis="x", nbins=5)
     legend_above(figure)
     caption = (
-        f"The {predictor_name(view.primary)}'s mean Dice in each sample, against the signals that "
+        f"The {as_a_model(view.primary)}'s mean Dice in each sample, against the signals that "
         "need no reference. A useful signal has the low points on the right. Samples with an "
         "empty mask rank first, and are not drawn."
     )

@@ -24,6 +24,7 @@ from segrely.report.common.ties import ties_in_words
 from segrely.report.common.view import CHANGE, Row, SiteView, Verdicts, rows_where
 from segrely.report.common.wording import (
     UNDEFINED,
+    as_a_model,
     counted,
     loss_cell,
     number,
@@ -172,7 +173,7 @@ def _draws(view: SiteView) -> list[str]:
         change = view.look_up(CHANGE, view.primary, condition.name, ALL_REGIONS, "dice")
         changes[condition.first_draw.name].append(change["mean"])
     return [
-        f"Over {len(own)} draws of {name}, the {predictor_name(view.primary)}'s change in Dice "
+        f"Over {len(own)} draws of {name}, the {as_a_model(view.primary)}'s change in Dice "
         "over all regions runs from "
         f"{number(min(own), 3, signed=True)} to {number(max(own), 3, signed=True)}."
         for name, own in changes.items()
