@@ -111,20 +111,34 @@ def test_a_study_of_a_function_resumes_only_for_the_same_function(tmp_path):
         study(0.6, "same")
 
 
-@pytest.mark.parametrize(
-    ("beside", "found"), [("normalisation: over_255", 1), ("epochs: 3\nsize: large\nseed: 1", 255)]
-)
-def test_a_containers_script_heeds_its_card_but_no_settings_of_its_own(
-    tmp_path, monkeypatch, beside, found
-):
+def test_a_finished_study_of_unnamed_weights_is_not_taken_for_granted(tmp_path):
+    raw, dice = write_photos(tmp_path / "raw", 2), []
+    first = draw_photo(0)[0][24, 28, 1]
+    for level in (95, 5):
+        # The two differ only beyond the first case.
+        def member(scans, _, level=level):
+            return special.expit(((95 if scans[1, 24, 28] == first else level) - scans[1:2]) / 9)
+
+        app.study(raw, models=member, study="clean", out=tmp_path / "res", workers=1)
+        dice.append(pd.read_csv(tmp_path / "res/local/cases.csv")["dice"][1])
+    assert dice[0] > 0.9 > 0.1 > dice[1]
+
+
+def test_predict_notices_a_new_field_of_view(tmp_path):
+    raw, net = write_photos(tmp_path / "raw", 1, fov=False), vessel_net(tmp_path / "net.onnx")
+    mask = app.predict(raw, models=net, out=tmp_path / "pred", workers=1) / "eye00.png"
+    assert np.array(Image.open(mask))[0, 0]
+    app.predict(write_photos(raw, 1), models=net, out=tmp_path / "pred", workers=1)
+    assert not np.array(Image.open(mask))[0, 0]
+
+
+def test_a_containers_script_gives_its_members_a_card(tmp_path, monkeypatch):
     raw, brightest = write_photos(tmp_path / "raw", 1), []
-    (tmp_path / "model.yaml").write_text(beside)
-    (tmp_path / "parameters.yaml").write_text("{}")
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", str(tmp_path / "model.py"), False)
-    paths = {"data_path": raw, "output_path": tmp_path / "out", "additional_files": tmp_path}
-    paths["parameters_file"] = tmp_path / "parameters.yaml"
-    monkeypatch.setattr(
-        sys, "argv", ["model.py", "infer", *(f"--{k}={v}" for k, v in paths.items())]
-    )
-    adapter.main(lambda *_: [lambda scans, _: brightest.append(scans.max()) or scans[:1] * 0])
-    assert found / 2 < brightest[0] <= found
+    (card := tmp_path / "model.yaml").write_text("normalisation: over_255")
+    (parameters := tmp_path / "parameters.yaml").write_text("{}")
+    options = [f"--data_path={raw}", f"--output_path={tmp_path / 'out'}"]
+    options += [f"--additional_files={tmp_path}", f"--parameters_file={parameters}"]
+    monkeypatch.setattr(sys, "argv", ["model.py", "infer", *options])
+    members = {"only": lambda scans, _: brightest.append(scans.max()) or scans[:1] * 0}
+    adapter.main(lambda *_: members.values(), card=card)
+    assert 0.5 < brightest[0] <= 1

@@ -18,7 +18,12 @@ from segrely.core.runtime.resuming import fingerprint
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.model import sources
-from segrely.model.cards.members import CardMember, member_of, require_different
+from segrely.model.cards.members import (
+    CardMember,
+    member_of,
+    require_different,
+    require_varied_passes,
+)
 from segrely.model.engine import Engine, Runner, blamed_on
 from segrely.model.nnunet.folders import DESCRIPTIONS
 from segrely.model.passes.members import Identity, Member, require_same_heads
@@ -28,7 +33,7 @@ from segrely.model.passes.runner import TiledRunner
 from segrely.model.sources import ModelSource
 from segrely.schemas.parameters import DEVICE_PATTERN, SAME_WEIGHTS, RunOptions
 from segrely.schemas.predictions.records import AUTO, EAGER, FLOAT32, MAX_MEMBERS
-from segrely.schemas.predictors import SINGLE, PredictorSettings, primary
+from segrely.schemas.predictors import SINGLE, TTA, PredictorSettings, kind_of, primary
 
 # Such a tile keeps few cores busy, and takes little memory. So several samples run side by side.
 _SMALL_TILE, _MOST_AT_ONCE = 2**18, 4
@@ -87,6 +92,8 @@ def open_engine(
                     device=device,
                 )
             plan = plan_passes(members, predictor_settings, mirroring=run_options.mirroring)
+            if isinstance(members[0], CardMember) and any(kind_of(n) == TTA for n in plan):
+                require_varied_passes(members[0], crop())
             # From all members, so that `single` is the same whether or not the others run.
             steps = shared_steps([member.postprocessing for member in members])
             if not stock:
@@ -165,6 +172,7 @@ def marks_of(models: Sequence[ModelSource], task: Task, first: CaseFiles) -> lis
             crop = cropped(read_scans(first))
             tried = load_members([model], task, crop, first.name, allow=[SAME_WEIGHTS])
             own = [member.trial for member in tried if isinstance(member, CardMember)]
+            own += [sources.hash_of_files(model)] if isinstance(model, Path) else []
         marks += own
     return marks
 
@@ -186,6 +194,7 @@ def _descriptions(members: Sequence[Identity], scheme: Scheme | None) -> str:
             beside += [member.checkpoint.parents[1] / name for name in DESCRIPTIONS]
         elif not member.network.shape:
             trials += [member.trial, str(member.network.card)]
+            trials += [sources.hash_of_files(path)] if (path := member.network.path) else []
             # An output that any function could give proves no earlier work to be its own.
             trials += [] if member.is_telling or member.sha256 else [secrets.token_hex()]
     return fingerprint(beside, scheme and dict(scheme.meaning), *trials)

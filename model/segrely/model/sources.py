@@ -9,7 +9,7 @@ from pathlib import Path
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike, sha256_of
 from segrely.core.runtime.resuming import fingerprint
-from segrely.model.cards import onnx_files, python_files
+from segrely.model.cards import onnx_files, python_files, python_models
 from segrely.model.cards.networks import MemberFunction, Network
 from segrely.model.nnunet import folders
 from segrely.schemas.cards import Card, card_path, read_card
@@ -102,7 +102,7 @@ def networks_of(source: ModelSource, device: str) -> list[Network]:
         return [Network.of(source)]
     if kind_of(source) == ONNX:
         return [onnx_files.open_network(source, card_beside(source), _hash_of(source), device)]
-    return python_files.load_networks(source, card_beside(source), _hash_of(source))
+    return python_models.load_networks(source, card_beside(source), _hash_of(source))
 
 
 def _read_by(path: Path, card: Card) -> list[Path]:
@@ -112,11 +112,16 @@ def _read_by(path: Path, card: Card) -> list[Path]:
 
 
 def _hash_of(path: Path) -> str | None:
-    """Of its files and its card's values, since another card makes another model."""
+    """None where its weights may lie in further files."""
     files = _read_by(path, card := card_beside(path))
-    if kind_of(path) == PYTHON and not python_files.names_its_weights(files, card):
-        return None
+    is_whole = kind_of(path) == ONNX or python_files.names_its_weights(files, card)
+    return hash_of_files(path) if is_whole else None
+
+
+def hash_of_files(path: Path) -> str:
+    """A hash of the files that a model is known to read, and of its card's values."""
+    _, *others = _read_by(path, card := card_beside(path))
     usual = Card().as_fields()
     stated = sorted((key, value) for key, value in card.as_fields().items() if value != usual[key])
-    # A relative import may name a file a second time, by its whole path.
-    return fingerprint([], sorted(map(sha256_of, {each.absolute() for each in files})), stated)
+    by_name = {Path(os.path.relpath(p, path.parent)).as_posix(): sha256_of(p) for p in others}
+    return fingerprint([], sha256_of(path), by_name, stated)

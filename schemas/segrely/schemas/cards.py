@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -92,15 +91,6 @@ def card_path(model: Path) -> Path:
     return short if short.is_file() else model.with_suffix(".yaml")
 
 
-def has_card(model: Path) -> bool:
-    """Whether the file of that name beside a script is a card, and not its own settings."""
-    path, keys = card_path(model), {each.name for each in fields(Card)} | _SPELLINGS.keys()
-    with suppress(InputError):
-        if isinstance(typed := parse_yaml(path, MAX_SETTINGS_BYTES, is_user_written=True), Mapping):
-            return 2 * len(keys & {str(key).lower() for key in typed}) > len(typed)
-    return False
-
-
 def read_card(model: Path, *, is_needed: bool) -> Card:
     """Read the card beside a model's file. One that `is_needed` has no default for two keys."""
     if not (path := card_path(model)).is_file():
@@ -108,6 +98,11 @@ def read_card(model: Path, *, is_needed: bool) -> Card:
             return Card()
         cause = "it has no card, which says what the network expects and returns."
         raise InputError(model, cause, f"Write {path}, and fill it in:\n{TO_FILL_IN}")
+    return card_in(path, is_needed=is_needed)
+
+
+def card_in(path: Path, *, is_needed: bool = False) -> Card:
+    """Read a card's own file."""
     typed = parse_yaml(path, MAX_SETTINGS_BYTES, is_user_written=True)
     return card_of({} if typed is None else typed, path, is_needed=is_needed)
 

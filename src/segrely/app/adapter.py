@@ -1,6 +1,5 @@
 """Functions as models, and the entry point of their containers. See docs/other-models.md."""
 
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from segrely.app.pipeline.options import ModelOptions, runnable
 from segrely.app.pipeline.predict import predict_folder
 from segrely.core.runtime.files import PathLike
 from segrely.model.cards.networks import CardedFunction, MemberFunction
-from segrely.model.cards.python_files import MODULE_PREFIX, with_file_card
-from segrely.schemas.cards import card_of, has_card, read_card
+from segrely.model.cards.python_models import MODULE_PREFIX, with_file_card
+from segrely.schemas.cards import card_in, card_of
 from segrely.schemas.documents import read_settings
 from segrely.schemas.parameters import SAME_WEIGHTS, AdapterParameters, RunOptions, allowed
 from segrely.schemas.predictors import PredictorSettings
@@ -113,7 +112,7 @@ def predict(
     """
     settled = resolve_task(task, cases=[Path(data)])
     options = RunOptions(allow=allowed(allow, [SAME_WEIGHTS]))
-    model = ModelOptions(runnable(members), options, task=settled, log_odds=log_odds)
+    model = ModelOptions(runnable(list(members)), options, task=settled, log_odds=log_odds)
     predict_folder(
         Path(data),
         Path(out),
@@ -125,7 +124,11 @@ def predict(
     return Path(out)
 
 
-def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]]) -> None:
+def main(
+    load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]],
+    *,
+    card: PathLike | None = None,
+) -> None:
     """Serve as the entry point of a model's container, and run the task in `sys.argv`.
 
     Parameters
@@ -133,8 +136,9 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
     load_members : callable
         It gets the folder of the additional files and the parameters file's mapping, and returns
         the members, as `predict` takes them. The keys `masks_only`, `mutual_information`,
-        `log_odds` and `allow` of that file are passed on to `predict`. A card beside the script
-        holds for them.
+        `log_odds` and `allow` of that file are passed on to `predict`.
+    card : path, optional
+        The card of those members, which --model finds beside the script.
 
     Examples
     --------
@@ -162,9 +166,8 @@ def main(load_members: Callable[[Path, dict[str, Any]], Sequence[MemberFunction]
     ) -> None:
         parameters = read_settings(parameters_file, AdapterParameters)
         members = load_members(additional_files, parameters)
-        if (script := getattr(sys.modules["__main__"], "__file__", "")) and has_card(Path(script)):
-            card = read_card(Path(script), is_needed=False)
-            members = [with_file_card(Path(script), card, member) for member in members]
+        if card is not None:
+            members = [with_file_card(Path(card), card_in(Path(card)), each) for each in members]
         predict(
             data_path,
             members=members,

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import ndimage, special
 
+from segrely.app.benchmark.weights import files_beside
 from segrely.core.errors import InputError
 from segrely.core.image.foreground import cropped
 from segrely.core.task.descriptions import task_of
@@ -152,7 +153,7 @@ def test_two_python_files_keep_their_own_neighbours(tmp_path):
 
 def test_a_python_files_hash_covers_what_it_names_and_is_unknown_without_weights(tmp_path):
     script = write_script(tmp_path)
-    (tmp_path / "other.npy").write_text("a patient's scan")
+    (tmp_path / "other.csv").write_text("patients")
     assert {path.name for path in sources.files_of(script)} == {
         script.name,
         "layers.py",
@@ -180,3 +181,43 @@ def test_a_python_files_hash_covers_what_it_names_and_is_unknown_without_weights
 def test_a_faulty_python_file_is_named_with_its_line(tmp_path, text, said):
     with pytest.raises(InputError, match=rf"my model\.py.*{said}"):
         predicted([write_script(tmp_path, text)], TASK, SCAN)
+
+
+def test_weights_that_may_be_incomplete_are_unnamed_and_their_names_count(tmp_path):
+    script = write_script(tmp_path, SCRIPT + 'SECOND = "second.npy"')
+    np.save(tmp_path / "second.npy", [3.0])
+    before = sources.weight_hashes([script])
+    (tmp_path / "weights.npy").rename(tmp_path / "swap")
+    (tmp_path / "second.npy").rename(tmp_path / "weights.npy")
+    (tmp_path / "swap").rename(tmp_path / "second.npy")
+    assert [] != sources.weight_hashes([script]) != before
+    script.write_text(SCRIPT)  # It may reach second.npy by a pattern.
+    assert sources.weight_hashes([script]) == []
+    (tmp_path / "second.npy").unlink()
+    script.write_text(SCRIPT + 'FOLDS = [f"folds/{n}.npy" for n in range(5)]')
+    assert sources.weight_hashes([script]) == []
+
+
+def test_a_kit_gets_no_file_that_a_script_merely_names(tmp_path):
+    script = write_script(tmp_path, SCRIPT + 'def train():\n    open("patients.csv")')
+    (tmp_path / "patients.csv").write_text("names")
+    with pytest.raises(InputError, match=r"names patients\.csv, which every site would get"):
+        files_beside(script)
+    script.with_suffix(".yaml").write_text("files: [weights.npy]")
+    assert set(files_beside(script)) == {script.name, "layers.py", "weights.npy", "my model.yaml"}
+
+
+def test_a_late_import_finds_the_models_own_package_and_not_the_callers(tmp_path, monkeypatch):
+    text = """def load_members(*_):
+    def member(scans, _):
+        import layers
+        from nets import unet
+        return scans * 0 + layers.scaled(unet.LEVEL, 1)
+    return [member]"""
+    monkeypatch.setitem(sys.modules, "layers", np)
+    for level in (0.2, 0.7):
+        script = write_script(tmp_path / str(level), text)
+        (script.parent / "nets").mkdir()
+        (script.parent / "nets/unet.py").write_text(f"LEVEL = {level}")
+        np.testing.assert_allclose(predicted([script], TASK, SCAN)[1]["organ"], level, atol=1e-5)
+    assert (sys.modules["layers"], "nets" in sys.modules) == (np, False)

@@ -128,6 +128,8 @@ def test_a_photograph_comes_as_rows_and_columns_in_the_order_of_the_cards_channe
     ((given, _),), _ = seen(PHOTO, photo_of(pixels), normalisation="imagenet")
     expected = (pixels / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     np.testing.assert_allclose(given, expected.transpose(2, 0, 1), atol=1e-5)
+    ((given, _),), _ = seen(PHOTO, photo_of(pixels), normalisation="imagenet", channels=[*"BGR"])
+    np.testing.assert_allclose(given, expected.transpose(2, 0, 1)[::-1], atol=1e-5)
     with pytest.raises(InputError, match="values up to 255, and the image has 6"):
         seen(PHOTO, photo_of(pixels * 257), normalisation="imagenet")
 
@@ -174,13 +176,15 @@ def test_a_2d_network_gets_each_slice_once_or_the_only_one(flat_axis):
         (PHOTO, {}, [(), (1,), (2,), (1, 2)]),
         (PHOTO, {"mirroring": ["x"]}, [(), (2,), (), (2,)]),
         (replace(PHOTO, labels={1: "left lung"}), {}, [()] * 4),
+        (replace(PHOTO, labels={1: "bright spot"}), {}, [(), (1,), (2,), (1, 2)]),
         (ORGAN, {}, [()] * 4),
         (ORGAN, {"mirroring": ["x", "z"]}, [(), (1,), (3,), (1, 3)]),
     ],
 )
 def test_tta_flips_what_may_be_flipped_and_shifts_by_a_share_of_the_sd(task, card, flips):
     scans = photo_of(values((20, 30, 3))) if task.is_of_photos else scans_of(values())
-    calls, _ = seen(task, scans, "tta-4", **card)
+    first, *calls = seen(task, scans, "tta-4", **card)[0]
+    calls = [first, *calls[-3:]]
     plain, *others = (
         np.flip(given, axes)[0] for (given, _), axes in zip(calls, flips, strict=True)
     )
@@ -197,3 +201,20 @@ def test_logits_beyond_the_foreground_count_and_a_cropped_member_says_background
     _, maps, *_ = predicted([everywhere, cut], ORGAN, scans_of(scan), "ensemble")
     expected = (special.expit(3) + special.expit(1) * (scan > 0)) / 2
     np.testing.assert_allclose(maps["organ"], expected, atol=1e-5)
+
+
+def test_tta_stops_if_its_passes_would_all_be_equal():
+    def standardising(scans, _):
+        return (scans - scans.mean()) / scans.std()
+
+    member = with_card(standardising, output="logits")
+    with pytest.raises(InputError, match=r"(?s)no disagreement.*mirroring: \[x\]"):
+        predicted([member], ORGAN, scans_of(values()), "tta-4")
+
+
+def test_a_header_without_an_orientation_is_not_turned_by_a_guess():
+    scans = scans_of(values(), codes="LAS")
+    scans = replace(scans, grid=replace(scans.grid, lacks_orientation=True))
+    with pytest.raises(InputError, match="header gives no orientation"):
+        seen(ORGAN, scans, orientation="RAS")
+    assert seen(ORGAN, scans, orientation="as stored")[0]

@@ -58,7 +58,7 @@ def test_brats_regions_and_tissues_are_found_by_name():
     np.testing.assert_array_equal(mask, np.take([0, 2, 1, 3], own.argmax(axis=0)))
 
 
-def test_regions_in_another_order_stop_an_onnx_file(tmp_path):
+def test_regions_in_another_order_stop(tmp_path):
     scans = cropped(make_phantom(0, 0, spacing_mm=4.0).scans)
     kernel, levels = np.zeros((3, 4, 1, 1, 1)), np.array([0.5, -1, 1.5])
     kernel[:, 3] = 1
@@ -66,6 +66,11 @@ def test_regions_in_another_order_stop_an_onnx_file(tmp_path):
     net = write_onnx(tmp_path / "net.onnx", kernel, -levels - 1.1, **card)
     with pytest.raises(InputError, match=r"(?s)its TC would enclose its WT.*heads: \[WT, TC, ET"):
         predicted([net], BRATS, scans)
+    function = with_card(
+        lambda x, _: x[3] - 1.1 - levels[:, None, None, None], output="logits", **card
+    )
+    with pytest.raises(InputError, match="its TC would enclose its WT"):
+        predicted([function], BRATS, scans)
     write_onnx(net, kernel, -levels - 1.1, heads=["TC", "WT", "ET"], **card)
     assert predicted([net], BRATS, scans)[0].any()
 
@@ -86,6 +91,7 @@ NESTED = task_of(
         (LIVER, giving(logits(3).astype(int)), "int64"),
         (LIVER, giving(logits(3), heads=["bg", "liver", "liver"]), "background, liver, tumour"),
         (LIVER, giving(logits(2), heads=["liver", "kidney"]), "not the task's"),
+        (LIVER, giving(special.softmax(logits(2), 0), output="probabilities"), "has 3 classes"),
         (NESTED, giving(logits(3)), "classes or regions"),
     ],
 )

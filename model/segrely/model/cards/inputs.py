@@ -1,6 +1,7 @@
 """The preprocessing that a card asks for."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -75,7 +76,7 @@ class Inputs:
         allowed = self.network.card.mirroring
         if allowed is None:
             words = " ".join([*self.task.labels.values(), *self.task.regions]).lower()
-            has_sides = any(side in words for side in ("left", "right", "upper", "lower"))
+            has_sides = re.search("(?<![a-z])(left|right|upper|lower)", words)
             allowed = ("x", "y") if self.task.is_of_photos and not has_sides else ()
         elif not set(allowed) <= set(self.spatial):
             raise self.fault(f"it takes the axes {self.axes}.", "a `mirroring` of only those")
@@ -92,7 +93,7 @@ class Inputs:
         return Preprocessing(
             channel_order=channels,
             normalise_in_mask=(False,) * len(channels),
-            scales=self._scales(len(channels)),
+            scales=self._scales(channels),
             axis_order=tuple("xyz".index(axis) for axis in self.spatial.rjust(3, "z")),
             spacing_mm=self._of_three(card.spacing, OWN_SPACING, across=OWN_SPACING),
             input_resampling=resampling,
@@ -131,6 +132,9 @@ class Inputs:
         stored = self.task.orientation or crop.grid.stored_codes or _LPS
         if self.task.is_of_photos:
             return _LPS
+        if crop.grid.lacks_orientation and not self.task.orientation and declared != AS_STORED:
+            cause = "the scans' header gives no orientation to turn them from."
+            raise self.fault(cause, "`orientation: as stored`, if they lie as its training cases")
         if declared is None and stored != _LPS:
             cause = f"the scans are stored as {stored}, and it declares no orientation."
             keys = (
@@ -161,8 +165,8 @@ class Inputs:
             raise self.fault(cause, f"{last}`channels`, which names each of them among {names}")
         return tuple(order)
 
-    def _scales(self, count: int) -> tuple[Scale | None, ...]:
-        card = self.network.card
+    def _scales(self, channels: Sequence[int]) -> tuple[Scale | None, ...]:
+        card, count = self.network.card, len(channels)
         low, high = card.window or (-math.inf, math.inf)
         quantiles = (each / 100 for each in card.percentiles or _USUAL_PERCENTILES)
         means, spreads = card.mean or (0,), card.std or (1,)
@@ -178,7 +182,8 @@ class Inputs:
             case cards.OVER_255:
                 spreads = (_EIGHT_BITS,)
             case cards.IMAGENET:
-                means, spreads = (tuple(_EIGHT_BITS * each for each in own) for own in _IMAGENET)
+                colours = channels if self.task.is_in_colour else range(3)
+                means, spreads = (tuple(_EIGHT_BITS * own[c] for c in colours) for own in _IMAGENET)
             case cards.WINDOW:
                 means, spreads = (low,), (high - low,)
         if {len(means), len(spreads)} - {1, count}:

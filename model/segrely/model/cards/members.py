@@ -23,6 +23,8 @@ from segrely.model.passes.samples import ScanArrays, on_whole_grid
 from segrely.schemas.parameters import SAME_WEIGHTS
 from segrely.schemas.predictions.records import PROBABILITIES
 
+_CHANGE, _ROUNDING = (1.1, 0.1), 1e-4
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CardMember(Member):
@@ -59,10 +61,8 @@ class CardMember(Member):
 def member_of(network: Network, name: str, task: Task, first: CroppedScans) -> CardMember:
     """Run the network on the middle of `first`, which tells its heads and finds most faults."""
     card, inputs = network.card, Inputs(network, task, network.path or Path(name))
-    crop = first if card.crop else on_whole_grid(first)
-    data = (steps := inputs.steps_for(crop)).network_input(ScanArrays.of(crop))
-    tile = tiles.central_tile(data, patch_for(inputs.patch_size, data.shape[1:], card.multiple_of))
-    output = _called(inputs, tile, steps.spacing_mm, None)
+    tile, spacing_mm = _central_tile(inputs, first)
+    output = _called(inputs, tile, spacing_mm, None)
     heads, head_order = outputs.heads_of(output[0], inputs)
     return CardMember(
         checkpoint=inputs.name,
@@ -99,6 +99,35 @@ def require_different(members: Sequence[Member]) -> None:
                 "Load other weights for each, or leave dropout on. If you mean it, give "
                 f"`allow: [{SAME_WEIGHTS}]`, or --allow {SAME_WEIGHTS}.",
             )
+
+
+def require_varied_passes(member: CardMember, first: CroppedScans | None) -> None:
+    """Stop if `tta` has no flips, and the network undoes its changes of intensity."""
+    if member.mirror_axes or not member.is_telling or first is None:
+        return
+    inputs, count = member.inputs, len(member.head_order)
+    plain, changed = (
+        _called(inputs, *_central_tile(inputs, first, c), count) for c in (None, _CHANGE)
+    )
+    if np.abs(changed - plain).max() < _ROUNDING * np.abs(plain).max():
+        cause = "changes of intensity do not move its output, so `tta` would find no disagreement."
+        raise inputs.fault(
+            cause, "the axes along which it was trained with flips, as `mirroring: [x]`"
+        )
+
+
+def _central_tile(
+    inputs: Inputs, first: CroppedScans, change: tuple[float, float] | None = None
+) -> tuple[Array, Spacing]:
+    """The tile in a sample's middle, and its spacing. `change` is a gain and a shift of `tta`."""
+    card = inputs.network.card
+    scans = ScanArrays.of(first if card.crop else on_whole_grid(first))
+    data = (steps := inputs.steps_for(scans.crop)).network_input(scans)
+    if change:
+        inside, changes = steps.resampled_foreground(scans), [change] * len(first.channels)
+        data = steps.with_intensities(data, inside, changes, in_own_sds=True)
+    patch_size = patch_for(inputs.patch_size, data.shape[1:], card.multiple_of)
+    return tiles.central_tile(data, patch_size), steps.spacing_mm
 
 
 def _called(inputs: Inputs, tile: Array, spacing_mm: Spacing, count: int | None) -> Array:

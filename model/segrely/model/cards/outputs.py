@@ -77,7 +77,12 @@ def heads_of(output: Array, inputs: Inputs) -> tuple[Heads, tuple[int, ...]]:
         raise inputs.fault(cause, "`output: probabilities`")
     if not are_regions:
         return Heads(False, labels, task), order
-    if not card.heads and inputs.network.shape:
+    if not card.heads:
+        if len(output) > 1 and not are_logits and _adds_up(output):
+            cause = (
+                f"its {len(output)} outputs add up to 1, but the task has {len(labels)} classes."
+            )
+            raise inputs.fault(cause, _heads_line(task))
         _require_nested(output > (0 if are_logits else 0.5), inputs)
     painted = list(task.painted)
     heads = Heads(True, (*task.painted.values(),), task, (*map(painted.index, task.regions),))

@@ -17,9 +17,11 @@ from segrely.app.pipeline.options import runnable
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json, sha256_of
 from segrely.model import sources
+from segrely.model.cards.python_files import PARAMETERS_FILE, is_of_weights
 from segrely.model.nnunet.folders import DESCRIPTIONS, find_checkpoints
 from segrely.model.passes.postprocessing import postprocessing_files
 from segrely.model.sources import Models
+from segrely.schemas.cards import card_path
 
 _TORCH_IMPORT = rb"(?m)^\s*(from|import|import [\w., ]+,)\s+(torch|torchvision|nnunetv2|monai)\b"
 _NEEDED_TO_PREDICT = ("channel_names", "modality", "labels", "regions_class_order")
@@ -60,11 +62,19 @@ def weight_files(models: Sequence[Path]) -> dict[str, Path]:
 def files_beside(model: Path) -> dict[str, Path]:
     """List the files of an ONNX or Python model, by their place in its folder."""
     files, folder = {}, model.absolute().parent
+    is_listed = (
+        sources.kind_of(model) == sources.ONNX or sources.card_beside(model).files is not None
+    )
+    own = model.with_name(PARAMETERS_FILE), card_path(model)
     for path in sources.files_of(model):
         name = Path(os.path.relpath(path, folder))
         if name.parts[0] == "..":
             fix = "Move that file into the model's folder, and name it relative to that folder."
             raise InputError(model, f"it reads {path}, outside its folder.", fix)
+        if not (is_listed or path in own or path.suffix == ".py" or is_of_weights(path)):
+            cause = f"its text names {name}, which every site would get with the kit."
+            fix = f"List all that it needs to predict, and no more, under `files` in {own[1]}."
+            raise InputError(model, cause, fix)
         files[name.as_posix()] = path
     return files
 

@@ -27,7 +27,7 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.folder import PredictionFolder
 from segrely.schemas.predictions.records import Model, Prediction
 from segrely.schemas.results.calibration import LOG_ODDS, Calibration, calibration_text
-from segrely.schemas.results.run_records import Overlaps
+from segrely.schemas.results.run_records import VERDICT_FILE, Overlaps
 from segrely.schemas.study import Study
 
 # A case's overlaps, and its signal on the clean scan: NaN if none is asked for.
@@ -57,8 +57,11 @@ def measure_stability(
     if calibration and calibration.unit == LOG_ODDS and calibration.predictor != predictor:
         calibration = None  # Its margins are those of other maps.
     receipts, bounds = {}, calibration and calibration_text(calibration)
+    # Nothing shows that unnamed weights are those of a finished run, so only a stopped one goes on.
+    finished = [path.stat().st_mtime_ns for path in store.parent.glob(VERDICT_FILE)]
+    mark = model.fingerprint or (model.trial, finished)
     for case in cases:
-        settings = VERSION, case.fingerprint, model.trial, predictor, study.preparation_hash
+        settings = VERSION, case.fingerprint, mark, predictor, study.preparation_hash
         path = store / f"{fingerprint([], case.info.case)[:32]}.json"
         mask = clean.mask_path(predictor, case.info.case)
         key = fingerprint([], case.info.case, *settings, bounds)

@@ -180,13 +180,17 @@ class CaseStore:
         counts: Array = _read(self._path(key), _COUNTS + condition)
         return counts
 
+    def published(self) -> str:
+        """List the keys of the last finished results."""
+        return read_text(listing) if (listing := self.folder / _PUBLISHED).exists() else ""
+
     def keep_only(self, cases: Collection[StoredCase]) -> None:
         """Remove the cases of the results that these replace.
 
         Others stay, since they may be the unfinished work of another model or cohort.
         """
         listing, keys = self.folder / _PUBLISHED, {case.key for case in cases}
-        earlier = re.findall("[0-9a-f]{64}", read_text(listing)) if listing.exists() else []
+        earlier = re.findall("[0-9a-f]{64}", self.published())
         for key in set(earlier) - keys:
             self._path(key).unlink(missing_ok=True)
         ViewerStore(self.folder, set(earlier) - keys).remove()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from segrely.app.origins import mark, model_of, stored_origin
-from segrely.core.cases.case_files import CaseFiles, is_sample_name
+from segrely.core.cases.case_files import FIELD_OF_VIEW, CaseFiles, is_sample_name
 from segrely.core.cases.scans import read_scans
 from segrely.core.errors import InputError, collect_errors
 from segrely.core.image.foreground import cropped
@@ -150,7 +150,9 @@ class PredictionOutput:
         """Give the receipt that ties a sample's files to its scans and to the model."""
         settings = model.fingerprint, dict(sample.volumes), self._masks_only
         outputs = self._files_of(sample.name, () if self._masks_only else model.inference.passes)
-        inputs = fingerprint(sample.scans, *settings)
+        inputs = fingerprint(
+            [*sample.scans, *filter(None, [sample.paths.get(FIELD_OF_VIEW)])], *settings
+        )
         return Receipt(self._receipt_path(sample.name), inputs, outputs)
 
     def write(

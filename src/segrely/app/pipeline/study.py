@@ -161,7 +161,9 @@ def study_cases(
             truth = ground_truth(case.reference, case.second_rater, case.crop, study.task)
         return truth, partial(sampler.samples, case, raw_case.info.case)
 
-    stored = [stored_case(case.info, study, case.fingerprint, model.trial) for case in cases]
+    # Nothing shows that unnamed weights are those of a finished run, so only a stopped one goes on.
+    mark = model.fingerprint or (model.trial, store.published())
+    stored = [stored_case(case.info, study, case.fingerprint, mark) for case in cases]
     openers = [partial(open_case, case) for case in cases]
     jobs = scoring_jobs(list(zip(stored, openers, strict=True)), study, store, times)
     workers = worker_count(
