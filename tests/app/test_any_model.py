@@ -53,7 +53,8 @@ def test_one_command_studies_an_onnx_file_on_photographs(tmp_path, cli):
     sent = yaml.safe_load((tmp_path / "res/submission.yaml").read_text())["inference"]
     assert (sent["passes"], sent["device"]) == ({"tta-4": 4}, "cpu")
     assert isinstance(sent["weights_check"], int)
-    assert "nnU-Net" not in next((tmp_path / "res").rglob("methods.txt")).read_text()
+    methods = " ".join(next((tmp_path / "res").rglob("methods.txt")).read_text().split())
+    assert ("nnU-Net" in methods, "augmentation averaged 4 passes" in methods) == (False, True)
     vessel_net(net, 96)
     with pytest.raises(InputError, match="the results of another model"):
         app.study(raw, models=net, study=study, out=tmp_path / "res", workers=1)

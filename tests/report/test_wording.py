@@ -117,7 +117,8 @@ def test_a_partly_annotated_site_is_not_told_to_calibrate():
     view = pooled_view(falling({"blur-1.0": 0.0}), falling({"blur-1.0": 0.0}, dice=0.81))
     view.cohorts["site 0"]["partly_annotated_cases"] = 2
     steps = across_sites.next_steps(view).steps
-    assert "Have site 1 run segrely calibrate on their own results." in steps
+    told = [step.partition(". ")[0] for step in steps if "calibrate" in step]
+    assert told == ["Have site 1 run segrely calibrate on their own results"]
 
 
 def test_a_score_of_fewer_patients_than_dice_says_so():

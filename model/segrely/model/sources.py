@@ -1,12 +1,13 @@
 """What `--model` may name: nnU-Net's folders and zips, ONNX files, Python files and functions."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.runtime.files import PathLike, sha256_of
 from segrely.core.runtime.resuming import fingerprint
 from segrely.model.cards import onnx_files, python_files, python_models
@@ -19,6 +20,8 @@ ONNX, PYTHON = ".onnx", ".py"
 ModelSource = Path | MemberFunction
 # As the public functions take them.
 Models = PathLike | MemberFunction | Sequence[PathLike | MemberFunction]
+
+log = logging.getLogger(__name__)
 
 
 def sources_of(models: Models) -> tuple[ModelSource, ...]:
@@ -102,7 +105,11 @@ def networks_of(source: ModelSource, device: str) -> list[Network]:
         return [Network.of(source)]
     if kind_of(source) == ONNX:
         return [onnx_files.open_network(source, card_beside(source), _hash_of(source), device)]
-    return python_models.load_networks(source, card_beside(source), _hash_of(source))
+    if sha256 := _hash_of(source):
+        log.info("%s is known by %s.", source, listed([each.name for each in files_of(source)]))
+    else:
+        log.info("%s: its weights are unnamed. Its card's `files` can list them.", source)
+    return python_models.load_networks(source, card_beside(source), sha256)
 
 
 def _read_by(path: Path, card: Card) -> list[Path]:

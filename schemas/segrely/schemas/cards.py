@@ -1,5 +1,6 @@
 """A model's card: what a network that is no nnU-Net expects, and what it returns."""
 
+import glob
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ _USED_BY = {
     "percentiles": ((), (PERCENTILES,)),
 }
 _SPELLINGS = {"normalization": "normalisation", "patch_size": "patch", "spacing_mm": "spacing"}
+_SPELLINGS |= {"roi_size": "patch", "pixdim": "spacing"}  # As MONAI has them.
 TO_FILL_IN = f"""\
     normalisation:         # {", ".join(NORMALISATIONS)}
     output:                # {LOGITS} or {PROBABILITIES}
@@ -97,6 +99,8 @@ def read_card(model: Path, *, is_needed: bool) -> Card:
         if not is_needed:
             return Card()
         cause = "it has no card, which says what the network expects and returns."
+        for near in sorted(model.parent.glob(f"{glob.escape(model.stem)}.*y*ml*"))[:1]:
+            raise InputError(model, cause, f"Rename {near.name} to {path.name}.")
         raise InputError(model, cause, f"Write {path}, and fill it in:\n{TO_FILL_IN}")
     return card_in(path, is_needed=is_needed)
 

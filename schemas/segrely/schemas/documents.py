@@ -269,6 +269,8 @@ def _fix_for(error: ValidationError, schema: str) -> str:
     if isinstance(kind, Kind.Type) and kind.types == ["array"]:
         return "Write a list in brackets, such as [first, second]."
     if not isinstance(kind, Kind.AdditionalProperties):
+        if schema == "card":
+            return "Correct that entry; docs/other-models.md describes each key."
         return "Correct that entry; docs/files.md and docs/cohorts.md describe each format."
     known = list(reduce(getitem, error.schema_path[:-1], schema_of(schema))["properties"])
     for key in kind.unexpected[:100]:

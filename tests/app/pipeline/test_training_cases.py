@@ -126,7 +126,7 @@ def test_cross_validation_leaves_out_patients_that_straddle_folds(tmp_path, trai
     model = stock_model(tmp_path, trained_on, {0: "AB", 1: "CD"})
     (trained_on / "cohort.csv").write_text("case,patient\nA,a\nB,both\nC,both\nD,d\n")
     batches = planned(trained_on, model, OUT_OF_FOLD)
-    found = {b.model.folders[0].name: [case.info.case for case in b.cases] for b in batches}
+    found = {b.model.name.name: [case.info.case for case in b.cases] for b in batches}
     assert found == {"fold_0": ["A"], "fold_1": ["D"]}
 
 

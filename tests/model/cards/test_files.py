@@ -221,3 +221,18 @@ def test_a_late_import_finds_the_models_own_package_and_not_the_callers(tmp_path
         (script.parent / "nets/unet.py").write_text(f"LEVEL = {level}")
         np.testing.assert_allclose(predicted([script], TASK, SCAN)[1]["organ"], level, atol=1e-5)
     assert (sys.modules["layers"], "nets" in sys.modules) == (np, False)
+
+
+def test_a_path_of_several_parts_names_that_file_and_no_namesake(tmp_path):
+    script = write_script(tmp_path, SCRIPT.replace("folder /", 'folder / "runs" /'))
+    (tmp_path / "runs").mkdir()
+    np.save(tmp_path / "runs/weights.npy", [3.0])
+    assert tmp_path / "weights.npy" not in sources.files_of(script)
+    (tmp_path / "weights.npy").unlink()
+    assert tmp_path / "runs/weights.npy" in sources.files_of(script)
+    assert sources.weight_hashes([script])
+
+
+def test_a_function_of_one_argument_is_told_the_signature():
+    with pytest.raises(InputError, match=r"member\(scans, spacing_mm\)"):
+        predicted([lambda scans: scans], TASK, SCAN)

@@ -97,11 +97,13 @@ def test_the_rim_does_not_darken(name):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "white"), [(np.uint8, 255), (np.uint16, 65535), (np.float32, 209)]
+    ("dtype", "gain", "white"),
+    [(np.uint8, 1, 255), (np.uint16, 257, 65535), (np.uint16, 16, 4095), (np.float32, 1, 209)],
 )
-def test_one_gamma_holds_for_all_colours(dtype, white):
-    expected = white * (IMAGE[VIEW] / white) ** 0.5
-    found = corrupted("gamma-0.5", IMAGE.astype(dtype))[VIEW]
+def test_one_gamma_holds_for_all_colours(dtype, gain, white):
+    image = IMAGE.astype(dtype) * gain
+    expected = white * (image[VIEW] / white) ** 0.5
+    found = corrupted("gamma-0.5", image)[VIEW]
     np.testing.assert_allclose(found, expected, atol=1e-3 if dtype == np.float32 else 0.5)
 
 

@@ -125,7 +125,10 @@ class Inputs:
                 wanted = [n or own for n, own in zip(fixed, lengths, strict=True)]
                 cause = f"it takes only the size {wanted}, and would get {list(lengths)}."
                 keys = f"`patch: {wanted}` to run on tiles, or `size: {wanted}` to resize"
-                raise self.fault(cause, keys)
+                raise self.fault(
+                    cause,
+                    keys + f", or other `axes` than {self.axes}" * bool(self.network.card.axes),
+                )
 
     def _orientation(self, crop: CroppedScans) -> str:
         declared = self.network.card.orientation
@@ -188,6 +191,7 @@ class Inputs:
                 means, spreads = (low,), (high - low,)
         if {len(means), len(spreads)} - {1, count}:
             cause = f"its normalisation does not fit {count} channels."
-            raise self.fault(cause, f"a `mean` and a `std` of 1 or {count} numbers")
+            keys = "`normalisation: fixed`, with a `mean` and a `std` for all channels or for each"
+            raise self.fault(cause, keys)
         pairs = zip(means * (count // len(means)), spreads * (count // len(spreads)), strict=True)
         return tuple(FixedScale(low, high, mean, spread) for mean, spread in pairs)

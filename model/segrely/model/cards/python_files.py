@@ -51,7 +51,9 @@ def names_its_weights(files: list[Path], card: Card) -> bool:
     folder, modules = files[0].parent, (each for each in files if each.suffix == ".py")
     texts = [text for each in modules for text in _names_in(each)[1]]
     hinted = {folder / text for text in (*texts, *_texts_in(parameters_of(files[0])))}
-    weights = {each for each in (*hinted, *folder.iterdir()) if is_of_weights(each)}
+    named_folders = (each for each in folder.iterdir() if each in hinted and each.is_dir())
+    beside = (each for own in (folder, *named_folders) for each in own.iterdir())
+    weights = {each for each in (*hinted, *beside) if is_of_weights(each)}
     return bool(weights) and weights <= set(files)
 
 
@@ -73,9 +75,12 @@ def _names_in(path: Path) -> tuple[list[str], list[str]]:
         tree = ast.parse(read_text(path))
     except (SyntaxError, ValueError) as error:
         raise InputError(path, f"it is not valid Python: {error}.", "Mend it.") from error
+    in_paths = {n.right for n in ast.walk(tree) if isinstance(n, ast.BinOp) and _joined(n)[1:]}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in in_paths:
             texts.append(node.value)
+        elif isinstance(node, ast.BinOp) and len(parts := _joined(node)) > 1:
+            texts.append("/".join(parts))
         elif isinstance(node, ast.Import | ast.ImportFrom):
             start, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
             place = path.absolute().parents[level - 1] if level else Path()
@@ -84,6 +89,14 @@ def _names_in(path: Path) -> tuple[list[str], list[str]]:
                 for module in (place.joinpath(*parts[: n + 1]) for n in range(len(parts))):
                     modules += [f"{module}.py", str(module / "__init__.py")]
     return modules, texts
+
+
+def _joined(node: ast.expr) -> list[str]:
+    """The texts at the end of a path such as `folder / "runs" / "best.pt"`."""
+    match node:
+        case ast.BinOp(left, ast.Div(), ast.Constant(str(text))):
+            return [*_joined(left), text]
+    return []
 
 
 def _exists(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -115,4 +116,7 @@ def _blamed(path: Path) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f" in line {f.lineno}" for f in frames if f.filename == str(path.absolute())]
         cause = f"it fails{''.join(lines[-1:])}: {type(error).__name__}: {str(error)[:500]}"
-        raise InputError(path, cause, "Mend it. --debug shows the whole traceback.") from error
+        fix = "Mend it. --debug shows the whole traceback."
+        if re.search("(?i)size|shape", str(error)):
+            fix += " If a network needs certain sizes, give its card a `patch` or `multiple_of`."
+        raise InputError(path, cause, fix) from error

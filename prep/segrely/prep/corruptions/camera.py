@@ -43,7 +43,9 @@ class Photo:
     def limits(self) -> tuple[float, float]:
         """Black and white. Where the file sets no range, the image's own stands in."""
         if self.dtype.kind == "u":
-            return 0, np.iinfo(self.dtype).max
+            # A file of 16 bits often uses only 12.
+            whites = (2**bits - 1 for bits in (8, 10, 12, 14, 16))
+            return 0, next(white for white in whites if white >= self.clean.max())
         black = min(self.clean.min(), 0)
         return black, self.clean.max() if self.clean.max() > black else black + 1
 

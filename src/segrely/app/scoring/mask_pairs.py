@@ -256,6 +256,7 @@ def require_fitting_labels(
         source,
         f"its labels do not fit the references: {plausibility.relabelling_hint(overlaps, scheme)}",
         "Say what the labels mean: --pred-scheme for the model's, --scheme for the references'. "
+        "A model's card names them as `heads`. "
         f"If both are read rightly, give --allow {UNFIT_LABELS}; under MedPerf, that is `allow: "
         f"[{UNFIT_LABELS}]` in the metrics' parameters.",
     )

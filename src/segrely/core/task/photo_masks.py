@@ -33,7 +33,10 @@ def read_photo_mask(path: Path, labels: Collection[int], ignored: int | None = N
     if stray:
         known = listed([*map(str, (0, *labels))], 20)
         cause = f"it holds the value {listed([*map(str, stray)])}, and may hold only {known}."
-        fix = f"If it marks what nobody annotated, add `ignore: {stray[-1]}` to the task's labels."
+        fix = (
+            f"If {stray[-1]} is a class, list it under `labels` in a task.yaml (docs/images.md). "
+            f"If it marks what nobody annotated, add `ignore: {stray[-1]}` there."
+        )
         raise InputError(path, cause, f"{AS_LABELS} {fix}")
     return Volume(values, pixels.grid)
 

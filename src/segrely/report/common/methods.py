@@ -15,6 +15,7 @@ from segrely.report.common.view import ResultsView
 from segrely.report.common.wording import counted, region_name
 from segrely.schemas.conditions import CORRUPTION_KINDS, CT_SPREAD_HU, PER_CASE_KINDS
 from segrely.schemas.predictions.records import BFLOAT16
+from segrely.schemas.predictors import DROPOUT, TTA, kind_of, passes_in
 from segrely.schemas.results.sections import EIGHT_BIT_MAPS
 from segrely.schemas.study import Study
 
@@ -57,6 +58,7 @@ def methods_paragraphs(
     has_maps, has_models = any(view.signals for view in views), len(views) > 1
     is_unscored = study.convention in ("plain", "leaderboard")
     if_both_lack = "was not scored" if is_unscored else "scored a Dice of 1"
+    varied = "passes" if kind_of(views[0].primary) in (TTA, DROPOUT) else "members"
     part, surfaces = "scan", _SURFACES[study.convention]
     if task.is_of_photos:
         part = "channel"
@@ -76,6 +78,9 @@ def methods_paragraphs(
             "stored, unless it declared its own."
         ),
         _model(inference),
+        *map(_passes, dict.fromkeys(name for view in views for name in view.all_predictors)),
+        task.is_of_photos
+        * "Where a case had a field of view, all outside it counted as background.",
         _corruptions(study),
         "Dice, the 95th percentile of the Hausdorff distance (HD95) and the normalised surface "
         f"Dice (NSD) were computed {surfaces}.",
@@ -95,8 +100,8 @@ def methods_paragraphs(
             f"computed for each case on {f'at most {study.voxels:,}' if study.voxels else 'all'} "
             f"voxels within {RELEVANT_DILATION} steps of the reference or the "
             "prediction. Uncertainty is one minus the confidence, and disagreement the variance "
-            "of the members' probabilities. A rise is the change in such a signal's mean from the "
-            "clean scans, in percent."
+            f"of the {varied}' probabilities. A rise is the change in such a signal's mean from "
+            "the clean scans, in percent."
         ),
         bool(flaws.get(EIGHT_BIT_MAPS))
         * (
@@ -151,8 +156,19 @@ def _model(inference: Mapping[str, Any] | None) -> str:
         + "ran "
         + (inference.get("variant") == BFLOAT16) * "in bfloat16, "
         + f"{'with' if inference['mirroring'] else 'without'} mirroring"
+        + any(kind_of(name) == TTA for name in inference.get("passes") or ()) * " within a pass"
     )
     return f"{said} and {'with' if inference.get('postprocessed') else 'without'} post-processing."
+
+
+def _passes(predictor: str) -> str:
+    """How one network's passes were made to differ."""
+    count = f"{passes} passes" if (passes := passes_in(predictor)) else "passes"
+    return {
+        TTA: f"Test-time augmentation averaged {count} of the first member: a plain one, and "
+        "others with each flip that the model allows, and up to 10% of change in intensity.",
+        DROPOUT: f"MC dropout averaged {count} of the first member.",
+    }.get(kind_of(predictor), "")
 
 
 def _corruptions(study: Study) -> str:

@@ -58,6 +58,7 @@ _HEAD = {
         ("study.task.penalty_mm", "study.task.penalty_px"),
         "The distance that counts where only one of two masks is empty.",
     ),
+    "study.task.orientation": "The order of axes in which the study has models get every scan.",
     "study.task.pixel_mm": "The side of a pixel, in millimetres.",
     "study.task.lesions": "How separate lesions are told apart.",
     "study.task.lesions.dilation": "By how many voxels lesions are grown, so that near ones join.",
