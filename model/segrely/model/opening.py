@@ -108,11 +108,9 @@ def open_engine(
             descriptions = _descriptions(members, scheme)
         crop.cache_clear()
         _announce(members, runners, plan, predictor_settings)
-        kind = Engine
+        kind, may_stay = Engine, not (stock or has_cards)
         # Device path.
-        if not (stock or has_cards) and (
-            chosen[0].type == "cuda" if resident is None else resident
-        ):
+        if may_stay and (chosen[0].type == "cuda" if resident is None else resident):
             from segrely.model.resident import ResidentEngine
 
             kind = ResidentEngine

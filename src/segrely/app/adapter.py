@@ -158,7 +158,7 @@ def main(
     >>> len(list(Path("masks").glob("*.nii.gz")))
     5
     """
-    if getattr(load_members, "__module__", "").startswith(MODULE_PREFIX):
+    if str(getattr(load_members, "__module__", "")).startswith(MODULE_PREFIX):
         return  # The script was given as --model.
 
     def infer(

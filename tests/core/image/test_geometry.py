@@ -138,6 +138,7 @@ def test_a_mask_with_another_header_than_its_scan_goes_through_all_steps(tmp_pat
     def member(scans, _):
         return np.where(np.isin(np.rint(scans), (120, 170)), 0.9, 0.1).astype(np.float32)
 
+    member = adapter.with_card(member, orientation="LPS")
     site = app.prepare(raw, out=tmp_path / "site", study="clean", workers=1)
     for name, data, labels in (("prepared", site / "data", site), ("plain", raw, raw)):
         masks = adapter.predict(data, members=[member], out=tmp_path / name, workers=1)

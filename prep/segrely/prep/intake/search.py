@@ -22,22 +22,19 @@ from segrely.core.cases.case_files import (
     FileName,
     as_text,
 )
-from segrely.core.cases.field_of_view import seems_a_field_of_view
-from segrely.core.cases.photo_folders import role_of_folder
 from segrely.core.cases.quality import is_by_a_rater
 from segrely.core.cases.structure_folders import require_whole_masks
 from segrely.core.errors import InputError, raise_together
-from segrely.core.image.formats import image_stem, is_nifti, is_photo, read_occupied
+from segrely.core.image.formats import image_stem, is_nifti, read_occupied
 from segrely.core.runtime.files import entries_under
 from segrely.core.task.task import Task
 from segrely.prep.intake import unmatched_files
 from segrely.prep.intake.layouts import Layout, Placed, home_of, lay_out, named_by_folders
 from segrely.prep.intake.listed_files import lay_out_as_declared
-from segrely.prep.intake.photo_patterns import patterns_by_folder
+from segrely.prep.intake.photo_checks import require_paired_names, review_fields_of_view
 from segrely.prep.intake.unmatched_files import (
     OFFER,
     holds_labels,
-    line_to_paste,
     patterns_hint,
     tried_patterns,
 )
@@ -132,8 +129,8 @@ def find_cases(
         cases.append(files)
     if task.is_of_photos:
         if not (patterns or labels):
-            _require_paired_names(root, entries[root], problems, task)
-        _review_fields_of_view(root, entries[root], cases, problems)
+            require_paired_names(root, entries[root], problems, task)
+        review_fields_of_view(root, entries[root], cases, problems)
     has_scans = {case.name: case.has_scans for case in cases}
     unmatched = unmatched_files.account_for(entries, known, has_scans, task)
     offer = partial(tried_patterns, lambda p: place(p)[2], layouts.values(), roles, patterns, task)
@@ -165,40 +162,6 @@ def find_cases(
             raise InputError(mask, cause, f"Move the masks out of the folder.{line}")
         log.warning("%s: no reference was found. Go on if there is none.%s", root, line)
     return Survey(root, sorted(cases, key=lambda case: case.name), problems, unmatched)
-
-
-def _require_paired_names(
-    root: Path, files: Sequence[Path], problems: Mapping[str, Sequence[InputError]], task: Task
-) -> None:
-    """Where most names pair up with none, say that once, with the line that pairs them."""
-    is_mostly_broken = 2 * sum(map(bool, problems.values())) >= len(problems) > 0
-    if is_mostly_broken and (line := patterns_by_folder(root, files, task)):
-        cause = "the names of its files do not tell which masks belong to each image."
-        fix = "Give a case's files one name, in images/, labels/ and fov/."
-        raise InputError(root, cause, f"{fix} Or {line_to_paste(line, task)}")
-
-
-def _review_fields_of_view(
-    root: Path,
-    files: Sequence[Path],
-    cases: Sequence[CaseFiles],
-    problems: dict[str, list[InputError]],
-) -> None:
-    """Cases with and without one would be scored by two rules."""
-    if given := next((c.paths[FIELD_OF_VIEW] for c in cases if FIELD_OF_VIEW in c.paths), None):
-        for case in (c for c in cases if FIELD_OF_VIEW not in c.paths and not problems[c.name]):
-            cause = f"case {case.name} has no field of view, though other cases have one."
-            fix = "Add it. Where the whole image counts, it is all white."
-            problems[case.name].append(InputError(given.parent, cause, fix))
-        return
-    read = {path.absolute().parent for case in cases for path in case.paths.values()}
-    siblings = root.absolute().parent.glob("*") if role_of_folder(root) else ()
-    beside = [path for folder in filter(role_of_folder, siblings) for path in folder.glob("*")]
-    one_of_each = {path.absolute().parent: path for path in (*files, *beside) if is_photo(path)}
-    unread = (path for folder, path in one_of_each.items() if folder not in read)
-    if first := next(filter(seems_a_field_of_view, unread), None):
-        fix = "To use it, put it in fov/ within the cohort's folder, or give `fov` in `patterns`."
-        log.warning("%s: it seems to be a field of view, and is not read. %s", first, fix)
 
 
 def _without_maps(root: Path) -> list[Path]:

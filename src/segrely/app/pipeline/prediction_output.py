@@ -25,6 +25,7 @@ from segrely.core.task.task import Task
 from segrely.schemas.predictions import folder as files
 from segrely.schemas.predictions.folder import DECLARATION, MAPS, mask_name
 from segrely.schemas.predictions.records import Inference, Model, Prediction, SampleRecord
+from segrely.schemas.predictions.writing import write_manifest, write_predictions
 from segrely.schemas.predictors import primary
 
 _JOURNAL, _RECEIPTS = f"{MAPS}/.written.json", f"{MAPS}/.receipts"
@@ -168,7 +169,7 @@ class PredictionOutput:
             if not self._holds_mask(name, predictions):
                 raise in_the_way(self._mask(name))
             return
-        files.write_predictions(
+        write_predictions(
             self._root, name, predictions, grid, self._task, masks_only=self._masks_only
         )
         receipt.write(record)
@@ -181,7 +182,7 @@ class PredictionOutput:
     ) -> None:
         """Mark the folder as whole: with its manifest, or else with nothing but masks."""
         if not self._masks_only:
-            files.write_manifest(self._root, inference, records, seen, self._task)
+            write_manifest(self._root, inference, records, seen, self._task)
         (self._root / MAPS / files.UNFINISHED).unlink()
         if self._masks_only:
             # The BraTS metrics refuse any entry that is no mask. The journal goes last.
