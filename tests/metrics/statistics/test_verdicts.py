@@ -314,6 +314,7 @@ def test_a_model_that_lacks_a_site_gets_no_favourable_answer():
     assert absent["noise-0.1"] == ["unclear", "none_seen", "none_seen", "unclear"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sites", SIMULATION["SITES"])
 def test_false_claims_stay_within_five_percent_and_the_simulations_error(sites):
     runs = 300 if sites == 1 else 50
