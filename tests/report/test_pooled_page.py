@@ -11,7 +11,8 @@ from bs4 import BeautifulSoup
 from segrely import app
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.pooling.judging import judge_site
-from segrely.report.audit import findings_of, render_audit
+from segrely.report.audit.findings import findings_of
+from segrely.report.audit.page import render_audit
 from segrely.report.common import guarantees
 from segrely.report.common.view import PooledView
 from segrely.report.paper import paper_files

@@ -186,13 +186,14 @@ def _without_torch(members: Sequence[Member]) -> list[TiledRunner]:
 
 def _descriptions(members: Sequence[Identity], scheme: Scheme | None) -> str:
     """A fingerprint of what the weights are read with, or of what a function gave when tried."""
-    beside, trials = list[Path](), list[str]()
+    beside, trials, files_hash = list[Path](), list[str](), cache(sources.hash_of_files)
     for member in members:
         if not isinstance(member, CardMember):
             beside += [member.checkpoint.parents[1] / name for name in DESCRIPTIONS]
         elif not member.network.shape:
             trials += [member.trial, str(member.network.card)]
-            trials += [sources.hash_of_files(path)] if (path := member.network.path) else []
+            if not member.sha256 and (path := member.network.path):
+                trials += [files_hash(path)]
             # An output that any function could give proves no earlier work to be its own.
             trials += [] if member.is_telling or member.sha256 else [secrets.token_hex()]
     return fingerprint(beside, scheme and dict(scheme.meaning), *trials)

@@ -120,8 +120,8 @@ def _read_by(path: Path, card: Card) -> list[Path]:
 
 def _hash_of(path: Path) -> str | None:
     """None where its weights may lie in further files."""
-    files = _read_by(path, card := card_beside(path))
-    is_whole = kind_of(path) == ONNX or python_files.names_its_weights(files, card)
+    card = card_beside(path)
+    is_whole = kind_of(path) == ONNX or python_files.names_its_weights(_read_by(path, card), card)
     return hash_of_files(path) if is_whole else None
 
 

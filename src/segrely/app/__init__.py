@@ -1,6 +1,7 @@
 """The commands, as Python functions. See docs/commands.md."""
 
-from segrely.app.api.deployment import apply, audit, calibrate, convert, export, flag
+from segrely.app.api.conversion import convert, export
+from segrely.app.api.deployment import apply, audit, calibrate, flag
 from segrely.app.api.federation import compare, gap, pool
 from segrely.app.api.steps import evaluate, predict, prepare
 from segrely.app.api.studying import check, demo, preview, score, study

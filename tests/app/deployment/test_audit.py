@@ -21,7 +21,8 @@ from segrely.metrics.summaries.audit import (
     shared_summaries,
     stability_summary,
 )
-from segrely.report.audit import NO_ACCURACY, findings_of, mismatch_of, render_audit, verdict_of
+from segrely.report.audit.findings import NO_ACCURACY, findings_of, mismatch_of, verdict_of
+from segrely.report.audit.page import render_audit
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.results.calibration import Calibration, Cut, SignalSummary, Threshold
 from segrely.schemas.results.run_records import AuditedCase

@@ -143,8 +143,12 @@ def test_a_field_of_view_is_never_taken_for_the_reference(tmp_path):
 
 
 @pytest.mark.parametrize(("folder", "given"), [("masks", "."), ("fov", "images")])
-def test_a_field_of_view_that_is_not_read_is_warned_of(tmp_path, folder, given, caplog):
+def test_an_unread_field_of_view_stops_its_own_cohort(tmp_path, folder, given, caplog):
     write(tmp_path, "images/{}.png", "", folder + "/{}.png")
+    if given == ".":
+        with pytest.raises(InputError, match=r"accept: \[unread_field_of_view\]"):
+            opened(tmp_path, references="unread")
+        (tmp_path / "site.yaml").write_text("accept: [unread_field_of_view]")
     assert len(opened(tmp_path / given, references="unread")) == 3
     assert "seems to be a field of view, and is not read" in caplog.text
 

@@ -10,6 +10,7 @@ from segrely.core.cases.case_files import (
 )
 from segrely.core.cases.field_of_view import seems_a_field_of_view
 from segrely.core.cases.photo_folders import role_of_folder
+from segrely.core.cases.quality import UNREAD_FIELD_OF_VIEW, how_to_accept
 from segrely.core.errors import InputError
 from segrely.core.image.formats import is_photo
 from segrely.core.task.task import Task
@@ -17,6 +18,7 @@ from segrely.prep.intake.photo_patterns import patterns_by_folder
 from segrely.prep.intake.unmatched_files import (
     line_to_paste,
 )
+from segrely.schemas.cohort.site_files import accepted_in
 
 log = logging.getLogger(__name__)
 
@@ -52,4 +54,9 @@ def review_fields_of_view(
     unread = (path for folder, path in one_of_each.items() if folder not in read)
     if first := next(filter(seems_a_field_of_view, unread), None):
         fix = "To use it, put it in fov/ within the cohort's folder, or give `fov` in `patterns`."
-        log.warning("%s: it seems to be a field of view, and is not read. %s", first, fix)
+        cause, accepted = "it seems to be a field of view, and is not read.", accepted_in(root)
+        # One outside the given folder is no part of this cohort.
+        if first in files and UNREAD_FIELD_OF_VIEW not in accepted:
+            way_on = how_to_accept([UNREAD_FIELD_OF_VIEW], accepted)
+            raise InputError(first, cause, f"{fix} Or are whole images to count? {way_on}")
+        log.warning("%s: %s %s", first, cause, fix)

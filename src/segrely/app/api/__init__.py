@@ -1,4 +1,4 @@
-"""The public functions, one module for each group of the help.
+"""The public functions, one module for each job.
 
 Each settles its arguments, and imports its step only when it runs.
 """

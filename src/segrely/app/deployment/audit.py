@@ -34,7 +34,8 @@ from segrely.metrics.summaries.audit import (
 from segrely.model.opening import marks_of
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
-from segrely.report.audit import findings_of, mismatch_of, render_audit, verdict_of
+from segrely.report.audit.findings import findings_of, mismatch_of, verdict_of
+from segrely.report.audit.page import render_audit
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.viewer.page import VIEWER_FILE, viewer_page
 from segrely.schemas.cohort.conversion import (

@@ -22,9 +22,12 @@ AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_s
 DOUBTFUL_CONVERSIONS, SCAN_KIND = "doubtful_conversions", "scan_kind"
 EVIDENT = (AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION, DOUBTFUL_CONVERSIONS, SCAN_KIND)
 Z_SCORED_SCANS, DATED_NAMES, OTHER_NAMES = "z_scored_scans", "dated_names", "other_task_names"
-REPEATED_IDS = "repeated_ids"
+REPEATED_IDS, UNREAD_FIELD_OF_VIEW = "repeated_ids", "unread_field_of_view"
 # What `accept` in site.yaml may list.
-ACCEPTABLE = (*INFERRED, *EVIDENT, Z_SCORED_SCANS, DATED_NAMES, REPEATED_IDS, OTHER_NAMES)
+ACCEPTABLE = (
+    *(*INFERRED, *EVIDENT),
+    *(Z_SCORED_SCANS, DATED_NAMES, REPEATED_IDS, OTHER_NAMES, UNREAD_FIELD_OF_VIEW),
+)
 
 _OF_A_MODEL = r"automat(ed|ic)|pred(s|icted|ictions?)?"
 _TOOLS = r"glistrboost|deepbratumia|hd.?glio"

@@ -1,0 +1,1 @@
+"""What `segrely audit` says. Without references, none of its words may speak for accuracy."""
