@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
+from segrely.metrics.pooling import halving
 from segrely.metrics.pooling.combining import Stack, pooled_tree, site_variances
 from segrely.metrics.pooling.judging import Judgement, judge_federation
 from segrely.metrics.pooling.reading import Cells, SiteFile
@@ -41,6 +42,8 @@ class Federation:
     judgements: dict[str, Judgement]
     # By model and site, the counts of `cohort`.
     cohorts: dict[str, dict[str, Mapping[str, int | None]]]
+    # How many patients, or sites, would halve the intervals of the differences between models.
+    halving_of_pairs: pd.DataFrame
 
 
 def pool_results(
@@ -69,7 +72,9 @@ def pool_results(
         predictor = primary(trees["scores"])
         submitted = [own[site].predictor if site in own else predictor for site in sites]
         in_order = [own[site] for site in sites if site in own]
-        judgements[model] = judge_federation(in_order, study, is_whole=model not in incomplete)
+        judged = judge_federation(in_order, study, is_whole=model not in incomplete)
+        shown = halving.intervals_of_model(model, trees, study)
+        judgements[model] = replace(judged, halving=halving.halving_table(shown))
         site_rows.append(_site_table(stacks, predictor, study, sites).assign(model=model))
         criteria[model] = _criteria(stacks["scores"], submitted, study.regions)
     compared = {}
@@ -91,7 +96,8 @@ def pool_results(
     document |= {"models": models, "comparisons": compared}
     cohorts = {name: {r.site: r.cohort for r in results if r.model == name} for name in models}
     table = pd.concat(site_rows) if site_rows else pd.DataFrame()
-    return Federation(document, table, judgements, cohorts)
+    of_pairs = halving.halving_table(halving.intervals_of_comparisons(compared))
+    return Federation(document, table, judgements, cohorts, of_pairs)
 
 
 def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
+from segrely.metrics.pooling.halving import halving_table, intervals_of_site
 from segrely.metrics.pooling.reading import SiteFile, cells_of
+from segrely.metrics.statistics import settling
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.statistics.intervals import share_ends
+from segrely.metrics.statistics.settling import Need
 from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, YES, Verdicts
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.schemas.conditions import CLEAN
@@ -25,6 +28,7 @@ from segrely.schemas.study import Study
 COLUMNS = (
     *("site", "model", "condition", "question", "answer", "estimate", "low", "high", "p_holm"),
     *("patients", "harmed", "harmed_low", "harmed_high", "predictor", RARE_REGIONS, "reason"),
+    *Need._fields,
 )
 _COUNTS = ("n", "patients", "harmed", RARE_REGIONS)
 _FIELDS = (
@@ -46,6 +50,8 @@ class Judgement:
     # it cannot be told whether the model noticed.
     silent_failures: Sequence[Row] = ()
     unjudged_falls: Sequence[Row] = ()
+    # How many patients, or sites, would halve the main intervals.
+    halving: pd.DataFrame = field(default_factory=lambda: halving_table(()))
 
 
 def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
@@ -60,23 +66,23 @@ def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
     tables = []
     for sent in (_Sent([own], study, is_papers=each) for each in (False, True)):
         tables.append(_table(sent.own_rows(rule.site_verdicts(sent.figures))))
-    return Judgement(*tables)
+    return Judgement(tables[0], tables[1], halving=halving_table(intervals_of_site(own, study)))
 
 
 def judge_federation(results: Sequence[SiteFile], study: Study, *, is_whole: bool) -> Judgement:
     """The verdicts on one model. It is not whole if it lacks a site that another model has."""
     sent, paper = (_Sent(results, study, is_papers=each) for each in (False, True))
-    own, everyone = rule.site_verdicts(sent.figures), range(len(results))
+    own = rule.site_verdicts(sent.figures)
     overall, by_site = rule.federation_verdicts(sent.figures, own, is_whole=is_whole)
     rows = list(sent.own_rows(own))
     rows += sent.between_sites(by_site, is_whole=is_whole)
-    rows += sent.rows(ALL_SITES, overall, everyone)
+    rows += sent.overall_rows(overall)
     papers = rule.site_verdicts(paper.figures)
     papers_overall, _ = rule.federation_verdicts(paper.figures, papers, is_whole=is_whole)
     falls = list(sent.falls(own, by_site))
     return Judgement(
         _table(rows),
-        _table(paper.rows(ALL_SITES, papers_overall, everyone)),
+        _table(paper.overall_rows(papers_overall)),
         [row for answer, row in falls if answer == YES],
         [row for answer, row in falls if answer == rule.UNCLEAR],
     )
@@ -115,7 +121,9 @@ class _Sent:
         has_missing = np.array([bool(result.cohort["missing_predictions"]) for result in results])
         self.figures = rule.SiteMoments(effects, baselines, has_missing)
 
-    def rows(self, site: str, verdicts: Verdicts, among: Sequence[int]) -> Iterator[Row]:
+    def _rows(
+        self, site: str, verdicts: Verdicts, needs: Mapping[str, Need], among: Sequence[int]
+    ) -> Iterator[Row]:
         """A row for each corruption and question. `among` are the sites that they rest on."""
         columns = {}
         for question, verdict in verdicts.items():
@@ -126,6 +134,7 @@ class _Sent:
             low, high = share_ends(harmed, verdict.patients)
             rare = np.nan_to_num(cells[RARE_REGIONS][among]).max(axis=0)
             found = {"harmed": harmed, "harmed_low": low, "harmed_high": high, RARE_REGIONS: rare}
+            found |= needs[question]._asdict()
             columns[question] = {k: v.tolist() for k, v in (vars(verdict) | found).items()}
         for number, condition in enumerate(self.conditions):
             for question in rule.QUESTIONS:
@@ -134,8 +143,15 @@ class _Sent:
 
     def own_rows(self, own: Verdicts) -> Iterator[Row]:
         """Each site's rows, from its own verdicts."""
+        needs = settling.site_needs(self.figures, own)
         for n, result in enumerate(self.results):
-            yield from self.rows(result.site, {q: each.at(n) for q, each in own.items()}, [n])
+            its_needs = {q: Need(*(part[n] for part in each)) for q, each in needs.items()}
+            yield from self._rows(result.site, {q: v.at(n) for q, v in own.items()}, its_needs, [n])
+
+    def overall_rows(self, overall: Verdicts) -> Iterator[Row]:
+        """The federation's rows."""
+        needs = settling.federation_needs(self.figures, overall)
+        return self._rows(ALL_SITES, overall, needs, range(len(self.results)))
 
     def between_sites(self, by_site: Verdicts, *, is_whole: bool) -> Iterator[Row]:
         """Whether any site's own scans fail silently, with the estimate of the worst such site."""
@@ -151,7 +167,8 @@ class _Sent:
         values["patients"] = self.figures.baselines[FELL]["patients"][worst]
         keys = self._keys(ALL_SITES, CLEAN.name, SILENT_FAILURE, sites)
         values |= {"answer": answer, "reason": reason, RARE_REGIONS: self._regions_left_out}
-        yield keys | values
+        need = settling.need_between_sites(self.figures, by_site, answer, reason)
+        yield keys | values | {name: each.item() for name, each in need._asdict().items()}
 
     def falls(self, own: Verdicts, by_site: Verdicts) -> Iterator[tuple[str, Row]]:
         """Each fall that survives the correction over sites, and whether it was silent."""
@@ -177,7 +194,7 @@ class _Sent:
 
 def _table(rows: Iterable[Row]) -> pd.DataFrame:
     table = pd.DataFrame(list(rows), columns=list(COLUMNS))
-    return table.astype(dict.fromkeys(_COUNTS[1:], "Int64"))
+    return table.astype(dict.fromkeys((*_COUNTS[1:], *Need._fields[:2]), "Int64"))
 
 
 def _single_in(result: SiteFile) -> str:

@@ -11,15 +11,10 @@ import numpy as np
 from scipy import special
 
 from segrely.core.image.volume import Array, Mask
-from segrely.metrics.statistics.intervals import (
-    TAIL,
-    Fields,
-    student_factor,
-    variance_of_difference,
-)
+from segrely.metrics.statistics.intervals import TAIL, Fields, student_factor
+from segrely.metrics.statistics.means import Means, against_others, each_alone, together
 from segrely.metrics.statistics.significance import holm
 
-_MOMENTS = ("mean", "se", "clean_mean", "clean_se", "covariance")
 FELL, SILENT_FAILURE = "fell", "silent_failure"
 UNCERTAINTY_NOTICED, DISAGREEMENT_NOTICED = "uncertainty_noticed", "disagreement_noticed"
 NOTICED = (UNCERTAINTY_NOTICED, DISAGREEMENT_NOTICED)
@@ -42,7 +37,7 @@ FEWEST_PATIENTS = 5
 # the t test errs more often than it says on skewed values.
 LEVEL = TAIL
 # Only a condition whose fall has at most this p is tested for silence, and counts in that family.
-_SCREEN = 0.25
+SCREEN = 0.25
 # Means are rounded, so a smaller error than this share of them is none.
 _RESOLUTION = 1e-5
 
@@ -62,6 +57,20 @@ class SiteMoments:
     baselines: Mapping[str, Fields]
     # By site, whether the model left out any mask there.
     has_missing: Mask
+
+    @property
+    def share_of_level(self) -> float:
+        """What each way to a federation's claim gets: half, unless only one site can be judged."""
+        falls, dice = self.effects[FELL]["mean"], self.baselines[FELL]["mean"]
+        return 0.5 if (~np.isnan(falls).all(axis=1) | ~np.isnan(dice)).sum() > 1 else 1.0
+
+    def weights_of_signals(self, is_harmful: Mask) -> Array:
+        """Under a harmful corruption each site weighs by its fall, and under any other alike.
+
+        Sites where nothing went wrong would dilute a rise, or lend one.
+        """
+        falls = self.effects[FELL]["mean"]
+        return np.where(is_harmful, np.where(falls <= -NOTABLE_FALL_IN_DICE, -falls, 0), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +95,7 @@ Verdicts = dict[str, Verdict]
 
 def site_verdicts(figures: SiteMoments) -> Verdicts:
     """Each site's own answers, as (site, corruption), corrected for the corruptions."""
-    tests = {name: _Test.of(name, _each_alone(each)) for name, each in figures.effects.items()}
+    tests = {name: _Test.of(name, each_alone(each)) for name, each in figures.effects.items()}
     return _judged(tests, figures.has_missing[:, None], holm)
 
 
@@ -96,36 +105,32 @@ def federation_verdicts(
     """The federation's answers by corruption, and each site's, corrected for the sites too.
 
     The second are (site, 1 + corruption), where the first column sets a site's clean scans against
-    those of the others. A claim may rest on all sites' patients _together, or on one site's. Each
+    those of the others. A claim may rest on all sites' patients together, or on one site's. Each
     way gets half the level, unless there is only one site to judge. A model is not whole if it
     sent nothing from some site, which counts as leaving out masks.
     """
-    has_missing, falls = figures.has_missing, figures.effects[FELL]["mean"]
-    is_judged = ~np.isnan(falls).all(axis=1) | ~np.isnan(figures.baselines[FELL]["mean"])
-    share = 0.5 if is_judged.sum() > 1 else 1.0
+    has_missing, share = figures.has_missing, figures.share_of_level
 
     def corrected(p: Array) -> Array:
         return np.asarray(np.minimum(holm(p.ravel()).reshape(p.shape) / share, 1))
 
     def of_sites(weights: Array) -> Verdicts:
-        tests = {q: _Test.of(q, _together(each, weights)) for q, each in figures.effects.items()}
+        tests = {q: _Test.of(q, together(each, weights)) for q, each in figures.effects.items()}
         lacks = MISSING_MASKS if has_missing.any() else MISSING_SITES
         return _judged(tests, has_missing.any() | (not is_whole), corrected, lacks)
 
     anywhere = {
-        name: _Test.of(name, _against_others(figures.baselines[name])).beside(
-            _Test.of(name, _each_alone(effects))
+        name: _Test.of(name, against_others(figures.baselines[name])).beside(
+            _Test.of(name, each_alone(effects))
         )
         for name, effects in figures.effects.items()
     }
     by_site = _judged(anywhere, has_missing[:, None], corrected)
     is_proven = {name: each.answer[:, 1:] == YES for name, each in by_site.items()}
-    everywhere = of_sites(np.ones(falls.shape))
+    everywhere = of_sites(np.ones(figures.effects[FELL]["mean"].shape))
     answers = {FELL: np.where(is_proven[FELL].any(axis=0), YES, everywhere[FELL].answer)}
     is_harmful = answers[FELL] == YES
-    # Sites where nothing went wrong would dilute a rise, or lend one. So each weighs by its fall.
-    weights = np.where(falls <= -NOTABLE_FALL_IN_DICE, -falls, 0)
-    where_it_fell = of_sites(np.where(is_harmful, weights, 1))
+    where_it_fell = of_sites(figures.weights_of_signals(is_harmful))
     is_silent = is_proven[SILENT_FAILURE].any(axis=0) | np.all(
         [each[SILENT_FAILURE].answer == YES for each in (everywhere, where_it_fell)], axis=0
     )
@@ -171,84 +176,7 @@ def overall_notice(answers: Sequence[str]) -> str:
     return overall(answers)
 
 
-@dataclass(frozen=True, eq=False)
-class _Means:
-    """A mean and the clean mean: weighted sums over sites, which are the first axis of `parts`."""
-
-    parts: Fields
-    patients: Array
-    # Further patients, who have a value on their clean scans only.
-    vanished: Array
-
-    def total(self, name: str) -> Array:
-        """The sum of that part over the sites, or NaN with under two patients."""
-        return np.where(self.patients > 1, self.parts[name].sum(axis=0), np.nan)
-
-    def contrast(self, first: Array | float, second: Array | float) -> tuple[Array, Array, Array]:
-        """The value, error and Welch's freedom of `first` × mean − `second` × clean mean."""
-        variances = variance_of_difference(self.parts, np.asarray(first), np.asarray(second))
-        variance = variances.sum(axis=0)
-        squares = (variances**2 / np.maximum(self.parts["patients"] - 1, 1)).sum(axis=0)
-        freedom = np.where(squares > 0, variance**2 / squares, self.patients - 1)
-        value = first * self.total("mean") - second * self.total("clean_mean")
-        return value, np.sqrt(variance), freedom
-
-
-def _each_alone(fields: Fields) -> _Means:
-    """The means of each site and condition on its own, from (site, condition)."""
-    whole = np.ones((1, *fields["n"].shape))
-    return _Means(_weighted(fields, whole, whole), fields["patients"], _count(fields, "vanished"))
-
-
-def _together(fields: Fields, weights: Array) -> _Means:
-    """The sites' joint means, from (site, condition). Each case has its site's weight, or 0."""
-    among = weights > 0
-    own = np.where(among, fields["patients"], 0)
-    n = np.where(own > 1, fields["n"] * weights, 0)
-    shares, patients = n / np.maximum(n.sum(axis=0), 1e-300), np.where(n > 0, own, 0).sum(axis=0)
-    vanished = (_count(fields, "vanished") * among).sum(axis=0)
-    # Without any site that counts, a lone patient or a withheld figure is the cause.
-    patients = np.where(patients > 0, patients, own.max(axis=0))
-    return _Means(_weighted(fields, shares, shares), patients, vanished)
-
-
-def _against_others(fields: Fields) -> _Means:
-    """From (site,), as (site, 1): its mean, and as the clean mean that of all other sites' cases.
-
-    The others' `missing` values count as 0, or leaving out hard cases would accuse this site.
-    A site's patients vary at least as the others' do, since a few may be alike by chance.
-    """
-    is_known, own = fields["patients"] > 1, np.eye(fields["n"].size)[:, :, None]
-    others = np.where(is_known, fields["n"], 0)[:, None, None] * (1 - own)
-    missing = (_count(fields, "missing")[:, None, None] * (others > 0)).sum(axis=0)
-    parts = {name: each[:, None, None] for name, each in fields.items()}
-    parts |= {"clean_mean": parts["mean"], "clean_se": parts["se"]}
-    patients = np.where(is_known, fields["patients"], 0)
-    squares = np.nan_to_num((patients * fields["se"]) ** 2)
-    variance = (squares.sum() - squares).clip(min=0) / np.maximum(patients.sum() - patients, 1)
-    least = np.sqrt(variance / np.maximum(patients, 1))
-    parts["se"] = np.maximum(fields["se"], least)[:, None, None]
-    return _Means(
-        _weighted(parts, own, others / np.maximum(others.sum(axis=0) + missing, 1)),
-        np.minimum(fields["patients"], patients.sum() - patients)[:, None],
-        np.zeros((patients.size, 1)),
-    )
-
-
-def _weighted(fields: Fields, shares: Array, clean_shares: Array) -> dict[str, Array]:
-    scales = shares, shares, clean_shares, clean_shares, shares * clean_shares
-    parts = {
-        name: np.nan_to_num(fields.get(name, 0.0) * scale)
-        for name, scale in zip(_MOMENTS, scales, strict=True)
-    }
-    return parts | {"patients": np.nan_to_num(fields["patients"])}
-
-
-def _count(fields: Fields, name: str) -> Array:
-    return np.nan_to_num(fields.get(name, np.zeros(fields["n"].shape)))
-
-
-def _p_below(means: _Means, factor: float, sign: int = 1) -> Array:
+def _p_below(means: Means, factor: float, sign: int = 1) -> Array:
     """One-sided: that the mean is under `factor` × the clean one, or with sign −1 over it."""
     value, se, freedom = means.contrast(1, factor)
     least = _RESOLUTION * (abs(means.total("mean")) + abs(means.total("clean_mean"))) + 1e-12
@@ -274,7 +202,7 @@ class _Test:
 
     @staticmethod
     @np.errstate(divide="ignore", invalid="ignore", over="ignore")
-    def of(question: str, means: _Means) -> "_Test":
+    def of(question: str, means: Means) -> "_Test":
         """Test the effect that the question asks about."""
         if question == FELL:
             change, se, freedom = means.contrast(1, 1)
@@ -339,7 +267,7 @@ def _judged(
         found[name] = verdict(test, p_holm, whole, cautious, test.p_effect)
     fall, signal = tests[FELL], tests[UNCERTAINTY_NOTICED]
     # Both must hold, so the larger p is that of the claim.
-    p, is_screened_out = np.maximum(fall.p_effect, signal.p_small), fall.p_effect > _SCREEN
+    p, is_screened_out = np.maximum(fall.p_effect, signal.p_small), fall.p_effect > SCREEN
     p_holm = corrected(np.where(is_screened_out, np.nan, p))
     p_holm[is_screened_out & ~np.isnan(p)] = 1
     is_silent = (p_holm <= LEVEL) & (found[FELL].answer == YES)

@@ -13,18 +13,26 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.metrics.disclosure.results_document import comparison_document
+from segrely.metrics.pooling.halving import halving_table, intervals_of_tests
 from segrely.metrics.summaries.missing_predictions import counting_missing
 from segrely.metrics.summaries.paired import comparison_table, local_ranking
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.common.ties import ties_in_words
 from segrely.report.site.disclosure import disclosed_comparison, render_comparison
-from segrely.schemas.results.sections import COMPARISON_FILE, LOCAL, RESULTS_VERSION, results_text
+from segrely.schemas.results.sections import (
+    COMPARISON_FILE,
+    LOCAL,
+    RESULTS_VERSION,
+    SIZES_FILE,
+    results_text,
+)
 from segrely.schemas.study import MIN_CASES, UNSAFE_MIN_CASES
 
 MOST_MODELS = 30
 _REPORT = f"{LOCAL}/{REPORT_FILE}"
 _TESTS, _RANKING = f"{LOCAL}/comparison.csv", f"{LOCAL}/ranking.csv"
-_ENTRIES = (COMPARISON_FILE, _REPORT, _TESTS, _RANKING)
+_SIZES = f"{LOCAL}/{SIZES_FILE}"
+_ENTRIES = (COMPARISON_FILE, _REPORT, _TESTS, _RANKING, _SIZES)
 
 
 def compare_folders(
@@ -58,6 +66,7 @@ def compare_folders(
         output.claim(_ENTRIES)
         write_frame(out / _TESTS, tests)
         write_frame(out / _RANKING, pd.DataFrame(ranking))
+        write_frame(out / _SIZES, halving_table(intervals_of_tests(tests)))
         write_atomically(out / _REPORT, page)
         write_atomically(out / COMPARISON_FILE, text)
     return out / _REPORT

@@ -33,12 +33,20 @@ from segrely.schemas.predictions.records import UNCHECKED_SITES, WEIGHTS_CHECK, 
 from segrely.schemas.results import calibration, sections
 from segrely.schemas.results.calibration import ALPHA, CALIBRATION_FILE, Calibration
 from segrely.schemas.results.medperf import read_associations
-from segrely.schemas.results.sections import POOLED_FILE, RESULT_SECTIONS, VERDICTS_FILE
+from segrely.schemas.results.sections import POOLED_FILE, RESULT_SECTIONS, SIZES_FILE, VERDICTS_FILE
 from segrely.schemas.results.submission import TABLES
 from segrely.schemas.study import Study
 
 _SITES_FILE = "sites.csv"
-_ENTRIES = (POOLED_FILE, REPORT_FILE, _SITES_FILE, VERDICTS_FILE, "figures", TABLES_FOLDER)
+_ENTRIES = (
+    POOLED_FILE,
+    REPORT_FILE,
+    _SITES_FILE,
+    VERDICTS_FILE,
+    SIZES_FILE,
+    "figures",
+    TABLES_FOLDER,
+)
 
 log = logging.getLogger(__name__)
 
@@ -151,6 +159,8 @@ def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
             write_frame(out / _SITES_FILE, table[["model", *table.columns.drop("model")]])
         if verdicts := [each.verdicts for each in pooled.judgements.values()]:
             write_frame(out / VERDICTS_FILE, pd.concat(verdicts))
+        halving = [each.halving for each in pooled.judgements.values()]
+        write_frame(out / SIZES_FILE, pd.concat([*halving, pooled.halving_of_pairs]))
         write_atomically(out / POOLED_FILE, text)
     for model, (name, own) in fitted.items():
         log.info("%s is the calibration of %s.", name, model)

@@ -59,6 +59,7 @@ from segrely.schemas.tables import as_cell, write_cells
 _COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_components")
 _ROWS_AT_ONCE = 5000
 _VERDICTS = Path(sections.VERDICTS_FILE).stem
+_SIZES = Path(sections.SIZES_FILE).stem
 
 log = logging.getLogger(__name__)
 
@@ -250,7 +251,7 @@ class ResultsFolder:
                 marked, provenance, judgement, found.snapshots, to_send, stress, viewer_cases
             )
         tables = {name: getattr(found.tables, name) for name in TABLE_NAMES}
-        tables |= {STRESS: stress, _VERDICTS: judgement.verdicts}
+        tables |= {STRESS: stress, _VERDICTS: judgement.verdicts, _SIZES: judgement.halving}
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
@@ -277,7 +278,7 @@ class ResultsFolder:
 
     def _entries(
         self,
-        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS),
+        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS, _SIZES),
         pages: Iterable[str] = REPORT_FILES,
     ) -> list[str]:
         names = [

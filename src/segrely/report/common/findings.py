@@ -7,6 +7,7 @@ from segrely.core.errors import listed
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.report.common.rendering import Finding
+from segrely.report.common.sizes import to_settle
 from segrely.report.common.tables import judged_effect
 from segrely.report.common.view import SIGNALS, ResultsView, Row, Verdicts, answered
 from segrely.report.common.wording import (
@@ -128,7 +129,8 @@ def _fall(verdicts: Verdicts) -> Finding:
         said = [
             _why_unclear(verdicts, [falls[name] for name in unclear])
             or f"Allowing for {total}, a fall of {_FALL} is established under none, and not "
-            f"ruled out under {len(unclear)}."
+            f"ruled out under {len(unclear)}.",
+            to_settle(falls.values()),
         ]
         if not math.isnan(worst["estimate"]):
             change = f"with a change of {judged_effect(verdicts, worst)}"
@@ -194,6 +196,8 @@ def _silence(verdicts: Verdicts) -> Finding:
         said += ["Each time, either the mean Dice held or uncertainty rose."]
     if unjudged and answer != rule.YES:
         said += [f"At {unjudged}, Dice is clearly lower, and whether it noticed is unclear."]
+    if answer == rule.UNCLEAR:
+        said += filter(None, [to_settle(rows[name] for name in unnoticed or unclear)])
     return Finding("Did it fail silently?", ANSWERS[answer], " ".join(said))
 
 
@@ -233,6 +237,7 @@ def _notice(verdicts: Verdicts, question: str) -> Finding:
         opening = "At the sites where Dice fell, " * is_local + SIGNALS[question]
         tally = f"{capitalised(opening)} {_tally(harmful)}."
         said.insert(0, (answer == rule.UNCLEAR) * _why_unclear(verdicts, harmful) or tally)
+        said += [to_settle(harmful)] * (answer == rule.UNCLEAR)
     return Finding(asked, words, " ".join(filter(None, said)))
 
 

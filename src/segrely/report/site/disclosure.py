@@ -11,6 +11,8 @@ import pandas as pd
 import yaml
 
 from segrely.core.task.task import Task
+from segrely.metrics.pooling.halving import halving_table, intervals_of_tests
+from segrely.report.common import sizes
 from segrely.report.common.rendering import Table, rendered_for
 from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
 from segrely.report.common.view import Row, SiteView, rows_where
@@ -294,6 +296,9 @@ def render_comparison(
         "comparison.html",
         ranking=ranking_table(ranking, "patients", study.task),
         tables=tables,
+        sizes=sizes,
+        halving=halving_table(intervals_of_tests(tests)),
+        ranked=[row["model"] for row in ranking],
         study=study,
         patients=patients,
         file=disclosed,

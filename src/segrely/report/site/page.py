@@ -15,7 +15,7 @@ from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import ALL_KINDS
-from segrely.report.common import findings, guarantees
+from segrely.report.common import findings, guarantees, sizes
 from segrely.report.common import tables as shared
 from segrely.report.common.drawing import data_uri, figure_files, file_names, saved
 from segrely.report.common.methods import methods_paragraphs
@@ -90,6 +90,7 @@ def render_report(
         verdicts=verdicts,
         rule=rule,
         findings=findings,
+        sizes=sizes,
         accuracy=accuracy(view),
         robustness=view.corruptions and robustness(view),
         draws=_draws(view),
