@@ -21,6 +21,7 @@ from segrely.schemas import conditions, predictors
 from segrely.schemas.cards import Card
 from segrely.schemas.cohort.site_files import POPULATIONS, Site
 from segrely.schemas.cohort.training import UNKNOWN, ModelCard, Splits, TrainedMember
+from segrely.schemas.factors import MOST_LETTERS, MOST_LEVELS
 from segrely.schemas.parameters import AdapterParameters, MetricsParameters, ModelParameters
 from segrely.schemas.predictions.folder import Declaration
 from segrely.schemas.predictions.records import (
@@ -52,7 +53,7 @@ from segrely.schemas.results.submission import (
     RESULTS_VERSIONS,
     TABLES,
 )
-from segrely.schemas.study import CONVENTIONS, StudyFile
+from segrely.schemas.study import CONVENTIONS, FACTORS_SCHEMA, StudyFile
 
 FOLDER = Path(__file__).parents[1] / "schemas/segrely/schemas/json"
 NUMBER = {"type": ["number", "null"]}
@@ -99,7 +100,11 @@ NAMES = {
         *names_in_files(OF_SCALED_PHOTOS).values(),
     ),
     "population": one_of(*POPULATIONS),
-    "group": {"type": "string", "maxLength": 60, "description": "One of the study's groups."},
+    "group": {
+        "type": "string",
+        "maxLength": 4 * MOST_LETTERS,
+        "description": "A level that the study lists, as FACTOR:LEVEL, or one of its groups.",
+    },
     **conditions.NAME_SCHEMAS,
     "domain": one_of(deferral_statistics.RELEVANT, deferral_statistics.NEAR_PREDICTION),
     "scope": one_of(deferral_statistics.EACH_CASE, deferral_statistics.SITE),
@@ -122,7 +127,7 @@ NAMES = {
     **dict.fromkeys(("first", "second"), text("^[1-9][0-9]?$")),
 }
 STUDY = closed(
-    format_version=one_of(1, 2),
+    format_version=one_of(1, 2, 3),
     conditions=listed(ref("study_condition"), 1000),
     seed=COUNT,
     corruptions_version=COUNT,
@@ -133,7 +138,7 @@ STUDY = closed(
     decisions=one_of("none", "minimum", "full"),
     budgets=listed({"type": "number"}, 21),
     failed_below={"type": "number"},
-    groups=listed(NAMES["group"], 50),
+    groups=listed({"type": "string", "maxLength": MOST_LETTERS}, MOST_LEVELS),
     min_cases=COUNT,
 )
 ENTRIES = listed({"type": "string", "maxLength": 600}, MOST_LABELS)
@@ -149,6 +154,7 @@ STUDY["properties"]["task"] = closed(
     pixel_mm=NUMBER,
     orientation=text("^[LRPASI]{3}$"),
 ) | {"required": ["channels", "regions"]}
+STUDY["properties"]["factors"] = FACTORS_SCHEMA
 STUDY["properties"]["calibration_curves"] = {"const": True}
 HEAD = {
     "format_version": one_of(*range(1, RESULTS_VERSION + 1)),
@@ -253,9 +259,8 @@ def schema_of_record(kind: type[Record]) -> dict[str, Any]:
         del schema["additionalProperties"]
     elif kind is not PrepReport:
         version = one_of(1, 2) if kind.LATER else {"const": FORMAT_VERSION}
-        version = (
-            one_of(1, 2, 3) if kind in (Manifest, PreparationFile, ProvenanceFile) else version
-        )
+        is_later = issubclass(kind, Manifest | PreparationFile | ProvenanceFile | StudyFile)
+        version = one_of(1, 2, 3) if is_later else version
         schema["properties"] = {"format_version": version} | schema["properties"]
         if not kind.IS_USER_WRITTEN:
             schema["required"].insert(0, "format_version")
@@ -275,7 +280,7 @@ def schemas() -> dict[str, str]:
         **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
     )
     # Format versions before 3 may lack these.
-    later = ("strength", "baseline")
+    later = ("subgroups", "strength", "baseline")
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT

@@ -97,7 +97,9 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
         files = render_report(tables, PROVENANCE, judgement, snapshots, SENT, stress_of(["a", "b"]))
 
     # Twelve patients are too few for correlations, and these rows have no voxels to review.
-    assert set(files) == {name for name in REPORT_FILES if not re.search("/[67]-|sites", name)}
+    assert set(files) == {
+        name for name in REPORT_FILES if not re.search("/[67]-|sites|subgroups", name)
+    }
     assert files["figures/4-signal-rise.png"].startswith(b"\x89PNG")
     page = files["report.html"].decode()
     assert "under a corruption is 40.0%: that of the volume of b" in page

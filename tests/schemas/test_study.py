@@ -72,7 +72,7 @@ def test_each_hash_follows_its_own_values(change, same_preparation, same_analysi
         ("preset: mirorring", "not one of .*'extended'.*Did you mean 'mirroring'"),
         ("conditions: [bias-1.2]", "not a condition"),
         ("conditions: [fog-1]", "not a condition"),
-        ("format_version: 3", "Upgrade"),
+        ("format_version: 4", "Upgrade"),
     ],
 )
 def test_a_faulty_study_file_is_explained(tmp_path, text, words):

@@ -12,6 +12,7 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json
 from segrely.core.task.schemes import is_post_treatment
 from segrely.core.task.task import Task
+from segrely.schemas.cohort.levels import as_given, further_cells
 from segrely.schemas.cohort.site_files import COHORT_COLUMNS, CaseInfo, case_info
 from segrely.schemas.conditions import Condition, parse_condition
 from segrely.schemas.documents import record_of, validate, write_record
@@ -163,11 +164,13 @@ def write_index(labels: Path, preparation: Preparation, samples: Sequence[Sample
     """Write the list of samples. Call this last: preparation.json marks the folder as complete."""
     rows = [
         {"sample": each.name, "condition": each.condition.name, "checksum": each.checksum}
-        | asdict(each.info)
+        | each.info.as_row()
         | asdict(each.strength)
+        | further_cells(each.info, _SAMPLE_COLUMNS)
         for each in sorted(samples, key=lambda sample: sample.name)
     ]
-    write_table(labels / SAMPLES_FILE, _SAMPLE_COLUMNS, rows)
+    further = further_cells(samples[0].info, _SAMPLE_COLUMNS)
+    write_table(labels / SAMPLES_FILE, (*_SAMPLE_COLUMNS, *further), rows)
     study = preparation.study
     about = study.as_document(), study.preparation_hash, study.analysis_hash, preparation.site
     cases = preparation.skipped_cases, preparation.doubtful_cases, preparation.has_cavities
@@ -208,4 +211,6 @@ def _sample(row: Mapping[str, str], source: Path, task: Task) -> Sample:
         cause = f"the row of {row['sample']!r} is damaged ({error})."
         raise InputError(source, cause, PREPARE_AGAIN) from error
     condition = parse_condition(row["condition"], source)
-    return Sample(row["sample"], condition, case_info(row, source, task), strength, checksum)
+    names = row.keys() - {"", *_SAMPLE_COLUMNS}
+    info = case_info(row, source, task, {as_given(n, _SAMPLE_COLUMNS): row[n] for n in names})
+    return Sample(row["sample"], condition, info, strength, checksum)

@@ -20,6 +20,16 @@ from segrely.schemas import conditions, predictors, tasks
 from segrely.schemas.cards import AS_STORED, ORIENTATIONS
 from segrely.schemas.conditions import CLEAN, CORRUPTIONS_VERSION, MISSING_CHANNEL, Condition
 from segrely.schemas.documents import read_settings, record_of
+from segrely.schemas.factors import (
+    GROUP,
+    MOST_FACTORS,
+    MOST_LETTERS,
+    MOST_LEVELS,
+    Factor,
+    Listed,
+    resolved_factors,
+    sent_name,
+)
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, Predictors, PredictorSettings, Seed
 from segrely.schemas.records import Keywords, NotInFiles, Positive, Record, one_of
 
@@ -38,7 +48,16 @@ UNSAFE_MIN_CASES = 5
 _CONDITION_NAMES = Keywords(items={"type": "string"}, maxItems=1000)
 _ALL_OR_A_NUMBER = Keywords(alone=True, anyOf=[{"const": "all"}, {"type": "integer", "minimum": 1}])
 _Draws = Annotated[int, Ge(1), Le(conditions.MOST_DRAWS)]
-_Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=60)]
+_Group = Annotated[str, Keywords(type=["string", "number"], minLength=1, maxLength=MOST_LETTERS)]
+_LEVEL = {"type": ["string", "number", "boolean"], "minLength": 1, "maxLength": MOST_LETTERS}
+FACTORS_SCHEMA = {
+    "type": "object",
+    "maxProperties": MOST_FACTORS,
+    "propertyNames": {"maxLength": MOST_LETTERS},
+    "additionalProperties": {"type": "array", "items": _LEVEL, "minItems": 1},
+}
+# The version of a study that has `factors`.
+_WITH_FACTORS = 3
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +66,7 @@ log = logging.getLogger(__name__)
 class Study(Record):
     """The conditions, predictors and scoring of a benchmark."""
 
-    LATER = ("task", "calibration_curves")
+    LATER = ("task", "factors", "calibration_curves")
 
     conditions: Annotated[tuple[Condition, ...], _CONDITION_NAMES]
     seed: Seed = 0
@@ -61,8 +80,12 @@ class Study(Record):
     budgets: Annotated[tuple[Annotated[float, Gt(0), Lt(1)], ...], Keywords(maxItems=20)] = BUDGETS
     # A case whose mean Dice is below this has failed.
     failed_below: Annotated[float, Gt(0), Le(1)] = 0.7
-    # The groups of `cohort.csv` whose names and results may leave a site.
-    groups: Annotated[tuple[_Group, ...], MaxLen(50)] = ()
+    # The levels of the factor `group`, which files and hashes hold apart from the other factors'.
+    groups: Annotated[tuple[_Group, ...], MaxLen(MOST_LEVELS)] = ()
+    # By column of `cohort.csv`, the levels that may leave a site, or the edges of its bands.
+    factors: Annotated[Mapping[str, Listed], Keywords(alone=True, **FACTORS_SCHEMA)] = field(
+        default_factory=dict, hash=False
+    )
     min_cases: Positive = MIN_CASES
     # A study file without this key, like each preset, is of BraTS.
     task: Annotated[Task, Keywords(alone=True, type=["object", "string"])] = BRATS
@@ -84,9 +107,26 @@ class Study(Record):
         return self.task.regions
 
     @property
-    def group_names(self) -> dict[str, str]:
-        """Each group as it was typed, by the lower case in which sites' groups are matched."""
-        return {name.lower(): name for name in self.groups}
+    def listed_factors(self) -> list[Factor]:
+        """The factors whose levels may leave a site, in the order in which they do."""
+        listed = {GROUP: self.groups, **dict(sorted(self.factors.items()))}
+        return [Factor.of(name, levels) for name, levels in listed.items() if levels]
+
+    @property
+    def sent_levels(self) -> dict[str, tuple[str, str]]:
+        """Each listed factor and level, by the name that results give the pair."""
+        pairs = ((factor.name, level) for factor in self.listed_factors for level in factor.levels)
+        return {sent_name(*pair): pair for pair in pairs}
+
+    @property
+    def matched_levels(self) -> dict[str, Any]:
+        """Its `groups` and any `factors`, in the lower case in which sites' values match them."""
+
+        def lowered(levels: Listed) -> list[Any]:
+            return [each.lower() if isinstance(each, str) else each for each in levels]
+
+        factors = {name: lowered(levels) for name, levels in self.factors.items()}
+        return {"groups": lowered(self.groups)} | ({"factors": factors} if factors else {})
 
     @property
     def shares_patterns(self) -> bool:
@@ -110,13 +150,19 @@ class Study(Record):
     @property
     def analysis_hash(self) -> str:
         """A hash of all that decides how predictions are scored."""
-        scoring = ("convention", "predictors", "mutual_information", "voxels", "groups")
+        scoring = ("convention", "predictors", "mutual_information", "voxels", "groups", "factors")
         return self._hash_of(*scoring, "decisions", "budgets", "failed_below", "calibration_curves")
+
+    @property
+    def scoring_hash(self) -> str:
+        """The same without the factors, on which no case's scores depend."""
+        return replace(self, groups=(), factors={}).analysis_hash
 
     def as_document(self) -> dict[str, Any]:
         """The resolved values, which are themselves a valid study file."""
         names = [condition.name for condition in self.conditions]
-        return super().as_document() | {"conditions": names, "voxels": self.voxels or "all"}
+        document = super().as_document() | {"conditions": names, "voxels": self.voxels or "all"}
+        return document | ({"format_version": _WITH_FACTORS} if self.factors else {})
 
     def as_fields(self) -> dict[str, Any]:
         """The fields as JSON's types. Files and hashes leave out the default task."""
@@ -154,7 +200,7 @@ class Study(Record):
         return self.in_version(stored.corruptions_version)
 
     def _hash_of(self, *keys: str) -> str:
-        document = self.as_document() | {"groups": list(self.group_names)}
+        document = self.as_document() | self.matched_levels
         values = {key: document[key] for key in (*keys, "task") if key in document}
         return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
@@ -313,13 +359,14 @@ def study_from_document(
     if merged.get("calibration_curves") and len(task.regions) > MOST_REGIONS_WITH_CURVES:
         cause = f"curves of over {MOST_REGIONS_WITH_CURVES} regions would not fit a submission."
         raise InputError(source, cause, "Leave out calibration_curves, or list fewer regions.")
-    groups = {name.lower(): name for name in (str(each).strip() for each in merged["groups"])}
+    groups, factors = resolved_factors(merged["groups"], merged.get("factors", {}), source)
     resolved = {
         "conditions": chosen,
         "predictors": predictors.in_order(merged["predictors"]),
         "voxels": None if merged["voxels"] == "all" else merged["voxels"],
         "budgets": sorted({*merged["budgets"], HEADLINE_BUDGET}),
-        "groups": [name for _, name in sorted(groups.items())],
+        "groups": groups,
+        "factors": factors,
         "task": task,
         "is_version_fixed": preset.is_version_fixed or "corruptions_version" in document,
     }

@@ -15,6 +15,7 @@ from anyascii import anyascii
 from segrely.core.task.task import Task
 from segrely.metrics.case.records import LEADERBOARD
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
+from segrely.report.common import subgroups
 from segrely.report.common import tables as shared
 from segrely.report.common.tables import Column
 from segrely.report.common.view import PAIRED, SCORE, Place, ResultsView, rows_where
@@ -75,7 +76,8 @@ def paper_files(
         tables = {name: _in_voxels(table) for name, table in tables.items()}
     task = views[0].task
     tables = {name: _worded(table, task) for name, table in tables.items()}
-    methods = list(map(task.worded, methods))
+    names = [name for view in views for name in subgroups.names_in(view)]
+    methods = [task.worded(paragraph, names) for paragraph in methods]
     texts = {
         "methods.txt": "\n\n".join(methods) + "\n",
         "methods.tex": "\n\n".join(map(_escaped, methods)) + "\n",

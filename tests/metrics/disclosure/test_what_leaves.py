@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -113,9 +114,9 @@ def test_of_a_models_numbers_only_those_of_scored_predictors_and_of_a_few_values
     assert sent.keys() == {"members", "passes", "mirroring", "device", "average", "variant"}
 
 
-def fullest(preset, task=BRATS):
+def fullest(preset, task=BRATS, factors=None):
     """Results in which every cell that a submission can hold has its longest numbers."""
-    study = preset_for(preset, task)
+    study = replace(preset_for(preset, task), factors=factors or {})
     results = results_of(score_rows(10, ["clean"]), decisions="none") | {
         "study": study.as_document()
     }
@@ -128,7 +129,6 @@ def fullest(preset, task=BRATS):
         **{
             "predictor": study.predictors,
             "population": POPULATIONS * task.has_populations,
-            "group": (),
             "task": "ab",
         },
         "kind": ["all", *{each.kind for each in study.conditions[1:]}],
@@ -139,6 +139,7 @@ def fullest(preset, task=BRATS):
         names["metric"] = (
             ("dice", *JUDGED_SIGNALS.values()) if name == "baseline" else names["metric"]
         )
+        names["group"] = list(study.sent_levels)
         names["condition"] = conditions[1:] if name in ("change", "rise") else conditions
         names["condition"] = [*names["condition"], *["all"] * (name == "warning")]
         names["region"] = [*task.regions, *["all"] * (name in ("change", "rise", "baseline"))]
@@ -188,6 +189,15 @@ def test_the_largest_submission_fits_medperf():
     assert shown[:2] == ["about:", "- This file is all that this site sends about one model."]
     assert len(json.dumps(standard)) <= 100_000
     assert len(json.dumps(fullest("extended"))) <= 400_000
+
+
+def test_a_submission_with_three_factors_fits_too():
+    scanners = tuple(f"Maker and model number {n} at 1.5 T" for n in range(10))
+    factors = {"sex": ("f", "m"), "age": (18, 30, 40, 50, 60, 70, 80), "scanner": scanners}
+    sent = fullest("standard", factors=factors)
+    assert (len(sent["subgroups"]["rows"]), len(sent["by_group"]["rows"])) == (20, 60)
+    assert len(yaml.dump(sent).splitlines()) + 7 <= 700
+    assert len(json.dumps(sent)) <= 100_000
 
 
 def test_medperfs_prompt_begins_and_ends_with_how_to_read_first():

@@ -26,7 +26,8 @@ from segrely.metrics.disclosure.coarsening import (
 from segrely.metrics.disclosure.differencing import disclosable
 from segrely.metrics.statistics.verdicts import NOTABLE_RISE_PERCENT
 from segrely.metrics.summaries import missing_predictions
-from segrely.metrics.summaries.describe import error_parts, metric_columns, records, subset_masks
+from segrely.metrics.summaries.describe import error_parts, metric_columns, records
+from segrely.metrics.summaries.factors import Factors
 from segrely.schemas.predictors import in_order, primary
 from segrely.schemas.results.metrics import JUDGED_SIGNALS, MASK_METRICS
 from segrely.schemas.results.submission import TABLES
@@ -81,7 +82,7 @@ class CaseScores:
         listed = cases.drop_duplicates("case").sort_values(["patient", "case"])
         self.patients = Patients(pd.factorize(listed["patient"])[0], study.min_cases)
         self._grid_step = study.task.grid_step
-        self.subgroups = subset_masks(listed)
+        self.factors = Factors(listed, study)
         keys = {"condition": conditions, "predictor": self.predictors, "region": self.regions}
         at = [pd.Index(names).get_indexer(pd.Index(cases[key])) for key, names in keys.items()]
         case = pd.Index(listed["case"]).get_indexer(pd.Index(cases["case"]))
@@ -104,6 +105,26 @@ class CaseScores:
         if metric not in self._metrics:
             self._metrics[metric] = self._metric(metric)
         return self._metrics[metric]
+
+    def values_of(self, run: int, metric: str, *, missing: bool = True) -> Coarsened:
+        """One run's values by region. With `missing`, a missing mask has its penalty."""
+        own = self.of(metric)
+        penalties = own.exact[run] if missing else np.nan
+        values = np.where(self.is_missing[run], penalties, own.alone.values[run])
+        values = np.where(np.isnan(own.exact[run]), np.nan, values)
+        return Coarsened(values, own.alone.is_coarse[run])
+
+    def rare_in(self, values: Array, runs: list[int], metric: str) -> Mask:
+        """Mark the regions that few have. Rightly empty cases may make up half of `min_cases`."""
+        is_defined, is_secret = ~np.isnan(values), self.of(metric).is_secret[runs]
+        telling = self.patients.count(is_defined & self.is_telling(runs).any(axis=0))
+        has_secret = (is_secret & is_defined).any(axis=(0, 2))
+        is_bare = (2 * telling < self.patients.min_cases) & has_secret
+        return np.asarray(self.patients.are_few(is_defined) | is_bare)
+
+    def is_telling(self, runs: int | list[int]) -> Mask:
+        """Anyone knows the scores of two empty masks or of a missing one, so they hide no other."""
+        return np.asarray(~self.is_both_empty[runs] & ~self.is_missing[runs])
 
     @cached_property
     def shows_the_missing(self) -> Mask:
@@ -221,14 +242,14 @@ def moments(
     n, count = own.size, int(patients.count(_cases_in(values)))
     cell = {"n": n, "mean": math.fsum(own.tolist()) / n}
     if n > 1:
-        cell["sd"] = _rounded_up(float(own.std(ddof=1)), step and step / math.sqrt(n - 1))
+        cell["sd"] = rounded_up(float(own.std(ddof=1)), step and step / math.sqrt(n - 1))
     if patients.min_cases > 1 and 0 < own.std() < _CLOSE_STEPS * grid_step:
         cell["mean"] = round(n * cell["mean"] / grid_step) * grid_step / n
     if count != n:
         cell["patients"] = count
     if 1 < count != n:
         variance = _covariances([values], patients, np.ones((1, 1)))[0, 0]
-        cell["se"] = _rounded_up(math.sqrt(variance), step and step / n)
+        cell["se"] = rounded_up(math.sqrt(variance), step and step / n)
     return cell
 
 
@@ -243,7 +264,7 @@ def with_coarse_error(
     has_known, has_secret = (patients.sums(each).any(axis=0) for each in (is_known, is_secret))
     if "se" not in cell or patients.min_cases == 1 or not (has_known & has_secret).any():
         return cell
-    return cell | {"se": _rounded_up(cell["se"], step / cell["n"])}
+    return cell | {"se": rounded_up(cell["se"], step / cell["n"])}
 
 
 def rise_moments(
@@ -266,7 +287,7 @@ def rise_moments(
     own = _covariances([after - ratio * before, before], patients, tested)
     residual, clean_se = np.sqrt(own.diagonal()).tolist()
     correlation = own[0, 1] / (residual * clean_se) if residual * clean_se and not step else 0
-    residual = _rounded_up(residual * scale, step and step / n)
+    residual = rounded_up(residual * scale, step and step / n)
     if is_scaled:
         clean_se = clean.get("se", clean["sd"] / math.sqrt(clean["n"]))
     shared = correlation * residual * clean_se
@@ -299,7 +320,8 @@ def _cases_in(values: Array) -> Mask:
     return np.asarray(~np.isnan(values).all(axis=0))
 
 
-def _rounded_up(value: float, step: float | None) -> float:
+def rounded_up(value: float, step: float | None) -> float:
+    """The next multiple of `step`, if there is one."""
     return math.ceil(round(value / step, 6)) * step if step else value
 
 

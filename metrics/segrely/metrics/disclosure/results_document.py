@@ -14,9 +14,10 @@ from segrely.metrics.decisions import deferral_statistics
 from segrely.metrics.decisions.deferral_statistics import EACH_CASE, ORACLE, RANDOM, RAW
 from segrely.metrics.decisions.warning import FAILED
 from segrely.metrics.disclosure import coarsening
-from segrely.metrics.disclosure.case_scores import sent_differences
+from segrely.metrics.disclosure.case_scores import CaseScores, sent_differences
 from segrely.metrics.disclosure.coarsening import MM_RESOLUTION, SHARE_RESOLUTION, coarsened
 from segrely.metrics.disclosure.differencing import marked
+from segrely.metrics.disclosure.sent_subgroups import sent_contrasts
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.intervals import DRAWS
 from segrely.metrics.summaries import describe, paired
@@ -25,6 +26,7 @@ from segrely.metrics.summaries.describe import ALL_CASES, ALL_REGIONS, WITHOUT_T
 from segrely.metrics.summaries.missing_predictions import counting_missing, is_missing
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.factors import POPULATION, subset_name
 from segrely.schemas.predictions.records import WEIGHTS_CHECK, Inference, weights_check
 from segrely.schemas.predictors import SINGLE, in_order, kind_of, passes_in, primary
 from segrely.schemas.results import metrics, sections
@@ -47,7 +49,7 @@ SENT_CHOICES = CHOICES | {"test": "sign_two_sided", "intervals": "from_moments"}
 COHORT_CHECK_BITS = 24
 _MOST_REGIONS_IN_RESULTS = 12
 # Pooled means, SDs and ECE are exact only with every digit of these.
-_EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "p", "p_holm")
+_EXACT = ("mean", "sd", "clean_mean", "ece", "percent", "confidence", "difference", "p", "p_holm")
 _DIGITS = 7
 # Counts that are left out where they are 0.
 _IF_ANY = ("missing", "lost", "vanished", RARE_REGIONS)
@@ -215,9 +217,14 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     is_clean = summary["condition"] == CLEAN.name
     summary = summary[is_clean | summary["metric"].isin(_SHIFTED_BY_GROUP)]
     named = summary["subset"].str.partition(":")
-    yield "scores_by_population", summary.assign(population=named[2])[named[0] == "population"]
-    is_listed = (named[0] == "group") & named[2].isin(list(study.group_names))
-    yield "scores_by_group", summary.assign(group=named[2])[is_listed]
+    yield "scores_by_population", summary.assign(population=named[2])[named[0] == POPULATION]
+    listed = {subset_name(*level): name for name, level in study.sent_levels.items()}
+    yield (
+        "scores_by_group",
+        summary.assign(group=summary["subset"].map(listed)).dropna(subset="group"),
+    )
+    if listed and tables.patient_count >= study.min_cases:
+        yield "subgroups", sent_contrasts(CaseScores(tables.cases, study), study)
     yield "pooled_ece", _with_bins(tables.pooled_ece, tables.calibration)
     yield "mirroring", _hiding_totals(tables.mirroring, study.min_cases)
     yield from _effect_rows(tables, cases, study)

@@ -5,7 +5,7 @@ Most are those of `results.yaml`. The others are coarser, or withheld.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,13 @@ from segrely.metrics.disclosure.case_scores import (
     with_coarse_error,
 )
 from segrely.metrics.disclosure.coarsening import Coarsened, in_whole_steps
+from segrely.metrics.disclosure.sent_subgroups import release_of
 from segrely.metrics.scores.reliability import BINS, calibration_error
 from segrely.metrics.statistics.verdicts import HARM_IN_DICE
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import ALL_KINDS, severity_weights
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.factors import POPULATION, subset_name
 from segrely.schemas.predictors import ENSEMBLE, MIRRORED, SINGLE
 from segrely.schemas.results.metrics import largest_values
 from segrely.schemas.results.sections import RARE_REGIONS, Place
@@ -44,12 +46,14 @@ class SentCells:
         self._calibration = calibration
         self._scores, self._patients, self._study = scores, scores.patients, study
         self._largest = largest_values(study.task)
+        levels, self._release = study.sent_levels, cache(partial(release_of, scores, study))
         # By section, what takes a cell and its place.
         self._rules: dict[str, Callable[..., Cell]] = {
             "scores": self._score,
             "scores_all_regions": lambda cell, p, c, m: self._score(cell, p, c, ALL_REGIONS, m),
-            "scores_by_group": partial(self._subgroup, "group"),
-            "scores_by_population": partial(self._subgroup, "population"),
+            "scores_by_group": lambda cell, name, *at: self._subgroup(cell, levels[name], *at),
+            "scores_by_population": lambda cell, n, *at: self._subgroup(cell, (POPULATION, n), *at),
+            "subgroups": lambda cell, *_: cell,
             "baseline": self._baseline,
             "pooled_ece": self._bins,
             "deferral": lambda cell, *place: self._of_voxels(cell, "capture", *place),
@@ -67,7 +71,7 @@ class SentCells:
     def __call__(self, section: str, place: Place, cell: Cell) -> Cell | None:
         """None where even a withheld cell would show that the site has such a patient."""
         sent = self._rules[section](cell, *place) if cell["n"] else cell
-        return None if section == "scores_by_population" and not sent["n"] else sent
+        return None if section.startswith("scores_by_") and not sent["n"] else sent
 
     def _score(self, cell: Cell, predictor: str, condition: str, region: str, metric: str) -> Cell:
         run, chosen = self._scores.runs[predictor, condition], self._regions(region)
@@ -80,22 +84,24 @@ class SentCells:
         has_secret = np.asarray(self._scores.of(metric).is_secret[run, chosen].any(axis=0))
         if self._rests_on_few(run, chosen) or self._patients.are_few(has_secret):
             cell = cell | {"histogram": None}
-        return self._restated(cell, self._values(run, metric), chosen, metric, run)
+        return self._restated(cell, self._scores.values_of(run, metric), chosen, metric, run)
 
     def _baseline(self, cell: Cell, predictor: str, region: str, metric: str) -> Cell:
         run, chosen = self._scores.runs[predictor, CLEAN.name], self._regions(region)
         if self._is_hidden(run, chosen, metric):
             return _WITHHELD
-        return self._restated(cell, self._values(run, metric, missing=False), chosen, metric, run)
+        return self._restated(
+            cell, self._scores.values_of(run, metric, missing=False), chosen, metric, run
+        )
 
-    def _subgroup(self, grouping: str, cell: Cell, *place: str) -> Cell:
-        name, predictor, condition, region, metric = place
+    def _subgroup(self, cell: Cell, level: tuple[str, str], *place: str) -> Cell:
+        predictor, condition, region, metric = place
         run, chosen = self._scores.runs[predictor, condition], self._regions(region)
-        own = self._values(run, metric)
-        # Two parts of a coarse cell would add up to the exact one.
-        if self._is_hidden(run, chosen, metric) or own.is_coarse[chosen].any():
+        own = self._scores.values_of(run, metric)
+        allowed = self._release("ece" if metric == "ece" else "dice").by_region
+        if self._is_hidden(run, chosen, metric) or (subset_name(*level), region) not in allowed:
             return _WITHHELD
-        values = np.where(self._scores.subgroups[f"{grouping}:{name}"], own.values, np.nan)
+        values = np.where(self._scores.factors.rows(*level), own.values, np.nan)
         return self._restated(cell, Coarsened(values, own.is_coarse), chosen, metric, run)
 
     def _bins(self, cell: Cell, predictor: str, condition: str, region: str) -> Cell:
@@ -143,7 +149,7 @@ class SentCells:
     ) -> Cell:
         runs = [self._scores.runs[each, condition] for each in (first, second)]
         found, chosen = self._scores.differences(metric, *runs), self._regions(region)
-        if (self._rare_in(found.values, runs, metric) & chosen).any():
+        if (self._scores.rare_in(found.values, runs, metric) & chosen).any():
             return _WITHHELD
         return self._restated(cell, found, chosen, metric)
 
@@ -155,7 +161,7 @@ class SentCells:
         chosen = self._regions(region) & ~self._patients.are_few(~np.isnan(sides[0]))
         if np.isnan(sides[0, chosen]).all():
             return _WITHHELD
-        clean = self._values(runs[1], metric, missing=False)
+        clean = self._scores.values_of(runs[1], metric, missing=False)
         step = own.step if clean.is_coarse[chosen].any() else None
         of_clean = moments(clean.values[chosen], self._patients, step)
         step = own.step if own.paired.is_coarse[runs][:, chosen].any() else None
@@ -200,39 +206,21 @@ class SentCells:
         kinds = is_defined & ~is_secret, is_secret
         return _with(cell, with_coarse_error(found, *kinds, self._patients, scores.step))
 
-    def _values(self, run: int, metric: str, *, missing: bool = True) -> Coarsened:
-        """Of one run, by region. With `missing`, a missing mask has its penalty."""
-        own = self._scores.of(metric)
-        penalties = own.exact[run] if missing else np.nan
-        values = np.where(self._scores.is_missing[run], penalties, own.alone.values[run])
-        values = np.where(np.isnan(own.exact[run]), np.nan, values)
-        return Coarsened(values, own.alone.is_coarse[run])
-
     def _is_hidden(self, run: int, chosen: Mask, metric: str) -> bool:
         """The cell of all regions, less the others, gives the rare ones together."""
         if self._scores.shows_the_missing[run, chosen].any():
             return True
-        rare = chosen & self._rare_in(self._scores.of(metric).exact[run], [run], metric)
+        rare = chosen & self._scores.rare_in(self._scores.of(metric).exact[run], [run], metric)
         return self._rests_on_few(run, rare)
 
     def _rests_on_few(self, run: int, regions: Mask) -> bool:
-        return bool(self._patients.are_few(np.asarray(self._is_telling(run)[regions].any(axis=0))))
+        return bool(
+            self._patients.are_few(np.asarray(self._scores.is_telling(run)[regions].any(axis=0)))
+        )
 
     def _rare_in_change(self, predictor: str, condition: str) -> Mask:
         runs = [self._scores.runs[predictor, each] for each in (condition, CLEAN.name)]
-        return self._rare_in(self._scores.changes.values[runs[0]], runs, "dice")
-
-    def _rare_in(self, values: Array, runs: list[int], metric: str) -> Mask:
-        """By region. Rightly empty cases may make up at most half of `min_cases`."""
-        is_defined, is_secret = ~np.isnan(values), self._scores.of(metric).is_secret[runs]
-        telling = self._patients.count(is_defined & self._is_telling(runs).any(axis=0))
-        has_secret = (is_secret & is_defined).any(axis=(0, 2))
-        is_bare = (2 * telling < self._patients.min_cases) & has_secret
-        return np.asarray(self._patients.are_few(is_defined) | is_bare)
-
-    def _is_telling(self, runs: int | list[int]) -> Mask:
-        """Anyone knows the scores of two empty masks or of a missing one, so they hide no other."""
-        return np.asarray(~self._scores.is_both_empty[runs] & ~self._scores.is_missing[runs])
+        return self._scores.rare_in(self._scores.changes.values[runs[0]], runs, "dice")
 
     def _regions(self, region: str) -> Mask:
         return np.array([region in (each, ALL_REGIONS) for each in self._scores.regions])

@@ -10,7 +10,7 @@ from scipy import stats
 from segrely.core.image.volume import Array
 from segrely.core.task.task import Task
 from segrely.metrics.pooling.reading import Cells
-from segrely.metrics.statistics import intervals
+from segrely.metrics.statistics import intervals, subgroups
 from segrely.metrics.statistics.significance import holm, sign_test_p
 from segrely.metrics.summaries import missing_predictions
 from segrely.schemas.results import sections
@@ -19,7 +19,7 @@ from segrely.schemas.results.sections import RARE_REGIONS, WITHHELD, Place, Sect
 from segrely.schemas.results.submission import COUNTS
 
 Fields = dict[str, Array]
-_COUNTS = (*COUNTS, "sites", "voxels", "correct")
+_COUNTS = (*COUNTS, "sites", "voxels", "correct", "compared")
 _SUBGROUPS = ("population", "group")
 _ESTIMATES = (
     *("mean", "low", "high", "prediction_low", "prediction_high"),
@@ -256,6 +256,10 @@ def _correlation(stack: Stack) -> tuple[Fields, Fields]:
     return fields, _transformed(intervals.random_effects(z, 1 / weights), np.tanh)
 
 
+def _contrasts(stack: Stack) -> tuple[Fields, Fields]:
+    return subgroups.within_sites(stack.values), {}
+
+
 def _transformed(random: Fields, back: Callable[[Array], Array]) -> Fields:
     """`tau` stays on the scale of the analysis."""
     return {name: back(each) if name in _ESTIMATES else each for name, each in random.items()}
@@ -314,6 +318,7 @@ def _cell(columns: Mapping[str, list[Any]], number: int) -> dict[str, Any]:
 _POOLERS = {
     sections.MOMENTS: _moments,
     sections.BINS: _bins,
+    sections.CONTRASTS: _contrasts,
     sections.RATIO: _ratio,
     sections.WEIGHTED: _weighted,
     sections.CORRELATION: _correlation,

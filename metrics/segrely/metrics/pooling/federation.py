@@ -15,6 +15,7 @@ from segrely.metrics.pooling import halving
 from segrely.metrics.pooling.combining import Stack, pooled_tree, site_variances
 from segrely.metrics.pooling.judging import Judgement, judge_federation
 from segrely.metrics.pooling.reading import Cells, SiteFile
+from segrely.metrics.pooling.subgroups import pooled_subgroups
 from segrely.metrics.statistics.intervals import leave_one_out
 from segrely.metrics.statistics.significance import criteria_of, ranking, ranks
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
@@ -42,6 +43,8 @@ class Federation:
     judgements: dict[str, Judgement]
     # By model and site, the counts of `cohort`.
     cohorts: dict[str, dict[str, Mapping[str, int | None]]]
+    # By model, a row for each level that the study lists.
+    subgroups: dict[str, pd.DataFrame]
     # How many patients, or sites, would halve the intervals of the differences between models.
     halving_of_pairs: pd.DataFrame
 
@@ -59,7 +62,7 @@ def pool_results(
     """
     sites = list(dict.fromkeys([*(result.site for result in results), *comparisons]))
     models, judgements, site_rows, criteria = {}, {}, [], {}
-    incomplete = _absences(results, failed)
+    incomplete, subgroups = _absences(results, failed), {}
     for model in dict.fromkeys(result.model for result in results):
         own = {result.site: result for result in results if result.model == model}
         given = [own[site].sections if site in own else {} for site in sites]
@@ -75,6 +78,9 @@ def pool_results(
         judged = judge_federation(in_order, study, is_whole=model not in incomplete)
         shown = halving.intervals_of_model(model, trees, study)
         judgements[model] = replace(judged, halving=halving.halving_table(shown))
+        subgroups[model] = pooled_subgroups(
+            stacks["subgroups"], in_order, study, is_whole=model not in incomplete
+        )
         site_rows.append(_site_table(stacks, predictor, study, sites).assign(model=model))
         criteria[model] = _criteria(stacks["scores"], submitted, study.regions)
     compared = {}
@@ -97,7 +103,7 @@ def pool_results(
     cohorts = {name: {r.site: r.cohort for r in results if r.model == name} for name in models}
     table = pd.concat(site_rows) if site_rows else pd.DataFrame()
     of_pairs = halving.halving_table(halving.intervals_of_comparisons(compared))
-    return Federation(document, table, judgements, cohorts, of_pairs)
+    return Federation(document, table, judgements, cohorts, subgroups, of_pairs)
 
 
 def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:

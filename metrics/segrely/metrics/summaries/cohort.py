@@ -17,6 +17,7 @@ from segrely.metrics.scores.reliability import BINS, UNCERTAINTY, calibration_er
 from segrely.metrics.summaries import paired
 from segrely.metrics.summaries.describe import ALL_CASES, summary_table
 from segrely.metrics.summaries.missing_predictions import counting_missing, is_missing
+from segrely.metrics.summaries.subgroups import subgroup_table
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.metrics import MAP_BITS, of_convention
@@ -48,6 +49,7 @@ class CohortTables:
     leaderboard: pd.DataFrame = field(default_factory=pd.DataFrame)
     strength: pd.DataFrame = field(default_factory=pd.DataFrame)
     stability: pd.DataFrame = field(default_factory=pd.DataFrame)
+    subgroups: pd.DataFrame = field(default_factory=pd.DataFrame)
     folds: pd.DataFrame = field(default_factory=pd.DataFrame)
     deferral: pd.DataFrame = field(default_factory=pd.DataFrame)
     strata: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -138,6 +140,7 @@ def summarise_cohort(
         change=paired.change_table(cases, study.regions),
         rise=paired.rise_table(cases, study.regions),
         robustness=paired.robustness_table(cases, study.conditions, study.task),
+        subgroups=subgroup_table(cases, study),
         folds=_fold_table(cases, study),
         **decisions,
     )

@@ -15,6 +15,7 @@ from segrely.metrics.case.records import LEADERBOARD
 from segrely.metrics.scores.segmentation import LEADERBOARD_PENALTY_MM
 from segrely.metrics.statistics import intervals
 from segrely.metrics.statistics.intervals import Interval, Sample
+from segrely.metrics.summaries.factors import Factors
 from segrely.schemas.results import metrics
 from segrely.schemas.study import NONE, Study
 
@@ -24,8 +25,6 @@ ALL_REGIONS = "all"
 SMALL_COHORT, _PATIENTS_PER_SQUARED_SKEW = 100, 25
 _CELLS_AT_ONCE = 64
 ALL_CASES, REFERENCE_PRESENT, WITHOUT_TAIL = "all", "reference_present", "without_tail"
-# A subset of these is named `population:ssa`.
-GROUPINGS = ("population", "group")
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,24 +200,19 @@ def summary_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
     return described(_cells(cases, study))
 
 
-def subset_masks(cases: pd.DataFrame) -> dict[str, Mask]:
-    """The rows of each subset but that of all cases. Of the groups, the larger come first."""
-    subsets = {
+def subset_masks(cases: pd.DataFrame, study: Study) -> dict[str, Mask]:
+    """The rows of each subset but that of all cases, in the order in which they may leave."""
+    return {
         REFERENCE_PRESENT: (cases["reference_volume_mm3"] > 0).to_numpy(),
         WITHOUT_TAIL: cases["hd95"].to_numpy(float) <= metrics.TAIL_MM,
+        **Factors(cases, study).subsets(),
     }
-    # Groups are named in lower case, as the study lists them.
-    for grouping in GROUPINGS:
-        names = cases[grouping].astype(str).str.lower()
-        sizes = sorted(names[names != ""].value_counts().items(), key=lambda s: (-s[1], s[0]))
-        subsets |= {f"{grouping}:{name}": (names == name).to_numpy() for name, _ in sizes}
-    return subsets
 
 
 def _cells(cases: pd.DataFrame, study: Study) -> Iterator[Cell]:
     columns, patients = metric_columns(cases, study), patient_numbers(cases)
     largest = metrics.largest_values(study.task)
-    informed, subsets = with_information(cases), subset_masks(cases)
+    informed, subsets = with_information(cases), subset_masks(cases, study)
     for keys, rows in by_cell(cases, ["predictor", "condition"], study.regions):
         rows_of = {ALL_CASES: rows}
         if keys["region"] != ALL_REGIONS:

@@ -36,6 +36,8 @@ _LIKE_PATIENT = (
     r"(pat|patient|subj|subject|participant|person)[-_ ]?(id|no\.?|nr\.?|number|name|code|key)?"
     r"|mrn|pid|pseudonym"
 )
+# Factors, which only look like a misspelt `patient` or `population`.
+_NO_MISSPELLING = r"(in|out)-?patient|patient.?(age|sex|bmi|size|race)|sub-?population"
 _PATTERN = {"type": "string", "minLength": 1, "maxLength": 200}
 _BRATS_PATTERNS = dict.fromkeys(role_names(BRATS), _PATTERN)
 _PATTERNS = Keywords(properties=_BRATS_PATTERNS, additionalProperties=_PATTERN)
@@ -69,9 +71,15 @@ class CaseInfo:
     group: str
     population: str
     fold: str
+    # Each further column's name and cell, in the order of the names.
+    factors: tuple[tuple[str, str], ...] = ()
+
+    def as_row(self) -> dict[str, str]:
+        """The cells of `COHORT_COLUMNS`."""
+        return {name: getattr(self, name) for name in COHORT_COLUMNS}
 
 
-COHORT_COLUMNS = tuple(column.name for column in fields(CaseInfo))
+COHORT_COLUMNS = tuple(column.name for column in fields(CaseInfo) if column.name != "factors")
 
 
 def read_site(*roots: Path, task: Task, needs_scheme: bool = False) -> Site:
@@ -157,7 +165,8 @@ def read_cohort(
     rows = _rows_by_case(path, cases) if path.exists() else {}
     given = {c: rows.get(c, {}).get("population") or population or "" for c in cases}
     filled = ({**rows.get(case, {}), "case": case, "population": given[case]} for case in cases)
-    infos = [case_info(row, path, task) for row in filled]
+    further = sorted({name for row in rows.values() for name in row} - {"", *COHORT_COLUMNS})
+    infos = [case_info(row, path, task, {n: row.get(n, "") for n in further}) for row in filled]
     if (patients := len({info.patient for info in infos})) < len(infos):
         counts = f"The {len(infos)} cases count as {patients} patients."
         log.info("%s `patient` in %s sets that.", counts, COHORT_FILE)
@@ -256,29 +265,31 @@ def _column_of(cell: str) -> str:
 
 def _review_columns(path: Path, table: Sequence[Mapping[str, str]]) -> None:
     columns = {column for row in table[:1] for column in row if column}
-    ignored = sorted(columns - set(COHORT_COLUMNS))
+    further = sorted(
+        n for n in columns - set(COHORT_COLUMNS) if not re.fullmatch(_NO_MISSPELLING, n)
+    )
     absent = [column for column in COHORT_COLUMNS if column not in columns]
-    hints = ""
-    for name in ignored:
+    for name in further:
         cells = [cell for row in table if (cell := row.get(name))]
         repeats = len(set(cells)) < len(cells)
         if "patient" in absent and repeats and re.fullmatch(_LIKE_PATIENT, name):
             cause = f"its column {name!r} seems to tell which cases are of one patient."
             raise InputError(path, cause, "Name it `patient`. If it does not, remove it.")
         for meant in difflib.get_close_matches(name[:100], absent, 1, cutoff=0.8):
-            hints += f" Did you mean {meant!r} for {name!r}?"
+            hint = f"Did you mean {meant!r} for {name!r}?"
             # Without these two, the scores or their intervals would be wrong.
             if meant in ("patient", "population"):
-                raise InputError(path, f"its column {name!r} is unknown.", hints.strip())
-    if ignored:
-        log.warning("%s: these columns are ignored: %s.%s", path, ", ".join(ignored), hints)
+                raise InputError(path, f"its column {name!r} is unknown.", hint)
+            log.warning("%s: its column %r is a factor like any other. %s", path, name, hint)
 
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", _plainly_spaced(name)).casefold()
 
 
-def case_info(row: Mapping[str, str], source: Path, task: Task) -> CaseInfo:
+def case_info(
+    row: Mapping[str, str], source: Path, task: Task, further: Mapping[str, str]
+) -> CaseInfo:
     """Check a row of cohort.csv, and fill in its defaults."""
     population = (row.get("population") or population_of(row["case"]) or DEFAULT_POPULATION).lower()
     if not task.has_populations:
@@ -295,7 +306,8 @@ def case_info(row: Mapping[str, str], source: Path, task: Task) -> CaseInfo:
         cause = f"{has}, which would join all such cases into one patient."
         raise InputError(source, cause, "Leave the cell empty.")
     patient = given or case_files.default_patient(_without_side(row["case"], task))
-    return CaseInfo(row["case"], patient, row.get("group", ""), population, row.get("fold", ""))
+    group, fold = row.get("group", ""), row.get("fold", "")
+    return CaseInfo(row["case"], patient, group, population, fold, tuple(sorted(further.items())))
 
 
 def _without_side(case: str, task: Task) -> str:

@@ -16,7 +16,7 @@ from segrely.core.task.units import Units
 from segrely.schemas.documents import validate_large
 from segrely.schemas.predictions.records import Inference
 from segrely.schemas.records import FORMAT_VERSION, Record, Sha256
-from segrely.schemas.results.metrics import METRICS, names_in_files
+from segrely.schemas.results.metrics import METRICS, TIE_COLUMNS, names_in_files
 from segrely.schemas.study import Study
 
 WITHHELD = "withheld"
@@ -28,6 +28,9 @@ _MOMENTS = ("mean", "sd", "mean_low", "mean_high", "patients", "se")
 # Where predictions are missing, the cells of Dice count them, and effects the pairs that they lack.
 _COUNTED = (*_MOMENTS, "missing")
 _BARE_MOMENTS = ("mean", "sd", "patients", "se")
+# A level against the other patients of its site: `freedom` is that of the difference's `se`.
+CONTRASTS = "contrasts"
+CONTRAST_FIELDS = ("mean", "patients", "others", "difference", "se", "freedom", "rare_regions")
 _TESTS = ("wins", "losses", "p", "p_holm")
 # An effect over all regions leaves out those that too few patients have, and counts them so.
 RARE_REGIONS = "rare_regions"
@@ -65,6 +68,7 @@ CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_ve
 CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
 # A further column, where some reference holds the ignore label.
 IGNORED_VOXELS = "ignored_voxels"
+EVERY_CASE_COLUMN = (*CASE_COLUMNS, IGNORED_VOXELS, *TIE_COLUMNS)
 # In `cohort`, true or absent. A count or a share would be a further number for a model to choose.
 EIGHT_BIT_MAPS = "eight_bit_maps"
 
@@ -114,6 +118,7 @@ RESULT_SECTIONS = {
     "scores_all_regions": _of_scores(("predictor", "condition", "metric"), _COUNTED),
     "scores_by_population": _of_scores(("population", *_SCORES), _BARE_MOMENTS),
     "scores_by_group": _of_scores(("group", *_SCORES), _BARE_MOMENTS),
+    "subgroups": Section(("group", "metric"), CONTRASTS, CONTRAST_FIELDS),
     "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, (*_COUNTED, *_TESTS)),
     "mirroring": Section(_SCORES, MOMENTS, _COUNTED),
@@ -199,6 +204,11 @@ class ProvenanceFile(Head):
         version, inference = own["format_version"], self.inference and self.inference.as_fields()
         version = 3 if self.was_cut else version
         return super().as_document() | {"format_version": version, "inference": inference}
+
+
+def own_case_columns(units: Units) -> set[str]:
+    """The names that `cases.csv` keeps for itself, and that no column of `cohort.csv` may take."""
+    return set(map(units.column, EVERY_CASE_COLUMN))
 
 
 def results_file_in(folder: Path) -> Path:

@@ -72,7 +72,7 @@ LIST_SEPARATOR = "/"
 _MOMENTS = ("mean", "sd", "patients", "se", "missing")
 COUNTS = (
     *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
-    *("harmed", "vanished", RARE_REGIONS),
+    *("harmed", "vanished", "others", "freedom", RARE_REGIONS),
 )
 _SPREAD_DIGITS = 3
 # Distances on a grid take few values, so a finer spread could be solved for all of them.
@@ -253,6 +253,13 @@ TABLES = {
         "strength",
         "How much each corruption changed the scans, in their own SDs.",
         {"measure": ("change",)},
+    ),
+    "subgroups": Table(
+        "subgroups",
+        "Each listed level on clean scans, and its difference from the others.",
+        {"metric": ("dice", "ece")},
+        sections.CONTRAST_FIELDS,
+        is_wide=True,
     ),
     "warning": Table(
         "warning",

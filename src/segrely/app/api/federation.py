@@ -146,9 +146,9 @@ def gap(
     target : path, optional
         Another. By default the same, for two groups within it.
     source_group : str, optional
-        Only this population of the source, or this `group` of its `cohort.csv`.
+        Only this population or `group` of the source, or a factor's level, such as sex:f.
     target_group : str, optional
-        Only this population of the target, or this `group` of its `cohort.csv`.
+        Only this population or `group` of the target, or a factor's level, such as sex:m.
     condition : str
         The condition to compare.
     allow_unmatched : bool

@@ -36,6 +36,7 @@ from segrely.prep.intake.cohort import Findings, RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases, holds_scans
 from segrely.prep.intake.unmatched_files import holds_labels
 from segrely.prep.phantoms import BRATS_SHAPE
+from segrely.schemas.cohort.levels import review_factors
 from segrely.schemas.cohort.site_files import has_site_file
 from segrely.schemas.predictions.folder import (
     DISAGREEMENT,
@@ -96,10 +97,11 @@ def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
         if estimate:
             log.info("Cases without a problem: %d. %s", len(findings.good), estimate)
         raise
-    warnings = sum(len(each.warnings) for each in findings.inspections.values())
+    levels, strays = review_factors([case.info for case in cases], study.listed_factors)
+    warnings = len(strays) + sum(len(each.warnings) for each in findings.inspections.values())
     counts = {"Bad cases to be skipped": len(findings.bad), "Warnings to look into": warnings}
     besides = "".join(f" {what}: {count}." for what, count in counts.items() if count)
-    lines = [f"No problem in {len(cases)} cases.{besides}", estimate]
+    lines = [f"No problem in {len(cases)} cases.{besides}", *levels, *strays, estimate]
     if not can_prepare:
         lines.append(
             "None has a reference. `audit`, `predict` and `preview` need none. `study` and "

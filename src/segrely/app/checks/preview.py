@@ -35,7 +35,7 @@ def preview_case(cohort: RawCohort, out: Path, study: Study, name: str | None) -
     marks = {str(number): mark(paths=[scan]) for number, scan in enumerate(cases[name].scans)}
     saving = output_file(path, Origin({name: marks}))
     scheme = scheme_under(study.task, cohort.scheme) or site.scheme
-    case = RawCase(cases[name], case_info({"case": name}, raw, study.task), scheme).load()
+    case = RawCase(cases[name], case_info({"case": name}, raw, study.task, {}), scheme).load()
     task, pictures = study.task, {}
     viewpoint = (
         PhotoViewpoint(case.crop, task)

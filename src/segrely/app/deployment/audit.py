@@ -44,6 +44,7 @@ from segrely.schemas.cohort.conversion import (
     read_conversion,
     read_stopped,
 )
+from segrely.schemas.cohort.levels import further_cells
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.folder import MANIFEST, MAPS, PredictionFolder
@@ -252,6 +253,8 @@ def _write_tables(out: Path, audit: Audit, note: str, units: Units) -> None:
         }
         for case in audit.cases
     }
+    for case in audit.cases:
+        cases[case.info.case] |= further_cells(case.info, cases[case.info.case])
     write_table(out / CASES_FILE, list(cases[audit.cases[0].info.case]), cases.values())
     columns = ["case", "patient", "purpose", "review_rank", "format_version"]
     write_table(out / TO_LABEL_FILE, columns, (cases[name] for name in why))

@@ -16,6 +16,8 @@ from segrely.schemas.study import Study, study_from_document
 
 # Between real cases of one data set, a strength varies by up to this factor.
 _UNLIKE_STRENGTH = 3
+# The version follows from the other keys, which say more.
+_FREE_TO_DIFFER = {"min_cases": 0, "format_version": 0}
 _SHARED_HEAD = ("preparation_hash", "analysis_hash", "synthetic")
 
 
@@ -41,7 +43,7 @@ def require_one_study(submissions: Sequence[SiteFile]) -> Study:
     for other in submissions[1:]:
         require_one_task(first, other)
         ours, theirs = (
-            vars(s.head) | s.head.study | {"min_cases": 0, "groups": list(s.study.group_names)}
+            vars(s.head) | s.head.study | s.study.matched_levels | _FREE_TO_DIFFER
             for s in (first, other)
         )
         if first.study.differs_in_version_alone(other.study):

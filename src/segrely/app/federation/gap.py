@@ -9,16 +9,18 @@ from typing import Any
 import pandas as pd
 
 from segrely.app.federation.checks import require_one_task
-from segrely.app.federation.local_results import read_local
+from segrely.app.federation.local_results import LocalResults, read_local
 from segrely.app.federation.manifests import file_in
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.metrics.pooling.combining import Stack
 from segrely.metrics.pooling.reading import SiteFile, site_file_of
 from segrely.metrics.summaries import gap
-from segrely.metrics.summaries.describe import GROUPINGS, SMALL_COHORT
+from segrely.metrics.summaries.describe import SMALL_COHORT
+from segrely.metrics.summaries.factors import Factors
 from segrely.report.common.wording import interval, number
 from segrely.schemas.conditions import PER_CASE_KINDS, RANDOM_KINDS, parse_condition
 from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml
+from segrely.schemas.factors import GROUP, POPULATION, sent_name
 from segrely.schemas.predictions import records
 from segrely.schemas.predictions.records import UNKNOWN, WEIGHT_HASHES, WEIGHTS_CHECK, Settings
 from segrely.schemas.results.sections import RESULT_SECTIONS
@@ -47,8 +49,7 @@ def gap_between(
     if all(path.is_dir() and any(path.glob("**/cases.csv")) for path in paths):
         local = [read_local(path) for path in paths]
         sides = [
-            _of_group(each.cases[each.cases["condition"] == condition], group, each.folder)
-            for each, group in zip(local, groups, strict=True)
+            _of_group(each, condition, group) for each, group in zip(local, groups, strict=True)
         ]
         # In two runs, patients of one name may be strangers.
         is_paired = is_one_run and bool(set(sides[0]["patient"]) & set(sides[1]["patient"]))
@@ -140,14 +141,19 @@ def _cautions(sent: Sequence[SiteFile], inferences: Sequence[Settings]) -> Itera
             yield f"{each.source} has cases that the model was trained on, whose Dice is too good."
 
 
-def _of_group(cases: pd.DataFrame, group: str | None, source: Path) -> pd.DataFrame:
+def _of_group(results: LocalResults, condition: str, group: str | None) -> pd.DataFrame:
+    """`group` is a level as FACTOR:LEVEL, or bare if it is a group or a population."""
+    cases = results.cases[results.cases["condition"] == condition]
     if group is None:
         return cases
-    for grouping in reversed(GROUPINGS):
-        if (chosen := cases[grouping].str.lower() == group.lower()).any():
-            return cases[chosen]
-    known = sorted({name for grouping in GROUPINGS for name in cases[grouping] if name})
-    raise InputError(source, f"it has no group {group!r}.", f"Give one of {', '.join(known)}.")
+    factors = Factors(cases, results.sent.study)
+    levels = [(name, level) for name, own in factors.levels.items() for level in own.names]
+    known = {level: (name, level) for name, level in levels if name == POPULATION}
+    known |= {sent_name(*each): each for each in levels if factors.rows(*each).any()}
+    if not (level := known.get(group.lower().removeprefix(f"{GROUP}:"))):
+        fix = f"Give one of {listed(sorted(known), 50)}."
+        raise InputError(results.folder, f"it has no group {group!r}.", fix)
+    return cases[factors.rows(*level)]
 
 
 def _moments(sent: SiteFile, group: str | None, condition: str, metric: str) -> gap.Moments:
@@ -157,7 +163,7 @@ def _moments(sent: SiteFile, group: str | None, condition: str, metric: str) -> 
         found = Stack(RESULT_SECTIONS[section], [sent.sections[section]], task).at((*place, metric))
         return {name: float(found[name][0]) for name in ("n", "patients", "mean", "se")}
 
-    by_group = [(f"scores_by_{g}", (group or "").lower()) for g in reversed(GROUPINGS)]
+    by_group = [(f"scores_by_{g}", (group or "").lower()) for g in (GROUP, POPULATION)]
     for prefix in [("scores",)] if group is None else by_group:
         moments = {r: cell(*prefix, sent.predictor, condition, r) for r in sent.study.regions}
         if any(each["n"] > 0 for each in moments.values()):

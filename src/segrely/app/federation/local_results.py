@@ -13,6 +13,8 @@ from segrely.app.origins import mark, model_of
 from segrely.core.errors import InputError
 from segrely.core.runtime.resuming import MASK, Origin
 from segrely.metrics.pooling.reading import SiteFile, site_file_of
+from segrely.metrics.summaries.factors import FURTHER
+from segrely.schemas.cohort.levels import as_given
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import MAX_RESULTS_BYTES, parse_yaml, read_record
 from segrely.schemas.predictors import primary
@@ -79,6 +81,8 @@ def read_local(folder: Path) -> LocalResults:
     inner = {sent.study.task.units.column(name): name for name in CASE_COLUMNS}
     rows = read_table(local / CASES_FILE, [c for c in inner if inner[c] not in LATER_METRICS])
     ties = [name for name in TIE_COLUMNS if rows and name in rows[0]]
+    own = sections.own_case_columns(sent.study.task.units)
+    inner |= {n: FURTHER + as_given(n, own) for row in rows[:1] for n in row if n and n not in own}
     cases = pd.DataFrame(rows, columns=[*inner, *ties]).rename(columns=inner)
     try:
         for name in (*sections.CASE_NUMBERS, *ties):

@@ -23,6 +23,7 @@ from segrely.core.task.descriptions import task_field
 from segrely.metrics.pooling.federation import pool_results
 from segrely.metrics.pooling.reading import SiteFile
 from segrely.metrics.recalibration import fitting
+from segrely.metrics.summaries.subgroups import SUBGROUPS_FILE
 from segrely.report.common.guarantees import log_statements, with_statements
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.common.wording import counted
@@ -44,6 +45,7 @@ _ENTRIES = (
     _SITES_FILE,
     VERDICTS_FILE,
     SIZES_FILE,
+    SUBGROUPS_FILE,
     "figures",
     TABLES_FOLDER,
 )
@@ -161,6 +163,9 @@ def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
             write_frame(out / VERDICTS_FILE, pd.concat(verdicts))
         halving = [each.halving for each in pooled.judgements.values()]
         write_frame(out / SIZES_FILE, pd.concat([*halving, pooled.halving_of_pairs]))
+        if study.listed_factors and pooled.subgroups:
+            levels = pd.concat(pooled.subgroups, names=["model"]).reset_index("model")
+            write_frame(out / SUBGROUPS_FILE, levels)
         write_atomically(out / POOLED_FILE, text)
     for model, (name, own) in fitted.items():
         log.info("%s is the calibration of %s.", name, model)

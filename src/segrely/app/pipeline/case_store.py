@@ -122,7 +122,7 @@ class StoredCase:
 
 def stored_case(info: CaseInfo, study: Study, *inputs: object) -> StoredCase:
     """Key a case by the fingerprints `inputs`. Of `cohort.csv`, only the population counts."""
-    settings = VERSION, _STORE_VERSION, study.preparation_hash, study.analysis_hash
+    settings = VERSION, _STORE_VERSION, study.preparation_hash, study.scoring_hash
     return StoredCase(info, fingerprint([], settings, info.case, info.population, inputs))
 
 

@@ -5,7 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -25,6 +25,7 @@ from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import Origin
 from segrely.core.task.schemes import Scheme, scheme_of_task
 from segrely.core.task.task import Task
+from segrely.core.task.units import Units
 from segrely.metrics.case.records import LEADERBOARD_NUMBERS, ROW_NUMBERS, Row
 from segrely.metrics.case.worst_cases import CaseSnapshot, select_worst_cases
 from segrely.metrics.decisions.deferral import CaseStatistics
@@ -36,10 +37,12 @@ from segrely.metrics.recalibration.losses import PatientLosses, losses_by_region
 from segrely.metrics.recalibration.stress import stress_table
 from segrely.metrics.scores.plausibility import no_overlaps
 from segrely.metrics.summaries.cohort import TABLE_NAMES, CohortTables, summarise_cohort
+from segrely.metrics.summaries.factors import FURTHER, further_columns
 from segrely.metrics.summaries.paired import strength_table
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.site.calibration import STRESS
 from segrely.report.site.page import REPORT_FILES, render_report
+from segrely.schemas.cohort.levels import as_value, renamed, warn_of_levels
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import write_record
@@ -132,7 +135,10 @@ def _gather(
         checksums.append(found.reference_checksum)
         voxel_mm3.append(math.prod(found.spacing_mm))
     warn_of_labels(source, overlaps, scheme)
-    facts = pd.DataFrame(asdict(case.info) for case in cases)
+    facts = pd.DataFrame(
+        case.info.as_row() | {FURTHER + name: cell for name, cell in case.info.factors}
+        for case in cases
+    )
     facts["seen_in_training"] = [
         UNKNOWN if case.seen_in_training is None else case.seen_in_training for case in cases
     ]
@@ -213,6 +219,7 @@ class ResultsFolder:
         log.info("Computing the statistics")
         local, study = self.root / self.local, provenance.study
         self.store.keep_only(cases)
+        warn_of_levels([case.info for case in cases], study.listed_factors)
         with times("statistics"):
             scheme = pred_scheme or scheme_of_task(study.task)
             found = _gather(self.store, cases, study, source, scheme)
@@ -255,14 +262,8 @@ class ResultsFolder:
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
-            columns = (
-                (*sections.CASE_COLUMNS, sections.IGNORED_VOXELS, *TIE_COLUMNS)
-                if name == "cases"
-                else table.columns
-            )
-            write_frame(
-                local / f"{name}.csv", in_units(table.filter(items=columns), study.task.units)
-            )
+            written = _cases_as_written if name == "cases" else in_units
+            write_frame(local / f"{name}.csv", written(table, study.task.units))
         for name, content in files.items():
             write_atomically(local / name, content)
         with times("calibration"):
@@ -301,6 +302,14 @@ class ResultsFolder:
             older_origin=lambda: stored_origin(local / CASES_FILE, local / PROVENANCE_FILE),
             unattended=local == self.root,
         )
+
+
+def _cases_as_written(cases: pd.DataFrame, units: Units) -> pd.DataFrame:
+    """The columns of `cases.csv`, and after them the further ones of `cohort.csv`."""
+    own = sections.own_case_columns(units)
+    further = {renamed(n, own): cases[at].map(as_value) for n, at in further_columns(cases).items()}
+    table = in_units(cases.filter(items=sections.EVERY_CASE_COLUMN), units)
+    return pd.concat([table, pd.DataFrame(further)], axis=1) if further else table
 
 
 def write_frame(path: Path, table: pd.DataFrame) -> None:

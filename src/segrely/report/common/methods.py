@@ -11,6 +11,7 @@ from segrely.core.errors import listed
 from segrely.core.task.task import CT
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
 from segrely.metrics.statistics import verdicts
+from segrely.report.common import subgroups
 from segrely.report.common.view import ResultsView
 from segrely.report.common.wording import counted, region_name
 from segrely.schemas.conditions import CORRUPTION_KINDS, CT_SPREAD_HU, PER_CASE_KINDS
@@ -110,6 +111,7 @@ def methods_paragraphs(
         ),
         _intervals(study.min_cases, is_pooled),
         (len(study.conditions) > 1) * _verdicts(has_maps, is_pooled),
+        subgroups.methods(views),
         f"The study's preparation and analysis hashes begin with {study.preparation_hash[:12]} and "
         f"{study.analysis_hash[:12]}.",
     ]

@@ -14,6 +14,7 @@ from segrely.metrics.pooling.judging import Judgement
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_CASES, ALL_REGIONS, records
+from segrely.metrics.summaries.factors import Factors
 from segrely.report.common.wording import FEW_REGIONS, MOST_REGIONS_SHOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, in_order, primary
@@ -41,6 +42,8 @@ class ResultsView(ABC):
     regions: tuple[str, ...]
     # The (predictor, metric) pairs that the verdicts rest on.
     judged_signals: list[tuple[str, str]]
+    # The rows of `subgroups.csv`.
+    subgroups: pd.DataFrame
 
     def __init__(self, name: str, study: Study, predictors: Iterable[str]) -> None:
         self.name, self.study, self.task = name, study, study.task
@@ -82,7 +85,7 @@ class SiteView(ResultsView):
 
     def __init__(self, tables: CohortTables, provenance: Provenance) -> None:
         super().__init__("", provenance.study, tables.cases["predictor"])
-        self.tables, self.provenance = tables, provenance
+        self.tables, self.provenance, self.subgroups = tables, provenance, tables.subgroups
         self._rows = {
             SCORE: _indexed(tables.summary, (*_KEYS, "subset")),
             CHANGE: _indexed(tables.change, _KEYS),
@@ -110,6 +113,11 @@ class SiteView(ResultsView):
         """Whether any sample has that score of the predictor."""
         return self.tables.has(predictor, metric)
 
+    @cached_property
+    def factors(self) -> Factors:
+        """The levels of each of the cohort's factors."""
+        return Factors(self.tables.cases.drop_duplicates("case"), self.study)
+
     def summary(self, predictor: str, condition: str, region: str, metric: str, subset: str) -> Row:
         """A score over a subset of the cases, such as a group."""
         return self._rows[SCORE][predictor, condition, region, metric, subset]
@@ -125,7 +133,7 @@ class PooledView(ResultsView):
         super().__init__(name, study, self.pooled["scores"])
         self.verdicts = Verdicts(federation.judgements[name], ALL_SITES, study.min_cases, self)
         self.absent_from = federation.document["ranking"].get("incomplete", {}).get(name, [])
-        self.cohorts = federation.cohorts[name]
+        self.cohorts, self.subgroups = federation.cohorts[name], federation.subgroups[name]
         self.by_site = rows_where(federation.by_site, model=name)
         is_few = len(study.regions) <= MOST_REGIONS_SHOWN
         self.regions = study.regions if is_few else study.regions[:FEW_REGIONS]

@@ -7,6 +7,7 @@ from typing import Any
 from segrely.core.task.task import Task
 from segrely.metrics.statistics.verdicts import IN_PART, NONE_SEEN, SLIGHTLY, UNCLEAR, YES
 from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, parse_condition
+from segrely.schemas.factors import POPULATION
 from segrely.schemas.predictors import DROPOUT, ENSEMBLE, MIRRORED, SINGLE, TTA, kind_of, passes_in
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
 
@@ -118,9 +119,9 @@ def region_title(region: str, task: Task) -> str:
     return region if name == region else f"{name.capitalize()} ({region})"
 
 
-def group_title(grouping: str, name: str) -> str:
-    """A group's heading. A population is one of BraTS's codes, which it writes in capitals."""
-    return f"{grouping} {name.upper() if grouping == 'population' else name}"
+def level_title(factor: str, level: str) -> str:
+    """A level's heading. A population is one of BraTS's codes, which it writes in capitals."""
+    return f"{factor} {level.upper() if factor == POPULATION else level}"
 
 
 def signal_name(predictor: str, metric: str) -> str:

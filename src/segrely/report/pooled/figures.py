@@ -24,7 +24,9 @@ from segrely.metrics.decisions.deferral_statistics import (
     RELEVANT,
     VOXEL,
 )
+from segrely.metrics.summaries.subgroups import SUBGROUPS_FILE
 from segrely.report.common import figures as shared
+from segrely.report.common import subgroups
 from segrely.report.common.drawing import BLUE, RED, Drawn, Plot, legend_above, style
 from segrely.report.common.view import PooledView, Row, cell_at, rows_where
 from segrely.report.common.wording import METRIC_STYLES, as_a_model, predictor_name
@@ -274,4 +276,5 @@ POOLED_FIGURES: dict[str, tuple[str, Callable[[PooledView], Drawn | None]]] = {
     "g-signal-rise": ("pooled.yaml", shared.signal_rise),
     "h-partial-correlations": ("pooled.yaml", _correlations),
     "i-review": ("pooled.yaml", _review),
+    "s-subgroups": (SUBGROUPS_FILE, subgroups.forest),
 }

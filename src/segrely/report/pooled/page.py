@@ -15,7 +15,7 @@ from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.pooling.federation import Federation
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.report.common import findings, guarantees, sizes
+from segrely.report.common import findings, guarantees, sizes, subgroups
 from segrely.report.common import tables as shared
 from segrely.report.common.drawing import figure_files
 from segrely.report.common.findings import SITES_NAMED
@@ -61,7 +61,7 @@ def render_pooled(
         files, figures = files | own, figures | shown
     page = rendered_for(
         study.task,
-        [*study.groups, *(name for view in views for name in _names_in(view))],
+        [name for view in views for name in _names_in(view)],
         "pooled.html",
         pooled=pooled,
         study=study,
@@ -71,6 +71,7 @@ def render_pooled(
         figures=figures,
         tables=tables,
         findings=findings,
+        subgroups=subgroups,
         sizes=sizes,
         halving_of_pairs=federation.halving_of_pairs,
         accuracy=accuracy,
@@ -88,7 +89,7 @@ def render_pooled(
 
 
 def _names_in(view: PooledView) -> list[str]:
-    return [view.name, *view.cohorts, *view.absent_from]
+    return [view.name, *view.cohorts, *view.absent_from, *subgroups.names_in(view)]
 
 
 def _for_a_paper(

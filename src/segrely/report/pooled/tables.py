@@ -19,8 +19,8 @@ from segrely.report.common.wording import (
     UNDEFINED,
     WARNING_NAMES,
     counted,
-    group_title,
     interval,
+    level_title,
     loss_cell,
     mean_cell,
     number,
@@ -32,6 +32,7 @@ from segrely.report.common.wording import (
     signal_name,
 )
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.factors import POPULATION
 
 _SCORES = (
     *("dice", "hd95_penalty", "hd95_capped", "hd95", "nsd_1", "nsd", "lesion_dice", "f1"),
@@ -161,19 +162,19 @@ def paired_table(title: str, tree: Row, regions: Sequence[str], task: Task) -> T
 
 
 def group_table(view: PooledView) -> Table:
-    """Dice and ECE on clean scans, for each population and group."""
+    """Dice and ECE on clean scans, for each population and each level that the study lists."""
+    populations = sorted(view.pooled["scores_by_population"])
+    levels = {("scores_by_population", n): (POPULATION, n) for n in populations if populations[1:]}
+    levels |= {("scores_by_group", name): each for name, each in view.study.sent_levels.items()}
     rows: list[list[Cell]] = []
-    for grouping in ("population", "group"):
-        names = sorted(view.pooled[f"scores_by_{grouping}"])
-        for name in names if len(names) > 1 or grouping == "group" else ():
+    for (section, name), level in levels.items():
+        if name in view.pooled[section]:
             cells = [
-                view.cell(f"scores_by_{grouping}", name, view.primary, CLEAN.name, region, metric)
+                view.cell(section, name, view.primary, CLEAN.name, region, metric)
                 for metric in ("dice", "ece")
                 for region in view.regions
             ]
-            values = ([*mean_cell(c, 3), _coverage(c)] for c in cells)
-            typed = view.study.group_names.get(name, name)
-            rows.append([[group_title(grouping, typed)], *values])
+            rows.append([[level_title(*level)], *([*mean_cell(c, 3), _coverage(c)] for c in cells)])
     header = ["", *(f"{name}, {region}" for name in ("Dice", "ECE") for region in view.regions)]
     return without_blanks(Table(_titled(view, "by group, on clean scans"), header, rows))
 

@@ -29,6 +29,7 @@ _CONFIRMS = (
     "confirm with it that they are this site's, or test a guess at one patient's if they have all "
     "the others."
 )
+_OF_A_FACTOR = "That factor's levels, or the edges at which its numbers are cut into bands."
 _NO_PATIENT = "It is the same at every site of the study, and reveals nothing of a patient."
 
 # By path. These hold for both files.
@@ -49,6 +50,7 @@ _HEAD = {
     "study.budgets": "The shares of voxels that a reviewer is supposed to look at.",
     "study.failed_below": "The Dice under which a case counts as failed.",
     "study.groups": "The names of the groups whose results may leave, as they were typed.",
+    "study.factors": "The columns of the cohort whose levels may leave, as they were typed.",
     "study.min_cases": "The fewest patients that a figure may rest on.",
     "study.calibration_curves": "Whether the study asks for curves to fit a shared calibration.",
     "study.task": "What is segmented. Its names are as they were typed, as in dataset.json.",
@@ -126,7 +128,7 @@ SUBMISSION_TABLES = {
     "all_regions": "Dice and calibration, over all regions together.",
     "all_regions_signals": "How unsure the model is on clean scans, over all regions together.",
     "baseline": "Dice and the model's doubt on clean scans, to set this site against others.",
-    "by_group": "The main scores on clean scans, for each group that the study lists.",
+    "by_group": "The main scores on clean scans, by region, for each level that is listed.",
     "by_population": "The main scores on clean scans, for each kind of tumour population.",
     "calibration_bins": "Totals of voxels over all patients, by how sure the model was of them.",
     "change": "The change in Dice under each corruption. A loss is negative.",
@@ -141,6 +143,8 @@ SUBMISSION_TABLES = {
     "robustness": "How much Dice each kind of corruption costs. Unlike a change, it is positive "
     "where Dice fell.",
     "strength": "How much each corruption changed the scans, relative to their own contrast.",
+    "subgroups": "Dice and calibration on clean scans, for each level that the study lists, and "
+    "their differences from the other patients'. Here n counts cases, and se is the difference's.",
     "warning": "How well the model's doubt picks out failed or corrupted cases.",
     "curves": "The errors that calibrated bounds would leave, summed over the patients at under "
     "twenty fixed settings, and rounded up to 0.1. A shared calibration is fitted from them.",
@@ -172,7 +176,7 @@ LEVELS = {
     "condition": "The corruption and its level; clean for unaltered scans, or all.",
     "region": "The part of the mask that is scored, or all for all regions together.",
     "metric": "The score that the row is of.",
-    "group": "A group that the study lists.",
+    "group": "A level that the study lists, after the name of its factor; or one of its groups.",
     "population": "One of five fixed codes: glioma (gli), glioma in sub-Saharan Africa (ssa), "
     "children (ped), meningioma (men) or metastases (met).",
     "kind": "The kind of corruption, over all its levels.",
@@ -212,6 +216,9 @@ FIGURES = {
     "n": "The number of values behind the figure.",
     "patients": "The number of patients behind it.",
     "mean": "The mean of the values.",
+    "others": "The number of patients with whom they are compared.",
+    "difference": "The mean less that of those others.",
+    "freedom": "The degrees of freedom of its standard error, which an interval needs.",
     "sd": "Their spread: the standard deviation.",
     "se": "The standard error of their mean.",
     "mean_low": "The lower end of the mean's 95% interval, which follows from the figures above.",
@@ -261,7 +268,7 @@ def privacy_page(view: SiteView, submission: str) -> bytes:
     study, cohort = view.study, view.tables
     return rendered_for(
         study.task,
-        study.groups,
+        [name for level in study.sent_levels.values() for name in level],
         PRIVACY_FILE,
         study=study,
         file=_disclosed_submission(submission, study.task),
@@ -317,9 +324,10 @@ def _disclosed_submission(text: str, task: Task) -> DisclosedFile:
     paths = set(_paths(document))
     tables = [document[name] for name in SUBMISSION_TABLES if name in document]
     words = {word for table in tables for word in _words_of(table)}
+    factors = {path: _OF_A_FACTOR for path in paths if path.startswith("study.factors.")}
     meanings = {
         "Hashes and checks": _held(SUBMISSION_HASHES, paths),
-        "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS, paths).items())),
+        "Counts and settings": dict(sorted(_held(SUBMISSION_KEYS | factors, paths).items())),
         "Tables": _held(SUBMISSION_TABLES, paths)
         | _held(_table_keys(task), {key for table in tables for key in table}),
         "What a row is of": _held(LEVELS, words),

@@ -8,7 +8,9 @@ import pandas as pd
 from segrely.metrics.decisions.deferral_statistics import EACH_CASE, RELEVANT, VOXEL
 from segrely.metrics.decisions.failures import FEWEST_PATIENTS
 from segrely.metrics.decisions.warning import SIGNAL_COLUMNS, sample_signals
+from segrely.metrics.summaries.subgroups import SUBGROUPS_FILE
 from segrely.report.common import figures as shared
+from segrely.report.common import subgroups
 from segrely.report.common.drawing import BLUE, ORANGE, Drawn, Plot, legend_above, panels, style
 from segrely.report.common.view import SiteView, rows_where
 from segrely.report.common.wording import (
@@ -157,4 +159,5 @@ SITE_FIGURES: dict[str, tuple[str, Callable[[SiteView], Drawn | None]]] = {
     "6-partial-correlations": ("failure_correlations.csv", _correlations),
     "7-review": ("deferral.csv", _review),
     "8-warning": ("cases.csv", _warning),
+    "subgroups": (SUBGROUPS_FILE, subgroups.forest),
 }

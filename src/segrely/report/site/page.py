@@ -15,7 +15,7 @@ from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import ALL_KINDS
-from segrely.report.common import findings, guarantees, sizes
+from segrely.report.common import findings, guarantees, sizes, subgroups
 from segrely.report.common import tables as shared
 from segrely.report.common.drawing import data_uri, figure_files, file_names, saved
 from segrely.report.common.methods import methods_paragraphs
@@ -67,7 +67,10 @@ def render_report(
     verdicts = Verdicts(judgement, THIS_SITE, view.study.min_cases, view)
     stressed = [] if trials is None or trials.empty else [stress_plot(trials, ALPHA)]
     files, shown = figure_files(
-        chain(draw_figures(view), stressed), {**about, "choices": CHOICES}, view.task
+        chain(draw_figures(view), stressed),
+        {**about, "choices": CHOICES},
+        view.task,
+        subgroups.names_in(view),
     )
 
     def gallery(chosen: list[CaseSnapshot]) -> list[tuple[CaseSnapshot, str]]:
@@ -82,7 +85,8 @@ def render_report(
     files |= paper_files([view], _methods(view, about["inference"]))
     page = rendered_for(
         view.task,
-        {str(name) for key in ("case", "group") for name in cohort.cases[key].unique()},
+        {str(name) for key in ("case", "group") for name in cohort.cases[key].unique()}
+        | {*subgroups.names_in(view)},
         REPORT_FILE,
         view=view,
         about=about,
@@ -90,6 +94,7 @@ def render_report(
         verdicts=verdicts,
         rule=rule,
         findings=findings,
+        subgroups=subgroups,
         sizes=sizes,
         accuracy=accuracy(view),
         robustness=view.corruptions and robustness(view),

@@ -9,7 +9,6 @@ from segrely.core.task.task import CT, Task
 from segrely.metrics.summaries.describe import (
     ALL_CASES,
     ALL_REGIONS,
-    GROUPINGS,
     REFERENCE_PRESENT,
     records,
 )
@@ -22,8 +21,8 @@ from segrely.report.common.wording import (
     UNDEFINED,
     capitalised,
     effect_cell,
-    group_title,
     interval,
+    level_title,
     loss_cell,
     mean_cell,
     mean_intervals,
@@ -33,6 +32,7 @@ from segrely.report.common.wording import (
     signal_name,
 )
 from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, CT_SPREAD_HU
+from segrely.schemas.factors import subset_name
 from segrely.schemas.results.metrics import DERIVED_METRICS, QU_METRICS, of_convention
 from segrely.schemas.results.sections import STRENGTHS
 
@@ -216,34 +216,23 @@ def leaderboard_table(view: SiteView, predictor: str) -> Table:
     return Table(f"{predictor_name(predictor, capital=True)}: means on clean scans", header, rows)
 
 
-def group_names(view: SiteView) -> list[str]:
-    """The subsets of each grouping that divides the cohort, such as "group:ge 1.5t"."""
-    subsets = view.tables.summary["subset"].unique()
-    return [
-        name
-        for grouping in GROUPINGS
-        if view.tables.cases[grouping].str.lower().nunique() > 1
-        for name in sorted(subsets)
-        if name.startswith(f"{grouping}:")
-    ]
-
-
-def _as_given(view: SiteView, subset: str) -> str:
-    """A group's heading, as most of its cases spell it. Groups are matched in lower case."""
-    grouping, _, name = subset.partition(":")
-    given = view.tables.cases[grouping].astype(str)
-    return group_title(grouping, given[given.str.lower() == name].mode()[0])
+def levels_in_detail(view: SiteView) -> list[tuple[str, str]]:
+    """The factors and levels that have every score, where they divide the cohort."""
+    found, detailed = view.factors.levels, set(view.factors.in_detail())
+    levels = ((factor, level) for factor, own in found.items() for level in own.names)
+    return [each for each in levels if each in detailed and not view.factors.rows(*each).all()]
 
 
 def group_table(view: SiteView, predictor: str, metric: str, condition: str = CLEAN.name) -> Table:
     """One mean score for each group and region."""
     label, places = METRIC_STYLES[metric][0], places_of(metric, view.task)
     rows: list[list[Cell]] = []
-    for name in group_names(view) if view.has(predictor, metric) else ():
+    for level in levels_in_detail(view) if view.has(predictor, metric) else ():
+        name = subset_name(*level)
         found = [view.summary(predictor, condition, r, metric, name) for r in view.regions]
         size = max(row["n"] for row in found)
         cells = (mean_cell(row, places) for row in found)
-        rows.append([[_as_given(view, name)], [str(size)], *cells])
+        rows.append([[level_title(*level)], [str(size)], *cells])
     title = f"{label}, {predictor_name(predictor)}: {condition}"
     return Table(title, ["", "Cases", *view.regions], rows)
 

@@ -1,0 +1,106 @@
+"""`subgroups.csv`: each level of each factor against the other patients, on clean scans."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from segrely.core.image.volume import Array, Mask
+from segrely.metrics.statistics import subgroups as rule
+from segrely.metrics.statistics.intervals import Fields
+from segrely.metrics.statistics.verdicts import MISSING_MASKS
+from segrely.metrics.summaries.describe import error_parts
+from segrely.metrics.summaries.factors import Factors
+from segrely.metrics.summaries.missing_predictions import is_missing
+from segrely.schemas.conditions import CLEAN
+from segrely.schemas.factors import MOST_LEVELS, POPULATION
+from segrely.schemas.predictors import primary
+from segrely.schemas.results.sections import CONTRAST_FIELDS
+from segrely.schemas.study import Study
+
+SUBGROUPS_FILE = "subgroups.csv"
+_COUNTS = ("n", "patients", "others", "sites")
+
+
+def contrast(values: Array, patients: Array, inside: Mask, outside: Mask) -> dict[str, float]:
+    """A level's mean, and its difference from that of the cases `outside`.
+
+    `values` are (region, case), and NaN where there is none. The others have an entry for each
+    case. A patient with cases on both sides is one unit, whose two parts vary together.
+    """
+    is_defined, count = ~np.isnan(values), int(patients.max(initial=0)) + 1
+    owners = np.broadcast_to(patients, values.shape)
+    sizes, means, parts = np.zeros((2, count)), [], np.zeros((2, 2, count))
+    for side, cases in enumerate((inside, outside)):
+        own, whose = values[is_defined & cases], owners[is_defined & cases]
+        sizes[side] = np.bincount(whose, minlength=count)
+        means.append(math.fsum(own.tolist()) / own.size if own.size else math.nan)
+        if np.count_nonzero(is_here := sizes[side] > 0) > 1:
+            parts[side][:, is_here] = error_parts(own, np.cumsum(is_here)[whose] - 1).reshape(2, -1)
+    counts = np.count_nonzero(sizes, axis=1)
+    found = {"n": int((is_defined.any(axis=0) & inside).sum()), "mean": means[0]}
+    found |= {"patients": int(counts[0]), "others": int(counts[1])}
+    if counts.min() < 2:
+        return found
+    variances = (parts**2).sum(axis=(1, 2)) + 1e-30
+    # A few patients are often alike by chance, as their rare failures have not shown. So the error
+    # is at least Student's, for which all patients vary alike. Otherwise it is Welch's.
+    shares = (sizes**2).sum(axis=1) / sizes.sum(axis=1) ** 2
+    alike = np.average(variances / shares, weights=counts - 1) * shares.sum()
+    variance = ((parts[0] - parts[1]) ** 2).sum() * max(1, alike / variances.sum())
+    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
+    freedom = math.floor(min(freedom, np.count_nonzero(sizes.sum(axis=0)) - 1) + 1e-9)
+    return found | {
+        "difference": means[0] - means[1],
+        "se": math.sqrt(variance),
+        "freedom": freedom,
+    }
+
+
+def subgroup_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
+    """A site's table, of the submitted masks. In `cases`, a missing one has the worst scores."""
+    lacks = MISSING_MASKS * bool(is_missing(cases).any())
+    is_submitted = cases["predictor"] == primary(cases["predictor"].unique())
+    rows = cases[is_submitted & (cases["condition"] == CLEAN.name)]
+    listed = rows.drop_duplicates("case").sort_values("case")
+    factors, patients = Factors(listed, study), pd.factorize(listed["patient"], sort=True)[0]
+    levels = [
+        (factor, level)
+        for factor, own in factors.levels.items()
+        for level in own.names[:MOST_LEVELS]
+        if level in own.of_cases and (factor != POPULATION or own.names[1:])
+    ]
+    if not levels:
+        return pd.DataFrame()
+    sides = [(factors.rows(*each), ~factors.rows(each[0], "")) for each in levels]
+    by_metric = {}
+    for metric in rule.SHARES:
+        values = rows.pivot(index="region", columns="case", values=metric).to_numpy(float)
+        cells = [contrast(values, patients, own, known & ~own) for own, known in sides]
+        by_metric[metric] = as_fields([cells])
+    return judged_table(levels, by_metric, lacks).drop(columns="sites")
+
+
+def as_fields(cells: Sequence[Sequence[Mapping[str, float]]]) -> dict[str, Array]:
+    """What `contrast` gave at each site for each level, as arrays of (site, level)."""
+    return {
+        name: np.array([[cell.get(name, math.nan) for cell in site] for site in cells], float)
+        for name in ("n", *CONTRAST_FIELDS)
+    }
+
+
+def judged_table(
+    levels: Sequence[tuple[str, str]], by_metric: Mapping[str, Fields], lacks: str
+) -> pd.DataFrame:
+    """A row for each factor and level, from each score's figures as (site, level).
+
+    The columns of Dice have bare names, and those of calibration start with `ece_`.
+    """
+    columns: dict[str, Array] = {}
+    for metric, sites in by_metric.items():
+        combined, prefix = rule.within_sites(sites), "" if metric == "dice" else f"{metric}_"
+        columns |= {} if prefix else {name: combined[name].astype(int) for name in _COUNTS}
+        columns[metric] = combined["mean"]
+        columns |= {prefix + k: v for k, v in rule.judged(combined, metric, lacks).items()}
+    return pd.DataFrame(levels, columns=["factor", "level"]).assign(**columns)
