@@ -30,6 +30,7 @@ from segrely.schemas.factors import (
     resolved_factors,
     sent_name,
 )
+from segrely.schemas.ladders import LIMITS_OF_PHOTOS, LIMITS_OF_SCANS
 from segrely.schemas.predictors import DEFAULT_PREDICTORS, Predictors, PredictorSettings, Seed
 from segrely.schemas.records import Keywords, NotInFiles, Positive, Record, one_of
 
@@ -242,6 +243,7 @@ PRESETS = {
         predictors=(*DEFAULT_PREDICTORS, predictors.TTA),
         mutual_information=True,
     ),
+    "limits": Study(_conditions(LIMITS_OF_SCANS)),
     # A preset of its own, since under all of `extended` it would cost six times the passes.
     "mirroring": Study(
         _conditions([]),
@@ -265,6 +267,7 @@ _OF_PHOTOS = {
     PRESETS["standard"].conditions: _OF_CAMERAS,
     PRESETS["quick"].conditions: ("blur-3.0", "light-0.9"),
     PRESETS["extended"].conditions: (*_OF_CAMERAS, *_FURTHER_OF_CAMERAS),
+    PRESETS["limits"].conditions: LIMITS_OF_PHOTOS,
 }
 
 

@@ -49,7 +49,7 @@ _FURTHER_HELP = {
     "links": "Write FILE=URL or FILE=synapse:ID.",
     "pred_scheme": f"Schemes: {_SCHEMES}.",
     "scheme": f"Schemes: {_SCHEMES}.",
-    "study": "Presets: standard, paper, quick, clean, tta, extended, mirroring.",
+    "study": "Presets: standard, paper, quick, clean, tta, limits, extended, mirroring.",
 }
 # An entry of a numpydoc section: its names, its type and its indented description.
 _ENTRY = re.compile(r"^(\w[\w, ]*?)(?: : (.*))?\n((?: +.*\n)+)", re.MULTILINE)

@@ -11,6 +11,8 @@ from segrely.metrics.disclosure.sent_cells import Cell, SentCells
 from segrely.metrics.recalibration.fitting import summed_curves
 from segrely.metrics.recalibration.losses import PatientLosses
 from segrely.metrics.summaries.cohort import CohortTables
+from segrely.schemas.conditions import CLEAN, parse_condition
+from segrely.schemas.ladders import climbs
 from segrely.schemas.predictors import primary
 from segrely.schemas.results import submission
 from segrely.schemas.results.sections import OF_EVERY_CASE, WITHHELD, Place, digest_of
@@ -48,10 +50,11 @@ def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) ->
     further = regions[1:] if len(regions) > submission.MOST_REGIONS_IN_FULL else ()
     meant = {FIRST_REGION: regions[:1], submission.FURTHER_REGIONS: further}
     meant[submission.PRIMARY] = [primary(results["scores"])]
+    is_climb = climbs(map(parse_condition, results["study"]["conditions"]))
     # One table says that all is withheld.
     names = list(TABLES) if results["cohort"]["patients"] else ["accuracy_histograms"]
     for name in names:
-        if rows := _rows(TABLES[name], results, meant, sending):
+        if rows := _rows(TABLES[name], results, meant, sending, is_climb):
             document[name] = _as_text(TABLES[name], rows)
     if CURVES in results:
         document[CURVES] = results[CURVES]
@@ -59,7 +62,11 @@ def tabled(results: dict[str, Any], regions: Sequence[str], sending: Sending) ->
 
 
 def _rows(
-    table: Table, results: Mapping[str, Any], meant: Mapping[str, Sequence[str]], sending: Sending
+    table: Table,
+    results: Mapping[str, Any],
+    meant: Mapping[str, Sequence[str]],
+    sending: Sending,
+    is_climb: bool,
 ) -> dict[Place, dict[str, str]]:
     """A cell that lacks its map is left out."""
     is_cut = meant[submission.FURTHER_REGIONS] and "region" in table.section.levels
@@ -77,6 +84,9 @@ def _rows(
     for place, cell in table.section.cells(results[table.section_name]):
         if cell.get("reason", "").startswith("no_") or any(place[i] not in only[i] for i in only):
             continue
+        # A climb has so many conditions that a site could not read it all.
+        if is_climb and _is_of_one_region_corrupted(table, place):
+            continue
         if (allowed := sending(table.section_name, place, cell)) is None:
             continue
         sent = table.as_sent(allowed, place[-1])
@@ -87,6 +97,11 @@ def _rows(
         row = rows.setdefault(place[: len(table.keys)], {})
         row |= {prefix + name: text for name, text in texts.items()}
     return rows
+
+
+def _is_of_one_region_corrupted(table: Table, place: Place) -> bool:
+    at = dict(zip(table.section.levels, place, strict=True))
+    return at.get("condition", CLEAN.name) != CLEAN.name and at.get("region", "all") != "all"
 
 
 def _as_cell(value: Any, name: str) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from segrely.core.image.volume import Array
 from segrely.metrics.pooling.halving import halving_table, intervals_of_site
+from segrely.metrics.pooling.limits import Limits, limits_of
 from segrely.metrics.pooling.reading import SiteFile, cells_of
 from segrely.metrics.statistics import settling
 from segrely.metrics.statistics import verdicts as rule
@@ -52,6 +53,7 @@ class Judgement:
     unjudged_falls: Sequence[Row] = ()
     # How many patients, or sites, would halve the main intervals.
     halving: pd.DataFrame = field(default_factory=lambda: halving_table(()))
+    limits: Limits = field(default_factory=Limits)
 
 
 def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
@@ -63,10 +65,14 @@ def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
     }
     head = sections.head_of(study, submission["synthetic"])
     own = SiteFile("", THIS_SITE, sections.DEFAULT_MODEL, head, arrays, submission["cohort"])
-    tables = []
-    for sent in (_Sent([own], study, is_papers=each) for each in (False, True)):
-        tables.append(_table(sent.own_rows(rule.site_verdicts(sent.figures))))
-    return Judgement(tables[0], tables[1], halving=halving_table(intervals_of_site(own, study)))
+    sent, paper = (_Sent([own], study, is_papers=each) for each in (False, True))
+    verdicts = rule.site_verdicts(sent.figures)
+    return Judgement(
+        _table(sent.own_rows(verdicts)),
+        _table(paper.own_rows(rule.site_verdicts(paper.figures))),
+        halving=halving_table(intervals_of_site(own, study)),
+        limits=limits_of(study.conditions, [own], sent.figures, verdicts),
+    )
 
 
 def judge_federation(results: Sequence[SiteFile], study: Study, *, is_whole: bool) -> Judgement:
@@ -85,6 +91,7 @@ def judge_federation(results: Sequence[SiteFile], study: Study, *, is_whole: boo
         _table(paper.overall_rows(papers_overall)),
         [row for answer, row in falls if answer == YES],
         [row for answer, row in falls if answer == rule.UNCLEAR],
+        limits=limits_of(study.conditions, results, sent.figures, own, overall, is_whole=is_whole),
     )
 
 

@@ -51,6 +51,7 @@ RESULTS_FILE, COMPARISON_FILE, POOLED_FILE = "results.yaml", "comparison.yaml", 
 # predictions drop out. Version 2 penalises them in effects too, and lacks `baseline` and `harmed`.
 RESULTS_VERSION, COMPARISON_VERSION = 3, 2
 VERDICTS_FILE = "verdicts.csv"
+LIMITS_FILE = "limits.csv"
 SIZES_FILE = "sample_sizes.csv"
 # In verdicts: the federation, and a site and model that have not been given names.
 ALL_SITES, THIS_SITE, DEFAULT_MODEL = "all", "local", "model"

@@ -43,6 +43,7 @@ _ENTRIES = (
     POOLED_FILE,
     REPORT_FILE,
     _SITES_FILE,
+    sections.LIMITS_FILE,
     VERDICTS_FILE,
     SIZES_FILE,
     SUBGROUPS_FILE,
@@ -161,6 +162,8 @@ def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
             write_frame(out / _SITES_FILE, table[["model", *table.columns.drop("model")]])
         if verdicts := [each.verdicts for each in pooled.judgements.values()]:
             write_frame(out / VERDICTS_FILE, pd.concat(verdicts))
+        if limits := [j.limits.table for j in pooled.judgements.values() if j.limits.ladders]:
+            write_frame(out / sections.LIMITS_FILE, pd.concat(limits))
         halving = [each.halving for each in pooled.judgements.values()]
         write_frame(out / SIZES_FILE, pd.concat([*halving, pooled.halving_of_pairs]))
         if study.listed_factors and pooled.subgroups:

@@ -61,6 +61,7 @@ from segrely.schemas.tables import as_cell, write_cells
 
 _COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_components")
 _ROWS_AT_ONCE = 5000
+_LIMITS = Path(sections.LIMITS_FILE).stem
 _VERDICTS = Path(sections.VERDICTS_FILE).stem
 _SIZES = Path(sections.SIZES_FILE).stem
 
@@ -259,6 +260,7 @@ class ResultsFolder:
             )
         tables = {name: getattr(found.tables, name) for name in TABLE_NAMES}
         tables |= {STRESS: stress, _VERDICTS: judgement.verdicts, _SIZES: judgement.halving}
+        tables[_LIMITS] = judgement.limits.table
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
         for name, table in tables.items():
@@ -279,7 +281,7 @@ class ResultsFolder:
 
     def _entries(
         self,
-        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS, _SIZES),
+        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS, _LIMITS, _SIZES),
         pages: Iterable[str] = REPORT_FILES,
     ) -> list[str]:
         names = [

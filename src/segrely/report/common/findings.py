@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from segrely.core.errors import listed
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.report.common.limits import blind_cards, breaking_cards
 from segrely.report.common.rendering import Finding
 from segrely.report.common.sizes import to_settle
 from segrely.report.common.tables import judged_effect
@@ -57,13 +58,15 @@ def accuracy(view: ResultsView, question: str, sentences: Sequence[str]) -> Find
 
 
 def breaking(verdicts: Verdicts) -> list[Finding]:
-    """The cards of whether accuracy fell, and whether silently."""
-    return [_fall(verdicts), *([_silence(verdicts)] if verdicts.rows[rule.SILENT_FAILURE] else [])]
+    """The cards of whether and where accuracy fell, and whether silently."""
+    silence = [_silence(verdicts)] if verdicts.rows[rule.SILENT_FAILURE] else []
+    return [*breaking_cards(verdicts, _fall(verdicts)), *silence]
 
 
 def knowing(verdicts: Verdicts) -> list[Finding]:
     """The cards of whether each signal noticed a fall. Empty without corruptions."""
-    return [_notice(verdicts, question) for question in rule.NOTICED if verdicts.falls]
+    noticed = [_notice(verdicts, question) for question in rule.NOTICED if verdicts.falls]
+    return [*blind_cards(verdicts), *noticed]
 
 
 def to_do(steps: Mapping[str, str]) -> Finding:

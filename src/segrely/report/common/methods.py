@@ -12,9 +12,11 @@ from segrely.core.task.task import CT
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
 from segrely.metrics.statistics import verdicts
 from segrely.report.common import subgroups
+from segrely.report.common.limits import LIMITS_METHOD
 from segrely.report.common.view import ResultsView
 from segrely.report.common.wording import counted, region_name
 from segrely.schemas.conditions import CORRUPTION_KINDS, CT_SPREAD_HU, PER_CASE_KINDS
+from segrely.schemas.ladders import climbs
 from segrely.schemas.predictions.records import BFLOAT16
 from segrely.schemas.predictors import DROPOUT, TTA, kind_of, passes_in
 from segrely.schemas.results.sections import EIGHT_BIT_MAPS
@@ -111,6 +113,7 @@ def methods_paragraphs(
         ),
         _intervals(study.min_cases, is_pooled),
         (len(study.conditions) > 1) * _verdicts(has_maps, is_pooled),
+        *LIMITS_METHOD[: 1 + has_maps] * climbs(study.conditions),
         subgroups.methods(views),
         f"The study's preparation and analysis hashes begin with {study.preparation_hash[:12]} and "
         f"{study.analysis_hash[:12]}.",

@@ -28,10 +28,12 @@ from segrely.metrics.summaries.subgroups import SUBGROUPS_FILE
 from segrely.report.common import figures as shared
 from segrely.report.common import subgroups
 from segrely.report.common.drawing import BLUE, RED, Drawn, Plot, legend_above, style
+from segrely.report.common.limits_figure import limits_figure
 from segrely.report.common.view import PooledView, Row, cell_at, rows_where
 from segrely.report.common.wording import METRIC_STYLES, as_a_model, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.metrics import HISTOGRAM_EDGES, JUDGED_SIGNALS
+from segrely.schemas.results.sections import LIMITS_FILE
 
 # Of more sites than these two together, only so many of the worst and the best are drawn.
 WORST_SITES, BEST_SITES = 25, 5
@@ -276,5 +278,6 @@ POOLED_FIGURES: dict[str, tuple[str, Callable[[PooledView], Drawn | None]]] = {
     "g-signal-rise": ("pooled.yaml", shared.signal_rise),
     "h-partial-correlations": ("pooled.yaml", _correlations),
     "i-review": ("pooled.yaml", _review),
+    "limits-breaking-points": (LIMITS_FILE, lambda view: limits_figure(view.verdicts)),
     "s-subgroups": (SUBGROUPS_FILE, subgroups.forest),
 }

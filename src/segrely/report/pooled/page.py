@@ -15,7 +15,7 @@ from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.pooling.federation import Federation
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.describe import ALL_REGIONS
-from segrely.report.common import findings, guarantees, sizes, subgroups
+from segrely.report.common import findings, guarantees, limits, sizes, subgroups
 from segrely.report.common import tables as shared
 from segrely.report.common.drawing import figure_files
 from segrely.report.common.findings import SITES_NAMED
@@ -71,6 +71,7 @@ def render_pooled(
         figures=figures,
         tables=tables,
         findings=findings,
+        limits=limits,
         subgroups=subgroups,
         sizes=sizes,
         halving_of_pairs=federation.halving_of_pairs,

@@ -15,9 +15,10 @@ from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.summaries.cohort import CohortTables
 from segrely.metrics.summaries.describe import ALL_REGIONS
 from segrely.metrics.summaries.paired import ALL_KINDS
-from segrely.report.common import findings, guarantees, sizes, subgroups
+from segrely.report.common import findings, guarantees, limits, sizes, subgroups
 from segrely.report.common import tables as shared
-from segrely.report.common.drawing import data_uri, figure_files, file_names, saved
+from segrely.report.common.drawing import Plot, data_uri, figure_files, file_names, saved
+from segrely.report.common.limits_figure import limits_figure
 from segrely.report.common.methods import methods_paragraphs
 from segrely.report.common.rendering import REPORT_FILE, Finding, rendered_for
 from segrely.report.common.ties import ties_in_words
@@ -40,12 +41,13 @@ from segrely.report.viewer.page import VIEWER_FILE, ViewerCases, viewer_page
 from segrely.report.viewer.slices import draw_slice, label_colours
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.calibration import ALPHA
-from segrely.schemas.results.sections import EIGHT_BIT_MAPS, THIS_SITE, Provenance
+from segrely.schemas.results.sections import EIGHT_BIT_MAPS, LIMITS_FILE, THIS_SITE, Provenance
 
+_LIMITS_FIGURE = "limits-breaking-points"
 # Every file that `render_report` can return.
 REPORT_FILES = (
     *(REPORT_FILE, PRIVACY_FILE, VIEWER_FILE, *PAPER_FILES),
-    *file_names([*SITE_FIGURES, STRESS_FIGURE]),
+    *file_names([*SITE_FIGURES, STRESS_FIGURE, _LIMITS_FIGURE]),
 )
 
 
@@ -66,8 +68,9 @@ def render_report(
     view, about = SiteView(cohort, provenance), provenance.as_record().as_document()
     verdicts = Verdicts(judgement, THIS_SITE, view.study.min_cases, view)
     stressed = [] if trials is None or trials.empty else [stress_plot(trials, ALPHA)]
+    climbed = [Plot(_LIMITS_FIGURE, LIMITS_FILE, *own)] if (own := limits_figure(verdicts)) else []
     files, shown = figure_files(
-        chain(draw_figures(view), stressed),
+        chain(draw_figures(view), stressed, climbed),
         {**about, "choices": CHOICES},
         view.task,
         subgroups.names_in(view),
@@ -94,6 +97,7 @@ def render_report(
         verdicts=verdicts,
         rule=rule,
         findings=findings,
+        limits=limits,
         subgroups=subgroups,
         sizes=sizes,
         accuracy=accuracy(view),
