@@ -12,15 +12,18 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from simulate_verdicts import CORRUPTIONS, made_up, moments
+from simulate_verdicts import CORRUPTIONS, claims, made_up, moments
 
 from segrely.metrics.statistics import intervals, settling, sizes
 from segrely.metrics.statistics import verdicts as rule
+from segrely.metrics.statistics.significance import sign_test_p, wilcoxon_p
 from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, UNCLEAR
+from segrely.metrics.summaries.halving import Shown, halving_table
 
 ASKED, BETWEEN = (FELL, NOTICED[0], SILENT_FAILURE), "between sites"
-SIZES, PILOTS, SITES = (20, 50, 100), (20, 50), (6, 12, 24)
-FEWEST_AT_A_SITE = 10
+SIZES, SITES = (20, 50, 100), (6, 12, 24)
+SHAPES = (sizes.USUAL, sizes.BOUNDED, sizes.DIFFERENCE, sizes.RISE)
+FEWEST_AT_A_SITE, PAIRED_TESTS = 10, 9
 
 
 def fixed(fall, rise):
@@ -89,14 +92,17 @@ def settled(truth, sites, patients, runs, column="patients_to_settle"):
     return found
 
 
+def _share(outcomes):
+    return f"{100 * np.mean(outcomes):.0f} ({len(outcomes)}) |" if outcomes else "– |"
+
+
 def print_settled(truths, runs):
     """A row for each truth and cohort."""
     print("\n| Settled, % (of so many) | Cohort | Size |", *(f"{q} |" for q in (*ASKED, BETWEEN)))
     print("|---" * 7 + "|")
     for name, truth, sites, patients, column in truths:
         found = settled(truth, sites, patients, runs, f"patients_{column}")
-        own = (found.get(question) for question in (*ASKED, BETWEEN))
-        cells = (f"{100 * np.mean(each):.0f} ({len(each)}) |" if each else "– |" for each in own)
+        cells = (_share(found.get(question)) for question in (*ASKED, BETWEEN))
         print(f"| {name} | {sites} × {patients} | {column} |", *cells, flush=True)
 
 
@@ -127,20 +133,22 @@ def from_the_whole(shape, pair, runs):
 
 
 def from_pilots(shape, pair, runs):
-    """For each of `PILOTS`: predicted over resampled widths, and whether the range held."""
+    """For pilots of each of `SIZES`: predicted over resampled widths, and whether the range held.
+
+    The widths are those at the size that the pilot's report advises, to halve its interval.
+    """
     random, grid = np.random.default_rng(0), np.array([20, 40, 80, 160, 320, 640])
     widths = np.log([resampled(shape, pair, n, runs * 20 // n, random)[3].mean() for n in grid])
     # Beyond the grid, a width falls with the square root.
     grid, widths = np.log([*grid, 640e4]), np.append(widths, widths[-1] - np.log(100))
-    for size in PILOTS:
-        estimate, low, high, width = resampled(shape, pair, size, runs // 5, random)
-        now = np.full(estimate.shape, float(size))
-        sd = sizes.spread_behind(shape, estimate, low, high, now)
-        advised, least, most = sizes.to_halve(shape, estimate, sd, now, of_sites=False)
+    for size in SIZES:
+        pilots = zip(*resampled(shape, pair, size, runs // 5, random), strict=True)
+        table = halving_table(Shown("", "", "", shape, *own[:3], size, own[3]) for own in pilots)
+        advised, least, most = table.filter(like="to_halve").to_numpy(float, na_value=np.inf).T
         true = np.exp(np.interp(np.log(advised), grid, widths))
-        needed = np.exp(np.interp(-np.log(width / 2), -widths, grid))
+        needed = np.exp(np.interp(-np.log(table["width"] / 2), -widths, grid))
         needed = sizes.ROUND_SIZES[np.searchsorted(sizes.ROUND_SIZES, needed)]
-        yield sizes.width_at(shape, estimate, sd, advised) / true, needed < least, needed > most
+        yield table["width_then"] / true, (least <= needed) & (needed <= most)
 
 
 def of_sites(by_site, runs):
@@ -152,9 +160,14 @@ def of_sites(by_site, runs):
         return found["mean"], found["low"], found["high"]
 
     own = [moments(each[None]) for each in by_site]
-    mean, low, high = fit(*([each[name] for each in own] for name in ("mean", "se")))
+    means, errors = (np.array([each[name] for each in own]) for name in ("mean", "se"))
+    mean, low, high = fit(means, errors)
     sd = sizes.spread_behind(sizes.USUAL, mean, low, high, np.array(len(by_site)))
-    drawn = [moments(random.choice(each, (runs, each.size))) for each in by_site]
+    # A site's mean already holds its patients' noise, which drawing them adds again. So the means
+    # are first moved, until the drawn sites vary as much as the real ones.
+    scale = np.sqrt(max(means.var(ddof=1) - (errors**2).mean(), 0) / means.var())
+    moved = (each + (scale - 1) * (each.mean() - means.mean()) for each in by_site)
+    drawn = [moments(random.choice(each, (runs, each.size))) for each in moved]
     means, errors = (np.concatenate([each[name] for each in drawn]) for name in ("mean", "se"))
     found = []
     for count in SITES:
@@ -170,24 +183,70 @@ def _errors(ratios):
     return (f"{np.median(own):+.0f} ({max(own, key=abs):+.0f}) |" for own in off)
 
 
-def print_widths(dice, sites, runs):
-    """`dice` has a column for each model, which is paired with the one before it."""
-    names = list(dice)
-    pairs = [dice[[name, names[n - 1]]].dropna().to_numpy().T for n, name in enumerate(names)]
-    print("\n| Error of the predicted width, % |", *(f"{size} |" for size in SIZES), end="")
-    print(*(f" From {size}: 10 / 50 / 90%; need under / over the range |" for size in PILOTS))
+def print_widths(pairs, by_site, runs):
+    """`pairs` are of two models' Dice, and `by_site` holds each model's Dice at each site."""
+    print("\n| Width from all patients: error, % |", *(f"{size} |" for size in SIZES))
+    print("|---" * 4 + "|")
+    for shape in SHAPES:
+        print(f"| {shape} |", *_errors([from_the_whole(shape, pair, runs) for pair in pairs]))
+    if by_site:
+        print(f"| typical site, of {SITES} |", *_errors([of_sites(own, runs) for own in by_site]))
+    print("\n| From a pilot | Size | Mean error | 10 to 90% | Within 15% | The range held |")
     print("|---" * 6 + "|")
-    for shape in (sizes.USUAL, sizes.BOUNDED, sizes.DIFFERENCE, sizes.RISE):
-        print(f"| {shape} |", *_errors([from_the_whole(shape, p, runs) for p in pairs]), end="")
-        pilots = np.concatenate([list(from_pilots(shape, p, runs)) for p in pairs], axis=-1)
-        for ratio, under, over in pilots:
-            spread = " / ".join(f"{q - 100:+.0f}" for q in np.percentile(100 * ratio, (10, 50, 90)))
-            print(f" {spread}; {100 * under.mean():.0f} / {100 * over.mean():.0f} |", end="")
-        print(flush=True)
-    if sites is not None:
-        groups = (dice[name].dropna().groupby(sites) for name in names)
-        large = ([v.to_numpy() for _, v in own if len(v) >= FEWEST_AT_A_SITE] for own in groups)
-        print(f"| typical site, {SITES} sites |", *_errors([of_sites(e, runs) for e in large]))
+    for shape in SHAPES:
+        found = np.array([list(from_pilots(shape, pair, runs)) for pair in pairs])
+        for size, (ratio, held) in zip(SIZES, found.transpose(1, 2, 0, 3), strict=True):
+            low, high = np.percentile(100 * ratio - 100, (10, 90))
+            shares = (f"{100 * each.mean():.0f} |" for each in (abs(ratio - 1) <= 0.15, held))
+            mean = _errors(ratio.mean(axis=1, keepdims=True))
+            print(f"| {shape} | {size} |", *mean, f"{low:+.0f} to {high:+.0f} |", *shares)
+
+
+def told_apart(dice, test, patients, runs):
+    """Whether each pair of models that a pilot left open differed clearly at the advised size."""
+    random, found, level = np.random.default_rng(0), [], sizes.PAIRED_LEVEL / PAIRED_TESTS
+    for _ in range(runs):
+        gains = np.subtract(*random.choice(dice, 2, replace=False))
+        if (p := test(pilot := random.choice(gains, patients))) > level:
+            (size,) = sizes.to_tell_apart(np.array([p]), np.array([patients]), PAIRED_TESTS)
+            if np.isfinite(size):
+                more = random.choice(gains, int(size) - patients)
+                found.append(test(np.append(pilot, more)) <= level)
+    return found
+
+
+def sign_p(gains):
+    """The test between models that a pooled report makes."""
+    return sign_test_p((gains > 0).sum(), (gains < 0).sum())
+
+
+def false_falls(patients, runs):
+    """Without any effect: how often a fall is claimed, at first or at the size advised for one."""
+    random, count = np.random.default_rng(0), 0
+    for _ in range(runs):
+        looks = [pilot := (draw := fixed(0, 0)(random, 1))(patients)]
+        if len(advised := pd.Series(judged(*pilot)[1]()[FELL].patients_to_settle[0]).dropna()):
+            more = draw(int(advised.max()) - patients)
+            looks.append([np.concatenate(own, axis=-1) for own in zip(pilot, more, strict=True)])
+        count += any(claims(*look)[FELL].any() for look in looks)
+    return count / runs
+
+
+def of_real_scores(files, sites, runs):
+    """Print all tables. `sites` are the file that lists the patients, and its column of sites."""
+    real = pd.DataFrame({file: pd.read_csv(file, index_col=0).mean(axis=1) for file in files})
+    pairs = [real[[file, files[n - 1]]].dropna().to_numpy().T for n, file in enumerate(files)]
+    by_site = []
+    for file in files if sites else ():
+        listed = pd.read_csv(sites[0], sep=None, engine="python", index_col=0)[sites[1]]
+        groups = real[file].dropna().groupby(listed)
+        by_site.append([own.to_numpy() for _, own in groups if len(own) >= FEWEST_AT_A_SITE])
+    print_widths(pairs, by_site, runs)
+    dice = real.dropna().to_numpy().T
+    print_settled([("Real", partial(of_models, dice), 1, n, "to_settle") for n in SIZES], runs)
+    print(f"\nTwo models told apart, % (of so many), from pilots of {SIZES}:")
+    for test in (wilcoxon_p, sign_p):
+        print(test.__name__, *(_share(told_apart(dice, test, n, runs)) for n in SIZES))
 
 
 if __name__ == "__main__":
@@ -197,13 +256,7 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=1000, help="for each cell")
     options = parser.parse_args()
     if options.files:
-        real = pd.DataFrame({f: pd.read_csv(f, index_col=0).mean(axis=1) for f in options.files})
-        listed = options.sites and pd.read_csv(
-            options.sites[0], sep=None, engine="python", index_col=0
-        )
-        print_widths(real, listed[options.sites[1]] if options.sites else None, options.runs)
-        truth = partial(of_models, real.dropna().to_numpy().T)
-        rows = [("Real scores", truth, 1, patients, "to_settle") for patients in PILOTS]
+        of_real_scores(options.files, options.sites, options.runs)
     else:
         rows = [("Mixed", mixed, *cohort, "to_settle") for cohort in ((1, 12), (1, 40), (5, 12))]
         rows += [
@@ -211,4 +264,5 @@ if __name__ == "__main__":
             for name, effects in (("No effect", (0, 0)), ("The hardest", (0.006, 0.06)))
             for column in ("to_settle", "at_worst")
         ]
-    print_settled(rows, options.runs)
+        print_settled(rows, options.runs)
+        print(f"\nA false fall at either of two looks: {100 * false_falls(12, options.runs):.1f}%")

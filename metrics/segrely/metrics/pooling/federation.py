@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ import pandas as pd
 
 from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
-from segrely.metrics.pooling import halving
 from segrely.metrics.pooling.combining import Stack, pooled_tree, site_variances
 from segrely.metrics.pooling.judging import Judgement, judge_federation
 from segrely.metrics.pooling.reading import Cells, SiteFile
@@ -45,8 +44,6 @@ class Federation:
     cohorts: dict[str, dict[str, Mapping[str, int | None]]]
     # By model, a row for each level that the study lists.
     subgroups: dict[str, pd.DataFrame]
-    # How many patients, or sites, would halve the intervals of the differences between models.
-    halving_of_pairs: pd.DataFrame
 
 
 def pool_results(
@@ -75,9 +72,7 @@ def pool_results(
         predictor = primary(trees["scores"])
         submitted = [own[site].predictor if site in own else predictor for site in sites]
         in_order = [own[site] for site in sites if site in own]
-        judged = judge_federation(in_order, study, is_whole=model not in incomplete)
-        shown = halving.intervals_of_model(model, trees, study)
-        judgements[model] = replace(judged, halving=halving.halving_table(shown))
+        judgements[model] = judge_federation(in_order, study, is_whole=model not in incomplete)
         subgroups[model] = pooled_subgroups(
             stacks["subgroups"], in_order, study, is_whole=model not in incomplete
         )
@@ -102,8 +97,7 @@ def pool_results(
     document |= {"models": models, "comparisons": compared}
     cohorts = {name: {r.site: r.cohort for r in results if r.model == name} for name in models}
     table = pd.concat(site_rows) if site_rows else pd.DataFrame()
-    of_pairs = halving.halving_table(halving.intervals_of_comparisons(compared))
-    return Federation(document, table, judgements, cohorts, subgroups, of_pairs)
+    return Federation(document, table, judgements, cohorts, subgroups)
 
 
 def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:

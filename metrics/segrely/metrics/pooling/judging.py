@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
-from segrely.metrics.pooling.halving import halving_table, intervals_of_site
 from segrely.metrics.pooling.limits import Limits, limits_of
 from segrely.metrics.pooling.reading import SiteFile, cells_of
 from segrely.metrics.statistics import settling
@@ -51,8 +50,6 @@ class Judgement:
     # it cannot be told whether the model noticed.
     silent_failures: Sequence[Row] = ()
     unjudged_falls: Sequence[Row] = ()
-    # How many patients, or sites, would halve the main intervals.
-    halving: pd.DataFrame = field(default_factory=lambda: halving_table(()))
     limits: Limits = field(default_factory=Limits)
 
 
@@ -70,7 +67,6 @@ def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
     return Judgement(
         _table(sent.own_rows(verdicts)),
         _table(paper.own_rows(rule.site_verdicts(paper.figures))),
-        halving=halving_table(intervals_of_site(own, study)),
         limits=limits_of(study.conditions, [own], sent.figures, verdicts),
     )
 

@@ -1,4 +1,4 @@
-"""What would settle each unclear answer on a fall, a signal or a silent failure."""
+"""What would settle each unclear answer on a fall, a signal, a silent failure or a subgroup."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -7,8 +7,9 @@ import numpy as np
 from scipy import special
 
 from segrely.core.image.volume import Array, Mask
-from segrely.metrics.statistics import sizes
+from segrely.metrics.statistics import sizes, subgroups
 from segrely.metrics.statistics import verdicts as rule
+from segrely.metrics.statistics.intervals import Fields
 from segrely.metrics.statistics.means import Means, against_others, each_alone, together
 from segrely.metrics.statistics.sizes import Evidence
 from segrely.metrics.statistics.verdicts import FELL, SILENT_FAILURE, UNCLEAR, Verdicts
@@ -22,6 +23,7 @@ REMEDIES = {
     rule.NOT_MEASURED: "measuring",
     rule.EMPTY_MASKS: "reading_cases",
     rule.AT_SOME_SITES: "single_sites",
+    subgroups.NO_OTHER_LEVEL: "other_levels",
 }
 _SIGNAL = rule.UNCERTAINTY_NOTICED
 
@@ -32,6 +34,27 @@ class Need(NamedTuple):
     patients_to_settle: Array
     patients_at_worst: Array
     settled_by: Array
+
+
+class Outlook(NamedTuple):
+    """The evidence on each effect, and the p that a silent failure must reach."""
+
+    evidence: Mapping[str, Evidence]
+    level: Array
+
+    def where(self, chosen: Mask) -> "Outlook":
+        """That of the chosen answers, in a row."""
+        return Outlook({q: e.where(chosen) for q, e in self.evidence.items()}, self.level[chosen])
+
+    def chances(self, question: str, growth: Array) -> tuple[Array, Array]:
+        """Those of a yes and of none seen, on a fall or a silent failure, in a larger cohort."""
+        fell = self.evidence[FELL].chances(growth)
+        if question == FELL:
+            return fell.yes, fell.small
+        # Sites do not send how the two effects go together, so they count as unrelated.
+        rose = self.evidence[_SIGNAL].chances(growth, self.level)
+        noticed, missed = np.nan_to_num(rose.yes), np.nan_to_num(rose.small)
+        return fell.yes * missed, fell.small + (1 - fell.small) * noticed
 
 
 def need_of(answer: Array, reason: Array, sizes_of: Callable[[Mask], tuple[Array, Array]]) -> Need:
@@ -55,17 +78,51 @@ def open_level(p_holm: Array, among: Mask | bool = True, axis: int | None = -1) 
 
 def site_needs(figures: rule.SiteMoments, own: Verdicts) -> dict[str, Need]:
     """By question, for each site's own answers."""
-    return _needs({name: each_alone(each) for name, each in figures.effects.items()}, own, 1.0)
+    return _needs(site_outlook(figures, own), own)
 
 
 def federation_needs(figures: rule.SiteMoments, overall: Verdicts) -> dict[str, Need]:
     """By question, for the federation's answers: its patients in all, if all sites grow alike."""
+    return _needs(federation_outlook(figures, overall), overall)
+
+
+def site_outlook(figures: rule.SiteMoments, own: Verdicts) -> Outlook:
+    """That of each site, as (site, corruption)."""
+    return _outlook({name: each_alone(each) for name, each in figures.effects.items()}, own, 1.0)
+
+
+def federation_outlook(figures: rule.SiteMoments, overall: Verdicts) -> Outlook:
+    """That of all sites together, by corruption."""
     weights = figures.weights_of_signals(overall[FELL].answer == rule.YES)
     means = {
         name: together(each, np.ones(weights.shape) if name == FELL else weights)
         for name, each in figures.effects.items()
     }
-    return _needs(means, overall, figures.share_of_level)
+    return _outlook(means, overall, figures.share_of_level)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def need_of_any(
+    outlook: Outlook, question: str, is_open: Mask, answer: Array, reason: Array
+) -> Need:
+    """By site, for whether it fell, or did so silently, under any corruption that `is_open`.
+
+    One yes settles that, or else none seen under all. `is_open` is (site, corruption).
+    """
+
+    def sizes_of(chosen: Mask) -> tuple[Array, Array]:
+        among = is_open & chosen[:, None]
+        own, site = outlook.where(among.reshape(outlook.level.shape)), np.nonzero(among[chosen])[0]
+        now = np.ones(chosen.sum())
+        np.fmax.at(now, site, own.evidence[FELL].patients)
+
+        def is_enough(size: Array) -> Mask:
+            yes, none_seen = own.chances(question, (size / now)[site])
+            return np.asarray(_any_or_all(yes, none_seen, site, now.size) >= sizes.AIM)
+
+        return sizes.least_size(is_enough, now), np.full(now.shape, np.inf)
+
+    return need_of(answer, reason, sizes_of)
 
 
 @np.errstate(divide="ignore", invalid="ignore")
@@ -82,16 +139,16 @@ def need_between_sites(
             name: open_level(each.p_holm, axis=None)[:, :1] * figures.share_of_level
             for name, each in by_site.items()
         }
-        fall, signal = (
-            _evidence(name, against_others(figures.baselines[name]), by_site, levels[name])
+        evidence = {
+            name: _evidence(name, against_others(figures.baselines[name]), by_site, levels[name])
             for name in (FELL, _SIGNAL)
-        )
-        chosen, now = is_judged[:, None], figures.baselines[FELL]["patients"][is_judged].sum()
-        tested = fall.where(chosen), signal.where(chosen), levels[SILENT_FAILURE][chosen]
+        }
+        own = Outlook(evidence, levels[SILENT_FAILURE]).where(is_judged[:, None])
+        now = figures.baselines[FELL]["patients"][is_judged].sum()
 
         def is_enough(size: Array) -> Mask:
-            yes, none_seen = _chances_of_silence(*tested, size / now)
-            return np.array([1 - np.prod(1 - yes) + np.prod(none_seen) >= sizes.CHANCE])
+            yes, none_seen = own.chances(SILENT_FAILURE, size / now)
+            return np.asarray(_any_or_all(yes, none_seen, np.zeros(yes.size, int), 1) >= sizes.AIM)
 
         return sizes.least_size(is_enough, np.array([now])), np.array([np.inf])
 
@@ -99,35 +156,60 @@ def need_between_sites(
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def _needs(means: Mapping[str, Means], verdicts: Verdicts, share: float) -> dict[str, Need]:
+def subgroup_needs(levels: Fields, judged: Mapping[str, Array], metric: str) -> Need:
+    """For each level of `subgroups.judged`: the patients on both sides, if their mix stays."""
+    # Levels that are too small today join the family as the cohort grows.
+    still_open = judged["p"][judged["p_holm"] > subgroups.LEVEL].astype(np.float32)
+    tests = np.unique(still_open).size + (judged["reason"] == rule.TOO_FEW_PATIENTS).sum()
+    se, patients = levels["se"], levels["compared"] + levels["others"]
+    level = np.full(se.shape, subgroups.LEVEL * subgroups.SHARES[metric] / 2 / max(tests, 1))
+    own = Evidence(
+        levels["difference"], se, se, levels["freedom"], patients, level, subgroups.NOTABLE, True
+    )
+    return need_of(judged["answer"], judged["reason"], lambda at: sizes.to_settle(own.where(at)))
+
+
+def _any_or_all(yes: Array, none_seen: Array, family: Array, families: int) -> Array:
+    """By family, the chance that one answer is yes or all are none seen, if they are unrelated."""
+    no_yes, all_none = np.ones((2, families))
+    np.multiply.at(no_yes, family, 1 - yes)
+    np.multiply.at(all_none, family, none_seen)
+    return np.asarray(1 - no_yes + all_none)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _outlook(means: Mapping[str, Means], verdicts: Verdicts, share: float) -> Outlook:
     evidence = {
         name: _evidence(name, each, verdicts, share * open_level(verdicts[name].p_holm))
         for name, each in means.items()
     }
-    fall, silent = evidence[FELL], verdicts[SILENT_FAILURE]
+    fall = evidence[FELL]
     is_tested = special.stdtr(fall.freedom, -fall.estimate / fall.se) <= rule.SCREEN
     # One that is screened out today joins the family once its fall shows.
-    level = open_level(silent.p_holm, is_tested)
-    level = share * np.where(is_tested, level, 1 / (1 / level + 1 / rule.LEVEL))
+    level = open_level(verdicts[SILENT_FAILURE].p_holm, is_tested)
+    return Outlook(evidence, share * np.where(is_tested, level, 1 / (1 / level + 1 / rule.LEVEL)))
 
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _needs(outlook: Outlook, verdicts: Verdicts) -> dict[str, Need]:
     def of_effect(own: Evidence) -> Callable[[Mask], tuple[Array, Array]]:
         return lambda chosen: sizes.to_settle(own.where(chosen))
 
     def of_silence(chosen: Mask) -> tuple[Array, Array]:
-        tested = fall.where(chosen), evidence[_SIGNAL].where(chosen), level[chosen]
-        now = tested[0].patients
+        own = outlook.where(chosen)
+        now = own.evidence[FELL].patients
         likely = sizes.least_size(
-            lambda size: np.add(*_chances_of_silence(*tested, size / now)) >= sizes.CHANCE, now
+            lambda size: np.add(*own.chances(SILENT_FAILURE, size / now)) >= sizes.AIM, now
         )
         # A true rise of just 10% is never told from one that is a little less.
         return likely, np.full(now.shape, np.inf)
 
     found = {
         name: need_of(verdicts[name].answer, verdicts[name].reason, of_effect(own))
-        for name, own in evidence.items()
+        for name, own in outlook.evidence.items()
     }
-    reason = _reason_of_silence(verdicts)
-    return found | {SILENT_FAILURE: need_of(silent.answer, reason, of_silence)}
+    silent = need_of(verdicts[SILENT_FAILURE].answer, _reason_of_silence(verdicts), of_silence)
+    return found | {SILENT_FAILURE: silent}
 
 
 def _evidence(question: str, means: Means, verdicts: Verdicts, level: Array) -> Evidence:
@@ -143,15 +225,6 @@ def _evidence(question: str, means: Means, verdicts: Verdicts, level: Array) -> 
     patients = verdicts[question].patients[..., : change.shape[-1]]
     se, notable_se = np.maximum(found[1:], 1e-12)
     return Evidence(found[0], se, notable_se, freedom, patients, level, notable)
-
-
-def _chances_of_silence(
-    fall: Evidence, signal: Evidence, level: Array, growth: Array
-) -> tuple[Array, Array]:
-    """Those of a yes, and of none seen. Sites do not send how the two effects go together."""
-    fell, rose = fall.chances(growth), signal.chances(growth, level)
-    noticed, missed = np.nan_to_num(rose.yes), np.nan_to_num(rose.small)
-    return fell.yes * missed, fell.small + (1 - fell.small) * noticed
 
 
 def _reason_of_silence(verdicts: Verdicts) -> Array:

@@ -17,6 +17,11 @@ from segrely.metrics.statistics.intervals import gaffke_ends_by_moments, student
 
 # The chance with which an answer is settled, and with which a range holds the size needed.
 CHANCE = 0.8
+# Real effects lie nearer to the thresholds than a cohort alone suggests, and real spreads hide in
+# a few patients. So a size must promise this much to deliver `CHANCE`.
+AIM = 0.86
+# That of the two-sided tests between models.
+PAIRED_LEVEL = 0.05
 # No size is given beyond this, or beyond ten times the present one.
 MOST = 10_000
 _STEPS = (10, 12, 14, 16, 18, 20, 25, 30, 35, 40, 45, 50, 60, 70, 80, 90)
@@ -29,7 +34,7 @@ _QUANTILES = (np.arange(16) + 0.5) / 16
 DIFFERENCE, USUAL, BOUNDED, RISE = "difference", "usual", "bounded", "rise"
 # A few patients carry most of a spread, so it is less sure than that of normal values. Sites send
 # no kurtosis; these are typical of real scores, and of differences between them.
-_KURTOSIS = {USUAL: 7.0, BOUNDED: 7.0, DIFFERENCE: 15.0, RISE: 7.0}
+_KURTOSIS = {USUAL: 7.0, BOUNDED: 7.0, DIFFERENCE: 15.0, RISE: 15.0}
 
 
 class Chances(NamedTuple):
@@ -117,9 +122,19 @@ class Evidence:
 def to_settle(evidence: Evidence) -> tuple[Array, Array]:
     """The patients in all that make each answer clear with `CHANCE`: as expected, and at worst."""
     now = evidence.patients
-    likely = least_size(lambda size: evidence.chances(size / now).unclear <= 1 - CHANCE, now)
+    likely = least_size(lambda size: evidence.chances(size / now).unclear <= 1 - AIM, now)
     at_worst = least_size(lambda size: evidence.least_chance(size / now) >= CHANCE, now)
     return likely, np.maximum(likely, at_worst)
+
+
+def to_tell_apart(p: Array, now: Array, tests: int) -> Array:
+    """The patients in all with whom a test of ranks or signs would likely reach Holm's level.
+
+    Its normal score grows as a mean's does. Nothing can show that two models are equal.
+    """
+    one = np.ones(p.shape)
+    level = one * PAIRED_LEVEL / 2 / max(tests, 1)
+    return to_settle(Evidence(-special.ndtri(p / 2), one, one, now - 1, now, level, 0, True))[0]
 
 
 def least_size(is_enough: Callable[[Array], Mask], now: Array) -> Array:

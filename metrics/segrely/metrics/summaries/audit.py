@@ -127,6 +127,7 @@ class Mean:
     low: float
     high: float
     patients: int
+    sd: float = math.nan
 
 
 def _stability_of(case: AuditedCase, condition: str, region: str | None = None) -> float:
@@ -161,7 +162,8 @@ def mean_over_patients(values: Iterable[tuple[AuditedCase, float]]) -> Mean:
         return Mean(math.nan, math.nan, math.nan, 0)
     means = np.array([[fmean(own) for own in by_patient.values()]])
     low, high = gaffke_ends(means)
-    return Mean(float(means.mean()), float(low[0]), float(high[0]), means.size)
+    sd = float(means.std(ddof=1)) if means.size > 1 else math.nan
+    return Mean(float(means.mean()), float(low[0]), float(high[0]), means.size, sd)
 
 
 def mean_stability(cases: Sequence[AuditedCase], condition: str, region: str | None = None) -> Mean:

@@ -13,9 +13,10 @@ from segrely.core.errors import InputError
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.metrics.disclosure.results_document import comparison_document
-from segrely.metrics.pooling.halving import halving_table, intervals_of_tests
+from segrely.metrics.summaries.describe import records
 from segrely.metrics.summaries.missing_predictions import counting_missing
 from segrely.metrics.summaries.paired import comparison_table, local_ranking
+from segrely.report.common import sizes
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.common.ties import ties_in_words
 from segrely.report.site.disclosure import disclosed_comparison, render_comparison
@@ -61,12 +62,15 @@ def compare_folders(
     text = results_text(document, "comparison")
     shown = disclosed_comparison(text, document)
     ties = {name: ties_in_words(each.cases) for name, each in zip(names, results, strict=True)}
-    page = render_comparison(tests, ranking, study, patients, shown, synthetic=synthetic, ties=ties)
+    plan = sizes.plan_of_pairs(records(tests), [row["model"] for row in ranking])
+    page = render_comparison(
+        tests, ranking, plan, study, patients, shown, synthetic=synthetic, ties=ties
+    )
     with locked(out):
         output.claim(_ENTRIES)
         write_frame(out / _TESTS, tests)
         write_frame(out / _RANKING, pd.DataFrame(ranking))
-        write_frame(out / _SIZES, halving_table(intervals_of_tests(tests)))
+        write_frame(out / _SIZES, plan.rows)
         write_atomically(out / _REPORT, page)
         write_atomically(out / COMPARISON_FILE, text)
     return out / _REPORT

@@ -164,8 +164,6 @@ def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
             write_frame(out / VERDICTS_FILE, pd.concat(verdicts))
         if limits := [j.limits.table for j in pooled.judgements.values() if j.limits.ladders]:
             write_frame(out / sections.LIMITS_FILE, pd.concat(limits))
-        halving = [each.halving for each in pooled.judgements.values()]
-        write_frame(out / SIZES_FILE, pd.concat([*halving, pooled.halving_of_pairs]))
         if study.listed_factors and pooled.subgroups:
             levels = pd.concat(pooled.subgroups, names=["model"]).reset_index("model")
             write_frame(out / SUBGROUPS_FILE, levels)

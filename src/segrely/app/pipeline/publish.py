@@ -63,7 +63,6 @@ _COUNTS = ("tp", "fp", "fn", *LESION_COUNTS, "relevant_voxels", "reference_compo
 _ROWS_AT_ONCE = 5000
 _LIMITS = Path(sections.LIMITS_FILE).stem
 _VERDICTS = Path(sections.VERDICTS_FILE).stem
-_SIZES = Path(sections.SIZES_FILE).stem
 
 log = logging.getLogger(__name__)
 
@@ -259,7 +258,7 @@ class ResultsFolder:
                 marked, provenance, judgement, found.snapshots, to_send, stress, viewer_cases
             )
         tables = {name: getattr(found.tables, name) for name in TABLE_NAMES}
-        tables |= {STRESS: stress, _VERDICTS: judgement.verdicts, _SIZES: judgement.halving}
+        tables |= {STRESS: stress, _VERDICTS: judgement.verdicts}
         tables[_LIMITS] = judgement.limits.table
         tables = {name: table for name, table in tables.items() if not table.empty}
         self._folder().claim(self._entries(tables, files))
@@ -281,7 +280,7 @@ class ResultsFolder:
 
     def _entries(
         self,
-        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS, _LIMITS, _SIZES),
+        tables: Iterable[str] = (*TABLE_NAMES, STRESS, _VERDICTS, _LIMITS),
         pages: Iterable[str] = REPORT_FILES,
     ) -> list[str]:
         names = [

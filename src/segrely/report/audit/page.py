@@ -19,7 +19,7 @@ from segrely.metrics.summaries.audit import (
     new_patients_stabilities,
 )
 from segrely.report.audit.findings import too_few_to_calibrate, verdict_of
-from segrely.report.common import guarantees
+from segrely.report.common import guarantees, sizes
 from segrely.report.common.drawing import data_uri, put_in_words, saved
 from segrely.report.common.figures import severity_figure
 from segrely.report.common.rendering import Cell, Finding, Table, rendered_for
@@ -69,6 +69,9 @@ def render_audit(
         stopped=stopped,
         figure=has_corruptions and _figure(audit, study, predictor),
         stability=_stability_table(audit, study),
+        halving=sizes.of_stability(
+            mean_stability(audit.cases, c.name) for c in study.conditions[1:]
+        ),
         baseline=_baseline_table(audit, shared),
         corruptions=len(study.conditions) - 1,
         too_few=too_few_to_calibrate(audit),

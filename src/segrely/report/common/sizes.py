@@ -1,24 +1,28 @@
 """How many patients it would take, in words and tables, for every report that has intervals."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from segrely.metrics.pooling import halving
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.statistics.settling import MORE_PATIENTS, REMEDIES, TOO_MANY_PATIENTS
-from segrely.metrics.statistics.sizes import BOUNDED, CHANCE, MOST
+from segrely.metrics.statistics.sizes import BOUNDED, MOST, to_halve
+from segrely.metrics.summaries import halving
+from segrely.metrics.summaries.audit import Mean
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common.rendering import Cell, Table
-from segrely.report.common.view import Row, Verdicts, rows_where
-from segrely.report.common.wording import FEW_REGIONS, UNDEFINED, percent
+from segrely.report.common.view import CHANGE, RISE, ResultsView, Row, Verdicts, cell_at
+from segrely.report.common.wording import FEW_REGIONS, UNDEFINED
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.results.metrics import JUDGED_SIGNALS
+from segrely.schemas.results.sections import COMPARISON_SECTIONS, DEFAULT_MODEL, SIZES_FILE
+from segrely.schemas.tables import as_cell
 
-STATED_CHANCE = percent(CHANCE)
 _TOO_MANY = f"over {MOST:,}"
-_HALVING = "To halve a 95% interval"
+_HALVING, _SETTLING = "To halve a 95% interval", "To settle an unclear answer"
 _REMEDIES = {
     REMEDIES[rule.TOO_FEW_PATIENTS]: "At least {fewest} patients with this figure, to begin with",
     REMEDIES[rule.MISSING_MASKS]: "The missing masks",
@@ -43,9 +47,10 @@ _QUESTIONS = {
     rule.DISAGREEMENT_NOTICED: "Did disagreement rise",
     rule.SILENT_FAILURE: "Did it fail silently",
 }
+_CHANGE = "dice_change"
 _FIGURES = {
     "dice": "Dice, {}",
-    halving.DICE_CHANGE: "Change in Dice under {}",
+    _CHANGE: "Change in Dice under {}",
     "uncertainty_rise": "Rise in uncertainty under {}",
     "disagreement_rise": "Rise in disagreement under {}",
     halving.DICE_DIFFERENCE: "Difference in Dice, {}",
@@ -53,12 +58,15 @@ _FIGURES = {
 _INTERVALS = {BOUNDED: "the bounded interval", halving.TYPICAL_SITE: "a typical site"}
 
 
-class Planned(NamedTuple):
-    """What a page shows of the sizes that one model, or a pair, would take."""
+class Plan(NamedTuple):
+    """The sizes that one model, or the pairs of models, would take."""
 
+    # Its name on a page that may show several models.
     model: str
     halving: Table
     settling: Table
+    # All its rows of `sample_sizes.csv`.
+    rows: pd.DataFrame
 
 
 def to_settle(rows: Iterable[Row]) -> str:
@@ -69,66 +77,117 @@ def to_settle(rows: Iterable[Row]) -> str:
         causes = {row["settled_by"] for row in unclear}
         return _IN_A_CARD.get(causes.pop(), "") if len(causes) == 1 else ""
     if len(known) < len(unclear):
-        return f"About {min(known):,} patients would likely settle one, but not all."
+        return f"About {min(known):,} patients in all would likely settle one, but not each."
     span = " to ".join(f"{size:,}" for size in sorted({min(known), max(known)}))
-    return f"About {span} patients would likely settle {'each' if unclear[1:] else 'it'}."
+    # NaN, where any has no bound.
+    worst = float(np.max([row["patients_at_worst"] for row in unclear]))
+    bound = f" ({worst:,.0f} at worst)" * (worst > max(known))
+    which = "each" if unclear[1:] else "it"
+    return f"About {span} patients in all would likely settle {which}{bound}."
 
 
-def tables_of(verdicts: Verdicts, model: str = "") -> Planned:
-    """The tables of one model, which has a name where a page may show several."""
-    return Planned(model, _of_first_screen(verdicts), _settling_table(verdicts))
+def plan_of(view: ResultsView, verdicts: Verdicts) -> Plan:
+    """That of one model's submitted mask. The page shows the intervals of its first screen."""
+    table = halving.halving_table(_intervals(view))
+    rows = records(table)
+    # Where the figure of all regions is withheld, the first region's stands in.
+    places = [(row["figure"], row["of"]) for row in rows if row["figure"] == "dice"][:1]
+    shown = [row for row in rows if (row["figure"], row["of"]) in places]
+    if changes := [row for row in rows if row["figure"] == _CHANGE]:
+        falls = (verdicts.falls[row["of"]] for row in changes)
+        worst = min(falls, key=lambda row: (row["answer"] != rule.YES, row["estimate"]))
+        effects = (row for row in rows if row["figure"].endswith(("_change", "_rise")))
+        shown += [r for r in effects if (r["of"], r["unit"]) == (worst["condition"], "patients")]
+    return Plan(view.name, _halving_table(_HALVING, shown), _settling_table(verdicts), table)
 
 
-def tables_of_pairs(table: pd.DataFrame, ranked: Sequence[str]) -> Planned:
-    """The table of the difference between the two best models, in the first few regions."""
+def plan_of_pairs(tests: Sequence[Row], ranked: Sequence[str]) -> Plan:
+    """That of the paired tests between models, on clean scans. The page shows the two best."""
+    table = halving.pairs_table([test for test in tests if test["condition"] == CLEAN.name])
     rows, best = records(table), {halving.pair_name(a, b) for a in ranked[:2] for b in ranked[:2]}
     pair = min((row["model"] for row in rows), key=lambda name: name not in best, default="")
     rows = [row for row in rows if row["model"] == pair]
     regions = list(dict.fromkeys(row["of"] for row in rows))[:FEW_REGIONS]
     shown = [row for row in rows if row["of"] in regions]
-    return Planned("", _halving_table(f"{_HALVING} of {pair}", shown), Table("", (), ()))
+    unclear = [
+        _need_cells(f"Does Dice differ in {row['of']}?", row["patients_to_settle"], math.nan)
+        for row in shown
+        if row["unclear"]
+    ]
+    settling = _needs_table(f"{_SETTLING} on {pair}", unclear)
+    return Plan("", _halving_table(f"{_HALVING} of {pair}", shown), settling, table)
+
+
+def of_stability(means: Iterable[Mean]) -> str:
+    """An audit's sentence on the widest of its means' intervals. Empty with too few patients."""
+    if not (known := [each for each in means if each.patients >= rule.FEWEST_PATIENTS]):
+        return ""
+    own = max(known, key=lambda each: each.high - each.low)
+    figures = np.array([[own.value], [own.sd], [own.patients]])
+    size = to_halve(BOUNDED, *figures, of_sites=False)[0].item()
+    return f"To halve the widest interval of all regions would take {_about(size)} patients in all."
+
+
+def pooled_tests(comparisons: Mapping[str, Any]) -> list[Row]:
+    """The rows for `plan_of_pairs`, from the tree of `pooled.yaml`."""
+    section = COMPARISON_SECTIONS["differences"]
+    return [
+        cell_at({**test, **dict(zip(section.levels, place, strict=True))})
+        for place, test in section.cells(comparisons)
+    ]
+
+
+def files_of(plans: Iterable[Plan]) -> dict[str, bytes]:
+    """The content of `sample_sizes.csv` by its name, unless it would be empty."""
+    if not (tables := [plan.rows for plan in plans if len(plan.rows)]):
+        return {}
+    table = pd.concat(tables)
+    table = table.assign(**{name: table[name].map(as_cell) for name in ("model", "of")})
+    return {SIZES_FILE: table.to_csv(index=False, lineterminator="\n").encode()}
+
+
+def _intervals(view: ResultsView) -> Iterator[halving.Shown]:
+    """Dice and ECE on clean scans, and each corruption's effects."""
+    model = view.name or DEFAULT_MODEL
+    for metric in ("dice", "ece"):
+        for region in (ALL_REGIONS, *view.task.regions):
+            yield from halving.of_score(model, metric, region, view.score(region, metric))
+    for name in view.corruptions:
+        place = view.primary, name, ALL_REGIONS
+        yield from halving.of_difference(model, _CHANGE, name, view.look_up(CHANGE, *place, "dice"))
+        for signal, metric in JUDGED_SIGNALS.items():
+            rise = view.look_up(RISE, *place, metric)
+            yield from halving.of_rise(model, f"{signal}_rise", name, rise)
 
 
 def _settling_table(verdicts: Verdicts) -> Table:
     """Each unclear answer, with what would settle it."""
     asked = [
-        (f"{words} {'at some site' if name == CLEAN.name else f'under {name}'}?", row)
+        (words, "at some site" if name == CLEAN.name else f"under {name}", row)
         for question, words in _QUESTIONS.items()
         for name, row in verdicts.rows[question].items()
     ]
     rows: dict[tuple[str, ...], list[Cell]] = {}
-    for question, row in asked:
+    for words, where, row in asked:
         if remedy := _REMEDIES.get(row["settled_by"]):
             # Whatever else lacks does so under many corruptions alike, so it is said once.
-            key = row["question"], remedy
-            name = f"{_QUESTIONS[row['question']]}?" if key in rows else question
-            signal = _SIGNALS.get(row["question"], "The model's probabilities")
-            remedy = remedy.format(fewest=verdicts.fewest_patients, signal=signal)
-            rows[key] = [[name], [remedy], [UNDEFINED]]
+            name = f"{words}?" if (words, remedy) in rows else f"{words} {where}?"
+            signal = _SIGNALS.get(row.get("question", ""), "The model's probabilities")
+            said = remedy.format(fewest=verdicts.fewest_patients, signal=signal)
+            rows[words, remedy] = [[name], [said], [UNDEFINED]]
         elif row["settled_by"]:
-            worst = row["patients_at_worst"]
-            is_open = row["question"] == rule.SILENT_FAILURE
-            rows[question,] = [
-                [question],
-                [f"{_about(row['patients_to_settle'])} patients"],
-                ["no limit" if is_open else _about(worst)],
-            ]
-    header = ["", "It would likely take", "At worst"]
-    return Table("To settle an unclear answer", header, list(rows.values()))
+            sizes = row["patients_to_settle"], row["patients_at_worst"]
+            rows[words, where] = _need_cells(f"{words} {where}?", *sizes)
+    return _needs_table(_SETTLING, list(rows.values()))
 
 
-def _of_first_screen(verdicts: Verdicts) -> Table:
-    """The intervals of a report's first screen, with the size that would halve each."""
-    table = verdicts.judgement.halving
-    dice = rows_where(table, figure="dice")
-    # Where the figure of all regions is withheld, the first region's stands in.
-    shown = [rows_where(dice, of=region) for region in dice["of"][:1]]
-    if changes := [row for row in verdicts.falls.values() if not math.isnan(row["estimate"])]:
-        harmful = [row for row in changes if row["answer"] == rule.YES]
-        worst = min(harmful or changes, key=lambda row: row["estimate"])
-        effects = table[table["figure"].str.endswith(("_change", "_rise"))]
-        shown.append(rows_where(effects, of=worst["condition"]))
-    return _halving_table(_HALVING, [r for part in shown for r in records(part)])
+def _needs_table(title: str, rows: Sequence[Sequence[Cell]]) -> Table:
+    return Table(title, ["", "It would likely take", "At worst"], rows)
+
+
+def _need_cells(question: str, likely: float, worst: float) -> list[Cell]:
+    at_worst = "no size is sure" if math.isnan(worst) else _about(worst)
+    return [[question], [f"{_about(likely)} patients"], [at_worst]]
 
 
 def _halving_table(title: str, rows: Sequence[Row]) -> Table:
@@ -138,10 +197,12 @@ def _halving_table(title: str, rows: Sequence[Row]) -> Table:
         )
         kind = _INTERVALS.get(row["interval"], "the usual interval" * (row["figure"] == "dice"))
         ends = dict.fromkeys(_count(row[f"to_halve_{end}"]) for end in ("low", "high"))
+        needs_sites = row["i2"] > halving.MOST_I2_TO_HALVE
         return [
             [name, *filter(None, [kind])],
             [f"{row['size']:,} {row['unit']}"],
-            [f"{_about(row['to_halve'])} {row['unit']}"],
+            [f"{_about(row['to_halve'])} {row['unit']}"]
+            + ["these differ, so more patients at them would not do"] * needs_sites,
             [" to ".join(ends)],
         ]
 
@@ -149,8 +210,8 @@ def _halving_table(title: str, rows: Sequence[Row]) -> Table:
 
 
 def _count(size: float) -> str:
-    return _TOO_MANY if math.isnan(size) else f"{int(size):,}"
+    return f"{int(size):,}" if math.isfinite(size) else _TOO_MANY
 
 
 def _about(size: float) -> str:
-    return "about " * (not math.isnan(size)) + _count(size)
+    return "about " * math.isfinite(size) + _count(size)

@@ -59,6 +59,9 @@ def render_pooled(
     workers = min(usable_cpus(), MOST_DEFAULT_WORKERS) if CAN_FORK else 1
     for own, shown in run_in_processes(_drawn, jobs, workers, None):
         files, figures = files | own, figures | shown
+    plans = [sizes.plan_of(view, view.verdicts) for view in views]
+    plans.append(sizes.plan_of_pairs(sizes.pooled_tests(pooled["comparisons"]), names))
+    files |= sizes.files_of(plans)
     page = rendered_for(
         study.task,
         [name for view in views for name in _names_in(view)],
@@ -73,8 +76,7 @@ def render_pooled(
         findings=findings,
         limits=limits,
         subgroups=subgroups,
-        sizes=sizes,
-        halving_of_pairs=federation.halving_of_pairs,
+        plans=plans,
         accuracy=accuracy,
         next_steps=next_steps,
         review=_review,

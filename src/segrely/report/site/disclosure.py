@@ -11,9 +11,8 @@ import pandas as pd
 import yaml
 
 from segrely.core.task.task import Task
-from segrely.metrics.pooling.halving import halving_table, intervals_of_tests
-from segrely.report.common import sizes
 from segrely.report.common.rendering import Table, rendered_for
+from segrely.report.common.sizes import Plan
 from segrely.report.common.tables import metric_table, paired_cell, ranking_table, with_regions_down
 from segrely.report.common.view import Row, SiteView, rows_where
 from segrely.schemas.results.sections import COMPARISON_FILE, COMPARISON_SECTIONS
@@ -281,6 +280,7 @@ def privacy_page(view: SiteView, submission: str) -> bytes:
 def render_comparison(
     tests: pd.DataFrame,
     ranking: Sequence[Row],
+    plan: Plan,
     study: Study,
     patients: int,
     disclosed: DisclosedFile,
@@ -303,9 +303,7 @@ def render_comparison(
         "comparison.html",
         ranking=ranking_table(ranking, "patients", study.task),
         tables=tables,
-        sizes=sizes,
-        halving=halving_table(intervals_of_tests(tests)),
-        ranked=[row["model"] for row in ranking],
+        plans=[plan],
         study=study,
         patients=patients,
         file=disclosed,

@@ -41,12 +41,18 @@ from segrely.report.viewer.page import VIEWER_FILE, ViewerCases, viewer_page
 from segrely.report.viewer.slices import draw_slice, label_colours
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.calibration import ALPHA
-from segrely.schemas.results.sections import EIGHT_BIT_MAPS, LIMITS_FILE, THIS_SITE, Provenance
+from segrely.schemas.results.sections import (
+    EIGHT_BIT_MAPS,
+    LIMITS_FILE,
+    SIZES_FILE,
+    THIS_SITE,
+    Provenance,
+)
 
 _LIMITS_FIGURE = "limits-breaking-points"
 # Every file that `render_report` can return.
 REPORT_FILES = (
-    *(REPORT_FILE, PRIVACY_FILE, VIEWER_FILE, *PAPER_FILES),
+    *(REPORT_FILE, PRIVACY_FILE, VIEWER_FILE, SIZES_FILE, *PAPER_FILES),
     *file_names([*SITE_FIGURES, STRESS_FIGURE, _LIMITS_FIGURE]),
 )
 
@@ -86,6 +92,8 @@ def render_report(
     }
     files[VIEWER_FILE] = viewer_page(lists, view.task, synthetic=provenance.synthetic)
     files |= paper_files([view], _methods(view, about["inference"]))
+    plans = [sizes.plan_of(view, verdicts)]
+    files |= sizes.files_of(plans)
     page = rendered_for(
         view.task,
         {str(name) for key in ("case", "group") for name in cohort.cases[key].unique()}
@@ -99,7 +107,7 @@ def render_report(
         findings=findings,
         limits=limits,
         subgroups=subgroups,
-        sizes=sizes,
+        plans=plans,
         accuracy=accuracy(view),
         robustness=view.corruptions and robustness(view),
         draws=_draws(view),
