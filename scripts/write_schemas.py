@@ -34,6 +34,7 @@ from segrely.schemas.prepared import PreparationFile
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.results.calibration import UNITS, Calibration
 from segrely.schemas.results.metrics import DERIVED_METRICS, METRICS, names_in_files
+from segrely.schemas.results.raters import SENT_RATER_METRICS
 from segrely.schemas.results.run_records import CohortStatistics, FigureData, PrepReport, Timings
 from segrely.schemas.results.sections import (
     COMPARISON_SECTIONS,
@@ -96,6 +97,7 @@ NAMES = {
     "metric": one_of(
         *METRICS,
         *DERIVED_METRICS,
+        *SENT_RATER_METRICS,
         *names_in_files(OF_PHOTOS).values(),
         *names_in_files(OF_SCALED_PHOTOS).values(),
     ),
@@ -280,7 +282,7 @@ def schemas() -> dict[str, str]:
         **{name: sent(section) for name, section in RESULT_SECTIONS.items()},
     )
     # Format versions before 3 may lack these.
-    later = ("subgroups", "strength", "baseline")
+    later = ("raters", "subgroups", "strength", "baseline")
     results["required"] = [name for name in results["required"] if name not in later]
     for name in ("doubtful_cases", "partly_annotated_cases"):
         results["properties"]["cohort"]["properties"][name] = COUNT

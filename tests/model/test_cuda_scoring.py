@@ -32,7 +32,7 @@ def test_a_sample_is_scored_on_its_own_stream_with_few_waits_that_all_sleep(coho
 
     raw, streams, wait = open_cohort(cohort)[0], [], Event.synchronize
     case, models = raw.load(), [random_model(tmp_path / str(n), seed=n) for n in range(2)]
-    truth = ground_truth(case.reference, None, case.crop, BRATS)
+    truth = ground_truth(case.reference, {}, case.crop, BRATS)
     plan, gpus = CaseScorer(raw.info, truth, PRESETS["quick"], StageTimes()).plan(), install()
     with open_engine(models, task=BRATS) as engine:
         key, sample = engine.keep(case.crop, [0] * 4, plan), DeviceCorruption("gamma", 0.8)

@@ -94,7 +94,7 @@ def case_folder_files(labels: Path, clean: str, task: Task) -> list[Path]:
     return [
         *(prepared.display_path(labels, clean, c.role) for c in task.displayed),
         prepared.foreground_path(labels, clean),
-        prepared.second_rater_path(labels, clean),
+        *prepared.rater_paths(labels, clean).values(),
         prepared.case_folder(labels, clean) / "receipt.json",
     ]
 
@@ -151,8 +151,11 @@ class CaseJob:
         write_volume(
             prepared.foreground_path(labels, clean), Volume(foreground.view(np.uint8), grid)
         )
-        if case.second_rater:
-            write_volume(prepared.second_rater_path(labels, clean), case.second_rater)
+        for number, path in prepared.rater_paths(labels, clean).items():
+            if mask := case.further_raters.get(number):
+                write_volume(path, mask.with_ignored_as(STORED_IGNORE_LABEL))
+            else:
+                path.unlink(missing_ok=True)
         for channel, picture in display_scans(case.crop, self.study.task).items():
             whole = Volume(picture.on_grid(grid.shape), grid)
             write_volume(prepared.display_path(labels, clean, channel), whole)
@@ -161,6 +164,10 @@ class CaseJob:
         """Make the receipt. It holds no time, path or version, since MedPerf hashes it too."""
         names, task = self.names, self.study.task
         *volumes, path = case_folder_files(self.labels, names[0], task)
+        # The seals of stored sites count an absent second rater, and no other that is absent.
+        later = {*prepared.rater_paths(self.labels, names[0]).items()}
+        absent = {own for n, own in later if n > 2 and not own.exists()}
+        volumes = [each for each in volumes if each not in absent]
         scans = [prepared.scan_path(self.data, name, role) for name in names for role in task.roles]
         references = [prepared.reference_path(self.labels, name) for name in names]
         inputs = self.case.fingerprint + self.study.preparation_hash

@@ -7,7 +7,7 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
-from segrely.core.cases.case_files import SAMPLE_GLOB, is_sample_name
+from segrely.core.cases.case_files import ORDINALS, SAMPLE_GLOB, is_sample_name
 from segrely.core.errors import InputError
 from segrely.core.runtime.files import parse_json
 from segrely.core.task.schemes import is_post_treatment
@@ -134,9 +134,15 @@ def foreground_path(labels: Path, clean_sample: str) -> Path:
     return case_folder(labels, clean_sample) / "brain.nii.gz"
 
 
-def second_rater_path(labels: Path, clean_sample: str) -> Path:
-    """Where the second rater's mask lies, for a case that has one."""
-    return case_folder(labels, clean_sample) / "second-rater.nii.gz"
+def rater_paths(labels: Path, clean_sample: str) -> dict[int, Path]:
+    """Where each further rater's mask would lie, by number."""
+    folder = case_folder(labels, clean_sample)
+    return {number: folder / f"{ordinal}-rater.nii.gz" for number, ordinal in ORDINALS.items()}
+
+
+def raters_of(labels: Path, clean_sample: str) -> dict[int, Path]:
+    """The further raters' masks that a case has, by number."""
+    return {n: path for n, path in rater_paths(labels, clean_sample).items() if path.exists()}
 
 
 def display_path(labels: Path, clean_sample: str, channel: str) -> Path:

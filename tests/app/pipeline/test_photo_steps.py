@@ -93,7 +93,7 @@ def test_noise_reaches_black_pixels_and_none_outside_the_field_of_view(tmp_path,
     scans, _ = corrupter.on_grid(parse_condition("noise-0.5", "test"))
     changed = np.any([a.values() != b.values() for a, b in zip(scans, case.scans, strict=True)], 0)
     changed, view = changed[..., 0].T, view | (not has_view)
-    truth = ground_truth(case.reference, None, case.crop, study.task)
+    truth = ground_truth(case.reference, {}, case.crop, study.task)
     assert np.array_equal(truth.foreground.on_grid(truth.grid.shape)[..., 0].T, view)
     assert not changed[~view].any()
     assert changed[:, :30][view[:, :30]].mean() > 0.7

@@ -113,7 +113,7 @@ def test_a_second_rater_has_segments_of_their_own(tmp_path):
         from_slicer(tmp_path / f"{name}.seg.nrrd", [np.array([0, *values])[true]], segments)
     case = open_cohort(tmp_path)[0].load()
     assert np.array_equal(case.reference.stored, true)
-    assert np.array_equal(case.second_rater.stored, true)
+    assert np.array_equal(case.further_raters[2].stored, true)
 
 
 def with_forms(path, qform, sform):

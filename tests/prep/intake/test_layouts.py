@@ -261,14 +261,17 @@ def test_a_cavity_is_in_no_region_and_a_native_grid_keeps_its_spacing(tmp_path):
 def test_a_second_rater_is_read_in_the_references_scheme(tmp_path, ending):
     second = np.roll(relabelled(AS_2021), 1, axis=0)
     write_case(tmp_path, "P_{}.nii", endings=(*OLD, ending), seg=relabelled(AS_2021), seg2=second)
-    found = assert_same(tmp_path, "P").load().second_rater.stored
+    found = assert_same(tmp_path, "P").load().further_raters[2].stored
     np.testing.assert_array_equal(found, np.roll(arrays()["seg"], 1, axis=0))
 
 
 def test_a_container_may_see_one_folder_as_the_scans_and_as_the_labels(tmp_path, caplog):
-    write_case(tmp_path / "raw", "{}.nii", endings=(*OLD, "seg2"), seg2=arrays()["seg"])
+    second = np.roll(arrays()["seg"], 1, axis=0)
+    write_case(tmp_path / "raw", "{}.nii", endings=(*OLD, "seg2"), seg2=second)
     labels = shutil.copytree(tmp_path / "raw", tmp_path / "raw_labels")
-    assert assert_same(tmp_path / "raw", "raw", labels=labels, scheme=BRATS2023).load().second_rater
+    assert (
+        assert_same(tmp_path / "raw", "raw", labels=labels, scheme=BRATS2023).load().further_raters
+    )
     assert "WARNING" not in caplog.text
 
 

@@ -42,9 +42,9 @@ def assert_as_drawn(cases, *, has_view=False, has_second=False):
         scans = np.dstack([scan.values() for scan in case.scans]).swapaxes(0, 1)
         assert np.array_equal(scans, rgb * view[..., None])
         assert np.array_equal(case.reference.stored[..., 0].T, vessels & view)
-        assert (case.second_rater is not None) == has_second
+        assert [*case.further_raters] == [2] * has_second
         if has_second:
-            assert np.array_equal(case.second_rater.stored[..., 0].T, vessels[::-1] & view)
+            assert np.array_equal(case.further_raters[2].stored[..., 0].T, vessels[::-1] & view)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import numpy as np
 
 from segrely.core.image.boxes import Crop, grown, widened
 from segrely.core.image.volume import Array, Grid
+from segrely.core.task.raters import RaterMask
 from segrely.core.task.task import annotated
 from segrely.metrics.case.worst_cases import CaseSnapshot
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
@@ -38,7 +39,8 @@ class GroundTruth:
     grid: Grid
     foreground: Crop | None = None
     display: Mapping[str, Crop] = field(default_factory=dict)
-    second_rater: Crop | None = None
+    # By their numbers.
+    further_raters: Mapping[int, RaterMask] = field(default_factory=dict)
     # Where nobody annotated.
     ignored: Crop | None = None
     # Makes the pictures of every channel, if the scans are at hand. Few cases need them.
@@ -128,3 +130,5 @@ class CaseResult:
     is_flat: bool = False
     # Whether the field of view took away a part of its clean mask.
     was_cut: bool = False
+    # Where it has further raters: by column, a value for each of `rows`.
+    raters: dict[str, Array] = field(default_factory=dict)

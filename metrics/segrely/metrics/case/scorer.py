@@ -12,6 +12,7 @@ import numpy as np
 from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
+from segrely.core.task.raters import RaterMask
 from segrely.core.task.task import Task, annotated
 from segrely.metrics.case import records
 from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
@@ -37,6 +38,7 @@ from segrely.metrics.decisions.deferral_statistics import (
 from segrely.metrics.decisions.failures import reference_shape
 from segrely.metrics.decisions.strata import Strata, chow_statistics, sensitivity_statistics
 from segrely.metrics.recalibration.losses import completed, count_by_distance, count_by_probability
+from segrely.metrics.scores.agreement import Panel
 from segrely.metrics.scores.masks import RegionMask, region_masks
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
 from segrely.metrics.scores.qu_brats import qu_brats_of_counts, qu_brats_of_probability
@@ -164,6 +166,8 @@ class CaseScorer:
                 truth.reference, truth.grid.shape, truth.grid.spacing_mm, study.task, truth.ignored
             )
             self._shapes = {region: reference_shape(true) for region, true in self._true.items()}
+            raters = {1: RaterMask(truth.reference, truth.ignored), **truth.further_raters}
+            self._panel = Panel(raters, truth.grid, study.task)
         is_asked_often = len(study.conditions) * len(study.predictors) >= _MANY_PREDICTIONS
         # Each region's distances then take two bytes for each voxel of the foreground.
         if is_asked_often and study.task.is_skull_stripped and truth.near_foreground:
@@ -172,6 +176,7 @@ class CaseScorer:
         self._has_leaderboard = study.task.is_brats and study.convention != records.LEADERBOARD
         self._rows: list[Row] = []
         self._numbers: list[list[float]] = []
+        self._agreements: list[dict[str, float]] = []
         self._leaderboard: list[records.LeaderboardRow] = []
         self._strengths: dict[str, Strength] = {}
         self._snapshots: list[CaseSnapshot] = []
@@ -245,6 +250,7 @@ class CaseScorer:
                 population=self._info.population,
                 foreground=self._truth.annotated_foreground,
             )[region]
+            self._agreements.append(self._panel.scores(region, scored.predicted))
             if is_clean and self._has_leaderboard:
                 self._add_leaderboard(predictor, region, scored.predicted)
         values = {**scored.values, **self._shapes[region], "member_dice": math.nan}
@@ -285,17 +291,16 @@ class CaseScorer:
             self._truth.ignored_voxels,
             self._truth.grid.flat_axis is not None,
             self._was_cut,
+            {
+                name: np.array([own[name] for own in self._agreements])
+                for name in self._panel.columns
+            },
         )
 
     @cached_property
     def _strata(self) -> dict[str, Strata]:
-        second = self._truth.second_rater
         return {
-            region: Strata(
-                true.mask,
-                second and Crop(self._study.task.mask(second.values, region), second.origin),
-                true.flat_axis,
-            )
+            region: Strata(true.mask, self._panel.dissent(region), true.flat_axis)
             for region, true in self._true.items()
         }
 

@@ -17,6 +17,7 @@ from segrely.metrics.disclosure import coarsening
 from segrely.metrics.disclosure.case_scores import CaseScores, sent_differences
 from segrely.metrics.disclosure.coarsening import MM_RESOLUTION, SHARE_RESOLUTION, coarsened
 from segrely.metrics.disclosure.differencing import marked
+from segrely.metrics.disclosure.raters import rater_cells
 from segrely.metrics.disclosure.sent_subgroups import sent_contrasts
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION, UNCERTAINTY
 from segrely.metrics.statistics.intervals import DRAWS
@@ -30,6 +31,7 @@ from segrely.schemas.factors import POPULATION, subset_name
 from segrely.schemas.predictions.records import WEIGHTS_CHECK, Inference, weights_check
 from segrely.schemas.predictors import SINGLE, in_order, kind_of, passes_in, primary
 from segrely.schemas.results import metrics, sections
+from segrely.schemas.results.raters import SENT_RATER_METRICS
 from segrely.schemas.results.sections import RARE_REGIONS, RESULT_SECTIONS, Provenance, Section
 from segrely.schemas.study import HEADLINE_BUDGET, Study
 
@@ -225,6 +227,8 @@ def _section_rows(tables: CohortTables, study: Study) -> Iterator[tuple[str, pd.
     )
     if listed and tables.patient_count >= study.min_cases:
         yield "subgroups", sent_contrasts(CaseScores(tables.cases, study), study)
+    if not tables.raters.empty and tables.patient_count >= study.min_cases:
+        yield "raters", rater_cells(CaseScores(tables.cases, study), tables.cases, study)
     yield "pooled_ece", _with_bins(tables.pooled_ece, tables.calibration)
     yield "mirroring", _hiding_totals(tables.mirroring, study.min_cases)
     yield from _effect_rows(tables, cases, study)
@@ -372,7 +376,7 @@ def _reasons(tables: CohortTables) -> Callable[[Row], str]:
     def why_empty(row: Row) -> str:
         predictor = row.get("predictor", SINGLE)
         metric = row.get("metric", "ece" if "ece" in row else "dice").removesuffix("_above_chance")
-        if metric in metrics.MASK_METRICS or metric in metrics.DERIVED_METRICS:
+        if metric in (*metrics.MASK_METRICS, *metrics.DERIVED_METRICS, *SENT_RATER_METRICS):
             return "undefined"
         if not has[predictor, "relevant_voxels"]:
             return "no_probabilities"

@@ -54,6 +54,7 @@ class SentCells:
             "scores_by_group": lambda cell, name, *at: self._subgroup(cell, levels[name], *at),
             "scores_by_population": lambda cell, n, *at: self._subgroup(cell, (POPULATION, n), *at),
             "subgroups": lambda cell, *_: cell,
+            "raters": lambda cell, *_: cell,
             "baseline": self._baseline,
             "pooled_ece": self._bins,
             "deferral": lambda cell, *place: self._of_voxels(cell, "capture", *place),

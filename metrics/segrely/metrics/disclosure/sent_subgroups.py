@@ -5,7 +5,7 @@ factors. So all sums of the submitted masks' clean scores are judged together, v
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,6 +29,10 @@ _RUN = 0
 class Release:
     """What may leave of one score."""
 
+    # Lets a further sum over (region, case) leave, if it isolates nobody beside all these.
+    admits: Callable[[Mask], bool]
+    # Whether each region's own mean leaves, and none is coarse.
+    is_exact: bool
     # By factor and level, the cases that it is compared with.
     others: dict[tuple[str, str], Mask] = field(default_factory=dict)
     # The subsets and regions whose own means may leave too.
@@ -96,10 +100,11 @@ def _sent_anyway(scores: CaseScores, regions: Mask, shown: list[Mask]) -> Iterat
 
 def release_of(scores: CaseScores, study: Study, metric: str) -> Release:
     """Admit the populations first, then each level over all regions, and last those by region."""
-    count, found = len(study.regions), Release()
+    count = len(study.regions)
     names = study.regions if count <= MOST_REGIONS_IN_FULL else study.regions[:1]
     shown = {name: (np.array(study.regions) == name)[:, None] for name in names}
     ledger, factors = _Ledger(scores, metric, [*shown.values()]), scores.factors
+    found = Release(ledger.admits, bool(ledger.is_fine.all()))
 
     def admit_by_region(factor: str, level: str) -> None:
         for region, chosen in shown.items():

@@ -182,13 +182,18 @@ def _moments(stack: Stack) -> tuple[Fields, Fields]:
     return fields, random
 
 
-def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
-    """The usual interval, and Gaffke's where a score has bounds, as of one site with them all."""
-    values, patients = stack.values, pooled["patients"]
-    own = values["patients"]
+@np.errstate(divide="ignore", invalid="ignore")
+def spread_of_patients(values: Mapping[str, Array], n: Array, pooled: Fields) -> Array:
+    """The SD between all sites' patients, from each site's `values` and count `n`."""
+    own, patients = values["patients"], pooled["patients"]
     within = np.nan_to_num((own - 1) * own * values["se"] ** 2)
     squares = (n / own) ** 2 * (within + own * (values["mean"] - pooled["mean"]) ** 2)
-    sd = np.sqrt(np.nansum(squares, axis=0) / (patients - 1)) * patients / pooled["n"]
+    return np.asarray(np.sqrt(np.nansum(squares, axis=0) / (patients - 1)) * patients / pooled["n"])
+
+
+def _bounded_ends(stack: Stack, n: Array, pooled: Fields) -> Fields:
+    """The usual interval, and Gaffke's where a score has bounds, as of one site with them all."""
+    patients, sd = pooled["patients"], spread_of_patients(stack.values, n, pooled)
     largest = np.array([stack.largest(place) for place in stack.places])
     ends = intervals.gaffke_ends_by_moments(patients, pooled["mean"], sd, largest)
     usual = intervals.usual_ends(pooled | {"se": sd / np.sqrt(patients)}, largest)

@@ -13,6 +13,7 @@ from segrely.core.image.volume import Array
 from segrely.core.runtime.seeds import random_stream
 from segrely.metrics.pooling.combining import Stack, pooled_tree, site_variances
 from segrely.metrics.pooling.judging import Judgement, judge_federation
+from segrely.metrics.pooling.raters import pooled_raters
 from segrely.metrics.pooling.reading import Cells, SiteFile
 from segrely.metrics.pooling.subgroups import pooled_subgroups
 from segrely.metrics.statistics.intervals import leave_one_out
@@ -44,6 +45,8 @@ class Federation:
     cohorts: dict[str, dict[str, Mapping[str, int | None]]]
     # By model, a row for each level that the study lists.
     subgroups: dict[str, pd.DataFrame]
+    # By model, the rows of `raters.csv`.
+    raters: dict[str, pd.DataFrame]
 
 
 def pool_results(
@@ -60,6 +63,7 @@ def pool_results(
     sites = list(dict.fromkeys([*(result.site for result in results), *comparisons]))
     models, judgements, site_rows, criteria = {}, {}, [], {}
     incomplete, subgroups = _absences(results, failed), {}
+    raters = {}
     for model in dict.fromkeys(result.model for result in results):
         own = {result.site: result for result in results if result.model == model}
         given = [own[site].sections if site in own else {} for site in sites]
@@ -75,6 +79,9 @@ def pool_results(
         judgements[model] = judge_federation(in_order, study, is_whole=model not in incomplete)
         subgroups[model] = pooled_subgroups(
             stacks["subgroups"], in_order, study, is_whole=model not in incomplete
+        )
+        raters[model] = pooled_raters(
+            stacks["raters"], trees["raters"], sites, judgements[model].raters, study.regions
         )
         site_rows.append(_site_table(stacks, predictor, study, sites).assign(model=model))
         criteria[model] = _criteria(stacks["scores"], submitted, study.regions)
@@ -97,7 +104,7 @@ def pool_results(
     document |= {"models": models, "comparisons": compared}
     cohorts = {name: {r.site: r.cohort for r in results if r.model == name} for name in models}
     table = pd.concat(site_rows) if site_rows else pd.DataFrame()
-    return Federation(document, table, judgements, cohorts, subgroups)
+    return Federation(document, table, judgements, cohorts, subgroups, raters)
 
 
 def _overall(verdicts: pd.DataFrame) -> list[dict[str, Any]]:

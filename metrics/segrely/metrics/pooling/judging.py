@@ -10,6 +10,7 @@ import pandas as pd
 
 from segrely.core.image.volume import Array
 from segrely.metrics.pooling.limits import Limits, limits_of
+from segrely.metrics.pooling.raters import rater_answers
 from segrely.metrics.pooling.reading import SiteFile, cells_of
 from segrely.metrics.statistics import settling
 from segrely.metrics.statistics import verdicts as rule
@@ -17,10 +18,12 @@ from segrely.metrics.statistics.intervals import share_ends
 from segrely.metrics.statistics.settling import Need
 from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, YES, Verdicts
 from segrely.metrics.summaries.describe import ALL_REGIONS
+from segrely.metrics.summaries.raters import judged_regions
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import SINGLE
 from segrely.schemas.results import sections
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
+from segrely.schemas.results.raters import DELTA
 from segrely.schemas.results.sections import ALL_SITES, RARE_REGIONS, THIS_SITE, Place
 from segrely.schemas.results.submission import TABLES, cells_in
 from segrely.schemas.study import Study
@@ -51,6 +54,8 @@ class Judgement:
     silent_failures: Sequence[Row] = ()
     unjudged_falls: Sequence[Row] = ()
     limits: Limits = field(default_factory=Limits)
+    # Whether it is as close to the raters as they are to each other. These have other columns.
+    raters: pd.DataFrame = field(default_factory=pd.DataFrame)
 
 
 def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
@@ -58,7 +63,7 @@ def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
     cells = cells_in(submission)
     arrays = {
         name: cells_of(sections.RESULT_SECTIONS[name], cells[name], len(study.budgets))
-        for name in ("scores", "scores_all_regions", "baseline", "change", "rise")
+        for name in ("scores", "scores_all_regions", "baseline", "change", "rise", "raters")
     }
     head = sections.head_of(study, submission["synthetic"])
     own = SiteFile("", THIS_SITE, sections.DEFAULT_MODEL, head, arrays, submission["cohort"])
@@ -68,6 +73,7 @@ def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
         _table(sent.own_rows(verdicts)),
         _table(paper.own_rows(rule.site_verdicts(paper.figures))),
         limits=limits_of(study.conditions, [own], sent.figures, verdicts),
+        raters=_of_raters([own], study),
     )
 
 
@@ -88,7 +94,16 @@ def judge_federation(results: Sequence[SiteFile], study: Study, *, is_whole: boo
         [row for answer, row in falls if answer == YES],
         [row for answer, row in falls if answer == rule.UNCLEAR],
         limits=limits_of(study.conditions, results, sent.figures, own, overall, is_whole=is_whole),
+        raters=_of_raters(results, study, is_whole=is_whole),
     )
+
+
+def _of_raters(results: Sequence[SiteFile], study: Study, *, is_whole: bool = True) -> pd.DataFrame:
+    places = [(region, DELTA) for region in judged_regions(study.regions)]
+    gaps = _stacked(_as_sent(result, "raters", places) for result in results)
+    has_missing = np.array([bool(result.cohort["missing_predictions"]) for result in results])
+    submitted = {result.site: result.predictor for result in results}
+    return rater_answers(submitted, gaps, has_missing, study.regions, is_whole=is_whole)
 
 
 class _Sent:

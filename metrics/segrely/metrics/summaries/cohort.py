@@ -17,6 +17,7 @@ from segrely.metrics.scores.reliability import BINS, UNCERTAINTY, calibration_er
 from segrely.metrics.summaries import paired
 from segrely.metrics.summaries.describe import ALL_CASES, summary_table
 from segrely.metrics.summaries.missing_predictions import counting_missing, is_missing
+from segrely.metrics.summaries.raters import raters_table
 from segrely.metrics.summaries.subgroups import subgroup_table
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
@@ -50,6 +51,7 @@ class CohortTables:
     strength: pd.DataFrame = field(default_factory=pd.DataFrame)
     stability: pd.DataFrame = field(default_factory=pd.DataFrame)
     subgroups: pd.DataFrame = field(default_factory=pd.DataFrame)
+    raters: pd.DataFrame = field(default_factory=pd.DataFrame)
     folds: pd.DataFrame = field(default_factory=pd.DataFrame)
     deferral: pd.DataFrame = field(default_factory=pd.DataFrame)
     strata: pd.DataFrame = field(default_factory=pd.DataFrame)
@@ -141,6 +143,7 @@ def summarise_cohort(
         rise=paired.rise_table(cases, study.regions),
         robustness=paired.robustness_table(cases, study.conditions, study.task),
         subgroups=subgroup_table(cases, study),
+        raters=raters_table(cases, study.regions),
         folds=_fold_table(cases, study),
         **decisions,
     )

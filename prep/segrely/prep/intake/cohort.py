@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from segrely.core.cases import case_files, quality
-from segrely.core.cases.case_files import DEFAULT_POPULATION, REFERENCE, SECOND_RATER, CaseFiles
+from segrely.core.cases.case_files import DEFAULT_POPULATION, REFERENCE, CaseFiles
 from segrely.core.cases.field_of_view import read_field_of_view, within
 from segrely.core.cases.quality import EVIDENT, Z_SCORED_SCANS, QualityWarning, how_to_accept
 from segrely.core.cases.scans import largest_voxel_count, read_scans
@@ -16,7 +16,7 @@ from segrely.core.errors import InputError, collect_errors, listed, raise_togeth
 from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.workers import map_cases, worker_count
-from segrely.core.task.labels import log_schemes, read_reference, read_second_rater
+from segrely.core.task.labels import log_schemes, read_further_rater, read_reference
 from segrely.core.task.schemes import OtherSchemeError, Scheme, UndecidedSchemeError, scheme_under
 from segrely.core.task.task import LabelVolume, Task
 from segrely.prep.corruptions.corrupter import require_slices
@@ -55,7 +55,8 @@ class Case:
     scans: tuple[Volume, ...]
     crop: CroppedScans
     reference: LabelVolume
-    second_rater: Volume | None = None
+    # By their numbers.
+    further_raters: Mapping[int, LabelVolume] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,9 @@ class RawCase:
         reference, scheme = read_reference(self.files.reference, self.scheme)
         view = read_field_of_view(self.files)
         reference = within(replace(reference, grid=reference.grid.measured_as(scans[0].grid)), view)
-        second = self.files.paths.get(SECOND_RATER)
-        second_rater = within(read_second_rater(second, scheme), view) if second else None
-        return Case(scans, cropped(scans), reference, second_rater)
+        paths = self.files.further_raters
+        further = {n: within(read_further_rater(path, scheme), view) for n, path in paths.items()}
+        return Case(scans, cropped(scans), reference, further)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from isal import isal_zlib
 from segrely.core.cases import quality
 from segrely.core.cases.case_files import (
     FIELD_OF_VIEW,
+    FURTHER_RATERS,
+    RATERS,
     REFERENCE,
-    SECOND_RATER,
     CaseFiles,
     role_names,
 )
@@ -26,17 +27,19 @@ from segrely.core.cases.quality import (
 )
 from segrely.core.cases.scans import empty_channel, empty_channels, grid_of, read_channels
 from segrely.core.errors import InputError, collect_errors
-from segrely.core.image.boxes import bounding_box, voxels_in
+from segrely.core.image.boxes import Crop, bounding_box, voxels_in
 from segrely.core.image.foreground import field_of_view_of, foreground_of, is_fill
 from segrely.core.image.headers import require_same_grid
 from segrely.core.image.volume import Array, Grid, Mask, Volume
 from segrely.core.runtime.resuming import fingerprint
-from segrely.core.task.labels import read_reference, read_second_rater
+from segrely.core.task.labels import read_further_rater, read_reference
+from segrely.core.task.raters import RaterMask
 from segrely.core.task.schemes import Scheme
-from segrely.core.task.task import CT, IGNORE, MR, NONZERO, Task, TaskChannel
+from segrely.core.task.task import CT, IGNORE, MR, NONZERO, LabelVolume, Task, TaskChannel
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import quality_checks
 from segrely.prep.intake.quality_checks import ALIGN, contradiction, fits_kind
+from segrely.prep.intake.rater_checks import rater_warnings
 from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_warnings
 
 Digest = tuple[int, ...]
@@ -72,6 +75,8 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
     found, started = Inspection(), time.monotonic()
     readable = _roles_with_headers(files, found.problems)
     volumes: dict[str, Volume] = {}
+    masks: dict[str, LabelVolume] = {}
+    view: Crop | None = None
     for path in dict.fromkeys(files.paths[role] for role in readable if role in files.task.roles):
         with collect_errors(found.problems):
             volumes |= read_channels(files, path)
@@ -86,14 +91,20 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
         with collect_errors(found.problems):
             folder = next(iter(files.paths.values())).parent
             reference, found.scheme = read_reference(files.reference, scheme, scans_folder=folder)
-            volumes[REFERENCE], found.is_partial = reference, reference.ignored is not None
-            if ignored := reference.ignored:
-                found.digests[IGNORE] = (*map(int, ignored.origin), *_digest(ignored.values))
-            if SECOND_RATER in readable:
-                volumes[SECOND_RATER] = read_second_rater(files.paths[SECOND_RATER], found.scheme)
+            masks[REFERENCE], found.is_partial = reference, reference.ignored is not None
+            for role in (role for role in FURTHER_RATERS if role in readable):
+                masks[role] = read_further_rater(files.paths[role], found.scheme)
+    volumes |= masks
+    for role, mask in masks.items():
+        if ignored := mask.ignored:
+            name = IGNORE if role == REFERENCE else f"{IGNORE} of {role}"
+            found.digests[name] = (*map(int, ignored.origin), *_digest(ignored.values))
     if not found.problems and volumes.keys() >= set(files.task.roles):
         found.warnings += quality.reference_warnings(files) if REFERENCE in volumes else []
         found.warnings += _conversion_warnings(files, has_reference=REFERENCE in volumes)
+        if len(masks) > 1:
+            drawn = {RATERS[role]: RaterMask.of(within(own, view)) for role, own in masks.items()}
+            found.warnings += rater_warnings({1: files.reference, **files.further_raters}, drawn)
         _judge_content(files, volumes, found)
     found.seconds = time.monotonic() - started
     return found
@@ -168,7 +179,7 @@ def _judge_content(files: CaseFiles, volumes: Mapping[str, Volume], found: Inspe
         # Its own box, so that a scan is recognised in the company of any others.
         boxes += [outer, inner := bounding_box(values != 0)]
         found.digests[role] = _digest(values[inner])
-    masks = {files.paths[r]: volumes[r].stored for r in (REFERENCE, SECOND_RATER) if r in volumes}
+    masks = {files.paths[r]: volumes[r].stored for r in RATERS if r in volumes}
     storage = [*map(_storage, volumes.values())]
     if task.is_of_photos:
         found.fingerprint = fingerprint([], found.digests, str(boxes), *storage)

@@ -206,11 +206,8 @@ def _marked(
 ) -> dict[Path, FileName]:
     """The files of a folder whose names tell their role."""
     is_mask, above = _is_of_masks(folder), [*map(as_text, folder.absolute().parts)]
-    numbered = {} if is_mask else case_files.numbered_channels(stems.values(), task)
-    # Beside segmentation-3, segmentation-2 is a case and no second rater.
-    numbers = (re.fullmatch(r"(\D+)([03-9]|\d\d+)", stem) for stem in stems.values() if is_mask)
-    serial = {f"{match[1]}{number}" for match in numbers if match for number in (1, 2)}
-    numbered |= {stem: FileName(stem, REFERENCE, UNMARKED) for stem in serial}
+    by_numbers = case_files.numbered_masks if is_mask else case_files.numbered_channels
+    numbered = by_numbers(stems.values(), task)
     names = {
         path: by_patterns(stem, patterns, above)
         or numbered.get(stem)

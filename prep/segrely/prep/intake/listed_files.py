@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from segrely.core.cases.case_files import REFERENCE, FileName
+from segrely.core.cases.case_files import FURTHER_RATERS, REFERENCE, FileName
 from segrely.core.errors import InputError
 from segrely.core.image.formats import image_stem
 from segrely.core.task import datasets
@@ -59,7 +59,11 @@ def lay_out_as_declared(
     others = [each for each in layout.placed if each.path not in taken]
     unplaced = [path for path in layout.unplaced if path not in taken]
     if is_complete:
-        others, unplaced = [], [*unplaced, *dict.fromkeys(each.path for each in others)]
+        # A description has no place for a further rater.
+        named = {case.name for case in cases}
+        rated = [e for e in others if e.name.role in FURTHER_RATERS and e.name.case in named]
+        unplaced += dict.fromkeys(each.path for each in others if each not in rated)
+        others = rated
     return Layout([*others, *listed], unplaced, layout.passed_over - taken)
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from segrely.core.cases import case_files
 from segrely.core.cases.case_files import (
     FIELD_OF_VIEW,
+    FURTHER_RATERS,
     REFERENCE,
-    SECOND_RATER,
     UNMARKED,
     FileName,
     as_text,
@@ -58,12 +58,12 @@ def name_photos(
 
     names = {path: name_of(path, stem) for path, stem in stems.items()}
     if has_scan_patterns:
-        # Patterns may leave out a second rater, whose files then are no cases of their own.
+        # Patterns may leave out a further rater, whose files then are no cases of their own.
         cases = {name.case for name in names.values() if name and name.is_scan}
-        extra = (
-            p for p, n in names.items() if n and n.role == SECOND_RATER and n.case not in cases
-        )
-        names |= dict.fromkeys(extra if SECOND_RATER not in patterns else ())
+        unnamed = FURTHER_RATERS.keys() - patterns.keys()
+        names |= {
+            p: None for p, n in names.items() if n and n.role in unnamed and n.case not in cases
+        }
     return _with_whole_images(names, task)
 
 
@@ -88,7 +88,7 @@ def _places(
 ) -> dict[Path, str | None]:
     """Each file's role by its folder. Masks that are asked for are references, whoever's."""
     places, own = {path: role_by_place(path, root) for path in stems}, role_of_folder(root)
-    own = REFERENCE if of_masks and own == SECOND_RATER else own
+    own = REFERENCE if of_masks and own in FURTHER_RATERS else own
     # A container may see a flat folder of images and masks under the name `labels`.
     marked = (_by_ending(stem, task) for stem in stems.values() if own == REFERENCE)
     is_mixed = not {name.case for name in marked if name and name.is_mask}.isdisjoint(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from segrely.core.cases.case_files import FIELD_OF_VIEW, REFERENCE, SECOND_RATER, as_text
+from segrely.core.cases.case_files import FIELD_OF_VIEW, RATERS, REFERENCE, SECOND_RATER, as_text
 from segrely.core.cases.field_of_view import seems_a_field_of_view
 from segrely.core.cases.photo_folders import role_of_folder
 from segrely.core.errors import InputError
@@ -31,7 +31,7 @@ def patterns_by_folder(root: Path, files: Iterable[Path], task: Task) -> dict[st
         if len(images) == 1 and cases == shapes[images[0]][1]:
             role = roles[folder] or task.roles[0]
             patterns.setdefault(SECOND_RATER if role == REFERENCE in patterns else role, pattern)
-    order = (task.roles[0], REFERENCE, SECOND_RATER, FIELD_OF_VIEW)
+    order = (task.roles[0], *RATERS, FIELD_OF_VIEW)
     return {role: patterns[role] for role in order if role in patterns and len(patterns) > 1}
 
 
@@ -41,7 +41,7 @@ def _likely_role(path: Path, task: Task) -> str | None:
         return FIELD_OF_VIEW
     with suppress(InputError):
         read_photo_mask(path, task.labels, task.ignore_label)
-        return SECOND_RATER if role_of_folder(path.parent) == SECOND_RATER else REFERENCE
+        return role if (role := role_of_folder(path.parent)) in RATERS else REFERENCE
     return None
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from segrely.core.cases import case_files
 from segrely.core.cases.case_files import (
     FIELD_OF_VIEW,
+    FURTHER_RATERS,
     REFERENCE,
-    SECOND_RATER,
     UNMARKED,
     CaseFiles,
     FileName,
@@ -32,6 +32,7 @@ from segrely.prep.intake import unmatched_files
 from segrely.prep.intake.layouts import Layout, Placed, home_of, lay_out, named_by_folders
 from segrely.prep.intake.listed_files import lay_out_as_declared
 from segrely.prep.intake.photo_checks import require_paired_names, review_fields_of_view
+from segrely.prep.intake.rater_checks import surplus_raters
 from segrely.prep.intake.unmatched_files import (
     OFFER,
     holds_labels,
@@ -317,7 +318,7 @@ def _chosen(
             chosen[role] = best
             # A link to a file is not a second file.
             doubles = [e.source for e in others if e.source.resolve() != best.source.resolve()]
-            if doubles and (role in roles or role in (SECOND_RATER, FIELD_OF_VIEW)):
+            if doubles and (role in roles or role in (*FURTHER_RATERS, FIELD_OF_VIEW)):
                 cause = f"case {name} has a second {called}, {doubles[0]}."
                 fix = "Remove one, or rename one case."
                 if role == REFERENCE:
@@ -348,7 +349,7 @@ def _chosen(
         problems[-1].fix += patterns_hint(name, lacking, own or beside, patterns, task)
     volumes = {role: each.volume for role, each in chosen.items() if each.volume is not None}
     paths = {role: each.source for role, each in chosen.items()}
-    return CaseFiles(name, paths, task, volumes), problems
+    return CaseFiles(name, paths, task, volumes), [*problems, *surplus_raters(paths)]
 
 
 def _masks_differ(first: Path, second: Path) -> bool:

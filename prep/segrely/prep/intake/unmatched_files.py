@@ -47,7 +47,7 @@ _WORDS = (
 # dcm2niix ends a name with the study's time and the series' number, which differ between cases.
 _TIME = r"_\d{14}"
 # A name that YAML reads as text, and site.yaml as a channel.
-_KEY = re.compile(r"(?!(seg2?|yes|no|on|off|true|false|null)$)[a-z][a-z\d]*")
+_KEY = re.compile(r"(?!(seg[2-9]?|yes|no|on|off|true|false|null)$)[a-z][a-z\d]*")
 
 _MOST_PATTERNS, _MOST_PROPOSALS = 40, 6
 # The case's name has a number, and what follows it starts with a separator.

@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import Annotated
 
 from segrely.core.cases import case_files
-from segrely.core.cases.case_files import DEFAULT_POPULATION, population_of, role_names
+from segrely.core.cases.case_files import (
+    DEFAULT_POPULATION,
+    FURTHER_RATERS,
+    population_of,
+    role_names,
+)
 from segrely.core.cases.photo_folders import IMAGE
 from segrely.core.cases.quality import ACCEPTABLE
 from segrely.core.errors import InputError, listed
@@ -124,8 +129,10 @@ def _by_role(patterns: Mapping[str, str], task: Task, source: Path | str) -> dic
     roles |= {role: role for role in role_names(task)}
     roles |= {IMAGE: task.roles[0]} if task.is_of_photos else {}
     for key in (str(key) for key in patterns if folded(str(key)) not in roles):
-        fix = f"Use only the keys {', '.join(roles)}."
-        if close := difflib.get_close_matches(key.lower()[:100], list(roles), 1):
+        keys, (second, *_, last) = [r for r in roles if r not in FURTHER_RATERS], FURTHER_RATERS
+        fix = f"Use only the keys {', '.join(keys)}, and {second} to {last} for further raters."
+        is_of_rater = re.fullmatch(r"(?i)(seg|rater)[-_ ]?\d+", key)
+        if not is_of_rater and (close := difflib.get_close_matches(key.lower()[:100], keys, 1)):
             fix = f"Did you mean {close[0]!r} for {key!r}?"
         raise InputError(source, f"at patterns: the task has no file {key[:100]!r}.", fix)
     return {roles[folded(str(key))]: pattern for key, pattern in patterns.items()}

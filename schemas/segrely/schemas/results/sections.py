@@ -17,6 +17,7 @@ from segrely.schemas.documents import validate_large
 from segrely.schemas.predictions.records import Inference
 from segrely.schemas.records import FORMAT_VERSION, Record, Sha256
 from segrely.schemas.results.metrics import METRICS, TIE_COLUMNS, names_in_files
+from segrely.schemas.results.raters import RATER_COLUMNS
 from segrely.schemas.study import Study
 
 WITHHELD = "withheld"
@@ -69,7 +70,7 @@ CASE_FACTS = ("patient", "group", "population", "fold", "convention", "format_ve
 CASE_COLUMNS = (*CASE_KEYS, "status", *CASE_NUMBERS, "seen_in_training", *CASE_FACTS)
 # A further column, where some reference holds the ignore label.
 IGNORED_VOXELS = "ignored_voxels"
-EVERY_CASE_COLUMN = (*CASE_COLUMNS, IGNORED_VOXELS, *TIE_COLUMNS)
+EVERY_CASE_COLUMN = (*CASE_COLUMNS, IGNORED_VOXELS, *TIE_COLUMNS, *RATER_COLUMNS)
 # In `cohort`, true or absent. A count or a share would be a further number for a model to choose.
 EIGHT_BIT_MAPS = "eight_bit_maps"
 
@@ -120,6 +121,8 @@ RESULT_SECTIONS = {
     "scores_by_population": _of_scores(("population", *_SCORES), _BARE_MOMENTS),
     "scores_by_group": _of_scores(("group", *_SCORES), _BARE_MOMENTS),
     "subgroups": Section(("group", "metric"), CONTRASTS, CONTRAST_FIELDS),
+    # Of the submitted mask on clean scans, in the cases with two raters or more.
+    "raters": Section(("region", "metric"), MOMENTS, (*_MOMENTS, "harmed")),
     "pooled_ece": Section(_CELL, BINS, ("ece", "lost"), ("voxels", "confidence", "correct")),
     "paired": Section(_SCORES[1:], MOMENTS, (*_COUNTED, *_TESTS)),
     "mirroring": Section(_SCORES, MOMENTS, _COUNTED),

@@ -24,6 +24,7 @@ from segrely.schemas.results.calibration import (
     VOLUME,
 )
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
+from segrely.schemas.results.raters import SENT_RATER_METRICS
 from segrely.schemas.results.sections import (
     RARE_REGIONS,
     RESULT_SECTIONS,
@@ -217,6 +218,13 @@ TABLES = {
         region=(FURTHER_REGIONS,),
     ),
     "mirroring": Table("mirroring", "With mirroring, less without.", _CLEAN, digits=5),
+    "raters": Table(
+        "raters",
+        "Dice between raters, the model's with them, and the gap; on clean scans.",
+        {"metric": SENT_RATER_METRICS},
+        ("mean", "sd", "patients", "se", "harmed"),
+        is_wide=True,
+    ),
     "reliability": _wide("scores", "Calibration, and detection of errors.", "ece", "auroc"),
     "reliability_in_detail": _wide(
         "scores",

@@ -21,6 +21,7 @@ from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.runtime.resuming import ALIAS, Origin
 from segrely.core.task.descriptions import task_field
 from segrely.metrics.pooling.federation import pool_results
+from segrely.metrics.pooling.raters import of_all_models
 from segrely.metrics.pooling.reading import SiteFile
 from segrely.metrics.recalibration import fitting
 from segrely.metrics.summaries.subgroups import SUBGROUPS_FILE
@@ -34,6 +35,7 @@ from segrely.schemas.predictions.records import UNCHECKED_SITES, WEIGHTS_CHECK, 
 from segrely.schemas.results import calibration, sections
 from segrely.schemas.results.calibration import ALPHA, CALIBRATION_FILE, Calibration
 from segrely.schemas.results.medperf import read_associations
+from segrely.schemas.results.raters import RATERS_FILE
 from segrely.schemas.results.sections import POOLED_FILE, RESULT_SECTIONS, SIZES_FILE, VERDICTS_FILE
 from segrely.schemas.results.submission import TABLES
 from segrely.schemas.study import Study
@@ -47,6 +49,7 @@ _ENTRIES = (
     VERDICTS_FILE,
     SIZES_FILE,
     SUBGROUPS_FILE,
+    RATERS_FILE,
     "figures",
     TABLES_FOLDER,
 )
@@ -167,6 +170,7 @@ def pool_received(received: Received, out: Path, options: PoolOptions) -> Path:
         if study.listed_factors and pooled.subgroups:
             levels = pd.concat(pooled.subgroups, names=["model"]).reset_index("model")
             write_frame(out / SUBGROUPS_FILE, levels)
+        write_frame(out / RATERS_FILE, of_all_models(pooled.raters))
         write_atomically(out / POOLED_FILE, text)
     for model, (name, own) in fitted.items():
         log.info("%s is the calibration of %s.", name, model)

@@ -29,7 +29,7 @@ from segrely.schemas.records import packed, unpacked
 from segrely.schemas.study import Study
 
 # Raise this whenever the content changes. Older files are then made again.
-_STORE_VERSION = 11
+_STORE_VERSION = 12
 _RESULT, _COUNTS, _RANK = "result", "counts of ", "rank"
 _PUBLISHED = "published.keys"
 # A list, since pydantic takes no settings for a dataclass itself.

@@ -111,7 +111,7 @@ def evaluate_folder(
         kinds = sorted(folder.kinds)
         settings = folder.predictors, kinds, folder.inference is None, declared, notes
         inputs = fingerprint([*files, *arrays, *case.files], sizes, settings)
-        entry = stored_case(case.info, study, case.reference.name, inputs)
+        entry = stored_case(case.info, study, case.reference.name, case.raters, inputs)
         return replace(entry, seen_in_training=statuses[case.info.case])
 
     def open_case(case: LabelledCase) -> tuple[GroundTruth, SampleSource]:

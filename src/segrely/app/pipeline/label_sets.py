@@ -1,7 +1,7 @@
 """What `evaluate` scores against: prepared labels, or a plain folder of references."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from segrely.core.cases.case_files import FIELD_OF_VIEW, SECOND_RATER, CaseFiles, is_sample_name
+from segrely.core.cases.case_files import FIELD_OF_VIEW, CaseFiles, is_sample_name
 from segrely.core.cases.field_of_view import read_field_of_view, within
 from segrely.core.cases.scans import check_grids, checksum_of, read_scans
 from segrely.core.errors import InputError, raise_together
@@ -18,9 +18,10 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans, cropped, field_of_view_of
 from segrely.core.image.formats import read_volume
 from segrely.core.image.headers import require_same_grid
-from segrely.core.image.volume import Array, Volume
+from segrely.core.image.volume import Array
 from segrely.core.task.datasets import description_of
-from segrely.core.task.labels import read_second_rater
+from segrely.core.task.labels import read_further_rater
+from segrely.core.task.raters import RaterMask
 from segrely.core.task.schemes import BRATS2023, Scheme, scheme_of_task, scheme_under
 from segrely.core.task.task import LabelVolume, Task
 from segrely.metrics.case.records import GroundTruth
@@ -55,6 +56,8 @@ class LabelledCase:
     files: Sequence[Path]
     # Takes the reference and its scheme.
     read_truth: Callable[[LabelVolume, Scheme], GroundTruth]
+    # The numbers of the further raters, which the contents of their files do not tell.
+    raters: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -108,24 +111,25 @@ def _prepared_case(labels: Path, samples: Sequence[Sample], task: Task) -> Label
     clean = samples[0].name
     path = prepared.reference_path(labels, clean)
     foreground = prepared.foreground_path(labels, clean)
-    second = prepared.second_rater_path(labels, clean)
+    rated = prepared.raters_of(labels, clean)
     displays = {c.role: prepared.display_path(labels, clean, c.role) for c in task.displayed}
 
-    def read_truth(reference: LabelVolume, _: Scheme) -> GroundTruth:
-        found = {p: read_volume(p) for p in (foreground, second, *displays.values()) if p.exists()}
-        for other, volume in found.items():
+    def read_truth(reference: LabelVolume, scheme: Scheme) -> GroundTruth:
+        found = {p: read_volume(p) for p in (foreground, *displays.values()) if p.exists()}
+        further = {number: read_further_rater(each, scheme) for number, each in rated.items()}
+        for other, volume in (found | {rated[n]: own for n, own in further.items()}).items():
             require_same_grid(other, volume.grid, path, reference.grid)
         crops = {other: Crop(volume.stored).trimmed() for other, volume in found.items()}
         mask = crops.get(foreground)
         return replace(
-            ground_truth(reference, found.get(second), None, task),
+            ground_truth(reference, further, None, task),
             foreground=None if mask is None else Crop(mask.values != 0, mask.origin),
             display={channel: crops[each] for channel, each in displays.items() if each in crops},
             all_scans=partial(_scans_beside, labels, samples[0], task),
         )
 
-    files = [path, foreground, second, *displays.values()]
-    return LabelledCase(samples[0].info, path, samples, files, read_truth)
+    files = [path, foreground, *rated.values(), *displays.values()]
+    return LabelledCase(samples[0].info, path, samples, files, read_truth, [*rated])
 
 
 def _scans_beside(labels: Path, clean: Sample, task: Task) -> dict[str, Crop]:
@@ -157,6 +161,7 @@ def _plain_references(
             [Sample(files.name, CLEAN, info, Strength(), checksum=None)],
             [*files.paths.values(), *filter(None, [description_of(files.reference.parent)])],
             partial(_truth_from_raw, files),
+            [*files.further_raters],
         )
         for files, info in zip(found, infos, strict=True)
     ]
@@ -170,20 +175,23 @@ def _plain_references(
 
 
 def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) -> GroundTruth:
-    rated = files.paths.get(SECOND_RATER)
+    rated = files.further_raters
     if files.has_scans or rated or FIELD_OF_VIEW in files.paths:
         check_grids(files)
     view = read_field_of_view(files)
-    second = within(read_second_rater(rated, scheme), view) if rated else None
+    further = {n: within(read_further_rater(path, scheme), view) for n, path in rated.items()}
     scans = cropped(read_scans(files)) if files.has_scans else None
-    truth = ground_truth(within(reference, view), second, scans, files.task)
+    truth = ground_truth(within(reference, view), further, scans, files.task)
     if files.task.is_of_photos:
         return replace(truth, foreground=view or field_of_view_of(reference))
     return truth
 
 
 def ground_truth(
-    reference: LabelVolume, second_rater: Volume | None, scans: CroppedScans | None, task: Task
+    reference: LabelVolume,
+    further_raters: Mapping[int, LabelVolume],
+    scans: CroppedScans | None,
+    task: Task,
 ) -> GroundTruth:
     """Gather what a case's predictions are judged by, from its volumes."""
     return GroundTruth(
@@ -191,7 +199,7 @@ def ground_truth(
         reference.grid.measured_as(scans.grid) if scans else reference.grid,
         scored_foreground(scans, task) if scans else None,
         display_scans(scans, task) if scans else {},
-        Crop(second_rater.stored).trimmed() if second_rater else None,
+        {number: RaterMask.of(mask) for number, mask in further_raters.items()},
         reference.ignored,
         partial(display_scans, scans, task, every_channel=True) if scans else dict,
     )

@@ -33,12 +33,14 @@ from segrely.metrics.decisions.warning import fewest_for
 from segrely.metrics.disclosure.results_document import disclose
 from segrely.metrics.disclosure.submission import curves_to_send, submission_document
 from segrely.metrics.pooling.judging import judge_site
+from segrely.metrics.pooling.raters import site_raters
 from segrely.metrics.recalibration.losses import PatientLosses, losses_by_region
 from segrely.metrics.recalibration.stress import stress_table
 from segrely.metrics.scores.plausibility import no_overlaps
 from segrely.metrics.summaries.cohort import TABLE_NAMES, CohortTables, summarise_cohort
 from segrely.metrics.summaries.factors import FURTHER, further_columns
 from segrely.metrics.summaries.paired import strength_table
+from segrely.metrics.summaries.raters import rater_columns
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.site.calibration import STRESS
 from segrely.report.site.page import REPORT_FILES, render_report
@@ -112,13 +114,14 @@ def _gather(
     numbers = np.empty((len(cases) * rows_each, len(ROW_NUMBERS)), order="F")
     names, leaderboard, checksums, voxel_mm3, stability, ignored = [], [], [], [], [], []
     snapshots: list[CaseSnapshot] = []
-    strengths = defaultdict(list)
+    strengths, rated = defaultdict(list), []
     overlaps, is_flat, was_cut = no_overlaps(study.task), True, False
     for number, case in enumerate(cases):
         name, found = case.info.case, store.result(case.key)
         order = sorted(range(rows_each), key=found.rows.__getitem__)
         names += [tuple(map(intern, found.rows[row])) for row in order]
         numbers[number * rows_each : (number + 1) * rows_each] = found.numbers[order]
+        rated.append({column: values[order] for column, values in found.raters.items()})
         leaderboard += [(name, *map(intern, r[:2]), *r.numbers) for r in found.leaderboard]
         stability += [
             (name, intern(condition), region, dice)
@@ -148,6 +151,7 @@ def _gather(
         facts.loc[facts.index.repeat(rows_each)].reset_index(drop=True),
         pd.DataFrame(names, columns=Row._fields),
         pd.DataFrame(numbers, columns=ROW_NUMBERS, copy=False),
+        rater_columns(rated, rows_each),
     ]
     del names, numbers
     table = pd.concat(parts, axis=1).astype(dict.fromkeys((*_COUNTS, MAP_BITS), "Int64"))
@@ -231,9 +235,10 @@ class ResultsFolder:
             if has_curves and document["cohort"]["patients"]:
                 losses = found.losses(study.task, CLEAN.name)
                 document[CURVES] = curves_to_send(losses, found.counts.unit, study.min_cases)
-            found = replace(found, tables=marked)
             submission = submission_document(document, marked, study)
             judgement = judge_site(submission, study)
+            raters = site_raters(marked.raters, judgement.raters, study.min_cases)
+            found = replace(found, tables=(marked := replace(marked, raters=raters)))
             to_send = sections.results_text(submission, "submission")
             results = sections.results_text(document, "results")
         if found.tables.patient_count < study.min_cases:

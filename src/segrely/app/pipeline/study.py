@@ -158,7 +158,7 @@ def study_cases(
     def open_case(raw_case: RawCase) -> tuple[GroundTruth, SampleSource]:
         with times("reading"):
             case = raw_case.load()
-            truth = ground_truth(case.reference, case.second_rater, case.crop, study.task)
+            truth = ground_truth(case.reference, case.further_raters, case.crop, study.task)
         return truth, partial(sampler.samples, case, raw_case.info.case)
 
     # Nothing shows that unnamed weights are those of a finished run, so only a stopped one goes on.

@@ -5,8 +5,8 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from segrely.app.scoring.mask_pairs import (
     Scoring,
 )
 from segrely.app.scoring.pairing import is_loose, pair_files
+from segrely.app.scoring.raters import rater_scores, with_rater_counts
 from segrely.core.cases.case_files import DEFAULT_POPULATION, FIELD_OF_VIEW, CaseFiles
 from segrely.core.cases.field_of_view import read_field_of_view
 from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
@@ -47,7 +48,13 @@ from segrely.prep.intake.search import find_cases
 from segrely.schemas.cohort.site_files import read_cohort, read_site
 from segrely.schemas.parameters import LOOSE_PAIRS
 from segrely.schemas.predictions.folder import mask_name
-from segrely.schemas.prepared import PREPARATION_FILE, foreground_path, has_cavities, read_index
+from segrely.schemas.prepared import (
+    PREPARATION_FILE,
+    foreground_path,
+    has_cavities,
+    raters_of,
+    read_index,
+)
 from segrely.schemas.tables import write_table
 
 _BESIDE_MASKS = rf"(?i).*({'|'.join(QU_ENDINGS.values())}|[-_]brain_?mask)"
@@ -68,6 +75,7 @@ class _Job:
     population: str
     scoring: Scoring
     field_of_view: Path | None = None
+    further_raters: Mapping[int, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,7 @@ def score_folders(
             break
     if partial := [job.case for job, each in zip(jobs, scored, strict=True) if each.is_partial]:
         log.info("Only partly annotated: %s. %s", listed(partial), segmentation.PARTLY_SCORED)
-    rows = [row for each in scored for row in each.rows]
+    rows = with_rater_counts([row for each in scored for row in each.rows])
     columns = list(dict.fromkeys(column for row in rows for column in row))
     if "qu_score" in columns:
         _penalise_without_maps(rows)
@@ -174,11 +182,13 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     scoring = replace(scoring, scheme=scoring.scheme or site.scheme)
     scoring = scoring.for_files(predictions, paired.values())
     views = {case.name: case.paths.get(FIELD_OF_VIEW) for case in cases}
+    raters = {case.name: case.further_raters for case in cases}
     if (references / PREPARATION_FILE).is_file():
         index = read_index(references)[1]
         samples = [sample for case in index for sample in case]
         if scoring.task.is_of_photos:
             views |= {s.name: foreground_path(references, c[0].name) for c in index for s in c}
+        raters |= {s.name: raters_of(references, c[0].name) for c in index for s in c}
         populations = {sample.name: sample.info.population for sample in samples}
         if has_cavities(references):
             scoring = replace(scoring, has_cavities=True)
@@ -192,7 +202,8 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
     jobs = []
     for case, path in paths.items():
         population = scoring.population or populations.get(case, DEFAULT_POPULATION)
-        jobs.append(_Job(case, path, paired.get(case), population, scoring, views[case]))
+        own = views[case], raters[case]
+        jobs.append(_Job(case, path, paired.get(case), population, scoring, *own))
     return jobs, unpaired
 
 
@@ -220,6 +231,7 @@ def _scored(job: _Job) -> _Scored:
     grid, (true,) = reference.grid, mask_pairs.cropped(reference)
     scored = _Scored([], grid, [reference.scheme], no_overlaps(task))
     labels: Array | str = MISSING
+    predicted: Crop | None = None
     filtered: dict[str, dict[str, float]] = {}
     if job.prediction:
         try:
@@ -233,7 +245,8 @@ def _scored(job: _Job) -> _Scored:
             log.warning("%s: %s It is scored as a complete failure.", error.source, error.cause)
             labels = UNREADABLE
         else:
-            true, labels = mask_pairs.cropped(reference, _within(mask, view))
+            seen = _within(mask, view)
+            (true, labels), predicted = mask_pairs.cropped(reference, seen), seen.crop
             schemes = [reference.scheme, mask.scheme]
             scored = replace(scored, schemes=schemes, overlaps=label_overlaps(true, labels, task))
             if task.is_brats:
@@ -252,10 +265,12 @@ def _scored(job: _Job) -> _Scored:
     )
     if reference.ignored:
         by_region = {region: segmentation.by_voxels_alone(own) for region, own in by_region.items()}
+    rated = rater_scores(job.reference, reference, job.further_raters, predicted, view, task)
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
         {"case": job.case, "region": region, "status": scores["status"]}
         | task.units.keyed(scores)
+        | rated.get(region, {})
         | {**filtered.get(region, {}), "population": job.population, **files, "format_version": 1}
         for region, scores in by_region.items()
     ]

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -16,6 +16,13 @@ from segrely.core.task.brats import PHASE, VISIT
 from segrely.core.task.task import Task
 
 REFERENCE, SECOND_RATER, FIELD_OF_VIEW = "seg", "seg2", "fov"
+# Each rater's role, and number. Rater 1 drew the reference.
+MOST_RATERS = 9
+FURTHER_RATERS = {f"{REFERENCE}{number}": number for number in range(2, MOST_RATERS + 1)}
+RATERS = {REFERENCE: 1, **FURTHER_RATERS}
+ORDINALS = dict(
+    enumerate(("second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth"), 2)
+)
 ANY = "{any}"
 COMBINED = "combined_labels"
 # A derived file gives way to the usual one that it ships with. Any other two are a doubled file.
@@ -30,7 +37,14 @@ _ENDINGS = (
     ("t2w", USUAL, r"(brain-)?t2w?"),
     ("t2f", USUAL, r"(brain-)?(t2f|(t2w?-?)?flair)"),
     (REFERENCE, USUAL, rf"(final-)?{_MASK}(-rater-?1)?|seg-?1|rater-?1|labels?"),
-    (SECOND_RATER, USUAL, rf"{_MASK}-?2|({_MASK}-)?(rater-?2|second-rater)|rater-?2-{_MASK}"),
+    *(
+        (
+            role,
+            USUAL,
+            rf"{_MASK}-?{n}|({_MASK}-)?(rater-?{n}|{ORDINALS[n]}-rater)|rater-?{n}-{_MASK}",
+        )
+        for role, n in FURTHER_RATERS.items()
+    ),
     # UCSF-PDGM and UPenn-GBM ship these beside the usual ones.
     ("t1n", DERIVED, r"t1-bias"),
     ("t1c", DERIVED, rf"{_CONTRAST_T1}-bias"),
@@ -81,7 +95,7 @@ class FileName:
     @property
     def is_mask(self) -> bool:
         """Whether it is a rater's."""
-        return self.role in (REFERENCE, SECOND_RATER)
+        return self.role in RATERS
 
 
 def as_text(name: str) -> str:
@@ -117,7 +131,7 @@ def parse_task_name(stem: str, task: Task, *, has_scans: bool) -> FileName | Non
     # AbdomenAtlas's label map, and the majority of KiTS21's raters.
     if stem.lower() in (COMBINED, "aggregated_maj_seg"):
         return FileName("", REFERENCE)
-    endings = [e for e in _brats_endings() if e[:2] in ((REFERENCE, USUAL), (SECOND_RATER, USUAL))]
+    endings = [e for e in _brats_endings() if e[0] in RATERS and e[1] == USUAL]
     endings += [(REFERENCE, USUAL, _ending("mask")), *(_scan_endings(task) if has_scans else ())]
     return _by_ending(stem, endings)
 
@@ -128,6 +142,22 @@ def numbered_channels(stems: Iterable[str], task: Task) -> dict[str, FileName]:
     roles = [match[2] for match in found]
     is_of_channels = set(roles) <= set(task.roles) or roles.count(task.roles[0]) > 1
     return {m[0]: FileName(m[1], m[2]) for m in found if is_of_channels and m[2] in task.roles}
+
+
+def numbered_masks(stems: Collection[str], task: Task) -> dict[str, FileName]:
+    """Parse a folder's names such as `segmentation-2`, where the number is a case's and no rater's.
+
+    A third mask tells so, unless it says `rater` or the first mask lies beside it.
+    """
+
+    def case_in(stem: str) -> str:
+        return name.case if (name := parse_task_name(stem, task, has_scans=False)) else stem
+
+    firsts = {case_in(stem) for stem in stems if not stem[-1:].isdecimal()}
+    numbers = (re.fullmatch(r"(\D+)([03-9]|\d\d+)", stem) for stem in stems)
+    starts = {match[1] for match in numbers if match and "rater" not in match[1].lower()}
+    serial = (f"{s}{n}" for s in starts if case_in(f"{s}2") not in firsts for n in RATERS.values())
+    return {stem: FileName(stem, REFERENCE, UNMARKED) for stem in serial}
 
 
 @cache
@@ -170,8 +200,8 @@ def _by_bids(head: str, suffix: str) -> FileName | None:
     described = " ".join(entities.get(key, "") for key in ("desc", "label", "seg")).strip()
     plain = _by_ending(suffix)
     if suffix.lower() in ("dseg", "mask", "roi") or (plain and plain.role == REFERENCE):
-        if "rater2" in described:
-            return FileName(case, SECOND_RATER)
+        if rater := next((r for r, n in FURTHER_RATERS.items() if f"rater{n}" in described), None):
+            return FileName(case, rater)
         if re.search("tumou?r|lesion|brats|manual|rater1", described):
             return FileName(case, REFERENCE)
         # Such as `desc-brain_mask`, or an atlas.
@@ -189,7 +219,7 @@ def _by_bids(head: str, suffix: str) -> FileName | None:
 
 @dataclass(frozen=True)
 class CaseFiles:
-    """A case's files by role: the task's channels, `seg`, and perhaps `seg2` and `fov`."""
+    """A case's files by role: the task's channels, `seg`, and any `seg2` to `seg9` and `fov`."""
 
     name: str
     # A mask's may be a folder, with a file for each structure.
@@ -213,11 +243,17 @@ class CaseFiles:
         """The first rater's mask."""
         return self.paths[REFERENCE]
 
+    @property
+    def further_raters(self) -> dict[int, Path]:
+        """The other raters' masks, by their numbers."""
+        return {n: self.paths[role] for role, n in FURTHER_RATERS.items() if role in self.paths}
+
 
 def role_names(task: Task) -> dict[str, str]:
     """What messages call the file of each role."""
     scans = {channel.role: f"{channel.name} scan" for channel in task.channels}
-    masks = {REFERENCE: "reference", SECOND_RATER: "mask of a second rater"}
+    masks = {REFERENCE: "reference"}
+    masks |= {role: f"mask of the {ORDINALS[n]} rater" for role, n in FURTHER_RATERS.items()}
     if task.is_of_photos:
         return dict.fromkeys(scans, "image") | masks | {FIELD_OF_VIEW: "field of view"}
     return scans | masks

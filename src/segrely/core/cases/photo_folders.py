@@ -6,7 +6,13 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from segrely.core.cases.case_files import FIELD_OF_VIEW, REFERENCE, SECOND_RATER, as_text
+from segrely.core.cases.case_files import (
+    FIELD_OF_VIEW,
+    FURTHER_RATERS,
+    ORDINALS,
+    REFERENCE,
+    as_text,
+)
 from segrely.core.errors import InputError
 from segrely.core.image.formats import ARCHIVE, OTHER_VOLUME_ENDINGS, image_stem, is_photo
 from segrely.core.image.headers import dicom_folders
@@ -16,13 +22,17 @@ from segrely.core.runtime.files import entries_under
 # In place of a role: the file with all channels.
 IMAGE = "image"
 _MASKS = r"(labels?|masks?|manual|annotations?|gt|seg(s|mentations?)?|references?|ground-truths?)"
+_WHOSE = rf"({_MASKS}|rater|observer)"
 _SPLIT = r"(tr|ts|train(ing)?|test(ing)?|val?|validation)"
 # A hyphen stands for any separator, or none.
 _FOLDERS = {
     IMAGE: r"images?|imgs?|photos?|photographs?|pictures?|scans",
     FIELD_OF_VIEW: r"(masks?-)?(fovs?|fields?-of-view)(-masks?)?|border-masks?",
-    SECOND_RATER: rf"(2nd|second)-({_MASKS}|rater|observer)|({_MASKS}|rater|observer)-2",
-    REFERENCE: rf"((1st|first)-)?{_MASKS}|({_MASKS}|rater|observer)-1|gt-segmentations",
+    **{
+        role: rf"({n}(nd|rd|th)|{ORDINALS[n]})-{_WHOSE}|{_WHOSE}-{n}"
+        for role, n in FURTHER_RATERS.items()
+    },
+    REFERENCE: rf"((1st|first)-)?{_MASKS}|{_WHOSE}-1|gt-segmentations",
 }
 _NAMES = {
     role: re.compile(rf"(?i)({_SPLIT}-)?({names})(-{_SPLIT})?".replace("-", "[-_ ]?"))

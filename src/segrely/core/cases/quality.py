@@ -15,8 +15,13 @@ from segrely.core.image.headers import CORRECT_UNITS, odd_voxel_size
 # Inferred from the voxels, so a lone case may be a false alarm.
 SWAPPED_SCANS, SKULL = "swapped_scans", "skull"
 MISPLACED_REFERENCES, BINARY_REFERENCES = "misplaced_references", "binary_references"
-LARGE_REFERENCES = "large_references"
-INFERRED = (SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES, LARGE_REFERENCES)
+LARGE_REFERENCES, DISCORDANT_RATERS = "large_references", "discordant_raters"
+INFERRED = (
+    *(SWAPPED_SCANS, SKULL, MISPLACED_REFERENCES, BINARY_REFERENCES, LARGE_REFERENCES),
+    DISCORDANT_RATERS,
+)
+# It stops no run, since such a mask is left out.
+COPIED_RATERS = "copied_raters"
 # Read from a name, a header or the scale of the values, so one case is enough.
 AUTOMATIC_REFERENCES, VOXEL_SIZE, ORIENTATION = "automatic_references", "voxel_size", "orientation"
 DOUBTFUL_CONVERSIONS, SCAN_KIND = "doubtful_conversions", "scan_kind"
@@ -50,7 +55,7 @@ _SEEMS_A_FIELD_OF_VIEW = (
 
 @dataclass(frozen=True)
 class QualityWarning:
-    """A sign that a file is not what it should be. `kind` is one of `ACCEPTABLE`."""
+    """A sign that a file is not what it should be. Only an `ACCEPTABLE` kind stops a run."""
 
     kind: str
     source: Path

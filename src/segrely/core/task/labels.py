@@ -31,6 +31,8 @@ _TOLERANCE = 0.01
 
 _FEW_LABELS = 16
 _PREPARED_REFERENCE = re.compile(r"\w+-REL-\d{5}-\d{3}-seg\.nii\.gz")
+# With the name of its folder.
+_PREPARED_RATER = re.compile(r"\w+-REL-\d{5}-\d{3}/[a-z]+-rater\.nii\.gz")
 
 log = logging.getLogger(__name__)
 
@@ -125,9 +127,9 @@ def _require_known_shear(path: Path, grid: Grid) -> None:
 
 
 def _ignore_label(path: Path, candidates: Schemes) -> int | None:
-    value = (
-        STORED_IGNORE_LABEL if _PREPARED_REFERENCE.fullmatch(path.name) else candidates[0].ignored
-    )
+    is_of_rater = _PREPARED_RATER.fullmatch(f"{path.parent.name}/{path.name}")
+    is_prepared = is_of_rater or _PREPARED_REFERENCE.fullmatch(path.name)
+    value = STORED_IGNORE_LABEL if is_prepared else candidates[0].ignored
     return None if any(value in each.meaning for each in candidates) else value
 
 
@@ -172,10 +174,10 @@ def described_schemes(path: Path, scans_folder: Path | None = None) -> Schemes:
     return _schemes_of_dataset(path, above) if datasets.description_of(above) else ()
 
 
-def read_second_rater(path: Path, first: Scheme) -> Volume:
-    """Read a second mask in the first rater's scheme, unless either names its own segments."""
+def read_further_rater(path: Path, first: Scheme) -> LabelVolume:
+    """Read another mask in the first rater's scheme, unless either names its own segments."""
     is_shared = first.names or not (_is_of_segments(first) or schemes_of_segments(path))
-    return read_reference(path, first if is_shared else None, may_be_partial=False)[0]
+    return read_reference(path, first if is_shared else None)[0]
 
 
 def schemes_of_segments(path: Path) -> Schemes:

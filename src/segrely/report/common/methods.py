@@ -11,7 +11,7 @@ from segrely.core.errors import listed
 from segrely.core.task.task import CT
 from segrely.metrics.scores.reliability import BINS, RELEVANT_DILATION
 from segrely.metrics.statistics import verdicts
-from segrely.report.common import subgroups
+from segrely.report.common import raters, subgroups
 from segrely.report.common.limits import LIMITS_METHOD
 from segrely.report.common.view import ResultsView
 from segrely.report.common.wording import counted, region_name
@@ -115,6 +115,7 @@ def methods_paragraphs(
         (len(study.conditions) > 1) * _verdicts(has_maps, is_pooled),
         *LIMITS_METHOD[: 1 + has_maps] * climbs(study.conditions),
         subgroups.methods(views),
+        raters.methods(views),
         f"The study's preparation and analysis hashes begin with {study.preparation_hash[:12]} and "
         f"{study.analysis_hash[:12]}.",
     ]

@@ -14,11 +14,17 @@ from segrely.metrics.summaries import halving
 from segrely.metrics.summaries.audit import Mean
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common.rendering import Cell, Table
-from segrely.report.common.view import CHANGE, RISE, ResultsView, Row, Verdicts, cell_at
+from segrely.report.common.view import CHANGE, RISE, ResultsView, Row, Verdicts, cell_at, rows_where
 from segrely.report.common.wording import FEW_REGIONS, UNDEFINED
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
-from segrely.schemas.results.sections import COMPARISON_SECTIONS, DEFAULT_MODEL, SIZES_FILE
+from segrely.schemas.results.raters import DELTA
+from segrely.schemas.results.sections import (
+    ALL_SITES,
+    COMPARISON_SECTIONS,
+    DEFAULT_MODEL,
+    SIZES_FILE,
+)
 from segrely.schemas.tables import as_cell
 
 _TOO_MANY = f"over {MOST:,}"
@@ -53,6 +59,7 @@ _FIGURES = {
     _CHANGE: "Change in Dice under {}",
     "uncertainty_rise": "Rise in uncertainty under {}",
     "disagreement_rise": "Rise in disagreement under {}",
+    DELTA: "The gap to the raters, {}",
     halving.DICE_DIFFERENCE: "Difference in Dice, {}",
 }
 _INTERVALS = {BOUNDED: "the bounded interval", halving.TYPICAL_SITE: "a typical site"}
@@ -92,6 +99,7 @@ def plan_of(view: ResultsView, verdicts: Verdicts) -> Plan:
     rows = records(table)
     # Where the figure of all regions is withheld, the first region's stands in.
     places = [(row["figure"], row["of"]) for row in rows if row["figure"] == "dice"][:1]
+    places.append((DELTA, ALL_REGIONS))
     shown = [row for row in rows if (row["figure"], row["of"]) in places]
     if changes := [row for row in rows if row["figure"] == _CHANGE]:
         falls = (verdicts.falls[row["of"]] for row in changes)
@@ -147,11 +155,15 @@ def files_of(plans: Iterable[Plan]) -> dict[str, bytes]:
 
 
 def _intervals(view: ResultsView) -> Iterator[halving.Shown]:
-    """Dice and ECE on clean scans, and each corruption's effects."""
+    """Dice, ECE and the gap to the raters on clean scans, and each corruption's effects."""
     model = view.name or DEFAULT_MODEL
     for metric in ("dice", "ece"):
         for region in (ALL_REGIONS, *view.task.regions):
             yield from halving.of_score(model, metric, region, view.score(region, metric))
+    whose = {"site": ALL_SITES} if view.is_pooled else {"predictor": view.primary}
+    for gap in records(rows_where(view.raters, **whose, condition=CLEAN.name, metric=DELTA)):
+        ends = {"mean_low": gap["low"], "mean_high": gap["high"]}
+        yield from halving.of_difference(model, DELTA, gap["region"], cell_at(gap | ends))
     for name in view.corruptions:
         place = view.primary, name, ALL_REGIONS
         yield from halving.of_difference(model, _CHANGE, name, view.look_up(CHANGE, *place, "dice"))

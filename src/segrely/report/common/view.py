@@ -44,6 +44,8 @@ class ResultsView(ABC):
     judged_signals: list[tuple[str, str]]
     # The rows of `subgroups.csv`.
     subgroups: pd.DataFrame
+    # The rows of `raters.csv`.
+    raters: pd.DataFrame
 
     def __init__(self, name: str, study: Study, predictors: Iterable[str]) -> None:
         self.name, self.study, self.task = name, study, study.task
@@ -86,6 +88,7 @@ class SiteView(ResultsView):
     def __init__(self, tables: CohortTables, provenance: Provenance) -> None:
         super().__init__("", provenance.study, tables.cases["predictor"])
         self.tables, self.provenance, self.subgroups = tables, provenance, tables.subgroups
+        self.raters = tables.raters
         self._rows = {
             SCORE: _indexed(tables.summary, (*_KEYS, "subset")),
             CHANGE: _indexed(tables.change, _KEYS),
@@ -134,6 +137,7 @@ class PooledView(ResultsView):
         self.verdicts = Verdicts(federation.judgements[name], ALL_SITES, study.min_cases, self)
         self.absent_from = federation.document["ranking"].get("incomplete", {}).get(name, [])
         self.cohorts, self.subgroups = federation.cohorts[name], federation.subgroups[name]
+        self.raters = federation.raters[name]
         self.by_site = rows_where(federation.by_site, model=name)
         is_few = len(study.regions) <= MOST_REGIONS_SHOWN
         self.regions = study.regions if is_few else study.regions[:FEW_REGIONS]

@@ -20,6 +20,7 @@ from segrely.report.common import tables as shared
 from segrely.report.common.drawing import figure_files
 from segrely.report.common.findings import SITES_NAMED
 from segrely.report.common.methods import methods_paragraphs
+from segrely.report.common.raters import RatersPart
 from segrely.report.common.rendering import REPORT_FILE, Finding, rendered_for
 from segrely.report.common.view import PooledView, rows_where
 from segrely.report.common.wording import as_a_model, counted, number, percent
@@ -77,6 +78,7 @@ def render_pooled(
         limits=limits,
         subgroups=subgroups,
         plans=plans,
+        raters={view.name: RatersPart(view) for view in views},
         accuracy=accuracy,
         next_steps=next_steps,
         review=_review,

@@ -51,7 +51,7 @@ _STRATA = {
     "boundary": "Within 2 voxels of the reference's surface",
     "thin": "In thin parts of the reference",
     "rest": "Elsewhere",
-    "raters_differ": "Where a second rater differs",
+    "raters_differ": "Where another rater differs",
 }
 
 

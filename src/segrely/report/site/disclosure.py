@@ -134,6 +134,8 @@ SUBMISSION_TABLES = {
     "ensemble_less_single": "The ensemble's scores less those of its first network.",
     "further_regions": "The main scores on clean scans, for each region but the first.",
     "mirroring": "The scores with mirroring, less those without.",
+    "raters": "How well raters agree with each other and with the model, on the clean scans that "
+    "have two or more. No rater is named. Here harmed counts the patients with a gap over 0.1.",
     "reliability": "Whether the model's confidence fits its errors, under each condition.",
     "reliability_in_detail": "Further scores of its confidence, on clean scans.",
     "review": "How many errors a reviewer would find, at each of the study's budgets.",
@@ -193,6 +195,11 @@ LEVELS = {
 SCORES = {
     "dice": "The overlap of mask and reference, from 0 to 1.",
     "dice_unless_both_empty": "Dice, without regions that both masks lack.",
+    "dice_between_raters": "The mean Dice of each two raters of a case.",
+    "dice_with_raters": "The model's mean Dice with the raters of a case.",
+    "dice_with_rater1": "Its Dice with the first, who drew the reference.",
+    "dice_with_further_raters": "Its mean Dice with the others.",
+    "rater_delta": "The gap: the raters' Dice with each other, less the model's with them.",
     "hd95": "The distance within which 95% of the two outlines meet.",
     "hd95_capped": "HD95, counted up to 50 mm.",
     "hd95_penalty": "Whether the region was missed altogether, or invented.",

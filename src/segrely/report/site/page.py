@@ -20,6 +20,7 @@ from segrely.report.common import tables as shared
 from segrely.report.common.drawing import Plot, data_uri, figure_files, file_names, saved
 from segrely.report.common.limits_figure import limits_figure
 from segrely.report.common.methods import methods_paragraphs
+from segrely.report.common.raters import RatersPart, copies_in
 from segrely.report.common.rendering import REPORT_FILE, Finding, rendered_for
 from segrely.report.common.ties import ties_in_words
 from segrely.report.common.view import CHANGE, Row, SiteView, Verdicts, rows_where
@@ -108,6 +109,7 @@ def render_report(
         limits=limits,
         subgroups=subgroups,
         plans=plans,
+        raters={"": RatersPart(view, copies_in(cohort.cases))},
         accuracy=accuracy(view),
         robustness=view.corruptions and robustness(view),
         draws=_draws(view),
