@@ -69,12 +69,15 @@ def level_key(text: str) -> str:
 
 
 def resolved_factors(
-    groups: Iterable[object], factors: Mapping[str, Sequence[object]], source: Path | str
+    groups: Iterable[object], factors: Mapping[object, Sequence[object]], source: Path | str
 ) -> tuple[Listed, dict[str, Listed]]:
     """A study file's `groups` and `factors`, in one order. The factor `group` joins the first."""
     resolved: dict[str, Listed] = {}
     groups = list(groups)
     for typed, given in factors.items():
+        if not isinstance(typed, str):
+            cause = f"at factors: YAML reads a column's name as {typed!r}."
+            raise InputError(source, cause, "Put the name in quotes.")
         name, at = " ".join(typed.lower().split()), f"at factors.{typed}:"
         if name in _NO_FACTORS or not name or ":" in name:
             fix = "Name another column of cohort.csv, without a colon in its name."

@@ -22,7 +22,7 @@ from segrely.schemas.results.sections import Section
 # How finely one patient's part in a coarsened mean can be told.
 SHARE_RESOLUTION, MM_RESOLUTION = 0.1, 10.0
 # A mean and an SD can be solved for the values of this many patients.
-_SOLVABLE = 2
+SOLVABLE = 2
 # Differences of the others that are this small, beside the largest, hide nothing.
 NEGLIGIBLE = 0.02
 
@@ -88,7 +88,7 @@ class Patients:
     def are_tied(self, differences: Array, negligible: float) -> Mask:
         """Whether all but the solvable few differ by nothing to speak of."""
         squares = np.sort(self.sums(differences**2), axis=-1)
-        others = squares[..., : -min(_SOLVABLE, self.min_cases - 1) or None].sum(axis=-1)
+        others = squares[..., : -min(SOLVABLE, self.min_cases - 1) or None].sum(axis=-1)
         return np.asarray(others <= negligible**2 * squares[..., -1] + 1e-24)
 
 
@@ -116,7 +116,7 @@ def without_lone_differences(
         is_near = patients.are_tied(differences, negligible)
         # Masks that are emptied while all else stays would give any sum that a model chooses.
         is_near |= np.abs(differences * both).sum(-1) <= negligible * np.abs(differences).max(-1)
-        is_near &= patients.count(both) > _SOLVABLE
+        is_near &= patients.count(both) > SOLVABLE
         if is_near.any():
             nearest = np.where(is_near, np.abs(differences).sum(axis=-1), np.inf).argmin()
             other, difference = (earlier[0][nearest], earlier[1][nearest]), differences[nearest]
@@ -129,7 +129,7 @@ def without_lone_differences(
             # Where all the others have one value, a cell needs no second one to give a patient's.
             count = patients.count(secret)
             is_bare = 2 * count < patients.min_cases
-            usual = 0 if is_bare or count <= _SOLVABLE else np.median(own[secret])
+            usual = 0 if is_bare or count <= SOLVABLE else np.median(own[secret])
             shared, difference, moved = secret, np.where(secret, own - usual, 0), 0
             if not difference.any() or not (is_bare or patients.are_tied(difference, 0)):
                 continue

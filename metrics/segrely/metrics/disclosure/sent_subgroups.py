@@ -4,6 +4,7 @@ A level's mean over all regions shares its values with the means of regions, pop
 factors. So all sums of the submitted masks' clean scores are judged together, value by value.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.disclosure.case_scores import CaseScores, rounded_up
+from segrely.metrics.disclosure.coarsening import NEGLIGIBLE, SOLVABLE
 from segrely.metrics.disclosure.isolation import KNOWN, UNSAFE, Sums
 from segrely.metrics.statistics.subgroups import SHARES
 from segrely.metrics.summaries.subgroups import contrast
@@ -51,6 +53,9 @@ class _Ledger:
         # Known scores hide nobody. Those of missed or invented regions may make up only half.
         needs = [(is_telling, least), (is_telling & self.is_fine, least), (is_defined, least)]
         needs.append((is_telling & own.is_secret[_RUN], math.ceil(least / 2)))
+        # Where a model fails whole, a mean and a spread give the one or two on whom it does not.
+        is_inside = own.is_secret[_RUN] & (own.exact[_RUN] > 0) & (own.exact[_RUN] < 1)
+        needs.append((is_telling & is_inside, min(least, SOLVABLE + 1)))
         patients = np.broadcast_to(scores.patients.numbers, is_defined.shape)
         distinct: dict[bytes, Sums] = {}
         for among, count in needs:
@@ -73,6 +78,23 @@ class _Ledger:
         for sums in (sums for sums in self._all if told[sums] != KNOWN):
             sums.add(chosen)
         return True
+
+
+def _ties_between_regions(scores: CaseScores, metric: str, shown: list[Mask]) -> list[Sums]:
+    """For each pair of regions, the sum over the cases in which their scores differ.
+
+    Nested regions are often one mask. Two cells of a level may then differ in one patient alone.
+    """
+    values, is_secret = scores.values_of(_RUN, metric).values, scores.of(metric).is_secret[_RUN]
+    found, patients = [], scores.patients
+    for first, second in itertools.combinations((int(each.argmax()) for each in shown), 2):
+        apart = np.nan_to_num(values[first]) - np.nan_to_num(values[second])
+        apart = np.abs(apart) * (is_secret[first] | is_secret[second])
+        differs = apart > NEGLIGIBLE * apart.max()
+        if patients.count(is_secret[first] & is_secret[second] & ~differs) > SOLVABLE:
+            found.append(Sums(patients.numbers, min(patients.min_cases, SOLVABLE + 1), differs))
+            found[-1].add(differs)
+    return found
 
 
 def _common_regions(scores: CaseScores, metric: str) -> Mask:
@@ -105,12 +127,16 @@ def release_of(scores: CaseScores, study: Study, metric: str) -> Release:
     shown = {name: (np.array(study.regions) == name)[:, None] for name in names}
     ledger, factors = _Ledger(scores, metric, [*shown.values()]), scores.factors
     found = Release(ledger.admits, bool(ledger.is_fine.all()))
+    ties = _ties_between_regions(scores, metric, [*shown.values()])
 
     def admit_by_region(factor: str, level: str) -> None:
+        own = factors.rows(factor, level)
+        if any(sums.judge(own) == UNSAFE for sums in ties):
+            return
+        for sums in ties:
+            sums.add(own)
         for region, chosen in shown.items():
-            if (chosen & ledger.is_fine).any() and ledger.admits(
-                chosen & factors.rows(factor, level)
-            ):
+            if (chosen & ledger.is_fine).any() and ledger.admits(chosen & own):
                 found.by_region.add((subset_name(factor, level), region))
 
     in_order = list(factors.in_detail())
@@ -119,20 +145,17 @@ def release_of(scores: CaseScores, study: Study, metric: str) -> Release:
             admit_by_region(factor, level)
     has_value = (~np.isnan(scores.of(metric).exact[_RUN]) & ledger.regions).any(axis=0)
     for listed in study.listed_factors:
-        levels = [each for each in in_order if each[0] == listed.name and each[1] in listed.levels]
-        is_known = ~factors.rows(listed.name, "")
         # Those without a level are no other level. But to leave out a few would isolate them.
-        compared = is_known if ledger.admits(ledger.regions & is_known) else np.ones_like(is_known)
-        if scores.patients.count(has_value & compared & ~is_known) >= study.min_cases:
+        is_known = ~factors.rows(listed.name, "")
+        is_apart = ledger.admits(ledger.regions & is_known)
+        if not is_apart and scores.patients.count(has_value & ~is_known) >= study.min_cases:
             continue
-        for factor, level in levels:
-            own = factors.rows(factor, level)
-            others = has_value & is_known & ~own
-            is_mostly_blank = scores.patients.count(others) < study.min_cases and not (
-                np.array_equal(compared, is_known)
-            )
-            if not is_mostly_blank and ledger.admits(ledger.regions & own):
-                found.others[factor, level] = compared & ~own
+        for level in (level for factor, level in in_order if factor == listed.name):
+            own = factors.rows(listed.name, level)
+            has_others = scores.patients.count(has_value & is_known & ~own) >= study.min_cases
+            may_leave = level in listed.levels and (is_apart or has_others)
+            if may_leave and ledger.admits(ledger.regions & own):
+                found.others[listed.name, level] = ~own & is_known if is_apart else ~own
     for each in found.others:
         admit_by_region(*each)
     return found
@@ -148,8 +171,9 @@ def sent_contrasts(scores: CaseScores, study: Study) -> pd.DataFrame:
             own = scores.factors.rows(factor, level)
             cell = contrast(values, patients.numbers, own, others)
             if "se" in cell and _has_lone_parts(scores, metric, values, own, others):
-                fewest = min((~np.isnan(values[:, side])).sum() for side in (own, others))
-                cell["se"] = rounded_up(cell["se"], scores.of(metric).step / fewest)
+                for name, side in (("se", own), ("others_se", others)):
+                    step = scores.of(metric).step / (~np.isnan(values[:, side])).sum()
+                    cell[name] = rounded_up(cell[name], step)
             if cell["n"]:
                 names = {"group": sent_name(factor, level), "metric": metric}
                 rows.append(names | cell | {RARE_REGIONS: int((~regions).sum())})

@@ -27,7 +27,8 @@ def contrast(values: Array, patients: Array, inside: Mask, outside: Mask) -> dic
     """A level's mean, and its difference from that of the cases `outside`.
 
     `values` are (region, case), and NaN where there is none. The others have an entry for each
-    case. A patient with cases on both sides is one unit, whose two parts vary together.
+    case. The squares of the two errors add up to the difference's variance. So where patients have
+    cases on both sides, which vary together, both errors are scaled alike.
     """
     is_defined, count = ~np.isnan(values), int(patients.max(initial=0)) + 1
     owners = np.broadcast_to(patients, values.shape)
@@ -43,19 +44,12 @@ def contrast(values: Array, patients: Array, inside: Mask, outside: Mask) -> dic
     found |= {"patients": int(counts[0]), "others": int(counts[1])}
     if counts.min() < 2:
         return found
-    variances = (parts**2).sum(axis=(1, 2)) + 1e-30
-    # A few patients are often alike by chance, as their rare failures have not shown. So the error
-    # is at least Student's, for which all patients vary alike. Otherwise it is Welch's.
-    shares = (sizes**2).sum(axis=1) / sizes.sum(axis=1) ** 2
-    alike = np.average(variances / shares, weights=counts - 1) * shares.sum()
-    variance = ((parts[0] - parts[1]) ** 2).sum() * max(1, alike / variances.sum())
-    freedom = variances.sum() ** 2 / (variances**2 / (counts - 1)).sum()
-    freedom = math.floor(min(freedom, np.count_nonzero(sizes.sum(axis=0)) - 1) + 1e-9)
-    return found | {
-        "difference": means[0] - means[1],
-        "se": math.sqrt(variance),
-        "freedom": freedom,
-    }
+    variances = (parts**2).sum(axis=(1, 2))
+    if both := int(sizes.all(axis=0).sum()):
+        variances *= ((parts[0] - parts[1]) ** 2).sum() / (variances.sum() or 1)
+        found["both"] = both
+    se, others_se = np.sqrt(variances).tolist()
+    return found | {"difference": means[0] - means[1], "se": se, "others_se": others_se}
 
 
 def subgroup_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:
@@ -102,5 +96,5 @@ def judged_table(
         combined, prefix = rule.within_sites(sites), "" if metric == "dice" else f"{metric}_"
         columns |= {} if prefix else {name: combined[name].astype(int) for name in _COUNTS}
         columns[metric] = combined["mean"]
-        columns |= {prefix + k: v for k, v in rule.judged(combined, metric, lacks).items()}
+        columns |= {prefix + k: v for k, v in rule.judged(sites, metric, lacks).items()}
     return pd.DataFrame(levels, columns=["factor", "level"]).assign(**columns)

@@ -29,12 +29,14 @@ _MOMENTS = ("mean", "sd", "mean_low", "mean_high", "patients", "se")
 # Where predictions are missing, the cells of Dice count them, and effects the pairs that they lack.
 _COUNTED = (*_MOMENTS, "missing")
 _BARE_MOMENTS = ("mean", "sd", "patients", "se")
-# A level against the other patients of its site: `freedom` is that of the difference's `se`.
+# A level against the other patients of its site. `both` counts those with cases on both sides.
 CONTRASTS = "contrasts"
-CONTRAST_FIELDS = ("mean", "patients", "others", "difference", "se", "freedom", "rare_regions")
 _TESTS = ("wins", "losses", "p", "p_holm")
 # An effect over all regions leaves out those that too few patients have, and counts them so.
 RARE_REGIONS = "rare_regions"
+CONTRAST_FIELDS = (
+    *("mean", "patients", "se", "difference", "others", "others_se", "both", RARE_REGIONS),
+)
 RISE_FIELDS = (
     *("patients", "mean", "se", "clean_n", "clean_mean", "clean_se", "covariance"),
     *("missing", "vanished", RARE_REGIONS),

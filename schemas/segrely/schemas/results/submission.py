@@ -73,7 +73,7 @@ LIST_SEPARATOR = "/"
 _MOMENTS = ("mean", "sd", "patients", "se", "missing")
 COUNTS = (
     *("n", "patients", "clean_n", "wins", "losses", "missing", "lost", "pairs", "histogram"),
-    *("harmed", "vanished", "others", "freedom", RARE_REGIONS),
+    *("harmed", "vanished", "others", "both", RARE_REGIONS),
 )
 _SPREAD_DIGITS = 3
 # Distances on a grid take few values, so a finer spread could be solved for all of them.
@@ -138,7 +138,7 @@ class Table:
 
     def _digits_of(self, name: str, metric: str) -> int:
         # The spread of a rise is a small difference of its parts' spreads.
-        if name not in ("sd", "se") or self.section.pooling == sections.RATIO:
+        if name not in ("sd", "se", "others_se") or self.section.pooling == sections.RATIO:
             return self.digits
         return _DISTANCE_SPREAD_DIGITS if metric in ("hd95", "hd95_capped") else _SPREAD_DIGITS
 

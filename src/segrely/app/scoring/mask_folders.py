@@ -45,7 +45,8 @@ from segrely.metrics.scores.segmentation import (
     UNREADABLE,
 )
 from segrely.prep.intake.search import find_cases
-from segrely.schemas.cohort.site_files import read_cohort, read_site
+from segrely.schemas.cohort.levels import as_value, renamed
+from segrely.schemas.cohort.site_files import CaseInfo, read_cohort, read_site
 from segrely.schemas.parameters import LOOSE_PAIRS
 from segrely.schemas.predictions.folder import mask_name
 from segrely.schemas.prepared import (
@@ -76,6 +77,8 @@ class _Job:
     scoring: Scoring
     field_of_view: Path | None = None
     further_raters: Mapping[int, Path] = field(default_factory=dict)
+    # Each further column of `cohort.csv`, with the case's cell.
+    factors: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -133,9 +136,13 @@ def score_folders(
     if "qu_score" in columns:
         _penalise_without_maps(rows)
     rows = [{column: row.get(column, math.nan) for column in columns} for row in rows]
+    further = {job.case: {renamed(n, columns): cell for n, cell in job.factors} for job in jobs}
+    blank = {name: "" for cells in further.values() for name in cells}
+    rows = [row | blank | further[row["case"]] for row in rows]
     if out and saving:
         with saving:
-            write_table(out, columns, rows)
+            written = (row | {name: as_value(row[name]) for name in blank} for row in rows)
+            write_table(out, [*columns, *blank], written)
     statuses = Counter(each.rows[0]["status"] for each in scored)
     return {
         "convention": scoring.convention,
@@ -189,7 +196,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         if scoring.task.is_of_photos:
             views |= {s.name: foreground_path(references, c[0].name) for c in index for s in c}
         raters |= {s.name: raters_of(references, c[0].name) for c in index for s in c}
-        populations = {sample.name: sample.info.population for sample in samples}
+        infos = {sample.name: sample.info for sample in samples}
         if has_cavities(references):
             scoring = replace(scoring, has_cavities=True)
     else:
@@ -197,12 +204,13 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         raise_together(references, refusals(warnings, site.accept))
         population = scoring.population or site.population
         # No score here depends on the patients.
-        infos = read_cohort([references], list(paths), scoring.task, population, [DATED_NAMES])
-        populations = {info.case: info.population for info in infos}
+        read = read_cohort([references], list(paths), scoring.task, population, [DATED_NAMES])
+        infos = {info.case: info for info in read}
     jobs = []
     for case, path in paths.items():
-        population = scoring.population or populations.get(case, DEFAULT_POPULATION)
-        own = views[case], raters[case]
+        info = infos.get(case, CaseInfo(case, case, "", DEFAULT_POPULATION, ""))
+        population = scoring.population or info.population
+        own = views[case], raters[case], info.factors
         jobs.append(_Job(case, path, paired.get(case), population, scoring, *own))
     return jobs, unpaired
 

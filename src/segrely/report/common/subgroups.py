@@ -28,7 +28,7 @@ _NO_CAUSE = "A difference is no proof of cause."
 _NAMED, _MOST_DRAWN, _MOST_LISTED, _MOST_LETTERS = 3, 24, 60, 44
 _ESTABLISHED = (verdicts.YES, verdicts.SLIGHTLY)
 # By the prefix of its columns: a score's name, and the sign of a difference for the worse.
-_SCORES = {"": ("Dice", -1), "ece_": ("ECE", 1)}
+_SCORES = {"": ("Dice", rule.WORSE["dice"]), "ece_": ("ECE", rule.WORSE["ece"])}
 _WHY_NOT = {
     verdicts.TOO_FEW_PATIENTS: f"under {verdicts.FEWEST_PATIENTS} patients on a side",
     rule.NO_OTHER_LEVEL: "no other level beside it",
@@ -63,7 +63,8 @@ def card(view: ResultsView) -> Finding:
         most = 1 if prefix and named[""] else _NAMED
         if parts := [_difference(row, prefix) for row in new[:most]]:
             opening = "" if said else f"Against the other patients{within}, "
-            more = f", and differs for {len(new) - most} more" * (len(new) > most)
+            more = listed([_title(row) for row in new[most:]], _NAMED)
+            more = more and f". It also differs for {more}"
             said.append(f"{opening}{_SCORES[prefix][0]} is {'; '.join(parts)}{more}.")
     prefix = next(prefix for prefix, own in named.items() if own)
     first = named[prefix][0]
@@ -95,9 +96,9 @@ def _is_worse(row: Row, prefix: str) -> bool:
 
 
 def _difference(row: Row, prefix: str) -> str:
-    size, *ends = (abs(row[prefix + name]) for name in ("difference", "low", "high"))
-    places = places_apart([size, min(ends)], [0, rule.NOTABLE], 2)
-    way = "lower" if row[f"{prefix}difference"] < 0 else "higher"
+    sign, way = (-1, "lower") if row[f"{prefix}difference"] < 0 else (1, "higher")
+    size, *ends = (sign * row[prefix + name] for name in ("difference", "low", "high"))
+    places = places_apart([size, abs(min(ends))], [0, rule.NOTABLE], 2)
     interval = " to ".join(number(end, places) for end in sorted(ends))
     return f"{number(size, places)} {way} for {_title(row)} ({interval})"
 
@@ -215,7 +216,10 @@ def methods(views: Sequence[ResultsView]) -> str:
     return (
         f"Each level of {listed(factors, 20)} was compared with the other patients on clean data"
         + views[0].is_pooled * ", within each site and then weighted by the patients on both sides"
-        + ", by a two-sided t test with the larger of Welch's and Student's standard errors. "
-        f"Holm's correction covered all levels, at {rule.LEVEL * rule.SHARES['dice']:.0%} for Dice "
-        f"and {rule.LEVEL * rule.SHARES['ece']:.0%} for calibration."
+        + ". Intervals invert a t test in which each side has its own variance, which follows its "
+        "mean as in Wilson's interval, and the error is at least Student's. Holm's correction "
+        f"covered all levels, at {rule.LEVEL * rule.SHARES['dice']:.0%} for Dice and "
+        f"{rule.LEVEL * rule.SHARES['ece']:.0%} for calibration, with {rule.SHARE_OF_WORSE:.0%} of "
+        f"each on the worse side. For a loss of Dice in a level of under {rule.LARGE} patients, "
+        "the corrected test drew on all patients' variance, with an allowance for skew."
     )

@@ -145,7 +145,7 @@ SUBMISSION_TABLES = {
     "where Dice fell.",
     "strength": "How much each corruption changed the scans, relative to their own contrast.",
     "subgroups": "Dice and calibration on clean scans, for each level that the study lists, and "
-    "their differences from the other patients'. Here n counts cases, and se is the difference's.",
+    "their differences from the other patients'. Here n counts cases.",
     "warning": "How well the model's doubt picks out failed or corrupted cases.",
     "curves": "The errors that calibrated bounds would leave, summed over the patients at under "
     "twenty fixed settings, and rounded up to 0.1. A shared calibration is fitted from them.",
@@ -224,7 +224,8 @@ FIGURES = {
     "mean": "The mean of the values.",
     "others": "The number of patients with whom they are compared.",
     "difference": "The mean less that of those others.",
-    "freedom": "The degrees of freedom of its standard error, which an interval needs.",
+    "others_se": "The standard error of those others' mean.",
+    "both": "How many patients have cases on both sides. They change both standard errors.",
     "sd": "Their spread: the standard deviation.",
     "se": "The standard error of their mean.",
     "mean_low": "The lower end of the mean's 95% interval, which follows from the figures above.",
