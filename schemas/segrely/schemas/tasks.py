@@ -15,7 +15,7 @@ import yaml
 
 from segrely.core.cases.photo_folders import are_grey, photos_in
 from segrely.core.cases.quality import OTHER_NAMES, how_to_accept
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.image.formats import image_stem
 from segrely.core.runtime.files import PathLike, entries_under, parse_json
 from segrely.core.task import datasets, descriptions
@@ -37,6 +37,8 @@ from segrely.schemas.documents import parse_yaml
 TASK_FILE = "task.yaml"
 DEFAULT_TASK = "brats"
 MAX_TASK_BYTES = 2**18
+# Only `convert` reads this key. It is one site's, so it is in no document or hash of the task.
+SPELLINGS = "spellings"
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +111,32 @@ def read_task(path: Path) -> Task:
     return task_of(datasets.read_description(path), path)
 
 
+def read_spellings(path: Path, task: Task) -> dict[int, list[str]]:
+    """Read, by label, the other names that a task's file gives to its structures."""
+    if path.is_dir():
+        path = path / TASK_FILE if (path / TASK_FILE).exists() else path / DATASET_FILE
+    if path.suffix.lower() == ".json":
+        document = datasets.read_description(path)
+    else:
+        document = parse_yaml(path, MAX_TASK_BYTES, is_user_written=True)
+    given = next((own for key, own in document.items() if folded(str(key)) == SPELLINGS), None)
+    fix = "Give each label a list, as in `spellings: {liver: [Leber, Hepar]}`."
+    if not isinstance(given or {}, Mapping):
+        raise InputError(path, "its spellings are not listed by label.", fix)
+    values = {folded(name): value for value, name in task.labels.items()}
+    values = {str(value): value for value in task.labels} | values
+    spellings: dict[int, list[str]] = {}
+    for label, own in (given or {}).items():
+        names = own if isinstance(own, list) else [own]
+        if folded(str(label)) not in values:
+            cause = f"it has spellings for {str(label)[:60]!r}, which is none of its labels."
+            raise InputError(path, cause, f"Use {listed(list(task.labels.values()), 12)}.")
+        if not all(type(name) in (str, int) and str(name).strip() for name in names):
+            raise InputError(path, f"a spelling of {str(label)[:60]!r} is no name.", fix)
+        spellings.setdefault(values[folded(str(label))], []).extend(map(str, names))
+    return spellings
+
+
 def _with_described_labels(document: Any, path: Path) -> Any:
     """A task file without labels takes those of the `dataset.json` beside it."""
     description = path.with_name(DATASET_FILE)
@@ -132,11 +160,11 @@ def typed_task(document: Any, source: Path | str) -> Task:
         return task_of(document, source)
     known = {
         folded(key): key
-        for key in (*TASK_KEYS, *descriptions.CHANNEL_KEYS, "name", "format_version")
+        for key in (*TASK_KEYS, *descriptions.CHANNEL_KEYS, SPELLINGS, "name", "format_version")
     }
     for key in document:
         if folded(str(key)) not in known:
-            close = difflib.get_close_matches(str(key).lower(), TASK_KEYS, 1)
+            close = difflib.get_close_matches(str(key).lower(), (*TASK_KEYS, SPELLINGS), 1)
             fix = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(TASK_KEYS)}."
             raise InputError(source, f"a task has no key {str(key)[:60]!r}.", fix)
     if document.get("format_version", 1) != 1:

@@ -219,7 +219,7 @@ def warnings_of_scans(scans: Mapping[str, ScanFit]) -> Iterator[str]:
     """Warn of scans that are misaligned, moved far, cut short or thick."""
     for role, scan in scans.items():
         called = f"The {ROLE_WORDS[role]}"
-        if role != CONTRAST_T1 and scan.sharpness < _LEAST_SHARPNESS:
+        if role != CONTRAST_T1 and (scan.sharpness or 0) < _LEAST_SHARPNESS:
             yield f"{called} may be misaligned: it fits the contrast T1 nearly as well 6 mm away."
         if scan.moved_mm > _MOST_MOVED_MM:
             yield f"{called} had to be moved by {scan.moved_mm:.0f} mm to meet the contrast T1."

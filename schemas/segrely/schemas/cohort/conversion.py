@@ -13,10 +13,15 @@ from segrely.core.errors import InputError
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.files import parse_json, write_atomically
 from segrely.core.runtime.resuming import fingerprint
+from segrely.core.task.brats import BRATS
+from segrely.core.task.task import Task
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.tables import read_table, write_table
+from segrely.schemas.tasks import TASK_FILE, read_task
 
 CONVERSION_FILE, PICTURE_FILE, STOPPED_FILE = "conversion.json", "review.jpg", "stopped.csv"
+# The folders of a cohort that was converted for a task.
+IMAGES, LABELS, PREDICTIONS = "imagesTr", "labelsTr", "predictions"
 _STOPPED_COLUMNS = ("case", "patient", "cause", "series")
 _CONVERT_AGAIN = "Run the same `convert` again, with this version of segrely."
 # It holds a fingerprint of the reference as it was converted.
@@ -51,38 +56,79 @@ class StoredGrid:
 
 @dataclass(frozen=True)
 class ScanFit:
-    """How one native scan lies against the atlas."""
+    """How one native scan lies against the case's grid: the atlas's, or the first channel's."""
 
     series: str
     native: StoredGrid
-    # From a point of the atlas to that of the native scan, in RAS millimetres.
+    # From a point of the case's grid to that of the native scan, in RAS millimetres.
     to_native: Matrix
     # The mean distance by which the brain's voxels were moved to meet the contrast T1.
     moved_mm: float
-    # The share of the brain that the scan covers.
+    # The share of the brain, or of the first channel, that the scan covers.
     coverage: float
     # The share of the mutual information that a shift of 6 mm loses. Near 0, nothing fits.
-    sharpness: float
+    # None for a scan that was not registered.
+    sharpness: float | None
+
+
+@dataclass(frozen=True)
+class DrawnMask:
+    """A reference or a program's mask, as it was made from structures."""
+
+    # The codes of its structure sets.
+    series: tuple[str, ...]
+    # By label, of those that it has.
+    volumes_ml: dict[str, float]
+    # The labels for which it has no structure.
+    missing: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Native:
+    """What is known of a case that keeps its first channel's grid."""
+
+    # By channel, such as HU. Empty for MR.
+    units: dict[str, str]
+    reference: DrawnMask | None
+    # By program.
+    predictions: dict[str, DrawnMask]
+    # What a person should know, and which is no sign of a fault.
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Conversion(Record):
     """conversion.json in a converted case's folder."""
 
-    FORMAT = "conversion"
+    FORMAT, LATER = "conversion", ("native",)
     patient: str
     group: str
     # By channel.
     scans: dict[str, ScanFit]
-    brain_ml: float
+    # None where no brain was sought, as is the next.
+    brain_ml: float | None
     # Between the brain and that of the atlas.
-    atlas_dice: float
+    atlas_dice: float | None
     has_own_brain_mask: bool
     has_reference: bool
     # Reasons to look at this case first.
     doubts: tuple[str, ...]
     # Of the voxels of the converted scans, as in a manifest of predictions.
     checksum: int
+    # None for a brain on the atlas's grid.
+    native: Native | None = None
+
+    @property
+    def anchor(self) -> str:
+        """The channel on whose native scan masks are exported."""
+        return min(self.scans) if self.native else "t1c"
+
+    @property
+    def used_series(self) -> set[str]:
+        """The codes of its scans and, on a native grid, of its structure sets."""
+        masks = [self.native.reference, *self.native.predictions.values()] if self.native else []
+        drawn = (code for mask in masks if mask for code in mask.series)
+        return {*(scan.series for scan in self.scans.values()), *drawn}
 
 
 @dataclass(frozen=True)
@@ -129,9 +175,34 @@ def read_conversion(folder: Path) -> Conversion:
         conversion: Conversion = adapter_of(Conversion).validate_python(document)
     except ValueError as error:
         raise InputError(path, "it is damaged.", _CONVERT_AGAIN) from error
-    if document.get("format_version") != FORMAT_VERSION:
+    if document.get("format_version") != FORMAT_VERSION + bool(conversion.native):
         raise InputError(path, "it is of another format_version.", _CONVERT_AGAIN)
     return conversion
+
+
+def scan_path(raw: Path, case: str, role: str) -> Path:
+    """Where a channel lies in a cohort that was converted for a task."""
+    return raw / IMAGES / f"{case}_{role}.nii.gz"
+
+
+def anchor_path(raw: Path, case: str, record: Conversion) -> Path:
+    """Where a case's `anchor` channel lies."""
+    if record.native:
+        return scan_path(raw, case, record.anchor)
+    return raw / case / f"{case}-{record.anchor}.nii.gz"
+
+
+def folder_of(scan: Path) -> Path:
+    """The folder that holds a scan's record, if `convert` wrote that scan."""
+    if scan.absolute().parent.name != IMAGES:
+        return scan.parent
+    return scan.absolute().parent.with_name(scan.name.rpartition("_")[0] or IMAGES)
+
+
+def task_of_cohort(raw: Path) -> Task:
+    """The task that a cohort was converted for."""
+    is_of_task = (raw / IMAGES).is_dir() and (raw / TASK_FILE).is_file()
+    return read_task(raw / TASK_FILE) if is_of_task else BRATS
 
 
 def grave_warnings(folder: Path, reference: Path | None) -> list[str]:

@@ -38,7 +38,7 @@ def render_review(
     """The page. It links each case's picture, so that a browser opens it for thousands."""
 
     def urgency(case: str) -> tuple[int, float, str]:
-        return -len(cases[case].doubts), cases[case].atlas_dice, case
+        return -len(cases[case].doubts), cases[case].atlas_dice or 0, case
 
     return rendered(
         "review.html",
