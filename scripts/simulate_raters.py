@@ -106,10 +106,11 @@ def main():
             if "sites" not in more:
                 rates[-1] += [at(gap=0.01)["no gap"], at(gap=-0.03)["as close"]]
         heads = "Student holds", "Wald holds", "bounded holds", "false as close", "false further"
-        heads += "false none seen", "found at -0.03"
+        heads += "false none seen", "as close at -0.03"
         print(name)
         for head, own in zip(heads, zip(*rates, strict=True), strict=False):
-            print(f"  {head}: {' / '.join(f'{rate:.1f}' for rate in own)}")
+            if not np.isnan(own).all():
+                print(f"  {head}: {' / '.join(f'{rate:.1f}' for rate in own)}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy import stats
 
 from segrely.metrics.pooling.judging import judge_site
@@ -36,6 +38,7 @@ def judged(means, *, se=0.002, patients=20, has_missing=False, **options):
     [
         (-0.03, {}, "none_seen", True),
         (-0.003, {}, "none_seen", False),
+        (-0.008, {}, "none_seen", False),
         (0.006, {}, "slightly", False),
         (0.03, {}, "yes", False),
         (-0.03, {"se": 0.03}, "unclear", False),
@@ -47,6 +50,14 @@ def judged(means, *, se=0.002, patients=20, has_missing=False, **options):
 def test_only_an_interval_below_zero_is_as_close(gap, settings, further, as_close):
     for found in judged([[gap]], **settings)[:2]:
         assert (found.further.item(), found.as_close.item()) == (further, as_close)
+
+
+@given(st.integers(5, 60), st.integers(0, 1000))
+def test_as_close_is_the_t_test_with_one_more_patient_who_is_harmed(patients, seed):
+    gaps = np.random.RandomState(seed).normal(-0.025, 0.03, patients)
+    found = judged([[gaps.mean()]], se=stats.sem(gaps), patients=patients)[0]
+    tests = (stats.ttest_1samp(each, 0, alternative="less") for each in (gaps, [*gaps, 0.1]))
+    assert found.as_close.item() == all(test.pvalue < 0.025 for test in tests)
 
 
 def test_a_good_mean_hides_no_bad_region_nor_a_bad_or_absent_site():
@@ -106,4 +117,9 @@ def test_the_interval_holds_and_the_answers_seldom_err(draw):
     assert 93 < SIMULATION["coverage"](SIMULATION[draw], 10, 1000)[0] < 97
     found = SIMULATION["answers"](SIMULATION[draw], 10, 1000, regions=3)
     assert max(found["as close"], found["further"]) < 4
-    assert SIMULATION["answers"](SIMULATION[draw], 30, 100, gap=-0.03)["as close"] > 90
+    assert SIMULATION["answers"](SIMULATION[draw], 30, 100, gap=-0.04)["as close"] > 90
+
+
+def test_only_the_bounded_interval_allows_for_a_collapse_that_has_not_shown():
+    student, _, bounded = SIMULATION["coverage"](SIMULATION["collapsing"], 10, 300)
+    assert student < 85 < 95 < bounded

@@ -1,5 +1,6 @@
 """Further raters' masks: their names in each layout, and those that are no second opinion."""
 
+import json
 import shutil
 
 import numpy as np
@@ -54,6 +55,18 @@ def test_up_to_nine_raters_in_each_layout(tmp_path, task, scan, first, further):
     assert found(tmp_path, [scan, first, *masks.values()], task) == {"P1": masks}
     with pytest.raises(InputError, match="may have 9 raters"):
         found(tmp_path, [further.format(10)], task)
+
+
+def test_a_description_that_lists_every_file_leaves_room_for_raters(tmp_path):
+    listed = {"P1": {"images": ["ct/a.nii"], "label": "masks/P1.nii"}}
+    (tmp_path / "dataset.json").write_text(json.dumps({"dataset": listed}))
+    names = ["ct/a.nii", "masks/P1.nii", "masks/P1_seg2.nii"]
+    assert found(tmp_path, names, CT) == {"P1": {2: "masks/P1_seg2.nii"}}
+
+
+def test_one_pattern_adds_a_raters_folder_to_nnunets_layout(tmp_path):
+    names = ["imagesTr/P1_0000.nii", "labelsTr/P1.nii", "bob/P1.nii"]
+    assert found(tmp_path, names, CT, patterns={"seg2": "bob/*"}) == {"P1": {2: "bob/P1.nii"}}
 
 
 def test_numbered_cases_are_no_raters(tmp_path):

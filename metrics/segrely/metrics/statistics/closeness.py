@@ -10,7 +10,7 @@ import numpy as np
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.statistics import settling
 from segrely.metrics.statistics import verdicts as rule
-from segrely.metrics.statistics.intervals import Fields
+from segrely.metrics.statistics.intervals import Fields, student_factor
 from segrely.metrics.statistics.verdicts import FELL, NONE_SEEN, SLIGHTLY, UNCLEAR, YES, Verdict
 
 # Why all regions together get no reassurance, though their mean would.
@@ -22,7 +22,7 @@ class Closeness:
     """The answers by region, with all regions together first along the last axis."""
 
     further: Array
-    # Whether the whole interval lies below zero. No gap that is merely unproven earns this.
+    # Whether the whole interval lies safely below zero. A gap that is merely unproven does not.
     as_close: Mask
     p_holm: Array
     reason: Array
@@ -60,5 +60,18 @@ def _answers(fall: Verdict, need: settling.Need) -> Closeness:
     is_hiding &= fall.answer == NONE_SEEN
     further = np.where(is_hiding, UNCLEAR, fall.answer)
     reason = np.where(is_hiding, IN_SOME_REGIONS, fall.reason)
-    as_close = (further == NONE_SEEN) & (fall.low > 0)
+    as_close = (further == NONE_SEEN) & (fall.low > 0) & _bears_one_more(fall)
     return Closeness(further, as_close, fall.p_holm, reason, need.patients_to_settle)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _bears_one_more(fall: Verdict) -> Mask:
+    """Whether the interval would stay below zero with one more patient, who is just harmed.
+
+    Real gaps have a long upper tail, and a small cohort that misses it looks sure of itself.
+    """
+    count, gap, wide = fall.patients, -fall.estimate, rule.HARM_IN_DICE
+    se = (fall.high - fall.estimate) / student_factor(count - 1)
+    squares = count * (count - 1) * se**2 + count / (count + 1) * (wide - gap) ** 2
+    margin = student_factor(count) * np.sqrt(squares / (count * (count + 1)))
+    return np.asarray((count * gap + wide) / (count + 1) + margin < 0)

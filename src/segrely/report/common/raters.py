@@ -51,6 +51,8 @@ _REASONS = {
     IN_SOME_REGIONS: "The regions differ, so there is no one answer.",
     WITHHELD: "The figure could single out patients, so it is neither sent nor judged.",
 }
+_SMALL_GAP = f"A gap of {_GAP} is ruled out, but a smaller one is not."
+_FRAIL = f"That lies below 0, but one more patient with a gap of {rule.HARM_IN_DICE} would undo it."
 # Below the first, agreement is a low bar. Above the second, two masks were hardly drawn apart.
 _POOR_DICE, _SUSPECT_DICE = 0.5, 0.99
 
@@ -78,14 +80,12 @@ class RatersPart:
         regions = [r for r in self._view.task.regions if self._view.task.regions[1:]]
         failing = [r for r in regions if self._row(DELTA, r)["further"] == rule.YES]
         said = [self._figures()]
-        if gap["further"] == rule.YES and gap["reason"] == rule.AT_SOME_SITES:
-            answer = "Not at every site"
-        elif failing and gap["further"] != rule.YES:
+        if failing and gap["further"] != rule.YES:
             answer = "Not in every region"
         elif gap["further"] == rule.UNCLEAR:
             said.append(self._why_unclear(gap))
         elif gap["further"] == rule.NONE_SEEN and not gap["as_close"]:
-            said.append(f"A gap of {_GAP} is ruled out, but a smaller one is not.")
+            said.append(_FRAIL if gap["high"] < 0 else _SMALL_GAP)
         if failing:
             said.append(f"It is further from them in {self._listed(failing)}.")
         if sites := [s for s in self._sites if self._is_named(s)]:
@@ -260,7 +260,7 @@ def methods(views: Sequence[ResultsView]) -> str:
         "their mean Dice with each other, as in FDA's seg-agreement. Two empty masks had a Dice of "
         "1, and a region that nobody marked was left out. The model counted as no further from the "
         "raters than they were from each other only if Student's 95% interval over patients lay "
-        "wholly below zero."
+        f"wholly below zero, and stayed so with one more patient with a gap of {rule.HARM_IN_DICE}."
     )
 
 
@@ -270,6 +270,8 @@ def copies_in(cases: pd.DataFrame) -> int:
 
 
 def _answer(gap: Row) -> str:
+    if (gap["further"], gap["reason"]) == (rule.YES, rule.AT_SOME_SITES):
+        return "Not at every site"
     return "Yes" if gap["as_close"] is True else _ANSWERS.get(gap["further"], UNDEFINED)
 
 
