@@ -142,7 +142,10 @@ def fullest(preset, task=BRATS, factors=None):
         names["group"] = list(study.sent_levels)
         names["condition"] = conditions[1:] if name in ("change", "rise") else conditions
         names["condition"] = [*names["condition"], *["all"] * (name == "warning")]
-        names["region"] = [*task.regions, *["all"] * (name in ("change", "rise", "baseline"))]
+        names["region"] = [
+            *task.regions,
+            *["all"] * (name in ("change", "rise", "baseline", "raters")),
+        ]
         names["signal"] = "abc" if name == "warning" else "a"
         choices = [
             table.only[level]
@@ -191,11 +194,12 @@ def test_the_largest_submission_fits_medperf():
     assert len(json.dumps(fullest("extended"))) <= 400_000
 
 
-def test_a_submission_with_three_factors_fits_too():
+def test_a_submission_with_three_factors_and_raters_fits_too():
     scanners = tuple(f"Maker and model number {n} at 1.5 T" for n in range(10))
     factors = {"sex": ("f", "m"), "age": (18, 30, 40, 50, 60, 70, 80), "scanner": scanners}
     sent = fullest("standard", factors=factors)
     assert (len(sent["subgroups"]["rows"]), len(sent["by_group"]["rows"])) == (20, 60)
+    assert len(sent["raters"]["rows"]) == 4
     assert len(yaml.dump(sent).splitlines()) + 7 <= 700
     assert len(json.dumps(sent)) <= 100_000
 

@@ -81,7 +81,7 @@ class RatersPart:
         failing = [r for r in regions if self._row(DELTA, r)["further"] == rule.YES]
         said = [self._figures()]
         if failing and gap["further"] != rule.YES:
-            answer = "Not in every region"
+            answer = f"No, for {len(failing)} of {len(regions)} regions"
         elif gap["further"] == rule.UNCLEAR:
             said.append(self._why_unclear(gap))
         elif gap["further"] == rule.NONE_SEEN and not gap["as_close"]:
