@@ -7,6 +7,10 @@ import pydicom
 from pydicom import uid
 from scipy.spatial.transform import Rotation
 
+from segrely.core.task.brats import BRATS
+from segrely.prep.convert.seg_writing import seg_file
+from segrely.prep.convert.segments import segments_of
+from segrely.prep.convert.source_series import MaskedSeries
 from tests.app.conversion.hospital import FLIP, _decimals, _image, _item
 
 SHAPE, NAMES = (11, 9, 14), {1: "necrosis", 2: "edema", 3: "enhancing"}
@@ -79,3 +83,8 @@ def in_study_of(seg, folder, *, refers=True):
     if refers:
         seg.ReferencedSeriesSequence = _item(SeriesInstanceUID=image.SeriesInstanceUID)
     return seg
+
+
+def exported_seg(mask, files, note, task=BRATS):
+    """The one SEG here that segrely writes itself."""
+    return seg_file(MaskedSeries.of(mask, files), segments_of(task, note), note)

@@ -18,7 +18,6 @@ from segrely.prep.convert.dicom_files import read_scan
 from segrely.prep.convert.masks import Candidates, read_mask
 from segrely.prep.convert.registration import resampled_labels, resampled_scan
 from segrely.prep.convert.roles import suggest
-from segrely.prep.convert.seg_writing import seg_file
 from segrely.prep.convert.series import SEG, Identity, Series
 from segrely.schemas.cohort.conversion import (
     grave_warnings,
@@ -29,6 +28,7 @@ from segrely.schemas.predictions.mask_notes import MaskNote
 from tests.app.conversion import hospital
 from tests.app.conversion.conftest import CASE, read_back
 from tests.app.conversion.hospital import CHANNELS, TAGS, dice, write_series
+from tests.app.conversion.segs import exported_seg
 from tests.helpers import file_bytes, load, rewrite
 
 
@@ -116,7 +116,7 @@ def test_each_form_gives_its_voxels_and_a_seg_that_reads_back(tmp_path, head, fo
 
     labels = (scan.stored % 4).astype(np.uint8)
     (tmp_path / "seg").mkdir()
-    seg = seg_file(Volume(labels, scan.grid), files, MaskNote("prediction", "Oedema net"))
+    seg = exported_seg(Volume(labels, scan.grid), files, MaskNote("prediction", "Oedema net"))
     (path := tmp_path / "seg" / "a.dcm").write_bytes(seg)
     assert np.array_equal(hospital.seg_labels(path, labels.shape, scan.grid.affine), labels)
     # The names of the segments outrank a scheme.

@@ -9,12 +9,12 @@ import pytest
 from segrely import app
 from segrely.app.cubes import tasks
 from segrely.core.image.volume import Grid, Volume
-from segrely.prep.convert.seg_writing import seg_file
 from segrely.schemas.cohort.conversion import read_conversion
 from segrely.schemas.predictions.mask_notes import MaskNote
 from tests.app.conversion import hospital
 from tests.app.conversion.conftest import CASE, SPACING_MM, read_back
 from tests.app.conversion.hospital import CHANNELS, TAGS, dice, save_native, write_series
+from tests.app.conversion.segs import exported_seg
 from tests.helpers import DEMO_ENSEMBLE, file_bytes, load, rewrite
 
 pytestmark = pytest.mark.clinical
@@ -76,7 +76,7 @@ def test_a_seg_is_carried_along_from_the_scan_that_it_refers_to(convert, site, h
     (study / "tumour-seg.nii.gz").unlink()
     labels, affine = head.native("t2f", SPACING_MM, "seg")
     mask = Volume(labels, Grid(labels.shape, affine, SPACING_MM))
-    drawn = seg_file(mask, read_back(study / "t2f")[1], MaskNote("prediction"))
+    drawn = exported_seg(mask, read_back(study / "t2f")[1], MaskNote("prediction"))
     (path := site / "pacs" / "drawn.dcm").write_bytes(drawn)
     assert convert()[0] == 0
     assert not (site / "raw" / CASE / f"{CASE}-seg.nii.gz").exists()

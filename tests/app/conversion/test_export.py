@@ -7,7 +7,7 @@ from tests.app.conversion.conftest import CASE, SPACING_MM
 from tests.helpers import rewrite
 
 
-def test_the_mask_returns_to_the_contrast_t1_and_only_the_seg_names_the_patient(export, site, head):
+def test_the_mask_returns_to_the_contrast_t1_and_only_dicom_names_the_patient(export, site, head):
     code, out, err = export()
     assert (code, hospital.MARKER in out + err) == (0, False)
     true, affine = head.native("t1c", SPACING_MM, "seg")
@@ -30,7 +30,7 @@ def test_the_mask_returns_to_the_contrast_t1_and_only_the_seg_names_the_patient(
     }
     assert "RESEARCH USE ONLY" in seg.SeriesDescription
     marked = [name for name in hospital.marked_files(site) if not name.startswith("pacs/")]
-    assert marked == [f"back/{CASE}.dcm", "raw-key.csv"]
+    assert marked == [f"back/{CASE}.dcm", f"back/{CASE}.rtstruct.dcm", "raw-key.csv"]
 
 
 def test_an_empty_mask_gives_an_empty_seg(export, site):

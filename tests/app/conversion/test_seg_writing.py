@@ -11,11 +11,10 @@ from segrely.core.image.volume import Volume
 from segrely.prep.convert.dicom_files import read_header, read_scan
 from segrely.prep.convert.masks import Candidates, read_mask
 from segrely.prep.convert.seg_reading import Scan
-from segrely.prep.convert.seg_writing import seg_file
 from segrely.schemas.predictions.mask_notes import MaskNote
 from tests.app.conversion.conftest import read_back
 from tests.app.conversion.hospital import TAGS, _item, seg_labels, write_series
-from tests.app.conversion.segs import affine_of
+from tests.app.conversion.segs import affine_of, exported_seg
 
 SHAPE = (11, 9, 8)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
@@ -44,7 +43,7 @@ def exported(tmp_path):
         scan = read_scan(series, files, tmp_path)
         labels = (scan.stored % 4).astype(np.uint8)
         (path := tmp_path / "seg" / "a.dcm").parent.mkdir()
-        path.write_bytes(seg_file(Volume(labels, scan.grid), files, MaskNote(kind)))
+        path.write_bytes(exported_seg(Volume(labels, scan.grid), files, MaskNote(kind)))
         # A bound's segments overlap.
         numbers = seg_labels(path, labels.shape, scan.grid.affine)
         assert np.array_equal(

@@ -12,11 +12,18 @@ import numpy as np
 from nibabel.orientations import io_orientation
 
 from segrely.core.image.volume import Array, Grid, Mask
-from segrely.prep.convert.polygons import Region, UnusableContours, likeness, region_of, spans_of
+from segrely.prep.convert.polygons import (
+    TANGLED,
+    Region,
+    UnusableContours,
+    likeness,
+    region_of,
+    spans_of,
+)
 
 # In voxels, along R, A and S. Many contours run through voxel centres. Sampling just beside those
 # counts one side of a shape and not the other, even where the coordinates were rounded.
-_NUDGE = np.array([0.011, 0.029, 0.019])
+_NUDGE = np.array([0.029, -0.011, 0.019])
 # Contours closer than this, in pixels and at most in millimetres, share a plane.
 _SAME_PLANE = 0.2
 _FLAT_MM = 0.5
@@ -28,7 +35,8 @@ _WIDEST_GAP_MM = 12.5
 _TOUCHING, _ALIKE = 0.1, 0.8
 # Of a structure's volume: less is not worth a doubt.
 _NOTABLE = 0.02
-_LONGEST_MM, _MOST_LINES = 3000, 4_000_000
+# A body's outline in 1,000 slices has under a million runs of voxels.
+_LONGEST_MM, _MOST_LINES, _MOST_RUNS = 3000, 4_000_000, 10_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +72,7 @@ def rasterised(drawing: Drawing, grid: Grid) -> Drawn:
     lines = _Lines(grid, normal)
     placed = [contour @ lines.to_plane.T for contour in drawing.contours]
     levels = np.array([each[:, 2].mean() for each in placed])
+    levels, slice_mm = _in_step(levels, slice_mm)
     planes = _planes(levels, tolerance_mm)
     heights = np.array([levels[plane].mean() for plane in planes])
     regions = [region_of([placed[i][:, :2] for i in plane], drawing.is_xor) for plane in planes]
@@ -109,6 +118,16 @@ def _normal(contours: Sequence[Array], grid: Grid, tolerance_mm: float) -> tuple
     return normal * np.sign(normal[np.abs(normal).argmax()]), slice_mm
 
 
+def _in_step(levels: Array, slice_mm: float) -> tuple[Array, float]:
+    """Even out levels that lie whole slices apart. For any others, the spacing becomes 0."""
+    if not slice_mm:
+        return levels, 0.0
+    slices = levels / slice_mm
+    offset = np.angle(np.exp(2j * np.pi * slices).mean()) / (2 * np.pi)
+    even = np.rint(slices - offset) + offset
+    return (even * slice_mm, slice_mm) if np.abs(slices - even).max() < _OFF_STEP else (levels, 0.0)
+
+
 def _planes(levels: Array, tolerance_mm: float) -> list[Array]:
     """Group the indices of contours by plane, from the lowest up."""
     order = np.argsort(levels, kind="stable")
@@ -129,9 +148,7 @@ def _step(
         gaps[gaps < max(_WIDEST_GAP_MM, _NEIGHBOURS * slice_mm)] for gaps in (own, others)
     )
     gaps = np.append(own, others)
-    slices = (heights - heights[0]) / (slice_mm or 1)
-    is_in_step = np.abs(slices - slices.round()).max() < _OFF_STEP
-    if slice_mm and is_in_step and (np.diff(slices) > 0.5).all():
+    if slice_mm:
         if is_known or len(gaps) < 2 or gaps.min() < _NEIGHBOURS * slice_mm:
             return slice_mm, []
         apart = f"{gaps.min():.3g} mm apart, on slices of {slice_mm:.3g} mm"
@@ -182,7 +199,12 @@ class _Lines:
 
     def filled(self, regions: Sequence[Region], slabs: Array, is_xor: bool) -> tuple[Mask, float]:
         """Fill each region between two heights. Also gives the share that lies beyond the grid."""
-        runs = np.hstack(list(map(self._runs, regions, slabs)))
+        parts, count = [], 0
+        for part in map(self._runs, regions, slabs):
+            parts.append(part)
+            if (count := count + part.shape[1]) > _MOST_RUNS:
+                raise UnusableContours(TANGLED)
+        runs = np.hstack(parts)
         whole = (runs[1] - runs[0]) @ runs[4]
         runs[:2] = runs[:2].clip(0, self._shape[0])
         is_on_grid = ((runs[2:4].T >= 0) & (self._shape[1:] > runs[2:4].T)).all(axis=1)

@@ -12,7 +12,8 @@ _NESTED, _SAME = 0.95, 0.999
 # How many lines measure an overlap.
 _PROBES = 32
 # In one plane. A chequerboard of 512×512 pixels has a tenth of these crossings.
-_MOST_CROSSINGS, _MOST_POLYGONS = 3_000_000, 20_000
+_MOST_CROSSINGS, _MOST_POLYGONS, _MOST_PAIRS = 3_000_000, 20_000, 20_000
+TANGLED = "are too tangled to fill"
 
 
 class UnusableContours(ValueError):
@@ -41,11 +42,13 @@ def region_of(polygons: Sequence[Array], is_xor: bool) -> Region:
         raise UnusableContours(f"number over {_MOST_POLYGONS:,} in one plane")
     polygons = sorted(polygons, key=_area, reverse=True)
     areas, boxes = np.array(list(map(_area, polygons))), np.array(list(map(_box, polygons)))
-    signs, overlap = np.ones(len(polygons), int), 0.0
+    signs, overlap, pairs = np.ones(len(polygons), int), 0.0, 0
     for own in range(1, len(polygons)):
         meets = (boxes[:own, 0] < boxes[own, 1]) & (boxes[:own, 1] > boxes[own, 0])
         # The smallest contour around it decides.
         for other in np.flatnonzero(meets.all(axis=1) & (signs[:own] != 0))[::-1]:
+            if (pairs := pairs + 1) > _MOST_PAIRS:
+                raise UnusableContours(TANGLED)
             common, length, _ = _lengths([polygons[own]], [polygons[other]], boxes[own])
             share = common / length if length else 0.0
             if share >= _NESTED:
@@ -77,7 +80,7 @@ def spans_of(polygons: Sequence[Array], lines: Array) -> tuple[Array, Array, Arr
     above = np.searchsorted(lines, points[:, 1])
     counts = np.abs(above[following] - above)
     if counts.sum() > _MOST_CROSSINGS:
-        raise UnusableContours("are too tangled to fill")
+        raise UnusableContours(TANGLED)
     edge = np.repeat(np.arange(len(points)), counts)
     line = (np.minimum(above, above[following]) - counts.cumsum() + counts)[edge]
     line += np.arange(len(edge))

@@ -20,8 +20,9 @@ from segrely.prep.convert.dicom_files import reading
 from segrely.prep.convert.polygons import UnusableContours
 
 # How `export` signs its files.
-OWN_MANUFACTURER = "segrely"
-_OWN_NAME = r"^RESEARCH (?:(?:outer|inner|unknown): )?"
+OWN_MANUFACTURER, NAME_MARK = "segrely", "RESEARCH "
+# A bound keeps its title, and so passes for no organ.
+_OWN_NAME = f"^{NAME_MARK}(Edited prediction: |Mask of unknown kind: )?"
 
 _EXPORT_AGAIN = "Export the structure set again from the program that made it."
 _CLOSED, _XOR = "CLOSED_PLANAR", "CLOSEDPLANAR_XOR"

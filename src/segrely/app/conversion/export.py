@@ -35,16 +35,24 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Origin
 from segrely.core.runtime.workers import run_in_processes, worker_count
-from segrely.core.task.brats import BRATS
-from segrely.core.task.labels import read_labels
-from segrely.core.task.schemes import BRATS2023, Scheme
+from segrely.core.task.schemes import Scheme
+from segrely.core.task.task import Task
+from segrely.metrics.recalibration.bounds import shared_label
 from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key, key_path
 from segrely.prep.convert.registration import resampled_labels
-from segrely.prep.convert.roles import CONTRAST_T1
+from segrely.prep.convert.rtstruct_writing import rtstruct_file
 from segrely.prep.convert.seg_writing import seg_file
+from segrely.prep.convert.segments import segments_of
+from segrely.prep.convert.source_series import MaskedSeries
 from segrely.report.common.guarantees import BOUND_NAMES
-from segrely.schemas.cohort.conversion import Conversion, converted_cases, read_conversion
+from segrely.schemas.cohort.conversion import (
+    Conversion,
+    anchor_path,
+    converted_cases,
+    read_conversion,
+    task_of_cohort,
+)
 from segrely.schemas.predictions import mask_notes
 from segrely.schemas.predictions.folder import MAPS, PredictionFolder, mask_name, written_predictors
 from segrely.schemas.predictions.mask_notes import (
@@ -58,8 +66,8 @@ from segrely.schemas.tables import read_table
 _KINDS: dict[str, MaskKind] = {"prediction": "prediction", "outer": "outer", "inner": "inner"}
 # DICOM's Long String, in its default characters. Square brackets mark the model in a label.
 _NAME = r"(?!.*[][\\])[ -~]{1,64}"
-
-
+# By how its name ends, what writes each file of a DICOM case.
+_WRITERS = {".dcm": seg_file, ".rtstruct.dcm": rtstruct_file}
 _JOURNAL = ".exported.json"
 
 log = logging.getLogger(__name__)
@@ -77,12 +85,13 @@ def export_masks(
     model_name: str | None,
     workers: int | None,
 ) -> None:
-    """Write each mask on its case's native grid: as NIfTI, and for a DICOM case as a SEG."""
-    masks = PredictionFolder(predictions, written_predictors(predictions), pred_scheme, BRATS)
+    """Write each mask on its native grid: as NIfTI, and for a DICOM case as SEG and RTSTRUCT."""
+    task = task_of_cohort(raw)
+    masks = PredictionFolder(predictions, written_predictors(predictions), pred_scheme, task)
     origins = _MaskOrigins(predictions, kind, model_name)
     records = _records(masks, predictions, raw)
     known = Key(key_path(raw, key))
-    codes = {case: known.code_in(record, CONTRAST_T1) for case, record in records.items()}
+    codes = {case: known.code_in(record, record.anchor) for case, record in records.items()}
     fix = "Give the key that `convert` wrote for this cohort with --key."
     if not known.path.exists():
         raise InputError(known.path, "no such file.", fix)
@@ -92,12 +101,11 @@ def export_masks(
     for folder in (raw, *([dicom] if dicom else sources.values())):
         require_outside(out, folder)
     places = sorted({dicom} if dicom and sources else set(sources.values()))
-    # A key may be kept read-only, and the SEG files name the patients as well.
+    # A key may be kept read-only, and the DICOM files name the patients as well.
     private = known.path if os.access(known.path.parent, os.W_OK) else out / "export"
     with locked(out), scratch_beside(private) as scratch:
         inventory = Inventory(lambda: _files_in(places), scratch)
-        segs = {case: f"{case}.dcm" for case in sources}
-        entries = [*map(mask_name, records), *segs.values()]
+        entries = [*map(mask_name, records), *(case + end for case in sources for end in _WRITERS)]
         folder = OutputFolder(out, _JOURNAL, _origin(predictions, masks, records))
         earlier = folder.written() - set(entries)
         folder.claim([*entries, *earlier], keep=earlier)
@@ -110,12 +118,15 @@ def export_masks(
                 native, note = _on_native_grid(masks, origins, case, raw, records[case])
                 mask_notes.write_mask(out / mask_name(case), native, note)
                 if case in sources and codes[case] not in series:
-                    cause = f"the contrast T1 of {case} is not there, so it has no SEG."
+                    scan = "contrast T1" if task.is_brats else "first scan"
+                    cause = f"the {scan} of {case} is not there, so it has no SEG or RTSTRUCT."
                     fix = "Give the folder of the original export with --dicom."
                     raise InputError(dicom or sources[case], cause, fix)
                 if case in sources:
-                    files = inventory.files_of(series[codes[case]])
-                    write_atomically(out / segs[case], seg_file(native, files, note))
+                    cut = MaskedSeries.of(native, inventory.files_of(series[codes[case]]))
+                    segments = segments_of(task, note, _shared(task, note))
+                    for end, encode in _WRITERS.items():
+                        write_atomically(out / f"{case}{end}", encode(cut, segments, note))
             progress.advance()
             return problems
 
@@ -123,7 +134,7 @@ def export_masks(
     if sources:
         log.info("Each .dcm file names its patient. It is for research, and stays at the site.")
     if plain := sorted(records.keys() - sources.keys()):
-        log.info("These cases were not DICOM, so they have no SEG: %s", listed(plain))
+        log.info("These cases were not DICOM, so they have no SEG or RTSTRUCT: %s", listed(plain))
     raise_together(predictions, [problem for problems in outcomes for problem in problems])
 
 
@@ -243,17 +254,33 @@ class _Applied:
 def _on_native_grid(
     masks: PredictionFolder, origins: _MaskOrigins, case: str, raw: Path, record: Conversion
 ) -> tuple[Volume, MaskNote]:
-    path, scan = masks.masks[case], raw / case / f"{case}-{CONTRAST_T1}.nii.gz"
+    path, scan = masks.masks[case], anchor_path(raw, case, record)
     require_same_grid(path, read_grid(path), scan, read_grid(scan))
     note = origins.note_of(case, path)
     if {note.scans_checksum, origins.predicted.note(case).scans_checksum} - {None, record.checksum}:
         # Pseudonyms repeat between cohorts, and the mask would land on another patient.
-        cause = f"it was predicted from other scans than those in {raw / case}."
+        cause = f"it was predicted from other scans than those of {case} in {raw}."
         raise InputError(path, cause, "Give the cohort that it is of, or predict again.")
-    if note.kind in BOUND_KINDS and note.level:
-        # `apply` wrote it, whatever the scheme of the model's own masks.
-        mask = read_labels(path, (BRATS2023,), option="--pred-scheme")[0]
+    if note.kind in BOUND_KINDS and (note.level or not masks.task.has_schemes):
+        mask = _read_bound(path, masks.task, note)
     else:
         mask = masks.read_mask(primary(masks.predictors), case)
-    fit = record.scans[CONTRAST_T1]
+    fit = record.scans[record.anchor]
+    if record.native:
+        return Volume(mask.reoriented(fit.native.grid.axis_codes).stored, read_grid(scan)), note
     return resampled_labels(mask, fit.native.grid, np.linalg.inv(fit.to_native)), note
+
+
+def _shared(task: Task, note: MaskNote) -> int | None:
+    """The value that an outer bound gives to voxels of several regions. Nested ones need none."""
+    return shared_label(task) if note.kind == "outer" and not task.is_brats else None
+
+
+def _read_bound(path: Path, task: Task, note: MaskNote) -> Volume:
+    """`apply` writes the task's own labels, whatever the scheme of the model's masks."""
+    mask, allowed = read_volume(path), {0, *task.labels, _shared(task, note) or 0}
+    values = mask.values() if mask.is_scaled else mask.stored
+    if not allowed.issuperset(np.unique(values[values != 0]).tolist()):
+        cause = "it holds values that no bound of this task has."
+        raise InputError(path, cause, "Give the masks that `apply` wrote for this cohort.")
+    return Volume(values.astype(np.min_scalar_type(max(allowed))), mask.grid)
