@@ -2,6 +2,7 @@
 
 import numpy as np
 import pydicom
+from contourpy import contour_generator
 from nibabel.affines import apply_affine
 from pydicom import uid
 from pydicom.dataset import Dataset, FileMetaDataset
@@ -77,8 +78,6 @@ def _contour(points, kind):
 
 def outlines(mask, grid, axis=2):
     """A mask's contours in LPS, halfway between voxels. A hole is a contour of its own."""
-    from contourpy import contour_generator
-
     return [
         apply_affine(FLIP @ grid.affine, np.insert(line[:-1, ::-1] - 1, axis, index, axis=1))
         for index, plane in enumerate(np.moveaxis(mask, axis, 0))

@@ -106,6 +106,7 @@ def test_a_broken_structure_is_refused_and_spares_the_others(path, text, kind, c
     assert np.array_equal(first_mask(path), MASK)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_undefined", [False, True])
 def test_a_file_that_is_cut_short_never_loses_contours_in_silence(path, is_undefined):
     content = write_rtstruct(path, {"a": [circle(4, z, points=3) for z in (0, 2, 4)]}, [IMAGE])

@@ -163,7 +163,7 @@ def _bridged(
 ) -> tuple[Array, list[str]]:
     """Close the gaps of sparse contouring, which come in a row. A single gap may be meant."""
     alike = np.zeros(len(gaps))
-    for at in np.flatnonzero(~is_joined & (gaps < _WIDEST_GAP_MM)):
+    for at in np.flatnonzero(~is_joined & (gaps < _WIDEST_GAP_MM)).tolist():
         alike[at] = likeness(regions[at], regions[at + 1])
     touches = np.pad(alike > _TOUCHING, 1)
     is_sparse = touches[1:-1] & (touches[:-2] | touches[2:])

@@ -27,7 +27,6 @@ _OWN_NAME = f"^{NAME_MARK}(Edited prediction: |Mask of unknown kind: )?"
 _EXPORT_AGAIN = "Export the structure set again from the program that made it."
 _CLOSED, _XOR = "CLOSED_PLANAR", "CLOSEDPLANAR_XOR"
 _WITHOUT_VOLUME = ("POINT", "OPEN_PLANAR", "OPEN_NONPLANAR")
-_LPS_TO_RAS = np.array([-1.0, -1.0, 1.0])
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 # A whole body's hundred organs take about a tenth.
 _MOST_BYTES = 500 * 2**20
@@ -69,7 +68,7 @@ class Structure:
         with suppress(ValueError):
             points = np.array([each.text.split(b"\\", 3)[:3] for each in self.contours], float)
             if (np.abs(points) < _FARTHEST_MM).all():
-                return points.reshape(-1, 3) * _LPS_TO_RAS
+                return _in_ras(points)
         return np.empty((0, 3))
 
 
@@ -171,8 +170,8 @@ def mask_of(
 def _require_whole(content: Dataset, path: Path) -> None:
     # pydicom reads a sequence that is cut short as one with fewer items.
     for element in map(content.get_item, list(content.keys())):
-        is_sized = isinstance(element, RawDataElement) and element.length != _UNDEFINED_LENGTH
-        if is_sized and len(element.value or b"") < element.length:
+        length = element.length if isinstance(element, RawDataElement) else _UNDEFINED_LENGTH
+        if length != _UNDEFINED_LENGTH and len(element.value or b"") < length:
             raise InputError(path, "it is damaged: it ends too early.", _EXPORT_AGAIN)
     if "StructureSetROISequence" not in content or "ROIContourSequence" not in content:
         raise InputError(path, "it is no structure set, or lacks its contours.", _EXPORT_AGAIN)
@@ -224,7 +223,11 @@ def _points(contour: _Contour) -> Array:
         raise UnusableContours("do not have as many points as they say")
     if not (np.abs(numbers) < _FARTHEST_MM).all():
         raise UnusableContours("hold numbers that are no positions")
-    return numbers.reshape(-1, 3) * _LPS_TO_RAS
+    return _in_ras(numbers)
+
+
+def _in_ras(numbers: Array) -> Array:
+    return np.asarray(numbers.reshape(-1, 3) * [-1, -1, 1])
 
 
 def _frames(header: Dataset) -> tuple[str, ...]:

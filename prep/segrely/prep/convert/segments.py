@@ -56,7 +56,7 @@ class Segment:
     description: str
     category: Code
     kind: Code
-    colour: tuple[int, ...]
+    colour: tuple[int, int, int]
 
 
 def segments_of(task: Task, note: MaskNote, shared_label: int | None = None) -> list[Segment]:
@@ -85,8 +85,9 @@ def segments_of(task: Task, note: MaskNote, shared_label: int | None = None) -> 
     return found
 
 
-def _colour(index: int) -> tuple[int, ...]:
-    return tuple(round(255 * each) for each in colorsys.hsv_to_rgb(index * _GOLDEN % 1, 0.75, 1))
+def _colour(index: int) -> tuple[int, int, int]:
+    red, green, blue = colorsys.hsv_to_rgb(index * _GOLDEN % 1, 0.75, 255)
+    return round(red), round(green), round(blue)
 
 
 def _in_words(note: MaskNote, start: str, remark: str, task: Task) -> str:

@@ -24,7 +24,7 @@ def traced(plane: Mask) -> list[Array]:
     box = bounding_box(plane[:, :, None])[:2]
     generator = contour_generator(z=np.pad(plane[box], 1), fill_type=FillType.OuterOffset)
     outlines = []
-    for points, offsets in zip(*generator.filled(_LEVEL, 2), strict=True):  # type: ignore[arg-type]
+    for points, offsets in zip(*generator.filled(_LEVEL, 2), strict=True):
         # Each ring repeats its first point.
         outer, *holes = (ring[:-1] for ring in np.split(points[:, ::-1].round(2), offsets[1:-1]))
         for hole in sorted(holes, key=lambda ring: ring[:, 1].min()):
