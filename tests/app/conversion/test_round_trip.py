@@ -45,7 +45,7 @@ def test_a_phantom_comes_back_to_where_it_was(tmp_path):
     found = load(tmp_path / "raw" / CASE / f"{CASE}-t1c.nii.gz") > 0
     assert dice(found, head.arrays["brain"] > 0) > 0.95
     outside = [name for name in hospital.marked_files(tmp_path) if not name.startswith("pacs/")]
-    assert outside == [f"back/{CASE}.dcm", "raw-key.csv"]
+    assert outside == [f"back/{CASE}.dcm", f"back/{CASE}.rtstruct.dcm", "raw-key.csv"]
 
 
 def test_the_default_atlas_gives_the_grid_of_brats(tmp_path):

@@ -233,7 +233,7 @@ def test_a_converted_cohort_keeps_its_case_and_goes_back_by_its_key(stored, monk
     Path("masks").mkdir()
     shutil.copy(f"raw/{case}/{case}-seg.nii.gz", f"masks/{case}.nii.gz")
     app.export("masks", converted="raw", dicom="pacs", out="back", workers=1)
-    assert len(list(Path("back").rglob("*.dcm"))) == 1
+    assert {p.name for p in Path("back").rglob("*.dcm")} == {f"{case}.dcm", f"{case}.rtstruct.dcm"}
 
 
 def test_converting_again_keeps_a_reference_that_was_corrected(monkeypatch):

@@ -95,8 +95,9 @@ def export(
     model_name: str | None = None,
     workers: int | None = None,
 ) -> Path:
-    """Put predicted masks back on the native contrast T1, as NIfTI and as DICOM SEG.
+    """Put predicted masks back on the native scan, as NIfTI, DICOM SEG and RTSTRUCT.
 
+    That scan is a task's first channel, or a brain's contrast T1.
     Each file says whether it is a prediction or a bound, and of which model, as far as is known.
 
     Parameters
@@ -106,8 +107,8 @@ def export(
     converted : path
         The cohort that `convert` wrote.
     out : path
-        The folder for ``CASE.nii.gz`` and, where the scans were DICOM, ``CASE.dcm``. A SEG names
-        its patient.
+        The folder for ``CASE.nii.gz`` and, where the scans were DICOM, the SEG ``CASE.dcm`` and
+        ``CASE.rtstruct.dcm``. Both of those name the patient.
     key : path, optional
         The key that `convert` wrote, if it is not ``CONVERTED-key.csv``.
     dicom : path, optional
