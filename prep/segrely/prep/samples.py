@@ -15,7 +15,7 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import CroppedScans, field_of_view_of, is_fill, white_of
 from segrely.core.image.formats import read_volume
 from segrely.core.image.headers import require_same_grid
-from segrely.core.image.nifti import packed, write_volume
+from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.progress import Progress
@@ -25,6 +25,7 @@ from segrely.core.runtime.workers import run_each
 from segrely.core.task.labels import read_reference
 from segrely.core.task.schemes import scheme_of_task
 from segrely.core.task.task import CT, CT_WINDOW_HU, STORED_IGNORE_LABEL, Task
+from segrely.core.task.unlabelled import packed_reference
 from segrely.prep.corruptions.channel import per_value
 from segrely.prep.corruptions.corrupter import Corrupter
 from segrely.prep.intake.cohort import Case, RawCase
@@ -120,7 +121,8 @@ class CaseJob:
         """Write the case's files, and last its receipt."""
         case, measures = self.case.load(), []
         self._write_case_folder(case)
-        reference = packed(case.reference.with_ignored_as(STORED_IGNORE_LABEL))
+        labels = case.reference.with_ignored_as(STORED_IGNORE_LABEL)
+        reference = packed_reference(labels, case.reference.unlabelled)
         # Most models of other organs know only the orientation that their files come in.
         codes = self.study.task.orientation or case.crop.grid.stored_codes or "LPS"
         corrupter = Corrupter.for_study(case.scans, case.crop, self.study, floors=self.floors)

@@ -5,6 +5,7 @@ It shares no code with segrely's own resampling or DICOM geometry.
 
 import json
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import nibabel as nib
@@ -45,6 +46,9 @@ _MARKED_TEXTS = (
     *("InstitutionName", "InstitutionAddress", "InstitutionalDepartmentName", "StationName"),
     *("ReferringPhysicianName", "PerformingPhysicianName", "OperatorsName", "ImageComments"),
     *("DeviceSerialNumber", "ProtocolName", "PatientTelephoneNumbers", "AdditionalPatientHistory"),
+)
+_CLASSES = defaultdict(
+    lambda: uid.MRImageStorage, CT=uid.CTImageStorage, PT=uid.PositronEmissionTomographyImageStorage
 )
 _MARKED_DATES = ("PatientBirthDate", "StudyDate", "SeriesDate", "AcquisitionDate", "ContentDate")
 
@@ -156,7 +160,7 @@ def write_series(folder, values, affine, *, form="classic", patient="A", study=1
         images = [_enhanced(frames, positions, geometry, tags)]
     else:
         images = [
-            _image(frame, uid.MRImageStorage, ImagePositionPatient=at, **geometry, **tags)
+            _image(frame, _CLASSES[tags["Modality"]], ImagePositionPatient=at, **geometry, **tags)
             for frame, at in zip(frames, positions, strict=True)
         ]
     for number, image in enumerate(images, start=1):

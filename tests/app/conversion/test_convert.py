@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from segrely.app.conversion.convert import CohortFolder
+from segrely.app.conversion.folders import CohortFolder
 from segrely.core.image.formats import read_volume
 from segrely.core.image.volume import Grid, Volume
 from segrely.core.task.schemes import parse_scheme

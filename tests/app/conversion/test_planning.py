@@ -14,6 +14,7 @@ from segrely.app.conversion.planning import Sources, plan_cases
 from segrely.core.runtime.files import files_under, scratch_beside
 from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key, patient_of
+from segrely.prep.convert.roles import Roles
 from segrely.schemas.tables import read_table
 from tests import photos
 from tests.app.conversion.hospital import (
@@ -50,7 +51,9 @@ def plan(tmp_path, pacs):
         with scratch_beside(tmp_path / "key.csv") as scratch:
             inventory = Inventory(partial(files_under, pacs), scratch)
             key, sources = Key(tmp_path / "key.csv"), Sources(pacs, **folders)
-            return {p.case: p for p in plan_cases(sources, inventory, key, tmp_path, table)}
+            return {
+                p.case: p for p in plan_cases(sources, inventory, key, tmp_path, table, Roles())
+            }
 
     return run
 

@@ -8,7 +8,7 @@ import pytest
 from bs4 import BeautifulSoup
 
 from segrely import app
-from segrely.app.conversion.convert import CohortFolder
+from segrely.app.conversion.folders import CohortFolder
 from segrely.schemas.cohort.conversion import StoppedCase, read_conversion, read_stopped
 from tests.app.conversion import hospital
 from tests.app.conversion.conftest import CASE

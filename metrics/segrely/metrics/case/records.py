@@ -45,6 +45,8 @@ class GroundTruth:
     ignored: Crop | None = None
     # Makes the pictures of every channel, if the scans are at hand. Few cases need them.
     all_scans: Callable[[], Mapping[str, Crop]] = dict
+    # The labels that nobody drew. Their regions are not scored.
+    unlabelled: tuple[int, ...] = ()
 
     @cached_property
     def annotated_foreground(self) -> Crop | None:
@@ -76,6 +78,7 @@ class GroundTruth:
     def checksum(self) -> int:
         """A checksum of the reference's labels and their place."""
         place = str(tuple(map(int, (*self.reference.origin, *self.reference.values.shape))))
+        place += str(self.unlabelled or "")
         return zlib.crc32(self.reference.values.tobytes(order="F") + place.encode())
 
 

@@ -14,6 +14,7 @@ from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.raters import RaterMask
 from segrely.core.task.task import Task, annotated
+from segrely.core.task.unlabelled import UNLABELLED, unscored_regions
 from segrely.metrics.case import records
 from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
 from segrely.metrics.case.records import (
@@ -173,6 +174,7 @@ class CaseScorer:
         if is_asked_often and study.task.is_skull_stripped and truth.near_foreground:
             for true in self._true.values():
                 true.expect_many_within(truth.near_foreground)
+        self._unscored = unscored_regions(truth.unlabelled, study.task)
         self._has_leaderboard = study.task.is_brats and study.convention != records.LEADERBOARD
         self._rows: list[Row] = []
         self._numbers: list[list[float]] = []
@@ -242,6 +244,8 @@ class CaseScorer:
     ) -> dict[str, Any]:
         """Add a region's row and `statistics`, and give its scores. `counts` are the primary's."""
         true, is_clean, cell = self._true[region], sample.condition == CLEAN, (predictor, region)
+        if region in self._unscored:
+            return self._add_unscored(sample, predictor, region, counts)
         with self._times("scoring"):
             scored = score_sample(
                 {region: true},
@@ -275,6 +279,18 @@ class CaseScorer:
         ties = (values.get(name, math.nan) for name in TIE_COLUMNS)
         self._numbers.append([*(values[name] for name in CASE_NUMBERS), *ties, *bins])
         return scored.values
+
+    def _add_unscored(
+        self, sample: PredictedSample, predictor: str, region: str, counts: list[Array] | None
+    ) -> dict[str, Any]:
+        """Add the row of a region that nobody drew. Even a missing prediction does not count."""
+        self._rows.append(Row(sample.condition.name, predictor, region, UNLABELLED))
+        self._numbers.append([math.nan] * len(records.ROW_NUMBERS))
+        self._agreements.append(dict.fromkeys(self._panel.columns, math.nan))
+        if counts is not None:
+            # As of two empty masks, which no calibration counts.
+            counts.append(completed(np.zeros(COUNTS_SHAPE, int), self._truth.grid.shape))
+        return dict.fromkeys(CASE_NUMBERS, math.nan) | {"status": UNLABELLED}
 
     def result(self) -> CaseResult:
         """Give the scores of all samples so far."""
@@ -358,9 +374,10 @@ class CaseScorer:
     ) -> None:
         condition, truth = sample.condition.name, self._truth
         prediction = sample.predictions[predictor]
-        dice = {r: float(np.nan_to_num(s["dice"], nan=1.0)) for r, s in by_region.items()}
+        scored = {r: s for r, s in by_region.items() if r not in self._unscored} or by_region
+        dice = {r: float(np.nan_to_num(s["dice"], nan=1.0)) for r, s in scored.items()}
         if self._study.convention == PLAIN:
-            present = [r for r, s in by_region.items() if s["status"] != "both_empty"]
+            present = [r for r, s in scored.items() if s["status"] != "both_empty"]
             dice = {region: dice[region] for region in present} or dice
         if sample.condition == CLEAN:
             self._clean_dice = dice
@@ -371,6 +388,10 @@ class CaseScorer:
             return
         if truth.ignored:  # Or the pictures would show errors that are not scored.
             prediction = replace(prediction, labels=annotated(prediction.labels, truth.ignored))
+        if truth.unlabelled:
+            values = prediction.labels.values
+            drawn = np.asfortranarray(values * ~np.isin(values, truth.unlabelled))
+            prediction = replace(prediction, labels=replace(prediction.labels, values=drawn))
         if sample.condition == CLEAN:
             predicted = prediction.labels.within(truth.reference.box)
             self._overlaps = label_overlaps(truth.reference.values, predicted, self._study.task)

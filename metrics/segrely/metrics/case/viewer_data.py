@@ -13,6 +13,7 @@ from segrely.core.image.boxes import Crop, box_around, widened
 from segrely.core.image.nifti import packed
 from segrely.core.image.probability_codes import all_codes, as_fractions, is_coded
 from segrely.core.image.volume import Array, Grid, Spacing, Volume
+from segrely.core.task.unlabelled import unscored_regions
 from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.worst_cases import Rank
 from segrely.metrics.recalibration.bounds import inner_and_outer
@@ -217,6 +218,7 @@ class ViewerCaseBuilder:
         map_grain, map_files = fit(list(maps.values()), rooms=rooms)
         for number, file in zip(maps, map_files, strict=True):
             files[number]["uncertainty"] = file
+        unscored = unscored_regions(truth.unlabelled, self._study.task)
         return {
             "case": self._case,
             "opens": rank.condition,
@@ -226,6 +228,7 @@ class ViewerCaseBuilder:
             "flatAxis": truth.grid.flat_axis,
             "affine": truth.grid.affine.tolist(),
             "isPartlyAnnotated": bool(truth.ignored_voxels),
+            "unscored": [each in unscored for each in self._study.regions],
             "grains": {"scans": scan_grain, "uncertainty": map_grain},
             "reference": files.pop()["reference"],
             "scans": dict(zip(shown, scans, strict=True)),

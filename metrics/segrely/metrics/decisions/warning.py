@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
+from segrely.core.task.unlabelled import UNLABELLED
 from segrely.metrics.scores.reliability import ErrorHistogram, aurc, auroc, levels_of
 from segrely.metrics.scores.segmentation import NO_PREDICTION
 from segrely.schemas.conditions import CLEAN
@@ -40,7 +41,12 @@ def case_signal(name: str, by_region: Array) -> Array:
 
 
 def sample_signals(cases: pd.DataFrame) -> pd.DataFrame:
-    """A row for each sample and each predictor with maps: its mean Dice and its signals."""
+    """A row for each sample and each predictor with maps: its mean Dice and its signals.
+
+    A case with an unlabelled region has none, since a new case's signals are over all regions.
+    """
+    if (is_unlabelled := cases["status"] == UNLABELLED).any():
+        cases = cases[~cases["case"].isin(cases.loc[is_unlabelled, "case"])]
     keys = ["predictor", "condition", "patient", "case", "missing"]
     columns = [*keys, "region", "dice", *SIGNAL_COLUMNS.values()]
     has_maps = cases["relevant_voxels"].notna().groupby(cases["predictor"]).transform("any")

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
+from segrely.core.task.unlabelled import UNLABELLED
 from segrely.metrics.disclosure.coarsening import (
     NEGLIGIBLE,
     SHARE_RESOLUTION,
@@ -94,6 +95,7 @@ class CaseScores:
             self._array((cases["status"] == status).to_numpy()) == 1
             for status in ("both_empty", "ok", "ref_empty")
         )
+        self._is_undrawn = self._array((cases["status"] == UNLABELLED).to_numpy()) == 1
         self.is_predicted = self._is_ok | is_invented
 
     def grid_step_of(self, metric: str) -> float:
@@ -124,14 +126,16 @@ class CaseScores:
 
     def is_telling(self, runs: int | list[int]) -> Mask:
         """Anyone knows the scores of two empty masks or of a missing one, so they hide no other."""
-        return np.asarray(~self.is_both_empty[runs] & ~self.is_missing[runs])
+        is_known = self.is_both_empty[runs] | self.is_missing[runs]
+        return np.asarray(~is_known & ~self._is_undrawn[runs])
 
     @cached_property
     def shows_the_missing(self) -> Mask:
         """(run, region): whether its sums, set against others, would give those who lack a mask."""
-        shows = self.patients.are_few(~self.is_missing) & self.is_missing.any(axis=-1)
+        is_scored = ~self.is_missing & ~self._is_undrawn
+        shows = self.patients.are_few(is_scored) & self.is_missing.any(axis=-1)
         # Only the cases with a score of their own hide each other: one of masks, and one of maps.
-        hiding = self._is_ok.any(axis=0), (~self.is_both_empty & ~self.is_missing).any(axis=0)
+        hiding = self._is_ok.any(axis=0), (~self.is_both_empty & is_scored).any(axis=0)
         regions = np.flatnonzero(self.is_missing.any(axis=(0, 2)))
         for region, cases in itertools.product(regions, hiding):
             among = cases[region]

@@ -1,7 +1,7 @@
 """The scores of a mask by region, in each convention of surfaces, lesions and empty masks."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -20,6 +20,7 @@ from segrely.core.image.volume import (
 )
 from segrely.core.task.brats import BRATS, PENALTY_MM
 from segrely.core.task.task import LesionRule, Task, dice_score
+from segrely.core.task.unlabelled import UNLABELLED, unscored_regions
 from segrely.metrics.scores.distances import SurfaceDistances
 from segrely.metrics.scores.lesions import lesion_scores, matched_lesion_scores
 from segrely.metrics.scores.masks import MaskPair, RegionMask, region_masks
@@ -236,6 +237,15 @@ def averageable_scores(
         return scores | {n: penalty_mm for n in _DISTANCES if n in scores} | {"status": prediction}
     scores = _scores(MaskPair(reference, prediction), convention, rule, task)
     return scores | {name: penalty_mm for name in _DISTANCES if math.isinf(scores.get(name, 0))}
+
+
+def without_unlabelled(by_region: ByRegion, unlabelled: Collection[int], task: Task) -> ByRegion:
+    """Empty the scores of the regions that hold a label which nobody drew."""
+    return by_region | {
+        region: {key: v if isinstance(v, str) else math.nan for key, v in by_region[region].items()}
+        | {"status": UNLABELLED}
+        for region in unscored_regions(unlabelled, task)
+    }
 
 
 def by_voxels_alone(scores: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 import pandas as pd
 
+from segrely.core.task.unlabelled import UNLABELLED
 from segrely.metrics.case.records import BIN_COLUMNS, BIN_ROWS, FIRST_BIN
 from segrely.metrics.decisions.deferral import CaseStatistics, deferral_tables, patient_folds
 from segrely.metrics.decisions.deferral_statistics import EACH_CASE, RAW, RELEVANT, VOXEL
@@ -87,6 +88,12 @@ class CohortTables:
     def partly_annotated(self) -> int:
         """How many references hold the ignore label."""
         return int(self.cases.loc[_is_partly_annotated(self.cases), "case"].nunique())
+
+    @property
+    def unlabelled(self) -> dict[str, int]:
+        """By region, in how many cases nobody drew it."""
+        rows = self.cases[self.cases["status"] == UNLABELLED]
+        return {str(r): int(n) for r, n in rows.groupby("region")["case"].nunique().items()}
 
     @property
     def has_8_bit_maps(self) -> bool:

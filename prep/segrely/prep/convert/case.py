@@ -73,6 +73,11 @@ class CasePlan:
         masks = [each for mask in self.masks.values() for each in (mask.series, mask.scan) if each]
         return list({each.code: each for each in (*self.scans.values(), *masks)}.values())
 
+    @property
+    def has_reference(self) -> bool:
+        """Whether a reference is to be read."""
+        return REFERENCE in self.masks
+
 
 @dataclass(frozen=True, eq=False)
 class ConvertedCase:

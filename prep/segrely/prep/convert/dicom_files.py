@@ -8,7 +8,7 @@ import subprocess
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,8 +20,8 @@ from pydicom.pixels.utils import get_expected_length
 
 from segrely.core.errors import InputError
 from segrely.core.image.formats import read_volume
-from segrely.core.image.volume import Array, Grid, Volume
-from segrely.prep.convert.series import Identity, Series, digest_of
+from segrely.core.image.volume import Array, Grid, ShearedSpacing, Volume
+from segrely.prep.convert.series import RTSTRUCT, Identity, Series, digest_of
 
 _EXPORT_AGAIN = "Export the series from the PACS again."
 _LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
@@ -32,7 +32,7 @@ _NUMBER_LIMIT = 1e5
 # Of a voxel: how far a slice may lie from its place on the series' grid.
 _OFF_GRID = 0.1
 
-_FEWEST_VOXELS = 8
+FEWEST_VOXELS = 8
 # Ignore the user's defaults, write one plain file and no sidecar, and keep the slices' axes.
 _OPTIONS = ("-g", "i", "-b", "n", "-z", "n", "-m", "y", "-x", "i", "-f", "scan")
 
@@ -81,8 +81,10 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
     number = _number(header.get("SeriesNumber"), _NUMBER_LIMIT)
     drawn_on = header.get("ReferencedSeriesSequence", ())
     owner = identity.patient_id, identity.study_uid, identity.series_uid
+    # One series may hold a clinician's structure set and a program's.
+    instance = [text("SOPInstanceUID")] * (text("Modality") == RTSTRUCT)
     return Series(
-        digest_of("s", *owner, echo_ms, image_type, plane),
+        digest_of("s", *owner, echo_ms, image_type, plane, *instance),
         identity,
         path,
         text("Modality"),
@@ -100,6 +102,8 @@ def series_of(header: pydicom.Dataset, path: Path) -> Series:
         manufacturer=text("Manufacturer"),
         tesla=first("MagneticFieldStrength"),
         frame_of_reference=text("FrameOfReferenceUID"),
+        corrections=_words(header.get("CorrectedImage")),
+        rescale_type=str(attribute(header, "RescaleType") or "").strip().upper(),
         drawn_on_uids=tuple(str(each.get("SeriesInstanceUID")) for each in drawn_on),
     )
 
@@ -202,9 +206,9 @@ def read_scan(series: Series, files: Sequence[Path], scratch: Path) -> Volume:
     if not np.isfinite(values).all() or values.min() == values.max():
         cause = "its voxels are all alike, or some are not numbers."
         raise InputError(series.source, cause, "Export the scan again.")
-    if min(values.shape) < _FEWEST_VOXELS:
-        cause = f"its grid ({stored.grid}) is too small to register."
-        raise InputError(series.source, cause, "Give that role to a scan of the whole head.")
+    if min(values.shape) < FEWEST_VOXELS:
+        cause = f"its grid ({stored.grid}) is too small."
+        raise InputError(series.source, cause, "Give that role to a whole scan.")
     return Volume(values, stored.grid)
 
 
@@ -220,7 +224,8 @@ def _converted(source: Path, files: Sequence[Path], scratch: Path) -> Volume:
         import dcm2niix  # Only here, since `export` works without it.
 
         done = subprocess.run([dcm2niix.bin, *_OPTIONS, name], capture_output=True, check=False)
-        written = list(folder.glob("*.nii"))
+        # For a tilted gantry it adds an upright copy, which is interpolated.
+        written = [path for path in folder.glob("*.nii") if "_Tilt" not in path.name]
         if done.returncode or len(written) != 1:
             cause = f"dcm2niix cannot make one volume of it (exit code {done.returncode})."
             fix = f"{_EXPORT_AGAIN} If it is compressed, ask for it plain."
@@ -229,6 +234,11 @@ def _converted(source: Path, files: Sequence[Path], scratch: Path) -> Volume:
             volume = read_volume(written[0])
         except InputError as problem:
             raise InputError(source, problem.cause, _EXPORT_AGAIN) from problem
+    if isinstance(spacing := volume.grid.spacing_mm, ShearedSpacing):
+        # dcm2niix gives the step between tilted slices only the length that lies across them.
+        affine = volume.grid.affine.copy()
+        affine[:3, :3] = spacing.steps
+        volume = replace(volume, grid=replace(volume.grid, affine=affine))
     pixels = sum(frame.shape[0] * frame.shape[1] for frame in frames)
     if pixels != volume.stored.size or any(f.voxels_on(volume.grid) is None for f in frames):
         cause = "its slices do not form one regular grid, or dcm2niix could not read them all."

@@ -38,6 +38,7 @@ _UNREADABLE = (
     *(zipfile.BadZipFile, tarfile.TarError),
 )
 _START_BYTES = 512
+_OF_A_SCAN = r"(MR|CT|PET|Tomography) Image"
 
 
 _BRAIN_MASK = r"(brain|bet)[-_. ]?(mask|seg)|(^|[-_. ])bet[-_. ].*mask"
@@ -82,7 +83,7 @@ class Inventory:
             series = series_of(header, path)
             entry = [str(header.SOPInstanceUID), positions_of(header), str(path)]
             # A header that was cut short would pass for a series of its own.
-            if "MR Image" in header.SOPClassUID.name and "BitsAllocated" not in header:
+            if re.search(_OF_A_SCAN, header.SOPClassUID.name) and "BitsAllocated" not in header:
                 raise EOFError
         with (self._scratch / series.digest).open("a") as file:
             print(json.dumps(entry), file=file)

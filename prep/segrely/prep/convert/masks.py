@@ -76,12 +76,12 @@ def _read_seg(path: Path, role: str, scheme: Scheme | None, candidates: Candidat
         if described and role != BRAIN:
             meaning = _meaning(described, scheme, path)
         depths = {number: _OUTSIDE_IN.index(label) for number, label in meaning.items()}
-        placed, codes = _placed(seg_reading.drawing_of(seg, depths, path), candidates)
-    labels = Volume(np.array(_OUTSIDE_IN, np.uint8)[placed.stored], placed.grid)
-    return NativeMask(labels, any(each.is_automatic for each in described.values()), codes)
+        drawn, codes = placed(seg_reading.drawing_of(seg, depths, path), candidates)
+    labels = Volume(np.array(_OUTSIDE_IN, np.uint8)[drawn.stored], drawn.grid)
+    return NativeMask(labels, any(e.algorithm == "AUTOMATIC" for e in described.values()), codes)
 
 
-def _placed(drawing: Drawing, candidates: Candidates) -> tuple[Volume, list[str]]:
+def placed(drawing: Drawing, candidates: Candidates) -> tuple[Volume, list[str]]:
     """Place a SEG on the scan whose images it refers to, or else whose pixels or slices it has."""
     scans = candidates.scans
     sources = [code for code, scan in scans.items() if scan.is_source_of(drawing)]

@@ -1,8 +1,8 @@
 """The role of each series, as rules suggest it and as a person corrects it in series.csv."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +10,14 @@ from segrely.core.cases.case_files import REFERENCE
 from segrely.core.errors import InputError, collect_errors, raise_together
 from segrely.core.task.brats import channel_named
 from segrely.prep.convert.key import patient_of
-from segrely.prep.convert.series import CODE, LABEL_IMAGE, MR, SEG, Series
+from segrely.prep.convert.series import CODE, LABEL_IMAGE, MR, RTSTRUCT, SEG, Series
 from segrely.schemas.tables import read_table, write_table
 
 T1, CONTRAST_T1, T2, FLAIR = SEQUENCES = ("t1n", "t1c", "t2w", "t2f")
 BRAIN = "brain"
 MASKS = (REFERENCE, BRAIN)
+# With a task, a structure set may also be a program's, hold both, or be of an unknown author.
+PREDICTION, BOTH, UNCONFIRMED = "prediction", "both", "seg?"
 ROLE_WORDS = {
     T1: "T1 without contrast",
     CONTRAST_T1: "contrast T1",
@@ -29,7 +31,7 @@ _COLUMNS = (
     *("case", "series", "role", "drawn_on", "suggested", "reason"),
     *("number", "plane", "slices", "words"),
 )
-_NO_ROLE = ("", "-", "none", "skip", "ignore", "no")
+NO_ROLE = ("", "-", "none", "skip", "ignore", "no")
 
 Row = dict[str, str]
 
@@ -78,16 +80,27 @@ def words_of(description: str) -> list[str]:
 
 def suggest(series: Series) -> Suggestion:
     """Tell which role a series has. Timings outrank words, which people type."""
-    if series.modality == SEG and series.manufacturer == "segrely":
+    if series.modality == SEG and series.is_own:
         return Suggestion("", "a model's mask, which segrely exported")
     if series.modality == SEG:
         return Suggestion(REFERENCE, "a DICOM SEG")
+    if series.modality == RTSTRUCT:
+        return Suggestion("", "contours, which are read only with --task")
     if series.modality == LABEL_IMAGE:
         called = ROLE_WORDS.get(series.named_role, "mask of unknown meaning")
         return Suggestion(series.named_role, f"named or placed as a {called}")
     words = words_of(series.identity.description)
     if objection := _objection(series, words):
         return Suggestion("", objection)
+    return _sequence(series, words)
+
+
+def sequence_of(series: Series) -> str:
+    """Tell which of the four sequences an MR scan is, whatever speaks against its use."""
+    return _sequence(series, words_of(series.identity.description)).role
+
+
+def _sequence(series: Series, words: list[str]) -> Suggestion:
     role, reason = _by_timings(series, words) if series.echo_ms else _by_words(series, words)
     return _by_contrast(series, words, reason) if role == T1 else Suggestion(role, reason)
 
@@ -177,9 +190,62 @@ class Choice:
     drawn_on: str = ""
     # Whether the table decides its role.
     is_listed: bool = False
+    # Its row in the table, if it has one.
+    cells: Mapping[str, str] = field(default_factory=dict)
 
 
-def read_choices(path: Path, codes: Mapping[str, str]) -> dict[str, Row]:
+class Roles:
+    """The roles that series can have, and the rules that give them. These are for brain MRI."""
+
+    scans: Sequence[str] = SEQUENCES
+    masks: Sequence[str] = MASKS
+    words: Mapping[str, str] = ROLE_WORDS
+    # For an export without any scan: what it lacks, and the fix.
+    sought = "MR scan"
+    where = (
+        "Give a folder with DICOM or NIfTI files of brain MRI, at any depth. For CT, PET or "
+        "another organ, give --task."
+    )
+    # Whether the rules decide again where a person has left their suggestion as it was.
+    is_redecided = False
+
+    def described(
+        self, series: Sequence[Series], files_of: Callable[[Series], Sequence[Path]]
+    ) -> list[Series]:
+        """Add to each series what the rules need beyond its first header."""
+        return list(series)
+
+    def called(self, role: str) -> str:
+        """A role in words, with its spelling in the table."""
+        return (
+            self.words[role] if self.words[role].endswith(role) else f"{self.words[role]} ({role})"
+        )
+
+    def is_scan(self, series: Series) -> bool:
+        """Whether its study is a case."""
+        return series.modality == MR
+
+    def fitting(self, series: Series) -> Sequence[str]:
+        """The roles that a person may give it. Only its name tells what a NIfTI file is."""
+        if not series.is_dicom:
+            return *SEQUENCES, *MASKS
+        return MASKS if series.is_mask else SEQUENCES if series.modality == MR else ()
+
+    def named(self, text: str) -> str:
+        """Read a role that was typed."""
+        return channel_named(text) or {"reference": REFERENCE}.get(text.lower(), text.lower())
+
+    def cells(self, choice: Choice) -> dict[str, object]:
+        """The cells that describe a series, beside those that every table has."""
+        return {"words": " ".join(words_of(choice.series.identity.description))}
+
+    def suggested(self, choices: Sequence[Choice], converted: Collection[str]) -> list[Choice]:
+        """Give each series its role. `converted` are the codes of those in the cohort."""
+        pairs = ((choice, suggest(choice.series)) for choice in choices)
+        return [replace(c, role=role, suggested=role, reason=why) for c, (role, why) in pairs]
+
+
+def read_choices(path: Path, codes: Mapping[str, str], roles: Roles) -> dict[str, Row]:
     """Read the table's rows, by series. `codes` translates the digests of a stored table."""
     rows: dict[str, Row] = {}
     for cells in read_table(path, ["series", "role"], _column_of, is_user_written=True):
@@ -188,9 +254,9 @@ def read_choices(path: Path, codes: Mapping[str, str]) -> dict[str, Row]:
         if not re.fullmatch(CODE, code):
             cause = f"{code[:40]!r} is not the code of a series."
             raise InputError(path, cause, "Leave the column `series` as `convert` wrote it.")
-        row["role"] = _role_named(row["role"], (*SEQUENCES, *MASKS), path)
+        row["role"] = _role_named(row["role"], (*roles.scans, *roles.masks), roles, path)
         if not re.fullmatch(CODE, scan := row["drawn_on"].lower()):
-            scan = _role_named(scan, SEQUENCES, path)
+            scan = _role_named(scan, roles.scans, roles, path)
         row["drawn_on"] = codes.get(scan, scan)
         if rows.setdefault(code, row) != row:
             raise InputError(path, f"the series {code} has two rows.", "Keep one.")
@@ -201,16 +267,19 @@ def _column_of(cell: str) -> str:
     return re.sub(r"[-\s]", "_", cell.lower())
 
 
-def _role_named(text: str, roles: Sequence[str], path: Path) -> str:
-    role = channel_named(text) or {"reference": REFERENCE}.get(text.lower(), text.lower())
-    if role not in (*roles, *_NO_ROLE):
-        fix = f"Give one of {', '.join(roles)}, or leave the cell empty."
+def _role_named(text: str, allowed: Sequence[str], roles: Roles, path: Path) -> str:
+    if (role := roles.named(text)) not in (*allowed, *NO_ROLE):
+        fix = f"Give one of {', '.join(allowed)}, or leave the cell empty."
         raise InputError(path, f"{text[:40]!r} is no role there.", fix)
-    return role if role in roles else ""
+    return role if role in allowed else ""
 
 
 def corrected(
-    choices: Sequence[Choice], rows: Mapping[str, Row], path: Path, known: Collection[str]
+    choices: Sequence[Choice],
+    rows: Mapping[str, Row],
+    path: Path,
+    known: Collection[str],
+    roles: Roles,
 ) -> list[Choice]:
     """Give each series that the table lists its role there, which no other series then gets.
 
@@ -226,32 +295,36 @@ def corrected(
     for choice in choices:
         with collect_errors(problems):
             row = rows.get(choice.series.code)
-            changed.append(_as_listed(choice, row, cases, path) if row else choice)
+            changed.append(_as_listed(choice, row, cases, path, roles) if row else choice)
     raise_together(path, problems)
     taken = {(each.case, each.role) for each in changed if each.is_listed and each.role}
     return [
         replace(each, role="", reason=f"the table gives {each.role} to another series")
         if not each.is_listed
         and (each.case, each.role) in taken
+        and not each.series.holds_structures
         and (each.role not in MASKS or each.series.code in known)
         else each
         for each in changed
     ]
 
 
-def _as_listed(choice: Choice, row: Row, cases: Mapping[str, str], path: Path) -> Choice:
+def _as_listed(
+    choice: Choice, row: Row, cases: Mapping[str, str], path: Path, roles: Roles
+) -> Choice:
     series, role = choice.series, row["role"]
     case = cases.get(row["case"].casefold()) if row["case"] else choice.case
     is_movable = series.modality == LABEL_IMAGE or not choice.case
     if case is None or not (is_movable or patient_of(case) == patient_of(choice.case)):
         cause = f"it gives the series {series} to {row['case'][:40]!r}, no case of that patient."
         raise InputError(path, cause, f"Give {choice.case or 'a case of this export'}.")
-    fitting = MASKS if series.is_mask else SEQUENCES if series.modality == MR else ()
-    # Only its name tells what a NIfTI file is.
-    if role and role not in fitting and series.is_dicom:
+    if role and role not in roles.fitting(series):
         cause = f"the series {series} is not of the kind that can be {role}."
+        cause += " It is a model's mask, which segrely exported." * series.is_own
         raise InputError(path, cause, "Give that role to another series.")
-    choice = replace(choice, case=case, drawn_on=row["drawn_on"])
+    choice = replace(choice, case=case, drawn_on=row["drawn_on"], cells=row)
+    if roles.is_redecided and role and role == row["suggested"]:
+        return choice
     # Nobody chose this emptiness, and the series may since have been exported in full.
     if not role and not row["suggested"] and row["reason"]:
         return choice
@@ -259,7 +332,9 @@ def _as_listed(choice: Choice, row: Row, cases: Mapping[str, str], path: Path) -
     return replace(choice, role=role, reason=reason, is_listed=True)
 
 
-def write_choices(path: Path, choices: Iterable[Choice], earlier: Mapping[str, Row]) -> None:
+def write_choices(
+    path: Path, choices: Iterable[Choice], earlier: Mapping[str, Row], roles: Roles
+) -> None:
     """Write the table, keeping the `earlier` one's added columns and its absent series."""
     rows: dict[str, Mapping[str, object]] = {
         each.series.code: {
@@ -270,12 +345,13 @@ def write_choices(path: Path, choices: Iterable[Choice], earlier: Mapping[str, R
             "number": each.series.number,
             "plane": each.series.plane,
             "slices": each.series.slices or None,
-            "words": " ".join(words_of(each.series.identity.description)),
+            **roles.cells(each),
         }
         for each in choices
     }
     # By code, since their order may be that of their digests.
     gone = [earlier[code] for code in sorted(earlier.keys() - rows.keys())]
-    columns = dict.fromkeys([*_COLUMNS, *(c for row in earlier.values() for c in row if c)])
+    further = (column for row in (*earlier.values(), *rows.values()) for column in row if column)
+    columns = dict.fromkeys([*_COLUMNS, *further])
     table = ({**columns, **row} for row in (*rows.values(), *gone))
     write_table(path, list(columns), sorted(table, key=lambda row: str(row["case"])))

@@ -41,7 +41,8 @@ class Structure:
     label: str
     # The meaning of its property type's code.
     kind: str
-    is_automatic: bool
+    # AUTOMATIC, SEMIAUTOMATIC or MANUAL.
+    algorithm: str
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,8 @@ def structures_of(seg: pydicom.Dataset) -> dict[int, Structure]:
     for each in seg.SegmentSequence:
         number, label = int(each.SegmentNumber), str(each.get("SegmentLabel") or "")
         (kind, *_) = each.get("SegmentedPropertyTypeCodeSequence") or [pydicom.Dataset()]
-        is_automatic = each.get("SegmentAlgorithmType") == "AUTOMATIC"
-        found[number] = Structure(label, str(kind.get("CodeMeaning") or ""), is_automatic)
+        algorithm = str(each.get("SegmentAlgorithmType") or "").upper()
+        found[number] = Structure(label, str(kind.get("CodeMeaning") or ""), algorithm)
         code = kind.get("CodeValue"), kind.get("CodingSchemeDesignator")
         is_coded = code == _BACKGROUND and not tissue_named(label)
         if is_coded or label.strip().lower() == "background" or number == _padding(seg):
@@ -126,8 +127,21 @@ def structures_of(seg: pydicom.Dataset) -> dict[int, Structure]:
     return {number: each for number, each in found.items() if number not in background}
 
 
-def drawing_of(seg: pydicom.Dataset, values: Mapping[int, int], path: Path) -> Drawing:
-    """Read a SEG's frames, in which each segment of `values` has that value."""
+def segments_with_frames(seg: pydicom.Dataset) -> set[int]:
+    """List the numbers of the segments that the header gives frames. In a label map, all."""
+    if _is_label_map(seg):
+        return {int(each.SegmentNumber) for each in seg.SegmentSequence}
+    count = len(seg.get("PerFrameFunctionalGroupsSequence") or [seg])
+    return {attribute(seg, "ReferencedSegmentNumber", index) for index in range(count)}
+
+
+def drawing_of(
+    seg: pydicom.Dataset, values: Mapping[int, int], path: Path, *, is_part: bool = False
+) -> Drawing:
+    """Read a SEG's frames, in which each segment of `values` has that value.
+
+    With `is_part`, the frames of other segments are left out.
+    """
     pixels, frames = _pixels(seg, path), []
     known = {int(each.SegmentNumber) for each in seg.SegmentSequence}
     table = np.zeros(2**16, np.uint8)
@@ -137,6 +151,8 @@ def drawing_of(seg: pydicom.Dataset, values: Mapping[int, int], path: Path) -> D
             drawn, held = table[stored], set(np.unique(stored).tolist()) - {0, _padding(seg)}
         else:
             number = attribute(seg, "ReferencedSegmentNumber", index)
+            if is_part and number in known - values.keys():
+                continue
             is_inside = stored >= _full_value(seg, path) / 2
             drawn, held = is_inside * np.uint8(values.get(number, 0)), {number}
         if held - known:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Beside DICOM's own modalities: a mask in an image file, such as NIfTI.
-MR, SEG, LABEL_IMAGE = "MR", "SEG", "labels"
+MR, SEG, RTSTRUCT, LABEL_IMAGE = "MR", "SEG", "RTSTRUCT", "labels"
 CODE = r"s[0-9a-f]{12}"
 
 _MAKERS = {
@@ -77,7 +77,12 @@ class Series:
     manufacturer: str = ""
     tesla: float | None = None
     frame_of_reference: str = ""
-    # The UIDs of the series that a SEG was drawn on.
+    # What a PET is corrected for, such as ATTN, and the unit of a CT.
+    corrections: tuple[str, ...] = ()
+    rescale_type: str = ""
+    # Whether it is an RTSTRUCT or a SEG whose structures are matched to a task's labels.
+    holds_structures: bool = False
+    # The UIDs of the series that a mask was drawn on.
     drawn_on_uids: tuple[str, ...] = ()
     # A file that cannot be read, and may be one of this series.
     damaged: Path | None = None
@@ -85,7 +90,16 @@ class Series:
     @property
     def is_mask(self) -> bool:
         """Whether it holds labels, and is no scan."""
-        return self.modality in (SEG, LABEL_IMAGE)
+        return self.holds_structures or self.modality in (SEG, LABEL_IMAGE)
+
+    @property
+    def is_own(self) -> bool:
+        """Whether `export` wrote it."""
+        return self.is_dicom and self.manufacturer == "segrely"
+
+    def shares_frame_with(self, other: "Series") -> bool:
+        """Whether the headers say that the coordinates of both mean the same."""
+        return self.frame_of_reference == other.frame_of_reference != ""
 
     @property
     def visit_code(self) -> str:

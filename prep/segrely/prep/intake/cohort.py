@@ -1,6 +1,7 @@
 """Checking a raw cohort before any long work starts, and loading its cases."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -183,6 +184,9 @@ def examine_cohort(
         for files in found.cases
         if (name := files.name) in infos and name not in bad
     ]
+    if lacking := Counter(v for case in good for v in inspections[case.info.case].unlabelled):
+        counts = [f"{task.labels[v]} in {n} of {len(good)}" for v, n in lacking.most_common()]
+        log.warning("Not contoured, and so not scored: %s.", listed(counts))
     if task.has_schemes and (schemes := [e.scheme for e in inspections.values() if e.scheme]):
         log_schemes(schemes)
     return Findings(cohort, site, good, inspections, bad, [*general, *of_schemes])

@@ -36,11 +36,12 @@ from segrely.core.task.labels import read_further_rater, read_reference
 from segrely.core.task.raters import RaterMask
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import CT, IGNORE, MR, NONZERO, LabelVolume, Task, TaskChannel
+from segrely.core.task.unlabelled import UNLABELLED
 from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import quality_checks
 from segrely.prep.intake.quality_checks import ALIGN, contradiction, fits_kind
 from segrely.prep.intake.rater_checks import rater_warnings
-from segrely.schemas.cohort.conversion import PICTURE_FILE, grave_warnings
+from segrely.schemas.cohort.conversion import PICTURE_FILE, folder_of, grave_warnings
 
 Digest = tuple[int, ...]
 # Shares of a reference that lie outside the foreground.
@@ -65,6 +66,8 @@ class Inspection:
     has_floor: bool = False
     # Whether its reference holds the ignore label.
     is_partial: bool = False
+    # The labels that nobody drew in it.
+    unlabelled: tuple[int, ...] = ()
     foreground_voxels: int = 0
     is_flat: bool = False
     seconds: float = 0.0
@@ -92,6 +95,8 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
             folder = next(iter(files.paths.values())).parent
             reference, found.scheme = read_reference(files.reference, scheme, scans_folder=folder)
             masks[REFERENCE], found.is_partial = reference, reference.ignored is not None
+            if reference.unlabelled:
+                found.digests[UNLABELLED] = found.unlabelled = reference.unlabelled
             for role in (role for role in FURTHER_RATERS if role in readable):
                 masks[role] = read_further_rater(files.paths[role], found.scheme)
     volumes |= masks
@@ -111,7 +116,7 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
 
 
 def _conversion_warnings(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
-    folder = files.scans[0].parent
+    folder = folder_of(files.scans[0])
     with suppress(InputError):  # Another program may have left a file of that name.
         if signs := grave_warnings(folder, files.reference if has_reference else None):
             cause = f"`convert` doubts this case. {' '.join(signs)}"

@@ -24,7 +24,7 @@ from segrely.core.cases.case_files import (
 )
 from segrely.core.cases.quality import is_by_a_rater
 from segrely.core.cases.structure_folders import require_whole_masks
-from segrely.core.errors import InputError, raise_together
+from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.formats import image_stem, is_nifti, read_occupied
 from segrely.core.runtime.files import entries_under
 from segrely.core.task.task import Task
@@ -39,7 +39,7 @@ from segrely.prep.intake.unmatched_files import (
     patterns_hint,
     tried_patterns,
 )
-from segrely.schemas.cohort.conversion import CONVERSION_FILE
+from segrely.schemas.cohort.conversion import CONVERSION_FILE, PREDICTIONS, folder_of
 from segrely.schemas.cohort.site_files import read_patterns
 
 _OLDER_ENDINGS = {"t1n": "t1", "t1c": "t1ce", "t2w": "t2", "t2f": "flair", REFERENCE: "seg"}
@@ -117,6 +117,8 @@ def find_cases(
         if task.roles[0] in roles:
             _drop_extra_masks(groups, task)
         _drop_unlabelled_test_set(groups)
+    if references == "alone":
+        _drop_unlabelled_conversions(groups)
     known = {each.path for tree in (placed, *trees.values()) for each in tree}
     unused = defaultdict(list)
     for path in (p for layout in layouts.values() for p in layout.unplaced if p not in known):
@@ -166,10 +168,12 @@ def find_cases(
 
 
 def _without_maps(root: Path) -> list[Path]:
-    """List the files under `root`. Those of `predict`'s maps would pass for further references."""
-    maps = root / "maps"
-    is_predicted = (maps / "manifest.json").is_file()
-    return [path for path in entries_under(root) if not (is_predicted and maps in path.parents)]
+    """List the files under `root`. Maps and programs' masks would pass for cases or references."""
+    paths, maps = list(entries_under(root)), root / "maps"
+    cohorts = {path.parent.parent for path in paths if path.name == CONVERSION_FILE}
+    apart = {cohort / PREDICTIONS for cohort in cohorts}
+    apart |= {maps} if (maps / "manifest.json").is_file() else set()
+    return [path for path in paths if apart.isdisjoint(path.parents)] if apart else paths
 
 
 def _place(
@@ -242,7 +246,19 @@ def _unlabelled(groups: Mapping[str, Sequence[Placed]]) -> set[str]:
     bare = {key for key, group in groups.items() if not any(each.name.is_mask for each in group)}
     if len(bare) == len(groups):
         return bare
-    return {key for key in bare if groups[key][0].path.with_name(CONVERSION_FILE).exists()}
+    return {key for key in bare if _is_converted(groups[key])}
+
+
+def _is_converted(group: Sequence[Placed]) -> bool:
+    return (folder_of(group[0].path) / CONVERSION_FILE).exists()
+
+
+def _drop_unlabelled_conversions(groups: dict[str, list[Placed]]) -> None:
+    """Predictions are scored on those of `convert`'s cases that have a reference."""
+    bare = {key for key, group in groups.items() if not any(each.name.is_mask for each in group)}
+    if len(bare) < len(groups) and (names := sorted(_unlabelled(groups))):
+        spelled = [groups.pop(key)[0].name.case for key in names]
+        log.warning("These cases have no reference, and are not scored: %s", listed(spelled))
 
 
 def _adopt_misnamed_references(groups: dict[str, list[Placed]]) -> None:

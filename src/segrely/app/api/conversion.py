@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from segrely.app.api import optional_path
+from segrely.core.errors import InputError
 from segrely.core.runtime.files import PathLike
 
 
@@ -10,6 +11,7 @@ def convert(
     dicom: PathLike,
     *,
     out: PathLike,
+    task: PathLike | None = None,
     series: PathLike | None = None,
     labels: PathLike | None = None,
     scheme: str | None = None,
@@ -19,8 +21,10 @@ def convert(
     skip_unread: bool = False,
     workers: int | None = None,
 ) -> str:
-    """Turn a hospital's brain MRI into a cohort: aligned, skull-stripped and under pseudonyms.
+    """Turn a hospital's scans and contours into a cohort under pseudonyms.
 
+    Without a task, brain MRI is aligned to an atlas and skull-stripped. With one, any CT, MR or
+    PET keeps its first channel's grid, and RTSTRUCT and SEG become references or predictions.
     A case with a problem is left out, with a warning. Repeat the call to resume.
 
     Parameters
@@ -29,6 +33,8 @@ def convert(
         A folder with DICOM files or native NIfTI scans, at any depth. It is never changed.
     out : path
         The cohort's folder. It also gets ``series.csv``, ``cohort.csv`` and ``review.html``.
+    task : path, optional
+        A `dataset.json` or a task file, for any organ. By default, the four scans of BraTS.
     series : path, optional
         A corrected copy of ``series.csv``. By default, the one in the cohort's folder.
     labels : path, optional
@@ -67,17 +73,26 @@ def convert(
     True
     """
     from segrely.app.pipeline.options import require_clinical_extra, scheme_option
+    from segrely.schemas.tasks import resolve_task
 
-    require_clinical_extra("dcm2niix", "deepbet", "torch")
-    from segrely.app.conversion.convert import convert_export
+    own = resolve_task(task)
+    require_clinical_extra("dcm2niix", *(("deepbet", "torch") if own.is_brats else ()))
+    from segrely.app.conversion.convert import BrainConversion, TaskConversion, convert_export
     from segrely.app.conversion.planning import Sources
 
+    way: BrainConversion | TaskConversion
+    if task is None or own.is_brats:
+        way = BrainConversion(Path(out), scheme_option(scheme), optional_path(atlas))
+    else:
+        options = {"labels": labels, "scheme": scheme, "brain-masks": brain_masks, "atlas": atlas}
+        for name in (name for name, value in options.items() if value):
+            fix = "Leave it out. With --task, references come from RTSTRUCT and SEG files."
+            raise InputError(f"--{name}", "it is only for brain MRI without a task.", fix)
+        way = TaskConversion(Path(out), own, Path(task))
     return convert_export(
         Sources(Path(dicom), optional_path(labels), optional_path(brain_masks), skip_unread),
-        Path(out),
+        way,
         table=optional_path(series),
-        scheme=scheme_option(scheme),
-        atlas=optional_path(atlas),
         key=optional_path(key),
         workers=workers,
     )

@@ -1,52 +1,42 @@
 """The `convert` command: from a hospital's export to a raw cohort."""
 
 import logging
-import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
-from segrely.app.conversion.planning import Sources, plan_cases, scans_of_converted
-from segrely.core.cases.case_files import REFERENCE
+from segrely.app.conversion.folders import CohortFolder, TaskFolder
+from segrely.app.conversion.planning import Sources, plan_cases, readable_records
 from segrely.core.errors import InputError, collect_errors, listed
-from segrely.core.image.nifti import write_volume
-from segrely.core.image.volume import Volume
-from segrely.core.runtime.files import (
-    files_under,
-    partial_of,
-    require_outside,
-    scratch_beside,
-    write_atomically,
-)
-from segrely.core.runtime.outputs import OutputFolder, files_in, in_the_way, locked, prune
+from segrely.core.runtime.files import files_under, require_outside, scratch_beside
+from segrely.core.runtime.outputs import locked
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Receipt, Resumable, fingerprint
 from segrely.core.runtime.workers import run_in_processes, worker_count
+from segrely.core.task.datasets import DATASET_FILE
+from segrely.core.task.descriptions import folded
 from segrely.core.task.schemes import Scheme
+from segrely.core.task.task import PET, Task
 from segrely.model.brain_extraction import find_brain
 from segrely.prep.convert.alignment import SRI24_CREDIT, atlas_path, read_atlas
-from segrely.prep.convert.case import CasePlan, ConvertedCase, Converter
+from segrely.prep.convert.case import CasePlan, Converter
 from segrely.prep.convert.inventory import Inventory
 from segrely.prep.convert.key import Key, key_path, patient_of, replace_digests, was_finished
-from segrely.prep.convert.roles import SEQUENCES, SERIES_FILE
+from segrely.prep.convert.roles import SERIES_FILE, Roles
+from segrely.prep.convert.structure_names import Spellings
+from segrely.prep.convert.suv import SUV
+from segrely.prep.convert.task_case import TaskConverter, scale_of
+from segrely.prep.convert.task_plans import TaskPlan
+from segrely.prep.convert.task_roles import TaskRoles
 from segrely.report.common.wording import counted
-from segrely.report.viewer.review import REVIEW_FILE, render_review, review_picture
+from segrely.report.viewer.review import REVIEW_FILE
+from segrely.report.viewer.task_review import structure_remarks
 from segrely.schemas.cohort import conversion
-from segrely.schemas.cohort.conversion import (
-    AS_CONVERTED,
-    CONVERSION_FILE,
-    Conversion,
-    StoppedCase,
-)
-from segrely.schemas.cohort.site_files import COHORT_FILE
-from segrely.schemas.tables import read_table, write_table
-
-_JOURNAL, _RECEIPT = ".converted.json", ".receipt.json"
-# The rows of cohort.csv whose cases are absent for now.
-_KEPT_ROWS = ".cohort.csv"
-_EDITABLE = SERIES_FILE, COHORT_FILE, conversion.STOPPED_FILE
+from segrely.schemas.cohort.conversion import CONVERSION_FILE, Conversion, StoppedCase
+from segrely.schemas.tasks import TASK_FILE, read_spellings, read_task
 
 # The page lies in the cohort, and a file's path may name a patient.
 _BAD_FILE = "one of its files cannot be used. Converting its export names the file, and says why."
@@ -55,147 +45,174 @@ _BAD_FILE = "one of its files cannot be used. Converting its export names the fi
 _OUTPUT_VERSION = "0.1.0"
 # Likewise, of the cases that have a mask from a SEG.
 _SEG_VERSION = 2
+# Likewise, of the cases of a task.
+_TASK_VERSION = 1
+_CT_SLICE_VOXELS = 512 * 512
 
 log = logging.getLogger(__name__)
 
 
-class CohortFolder:
-    """The folder that `convert` writes. A case appears whole or not at all; earlier ones stay."""
+class BrainConversion:
+    """The conversion of brain MRI onto an atlas."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._folder = OutputFolder(root, _JOURNAL, editable=_EDITABLE)
+    def __init__(self, raw: Path, scheme: Scheme | None, atlas: Path | None) -> None:
+        self.folder, self.credit = CohortFolder(raw), "" if atlas else SRI24_CREDIT
+        self._scheme, self._atlas_file = scheme, atlas_path(atlas)
+        # torch does not survive a fork, so the workers ask this process.
+        self._find = in_parent(find_brain)
+        self._atlas = read_atlas(self._atlas_file, self._find)
 
-    def claim(self, cases: Collection[str] = ()) -> None:
-        """Take the folder for these cases, unless another's files are in the way."""
-        entries = {*_EDITABLE, REVIEW_FILE, *cases, *self._folder.written()}
-        self._folder.require_removable([self.root / REVIEW_FILE])
-        self._folder.claim(entries, keep=entries)
+    def rules(self, key: Key) -> Roles:
+        """The rules for its series. Refuses the cohort of a task."""
+        if conversion.task_of_cohort(raw := self.folder.root).needs_document:
+            fix = "Give the same --task as before, or a new --out."
+            raise InputError(raw, "it was converted for a task.", fix)
+        return Roles()
 
-    def receipt(self, case: str, inputs: str) -> Receipt:
-        """Give a case's receipt. It leaves out the reference, which a person may correct."""
-        folder = self.root / case
-        outputs = [folder / name for name in _file_names(case, with_reference=False)]
-        return Receipt(folder / _RECEIPT, inputs, outputs)
+    def jobs(
+        self, plans: Sequence[CasePlan], inventory: Inventory, key: Key, scratch: Path
+    ) -> "list[_CaseJob]":
+        """Make each case's job."""
+        atlas, scheme = self._atlas, self._scheme
+        converter = Converter(atlas, self._find, inventory.files_of, scheme, scratch)
+        settings = fingerprint([self._atlas_file], _OUTPUT_VERSION)
 
-    def has_reference(self, case: str) -> bool:
-        """Whether a case's reference is there."""
-        return (self.root / case / _image_name(case, REFERENCE)).exists()
+        def inputs(plan: CasePlan) -> str:
+            scans = {role: (each.digest, each.scanner) for role, each in plan.scans.items()}
+            masks = {r: (m.series.digest, m.scan and m.scan.digest) for r, m in plan.masks.items()}
+            meaning = dict(scheme.meaning) if scheme and plan.has_reference else None
+            seg = [_SEG_VERSION for mask in plan.masks.values() if mask.series.is_dicom]
+            return fingerprint(_files(plan, inventory), settings, scans, masks, meaning, *seg)
 
-    def require_replaceable(self, case: str) -> None:
-        """Refuse to replace a person's files, such as a reference drawn on these scans."""
-        folder = self.root / case
-        note, now = folder / AS_CONVERTED, fingerprint([folder / _image_name(case, REFERENCE)])
-        ours = _file_names(case, with_reference=note.exists() and note.read_text() == now)
-        for path in (found := self._files_of(case)):
-            if path.name not in ours or path.parent != folder:
-                raise in_the_way(path)
-        self._folder.require_removable(found)
+        def convert(plan: CasePlan) -> Callable[[], None]:
+            return partial(self.folder.write, plan.case, converter.convert(plan), atlas.brain)
 
-    def remove(self, case: str) -> None:
-        """Delete a case, its record first, so that what a kill leaves does not pass for a case."""
-        folder = self.root / case
-        shutil.rmtree(partial_of(folder), ignore_errors=True)
-        self._folder.remove(sorted(self._files_of(case), key=lambda p: p.name != CONVERSION_FILE))
-        for name in (_RECEIPT, AS_CONVERTED):
-            (folder / name).unlink(missing_ok=True)
-        prune(folder)
+        return [
+            _CaseJob(plan, self.folder, key, scratch, partial(inputs, plan), partial(convert, plan))
+            for plan in plans
+        ]
 
-    def _files_of(self, case: str) -> list[Path]:
-        return [p for p in files_in(self.root / case) if p.name not in (_RECEIPT, AS_CONVERTED)]
-
-    def write(self, case: str, converted: ConvertedCase, atlas_brain: Volume) -> None:
-        """Write a case, which must have been removed, and put it in place in one step."""
-        folder = partial_of(self.root / case)
-        for channel in SEQUENCES:
-            write_volume(folder / _image_name(case, channel), converted.scans[channel])
-        if converted.reference:
-            write_volume(path := folder / _image_name(case, REFERENCE), converted.reference)
-            write_atomically(folder / AS_CONVERTED, fingerprint([path]))
-        picture = review_picture(converted.heads, converted.brain, atlas_brain, converted.reference)
-        write_atomically(folder / conversion.PICTURE_FILE, picture)
-        conversion.write_conversion(folder, converted.record)
-        folder.rename(self.root / case)
-
-    def describe(self, stopped: Sequence[StoppedCase], atlas_credit: str) -> dict[str, Conversion]:
-        """Write the tables and the page of all cases, and return the converted ones' records."""
-        names = conversion.converted_cases(self.root)
-        cases = {case: conversion.read_conversion(self.root / case) for case in names}
-        self._write_cohort(cases)
-        used = {scan.series for record in cases.values() for scan in record.scans.values()}
-        earlier = (e for e in conversion.read_stopped(self.root) if used.isdisjoint(e.series))
-        by_case = {each.case: each for each in (*earlier, *stopped)}
-        conversion.write_stopped(self.root, waiting := [by_case[case] for case in sorted(by_case)])
-        write_atomically(self.root / REVIEW_FILE, render_review(cases, waiting, atlas_credit))
-        return cases
-
-    def _write_cohort(self, cases: Mapping[str, Conversion]) -> None:
-        """Write cohort.csv, keeping what a person has entered there."""
-        path, columns = self.root / COHORT_FILE, ["case", "patient", "group"]
-        tables = (each for each in (self.root / _KEPT_ROWS, path) if each.exists())
-        earlier = [row for at in tables for row in read_table(at, ["case"], is_user_written=True)]
-        typed = {row["case"]: {k: cell for k, cell in row.items() if k and cell} for row in earlier}
-        columns += [*dict.fromkeys(c for row in earlier for c in row if c not in ("", *columns))]
-        rows = (
-            dict.fromkeys(columns, "")
-            | {"case": case, "patient": record.patient, "group": record.group}
-            | typed.get(case, {})
-            for case, record in cases.items()
-        )
-        absent = [dict.fromkeys(columns, "") | row for c, row in typed.items() if c not in cases]
-        if absent:
-            write_table(self.root / _KEPT_ROWS, columns, absent)
-        write_table(path, columns, rows)
-        if not absent:
-            (self.root / _KEPT_ROWS).unlink(missing_ok=True)
+    def remarks(self, cases: Mapping[str, Conversion]) -> list[str]:
+        """What the summary says of all cases together."""
+        return []
 
 
-def _image_name(case: str, role: str) -> str:
-    return f"{case}-{role}.nii.gz"
+class TaskConversion:
+    """The conversion of any organ onto its first channel's grid. `source` is the task's file."""
 
+    credit = ""
 
-def _file_names(case: str, *, with_reference: bool) -> list[str]:
-    roles = (*SEQUENCES, REFERENCE) if with_reference else SEQUENCES
-    return [*(_image_name(case, role) for role in roles), conversion.PICTURE_FILE, CONVERSION_FILE]
+    def __init__(self, raw: Path, task: Task, source: Path) -> None:
+        if task.is_of_photos:
+            raise InputError(source, "it is a task of 2-D images.", "Give one of CT, MR or PET.")
+        self.folder, self._task = TaskFolder(raw, task), task
+        self._spellings = Spellings(task.labels, read_spellings(source, task), source)
+
+    def rules(self, key: Key) -> Roles:
+        """The rules for its series. Refuses the cohort of another task."""
+        raw = self.folder.root
+        is_other = any(not record.native for record in readable_records(raw).values())
+        for path in filter(Path.exists, (raw / TASK_FILE, raw / DATASET_FILE)):
+            is_other |= _content_of(read_task(path)) != _content_of(self._task)
+        if is_other:
+            cause = "it was converted for other channels or labels than the task has."
+            raise InputError(raw, cause, "Give the task that it was converted for, or a new --out.")
+        return TaskRoles(self._task, self._spellings, key)
+
+    def jobs(
+        self, plans: Sequence[CasePlan], inventory: Inventory, key: Key, scratch: Path
+    ) -> "list[_CaseJob]":
+        """Write the task, and make each case's job."""
+        self.folder.write_task()
+        unit, kinds = self._pet_unit(plans, inventory), [c.kind for c in self._task.channels]
+        converter = TaskConverter(self._task, inventory.files_of, scratch, unit)
+
+        def inputs(plan: TaskPlan) -> str:
+            scans = [(each.digest, each.scanner) for each in plan.scans.values()]
+            sets = [
+                vars(each) | {"series": each.series.digest, "scan": each.scan and each.scan.digest}
+                for each in plan.sets
+            ]
+            settings = _TASK_VERSION, _content_of(self._task), kinds, unit, plan.aligned
+            return fingerprint(_files(plan, inventory), settings, scans, sets)
+
+        def convert(plan: TaskPlan) -> Callable[[], None]:
+            return partial(self.folder.write_case, plan.case, converter.convert(plan))
+
+        return [
+            _CaseJob(plan, self.folder, key, scratch, partial(inputs, plan), partial(convert, plan))
+            for plan in plans
+            if isinstance(plan, TaskPlan)
+        ]
+
+    def _pet_unit(self, plans: Sequence[CasePlan], inventory: Inventory) -> str:
+        """That of the cases which stay, or else SUV if any PET allows it, or the usual one."""
+        roles = [channel.role for channel in self._task.channels if channel.kind == PET]
+        planned, stored = {plan.case for plan in plans}, Counter[str]()
+        for case, record in readable_records(self.folder.root).items() if roles else ():
+            if record.native and case not in planned:
+                return record.native.units[roles[0]]
+        for series in (plan.scans[r] for plan in plans if not plan.problems for r in roles):
+            with collect_errors([]):  # It stops its own case later.
+                if (scale := scale_of(series, inventory.files_of)).to_suv:
+                    return SUV
+                stored[scale.stored_unit] += 1
+        return max(sorted(stored), key=stored.__getitem__, default=SUV)
+
+    def remarks(self, cases: Mapping[str, Conversion]) -> list[str]:
+        """What the summary says of all cases together."""
+        return structure_remarks(cases, self._task)
 
 
 def convert_export(
     sources: Sources,
-    raw: Path,
+    way: BrainConversion | TaskConversion,
     *,
     table: Path | None,
-    scheme: Scheme | None,
-    atlas: Path | None,
     key: Path | None,
     workers: int | None,
 ) -> str:
     """Convert each case of an export that is not finished yet, and return a summary."""
-    key, atlas_file, workers = key_path(raw, key), atlas_path(atlas), worker_count(workers)
+    folder, raw = way.folder, way.folder.root
+    key, count = key_path(raw, key), worker_count(workers)
     _require_places(sources, raw, key)
-    # torch does not survive a fork, so the workers ask this process.
-    find = in_parent(find_brain)
-    template, folder = read_atlas(atlas_file, find), CohortFolder(raw)
     with scratch_beside(key) as scratch, locked(raw):
         known = _key_of(raw, key)
+        rules = way.rules(known)
         _remove_digests(folder, known)
         folder.claim()
         inventory = Inventory(partial(files_under, sources.root), scratch)
-        plans = plan_cases(sources, inventory, known, raw, table)
+        plans = plan_cases(sources, inventory, known, raw, table, rules)
         folder.claim([plan.case for plan in plans])
-        converter = Converter(template, find, inventory.files_of, scheme, scratch)
-        settings = fingerprint([atlas_file], _OUTPUT_VERSION)
-        jobs = [_CaseJob(plan, converter, folder, settings, known) for plan in plans]
-        stopped = _run(jobs, workers)
+        if isinstance(way, TaskConversion):
+            slices = max((s.slices for plan in plans for s in plan.scans.values()), default=0)
+            count = worker_count(workers, slices * _CT_SLICE_VOXELS)
+        stopped = _run(way.jobs(plans, inventory, known, scratch), count)
         records = [_as_stopped(p, stopped[p.case]) for p in plans if p.case in stopped]
-        cases = folder.describe(records, "" if atlas else SRI24_CREDIT)
+        cases = folder.describe(records, way.credit)
     if len(stopped) == len(plans):
         fix = f"Mend what the warnings above name. {raw / SERIES_FILE} lists every series."
         raise InputError(sources.root, "none of its cases could be converted.", fix)
-    return _summary(cases, stopped, {plan.case for plan in plans}, raw, key)
+    met = {plan.case for plan in plans}
+    return _summary(cases, stopped, met, way.remarks(cases), raw, key)
+
+
+def _content_of(task: Task) -> tuple[object, ...]:
+    """What a cohort's files depend on. Regions and the settings of scores may change."""
+    return [folded(c.name) for c in task.channels], {v: folded(n) for v, n in task.labels.items()}
+
+
+def _files(plan: CasePlan, inventory: Inventory) -> list[Path]:
+    return [path for series in plan.used for path in inventory.files_of(series)]
 
 
 def _summary(
-    cases: Mapping[str, Conversion], stopped: Collection[str], met: set[str], raw: Path, key: Path
+    cases: Mapping[str, Conversion],
+    stopped: Collection[str],
+    met: set[str],
+    remarks: Sequence[str],
+    raw: Path,
+    key: Path,
 ) -> str:
     doubtful = [case for case, record in cases.items() if record.doubts]
     for case in doubtful:
@@ -213,6 +230,7 @@ def _summary(
         f"{raw} holds {counted(len(cases), 'case')} of {counted(patients, 'patient')}, "
         f"{references} with a reference.",
         *(f"{what}: {listed(names)}." for what, names in groups.items() if names),
+        *remarks,
         f"Look at every case in {raw / REVIEW_FILE}, and at the choices in {raw / SERIES_FILE}.",
         f"{key} tells who each case is. Keep it safe, and at the site.",
     ]
@@ -238,7 +256,7 @@ def _require_places(sources: Sources, raw: Path, key: Path) -> None:
 def _key_of(raw: Path, path: Path) -> Key:
     """Open the key, which must know the scans of every converted case."""
     key = Key(path)
-    used = {key.codes.get(code, code) for own in scans_of_converted(raw).values() for code in own}
+    used = {key.code_in(own, role) for own in readable_records(raw).values() for role in own.scans}
     if conversion.converted_cases(raw) and not (key.series and key.series >= used):
         cause = (
             f"it is missing or of another cohort, so the pseudonyms in {raw} could pass to "
@@ -254,7 +272,7 @@ def _remove_digests(folder: CohortFolder, key: Key) -> None:
     # With the hidden folders that a kill has left.
     cases = [path.parent.name for path in folder.root.glob(f"*/{CONVERSION_FILE}")]
     texts = [folder.root / name for name in (SERIES_FILE, REVIEW_FILE)]
-    replace_digests(texts, (folder.receipt(case, "").path for case in cases), key)
+    replace_digests(texts, (folder.receipt(CasePlan(case), "").path for case in cases), key)
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,10 +280,13 @@ class _CaseJob:
     """The conversion of one case. Its outcome is the problems that stopped it."""
 
     plan: CasePlan
-    converter: Converter
     folder: CohortFolder
-    settings: str
     key: Key
+    scratch: Path
+    # Of all that the case is made from.
+    fingerprint: Callable[[], str]
+    # Converts the case in memory, and gives the function that writes it.
+    convert: Callable[[], Callable[[], None]]
     sample_count: int = 1
 
     def finished(self) -> list[InputError] | None:
@@ -273,21 +294,21 @@ class _CaseJob:
         if self.plan.problems:
             return None
         with collect_errors([]):
-            if was_finished(self._receipt, self._inputs, self.key, self.converter.scratch):
+            if was_finished(self._receipt, self._inputs, self.key, self.scratch):
                 self._receipt.write(self.plan.case)
-            lacks = REFERENCE in self.plan.masks and not self.folder.has_reference(self.plan.case)
+            lacks = self.plan.has_reference and not self.folder.has_reference(self.plan.case)
             return None if lacks or self._receipt.read() is None else []
         return None
 
     def run(self, progress: Progress) -> list[InputError]:
         """Convert and write the case, or warn of why it stops."""
-        problems, converted = list(self.plan.problems), None
+        problems, write = list(self.plan.problems), None
         if not problems:
             with collect_errors(problems):
-                receipt, converted = self._receipt, self.converter.convert(self.plan)
+                receipt, write = self._receipt, self.convert()
         # Outside `collect_errors`: a full disk stops the run, and not just this case.
-        if converted:
-            self.folder.write(self.plan.case, converted, self.converter.atlas.brain)
+        if write:
+            write()
             receipt.write(self.plan.case)
         for problem in problems:
             said = str(problem).removeprefix(f"{self.plan.case}: ")
@@ -297,18 +318,11 @@ class _CaseJob:
 
     @cached_property
     def _receipt(self) -> Receipt:
-        return self.folder.receipt(self.plan.case, self.key.keyed(self._inputs))
+        return self.folder.receipt(self.plan, self.key.keyed(self._inputs))
 
     @cached_property
     def _inputs(self) -> str:
-        plan, scheme = self.plan, self.converter.scheme
-        files = [path for series in plan.used for path in self.converter.files_of(series)]
-        scans = {role: (each.digest, each.scanner) for role, each in plan.scans.items()}
-        masks = {r: (m.series.digest, m.scan and m.scan.digest) for r, m in plan.masks.items()}
-        has_reference = REFERENCE in plan.masks
-        meaning = dict(scheme.meaning) if scheme and has_reference else None
-        seg = [_SEG_VERSION for mask in plan.masks.values() if mask.series.is_dicom]
-        return fingerprint(files, self.settings, scans, masks, meaning, *seg)
+        return self.fingerprint()
 
 
 def _run(jobs: Sequence[_CaseJob], workers: int) -> dict[str, list[InputError]]:

@@ -2,10 +2,10 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
+from itertools import chain, combinations
 from pathlib import Path
 
 from segrely.core.cases.case_files import REFERENCE, as_text
@@ -16,9 +16,11 @@ from segrely.prep.convert import roles
 from segrely.prep.convert.case import CasePlan, MaskPlan
 from segrely.prep.convert.inventory import Inventory, image_series, mask_series, still_packed
 from segrely.prep.convert.key import Key
-from segrely.prep.convert.roles import BRAIN, CONTRAST_T1, MASKS, ROLE_WORDS, SEQUENCES, Choice
+from segrely.prep.convert.roles import BRAIN, CONTRAST_T1, MASKS, ROLE_WORDS, Choice, Roles
 from segrely.prep.convert.series import MR, SEG, Series
-from segrely.schemas.cohort.conversion import converted_cases, read_conversion
+from segrely.prep.convert.task_plans import TaskPlan, plan_task_case
+from segrely.prep.convert.task_roles import TaskRoles
+from segrely.schemas.cohort.conversion import Conversion, converted_cases, read_conversion
 
 # Folders are also named after a sequence, or by a small number.
 _NO_NAME = r"\d\d?|t[12]\w*|flair|seg\w*|labels?|masks?|brain|nii|gz|nifti|dicom"
@@ -44,48 +46,58 @@ class Sources:
 
 
 def plan_cases(
-    sources: Sources, inventory: Inventory, key: Key, raw: Path, table: Path | None
+    sources: Sources, inventory: Inventory, key: Key, raw: Path, table: Path | None, rules: Roles
 ) -> list[CasePlan]:
     """Plan every case of an export. Writes the key and `series.csv`, and prints each choice."""
     _require_all_read(sources, inventory)
     own_table = raw / roles.SERIES_FILE
-    rows = roles.read_choices(table or own_table, key.codes) if table or own_table.exists() else {}
+    rows = (
+        roles.read_choices(table or own_table, key.codes, rules)
+        if table or own_table.exists()
+        else {}
+    )
     table = table or own_table
-    found = [(key.with_code(each), tree) for each, tree in _series_by_tree(sources, inventory)]
-    scans = [series for series, _ in found if series.modality == MR]
-    if not scans:
-        fix = "Give a folder with DICOM or NIfTI files of brain MRI, at any depth."
-        raise InputError(sources.root, "it holds no MR scan.", fix)
+    placed = _series_by_tree(sources, inventory)
+    every = rules.described([key.with_code(series) for series, _ in placed], inventory.files_of)
+    if not (scans := [series for series in every if rules.is_scan(series)]):
+        raise InputError(sources.root, f"it holds no {rules.sought}.", rules.where)
     cases = key.name_visits(scans)
-    converted = scans_of_converted(raw)
+    records = readable_records(raw)
+    converted = {case: {s.series for s in own.scans.values()} for case, own in records.items()}
     earlier = key.names_of(converted.keys() - {cases[scan.visit_code] for scan in scans})
     owners = _MaskOwners(sources.root, scans, cases, earlier)
-    codes = {series.code for series, _ in found}
+    codes = {series.code for series in every}
     choices = []
-    for series, tree in found:
+    for series, (_, tree) in zip(every, placed, strict=True):
         case = owners.case_of(series, tree) if series.is_mask else cases.get(series.visit_code, "")
-        role, reason = roles.suggest(series)
-        choices.append(Choice(series, case, role, role, reason))
-    choices = roles.corrected(choices, rows, table, key.series)
+        choices.append(Choice(series, case, "", "", ""))
+    choices = rules.suggested(choices, set().union(*converted.values()))
+    choices = roles.corrected(choices, rows, table, key.series, rules)
     choices.sort(key=lambda each: (each.case, each.series.number or 0, each.series.code))
     by_case = defaultdict(list)
     for choice in choices:
         by_case[choice.case].append(choice)
     strays = [each for each in by_case.pop("", []) if each.role]
     plans = {
-        case: _plan_case(case, own, table)
+        case: _plan_case(case, own, table, rules)
         for case, own in by_case.items()
         # A person may empty a case, to leave it out or to join it to another.
         if any(each.role for each in own) or not any(each.is_listed for each in own)
     }
     # Of these converted cases, the export holds only a part.
     fragments = [c for c in plans if plans[c].problems and converted.get(c, codes) - codes]
-    _require_nothing_new([each for case in fragments for each in by_case[case]], key, raw)
+    away = {code for code, row in rows.items() if row["role"] and code not in codes}
+    fragments += [
+        case
+        for case, plan in plans.items()
+        if case in records and case not in fragments and _would_lose(records[case], plan, away)
+    ]
+    _require_nothing_new([each for case in fragments for each in by_case[case]], key, raw, rules)
 
     masks = {each.series.code: each.case for each in choices if each.series.is_mask}
     key.add((each.series for each in choices), masks)
     key.write()
-    roles.write_choices(own_table, choices, rows)
+    roles.write_choices(own_table, choices, rows, rules)
     if emptied := [case for case, used in converted.items() if used & codes and case not in plans]:
         cause = (
             f"it leaves out {listed(emptied)}, which {raw} still holds, and a study would score."
@@ -107,25 +119,36 @@ def plan_cases(
     return [plan for case, plan in plans.items() if case not in fragments]
 
 
-def _plan_case(case: str, choices: Sequence[Choice], table: Path) -> CasePlan:
+def _would_lose(record: Conversion, plan: CasePlan, away: set[str]) -> bool:
+    """Whether a scan of a converted case is `away`, or a structure set that none replaces."""
+    if not (record.native and isinstance(plan, TaskPlan)):
+        return False
+    masks = {REFERENCE: record.native.reference, **record.native.predictions}
+    sets = Counter(each.output for each in plan.sets)
+    lost = (mask.series for name, mask in masks.items() if mask and sets[name] < len(mask.series))
+    return not away.isdisjoint([*(scan.series for scan in record.scans.values()), *chain(*lost)])
+
+
+def _plan_case(case: str, choices: Sequence[Choice], table: Path, rules: Roles) -> CasePlan:
     """Settle a case's scans and masks. In `table` the user can correct the choices."""
     chosen: dict[str, Choice] = {}
     problems = []
-    for role, called in ROLE_WORDS.items():
+    # A task's structure sets tie only where they share a label.
+    for role in rules.scans if isinstance(rules, TaskRoles) else ROLE_WORDS:
         candidates = [each for each in choices if each.role == role]
         if len(candidates) == 1:
             chosen[role] = candidates[0]
         elif candidates:
             tied = " and ".join(str(each.series) for each in candidates)
-            cause = f"there is a tie for its {called} ({role}), between the series {tied}."
+            cause = f"there is a tie for its {rules.called(role)}, between the series {tied}."
             fix = f"In {table}, leave that role to one of them, and run again."
             problems.append(InputError(case, cause, fix))
-    if missing := [role for role in SEQUENCES if all(each.role != role for each in choices)]:
-        said = " and ".join(f"{ROLE_WORDS[role]} ({role})" for role in missing)
+    if missing := [role for role in rules.scans if all(each.role != role for each in choices)]:
+        said = " and ".join(map(rules.called, missing))
         cause = f"its {said} {'are' if missing[1:] else 'is'} missing."
         fix = f"Export that too. If it is among the case's series, give it its role in {table}."
         problems.append(InputError(case, cause, fix))
-    scans = {role: chosen[role].series for role in SEQUENCES if role in chosen}
+    scans = {role: chosen[role].series for role in rules.scans if role in chosen}
     if any(a.identity.is_other_person(b.identity) for a, b in combinations(scans.values(), 2)):
         cause = "its scans differ in both the patient's name and date of birth."
         fix = f"In {table}, give the roles to one person's scans. Or correct the headers."
@@ -139,10 +162,13 @@ def _plan_case(case: str, choices: Sequence[Choice], table: Path) -> CasePlan:
             fix = f"Export that scan too, or name another under `drawn_on` in {table}."
             problems.append(InputError(case, cause, fix))
     plan = CasePlan(case, scans, masks, problems)
+    if isinstance(rules, TaskRoles):
+        plan = plan_task_case(plan, choices, rules, table)
+    problems = list(plan.problems)
     for path in dict.fromkeys(each.damaged for each in plan.used if each.damaged):
         cause = "a file among the case's scans is damaged, and cannot be read."
         problems.append(InputError(path, cause, "Export it again, or remove it if it is no scan."))
-    return plan
+    return replace(plan, problems=problems)
 
 
 def _mask_plan(mask: Choice, scans: Mapping[str, Series], choices: Sequence[Choice]) -> MaskPlan:
@@ -176,24 +202,25 @@ def _require_all_read(sources: Sources, inventory: Inventory) -> None:
         raise_together(sources.root, problems)
 
 
-def scans_of_converted(raw: Path) -> dict[str, set[str]]:
-    """List, by converted case, the codes of its four scans."""
+def readable_records(raw: Path) -> dict[str, Conversion]:
+    """Read the records of the converted cases."""
     found = {}
     for case in converted_cases(raw):
         with collect_errors([]):  # A damaged case is converted again.
-            found[case] = {scan.series for scan in read_conversion(raw / case).scans.values()}
+            found[case] = read_conversion(raw / case)
     return found
 
 
-def _require_nothing_new(choices: Sequence[Choice], key: Key, raw: Path) -> None:
+def _require_nothing_new(choices: Sequence[Choice], key: Key, raw: Path, rules: Roles) -> None:
     """Refuse a corrected mask or scan, which would be passed over and the earlier one scored."""
+    needed = "scans and structure sets" if isinstance(rules, TaskRoles) else "scans"
     problems = [
         InputError(
             each.series.source,
-            f"it is a new {ROLE_WORDS[each.role]} of {each.case}, which cannot be converted again "
-            "without all its scans.",
-            f"Put the case's scans into this export too. To leave {raw / each.case} as it is, take "
-            "this out.",
+            f"it is a new {rules.words[each.role]} of {each.case}, which cannot be converted again "
+            f"without all its {needed}.",
+            f"Put the case's {needed} into this export too. To leave {raw / each.case} as it is, "
+            "take this out.",
         )
         for each in choices
         if each.role and key.is_new(each.series, each.case)
@@ -231,10 +258,13 @@ class _MaskOwners:
         self._root, self._cases = root, cases
         self._by_uid: dict[str, set[str]] = defaultdict(set)
         self._by_name: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        self._by_frame: dict[tuple[str, str], set[str]] = defaultdict(set)
         self._under: dict[Path, set[str]] = defaultdict(set)
         for scan in scans:
             case, who = cases[scan.visit_code], scan.identity
             self._by_uid[who.series_uid].add(case)
+            if scan.frame_of_reference:
+                self._by_frame[scan.patient_code, scan.frame_of_reference].add(case)
             folders = [at for at in (scan.source, *scan.source.parents) if at.is_relative_to(root)]
             for folder in folders:
                 self._under[folder].add(case)
@@ -251,9 +281,10 @@ class _MaskOwners:
 
     def case_of(self, mask: Series, tree: Path) -> str:
         """Give the case of a mask that was found under `tree`. Empty unless just one fits."""
-        if mask.modality == SEG:
+        if mask.is_dicom:
             drawn_on = {case for uid in mask.drawn_on_uids for case in self._by_uid.get(uid, ())}
-            return _only(drawn_on) or self._cases.get(mask.visit_code, "")
+            alike = self._by_frame.get((mask.patient_code, mask.frame_of_reference), set())
+            return _only(drawn_on) or self._cases.get(mask.visit_code) or _only(alike)
         around = (at for at in mask.source.parents if at in self._under and tree == self._root)
         folder = next(around, None)
         below = mask.source.relative_to(folder or tree).as_posix()

@@ -85,7 +85,7 @@ def _min_cases(results: LocalResults, given: int | None) -> int:
 def _require_same_cases(first: LocalResults, other: LocalResults) -> None:
     """The references' volumes tell cohorts apart whose cases merely have the same names."""
     facts = ["case", "patient", "population", "region", "reference_volume_mm3"]
-    ours, theirs = (set(r.cases[facts].itertuples(index=False)) for r in (first, other))
+    ours, theirs = (set(r.cases[facts].fillna(-1).itertuples(index=False)) for r in (first, other))
     if differing := sorted(ours ^ theirs):
         raise InputError(
             other.folder,

@@ -24,6 +24,7 @@ from segrely.core.task.labels import read_further_rater
 from segrely.core.task.raters import RaterMask
 from segrely.core.task.schemes import BRATS2023, Scheme, scheme_of_task, scheme_under
 from segrely.core.task.task import LabelVolume, Task
+from segrely.core.task.unlabelled import list_beside
 from segrely.metrics.case.records import GroundTruth
 from segrely.prep.intake.cohort import review_warnings, warnings_of_references
 from segrely.prep.intake.search import find_cases
@@ -159,7 +160,7 @@ def _plain_references(
             info,
             files.reference,
             [Sample(files.name, CLEAN, info, Strength(), checksum=None)],
-            [*files.paths.values(), *filter(None, [description_of(files.reference.parent)])],
+            [*files.paths.values(), *_beside(files.reference)],
             partial(_truth_from_raw, files),
             [*files.further_raters],
         )
@@ -172,6 +173,12 @@ def _plain_references(
     warned_of = sum(map(bool, warnings.values()))
     has_cavity = site.scheme and site.scheme.has_cavity
     return LabelSet(study, site, cases, doubtful_cases=warned_of, has_cavities=bool(has_cavity))
+
+
+def _beside(reference: Path) -> list[Path]:
+    """The files that tell how a reference is read."""
+    paths = description_of(reference.parent), list_beside(reference)
+    return [path for path in paths if path and path.exists()]
 
 
 def _truth_from_raw(files: CaseFiles, reference: LabelVolume, scheme: Scheme) -> GroundTruth:
@@ -202,6 +209,7 @@ def ground_truth(
         {number: RaterMask.of(mask) for number, mask in further_raters.items()},
         reference.ignored,
         partial(display_scans, scans, task, every_channel=True) if scans else dict,
+        reference.unlabelled,
     )
 
 

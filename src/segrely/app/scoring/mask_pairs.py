@@ -171,6 +171,7 @@ def score_pair(reference_path: Path, prediction_path: Path, scoring: Scoring) ->
         log.info("%s: it is only partly annotated. %s", reference_path, segmentation.PARTLY_SCORED)
         scores = {region: segmentation.by_voxels_alone(own) for region, own in scores.items()}
     if not task.is_brats:
+        scores = segmentation.without_unlabelled(scores, reference.unlabelled, task)
         return {region: task.units.keyed(own) for region, own in scores.items()}
     filtered, scale = qu_brats_scores(
         reference_path, reference, prediction_path, prediction, scoring.allow

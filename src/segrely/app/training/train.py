@@ -13,13 +13,13 @@ import numpy as np
 from segrely.app.cluster.settings import SLURM, Cluster
 from segrely.app.training import folder
 from segrely.core.cases.scans import checksum_of
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.runtime.files import require_outside
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.workers import map_cases
 from segrely.core.task.task import STORED_IGNORE_LABEL
 from segrely.model.training.workspace import PAPER, Run, Workspace, require_trainable, runs_of
-from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
+from segrely.prep.intake.cohort import Case, Findings, RawCase, RawCohort, examine_cohort
 from segrely.schemas.cohort import training
 from segrely.schemas.cohort.site_files import COHORT_FILE
 from segrely.schemas.cohort.training import (
@@ -72,7 +72,7 @@ def train_cohort(
         from segrely.model.training.trainer import training_device
 
         training_device(device, settings.recipe)
-    cases = (findings := examine_cohort(cohort, workers)).accept()
+    cases = (findings := _without_undrawn(examine_cohort(cohort, workers))).accept()
     is_partial = any(findings.inspections[case.info.case].is_partial for case in cases)
     declared = {case.info.case: case.info.fold for case in cases}
     identities, flat_axes = zip(*map_cases("Reading", _read, cases, workers), strict=True)
@@ -184,6 +184,19 @@ def _are_images(cases: Sequence[RawCase], flat_axes: Sequence[int | None]) -> bo
             cause = f"its one slice lies in another plane than that of case {cases[0].info.case}."
             raise InputError(case.files.scans[0], cause, "Train on the slices of one plane.")
     return True
+
+
+def _without_undrawn(findings: Findings) -> Findings:
+    """Make a case bad that lacks a label, whose organ a network would learn as background."""
+    good, bad, names = [], dict(findings.bad), findings.cohort.task.labels
+    for case in findings.good:
+        if labels := findings.inspections[case.info.case].unlabelled:
+            undrawn = listed([names[value] for value in labels])
+            cause = f"nobody contoured {undrawn} in it, which would be learnt as background."
+            bad[case.info.case] = [InputError(case.files.reference, cause, "Contour all labels.")]
+        else:
+            good.append(case)
+    return replace(findings, good=good, bad=bad)
 
 
 def _identity(raw: RawCase, case: Case) -> SplitCase:

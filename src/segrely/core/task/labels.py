@@ -21,6 +21,7 @@ from segrely.core.task.descriptions import folded
 from segrely.core.task.photo_masks import read_photo_mask
 from segrely.core.task.schemes import MSD, SCHEMES, Scheme, Schemes, UndecidedSchemeError
 from segrely.core.task.task import IGNORE, STORED_IGNORE_LABEL, LabelVolume
+from segrely.core.task.unlabelled import noted_for
 
 GIVE_A_TASK = (
     "Give --task a file whose labels are named as these files are, such as `channels: [CT]` and "
@@ -45,11 +46,12 @@ class LabelMap:
     grid: Grid
     scheme: Scheme
     ignored: Crop | None = None
+    unlabelled: tuple[int, ...] = ()
 
     def volume(self) -> LabelVolume:
         """The labels on the whole grid."""
         stored = np.asfortranarray(self.crop.on_grid(self.grid.shape))
-        return LabelVolume(stored, self.grid, ignored=self.ignored)
+        return LabelVolume(stored, self.grid, ignored=self.ignored, unlabelled=self.unlabelled)
 
 
 def read_labels(path: Path, candidates: Schemes, *, option: str) -> tuple[Volume, Scheme]:
@@ -63,7 +65,7 @@ def read_label_map(
 ) -> LabelMap:
     """Read a file's labels as the task's. `option` is the flag that an error tells of.
 
-    With `may_be_partial`, it may hold its scheme's ignore label.
+    With `may_be_partial`, it may hold its scheme's ignore label, and lack labels that nobody drew.
     """
     names, (found, grid) = candidates[0].names, _read_values(path, candidates[0])
     _require_known_shear(path, grid)
@@ -94,9 +96,11 @@ def read_label_map(
         values, crop = crop, np.zeros_like(crop, np.uint8)
         for value in present:
             crop += (values == value).view(np.uint8) * np.uint8(scheme.meaning[value])
-    return LabelMap(
-        replace(found, values=crop).in_lps(grid), grid.reoriented("LPS"), scheme, ignored
-    )
+    # A label that has been drawn since counts as any other.
+    undrawn = noted_for(path) & names.keys() if may_be_partial and names else set()
+    undrawn -= {scheme.meaning[value] for value in present}
+    labels = replace(found, values=crop).in_lps(grid)
+    return LabelMap(labels, grid.reoriented("LPS"), scheme, ignored, tuple(sorted(undrawn)))
 
 
 def _read_values(path: Path, scheme: Scheme) -> tuple[Crop, Grid]:
@@ -177,7 +181,10 @@ def described_schemes(path: Path, scans_folder: Path | None = None) -> Schemes:
 def read_further_rater(path: Path, first: Scheme) -> LabelVolume:
     """Read another mask in the first rater's scheme, unless either names its own segments."""
     is_shared = first.names or not (_is_of_segments(first) or schemes_of_segments(path))
-    return read_reference(path, first if is_shared else None)[0]
+    if (mask := read_reference(path, first if is_shared else None)[0]).unlabelled:
+        cause = "it is a further rater's mask, and some of its labels were never drawn."
+        raise InputError(path, cause, "Draw them, or take the file out.")
+    return mask
 
 
 def schemes_of_segments(path: Path) -> Schemes:

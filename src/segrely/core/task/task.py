@@ -210,6 +210,8 @@ class LabelVolume(Volume):
     """A task's labels in LPS order. They are 0 in `ignored`, where nobody annotated."""
 
     ignored: Crop | None = None
+    # The labels that nobody drew. Their regions are not scored.
+    unlabelled: tuple[int, ...] = ()
 
     def with_ignored_as(self, value: int) -> Volume:
         """The voxels to write to a file."""

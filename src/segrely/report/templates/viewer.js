@@ -160,7 +160,7 @@ function describeScores({ film, frame, region }) {
     + (frame === clean || of(clean) === null ? ". " : `, against ${of(clean).toFixed(3)} under ${clean.condition}. `));
   const partner = data.hasReference ? "" : " with the clean mask", isEmpty = frame.regionDice.every((each) => each === null);
   const dice = region
-    ? score(`Dice of ${region.title}${partner}`, (each) => each.regionDice[data.regions.indexOf(region)]) || `${region.title} has no Dice, as it is in neither mask. `
+    ? score(`Dice of ${region.title}${partner}`, (each) => each.regionDice[data.regions.indexOf(region)]) || `${region.title} has no Dice, as ${film.unscored?.[data.regions.indexOf(region)] ? "nobody contoured it" : "it is in neither mask"}. `
     : isEmpty ? "There is no Dice, as both masks are empty. " : score(`Mean Dice of all regions${partner}`, (each) => each.dice);
   element("scores").textContent = `Predictor: ${predictor}. ${frame.isMissing ? "The prediction is missing, and is drawn as an empty mask. " : ""}${dice}`
     + score("Mean uncertainty of all regions", (each) => each.uncertainty);
