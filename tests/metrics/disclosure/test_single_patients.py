@@ -19,9 +19,11 @@ from segrely.metrics.summaries.describe import error_parts
 from segrely.metrics.summaries.paired import comparison_table
 from segrely.schemas.results.calibration import COUNTS_SHAPE, MM, PREDICTED
 from segrely.schemas.results.metrics import MASK_METRICS, METRICS
+from segrely.schemas.results.raters import COPIES, COUNT, WITH_FIRST
 from segrely.schemas.results.sections import RESULT_SECTIONS
 from tests.factors import FACTORS, ordinary_columns, rows_with
 from tests.helpers import omit, results_of, score_rows, sections_of, study_of, submission_of_rows
+from tests.raters import set_raters
 
 REGIONS, CONDITIONS = ("WT", "TC", "ET"), ("clean", "noise-0.05", "noise-0.1")
 WATCHED = ("dice", "ece", "uncertainty", "uncertainty_near_prediction")
@@ -491,6 +493,11 @@ def clean_sums(submission, rows, metric):
         for region, cells in tree["single"]["clean"].items():
             if cells.get(metric, {}).get("n"):
                 add(cells[metric]["mean"], cases & (table["region"] == region))
+    # The model's Dice with the first rater is its Dice, of those who have a second.
+    for region, cells in trees["raters"].items() if metric == "dice" else ():
+        if cells[WITH_FIRST]["n"]:
+            of_region = (table["region"] == region) | (region == "all")
+            add(cells[WITH_FIRST]["mean"], of_region & (table[COUNT] > 1))
     for name, cells in trees["subgroups"].items():
         (own, known), cell = level(name), cells.get(metric, {})
         if cell:
@@ -498,6 +505,9 @@ def clean_sums(submission, rows, metric):
         if "difference" in cell:
             add(cell["mean"] - cell["difference"], ~own, known & ~own)
     return sums
+
+
+CROSSED = ("repeat", "blank", "population", "absent", "raters")
 
 
 def crossing(seed, features, patients=16):
@@ -512,20 +522,26 @@ def crossing(seed, features, patients=16):
     columns["c"][random.rand(cases) < 0.3] = "z"
     columns["b"][random.rand(cases) < 0.15 * ("blank" in features)] = ""
     populations = near("gli", "ssa", 0.2) if "population" in features else ["gli"] * cases
+    is_rated = near(True, False, 0.2) & ("raters" in features)
     lacks_et = random.rand(cases) < 0.3 * ("absent" in features)
 
     def plant(row, number):
         row |= {"patient": f"patient-{number % patients:02d}", "population": populations[number]}
         if lacks_et[number] and row["region"] == "ET":
             empty(row)
+        row |= {COUNT: 1 + int(is_rated[number]), COPIES: 0} if is_rated.any() else {}
+        if is_rated[number]:
+            set_raters(row, random.uniform(0.5, 0.9), [row["dice"], random.uniform(0.5, 0.9)])
 
     return rows_with(columns, plant, seed=seed)
 
 
+@pytest.mark.slow
 @settings(max_examples=2, phases=[Phase.explicit, Phase.generate])
-@given(st.integers(0, 999), st.sets(st.sampled_from(["repeat", "blank", "population", "absent"])))
-@example(1, {"repeat", "blank", "population", "absent"})
-def test_no_crossing_of_factors_regions_and_populations_isolates_a_few_patients(seed, features):
+@given(st.integers(0, 999), st.sets(st.sampled_from(CROSSED)))
+@example(1, set(CROSSED))
+@example(2, {"raters"})
+def test_no_crossing_of_factors_with_each_other_or_any_table_isolates_a_few(seed, features):
     rows, factors = crossing(seed, features), dict.fromkeys("abc", ("x", "y", "z"))
     table = pd.DataFrame(rows)
     is_secret = (table["status"] == "ok").to_numpy()

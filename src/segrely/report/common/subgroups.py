@@ -98,7 +98,7 @@ def _is_worse(row: Row, prefix: str) -> bool:
 def _difference(row: Row, prefix: str) -> str:
     sign, way = (-1, "lower") if row[f"{prefix}difference"] < 0 else (1, "higher")
     size, *ends = (sign * row[prefix + name] for name in ("difference", "low", "high"))
-    places = places_apart([size, abs(min(ends))], [0, rule.NOTABLE], 2)
+    places = places_apart([size, abs(min(ends))], [0, rule.NOTABLE], 2 + bool(prefix))
     interval = " to ".join(number(end, places) for end in sorted(ends))
     return f"{number(size, places)} {way} for {_title(row)} ({interval})"
 
@@ -177,7 +177,7 @@ def _cells(row: Row, prefix: str) -> list[Cell]:
 
 
 def forest(view: ResultsView) -> Drawn | None:
-    """Each tested level's differences with their intervals, in red where they are established."""
+    """Each tested level's differences with their intervals, filled where they are established."""
     if view.subgroups.empty or (tested := view.subgroups.dropna(subset="p")).empty:
         return None
     data = _chosen(tested, _MOST_DRAWN)
@@ -189,7 +189,11 @@ def forest(view: ResultsView) -> Drawn | None:
     for prefix, axes in zip(scores, all_axes, strict=True):
         axes.axvline(0, color="0.5", linewidth=1)
         is_established = data[f"{prefix}answer"].isin(_ESTABLISHED)
-        for chosen, colour, face in ((is_established, RED, RED), (~is_established, BLUE, "white")):
+        is_worse = is_established & (data[f"{prefix}difference"] * _SCORES[prefix][1] > 0)
+        kinds = is_worse, is_established & ~is_worse, ~is_established
+        for chosen, colour, face in zip(
+            kinds, (RED, BLUE, BLUE), (RED, BLUE, "white"), strict=True
+        ):
             own, at = data[chosen], places[chosen]
             axes.hlines(at, own[f"{prefix}low"], own[f"{prefix}high"], colour)
             axes.plot(own[f"{prefix}difference"], at, "o", color=colour, mfc=face)
@@ -200,8 +204,8 @@ def forest(view: ResultsView) -> Drawn | None:
     all_axes[0].set_ylim(places.max() + 0.7, -0.7)
     caption = (
         f"Each subgroup, with its number of patients, against the others"
-        f"{' at the same site' * view.is_pooled}. Bars are 95% intervals. Filled red points stay "
-        "established after the correction for all subgroups."
+        f"{' at the same site' * view.is_pooled}. Bars are 95% intervals. Filled points stay "
+        "established after the correction for all subgroups, and the red ones are worse."
     )
     if len(data) < len(tested):
         caption += f" Of {len(tested)}, the {len(data)} that differ most clearly are drawn."
