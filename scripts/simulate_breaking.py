@@ -44,6 +44,8 @@ CURVES = {
     "As the square of the level": SQUARE,
     "It levels off at 0.07": gradual(lambda x: 1.4 * (1 - (0.4 / 1.4) ** x)),
     "It peaks at 0.1, and recovers": gradual(lambda x: np.interp(x, [0, 2, 6], [0, 2, 0])),
+    "As the eighth power": gradual(lambda x: np.minimum(x**8, 10)),
+    "A cliff: as the sixteenth": gradual(lambda x: np.minimum(x**16, 10)),
     "Single patients collapse": collapsing,
 }
 # The patients' falls, and the signal's true rise by the dose over the breaking point.

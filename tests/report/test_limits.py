@@ -1,22 +1,28 @@
 """A study that climbs: what it sends, and what its report says at a site and pooled."""
 
 import json
+import math
 from functools import cache
 
 import pandas as pd
 import pytest
 import yaml
 from bs4 import BeautifulSoup
+from matplotlib.collections import PatchCollection
+from matplotlib.colors import same_color
 
 from segrely import app
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.pooling.judging import judge_site
 from segrely.report.common import findings
+from segrely.report.common.drawing import RED
 from segrely.report.common.limits import LimitsView
 from segrely.report.common.limits_figure import limits_figure
 from segrely.report.common.view import PooledView, Verdicts
+from segrely.schemas.results.metrics import JUDGED_SIGNALS
 from segrely.schemas.results.sections import results_text
 from tests.helpers import (
+    drawing_figures,
     federation_of,
     omit,
     results_of,
@@ -58,6 +64,7 @@ def sent(**planted):
     return submission_of_rows(rows_of(**planted), [planted.get("seed", 0)], **SETTINGS)
 
 
+@cache
 def at_site(**planted):
     study = study_of(rows_of(**planted), **SETTINGS)
     return Verdicts(judge_site(sent(**planted), study), "local", 10)
@@ -78,11 +85,26 @@ def test_the_first_screen_gives_the_breaking_point_and_the_blind_range():
     assert "either Dice held or disagreement warned" in blind.detail
 
 
+def test_the_figure_is_red_from_the_first_blind_level_to_the_last():
+    (axes,) = limits_figure(at_site(**BLIND))[2].axes
+    boxes = [each for each in axes.collections if isinstance(each, PatchCollection)]
+    red = [
+        path.get_extents().intervalx.mean()
+        for each in boxes
+        for path, colour in zip(each.get_paths(), each.get_facecolors(), strict=True)
+        if same_color(colour, RED)
+    ]
+    assert sorted(red) == pytest.approx([2, 2.5, 3])
+    (diamond,) = (line for line in axes.lines if line.get_marker() == "D")
+    assert diamond.get_xdata() == pytest.approx([1.38], abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("planted", "answer", "words"),
     [
         (SOUND, "None seen", "Dice holds to the last level of blur (8)."),
         (SOUND | {"falls": (0.2,) * 5}, "Yes", "blur already at the first level, 0.5."),
+        (SOUND | {"falls": (0, 0, 0, 0, 0.0503)}, "Unclear", "not established under blur."),
         (BLIND | {"lacks": True}, "Yes", "at the latest. Masks are missing"),
     ],
 )
@@ -105,6 +127,14 @@ def test_a_site_that_withholds_all_has_no_limits_to_show():
     assert set(verdicts.judgement.limits.table["reason"]) == {"too_few_patients"}
 
 
+def test_masks_alone_have_a_breaking_point_and_no_blind_range():
+    rows = [row | dict.fromkeys(JUDGED_SIGNALS.values(), math.nan) for row in rows_of(**BLIND)]
+    verdicts = Verdicts(judge_site(submission_of_rows(rows, **SETTINGS), STUDY), "local", 10)
+    assert "blur at 1.38 (" in cards(verdicts)["Did Dice fall by 0.05?"].detail
+    assert "Is there a blind range?" not in cards(verdicts)
+    assert "Red" not in limits_figure(verdicts)[0]
+
+
 def test_one_site_pools_to_its_own_limits_from_either_file():
     own = at_site(**BLIND).judgement.limits.table.loc[:, "ladder":]
     for document in (sent(**BLIND), results_of(rows_of(**BLIND), **SETTINGS)):
@@ -113,18 +143,24 @@ def test_one_site_pools_to_its_own_limits_from_either_file():
             pd.testing.assert_frame_equal(rows[own.columns].reset_index(drop=True), own)
 
 
+@pytest.mark.slow
 def test_the_pooled_report_names_the_frail_site(tmp_path):
     sites = {"A": sent(**SOUND, seed=1), "B": sent(**SOUND, seed=2), "$frail$": sent(**BLIND)}
+    sites["small"] = sent(**BLIND, seed=3, cases=6)
     for name, document in sites.items():
         (tmp_path / f"{name}.yaml").write_text(results_text(document, "submission"))
-    report = app.pool([tmp_path / f"{name}.yaml" for name in sites], out=tmp_path / "pooled")
-    opening = BeautifulSoup(report.read_text(), "html.parser").header.get_text()
+    with drawing_figures():
+        report = app.pool([tmp_path / f"{name}.yaml" for name in sites], out=tmp_path / "pooled")
+    page = BeautifulSoup(report.read_text(), "html.parser")
+    assert page.find("summary", string="Accuracy by condition").parent.table
+    opening = page.header.get_text()
     assert "It clearly breaks sooner at $frail$, under blur." in opening
     assert "from 2 to 4. That is established at $frail$." in opening
     assert "1limits-breaking-points.pdf" in report.read_text()
     table = pd.read_csv(report.with_name("limits.csv")).query("signal == 'uncertainty'")
     assert table["site"].tolist() == [*sites, "all"]
-    assert table["broken_at"].fillna(0).tolist() == [0, 0, 2, 2]
+    assert table["broken_at"].fillna(0).tolist() == [0, 0, 2, 0, 2]
+    assert table["reason"].fillna("").tolist() == ["", "", "", "too_few_patients", ""]
 
 
 def test_the_largest_submission_of_limits_fits_medperf():

@@ -33,7 +33,7 @@ def test_limits_alone_climbs_and_fits_a_cubes_parameters(own, names):
     assert sum(len(ladder.rungs) for ladder in ladders) == len(study.conditions) - 1
     for ladder in ladders:
         doses = ladder.dose(ladder.levels)
-        assert 1 < min(doses[1:] / doses[:-1]) <= max(doses[1:] / doses[:-1]) < 3.1
+        assert 1.49 < min(doses[1:] / doses[:-1]) <= max(doses[1:] / doses[:-1]) < 2.34
         np.testing.assert_allclose(ladder.level(doses), ladder.levels)
     assert [name for name in PRESETS if climbs(preset_for(name, own).conditions)] == ["limits"]
     assert is_storable(study.as_document())

@@ -12,7 +12,7 @@ from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, MISSING_CHANNEL,
 # A study with a ladder of this many rungs climbs: it is there to find the breaking points.
 RUNGS_OF_A_CLIMB = 5
 _GAMMA = "gamma"
-# Each rung has about 1.6 to 2.3 times the `dose` of the one before, rounded to a handy level.
+# Each rung has about 1.5 to 2.3 times the `dose` of the one before, rounded to a handy level.
 _GAMMAS = (0.8, 0.67, 0.5, 0.3, 0.125, 1.25, 1.5, 2, 3.3, 8)
 _GAINS = (0.15, 0.25, 0.4, 0.6, 0.95)
 _OF_SCANS = {

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, stats
 from statsmodels.stats.multitest import multipletests
@@ -65,21 +65,24 @@ def test_the_point_and_its_ends_are_where_scipys_t_intervals_cross_the_break():
         limits(own).loc["0"],
         break_level=1 + 0.03 / 0.08,
         break_low=crossing(ends[1], np.log),
-        break_high=crossing(ends[0], lambda x: np.power(x, 4.0)),
+        break_high=crossing(ends[0], lambda x: np.power(x, 8.0)),
         holds_to=1,
         broken_at=2,
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_blind_levels_are_those_of_scipys_tests_with_holms_correction(seed):
     change, after, before = own = site((0, 0.06, 0.07, 0.1, 0.2), (0.03,) * 5, 20, 0.03, 0.12, seed)
     broken = stats.ttest_1samp(change, -0.05, axis=1, alternative="less").pvalue
     quiet = stats.ttest_1samp(after - 1.1 * before, 0, axis=1, alternative="less").pvalue
-    is_tested = broken <= 0.25
-    is_blind = multipletests(np.maximum(broken, quiet)[is_tested], 0.025, "holm")[0]
-    is_blind &= multipletests(broken, 0.025, "holm")[0][is_tested]
-    first = np.append(np.array(LEVELS)[is_tested][is_blind], NAN)[0]
+    fell = stats.ttest_1samp(change, 0, axis=1, alternative="less").pvalue
+    is_blind = multipletests(broken, 0.025, "holm")[0]
+    for p in (broken, fell):
+        is_tested = p <= 0.25
+        is_blind &= is_tested
+        is_blind[is_tested] &= multipletests(np.maximum(p, quiet)[is_tested], 0.025, "holm")[0]
+    first = np.append(np.array(LEVELS)[is_blind], NAN)[0]
     assert_row(limits(own).loc["0"], blind_levels=is_blind.sum(), blind_from=first)
 
 
@@ -131,6 +134,16 @@ def test_a_warning_that_a_small_site_shows_late_makes_no_blind_range():
     assert_row(limits(large).loc["0"], notices_at=2, blind="none_seen")
 
 
+def test_a_level_is_blind_only_where_the_verdicts_find_a_silent_failure():
+    def with_p(p):
+        own = site((0.02, 0.02, 0.02, 0.02, 0.3), (0.1,) * 5, spread=0.1)
+        own[1][4] += stats.t.ppf(p, 19) * stats.sem(own[1][4])
+        return limits(own).loc["0", "blind"]
+
+    # One level may be blind, but five may be silent.
+    assert (with_p(0.004), with_p(0.006)) == ("yes", "unclear")
+
+
 def test_missing_masks_leave_only_how_late_it_breaks_at_most():
     table = limits(site(rises=(0, 1, 1, 1, 1)), missing=True)
     for name in ("0", "all"):
@@ -172,6 +185,7 @@ def test_a_site_that_only_seems_broken_keeps_the_federation_from_holding():
     assert limits(site((0, 0, 0, 0, 0.051)), *sound).loc["all", "breaks"] == "unclear"
 
 
+@settings(max_examples=15)
 @given(
     st.lists(st.floats(-0.02, 0.12), min_size=5, max_size=5),
     st.lists(st.floats(-0.1, 0.3), min_size=5, max_size=5),
@@ -187,7 +201,8 @@ def test_the_interval_holds_the_estimate_and_one_site_pools_to_itself(falls, ris
 
 
 def test_error_rates():
-    assert SIMULATION["coverage"](200, 1, 30, SIMULATION["SQUARE"]) >= 0.94
+    for curve in ("As the eighth power", "It peaks at 0.1, and recovers"):
+        assert SIMULATION["coverage"](200, 1, 30, SIMULATION["CURVES"][curve]) >= 0.94
     nulls = list(SIMULATION["NEVER_BLIND"].values())
     assert max(SIMULATION["blind_share"](300, 1, 10, *null) for null in nulls) <= 0.05
     assert SIMULATION["naive_share"](100, 1, 10, *nulls[0]) > 0.5

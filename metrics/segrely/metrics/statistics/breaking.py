@@ -31,8 +31,9 @@ WARNS, BLIND, SPARED, VANISHED = "warns", "blind", "not_needed", "empty_masks"
 # The rule claims only a notable effect. So magnified, any excess over the break is one.
 _MAGNIFIED = 1e6
 # Nothing is measured between two rungs. An interval's mild end lets the fall grow there as the
-# logarithm of the dose, the estimate in a straight line, and the severe end as the fourth power.
-_MILD_POWER, _SEVERE_POWER = 1e-6, 4.0
+# logarithm of the dose, the estimate in a straight line, and the severe end as the eighth power.
+# Real models have reached the fifth.
+_MILD_POWER, _SEVERE_POWER = 1e-6, 8.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,10 @@ def federation_rungs(
         for name, state in rungs.signals.items()
     }
     is_broken = by_site[NOTICED[0]][FELL].answer[:, 1:] == YES
-    is_blind = {name: each[SILENT_FAILURE].answer[:, 1:] == YES for name, each in by_site.items()}
+    is_blind = {
+        name: (each[SILENT_FAILURE].answer[:, 1:] == YES) & (signals[name] == BLIND)
+        for name, each in by_site.items()
+    }
     return replace(rungs, signals=signals), is_broken, is_blind
 
 
@@ -178,6 +182,9 @@ def _rungs(
     for name in NOTICED:
         signal, silent = usual[name], beyond[name][SILENT_FAILURE]
         is_blind = silent.answer == YES
+        if name == rule.UNCERTAINTY_NOTICED:
+            # It implies a silent failure, which is corrected over more corruptions.
+            is_blind &= usual[SILENT_FAILURE].answer == YES
         # Where Dice has enough patients and the signal has not, the others' masks are empty.
         is_few = (signal.reason == rule.TOO_FEW_PATIENTS) & is_known & ~is_partial
         states = {

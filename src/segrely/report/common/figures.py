@@ -30,6 +30,8 @@ _RISE_CAPTION = (
     "lines, which are the submitted mask's and need no reference. The dotted ones are the paper's "
     "signals, in and around the reference too."
 )
+# More labels of levels than these are turned upright, or they would overlap.
+_MOST_LEVEL_TICKS = 5
 _REVIEW_PANELS = {
     "capture": "Errors captured",
     "err": "Reduction of the error rate (ERR)",
@@ -116,7 +118,7 @@ def severity_figure(conditions: tuple[Condition, ...], data: pd.DataFrame, y_lab
             axes.plot(places, points["value"], marker + joint, mfc=face, label=label, **look)
             axes.vlines(places, points["low"], points["high"], linewidth=1, **look)
         ticks = [step.name if step == CLEAN else step.level_name for step in steps]
-        axes.set_xticks(range(len(steps)), ticks)
+        axes.set_xticks(range(len(steps)), ticks, rotation=90 * (len(steps) > _MOST_LEVEL_TICKS))
         axes.set_xlabel(CORRUPTION_KINDS[kind].level_label)
     # A missing scan would flatten all other kinds, so it alone has its own scale.
     graded = [axes for kind, axes in zip(kinds, all_axes, strict=True) if kind != MISSING_CHANNEL]

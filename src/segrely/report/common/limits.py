@@ -71,8 +71,8 @@ class LimitsView:
         if row["break_found"] != NOT_REACHED:
             return "at an unknown level" if math.isnan(severe) else f"by {end} at the latest"
         if mild == row["last_level"]:
-            return f"not by the last level, {last}"
-        return f"not seen by {last}" + f" (but possible from {start})" * interval
+            return f"not up to the last level, {last}"
+        return f"not seen up to {last}" + f" (possible from {start})" * interval
 
     def ends(self, row: Row) -> tuple[float, float]:
         """The mild and the severe end of a breaking point's interval. An open one is NaN."""
@@ -137,6 +137,8 @@ def blind_cards(verdicts: Verdicts) -> list[Finding]:
     if 0 < len(blind := [s for s in answers if answers[s] == rule.YES]) < len(answers):
         words += f", for {blind[0]}"
     said = " ".join(_blindness(view, signal, answer) for signal, answer in answers.items())
+    if len(answers) > 1 and set(answers.values()) == {rule.NONE_SEEN}:
+        said = _blindness(view, "both signals", rule.NONE_SEEN)
     return [Finding("Is there a blind range?", words, said)]
 
 
@@ -178,18 +180,21 @@ def _is_within(level: float, one: float, other: float) -> bool:
 
 def _points(view: LimitsView) -> list[str]:
     """A sentence each for the ladders where the mean Dice breaks, holds, or may do either."""
-    falls, holds, unsure = [], [], []
+    falls, unproven, holds, unsure = [], [], [], []
     for row in view.rows():
         title, (mild, severe) = view.ladder(row).title, view.ends(row)
         if mild == row["last_level"]:
             holds.append(f"{title} ({mild:g})")
         elif row["break_found"] in (BETWEEN, AT_FIRST) or not math.isnan(severe):
             falls.append(f"{title} {view.point(row)}")
+            unproven += [title] * (row["breaks"] != rule.YES)
         else:
             unsure.append(title)
     mean = "The mean Dice" + " of all cases" * bool(view.rows(of_sites=True))
     return [
         bool(falls) * f"{mean} has fallen by {BREAK_IN_DICE} under {'; '.join(falls)}.",
+        bool(unproven)
+        * f"Allowing for the many levels, that is not established under {', '.join(unproven)}.",
         bool(holds) * f"{'It' if falls else mean} holds to the last level of {', '.join(holds)}.",
         bool(unsure) * f"Under {', '.join(unsure)}, a break is neither seen nor ruled out.",
     ]
@@ -206,12 +211,13 @@ def _frail_sites(view: LimitsView) -> str:
 
 
 def _blindness(view: LimitsView, signal: str, answer: str) -> str:
-    rows = view.rows(signal)
     if answer == rule.NONE_SEEN:
-        return f"At every level, either Dice held or {signal} warned."
+        return f"At each tested level, either Dice held or {signal} warned."
+    rows = view.rows(signal)
     if answer == rule.UNCLEAR:
         unclear = [view.ladder(row).title for row in rows if row["blind"] == rule.UNCLEAR]
-        return f"For {signal}, one is not ruled out under {listed(unclear, _MOST_NAMED)}."
+        under = listed(unclear, _MOST_NAMED)
+        return f"That it breaks and {signal} gives no warning is not ruled out under {under}."
     spans = [f"{view.ladder(r).title} {blind_span(r)}" for r in rows if r["blind"] == rule.YES]
     named = [row for row in view.rows(signal, of_sites=True) if row["named_blind"]]
     where = f" That is established at {_sites(named)}." if named else ""

@@ -34,10 +34,10 @@ _LOOKS = {
     VANISHED: (_UNSURE, "black"),
 }
 _LEGEND = {
-    "Dice holds": _CALM,
+    f"Dice within {BREAK_IN_DICE}": _CALM,
     "Broken": _DARK,
     "The signal warns": BLUE,
-    "Blind: broken, and no warning": RED,
+    "Blind: broken, no warning": RED,
     "Unclear": _UNSURE,
 }
 # In the distance between two rungs, and between two lines.
@@ -46,9 +46,13 @@ _INCHES_A_LINE, _MOST_RUNGS_WITH_NUMBERS, _MOST_LETTERS = 0.205, 9, 18
 _CAPTION = (
     "Each corruption grows from left to right. The diamond is the breaking point, where the mean "
     f"Dice has fallen by {BREAK_IN_DICE}, with its 95% interval; an arrow is an end beyond the "
-    "tested levels. Boxes give the change in Dice, and each signal's rise near the prediction. "
-    "Red is the blind range: there it is established that the model is broken, and that the signal "
-    f"rose by under {rule.NOTABLE_RISE_PERCENT:g}%. Yellow is no reassurance."
+    "tested levels. Boxes give the change in Dice. Yellow is no reassurance: colours allow for the "
+    "number of levels, so with few patients even a large fall may be unclear."
+)
+_OF_SIGNALS = (
+    " A signal's boxes give its rise near the prediction. Red is the blind range: there it is "
+    "established that the model is broken, and that the signal rose by under "
+    f"{rule.NOTABLE_RISE_PERCENT:g}%."
 )
 _OF_SITES = (
     " Diamonds and numbers are those of all cases, and a ring is one site's breaking point. A star "
@@ -75,7 +79,8 @@ def limits_figure(verdicts: Verdicts) -> Drawn | None:
     handles.append(Line2D([], [], marker="D", color=_DARK, label="Breaking point"))
     layout: dict[str, Any] = {"loc": "outside upper center", "columnspacing": 1.3}
     figure.legend(handles=handles, ncols=len(handles), frameon=False, fontsize=9.5, **layout)
-    return _CAPTION + _OF_SITES * has_sites, view.limits.rungs, figure
+    caption = _CAPTION + _OF_SIGNALS * bool(view.signals) + _OF_SITES * has_sites
+    return caption, view.limits.rungs, figure
 
 
 class _Block:
@@ -104,7 +109,7 @@ class _Block:
             self._signal(line := line + 1, signal)
         if self._row["break_found"] == BETWEEN:
             ends = self._top + 1, line + _BOX_HEIGHT / 2
-            self._axes.vlines(self._estimate(self._row), *ends, _DARK, "dotted", lw=1, zorder=1.5)
+            self._axes.vlines(self._estimate(self._row), *ends, _DARK, "dotted", lw=1, zorder=0.5)
 
     def _point(self, line: float) -> None:
         row, axes = self._row, self._axes
@@ -141,7 +146,8 @@ class _Block:
         steps = records(rows_where(self._steps, signal=signal))
         row = next(r for r in self._view.rows(signal) if r["ladder"] == self._ladder.name)
         self._boxes(line, [step["state"] for step in steps], list(map(_rise_text, steps)))
-        words = capitalised("; ".join(signal_in_words(row)))
+        doubt = ["may be blind"] * (row["blind"] == rule.UNCLEAR)
+        words = capitalised("; ".join([*signal_in_words(row), *doubt]))
         self._label(line, capitalised(signal), words, RED if row["blind"] == rule.YES else "black")
 
     def _boxes(self, line: float, states: list[str], texts: list[str]) -> None:
