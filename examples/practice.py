@@ -8,11 +8,31 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+import nibabel
+import numpy as np
+
 from segrely.prep.phantoms import write_phantoms
 
 # Coarse voxels keep every command of the tutorials within seconds.
 SPACING_MM = 4.0
 COHORTS = {"cases": 12, "new-cases": 5, "site-a": 10, "site-b": 10}
+SECOND_MONTH = 16
+
+
+def make_second_month(folder: Path, references: Path) -> None:
+    """Write the next patients, from a noisier scanner. Their references wait in another folder."""
+    earlier, random = COHORTS["new-cases"], np.random.default_rng(0)
+    write_phantoms(folder, earlier + SECOND_MONTH, seed=len(COHORTS) + 2, spacing_mm=SPACING_MM)
+    for case in sorted(folder.glob("*/"))[:earlier]:
+        shutil.rmtree(case)  # The first month has these names.
+    references.mkdir()
+    for path in sorted(folder.glob("*/*.nii.gz")):
+        if path.name.endswith("-seg.nii.gz"):
+            path.rename(references / path.name)
+            continue
+        scan = nibabel.load(path)
+        noisy = scan.get_fdata(dtype=np.float32) * random.uniform(0.5, 1.5, scan.shape)
+        nibabel.save(nibabel.Nifti1Image(noisy.astype(np.float32), scan.affine), path)
 
 
 def make_practice_folder(folder: Path) -> None:
@@ -23,6 +43,7 @@ def make_practice_folder(folder: Path) -> None:
         write_phantoms(folder / name, count, seed=seed, spacing_mm=SPACING_MM)
     for reference in folder.glob("new-cases/*/*-seg.nii.gz"):
         reference.unlink()
+    make_second_month(folder / "second-month", folder / "second-month-references")
     shutil.copytree(str(resources.files("segrely.model") / "demo_ensemble"), folder / "model")
 
 

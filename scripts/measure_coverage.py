@@ -16,6 +16,7 @@ def coverage(references: Path, applied: Path) -> pd.DataFrame:
         for name in ("calibrated", "inner", "outer")
     )
     ranges = pd.read_csv(applied / "ranges.csv", dtype={"case": str}).set_index(keys)
+    ranges = ranges[ranges["dice_floor"].notna()]  # Cases after an alarm have no bounds.
     size, low, high = (ranges[name] for name in ranges if name.startswith("volume"))
     true, predicted = (
         next(c for c in own if c.startswith(k)) for k in ("reference_v", "predicted_v")
@@ -30,7 +31,7 @@ def coverage(references: Path, applied: Path) -> pd.DataFrame:
         "size in range": true_size.reindex(size.index).between(low, high),
         "Dice reaches floor": own["dice"].reindex(size.index) >= ranges["dice_floor"],
     }
-    return pd.DataFrame(held).astype(float).groupby("region").mean()
+    return pd.DataFrame(held).loc[ranges.index].astype(float).groupby("region").mean()
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ from segrely.schemas.predictions.records import (
 from segrely.schemas.prepared import PreparationFile
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.results.calibration import UNITS, Calibration
+from segrely.schemas.results.history import History
 from segrely.schemas.results.metrics import DERIVED_METRICS, METRICS, names_in_files
 from segrely.schemas.results.raters import SENT_RATER_METRICS
 from segrely.schemas.results.run_records import CohortStatistics, FigureData, PrepReport, Timings
@@ -196,7 +197,7 @@ RECORDS = (
     *(AdapterParameters, ClusterFile, Declaration, MetricsParameters, ModelParameters),
     *(Card, Site, StudyFile),
     *(Calibration, CohortStatistics, FigureData, KitManifest, Manifest, ModelCard, PreparationFile),
-    *(PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
+    *(History, PrepReport, ProvenanceFile, Splits, Timings, TrainedMember),
 )
 
 
@@ -261,7 +262,9 @@ def schema_of_record(kind: type[Record]) -> dict[str, Any]:
         del schema["additionalProperties"]
     elif kind is not PrepReport:
         version = one_of(1, 2) if kind.LATER else {"const": FORMAT_VERSION}
-        is_later = issubclass(kind, Manifest | PreparationFile | ProvenanceFile | StudyFile)
+        is_later = issubclass(
+            kind, Calibration | Manifest | PreparationFile | ProvenanceFile | StudyFile
+        )
         version = one_of(1, 2, 3) if is_later else version
         schema["properties"] = {"format_version": version} | schema["properties"]
         if not kind.IS_USER_WRITTEN:

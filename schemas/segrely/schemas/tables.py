@@ -26,6 +26,14 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
     write_cells(path, columns, ([as_cell(row[column]) for column in columns] for row in rows))
 
 
+def table_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    """The text that `write_table` would write."""
+    writer = csv.writer(text := io.StringIO(newline=""), lineterminator="\n")
+    writer.writerow(map(as_cell, columns))
+    writer.writerows([as_cell(row[column]) for column in columns] for row in rows)
+    return text.getvalue()
+
+
 def write_cells(path: Path, columns: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """Write rows of ready cells, in which any text has gone through `as_cell`."""
     with atomic_path(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:

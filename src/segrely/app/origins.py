@@ -64,12 +64,13 @@ def mark_of_mask(path: Path) -> str:
 def origin_of_predictions(root: Path, folder: PredictionFolder) -> Origin:
     """Mark a folder of predictions by its weights or masks, and by the scans behind them."""
     names = folder.expected_samples()
-    scans = {name: {"scans": str(c)} for name, c in _checksums_in(root).items()}
+    scans = {name: {"scans": str(c)} for name, c in checksums_in(root).items()}
     hashes = folder.inference.weight_hashes if folder.inference else ()
     return origin_of_masks(root, {name: folder.masks.get(name) for name in names}, hashes, scans)
 
 
-def _checksums_in(root: Path) -> dict[str, int]:
+def checksums_in(root: Path) -> dict[str, int]:
+    """By case, the checksum of the scans behind a folder of predictions, if it has a manifest."""
     with suppress(InputError, LookupError, TypeError, AttributeError):
         samples = parse_json(root / MAPS / MANIFEST, fix="")["samples"]
         return {name: sample["checksum"] for name, sample in samples.items()}

@@ -13,6 +13,7 @@ from segrely.core.image.boxes import Crop
 from segrely.core.task.brats import BRATS
 from segrely.core.task.descriptions import task_of
 from segrely.metrics.decisions.warning import cuts_of, quantile
+from segrely.metrics.recalibration import drift
 from segrely.metrics.scores.segmentation import region_overlaps
 from segrely.metrics.summaries import audit as numbers
 from segrely.metrics.summaries.audit import (
@@ -52,20 +53,27 @@ def baseline_of(cases):
 
 
 def audit_of(cases, *, signals=None, baseline=None, sample=20):
+    calibration = signals and replace(CALIBRATION, signals={"disagreement": signals})
+    arrivals = [
+        drift.Arrival(c.info.case, c.info.patient, c.signal, seen_in_training=c.seen_in_training)
+        for c in cases
+    ]
+    test = "disagreement", drift.baseline_of(calibration), 0.05
+    period = drift.continued(None, arrivals, *test).period
     return numbers.judged(
         cases,
-        numbers.random_sample(cases, sample, 0),
-        signal=signals and ("disagreement", signals),
+        numbers.sample_to_label(cases, period, sample, 0),
+        period,
+        signals=signals,
         baseline=baseline,
         false_alarms=0.1,
-        site_false_alarms=0.05,
     )
 
 
 def findings(audit):
     calibration = replace(CALIBRATION, signals={"disagreement": CALIBRATED})
     shared = [audit.baseline] if audit.baseline else NoBaseline.NO_SITE_CALIBRATION
-    return findings_of(audit, calibration if audit.signal_test else None, shared)
+    return findings_of(audit, calibration if audit.has_signals else None, shared)
 
 
 def verdict(audit):
@@ -96,7 +104,7 @@ def test_a_patient_counts_once_and_an_empty_mask_is_not_stable():
     assert (mean.value, mean.patients) == (pytest.approx(0.6), 2)
     assert [each.info.case for each in audit_of(cases).worst] == ["d", "a", "b", "c"]
     assert "finds nothing in 1 case" in verdict(audit_of(cases))
-    assert findings(audit_of(cases[3:]))[0].answer == "Not measured"
+    assert findings(audit_of(cases[3:]))[1].answer == "Not measured"
     judged = audit_of(cases, baseline=baseline_of([case(f"c{n}", 0.3) for n in range(9)]))
     assert [each.is_unstable for each in judged.cases] == [True, False, False, None]
 
@@ -125,21 +133,24 @@ def test_the_sample_is_blind_fair_and_apart_from_the_cases_to_review():
 
 @pytest.mark.parametrize(
     ("signals", "differs"),
-    [(range(1, 21), False), ([math.inf] * 20, True), ([0.5] * 20, True), ([math.inf], False)],
+    [(range(1, 21), False), ([math.inf] * 20, True), ([20.5] * 20, True), ([math.inf], False)],
 )
 def test_no_verdict_claims_accuracy(signals, differs):
     cases = [case(f"c{n}", signal=signal) for n, signal in enumerate(signals)]
-    test, said = (audit := audit_of(cases, signals=CALIBRATED)).signal_test, verdict(audit)
-    assert (test.differs, "signals differ" in said, NO_ACCURACY in said) == (differs, differs, True)
+    period, said = (audit := audit_of(cases, signals=CALIBRATED)).period, verdict(audit)
+    assert (bool(period.alarm_at), "(drift)" in said, NO_ACCURACY in said) == (
+        differs,
+        differs,
+        True,
+    )
 
 
 def test_many_visits_of_one_patient_raise_no_alarm():
     cases = [case(f"c{n}", patient="p", signal=99.0) for n in range(30)]
-    test = numbers.site_test(cases, "disagreement", CALIBRATED, 0.05)
-    assert (test.patients, test.differs, test.has_power) == (1, False, False)
     baseline = baseline_of([case(f"b{n}", 0.95 + n / 1000) for n in range(20)])
     audit = audit_of(cases, signals=CALIBRATED, baseline=baseline)
-    assert (audit.unstable, audit.stability_test.patients, audit.is_tested) == (30, 1, False)
+    assert (audit.unstable, audit.stability_test.patients) == (30, 1)
+    assert (len(audit.period.tested), audit.period.alarm_at) == (1, None)
     assert "no all-clear" in verdict(audit)
 
 
@@ -147,16 +158,13 @@ def test_without_a_baseline_stability_is_described_and_not_judged():
     audit = audit_of([case(f"c{n}", (n / 50, 0.9)) for n in range(20)])
     assert (audit.unstable, {each.is_unstable for each in audit.cases}) == (None, {None})
     assert [each.info.case for each in audit.worst] == ["c0", "c1", "c2"]
-    said, stability = verdict(audit), findings(audit)[0]
+    said, stability = verdict(audit), findings(audit)[1]
     assert (stability.answer, "(bias-0.8), to a mean Dice of 0.190 " in stability.detail) == (
         "Not judged",
         True,
     )
-    assert ("warning sign" in said, "no all-clear" in said, "not judged" in said) == (
-        False,
-        True,
-        True,
-    )
+    assert ("are warning signs" in said, "not judged" in said) == (False, True)
+    assert "cannot tell whether the model ever suited" in findings(audit)[0].detail
 
 
 def drawn_cohort(random, patients, shift=0.0):
@@ -188,16 +196,17 @@ def simulated(labelled, audited, shift, runs):
             drawn_cohort(random, audited, shift), signals=signals, baseline=baseline_of(cases)
         )
         unstable = {each.info.patient for each in audit.cases if each.is_unstable}
-        tests = audit.stability_test.differs, audit.signal_test.differs, audit.has_many_flags
+        tests = audit.stability_test.differs, bool(audit.period.alarm_at)
         found.append((len(unstable) / audited, tests[0], any(tests)))
     return np.mean(found, axis=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("labelled", "audited"), [(9, 12), (20, 20)])
 def test_cohorts_like_the_calibrations_get_no_more_verdicts_than_stated(labelled, audited):
     unstable, alarms, warned = simulated(labelled, audited, 0, runs := 800)
     assert 0.07 < unstable < 0.1 + 2.5 * 0.12 / math.sqrt(runs)
-    for share, rate in ((alarms, 0.05 / 3), (warned, 0.05)):
+    for share, rate in ((alarms, 0.05 / 2), (warned, 0.05)):
         assert 0 < share < rate + 2.5 * math.sqrt(rate * (1 - rate) / runs)
 
 
@@ -209,7 +218,7 @@ def test_a_less_stable_cohort_is_found_and_a_more_stable_one_is_no_alarm():
     said = verdict(
         audit_of(drawn_cohort(random, 20, 3), baseline=baseline_of(drawn_cohort(random, 20)))
     )
-    assert "less stable than the calibration's. At most 5% of cohorts" in said
+    assert "less stable than the calibration's. Where nothing changes, each test has" in said
 
 
 @pytest.mark.parametrize("values", [[0.9] * 8, [0.0] * 2 + [0.9] * 18])
@@ -217,7 +226,7 @@ def test_a_baseline_that_no_case_could_fall_below_calls_none_stable(values):
     baseline = baseline_of([case(f"b{n}", value) for n, value in enumerate(values)])
     audit = audit_of([case("a", 0.0)], baseline=baseline)
     assert (audit.unstable, audit.cases[0].is_unstable) == (None, None)
-    assert "No single case is judged" in findings(audit)[0].detail
+    assert "No single case is judged" in findings(audit)[1].detail
 
 
 def test_only_like_corruptions_are_compared():
@@ -303,13 +312,13 @@ def test_a_reference_is_missed_among_labelled_cases_unless_the_case_was_converte
     assert (code, "--skip-bad to leave them out: Phantom-00001" in out) == (0, True)
 
 
-def test_a_few_flags_are_no_sign_for_the_cohort():
-    def is_sign(flagged):
-        cases = [case(f"c{n}", signal=20 * (n < flagged)) for n in range(20)]
-        return "are flagged" in verdict(audit_of(cases, signals=CALIBRATED))
-
-    # Of 20 good cases, how many pass the 19th of 20 others?
-    signals = np.random.RandomState(0).rand(20_000, 2, 20)
-    counts = (signals[:, 0] > np.sort(signals[:, 1])[:, [18]]).sum(axis=1)
-    # It shares the 5% with the test of the signal.
-    assert [is_sign(n) for n in range(10)] == [(counts >= n).mean() <= 0.025 for n in range(10)]
+def test_each_look_at_stability_gets_a_smaller_share_of_the_false_alarms():
+    baseline = baseline_of([case(f"b{n}", 0.5 + n / 100) for n in range(20)])
+    cases, history, rates = [case(f"c{n}") for n in range(6)], None, []
+    for batch in range(1, 4):
+        arrivals = [drift.Arrival(f"c{n}", f"c{n}", 1.0, n // 2 + 1) for n in range(2 * batch)]
+        history = drift.continued(history, arrivals, "disagreement", None, 0.05)
+        options = {"signals": None, "baseline": baseline, "false_alarms": 0.1}
+        audit = numbers.judged(cases[: 2 * batch], [], history.period, **options)
+        rates.append(audit.stability_test.false_alarms)
+    assert np.cumsum(rates) == pytest.approx([0.05 * n / (n + 1) for n in (1, 2, 3)])

@@ -74,8 +74,8 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
         return json.loads((tmp_path / out / "verdict.json").read_text())["site_test"], page
 
     test, page = audited(tmp_path / "labelled", "same")
-    assert (test["differs"], test["patients"], test["calibration_patients"]) == (False, 10, 10)
-    assert "can miss a silent failure" in page
+    assert (test["differs"], test["patients"], test["calibration_patients"]) == (False, 0, 10)
+    assert "10 cases of a patient in the calibration" in page
     assert "the true volume lies within the range" in page
     flags = app.flag(tmp_path / "same" / "predictions", calibration=tmp_path / "results")["cases"]
     cases = pd.read_csv(tmp_path / "same" / "cases.csv", converters={"signal": float})
@@ -92,9 +92,9 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
     # The limit is the least stable of these very patients.
     verdict = json.loads((tmp_path / "same" / "verdict.json").read_text())
     assert verdict["unstable_below"] == pytest.approx(cases["mean_stability"].min())
-    assert (verdict["unstable"], verdict["stability_test"]["differs"]) == (0, False)
+    assert (verdict["unstable"], verdict["stability_test"]) == (0, None)
     assert len(pd.read_csv(tmp_path / "same" / "calibrated" / "ranges.csv")) == 30
-    # Finished cases are kept, and their signals are read again.
+    # Finished cases are kept, with their signals.
     before = (tmp_path / "same" / "cases.csv").read_bytes()
     assert audited(tmp_path / "labelled", "same") == (test, page)
     assert (tmp_path / "same" / "cases.csv").read_bytes() == before
@@ -103,7 +103,7 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
         random = np.random.RandomState(zlib.crc32(path.name.encode()))
         rewrite(path, lambda scan, r=random: scan * r.uniform(0.1, 1.9, scan.shape))
     test, page = audited(tmp_path / "labelled", "noisy")
-    assert (test["differs"], "These ranges may not hold here" in page) == (True, True)
+    assert (test["differs"], "The guarantees have expired" in page) == (True, True)
 
     with pytest.raises(app.InputError, match="not made as the calibration was"):
         app.audit(tmp_path / "labelled", out=tmp_path / "noisy", mirroring=True, **options)

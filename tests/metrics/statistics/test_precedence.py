@@ -23,17 +23,13 @@ def test_p_is_that_of_counting_every_order_of_the_values():
         totals.append(sum(place > others[rank - 1] for place in places for rank in ranks))
     for values in ([9.5, 8.5, 8.2, 5.5], [0.5, 0.7, 1.5, 4.5], [1.5, 4.5, 5.5, 9.5]):
         total = sum(value > rank for value in values for rank in ranks)
-        tails = np.mean(np.array(totals) >= total), np.mean(np.array(totals) <= total)
         found = precedence_test({rank: rank for rank in ranks}, earlier, values)
-        assert found.p == pytest.approx(min(2 * min(tails), 1), abs=0.003)
-        assert found.is_higher == (tails[0] < tails[1])
-        lower = precedence_test({rank: rank for rank in ranks}, earlier, values, only_lower=True)
-        assert lower.p == pytest.approx(tails[1], abs=0.003)
+        assert found.p == pytest.approx(np.mean(np.array(totals) <= total), abs=0.003)
 
 
 def test_one_cut_gives_the_beta_binomial_tail():
-    found = precedence_test({18: 0.0}, 20, [1.0] * 12 + [-1.0] * 18)
-    assert found.p == pytest.approx(2 * stats.betabinom(30, 3, 18).sf(11), abs=0.002)
+    found = precedence_test({3: 0.0}, 20, [-1.0] * 12 + [1.0] * 18)
+    assert found.p == pytest.approx(stats.betabinom(30, 3, 18).sf(11), abs=0.002)
 
 
 @pytest.mark.parametrize(("earlier", "new"), [(10, 10), (20, 50), (80, 20), (20, 500)])
@@ -51,14 +47,14 @@ def test_like_cohorts_raise_no_more_alarms_than_stated(earlier, new, has_ties):
 
 
 @pytest.mark.parametrize("shift", [-1.5, 1.5])
-def test_a_shift_is_found_with_its_direction(shift):
+def test_only_a_fall_is_found(shift):
     random = np.random.RandomState(0)
     found = precedence_test(cuts_of(random.normal(size=20)), 20, random.normal(shift, size=50))
-    assert (found.p < 0.05, found.is_higher) == (True, shift > 0)
+    assert (found.p < 0.05) == (shift < 0)
 
 
 def test_one_new_patient_cannot_raise_an_alarm():
-    found = precedence_test(cuts_of(np.arange(20.0)), 20, [math.inf])
+    found = precedence_test(cuts_of(np.arange(20.0)), 20, [-math.inf])
     assert found.p >= found.least_p > 0.05
 
 

@@ -63,34 +63,27 @@ class Precedence:
     """The outcome of `precedence_test`."""
 
     p: float
-    is_higher: bool
     # The least p that so many values could give.
     least_p: float
 
 
-def precedence_test(
-    cuts: Mapping[int, float], earlier: int, values: Sequence[float], *, only_lower: bool = False
-) -> Precedence:
-    """Test whether new values are drawn like the `earlier` ones, of which only `cuts` remain.
+def precedence_test(cuts: Mapping[int, float], earlier: int, values: Sequence[float]) -> Precedence:
+    """Test whether new values are lower than the `earlier` ones, of which only `cuts` remain.
 
     Those are by rank from 1, and may be infinite. If all are exchangeable, the counts between them
     follow a Dirichlet-multinomial law, whatever the values' distribution and however few they are.
 
     The statistic counts the pairs of a cut and a new value above it. A tie counts against the
-    finding in each direction, so ties only lower the rate of false alarms. The test is two-sided,
-    unless `only_lower`.
+    finding, so ties only lower the rate of false alarms.
     """
     ranks, new = tuple(sorted(cuts)), np.array(values, float)[:, None]
     edges = np.array([cuts[rank] for rank in ranks])
     null = _null_counts(ranks, earlier, len(values))
 
     def p_of(as_extreme: Array) -> float:
-        return min((1 if only_lower else 2) * (1 + int(as_extreme.sum())) / (1 + _NULL_DRAWS), 1.0)
+        return (1 + int(as_extreme.sum())) / (1 + _NULL_DRAWS)
 
-    higher, lower = p_of(null[(new > edges).sum() :]), p_of(null[: (new >= edges).sum() + 1])
-    if only_lower:
-        return Precedence(lower, False, p_of(null[:1]))
-    return Precedence(min(higher, lower), higher < lower, min(p_of(null[:1]), p_of(null[-1:])))
+    return Precedence(p_of(null[: (new >= edges).sum() + 1]), p_of(null[:1]))
 
 
 @lru_cache(maxsize=8)

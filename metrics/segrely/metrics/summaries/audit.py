@@ -9,10 +9,10 @@ from functools import cached_property
 from statistics import fmean
 
 import numpy as np
-from scipy.stats import betabinom
 
 from segrely.core.runtime.resuming import fingerprint
 from segrely.metrics.decisions import warning
+from segrely.metrics.recalibration.drift import after_alarm
 from segrely.metrics.scores.segmentation import mean_of_defined
 from segrely.metrics.statistics.intervals import gaffke_ends
 from segrely.metrics.statistics.significance import precedence_test
@@ -26,6 +26,7 @@ from segrely.schemas.results.calibration import (
     StabilitySummary,
     Threshold,
 )
+from segrely.schemas.results.history import BEFORE_CHANGE, OF_CALIBRATION, Period
 from segrely.schemas.results.run_records import CALIBRATE, MEASURE, REVIEW, AuditedCase, SiteTest
 from segrely.schemas.study import PRESETS, Study, preset_for
 
@@ -179,30 +180,21 @@ def new_patients_stabilities(
     return _patient_stabilities(own, conditions)
 
 
-def site_test(
-    cases: Sequence[AuditedCase], signal: str, calibrated: SignalSummary, false_alarms: float
+def _stability_test(
+    cases: Sequence[AuditedCase], period: Period, baseline: StabilitySummary
 ) -> SiteTest | None:
-    """Test the patients' signals against the calibration's, less the too certain training cases."""
-    highest: dict[str, float] = defaultdict(float)
-    for case in _unseen(cases):
-        highest[case.info.patient] = max(highest[case.info.patient], case.signal)
-    return _tested(signal, list(highest.values()), calibrated, false_alarms)
-
-
-def _tested(
-    name: str,
-    values: Sequence[float],
-    calibrated: SignalSummary | StabilitySummary,
-    false_alarms: float,
-) -> SiteTest | None:
-    """Test patients' values against the calibration's cuts. Of stability, only a fall counts."""
-    if not values or not calibrated.cuts:
+    """Test whether the patients that the baseline is for are less stable than its own."""
+    own = {n: e for n, e in period.latest.items() if e.role not in (BEFORE_CHANGE, OF_CALIBRATION)}
+    values = new_patients_stabilities([c for c in cases if c.info.case in own], baseline.conditions)
+    if not values:
         return None
-    edges = {cut.rank: math.inf if cut.value is None else cut.value for cut in calibrated.cuts}
-    only_lower = isinstance(calibrated, StabilitySummary)
-    found = precedence_test(edges, calibrated.patients, values, only_lower=only_lower)
-    counts, has_power = (len(values), calibrated.patients), found.least_p <= false_alarms
-    return SiteTest(name, *counts, false_alarms, found.p, found.is_higher, has_power)
+    # Each batch is another look. These shares of the rate sum to 1 over any number of them.
+    looks = len({entry.batch for entry in own.values()})
+    false_alarms = period.false_alarms / (looks * (looks + 1))
+    edges = {cut.rank: math.inf if cut.value is None else cut.value for cut in baseline.cuts}
+    found = precedence_test(edges, baseline.patients, values)
+    counts, has_power = (len(values), baseline.patients), found.least_p <= false_alarms
+    return SiteTest("stability", *counts, false_alarms, found.p, has_power)
 
 
 def random_sample(cases: Sequence[AuditedCase], count: int, seed: int) -> list[AuditedCase]:
@@ -215,6 +207,17 @@ def random_sample(cases: Sequence[AuditedCase], count: int, seed: int) -> list[A
         by_patient.setdefault(case.info.patient, case)
     drawn = sorted(by_patient, key=lambda patient: fingerprint([], seed, "patient", patient))
     return [by_patient[patient] for patient in drawn[:count]]
+
+
+def sample_to_label(
+    cases: Sequence[AuditedCase], period: Period, count: int, seed: int
+) -> list[AuditedCase]:
+    """One case each of up to `count` patients who are like those to come."""
+    by_name, latest = {case.info.case: case for case in cases}, period.latest
+    if period.alarm_at:
+        return [by_name[name] for name in after_alarm(period, by_name)[:count]]
+    current = [case for case in cases if latest[case.info.case].role != BEFORE_CHANGE]
+    return random_sample(current, count, seed)
 
 
 def _unseen(cases: Sequence[AuditedCase]) -> list[AuditedCase]:
@@ -230,10 +233,12 @@ class Audit:
     sample: Sequence[AuditedCase]
     # The chance that a case is flagged by mistake, and likewise that it is called unstable.
     false_alarms: float
-    # The chance that any test of the cohort raises a false alarm, and each test's part of it.
-    site_false_alarms: float
-    false_alarms_per_test: float
-    signal_test: SiteTest | None
+    # The running test for drift.
+    period: Period
+    # How many patients a calibration needs.
+    needed: int
+    # Whether the calibration has signals to flag by.
+    has_signals: bool
     # How many good patients the threshold for flags rests on. None without that threshold.
     good_patients: int | None
     baseline: StabilitySummary | None
@@ -248,7 +253,7 @@ class Audit:
     @property
     def can_calibrate(self) -> bool:
         """Whether the sample is large enough for a calibration."""
-        return len(self.sample) >= FEWEST_TO_CALIBRATE
+        return len(self.sample) >= self.needed
 
     @property
     def flagged(self) -> int | None:
@@ -261,17 +266,6 @@ class Audit:
         """How many cases are unstable. None without a threshold."""
         count = sum(bool(case.is_unstable) for case in self.cases)
         return None if self.unstable_below is None else count
-
-    @property
-    def has_many_flags(self) -> bool:
-        """Whether more are flagged than among good cases, allowing for the threshold's chance."""
-        return self._are_too_many({case.info.patient for case in self.cases if case.is_flagged})
-
-    @property
-    def is_tested(self) -> bool:
-        """Whether any test of the cohort could have raised an alarm."""
-        tests, everyone = (self.signal_test, self.stability_test), self._patients
-        return any(test and test.has_power for test in tests) or self._are_too_many(everyone)
 
     def stability(self, case: AuditedCase) -> float:
         """A case's mean stability over the corruptions of the baseline, or else over all."""
@@ -297,40 +291,25 @@ class Audit:
     @property
     def purposes(self) -> dict[str, str]:
         """By case, why to label it. One that chance chose stays in the sample, however bad."""
-        drawn = {c.info.case: CALIBRATE if self.can_calibrate else MEASURE for c in self.sample}
+        # After an alarm, the next patients complete a sample that is too small.
+        purpose = CALIBRATE if self.can_calibrate or self.period.alarm_at else MEASURE
+        drawn = {case.info.case: purpose for case in self.sample}
         return drawn | {c.info.case: REVIEW for c in self.worst if c.info.case not in drawn}
-
-    @property
-    def _patients(self) -> set[str]:
-        return {case.info.patient for case in self.cases}
-
-    def _are_too_many(self, flagged_patients: set[str]) -> bool:
-        if self.good_patients is None:
-            return False
-        rank = warning.rank_of(self.good_patients, self.false_alarms)
-        shape = self.good_patients + 1 - rank, rank
-        p = betabinom.sf(len(flagged_patients) - 1, len(self._patients), *shape)
-        return bool(p <= self.false_alarms_per_test)
 
 
 def judged(
     cases: Sequence[AuditedCase],
     sample: Sequence[AuditedCase],
+    period: Period,
     *,
-    signal: tuple[str, SignalSummary] | None,
+    signals: SignalSummary | None,
     baseline: StabilitySummary | None,
     false_alarms: float,
-    site_false_alarms: float,
+    needed: int = FEWEST_TO_CALIBRATE,
 ) -> Audit:
-    """Judge cases and cohort by what a calibration offers: a signal by its name, and a baseline.
-
-    The tests share `site_false_alarms` equally, so that it bounds the verdict as a whole.
-    """
-    rule = warning.rule_of_summary(signal[1], false_alarms) if signal else None
+    """Judge cases and cohort by what a calibration offers: `period`'s signal, and a baseline."""
+    rule = warning.rule_of_summary(signals, false_alarms) if signals else None
     unstable_below = warning.threshold_at(baseline.thresholds, false_alarms) if baseline else None
-    offered = sum(each is not None for each in (signal, rule, baseline))
-    per_test = site_false_alarms / max(offered, 1)
-    values = new_patients_stabilities(cases, baseline.conditions) if baseline else []
 
     def marked(case: AuditedCase) -> AuditedCase:
         if rule:
@@ -344,11 +323,11 @@ def judged(
         cases=[marked(case) for case in cases],
         sample=sample,
         false_alarms=false_alarms,
-        site_false_alarms=site_false_alarms,
-        false_alarms_per_test=per_test,
-        signal_test=site_test(cases, *signal, per_test) if signal else None,
+        period=period,
+        needed=needed,
+        has_signals=signals is not None,
         good_patients=rule.patients if rule else None,
         baseline=baseline,
         unstable_below=unstable_below,
-        stability_test=_tested("stability", values, baseline, per_test) if baseline else None,
+        stability_test=_stability_test(cases, period, baseline) if baseline else None,
     )

@@ -69,7 +69,9 @@ TEMPERATURE = "temperature"
 ALPHA = 0.1
 # An outer mask of more times the predicted volume is no useful bound.
 WIDEST_USEFUL = 10
-_MOST_BYTES = 2**21
+# A name is kept as one of so many numbers, which are too few to tell it.
+CASE_CHECKS = 2**16
+_MOST_BYTES = 2**22
 _Share = Annotated[float, Gt(0), Lt(1)]
 
 
@@ -192,6 +194,30 @@ class SignalSummary:
 
 
 @dataclass(frozen=True)
+class BaselineCase:
+    """A labelled case's signal, None if infinite, and a check of its name to know it again by."""
+
+    # None where `signal` is only an upper bound.
+    check: Annotated[int, Ge(0), Lt(CASE_CHECKS)] | None
+    signal: Annotated[float, Ge(0)] | None
+    # It is for one case of each patient.
+    is_ranked: bool
+
+
+@dataclass(frozen=True)
+class SignalBaseline:
+    """The signals among which the running test for drift ranks new patients'."""
+
+    signal: Annotated[str, one_of("disagreement", "uncertainty", "member_dice")]
+    cases: tuple[BaselineCase, ...]
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it has the signals themselves, and not upper bounds."""
+        return all(case.check is not None for case in self.cases)
+
+
+@dataclass(frozen=True)
 class StabilitySummary:
     """A summary of each patient's least stable case, by its mean Dice with its clean mask."""
 
@@ -222,7 +248,8 @@ class Baseline:
 class Calibration(Record):
     """calibration.yaml: temperatures, and the margins and ranges that carry a guarantee."""
 
-    FORMAT, LATER = "calibration", ("stability", "volumes_where_present", "eight_bit_maps")
+    FORMAT = "calibration"
+    LATER = ("stability", "volumes_where_present", "eight_bit_maps", "monitoring")
     # The guarantees, in words.
     about: tuple[str, ...]
     segrely_version: str
@@ -246,6 +273,11 @@ class Calibration(Record):
     volumes_where_present: bool = False
     # Margins and thresholds hold only for maps that are rounded as those of the fit were.
     eight_bit_maps: bool = False
+    monitoring: SignalBaseline | None = None
+
+    def as_document(self) -> dict[str, Any]:
+        """The calibration as JSON's types, of version 3 only if it has `monitoring`."""
+        return super().as_document() | ({"format_version": 3} if self.monitoring else {})
 
     @cached_property
     def fitted_task(self) -> Task:

@@ -24,7 +24,8 @@ VERDICT_FILE, PREDICTIONS, CALIBRATED = "verdict.json", "predictions", "calibrat
 # How `stability.csv` begins, in an audit and in the results of a study.
 STABILITY_COLUMNS = ("case", "condition", "region", "stability")
 # Of all its files but `stability.csv`. In version 1, a case was unstable below a fixed Dice.
-AUDIT_VERSION = 2
+# In version 2, `site_test` was a test of one batch.
+AUDIT_VERSION = 3
 # Why a case is to be labelled. A random sample that is too small to calibrate on is to measure.
 CALIBRATE, MEASURE, REVIEW = "calibrate", "measure", "review"
 
@@ -118,7 +119,7 @@ class AuditedCase:
     seen_in_training: bool | None = None
     # Whether its check or its conversion gave a warning.
     is_doubtful: bool = False
-    # That of the calibration, on the clean scan. Higher is more suspect.
+    # That of the test for drift, on the clean scan. Higher is more suspect.
     signal: float = math.nan
     # Each is None without a threshold.
     is_flagged: bool | None = None
@@ -127,14 +128,13 @@ class AuditedCase:
 
 @dataclass(frozen=True)
 class SiteTest:
-    """A test of this cohort's patients against the calibration's, each by their worst case."""
+    """A test of patients' stability against the calibration's, each by their worst case."""
 
     signal: str
     patients: int
     calibration_patients: int
     false_alarms: float
     p: float
-    is_higher: bool
     # Whether so few patients could give an alarm at all.
     has_power: bool
 

@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from segrely.app.deployment import new_predictions
+from segrely.app.deployment.monitoring import period_of
 from segrely.app.deployment.new_predictions import joined
 from segrely.app.origins import origin_of_predictions, stored_origin
 from segrely.app.pipeline.options import scheme_option
@@ -29,7 +30,9 @@ from segrely.metrics.recalibration.bounds import (
     Ranges,
     RangesRow,
 )
+from segrely.metrics.recalibration.drift import baseline_of
 from segrely.metrics.scores.masks import region_masks
+from segrely.report.audit.history import NEAR_ALARM, alarm_in_words, drift_notes
 from segrely.report.common import guarantees
 from segrely.schemas.documents import read_record
 from segrely.schemas.predictions import folder as files
@@ -46,6 +49,7 @@ from segrely.schemas.results.calibration import (
     Calibration,
     read_calibration,
 )
+from segrely.schemas.results.history import Period
 from segrely.schemas.tables import as_cell, write_cells
 
 # In README.txt. Where it stands, that file does not vouch for a mask without a note.
@@ -113,8 +117,12 @@ def apply_calibration(
     pred_scheme: str | None,
     workers: int | None,
     note: str = "",
+    period: Period | None = None,
 ) -> list[RangesRow]:
-    """Write each case's bounds and ranges, and return the latter. Each row gets `note`."""
+    """Write each case's bounds and ranges, and return the latter. Each row gets `note`.
+
+    `period` is the test for drift, if it has been run.
+    """
     fitted = read_calibration(calibration)
     task = task_in_field(fitted.task, calibration)
     folder, unnamed = _opened(predictions, fitted, task, pred_scheme)
@@ -122,7 +130,6 @@ def apply_calibration(
         cause = f"writing to {out} would replace it."
         raise InputError(predictions, cause, "Choose another output folder.")
     predicted = PredictionNotes.of(predictions, folder.predictors[0])
-    job = _Application(folder, fitted, out, predicted, joined(note, unnamed))
     output = OutputFolder(
         out,
         ".written-apply.json",
@@ -131,12 +138,14 @@ def apply_calibration(
         older_origin=lambda: stored_origin(out / RANGES_FILE),
     )
     output.check(_ENTRIES)
+    period = period or period_of(predictions, folder, baseline_of(fitted), workers)
+    job = _Application(folder, fitted, out, predicted, joined(note, unnamed), drift_notes(period))
     with locked(out):
         output.claim(_ENTRIES)
         if fitted.unit == LOG_ODDS:
             write_atomically(out / CALIBRATED / _MARKER, "")
         by_case = map_cases("Applying", job.run, folder.expected_samples(), workers)
-        write_atomically(out / NOTES_FILE, _notes(fitted, folder.task, job.caveat))
+        write_atomically(out / NOTES_FILE, _notes(fitted, folder.task, job.caveat, period))
         rows = [row for own in by_case for row in own]
         cells = (
             (r.case, r.region, *r.ranges.in_units(task.units), r.note, FORMAT_VERSION) for r in rows
@@ -191,18 +200,31 @@ class _Application:
     predicted: PredictionNotes
     # What holds for every case.
     caveat: str
+    # By case, what the test for drift says of it.
+    drift: Mapping[str, str]
 
     def run(self, case: str) -> list[RangesRow]:
         """Write a case's images, and return its rows."""
+        drift, nothing = self.drift.get(case, ""), Ranges(*[math.nan] * 4)
         if isinstance(found := new_predictions.read_prediction(self.folder, case), str):
             log.warning("%s: its mask is %s, so it gets no masks and no ranges.", case, found)
-            ranges, note = Ranges(*[math.nan] * 4), joined(f"the mask is {found}", self.caveat)
-            return [RangesRow(case, region, ranges, note) for region in self.calibration.regions]
+            note = joined(drift, f"the mask is {found}", self.caveat)
+            return [RangesRow(case, region, nothing, note) for region in self.calibration.regions]
         prediction, stored = found
-        if self.calibration.unit != LOG_ODDS:
-            return self._bound(case, Prediction(prediction.labels), stored)
-        self._write_probabilities(case, prediction, stored)
-        return self._bound(case, prediction, stored)
+        if self.calibration.unit == LOG_ODDS:
+            self._write_probabilities(case, prediction, stored)
+        else:
+            prediction = Prediction(prediction.labels)
+        if drift in ("", NEAR_ALARM):
+            return self._bound(case, prediction, stored)
+        grid, rows = stored.reoriented("LPS"), []
+        masks = region_masks(
+            prediction.labels.trimmed(), grid.shape, grid.spacing_mm, self.folder.task
+        )
+        for region, own in masks.items():
+            volume_ml = int(np.count_nonzero(own.mask.values)) * math.prod(grid.spacing_mm) / 1000
+            rows.append(RangesRow(case, region, nothing._replace(volume_ml=volume_ml), drift))
+        return rows
 
     def _bound(self, case: str, prediction: Prediction, stored: Grid) -> list[RangesRow]:
         grid, inner, outer, rows = stored.reoriented("LPS"), {}, {}, []
@@ -262,7 +284,8 @@ class _Application:
         said = ", ".join(guarantees.BOUND_NAMES[name] for name in useless)
         weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
         reach = guarantees.reach(self.calibration)
-        note = joined(said and f"{guarantees.NO_BOUND}: {said}", weaker, reach, self.caveat)
+        lacking, drift = said and f"{guarantees.NO_BOUND}: {said}", self.drift.get(case, "")
+        note = joined(lacking, weaker, reach, self.caveat, drift)
         return self.folder.task.worded(note)
 
 
@@ -275,9 +298,10 @@ def _write(path: Path, values: Array, stored: Grid, note: MaskNote | None = None
         write_volume(path, map_volume(volume.stored, volume.grid), is_smooth=True)
 
 
-def _notes(calibration: Calibration, task: Task, note: str) -> str:
+def _notes(calibration: Calibration, task: Task, note: str, period: Period | None) -> str:
     shared = bounds.shared_label(task)
     lines = [
+        *([alarm_in_words(period), ""] if period and period.alarm_at else []),
         *([f"For all these cases, there is {note}.", ""] if note else []),
         *guarantees.statements(calibration),
         "",

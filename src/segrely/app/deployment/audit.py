@@ -2,39 +2,45 @@
 
 import json
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from segrely.app.deployment.apply import apply_calibration
-from segrely.app.deployment.new_predictions import require_same_bits, require_same_model
+from segrely.app.deployment import monitoring
+from segrely.app.deployment.apply import RANGES_FILE, apply_calibration
+from segrely.app.deployment.new_predictions import joined, require_same_bits, require_same_model
 from segrely.app.deployment.stability import measure_stability
 from segrely.app.origins import origin_of_cohort, stored_origin
+from segrely.app.pipeline.arrivals import batches_in
+from segrely.app.pipeline.case_store import ViewerCase
 from segrely.app.pipeline.options import ModelOptions
 from segrely.app.pipeline.predict import predict_folder
 from segrely.app.pipeline.prepare import require_apart
 from segrely.app.pipeline.training_cases import splits_of
 from segrely.core.errors import InputError
-from segrely.core.runtime.files import write_atomically
+from segrely.core.runtime.files import read_text, write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.units import Units
-from segrely.metrics.decisions.warning import FALSE_ALARMS, SIGNAL_COLUMNS
+from segrely.metrics.decisions.warning import FALSE_ALARMS, fewest_for
+from segrely.metrics.recalibration.drift import baseline_of
 from segrely.metrics.summaries.audit import (
     Audit,
     NoBaseline,
     is_empty,
     judged,
     least_stable,
-    random_sample,
+    sample_to_label,
     shared_summaries,
 )
 from segrely.model.opening import marks_of
 from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
 from segrely.report.audit.findings import findings_of, mismatch_of, verdict_of
+from segrely.report.audit.history import drift_notes, has_power, without_bounds
 from segrely.report.audit.page import render_audit
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.viewer.page import VIEWER_FILE, viewer_page
@@ -51,7 +57,7 @@ from segrely.schemas.predictions.folder import MANIFEST, MAPS, PredictionFolder
 from segrely.schemas.predictions.records import Model
 from segrely.schemas.predictors import primary
 from segrely.schemas.records import FORMAT_VERSION
-from segrely.schemas.results.calibration import Calibration, read_calibration
+from segrely.schemas.results.calibration import ALPHA, Calibration, read_calibration
 from segrely.schemas.results.run_records import (
     AUDIT_VERSION,
     CALIBRATED,
@@ -62,13 +68,13 @@ from segrely.schemas.results.run_records import (
     TO_LABEL_FILE,
     VERDICT_FILE,
     AuditedCase,
-    SiteTest,
 )
 from segrely.schemas.study import Study
 from segrely.schemas.tables import write_table
 from segrely.schemas.tasks import require_same_outputs
 
 _JOURNAL, _STORE = ".audited.json", ".work"
+_TRIAL = f"{_STORE}/trial"
 _WRITTEN_ANEW = (
     *(REPORT_FILE, VIEWER_FILE, VERDICT_FILE, CALIBRATED),
     *(CASES_FILE, STABILITY_FILE, TO_LABEL_FILE),
@@ -113,29 +119,31 @@ def audit_cohort(
         require_same_outputs(options.calibration, task, study.task)
         _require_fitted_rate(options.calibration, calibration, options.false_alarms)
     predictions = out / PREDICTIONS
-    splits, summaries = splits_of(model), calibration.signals if calibration else {}
-    # One signal, as for `flag`. Several would raise more alarms.
-    signal = next((name for name in SIGNAL_COLUMNS if name in summaries), None)
+    splits, signals = splits_of(model), baseline_of(calibration)
     findings = examine_cohort(cohort, workers, references="unread")
     accepted = findings.accept()
     stopped = _stopped_beside(accepted)
+    # A function is known by its output on one case, which must stay the same as the cohort grows.
+    batches = batches_in(predictions)
+    first = min(accepted, key=lambda case: batches.get(case.info.case, math.inf)).files
     folder = OutputFolder(
         out,
         _JOURNAL,
-        origin_of_cohort(
-            findings, accepted, marks_of(model.sources, model.task, accepted[0].files)
-        ),
+        origin_of_cohort(findings, accepted, marks_of(model.sources, model.task, first)),
         main_file=CASES_FILE,
         older_origin=lambda: stored_origin(out / CASES_FILE, predictions / MAPS / MANIFEST),
     )
     folder.check(_WRITTEN_ANEW)
     with locked(out):
-        with model.opener(study.predictor_settings)(StageTimes(), accepted[0].files) as engine:
+        earlier = monitoring.read_history(out)
+        monitoring.require_same_rate(out, earlier, options.site_false_alarms)
+        with model.opener(study.predictor_settings)(StageTimes(), first) as engine:
             predictor, unnamed = _predictor(engine, calibration, model.name)
             shared = shared_summaries(calibration, study, predictor)
             if study.conditions[1:] and (why := mismatch_of(calibration, shared)):
                 # Now, while the long work can still be stopped.
                 log.warning("Stability will not be judged. %s", why)
+            is_same = (out / _TRIAL).exists() and read_text(out / _TRIAL) == engine.trial
             predict_folder(
                 cohort.root,
                 predictions,
@@ -144,8 +152,14 @@ def audit_cohort(
                 splits=splits,
                 task=study.task,
                 samples=[case.files for case in accepted],
+                infos=[case.info for case in accepted],
+                is_same_function=is_same,
             )
+            if engine.fingerprint is None:
+                write_atomically(out / _TRIAL, engine.trial)
             clean = PredictionFolder(predictions, [predictor], None, study.task)
+            signals = signals if calibration and calibration.predictor == predictor else None
+            signal = monitoring.signal_to_test(clean, signals)
             measured, viewer_cases = measure_stability(
                 accepted, clean, engine, study, calibration, signal, out / _STORE, workers
             )
@@ -153,22 +167,32 @@ def audit_cohort(
         for case, (overlaps, value) in zip(accepted, measured, strict=True):
             known = clean.training_status([case.info.case]), _has_warnings(case, findings)
             cases.append(AuditedCase(case.info, overlaps, *known, value))
-        baselines = [] if isinstance(shared, NoBaseline) else shared
+        values = {case.info.case: case.signal for case in cases}
+        patients = {case.info.case: case.info.patient for case in cases}
+        arrivals = monitoring.arrivals_of(predictions, clean, values, patients)
+        history = monitoring.advanced(earlier, arrivals, signal, signals, options.site_false_alarms)
+        baselines, period = [] if isinstance(shared, NoBaseline) else shared, history.period
+        needed = fewest_for(calibration.alpha if calibration else ALPHA)
+        wanted = max(options.sample, needed) if period.alarm_at else options.sample
         audit = judged(
             cases,
-            random_sample(cases, options.sample, study.seed),
-            signal=(signal, summaries[signal]) if signal else None,
+            sample_to_label(cases, period, wanted, study.seed),
+            period,
+            signals=calibration.signals.get(signal) if calibration and signals else None,
             baseline=baselines[0] if baselines else None,
             false_alarms=options.false_alarms,
-            site_false_alarms=options.site_false_alarms,
+            needed=needed if period.alarm_at else fewest_for(ALPHA),
         )
-        tests = audit.signal_test, audit.stability_test
-        unlike = _UNLIKE * any(test and test.differs for test in tests)
+        unlike = _UNLIKE * bool(audit.stability_test and audit.stability_test.differs)
+        monitoring.keep_earlier(out, earlier, history, out / CALIBRATED / RANGES_FILE)
         folder.claim(_WRITTEN_ANEW)
+        monitoring.write_history(out, history)
         if options.calibration:
-            # It reads each case again, as every mask's header holds the verdict on all.
+            # It reads each case again, as a mask's header holds the verdict on all.
             paths = predictions, options.calibration, out / CALIBRATED
-            ranges = apply_calibration(*paths, pred_scheme=None, workers=workers, note=unlike)
+            ranges = apply_calibration(
+                *paths, pred_scheme=None, workers=workers, note=unlike, period=period
+            )
         answers = findings_of(audit, calibration, shared)
         _write_tables(out, audit, unnamed, study.task.units)
         verdict = verdict_of(audit, answers, unnamed, stopped)
@@ -182,16 +206,30 @@ def audit_cohort(
             baselines,
             ranges,
             note=unnamed,
+            wanted=wanted,
+            earlier=[(n + 1, p) for n, p in enumerate(history.periods) if n != history.current],
             stopped=stopped,
             skipped=sorted(findings.bad),
             synthetic=findings.site.synthetic,
         )
+        viewer_cases = [_shown(each, without_bounds(period)) for each in viewer_cases]
         shown, synthetic = {"The least stable cases": viewer_cases}, findings.site.synthetic
         viewer = viewer_page(shown, study.task, synthetic=synthetic, has_reference=False)
         write_atomically(out / VIEWER_FILE, viewer)
         write_atomically(out / REPORT_FILE, page)
     log.info("%s", verdict)
     return out / REPORT_FILE
+
+
+def _shown(case: ViewerCase, unbounded: Collection[str]) -> ViewerCase:
+    """A case of the viewer, less any bounds that it has lost since it was stored."""
+    if case["case"] not in unbounded:
+        return case
+    frames = [
+        frame | {"volumes": {k: v for k, v in frame["volumes"].items() if k != "bounds"}}
+        for frame in case["frames"]
+    ]
+    return {**case, "frames": frames}
 
 
 def _require_fitted_rate(source: Path, calibration: Calibration, false_alarms: float) -> None:
@@ -233,7 +271,7 @@ def _has_warnings(case: RawCase, findings: Findings) -> bool:
 
 def _write_tables(out: Path, audit: Audit, note: str, units: Units) -> None:
     """Write the cases, each with `note`, those to label, and their stabilities."""
-    why = audit.purposes
+    why, drift = audit.purposes, drift_notes(audit.period)
     ranks = {case.info.case: rank for rank, case in enumerate(audit.worst, start=1)}
     cases = {
         case.info.case: {
@@ -248,7 +286,7 @@ def _write_tables(out: Path, audit: Audit, note: str, units: Units) -> None:
             "flagged": case.is_flagged,
             "seen_in_training": UNKNOWN if case.seen_in_training is None else case.seen_in_training,
             "mean_stability": audit.stability(case),
-            "note": note,
+            "note": joined(drift.get(case.info.case, ""), note),
             "format_version": AUDIT_VERSION,
         }
         for case in audit.cases
@@ -271,9 +309,7 @@ def _write_tables(out: Path, audit: Audit, note: str, units: Units) -> None:
 
 
 def _write_verdict(out: Path, audit: Audit, verdict: str, stopped: Sequence[StoppedCase]) -> None:
-    def as_fields(test: SiteTest | None) -> dict[str, object] | None:
-        return None if test is None else asdict(test) | {"differs": test.differs}
-
+    period, test = audit.period, audit.stability_test
     document = {
         "format_version": AUDIT_VERSION,
         "verdict": verdict,
@@ -284,7 +320,18 @@ def _write_verdict(out: Path, audit: Audit, verdict: str, stopped: Sequence[Stop
         "unstable_below": audit.unstable_below,
         "baseline_conditions": audit.baseline and audit.baseline.conditions,
         "flagged": audit.flagged,
-        "site_test": as_fields(audit.signal_test),
-        "stability_test": as_fields(audit.stability_test),
+        "site_test": {
+            "signal": period.signal,
+            "patients": len(period.tested),
+            "calibration_patients": period.baseline_patients,
+            "false_alarms": period.false_alarms,
+            "evidence": period.entries[-1].evidence,
+            # Valid at any look, as the evidence is.
+            "p": 1 / max(1.0, *(entry.evidence for entry in period.entries)),
+            "has_power": has_power(period),
+            "differs": period.alarm_at is not None,
+            "alarm_at": period.alarm_at,
+        },
+        "stability_test": test and asdict(test) | {"differs": test.differs},
     }
     write_atomically(out / VERDICT_FILE, json.dumps(document, indent=1, allow_nan=False) + "\n")

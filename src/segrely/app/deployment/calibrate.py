@@ -19,6 +19,7 @@ from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.task.descriptions import task_field
 from segrely.metrics.decisions.warning import fewest_for, sample_signals, signal_summaries
+from segrely.metrics.recalibration.drift import fit_signal_baseline
 from segrely.metrics.recalibration.fitting import fit_region
 from segrely.metrics.recalibration.losses import PatientLosses, losses_by_region
 from segrely.metrics.recalibration.stress import stress_table
@@ -242,6 +243,7 @@ def calibrate_results(
             stability=cohort.baseline(alpha),
             volumes_where_present=True,
             eight_bit_maps=first.has_8_bit_maps,
+            monitoring=fit_signal_baseline(samples, chosen),
         )
     )
     trials = stress_table(losses, cohort.losses, cohort.conditions, cohort.unit, alpha)

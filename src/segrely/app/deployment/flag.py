@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from segrely.app.deployment.monitoring import period_of
 from segrely.app.deployment.new_predictions import (
     AS_CALIBRATED,
     READ,
@@ -27,6 +28,9 @@ from segrely.core.task.descriptions import task_in_field
 from segrely.core.task.schemes import Scheme
 from segrely.core.task.task import Task
 from segrely.metrics.decisions import warning
+from segrely.metrics.recalibration.drift import baseline_of, fit_signal_baseline
+from segrely.report.audit.history import alarm_in_words, drift_notes
+from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.folder import (
     DISAGREEMENT,
     PROBABILITY,
@@ -34,7 +38,12 @@ from segrely.schemas.predictions.folder import (
 )
 from segrely.schemas.predictions.records import Settings
 from segrely.schemas.records import FORMAT_VERSION
-from segrely.schemas.results.calibration import SITE, holds_calibration, read_calibration
+from segrely.schemas.results.calibration import (
+    SITE,
+    SignalBaseline,
+    holds_calibration,
+    read_calibration,
+)
 from segrely.schemas.results.sections import LOCAL, RESULTS_FILE
 from segrely.schemas.tables import write_table
 
@@ -55,6 +64,7 @@ class _Calibrated:
     predictor: str
     inference: Settings
     has_8_bit_maps: bool
+    baseline: SignalBaseline | None
 
 
 def flag_cases(
@@ -85,17 +95,26 @@ def flag_cases(
     names = folder.expected_samples()
     measured = map_cases("Reading", partial(signal_and_status, folder, signal), names, workers)
     ranked = sorted(zip(measured, names, strict=True), key=lambda each: (-each[0][0], each[1]))
+    values = {signal: {name: value for (value, _), name in ranked}}
+    period = period_of(predictions, folder, calibrated.baseline, workers, values)
+    drift = drift_notes(period)
+
+    def note(case: str) -> str:
+        seen = SEEN_IN_TRAINING * (case in folder.seen_in_training)
+        return joined(drift.get(case, ""), seen, unnamed)
+
     about = {"signal": signal, "threshold": rule.threshold, "false_alarms": false_alarms}
     rows = [
         {"rank": rank, "case": name, "flagged": rule.flags(value), "status": status}
         | {"value": value, "p": rule.p_of(value), **about, "format_version": FORMAT_VERSION}
-        | {"note": joined(SEEN_IN_TRAINING * (name in folder.seen_in_training), unnamed)}
+        | {"note": note(name)}
         for rank, ((value, status), name) in enumerate(ranked, start=1)
     ]
     if out and saving:
         with saving:
             write_table(out, list(rows[0]), rows)
     about |= {"patients": rule.patients, "good_dice": calibrated.good_dice}
+    about["alarm"] = alarm_in_words(period) if period and period.alarm_at else None
     return about | {"caveat": calibrated.task.worded(_CAVEAT), "cases": rows}
 
 
@@ -116,6 +135,8 @@ def flags_text(found: dict[str, Any]) -> str:
     ]
     notes = Counter(row["note"] for row in found["cases"] if row["note"])
     lines += [f"For {count} of the cases, there is {note}." for note, count in notes.items()]
+    if found["alarm"]:
+        lines.append(f"{found['alarm']} The bound on false flags is void there too.")
     return "\n".join(lines)
 
 
@@ -146,7 +167,9 @@ def _of_results(
         cause = "so many of its good cases have an empty mask that nothing could be flagged."
         raise InputError(folder, cause, "Calibrate on cases with a region, or raise --good-dice.")
     model = labelled.predictor, labelled.inference, labelled.has_8_bit_maps
-    return _Calibrated(signal, rule, good_dice, study.task, *model)
+    return _Calibrated(
+        signal, rule, good_dice, study.task, *model, fit_signal_baseline(samples, [CLEAN.name])
+    )
 
 
 def _of_calibration(
@@ -173,7 +196,7 @@ def _of_calibration(
         )
     task = task_in_field(fitted.task, path)
     model = fitted.predictor, fitted.inference, fitted.eight_bit_maps
-    return _Calibrated(signal, rule, fitted.good_dice, task, *model)
+    return _Calibrated(signal, rule, fitted.good_dice, task, *model, baseline_of(fitted))
 
 
 def _chosen(source: Path, signal: str | None, offered: Sequence[str]) -> str:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-from segrely.app.deployment.new_predictions import signal_and_status, signal_of
+from segrely.app.deployment.new_predictions import signal_of
 from segrely.app.pipeline.case_store import ViewerCase, ViewerStore, as_rank
 from segrely.app.pipeline.evaluate import read_consistent
 from segrely.core import VERSION
@@ -16,7 +17,7 @@ from segrely.core.image.foreground import CroppedScans, cropped
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import Progress
 from segrely.core.runtime.resuming import Receipt, Resumable, fingerprint
-from segrely.core.runtime.workers import map_cases, worker_count
+from segrely.core.runtime.workers import worker_count
 from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.viewer_data import ViewerCaseBuilder
 from segrely.metrics.scores.segmentation import region_overlaps
@@ -27,10 +28,10 @@ from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictions.folder import PredictionFolder
 from segrely.schemas.predictions.records import Model, Prediction
 from segrely.schemas.results.calibration import LOG_ODDS, Calibration, calibration_text
-from segrely.schemas.results.run_records import VERDICT_FILE, Overlaps
+from segrely.schemas.results.run_records import Overlaps
 from segrely.schemas.study import Study
 
-# A case's overlaps, and its signal on the clean scan: NaN if none is asked for.
+# A case's overlaps, and its signal on the clean scan.
 Measured = tuple[Overlaps, float]
 
 
@@ -40,7 +41,7 @@ def measure_stability(
     model: Model,
     study: Study,
     calibration: Calibration | None,
-    signal: str | None,
+    signal: str,
     store: Path,
     workers: int | None,
 ) -> tuple[list[Measured], list[ViewerCase]]:
@@ -57,15 +58,12 @@ def measure_stability(
     if calibration and calibration.unit == LOG_ODDS and calibration.predictor != predictor:
         calibration = None  # Its margins are those of other maps.
     receipts, bounds = {}, calibration and calibration_text(calibration)
-    # Nothing shows that unnamed weights are those of a finished run, so only a stopped one goes on.
-    finished = [path.stat().st_mtime_ns for path in store.parent.glob(VERDICT_FILE)]
-    mark = model.fingerprint or (model.trial, finished)
     for case in cases:
-        settings = VERSION, case.fingerprint, mark, predictor, study.preparation_hash
+        settings = VERSION, case.fingerprint, model.trial, predictor, study.preparation_hash
         path = store / f"{fingerprint([], case.info.case)[:32]}.json"
         mask = clean.mask_path(predictor, case.info.case)
         key = fingerprint([], case.info.case, *settings, bounds)
-        receipts[key] = Receipt(path, fingerprint([], *settings, "ranked"), [mask])
+        receipts[key] = Receipt(path, fingerprint([], *settings, signal), [mask])
     viewer_cases, predict = ViewerStore(store, list(receipts)), in_parent(predicted)
     viewer_cases.remove_others()
     done = {key: found for key, receipt in receipts.items() if (found := receipt.read())}
@@ -79,12 +77,6 @@ def measure_stability(
     voxels = largest_voxel_count(case.files for case in cases)
     at_once = worker_count(workers, voxels, len(study.regions))
     measured = Resumable(jobs, "cases").run("Corrupting and predicting", at_once)
-    # A receipt holds no signal, so the cases that were kept are read for it.
-    if signal and (kept := {n: job.case.info.case for n, job in enumerate(jobs) if job.earlier}):
-        read = partial(signal_and_status, clean, signal)
-        signals = map_cases("Reading", read, list(kept.values()), workers)
-        for number, (value, _) in zip(kept, signals, strict=True):
-            measured[number] = measured[number][0], value
     return measured, [viewer_case for shown in viewer_cases.shown() for viewer_case in shown]
 
 
@@ -97,12 +89,12 @@ class _StabilityJob:
     predict: Callable[[CroppedScans, str], Prediction]
     study: Study
     calibration: Calibration | None
-    signal: str | None
+    signal: str
     viewer_cases: ViewerStore
     key: str
     receipt: Receipt
     # What the receipt holds, if the case needs no more work.
-    earlier: Mapping[str, Overlaps] | None
+    earlier: Mapping[str, Any] | None
 
     @property
     def sample_count(self) -> int:
@@ -111,18 +103,19 @@ class _StabilityJob:
 
     def finished(self) -> Measured | None:
         """What an earlier run measured, if that still holds."""
-        return (self.earlier["overlaps"], math.nan) if self.earlier else None
+        if not self.earlier:
+            return None
+        signal = self.earlier["signal"]
+        return self.earlier["overlaps"], math.inf if signal is None else signal
 
     def run(self, progress: Progress) -> Measured:
         """Predict the case under each corruption, and write its receipt."""
         name, task, scans = self.case.info.case, self.study.task, read_scans(self.case.files)
         crop, (predictor,) = cropped(scans), self.clean.predictors
         # Maps that give a signal must fit their mask, as for `flag`.
-        read = read_consistent if self.signal else PredictionFolder.read
-        prediction = (read(self.clean, name, crop.grid, self.case.files.scans[0]) or {})[predictor]
-        signal, overlaps = math.nan, {}
-        if self.signal:
-            signal = signal_of(self.clean, self.signal, name, prediction, crop.grid)
+        found = read_consistent(self.clean, name, crop.grid, self.case.files.scans[0])
+        prediction, overlaps = (found or {})[predictor], {}
+        signal = signal_of(self.clean, self.signal, name, prediction, crop.grid)
         clean = prediction.labels.trimmed()
         pictures = partial(display_scans, crop, task, every_channel=True)
         foreground = scored_foreground(crop, task)
@@ -143,5 +136,6 @@ class _StabilityJob:
                 condition.name, prediction, dice, predictor=predictor, region_dice=by_region
             )
         self.viewer_cases.offer(self.key, rank := viewer_case.rank_by_stability(), viewer_case)
-        self.receipt.write({"overlaps": overlaps, "rank": rank})
+        stored = signal if math.isfinite(signal) else None
+        self.receipt.write({"overlaps": overlaps, "rank": rank, "signal": stored})
         return overlaps, signal

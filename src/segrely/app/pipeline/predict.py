@@ -12,6 +12,7 @@ from pathlib import Path
 from isal import isal_zlib
 
 from segrely.app.pipeline import training_cases
+from segrely.app.pipeline.arrivals import batches_in, note_arrivals
 from segrely.app.pipeline.options import ModelOpener
 from segrely.app.pipeline.prediction_output import PredictionOutput
 from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, CaseSource, Statuses
@@ -54,11 +55,15 @@ def predict_folder(
     refuses_training_cases: bool = False,
     task: Task,
     samples: Sequence[CaseFiles] = (),
+    infos: Sequence[CaseInfo] = (),
+    is_same_function: bool = False,
 ) -> None:
     """Predict each sample, but for those that a run finished from the same scans and model.
 
     With `max_cpu_hours`, a CPU first times a few samples, and stops if the rest is too long.
     `splits` tell which cases each member was trained on. `samples` are by default all in `data`.
+    `infos` are their rows of `cohort.csv`. With `is_same_function`, unnamed weights keep a
+    finished run's work, if it repeats one sample.
     """
     times = StageTimes()
     may_read_references = not samples
@@ -88,10 +93,15 @@ def predict_folder(
             # First, so that nothing is written among another model's masks.
             in_place = [jobs.pop(name) for name in sorted(output.unclaimed)]
             Resumable(in_place, "samples").run("Comparing with the masks in place", workers)
-            if model.fingerprint is None and output.trusts_receipts:
+            if model.fingerprint is None and (output.trusts_receipts or is_same_function):
+                output.trusts_receipts = True
                 output.trusts_receipts = _repeats_earlier_work(jobs.values())
             work = Resumable(list(jobs.values()), "samples")
+            # The claim removes the manifest, which lists the cases that came earlier.
+            batches = batches_in(out) if raw and not masks_only else None
             output.claim(redone=[name for name, job in jobs.items() if job not in work.outcomes])
+            if batches is not None:
+                note_arrivals(out, data, list(jobs), task, batches, infos)
             if max_cpu_hours is not None and model.inference.device == "cpu":
                 _time_the_cpu(work, min(workers, model.samples_at_once), max_cpu_hours)
             records = dict(zip(jobs, work.run("Predicting", workers), strict=True))

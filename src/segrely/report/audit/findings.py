@@ -11,9 +11,9 @@ from segrely.metrics.summaries.audit import (
     least_stable,
     mean_stability,
 )
+from segrely.report.audit.history import drift_finding, has_power
 from segrely.report.common.rendering import Finding
 from segrely.report.common.wording import (
-    WARNING_NAMES,
     condition_in_words,
     counted,
     number,
@@ -23,6 +23,7 @@ from segrely.report.common.wording import (
 from segrely.schemas.cohort.conversion import StoppedCase
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.calibration import Calibration, StabilitySummary
+from segrely.schemas.results.history import OF_CALIBRATION
 from segrely.schemas.results.run_records import SiteTest
 
 # What of the calibration's baseline an audit shares, or why nothing.
@@ -32,16 +33,16 @@ NO_ACCURACY = (
     "Accuracy was not measured. A model can be stable, confident and wrong, and only labelled "
     "cases can show that."
 )
-_LIKENESS, _FLAGS = "Do the signals differ from the calibration's?", "Which cases look suspect?"
+_FLAGS = "Which cases look suspect?"
 
 
 def findings_of(audit: Audit, calibration: Calibration | None, shared: Shared) -> list[Finding]:
-    """The audit's three cards: the masks' stability, the cohort's signals, and suspect cases."""
+    """The audit's three cards: drift, the masks' stability, and suspect cases."""
     has_signals = bool(calibration and calibration.signals)
     why = "That needs a calibration from one site's probabilities." if calibration else _lack(audit)
     return [
+        drift_finding(audit.period),
         _stability(audit, mismatch_of(calibration, shared)),
-        _likeness(audit) if has_signals else Finding(_LIKENESS, "Not tested", why),
         _flags(audit) if has_signals else Finding(_FLAGS, "Not tested", why),
     ]
 
@@ -53,19 +54,19 @@ def verdict_of(
     alarms, empty = [each.sign for each in findings if each.sign], sum(map(is_empty, audit.cases))
     if signs := alarms + [f"the model finds nothing in {counted(empty, 'case')}"] * bool(empty):
         said = [f"There are warning signs: {'; '.join(signs)}."]
-    elif audit.is_tested:
+    elif has_power(audit.period) or (audit.stability_test and audit.stability_test.has_power):
         said = ["The tests that could be made found no warning sign for the cohort as a whole."]
     else:
         said = ["No test of the cohort could be made, so this is no all-clear."]
     if alarms:
         said.append(
-            f"At most {_share(audit.site_false_alarms)} of cohorts like the calibration's get a "
-            "false alarm from its tests."
+            f"Where nothing changes, each test has a chance of at most "
+            f"{_share(audit.period.false_alarms)} of ever giving a false sign."
         )
     if audit.baseline is None and any(least_stable(case)[1] for case in audit.cases):
         said.append("Stability is described and not judged, as no calibration gives it a baseline.")
     unjudged = {
-        "flagged": audit.signal_test and audit.flagged is None,
+        "flagged": audit.has_signals and audit.flagged is None,
         "called unstable": audit.baseline and audit.unstable is None,
     }
     if any(unjudged.values()):
@@ -109,6 +110,15 @@ def too_few_to_calibrate(audit: Audit) -> str:
 
 
 def _next_step(audit: Audit) -> str:
+    if audit.period.alarm_at:
+        lacking = max(audit.needed - len(audit.sample), 0)
+        which = [f"the sample of {counted(len(audit.sample), 'case')}"] * bool(audit.sample)
+        which += [f"at least the next {counted(lacking, 'new patient')}"] * bool(lacking)
+        return f"For a guarantee, label {' and '.join(which)}, and calibrate on them alone."
+    if not audit.period.tested and any(e.role == OF_CALIBRATION for e in audit.period.entries):
+        return "The calibration's own patients are not tested, so audit again as new ones come."
+    if audit.period.baseline and audit.sample:
+        return "To measure it, label the random sample, and score the model with `segrely study`."
     if not audit.sample:
         return "The model was trained on all these patients, so audit others."
     patients = counted(len(audit.sample), "patient")
@@ -167,20 +177,6 @@ def _unstable_cases(audit: Audit) -> str:
     )
 
 
-def _likeness(audit: Audit) -> Finding:
-    if (test := audit.signal_test) is None or not test.has_power:
-        return Finding(_LIKENESS, "Not tested", _untested(test))
-    name, evidence = WARNING_NAMES[test.signal], _evidence(test)
-    if not test.differs:
-        detail = f"{name} is not clearly different {evidence} The test can miss a silent failure."
-        return Finding(_LIKENESS, "None found", detail)
-    way = "higher" if test.is_higher else "lower"
-    detail = f"{name} is {way} here {evidence} Do not rely on the calibration's ranges and flags."
-    return Finding(
-        _LIKENESS, f"Yes, {way}", detail, sign="the signals differ from the calibration's"
-    )
-
-
 def _flags(audit: Audit) -> Finding:
     if (flagged := audit.flagged) is None:
         why = "The calibration has no threshold for this rate of false alarms."
@@ -189,13 +185,13 @@ def _flags(audit: Audit) -> Finding:
         f"Of good cases like the calibration's, at most {_share(audit.false_alarms)} are flagged "
         "on average, and by chance sometimes more. A case that is not flagged can still be wrong."
     )
-    sign = f"{flagged} of {counted(len(audit.cases), 'case')} are flagged" * audit.has_many_flags
-    return Finding(_FLAGS, f"{flagged} of {len(audit.cases)}", detail, sign=sign)
+    detail += " After the alarm, flags may tell only of the change." * bool(audit.period.alarm_at)
+    return Finding(_FLAGS, f"{flagged} of {len(audit.cases)}", detail)
 
 
 def _untested(test: SiteTest | None) -> str:
     if test is None:
-        return "The test needs masks of patients who are new to the model."
+        return "The test needs masks of patients who are new to the model and the calibration."
     return f"No alarm is possible with only {_counts(test)}."
 
 

@@ -18,6 +18,7 @@ from segrely.metrics.summaries.audit import (
     mean_stability,
     new_patients_stabilities,
 )
+from segrely.report.audit import history
 from segrely.report.audit.findings import too_few_to_calibrate, verdict_of
 from segrely.report.common import guarantees, sizes
 from segrely.report.common.drawing import data_uri, put_in_words, saved
@@ -31,7 +32,8 @@ from segrely.report.common.wording import (
 )
 from segrely.schemas.cohort.conversion import StoppedCase
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.results.calibration import SITE, Calibration, StabilitySummary
+from segrely.schemas.results.calibration import ALPHA, SITE, Calibration, StabilitySummary
+from segrely.schemas.results.history import Period
 from segrely.schemas.results.run_records import AuditedCase
 from segrely.schemas.study import Study
 
@@ -51,9 +53,14 @@ def render_audit(
     skipped: Sequence[str],
     synthetic: bool,
     note: str = "",
+    wanted: int = 0,
+    earlier: Sequence[tuple[int, Period]] = (),
     stopped: Sequence[StoppedCase] = (),
 ) -> bytes:
-    """The audit's page. `shared` are the calibration's summaries of the audit's corruptions."""
+    """The audit's page. `shared` are the calibration's summaries of the audit's corruptions.
+
+    After an alarm, `wanted` patients are to be labelled. `earlier` are the other periods, numbered.
+    """
     has_corruptions = len(study.conditions) > 1
     widths = guarantees.stated_widths(calibration) if calibration else {}
     names = [name for case in audit.cases for name in (case.info.case, case.info.group or "")]
@@ -67,6 +74,11 @@ def render_audit(
         findings=findings,
         verdict=verdict_of(audit, findings, note, stopped),
         stopped=stopped,
+        period=audit.period,
+        history=history,
+        earlier=earlier,
+        wanted=wanted,
+        alpha=calibration.alpha if calibration else ALPHA,
         figure=has_corruptions and _figure(audit, study, predictor),
         stability=_stability_table(audit, study),
         halving=sizes.of_stability(
@@ -162,7 +174,7 @@ def _groups_table(audit: Audit) -> Table:
 
 
 def _worst_table(audit: Audit) -> Table:
-    drawn, test = {case.info.case for case in audit.sample}, audit.signal_test
+    drawn = {case.info.case for case in audit.sample}
 
     def row(case: AuditedCase) -> list[Cell]:
         reasons = {
@@ -179,12 +191,12 @@ def _worst_table(audit: Audit) -> Table:
             ],
             [number(audit.stability(case), 3)],
             [number(dice, 3), condition],
-            *([[f"{case.signal:.3g}" if math.isfinite(case.signal) else UNDEFINED]] * bool(test)),
+            [f"{case.signal:.3g}" if math.isfinite(case.signal) else UNDEFINED],
             ["yes" if case.info.case in drawn else "no"],
         ]
 
-    signal = [WARNING_NAMES[test.signal]] if test else []
-    header = ["", "Why", "Mean stability", "Lowest stability", *signal, "In the random sample"]
+    signal = WARNING_NAMES[audit.period.signal]
+    header = ["", "Why", "Mean stability", "Lowest stability", signal, "In the sample"]
     return Table(
         _first("The worst cases", len(audit.worst)),
         header,

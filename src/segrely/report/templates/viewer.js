@@ -127,6 +127,7 @@ function layer({ choices, region, volumes: { reference, mask, bounds, nothing } 
   if (choices.layer === "errors") return [errors(reference, mask, region), ERRORS, ""];
   if (choices.layer === "none") return [nothing, {}, `Nothing is drawn over the ${data.words.image}.`];
   if (choices.layer === "bounds") {
+    if (!bounds) return [nothing, {}, "This case has no inner and outer masks, as the audit found drift."];
     const number = data.regions.indexOf(region);
     if (number < 0) return [nothing, {}, "Choose a region to see its inner and outer masks."];
     if (number >= data.boundedRegions) return [nothing, {}, `The viewer has inner and outer masks only for the first ${data.boundedRegions} regions.`];
