@@ -67,6 +67,8 @@ def apply(
 ) -> Path:
     """Give unlabelled predictions inner and outer masks, ranges and calibrated probabilities.
 
+    From an alarm of the test for drift on, cases get no bound, and their `note` says so.
+
     Parameters
     ----------
     predictions : path
@@ -145,6 +147,7 @@ def flag(
     found : dict
         The `signal` and its `threshold`, and under `cases` a row for each case, the most suspect
         first. A row has the `case`, its signal's `value`, and whether it is `flagged`.
+        `alarm` says where the test for drift raised one, or is None.
 
     Raises
     ------
@@ -197,7 +200,8 @@ def audit(
 ) -> Path:
     """Look for signs that a model fails on unlabelled cases, and choose the cases to label.
 
-    It cannot measure accuracy. Repeat the call to resume.
+    It cannot measure accuracy. Repeat the call to resume, or when the folder has grown: it predicts
+    the new cases, and goes on with its test for drift.
 
     Parameters
     ----------
@@ -206,16 +210,16 @@ def audit(
     models : path, callable, or sequence of them
         The members, as for `predict`.
     out : path
-        The folder for ``report.html``, its tables, and ``predictions/``.
+        The folder for ``report.html``, its tables, ``history.csv`` and ``predictions/``.
     calibration : path, optional
-        What `calibrate` or `pool` wrote for this model. It adds ranges, flags, the site test and
-        a baseline of stability. Without one, the masks are described and not judged.
+        What `calibrate` or `pool` wrote for this model. It adds ranges, flags, and baselines for
+        drift and stability. Without one, the first cases are the baseline for drift.
     study : path or preset, default "standard"
         Gives the corruptions and the seed. Give that of the calibration's results.
     false_alarms : float, default 0.1
         The share of good cases to flag, and of cases like the calibration's to call unstable.
     site_false_alarms : float, default 0.05
-        The share of cohorts like the calibration's for which any of the tests raises a false alarm.
+        Each test's chance of ever raising a false alarm. It is fixed by the first audit.
     sample : int, default 20
         How many patients to draw for labelling. A calibration needs at least 9.
     pred_scheme, mirroring, average, variant, stock, allow, device, workers, task
