@@ -21,6 +21,7 @@ def poor_in_one_region(row, number):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "answer", "words"),
     [

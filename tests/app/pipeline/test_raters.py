@@ -76,6 +76,7 @@ def test_a_mask_that_is_added_changed_renamed_or_removed_leaves_nothing_stale(tm
     assert "rater" not in (local / "cases.csv").read_text()
 
 
+@pytest.mark.slow
 def test_prepared_labels_keep_each_rater_and_what_they_left_out(tmp_path):
     raw, site, pred = (tmp_path / name for name in ("raw", "site", "pred"))
     model, *raters = (

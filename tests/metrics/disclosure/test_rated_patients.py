@@ -62,6 +62,7 @@ def test_repeat_scans_make_no_patients():
     assert released(rows) == [set(), set()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "expected"), [(0, ALL), (1, GAP), (12, ALL)])
 def test_a_group_that_leaves_may_not_differ_from_the_rated_by_a_few(first, expected):
     def plant(row, number):
