@@ -104,3 +104,20 @@ def test_prepared_labels_keep_each_rater_and_what_they_left_out(tmp_path):
     (raw / "labelsTr/c_seg3.nii.gz").unlink()
     app.prepare(raw, out=site, study="clean", workers=1)
     assert [path.name for path in site.glob("labels/cases/*/*-rater*")] == ["second-rater.nii.gz"]
+
+
+@pytest.mark.slow
+def test_a_region_that_the_reference_lacks_has_no_gap_and_keeps_its_count(tmp_path):
+    raw, pred = tmp_path / "raw", tmp_path / "pred"
+    model, first, second = (helpers.blobs(seed, share=0.4) for seed in range(3))
+    other = helpers.blobs(9, share=0.2) & ~second
+    helpers.save(pred / "c.nii.gz", np.uint8(model))
+    helpers.save(raw / "c_seg.nii.gz", np.uint8(first))
+    helpers.save(raw / "c_seg2.nii.gz", np.uint8(second + 2 * other))
+    (raw / "c_seg.unlabelled.json").write_text('{"unlabelled": [2]}')
+    (raw / "task.yaml").write_text("{channels: [CT], labels: {liver: 1, spleen: 2}}")
+    scored = pd.DataFrame(app.score(raw, pred, workers=1)["cases"])
+    for table in (pd.read_csv(evaluate(tmp_path).with_name("cases.csv")), scored):
+        assert table["rater_count"].tolist() == [2, 2]
+        true = [delta(model, first, second), np.nan]
+        assert table["rater_delta"].tolist() == pytest.approx(true, nan_ok=True)

@@ -98,7 +98,7 @@ def test_a_fingerprint_notices_swapped_names(tmp_path):
 def test_a_training_case_is_known_by_the_sizes_of_its_structures(site):
     files = CaseFiles("new", {}, task=TASK)
     source = CaseSource(
-        case_info({"case": "new"}, site, BRATS), files, site / "raw/s1/segmentations"
+        case_info({"case": "new"}, site, BRATS, {}), files, site / "raw/s1/segmentations"
     )
     whole = save(site / "whole.nii.gz", slabs(1, 3) + 2 * slabs(4, 8))
     split = MemberSplit(0, None, (CaseIdentity("old", None, sizes=(1, 2, 3)),), ())

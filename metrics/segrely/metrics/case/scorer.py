@@ -13,7 +13,7 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.volume import Array
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.raters import RaterMask
-from segrely.core.task.task import Task, annotated
+from segrely.core.task.task import annotated
 from segrely.core.task.unlabelled import UNLABELLED, unscored_regions
 from segrely.metrics.case import records
 from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
@@ -24,6 +24,7 @@ from segrely.metrics.case.records import (
     Row,
 )
 from segrely.metrics.case.viewer_data import ViewerCaseBuilder
+from segrely.metrics.case.voxel_counts import voxel_counts_of
 from segrely.metrics.case.worst_cases import NO_SLICE, CaseSnapshot, select_worst_cases, worst_slice
 from segrely.metrics.decisions.deferral_statistics import (
     DEFERRAL,
@@ -38,7 +39,7 @@ from segrely.metrics.decisions.deferral_statistics import (
 )
 from segrely.metrics.decisions.failures import reference_shape
 from segrely.metrics.decisions.strata import Strata, chow_statistics, sensitivity_statistics
-from segrely.metrics.recalibration.losses import completed, count_by_distance, count_by_probability
+from segrely.metrics.recalibration.losses import completed
 from segrely.metrics.scores.agreement import Panel
 from segrely.metrics.scores.masks import RegionMask, region_masks
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
@@ -121,23 +122,6 @@ def score_sample(
                 )
         scores[region] = _RegionScores(values, totals, predicted, relevant)
     return scores
-
-
-def _voxel_counts(
-    true: RegionMask,
-    predicted: RegionMask | str,
-    prediction: Prediction | str,
-    region: str,
-    task: Task,
-) -> Array:
-    """Count what a calibration is fitted on. A partly annotated case has nothing to give it."""
-    if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
-        return np.zeros(COUNTS_SHAPE, np.uint32)
-    if isinstance(prediction, DevicePrediction):  # Device path.
-        return completed(prediction.totals[region].by_level, true.image_shape)
-    if prediction.probabilities:
-        return count_by_probability(true, predicted, prediction.probabilities[region])
-    return count_by_distance(true, predicted, task.grid_step)
 
 
 def signal_roots(prediction: Prediction, region: str) -> dict[str, Crop]:
@@ -261,7 +245,7 @@ class CaseScorer:
         if counts is not None:
             with self._times("calibration"):
                 counts.append(
-                    _voxel_counts(true, scored.predicted, prediction, region, self._study.task)
+                    voxel_counts_of(true, scored.predicted, prediction, region, self._study.task)
                 )
             if values["predicted_volume_mm3"]:
                 values["member_dice"] = fmean(sample.member_dice.get(region) or [math.nan])
@@ -286,7 +270,7 @@ class CaseScorer:
         """Add the row of a region that nobody drew. Even a missing prediction does not count."""
         self._rows.append(Row(sample.condition.name, predictor, region, UNLABELLED))
         self._numbers.append([math.nan] * len(records.ROW_NUMBERS))
-        self._agreements.append(dict.fromkeys(self._panel.columns, math.nan))
+        self._agreements.append(self._panel.scores(region, UNLABELLED))
         if counts is not None:
             # As of two empty masks, which no calibration counts.
             counts.append(completed(np.zeros(COUNTS_SHAPE, int), self._truth.grid.shape))
@@ -294,6 +278,7 @@ class CaseScorer:
 
     def result(self) -> CaseResult:
         """Give the scores of all samples so far."""
+        agreements = self._agreements or [{}]
         return CaseResult(
             self._rows,
             np.array(self._numbers, np.float64),
@@ -307,10 +292,7 @@ class CaseScorer:
             self._truth.ignored_voxels,
             self._truth.grid.flat_axis is not None,
             self._was_cut,
-            {
-                name: np.array([own[name] for own in self._agreements])
-                for name in self._panel.columns
-            },
+            {name: np.array([own[name] for own in agreements]) for name in agreements[0]},
         )
 
     @cached_property

@@ -11,8 +11,8 @@ from segrely.core.image.boxes import Crop, box_around
 from segrely.core.image.volume import Grid
 from segrely.core.task.raters import RaterMask, copies_among, ignored_by_any
 from segrely.core.task.task import Task, annotated
+from segrely.core.task.unlabelled import UNLABELLED
 from segrely.metrics.scores.masks import MaskPair, RegionMask, region_masks
-from segrely.metrics.scores.segmentation import MISSING
 from segrely.schemas.results import raters as names
 
 
@@ -42,21 +42,17 @@ class Panel:
             for region in task.regions
         }
 
-    @property
-    def columns(self) -> list[str]:
-        """The names of the scores that it gives. None for a case with one mask."""
-        return [*self.scores(self._task.regions[0], MISSING)]
-
     def scores(self, region: str, predicted: RegionMask | str) -> dict[str, float]:
         """Score a region's mask, or the status of a missing one, which agrees with nobody.
 
         Two empty masks agree, or a region that the model alone marks would cost it nothing. One
         that nobody marks has no scores, or absent regions would draw every gap towards zero.
+        Nor has one of the status `UNLABELLED`, which the reference left undrawn.
         """
         if not (masks := {number: own[region] for number, own in self._masks.items()}):
             return dict(self._counts)
         if isinstance(predicted, str):
-            with_each, is_marked = dict.fromkeys(masks, 0.0), True
+            with_each, is_marked = dict.fromkeys(masks, 0.0), predicted != UNLABELLED
         else:
             if self._ignored:
                 seen = annotated(predicted.mask, self._ignored)

@@ -37,7 +37,6 @@ from segrely.core.runtime.workers import run_in_processes, worker_count
 from segrely.core.task.brats import BRATS, ENHANCING_TUMOUR, QU_ENDINGS
 from segrely.core.task.labels import LabelMap
 from segrely.core.task.schemes import BRATS2021, BRATS2023, Scheme, schemes_of_edition
-from segrely.core.task.unlabelled import UNLABELLED
 from segrely.metrics.scores import segmentation
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
 from segrely.metrics.scores.qu_brats import WORST_SCORES
@@ -276,7 +275,6 @@ def _scored(job: _Job) -> _Scored:
         by_region = {region: segmentation.by_voxels_alone(own) for region, own in by_region.items()}
     rated = rater_scores(job.reference, reference, job.further_raters, predicted, view, task)
     by_region = segmentation.without_unlabelled(by_region, reference.unlabelled, task)
-    rated = {r: own for r, own in rated.items() if by_region[r]["status"] != UNLABELLED}
     files = {"reference": job.reference.name, "prediction": job.prediction and job.prediction.name}
     rows = [
         {"case": job.case, "region": region, "status": scores["status"]}

@@ -11,8 +11,9 @@ from segrely.core.image.headers import require_same_grid
 from segrely.core.task.labels import LabelMap, read_further_rater
 from segrely.core.task.raters import RaterMask
 from segrely.core.task.task import Task
+from segrely.core.task.unlabelled import UNLABELLED, unscored_regions
 from segrely.metrics.scores.agreement import Panel
-from segrely.metrics.scores.masks import region_masks
+from segrely.metrics.scores.masks import RegionMask, region_masks
 from segrely.metrics.scores.segmentation import MISSING
 from segrely.prep.intake.rater_checks import rater_warnings
 from segrely.schemas.results.raters import ALONE, COUNT
@@ -38,7 +39,11 @@ def rater_scores(
         masks[number] = RaterMask.of(within(volume, view))
     for warning in rater_warnings({1: path, **further}, masks):
         log.warning("%s", warning.error())
-    own = region_masks(predicted, grid.shape, grid.spacing_mm, task) if predicted else {}
+    seen = region_masks(predicted, grid.shape, grid.spacing_mm, task) if predicted else {}
+    own: dict[str, RegionMask | str] = {
+        **seen,
+        **dict.fromkeys(unscored_regions(reference.unlabelled, task), UNLABELLED),
+    }
     panel = Panel(masks, grid, task)
     return {region: panel.scores(region, own.get(region, MISSING)) for region in task.regions}
 
