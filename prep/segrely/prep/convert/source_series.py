@@ -134,14 +134,16 @@ def reference(image: Dataset, frame_number: int | None = None) -> Dataset:
 
 
 def _beyond_ascii(dataset: Dataset) -> list[DataElement]:
-    """List the texts whose meaning depends on the character set. An escape starts another set."""
-    found = []
-    for element in dataset.iterall():
-        if element.VR in CUSTOMIZABLE_CHARSET_VR:
-            stored = getattr(element.value, "original_string", None) or element.value or ""
-            text = stored.decode("latin-1") if isinstance(stored, bytes) else str(stored)
-            found += [element] * (not text.isascii() or "\x1b" in text)
-    return found
+    """List the texts whose meaning depends on the character set."""
+    texts = (each for each in dataset.iterall() if each.VR in CUSTOMIZABLE_CHARSET_VR and each.VM)
+    return [e for e in texts if not all(map(_is_ascii, e.value if e.VM > 1 else [e.value]))]
+
+
+def _is_ascii(value: object) -> bool:
+    stored = getattr(value, "original_string", None) or value
+    text = stored.decode("latin-1") if isinstance(stored, bytes) else str(stored)
+    # An escape starts another set.
+    return text.isascii() and "\x1b" not in text
 
 
 def _can_hold(sets: Sequence[str], text: str) -> bool:
