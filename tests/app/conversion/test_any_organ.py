@@ -11,6 +11,7 @@ import pytest
 
 from segrely import app
 from segrely.app import InputError
+from segrely.app.conversion import folders
 from segrely.core.image.formats import read_volume
 from segrely.schemas.cohort.conversion import read_conversion
 from tests.app.conversion import clinic
@@ -53,7 +54,6 @@ def test_a_pet_ct_with_contours_becomes_a_data_set_of_nnunet_without_an_identifi
     }
     assert (record().doubts, record().native.reference.volumes_ml["liver"]) == ((), 16.8)
     assert marked_files(Path("raw")) == []
-    assert "PTV ZQXMARKER" in Path("raw-key.csv").read_text()
     code, out, *_ = cli("check", "raw", "--workers", 1)
     assert (code, "1 case" in out) == (0, True)
 
@@ -105,6 +105,7 @@ def test_a_tilted_gantry_keeps_every_voxel_in_its_place():
     assert np.prod(read_volume(scan()).grid.spacing_mm) == pytest.approx(80 * np.cos(angle), 1e-3)
 
 
+@pytest.mark.slow
 def test_a_missing_slice_stops_its_case_alone(caplog):
     clinic.write_patient("A")
     for path in clinic.write_patient("B").iterdir():
@@ -116,6 +117,7 @@ def test_a_missing_slice_stops_its_case_alone(caplog):
     assert [path.name for path in Path("raw/imagesTr").iterdir()] == [scan().name]
 
 
+@pytest.mark.slow
 def test_a_channel_in_other_coordinates_stops_a_study_until_a_person_has_looked():
     clinic.write_patient("A")
     clinic.write_pet(Path("pacs/A/pet"), study=2)
@@ -127,6 +129,7 @@ def test_a_channel_in_other_coordinates_stops_a_study_until_a_person_has_looked(
     assert record().doubts == ()
 
 
+@pytest.mark.slow
 def test_pet_is_never_in_two_units():
     clinic.write_patient("A")
     clinic.write_pet(Path("pacs/A/pet"), PatientWeight=None)
@@ -172,6 +175,20 @@ def test_a_second_month_adds_its_cases_and_takes_nothing_from_the_first(caplog):
     with caplog.at_level("INFO", "segrely"):
         convert()
     assert "Keeping 1 of 1" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", ["fingerprint", "write_mask", "write_volume"])
+def test_a_run_that_dies_within_a_case_leaves_no_case_and_resumes(step):
+    ct = clinic.write_patient("A", {"Liver": "liver"})
+    clinic.write_set(Path("pacs/A/vendor.dcm"), ct, algorithm="AUTOMATIC")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(folders, step, lambda *_, **__: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            convert()
+    assert list(Path("raw").glob("imagesTr/*")) == []
+    assert "1 case of 1 patient, 1 with a reference" in convert()
+    assert len([*Path("raw").rglob("*.nii.gz")]) == 3
 
 
 def test_a_cohort_keeps_to_its_task_and_to_a_reference_that_a_person_drew(head):

@@ -21,7 +21,7 @@ from segrely.core.runtime.files import scratch_beside
 from segrely.prep.convert.roles import suggest
 from segrely.report.viewer.review import review_picture
 from segrely.schemas.tables import read_table
-from tests.app.conversion import hospital
+from tests.app.conversion import clinic, hospital
 from tests.app.conversion.conftest import CASE, read_back
 from tests.app.conversion.hospital import CHANNELS, FLIP, MARKER, TAGS, edit_table, write_series
 from tests.helpers import file_bytes, rewrite
@@ -113,6 +113,30 @@ def test_what_may_be_typed_into_a_header_is_not_passed_on(tmp_path):
     series, _ = read_back(write_series(tmp_path, np.ones((2, 2, 12)), FLIP, **TAGS["t2w"], **tags))
     assert (series.group, series.number) == ("Other 3T", None)
     assert suggest(series) == ("", "text is burnt into its pixels")
+
+
+def test_of_any_organ_only_the_key_and_the_exported_dicom_name_the_patient(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    scan = clinic.write_patient("A")
+    clinic.write_set(Path("pacs/vendor.dcm"), scan, algorithm="AUTOMATIC", maker="Vendor")
+    # This case stops, and its cause is on the page.
+    clinic.write_patient("B", clinic.NAMES | {f"Leber {MARKER}": "liver"})
+    with caplog.at_level("INFO", "segrely"):
+        summary = clinic.convert(f"{clinic.TASK}spellings: {{liver: [Leber {MARKER}]}}")
+        app.export(next(Path("raw/predictions").iterdir()), converted="raw", out="back", workers=1)
+    marked = {name for name in hospital.marked_files(Path()) if not name.startswith("pacs/")}
+    exported = {f"back/{clinic.case_of('A')}{ending}" for ending in (".dcm", ".rtstruct.dcm")}
+    assert marked == {"raw-key.csv", "task.yaml", *exported}
+    assert "could each be liver" in clinic.stopped()
+    assert MARKER not in caplog.text + summary
+    assert f"PTV {MARKER}" in Path("raw-key.csv").read_text()
+    before = file_bytes(Path("raw/labelsTr"))
+    shutil.copytree("back", "pacs/back")
+    clinic.convert()
+    assert [row["role"] for row in clinic.table() if "segrely" in row["reason"]] == ["", ""]
+    assert before.items() < file_bytes(Path("raw/labelsTr")).items()
 
 
 def test_the_picture_shows_the_scalp_and_nothing_far_from_the_brain(tmp_path):

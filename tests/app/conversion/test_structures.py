@@ -124,6 +124,7 @@ def test_one_set_may_hold_both():
     assert np.array_equal(labels(f"predictions/{program}"), clinic.mask("kidney_left"))
 
 
+@pytest.mark.slow
 def test_contours_of_another_scan_are_doubted_or_refused():
     scan = clinic.write_patient("A")
     clinic.retag(scan, SeriesInstanceUID="1.2.3")
@@ -136,6 +137,7 @@ def test_contours_of_another_scan_are_doubted_or_refused():
     assert (np.array_equal(labels(), true_labels()), record().doubts) == (True, ())
 
 
+@pytest.mark.slow
 def test_a_seg_gives_labels_by_name_beside_an_rtstruct():
     scan = clinic.write_patient("A", {"Liver": "liver"})
     images = sorted(map(pydicom.dcmread, scan.iterdir()), key=lambda each: each.InstanceNumber)

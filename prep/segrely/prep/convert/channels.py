@@ -82,7 +82,7 @@ def _objection(series: Series, words: Sequence[str]) -> str:
         or any(re.search(r"MIP|MIN_?IP|PROJECTION", kind) for kind in kinds),
         "not corrected for attenuation": is_pet
         and (is_uncorrected or (not series.corrections and "uncorrected" in words)),
-        "not in HU": is_ct and series.rescale_type not in ("", "HU", "HOUNSFIELD UNITS"),
+        "not in HU": is_ct and series.rescale_type not in ("", "HU", "US", "HOUNSFIELD UNITS"),
         "text is burnt into its pixels": series.has_burnt_in_text,
         "a phase image": bool({"P", "PHASE"} & kinds) and not (is_pet or is_ct),
         "several images at one position": series.repeats_positions,

@@ -20,11 +20,12 @@ from segrely.prep.convert.registration import resampled_scan
 from segrely.prep.convert.roles import UNCONFIRMED
 from segrely.prep.convert.series import Series
 from segrely.prep.convert.task_plans import TaskPlan
-from segrely.schemas.cohort.conversion import Conversion, Native, ScanFit, StoredGrid
+from segrely.schemas.cohort.conversion import Conversion, Matrix, Native, ScanFit, StoredGrid
 
 _AIR_HU = -1024
 _WHOLE, _LEAST_COVERAGE = 0.97, 0.5
 _POINTS_ALONG = 24
+_STILL: Matrix = ((1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1))
 
 FilesOf = Callable[[Series], Sequence[Path]]
 
@@ -70,7 +71,7 @@ class TaskConverter:
                 coverage = share_within(scan.grid, _points(grid))
                 remarks.of_channel(plan, channel, first, coverage)
             stored = StoredGrid.of(scan.grid)
-            fits[channel.role] = ScanFit(series.code, stored, np.eye(4).tolist(), 0, coverage, None)
+            fits[channel.role] = ScanFit(series.code, stored, _STILL, 0, coverage, None)
             scans[channel.role] = _on_grid(scan, grid, _AIR_HU if channel.kind == CT else 0)
 
         def grid_of(series: Series) -> Grid:

@@ -149,7 +149,7 @@ class TaskRoles(Roles):
         scans: dict[str, dict[str, list[Choice]]] = defaultdict(lambda: defaultdict(list))
         for choice in (each for each in choices if each.role in self.scans):
             scans[patient_of(choice.case)][choice.case].append(choice)
-        moved = {}
+        moved: dict[str, str] = {}
         for studies in scans.values():
             homes = [c for c, own in studies.items() if any(e.role == self.scans[0] for e in own)]
             for case in studies.keys() - set(homes):

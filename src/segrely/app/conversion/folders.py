@@ -81,11 +81,16 @@ class CohortFolder:
     def _further_files(self, case: str) -> list[Path]:
         return []
 
+    def _is_unfinished(self, case: str) -> bool:
+        return False
+
     def require_replaceable(self, case: str) -> None:
         """Refuse to replace a person's files, such as a reference drawn on these scans."""
         note, reference = self.root / case / AS_CONVERTED, self.reference(case)
         ours = [*self._outputs(CasePlan(case)), *self._further_files(case)]
         ours += [reference] * (note.exists() and note.read_text() == fingerprint([reference]))
+        # A kill has come between the reference and its note.
+        ours += [reference] * (not note.exists() and self._is_unfinished(case))
         for path in (found := self._files_of(case)):
             if path not in ours:
                 raise in_the_way(path)
@@ -188,6 +193,10 @@ class TaskFolder(CohortFolder):
             programs = native.predictions if native else ()
         masks = (self._prediction(case, program) for program in programs)
         return [unlabelled.list_beside(self.reference(case)), *masks]
+
+    def _is_unfinished(self, case: str) -> bool:
+        is_begun = (self.root / case / CONVERSION_FILE).exists()
+        return is_begun and not any(map(Path.exists, self._scans(case)))
 
     def _files_of(self, case: str) -> list[Path]:
         # The scans go first, and the record last: it tells which masks are ours.
