@@ -225,6 +225,12 @@ def task_of_folders(
     return given
 
 
+def task_of_cohort(raw: Path) -> Task:
+    """The task that `convert` wrote a cohort for."""
+    is_of_task = (raw / "imagesTr").is_dir() and (raw / TASK_FILE).is_file()
+    return read_task(raw / TASK_FILE) if is_of_task else BRATS
+
+
 def task_of_predictions(folder: Path) -> Task | None:
     """The task in the manifest, or in the `dataset.json` that nnU-Net copies beside its masks."""
     if not (path := folder / "maps/manifest.json").is_file():

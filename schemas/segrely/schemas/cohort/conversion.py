@@ -13,11 +13,8 @@ from segrely.core.errors import InputError
 from segrely.core.image.volume import Grid
 from segrely.core.runtime.files import parse_json, write_atomically
 from segrely.core.runtime.resuming import fingerprint
-from segrely.core.task.brats import BRATS
-from segrely.core.task.task import Task
 from segrely.schemas.records import FORMAT_VERSION, Record, adapter_of
 from segrely.schemas.tables import read_table, write_table
-from segrely.schemas.tasks import TASK_FILE, read_task
 
 CONVERSION_FILE, PICTURE_FILE, STOPPED_FILE = "conversion.json", "review.jpg", "stopped.csv"
 # The folders of a cohort that was converted for a task.
@@ -197,12 +194,6 @@ def folder_of(scan: Path) -> Path:
     if scan.absolute().parent.name != IMAGES:
         return scan.parent
     return scan.absolute().parent.with_name(scan.name.rpartition("_")[0] or IMAGES)
-
-
-def task_of_cohort(raw: Path) -> Task:
-    """The task that a cohort was converted for."""
-    is_of_task = (raw / IMAGES).is_dir() and (raw / TASK_FILE).is_file()
-    return read_task(raw / TASK_FILE) if is_of_task else BRATS
 
 
 def grave_warnings(folder: Path, reference: Path | None) -> list[str]:

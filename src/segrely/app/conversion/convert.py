@@ -36,7 +36,7 @@ from segrely.report.viewer.review import REVIEW_FILE
 from segrely.report.viewer.task_review import structure_remarks
 from segrely.schemas.cohort import conversion
 from segrely.schemas.cohort.conversion import CONVERSION_FILE, Conversion, StoppedCase
-from segrely.schemas.tasks import TASK_FILE, read_spellings, read_task
+from segrely.schemas.tasks import TASK_FILE, read_spellings, read_task, task_of_cohort
 
 # The page lies in the cohort, and a file's path may name a patient.
 _BAD_FILE = "one of its files cannot be used. Converting its export names the file, and says why."
@@ -64,7 +64,7 @@ class BrainConversion:
 
     def rules(self, key: Key) -> Roles:
         """The rules for its series. Refuses the cohort of a task."""
-        if conversion.task_of_cohort(raw := self.folder.root).needs_document:
+        if not task_of_cohort(raw := self.folder.root).is_brats:
             fix = "Give the same --task as before, or a new --out."
             raise InputError(raw, "it was converted for a task.", fix)
         return Roles()

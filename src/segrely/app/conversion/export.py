@@ -51,7 +51,6 @@ from segrely.schemas.cohort.conversion import (
     anchor_path,
     converted_cases,
     read_conversion,
-    task_of_cohort,
 )
 from segrely.schemas.predictions import mask_notes
 from segrely.schemas.predictions.folder import MAPS, PredictionFolder, mask_name, written_predictors
@@ -62,6 +61,7 @@ from segrely.schemas.predictions.mask_notes import (
 )
 from segrely.schemas.predictors import primary
 from segrely.schemas.tables import read_table
+from segrely.schemas.tasks import task_of_cohort
 
 _KINDS: dict[str, MaskKind] = {"prediction": "prediction", "outer": "outer", "inner": "inner"}
 # DICOM's Long String, in its default characters. Square brackets mark the model in a label.

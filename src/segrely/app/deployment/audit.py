@@ -47,6 +47,7 @@ from segrely.report.viewer.page import VIEWER_FILE, viewer_page
 from segrely.schemas.cohort.conversion import (
     CONVERSION_FILE,
     StoppedCase,
+    folder_of,
     read_conversion,
     read_stopped,
 )
@@ -258,13 +259,13 @@ def _predictor(engine: Model, calibration: Calibration | None, source: Path) -> 
 
 def _stopped_beside(cases: Sequence[RawCase]) -> list[StoppedCase]:
     """The cases that `convert` could not add to the folders in which these lie."""
-    folders = (case.files.scans[0].parent for case in cases)
+    folders = (folder_of(case.files.scans[0]) for case in cases)
     cohorts = {folder.parent for folder in folders if (folder / CONVERSION_FILE).exists()}
     return [each for raw in sorted(cohorts) for each in read_stopped(raw)]
 
 
 def _has_warnings(case: RawCase, findings: Findings) -> bool:
-    folder = case.files.scans[0].parent
+    folder = folder_of(case.files.scans[0])
     of_conversion = (folder / CONVERSION_FILE).exists() and read_conversion(folder).doubts
     return bool(findings.inspections[case.info.case].warnings or of_conversion)
 
