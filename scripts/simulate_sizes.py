@@ -14,16 +14,21 @@ import numpy as np
 import pandas as pd
 from simulate_verdicts import CORRUPTIONS, claims, made_up, moments
 
-from segrely.metrics.statistics import intervals, settling, sizes
+from segrely.metrics.pooling.limit_needs import ladder_needs
+from segrely.metrics.statistics import breaking, intervals, settling, sizes, subgroups
 from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.statistics.significance import sign_test_p, wilcoxon_p
 from segrely.metrics.statistics.verdicts import FELL, NOTICED, SILENT_FAILURE, UNCLEAR
 from segrely.metrics.summaries.halving import Shown, halving_table
+from segrely.metrics.summaries.subgroups import as_fields, contrast
 
 ASKED, BETWEEN = (FELL, NOTICED[0], SILENT_FAILURE), "between sites"
 SIZES, SITES = (20, 50, 100), (6, 12, 24)
 SHAPES = (sizes.USUAL, sizes.BOUNDED, sizes.DIFFERENCE, sizes.RISE)
 FEWEST_AT_A_SITE, PAIRED_TESTS = 10, 9
+# The shares of three factors' levels, and the doses on each of five ladders.
+SHARES = (0.5, 0.5), (0.2, 0.45, 0.35), (0.6, 0.25, 0.15)
+DOSES, LADDERS = 2.0 ** np.arange(-5, 1), 5
 
 
 def fixed(fall, rise):
@@ -220,6 +225,85 @@ def sign_p(gains):
     return sign_test_p((gains > 0).sum(), (gains < 0).sum())
 
 
+def planted(random):
+    """What draws Dice and each level's patients. The last level is up to 0.08 better or worse."""
+    loss = random.uniform(-0.08, 0.08)
+
+    def draw(size):
+        columns = [random.choice(len(own), size, p=own) for own in SHARES]
+        levels = [c == at for c, own in zip(columns, SHARES, strict=True) for at in range(len(own))]
+        return (random.beta(6, 1, size) - loss * levels[-1]).clip(0, 1), np.array(levels)
+
+    return draw
+
+
+def real_levels(dice, levels, random):
+    """The same for one of the models in `dice`, with the patients' real (level, patient)."""
+    own = random.choice(dice)
+    return lambda size: (own[at := random.integers(own.size, size=size)], levels[:, at])
+
+
+def subgroups_settled(truth, patients, runs):
+    """Whether one level with an advised size, in each run, had a clear answer at that size."""
+    random, found = np.random.default_rng(patients), []
+
+    def judge(dice, levels):
+        site = as_fields([[contrast(dice[None], np.arange(dice.size), e, ~e) for e in levels]])
+        return subgroups.within_sites(site), subgroups.judged(site, "dice")
+
+    for _ in range(runs):
+        pilot = (draw := truth(random))(patients)
+        advised = settling.subgroup_needs(*judge(*pilot)).patients_to_settle
+        if (known := np.flatnonzero(advised > 0)).size:
+            more = draw(int(advised[level := random.choice(known)]) - patients)
+            found.append(judge(*map(np.hstack, zip(pilot, more, strict=True)))[1]["answer"][level])
+    return [answer != UNCLEAR for answer in found]
+
+
+def ladders_settled(sites, patients, runs):
+    """For a break and a blind range: whether an unclear first ladder was clear at the advised size.
+
+    At its last level, the true fall is anything up to 0.25, and the rise up to 30%.
+    """
+    random, found = np.random.default_rng([sites, patients]), {FELL: [], SILENT_FAILURE: []}
+    first = np.arange(LADDERS * DOSES.size)[None] < DOSES.size
+
+    def figures_of(change, after, before):
+        effects = {FELL: moments(change)} | dict.fromkeys(NOTICED, moments(after, before))
+        baselines = dict.fromkeys(effects, moments(before[:, 0]))
+        return rule.SiteMoments(effects, baselines, np.zeros(sites, bool))
+
+    def answers(figures):
+        rungs = breaking.site_rungs(figures, own := rule.site_verdicts(figures))
+        if sites > 1:
+            overall = rule.federation_verdicts(figures, own)[0]
+            rungs = breaking.federation_rungs(figures, overall, rungs)[0]
+        blind = breaking.blind_range(rungs.signals[NOTICED[0]][:, first[0]])
+        return {FELL: rule.overall(rungs.broken[first].tolist()), SILENT_FAILURE: blind[0]}
+
+    def draw(falls, rises, size):
+        shape = sites, falls.size, size
+        before = np.broadcast_to(random.lognormal(-2.2, 0.2, (sites, 1, size)), shape)
+        change = random.normal(0, 0.02, shape) - falls * random.gamma(2, 0.5, (sites, 1, size))
+        return change, before * (1 + rises) * random.lognormal(-0.01125, 0.15, shape), before
+
+    for _ in range(runs):
+        tops = random.uniform((0, 0), (0.25, 0.3), (LADDERS, 2)).T
+        truth = (tops[..., None] * DOSES).reshape(2, -1, 1)
+        figures = figures_of(*(pilot := draw(*truth, patients)))
+        verdicts = rule.site_verdicts(excess := breaking.beyond_break(figures, NOTICED[0]))
+        if sites > 1:
+            verdicts = rule.federation_verdicts(excess, verdicts)[0]
+        outlook_of = settling.federation_outlook if sites > 1 else settling.site_outlook
+        for question, answer in answers(figures).items():
+            asked = verdicts, question, first, np.array([[answer]])
+            if (size := ladder_needs(outlook_of(excess, verdicts), *asked)[0].item()) > 0:
+                more = draw(*truth, int(np.ceil(size / sites)) - patients)
+                whole = (np.concatenate(own, axis=-1) for own in zip(pilot, more, strict=True))
+                found[question].append(answers(figures_of(*whole))[question] != UNCLEAR)
+    return found.values()
+
+
 def false_falls(patients, runs):
     """Without any effect: how often a fall is claimed, at first or at the size advised for one."""
     random, count = np.random.default_rng(0), 0
@@ -233,13 +317,13 @@ def false_falls(patients, runs):
 
 
 def of_real_scores(files, sites, runs):
-    """Print all tables. `sites` are the file that lists the patients, and its column of sites."""
+    """Print all tables. `sites` are the file that lists the patients, and some of its columns."""
     real = pd.DataFrame({file: pd.read_csv(file, index_col=0).mean(axis=1) for file in files})
     pairs = [real[[file, files[n - 1]]].dropna().to_numpy().T for n, file in enumerate(files)]
     by_site = []
+    listed = sites and pd.read_csv(sites[0], sep=None, engine="python", index_col=0)[sites[1:]]
     for file in files if sites else ():
-        listed = pd.read_csv(sites[0], sep=None, engine="python", index_col=0)[sites[1]]
-        groups = real[file].dropna().groupby(listed)
+        groups = real[file].dropna().groupby(listed[sites[1]])
         by_site.append([own.to_numpy() for _, own in groups if len(own) >= FEWEST_AT_A_SITE])
     print_widths(pairs, by_site, runs)
     dice = real.dropna().to_numpy().T
@@ -247,16 +331,23 @@ def of_real_scores(files, sites, runs):
     print(f"\nTwo models told apart, % (of so many), from pilots of {SIZES}:")
     for test in (wilcoxon_p, sign_p):
         print(test.__name__, *(_share(told_apart(dice, test, n, runs)) for n in SIZES))
+    if sites:
+        levels = pd.get_dummies(listed.reindex(real.dropna().index)).to_numpy().T
+        truth = partial(real_levels, dice, levels[levels.mean(axis=1) > 0.05])
+        found = (subgroups_settled(truth, patients, runs) for patients in (100, 400))
+        print("A subgroup, from 100 and 400:", *map(_share, found))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="a CSV file for each model")
-    parser.add_argument("--sites", nargs=2, metavar=("FILE", "COLUMN"), help="each patient's site")
+    parser.add_argument(
+        "--columns", nargs="+", help="a file of patients, its column of sites, and further factors"
+    )
     parser.add_argument("--runs", type=int, default=1000, help="for each cell")
     options = parser.parse_args()
     if options.files:
-        of_real_scores(options.files, options.sites, options.runs)
+        of_real_scores(options.files, options.columns, options.runs)
     else:
         rows = [("Mixed", mixed, *cohort, "to_settle") for cohort in ((1, 12), (1, 40), (5, 12))]
         rows += [
@@ -265,4 +356,9 @@ if __name__ == "__main__":
             for column in ("to_settle", "at_worst")
         ]
         print_settled(rows, options.runs)
+        for cohort in ((1, 12), (1, 40), (5, 12)):
+            found = ladders_settled(*cohort, options.runs)
+            print(f"A break, and a blind range, from {cohort}:", *map(_share, found))
+        found = subgroups_settled(planted, 60, options.runs)
+        print("A subgroup, from 60:", _share(found))
         print(f"\nA false fall at either of two looks: {100 * false_falls(12, options.runs):.1f}%")

@@ -12,11 +12,13 @@ from segrely.metrics.pooling.judging import judge_site
 from segrely.metrics.summaries.audit import Mean
 from segrely.metrics.summaries.describe import records
 from segrely.metrics.summaries.paired import comparison_table
-from segrely.report.common import sizes
-from segrely.report.common.findings import breaking
+from segrely.report.common import sizes, subgroups
+from segrely.report.common.findings import breaking, knowing
 from segrely.report.common.view import PooledView, SiteView, Verdicts
 from segrely.schemas.results.sections import Provenance, results_text
+from tests.factors import rows_with
 from tests.helpers import federation_of, omit, score_rows, study_of, submission_of_rows, summarised
+from tests.report.test_limits import BLUR, SETTINGS
 
 NEAR = "uncertainty_near_prediction"
 
@@ -157,6 +159,7 @@ def test_an_audit_says_what_would_halve_its_widest_interval():
     assert not sizes.of_stability(means[2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("apart", "needs_sites"), [(0, False), (0.1, True)])
 def test_only_where_sites_differ_does_it_take_more_sites(apart, needs_sites):
     def at(site):
@@ -186,3 +189,42 @@ def test_a_pooled_report_counts_sites_for_a_typical_site(tmp_path):
     overall = pd.read_csv(tmp_path / "out/verdicts.csv").query("site == 'all'")
     assert (overall.query("answer == 'unclear'")["patients_to_settle"] > 36).all()
     assert re.search(r"About \d+ patients in all would likely settle it", page.header.get_text())
+
+
+def test_an_unclear_subgroup_gets_a_size_in_its_card_its_row_and_the_table():
+    def lower(row, number):
+        row["dice"] -= 0.03 * (number % 2)
+
+    rows = rows_with({"sex": ["f", "m"] * 15, "scanner": ["a"] * 27 + ["b"] * 3}, lower)
+    view = view_of(rows)
+    men = view.subgroups.set_index("level").loc["m"]
+    assert "patients in all would likely settle each" in subgroups.card(view).detail
+    assert view.subgroups.query("factor == 'scanner'")["settled_by"].eq("enough_patients").all()
+    shown = sizes.plan_of(view, verdicts_of(rows)).settling.rows
+    said = [["Does Dice differ for sex m?"], [f"about {men['patients_to_settle']:,} patients"]]
+    assert (len(shown), shown[1][:2]) == (2, said)
+
+
+@pytest.mark.parametrize("sites", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_unclear_break_and_blind_range_get_sizes_that_settle_them(sites):
+    def judged(cases):
+        def plant(row, number):
+            if row["condition"] != "clean":
+                share = float(row["condition"][5:]) / 8
+                row["dice"] -= share * (0.1 + 0.08 * (-1) ** number)
+
+        rows = score_rows(cases, ["clean", *BLUR], plant, predictors=["ensemble"])
+        rows = [row | {"population": ""} for row in rows if row["region"] == "WT"]
+        study = study_of(rows, **SETTINGS)
+        files = {(f"s{n}", "m"): submission_of_rows(rows, [n], **SETTINGS) for n in range(sites)}
+        view = PooledView("m", federation_of(files, study), study)
+        return view, view.verdicts.judgement.limits.table.query("site == 'all'").iloc[0]
+
+    view, row = judged(12)
+    size = row["breaks_patients_to_settle"]
+    assert (row["breaks"], row["blind"]) == ("unclear", "unclear")
+    assert f"About {size} patients in all" in breaking(view.verdicts)[0].detail
+    assert f"About {row['blind_patients_to_settle']:,} patients" in knowing(view.verdicts)[0].detail
+    assert sizes.plan_of(view, view.verdicts).settling.rows[0][1] == [f"about {size} patients"]
+    _, row = judged(size // sites)
+    assert (row["breaks"], row["breaks_settled_by"]) == ("yes", "")

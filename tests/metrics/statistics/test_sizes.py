@@ -1,6 +1,7 @@
 """The advised sample sizes: against statsmodels, against drawn cohorts, and through the rule."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,19 @@ def test_the_chances_are_those_of_drawn_patients(estimate, size, is_two_sided):
     found = own.chances(np.array([size / now]))
     assert found.unclear == pytest.approx(np.mean(~is_established & ~is_small), abs=0.025)
     assert found.yes == pytest.approx(np.mean(is_established & (mean >= 0.01)), abs=0.025)
+
+
+def test_where_most_effects_are_small_the_chance_is_that_of_cohorts_with_a_like_estimate():
+    random, se, growth = np.random.default_rng(0), 0.05, 400
+    true = random.normal(0, 0.04, 400_000)
+    first = random.normal(true, se)
+    whole = (first + (growth - 1) * random.normal(true, se / np.sqrt(growth - 1))) / growth
+    size = np.abs(whole[np.abs(first - 0.08) < 0.003])
+    error = 1.96 * se / np.sqrt(growth)
+    own = evidence(0.08, se * 10, 100, 20, freedom=1e6, is_two_sided=True)
+    found = replace(own, typical=0.04).chances(np.array([growth])).unclear
+    is_unclear = (size / error * 1.96 < stats.norm.isf(0.025 / 20)) & (size + error > 0.01)
+    assert found == pytest.approx(is_unclear.mean(), abs=0.005)
 
 
 @pytest.mark.parametrize("estimate", [0, 0.005, 0.01])
@@ -156,3 +170,10 @@ def test_two_models_are_told_apart_at_the_advised_size(simulation, test):
     random = np.random.default_rng(0)
     dice = random.normal(np.linspace(0.7, 0.8, 8)[:, None], 0.05, (8, 2000))
     assert 0.8 < np.mean(simulation["told_apart"](dice, simulation[test], 20, 120)) < 0.97
+
+
+@pytest.mark.slow
+def test_ladders_and_subgroups_are_settled_about_as_often_as_said(simulation):
+    breaks, blind = simulation["ladders_settled"](1, 20, 300)
+    levels = simulation["subgroups_settled"](simulation["planted"], 60, 300)
+    assert [np.mean(each) for each in (breaks, blind, levels)] == pytest.approx([0.86] * 3, abs=0.1)

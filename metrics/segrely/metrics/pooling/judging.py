@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array
+from segrely.metrics.pooling.limit_needs import with_needs
 from segrely.metrics.pooling.limits import Limits, limits_of
 from segrely.metrics.pooling.raters import rater_answers
 from segrely.metrics.pooling.reading import SiteFile, cells_of
@@ -72,7 +73,9 @@ def judge_site(submission: Mapping[str, Any], study: Study) -> Judgement:
     return Judgement(
         _table(sent.own_rows(verdicts)),
         _table(paper.own_rows(rule.site_verdicts(paper.figures))),
-        limits=limits_of(study.conditions, [own], sent.figures, verdicts),
+        limits=with_needs(
+            limits_of(study.conditions, [own], sent.figures, verdicts), study, sent.figures
+        ),
         raters=_of_raters([own], study),
     )
 
@@ -88,12 +91,13 @@ def judge_federation(results: Sequence[SiteFile], study: Study, *, is_whole: boo
     papers = rule.site_verdicts(paper.figures)
     papers_overall, _ = rule.federation_verdicts(paper.figures, papers, is_whole=is_whole)
     falls = list(sent.falls(own, by_site))
+    limits = limits_of(study.conditions, results, sent.figures, own, overall, is_whole=is_whole)
     return Judgement(
         _table(rows),
         _table(paper.overall_rows(papers_overall)),
         [row for answer, row in falls if answer == YES],
         [row for answer, row in falls if answer == rule.UNCLEAR],
-        limits=limits_of(study.conditions, results, sent.figures, own, overall, is_whole=is_whole),
+        limits=with_needs(limits, study, sent.figures, is_whole=is_whole),
         raters=_of_raters(results, study, is_whole=is_whole),
     )
 

@@ -38,7 +38,7 @@ def rater_answers(
     columns["among_sites"] = np.append(among, [""] * among.shape[1])
     places = itertools.product([*predictors, ALL_SITES], judged_regions(regions))
     table = pd.DataFrame(places, columns=["site", "region"]).assign(**columns)
-    table = table.astype({"patients_to_settle": "Int64"})
+    table = table.astype({"patients_to_settle": "Int64", "patients_at_worst": "Int64"})
     submitted = table["site"].map({**predictors, ALL_SITES: _joined(predictors)})
     table = table.assign(predictor=submitted, condition=CLEAN.name, metric=DELTA)
     return _with_lone_region(table, regions)

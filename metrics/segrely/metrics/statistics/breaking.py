@@ -69,7 +69,7 @@ class Point(NamedTuple):
 
 def site_rungs(figures: SiteMoments, own: Verdicts) -> Rungs:
     """Each site's own findings, from its figures and its `own` verdicts."""
-    beyond = {name: rule.site_verdicts(_excess(figures, name)) for name in NOTICED}
+    beyond = {name: rule.site_verdicts(beyond_break(figures, name)) for name in NOTICED}
     return _rungs(own, beyond, figures.has_missing[:, None])
 
 
@@ -83,7 +83,7 @@ def federation_rungs(
     """
     beyond, by_site = {}, {}
     for name in NOTICED:
-        excess = _excess(figures, name)
+        excess = beyond_break(figures, name)
         found, by_site[name] = rule.federation_verdicts(
             excess, rule.site_verdicts(excess), is_whole=is_whole
         )
@@ -151,7 +151,7 @@ def _crossing(
     return np.select(cases, [0, np.inf, otherwise], between)
 
 
-def _excess(figures: SiteMoments, signal: str) -> SiteMoments:
+def beyond_break(figures: SiteMoments, signal: str) -> SiteMoments:
     """The figures in which a fall counts only beyond the break, and silence is that `signal`'s."""
     fall = figures.effects[FELL]
     excess = {"mean": (fall["mean"] + BREAK_IN_DICE) * _MAGNIFIED, "se": fall["se"] * _MAGNIFIED}
@@ -174,7 +174,7 @@ def _rungs(
     is_partial: Mask,
     is_doubted: Mask | bool = False,
 ) -> Rungs:
-    """`beyond` are, by signal, the verdicts on `_excess`."""
+    """`beyond` are, by signal, the verdicts on `beyond_break`."""
     fall, excess = usual[FELL], beyond[NOTICED[0]][FELL]
     is_known, is_broken = fall.patients >= rule.FEWEST_PATIENTS, excess.answer == YES
     holds = (excess.answer == NONE_SEEN) & np.logical_not(is_doubted)

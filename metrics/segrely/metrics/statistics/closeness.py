@@ -26,8 +26,10 @@ class Closeness:
     as_close: Mask
     p_holm: Array
     reason: Array
-    # About how many patients would settle an unclear answer, where only patients are lacking.
+    # What would settle an unclear answer, as in `settling.Need`.
     patients_to_settle: Array
+    patients_at_worst: Array
+    settled_by: Array
 
 
 def closeness(
@@ -61,7 +63,7 @@ def _answers(fall: Verdict, need: settling.Need) -> Closeness:
     further = np.where(is_hiding, UNCLEAR, fall.answer)
     reason = np.where(is_hiding, IN_SOME_REGIONS, fall.reason)
     as_close = (further == NONE_SEEN) & (fall.low > 0) & _bears_one_more(fall)
-    return Closeness(further, as_close, fall.p_holm, reason, need.patients_to_settle)
+    return Closeness(further, as_close, fall.p_holm, reason, *need)
 
 
 @np.errstate(divide="ignore", invalid="ignore")

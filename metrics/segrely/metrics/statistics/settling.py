@@ -9,7 +9,7 @@ from scipy import special
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.statistics import sizes, subgroups
 from segrely.metrics.statistics import verdicts as rule
-from segrely.metrics.statistics.intervals import Fields
+from segrely.metrics.statistics.intervals import Fields, student_factor
 from segrely.metrics.statistics.means import Means, against_others, each_alone, together
 from segrely.metrics.statistics.sizes import Evidence
 from segrely.metrics.statistics.verdicts import FELL, SILENT_FAILURE, UNCLEAR, Verdicts
@@ -25,6 +25,8 @@ REMEDIES = {
     rule.AT_SOME_SITES: "single_sites",
     subgroups.NO_OTHER_LEVEL: "other_levels",
 }
+# Few subgroups truly differ by more in Dice, so a large but unclear difference is mostly chance.
+_TYPICAL_OF_SUBGROUPS = 0.04
 _SIGNAL = rule.UNCERTAINTY_NOTICED
 
 
@@ -42,7 +44,7 @@ class Outlook(NamedTuple):
     evidence: Mapping[str, Evidence]
     level: Array
 
-    def where(self, chosen: Mask) -> "Outlook":
+    def where(self, chosen: Mask | tuple[Array, ...]) -> "Outlook":
         """That of the chosen answers, in a row."""
         return Outlook({q: e.where(chosen) for q, e in self.evidence.items()}, self.level[chosen])
 
@@ -105,20 +107,21 @@ def federation_outlook(figures: rule.SiteMoments, overall: Verdicts) -> Outlook:
 def need_of_any(
     outlook: Outlook, question: str, is_open: Mask, answer: Array, reason: Array
 ) -> Need:
-    """By site, for whether it fell, or did so silently, under any corruption that `is_open`.
+    """For whether it fell, or did so silently, under any of some corruptions, as (site, family).
 
-    One yes settles that, or else none seen under all. `is_open` is (site, corruption).
+    One yes settles that, or else none seen under all. `is_open` is (site, family, corruption).
     """
 
     def sizes_of(chosen: Mask) -> tuple[Array, Array]:
-        among = is_open & chosen[:, None]
-        own, site = outlook.where(among.reshape(outlook.level.shape)), np.nonzero(among[chosen])[0]
+        family, corruption = np.nonzero(is_open[chosen])
+        places = np.nonzero(chosen)[0][family], corruption
+        own = outlook.where(places[-outlook.level.ndim :])
         now = np.ones(chosen.sum())
-        np.fmax.at(now, site, own.evidence[FELL].patients)
+        np.fmax.at(now, family, own.evidence[FELL].patients)
 
         def is_enough(size: Array) -> Mask:
-            yes, none_seen = own.chances(question, (size / now)[site])
-            return np.asarray(_any_or_all(yes, none_seen, site, now.size) >= sizes.AIM)
+            yes, none_seen = own.chances(question, (size / now)[family])
+            return np.asarray(_any_or_all(yes, none_seen, family, now.size) >= sizes.AIM)
 
         return sizes.least_size(is_enough, now), np.full(now.shape, np.inf)
 
@@ -132,7 +135,7 @@ def need_between_sites(
     """For whether any site's own scans fail silently: one such site settles it, or else all."""
     is_judged = ~np.isnan(by_site[SILENT_FAILURE].estimate[:, 0])
     is_open = is_judged & (by_site[SILENT_FAILURE].answer[:, 0] == UNCLEAR)
-    reason = reason or max(_reason_of_silence(by_site)[is_open, 0].tolist(), default="")
+    reason = reason or max(reason_of_silence(by_site)[is_open, 0].tolist(), default="")
 
     def sizes_of(_: Mask) -> tuple[Array, Array]:
         levels = {
@@ -156,16 +159,20 @@ def need_between_sites(
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def subgroup_needs(levels: Fields, judged: Mapping[str, Array], metric: str) -> Need:
-    """For each level of `subgroups.judged`: the patients on both sides, if their mix stays."""
+def subgroup_needs(levels: Fields, judged: Mapping[str, Array]) -> Need:
+    """For each level's Dice: the patients on both sides together, if their mix stays."""
     # Levels that are too small today join the family as the cohort grows.
-    still_open = judged["p"][judged["p_holm"] > subgroups.LEVEL].astype(np.float32)
-    tests = np.unique(still_open).size + (judged["reason"] == rule.TOO_FEW_PATIENTS).sum()
-    se, patients = levels["se"], levels["compared"] + levels["others"]
-    level = np.full(se.shape, subgroups.LEVEL * subgroups.SHARES[metric] / 2 / max(tests, 1))
-    own = Evidence(
-        levels["difference"], se, se, levels["freedom"], patients, level, subgroups.NOTABLE, True
-    )
+    tests = (
+        (judged["p_holm"] > subgroups.LEVEL) | (judged["reason"] == rule.TOO_FEW_PATIENTS)
+    ).sum()
+    way = np.where(judged["difference"] < 0, subgroups.SHARE_OF_WORSE, 1 - subgroups.SHARE_OF_WORSE)
+    level = subgroups.LEVEL * subgroups.SHARES["dice"] * way / max(tests, 1)
+    sides = np.array([levels["compared"], levels["others"]])
+    freedom = sides.min(axis=0) - 1
+    # The interval knows that a few patients may be alike by chance, and their error does not.
+    se = np.maximum(levels["se"], (judged["high"] - judged["low"]) / 2 / student_factor(freedom))
+    figures = judged["difference"], se, se, freedom, sides.sum(axis=0), level
+    own = Evidence(*figures, subgroups.NOTABLE, is_two_sided=True, typical=_TYPICAL_OF_SUBGROUPS)
     return need_of(judged["answer"], judged["reason"], lambda at: sizes.to_settle(own.where(at)))
 
 
@@ -208,7 +215,7 @@ def _needs(outlook: Outlook, verdicts: Verdicts) -> dict[str, Need]:
         name: need_of(verdicts[name].answer, verdicts[name].reason, of_effect(own))
         for name, own in outlook.evidence.items()
     }
-    silent = need_of(verdicts[SILENT_FAILURE].answer, _reason_of_silence(verdicts), of_silence)
+    silent = need_of(verdicts[SILENT_FAILURE].answer, reason_of_silence(verdicts), of_silence)
     return found | {SILENT_FAILURE: silent}
 
 
@@ -227,7 +234,7 @@ def _evidence(question: str, means: Means, verdicts: Verdicts, level: Array) -> 
     return Evidence(found[0], se, notable_se, freedom, patients, level, notable)
 
 
-def _reason_of_silence(verdicts: Verdicts) -> Array:
+def reason_of_silence(verdicts: Verdicts) -> Array:
     """Whatever keeps the signal from being judged keeps a silent failure from it too."""
     own, signal = verdicts[SILENT_FAILURE].reason, verdicts[_SIGNAL].reason
     is_lent = np.isin(signal, (rule.EMPTY_MASKS, rule.TOO_FEW_PATIENTS))

@@ -4,6 +4,7 @@ It takes only estimates, their errors and counts, so a site and `pool` get the s
 docs/verdicts.md says what they mean, and scripts/simulate_sizes.py how well they hold.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -64,8 +65,10 @@ class Evidence:
     notable: float
     # Whether an effect of either sign counts, and both must be ruled out.
     is_two_sided: bool = False
+    # The SD of true effects around 0, where most are known to be small.
+    typical: float = math.inf
 
-    def where(self, chosen: Mask) -> "Evidence":
+    def where(self, chosen: Mask | tuple[Array, ...]) -> "Evidence":
         """That of the chosen cohorts, in a row."""
         names = "estimate", "se", "notable_se", "freedom", "patients", "level"
         return replace(self, **{name: getattr(self, name)[chosen] for name in names})
@@ -88,12 +91,14 @@ class Evidence:
         for the truth would promise too much. `small_level` is a stricter level for `small`.
         """
         kept, ratios = 1 / growth, self._spreads
-        # In present errors: how far the estimate may yet move, and its error then.
-        drift = ratios * np.sqrt(1 - kept)
+        # In present errors: how far the estimate may yet move, its pull to 0, and its error then.
+        trust = 1 / (1 + (ratios * self.se / self.typical) ** 2)
+        drift = ratios * np.sqrt((1 - kept) * (kept + (1 - kept) * trust))
+        pull = (1 - kept) * (1 - trust) * self.estimate / self.se
         error = np.sqrt(kept * (kept + (1 - kept) * ratios**2))
 
         def above(move: Array) -> Array:
-            return np.asarray(special.ndtr(-move / drift))
+            return np.asarray(special.ndtr(-(move + pull) / drift))
 
         lead, room = self.estimate / self.se, (self.notable - self.estimate) / self.notable_se
         to_claim, to_exclude = self._limits(growth)

@@ -9,6 +9,7 @@ import pandas as pd
 from segrely.core.image.volume import Array, Mask
 from segrely.metrics.statistics import subgroups as rule
 from segrely.metrics.statistics.intervals import Fields
+from segrely.metrics.statistics.settling import Need, subgroup_needs
 from segrely.metrics.statistics.verdicts import MISSING_MASKS
 from segrely.metrics.summaries.describe import error_parts
 from segrely.metrics.summaries.factors import Factors
@@ -96,5 +97,8 @@ def judged_table(
         combined, prefix = rule.within_sites(sites), "" if metric == "dice" else f"{metric}_"
         columns |= {} if prefix else {name: combined[name].astype(int) for name in _COUNTS}
         columns[metric] = combined["mean"]
-        columns |= {prefix + k: v for k, v in rule.judged(sites, metric, lacks).items()}
-    return pd.DataFrame(levels, columns=["factor", "level"]).assign(**columns)
+        found = rule.judged(sites, metric, lacks)
+        columns |= {prefix + name: each for name, each in found.items()}
+        columns |= {} if prefix else subgroup_needs(combined, found)._asdict()
+    table = pd.DataFrame(levels, columns=["factor", "level"]).assign(**columns)
+    return table.astype(dict.fromkeys(Need._fields[:2], "Int64"))

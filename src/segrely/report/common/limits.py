@@ -9,6 +9,7 @@ from segrely.metrics.statistics import verdicts as rule
 from segrely.metrics.statistics.breaking import BREAK_IN_DICE
 from segrely.metrics.summaries.describe import records
 from segrely.report.common.rendering import Cell, Finding, Table
+from segrely.report.common.sizes import need_in, to_settle
 from segrely.report.common.view import Row, Verdicts
 from segrely.report.common.wording import ANSWERS, UNDEFINED, capitalised, counted
 from segrely.schemas.conditions import CORRUPTION_KINDS, parse_condition
@@ -113,6 +114,7 @@ def breaking_cards(verdicts: Verdicts, fall: Finding) -> list[Finding]:
     if rows[0]["reason"] == rule.TOO_FEW_PATIENTS:
         return [fall]
     said = [*_points(view), _LACKS.get(rows[0]["reason"], ""), _frail_sites(view)]
+    said += [to_settle(need_in(row, "breaks_") for row in rows)] * (answer == rule.UNCLEAR)
     kinds = {view.ladder(row).kind for row in rows}
     broken = dict.fromkeys(view.ladder(row).kind for row in rows if row["breaks"] == rule.YES)
     where = " and ".join(CORRUPTION_KINDS[kind].in_words for kind in broken)
@@ -217,7 +219,8 @@ def _blindness(view: LimitsView, signal: str, answer: str) -> str:
     if answer == rule.UNCLEAR:
         unclear = [view.ladder(row).title for row in rows if row["blind"] == rule.UNCLEAR]
         under = listed(unclear, _MOST_NAMED)
-        return f"That it breaks and {signal} gives no warning is not ruled out under {under}."
+        said = f"That it breaks and {signal} gives no warning is not ruled out under {under}."
+        return f"{said} {to_settle(need_in(row, 'blind_') for row in rows)}".strip()
     spans = [f"{view.ladder(r).title} {blind_span(r)}" for r in rows if r["blind"] == rule.YES]
     named = [row for row in view.rows(signal, of_sites=True) if row["named_blind"]]
     where = f" That is established at {_sites(named)}." if named else ""

@@ -13,6 +13,7 @@ from segrely.metrics.statistics.closeness import IN_SOME_REGIONS
 from segrely.metrics.statistics.intervals import share_ends
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common.rendering import Cell, Finding, Table
+from segrely.report.common.sizes import to_settle
 from segrely.report.common.view import ResultsView, Row, rows_where
 from segrely.report.common.wording import (
     UNDEFINED,
@@ -194,9 +195,7 @@ class RatersPart:
             usual = "That interval excludes 0, but only until it is corrected for several tests."
         else:
             usual = f"A gap of {_GAP} is neither established nor ruled out."
-        if gap["patients_to_settle"] > 0:
-            usual += f" About {gap['patients_to_settle']:,} patients would likely settle it."
-        return _REASONS.get(gap["reason"], usual)
+        return _REASONS.get(gap["reason"]) or f"{usual} {to_settle([gap])}".strip()
 
     def _unjudged(self, regions: Sequence[str]) -> str:
         """A site's own figures may show what its submission cannot."""

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 
 from segrely.metrics.statistics import verdicts as rule
-from segrely.metrics.statistics.settling import MORE_PATIENTS, REMEDIES, TOO_MANY_PATIENTS
+from segrely.metrics.statistics.settling import MORE_PATIENTS, REMEDIES, TOO_MANY_PATIENTS, Need
 from segrely.metrics.statistics.sizes import BOUNDED, MOST, to_halve
 from segrely.metrics.summaries import halving
 from segrely.metrics.summaries.audit import Mean
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
 from segrely.report.common.rendering import Cell, Table
 from segrely.report.common.view import CHANGE, RISE, ResultsView, Row, Verdicts, cell_at, rows_where
-from segrely.report.common.wording import FEW_REGIONS, UNDEFINED
+from segrely.report.common.wording import FEW_REGIONS, UNDEFINED, level_title
 from segrely.schemas.conditions import CLEAN
+from segrely.schemas.ladders import climbs
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
 from segrely.schemas.results.raters import DELTA
 from segrely.schemas.results.sections import (
@@ -24,6 +25,7 @@ from segrely.schemas.results.sections import (
     COMPARISON_SECTIONS,
     DEFAULT_MODEL,
     SIZES_FILE,
+    THIS_SITE,
 )
 from segrely.schemas.tables import as_cell
 
@@ -53,6 +55,7 @@ _QUESTIONS = {
     rule.DISAGREEMENT_NOTICED: "Did disagreement rise",
     rule.SILENT_FAILURE: "Did it fail silently",
 }
+_MOST_SUBGROUPS, _OF_PATIENTS = 60, (MORE_PATIENTS, TOO_MANY_PATIENTS)
 _CHANGE = "dice_change"
 _FIGURES = {
     "dice": "Dice, {}",
@@ -93,6 +96,11 @@ def to_settle(rows: Iterable[Row]) -> str:
     return f"About {span} patients in all would likely settle {which}{bound}."
 
 
+def need_in(row: Row, prefix: str) -> Row:
+    """The need in a row's columns that start so, as `to_settle` takes it."""
+    return {name: row.get(prefix + name, math.nan) for name in Need._fields}
+
+
 def plan_of(view: ResultsView, verdicts: Verdicts) -> Plan:
     """That of one model's submitted mask. The page shows the intervals of its first screen."""
     table = halving.halving_table(_intervals(view))
@@ -106,7 +114,8 @@ def plan_of(view: ResultsView, verdicts: Verdicts) -> Plan:
         worst = min(falls, key=lambda row: (row["answer"] != rule.YES, row["estimate"]))
         effects = (row for row in rows if row["figure"].endswith(("_change", "_rise")))
         shown += [r for r in effects if (r["of"], r["unit"]) == (worst["condition"], "patients")]
-    return Plan(view.name, _halving_table(_HALVING, shown), _settling_table(verdicts), table)
+    settling = _settling_table(_asked(view, verdicts), verdicts.fewest_patients)
+    return Plan(view.name, _halving_table(_HALVING, shown), settling, table)
 
 
 def plan_of_pairs(tests: Sequence[Row], ranked: Sequence[str]) -> Plan:
@@ -160,10 +169,9 @@ def _intervals(view: ResultsView) -> Iterator[halving.Shown]:
     for metric in ("dice", "ece"):
         for region in (ALL_REGIONS, *view.task.regions):
             yield from halving.of_score(model, metric, region, view.score(region, metric))
-    whose = {"site": ALL_SITES} if view.is_pooled else {"predictor": view.primary}
-    for gap in records(rows_where(view.raters, **whose, condition=CLEAN.name, metric=DELTA)):
+    for gap in _gaps(view):
         ends = {"mean_low": gap["low"], "mean_high": gap["high"]}
-        yield from halving.of_difference(model, DELTA, gap["region"], cell_at(gap | ends))
+        yield from halving.of_difference(model, DELTA, gap["region"], cell_at({**gap, **ends}))
     for name in view.corruptions:
         place = view.primary, name, ALL_REGIONS
         yield from halving.of_difference(model, _CHANGE, name, view.look_up(CHANGE, *place, "dice"))
@@ -172,20 +180,45 @@ def _intervals(view: ResultsView) -> Iterator[halving.Shown]:
             yield from halving.of_rise(model, f"{signal}_rise", name, rise)
 
 
-def _settling_table(verdicts: Verdicts) -> Table:
+def _gaps(view: ResultsView) -> list[Row]:
+    """By region, the submitted mask's gap to the raters on clean scans."""
+    whose = {"site": ALL_SITES} if view.is_pooled else {"predictor": view.primary}
+    return [*records(rows_where(view.raters, **whose, condition=CLEAN.name, metric=DELTA))]
+
+
+def _asked(view: ResultsView, verdicts: Verdicts) -> Iterator[tuple[str, str, Row]]:
+    """Each answer of a report: its question, the question's end, and its need."""
+    limits = verdicts.judgement.limits
+    titles = {ladder.name: ladder.title for ladder in limits.ladders}
+    if climbs(rung for ladder in limits.ladders for rung in ladder.rungs):
+        own = rows_where(limits.table, site=ALL_SITES if view.is_pooled else THIS_SITE)
+        for row in records(own.drop_duplicates("ladder")):
+            yield "Does it break", f"under {titles[row['ladder']]}", need_in(row, "breaks_")
+        for row in records(own[own["reason"] != rule.NOT_MEASURED]):
+            where = f"under {titles[row['ladder']]}"
+            yield f"Is {row['signal']} blind", where, need_in(row, "blind_")
+    for question, words in _QUESTIONS.items():
+        for name, verdict in verdicts.rows[question].items():
+            yield words, "at some site" if name == CLEAN.name else f"under {name}", verdict
+    # Where raters or subgroups lack more than patients, their own parts say what.
+    for gap in _gaps(view):
+        is_distinct = gap["region"] == ALL_REGIONS or view.task.regions[1:]
+        if is_distinct and gap["settled_by"] in _OF_PATIENTS:
+            yield "Is it as close as a rater", f"in {_region(gap['region'])}", gap
+    levels = [row for row in records(view.subgroups) if row["settled_by"] in _OF_PATIENTS]
+    for row in levels[:_MOST_SUBGROUPS]:
+        yield "Does Dice differ", f"for {level_title(row['factor'], row['level'])}", row
+
+
+def _settling_table(asked: Iterable[tuple[str, str, Row]], fewest: int) -> Table:
     """Each unclear answer, with what would settle it."""
-    asked = [
-        (words, "at some site" if name == CLEAN.name else f"under {name}", row)
-        for question, words in _QUESTIONS.items()
-        for name, row in verdicts.rows[question].items()
-    ]
     rows: dict[tuple[str, ...], list[Cell]] = {}
     for words, where, row in asked:
         if remedy := _REMEDIES.get(row["settled_by"]):
             # Whatever else lacks does so under many corruptions alike, so it is said once.
             name = f"{words}?" if (words, remedy) in rows else f"{words} {where}?"
             signal = _SIGNALS.get(row.get("question", ""), "The model's probabilities")
-            said = remedy.format(fewest=verdicts.fewest_patients, signal=signal)
+            said = remedy.format(fewest=fewest, signal=signal)
             rows[words, remedy] = [[name], [said], [UNDEFINED]]
         elif row["settled_by"]:
             sizes = row["patients_to_settle"], row["patients_at_worst"]
@@ -204,9 +237,7 @@ def _need_cells(question: str, likely: float, worst: float) -> list[Cell]:
 
 def _halving_table(title: str, rows: Sequence[Row]) -> Table:
     def cells(row: Row) -> list[Cell]:
-        name = _FIGURES[row["figure"]].format(
-            "all regions" if row["of"] == ALL_REGIONS else row["of"]
-        )
+        name = _FIGURES[row["figure"]].format(_region(row["of"]))
         kind = _INTERVALS.get(row["interval"], "the usual interval" * (row["figure"] == "dice"))
         ends = dict.fromkeys(_count(row[f"to_halve_{end}"]) for end in ("low", "high"))
         needs_sites = row["i2"] > halving.MOST_I2_TO_HALVE
@@ -219,6 +250,10 @@ def _halving_table(title: str, rows: Sequence[Row]) -> Table:
         ]
 
     return Table(title, ["", "It has", "It would take", "Likely range"], [*map(cells, rows)])
+
+
+def _region(name: str) -> str:
+    return "all regions" if name == ALL_REGIONS else name
 
 
 def _count(size: float) -> str:

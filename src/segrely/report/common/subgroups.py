@@ -11,6 +11,7 @@ from segrely.metrics.statistics import verdicts
 from segrely.metrics.summaries.describe import records
 from segrely.report.common.drawing import BLUE, RED, Drawn, panels
 from segrely.report.common.rendering import Cell, Finding, Table
+from segrely.report.common.sizes import to_settle
 from segrely.report.common.view import ResultsView, Row
 from segrely.report.common.wording import (
     ANSWERS,
@@ -114,8 +115,9 @@ def _none_named(tested: Sequence[Row], within: str) -> Finding:
     else:
         # Of two levels, one may have been withheld. A gain of the other is then its loss.
         worst = min(max(abs(row[end]) for row in tested for end in ("low", "high")), 1)
-        said += f" A difference in Dice of up to {number(worst, 2)} is not ruled out."
-    return Finding(_QUESTION, ANSWERS[answer], said)
+        said += f" A difference in Dice of up to {number(worst, 2)} is not ruled out. "
+        said += to_settle(tested)
+    return Finding(_QUESTION, ANSWERS[answer], said.strip())
 
 
 def _why_untested(view: ResultsView, rows: Sequence[Row]) -> str:
