@@ -90,7 +90,7 @@ def federation_rungs(
         beyond[name] = _as_row(found)
     is_partial = np.array([[figures.has_missing.any() or not is_whole]])
     # Sound sites must not vouch for one that seems broken, or that finds itself blind.
-    is_doubted = (own.change <= -BREAK_IN_DICE).any(axis=0)
+    is_doubted = np.asarray((own.change <= -BREAK_IN_DICE).any(axis=0))
     rungs = _rungs(_as_row(overall), beyond, is_partial, is_doubted)
     signals = {
         name: np.where((own.signals[name] == BLIND).any(axis=0) & (state != BLIND), UNCLEAR, state)

@@ -148,7 +148,7 @@ def limits_table(view: LimitsView) -> Table:
     """Each ladder's breaking point and signals, with those of each site if there are not many."""
     of_sites = view.rows(of_sites=True)
     is_few = len(of_sites) <= _MOST_SITES_IN_A_TABLE * len(view.ladders)
-    lines = []
+    lines: list[tuple[Row, ...]] = []
     for is_site in (False, True)[: 1 + is_few]:
         signals = (view.rows(signal, of_sites=is_site) for signal in view.signals)
         lines += zip(view.rows(of_sites=is_site), *signals, strict=True)

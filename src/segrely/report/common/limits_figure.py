@@ -174,8 +174,8 @@ class _Block:
 
     def _text(self, x: float, y: float, text: str, **look: Any) -> None:
         if text:
-            usual = {"ha": "center", "va": "center_baseline", "size": 9.5, "parse_math": False}
-            self._axes.text(x, y, text, **(usual | look))
+            usual: dict[str, Any] = {"ha": "center", "va": "center_baseline", "size": 9.5}
+            self._axes.text(x, y, text, parse_math=False, **(usual | look))
 
     def _estimate(self, row: Row) -> float:
         """Where a breaking point is drawn. One beyond the tested levels lies just outside them."""
@@ -190,7 +190,7 @@ class _Block:
 def _dice_text(step: Row) -> str:
     change = step["dice_change"]
     text = number(change, places_apart([change], [-BREAK_IN_DICE], 2), signed=abs(change) >= 0.005)
-    return text + "*" * step["broken_at_some_sites"]
+    return text + "*" * bool(step["broken_at_some_sites"])
 
 
 def _rise_text(step: Row) -> str:
