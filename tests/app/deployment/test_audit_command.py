@@ -75,7 +75,7 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
 
     test, page = audited(tmp_path / "labelled", "same")
     assert (test["differs"], test["patients"], test["calibration_patients"]) == (False, 0, 10)
-    assert "10 cases of a patient in the calibration" in page
+    assert "10 cases of patients in the calibration" in page
     assert "the true volume lies within the range" in page
     flags = app.flag(tmp_path / "same" / "predictions", calibration=tmp_path / "results")["cases"]
     cases = pd.read_csv(tmp_path / "same" / "cases.csv", converters={"signal": float})

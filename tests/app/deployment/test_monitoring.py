@@ -17,6 +17,7 @@ from segrely.app.pipeline.arrivals import note_arrivals, read_places
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
 from segrely.schemas.tables import read_table
+from tests.stored.unpacking import unpack
 
 CALLS = []
 
@@ -176,6 +177,21 @@ def test_no_mishap_resets_the_history(first_month):
         audit()
     assert len(read_table(path, ["case"])) == len(renamed)
     assert json.loads(Path("audit/verdict.json").read_text())["site_test"]["differs"]
+
+
+@pytest.mark.slow
+def test_the_cases_of_a_stored_audit_are_the_first_batch(tmp_path, monkeypatch):
+    unpack(tmp_path, version=2)
+    monkeypatch.chdir(tmp_path)
+    stored = set(pd.read_csv("audited/cases.csv")["case"])
+    Path("raw/Added-00001").mkdir()
+    for path in min(Path("raw-lyon").glob("*/")).glob("*-t*.nii.gz"):
+        shutil.copy(path, f"raw/Added-00001/Added-00001-{path.name.rpartition('-')[2]}")
+    given = {"calibration": "calibration", "false_alarms": 0.2, "study": "clean", "workers": 1}
+    page = app.audit("raw", models="pair", out="audited", device="cpu", **given).read_text()
+    batches = pd.read_csv("audited/history.csv").set_index("case")["batch"].to_dict()
+    assert batches == dict.fromkeys(stored, 1) | {"Added-00001": 2}
+    assert "keeps only five of its patients" in page
 
 
 @pytest.mark.parametrize(

@@ -106,7 +106,7 @@ def in_order(arrivals: Iterable[Arrival]) -> list[Arrival]:
     visits: dict[tuple[int, int, str], list[Arrival]] = {}
     for each in sorted(arrivals, key=lambda each: _lot("scan", each.case)):
         visits.setdefault((each.batch, each.day, each.patient), []).append(each)
-    placed = {}
+    placed: dict[tuple[int, int, int, int, str], Arrival] = {}
     for (batch, day, _), own in visits.items():
         lot = _lot("order", min(each.case for each in own))
         placed |= {(batch, day, n, lot, each.case): each for n, each in enumerate(own)}

@@ -1,6 +1,7 @@
 """The running test for drift in words, and the figure of its history."""
 
 from collections import Counter
+from typing import Any
 
 from matplotlib.ticker import MaxNLocator
 
@@ -22,9 +23,9 @@ SUPERSEDED = "no bound: it came before the cases that this calibration is for"
 NEAR_ALARM = "no guarantee: it came in one batch with the case that raised the alarm"
 _QUESTION = "Have the cases changed?"
 _UNTESTED = {
-    REPEAT: "of a patient who was tested before",
-    OF_TRAINING: "of a patient whom the model was trained on",
-    OF_CALIBRATION: "of a patient in the calibration",
+    REPEAT: "of patients who were tested before",
+    OF_TRAINING: "of patients whom the model was trained on",
+    OF_CALIBRATION: "of patients in the calibration",
     BEFORE_CHANGE: "from before the change that this baseline answers",
 }
 _MOST_DOTS, _MOST_BATCH_LINES, _MOST_DRAWN = 150, 36, 1000
@@ -115,7 +116,7 @@ def history_figure(period: Period) -> str:
         if points := [point for point in own if point[1] is not None]:
             right.plot(*zip(*points, strict=True), ".", color=color, label=label)
     if empty := [order for order, entry in entries if entry.signal is None]:
-        at_top = {"transform": right.get_xaxis_transform(), "clip_on": False}
+        at_top: dict[str, Any] = {"transform": right.get_xaxis_transform(), "clip_on": False}
         right.plot(empty, [1] * len(empty), "^", color="0.3", label="Nothing found", **at_top)
     if period.baseline and (known := [c.signal for c in period.baseline.cases if c.signal]):
         right.axhspan(min(known), max(known), color=BLUE, alpha=0.12, lw=0, label="Calibration")
