@@ -106,7 +106,13 @@ def test_one_site_pools_to_its_own_table_from_either_file():
     own = summarised(rows, **SETTINGS).subgroups
     for make in (submission_of_rows, results_of):
         found = pooled_view(make(rows, **SETTINGS)).subgroups[own.columns]
-        pd.testing.assert_frame_equal(found, own, rtol=0.02, atol=1e-4)
+        # Sizes are rounded up in steps of up to a quarter, so they may fall on the next.
+        sizes = ["patients_to_settle", "patients_at_worst"]
+        rest = own.columns.drop(sizes)
+        pd.testing.assert_frame_equal(found[rest], own[rest], rtol=0.02, atol=1e-4)
+        pd.testing.assert_frame_equal(
+            found[sizes].astype(float), own[sizes].astype(float), rtol=0.25
+        )
 
 
 def test_a_level_that_is_a_site_is_not_compared():

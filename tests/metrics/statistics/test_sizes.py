@@ -176,4 +176,5 @@ def test_two_models_are_told_apart_at_the_advised_size(simulation, test):
 def test_ladders_and_subgroups_are_settled_about_as_often_as_said(simulation):
     breaks, blind = simulation["ladders_settled"](1, 20, 300)
     levels = simulation["subgroups_settled"](simulation["planted"], 60, 300)
-    assert [np.mean(each) for each in (breaks, blind, levels)] == pytest.approx([0.86] * 3, abs=0.1)
+    # Four in five, less the noise of so few runs. A size that settles all is too large.
+    assert all(0.76 < np.mean(each) < 0.99 for each in (breaks, blind, levels))

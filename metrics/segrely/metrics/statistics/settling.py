@@ -26,7 +26,7 @@ REMEDIES = {
     subgroups.NO_OTHER_LEVEL: "other_levels",
 }
 # Few subgroups truly differ by more in Dice, so a large but unclear difference is mostly chance.
-_TYPICAL_OF_SUBGROUPS = 0.04
+_TYPICAL_OF_SUBGROUPS = 0.03
 _SIGNAL = rule.UNCERTAINTY_NOTICED
 
 
