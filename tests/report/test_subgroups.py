@@ -10,6 +10,7 @@ from bs4 import BeautifulSoup
 from segrely import app
 from segrely.report.common import subgroups
 from segrely.report.common.view import PooledView, SiteView
+from segrely.schemas.results.metrics import METRICS
 from segrely.schemas.results.sections import Provenance, results_text
 from tests.factors import FACTORS, ordinary_columns, rows_with
 from tests.helpers import federation_of, omit, results_of, study_of, submission_of_rows, summarised
@@ -65,6 +66,19 @@ def test_calibration_alone_is_named_as_such():
 def test_missing_masks_count_against_their_level():
     rows = rows_with({"sex": ["f", "m"] * 20}, lambda row, n: n % 2 and n < 30 and omit(row))
     assert "Worse for sex m" in said(site_view(rows))
+
+
+def test_a_level_is_not_blamed_for_an_organ_that_only_its_cases_have_contoured():
+    def plant(row, number):
+        row["dice"] -= 0.3 * (row["region"] == "ET")
+        if row["region"] == "ET" and number % 2:
+            row |= {"status": "unlabelled"} | dict.fromkeys(METRICS, np.nan)
+
+    rows = rows_with({"scanner": ["a", "b"] * 20}, plant)
+    for view in (site_view(rows), pooled_view(submission_of_rows(rows, **SETTINGS))):
+        means = view.subgroups.set_index("level")["dice"]
+        assert means["a"] < means["b"] - 0.07
+        assert "no subgroup clearly differs" in said(view)
 
 
 @cache

@@ -481,6 +481,14 @@ def clean_sums(submission, rows, metric):
         assert min(abs(mean - each) for each in means) < 2e-4
         sums.append(candidates[np.abs(np.subtract(means, mean)).argmin()] & is_defined)
 
+    def mean_behind(cell, own, others):
+        """The others' plain mean, which follows for one who knows who has which regions."""
+        usual = table.groupby("region")[metric].transform("mean")
+        a, b = ((each & is_defined).groupby(table["region"]).sum() for each in (own, others))
+        kept = (a * b / (a + b)).sum() * (1 / a.sum() + 1 / b.sum())
+        mix = usual[own & is_defined].mean() - usual[others & is_defined].mean()
+        return cell["mean"] - kept * cell["difference"] - mix
+
     def level(name):
         factor, _, own = name.partition(":")
         column = table[f"factor {factor}"] if own else table["population"]
@@ -503,7 +511,8 @@ def clean_sums(submission, rows, metric):
         if cell:
             add(cell["mean"], own)
         if "difference" in cell:
-            add(cell["mean"] - cell["difference"], ~own, known & ~own)
+            means = [(mean_behind(cell, own, each), each) for each in (~own, known & ~own)]
+            add(*min(means, key=lambda m: abs(m[0] - values[m[1] & is_defined].mean())))
     return sums
 
 
@@ -603,3 +612,15 @@ def test_an_ordinary_cohort_sends_every_listed_level_and_no_other_word_of_its_co
     assert (len(found["subgroups"]["rows"]), len(found["by_group"]["rows"])) == (7, 21)
     for word in ("ward", "prototype"):
         assert word not in f"{found} {results}".lower()
+
+
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_an_error_is_coarse_where_a_few_of_a_level_lack_a_region(lacking):
+    def plant(row, number):
+        if number < lacking and row["region"] == "ET":
+            row |= {"status": "unlabelled"} | dict.fromkeys(METRICS, np.nan)
+
+    rows = rows_with({"sex": ["f", "m"] * 15}, plant)
+    cell = results_of(rows, decisions="none", factors=FACTORS)["subgroups"]["sex:f"]["dice"]
+    steps = cell["se"] * (45 - lacking) / 0.1
+    assert (steps == pytest.approx(round(steps), abs=1e-4)) == bool(lacking)

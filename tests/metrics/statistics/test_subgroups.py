@@ -173,3 +173,35 @@ def test_at_most_one_run_in_twenty_names_a_level_that_does_not_differ(shape, sit
         values = random.beta(*shape[:: -rule.WORSE[metric]], size)
         named |= (rule.judged(at_once(values, is_own), metric)["p_holm"] <= 0.05).any(axis=-1)
     assert 0.005 < named.mean() <= 0.05
+
+
+def with_other_regions(random, count, loss=0.0):
+    """The level mostly has the hard region, and the others mostly lack it."""
+    is_own = np.arange(count) < count / 3
+    values = random.normal([[0.9], [0.85], [0.5]], 0.03, (3, count)) + random.normal(0, 0.03, count)
+    values[2, random.rand(count) < np.where(is_own, 0.1, 0.8)] = np.nan
+    values -= loss * is_own
+    return values, is_own, contrast(values, np.arange(count), is_own, ~is_own)
+
+
+def test_regions_combine_as_in_a_regression_with_a_term_for_each():
+    values, is_own, cell = with_other_regions(np.random.RandomState(0), 60, 0.04)
+    regions, cases = np.indices(values.shape).reshape(2, -1)
+    table = pd.DataFrame({"dice": values.ravel(), "region": regions, "own": 1 * is_own[cases]})
+    fit = smf.ols("dice ~ own + C(region)", table).fit()
+    assert cell["difference"] == pytest.approx(fit.params["own"])
+    assert cell["mean"] == pytest.approx(np.nanmean(values[:, is_own]))
+
+
+@pytest.mark.parametrize("loss", [0, 0.04])
+def test_the_interval_holds_where_a_level_has_the_hard_regions(loss):
+    random = np.random.RandomState(0)
+    cells = [with_other_regions(random, 45, loss)[2] for _ in range(400)]
+    found = rule.judged(as_fields([cells]), "dice")
+    assert 0.93 < np.mean((found["low"] < -loss) & (-loss < found["high"])) < 0.995
+
+
+def test_sides_that_share_no_region_are_not_compared():
+    is_own = np.arange(20) < 10
+    values = np.where([is_own, ~is_own], np.random.RandomState(0).rand(2, 20), np.nan)
+    assert "difference" not in contrast(values, np.arange(20), is_own, ~is_own)

@@ -183,11 +183,14 @@ def sent_contrasts(scores: CaseScores, study: Study) -> pd.DataFrame:
 def _has_lone_parts(scores: CaseScores, metric: str, values: Array, *sides: Mask) -> bool:
     """Whether an exact error would tell of a few patients, whom it weighs unlike all others.
 
-    They have repeat scans, scans on both sides, or both a score that anyone knows and a secret one.
+    They have repeat scans, scans on both sides, other regions than the rest, or both a score that
+    anyone knows and a secret one.
     """
     patients, is_defined = scores.patients, ~np.isnan(values)
     scans = [patients.sums(is_defined.any(axis=0) & side) for side in sides]
     odd = [*(each > 1 for each in scans), (scans[0] > 0) & (scans[1] > 0)]
+    for has, side in itertools.product((is_defined, ~is_defined & is_defined.any(axis=0)), sides):
+        odd += list(patients.sums(has & side) > 0)
     is_secret = scores.of(metric).is_secret[_RUN]
     kinds = [patients.sums(is_defined & kind).any(axis=0) for kind in (is_secret, ~is_secret)]
     is_coarse = (scores.of(metric).alone.is_coarse[_RUN] & is_defined.any(axis=1)).any()

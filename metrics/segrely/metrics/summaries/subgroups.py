@@ -30,27 +30,43 @@ def contrast(values: Array, patients: Array, inside: Mask, outside: Mask) -> dic
     `values` are (region, case), and NaN where there is none. The others have an entry for each
     case. The squares of the two errors add up to the difference's variance. So where patients have
     cases on both sides, which vary together, both errors are scaled alike.
+
+    The difference is that of a regression with a term for each region, or a level would be blamed
+    for having the hard ones. It needs only the level's sum and the regions' means, which leave.
     """
     is_defined, count = ~np.isnan(values), int(patients.max(initial=0)) + 1
     owners = np.broadcast_to(patients, values.shape)
+    centred = values - np.array([[_mean(own[~np.isnan(own)])] for own in values])
     sizes, means, parts = np.zeros((2, count)), [], np.zeros((2, 2, count))
     for side, cases in enumerate((inside, outside)):
-        own, whose = values[is_defined & cases], owners[is_defined & cases]
+        own, whose = centred[is_defined & cases], owners[is_defined & cases]
         sizes[side] = np.bincount(whose, minlength=count)
-        means.append(math.fsum(own.tolist()) / own.size if own.size else math.nan)
+        means.append(_mean(own))
         if np.count_nonzero(is_here := sizes[side] > 0) > 1:
             parts[side][:, is_here] = error_parts(own, np.cumsum(is_here)[whose] - 1).reshape(2, -1)
     counts = np.count_nonzero(sizes, axis=1)
-    found = {"n": int((is_defined.any(axis=0) & inside).sum()), "mean": means[0]}
+    found = {"n": int((is_defined.any(axis=0) & inside).sum())}
     found |= {"patients": int(counts[0]), "others": int(counts[1])}
-    if counts.min() < 2:
-        return found
+    cell = found | {"mean": _mean(values[is_defined & inside])}
+    if counts.min() < 2 or not (kept := _share_within_regions(is_defined, inside, outside)):
+        return cell
     variances = (parts**2).sum(axis=(1, 2))
     if both := int(sizes.all(axis=0).sum()):
         variances *= ((parts[0] - parts[1]) ** 2).sum() / (variances.sum() or 1)
-        found["both"] = both
-    se, others_se = np.sqrt(variances).tolist()
-    return found | {"difference": means[0] - means[1], "se": se, "others_se": others_se}
+        cell["both"] = both
+    se, others_se = (np.sqrt(variances) / kept).tolist()
+    difference = min(max((means[0] - means[1]) / kept, -1), 1)
+    return cell | {"difference": difference, "se": se, "others_se": others_se}
+
+
+def _mean(values: Array) -> float:
+    return math.fsum(values.tolist()) / values.size if values.size else math.nan
+
+
+def _share_within_regions(is_defined: Mask, *sides: Mask) -> float:
+    """The share of a difference that taking off the regions' means leaves. 1 for like mixes."""
+    a, b = ((is_defined & side).sum(axis=1) for side in sides)
+    return float((a * b / (a + b).clip(min=1)).sum() * (1 / a.sum() + 1 / b.sum()))
 
 
 def subgroup_table(cases: pd.DataFrame, study: Study) -> pd.DataFrame:

@@ -221,6 +221,7 @@ def methods(views: Sequence[ResultsView]) -> str:
         return ""
     return (
         f"Each level of {listed(factors, 20)} was compared with the other patients on clean data"
+        + (len(views[0].task.regions) > 1) * ", with a term for each region"
         + views[0].is_pooled * ", within each site and then weighted by the patients on both sides"
         + ". Intervals invert a t test in which each side has its own variance, which follows its "
         "mean as in Wilson's interval, and the error is at least Student's. Holm's correction "

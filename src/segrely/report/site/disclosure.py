@@ -223,7 +223,7 @@ FIGURES = {
     "patients": "The number of patients behind it.",
     "mean": "The mean of the values.",
     "others": "The number of patients with whom they are compared.",
-    "difference": "The mean less that of those others.",
+    "difference": "The mean less that of those others, in the same regions.",
     "others_se": "The standard error of those others' mean.",
     "both": "How many patients have cases on both sides. They change both standard errors.",
     "sd": "Their spread: the standard deviation.",
