@@ -12,6 +12,7 @@ from scipy import optimize
 from segrely.metrics.disclosure.case_scores import moments
 from segrely.metrics.disclosure.coarsening import Patients
 from segrely.metrics.disclosure.differencing import disclosable
+from segrely.metrics.disclosure.isolation import Sums
 from segrely.metrics.disclosure.results_document import comparison_document
 from segrely.metrics.disclosure.submission import curves_to_send, tabled
 from segrely.metrics.recalibration.losses import patient_losses
@@ -624,3 +625,16 @@ def test_an_error_is_coarse_where_a_few_of_a_level_lack_a_region(lacking):
     cell = results_of(rows, decisions="none", factors=FACTORS)["subgroups"]["sex:f"]["dice"]
     steps = cell["se"] * (45 - lacking) / 0.1
     assert (steps == pytest.approx(round(steps), abs=1e-4)) == bool(lacking)
+
+
+def test_no_search_for_isolated_patients_is_made_twice(monkeypatch):
+    asked, search = [], Sums._search
+
+    def counting(sums, chosen):
+        asked.append((sums._least, sums._parts[sums._part_of].tobytes(), chosen.tobytes()))
+        return search(sums, chosen)
+
+    monkeypatch.setattr(Sums, "_search", counting)
+    monkeypatch.setattr("segrely.metrics.disclosure.isolation._ANSWERS", {})
+    submission_of_rows(rows_with({"sex": ["f", "m"] * 15}), decisions="none", factors=FACTORS)
+    assert len(set(asked)) == len(asked) > 0

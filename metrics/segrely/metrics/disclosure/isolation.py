@@ -4,6 +4,8 @@ A sum over a set of values is a column of zeros and ones. Any multiple of each m
 the question is whether a combination with the new column is zero for all but a few patients.
 """
 
+import hashlib
+
 import numpy as np
 from scipy import linalg
 
@@ -14,6 +16,8 @@ KNOWN, SAFE, UNSAFE = "known", "safe", "unsafe"
 # The question is hard in general. A sum whose search takes more steps is withheld.
 _MOST_STEPS = 1500
 _ZERO = 1e-8
+# By a question's digest. A search may take a second, and each score and table asks the same again.
+_ANSWERS: dict[bytes, str] = {}
 
 
 class Sums:
@@ -24,15 +28,25 @@ class Sums:
         self._patients, self._least = patients[self._among], least
         # Values that all sums treat alike form a part. Each part has a row of `_parts`.
         self._part_of, self._parts = np.zeros(self._patients.size, int), np.zeros((1, 0))
+        self._digest = hashlib.sha256(np.append(self._patients, least).tobytes()).digest()
 
     def add(self, chosen: Mask) -> None:
         """Let the sum over these values leave."""
         self._part_of, self._parts = self._cut_by(chosen)
+        self._digest = self._digest_with(chosen)
 
     def judge(self, chosen: Mask) -> str:
         """What the sum over these values would tell, beside those that have left."""
         if not chosen[self._among].any():
             return KNOWN
+        if (question := self._digest_with(chosen)) not in _ANSWERS:
+            _ANSWERS[question] = self._search(chosen)
+        return _ANSWERS[question]
+
+    def _digest_with(self, chosen: Mask) -> bytes:
+        return hashlib.sha256(self._digest + chosen[self._among].tobytes()).digest()
+
+    def _search(self, chosen: Mask) -> str:
         part_of, parts = self._cut_by(chosen)
         members = [0] * len(parts)
         for part, patient in set(zip(part_of.tolist(), self._patients.tolist(), strict=True)):
