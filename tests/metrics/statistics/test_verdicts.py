@@ -325,6 +325,26 @@ def test_false_claims_stay_within_five_percent_and_the_simulations_error(sites):
             assert false <= stats.binom.ppf(0.99, runs * len(found), 0.05), (name, question)
 
 
+@pytest.mark.parametrize("make", [submission_of_rows, results_of])
+def test_a_site_is_not_accused_for_contouring_a_hard_organ_more_often(make):
+    def sent(seed, contoured, loss=0.0):
+        def plant(row, number):
+            row["dice"] -= 0.4 * (row["region"] == "ET") + loss * (row["region"] == "TC")
+            if row["region"] == "ET" and number >= contoured:
+                row |= {"status": "unlabelled"} | dict.fromkeys(("dice", NEAR, APART), np.nan)
+
+        return make(cohort([], [], cases=30, seed=seed, also=plant), decisions="none")
+
+    def accused(*sites):
+        documents = {(str(n), "m"): own for n, own in enumerate(sites)}
+        found = federation_of(documents, study_of([{"condition": "clean"}])).document
+        return [row["site"] for row in (*found["silent_failures"], *found["unjudged_falls"])]
+
+    whole = sent(0, 30)
+    assert accused(whole, sent(1, 10)) == []
+    assert accused(whole, sent(1, 29, loss=0.3)) == ["1"]
+
+
 def test_a_small_site_that_lacks_the_few_easy_cases_is_not_accused():
     def draw(random, sites, patients):
         dice, *others = SIMULATION["made_up"](random, sites, patients)

@@ -128,14 +128,15 @@ class _Sent:
             )
             for question, metric in metrics.items()
         }
-        # Sites compare over all regions only if none withheld a rare one, and else in the first.
+        # Sites compare over all regions only if they sent like ones, and else in the first.
         for region in (ALL_REGIONS, study.regions[0]):
             baselines = {
                 question: _stacked(_baseline(result, region, metric) for result in results)
                 for question, metric in metrics.items()
             }
             is_sent = [bool(result.cohort["patients"]) for result in results]
-            if not np.isnan([each["n"][is_sent] for each in baselines.values()]).any():
+            is_whole = not np.isnan([each["n"][is_sent] for each in baselines.values()]).any()
+            if is_whole and not _have_unlike_regions(results, study.regions, baselines[FELL]["se"]):
                 break
         self._regions_left_out = (len(study.regions) - 1) * (region != ALL_REGIONS)
         if is_papers:  # It compares no sites.
@@ -240,6 +241,22 @@ def _baseline(result: SiteFile, region: str, metric: str) -> Array:
     else:
         table, place = "accuracy", [CLEAN.name, region]
     return np.asarray(_as_sent(result, table, [(result.predictor, *place, metric)])[0])
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _have_unlike_regions(results: Sequence[SiteFile], regions: Sequence[str], se: Array) -> bool:
+    """Whether its mix of regions alone would notably set a site apart, by more than its `se`.
+
+    Sites contour different organs, and one would be accused for having the hard ones.
+    """
+    cells = _stacked(
+        _as_sent(own, "accuracy", [(own.predictor, CLEAN.name, each, "dice") for each in regions])
+        for own in results
+    )
+    n = np.nan_to_num(cells["n"])
+    usual = np.nan_to_num(np.nansum(n * cells["mean"], axis=0) / n.sum(axis=0))
+    own, others = (each @ usual / each.sum(axis=1) for each in (n, n.sum(axis=0) - n))
+    return bool((np.abs(own - others) > np.maximum(se, rule.NOTABLE_FALL_IN_DICE)).any())
 
 
 def _as_sent(result: SiteFile, table_name: str, places: Sequence[Place]) -> Array:
