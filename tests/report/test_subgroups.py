@@ -57,6 +57,11 @@ def test_without_an_established_difference_none_is_named_and_nothing_is_promised
     assert not any(word in text for word in ("sex", "age", "scanner"))
 
 
+def test_what_is_not_ruled_out_is_not_rounded_down_to_what_would_be_no_difference():
+    rows = rows_with({"sex": ["f", "m"] * 20}, lambda r, n: r.update(dice=0.8 + n // 2 % 2 / 25))
+    assert "up to 0.013 is not ruled out" in said(site_view(rows))
+
+
 def test_calibration_alone_is_named_as_such():
     sex = ["f", "m"] * 20
     rows = rows_with({"sex": sex}, lambda row, n: row.update(ece=row["ece"] / 4 + 0.1 * (n % 2)))

@@ -115,7 +115,8 @@ def _none_named(tested: Sequence[Row], within: str) -> Finding:
     else:
         # Of two levels, one may have been withheld. A gain of the other is then its loss.
         worst = min(max(abs(row[end]) for row in tested for end in ("low", "high")), 1)
-        said += f" A difference in Dice of up to {number(worst, 2)} is not ruled out. "
+        size = number(worst, places_apart([worst], [rule.NOTABLE], 2))
+        said += f" A difference in Dice of up to {size} is not ruled out. "
         said += to_settle(tested)
     return Finding(_QUESTION, ANSWERS[answer], said.strip())
 
