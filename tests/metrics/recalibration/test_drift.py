@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
+from segrely.metrics.decisions.warning import cuts_of
 from segrely.metrics.recalibration import drift
 from segrely.metrics.recalibration.drift import Arrival
 from segrely.metrics.recalibration.martingale import ranks_among_earlier, running_evidence
 from segrely.report.audit.history import DRIFT, NEAR_ALARM, SUPERSEDED, drift_notes
+from segrely.schemas.results.calibration import SignalSummary
 
 
 def cases(prefix, signals, batch=1, **fields):
@@ -155,6 +158,36 @@ def test_only_a_calibration_on_the_changed_cases_ends_the_alarm():
     # Going back finds the alarm again, and going on finds the next change.
     assert run(MONTHS, OLD, mended).period == alarmed.period
     assert run(MONTHS + cases("c", 9 + RANDOM.rand(9), 3), new, mended).period.alarm_at > 70
+
+
+def test_the_old_patients_end_no_alarm_though_another_device_predicted_them():
+    old = cases("old", np.sort(1 + np.random.RandomState(1).rand(20)))
+    summary = SignalSummary(20, (), 20, cuts_of([each.signal for each in old]))
+    stored = drift.baseline_of(SimpleNamespace(monitoring=None, signals={"uncertainty": summary}))
+    again = baseline_of([replace(each, signal=each.signal * 1.0001) for each in old])
+    for first in (baseline_of(old), stored):
+        alarmed = run(MONTHS, first)
+        assert run(MONTHS, again, alarmed) == alarmed
+        # Other patients under the same names are a new baseline.
+        assert run(MONTHS, baseline_of(cases("old", 5 + np.arange(20) / 20)), alarmed).current == 1
+    alarmed = run(MONTHS, again)
+    assert run(MONTHS, stored, alarmed) == alarmed
+
+
+def test_patients_of_earlier_dates_in_the_same_batch_end_no_alarm():
+    dated = [replace(each, batch=1, day=each.batch) for each in MONTHS]
+    alarmed = run(dated, None)
+    assert run(dated, baseline_of(dated[:20]), alarmed) == alarmed
+    assert run(dated, baseline_of(dated[30:]), alarmed).current == 1
+
+
+def test_going_back_to_a_slower_test_of_the_same_patients_ends_no_alarm():
+    old = cases("old", 1 + np.arange(60) / 60)
+    new, few = cases("new", [5, 6, 7]), baseline_of(old[:3])
+    slow = run(new, few)
+    alarmed = run(new, baseline_of(old), slow)
+    assert (slow.period.alarm_at, bool(alarmed.period.alarm_at)) == (None, True)
+    assert run(new, few, alarmed) == alarmed
 
 
 def test_a_calibration_on_a_later_batch_is_not_for_the_batch_of_the_alarm():

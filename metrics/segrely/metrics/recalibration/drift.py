@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -162,10 +163,12 @@ def _period_for(
     if baseline is None:
         # Leaving out the calibration ends no alarm.
         return next((at for at, period in alike if _has_signals_of(period, arrivals)), None)
-    same = (at for at, period in alike if period.baseline == baseline)
-    # Nor does one that still has patients from before the change.
-    stale = (at for at, period in alike if _is_from_before(baseline, period, arrivals))
-    return next(same, next(stale, None))
+    same = [at for at, period in alike if period.baseline == baseline]
+    alarmed = [(at, period) for at, period in alike if period.alarm_at]
+    # Nor does one that still has patients from before the change, though it had no alarm itself.
+    shared = (at for at, period in alarmed if _share_cases(period.baseline, baseline))
+    stale = (at for at, period in alarmed if _is_from_before(baseline, period, arrivals))
+    return next(chain((at for at, _ in alarmed if at in same), shared, same, stale), None)
 
 
 def _has_signals_of(period: Period, arrivals: Sequence[Arrival]) -> bool:
@@ -180,14 +183,40 @@ def _has_signals_of(period: Period, arrivals: Sequence[Arrival]) -> bool:
     return 2 * sum(same) >= len(same)
 
 
-def _is_from_before(baseline: SignalBaseline, period: Period, arrivals: Sequence[Arrival]) -> bool:
-    """Whether it has cases of an alarmed period's baseline, or of batches before the alarm."""
-    if not period.alarm_at:
+def _share_cases(old: SignalBaseline | None, new: SignalBaseline) -> bool:
+    """Whether two baselines have cases in common, even if another device predicted them."""
+    if old is None:
         return False
-    if period.baseline and _telling_signals(period.baseline) & _telling_signals(baseline):
+    if _telling_signals(old) & _telling_signals(new):
         return True
-    alarmed = period.entries[period.alarm_at - 1].batch
-    old = {entry.case for entry in period.entries if entry.batch < alarmed}
+    if old.is_exact and new.is_exact:
+        named = _by_check(old)
+        count = sum(_is_near(_value(c.signal), named.get(c.check, ())) for c in new.cases)
+        # Among many cases, one may match by chance.
+        return count > min(len(old.cases), len(new.cases)) / 10
+    # Quantiles have no names, so each must be at its own rank.
+    bounds, other = ([_value(c.signal) for c in b.cases if c.is_ranked] for b in (old, new))
+    bounds, other = (other, bounds) if old.is_exact else (bounds, other)
+    ranks = {bound: rank for rank, bound in enumerate(bounds) if math.isfinite(bound)}
+    return len(bounds) == len(other) and all(_is_near(b, [other[n]]) for b, n in ranks.items())
+
+
+def _by_check(baseline: SignalBaseline) -> dict[int | None, list[float]]:
+    signals: dict[int | None, list[float]] = {}
+    for case in baseline.cases:
+        signals.setdefault(case.check, []).append(_value(case.signal))
+    return signals
+
+
+def _is_near(signal: float, others: Iterable[float]) -> bool:
+    return any(math.isclose(signal, other, rel_tol=_ROUNDING) for other in others)
+
+
+def _is_from_before(baseline: SignalBaseline, period: Period, arrivals: Sequence[Arrival]) -> bool:
+    """Whether it has cases of batches or dates before that of the period's alarm."""
+    days = {each.case: each.day for each in arrivals}
+    times = [(entry.batch, days.get(entry.case, 0)) for entry in period.entries[: period.alarm_at]]
+    old = {e.case for e, time in zip(period.entries, times, strict=False) if time < times[-1]}
     # Among many cases, one may be taken for the baseline's by chance.
     return len(old & _among_baseline(arrivals, baseline)) > len(baseline.cases) / 10
 
@@ -203,15 +232,11 @@ def _among_baseline(arrivals: Sequence[Arrival], baseline: SignalBaseline | None
     """The cases that the calibration was fitted on: by their signal, or by that and their name."""
     if baseline is None or not baseline.is_exact:
         return set()
-    by_check: dict[int | None, list[float]] = {}
-    for case in baseline.cases:
-        by_check.setdefault(case.check, []).append(_value(case.signal))
-    telling = np.array(sorted(_telling_signals(baseline)))
+    named, telling = _by_check(baseline), np.array(sorted(_telling_signals(baseline)))
 
     def is_among(each: Arrival) -> bool:
-        named = by_check.get(_check_of(each.case), ())
         value = _value(_stored(each.signal))
-        is_named = any(math.isclose(value, own, rel_tol=_ROUNDING) for own in named)
+        is_named = _is_near(value, named.get(_check_of(each.case), ()))
         return is_named or bool((np.abs(telling - value) <= _LAST_DIGITS * telling).any())
 
     return {each.case for each in arrivals if is_among(each)}
