@@ -69,7 +69,7 @@ TEMPERATURE = "temperature"
 ALPHA = 0.1
 # An outer mask of more times the predicted volume is no useful bound.
 WIDEST_USEFUL = 10
-# A name is kept as one of so many numbers, which are too few to tell it.
+# A name is kept as one of so many numbers. That hides it only from whoever cannot guess it.
 CASE_CHECKS = 2**16
 _MOST_BYTES = 2**22
 _Share = Annotated[float, Gt(0), Lt(1)]
