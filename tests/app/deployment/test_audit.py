@@ -1,4 +1,4 @@
-"""The audit's numbers and words. `slow_audit.py` runs the command with a calibration."""
+"""The audit's numbers and words. `test_audit_command.py` runs the command with a calibration."""
 
 import math
 from dataclasses import replace
@@ -218,7 +218,7 @@ def test_a_less_stable_cohort_is_found_and_a_more_stable_one_is_no_alarm():
     said = verdict(
         audit_of(drawn_cohort(random, 20, 3), baseline=baseline_of(drawn_cohort(random, 20)))
     )
-    assert "less stable than the calibration's. Where nothing changes, each test has" in said
+    assert "less stable than the calibration's. Where nothing changes, the chance" in said
 
 
 @pytest.mark.parametrize("values", [[0.9] * 8, [0.0] * 2 + [0.9] * 18])
@@ -322,3 +322,21 @@ def test_each_look_at_stability_gets_a_smaller_share_of_the_false_alarms():
         audit = numbers.judged(cases[: 2 * batch], [], history.period, **options)
         rates.append(audit.stability_test.false_alarms)
     assert np.cumsum(rates) == pytest.approx([0.05 * n / (n + 1) for n in (1, 2, 3)])
+
+
+def test_a_sign_of_less_stable_masks_stays_though_later_looks_are_stricter():
+    baseline = baseline_of([case(f"b{n}", 0.5 + n / 100) for n in range(20)])
+    cases = [case(f"c{n}", 0.1) for n in range(4)] + [case(f"c{n}") for n in range(4, 40)]
+    arrivals = [drift.Arrival(f"c{n}", f"c{n}", 1.0, n // 4 + 1) for n in range(40)]
+
+    def audited(count, history, baseline=baseline):
+        history = drift.continued(history, arrivals[:count], "disagreement", None, 0.05)
+        options = {"signals": None, "baseline": baseline, "false_alarms": 0.1}
+        audit = numbers.judged(cases[:count], [], history.period, **options)
+        return verdict(audit), history.with_period(audit.period)
+
+    said, history = audited(4, None)
+    assert "at most 10%: 5% for drift, and 5% for stability" in said
+    assert "less stable" not in audited(40, None)[0]
+    assert "less stable" in audited(40, history)[0]
+    assert "less stable" in audited(40, history, None)[0]

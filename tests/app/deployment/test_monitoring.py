@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -12,12 +13,18 @@ from PIL import Image
 from scipy import special
 
 from segrely import app
+from segrely.app import adapter
 from segrely.app.deployment import audit as audit_module
 from segrely.app.pipeline.arrivals import note_arrivals, read_places
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
+from segrely.metrics.summaries import audit as summaries
+from segrely.schemas.results.run_records import SiteTest
 from segrely.schemas.tables import read_table
+from tests.app.conversion import clinic
+from tests.app.conversion.hospital import marked_files
 from tests.stored.unpacking import unpack
+from tests.test_fuzz import damaged_text, fuzz
 
 CALLS = []
 
@@ -177,6 +184,54 @@ def test_no_mishap_resets_the_history(first_month):
         audit()
     assert len(read_table(path, ["case"])) == len(renamed)
     assert json.loads(Path("audit/verdict.json").read_text())["site_test"]["differs"]
+
+
+@pytest.mark.slow
+def test_a_sign_of_less_stable_masks_stays_in_every_note(first_month):
+    sign = SiteTest("stability", 5, 12, 0.025, 0.01, has_power=True)
+
+    def signed(*arguments, **options):
+        found = summaries.judged(*arguments, **options)
+        return replace(found, period=replace(found.period, less_stable=sign))
+
+    with mock.patch.object(audit_module, "judged", signed):
+        audit()
+    add("raw", "april", 2, 70)
+    audit()
+    assert "less stable" in json.loads(Path("audit/verdict.json").read_text())["verdict"]
+    app.apply("audit/predictions", calibration="cal", out="applied", workers=1)
+    for folder in ("audit/calibrated", "applied"):
+        notes = pd.read_csv(f"{folder}/ranges.csv")["note"]
+        assert list(notes.str.contains("finds this cohort unlike")) == [True] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["history.json", "predictions/maps/.arrivals.json"])
+def test_a_damaged_record_is_read_or_refused(first_month, name):
+    def read():
+        app.apply("audit/predictions", calibration="cal", out="applied", workers=1)
+
+    fuzz(Path("audit", name), damaged_text, read)
+
+
+@pytest.mark.slow
+def test_a_second_month_of_dicom_is_the_second_batch(tmp_path, monkeypatch):
+    def organs(image, spacing):
+        return special.expit((35 - abs(image[:1] - np.reshape([60, 160, 260], (3, 1, 1, 1)))) / 9)
+
+    monkeypatch.chdir(tmp_path)
+    carded = adapter.with_card(organs, orientation="LPS")
+    for month, patients in {"may": "AB", "june": "C"}.items():
+        for patient in patients:
+            clinic.write_patient(patient, None, root=month)
+        if month == "june":
+            clinic.write_ct(Path("june/A/later"), study=2, RescaleIntercept=-1020)
+        clinic.convert(source=month)
+        app.audit("raw", models=carded, out="audit", study="clean", workers=1)
+    history = pd.read_csv("audit/history.csv")
+    rows = sorted(zip(history["batch"], history["role"], strict=True))
+    assert rows == [(1, "tested"), (1, "tested"), (2, "repeat"), (2, "tested")]
+    assert marked_files(Path("audit")) == []
 
 
 @pytest.mark.slow

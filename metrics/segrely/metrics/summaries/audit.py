@@ -310,6 +310,7 @@ def judged(
     """Judge cases and cohort by what a calibration offers: `period`'s signal, and a baseline."""
     rule = warning.rule_of_summary(signals, false_alarms) if signals else None
     unstable_below = warning.threshold_at(baseline.thresholds, false_alarms) if baseline else None
+    test = period.less_stable or (_stability_test(cases, period, baseline) if baseline else None)
 
     def marked(case: AuditedCase) -> AuditedCase:
         if rule:
@@ -323,11 +324,11 @@ def judged(
         cases=[marked(case) for case in cases],
         sample=sample,
         false_alarms=false_alarms,
-        period=period,
+        period=replace(period, less_stable=test) if test and test.differs else period,
         needed=needed,
         has_signals=signals is not None,
         good_patients=rule.patients if rule else None,
         baseline=baseline,
         unstable_below=unstable_below,
-        stability_test=_stability_test(cases, period, baseline) if baseline else None,
+        stability_test=test,
     )

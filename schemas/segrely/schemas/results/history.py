@@ -1,12 +1,13 @@
 """An audit's history: each case in its order, with the running evidence that the cases changed."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
 
 from annotated_types import Ge, Gt, Lt, MinLen
 
 from segrely.schemas.records import Count, Positive, Record, one_of
 from segrely.schemas.results.calibration import SignalBaseline
+from segrely.schemas.results.run_records import SiteTest
 
 HISTORY_FILE, HISTORY_RECORD, EARLIER = "history.csv", "history.json", "earlier"
 # The chance that a stream of unchanged cases ever raises the alarm.
@@ -43,6 +44,8 @@ class Period:
     # Without one, the first cases serve.
     baseline: SignalBaseline | None
     entries: tuple[Entry, ...] = ()
+    # The test that first found the masks less stable. Later looks are stricter, so it is kept.
+    less_stable: SiteTest | None = None
 
     @property
     def limit(self) -> float:
@@ -83,3 +86,8 @@ class History(Record):
     def period(self) -> Period:
         """The current period."""
         return self.periods[self.current]
+
+    def with_period(self, period: Period) -> Self:
+        """The history with this in place of its current period."""
+        at = self.current
+        return replace(self, periods=(*self.periods[:at], period, *self.periods[at + 1 :]))

@@ -55,6 +55,7 @@ from segrely.schemas.tables import as_cell, write_cells
 # In README.txt. Where it stands, that file does not vouch for a mask without a note.
 SELF_DESCRIBING = "Each mask's header says what it is, with its guarantee and its model."
 _NO_GUARANTEE = "no guarantee"
+_UNLIKE = f"{_NO_GUARANTEE}: the audit finds this cohort unlike the calibration's"
 RANGES_FILE, NOTES_FILE = "ranges.csv", "README.txt"
 BY_REGION, CALIBRATED = "regions", "calibrated"
 _ENTRIES = (RANGES_FILE, NOTES_FILE, INNER, OUTER, BY_REGION, CALIBRATED)
@@ -116,10 +117,9 @@ def apply_calibration(
     *,
     pred_scheme: str | None,
     workers: int | None,
-    note: str = "",
     period: Period | None = None,
 ) -> list[RangesRow]:
-    """Write each case's bounds and ranges, and return the latter. Each row gets `note`.
+    """Write each case's bounds and ranges, and return the latter.
 
     `period` is the test for drift, if it has been run.
     """
@@ -139,7 +139,8 @@ def apply_calibration(
     )
     output.check(_ENTRIES)
     period = period or period_of(predictions, folder, baseline_of(fitted), workers)
-    job = _Application(folder, fitted, out, predicted, joined(note, unnamed), drift_notes(period))
+    caveat = joined(_UNLIKE * bool(period and period.less_stable), unnamed)
+    job = _Application(folder, fitted, out, predicted, caveat, drift_notes(period))
     with locked(out):
         output.claim(_ENTRIES)
         if fitted.unit == LOG_ODDS:

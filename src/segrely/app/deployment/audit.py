@@ -80,7 +80,6 @@ _WRITTEN_ANEW = (
     *(REPORT_FILE, VIEWER_FILE, VERDICT_FILE, CALIBRATED),
     *(CASES_FILE, STABILITY_FILE, TO_LABEL_FILE),
 )
-_UNLIKE = "no guarantee: the audit finds this cohort unlike the calibration's"
 
 log = logging.getLogger(__name__)
 
@@ -184,7 +183,7 @@ def audit_cohort(
             false_alarms=options.false_alarms,
             needed=needed if period.alarm_at else fewest_for(ALPHA),
         )
-        unlike = _UNLIKE * bool(audit.stability_test and audit.stability_test.differs)
+        history = history.with_period(audit.period)
         monitoring.keep_earlier(out, earlier, history, out / CALIBRATED / RANGES_FILE)
         folder.claim(_WRITTEN_ANEW)
         monitoring.write_history(out, history)
@@ -192,7 +191,7 @@ def audit_cohort(
             # It reads each case again, as a mask's header holds the verdict on all.
             paths = predictions, options.calibration, out / CALIBRATED
             ranges = apply_calibration(
-                *paths, pred_scheme=None, workers=workers, note=unlike, period=period
+                *paths, pred_scheme=None, workers=workers, period=audit.period
             )
         answers = findings_of(audit, calibration, shared)
         _write_tables(out, audit, unnamed, study.task.units)

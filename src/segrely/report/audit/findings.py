@@ -59,11 +59,12 @@ def verdict_of(
     else:
         said = ["No test of the cohort could be made, so this is no all-clear."]
     if alarms:
-        said.append(
-            f"Where nothing changes, each test has a chance of at most "
-            f"{_share(audit.period.false_alarms)} of ever giving a false sign."
-        )
-    if audit.baseline is None and any(least_stable(case)[1] for case in audit.cases):
+        said.append(_false_signs(audit))
+    if (
+        audit.baseline is None
+        and not audit.stability_test
+        and any(least_stable(case)[1] for case in audit.cases)
+    ):
         said.append("Stability is described and not judged, as no calibration gives it a baseline.")
     unjudged = {
         "flagged": audit.has_signals and audit.flagged is None,
@@ -82,6 +83,16 @@ def verdict_of(
             f"stopped: {listed([each.case for each in stopped])}."
         )
     return " ".join([*said, NO_ACCURACY, _next_step(audit)])
+
+
+def _false_signs(audit: Audit) -> str:
+    rate, said = audit.period.false_alarms, "Where nothing changes, the chance of ever getting"
+    if audit.stability_test is None:
+        return f"{said} a false alarm of drift is at most {_share(rate)}."
+    return (
+        f"{said} a false sign is at most {_share(min(2 * rate, 1))}: {_share(rate)} for drift, and "
+        f"{_share(rate)} for stability."
+    )
 
 
 def mismatch_of(calibration: Calibration | None, shared: Shared) -> str:
@@ -145,6 +156,12 @@ def _lack(audit: Audit, what: str = "That needs a calibration") -> str:
 
 def _stability(audit: Audit, mismatch: str) -> Finding:
     question, cases = "Are the masks less stable than the calibration's?", audit.cases
+    if sign := audit.period.less_stable:
+        detail = f"Their stability was found lower {_evidence(sign)} That stays for this baseline."
+        detail += f" {_unstable_cases(audit)}" if audit.baseline else ""
+        return Finding(
+            question, "Yes", detail, sign="the masks are less stable than the calibration's"
+        )
     means = {c: mean_stability(cases, c) for c in cases[0].overlaps if c != CLEAN.name}
     if not (measured := [condition for condition, mean in means.items() if mean.patients]):
         why = "Every mask is empty." if means else "The study has no corruption."
@@ -161,11 +178,8 @@ def _stability(audit: Audit, mismatch: str) -> Finding:
     test, of_cases = audit.stability_test, _unstable_cases(audit)
     if test is None or not test.has_power:
         return Finding(question, "Not tested", f"{_untested(test)} {of_cases}")
-    if not test.differs:
-        detail = f"Their stability is not clearly lower {_evidence(test)} {of_cases}"
-        return Finding(question, "Not clearly", detail)
-    detail = f"Their stability is lower here {_evidence(test)} {of_cases}"
-    return Finding(question, "Yes", detail, sign="the masks are less stable than the calibration's")
+    detail = f"Their stability is not clearly lower {_evidence(test)} {of_cases}"
+    return Finding(question, "Not clearly", detail)
 
 
 def _unstable_cases(audit: Audit) -> str:
