@@ -151,12 +151,13 @@ def test_mr_channels_are_told_apart_by_their_names():
         1: {"ImageType": ["DERIVED", "PRIMARY", "DIFFUSION", "ADC"], "ScanningSequence": "EP"},
         2: {"SeriesDescription": "tse tra"},
         3: {"SeriesDescription": "ep2d_diff_TRACEW", "ScanningSequence": "EP"},
+        4: {"SeriesDescription": "Exponential Apparent Diffusion Coefficient"},
     }
     for number, tags in kinds.items():
         values = clinic.hounsfield() + 1100 * number
         write_series(Path(f"pacs/{number}"), values, FLIP, SeriesNumber=number, **usual | tags)
     convert("channels: [T2, ADC]\nlabels: {prostate: 1}")
-    assert [row["role"] for row in clinic.table()] == ["ADC", "T2", ""]
+    assert [row["role"] for row in clinic.table()] == ["ADC", "T2", "", ""]
     assert [nib.load(scan(channel=n)).get_fdata().max() > 2000 for n in (0, 1)] == [True, False]
 
 
@@ -203,7 +204,9 @@ def test_a_cohort_keeps_to_its_task_and_to_a_reference_that_a_person_drew(head):
     Path("raw/labelsTr").mkdir(exist_ok=True)
     nib.save(nib.load(scan()), drawn := Path(f"raw/labelsTr/{case_of('A')}.nii.gz"))
     convert(TASK + "regions: {kidneys: [2, 3]}")
-    assert "kidneys" in Path("raw/task.yaml").read_text()
+    assert "kidneys" in (edited := Path("raw/task.yaml").read_text())
+    convert()
+    assert Path("raw/.earlier-task.yaml").read_text() == edited
     clinic.write_set(Path("pacs/A/rs.dcm"), Path("pacs/A/ct"))
     with pytest.raises(InputError, match="in the way"):
         convert()

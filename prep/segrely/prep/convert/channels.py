@@ -20,6 +20,7 @@ _WORDS = {
     "venous": r"ven(ous|oes|ös)|portal|(pv|pvp|ven)\b",
     "delayed": r"delay|equilib|excret",
     "adc": r"adc\b|apparent.?diff",
+    "exponential": r"exponential|e.?adc\b",
     "dwi": r"(dwi|hbv|tracew?)\b|diff",
 }
 _PHASES = {"arterial", "venous", "delayed"}
@@ -83,6 +84,7 @@ def _objection(series: Series, words: Sequence[str]) -> str:
         "not corrected for attenuation": is_pet
         and (is_uncorrected or (not series.corrections and "uncorrected" in words)),
         "not in HU": is_ct and series.rescale_type not in ("", "HU", "US", "HOUNSFIELD UNITS"),
+        "an exponential ADC": "exponential" in words or "EADC" in kinds,
         "text is burnt into its pixels": series.has_burnt_in_text,
         "a phase image": bool({"P", "PHASE"} & kinds) and not (is_pet or is_ct),
         "several images at one position": series.repeats_positions,

@@ -114,7 +114,9 @@ class Painter:
         structures, grid = {s.number: s for s in content.structures}, self.grid_of(self._first)
         scan = drawn.scan or self._first
         frame = "" if drawn.is_named else scan.frame_of_reference
-        source = self.grid_of(scan) if scan is not self._first else None
+        # A set that lists several series, or none, may have been drawn on any of them.
+        is_known = drawn.scan and (drawn.is_named or len(drawn.series.drawn_on_uids) == 1)
+        source = self.grid_of(scan) if is_known else None
         for label, numbers in drawn.labels.items():
             mask, doubts = None, list[str]()
             for number in numbers:

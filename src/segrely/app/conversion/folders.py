@@ -1,6 +1,7 @@
 """The folder that `convert` writes: with a folder for each brain, or in nnU-Net's layout."""
 
 import json
+import logging
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -40,6 +41,9 @@ from segrely.schemas.tasks import TASK_FILE, read_task, task_hash, task_text
 _JOURNAL, _RECEIPT = ".converted.json", ".receipt.json"
 # The rows of cohort.csv whose cases are absent for now.
 _KEPT_ROWS = ".cohort.csv"
+_EARLIER_TASK = ".earlier-task.yaml"
+
+log = logging.getLogger(__name__)
 
 
 class CohortFolder:
@@ -224,8 +228,13 @@ class TaskFolder(CohortFolder):
     def write_task(self) -> None:
         """Write the task, unless it is there. It leaves out the spellings, which are free text."""
         path = self.root / TASK_FILE
-        if not path.exists() or task_hash(read_task(path)) != task_hash(self._task):
-            write_atomically(path, task_text(self._task))
+        if path.exists():
+            if task_hash(read_task(path)) == task_hash(self._task):
+                return
+            # A person may have added regions to it.
+            write_atomically(kept := self.root / _EARLIER_TASK, path.read_bytes())
+            log.warning("%s differed from --task, and is replaced. %s is its copy.", path, kept)
+        write_atomically(path, task_text(self._task))
 
     def _write_overview(
         self, cases: Mapping[str, Conversion], waiting: Sequence[StoppedCase], atlas_credit: str
