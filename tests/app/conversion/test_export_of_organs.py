@@ -72,3 +72,28 @@ def test_an_outer_bounds_shared_voxels_are_in_every_region(exported):
 def test_no_other_mask_may_hold_that_value(exported, note):
     with pytest.raises(app.InputError, match=r"label 4|values that no bound"):
         exported(np.full(clinic.SHAPE, 4, np.uint8), note)
+
+
+@pytest.mark.slow
+def test_the_bounds_that_apply_writes_return_as_contours(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for patient in "ABCDE":
+        lacking = {"Kidney_L": None} if patient == "B" else {}
+        scan = clinic.write_patient(patient, clinic.NAMES | lacking)
+        clinic.write_set(scan.with_name("ai.dcm"), scan, shift=1, algorithm="AUTOMATIC")
+    clinic.convert()
+    (program,), case = Path("raw/predictions").iterdir(), clinic.case_of("A")
+    app.evaluate(program, labels="raw", out="res", workers=1)
+    page = app.calibrate("res", out="cal", alpha=0.2).read_text()
+    # The highest of 4 scores covers under 0.05^(1/4) once in twenty, and that of 5 under 55%.
+    assert "With the 4 patients that count for kidney_left" in page
+    assert "cover under 47%" in page
+    app.apply(program, calibration="cal", out="bounds", workers=1)
+    for kind in ("outer", "inner"):
+        app.export(f"bounds/{kind}", converted="raw", out=kind, workers=1)
+        bound, masks = clinic.voxels(f"bounds/{kind}/{case}.nii.gz"), contoured(f"{kind}/{case}")
+        for value, organ in enumerate(clinic.BOXES, start=1):
+            mask = masks[f"{kind.title()} bound (unverified 80%): {organ}"]
+            assert np.array_equal(mask, np.isin(bound, (value, 4)))
+            small, large = (clinic.mask(organ), mask)[:: 1 if kind == "outer" else -1]
+            assert not (small & ~large).any()

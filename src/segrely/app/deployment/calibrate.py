@@ -18,6 +18,7 @@ from segrely.core.runtime.files import write_atomically
 from segrely.core.runtime.outputs import OutputFolder, locked
 from segrely.core.runtime.resources import without_cycle_search
 from segrely.core.task.descriptions import task_field
+from segrely.core.task.unlabelled import UNLABELLED
 from segrely.metrics.decisions.warning import fewest_for, sample_signals, signal_summaries
 from segrely.metrics.recalibration.drift import fit_signal_baseline
 from segrely.metrics.recalibration.fitting import fit_region
@@ -28,6 +29,7 @@ from segrely.metrics.summaries.audit import CaseStability, corruption_patterns, 
 from segrely.report.common import guarantees
 from segrely.report.common.drawing import file_names
 from segrely.report.common.rendering import REPORT_FILE
+from segrely.report.common.wording import counted
 from segrely.report.site.calibration import STRESS_FIGURE, STRESS_FILE, render_calibration
 from segrely.schemas.conditions import CLEAN, parse_condition
 from segrely.schemas.predictions.records import differences
@@ -152,6 +154,16 @@ def _counts_of(results: LocalResults) -> VoxelCounts:
     if missing := int(results.cases["status"].isin(NO_PREDICTION).sum()) // regions:
         message = "%s: %d predictions are missing. Each fails every bound."
         log.warning(message, results.folder, missing)
+    undrawn = results.cases[results.cases["status"] == UNLABELLED]
+    if len(undrawn):
+        counts = undrawn.groupby("region")["case"].nunique()
+        log.warning(
+            "%s: not contoured: %s. A region's bounds rest on its other cases alone, and `flag` "
+            "and the test for drift on the %d with every region.",
+            results.folder,
+            listed([f"{region} in {counted(n, 'case')}" for region, n in counts.items()]),
+            results.cases["case"].nunique() - undrawn["case"].nunique(),
+        )
     return read_counts(path, results.cases["case"], regions)
 
 

@@ -201,8 +201,9 @@ def _of_calibration(
 
 def _chosen(source: Path, signal: str | None, offered: Sequence[str]) -> str:
     if not offered:
-        cause = "its predictions had no probabilities, so there is no signal."
-        raise InputError(source, cause, "Predict without --masks-only, and evaluate again.")
+        cause = "its predictions had no probabilities, or no case had every region contoured."
+        fix = "Predict without --masks-only, or take undrawn `regions` out of the task."
+        raise InputError(source, f"{cause} So there is no signal.", f"{fix} Then evaluate again.")
     if signal and signal not in offered:
         cause = f"{source} has no signal {signal!r}."
         raise InputError("--signal", cause, f"Give one of {', '.join(offered)}.")

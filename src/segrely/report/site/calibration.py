@@ -84,9 +84,22 @@ def render_calibration(
         lowest_coverage=lowest_coverage(trials, calibration.alpha),
         stress_file=STRESS_FILE,
         figure=next(iter(shown.values())),
-        unlucky=unlucky_coverage(calibration.patients, calibration.alpha),
+        unlucky=_unluckiest(calibration),
     )
     return {REPORT_FILE: page, **files}
+
+
+def _unluckiest(calibration: Calibration) -> tuple[float, int, str] | None:
+    """The lowest `unlucky_coverage` of any range or floor, with its patients and its region."""
+    return min(
+        (
+            (unlucky_coverage(fitted.patients, calibration.alpha), fitted.patients, region)
+            for region, own in calibration.regions.items()
+            for fitted in (own.volume, own.dice)
+            if fitted.value is not None
+        ),
+        default=None,
+    )
 
 
 def _is_useless(stress: pd.DataFrame, name: str) -> pd.Series:
