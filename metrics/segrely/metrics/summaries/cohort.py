@@ -96,6 +96,14 @@ class CohortTables:
         return {str(r): int(n) for r, n in rows.groupby("region")["case"].nunique().items()}
 
     @property
+    def never_predicted(self) -> list[str]:
+        """The regions that several references hold, and no prediction."""
+        held = self.cases.loc[self.cases["predicted_volume_mm3"] > 0, "region"]
+        missed = self.cases[self.cases["status"] == "pred_empty"].groupby("region", sort=False)
+        counts = missed["case"].nunique().drop(held.unique(), errors="ignore")
+        return [str(region) for region in counts.index[counts > 1]]
+
+    @property
     def has_8_bit_maps(self) -> bool:
         """Whether the model's maps have 8 bits."""
         return MAP_BITS in self.cases

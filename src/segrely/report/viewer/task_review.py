@@ -76,6 +76,13 @@ def structure_remarks(cases: Mapping[str, Conversion], task: Task) -> list[str]:
             said += f" It has none of {listed(without)}, which `evaluate` counts as failures."
         if lacking := _lacking(masks):
             said += f" Left out, and so scored as not found: {lacking}. {spell}"
+        if never := [
+            n for n in task.labels.values() if all(n in m.missing for m in masks.values())
+        ]:
+            said += (
+                f" If it does not offer {listed(never)}, give `evaluate` a --task whose `regions` "
+                "lack that."
+            )
         remarks.append(said)
     return remarks
 
