@@ -1,5 +1,6 @@
 """Which structure is which label, whose a set is, and a vendor's masks as predictions."""
 
+import shutil
 from pathlib import Path
 
 import highdicom
@@ -15,6 +16,7 @@ from segrely.schemas.tables import read_table
 from tests.app.conversion import clinic
 from tests.app.conversion.clinic import NAMES, TASK, case_of, convert, stopped, true_labels, voxels
 from tests.app.conversion.hospital import edit_table, marked_files
+from tests.app.conversion.rtstructs import outlines, write_rtstruct
 
 TABLE, SECOND = Path("raw/series.csv"), Path("pacs/A/second.dcm")
 
@@ -81,6 +83,7 @@ def test_structures_are_joined_only_as_the_task_says_and_overlaps_are_reported()
         ({"algorithm": "AUTOMATIC", "maker": "Qurit"}, "seg?"),
         ({"algorithm": {"Liver": "AUTOMATIC", "Kidney_L": "MANUAL"}}, "seg?"),
         ({"algorithm": "SEMIAUTOMATIC"}, "seg?"),
+        ({"algorithm": ""}, "seg?"),
         ({"ApprovalStatus": "REJECTED"}, ""),
         ({"Manufacturer": "segrely"}, ""),
     ],
@@ -90,7 +93,39 @@ def test_a_sets_header_tells_whose_it_is(tags, role):
     convert()
     assert [row["role"] for row in clinic.table() if row["structures"]] == [role]
     assert record().has_reference == role.startswith("seg")
-    assert bool(record().doubts) == (role == "seg?" and "'AUTOMATIC" in str(tags))
+    assert bool(record().doubts) == (role == "seg?")
+
+
+@pytest.mark.slow
+def test_a_set_of_unknown_author_is_scored_only_once_a_person_has_spoken():
+    clinic.write_patient("A", algorithm="")
+    convert()
+    case, mask = case_of("A"), Path(f"pred/{case_of('A')}.nii.gz")
+    shutil.copytree("raw/labelsTr", "pred")
+    ways = [
+        lambda: app.evaluate("pred", labels="raw", out="res", workers=1),
+        lambda: app.evaluate("pred", labels="raw/labelsTr", out="res", workers=1),
+        lambda: app.score("raw/labelsTr", "pred", workers=1),
+        lambda: app.score(f"raw/labelsTr/{case}.nii.gz", mask),
+    ]
+    for way in ways:
+        with pytest.raises(InputError, match="not known who drew the reference: its header"):
+            way()
+    Path("raw/site.yaml").write_text("accept: [doubtful_conversions]")
+    assert ways[2]()["cases"][0]["dice"] == 1
+    Path("raw/site.yaml").unlink()
+    edit_sets(role="seg")
+    convert()
+    assert ways[3]()["liver"]["dice"] == 1
+
+
+def test_lesions_of_one_slice_each_stay_that_thin():
+    lesions = np.zeros(clinic.SHAPE, bool)
+    lesions[2:5, 2:5, 2] = lesions[8:11, 8:11, 4] = lesions[14:17, 2:5, 6] = True
+    images = sorted(clinic.write_patient("A", None).iterdir())
+    write_rtstruct(SECOND, {"Liver": outlines(lesions, clinic.GRID)}, images)
+    convert()
+    assert (np.array_equal(labels(), lesions), record().doubts) == (True, ())
 
 
 def test_segrelys_own_export_cannot_be_made_a_reference():
@@ -185,3 +220,19 @@ def test_evaluate_and_compare_score_two_vendors():
     tests = read_table(Path("compared/local/comparison.csv"), ["metric"])
     sizes = {row["region"]: row["n"] for row in tests if row["metric"] == "dice"}
     assert (sizes["liver"], sizes["kidney_left"]) == ("6", "5")
+
+
+@pytest.mark.slow
+def test_an_organ_that_a_program_never_offers_is_pointed_out_and_can_be_left_unscored():
+    for patient in "AB":
+        scan = clinic.write_patient(patient)
+        clinic.write_set(scan.with_name("ai.dcm"), scan, {"Liver": "liver"}, algorithm="AUTOMATIC")
+    assert "If it does not offer kidney_left" in convert()
+    (folder,) = Path("raw/predictions").iterdir()
+    notice = "No prediction holds kidney_left"
+    assert notice in app.evaluate(folder, labels="raw", out="all", workers=1).read_text()
+    Path("offered.yaml").write_text(TASK + "regions: {liver: [1]}")
+    page = app.evaluate(folder, labels="raw", task="offered.yaml", out="res", workers=1)
+    rows = read_table(Path("res/local/cases.csv"), ["case"])
+    assert {(row["region"], float(row["dice"])) for row in rows} == {("liver", 1)}
+    assert "No prediction holds" not in page.read_text()

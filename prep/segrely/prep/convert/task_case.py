@@ -17,7 +17,7 @@ from segrely.prep.convert.dicom_files import read_header, read_scan, reading
 from segrely.prep.convert.key import patient_of
 from segrely.prep.convert.painting import Painted, Painter
 from segrely.prep.convert.registration import resampled_scan
-from segrely.prep.convert.roles import UNCONFIRMED
+from segrely.prep.convert.roles import PREDICTION, UNCONFIRMED
 from segrely.prep.convert.series import Series
 from segrely.prep.convert.task_plans import TaskPlan
 from segrely.schemas.cohort.conversion import Conversion, Matrix, Native, ScanFit, StoredGrid
@@ -151,14 +151,13 @@ class _Remarks:
         self, plan: TaskPlan, mask: Painted, task: Task, grids: Mapping[str, Grid]
     ) -> None:
         """Remark on who drew the reference, on what it lacks, and on where it lies."""
-        confirm = (
-            f"If a clinician drew or checked it, change `{UNCONFIRMED}` to `seg` in series.csv."
-        )
-        own = [each for each in plan.sets if each.output == REFERENCE]
-        if any(each.seems_automatic for each in own):
-            self.doubts.append(f"The reference's file suggests that a program made it. {confirm}")
-        elif any(each.is_unconfirmed for each in own):
-            self.notes.append(f"The reference's file does not say who drew it. {confirm}")
+        self.doubts += [
+            f"It is not known who drew the reference: {each.unconfirmed}. In series.csv, change "
+            f"`{UNCONFIRMED}` to `{REFERENCE}` if a clinician drew or checked it, or else to "
+            f"`{PREDICTION}`."
+            for each in plan.sets
+            if each.unconfirmed
+        ]
         self.doubts += [f"The reference{doubt}." for doubt in mask.doubts]
         self.notes += [f"In the reference, {overlap}." for overlap in mask.overlaps]
         if missing := mask.record.missing:

@@ -41,9 +41,8 @@ class SetPlan:
     scan: Series | None
     # Whether `drawn_on` gives that.
     is_named: bool = False
-    # Whether nothing says that it is a clinician's, and whether something says that it is not.
-    is_unconfirmed: bool = False
-    seems_automatic: bool = False
+    # Why it is not known to be a clinician's, if it is read as the reference all the same.
+    unconfirmed: str = ""
 
 
 @dataclass(frozen=True)
@@ -133,16 +132,9 @@ def _planned(
         if both := sorted(labels.keys() & set(lacking)):
             fix = f"It has contours of {roles.task.labels[both[0]]}. Take that out of the cell."
             raise bad_cell(choice, ABSENT, table, fix)
-        numbers_used = {number for numbers in labels.values() for number in numbers}
-        is_automatic = any(e.algorithm == AUTOMATIC for e in own if e.number in numbers_used)
         if labels or lacking or not is_reference:
-            is_unconfirmed = choice.role == UNCONFIRMED
-            yield SetPlan(
-                *(series, output, labels, lacking, scan),
-                is_named=bool(choice.drawn_on),
-                is_unconfirmed=is_unconfirmed,
-                seems_automatic=is_unconfirmed and (is_automatic or contents.is_converted),
-            )
+            why = choice.reason * (choice.role == UNCONFIRMED)
+            yield SetPlan(series, output, labels, lacking, scan, bool(choice.drawn_on), why)
 
 
 def _scan_of(

@@ -23,6 +23,7 @@ from segrely.core.task.task import LabelVolume, Task
 from segrely.prep.corruptions.corrupter import require_slices
 from segrely.prep.intake.inspection import Inspection, inspect_case, repeated_scans
 from segrely.prep.intake.search import References, find_cases
+from segrely.schemas.cohort.doubts import warnings_without_scans
 from segrely.schemas.cohort.patients import folders_above
 from segrely.schemas.cohort.site_files import CaseInfo, Site, read_cohort, read_site
 from segrely.schemas.conditions import FLOOR_KINDS, SHARED_DRAWS
@@ -211,7 +212,7 @@ def warnings_of_references(
     whole = [files for files in cases if files.has_scans]
     inspections = _inspect_all(whole, scheme, workers) if whole else {}
     return {
-        c.name: inspections[c.name].warnings if c.has_scans else quality.reference_warnings(c)
+        c.name: inspections[c.name].warnings if c.has_scans else warnings_without_scans(c)
         for c in cases
     }
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -41,7 +40,8 @@ from segrely.prep.corruptions.channel import is_centred
 from segrely.prep.intake import quality_checks
 from segrely.prep.intake.quality_checks import ALIGN, contradiction, fits_kind
 from segrely.prep.intake.rater_checks import rater_warnings
-from segrely.schemas.cohort.conversion import PICTURE_FILE, folder_of, grave_warnings
+from segrely.schemas.cohort.conversion import folder_of
+from segrely.schemas.cohort.doubts import conversion_warnings
 
 Digest = tuple[int, ...]
 # Shares of a reference that lie outside the foreground.
@@ -106,23 +106,14 @@ def inspect_case(files: CaseFiles, scheme: Scheme | None) -> Inspection:
             found.digests[name] = (*map(int, ignored.origin), *_digest(ignored.values))
     if not found.problems and volumes.keys() >= set(files.task.roles):
         found.warnings += quality.reference_warnings(files) if REFERENCE in volumes else []
-        found.warnings += _conversion_warnings(files, has_reference=REFERENCE in volumes)
+        reference_path = files.reference if REFERENCE in volumes else None
+        found.warnings += conversion_warnings(folder_of(files.scans[0]), reference_path)
         if len(masks) > 1:
             drawn = {RATERS[role]: RaterMask.of(within(own, view)) for role, own in masks.items()}
             found.warnings += rater_warnings({1: files.reference, **files.further_raters}, drawn)
         _judge_content(files, volumes, found)
     found.seconds = time.monotonic() - started
     return found
-
-
-def _conversion_warnings(files: CaseFiles, *, has_reference: bool) -> list[QualityWarning]:
-    folder = folder_of(files.scans[0])
-    with suppress(InputError):  # Another program may have left a file of that name.
-        if signs := grave_warnings(folder, files.reference if has_reference else None):
-            cause = f"`convert` doubts this case. {' '.join(signs)}"
-            fix = f"Look at its {PICTURE_FILE}, mend what is wrong, and convert it again."
-            return [QualityWarning(quality.DOUBTFUL_CONVERSIONS, folder, cause, fix)]
-    return []
 
 
 def repeated_scans(

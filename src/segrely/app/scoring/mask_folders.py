@@ -21,7 +21,7 @@ from segrely.app.scoring.pairing import is_loose, pair_files
 from segrely.app.scoring.raters import rater_scores, with_rater_counts
 from segrely.core.cases.case_files import DEFAULT_POPULATION, FIELD_OF_VIEW, CaseFiles
 from segrely.core.cases.field_of_view import read_field_of_view
-from segrely.core.cases.quality import DATED_NAMES, reference_warnings, refusals
+from segrely.core.cases.quality import DATED_NAMES, refusals
 from segrely.core.cases.structure_folders import masks_among
 from segrely.core.errors import InputError, listed, raise_together
 from segrely.core.image.boxes import Crop
@@ -45,6 +45,7 @@ from segrely.metrics.scores.segmentation import (
     UNREADABLE,
 )
 from segrely.prep.intake.search import find_cases
+from segrely.schemas.cohort.doubts import warnings_without_scans
 from segrely.schemas.cohort.levels import as_value, renamed
 from segrely.schemas.cohort.site_files import CaseInfo, read_cohort, read_site
 from segrely.schemas.parameters import LOOSE_PAIRS
@@ -200,7 +201,7 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         if has_cavities(references):
             scoring = replace(scoring, has_cavities=True)
     else:
-        warnings = {case.name: reference_warnings(case) for case in cases}
+        warnings = {case.name: warnings_without_scans(case) for case in cases}
         raise_together(references, refusals(warnings, site.accept))
         population = scoring.population or site.population
         # No score here depends on the patients.

@@ -187,10 +187,12 @@ def _require_usable_reference(files: case_files.CaseFiles, prediction: Path) -> 
     """Check a reference of no cohort. A `site.yaml` beside or above it may accept a finding."""
     path = files.reference
     is_apart = path.absolute().parent != prediction.absolute().parent
-    if warnings := reference_warnings(files, by_folder=is_apart):
+    if path.absolute().parent.name == "labelsTr" or reference_warnings(files, by_folder=is_apart):
         # Only now, so that two plain files are scored without a schema's validator.
+        from segrely.schemas.cohort.doubts import warnings_without_scans
         from segrely.schemas.cohort.site_files import accepted_in
 
+        warnings = warnings_without_scans(files, by_folder=is_apart)
         errors = refusals({path.name: warnings}, accepted_in(*path.absolute().parents[:2]))
         for error in errors:
             error.fix += " For one file, that is read in its folder, or in the one above."
