@@ -37,7 +37,7 @@ def first_mask(path, frame=FRAME):
 @pytest.mark.parametrize("kind", ["CLOSED_PLANAR", "CLOSEDPLANAR_XOR"])
 def test_a_set_gives_its_makers_and_its_masks(path, kind):
     structures = {" Leber ": outlines(MASK, GRID), "Rückenmark": [], "Dot": [np.ones((2, 3))]}
-    tags = {"ApprovalStatus": "APPROVED", "Manufacturer": "Vendor"}
+    tags = {"Manufacturer": "Vendor"}
     tags |= {"SpecificCharacterSet": "ISO_IR 192", "algorithm": {"Dot": "AUTOMATIC"}}
     written = write_rtstruct(path, structures, [IMAGE], kind=kind, **tags)
     found = read_structure_set(path)
@@ -46,8 +46,7 @@ def test_a_set_gives_its_makers_and_its_masks(path, kind):
         ("Rückenmark", "", False),
         ("Dot", "AUTOMATIC", False),
     ]
-    assert (found.approval, found.manufacturer, found.is_own) == ("APPROVED", "Vendor", False)
-    assert (found.series_uids, found.image_uids) == (("1.2.5",), {"1.2.4"})
+    assert (found.is_own, rtstruct_reading.referenced_series(written)) == (False, ("1.2.5",))
     assert rtstruct_reading.frame_of_reference(written) == FRAME
     assert np.array_equal(first_mask(path), MASK)
 

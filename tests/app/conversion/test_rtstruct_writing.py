@@ -81,8 +81,11 @@ def test_it_is_marked_refers_to_its_slices_and_reads_back(written, tmp_path, for
         assert made[keyword] == image[keyword]
 
     found = read_structure_set(tmp_path / "rt.dcm")
-    assert (found.is_own, found.approval, found.image_uids) == (True, "UNAPPROVED", set(images))
-    assert found.series_uids == (image.SeriesInstanceUID,)
+    assert (found.is_own, made.ApprovalStatus) == (True, "UNAPPROVED")
+    (study,) = made.ReferencedFrameOfReferenceSequence[0].RTReferencedStudySequence
+    (series,) = study.RTReferencedSeriesSequence
+    assert series.SeriesInstanceUID == image.SeriesInstanceUID
+    assert {each.ReferencedSOPInstanceUID for each in series.ContourImageSequence} == set(images)
     for each, (value, name) in zip(found.structures, TASK.labels.items(), strict=True):
         drawn = mask_of(found, each, mask.grid, image.FrameOfReferenceUID)
         assert (each.label, each.algorithm, drawn.doubts) == (name, "AUTOMATIC", ())

@@ -52,8 +52,6 @@ class Structure:
     label: str
     # AUTOMATIC, SEMIAUTOMATIC, MANUAL or empty.
     algorithm: str
-    # Such as ORGAN or GTV.
-    interpreted_type: str
     frame_of_reference: str
     contours: Sequence[_Contour] = field(repr=False)
 
@@ -78,20 +76,8 @@ class StructureSet:
 
     path: Path
     structures: tuple[Structure, ...]
-    label: str
-    # APPROVED, UNAPPROVED, REJECTED or empty.
-    approval: str
-    manufacturer: str
-    model: str
-    # What it says it was drawn on. Any of these may be empty.
-    series_uids: tuple[str, ...]
-    image_uids: frozenset[str]
-    frames_of_reference: tuple[str, ...]
-
-    @property
-    def is_own(self) -> bool:
-        """Whether `export` wrote it."""
-        return self.manufacturer == OWN_MANUFACTURER
+    # Whether `export` wrote it.
+    is_own: bool
 
 
 def referenced_series(header: Dataset) -> tuple[str, ...]:
@@ -113,19 +99,8 @@ def read_structure_set(path: Path) -> StructureSet:
             raise InputError(path, cause, "Export only the structures that you need.")
         content = pydicom.dcmread(path, force=True)
         _require_whole(content, path)
-        holders = [*_series_items(content), *_contour_items(content)]
-        images = (image for each in holders for image in each.get("ContourImageSequence") or ())
-        return StructureSet(
-            path,
-            tuple(_structures(content, path)),
-            _text(content, "StructureSetLabel"),
-            _text(content, "ApprovalStatus").upper(),
-            _text(content, "Manufacturer"),
-            _text(content, "ManufacturerModelName"),
-            referenced_series(content),
-            frozenset(_text(image, "ReferencedSOPInstanceUID") for image in images) - {""},
-            _frames(content),
-        )
+        is_own = _text(content, "Manufacturer") == OWN_MANUFACTURER
+        return StructureSet(path, tuple(_structures(content, path, is_own)), is_own)
 
 
 def mask_of(
@@ -177,7 +152,7 @@ def _require_whole(content: Dataset, path: Path) -> None:
         raise InputError(path, "it is no structure set, or lacks its contours.", _EXPORT_AGAIN)
 
 
-def _structures(content: Dataset, path: Path) -> Iterator[Structure]:
+def _structures(content: Dataset, path: Path, is_own: bool) -> Iterator[Structure]:
     numbers = [int(each.ROINumber) for each in content.StructureSetROISequence]
     contours: dict[int, list[_Contour]] = defaultdict(list)
     for roi in content.ROIContourSequence:
@@ -186,11 +161,6 @@ def _structures(content: Dataset, path: Path) -> Iterator[Structure]:
     if len(set(numbers)) < len(numbers):
         cause = "two of its structures have one number, so their contours cannot be told apart."
         raise InputError(path, cause, _EXPORT_AGAIN)
-    types = {
-        each.get("ReferencedROINumber"): _text(each, "RTROIInterpretedType").upper()
-        for each in content.get("RTROIObservationsSequence") or ()
-    }
-    is_own = _text(content, "Manufacturer") == OWN_MANUFACTURER
     for number, each in zip(numbers, content.StructureSetROISequence, strict=True):
         name = _text(each, "ROIName")
         yield Structure(
@@ -198,7 +168,6 @@ def _structures(content: Dataset, path: Path) -> Iterator[Structure]:
             name,
             re.sub(_OWN_NAME, "", name) if is_own else name,
             _text(each, "ROIGenerationAlgorithm").upper(),
-            types.get(number, ""),
             _text(each, "ReferencedFrameOfReferenceUID") or frame_of_reference(content),
             contours[number],
         )
@@ -242,11 +211,6 @@ def _series_items(header: Dataset) -> Iterator[Dataset]:
     for frame in header.get("ReferencedFrameOfReferenceSequence") or ():
         for study in frame.get("RTReferencedStudySequence") or ():
             yield from study.get("RTReferencedSeriesSequence") or ()
-
-
-def _contour_items(content: Dataset) -> Iterator[Dataset]:
-    for roi in content.ROIContourSequence:
-        yield from roi.get("ContourSequence") or ()
 
 
 def _text(item: Dataset, keyword: str) -> str:
