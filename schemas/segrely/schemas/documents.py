@@ -266,6 +266,8 @@ def _fix_for(error: ValidationError, schema: str) -> str:
         listed = map(str, kind.options)
         if close := difflib.get_close_matches(str(error.instance)[:100].lower(), listed, 1):
             return f"Did you mean {close[0]!r}?"
+    if isinstance(kind, Kind.Type) and error.instance_path[:1] == ["factors"]:
+        return "Give each column its levels or edges, as in factors: {sex: [f, m], age: [40, 65]}."
     if isinstance(kind, Kind.Type) and kind.types == ["array"]:
         return "Write a list in brackets, such as [first, second]."
     if not isinstance(kind, Kind.AdditionalProperties):

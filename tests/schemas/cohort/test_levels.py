@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from segrely.core.errors import InputError
 from segrely.core.task.brats import BRATS
-from segrely.schemas.cohort.levels import as_given, levels_by_factor, renamed, review_factors
+from segrely.schemas.cohort.level_review import review_factors
+from segrely.schemas.cohort.levels import as_given, levels_by_factor, renamed
 from segrely.schemas.cohort.site_files import read_cohort
 from segrely.schemas.factors import Factor
 from segrely.schemas.study import load_study, study_from_document
@@ -108,7 +109,7 @@ def test_groups_are_a_factor_and_spelling_and_order_change_no_hash(tmp_path):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("[sex]", "factors"),
+        ("[sex]", r"as in factors: \{sex: \[f, m\]"),
         ("{sex: []}", "factors.sex"),
         ("{sex: [f, null]}", "factors.sex"),
         ("{patient: [a]}", "cannot be a factor"),
@@ -128,7 +129,7 @@ def test_a_spreadsheets_file_gives_the_same_levels_and_strays_are_named(tmp_path
 
     def reviewed(content):
         (tmp_path / "cohort.csv").write_bytes(content)
-        return review_factors(read_cohort([tmp_path], ["A", "B", "C"], BRATS, "gli"), factors)
+        return review_factors(read_cohort([tmp_path], ["A", "B", "C"], BRATS, "gli"), factors, 10)
 
     with caplog.at_level(logging.WARNING):
         lines, warnings = reviewed(b"case,sex,age,makers\nA,f,39.5,a\nB,m,40,a\nC,w,old,a\n")

@@ -3,25 +3,22 @@
 It never sees a score, so no choice here can favour a finding. The prep image has no pandas.
 """
 
-import difflib
-import logging
 import math
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from segrely.core.errors import listed
-from segrely.schemas.cohort.site_files import COHORT_FILE, CaseInfo
+from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.factors import GROUP, POPULATION, Factor, band_names, column_key, level_key
 
-_BLANKS = {"", "na", "n/a", "n.a.", "#n/a", "#nv", "#ref!", "<na>", "nan", "null", "unknown"}
-_BLANKS |= {"missing", "-", "--", "?", "."}
+BLANKS = {"", "na", "n/a", "n.a.", "#n/a", "#nv", "#ref!", "<na>", "nan", "null", "unknown"}
+BLANKS |= {"missing", "-", "--", "?", "."}
 _MOST_BANDS, _LEAST_IN_A_BAND = 3, 5
 # So few numbers, if each recurs, are codes: sex as 0 and 1, a grade, or a field strength.
-_MOST_CODES, _CASES_PER_CODE = 6, 3
+MOST_CODES, _CASES_PER_CODE = 6, 3
 _LEAST_SHARE_OF_NUMBERS = 0.8
 # The numbers in such a column name things, and have no order.
 _NAMES_THINGS = re.compile(
@@ -39,8 +36,6 @@ _DICOM_AGE, _IN_A_YEAR = re.compile(r"(\d{3})([dwm])"), {"d": 365.25, "w": 365.2
 # In English, 1,234 is a thousand times what it is in German.
 _AMBIGUOUS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _RENAMED = "cohort_"
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,7 +74,7 @@ def _as_listed(values: Sequence[str], factor: Factor) -> Levels:
 
 
 def _unlisted(name: str, values: Sequence[str], patients: int) -> Levels:
-    given = [value.lower() for value in values if value.lower() not in _BLANKS]
+    given = [value.lower() for value in values if value.lower() not in BLANKS]
     named, none = _by_name(name, values, ()), Levels((), [""] * len(values))
     if name in (GROUP, POPULATION) or not given:
         return named
@@ -87,13 +82,13 @@ def _unlisted(name: str, values: Sequence[str], patients: int) -> Levels:
         given
     ):
         return none
-    by_text = _numbers_in(given)
+    by_text = numbers_in(given)
     numbers = sorted(by_text[value] for value in given if value in by_text)
     count = len(named.names)
-    are_codes = count <= 2 or count <= min(_MOST_CODES, len(given) / _CASES_PER_CODE)
+    are_codes = count <= 2 or count <= min(MOST_CODES, len(given) / _CASES_PER_CODE)
     is_numeric = len(numbers) >= _LEAST_SHARE_OF_NUMBERS * sum(v != "none" for v in given)
     if is_numeric and not (are_codes or _NAMES_THINGS.fullmatch(name) or _are_serial(numbers)):
-        edges = _edges_of(numbers)
+        edges = edges_of(numbers)
         return _in_bands(values, edges) if edges else named
     return named if count <= max(_MOST_BANDS, min(patients, len(given)) / 2) else none
 
@@ -108,7 +103,7 @@ def _by_name(column: str, values: Sequence[str], named: Sequence[str]) -> Levels
     """A level that the study does not name is spelled as most of its cases spell it."""
     exact, alike = {n.lower(): n for n in named}, {level_key(n): n for n in named}
     # Any text in `group` is a group, as NA may be for North America.
-    blanks = {""} if column == GROUP else _BLANKS
+    blanks = {""} if column == GROUP else BLANKS
     level_of, spellings = {}, defaultdict(list)
     for value, count in Counter(values).items():
         if level := exact.get(value.lower()) or alike.get(level_key(value)):
@@ -124,14 +119,14 @@ def _by_name(column: str, values: Sequence[str], named: Sequence[str]) -> Levels
 
 
 def _in_bands(values: Sequence[str], edges: Sequence[float]) -> Levels:
-    names, numbers = band_names(edges), _numbers_in([value.lower() for value in values])
+    names, numbers = band_names(edges), numbers_in([value.lower() for value in values])
     # An age such as >89 has a band only if no edge lies above it.
     bands = {
         text: names[bisect_right(edges, number)]
         for text, number in numbers.items()
         if number >= edges[-1] or not _is_open(text)
     }
-    strays = {v for v in values if v.lower() not in bands and v.lower() not in {*_BLANKS, "none"}}
+    strays = {v for v in values if v.lower() not in bands and v.lower() not in {*BLANKS, "none"}}
     return Levels(names, [bands.get(value.lower(), "") for value in values], tuple(sorted(strays)))
 
 
@@ -139,7 +134,7 @@ def _is_open(text: str) -> bool:
     return bool((found := _NUMBER.fullmatch(text)) and (found["over"] or found["more"]))
 
 
-def _numbers_in(texts: Sequence[str]) -> dict[str, float]:
+def numbers_in(texts: Sequence[str]) -> dict[str, float]:
     """Those that are numbers. DICOM's ages, such as 045Y or 006M, become years."""
     found, distinct = {}, set(texts)
     has_commas = any(
@@ -155,7 +150,7 @@ def _numbers_in(texts: Sequence[str]) -> dict[str, float]:
     return {text: number for text, number in found.items() if math.isfinite(number)}
 
 
-def _edges_of(numbers: Sequence[float]) -> list[float]:
+def edges_of(numbers: Sequence[float]) -> list[float]:
     """Cut the sorted numbers into thirds, or halves if they are few, at edges of few digits."""
     count = _MOST_BANDS if len(numbers) >= _MOST_BANDS * _LEAST_IN_A_BAND else 2
     steps = [at for at in range(1, len(numbers)) if numbers[at] > numbers[at - 1]]
@@ -176,61 +171,6 @@ def columns_of(infos: Sequence[CaseInfo]) -> dict[str, list[str]]:
     rows = [dict(info.factors) for info in infos]
     names = sorted({name for row in rows for name in row})
     return {name: [row.get(name, "") for row in rows] for name in names}
-
-
-def review_factors(
-    infos: Sequence[CaseInfo], factors: Sequence[Factor]
-) -> tuple[list[str], list[str]]:
-    """Lines that say how each column is read, and warnings of what matches no level."""
-    columns = columns_of(infos) | {GROUP: [info.group for info in infos]}
-    columns[POPULATION] = [info.population for info in infos]
-    found = levels_by_factor(columns, len({info.patient for info in infos}), factors)
-    lines, carried = [], []
-    for name, levels in found.items():
-        sizes = Counter(levels.of_cases)
-        if not levels.names:
-            carried += [name] * any(value.lower() not in _BLANKS for value in columns[name])
-        elif sizes.keys() - {""} and (name != POPULATION or len(sizes) > 1):
-            shown = listed([f"{level} ({sizes[level]})" for level in levels.names if sizes[level]])
-            lines.append(
-                f"Cases by {name}: {shown}." + f" Without one: {sizes['']}." * ("" in sizes)
-            )
-    if carried:
-        lines.append(f"Kept but not compared, as identifiers, dates or text: {listed(carried)}.")
-    return lines, [f"{COHORT_FILE}: {each}" for each in _warnings(found, factors, columns)]
-
-
-def warn_of_levels(infos: Sequence[CaseInfo], factors: Sequence[Factor]) -> None:
-    """Log the warnings of `review_factors`."""
-    for warning in review_factors(infos, factors)[1]:
-        log.warning("%s", warning)
-
-
-def _warnings(
-    found: Mapping[str, Levels], factors: Sequence[Factor], columns: Mapping[str, Sequence[str]]
-) -> Iterator[str]:
-    of_study = {factor.name: factor for factor in factors}
-    for name, levels in found.items():
-        factor, strays = of_study.get(name), listed([repr(each[:60]) for each in levels.strays], 20)
-        if factor and not (strays or any(levels.of_cases)):
-            others = [each for each in columns if each not in of_study and any(columns[each])]
-            close = difflib.get_close_matches(name, others, 1)
-            yield (
-                f"no case has a value for the study's factor {name!r}, so none of its levels can "
-                f"leave. {f'Is it the column {close[0]!r}? ' if close else ''}Add that column, and "
-                "prepare a prepared cohort again."
-            )
-        elif strays and factor and not factor.edges:
-            yield (
-                f"these values of {name} match no level of the study ({listed(factor.levels)}): "
-                f"{strays}. Their names stay here, and their cases count among the others. If one "
-                "means a listed level, spell it so."
-            )
-        elif strays:
-            yield (
-                f"these values of {name} match no level, as they are no plain numbers: {strays}. "
-                "Their cases are left out of that comparison. Write numbers, such as 45 or 1.5."
-            )
 
 
 def renamed(name: str, own: Collection[str]) -> str:

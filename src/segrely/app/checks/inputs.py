@@ -36,7 +36,7 @@ from segrely.prep.intake.cohort import Findings, RawCohort, examine_cohort
 from segrely.prep.intake.search import find_cases, holds_scans
 from segrely.prep.intake.unmatched_files import holds_labels
 from segrely.prep.phantoms import BRATS_SHAPE
-from segrely.schemas.cohort.levels import review_factors
+from segrely.schemas.cohort.level_review import review_factors
 from segrely.schemas.cohort.site_files import has_site_file
 from segrely.schemas.predictions.folder import (
     DISAGREEMENT,
@@ -97,7 +97,8 @@ def check_cohort(cohort: RawCohort, study: Study, workers: int | None) -> str:
         if estimate:
             log.info("Cases without a problem: %d. %s", len(findings.good), estimate)
         raise
-    levels, strays = review_factors([case.info for case in cases], study.listed_factors)
+    infos = [case.info for case in cases]
+    levels, strays = review_factors(infos, study.listed_factors, study.min_cases)
     warnings = len(strays) + sum(len(each.warnings) for each in findings.inspections.values())
     counts = {"Bad cases to be skipped": len(findings.bad), "Warnings to look into": warnings}
     besides = "".join(f" {what}: {count}." for what, count in counts.items() if count)

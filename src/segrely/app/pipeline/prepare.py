@@ -21,7 +21,7 @@ from segrely.prep.corruptions.corrupter import require_current_version
 from segrely.prep.intake.cohort import Findings, RawCase, RawCohort, examine_cohort
 from segrely.prep.samples import CaseJob, case_folder_files, sample_names, version_1_names
 from segrely.schemas import prepared
-from segrely.schemas.cohort.levels import warn_of_levels
+from segrely.schemas.cohort.level_review import warn_of_levels
 from segrely.schemas.conditions import CORRUPTIONS_VERSIONS
 from segrely.schemas.prepared import Preparation, Sample, SiteSettings, write_index
 from segrely.schemas.results.run_records import Stage
@@ -55,7 +55,7 @@ def prepare_site(
     on_stage(Stage.CHECKED, [case.info.case for case in findings.good])
     on_stage(Stage.FAILED, list(findings.bad))
     site, cases = findings.site, findings.accept()
-    warn_of_levels([case.info for case in cases], study.listed_factors)
+    warn_of_levels([case.info for case in cases], study.listed_factors, study.min_cases)
     study = _as_prepared_before(study, cases, labels)
     on_stage = in_parent(on_stage)
 

@@ -44,7 +44,8 @@ from segrely.metrics.summaries.raters import rater_columns
 from segrely.report.common.rendering import REPORT_FILE
 from segrely.report.site.calibration import STRESS
 from segrely.report.site.page import REPORT_FILES, render_report
-from segrely.schemas.cohort.levels import as_value, renamed, warn_of_levels
+from segrely.schemas.cohort.level_review import warn_of_levels
+from segrely.schemas.cohort.levels import as_value, renamed
 from segrely.schemas.cohort.training import UNKNOWN
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.documents import write_record
@@ -223,7 +224,7 @@ class ResultsFolder:
         log.info("Computing the statistics")
         local, study = self.root / self.local, provenance.study
         self.store.keep_only(cases)
-        warn_of_levels([case.info for case in cases], study.listed_factors)
+        warn_of_levels([case.info for case in cases], study.listed_factors, study.min_cases)
         with times("statistics"):
             scheme = pred_scheme or scheme_of_task(study.task)
             found = _gather(self.store, cases, study, source, scheme)
