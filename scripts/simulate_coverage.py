@@ -51,6 +51,19 @@ def coverage(name, size, cohorts):
     }
 
 
+def at_worst(size, usual):
+    """From moments, where all score `usual` but some fail whole, at the least favourable rate.
+
+    Gives the exact share of intervals that hold the mean, and of low ends that lie above it.
+    """
+    failed, rates = np.arange(size + 1), np.linspace(0.002, 0.5, 2000)[:, None]
+    sd = usual * np.sqrt(failed * (size - failed) / size / (size - 1))
+    low, high = gaffke_ends_by_moments(np.array(size), usual * (1 - failed / size), sd, np.ones(1))
+    mean, chances = usual * (1 - rates), stats.binom.pmf(failed, size, rates)
+    held = (chances * ((low <= mean) & (mean <= high))).sum(axis=1)
+    return held.min(), (chances * (low > mean)).sum(axis=1).max()
+
+
 def false_positives(size, scans, cohorts):
     """How often each test tells two equal models apart, on `scans` alike scans a patient."""
     random, patients = np.random.RandomState(size), np.repeat(np.arange(size), scans)
@@ -71,6 +84,8 @@ if __name__ == "__main__":
         for method in found[0]:
             cells = (f"{100 * each[method][0]:.1f} ({each[method][1]:.3g}) |" for each in found)
             print(f"| {distribution}, {method} |", *cells)
+    held, above = np.transpose([at_worst(n, usual) for n in SIZES for usual in (0.82, 0.95)])
+    print(f"At worst, from moments: {held.min():.1%} hold, and {above.max():.1%} lie above.")
     rates = [false_positives(n, 2, 5000) for n in SIZES]
     for test in rates[0]:
         print(f"| {test} |", *(f"{100 * rate[test]:.1f} |" for rate in rates))

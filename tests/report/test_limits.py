@@ -19,6 +19,7 @@ from segrely.report.common.drawing import RED
 from segrely.report.common.limits import LimitsView
 from segrely.report.common.limits_figure import limits_figure
 from segrely.report.common.view import PooledView, Verdicts
+from segrely.report.paper import paper_files
 from segrely.schemas.results.metrics import JUDGED_SIGNALS
 from segrely.schemas.results.sections import results_text
 from tests.helpers import (
@@ -82,7 +83,7 @@ def test_the_first_screen_gives_the_breaking_point_and_the_blind_range():
     blind = found["Is there a blind range?"]
     assert blind.answer == "Yes, for uncertainty"
     assert "uncertainty gives no warning, under blur from 2 to 4." in blind.detail
-    assert "either Dice held or disagreement warned" in blind.detail
+    assert "either Dice held within 0.05 or disagreement warned" in blind.detail
 
 
 def test_the_figure_is_red_from_the_first_blind_level_to_the_last():
@@ -184,3 +185,13 @@ def test_photographs_climb_until_their_masks_vanish(tmp_path):
     page = (results / "local/report.html").read_text()
     assert "limits-breaking-points.pdf" in page
     assert "σ in voxels" not in page
+
+
+def test_a_paper_gets_the_breaking_points_and_greek_symbols():
+    view = PooledView("m", federation_of({("a", "m"): sent(**BLIND)}, STUDY), STUDY)
+    files = paper_files([view], ["σ in voxels, γ, Δ and λ, in Αθήνα"], verdicts=[view.verdicts])
+    symbols = rb"$\sigma$ in voxels, $\gamma$, $\Delta$ and $\lambda$, in Athina"
+    assert files["tables/methods.tex"].strip() == symbols
+    assert b"Blur & Yes & at 1.38 &" in files["tables/limits.tex"]
+    assert b"break_level" in files["tables/limits.csv"]
+    assert rb"\input{limits}" in files["tables/all.tex"]

@@ -1,8 +1,10 @@
 """A federation's page says only what is there and what is guaranteed, in the reader's words."""
 
 import re
+import runpy
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import yaml
@@ -172,3 +174,15 @@ def test_each_panel_of_the_heat_map_has_its_scale():
     images = [image for axes in plot.figure.axes for image in axes.images]
     assert len(images) == 2
     assert all(image.colorbar for image in images)
+
+
+def test_an_unjudged_fall_says_whether_it_is_between_sites_or_under_a_corruption():
+    falls = [{"site": "a", "condition": "clean"}, {"site": "b", "condition": "blur-1.0"}]
+    assert tables.unjudged_places(falls) == (
+        "on the clean scans of a, against the other sites; nor at b under blur-1.0"
+    )
+
+
+def test_a_bounded_interval_from_moments_nearly_keeps_its_coverage_at_the_worst_rate_of_failure():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/simulate_coverage.py"))
+    assert min(script["at_worst"](size, 0.82)[0] for size in (11, 20, 60)) > 0.94

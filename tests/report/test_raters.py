@@ -4,14 +4,19 @@ import pytest
 
 from segrely.report.common.raters import RatersPart
 from segrely.report.common.view import PooledView
+from segrely.report.paper import paper_files
 from tests.helpers import federation_of, study_of, submission_of_rows
 from tests.raters import rated_rows, set_raters
 
 
 def part_of(**sites):
+    return RatersPart(view_of(**sites))
+
+
+def view_of(**sites):
     sent = {(name, "m"): submission_of_rows(rows, decisions="none") for name, rows in sites.items()}
     study = study_of(sites["a"], decisions="none")
-    return RatersPart(PooledView("m", federation_of(sent, study), study))
+    return PooledView("m", federation_of(sent, study), study)
 
 
 def poor_in_one_region(row, number):
@@ -45,3 +50,24 @@ def test_a_good_mean_hides_neither_a_poor_site_nor_a_withheld_one():
     assert part.finding.answer == part.tables[0].rows[0][-1][0] == "Not at every site"
     assert part.finding.detail.endswith("It is further from them at b.")
     assert part.notices == ["These figures lack few, where they could single out patients."]
+    assert "as the mean of" not in part.finding.detail
+
+
+def test_unlike_sites_with_repeat_scans_give_one_interval_a_figure_and_say_what_the_mean_is_of():
+    twice = rated_rows(24, change=lambda row, n: row.update(patient=f"patient-{n // 2}"))
+    view = view_of(a=twice, b=rated_rows(gap=0.1, seed=1))
+    assert "In 24 patients, as the mean of all their scans, " in RatersPart(view).finding.detail
+    rows = view.raters.query("site == 'all' and region == 'WT'").set_index("metric")
+    first, gap, dice = (
+        rows.loc["dice_with_rater1"],
+        rows.loc["rater_delta"],
+        view.score("WT", "dice"),
+    )
+    assert [first["low"], first["high"]] == pytest.approx(
+        [dice["usual_low"], dice["usual_high"]], abs=2e-4
+    )
+    # Student's factor, for 11 to 22 degrees of freedom.
+    assert 2.07 < (gap["high"] - gap["mean"]) / gap["se"] < 2.21
+    assert (gap["wald_high"] - gap["mean"]) / gap["wald_se"] == pytest.approx(1.959964)
+    line = f"WT & With the first & 24 & {first['mean']:.3f}"
+    assert line in paper_files([view], [])["tables/raters.tex"].decode()

@@ -198,11 +198,11 @@ def test_an_unclear_subgroup_gets_a_size_in_its_card_its_row_and_the_table():
     rows = rows_with({"sex": ["f", "m"] * 15, "scanner": ["a"] * 27 + ["b"] * 3}, lower)
     view = view_of(rows)
     men = view.subgroups.set_index("level").loc["m"]
-    assert "patients in all would likely settle each" in subgroups.card(view).detail
+    assert "patients in all would likely settle it" in subgroups.card(view).detail
     assert view.subgroups.query("factor == 'scanner'")["settled_by"].eq("enough_patients").all()
     shown = sizes.plan_of(view, verdicts_of(rows)).settling.rows
     said = [["Does Dice differ for sex m?"], [f"about {men['patients_to_settle']:,} patients"]]
-    assert (len(shown), shown[1][:2]) == (2, said)
+    assert [row[:2] for row in shown] == [said]
 
 
 @pytest.mark.parametrize("sites", [1, pytest.param(2, marks=pytest.mark.slow)])

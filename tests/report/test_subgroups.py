@@ -8,8 +8,9 @@ import pytest
 from bs4 import BeautifulSoup
 
 from segrely import app
-from segrely.report.common import subgroups
+from segrely.report.common import sizes, subgroups
 from segrely.report.common.view import PooledView, SiteView
+from segrely.report.paper import paper_files
 from segrely.schemas.results.metrics import METRICS
 from segrely.schemas.results.sections import Provenance, results_text
 from tests.factors import FACTORS, ordinary_columns, rows_with
@@ -126,11 +127,11 @@ def test_one_site_pools_to_its_own_table_from_either_file():
     for make in (submission_of_rows, results_of):
         found = pooled_view(make(rows, **SETTINGS)).subgroups[own.columns]
         # Sizes are rounded up in steps of up to a quarter, so they may fall on the next.
-        sizes = ["patients_to_settle", "patients_at_worst"]
-        rest = own.columns.drop(sizes)
+        needs = ["patients_to_settle", "patients_at_worst"]
+        rest = own.columns.drop(needs)
         pd.testing.assert_frame_equal(found[rest], own[rest], rtol=0.02, atol=1e-4)
         pd.testing.assert_frame_equal(
-            found[sizes].astype(float), own[sizes].astype(float), rtol=0.25
+            found[needs].astype(float), own[needs].astype(float), rtol=0.25
         )
 
 
@@ -139,3 +140,17 @@ def test_a_level_that_is_a_site_is_not_compared():
     view = pooled_view(*(submission_of_rows(rows, **SETTINGS) for rows in sites))
     assert set(view.subgroups.query("factor == 'scanner'")["reason"]) == {"no_other_level"}
     assert "cannot be told from its site" in said(view)
+
+
+def test_a_finding_and_a_size_say_that_they_rest_on_one_of_two_sites():
+    columns = ordinary_columns(60)
+    rows = rows_with(columns, lowered(lambda n: 0.1 * (columns["scanner"][n] == "b")))
+    sites = rows, rows_with({"other": ["x"] * 12}, seed=1)
+    view = pooled_view(*(submission_of_rows(own, [n], **SETTINGS) for n, own in enumerate(sites)))
+    assert "Only 1 of the 2 sites compared scanner b." in said(view)
+    (sex,) = (r for r in sizes.plan_of(view, view.verdicts).settling.rows if "sex" in r[0][0])
+    assert sex[1][1] == "counting only the 1 of 2 sites that compared it"
+    worse = view.subgroups.set_index("level").loc["b"]
+    line = f"scanner b & Dice & {worse['patients']} & {worse['dice']:.3f}"
+    line += f" & $-${-worse['difference']:.3f}"
+    assert line in paper_files([view], [])["tables/subgroups.tex"].decode()

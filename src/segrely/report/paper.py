@@ -3,8 +3,11 @@
 import csv
 import io
 import math
+import re
 import textwrap
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
@@ -15,10 +18,10 @@ from anyascii import anyascii
 from segrely.core.task.task import Task
 from segrely.metrics.case.records import LEADERBOARD
 from segrely.metrics.summaries.describe import ALL_REGIONS, records
-from segrely.report.common import subgroups
+from segrely.report.common import paper_answers, subgroups
 from segrely.report.common import tables as shared
 from segrely.report.common.tables import Column
-from segrely.report.common.view import PAIRED, SCORE, Place, ResultsView, rows_where
+from segrely.report.common.view import PAIRED, SCORE, Place, ResultsView, Verdicts, rows_where
 from segrely.report.common.wording import UNDEFINED, number, places_of, predictor_name
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.predictors import ENSEMBLE
@@ -26,16 +29,27 @@ from segrely.schemas.tables import as_cell
 
 TABLES_FOLDER = "tables"
 _NAMES = ("accuracy", "reliability", "corruptions", "signals", "ensemble", "sites")
+_ALL_NAMES = (*_NAMES, *paper_answers.NAMES)
 PAPER_FILES = (
     *(f"{TABLES_FOLDER}/{name}" for name in ("all.tex", "methods.tex", "methods.txt")),
-    *(f"{TABLES_FOLDER}/{name}.{ending}" for name in _NAMES for ending in ("tex", "csv")),
+    *(f"{TABLES_FOLDER}/{name}.{ending}" for name in _ALL_NAMES for ending in ("tex", "csv")),
 )
 _INTERVALS = " Round brackets hold 95% intervals."
 _USUAL = " Those of scores allow for rare failures, and square brackets hold Student's."
 _WORST = " Pairs that lack a mask are left out, and could make an effect as bad as its third line."
 _PENALTY = " A region that is missed or invented scores a large penalty for HD95."
 
+# Those that LaTeX has. The other capitals, and omicron, look like Latin letters.
+_GREEK = {
+    letter: name.capitalize() if letter.isupper() else name
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+    for name in [unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")]
+}
+# A letter on its own is a symbol. Several are a word, which is spelled in Latin letters.
+_GREEK_WORD = re.compile(r"[\u0370-\u03ff\u1f00-\u1fff]{2,}")
 _SPECIAL = {
+    **{letter: f"$\\{name}$" for letter, name in _GREEK.items()},
+    **{"\N{MICRO SIGN}": r"$\mu$", "±": r"$\pm$", "≤": r"$\leq$", "≥": r"$\geq$"},
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", '"': r"\texttt{\char34}"},
@@ -63,9 +77,15 @@ class _PaperTable:
 
 
 def paper_files(
-    views: Sequence[ResultsView], methods: Sequence[str], by_site: pd.DataFrame | None = None
+    views: Sequence[ResultsView],
+    methods: Sequence[str],
+    by_site: pd.DataFrame | None = None,
+    verdicts: Sequence[Verdicts] = (),
 ) -> dict[str, bytes]:
-    """The files of `tables/`, by path. `by_site` is the table of a federation's `sites.csv`."""
+    """The files of `tables/`, by path.
+
+    `by_site` is the table of a federation's `sites.csv`, and `verdicts` are those of each view.
+    """
     tables = dict(zip(_NAMES, _main_tables(views), strict=False))
     if by_site is not None and not by_site.empty:
         tables["sites"] = _site_table(by_site, views)
@@ -84,8 +104,38 @@ def paper_files(
     }
     for name, table in tables.items():
         texts |= {f"{name}.tex": _as_latex(name, table), f"{name}.csv": _as_csv(table)}
-    texts["all.tex"] = _latex_document(["methods", *tables])
+    answers: dict[str, dict[str, paper_answers.Answers]] = defaultdict(dict)
+    for view, own in zip_longest(views, verdicts):
+        for name, found in paper_answers.answers_of(view, own):
+            if found.table.rows:
+                answers[name][view.name] = found
+    for name, by_model in answers.items():
+        texts |= _answer_files(name, by_model, task, has_models=len(views) > 1)
+    texts["all.tex"] = _latex_document(["methods", *tables, *answers])
     return {f"{TABLES_FOLDER}/{name}": text.encode() for name, text in texts.items()}
+
+
+def _answer_files(
+    name: str, by_model: Mapping[str, paper_answers.Answers], task: Task, *, has_models: bool
+) -> dict[str, str]:
+    """Each model gets a LaTeX table of its own, as its columns may be others."""
+    latex, parts = "", []
+    for at, (model, (table, keys, numbers)) in enumerate(by_model.items()):
+        rows = [
+            [
+                [part for line in cell for part in textwrap.wrap(_in_latin(line), _NAME_LETTERS)]
+                for cell in row
+            ]
+            for row in table.rows
+        ]
+        caption = f"{model}: " * has_models + task.worded(table.title)
+        label = f"{name}-{at + 1}" if at else name
+        latex += _latex_table(label, caption, table.header, _paged(rows), keys)
+        parts.append(numbers.assign(model=model) if has_models else numbers)
+    whole = pd.concat(parts)
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerows([whole.columns, *(map(as_cell, row.values()) for row in records(whole))])
+    return {f"{name}.tex": latex, f"{name}.csv": text.getvalue()}
 
 
 def _main_tables(views: Sequence[ResultsView]) -> Iterator[_PaperTable]:
@@ -185,7 +235,7 @@ def _as_latex(name: str, table: _PaperTable) -> str:
     header = [*map(str.capitalize, words), *(column.label for column in table.columns)]
     has_worst_cases = any(_lacks_masks(values) for *_, values in table.rows)
     letters = _NAME_LETTERS * (1 if table.columns[1:] else 2)
-    pages: list[list[Sequence[str]]] = [[]]
+    rows = []
     for keys, count, values in table.rows:
         named = (
             predictor_name(key) if kind == "predictor" else key
@@ -197,11 +247,19 @@ def _as_latex(name: str, table: _PaperTable) -> str:
             spans = ((1, "({}, {})"), (3, "[{}, {}]"))[: (len(texts) - 1) // 2]
             ends = (span.format(*texts[at:]) * (texts[at] != UNDEFINED) for at, span in spans)
             cells.append([texts[0], *ends, *[f"at worst {texts[3]}"] * has_worst_cases])
+        rows.append(cells)
+    return _latex_table(name, table.caption, header, _paged(rows), len(table.keys))
+
+
+def _paged(rows: Sequence[Sequence[Sequence[str]]]) -> list[list[Sequence[str]]]:
+    """The lines of each page, from the lines of each row's cells. No row is split."""
+    pages: list[list[Sequence[str]]] = [[]]
+    for cells in rows:
         lines = list(zip_longest(*cells, fillvalue=""))
         if pages[-1] and len(pages[-1]) + len(lines) > _ROWS_A_PAGE:
             pages.append([])
         pages[-1] += lines
-    return _latex_table(name, table.caption, header, pages, len(table.keys))
+    return pages
 
 
 def _latex_table(
@@ -228,6 +286,7 @@ def _latex_table(
 
 
 def _in_latin(text: str) -> str:
+    text = _GREEK_WORD.sub(lambda word: anyascii(word[0]), text)
     return "".join(
         c if c in _SPECIAL or c in _ACCENTED else anyascii(c) if c.isprintable() else " "
         for c in text

@@ -21,7 +21,9 @@ def warned(tmp_path):
         lines = (f'{case},"{value}"' for case, value in zip(cases, values, strict=True))
         (tmp_path / "cohort.csv").write_text("\n".join([f"case,{name}", *lines]))
         factors = [Factor.of(name, listed)] if listed else []
-        return " ".join(review_factors(read_cohort([tmp_path], cases, BRATS, "gli"), factors, 10)[1])
+        return " ".join(
+            review_factors(read_cohort([tmp_path], cases, BRATS, "gli"), factors, 10)[1]
+        )
 
     return warnings
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from segrely.core.image.volume import Array, Mask
-from segrely.metrics.pooling.combining import Stack, spread_of_patients
+from segrely.metrics.pooling.combining import Stack, site_variances, spread_of_patients
 from segrely.metrics.statistics.closeness import closeness
 from segrely.metrics.statistics.intervals import Fields
 from segrely.metrics.statistics.verdicts import FEWEST_PATIENTS, TOO_FEW_PATIENTS
@@ -67,15 +67,20 @@ def pooled_raters(
     for number, (region, metric) in enumerate(stack.places):
         named, cell = {"region": region, "metric": metric}, tree[region][metric]
         by_site = stack.at((region, metric))
-        ends = {"low": cell.get("mean_low"), "high": cell.get("mean_high")}
         whole = {name: cell.get(name) for name in _FIELDS} | {"se": _error(by_site, cell)}
-        rows.append({"site": ALL_SITES, **named, **whole, **ends})
+        if metric == DELTA:  # Its answer is for these sites. A Dice is pooled as any score is.
+            whole |= {"low": cell.get("mean_low"), "high": cell.get("mean_high")}
+            whole |= {"se": _error_within_sites(by_site), "wald_se": whole["se"]}
+        rows.append({"site": ALL_SITES, **named, **whole})
         for at, site in enumerate(sites):
             if not stack.is_absent[at, number]:
                 rows.append({"site": site, **named, **{k: by_site[k][at] for k in _FIELDS}})
     if not rows:
         return pd.DataFrame()
-    table = pd.DataFrame(rows).astype(dict.fromkeys((*_FIELDS, "low", "high"), float))
+    numbers = *_FIELDS, "low", "high", "wald_se"
+    table = pd.DataFrame(rows, columns=["site", "region", "metric", *numbers])
+    table = table.astype(dict.fromkeys(numbers, float))
+    table["wald_se"] = table["wald_se"].fillna(table["se"]).where(table["metric"] == DELTA)
     table = table.assign(predictor=table["site"].map(judged), condition=CLEAN.name)
     table = with_intervals(table[[*_KEYS, *table.columns.drop(_KEYS)]].copy())
     return _with_lone_region(table, regions).merge(answers, "left", _KEYS)
@@ -96,6 +101,13 @@ def _error(by_site: Fields, pooled: Mapping[str, Any]) -> float:
     fields = {name: np.array(pooled[name], float) for name in ("n", "patients", "mean")}
     spread: Array = spread_of_patients(by_site, np.nan_to_num(by_site["n"]), fields)
     return float(spread / np.sqrt(fields["patients"]))
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def _error_within_sites(by_site: Fields) -> float:
+    """The standard error of the pooled mean, if each site keeps its share of the cases."""
+    n = np.where(np.isnan(by_site["mean"]), 0, np.nan_to_num(by_site["n"]))
+    return float(np.sqrt(np.nansum(n**2 * site_variances(by_site))) / n.sum())
 
 
 def _joined(predictors: Mapping[str, str]) -> str:

@@ -76,6 +76,7 @@ def with_intervals(table: pd.DataFrame) -> pd.DataFrame:
     for end, sign in (("low", -1), ("high", 1)):
         usual = table[end].fillna(mean + sign * margin) if end in table else mean + sign * margin
         ends[end] = usual.where(is_gap, usual.clip(0, 1))
+    se = table.get("wald_se", se)
     for end, sign in (("wald_low", -1), ("wald_high", 1)):
         ends[end] = (mean + sign * special.ndtri(1 - TAIL) * se).where(is_gap)
     # A gap lies from −1 to 1.

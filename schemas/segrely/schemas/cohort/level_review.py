@@ -99,7 +99,9 @@ def _warnings(
     for name, values in columns.items():
         if _NAMES_YEARS_OF_AGE.fullmatch(column_key(name)):
             ages = numbers_in([value.lower() for value in values])
-            if odd := sorted((t for t in ages if not 0 <= ages[t] <= _OLDEST), key=ages.__getitem__):
+            if odd := sorted(
+                (t for t in ages if not 0 <= ages[t] <= _OLDEST), key=ages.__getitem__
+            ):
                 yield (
                     f"these values of {name} are no age in years: {_quoted(odd)}. They count as "
                     "written. Correct them, or leave an unknown age blank."

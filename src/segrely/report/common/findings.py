@@ -196,9 +196,13 @@ def _silence(verdicts: Verdicts) -> Finding:
     elif answer == rule.UNCLEAR and not unjudged:
         said += [why or f"None is established, but one is not ruled out under {_listed(unclear)}."]
     elif answer == rule.NONE_SEEN:
-        said += ["Each time, either the mean Dice held or uncertainty rose."]
+        held = f"the mean Dice held within {rule.NOTABLE_FALL_IN_DICE}"
+        said += [f"Each time, either {held} or uncertainty rose."]
     if unjudged and answer != rule.YES:
-        said += [f"At {unjudged}, Dice is clearly lower, and whether it noticed is unclear."]
+        is_clean = {row["condition"] == CLEAN.name for row in verdicts.judgement.unjudged_falls}
+        ways = "under some corruption", "than at the other sites"
+        than = " " + " or ".join(ways[each] for each in sorted(is_clean))
+        said += [f"At {unjudged}, Dice is clearly lower{than}, and whether it noticed is unclear."]
     if answer == rule.UNCLEAR:
         said += filter(None, [to_settle(rows[name] for name in unnoticed or unclear)])
     return Finding("Did it fail silently?", ANSWERS[answer], " ".join(said))
@@ -287,7 +291,8 @@ def _under(row: Row) -> str:
 
 
 def _listed(conditions: Sequence[str]) -> str:
-    return listed([name.replace(CLEAN.name, "some site's own scans") for name in conditions], 3)
+    between_sites = "the comparison of the sites' clean scans"
+    return listed([name.replace(CLEAN.name, between_sites) for name in conditions], 3)
 
 
 def _severity(row: Row) -> tuple[bool, bool, float]:

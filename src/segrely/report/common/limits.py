@@ -214,7 +214,7 @@ def _frail_sites(view: LimitsView) -> str:
 
 def _blindness(view: LimitsView, signal: str, answer: str) -> str:
     if answer == rule.NONE_SEEN:
-        return f"At each tested level, either Dice held or {signal} warned."
+        return f"At each tested level, either Dice held within {BREAK_IN_DICE} or {signal} warned."
     rows = view.rows(signal)
     if answer == rule.UNCLEAR:
         unclear = [view.ladder(row).title for row in rows if row["blind"] == rule.UNCLEAR]

@@ -38,7 +38,7 @@ _ANSWERS = {
     rule.NONE_SEEN: "No gap seen",
     rule.UNCLEAR: "Unclear",
 }
-_HEADINGS = {
+HEADINGS = {
     BETWEEN: "Dice between raters",
     WITH_ALL: "Model with the raters",
     WITH_FIRST: "With the first",
@@ -68,6 +68,7 @@ class RatersPart:
         rows = records(rows_where(self._own, condition=CLEAN.name))
         self._rows = {(r.get("site", ALL_SITES), r["region"], r["metric"]): r for r in rows}
         self._sites = [s for s in dict.fromkeys(key[0] for key in self._rows) if s != ALL_SITES]
+        self.has_sites = len(self._sites) > 1
 
     def __bool__(self) -> bool:
         return bool(self._rows or self._copies)
@@ -161,7 +162,7 @@ class RatersPart:
         ]
         return Table(
             "The gap by condition, over all regions",
-            ["Condition", _HEADINGS[WITH_ALL], "Gap ↓"],
+            ["Condition", HEADINGS[WITH_ALL], "Gap ↓"],
             lines,
         )
 
@@ -173,7 +174,7 @@ class RatersPart:
         if math.isnan(gap["mean"]):
             return ""
         value, *ends = _cell(gap)
-        who = counted(gap["patients"], "patient")
+        who = counted(gap["patients"], "patient") + self._repeats()
         found = value + "".join(f" ({each})" for each in ends)
         # Some sites may have sent the gap alone.
         if between["n"] != gap["n"]:
@@ -184,6 +185,16 @@ class RatersPart:
             f"In {who}, the raters' Dice with each other is {number(between['mean'], 3)}, and the "
             f"model's with them {number(self._row(WITH_ALL)['mean'], 3)}: a gap of {found}."
         )
+
+    def _repeats(self) -> str:
+        """Where patients have several scans, the mean is not that of the patients."""
+        gap, regions = self._row(DELTA), self._view.task.regions
+        if not regions[1:]:
+            return f", as the mean of their {gap['n']} scans" if gap["n"] > gap["patients"] else ""
+        own = (self._row(DELTA, region) for region in regions)
+        has_repeats = any(row["n"] > row["patients"] for row in own)
+        has_repeats |= gap["n"] > gap["patients"] * len(regions)
+        return ", as the mean of all their scans" if has_repeats else ""
 
     def _why_unclear(self, gap: Row) -> str:
         if gap["reason"] == rule.TOO_FEW_PATIENTS:
@@ -226,10 +237,10 @@ class RatersPart:
         for name, place in places.items():
             if "metric" not in (gap := self._row(DELTA, *place)):
                 continue
-            cells = [_cell(self._row(metric, *place), gap["patients"]) for metric in _HEADINGS]
+            cells = [_cell(self._row(metric, *place), gap["patients"]) for metric in HEADINGS]
             count = str(gap["patients"]) if gap["patients"] > 0 else UNDEFINED
             rows.append([[name], [count], *cells, _cell(gap), [_answer(gap)]])
-        return Table(title, [heading, "Patients", *_HEADINGS.values(), "Gap ↓", "As close?"], rows)
+        return Table(title, [heading, "Patients", *HEADINGS.values(), "Gap ↓", "As close?"], rows)
 
     def _each_rater(self) -> Table:
         """Empty for two raters, of whom the first table says all."""

@@ -1,6 +1,7 @@
 """How many patients it would take, in words and tables, for every report that has intervals."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,10 @@ _QUESTIONS = {
     rule.DISAGREEMENT_NOTICED: "Did disagreement rise",
     rule.SILENT_FAILURE: "Did it fail silently",
 }
+_BETWEEN_SITES = "on some site's clean scans, against the other sites"
 _MOST_SUBGROUPS, _OF_PATIENTS = 60, (MORE_PATIENTS, TOO_MANY_PATIENTS)
+# Differences are sent with four digits.
+_MIRRORED = 1e-4
 _CHANGE = "dice_change"
 _FIGURES = {
     "dice": "Dice, {}",
@@ -199,15 +203,41 @@ def _asked(view: ResultsView, verdicts: Verdicts) -> Iterator[tuple[str, str, Ro
             yield f"Is {row['signal']} blind", where, need_in(row, "blind_")
     for question, words in _QUESTIONS.items():
         for name, verdict in verdicts.rows[question].items():
-            yield words, "at some site" if name == CLEAN.name else f"under {name}", verdict
+            yield words, _BETWEEN_SITES if name == CLEAN.name else f"under {name}", verdict
     # Where raters or subgroups lack more than patients, their own parts say what.
     for gap in _gaps(view):
         is_distinct = gap["region"] == ALL_REGIONS or view.task.regions[1:]
         if is_distinct and gap["settled_by"] in _OF_PATIENTS:
             yield "Is it as close as a rater", f"in {_region(gap['region'])}", gap
-    levels = [row for row in records(view.subgroups) if row["settled_by"] in _OF_PATIENTS]
-    for row in levels[:_MOST_SUBGROUPS]:
-        yield "Does Dice differ", f"for {level_title(row['factor'], row['level'])}", row
+    levels = [each for each in each_question_once(view) if each["settled_by"] in _OF_PATIENTS]
+    for level in levels[:_MOST_SUBGROUPS]:
+        yield "Does Dice differ", f"for {level_title(level['factor'], level['level'])}", level
+
+
+def each_question_once(view: ResultsView) -> list[Row]:
+    """The tested levels. Two that are each other's others ask one thing, which either settles."""
+    by_factor: dict[str, list[Row]] = defaultdict(list)
+    for row in records(view.subgroups):
+        if not math.isnan(row["p"]):
+            sites = (
+                f"counting only the {row.get('sites')} of {view.site_count} sites that compared it"
+            )
+            by_factor[row["factor"]].append(row | {"note": sites * is_of_some_sites(view, row)})
+
+    def remaining(row: Row) -> float:
+        size = row["patients_to_settle"]
+        return (math.inf if math.isnan(size) else size) if row["answer"] == rule.UNCLEAR else 0
+
+    found: list[Row] = []
+    for rows in by_factor.values():
+        is_pair = len(rows) == 2 and abs(rows[0]["difference"] + rows[1]["difference"]) < _MIRRORED
+        found += [min(rows, key=lambda row: (remaining(row), row["p"]))] if is_pair else rows
+    return found
+
+
+def is_of_some_sites(view: ResultsView, level: Row) -> bool:
+    """Whether some of a federation's sites did not compare that level."""
+    return bool(level.get("sites", 1) < view.site_count)
 
 
 def _settling_table(asked: Iterable[tuple[str, str, Row]], fewest: int) -> Table:
@@ -222,7 +252,7 @@ def _settling_table(asked: Iterable[tuple[str, str, Row]], fewest: int) -> Table
             rows[words, remedy] = [[name], [said], [UNDEFINED]]
         elif row["settled_by"]:
             sizes = row["patients_to_settle"], row["patients_at_worst"]
-            rows[words, where] = _need_cells(f"{words} {where}?", *sizes)
+            rows[words, where] = _need_cells(f"{words} {where}?", *sizes, row.get("note", ""))
     return _needs_table(_SETTLING, list(rows.values()))
 
 
@@ -230,9 +260,9 @@ def _needs_table(title: str, rows: Sequence[Sequence[Cell]]) -> Table:
     return Table(title, ["", "It would likely take", "At worst"], rows)
 
 
-def _need_cells(question: str, likely: float, worst: float) -> list[Cell]:
+def _need_cells(question: str, likely: float, worst: float, note: str = "") -> list[Cell]:
     at_worst = "no size is sure" if math.isnan(worst) else _about(worst)
-    return [[question], [f"{_about(likely)} patients"], [at_worst]]
+    return [[question], [f"{_about(likely)} patients", *filter(None, [note])], [at_worst]]
 
 
 def _halving_table(title: str, rows: Sequence[Row]) -> Table:

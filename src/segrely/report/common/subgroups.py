@@ -11,7 +11,7 @@ from segrely.metrics.statistics import verdicts
 from segrely.metrics.summaries.describe import records
 from segrely.report.common.drawing import BLUE, RED, Drawn, panels
 from segrely.report.common.rendering import Cell, Finding, Table
-from segrely.report.common.sizes import to_settle
+from segrely.report.common.sizes import each_question_once, is_of_some_sites, to_settle
 from segrely.report.common.view import ResultsView, Row
 from segrely.report.common.wording import (
     ANSWERS,
@@ -56,13 +56,15 @@ def card(view: ResultsView) -> Finding:
     within = " at the same site" * view.is_pooled
     named = {prefix: _to_name(tested, prefix) for prefix in _SCORES}
     if not any(named.values()):
-        return _none_named(tested, within)
+        return _none_named(view, tested, within)
     said: list[str] = []
+    told: list[Row] = []
     for prefix, own in named.items():
         # Calibration mostly follows Dice, so what Dice has named is not said again.
         new = [row for row in own if not prefix or all(row is not each for each in named[""])]
         most = 1 if prefix and named[""] else _NAMED
         if parts := [_difference(row, prefix) for row in new[:most]]:
+            told += new
             opening = "" if said else f"Against the other patients{within}, "
             more = listed([_title(row) for row in new[most:]], _NAMED)
             more = more and f". It also differs for {more}"
@@ -74,7 +76,19 @@ def card(view: ResultsView) -> Finding:
     else:
         how = ("Better", "Worse")[_is_worse(first, prefix)] + " calibrated" * bool(prefix)
         answer = f"{how} for {_title(first)}"
-    return Finding(_QUESTION, answer, " ".join([*said, _NO_CAUSE]))
+    return Finding(_QUESTION, answer, " ".join([*said, *_of_some_sites(view, told), _NO_CAUSE]))
+
+
+def _of_some_sites(view: ResultsView, rows: Sequence[Row]) -> list[str]:
+    """The sentence, if any, on those of these levels that not every site compared."""
+    if not (partial := [row for row in rows if is_of_some_sites(view, row)]):
+        return []
+    counts = sorted({row["sites"] for row in partial})
+    span = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    which = listed([_title(row) for row in partial], _NAMED)
+    if rows[1:] and len(partial) == len(rows):
+        which = "each of these subgroups"
+    return [f"Only {span} of the {view.site_count} sites compared {which}."]
 
 
 def _to_name(rows: Sequence[Row], prefix: str) -> list[Row]:
@@ -104,10 +118,11 @@ def _difference(row: Row, prefix: str) -> str:
     return f"{number(size, places)} {way} for {_title(row)} ({interval})"
 
 
-def _none_named(tested: Sequence[Row], within: str) -> Finding:
+def _none_named(view: ResultsView, tested: Sequence[Row], within: str) -> Finding:
     answer = verdicts.overall([row["answer"] for row in tested])
     factors = counted(len({row["factor"] for row in tested}), "factor")
     said = f"Allowing for {factors}, no subgroup clearly differs from the other patients{within}."
+    said = " ".join([said, *_of_some_sites(view, tested)])
     if answer == verdicts.NONE_SEEN:
         said += f" In each that could be compared, Dice is within {rule.NOTABLE} of theirs."
     elif any(row["reason"] in (verdicts.MISSING_MASKS, verdicts.MISSING_SITES) for row in tested):
@@ -117,7 +132,10 @@ def _none_named(tested: Sequence[Row], within: str) -> Finding:
         worst = min(max(abs(row[end]) for row in tested for end in ("low", "high")), 1)
         size = number(worst, places_apart([worst], [rule.NOTABLE], 2))
         said += f" A difference in Dice of up to {size} is not ruled out. "
-        said += to_settle(tested)
+        asked = each_question_once(view)
+        said += to_settle(asked)
+        if any(row["note"] and row["patients_to_settle"] > 0 for row in asked):
+            said += " That counts the patients of the comparing sites only."
     return Finding(_QUESTION, ANSWERS[answer], said.strip())
 
 

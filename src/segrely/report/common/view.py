@@ -38,6 +38,7 @@ class ResultsView(ABC):
     """One model's aggregates, as both reports ask for them."""
 
     is_pooled: bool
+    site_count = 1
     # The regions that are shown in detail.
     regions: tuple[str, ...]
     # The (predictor, metric) pairs that the verdicts rest on.
@@ -137,7 +138,7 @@ class PooledView(ResultsView):
         self.verdicts = Verdicts(federation.judgements[name], ALL_SITES, study.min_cases, self)
         self.absent_from = federation.document["ranking"].get("incomplete", {}).get(name, [])
         self.cohorts, self.subgroups = federation.cohorts[name], federation.subgroups[name]
-        self.raters = federation.raters[name]
+        self.raters, self.site_count = federation.raters[name], len(self.pooled["sites"])
         self.by_site = rows_where(federation.by_site, model=name)
         is_few = len(study.regions) <= MOST_REGIONS_SHOWN
         self.regions = study.regions if is_few else study.regions[:FEW_REGIONS]

@@ -117,7 +117,7 @@ def _for_a_paper(
         is_training_unknown=any(UNKNOWN in cohort.values() for cohort in cohorts),
         synthetic=pooled["synthetic"],
     )
-    return paper_files(views, methods, by_site)
+    return paper_files(views, methods, by_site, [view.verdicts for view in views])
 
 
 def _drawn(

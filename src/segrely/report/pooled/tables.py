@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+from segrely.core.errors import listed
 from segrely.core.task.task import Task
 from segrely.metrics.decisions.warning import ALL_CONDITIONS, CORRUPTED, FAILED, SIGNAL_COLUMNS
 from segrely.metrics.statistics.verdicts import NOTABLE_RISE_PERCENT, YES
@@ -90,6 +91,18 @@ def silent_tables(silent: Sequence[Row]) -> Iterator[tuple[str, list[str], Table
         )
         header = ["", "Under", "Change in Dice", "Uncertainty", "Disagreement"]
         yield model, list(dict.fromkeys(row["site"] for row in found)), Table(title, header, rows)
+
+
+def unjudged_places(falls: Sequence[Row]) -> str:
+    """Where Dice is lower and the signal unclear. The same site may fail silently elsewhere."""
+    corrupted = [row for row in falls if row["condition"] != CLEAN.name]
+    own = listed([row["site"] for row in falls if row["condition"] == CLEAN.name])
+    under = listed([f"{row['site']} under {row['condition']}" for row in corrupted])
+    places = (
+        own and f"on the clean scans of {own}, against the other sites",
+        under and f"at {under}",
+    )
+    return "; nor ".join(filter(None, places))
 
 
 def score_table(view: PooledView, predictor: str) -> Table:

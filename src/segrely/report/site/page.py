@@ -92,7 +92,7 @@ def render_report(
         "Confident failures and falls" if view.signals else "The largest falls": viewer_cases[1],
     }
     files[VIEWER_FILE] = viewer_page(lists, view.task, synthetic=provenance.synthetic)
-    files |= paper_files([view], _methods(view, about["inference"]))
+    files |= paper_files([view], _methods(view, about["inference"]), verdicts=[verdicts])
     plans = [sizes.plan_of(view, verdicts)]
     files |= sizes.files_of(plans)
     page = rendered_for(
