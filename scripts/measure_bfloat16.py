@@ -22,7 +22,7 @@ GROUPS = ["predictor", "condition", "region"]
 
 
 def scores_in(variant: str, options: argparse.Namespace, out: Path) -> pd.DataFrame:
-    with bfloat16_processor(amx=options.amx):
+    with bfloat16_processor():
         settings = {"study": options.study, "variant": variant, "device": "cpu"}
         app.study(options.data, models=options.model, out=out, **settings)
     ran = read_record(out / "local" / PROVENANCE_FILE, ProvenanceFile).inference.variant
@@ -36,7 +36,6 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a labelled cohort")
     parser.add_argument("--model", type=Path, action="append", required=True)
     parser.add_argument("--study", default="clean")
-    parser.add_argument("--amx", action="store_true", help="use bfloat16 in wide layers too")
     options = parser.parse_args()
     with TemporaryDirectory() as folder:
         exact, rough = (scores_in(v, options, Path(folder, v)) for v in ("float32", "bfloat16"))

@@ -22,13 +22,13 @@ def _as_the_instructions_do(convolve):
 
 
 @contextmanager
-def bfloat16_processor(*, amx=False):
+def bfloat16_processor():
     """Where the processor has the instructions, they run."""
     with ExitStack() as stack:
         if not cpu_layers.has_bfloat16():
             for owner, name in ((torch, "mkldnn_convolution"), (functional, "conv_transpose3d")):
                 pretended = _as_the_instructions_do(getattr(owner, name))
                 stack.enter_context(mock.patch.object(owner, name, pretended))
-        for name, has in (("_is_avx512_bf16_supported", True), ("_is_amx_tile_supported", amx)):
-            stack.enter_context(mock.patch.object(torch.cpu, name, return_value=has))
+        has_it = mock.patch.object(torch.cpu, "_is_avx512_bf16_supported", return_value=True)
+        stack.enter_context(has_it)
         yield

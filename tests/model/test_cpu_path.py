@@ -133,11 +133,10 @@ def test_the_tuned_network_gives_the_plain_ones_logits(as_if_large, tile, change
     assert 1e-4 < (rough - expected).abs().mean() / expected.std() < 0.02
 
 
-@pytest.mark.parametrize(("amx", "widths"), [(False, {128}), (True, set())])
-def test_bfloat16_leaves_only_wide_layers_to_winograd(as_if_large, tile, amx, widths):
-    with bfloat16_processor(amx=amx), torch.inference_mode():
+def test_bfloat16_convolves_every_layer_directly(as_if_large, tile):
+    with bfloat16_processor(), torch.inference_mode():
         lean_network(unet(), torch.bfloat16, norm_in_torch)(tile)
-    assert set(as_if_large) == widths
+    assert not as_if_large
 
 
 def test_dropout_drops_the_same_values_in_the_tuned_network(as_if_large, tile):

@@ -26,9 +26,9 @@ _SlabStep = Callable[[torch.Tensor, torch.Tensor], object]
 _Input = torch.Tensor | tuple[torch.Tensor, ...]
 # The values in a slab, for each thread: enough to be worth a call, and few enough for the caches.
 _SLAB_VALUES, _WINOGRAD_SLAB_VALUES, _CACHED_VALUES = 2**23, 2**21, 2**18
-# From so many channels on, Winograd's convolution in float32 beats a direct one in that type.
-# AVX-512 multiplies bfloat16 twice as fast as float32, and AMX so fast that it always wins.
-_WINOGRAD_FROM = {torch.float32: 32, torch.bfloat16: 128}
+# From so many channels on, Winograd's convolution beats a direct one in float32. It loses too
+# many digits for bfloat16, whose direct convolution is the faster of the two at every width.
+_WINOGRAD_FROM = 32
 # Below this product of voxels, input channels and output channels, its many calls cost more.
 _WINOGRAD_WORK = 2**25
 # In one slice: the pixels of a band for each thread, and the least that repay the transforms.
@@ -65,8 +65,8 @@ class MapMemory:
         self._spare.clear()
 
 
-def tune_layers(network: nn.Module, dtype: torch.dtype, memory: MapMemory) -> list[nn.Module]:
-    """Give layers their way for maps of `dtype`, and list those whose weights stay in float32."""
+def tune_layers(network: nn.Module, memory: MapMemory) -> list[nn.Module]:
+    """Give layers their way, and list those whose weights stay in float32."""
     exact: list[nn.Module] = []
     if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return exact
@@ -76,8 +76,7 @@ def tune_layers(network: nn.Module, dtype: torch.dtype, memory: MapMemory) -> li
             way = _head
             exact.append(layer)
         elif isinstance(layer, nn.Conv3d):
-            way = partial(_convolution, is_wide=(is_wide := _suits_winograd(layer, dtype)))
-            exact += [layer] * is_wide
+            way = _convolution
         elif isinstance(layer, nn.ConvTranspose3d):
             way = _upsampling
         elif isinstance(layer, nn.AvgPool3d):
@@ -90,11 +89,10 @@ def tune_layers(network: nn.Module, dtype: torch.dtype, memory: MapMemory) -> li
     return exact
 
 
-def _suits_winograd(layer: nn.Conv3d, dtype: torch.dtype) -> bool:
-    if dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
-        return False
-    is_wide = min(layer.in_channels, layer.out_channels) >= _WINOGRAD_FROM[dtype]
-    return is_wide and layer.kernel_size == (3, 3, 3) and set(layer.stride) == {1}
+def _suits_winograd(layer: Any, kernel: tuple[int, int, int]) -> bool:
+    is_wide = min(layer.in_channels, layer.out_channels) >= _WINOGRAD_FROM
+    is_plain = layer.kernel_size == kernel and set(layer.stride) == {1}
+    return is_wide and is_plain and layer.weight.dtype == torch.float32
 
 
 def _decoded(decoder: Any, skips: list[torch.Tensor]) -> torch.Tensor:
@@ -106,7 +104,7 @@ def _decoded(decoder: Any, skips: list[torch.Tensor]) -> torch.Tensor:
     return logits
 
 
-def _convolution(layer: Any, memory: MapMemory, input: _Input, *, is_wide: bool) -> torch.Tensor:
+def _convolution(layer: Any, memory: MapMemory, input: _Input) -> torch.Tensor:
     maps = [_voxels(each) for each in (input if isinstance(input, tuple) else [input])]
     axes = zip(maps[0].shape, layer.kernel_size, layer.padding, layer.stride, strict=False)
     depth, height, width = ((n + 2 * pad - size) // step + 1 for n, size, pad, step in axes)
@@ -114,34 +112,26 @@ def _convolution(layer: Any, memory: MapMemory, input: _Input, *, is_wide: bool)
 
     def directly(planes: torch.Tensor, padding: int = 0) -> torch.Tensor:
         settings = (padding, *layer.padding[1:]), layer.stride, layer.dilation, layer.groups
-        batch = _batch(planes.to(layer.weight.dtype))
-        return torch.mkldnn_convolution(batch, layer.weight, layer.bias, *settings)
+        return torch.mkldnn_convolution(_batch(planes), layer.weight, layer.bias, *settings)
 
     def fill_directly(planes: torch.Tensor, slab: torch.Tensor) -> None:
         slab.copy_(_voxels(directly(planes)))
 
-    if _suits_slice_winograd(layer, shape):
+    if _suits_winograd(layer, (1, 3, 3)) and depth == 1 and height * width >= _WINOGRAD_PIXELS:
         return _in_bands(layer, maps, memory.empty(shape, dtype))
     fill: _SlabStep = fill_directly
-    if is_wide and math.prod(shape) * layer.in_channels >= _WINOGRAD_WORK:
+    if _suits_winograd(layer, (3, 3, 3)) and math.prod(shape) * layer.in_channels >= _WINOGRAD_WORK:
         tiles = math.ceil(_slab_depth(shape, _WINOGRAD_SLAB_VALUES) / winograd.OUTPUTS)
         planes = tiles * winograd.OUTPUTS
         fill = winograd.Convolution(layer.weight, layer.bias, (planes, height, width))
     elif (planes := _slab_depth(shape, _SLAB_VALUES)) == depth:
-        return directly(_joined_planes(maps, 0, len(maps[0])), layer.padding[0]).to(dtype)
+        return directly(_joined_planes(maps, 0, len(maps[0])), layer.padding[0])
     output = memory.empty(shape, dtype)
     for at in range(0, depth, planes):
         slab, start = output[at : at + planes], at * layer.stride[0] - layer.padding[0]
         stop = start + (len(slab) - 1) * layer.stride[0] + layer.kernel_size[0]
         fill(_joined_planes(maps, start, stop), slab)
     return _batch(output)
-
-
-def _suits_slice_winograd(layer: Any, shape: Sequence[int]) -> bool:
-    is_wide = min(layer.in_channels, layer.out_channels) >= _WINOGRAD_FROM[torch.float32]
-    is_plain = layer.kernel_size == (1, 3, 3) and set(layer.stride) == {1}
-    is_large_slice = shape[0] == 1 and shape[1] * shape[2] >= _WINOGRAD_PIXELS
-    return is_wide and is_plain and is_large_slice and layer.weight.dtype == torch.float32
 
 
 def _in_bands(layer: Any, maps: Sequence[torch.Tensor], output: torch.Tensor) -> torch.Tensor:

@@ -32,7 +32,7 @@ def lean_network(
     with torch.inference_mode(False):
         lean = copy.deepcopy(network)
         is_cuda = next(lean.parameters()).is_cuda
-        exact = [] if is_cuda else tune_layers(lean, dtype, memory or MapMemory())
+        exact = [] if is_cuda else tune_layers(lean, memory or MapMemory())
         for layer in lean.modules():
             kept = layer in exact or isinstance(layer, nn.InstanceNorm3d | nn.BatchNorm3d)
             for weight in layer.parameters(recurse=False):

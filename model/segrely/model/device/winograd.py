@@ -67,7 +67,7 @@ class Convolution:
         tiles, height = torch.split(output, OUTPUTS), output.shape[1]
         for tile in range(len(tiles)):
             # Planes past the end would reach only outputs past the end.
-            own = planes[tile * OUTPUTS :][:_INPUTS].flatten(1).float()
+            own = planes[tile * OUTPUTS :][:_INPUTS].flatten(1)
             spread = self._spread[:, tile, 1 : height + 1].flatten(1)
             torch.mm(_FROM_VOXELS[:, : len(own)], own, out=spread)
         for point, filters in enumerate(self._filters):
@@ -77,10 +77,7 @@ class Convolution:
             _convolve_planes(spread, filters, None if point else self._bias, products)
         for tile, own in enumerate(tiles):
             factors = _TO_VOXELS[: len(own)], self._products[:, tile, :height].flatten(1)
-            if own.dtype == torch.float32:
-                torch.mm(*factors, out=own.flatten(1))
-            else:
-                own.flatten(1).copy_(torch.mm(*factors))
+            torch.mm(*factors, out=own.flatten(1))
 
 
 def _along_both(transform: torch.Tensor, tiles: torch.Tensor) -> torch.Tensor:
