@@ -25,7 +25,7 @@ from segrely.schemas.factors import MOST_LETTERS, MOST_LEVELS
 from segrely.schemas.parameters import AdapterParameters, MetricsParameters, ModelParameters
 from segrely.schemas.predictions.folder import Declaration
 from segrely.schemas.predictions.records import (
-    VARIANTS,
+    RECORDED_VARIANTS,
     WEIGHTS_CHECK,
     WEIGHTS_CHECK_BITS,
     Manifest,
@@ -173,7 +173,7 @@ INFERENCE = closed(
     passes={"type": "object", "propertyNames": NAMES["predictor"], "additionalProperties": PASSES},
     mirroring={"type": ["boolean", "null"]},
     average=one_of("probabilities", "logits"),
-    variant=one_of(*VARIANTS, "stock", None),
+    variant=one_of(*RECORDED_VARIANTS),
     device=one_of("cpu", "cuda", None),
 ) | {"type": ["object", "null"]}
 INFERENCE["properties"]["postprocessed"] = {"const": True}

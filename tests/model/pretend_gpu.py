@@ -107,6 +107,7 @@ def install(cards=1):
         device=_selecting,
         current_device=_current_card,
         get_device_name=lambda *_: "a pretended GPU",
+        get_device_capability=lambda *_: (9, 0),
         reset_peak_memory_stats=reset_peak,
         max_memory_reserved=lambda device: state.peak[_index(device)],
         Event=Event,

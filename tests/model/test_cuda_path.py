@@ -21,6 +21,7 @@ from segrely.core.image.probability_codes import as_fractions
 from segrely.core.runtime.resources import usable_cpus
 from segrely.core.task.brats import BRATS
 from segrely.model import gpu_check
+from segrely.model.device.lean import lean_network, norm_at_once
 from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import build_network
@@ -32,6 +33,8 @@ from segrely.schemas.predictors import PredictorSettings
 from tests.helpers import DEMO_ENSEMBLE, drawing_figures, load, open_cohort
 from tests.model.pretend_gpu import in_own_process, install
 from tests.model.stock import FLAT, random_model
+from tests.model.test_cpu_path import DROPS, in_float64, unet
+from tests.model.test_cpu_path import FLAT as THICK
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +106,7 @@ def assert_same_masks(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("variant", "resident"), [("eager", None), ("graphs", None), ("eager", False)]
+    ("variant", "resident"), [("eager", None), ("auto", None), ("eager", False)]
 )
 @in_own_process
 def test_a_study_on_two_cards_equals_the_cpus(
@@ -123,7 +126,7 @@ def test_a_study_on_two_cards_equals_the_cpus(
         assert cases[score].notna().sum() > 30
         pd.testing.assert_series_equal(cases[score], cases_on_cpu[score], rtol=0, atol=bound)
     assert all(gpus.work[card, torch.float16] for card in (0, 1)), gpus.work
-    assert bool(gpus.replays) == (variant == "graphs")
+    assert bool(gpus.replays) == (variant == "auto")
     assert "not usable" not in (said := warnings()), said
 
 
@@ -164,8 +167,18 @@ def test_a_2d_model_gives_the_cpus_mask(scans, tmp_path):
     expected, _ = mask(device="cpu")
     gpus = install()
     found, ran = mask()
-    assert (ran, bool(gpus.work[0, torch.float16])) == ("eager", True)
+    assert (ran, bool(gpus.work[0, torch.float16])) == ("lean", True)
     assert_same_masks(found, expected)
+
+
+@pytest.mark.parametrize("changes", [{}, THICK, DROPS], ids=["plain", "thick slices", "dropout"])
+@in_own_process
+def test_lean_gives_a_residual_networks_logits_on_a_gpu(changes):
+    network, tile = unet(**changes), torch.randn((1, 2, 20, 12, 8)) + 1
+    expected = in_float64(network, tile)
+    install()
+    found = lean_network(network.to("cuda"), torch.float16, norm_at_once)(tile.to("cuda")).cpu()
+    assert 1e-5 < (found - expected).abs().mean() / expected.std() < 0.003
 
 
 @in_own_process
@@ -209,11 +222,10 @@ def test_the_model_cube_runs_on_its_gpu_and_never_leaves_it(site, members, tmp_p
 def test_graphs_are_captured_again_after_earlier_ones_have_died(members, scans):
     install()
     masks = []
-    for variant in ("graphs", "lean"):
-        options = RunOptions(variant=variant)
-        with open_engine(members[:1], run_options=options, task=BRATS) as engine:
+    for _ in range(2):
+        with open_engine(members[:1], task=BRATS) as engine:
             masks.append(predicted(engine, scans)["single"].labels.values)
-            assert engine.inference.variant == variant
+            assert engine.inference.variant == "lean"
         del engine
         gc.collect()
     assert_same_masks(*masks)

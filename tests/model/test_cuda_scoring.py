@@ -49,7 +49,10 @@ def test_a_sample_is_scored_on_its_own_stream_with_few_waits_that_all_sleep(coho
 @in_own_process
 def test_an_ensembles_reduction_takes_under_seven_times_the_logits():
     gpus, heads = install(), Heads(False, tuple(range(16)), organs(15)[1])
-    reduction._VALUES_AT_ONCE, air = 1, torch.zeros((16, 8, 8), dtype=torch.bool, device="cuda")
+    reduction._VALUES_ON_A_GPU, air = (
+        2**11,
+        torch.zeros((16, 8, 8), dtype=torch.bool, device="cuda"),
+    )
     ensemble = reduction.Reduction(heads, 3, air, fetched, of_logits=False, information=False)
     for _ in range(3):
         logits = torch.randn((16, *air.shape), device="cuda")

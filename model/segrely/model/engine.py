@@ -299,7 +299,7 @@ class Engine:
             number, each = next(turns)
             # A sum is finite only if all its terms are, and the answer is read after the wait.
             finite[number] &= arrays.library_of(logits).isfinite(logits.sum())
-            for output in in_slabs(logits, heads, done[each], depth):
+            for output in in_slabs(logits, heads, done[each]):
                 if each in masks and len(masks) > 1:
                     masks[each][output.slab] = output.mask
                 for name in (name for name, passes in self._plan.items() if each in passes):

@@ -73,8 +73,6 @@ def measure_variants(
         }
 
     with repeatable_torch(), selected(device):
-        if device.type == "cuda":
-            torch.set_num_threads(1)  # As in the engine, which can then reuse what was compiled.
         measured = {variant: measure(variant) for variant in variants}
     network.cpu()
     return measured

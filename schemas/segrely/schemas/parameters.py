@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from annotated_types import Ge
+from pydantic import AfterValidator
 
 from segrely.core.errors import InputError
 from segrely.core.task.schemes import Scheme, parse_scheme
@@ -14,7 +15,9 @@ from segrely.schemas.predictions.records import (
     AUTO,
     AVERAGES,
     LATER_VARIANTS,
+    LEAN,
     PROBABILITIES,
+    STORED_VARIANTS,
     VARIANTS,
 )
 from segrely.schemas.predictors import PredictorSettings, in_order
@@ -68,6 +71,11 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
 
     FORMAT, IS_USER_WRITTEN = "model_parameters", True
     LATER = ("allow",)
+    variant: Annotated[
+        str,
+        one_of(AUTO, *VARIANTS, *STORED_VARIANTS),
+        AfterValidator(lambda name: LEAN if name in STORED_VARIANTS else name),
+    ] = AUTO
     masks_only: bool = False
     pred_scheme: SchemeName = None
     # PyYAML, and so MedPerf, reads 1e-3 as a string.

@@ -13,7 +13,6 @@ import yaml
 from segrely import app
 from segrely.app import benchmark
 from segrely.app.benchmark.archives import name_in
-from segrely.app.benchmark.images import ImageOptions, require_compiler
 from segrely.app.benchmark.kit import open_kit
 from segrely.app.benchmark.tarballs import unpack
 from segrely.app.cubes.description import PREP
@@ -122,33 +121,6 @@ def test_weights_that_cannot_be_checked_are_not_packed(build, monkeypatch):
     monkeypatch.setattr("segrely.app.pipeline.options.find_spec", lambda name: None)
     with pytest.raises(InputError, match="`model` extra"):
         build()
-
-
-@pytest.mark.parametrize(
-    ("variant", "program", "lacking"),
-    [
-        ("compiled", None, "g++, which the default base image lacks"),
-        ("compiled-channels-last", "gcc", "g++, which /"),
-        ("compiled", "g++", None),
-        ("lean", None, "gcc or clang, which the default base image lacks"),
-        ("lean", "clang", None),
-        ("graphs", None, None),
-    ],
-)
-def test_a_variant_needs_its_compiler_in_the_image(
-    build, podman, tmp_path, caplog, variant, program, lacking
-):
-    image = None
-    if program:
-        (tmp_path / program).touch(0o755)
-        image = str(tmp_path)
-    if lacking and variant != "lean":
-        with pytest.raises(InputError, match=re.escape(lacking)):
-            build(variant=variant, base_image=image)
-        assert not podman.calls("build")
-    else:
-        require_compiler(variant, ImageOptions(image), "podman")
-        assert lacking in caplog.text if lacking else not caplog.text
 
 
 def test_the_context_holds_all_that_the_dockerfiles_copy(build, podman, tmp_path):

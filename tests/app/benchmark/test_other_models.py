@@ -245,7 +245,7 @@ def test_a_model_joins_with_the_benchmarks_task_and_orientation(build, medperf, 
     ("options", "cause"),
     [
         ({"task": None}, "the task is BraTS: give --task"),
-        ({"variant": "graphs"}, "only for nnU-Nets"),
+        ({"variant": "lean"}, "only for nnU-Nets"),
         ({"study": "predictors: [dropout]"}, "cannot switch on its dropout"),
         ({"orientation": "LPS"}, "photographs have no orientation"),
     ],

@@ -70,10 +70,11 @@ def test_the_gpu_check_at_a_size_that_a_cpu_can_run(cli, monkeypatch):
         lambda _, cases, *__, **___: counts.append(len(cases)) or 5 + 2 * len(cases),
     )
     monkeypatch.setattr("segrely.model.gpu_check.stock_ensemble", lambda *_: 5 + counts[-1])
-    code, out, _ = cli("check-gpu", "--device=cpu", "--small", "--variant=graphs", "--workers=1")
+    monkeypatch.setattr("segrely.model.device.cpu_layers.has_bfloat16", lambda: False)
+    code, out, _ = cli("check-gpu", "--device=cpu", "--small", "--variant=bfloat16", "--workers=1")
     found = json.loads(out)
     assert (code, found["passed"], found["fastest_accurate_variant"]) == (0, True, "eager")
-    assert found["variants"]["graphs"] is None
+    assert found["variants"]["bfloat16"] is None
     assert found["variants"]["eager"]["ms_per_pass"] > 0
     assert 0 < found["against_stock"]["eager"]["probability_difference"] < 0.01
     projected, study = found["projected_minutes_for_271_cases"], found["study"]["eager"]

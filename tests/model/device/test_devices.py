@@ -20,7 +20,7 @@ from segrely.core.task.brats import BRATS
 from segrely.model import opening
 from segrely.model.device import devices
 from segrely.model.device.devices import choose_devices, repeatable_torch
-from segrely.model.device.lean import lean_network, norm_in_torch
+from segrely.model.device.lean import lean_network, norm_at_once, norm_in_torch
 from segrely.model.device.replica import Replica
 from segrely.model.device.variants import CheckedNetwork
 from segrely.model.engine import Engine
@@ -131,29 +131,25 @@ def trial_tile(patch_size):
     return tile
 
 
-def no_compiler(network, **_):
-    def run(tile):
-        raise RuntimeError("Failed to find C compiler")
-
-    return run
+def without_a_kernel(tile):
+    raise RuntimeError("could not create a primitive")
 
 
 @pytest.mark.parametrize(
-    ("variant", "compiler", "warning"),
+    ("variant", "built", "warning"),
     [
-        ("compiled", no_compiler, "Failed to find C compiler"),
-        ("compiled", lambda network, **_: lambda tile: network(tile) + 0.1, "are off by 0.02"),
-        ("compiled", lambda network, **_: lambda tile: network(tile) * torch.nan, "off by 1"),
-        ("graphs", None, "need a GPU"),
+        ("bfloat16", lambda _: without_a_kernel, "could not create a primitive"),
+        ("bfloat16", lambda network: lambda tile: network(tile) + 0.1, "are off by"),
+        ("bfloat16", lambda network: lambda tile: network(tile) * torch.nan, "are off by"),
+        ("bfloat16", lambda network: network, None),
         ("lean", None, None),
-        ("compiled-channels-last", lambda network, **_: network, None),
     ],
 )
 def test_a_variant_is_used_only_if_it_builds_and_is_accurate(
-    model, monkeypatch, caplog, variant, compiler, warning
+    model, monkeypatch, caplog, variant, built, warning
 ):
     (member,) = load_members([model], task=BRATS)
-    monkeypatch.setattr(torch, "compile", compiler)
+    monkeypatch.setattr(CheckedNetwork, "_built", lambda *_: built(member.network))
     chosen, tile = (
         CheckedNetwork(member.network, variant, are_regions=True),
         trial_tile(member.patch_size),
@@ -187,13 +183,15 @@ def test_the_drivers_utilisation_is_sampled_until_the_work_ends(tmp_path, monkey
     assert percents == [80, 100]
 
 
-@pytest.mark.parametrize("kernel", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.mark.parametrize(
+    "kernel", ["torch", "at once", pytest.param("triton", marks=pytest.mark.triton)]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 0.02)])
 @pytest.mark.parametrize(("channels", "adds", "slope"), [(32, True, 0.01), (320, False, 1)])
 def test_a_fused_norm_equals_its_parts(
     monkeypatch, kernel, dtype, tolerance, channels, adds, slope
 ):
-    fused = norm_in_torch
+    fused = norm_in_torch if kernel == "torch" else norm_at_once
     if kernel == "triton":
         from segrely.model.device import kernels
 
@@ -205,7 +203,7 @@ def test_a_fused_norm_equals_its_parts(
     rows, added = (torch.randn(2, 45, 13, channels) + 4).to(dtype)
     expected = norm(rows.float().permute(2, 0, 1)[..., None])[..., 0].permute(1, 2, 0)
     expected = torch.nn.functional.leaky_relu(expected + adds * (added.float() - 4), slope)
-    fused(rows, norm.to(dtype), added - 4 if adds else None, slope)
+    fused(rows, norm, added - 4 if adds else None, slope)
     assert (rows - expected).abs().max() < tolerance
 
 

@@ -33,6 +33,8 @@ def lean_network(
         lean = copy.deepcopy(network)
         is_cuda = next(lean.parameters()).is_cuda
         exact = [] if is_cuda else tune_layers(lean, memory or MapMemory())
+        if is_cuda:
+            _tune_for_gpu(lean)
         for layer in lean.modules():
             kept = layer in exact or isinstance(layer, nn.InstanceNorm3d | nn.BatchNorm3d)
             for weight in layer.parameters(recurse=False):
@@ -64,12 +66,48 @@ def lean_network(
     return lambda tile: lean(tile.to(dtype, memory_format=_LAYOUT)).contiguous()
 
 
+def _tune_for_gpu(network: nn.Module) -> None:
+    """Spare a GPU two steps that only move memory, and take a third of a pass."""
+    for layer in network.modules():
+        if isinstance(layer, nn.AvgPool3d):
+            layer.forward = partial(_block_means, layer)  # torch's own turns the channels first.
+        is_fused = isinstance(layer, ConvDropoutNormReLU) and _slope_of(layer) is not None
+        if is_fused and not hasattr(layer, "dropout"):
+            # torch adds a bias in a step of its own, and the norm would take it away again.
+            layer.get_submodule("conv").register_parameter("bias", None)
+
+
+def _block_means(layer: Any, input: torch.Tensor) -> torch.Tensor:
+    blocks = input[0].movedim(0, 3)
+    for axis in (2, 1, 0):
+        blocks = blocks.unflatten(axis, (-1, layer.stride[axis]))
+    return blocks.mean((1, 3, 5))[None].movedim(4, 1)
+
+
+def norm_at_once(
+    rows: torch.Tensor, norm: nn.InstanceNorm3d, added: torch.Tensor | None, slope: float
+) -> None:
+    """A `FusedNorm` for a GPU without Triton. It sums in float32, and copies no map."""
+    flat, voxels = rows.flatten(1), rows.flatten(0, 1)
+    sums = flat.sum(0, dtype=torch.float32)
+    squares = torch.linalg.vector_norm(flat, dim=0, dtype=torch.float32).square_()
+    mean, square = torch.stack([sums, squares]).view(2, *rows.shape[1:]).sum(1) / len(voxels)
+    statistics = norm.weight, norm.bias, mean, (square - mean.square()).clamp_(min=0)
+    # Of torch's norms, only this one writes in place. Its further outputs are for training.
+    outputs = voxels, mean.new_empty(0), mean.new_empty(0)
+    torch.native_batch_norm(voxels, *statistics, False, 0, norm.eps, out=outputs)
+    if added is not None:
+        rows.add_(added)
+    if slope != 1:
+        functional.leaky_relu_(rows, slope)
+
+
 def norm_in_torch(
     rows: torch.Tensor, norm: nn.InstanceNorm3d, added: torch.Tensor | None, slope: float
 ) -> None:
-    """A `FusedNorm` in float32. It works by rows, as a few channels would not fill a vector."""
+    """A `FusedNorm` for a CPU. It works by rows, as a few channels would not fill a vector."""
     length, flat = rows.shape[1], rows.flatten(1)
-    at_once = flat.numel() if rows.is_cuda else _VALUES_AT_ONCE * torch.get_num_threads()
+    at_once = _VALUES_AT_ONCE * torch.get_num_threads()
     parts = torch.split(flat, height := max(at_once // flat.shape[1], 1))
     # Sums of squares lose their digits far from the mean, so they are taken around a guess of it.
     guess = rows[:: len(rows) // _ROWS_OF_A_GUESS | 1].mean((0, 1), dtype=torch.float32)

@@ -1,6 +1,5 @@
 """The ways to run a network. Each must first give float32's output on a tile of the run."""
 
-import copy
 import logging
 import threading
 from collections.abc import Callable
@@ -12,9 +11,9 @@ from torch import nn
 
 from segrely.model.device import cpu_layers
 from segrely.model.device.devices import is_out_of_memory
-from segrely.model.device.lean import Network, lean_network, norm_in_torch
+from segrely.model.device.lean import Network, lean_network, norm_at_once, norm_in_torch
 from segrely.model.passes.dropout import dropping
-from segrely.schemas.predictions.records import BFLOAT16, EAGER, FLOAT32
+from segrely.schemas.predictions.records import BFLOAT16, EAGER, FLOAT32, LEAN
 
 # In probability. Fast normalisations can be right on a small tile, and far off on a whole one.
 _TOLERANCE = 0.01
@@ -25,6 +24,8 @@ _FLOAT16_TOLERANCE = 0.05
 _BFLOAT16_TOLERANCE = 0.03
 # nnU-Net plans no narrower network. One that is would fill too little of a vector to gain.
 _BFLOAT16_FROM_FEATURES = 32
+# Channels last is the layout of tensor cores, which came with Volta.
+_TENSOR_CORES_FROM = (7, 0)
 # cuDNN's flags hold for all threads, and so does the capture of a graph.
 _choosing = threading.Lock()
 
@@ -67,8 +68,8 @@ class CheckedNetwork:
         if self._run is None:
             with _choosing, dropping(None):
                 self._run = self._run or self._chosen(tile())
-        # A graph or a compiled network would leave dropout out.
-        if drops and self.variant not in (FLOAT32, BFLOAT16, EAGER):
+        # A graph would leave dropout out.
+        if drops and self.variant == LEAN and next(self._network.parameters()).is_cuda:
             return mixed_precision(self._network)
         return self._run
 
@@ -78,7 +79,7 @@ class CheckedNetwork:
             plain = mixed_precision(self._network)
         else:
             in_full = plain = self._lean_on_cpu(torch.float32)
-        if self.variant == FLOAT32 or (self.variant in (EAGER, "lean") and not tile.is_cuda):
+        if self.variant == FLOAT32 or (self.variant in (EAGER, LEAN) and not tile.is_cuda):
             return in_full
         try:
             exact = self._probabilities(in_full(tile))
@@ -111,7 +112,7 @@ class CheckedNetwork:
             if error <= limit:
                 return candidate
             why = f"its probabilities are off by {error:.3f}"
-        # A missing compiler surfaces as many types, from several layers of torch.
+        # A graph that cannot be captured surfaces as many types, from several layers of torch.
         except Exception as failure:
             why = _first_line(failure)
         vars(self._shared).pop("capture_place", None)  # Its pool may die with this candidate.
@@ -126,29 +127,18 @@ class CheckedNetwork:
         return lean_network(self._network, dtype, norm_in_torch, self._shared.maps)
 
     def _built(self, tile: torch.Tensor) -> Network:
-        network = self._network
-        if self.variant == BFLOAT16:
-            if tile.is_cuda or not cpu_layers.has_bfloat16():
-                raise RuntimeError("it needs a CPU with AVX512-BF16")
-            self._shared.maps.release()  # They are of float32's sizes.
-            return self._lean_on_cpu(torch.bfloat16)
-        if self.variant == "lean":
-            return _captured(_lean_on_gpu(network, tile), tile, self._shared)
-        if self.variant == "graphs":
-            return _captured(mixed_precision(network), tile, self._shared)
-        if self.variant == "compiled":
-            return mixed_precision(torch.compile(network, dynamic=False))
-        layout = torch.channels_last_3d
-        with torch.inference_mode(False):
-            turned = copy.deepcopy(network).to(memory_format=layout)  # type: ignore[call-overload]
-        compiled = mixed_precision(torch.compile(turned, dynamic=False))
-        return lambda batch: compiled(batch.contiguous(memory_format=layout)).contiguous()
+        if self.variant == LEAN:
+            return _captured(_lean_on_gpu(self._network, tile), tile, self._shared)
+        if tile.is_cuda or not cpu_layers.has_bfloat16():
+            raise RuntimeError("it needs a CPU with AVX512-BF16")
+        self._shared.maps.release()  # They are of float32's sizes.
+        return self._lean_on_cpu(torch.bfloat16)
 
 
 def default_variant(network: nn.Module, device: torch.device) -> str:
     """What `auto` runs. It follows from the device and the network, and never from a timing."""
     if device.type == "cuda":
-        return EAGER
+        return LEAN if torch.cuda.get_device_capability(device) >= _TENSOR_CORES_FROM else EAGER
     is_wide = len(next(network.parameters())) >= _BFLOAT16_FROM_FEATURES
     return BFLOAT16 if is_wide and cpu_layers.has_bfloat16() else FLOAT32
 
@@ -170,8 +160,7 @@ def mixed_precision(network: Network) -> Network:
     """Run a network in float16 on a GPU. A CPU is far slower in it, and keeps float32."""
 
     def run(tile: torch.Tensor) -> torch.Tensor:
-        # Cached casts would be freed while a CUDA graph still reads them.
-        with torch.autocast("cuda", torch.float16, tile.is_cuda, cache_enabled=False):
+        with torch.autocast("cuda", torch.float16, tile.is_cuda):
             return network(tile)
 
     return run
@@ -184,8 +173,8 @@ def _lean_on_gpu(network: nn.Module, tile: torch.Tensor) -> Network:
         (lean := lean_network(network, torch.float16, norm_in_triton))(tile)
     # Triton needs a C compiler, and a card from Volta on.
     except Exception as error:
-        log.warning("Triton does not run here (%s), so norms are slower.", _first_line(error))
-        return lean_network(network, torch.float16, norm_in_torch)
+        log.info("Triton does not run here (%s), so norms are a little slower.", _first_line(error))
+        return lean_network(network, torch.float16, norm_at_once)
     return lean
 
 
@@ -195,8 +184,6 @@ def _first_line(error: Exception) -> str:
 
 def _captured(network: Network, tile: torch.Tensor, shared: Shared) -> Network:
     """Make the pass one CUDA graph, so the GPU does not wait while other threads hold Python."""
-    if not tile.is_cuda:
-        raise RuntimeError("CUDA graphs need a GPU")
     graph, batch = torch.cuda.CUDAGraph(), tile.clone()
     with torch.cuda.device(tile.device):
         pool, stream = shared.capture_place

@@ -13,8 +13,7 @@ class _SeededDropout(nn.Dropout):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Drop values or channels, if this thread is within `dropping`."""
-        # `is_compiling` is one flag for all threads.
-        if torch.compiler.is_dynamo_compiling() or (stream := draws.get()) is None:
+        if (stream := draws.get()) is None:
             return input
         # A choice of channels is small enough to draw on the CPU, and so is equal on all devices.
         shape = (*input.shape[:2], 1, 1, 1) if self.drops_channels else input.shape

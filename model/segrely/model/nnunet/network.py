@@ -165,8 +165,7 @@ class _OneDnnConv3d(nn.Conv3d):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Convolve a batch."""
-        is_eager_cpu = input.device.type == "cpu" and not torch.compiler.is_dynamo_compiling()
-        if not is_eager_cpu or isinstance(self.padding, str):
+        if input.device.type != "cpu" or isinstance(self.padding, str):
             return super().forward(input)
         return torch.mkldnn_convolution(
             input, self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups

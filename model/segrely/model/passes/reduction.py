@@ -21,7 +21,7 @@ _TINY = 1e-300
 # So many values of all heads stay in a CPU's cache through the dozens of steps that they take.
 _VALUES_AT_ONCE = 2**19
 # Those steps hold seven times their slab, but on a GPU each costs a launch.
-_SLABS_ON_A_GPU = 8
+_VALUES_ON_A_GPU = 2**24
 
 
 class PassOutput:
@@ -46,13 +46,10 @@ class PassOutput:
         return self._heads.mask(self.sides)
 
 
-def in_slabs(
-    logits: AnyArray, heads: Heads, start: int = 0, depth: int = 0
-) -> Iterator[PassOutput]:
-    """Cut a pass's logits into slabs. They may be the planes from `start` on, of `depth` in all."""
-    step = max(_VALUES_AT_ONCE // math.prod(logits[:, 0].shape), 1)
-    if arrays.is_on_gpu(logits):
-        step = max(step, math.ceil((depth or logits.shape[1]) / _SLABS_ON_A_GPU))
+def in_slabs(logits: AnyArray, heads: Heads, start: int = 0) -> Iterator[PassOutput]:
+    """Cut a pass's logits into slabs. They may be the planes from `start` on."""
+    at_once = _VALUES_ON_A_GPU if arrays.is_on_gpu(logits) else _VALUES_AT_ONCE
+    step = max(at_once // math.prod(logits[:, 0].shape), 1)
     for at in range(0, logits.shape[1], step):
         slab = logits[:, at : at + step]
         yield PassOutput(slab, heads, slice(start + at, start + at + slab.shape[1]))

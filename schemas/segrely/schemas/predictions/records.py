@@ -20,9 +20,12 @@ from segrely.schemas.records import Count, Record, Sha256, one_of
 MAX_MEMBERS = 100
 # What an ensemble averages.
 AVERAGES = PROBABILITIES, LOGITS = "probabilities", "logits"
-AUTO, FLOAT32, EAGER, BFLOAT16 = "auto", "float32", "eager", "bfloat16"
-# The ways to run a network, from the plainest on. `auto` asks for one of the first three.
-VARIANTS = (FLOAT32, EAGER, BFLOAT16, "lean", "graphs", "compiled", "compiled-channels-last")
+AUTO = "auto"
+# The ways to run a network, from the plainest on. `auto` asks for the fastest.
+VARIANTS = FLOAT32, EAGER, BFLOAT16, LEAN = "float32", "eager", "bfloat16", "lean"
+# Further ways on a GPU that stored files name. `lean` beats them all.
+STORED_VARIANTS = ("graphs", "compiled", "compiled-channels-last")
+RECORDED_VARIANTS = (*VARIANTS, *STORED_VARIANTS, "stock", None)
 # A file that names one of these has a later format version.
 LATER_VARIANTS = (AUTO, FLOAT32, BFLOAT16)
 # Maps are summed in whole multiples of this: sums are exact in any order, and equal means tie.
@@ -117,7 +120,7 @@ class Inference(Record):
     device: Annotated[str | None, one_of("cpu", "cuda", None)]
     average: Annotated[str, one_of(*AVERAGES)] = PROBABILITIES
     # The one that really ran. None unless all members are nnU-Nets.
-    variant: Annotated[str | None, one_of(*VARIANTS, "stock", None)] = None
+    variant: Annotated[str | None, one_of(*RECORDED_VARIANTS)] = None
     # Of the draws of `tta` and `dropout`; None without them.
     seed: Seed | None = None
     weight_hashes: Annotated[tuple[Sha256, ...], MaxLen(MAX_MEMBERS)] = ()

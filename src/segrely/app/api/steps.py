@@ -113,8 +113,8 @@ def predict(
         What an ensemble averages.
     variant : str
         How the network is run. On a CPU, `auto` takes `bfloat16` if the processor has it and the
-        network is wide, and `float32` is the exact way. For a GPU there are also `eager`, which
-        `auto` takes, `lean`, `graphs`, `compiled` and `compiled-channels-last`.
+        network is wide, and `float32` is the exact way. On a GPU it takes `lean`, and `eager` is
+        plain torch in float16.
     stock : bool
         Use nnU-Net's own predictor. It unpickles the checkpoints, which runs any code in them.
     masks_only : bool

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from segrely.app.benchmark import encryption, images, kit, trial, weights
+from segrely.app.benchmark import encryption, kit, trial, weights
 from segrely.app.benchmark.demo_data import write_demo
 from segrely.app.benchmark.image_plan import ImagePlan, KitOptions
 from segrely.app.benchmark.kit import DEMO, KEYS, KIT_FILE, UPLOAD, WEIGHTS
@@ -63,7 +63,6 @@ def build_kit(
     size = trial.try_models(models, model, study.task, given)
     files = weights.weight_files(models)
     options = replace(options, image=weights.with_packages(options.image, models))
-    images.require_compiler(model.variant, options.image, options.engine)
     plan = ImagePlan(root, options, made, weights.id_of(files) if options.private else None)
 
     texts = {f"{c.name}/{PARAMETERS}": description.config_text(p) for c, p in parameters.items()}

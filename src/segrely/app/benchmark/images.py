@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from segrely.app.benchmark.archives import write_repeatably
-from segrely.app.benchmark.programs import DOCKER_ENGINES, find_engine, run_quietly, run_shown
+from segrely.app.benchmark.programs import run_shown
 from segrely.app.cubes.description import CUBES, MODEL, Cube, image_name
 from segrely.core import VERSION
 from segrely.core.errors import InputError
@@ -27,8 +27,6 @@ _BUILD_FILES = (
     *(f"{name}/Dockerfile" for name in CUBES),
 )
 _OF_NO_CUBE = {"__pycache__", "demo_ensemble", _MLCUBES}
-# The programs that Triton and torch.compile look for. Any one of a variant's will do.
-_COMPILERS = {"lean": ("gcc", "clang"), "compiled": ("g++",), "compiled-channels-last": ("g++",)}
 # Each layer that a Dockerfile adds to the base image holds one of these folders.
 _OWN_FOLDERS = ("recipe", "opt/segrely")
 
@@ -79,24 +77,6 @@ class ImageOptions:
             arguments["TORCH"] = self.torch if self.has_torch else ""
             arguments["PACKAGES"] = " ".join(f"-r {name}" for name in lists)
         return [f"--build-arg={key}={text}" for key, text in arguments.items() if text is not None]
-
-
-def require_compiler(variant: str, options: ImageOptions, engine: str | None) -> None:
-    """Stop if the model's image lacks the compiler of `variant`. `lean` runs without, and warns."""
-    if (compilers := _COMPILERS.get(variant)) is None:
-        return
-    if image := options.base_image:
-        search = "".join(f"command -v {name}; " for name in compilers) + "true"
-        command = [find_engine(engine, DOCKER_ENGINES), "run", "--rm", "--network=none"]
-        command += ["--entrypoint=sh", image, "-c", search]
-        found = run_quietly(command, source=image, fix="Give a --base-image that the engine runs.")
-        if any(line.endswith(f"/{name}") for line in found.splitlines() for name in compilers):
-            return
-    cause = f"it needs {' or '.join(compilers)}, which {image or 'the default base image'} lacks."
-    fix = "Give a --base-image with one, such as python:3.11-bookworm, or another variant."
-    if variant != "lean":
-        raise InputError(f"--variant {variant}", cause, fix)
-    log.warning("The variant lean will not fuse its norms at any site: %s %s", cause, fix)
 
 
 def build_archive(
