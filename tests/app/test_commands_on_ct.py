@@ -78,21 +78,14 @@ def scores_in(folder):
     return pd.read_csv(folder / "cases.csv").select_dtypes("number")
 
 
-def test_the_study_equals_the_cubes_on_the_host_and_on_the_device(run, tmp_path):
+def test_the_study_equals_the_cubes(run, tmp_path):
     assert {read_grid(path).axis_codes for path in run.root.glob("data/*/*")} == {"LPS", "PIR"}
     plans = json.loads((run.model / "local/plans.json").read_text())
     assert plans["configurations"]["3d_fullres"]["normalization_schemes"] == ["CTNormalization"]
-    for resident in (False, True):
-        report = app.study(
-            run.raw,
-            models=run.model,
-            out=tmp_path / str(resident),
-            study=run.root / "study.yaml",
-            resident=resident,
-        )
-        pd.testing.assert_frame_equal(
-            scores_in(report.parent), scores_in(run.root / "cubes"), atol=1e-6
-        )
+    report = app.study(run.raw, models=run.model, out=tmp_path, study=run.root / "study.yaml")
+    pd.testing.assert_frame_equal(
+        scores_in(report.parent), scores_in(run.root / "cubes"), atol=1e-6
+    )
     assert scores_in(report.parent)["ece"].notna().all()
 
 

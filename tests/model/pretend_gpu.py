@@ -20,6 +20,7 @@ import weakref
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import torch
 from torch.nn import functional
@@ -107,7 +108,7 @@ def install(cards=1):
         device=_selecting,
         current_device=_current_card,
         get_device_name=lambda *_: "a pretended GPU",
-        get_device_capability=lambda *_: (9, 0),
+        get_device_properties=lambda *_: SimpleNamespace(major=9, total_memory=80e9),
         reset_peak_memory_stats=reset_peak,
         max_memory_reserved=lambda device: state.peak[_index(device)],
         Event=Event,

@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -154,8 +155,9 @@ def test_the_default_follows_from_the_processor_and_the_networks_width(monkeypat
     wide, narrow = unet(), unet(features_per_stage=[16, 32, 32])
     with bfloat16_processor():
         assert [default_variant(each, CPU) for each in (wide, narrow)] == ["bfloat16", "float32"]
-    for capability, variant in (((6, 1), "eager"), ((7, 0), "lean")):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, of=capability: of)
+    for major, memory, variant in ((6, 16e9, "eager"), (7, 16e9, "lean"), (8, 8e9, "eager")):
+        card = SimpleNamespace(major=major, total_memory=memory)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _, card=card: card)
         assert default_variant(wide, torch.device("cuda")) == variant
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     assert default_variant(wide, CPU) == "float32"

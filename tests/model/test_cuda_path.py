@@ -5,7 +5,6 @@ import json
 import logging.handlers
 import os
 import shutil
-import threading
 from unittest import mock
 
 import numpy as np
@@ -26,7 +25,6 @@ from segrely.model.nnunet.folders import find_checkpoints
 from segrely.model.nnunet.members import load_members
 from segrely.model.nnunet.network import build_network
 from segrely.model.opening import open_engine
-from segrely.model.resident import ResidentEngine
 from segrely.prep.phantoms import write_phantoms
 from segrely.schemas.parameters import RunOptions
 from segrely.schemas.predictors import PredictorSettings
@@ -105,23 +103,11 @@ def assert_same_masks(found, expected):
     assert changed <= np.count_nonzero(expected) / 200, changed
 
 
-@pytest.mark.parametrize(
-    ("variant", "resident"), [("eager", None), ("auto", None), ("eager", False)]
-)
+@pytest.mark.parametrize("variant", ["eager", "auto"])
 @in_own_process
-def test_a_study_on_two_cards_equals_the_cpus(
-    site, members, cases_on_cpu, tmp_path, variant, resident
-):
-    def keep_side_by_side(*arguments):
-        key = keep(*arguments)
-        both_are_kept.wait(timeout=60)
-        return key
-
-    # Else one card could take both cases, by chance.
-    keep, both_are_kept = ResidentEngine.keep, threading.Barrier(2)
-    ResidentEngine.keep, gpus = keep_side_by_side, install(cards=2)
-    warnings = collect_warnings()
-    cases = studied(site, members, tmp_path / "out", variant=variant, resident=resident, workers=2)
+def test_a_study_on_two_cards_equals_the_cpus(site, members, cases_on_cpu, tmp_path, variant):
+    gpus, warnings = install(cards=2), collect_warnings()
+    cases = studied(site, members, tmp_path / "out", variant=variant, workers=2)
     for score, bound in SCORE_BOUNDS.items():
         assert cases[score].notna().sum() > 30
         pd.testing.assert_series_equal(cases[score], cases_on_cpu[score], rtol=0, atol=bound)

@@ -6,16 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from segrely.app.pipeline.label_sets import ground_truth
-from segrely.core.runtime.progress import StageTimes
 from segrely.core.task.brats import BRATS
-from segrely.metrics.case.scorer import CaseScorer
 from segrely.model.device.copies import fetched
 from segrely.model.opening import open_engine
 from segrely.model.passes import reduction
 from segrely.model.passes.heads import Heads
-from segrely.schemas.predictions.device_histograms import DeviceCorruption
-from segrely.schemas.study import PRESETS
 from tests.helpers import open_cohort
 from tests.model.pretend_gpu import Event, in_own_process, install
 from tests.model.stock import random_model
@@ -25,25 +20,22 @@ pytestmark = pytest.mark.slow
 
 
 @in_own_process
-def test_a_sample_is_scored_on_its_own_stream_with_few_waits_that_all_sleep(cohort, tmp_path):
+def test_a_sample_is_fetched_on_its_own_stream_with_few_waits_that_all_sleep(cohort, tmp_path):
     def noting_the_stream(event):
         streams.append(torch.cuda.current_stream())
         wait(event)
 
     raw, streams, wait = open_cohort(cohort)[0], [], Event.synchronize
     case, models = raw.load(), [random_model(tmp_path / str(n), seed=n) for n in range(2)]
-    truth = ground_truth(case.reference, {}, case.crop, BRATS)
-    plan, gpus = CaseScorer(raw.info, truth, PRESETS["quick"], StageTimes()).plan(), install()
+    gpus = install()
     with open_engine(models, task=BRATS) as engine:
-        key, sample = engine.keep(case.crop, [0] * 4, plan), DeviceCorruption("gamma", 0.8)
-        engine.total(key, sample, "the first, which also sends the tables")
+        engine.predict(case.crop, "the first, which also sends the tables")
         gpus.waits.clear()
         with mock.patch.object(Event, "synchronize", noting_the_stream):
-            engine.total(key, sample, "")
-        engine.least_sure(key), engine.maps_at(key, 20), engine.predict(case.crop, "")
+            engine.predict(case.crop, "")
     assert not gpus.waits, gpus.waits
-    # The networks, the masks, three for each predictor, and the end of the stream's work.
-    assert [each is torch.cuda.current_stream() for each in streams] == [True] + [False] * 8
+    # The networks, the masks with the maps, and the end of the stream's work.
+    assert [each is torch.cuda.current_stream() for each in streams] == [True, False, False]
 
 
 @in_own_process

@@ -199,7 +199,7 @@ def test_a_study_of_large_cases_gives_the_same_bytes_as_the_three_steps(tmp_path
     )
     assert maps == whole != []
     options = {"study": "clean", "min_cases": 1, "workers": 2}
-    study = app.study(raw, models=DEMO_ENSEMBLE, out=tmp_path / "study", resident=True, **options)
+    study = app.study(raw, models=DEMO_ENSEMBLE, out=tmp_path / "study", **options)
     labels = tmp_path / "site/labels"
     steps = app.evaluate(tmp_path / "maps", labels=labels, out=tmp_path / "steps", min_cases=1)
     for name in (study.name, "cases.csv", "voxel_counts.npz"):

@@ -204,7 +204,7 @@ class Engine:
             scans = on_whole_grid(scans) if self._whole_grid else scans
             taken = self._work.taken_in(scans, self.runners[0].home)
         with blamed_on(name) if self._has_cards else nullcontext():
-            outputs = self._run(taken.to)
+            outputs = self._run(taken)
         with self.times("postprocessing"), self._work.own_stream(outputs.device):
             results, predictions = outputs.by_predictor, {}
             maps = [kind for reduced in results.values() for kind in reduced.maps]
@@ -215,11 +215,11 @@ class Engine:
                 predictions[predictor] = Prediction(labels, *self._crops(own, labels), *packed)
             return SampleOutput(predictions, member_dice)
 
-    def _run(self, sample: Callable[[Device], ScanArrays], only: Runner | None = None) -> _Outputs:
-        """Wait for a runner, or for `only`, and run all passes on the scans that `sample` makes."""
+    def _run(self, scans: ScanArrays) -> _Outputs:
+        """Wait for a runner, and run all passes."""
         with self.times("waiting for the device"), self._turns:
-            self._turns.wait_for(lambda: only in self._idle if only else self._idle)
-            self._idle.remove(runner := only or self._idle[0])
+            self._turns.wait_for(lambda: self._idle)
+            runner = self._idle.pop(0)
         with self.times("network"):
             try:
                 # A sure voxel's odds are infinite.
@@ -227,7 +227,7 @@ class Engine:
                     self._work.queued(runner.device) as wait,
                     np.errstate(divide="ignore", over="ignore"),
                 ):
-                    outputs = self._with_enough_memory(runner, sample)
+                    outputs = self._with_enough_memory(runner, scans)
             finally:
                 # The next sample's work is queued while the GPU is still busy with this one.
                 with self._turns:
@@ -258,12 +258,10 @@ class Engine:
         kinds = (zip(self.task.regions, kind, strict=True) for kind in maps)
         return [{r: map_crop(each.T, labels.origin) for r, each in kind} for kind in kinds]
 
-    def _with_enough_memory(
-        self, runner: Runner, sample: Callable[[Device], ScanArrays]
-    ) -> _Outputs:
+    def _with_enough_memory(self, runner: Runner, scans: ScanArrays) -> _Outputs:
         while True:
             try:
-                return self._reduce(runner, sample(runner.home))
+                return self._reduce(runner, scans.to(runner.home))
             except RuntimeError as error:
                 if not self._work.is_out_of_memory(error):
                     raise

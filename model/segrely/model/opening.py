@@ -50,7 +50,6 @@ def open_engine(
     device: str = "auto",
     stock: bool = False,
     may_use_cpu: bool = True,
-    resident: bool | None = None,  # Device path.
     scheme: Scheme | None = None,
     task: Task,
     times: StageTimes | None = None,
@@ -59,13 +58,12 @@ def open_engine(
 ) -> Iterator[Engine]:
     """Load the members, and hold torch's global settings steady while nnU-Nets are in use.
 
-    `resident` says whether a study's cases stay on the device. By default they do on a GPU.
     Members are tried on `first`, so that the engine's record and fingerprint are those of what will
     run, also where all work is kept from an earlier run. One with a card needs it.
     """
     times, has_nnunets = times or StageTimes(), bool(sources.nnunets_in(models))
     has_cards = any(map(sources.kind_of, models))
-    require_usable_options(has_nnunets, has_cards, run_options, stock, resident, scheme, device)
+    require_usable_options(has_nnunets, has_cards, run_options, stock, scheme, device)
     crop = cache(lambda: cropped(read_scans(first)) if isinstance(first, CaseFiles) else first)
     members: Sequence[Identity]
     runners: Sequence[Runner]
@@ -108,13 +106,7 @@ def open_engine(
             descriptions = _descriptions(members, scheme)
         crop.cache_clear()
         _announce(members, runners, plan, predictor_settings)
-        kind, may_stay = Engine, not (stock or has_cards)
-        # Device path.
-        if may_stay and (chosen[0].type == "cuda" if resident is None else resident):
-            from segrely.model.resident import ResidentEngine
-
-            kind = ResidentEngine
-        yield kind(
+        yield Engine(
             members,
             runners,
             plan,
@@ -222,7 +214,6 @@ def require_usable_options(
     has_cards: bool,
     run_options: RunOptions,
     stock: bool,
-    resident: bool | None,
     scheme: Scheme | None,
     device: str,
 ) -> None:
@@ -231,7 +222,6 @@ def require_usable_options(
         raise InputError("--device", f"{device!r} is unknown.", "Give auto, cpu, cuda or cuda:0,1.")
     idle = {
         "--stock": has_cards and stock,
-        "--resident": has_cards and resident,
         "--variant": has_cards and run_options.variant not in (AUTO, FLOAT32, EAGER),
         "--pred-scheme": not has_nnunets and scheme,
     }

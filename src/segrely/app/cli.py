@@ -35,7 +35,7 @@ _WITH_JSON = ("score", "gap")
 # The tables below are by the name of a parameter, and hold what its function does not tell.
 _SINGULAR = ("conditions", "links", "models", "names", "variants")
 _SHORT_FLAGS = {"yes": ["-y"]}
-_NEGATABLE = ("masks_only", "mirroring", "resident", "time_stock")
+_NEGATABLE = ("masks_only", "mirroring", "time_stock")
 _LEAST = dict.fromkeys(("cases", "min_cases", "sample", "shards", "sites", "workers"), 1)
 _LEAST |= {"gpus": 0}
 _OF_CLUSTER = ("cluster", "cluster_file", "account", "partition", "time", "gpus", "shards")

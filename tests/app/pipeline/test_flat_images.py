@@ -1,7 +1,6 @@
 """Studies of scans of one slice, and of photographs, from their files to a pooled report."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import surface_distance
 import yaml
@@ -55,15 +54,10 @@ def test_one_slice_is_normalised_as_in_nnunet_which_fills_no_holes():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_slices_score_alike_on_a_device_and_pool_only_with_slices(tmp_path):
+def test_slices_pool_only_with_slices(tmp_path):
     (study := tmp_path / "study.yaml").write_text("conditions: [bias-0.8, blur-1.0]\nmin_cases: 1")
     raw, options = write_slice(tmp_path / "raw"), {"models": DEMO_ENSEMBLE, "workers": 1}
-    host, device = (
-        app.study(raw, out=tmp_path / name, study=study, resident=name == "device", **options)
-        for name in ("host", "device")
-    )
-    assert '"totals"' in device.with_name("timings.json").read_text()
-    pd.testing.assert_frame_equal(*(pd.read_csv(e.with_name("cases.csv")) for e in (host, device)))
+    app.study(raw, out=tmp_path / "host", study=study, **options)
     sent = yaml.safe_load((tmp_path / "host" / "submission.yaml").read_text())
     del sent["cohort"]["scored_in_2d"]
     (other := tmp_path / "other.yaml").write_text(yaml.safe_dump(sent))

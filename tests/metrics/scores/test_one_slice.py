@@ -10,12 +10,11 @@ from segrely.core.image.boxes import Crop
 from segrely.core.image.foreground import foreground_of
 from segrely.core.image.volume import ShearedSpacing
 from segrely.core.task.descriptions import task_of
-from segrely.metrics.decisions.strata import Strata
+from segrely.metrics.decisions.strata import BOUNDARY, THIN, Strata
 from segrely.metrics.recalibration import bounds, losses
 from segrely.metrics.scores.qu_brats import qu_brats
 from segrely.metrics.scores.reliability import RelevantVoxels, reliability
 from segrely.metrics.scores.segmentation import segmentation_scores
-from segrely.schemas.predictions.records import Mark
 from segrely.schemas.results.calibration import LEVELS, PREDICTED
 from tests.helpers import blobs, region_of, volume
 from tests.metrics.scores.test_segmentation import assert_holds, peer_scores
@@ -148,7 +147,7 @@ def test_masks_that_are_grown_shrunk_or_filled_equal_scipys(seed, axis):
     thin = true > ndimage.binary_opening(true)
     edge = ndimage.binary_dilation(true, iterations=2) > ndimage.binary_erosion(true, iterations=2)
     marks = plane(Strata(reference.mask, None, reference.flat_axis).marks)
-    assert np.array_equal(marks, np.maximum(thin * int(Mark.THIN), edge * int(Mark.BOUNDARY)))
+    assert np.array_equal(marks, np.maximum(thin * THIN, edge * BOUNDARY))
     filled = foreground_of([volume(as_slice(true * 7, axis))]).squeeze(axis)
     assert np.array_equal(filled, ndimage.binary_fill_holes(true))
 

@@ -16,7 +16,6 @@ from segrely.core.task.raters import RaterMask
 from segrely.core.task.task import annotated
 from segrely.core.task.unlabelled import UNLABELLED, unscored_regions
 from segrely.metrics.case import records
-from segrely.metrics.case.device_histograms import DeviceHistograms, scoring_plan
 from segrely.metrics.case.records import (
     CaseResult,
     GroundTruth,
@@ -43,7 +42,7 @@ from segrely.metrics.recalibration.losses import completed
 from segrely.metrics.scores.agreement import Panel
 from segrely.metrics.scores.masks import RegionMask, region_masks
 from segrely.metrics.scores.plausibility import label_overlaps, no_overlaps
-from segrely.metrics.scores.qu_brats import qu_brats_of_counts, qu_brats_of_probability
+from segrely.metrics.scores.qu_brats import qu_brats_of_probability
 from segrely.metrics.scores.reliability import (
     BINS,
     DISAGREEMENT,
@@ -54,7 +53,6 @@ from segrely.metrics.scores.reliability import (
 from segrely.metrics.scores.segmentation import averageable_scores, by_voxels_alone, region_overlaps
 from segrely.schemas.cohort.site_files import CaseInfo
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.predictions.device_histograms import DevicePrediction, ScoringPlan
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.predictors import primary
 from segrely.schemas.prepared import Strength
@@ -77,7 +75,7 @@ class _RegionScores:
     # The predicted mask, or the status that says why there is none.
     predicted: RegionMask | str
     # None without probabilities.
-    relevant: RelevantVoxels | DeviceHistograms | None
+    relevant: RelevantVoxels | None
 
 
 def score_sample(
@@ -106,12 +104,8 @@ def score_sample(
         of_masks = averageable_scores(true, predicted, study.convention, population, study.task)
         values |= by_voxels_alone(of_masks) if true.ignored else of_masks
         totals = np.zeros((3, BINS))
-        relevant: RelevantVoxels | DeviceHistograms | None = None
-        if isinstance(prediction, DevicePrediction):  # Device path.
-            maps = (relevant := DeviceHistograms(prediction.totals[region])).reliability()
-            values |= maps.scores | qu_brats_of_counts(prediction.totals[region].filtered)
-            totals = maps.bin_totals
-        elif isinstance(prediction, Prediction) and prediction.probabilities:
+        relevant = None
+        if isinstance(prediction, Prediction) and prediction.probabilities:
             probability = prediction.probabilities[region]
             relevant = RelevantVoxels(true, probability, signal_roots(prediction, region))
             maps = reliability_of(relevant, voxels=study.voxels, seed=study.seed)
@@ -174,12 +168,6 @@ class CaseScorer:
         self.voxel_counts: Array = np.empty(0)
         self._overlaps = no_overlaps(study.task)
         self.viewer_case = ViewerCaseBuilder(info.case, truth, study)
-
-    def plan(self) -> ScoringPlan:  # Device path.
-        """Make the plan for a device that gives totals in place of maps."""
-        assert self._truth.foreground is not None
-        strata = self._strata if self._study.decisions != NONE else {}
-        return scoring_plan(self._true, strata, self._truth.foreground, self._study)
 
     def add(self, sample: PredictedSample) -> SampleStatistics:
         """Score a sample, and return its statistics: those of all would fill the memory."""
@@ -304,15 +292,13 @@ class CaseScorer:
 
     def _statistics(
         self,
-        relevant: RelevantVoxels | DeviceHistograms,
+        relevant: RelevantVoxels,
         region: str,
         varied: Prediction | str | None,
     ) -> DeferralStatistics:
         """Compute the deferral statistics. A full study also scores `varied` by other protocols."""
         budgets, true = self._study.budgets, self._true[region]
         is_full = self._study.decisions == FULL
-        if isinstance(relevant, DeviceHistograms):  # Device path.
-            return relevant.evidence(self._strata[region], budgets)
         statistics = deferral_statistics_of(relevant, budgets, full=is_full)
         if is_full:
             statistics |= chow_statistics(relevant)

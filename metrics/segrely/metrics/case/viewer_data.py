@@ -18,7 +18,6 @@ from segrely.metrics.case.records import GroundTruth
 from segrely.metrics.case.worst_cases import Rank
 from segrely.metrics.recalibration.bounds import inner_and_outer
 from segrely.metrics.scores.reliability import stored_uncertainty
-from segrely.schemas.predictions.device_histograms import DevicePrediction
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.results.calibration import LOG_ODDS, Calibration
 from segrely.schemas.study import Study
@@ -157,9 +156,7 @@ class ViewerCaseBuilder:
         is_missing = prediction is None
         prediction = prediction or Prediction(Crop(np.zeros((1, 1, 1), np.uint8)))
         volumes = {"mask": self._shown(prediction.labels)}
-        if isinstance(prediction, DevicePrediction):  # Device path.
-            volumes["uncertainty"] = _steps(self._shown(prediction.least_sure()))
-        elif prediction.probabilities:
+        if prediction.probabilities:
             maps = map(self._shown, prediction.probabilities.values())
             volumes["uncertainty"] = _steps(reduce(_larger, map(stored_uncertainty, maps)))
         if uncertainty is None and "uncertainty" in volumes:

@@ -4,9 +4,8 @@ import numpy as np
 
 from segrely.core.image.volume import Array
 from segrely.core.task.task import Task
-from segrely.metrics.recalibration.losses import completed, count_by_distance, count_by_probability
+from segrely.metrics.recalibration.losses import count_by_distance, count_by_probability
 from segrely.metrics.scores.masks import RegionMask
-from segrely.schemas.predictions.device_histograms import DevicePrediction
 from segrely.schemas.predictions.records import Prediction
 from segrely.schemas.results.calibration import COUNTS_SHAPE
 
@@ -21,8 +20,6 @@ def voxel_counts_of(
     """Count what a calibration is fitted on. A partly annotated case has nothing to give it."""
     if isinstance(prediction, str) or isinstance(predicted, str) or true.ignored:
         return np.zeros(COUNTS_SHAPE, np.uint32)
-    if isinstance(prediction, DevicePrediction):  # Device path.
-        return completed(prediction.totals[region].by_level, true.image_shape)
     if prediction.probabilities:
         return count_by_probability(true, predicted, prediction.probabilities[region])
     return count_by_distance(true, predicted, task.grid_step)

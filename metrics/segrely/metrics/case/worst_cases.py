@@ -13,7 +13,6 @@ from segrely.core.image.probability_codes import as_fractions
 from segrely.core.image.volume import Array, Grid
 from segrely.metrics.scores.reliability import stored_uncertainty
 from segrely.schemas.conditions import CLEAN
-from segrely.schemas.predictions.device_histograms import DevicePrediction
 from segrely.schemas.predictions.records import Prediction
 
 SHOWN_PER_LIST = 3
@@ -83,8 +82,7 @@ def worst_slice(
     true, predicted = (mask.within(box) for mask in masks)
     counts = [[np.count_nonzero(plane) for plane in each.T] for each in (true, true != predicted)]
     axis, index = 2, box[2].start + int(np.lexsort(counts)[-1])
-    # The device gives its maps in axial slices alone.
-    if grid.flat_axis is not None and not isinstance(prediction, DevicePrediction):
+    if grid.flat_axis is not None:
         axis, index = grid.flat_axis, 0
 
     def in_slice(spans: Box) -> Box:
@@ -106,8 +104,6 @@ def worst_slice(
         return values
 
     maps = prediction.maps
-    if isinstance(prediction, DevicePrediction):  # Device path.
-        maps = prediction.at_slice(index).maps
     uncertainty = [
         shrunk(as_fractions(stored_uncertainty(cut(each)))) for each in maps.probabilities.values()
     ]

@@ -95,7 +95,7 @@ def measures(captured: Array, deferred: Array, errors: float, voxels: float) -> 
 
 
 @dataclass(frozen=True, eq=False)
-class DomainTotals:
+class _DomainTotals:
     """All that review needs to know of the relevant mask, or of its part near the prediction."""
 
     levels: Mapping[str, ErrorHistogram]
@@ -119,18 +119,18 @@ def deferral_statistics_of(
         in_domain = {key: each[chosen] for key, each in scores.items()}
         numbers = {PATCH: patches[chosen], COMPONENT: voxels_in(components(mask)[0], mask)}
         units = {unit: _summed(each, errors, in_domain.values()) for unit, each in numbers.items()}
-        domains[domain] = DomainTotals(by_signal, units, list(scores))
+        domains[domain] = _DomainTotals(by_signal, units, list(scores))
         for name in by_signal if full else ():
             statistics[JOINT, domain, name] = _joint_levels(relevant, name, chosen, errors)
             if totals[0]:
                 reviewed = _review_levels(levels_of(in_domain[name, AWARE], errors), budgets)
                 outcome = measures(*reviewed, *totals)
                 statistics[MEAN, DEFERRAL, name, AWARE, VOXEL, domain] = outcome
-    return statistics_of_totals(domains, budgets, full=full) | statistics
+    return _statistics_of_totals(domains, budgets, full=full) | statistics
 
 
-def statistics_of_totals(
-    domains: Mapping[str, DomainTotals], budgets: Sequence[float], *, full: bool = False
+def _statistics_of_totals(
+    domains: Mapping[str, _DomainTotals], budgets: Sequence[float], *, full: bool = False
 ) -> DeferralStatistics:
     """Compute the statistics that need only each domain's totals, and no voxels."""
     whole = domains[RELEVANT].levels[UNCERTAINTY]

@@ -17,10 +17,11 @@ from segrely.metrics.decisions.deferral_statistics import (
 )
 from segrely.metrics.scores.masks import RegionMask
 from segrely.metrics.scores.reliability import UNCERTAINTY, ErrorHistogram, RelevantVoxels
-from segrely.schemas.predictions.records import Mark
 from segrely.schemas.study import HEADLINE_BUDGET
 
 _BOUNDARY_VOXELS = 2
+# The bits of a voxel's mark.
+BOUNDARY, THIN, _RATERS_DIFFER = np.uint8(1), np.uint8(2), np.uint8(4)
 STRATA, ERROR_SHARES, CHOW = "strata", "error_shares", "chow"
 # The cost of reviewing a voxel and of a missed one, where a false one costs 1.
 REVIEW_COSTS, MISS_COSTS = (0.05, 0.1, 0.2, 0.4), (1, 3)
@@ -50,14 +51,11 @@ class _VoxelReview:
         last = np.searchsorted(ends, spent)
         self._cuts, self._shares = values[last], 1 - (ends[last] - spent) / voxels[last]
 
-    def captured(self, values: Array, counts: Array | None = None) -> Array:
+    def captured(self, values: Array) -> Array:
         """At each budget, how many errors with these values of the signal are deferred."""
-
-        def count(chosen: Mask) -> int:
-            return int(np.count_nonzero(chosen) if counts is None else counts @ chosen)
-
         above, tied = (
-            [count(test(values, cut)) for cut in self._cuts] for test in (np.greater, np.equal)
+            [np.count_nonzero(test(values, cut)) for cut in self._cuts]
+            for test in (np.greater, np.equal)
         )
         return np.asarray(above + self._shares * tied)
 
@@ -77,40 +75,27 @@ class Strata:
         box = box_around([edge.box, *([second_rater.box] if second_rater else [])])
         true, self._has_raters = reference.within(box), second_rater is not None
         thin = true > dilate(erode(true, passes=1, flat_axis=flat_axis), neighbours=6, passes=1)
-        marks = np.maximum(thin * np.uint8(Mark.THIN), edge.within(box) * np.uint8(Mark.BOUNDARY))
+        marks = np.maximum(thin * THIN, edge.within(box) * BOUNDARY)
         if second_rater is not None:
-            marks |= (true != second_rater.within(box)) * np.uint8(Mark.RATERS_DIFFER)
+            marks |= (true != second_rater.within(box)) * _RATERS_DIFFER
         self.marks = Crop.at(box, marks)
 
     def statistics(self, relevant: RelevantVoxels, budgets: Sequence[float]) -> DeferralStatistics:
         """Each stratum's share of a prediction's errors, and how many of them review captures."""
         marks = relevant.at_errors(self.marks)
-        errors = {n: (s.take(relevant.errors), marks, None) for n, s in relevant.signals.items()}
-        return self.statistics_of_errors(relevant.levels, errors, budgets)
-
-    def statistics_of_errors(
-        self,
-        levels: Mapping[str, ErrorHistogram],
-        errors: Mapping[str, tuple[Array, Array, Array | None]],
-        budgets: Sequence[float],
-    ) -> DeferralStatistics:
-        """The same from each signal's errors: values, marks, and how many each pair stands for."""
+        place = marks & (THIN | BOUNDARY)
+        strata = {"thin": place == THIN, "boundary": place == BOUNDARY, "rest": place == 0}
+        if self._has_raters:
+            strata["raters_differ"] = marks & _RATERS_DIFFER > 0
         found: DeferralStatistics = {}
-        for name, (values, marks, counts) in errors.items():
-            if not (total := levels[name].errors.sum()):
-                break
-            place = marks & int(Mark.THIN | Mark.BOUNDARY)
-            review = _VoxelReview(levels[name], budgets)
-            places = {"thin": Mark.THIN, "boundary": Mark.BOUNDARY, "rest": 0}
-            strata = {stratum: place == mark for stratum, mark in places.items()}
-            if self._has_raters:
-                strata["raters_differ"] = marks & int(Mark.RATERS_DIFFER) > 0
+        for name, signal in relevant.signals.items() if marks.size else ():
+            review = _VoxelReview(relevant.levels[name], budgets)
+            values = signal.take(relevant.errors)
             for stratum, sought in strata.items():
-                weights = None if counts is None else counts[sought]
-                count = np.count_nonzero(sought) if weights is None else weights.sum()
-                found[MEAN, ERROR_SHARES, stratum] = np.array([[count / total]])
+                count = np.count_nonzero(sought)
+                found[MEAN, ERROR_SHARES, stratum] = np.array([[count / marks.size]])
                 if count:
-                    captured = review.captured(values[sought], weights)
+                    captured = review.captured(values[sought])
                     found[MEAN, STRATA, name, stratum] = captured[None] / count
         return found
 

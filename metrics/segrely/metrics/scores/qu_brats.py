@@ -127,10 +127,10 @@ def _scores(
     steps = np.bincount(steps_of(levels), voxels, THRESHOLDS.size)
     steps[0] += np.count_nonzero(brain.values) - uncertain.size
     found[:, 4] = steps - found[:, 5:].sum(axis=1)
-    return qu_brats_of_counts(found)
+    return _of_counts(found)
 
 
-def qu_brats_of_counts(found: Array) -> dict[str, float]:
+def _of_counts(found: Array) -> dict[str, float]:
     """Compute `qu_brats` from voxels by (threshold, in the brain, predicted, in the reference)."""
     kept = found.reshape(-1, 2, 2, 2).cumsum(axis=0)
     sizes = kept[:, :, 1].sum(axis=(1, 2)) + kept[..., 1].sum(axis=(1, 2))

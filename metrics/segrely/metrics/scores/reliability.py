@@ -290,23 +290,14 @@ def reliability_of(relevant: RelevantVoxels, *, voxels: int | None, seed: int) -
     else:
         drawn = random_stream(seed, "voxels").choice(wrong.size, voxels, replace=False)
         by_signal = {n: levels_of(s[drawn], wrong[drawn]) for n, s in relevant.signals.items()}
-    return reliability_of_levels(by_signal, relevant.near_levels, wrong.size)
-
-
-def reliability_of_levels(
-    by_signal: Mapping[str, ErrorHistogram],
-    near_prediction: Mapping[str, ErrorHistogram],
-    relevant_voxels: int,
-) -> Reliability:
-    """Score each signal's histograms: that of all voxels, and that near the prediction."""
     histogram = by_signal[UNCERTAINTY]
     totals, uncertainty = bin_totals(histogram), as_fractions(histogram.values)
-    scores = {"relevant_voxels": relevant_voxels, "ece": calibration_error(totals)}
+    scores = {"relevant_voxels": wrong.size, "ece": calibration_error(totals)}
     # The probability that was given to the truth, and how many voxels got it.
     truth = np.concatenate([1 - uncertainty, uncertainty])
-    voxels = np.concatenate([histogram.voxels - histogram.errors, histogram.errors])
-    scores["brier"] = _weighted_mean((1 - truth) ** 2, voxels)
-    scores["log_loss"] = _weighted_mean(-np.log(np.maximum(truth, LEAST_PROBABILITY)), voxels)
+    counts = np.concatenate([histogram.voxels - histogram.errors, histogram.errors])
+    scores["brier"] = _weighted_mean((1 - truth) ** 2, counts)
+    scores["log_loss"] = _weighted_mean(-np.log(np.maximum(truth, LEAST_PROBABILITY)), counts)
     # Entropy ranks voxels exactly as uncertainty does, so only its mean is new.
     nats = special.entr(uncertainty) + special.entr(1 - uncertainty)
     scores["entropy"] = _weighted_mean(nats, histogram.voxels) / math.log(2)
@@ -317,6 +308,6 @@ def reliability_of_levels(
             middle, tied = scores[f"auroc{suffix}"], tied_pairs(levels)
             ties = tied, max(middle - tied / 2, 0.0), min(middle + tied / 2, 1.0)
             scores |= {MAP_BITS: 8, **dict(zip(tie_columns(f"auroc{suffix}"), ties, strict=True))}
-        for key, part in ((name, levels), (f"{name}_near_prediction", near_prediction[name])):
+        for key, part in ((name, levels), (f"{name}_near_prediction", relevant.near_levels[name])):
             scores[key] = _weighted_mean(signal_values(name, part.values), part.voxels)
     return Reliability(scores, totals)

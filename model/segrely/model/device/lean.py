@@ -68,19 +68,21 @@ def lean_network(
 
 def _tune_for_gpu(network: nn.Module) -> None:
     """Spare a GPU two steps that only move memory, and take a third of a pass."""
+    layer: Any
     for layer in network.modules():
         if isinstance(layer, nn.AvgPool3d):
-            layer.forward = partial(_block_means, layer)  # torch's own turns the channels first.
+            # torch's own turns the channels first.
+            layer.forward = partial(_block_means, layer)  # type: ignore[method-assign]
         is_fused = isinstance(layer, ConvDropoutNormReLU) and _slope_of(layer) is not None
         if is_fused and not hasattr(layer, "dropout"):
             # torch adds a bias in a step of its own, and the norm would take it away again.
-            layer.get_submodule("conv").register_parameter("bias", None)
+            layer.conv.bias = None
 
 
 def _block_means(layer: Any, input: torch.Tensor) -> torch.Tensor:
     blocks = input[0].movedim(0, 3)
     for axis in (2, 1, 0):
-        blocks = blocks.unflatten(axis, (-1, layer.stride[axis]))
+        blocks = torch.unflatten(blocks, axis, (-1, layer.stride[axis]))
     return blocks.mean((1, 3, 5))[None].movedim(4, 1)
 
 

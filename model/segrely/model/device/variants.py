@@ -25,7 +25,9 @@ _BFLOAT16_TOLERANCE = 0.03
 # nnU-Net plans no narrower network. One that is would fill too little of a vector to gain.
 _BFLOAT16_FROM_FEATURES = 32
 # Channels last is the layout of tensor cores, which came with Volta.
-_TENSOR_CORES_FROM = (7, 0)
+_TENSOR_CORES_FROM = 7
+# The paper's ensemble takes 10.5 GB in `lean`, and 6 GB in `eager`, which beats any back-off.
+_LEAN_BYTES = 11e9
 # cuDNN's flags hold for all threads, and so does the capture of a graph.
 _choosing = threading.Lock()
 
@@ -138,7 +140,9 @@ class CheckedNetwork:
 def default_variant(network: nn.Module, device: torch.device) -> str:
     """What `auto` runs. It follows from the device and the network, and never from a timing."""
     if device.type == "cuda":
-        return LEAN if torch.cuda.get_device_capability(device) >= _TENSOR_CORES_FROM else EAGER
+        card = torch.cuda.get_device_properties(device)
+        is_fit = card.major >= _TENSOR_CORES_FROM and card.total_memory >= _LEAN_BYTES
+        return LEAN if is_fit else EAGER
     is_wide = len(next(network.parameters())) >= _BFLOAT16_FROM_FEATURES
     return BFLOAT16 if is_wide and cpu_layers.has_bfloat16() else FLOAT32
 

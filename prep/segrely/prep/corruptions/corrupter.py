@@ -10,17 +10,16 @@ import numpy as np
 from isal import isal_zlib
 
 from segrely.core.errors import InputError, listed
-from segrely.core.image.boxes import blocks, voxels_in
+from segrely.core.image.boxes import blocks
 from segrely.core.image.foreground import CroppedScans, cropped, signal_of
 from segrely.core.image.volume import Array, Volume
 from segrely.core.runtime.seeds import random_stream
 from segrely.core.task.task import CT, MR, WHOLE_IMAGE, Task
 from segrely.prep.corruptions.camera import PHOTO_CORRUPTIONS, photos_of
 from segrely.prep.corruptions.channel import Channel, round_intensities
-from segrely.prep.corruptions.kinds import CORRUPTIONS, blur_weights, field_of, unit_noise
+from segrely.prep.corruptions.kinds import CORRUPTIONS, field_of
 from segrely.schemas import conditions
 from segrely.schemas.conditions import CLEAN, CORRUPTION_KINDS, MISSING_CHANNEL, Condition
-from segrely.schemas.predictions.device_histograms import DEVICE_KINDS, DeviceCorruption
 from segrely.schemas.prepared import Strength
 from segrely.schemas.study import Study
 
@@ -85,35 +84,6 @@ class Corrupter:
         if not has_signal.all() and (signal_of(self._crop.channels) > has_signal).any():
             return cropped(self._on_grid(crop)), strength
         return crop, strength
-
-    @property
-    def floors(self) -> list[float]:
-        """Each channel's value of no signal."""
-        return [channel.floor for channel in self._channels]
-
-    # Device path.
-    def for_device(self, condition: Condition) -> tuple[DeviceCorruption | CroppedScans, Strength]:
-        """Describe a corruption for a device to apply and measure. Apply any other kind here."""
-        kind, level, first = condition.kind, condition.level, self._channels[0]
-        is_unpadded_mr = self._crop is self._given and all(
-            each.kind == MR and not each.has_padding for each in self._channels
-        )
-        is_stripped = self._task.is_skull_stripped
-        blurs_alike = is_stripped and first.grid.flat_axis is None
-        is_suited = blurs_alike if kind == "blur" else is_stripped or is_unpadded_mr
-        if kind not in DEVICE_KINDS or not is_suited:
-            return self.under(condition)
-        is_new, seed, draw = self._turn_to(condition), self._seed_of(condition), None
-        if kind == "noise" and is_new:
-            draws = unit_noise(seed, first.grid.shape, len(self._channels))
-            foreground = self._crop.foreground.values
-            draw = np.stack([voxels_in(each[first.box], foreground) for each in draws])
-        elif kind == "bias" and is_new:
-            draw = field_of(first, seed)
-        elif kind == "blur":
-            draw = blur_weights(level)
-        strength = Strength(bias_swing=self._swing(condition, seed))
-        return DeviceCorruption(kind, level, draw), strength
 
     def on_grid(self, condition: Condition) -> tuple[tuple[Volume, ...], Strength]:
         """Give the whole scans under a condition, and how strongly it changed them."""
@@ -182,12 +152,11 @@ class Corrupter:
             key = isal_zlib.crc32(values.data, key)
         return key
 
-    def _turn_to(self, condition: Condition) -> bool:
-        """Forget the last condition's draws if this one has others, and tell whether it has."""
-        if is_new := (condition.kind, condition.draw) != self._last_draw:
+    def _turn_to(self, condition: Condition) -> None:
+        """Forget the last condition's draws if this one has others."""
+        if (condition.kind, condition.draw) != self._last_draw:
             self._draws.clear()
             self._last_draw = condition.kind, condition.draw
-        return is_new
 
     def _swing(self, condition: Condition, seed: int) -> float | None:
         if condition.kind not in ("bias", "light"):

@@ -177,13 +177,6 @@ def _blurred(crop: Array, sigmas: list[float], foreground: Mask) -> Array:
     return smooth
 
 
-def blur_weights(sigma_voxels: float) -> Array:
-    """Give the weights of `blur` along one axis."""
-    reach = int(BLUR_REACH_SIGMAS * sigma_voxels + 0.5)
-    weights: Array = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma_voxels) ** 2)
-    return np.asarray(weights / weights.sum())
-
-
 def moved(values: Array, shifts_mm: Array, spacing_mm: Spacing) -> Array:
     """Acquire each of `MOTION_BANDS` with the patient translated by one row of `shifts_mm`."""
     spectrum = fft.rfftn(values.T)

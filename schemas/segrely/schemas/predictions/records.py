@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import IntFlag
 from functools import partial
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
@@ -40,13 +39,6 @@ UNCHECKED_SITES = "unchecked_sites"
 UNKNOWN = "unknown"
 # An `Inference` as a document. None for predictions without a manifest.
 Settings = Mapping[str, Any] | None
-
-
-class Mark(IntFlag):
-    """What scoring knows of a voxel of a prediction, as the bits of one byte."""
-
-    BOUNDARY, THIN, RATERS_DIFFER, WRONG, NEAR_PREDICTION = 1, 2, 4, 8, 16
-    TRUE, NEAR_TRUE, FOREGROUND = 32, 64, 128
 
 
 class Maps(NamedTuple):

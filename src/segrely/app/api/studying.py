@@ -1,7 +1,6 @@
 """The public functions that study a model: `demo`, `check`, `study`, `preview` and `score`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -152,7 +151,6 @@ def study(
     time: str | None = None,
     gpus: int | None = None,
     shards: int | None = None,
-    resident: bool | None = None,
     workers: int | None = None,
     task: PathLike | None = None,
 ) -> Path:
@@ -186,8 +184,6 @@ def study(
         Run as jobs, as in `train`.
     shards : int, optional
         How many jobs. By default, one for every 25 cases.
-    resident : bool, optional
-        Corrupt and score on the model's device. By default, that is done on a GPU.
 
     Returns
     -------
@@ -230,7 +226,7 @@ def study(
     return run_study(
         cohort,
         Path(out),
-        replace(model, resident=resident),
+        model,
         resolved,
         training_cases=chosen,
         cluster=on_cluster,

@@ -41,7 +41,7 @@ def try_models(
         raise InputError("--max-cpu-hours", f"it is {model.max_cpu_hours}.", "Give 0 or more.")
     scheme, nnunets = scheme_option(model.pred_scheme, "--pred-scheme"), sources.nnunets_in(models)
     has_cards = len(nnunets) < len(models)
-    require_usable_options(bool(nnunets), has_cards, model, False, None, scheme, "cpu")
+    require_usable_options(bool(nnunets), has_cards, model, False, scheme, "cpu")
     # An nnU-Net's plans tell a size only once they are known to be sound.
     members = load_members(nnunets, task, None, "", scheme=scheme, allow=model.allow)
     size = demo_size(models[0], task)

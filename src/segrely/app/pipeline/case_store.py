@@ -24,7 +24,6 @@ from segrely.metrics.case.viewer_data import ViewerCaseBuilder
 from segrely.metrics.case.worst_cases import Rank, in_the_running, shown_cases
 from segrely.metrics.decisions.deferral_statistics import SampleStatistics
 from segrely.schemas.cohort.site_files import CaseInfo
-from segrely.schemas.predictions.device_histograms import ScoringPlan
 from segrely.schemas.records import packed, unpacked
 from segrely.schemas.study import Study
 
@@ -40,10 +39,10 @@ _VIEWER_FILE = re.compile(r"\.?[0-9a-f]{32}\.film(\.partial)?")
 _DAMAGE = OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile
 
 ViewerCase = Mapping[str, Any]
-# Gives a case's samples, the clean one first. If it wants, it can ask for a plan of their totals.
-SampleSource = Callable[[Callable[[], ScoringPlan]], Generator[PredictedSample, None, None]]
+# A case's samples, the clean one first.
+Samples = Generator[PredictedSample, None, None]
 # Reads a case, and gives its truth and its samples.
-Opener = Callable[[], tuple[GroundTruth, SampleSource]]
+Opener = Callable[[], tuple[GroundTruth, Samples]]
 
 
 @dataclass(frozen=True)
@@ -241,8 +240,8 @@ class ScoringJob:
         """Read the case, and score and store its samples."""
         truth, samples = self.open_case()
         scorer = CaseScorer(self.case.info, truth, self.study, self.times)
-        with closing(samples(scorer.plan)) as made:
-            counted = progress.counting(made)
+        with closing(samples):
+            counted = progress.counting(samples)
             self.store.write(self.case.key, scorer, counted, self.viewer_cases, self.times)
         return self.case
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from segrely.app.origins import mark, mark_of_mask, origin_of_masks
-from segrely.app.pipeline.case_store import SampleSource, StoredCase, scoring_jobs, stored_case
+from segrely.app.pipeline.case_store import Samples, StoredCase, scoring_jobs, stored_case
 from segrely.app.pipeline.label_sets import LabelledCase, LabelSet, named_as_predicted
 from segrely.app.pipeline.publish import ResultsFolder, summed_overlaps
 from segrely.app.pipeline.training_cases import ALLOWED, HELD_OUT, cases_to_score, of_whole_patients
@@ -114,11 +114,11 @@ def evaluate_folder(
         entry = stored_case(case.info, study, case.reference.name, case.raters, inputs)
         return replace(entry, seen_in_training=statuses[case.info.case])
 
-    def open_case(case: LabelledCase) -> tuple[GroundTruth, SampleSource]:
+    def open_case(case: LabelledCase) -> tuple[GroundTruth, Samples]:
         reference, scheme = read_reference(case.reference, site.scheme)
         note_scheme(scheme)
         samples = _predicted_samples(folder, case, reference.grid, times)
-        return case.read_truth(reference, scheme), lambda _: samples
+        return case.read_truth(reference, scheme), samples
 
     with results.held():
         results = results.for_origin(_origin(predictions, folder, labels))

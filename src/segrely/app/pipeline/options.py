@@ -38,7 +38,6 @@ class ModelOptions:
     device: str = "auto"
     scheme: Scheme | None = None
     stock: bool = False
-    resident: bool | None = None
     task: Task = field(kw_only=True)
     log_odds: bool = True
 
@@ -62,7 +61,6 @@ class ModelOptions:
                 self.run_options,
                 device=self.device,
                 stock=self.stock,
-                resident=self.resident,
                 may_use_cpu=may_use_cpu,
                 scheme=self.scheme,
                 task=self.task,

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from segrely.app.cluster.settings import Cluster
 from segrely.app.origins import origin_of_cohort
 from segrely.app.pipeline.case_store import (
     CaseStore,
-    SampleSource,
+    Samples,
     StoredCase,
     scoring_jobs,
     stored_case,
@@ -25,7 +25,6 @@ from segrely.app.pipeline.training_cases import Batch, in_shards, members_of, pl
 from segrely.app.scoring.mask_pairs import require_fitting_labels, require_millimetres
 from segrely.core.cases.scans import largest_voxel_count
 from segrely.core.errors import InputError
-from segrely.core.image.many_maps import are_too_many
 from segrely.core.runtime.processes import in_parent
 from segrely.core.runtime.progress import StageTimes
 from segrely.core.runtime.resuming import Resumable
@@ -36,12 +35,10 @@ from segrely.model.opening import marks_of
 from segrely.prep.corruptions.corrupter import Corrupter, require_current_version
 from segrely.prep.intake.cohort import Case, RawCase, RawCohort, examine_cohort
 from segrely.schemas.documents import read_record, validate
-from segrely.schemas.predictions.device_histograms import CaseKeeper, DevicePrediction, ScoringPlan
 from segrely.schemas.predictions.records import Inference, Model
 from segrely.schemas.results.sections import PROVENANCE_FILE, Provenance, ProvenanceFile
-from segrely.schemas.study import FULL, Study, study_from_document
+from segrely.schemas.study import Study, study_from_document
 
-_Samples = Generator[PredictedSample, None, None]
 _CASES_PER_SHARD = 25
 
 log = logging.getLogger(__name__)
@@ -153,13 +150,22 @@ def study_cases(
     workers: int | None,
 ) -> list[StoredCase]:
     """Predict and score cases, each read once, and one sample at a time."""
-    sampler = _Sampler(model, study, times)
+    predict = in_parent(model.predict)  # The workers are forked later, and the model stays here.
 
-    def open_case(raw_case: RawCase) -> tuple[GroundTruth, SampleSource]:
+    def samples(case: Case, name: str) -> Samples:
+        corrupter = Corrupter.for_study(case.scans, case.crop, study)
+        for condition in study.conditions:
+            with times("corrupting"):
+                scans, strength = corrupter.under(condition)
+            output = predict(scans, f"{name} under {condition.name}")
+            yield PredictedSample(condition, strength, output.predictions, output.member_dice)
+            del output  # Or its maps would stay in memory while the next are made.
+
+    def open_case(raw_case: RawCase) -> tuple[GroundTruth, Samples]:
         with times("reading"):
             case = raw_case.load()
             truth = ground_truth(case.reference, case.further_raters, case.crop, study.task)
-        return truth, partial(sampler.samples, case, raw_case.info.case)
+        return truth, samples(case, raw_case.info.case)
 
     # Nothing shows that unnamed weights are those of a finished run, so only a stopped one goes on.
     mark = model.fingerprint or (model.trial, store.published())
@@ -170,48 +176,3 @@ def study_cases(
         workers, largest_voxel_count(case.files for case in cases), len(study.regions)
     )
     return Resumable(jobs, "cases").run("Studying", workers)
-
-
-class _Sampler:
-    """Makes and predicts samples for workers that are forked later. The model stays here."""
-
-    def __init__(self, model: Model, study: Study, times: StageTimes) -> None:
-        self._study, self._times, self._predict = study, times, in_parent(model.predict)
-        # Device path. The further policies of a full study need single voxels.
-        self._keeps_cases = isinstance(model, CaseKeeper) and study.decisions != FULL
-        self._keeps_cases &= not study.task.is_of_photos  # A device cuts to no field of view.
-        self._ask = in_parent(lambda name, *arguments: getattr(model, name)(*arguments))
-
-    def samples(self, case: Case, name: str, plan: Callable[[], ScoringPlan]) -> _Samples:
-        """The case under each of the study's conditions, with its predictions."""
-        corrupter = Corrupter.for_study(case.scans, case.crop, self._study)
-        fits = not are_too_many(len(self._study.regions), case.crop.foreground.values.shape)
-        if self._keeps_cases and fits and not case.reference.ignored:  # Device path.
-            return self._on_device(corrupter, case, name, plan)
-        return self._on_host(corrupter, name)
-
-    def _on_host(self, corrupter: Corrupter, name: str) -> _Samples:
-        for condition in self._study.conditions:
-            with self._times("corrupting"):
-                scans, strength = corrupter.under(condition)
-            output = self._predict(scans, f"{name} under {condition.name}")
-            yield PredictedSample(condition, strength, output.predictions, output.member_dice)
-            del output  # Or its maps would stay in memory while the next are made.
-
-    def _on_device(  # Device path.
-        self, corrupter: Corrupter, case: Case, name: str, plan: Callable[[], ScoringPlan]
-    ) -> _Samples:
-        with self._times("uploading"):
-            key = self._ask("keep", case.crop, corrupter.floors, plan())
-        at_slice, least_sure = (partial(self._ask, n, key) for n in ("maps_at", "least_sure"))
-        for condition in self._study.conditions:
-            with self._times("corrupting"):
-                sample, strength = corrupter.for_device(condition)
-            found, dice, change = self._ask("total", key, sample, f"{name} under {condition.name}")
-            predictions = {
-                each: DevicePrediction(mask, totals=sums, at_slice=at_slice, least_sure=least_sure)
-                for each, (mask, sums) in found.items()
-            }
-            strength = strength if change is None else replace(strength, change=change)
-            yield PredictedSample(condition, strength, predictions, dice)
-        self._ask("drop", key)
