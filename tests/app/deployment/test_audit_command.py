@@ -82,7 +82,7 @@ def test_a_calibration_gives_flags_ranges_and_an_alarm_for_noisy_scans(tmp_path)
     assert {(r.case, r.signal, r.flagged) for r in cases.itertuples()} == {
         (row["case"], row["value"], row["flagged"]) for row in flags
     }
-    assert (cases["purpose"] == "calibrate").sum() == 9
+    assert set(cases["purpose"].dropna()) == {"review"}
     keys = ["case", "condition", "region"]
     of_study, of_audit = (
         pd.read_csv(tmp_path / folder / "stability.csv", dtype=str).set_index(keys)["stability"]

@@ -23,6 +23,7 @@ from segrely.schemas.results.run_records import SiteTest
 from segrely.schemas.tables import read_table
 from tests.app.conversion import clinic
 from tests.app.conversion.hospital import marked_files
+from tests.helpers import file_bytes
 from tests.stored.unpacking import unpack
 from tests.test_fuzz import damaged_text, fuzz
 
@@ -115,7 +116,9 @@ def test_an_alarm_ends_the_bounds_and_labelling_brings_them_back(first_month):
         for kind in ("inner", "outer", "regions"):
             kept = {path.stem.removesuffix("-spot") for path in (folder / kind).iterdir()}
             assert kept == set(history["case"]) - set(alarmed)
+    bounds = file_bytes(Path("audit/calibrated"))
     assert audit(None).equals(history)
+    assert file_bytes(Path("audit/calibrated")) == bounds
 
     asked = pd.read_csv("audit/to_label.csv").query("purpose == 'calibrate'")["case"]
     assert list(asked) == alarmed[1:]
@@ -125,22 +128,56 @@ def test_an_alarm_ends_the_bounds_and_labelling_brings_them_back(first_month):
         shutil.copy(f"raw/images/{case}.png", "asked/images")
         shutil.copy(f"truth/{case}.png", "asked/labels")
     calibrate("asked", "new")
-    audit()
     table = Path("audit/history.csv").read_bytes()
+    masks = {kind: file_bytes(Path("audit/calibrated", kind)) for kind in ("inner", "outer")}
+    audit("new")
+    for kind, files in masks.items():
+        moved = file_bytes(Path("audit/earlier/calibrated-1", kind))
+        assert list(moved.values()) == list(files.values()) != []
+    page = Path("audit/report.html").read_text()
+    assert ("guarantees are back" in page, "segrely calibrate" in page) == (True, False)
+    assert set(pd.read_csv("audit/to_label.csv")["purpose"]) <= {"review"}
     add("raw", "may", 5, 30)
-    again = audit("new")
+    again = audit(None)
     assert Path("audit/earlier/history-1.csv").read_bytes() == table
-    assert drifted("audit/earlier/ranges-1.csv") == set(alarmed)
+    assert drifted("audit/earlier/calibrated-1/ranges.csv") == set(alarmed)
     assert (again["alarm"].any(), drifted("audit/calibrated/ranges.csv")) == (False, set())
     may = {f"may{n:03}" for n in range(5)}
     assert set(again.loc[again["role"] == "tested", "case"]) == may
     ranges = pd.read_csv("audit/calibrated/ranges.csv")
     assert set(ranges.loc[ranges["dice_floor"] > 0, "case"]) == may | set(asked)
+    notes = ranges.set_index("case")["note"].fillna("")
+    assert set(notes.index[notes.str.contains("fitted on this patient")]) == set(asked)
+    assert set(pd.read_csv("audit/to_label.csv").query("purpose == 'measure'")["case"]) == may
+    assert "An optional random sample" in Path("audit/report.html").read_text()
     # The old calibration stays expired, and the bounds that the new one gave do not linger.
     app.apply("audit/predictions", calibration="new", out="applied0", workers=1)
     app.apply("audit/predictions", calibration="cal", out="applied0", workers=1)
     assert drifted("applied0/ranges.csv") == may | set(alarmed)
     assert not [*Path("applied0").glob("[ior]*/may*")]
+
+
+@pytest.mark.slow
+def test_a_folder_keeps_its_calibration_and_the_bounds_of_earlier_ones(first_month):
+    ranges = Path("audit/calibrated/ranges.csv")
+    first, page = ranges.read_bytes(), Path("audit/report.html").read_text()
+    assert "least stable" not in page + Path("audit/viewer.html").read_text()
+    Path("cal").rename("moved")
+    audit(None)
+    assert (ranges.read_bytes(), Path("audit/report.html").read_text()) == (first, page)
+    assert not Path("audit/earlier").exists()
+
+    app.calibrate("cal-results", out="looser", alpha=0.2)
+    audit("looser")
+    audit("moved")
+    assert Path("audit/earlier/calibrated-1/ranges.csv").read_bytes() == first
+    assert Path("audit/earlier/calibrated-2/ranges.csv").read_bytes() != first
+
+    Path("audit/.calibration.yaml").unlink()
+    before = file_bytes(Path("audit"))
+    with pytest.raises(InputError, match="Give that --calibration again"):
+        audit(None)
+    assert file_bytes(Path("audit")) == before
 
 
 @pytest.mark.slow

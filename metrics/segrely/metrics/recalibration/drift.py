@@ -242,6 +242,14 @@ def _among_baseline(arrivals: Sequence[Arrival], baseline: SignalBaseline | None
     return {each.case for each in arrivals if is_among(each)}
 
 
+def of_calibrated_patients(period: Period | None, baseline: SignalBaseline | None) -> set[str]:
+    """The period's cases whose patients this baseline's calibration was fitted on."""
+    entries = period.latest.values() if period else ()
+    own = _among_baseline([Arrival(e.case, e.patient, _value(e.signal)) for e in entries], baseline)
+    patients = {entry.patient for entry in entries if entry.case in own}
+    return {entry.case for entry in entries if entry.patient in patients}
+
+
 def _extended(period: Period, ordered: Sequence[Arrival], before: Sequence[Entry]) -> Period:
     """`before` are entries of another period, from before the change that this one is for."""
     latest = period.latest

@@ -213,11 +213,15 @@ def sample_to_label(
     cases: Sequence[AuditedCase], period: Period, count: int, seed: int
 ) -> list[AuditedCase]:
     """One case each of up to `count` patients who are like those to come."""
-    by_name, latest = {case.info.case: case for case in cases}, period.latest
+    by_name = {case.info.case: case for case in cases}
     if period.alarm_at:
         return [by_name[name] for name in after_alarm(period, by_name)[:count]]
-    current = [case for case in cases if latest[case.info.case].role != BEFORE_CHANGE]
-    return random_sample(current, count, seed)
+    return random_sample(_new_to_baseline(cases, period), count, seed)
+
+
+def _new_to_baseline(cases: Sequence[AuditedCase], period: Period) -> list[AuditedCase]:
+    old = {n for n, e in period.latest.items() if e.role in (BEFORE_CHANGE, OF_CALIBRATION)}
+    return [case for case in cases if case.info.case not in old]
 
 
 def _unseen(cases: Sequence[AuditedCase]) -> list[AuditedCase]:
@@ -247,8 +251,14 @@ class Audit:
 
     @property
     def new_patients(self) -> int:
-        """How many patients the model was not trained on."""
-        return len({case.info.patient for case in _unseen(self.cases)})
+        """How many patients a sample can be drawn from, who are new to model and calibration."""
+        return len({c.info.patient for c in _unseen(_new_to_baseline(self.cases, self.period))})
+
+    @property
+    def is_guaranteed(self) -> bool:
+        """Whether the site has a calibration that no test has ended, so none need be made."""
+        period = self.period
+        return bool(period.baseline) and not (period.alarm_at or period.less_stable)
 
     @property
     def can_calibrate(self) -> bool:
@@ -292,7 +302,8 @@ class Audit:
     def purposes(self) -> dict[str, str]:
         """By case, why to label it. One that chance chose stays in the sample, however bad."""
         # After an alarm, the next patients complete a sample that is too small.
-        purpose = CALIBRATE if self.can_calibrate or self.period.alarm_at else MEASURE
+        is_of_use = self.period.alarm_at or (self.can_calibrate and not self.is_guaranteed)
+        purpose = CALIBRATE if is_of_use else MEASURE
         drawn = {case.info.case: purpose for case in self.sample}
         return drawn | {c.info.case: REVIEW for c in self.worst if c.info.case not in drawn}
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -30,7 +30,7 @@ from segrely.metrics.recalibration.bounds import (
     Ranges,
     RangesRow,
 )
-from segrely.metrics.recalibration.drift import baseline_of
+from segrely.metrics.recalibration.drift import baseline_of, of_calibrated_patients
 from segrely.metrics.scores.masks import region_masks
 from segrely.report.audit.history import NEAR_ALARM, alarm_in_words, drift_notes
 from segrely.report.common import guarantees
@@ -140,7 +140,8 @@ def apply_calibration(
     output.check(_ENTRIES)
     period = period or period_of(predictions, folder, baseline_of(fitted), workers)
     caveat = joined(_UNLIKE * bool(period and period.less_stable), unnamed)
-    job = _Application(folder, fitted, out, predicted, caveat, drift_notes(period))
+    fitted_on = of_calibrated_patients(period, baseline_of(fitted))
+    job = _Application(folder, fitted, out, predicted, caveat, drift_notes(period), fitted_on)
     with locked(out):
         output.claim(_ENTRIES)
         if fitted.unit == LOG_ODDS:
@@ -203,6 +204,8 @@ class _Application:
     caveat: str
     # By case, what the test for drift says of it.
     drift: Mapping[str, str]
+    # The cases of the calibration's own patients.
+    fitted_on: Collection[str]
 
     def run(self, case: str) -> list[RangesRow]:
         """Write a case's images, and return its rows."""
@@ -286,7 +289,8 @@ class _Application:
         weaker = "" if VOLUME in useless else guarantees.weaker_volume(self.calibration, region)
         reach = guarantees.reach(self.calibration)
         lacking, drift = said and f"{guarantees.NO_BOUND}: {said}", self.drift.get(case, "")
-        note = joined(lacking, weaker, reach, self.caveat, drift)
+        own = new_predictions.IN_CALIBRATION * (case in self.fitted_on)
+        note = joined(lacking, weaker, reach, own, self.caveat, drift)
         return self.folder.task.worded(note)
 
 

@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from segrely.app.deployment import monitoring
-from segrely.app.deployment.apply import RANGES_FILE, apply_calibration
+from segrely.app.deployment import kept_calibration, monitoring
+from segrely.app.deployment.apply import apply_calibration
 from segrely.app.deployment.new_predictions import joined, require_same_bits, require_same_model
 from segrely.app.deployment.stability import measure_stability
 from segrely.app.origins import origin_of_cohort, stored_origin
@@ -113,11 +113,12 @@ def audit_cohort(
     """Predict, corrupt and judge a cohort without references. Return the path of the report."""
     require_current_version(study)
     require_apart(out, cohort.root)
-    calibration = read_calibration(options.calibration) if options.calibration else None
-    if calibration and options.calibration:
-        task = task_in_field(calibration.task, options.calibration)
-        require_same_outputs(options.calibration, task, study.task)
-        _require_fitted_rate(options.calibration, calibration, options.false_alarms)
+    source = kept_calibration.calibration_to_use(out, options.calibration)
+    calibration = read_calibration(source) if source else None
+    text = kept_calibration.calibration_bytes(source) if source else b""
+    if calibration and source:
+        require_same_outputs(source, task_in_field(calibration.task, source), study.task)
+        _require_fitted_rate(source, calibration, options.false_alarms)
     predictions = out / PREDICTIONS
     splits, signals = splits_of(model), baseline_of(calibration)
     findings = examine_cohort(cohort, workers, references="unread")
@@ -184,12 +185,14 @@ def audit_cohort(
             needed=needed if period.alarm_at else fewest_for(ALPHA),
         )
         history = history.with_period(audit.period)
-        monitoring.keep_earlier(out, earlier, history, out / CALIBRATED / RANGES_FILE)
+        monitoring.keep_earlier(out, earlier, history)
+        if source:
+            kept_calibration.keep_calibration(out, text, earlier, history)
         folder.claim(_WRITTEN_ANEW)
         monitoring.write_history(out, history)
-        if options.calibration:
+        if source:
             # It reads each case again, as a mask's header holds the verdict on all.
-            paths = predictions, options.calibration, out / CALIBRATED
+            paths = predictions, source, out / CALIBRATED
             ranges = apply_calibration(
                 *paths, pred_scheme=None, workers=workers, period=audit.period
             )
@@ -208,12 +211,14 @@ def audit_cohort(
             note=unnamed,
             wanted=wanted,
             earlier=[(n + 1, p) for n, p in enumerate(history.periods) if n != history.current],
+            earlier_bounds=kept_calibration.earlier_bounds(out),
             stopped=stopped,
             skipped=sorted(findings.bad),
             synthetic=findings.site.synthetic,
         )
         viewer_cases = [_shown(each, without_bounds(period)) for each in viewer_cases]
-        shown, synthetic = {"The least stable cases": viewer_cases}, findings.site.synthetic
+        heading = "The least stable cases" if study.conditions[1:] else "Some of the cases"
+        shown, synthetic = {heading: viewer_cases}, findings.site.synthetic
         viewer = viewer_page(shown, study.task, synthetic=synthetic, has_reference=False)
         write_atomically(out / VIEWER_FILE, viewer)
         write_atomically(out / REPORT_FILE, page)

@@ -143,13 +143,11 @@ def advanced(
     return new
 
 
-def keep_earlier(audit: Path, earlier: History | None, history: History, ranges: Path) -> None:
-    """Keep the table and the ranges of a period that has ended."""
+def keep_earlier(audit: Path, earlier: History | None, history: History) -> None:
+    """Keep the table of a period that has ended."""
     if earlier and earlier.current != history.current:
         number = earlier.current + 1
         write_atomically(audit / EARLIER / f"history-{number}.csv", _text(earlier.period))
-        if ranges.exists():
-            write_atomically(audit / EARLIER / f"ranges-{number}.csv", ranges.read_bytes())
 
 
 def write_history(audit: Path, history: History) -> None:

@@ -28,6 +28,7 @@ from segrely.schemas.tasks import require_same_outputs, task_of_predictions
 AS_CALIBRATED = "Predict with the model and options of the calibration."
 UNNAMED_WEIGHTS = "no guarantee unless this is the calibration's model: the weights are unnamed"
 SEEN_IN_TRAINING = "no guarantee: the model was trained on this case"
+IN_CALIBRATION = "no guarantee: the calibration was fitted on this patient"
 READ = "ok"
 
 log = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from segrely.report.common.wording import (
 from segrely.schemas.cohort.conversion import StoppedCase
 from segrely.schemas.conditions import CLEAN
 from segrely.schemas.results.calibration import Calibration, StabilitySummary
-from segrely.schemas.results.history import OF_CALIBRATION
+from segrely.schemas.results.history import BEFORE_CHANGE, OF_CALIBRATION
 from segrely.schemas.results.run_records import SiteTest
 
 # What of the calibration's baseline an audit shares, or why nothing.
@@ -126,10 +126,17 @@ def _next_step(audit: Audit) -> str:
         which = [f"the sample of {counted(len(audit.sample), 'case')}"] * bool(audit.sample)
         which += [f"at least the next {counted(lacking, 'new patient')}"] * bool(lacking)
         return f"For a guarantee, label {' and '.join(which)}, and calibrate on them alone."
-    if not audit.period.tested and any(e.role == OF_CALIBRATION for e in audit.period.entries):
-        return "The calibration's own patients are not tested, so audit again as new ones come."
-    if audit.period.baseline and audit.sample:
-        return "To measure it, label the random sample, and score the model with `segrely study`."
+    roles = {entry.role for entry in audit.period.entries}
+    if audit.is_guaranteed:
+        said = (
+            f"The guarantees {'are back' if BEFORE_CHANGE in roles else 'apply'} for new patients "
+            "like the calibration's, and need no more labelling."
+        )
+        if audit.sample:
+            return f"{said} If you want to measure accuracy, label the optional random sample."
+        if OF_CALIBRATION in roles:
+            return f"{said} Its own patients are not tested, so audit again as new ones come."
+        return f"{said} Audit again as new ones come."
     if not audit.sample:
         return "The model was trained on all these patients, so audit others."
     patients = counted(len(audit.sample), "patient")

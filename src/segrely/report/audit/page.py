@@ -55,11 +55,13 @@ def render_audit(
     note: str = "",
     wanted: int = 0,
     earlier: Sequence[tuple[int, Period]] = (),
+    earlier_bounds: Sequence[str] = (),
     stopped: Sequence[StoppedCase] = (),
 ) -> bytes:
     """The audit's page. `shared` are the calibration's summaries of the audit's corruptions.
 
-    After an alarm, `wanted` patients are to be labelled. `earlier` are the other periods, numbered.
+    After an alarm, `wanted` patients are to be labelled. `earlier` are the other periods, numbered,
+    and `earlier_bounds` the links to the ranges of other calibrations.
     """
     has_corruptions = len(study.conditions) > 1
     widths = guarantees.stated_widths(calibration) if calibration else {}
@@ -77,6 +79,7 @@ def render_audit(
         period=audit.period,
         history=history,
         earlier=earlier,
+        earlier_bounds=earlier_bounds,
         wanted=wanted,
         alpha=calibration.alpha if calibration else ALPHA,
         figure=has_corruptions and _figure(audit, study, predictor),
