@@ -213,7 +213,8 @@ def audit(
         The folder for ``report.html``, its tables, ``history.csv`` and ``predictions/``.
     calibration : path, optional
         What `calibrate` or `pool` wrote for this model. It adds ranges, flags, and baselines for
-        drift and stability. Without one, the first cases are the baseline for drift.
+        drift and stability. By default it is the one that `out` last used. Without any, the first
+        cases are the baseline for drift.
     study : path or preset, default "standard"
         Gives the corruptions and the seed. Give that of the calibration's results.
     false_alarms : float, default 0.1

@@ -32,6 +32,7 @@ from segrely.report.common.wording import (
     UNDEFINED,
     counted,
     effect_cell,
+    from_zero,
     mean_cell,
     number,
     p_value,
@@ -57,6 +58,7 @@ class Column:
     def values(self, view: ResultsView, place: Place) -> tuple[float, ...]:
         """The estimate and its interval; then a score's usual one, or an effect's worst case."""
         row = view.look_up(self.kind, *place, self.metric)
+        row = from_zero(row, self.metric) if self.kind == SCORE else row
         further = ["usual_low", "usual_high"] if self.kind == SCORE else ["worst_case"]
         return (*with_interval(row, self.kind), *(row[name] for name in further))
 
@@ -66,7 +68,7 @@ class Column:
         places = places_of(self.metric, view.task, self.places)
         if self.kind != SCORE:
             return list(filter(None, effect_cell(row, field_of(self.kind), places)))
-        lines = mean_cell(row, places)
+        lines = mean_cell(from_zero(row, self.metric), places)
         if 0 < row["patients"] < view.look_up(SCORE, *place, "dice")["patients"]:
             lines.append(f"of {counted(int(row['patients']), 'patient')}")
         return list(filter(None, lines))
@@ -193,7 +195,8 @@ def region_table(view: ResultsView) -> Table:
     metrics = ["dice", *(m for m in others if any(view.score(r, m)["n"] > 0 for r in regions))]
     rows: list[list[Cell]] = []
     for region in regions:
-        means = (mean_cell(view.score(region, m), places_of(m, view.task)) for m in metrics)
+        scores = {m: from_zero(view.score(region, m), m) for m in metrics}
+        means = (mean_cell(row, places_of(m, view.task)) for m, row in scores.items())
         rows.append([[region], [number(view.score(region, "dice")["n"], 0)], *means])
     header = ["", "Cases", *(METRIC_STYLES[metric][0] for metric in metrics)]
     title = f"Every region on clean scans, from the lowest Dice up: {predictor_name(view.primary)}"

@@ -1,6 +1,7 @@
 """Names and number formats that the findings, tables and figures share."""
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -162,6 +163,13 @@ def interval(row: Any, field: str, places: int, *, signed: bool = False, unit: s
     if math.isnan(ends[0]):
         return ""
     return " to ".join(number(end, places, signed=signed, unit=unit) for end in ends)
+
+
+def from_zero(row: Any, metric: str) -> ChainMap[str, Any]:
+    """A mean score's row, with its intervals cut at 0. Only the volume's error has a sign."""
+    ends = () if metric == "volume_error_mm3" else ("mean_low", "usual_low")
+    # A copy would lose the defaults that a row has for absent fields.
+    return ChainMap({end: 0.0 for end in ends if row.get(end, 0) < 0}, row)
 
 
 def mean_intervals(row: Any, places: int) -> list[str]:

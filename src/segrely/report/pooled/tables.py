@@ -20,6 +20,7 @@ from segrely.report.common.wording import (
     UNDEFINED,
     WARNING_NAMES,
     counted,
+    from_zero,
     interval,
     level_title,
     loss_cell,
@@ -112,7 +113,7 @@ def score_table(view: PooledView, predictor: str) -> Table:
         if not row["n"] > 0:
             return [UNDEFINED, row.get("reason", "")]
         places = places_of(metric, view.task)
-        lines = mean_cell(row, places)
+        lines = mean_cell(from_zero(row, metric), places)
         lines[0] += "" if metric == "hd95_penalty" else f" ± {number(row['sd'], places)}"
         if "approximate_median" in row:
             lines.append(f"median ≈ {number(row['approximate_median'], places - 1)}")

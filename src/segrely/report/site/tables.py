@@ -21,6 +21,7 @@ from segrely.report.common.wording import (
     UNDEFINED,
     capitalised,
     effect_cell,
+    from_zero,
     interval,
     level_title,
     loss_cell,
@@ -100,7 +101,7 @@ def _summary_lines(row: Row, metric: str, task: Task, in_full: bool) -> list[str
     if not in_full:
         return [f"{mean} ({median})"]
     spread = f" ± {sd}{'†' * row['rough']}" * (sd != UNDEFINED)
-    lines = [mean + spread, *mean_intervals(row, places)]
+    lines = [mean + spread, *mean_intervals(from_zero(row, metric), places)]
     return [*lines, f"median {median}", interval(row, "median", places)]
 
 
@@ -231,7 +232,7 @@ def group_table(view: SiteView, predictor: str, metric: str, condition: str = CL
         name = subset_name(*level)
         found = [view.summary(predictor, condition, r, metric, name) for r in view.regions]
         size = max(row["n"] for row in found)
-        cells = (mean_cell(row, places) for row in found)
+        cells = (mean_cell(from_zero(row, metric), places) for row in found)
         rows.append([[level_title(*level)], [str(size)], *cells])
     title = f"{label}, {predictor_name(predictor)}: {condition}"
     return Table(title, ["", "Cases", *view.regions], rows)
