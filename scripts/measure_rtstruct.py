@@ -83,9 +83,10 @@ def real(series: Path, path: Path, scratch: Path) -> None:
     cut = MaskedSeries.of(Volume(labels, grid), sorted(series.iterdir()))
     (own := scratch / "own.dcm").write_bytes(rtstruct_file(cut, segments_of(task, note), note))
     print(f"segrely writes it in {seconds() - start:.1f} s")
+    called = {each.number: each.name for each in read_structure_set(own).structures}
     for options in ((), ("--xor-contours",)):
         back = by_plastimatch(series, own, scratch / f"back{len(options)}", *options)
-        read = ((read_volume(back[f"RESEARCH {n}"]).stored > 0, v) for v, n in names.items())
+        read = ((read_volume(back[n]).stored > 0, v) for v, n in called.items())
         print("  lowest Dice:", min(dice_score(mask, labels == value) for mask, value in read))
     if find_spec("rt_utils"):
         from rt_utils import RTStructBuilder
@@ -96,7 +97,7 @@ def real(series: Path, path: Path, scratch: Path) -> None:
         ratios = np.divide(sizes, list(map(np.count_nonzero, masks.values()))) - 1
         print(f"  its volumes: {ratios.min():+.1%} to {ratios.max():+.1%}")
         built = RTStructBuilder.create_from(str(series), str(own))
-        read = ((built.get_roi_mask_by_name(f"RESEARCH {n}"), v) for v, n in names.items())
+        read = ((built.get_roi_mask_by_name(n), v) for v, n in called.items())
         print("  lowest Dice:", min(dice_score(m.swapaxes(0, 1), labels == v) for m, v in read))
 
 

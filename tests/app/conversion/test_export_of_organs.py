@@ -35,7 +35,7 @@ def exported(tmp_path, monkeypatch):
 
 def contoured(stem, grid=clinic.GRID):
     found = read_structure_set(Path(f"{stem}.rtstruct.dcm"))
-    return {each.label: mask_of(found, each, grid, "").mask for each in found.structures}
+    return {each.name: mask_of(found, each, grid, "").mask for each in found.structures}
 
 
 @pytest.mark.parametrize("tilt", [0, pytest.param(20, marks=pytest.mark.slow)])
@@ -45,7 +45,7 @@ def test_a_prediction_returns_voxel_for_voxel_and_only_dicom_names_the_patient(e
     grid = replace(clinic.GRID, affine=affine)
     stem = exported(labels, MaskNote("prediction"), grid, GantryDetectorTilt=tilt)
     masks = contoured(stem, grid)
-    assert list(masks) == list(clinic.BOXES)
+    assert list(masks) == ["RESEARCH liver", "RESEARCH 2 kidney_left", "RESEARCH 3 kidney_right"]
     assert np.array_equal(sum(n * mask for n, mask in enumerate(masks.values(), start=1)), labels)
     assert np.array_equal(hospital.seg_labels(f"{stem}.dcm", labels.shape, affine), labels)
     image, scan = nib.load(f"{stem}.nii.gz"), nib.load(next(Path("raw/imagesTr").glob("*.nii.gz")))
@@ -62,7 +62,9 @@ def test_an_outer_bounds_shared_voxels_are_in_every_region(exported):
     stem = exported(labels, OUTER)
     true = {organ: clinic.mask(organ) | (labels == 4) for organ in clinic.BOXES}
     masks, seg = contoured(stem), highdicom.seg.segread(f"{stem}.dcm")
-    assert all(np.array_equal(masks[f"Outer bound (90%): {o}"], true[o]) for o in true)
+    assert all(
+        np.array_equal(masks[f"OUTER {o}, RESEARCH Outer bound (90%)"], true[o]) for o in true
+    )
     assert seg.get_volume().array.sum(axis=(0, 1, 2)).tolist() == [m.sum() for m in true.values()]
     assert seg.SegmentsOverlap == "YES"
 
@@ -93,7 +95,7 @@ def test_the_bounds_that_apply_writes_return_as_contours(tmp_path, monkeypatch):
         app.export(f"bounds/{kind}", converted="raw", out=kind, workers=1)
         bound, masks = clinic.voxels(f"bounds/{kind}/{case}.nii.gz"), contoured(f"{kind}/{case}")
         for value, organ in enumerate(clinic.BOXES, start=1):
-            mask = masks[f"{kind.title()} bound (unverified 80%): {organ}"]
+            mask = masks[f"{kind.upper()} {organ}, RESEARCH {kind.title()} bound (unverified 80%)"]
             assert np.array_equal(mask, np.isin(bound, (value, 4)))
             small, large = (clinic.mask(organ), mask)[:: 1 if kind == "outer" else -1]
             assert not (small & ~large).any()

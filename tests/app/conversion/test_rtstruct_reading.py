@@ -41,7 +41,7 @@ def test_a_set_gives_its_makers_and_its_masks(path, kind):
     tags |= {"SpecificCharacterSet": "ISO_IR 192", "algorithm": {"Dot": "AUTOMATIC"}}
     written = write_rtstruct(path, structures, [IMAGE], kind=kind, **tags)
     found = read_structure_set(path)
-    assert [(each.label, each.algorithm, each.has_volume) for each in found.structures] == [
+    assert [(each.name, each.algorithm, each.has_volume) for each in found.structures] == [
         ("Leber", "", True),
         ("Rückenmark", "", False),
         ("Dot", "AUTOMATIC", False),

@@ -1,7 +1,6 @@
 """An exported RTSTRUCT is valid, says what it is, and gives its mask back to any reader."""
 
 import subprocess
-from dataclasses import replace
 
 import highdicom
 import numpy as np
@@ -88,7 +87,7 @@ def test_it_is_marked_refers_to_its_slices_and_reads_back(written, tmp_path, for
     assert {each.ReferencedSOPInstanceUID for each in series.ContourImageSequence} == set(images)
     for each, (value, name) in zip(found.structures, TASK.labels.items(), strict=True):
         drawn = mask_of(found, each, mask.grid, image.FrameOfReferenceUID)
-        assert (each.label, each.algorithm, drawn.doubts) == (name, "AUTOMATIC", ())
+        assert (each.name, each.algorithm, drawn.doubts) == (f"RESEARCH {name}", "AUTOMATIC", ())
         assert np.array_equal(drawn.mask, mask.stored == value)
 
 
@@ -133,11 +132,23 @@ def test_a_name_beyond_ascii_never_costs_the_patients(
         assert (each.SpecificCharacterSet, each.PatientName) == (declared, patient)
 
 
-def test_long_names_stay_apart_and_a_bound_passes_for_no_organ(written, tmp_path):
-    long, bound = "x" * 70, replace(PREDICTION, kind="outer", level="90%")
-    written(pattern() % 2, task_of("a\\b", f"{long} left", f"{long} right"), bound)
-    names = [each.label for each in read_structure_set(tmp_path / "rt.dcm").structures]
-    assert (names[0], len(set(names))) == ("Outer bound (90%): a/b", 3)
+@pytest.mark.parametrize(
+    ("note", "first"),
+    [
+        (PREDICTION, "RESEARCH a/b"),
+        (PREDICTION.as_edited(), "RESEARCH a/b, Edited prediction"),
+        (MaskNote(), "MASK a/b, RESEARCH Mask of unknown kind"),
+        (MaskNote("outer", level="90%"), "OUTER a/b, RESEARCH Outer bound (90%)"),
+        (MaskNote("inner").as_edited(), "INNER a/b, RESEARCH Edited inner bound"),
+    ],
+)
+def test_names_cut_short_stay_apart_and_a_bound_passes_for_no_organ(written, tmp_path, note, first):
+    long = "x" * 70
+    task = task_of("a\\b", f"{long} left", f"{long} right", f"2 {long}")
+    written(pattern()[:6, :6, :2] % 2, task, note)
+    names = [each.name for each in read_structure_set(tmp_path / "rt.dcm").structures]
+    assert (names[0], len({name[:16] for name in names})) == (first.replace(" ", " 1 ", 1), 4)
+    assert all(n.endswith(first.partition("a/b")[2]) and "RESEARCH" in n for n in names)
     with pydicom.config.strict_reading():
         assert all(e.tag for p in tmp_path.glob("*.dcm") for e in pydicom.dcmread(p).iterall())
 

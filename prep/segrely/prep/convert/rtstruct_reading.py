@@ -1,6 +1,5 @@
 """Reading a DICOM RT Structure Set: who drew what on which series, and each structure's mask."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -20,9 +19,7 @@ from segrely.prep.convert.dicom_files import reading
 from segrely.prep.convert.polygons import UnusableContours
 
 # How `export` signs its files.
-OWN_MANUFACTURER, NAME_MARK = "segrely", "RESEARCH "
-# A bound keeps its title, and so passes for no organ.
-_OWN_NAME = f"^{NAME_MARK}(Edited prediction: |Mask of unknown kind: )?"
+OWN_MANUFACTURER = "segrely"
 
 _EXPORT_AGAIN = "Export the structure set again from the program that made it."
 _CLOSED, _XOR = "CLOSED_PLANAR", "CLOSEDPLANAR_XOR"
@@ -48,8 +45,6 @@ class Structure:
 
     number: int
     name: str
-    # The name, without the mark that `export` adds.
-    label: str
     # AUTOMATIC, SEMIAUTOMATIC, MANUAL or empty.
     algorithm: str
     frame_of_reference: str
@@ -100,7 +95,7 @@ def read_structure_set(path: Path) -> StructureSet:
         content = pydicom.dcmread(path, force=True)
         _require_whole(content, path)
         is_own = _text(content, "Manufacturer") == OWN_MANUFACTURER
-        return StructureSet(path, tuple(_structures(content, path, is_own)), is_own)
+        return StructureSet(path, tuple(_structures(content, path)), is_own)
 
 
 def mask_of(
@@ -152,7 +147,7 @@ def _require_whole(content: Dataset, path: Path) -> None:
         raise InputError(path, "it is no structure set, or lacks its contours.", _EXPORT_AGAIN)
 
 
-def _structures(content: Dataset, path: Path, is_own: bool) -> Iterator[Structure]:
+def _structures(content: Dataset, path: Path) -> Iterator[Structure]:
     numbers = [int(each.ROINumber) for each in content.StructureSetROISequence]
     contours: dict[int, list[_Contour]] = defaultdict(list)
     for roi in content.ROIContourSequence:
@@ -162,11 +157,9 @@ def _structures(content: Dataset, path: Path, is_own: bool) -> Iterator[Structur
         cause = "two of its structures have one number, so their contours cannot be told apart."
         raise InputError(path, cause, _EXPORT_AGAIN)
     for number, each in zip(numbers, content.StructureSetROISequence, strict=True):
-        name = _text(each, "ROIName")
         yield Structure(
             number,
-            name,
-            re.sub(_OWN_NAME, "", name) if is_own else name,
+            _text(each, "ROIName"),
             _text(each, "ROIGenerationAlgorithm").upper(),
             _text(each, "ReferencedFrameOfReferenceUID") or frame_of_reference(content),
             contours[number],

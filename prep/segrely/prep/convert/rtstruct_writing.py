@@ -1,6 +1,5 @@
 """Writing a mask as a DICOM RT Structure Set that refers to its series, marked for research."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
@@ -10,13 +9,15 @@ from pydicom import DataElement, Dataset
 from pydicom.uid import ImplicitVRLittleEndian, RTStructureSetStorage
 
 from segrely.core.image.volume import Array
-from segrely.prep.convert.rtstruct_reading import NAME_MARK
 from segrely.prep.convert.segments import LONG_STRING, SHORT_TEXT, Segment
 from segrely.prep.convert.source_series import REQUIRED, MaskedSeries, new_series, reference
 from segrely.prep.convert.tracing import traced
 from segrely.schemas.predictions.mask_notes import RESEARCH_ONLY, MaskNote
 
 _SERIES_NUMBER = 9901
+# Some planning systems keep only this many characters of a structure's name.
+_SHOWN = 16
+_STARTS = {"prediction": "RESEARCH", "outer": "OUTER", "inner": "INNER"}
 # Detached Study Management, by which planning systems refer to a study.
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
@@ -28,7 +29,8 @@ def rtstruct_file(series: MaskedSeries, segments: Sequence[Segment], note: MaskN
         algorithm = "SEMIAUTOMATIC" if note.standing == "edited" else "AUTOMATIC"
         made.StructureSetROISequence, made.ROIContourSequence = [], []
         made.RTROIObservationsSequence = []
-        for number, (segment, name) in enumerate(zip(segments, _names(segments), strict=True), 1):
+        names = _names(segments, note)
+        for number, (segment, name) in enumerate(zip(segments, names, strict=True), 1):
             made.StructureSetROISequence.append(
                 _item(
                     ROINumber=number,
@@ -88,17 +90,28 @@ def _header(series: MaskedSeries, note: MaskNote) -> highdicom.SOPClass:
     return made
 
 
-def _names(segments: Sequence[Segment]) -> list[str]:
-    """Mark each name, since a structure may be copied out of its set. No two may be alike."""
-    titles = (
-        "" if each.title == MaskNote("prediction").title else f"{each.title}: " for each in segments
-    )
-    names = [f"{NAME_MARK}{t}{s.name}"[:LONG_STRING] for t, s in zip(titles, segments, strict=True)]
-    counts = Counter(names)
-    return [
-        f"{name[: LONG_STRING - 4]} {number}" if counts[name] > 1 else name
-        for number, name in enumerate(names, start=1)
+def _names(segments: Sequence[Segment], note: MaskNote) -> list[str]:
+    """Mark each name, since a structure may be copied out of its set.
+
+    Even when cut short, no two are alike, and only a prediction starts as one.
+    """
+
+    def named(segment: Segment, number: str = "") -> str:
+        start, end = _STARTS.get(note.kind, "MASK"), ""
+        if segment.title != MaskNote("prediction").title:
+            end = f", {'RESEARCH ' * (note.kind != 'prediction')}{segment.title}"
+        return f"{start} {number}{segment.name}"[: LONG_STRING - len(end)] + end
+
+    def are_alike(names: Sequence[str]) -> list[bool]:
+        starts = [name[:_SHOWN].casefold().strip() for name in names]
+        return [starts.count(start) > 1 for start in starts]
+
+    plain = [named(each) for each in segments]
+    numbered = [named(each, f"{number} ") for number, each in enumerate(segments, start=1)]
+    names = [
+        b if alike else a for a, b, alike in zip(plain, numbered, are_alike(plain), strict=True)
     ]
+    return numbered if any(are_alike(names)) else names
 
 
 def _contours(series: MaskedSeries, segment: Segment) -> Iterator[Dataset]:
