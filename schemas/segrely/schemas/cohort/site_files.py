@@ -166,10 +166,15 @@ def read_cohort(
     population: str | None = None,
     accepted: Collection[str] = (),
     folders_above: Mapping[str, str] | None = None,
+    *,
+    are_labelled: bool = False,
 ) -> list[CaseInfo]:
-    """One record for each of `cases`, with defaults for what `cohort.csv` leaves out."""
+    """One record for each of `cases`, with defaults for what `cohort.csv` leaves out.
+
+    If `are_labelled`, they are only those with a reference, and the table may list the others.
+    """
     path = _own_file(r"cohort\.csv", roots) or roots[0] / COHORT_FILE
-    rows = _rows_by_case(path, cases) if path.exists() else {}
+    rows = _rows_by_case(path, cases, are_labelled) if path.exists() else {}
     given = {c: rows.get(c, {}).get("population") or population or "" for c in cases}
     filled = ({**rows.get(case, {}), "case": case, "population": given[case]} for case in cases)
     further = sorted({name for row in rows.values() for name in row} - {"", *COHORT_COLUMNS})
@@ -216,7 +221,16 @@ def _require_one_spelling(infos: Sequence[CaseInfo], declared: set[str], path: P
             raise InputError(path, cause, fix)
 
 
-def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]:
+def _names_beside(path: Path) -> set[str]:
+    """The names of the folders, and of nnU-Net's scans, beside a table."""
+    scans = (each.name.rpartition("_0000.")[0] for each in path.parent.glob("images*/*_0000.*"))
+    folders = (each.name for each in path.parent.iterdir() if each.is_dir())
+    return set(map(_folded, (*scans, *folders)))
+
+
+def _rows_by_case(
+    path: Path, cases: Sequence[str], are_labelled: bool
+) -> dict[str, dict[str, str]]:
     table = [_tidied(row) for row in read_table(path, ["case"], _column_of, is_user_written=True)]
     _review_columns(path, table)
     exact = {_folded(case): case for case in cases}
@@ -234,8 +248,10 @@ def _rows_by_case(path: Path, cases: Sequence[str]) -> dict[str, dict[str, str]]
     if rows and rows.keys().isdisjoint(cases):
         cause = f"none of its rows names a case, such as {cases[0]}; the first is {min(rows)!r}."
         raise InputError(path, cause, "Spell the cases as their files do.")
+    unmatched = rows.keys() - set(cases)
+    unlabelled = _names_beside(path) if unmatched and are_labelled else ()
     mismatches = {
-        "these rows match no case": rows.keys() - set(cases),
+        "these rows match no case": {name for name in unmatched if _folded(name) not in unlabelled},
         "these cases have no row, and take the defaults": set(cases) - rows.keys(),
     }
     if all(mismatches.values()):

@@ -154,7 +154,9 @@ def _plain_references(
     found = search.complete_cases()
     names = [files.name for files in found]
     above = folders_above(found, folder)
-    infos = read_cohort([folder], names, study.task, site.population, site.accept, above)
+    infos = read_cohort(
+        [folder], names, study.task, site.population, site.accept, above, are_labelled=True
+    )
     cases = [
         LabelledCase(
             info,

@@ -205,7 +205,9 @@ def _jobs(references: Path, predictions: Path, scoring: Scoring) -> tuple[list[_
         raise_together(references, refusals(warnings, site.accept))
         population = scoring.population or site.population
         # No score here depends on the patients.
-        read = read_cohort([references], list(paths), scoring.task, population, [DATED_NAMES])
+        read = read_cohort(
+            [references], list(paths), scoring.task, population, [DATED_NAMES], are_labelled=True
+        )
         infos = {info.case: info for info in read}
     jobs = []
     for case, path in paths.items():
