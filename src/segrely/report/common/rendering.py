@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import escape
+from markupsafe import Markup, escape
 
 from segrely.core.errors import listed
 from segrely.core.task.task import Task
@@ -76,6 +76,12 @@ def _unbroken(text: str) -> str:
     return re.sub(r"\S*\d%? to [+−]?\d\S*", r"<span>\g<0></span>", html.escape(text))
 
 
+def _with_code(text: str) -> Markup:
+    """A message escaped, with what stands in backticks set as code."""
+    parts = enumerate(re.split(r"`([^`]+)`", text))
+    return Markup().join(Markup("<code>%s</code>") % part if n % 2 else part for n, part in parts)
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -88,4 +94,5 @@ def _environment() -> Environment:
     environment.globals |= {"wording": wording, "all_regions": ALL_REGIONS}
     environment.globals |= {"small_cohort": SMALL_COHORT, "listed": listed}
     environment.filters["unbroken"] = _unbroken
+    environment.filters["with_code"] = _with_code
     return environment
