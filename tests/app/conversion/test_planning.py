@@ -51,9 +51,8 @@ def plan(tmp_path, pacs):
         with scratch_beside(tmp_path / "key.csv") as scratch:
             inventory = Inventory(partial(files_under, pacs), scratch)
             key, sources = Key(tmp_path / "key.csv"), Sources(pacs, **folders)
-            return {
-                p.case: p for p in plan_cases(sources, inventory, key, tmp_path, table, Roles())
-            }
+            plans, _ = plan_cases(sources, inventory, key, tmp_path, table, Roles())
+            return {plan.case: plan for plan in plans}
 
     return run
 

@@ -144,7 +144,7 @@ def test_of_two_sets_none_is_guessed_to_be_the_programs(algorithm, said):
     edit_table(TABLE, lambda r: r["number"] == "9" and {"role": "Prediction", "program": "Acme"})
     convert()
     assert np.array_equal(labels(), true_labels())
-    assert np.array_equal(labels("predictions/acme"), np.roll(true_labels(), 1, axis=0))
+    assert np.array_equal(labels("predictions/Acme"), np.roll(true_labels(), 1, axis=0))
     edit_table(TABLE, lambda row: row["number"] == "9" and {"program": "other"})
     convert()
     assert [path.name for path in Path("raw/predictions").iterdir()] == ["other"]

@@ -30,6 +30,8 @@ _COLUMNS = (
     *("case", "series", *(each.name for each in fields(Identity)), *_NEEDED[2:]),
     *("content", "digest", "secret"),
 )
+# Where a series has joined another case, the pseudonym that its own study keeps.
+_JOINED_FROM = "joined_from"
 _CASE = re.compile(r"(P\d{4}-(\d{4,}))_visit(\d+)")
 _GROUP_AND_OTHERS = 0o077
 
@@ -70,7 +72,8 @@ class Key:
         # By digest.
         self.codes = {row["digest"]: row["series"] for row in table}
         self._contents: dict[str, str] = {}
-        self._cases = {row["visit_code"]: row["case"] for row in table if row["visit_code"]}
+        own = (row for row in table if row["visit_code"])
+        self._cases = {row["visit_code"]: row.get(_JOINED_FROM) or row["case"] for row in own}
         # The pseudonyms of all who have one `patient_code`, and of one ID, name and date of birth.
         self._by_code: dict[str, dict[str, Identity]] = defaultdict(dict)
         self._by_person: dict[tuple[str, ...], str] = {}
@@ -89,6 +92,19 @@ class Key:
     def keyed(self, text: str) -> str:
         """Hash a text with the secret."""
         return hmac.new(self._secret.encode(), text.encode(), "sha256").hexdigest()
+
+    @property
+    def makers(self) -> dict[str, str]:
+        """By structure set, the code of the maker and model that wrote it."""
+        return {code: row["maker"] for code, row in self._rows.items() if row.get("maker")}
+
+    def maker_code(self, writer: str) -> str:
+        """Give a maker and model a code, since they are free text."""
+        return f"program-{self.keyed(writer)[:6]}"
+
+    def add_maker(self, series: str, writer: str) -> None:
+        """Enter who wrote a structure set that has been added."""
+        self._rows[series] |= {"maker": self.maker_code(writer), "maker_name": writer}
 
     def _new_code(self, digest: str) -> str:
         return f"s{self.keyed(digest)[:12]}"
@@ -209,14 +225,15 @@ class Key:
                 listed(shared),
             )
 
-    def add(self, series: Iterable[Series], masks: Mapping[str, str]) -> None:
-        """Enter the series. `masks` gives, by series, the case of those that are no visit's own."""
+    def add(self, series: Iterable[Series], cases: Mapping[str, str]) -> None:
+        """Enter the series. `cases` gives, by series, the case where it may not be its visit's."""
         for each in series:
-            is_own = each.code not in masks and each.visit_code in self._cases
+            is_own = not each.is_mask and each.visit_code in self._cases
+            own = self._cases[each.visit_code] if is_own else ""
             self.codes[each.digest] = each.code
             self._rows.setdefault(each.code, {}).update(
                 asdict(each.identity),
-                case=self._cases[each.visit_code] if is_own else masks.get(each.code, ""),
+                case=cases.get(each.code, own),
                 series=each.code,
                 source=as_text(str(each.source.absolute())),
                 patient_code=each.patient_code if is_own else "",
@@ -224,6 +241,9 @@ class Key:
                 content=self._content_of(each),
                 digest=each.digest,
             )
+            (row := self._rows[each.code]).pop(_JOINED_FROM, None)
+            if is_own and row["case"] != own:
+                row[_JOINED_FROM] = own
 
     def write(self) -> None:
         """Save the key for its owner's eyes alone, with the columns that a person has added."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from segrely.core.cases.case_files import REFERENCE
 from segrely.core.errors import InputError, collect_errors
 from segrely.prep.convert.case import CasePlan
+from segrely.prep.convert.programs import PROGRAM
 from segrely.prep.convert.roles import BOTH, PREDICTION, UNCONFIRMED, Choice
 from segrely.prep.convert.series import Series
 from segrely.prep.convert.structure_names import AmbiguousNames
@@ -16,7 +17,6 @@ from segrely.prep.convert.structure_sets import AUTOMATIC
 from segrely.prep.convert.task_roles import (
     ABSENT,
     ALIGNED,
-    PROGRAM,
     WITHOUT,
     TaskRoles,
     bad_cell,
@@ -108,9 +108,7 @@ def _planned(
     absent = [roles.spellings.label_of(name) for name in typed_list(choice, ABSENT)]
     if not all(absent):
         raise bad_cell(choice, ABSENT, table, "Give labels of the task, separated by semicolons.")
-    program = roles.program_of(choice)
-    if not re.fullmatch(r"[a-z0-9][-a-z0-9_]{0,39}", program) or program == REFERENCE:
-        raise bad_cell(choice, PROGRAM, table, "Give a name of letters, digits and hyphens.")
+    program = roles.programs.name_of(series.code)
     entries = [e for e in contents.entries if e.is_drawn and str(e.number) not in left_out]
     outputs = {program if choice.role == PREDICTION else REFERENCE: entries}
     if choice.role == BOTH:
@@ -165,7 +163,7 @@ def _ties(case: str, sets: Sequence[SetPlan], roles: TaskRoles, table: Path) -> 
             f"there is a tie for {'its reference' if output == REFERENCE else output}: the "
             f"series {' and '.join(own)} each have {roles.task.labels[label]}.",
             f"In {table}, empty the role of one. If it is a program's, give it the role "
-            f"{PREDICTION}, and under `{PROGRAM}` a name of its own.",
+            f"{PREDICTION}. Two programs of one maker each need a name under `{PROGRAM}`.",
         )
         for (output, *own), label in ties.items()
     ]

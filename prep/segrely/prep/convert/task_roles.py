@@ -13,6 +13,7 @@ from segrely.core.task.descriptions import folded
 from segrely.core.task.task import Task
 from segrely.prep.convert import channels, structure_sets
 from segrely.prep.convert.key import Key, patient_of
+from segrely.prep.convert.programs import MAKER, PROGRAM, Programs
 from segrely.prep.convert.roles import (
     BOTH,
     NO_ROLE,
@@ -20,6 +21,7 @@ from segrely.prep.convert.roles import (
     UNCONFIRMED,
     Choice,
     Roles,
+    Row,
     Suggestion,
 )
 from segrely.prep.convert.series import RTSTRUCT, SEG, Series
@@ -28,7 +30,8 @@ from segrely.prep.convert.structure_sets import Contents
 
 OF_SETS = (REFERENCE, UNCONFIRMED, PREDICTION, BOTH)
 # The columns that a person may fill, beside those of every series.csv.
-PROGRAM, WITHOUT, ABSENT, ALIGNED = TYPED = "program", "without", "absent", "aligned"
+WITHOUT, ABSENT, ALIGNED = "without", "absent", "aligned"
+TYPED = PROGRAM, WITHOUT, ABSENT, ALIGNED
 # Why one series is preferred to another, the weightiest first.
 _GROUNDS = (
     "the reference was drawn on another",
@@ -63,6 +66,7 @@ class TaskRoles(Roles):
         self.sought = f"{' or '.join(self._modalities)} scan in DICOM"
         self.where = "Give a folder with DICOM files, at any depth. NIfTI needs no converting."
         self.contents: dict[str, Contents] = {}
+        self.programs = Programs({}, {}, Path())
 
     def described(
         self, series: Sequence[Series], files_of: Callable[[Series], Sequence[Path]]
@@ -102,7 +106,7 @@ class TaskRoles(Roles):
         words = [] if series.is_mask else channels.words_of(series.identity.description)
         cells: dict[str, object] = {name: choice.cells.get(name, "") for name in TYPED}
         return cells | {
-            PROGRAM: self.program_of(choice) if choice.role in (PREDICTION, BOTH) else "",
+            MAKER: self.maker_of(series.code) if series.code in self.contents else "",
             "words": " ".join(words),
             "modality": series.modality if self.is_scan(series) or contents.entries else "",
             "labels": "; ".join(
@@ -111,10 +115,14 @@ class TaskRoles(Roles):
             "structures": len(contents.entries) or None,
         }
 
-    def program_of(self, choice: Choice) -> str:
-        """Name a set's program: as a person did, or by a code, since any text may be its maker."""
-        writer = self.contents[choice.series.code].writer
-        return choice.cells.get(PROGRAM, "").lower() or f"program-{self._key.keyed(writer)[:6]}"
+    def maker_of(self, series: str) -> str:
+        """The code of the maker and model that wrote a set of this export."""
+        return self._key.maker_code(self.contents[series].writer)
+
+    def name_programs(self, rows: Mapping[str, Row], table: Path) -> None:
+        """Take the programs' names from the table, whose rows are of earlier exports too."""
+        makers = self._key.makers | {series: self.maker_of(series) for series in self.contents}
+        self.programs = Programs(rows, makers, table)
 
     def suggested(self, choices: Sequence[Choice], converted: Collection[str]) -> list[Choice]:
         """Give each series its role. Of several for one channel, rules may prefer one."""

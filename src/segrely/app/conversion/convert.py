@@ -137,7 +137,8 @@ class TaskConversion:
             return fingerprint(_files(plan, inventory), settings, scans, sets)
 
         def convert(plan: TaskPlan) -> Callable[[], None]:
-            return partial(self.folder.write_case, plan.case, converter.convert(plan))
+            makers = {each.output: key.makers[each.series.code] for each in plan.sets}
+            return partial(self.folder.write_case, plan.case, converter.convert(plan), makers)
 
         return [
             _CaseJob(plan, self.folder, key, scratch, partial(inputs, plan), partial(convert, plan))
@@ -182,18 +183,21 @@ def convert_export(
         _remove_digests(folder, known)
         folder.claim()
         inventory = Inventory(partial(files_under, sources.root), scratch)
-        plans = plan_cases(sources, inventory, known, raw, table, rules)
-        folder.claim([plan.case for plan in plans])
-        if isinstance(way, TaskConversion):
+        plans, left_out = plan_cases(sources, inventory, known, raw, table, rules)
+        folder.claim(met := {plan.case for plan in plans})
+        if isinstance(folder, TaskFolder) and isinstance(rules, TaskRoles):
+            folder.withdraw(left_out)
+            for case, record in readable_records(raw).items():
+                if case not in met:
+                    folder.rename_programs(case, record, rules.programs.name_of)
             slices = max((s.slices for plan in plans for s in plan.scans.values()), default=0)
             count = worker_count(workers, slices * _CT_SLICE_VOXELS)
         stopped = _run(way.jobs(plans, inventory, known, scratch), count)
         records = [_as_stopped(p, stopped[p.case]) for p in plans if p.case in stopped]
         cases = folder.describe(records, way.credit)
-    if len(stopped) == len(plans):
+    if len(stopped) == len(plans) and (plans or not left_out):
         fix = f"Mend what the warnings above name. {raw / SERIES_FILE} lists every series."
         raise InputError(sources.root, "none of its cases could be converted.", fix)
-    met = {plan.case for plan in plans}
     return _summary(cases, stopped, met, way.remarks(cases), raw, key)
 
 

@@ -2,13 +2,15 @@
 
 import json
 import logging
+import re
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from segrely.core.cases.case_files import REFERENCE
-from segrely.core.errors import InputError
+from segrely.core.errors import InputError, listed
 from segrely.core.image.nifti import write_volume
 from segrely.core.image.volume import Volume
 from segrely.core.runtime.files import partial_of, write_atomically
@@ -207,8 +209,11 @@ class TaskFolder(CohortFolder):
         apart = [*self._scans(case), self.reference(case), *self._further_files(case)]
         return [*filter(Path.exists, apart), *reversed(super()._files_of(case))]
 
-    def write_case(self, case: str, converted: TaskCase) -> None:
-        """Write a case. Its scans come last, so that it never passes for one without doubts."""
+    def write_case(self, case: str, converted: TaskCase, makers: Mapping[str, str]) -> None:
+        """Write a case. Its scans come last, so that it never passes for one without doubts.
+
+        A mask's header has its program's code in `makers`, so that a new name changes no byte.
+        """
         folder, reference, record = self.root / case, converted.reference, converted.record
         masks = {REFERENCE: reference} if reference else {}
         shown = {name: mask.labels for name, mask in {**masks, **converted.predictions}.items()}
@@ -220,10 +225,52 @@ class TaskFolder(CohortFolder):
             unlabelled.write_reference(path, reference.labels, reference.missing)
             write_atomically(folder / AS_CONVERTED, fingerprint([path]))
         for program, mask in converted.predictions.items():
-            note = MaskNote("prediction", program, scans_checksum=record.checksum)
+            note = MaskNote("prediction", makers[program], scans_checksum=record.checksum)
             write_mask(self._prediction(case, program), mask.labels, note)
         for role, path in reversed([*zip(self._task.roles, self._scans(case), strict=True)]):
             write_volume(path, converted.scans[role], is_smooth=True)
+
+    def withdraw(self, cases: Collection[str]) -> None:
+        """Delete all files of these cases, unless a person made one or has moved its record."""
+        converted = [case for case in conversion.converted_cases(self.root) if case in cases]
+        for case in sorted(set(cases) - set(converted)):
+            masks = (own / f"{case}.nii.gz" for own in self.root.glob(f"{PREDICTIONS}/*"))
+            if left := [*self._files_of(case), *filter(Path.exists, masks)]:
+                cause = f"{SERIES_FILE} leaves out {case}, and a study would score its files."
+                raise InputError(self.root, cause, f"Move away {', '.join(map(str, left))}.")
+        for case in converted:
+            self.require_replaceable(case)
+        for case in converted:
+            self.remove(case)
+            log.warning("Case %s is removed, since %s leaves it out.", case, SERIES_FILE)
+
+    def rename_programs(self, case: str, record: Conversion, name_of: Callable[[str], str]) -> None:
+        """Move a kept case's masks to their programs' folders. `name_of` takes a set's code."""
+        for old in list(record.native.predictions) if record.native else ():
+            assert record.native
+            masks = dict(record.native.predictions)
+            names = {name_of(series) or old for series in masks[old].series}
+            if names == {old}:
+                continue
+            if len(names) > 1 or (new := min(names)) in masks:
+                cause = f"its masks of {old} cannot simply be renamed {listed(sorted(names))}."
+                fix = f"Convert its export again, or correct `program` in {SERIES_FILE}."
+                raise InputError(case, cause, fix)
+            # The record comes last, so that the next run finishes what a kill has left.
+            if (source := self._prediction(case, old)).exists():
+                self._folder.require_removable([source])
+                if not (target := self._prediction(case, new)).exists():
+                    write_atomically(target, source.read_bytes())
+                elif target.read_bytes() != source.read_bytes():
+                    raise in_the_way(target)
+                # Some disks ignore letter case.
+                if not source.samefile(target):
+                    self._folder.remove([source])
+            masks[new] = masks.pop(old)
+            its_name = rf"(?:(?<=mask of )|(?<=out by )){re.escape(old)}(?![-\w])"
+            notes = tuple(re.sub(its_name, new, note) for note in record.native.notes)
+            native = replace(record.native, predictions=dict(sorted(masks.items())), notes=notes)
+            conversion.write_conversion(self.root / case, record := replace(record, native=native))
 
     def write_task(self) -> None:
         """Write the task, unless it is there. It leaves out the spellings, which are free text."""

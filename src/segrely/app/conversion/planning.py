@@ -47,8 +47,11 @@ class Sources:
 
 def plan_cases(
     sources: Sources, inventory: Inventory, key: Key, raw: Path, table: Path | None, rules: Roles
-) -> list[CasePlan]:
-    """Plan every case of an export. Writes the key and `series.csv`, and prints each choice."""
+) -> tuple[list[CasePlan], list[str]]:
+    """Plan every case of an export. Writes the key and `series.csv`, and prints each choice.
+
+    Also lists the cases, of any export, that the table leaves out.
+    """
     _require_all_read(sources, inventory)
     own_table = raw / roles.SERIES_FILE
     rows = (
@@ -74,6 +77,8 @@ def plan_cases(
     choices = rules.suggested(choices, set().union(*converted.values()))
     choices = roles.corrected(choices, rows, table, key.series, rules)
     choices.sort(key=lambda each: (each.case, each.series.number or 0, each.series.code))
+    if isinstance(rules, TaskRoles):
+        rules.name_programs(rows, table)
     by_case = defaultdict(list)
     for choice in choices:
         by_case[choice.case].append(choice)
@@ -94,11 +99,22 @@ def plan_cases(
     ]
     _require_nothing_new([each for case in fragments for each in by_case[case]], key, raw, rules)
 
-    masks = {each.series.code: each.case for each in choices if each.series.is_mask}
-    key.add((each.series for each in choices), masks)
+    key.add((each.series for each in choices), {each.series.code: each.case for each in choices})
+    for code, contents in rules.contents.items() if isinstance(rules, TaskRoles) else ():
+        key.add_maker(code, contents.writer)
     key.write()
     roles.write_choices(own_table, choices, rows, rules)
-    if emptied := [case for case, used in converted.items() if used & codes and case not in plans]:
+    now = {code: (row["case"], row["role"]) for code, row in rows.items()}
+    now |= {each.series.code: (each.case, each.role) for each in choices}
+    unused = {code for code, (_, role) in now.items() if not role}
+    emptied = [
+        c for c, own in converted.items() if (own & codes or own <= unused) and c not in plans
+    ]
+    if isinstance(rules, TaskRoles):
+        rules.programs.require_settled({code: role for code, (_, role) in now.items()})
+        in_use = {case for case, role in now.values() if role} | plans.keys() | converted.keys()
+        emptied += sorted({case for case, _ in now.values() if case} - in_use)
+    elif emptied:
         cause = (
             f"it leaves out {listed(emptied)}, which {raw} still holds, and a study would score."
         )
@@ -116,7 +132,7 @@ def plan_cases(
         log.info("%s", "\n".join([case, *lines]))
     for case in fragments:
         log.warning("Case %s stays as it is, since this export holds only a part of it.", case)
-    return [plan for case, plan in plans.items() if case not in fragments]
+    return [plan for case, plan in plans.items() if case not in fragments], emptied
 
 
 def _would_lose(record: Conversion, plan: CasePlan, away: set[str]) -> bool:

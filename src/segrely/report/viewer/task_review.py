@@ -72,6 +72,8 @@ def structure_remarks(cases: Mapping[str, Conversion], task: Task) -> list[str]:
         remarks.append("No case has a reference. series.csv says why any structure set is unused.")
     for program, masks in sorted(programs.items()):
         said = f"{PREDICTIONS}/{program} holds a program's masks of {counted(len(masks), 'case')}."
+        if program.startswith("program-"):
+            said += " The key's `maker_name` says whose. Name it under `program` in series.csv."
         if without := sorted(labelled.keys() - masks.keys()):
             said += f" It has none of {listed(without)}, which `evaluate` counts as failures."
         if lacking := _lacking(masks):
