@@ -98,7 +98,7 @@ def test_the_page_is_offline_escapes_names_and_traces_its_figures():
 
     # Twelve patients are too few for correlations, and these rows have no voxels to review.
     assert set(files) == {
-        name for name in REPORT_FILES if not re.search("/[67]-|sites|subgroups|limits", name)
+        name for name in REPORT_FILES if not re.search("/[67]-|sites|subgroups|raters|limits", name)
     }
     assert files["figures/4-signal-rise.png"].startswith(b"\x89PNG")
     page = files["report.html"].decode()

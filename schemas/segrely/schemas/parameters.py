@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from annotated_types import Ge
-from pydantic import AfterValidator
 
 from segrely.core.errors import InputError
 from segrely.core.task.schemes import Scheme, parse_scheme
@@ -71,15 +70,16 @@ class ModelParameters(RunOptions, PredictorSettings, Record):
 
     FORMAT, IS_USER_WRITTEN = "model_parameters", True
     LATER = ("allow",)
-    variant: Annotated[
-        str,
-        one_of(AUTO, *VARIANTS, *STORED_VARIANTS),
-        AfterValidator(lambda name: LEAN if name in STORED_VARIANTS else name),
-    ] = AUTO
+    variant: Annotated[str, one_of(AUTO, *VARIANTS, *STORED_VARIANTS)] = AUTO
     masks_only: bool = False
     pred_scheme: SchemeName = None
     # PyYAML, and so MedPerf, reads 1e-3 as a string.
     max_cpu_hours: Annotated[float, Ge(0), _NUMBER_OR_TEXT] = 2.0
+
+    def __post_init__(self) -> None:
+        if self.variant in STORED_VARIANTS:
+            object.__setattr__(self, "variant", LEAN)
+        super().__post_init__()
 
     def as_document(self) -> dict[str, Any]:
         """The parameters, of version 2 also if their variant needs that."""
