@@ -93,6 +93,18 @@ def test_a_case_without_roles_is_withdrawn_with_all_its_files(source):
     assert case_of("A") not in Path("raw/cohort.csv").read_text()
 
 
+def test_a_case_that_keeps_a_role_in_another_export_is_not_withdrawn():
+    clinic.write_patient("A")
+    clinic.write_pet(Path("pacs/A/pet"))
+    convert(task := TASK.replace("[CT]", "[CT, PET]"))
+    before = sorted(Path("raw").rglob("*.nii.gz"))
+    edit_table(TABLE, lambda row: row["modality"] == "PT" and {"role": ""})
+    shutil.copytree("pacs/A/pet", "later")
+    with pytest.raises(InputError, match="none of its cases could be converted"):
+        convert(task, source="later")
+    assert sorted(Path("raw").rglob("*.nii.gz")) == before != []
+
+
 def test_the_key_lists_a_joined_study_under_its_case():
     clinic.write_patient("A")
     clinic.write_pet(Path("pacs/A/pet"), study=2)

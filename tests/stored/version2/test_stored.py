@@ -269,7 +269,7 @@ def test_stored_results_get_the_verdicts_that_their_figures_allow(caplog):
     assert noticed[0]["estimate"].notna().all()
     assert set(noticed[1]["reason"]) == {"not_measured"}
     # Its changes count the missing mask as a fall.
-    assert set(full.loc["oslo", "reason"]) == {"missing_masks"}
+    assert set(full.sort_index().loc["oslo", "reason"]) == {"missing_masks"}
     assert "results of oslo lack masks" in caplog.text
     assert "without the signals near the prediction" in caplog.text
 

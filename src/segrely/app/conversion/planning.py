@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, combinations
 from pathlib import Path
@@ -106,15 +106,14 @@ def plan_cases(
     roles.write_choices(own_table, choices, rows, rules)
     now = {code: (row["case"], row["role"]) for code, row in rows.items()}
     now |= {each.series.code: (each.case, each.role) for each in choices}
-    unused = {code for code, (_, role) in now.items() if not role}
-    emptied = [
-        c for c, own in converted.items() if (own & codes or own <= unused) and c not in plans
-    ]
     if isinstance(rules, TaskRoles):
         rules.programs.require_settled({code: role for code, (_, role) in now.items()})
-        in_use = {case for case, role in now.values() if role} | plans.keys() | converted.keys()
-        emptied += sorted({case for case, _ in now.values() if case} - in_use)
-    elif emptied:
+        # These are deleted, so one role in any export keeps a case.
+        in_use = {case for case, role in now.values() if role} | plans.keys()
+        listed_cases = {case for case, _ in now.values() if case}
+        listed_cases |= {case for case, own in converted.items() if own <= now.keys()}
+        emptied = sorted(listed_cases - in_use)
+    elif emptied := _emptied(converted, now, codes, plans):
         cause = (
             f"it leaves out {listed(emptied)}, which {raw} still holds, and a study would score."
         )
@@ -133,6 +132,18 @@ def plan_cases(
     for case in fragments:
         log.warning("Case %s stays as it is, since this export holds only a part of it.", case)
     return [plan for case, plan in plans.items() if case not in fragments], emptied
+
+
+def _emptied(
+    converted: Mapping[str, set[str]],
+    rows: Mapping[str, tuple[str, str]],
+    exported: set[str],
+    planned: Collection[str],
+) -> list[str]:
+    """The converted cases whose series have lost their roles. `rows` are each's case and role."""
+    unused = {code for code, (_, role) in rows.items() if not role}
+    touched = (case for case, own in converted.items() if own & exported or own <= unused)
+    return [case for case in touched if case not in planned]
 
 
 def _would_lose(record: Conversion, plan: CasePlan, away: set[str]) -> bool:
