@@ -261,7 +261,7 @@ def test_the_picker_hides_no_heading_that_a_link_leads_to(made, name, size):
     with opened(getattr(made, name)) as page:
         page.set_viewport_size(size)
         links = page.locator(".finding h3 a:visible").all()
-        assert len(links) == 4
+        assert len(links) == 4 + (name == "site")  # Only the site has subgroups to compare.
         for link in links:
             link.click()
             picker = page.locator("#picker").bounding_box()
