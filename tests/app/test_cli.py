@@ -128,6 +128,7 @@ def test_folders_are_scored_without_pydantic_though_they_have_a_site_file(cohort
     assert (done.returncode, "pydantic" in done.stderr) == (0, False)
 
 
+@pytest.mark.slow
 def test_without_torch_only_the_model_commands_stop_and_they_name_the_extra(cohort, tmp_path):
     def without_torch(*arguments):
         return subprocess.run(

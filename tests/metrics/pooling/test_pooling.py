@@ -46,6 +46,7 @@ def whole():
     return results_of(ROWS, min_cases=1, decisions="none")
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(st.lists(st.integers(0, 2), min_size=9, max_size=9))
 def test_any_split_pools_to_the_results_of_one_site(site_of):
@@ -302,6 +303,7 @@ def test_the_committed_schemas_follow_the_sections():
         assert (script["FOLDER"] / name).read_text() == text, "run scripts/write_schemas.py"
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     st.sets(

@@ -71,6 +71,7 @@ def test_the_point_and_its_ends_are_where_scipys_t_intervals_cross_the_break():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_blind_levels_are_those_of_scipys_tests_with_holms_correction(seed):
     change, after, before = own = site((0, 0.06, 0.07, 0.1, 0.2), (0.03,) * 5, 20, 0.03, 0.12, seed)

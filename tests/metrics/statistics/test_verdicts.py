@@ -175,6 +175,7 @@ def test_a_rare_region_gives_way_and_the_other_regions_are_judged():
     assert (cells["ET"]["dice"]["n"], cells["all"]["dice"]["n"]) == (None, 24)
 
 
+@pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])
 @given(
     falls=st.lists(st.sampled_from([0, 0.005, 0.01, 0.03, 0.2]), min_size=2, max_size=2),
@@ -219,6 +220,7 @@ def test_pooling_one_submission_gives_the_sites_own_answers(
         assert [row["condition"] for row in found.silent_failures] == silent["condition"].tolist()
 
 
+@pytest.mark.slow
 def test_sites_too_small_to_tell_give_an_answer_together():
     cohorts = [cohort([0.025], [0.0], cases=10, sd=0.1, seed=seed) for seed in range(10, 30)]
     found = pooled(cohorts)
