@@ -262,6 +262,8 @@ def test_masks_alone_of_disjoint_regions_get_margins_on_their_own_grid(run, tmp_
     assert "<b>$" not in page
     (tmp_path / "pred/cut.nii.gz").write_bytes((tmp_path / name).read_bytes()[:-40])
     out = app.apply(tmp_path / "pred", calibration=tmp_path / "cal", out=tmp_path / "out").parent
+    assert "So it did not run" in (out / "README.txt").read_text()
+    assert "So it did not run" not in (run.root / "out/README.txt").read_text()
     for name in ("inner", "outer"):
         made, given = (
             nib.load(each / f"{case}.nii.gz") for each in (out / name, tmp_path / "pred")

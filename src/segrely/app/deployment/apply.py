@@ -56,6 +56,10 @@ from segrely.schemas.tables import as_cell, write_cells
 SELF_DESCRIBING = "Each mask's header says what it is, with its guarantee and its model."
 _NO_GUARANTEE = "no guarantee"
 _UNLIKE = f"{_NO_GUARANTEE}: the audit finds this cohort unlike the calibration's"
+_UNTESTED = (
+    "These predictions lack the maps that the test for drift reads. So it did not run, and an "
+    "empty note is no sign that the cases are like the calibration's."
+)
 RANGES_FILE, NOTES_FILE = "ranges.csv", "README.txt"
 BY_REGION, CALIBRATED = "regions", "calibrated"
 _ENTRIES = (RANGES_FILE, NOTES_FILE, INNER, OUTER, BY_REGION, CALIBRATED)
@@ -307,6 +311,7 @@ def _notes(calibration: Calibration, task: Task, note: str, period: Period | Non
     shared = bounds.shared_label(task)
     lines = [
         *([alarm_in_words(period), ""] if period and period.alarm_at else []),
+        *([] if period else [_UNTESTED, ""]),
         *([f"For all these cases, there is {note}.", ""] if note else []),
         *guarantees.statements(calibration),
         "",
